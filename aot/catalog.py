@@ -1,0 +1,75 @@
+"""`model_map.yaml`: models known by name, and the settings that their checkpoints do not state."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from aot.files import read_text
+from runtime.errors import IngotError
+
+_PACKAGE = Path(__file__).resolve().parent
+INSTALLED = (_PACKAGE / "model_map.yaml").exists()  # A wheel carries the map inside this package.
+MODEL_MAP = (_PACKAGE if INSTALLED else _PACKAGE.parent) / "model_map.yaml"
+
+
+@dataclass(frozen=True)
+class Row:
+    hf_model_name: str
+    compile_flags: list[str] = field(default_factory=list)
+    stop_token: list[int] = field(default_factory=list)
+    max_tokens: int | None = None
+    system_prompt: str | None = None
+    chat_template: str | None = None
+
+
+_FIELDS: dict[str, tuple[type, str]] = {
+    "hf_model_name": (str, "a Hugging Face id"),
+    "compile_flags": (str, "a list of flags"),
+    "stop_token": (int, "a token id or a list of them"),
+    "max_tokens": (int, "a positive whole number"),
+    "system_prompt": (str, "text"),
+    "chat_template": (str, "text"),
+}
+
+
+def read_rows(path: Path = MODEL_MAP) -> dict[str, Row]:
+    try:
+        rows = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise IngotError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(rows, dict):
+        raise IngotError(f"{path} must map each model's name to its fields.")
+    return {str(name): _row(fields, f"{path}, row {name}") for name, fields in rows.items()}
+
+
+def _row(given: Any, where: str) -> Row:
+    if not isinstance(given, dict) or not given.get("hf_model_name"):
+        raise IngotError(f"{where}: add an hf_model_name.")
+    fields = {name: value for name, value in given.items() if value is not None}
+    for name, value in fields.items():
+        if name not in _FIELDS:
+            raise IngotError(f"{where}: there is no field {name!r}. The fields are {', '.join(_FIELDS)}.")
+        (kind, meaning), is_list = _FIELDS[name], name in ("compile_flags", "stop_token")
+        items = value if is_list and isinstance(value, list) else [value]
+        if any(type(item) is not kind for item in items) or (name == "max_tokens" and value < 1):
+            raise IngotError(f"{where}: {name} is {value!r}, but must be {meaning}.")
+        fields[name] = items if is_list else value
+    return Row(**fields)
+
+
+def find_row(model: str) -> Row:
+    """The row for a name, a folder or a Hugging Face id, in that order; one is made up for a model without."""
+    rows = read_rows()
+    if model in rows:
+        return rows[model]
+    if model and (folder := Path(model).expanduser()).is_dir():
+        return Row(str(folder.resolve()))
+    if Path(model).is_file():
+        raise IngotError(f"{model} is a file. Give the folder of a checkpoint, with its config.json and weights.")
+    if model.count("/") != 1 or model[0] in "./~":
+        raise IngotError(
+            f"Unknown model {model!r}. Give a folder, a Hugging Face id such as owner/name, or one of: {', '.join(rows)}."
+        )
+    return next((row for row in rows.values() if row.hf_model_name == model), Row(model))

@@ -1,0 +1,29 @@
+"""Reads the text files that people write or edit, however their editor saved them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from runtime.errors import IngotError
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise IngotError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise IngotError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        fields = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise IngotError(f"{path} is not valid JSON ({error}). Correct it or download it again.") from error
+    if not isinstance(fields, dict):
+        raise IngotError(f"{path} must hold a JSON object. Correct it or download it again.")
+    return fields

@@ -1,0 +1,1 @@
+"""Generators of MLIR text: the tuned CPU kernels, and the portable matmul."""

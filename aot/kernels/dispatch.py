@@ -1,0 +1,122 @@
+"""Wraps kernel code as an IREE executable, behind a function on tensors that a custom op can call."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+from aot.kernels.vectors import Buffer, Code, Index, Value
+
+Dim = int | str  # A size, or the name of one that is known only at run time.
+
+
+@dataclass(frozen=True)
+class Function:
+    """MLIR text that defines `util.func @name`."""
+
+    name: str
+    text: str
+
+    @staticmethod
+    def named(stem: str, text: str) -> "Function":
+        """Fill in `@NAME`. Symbols must be unique across a module's executables, so the name is a hash of the text."""
+        name = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+        return Function(name, "module {\n" + text.replace("@NAME", f"@{name}") + "\n}")
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    element: str
+    shape: tuple[Dim, ...]
+
+    @property
+    def type(self) -> str:
+        return f"tensor<{''.join('?x' if isinstance(dim, str) else f'{dim}x' for dim in self.shape)}{self.element}>"
+
+    @property
+    def dims(self) -> str:
+        names = [f"%{dim}" for dim in self.shape if isinstance(dim, str)]
+        return f"{{{', '.join(names)}}}" if names else ""
+
+
+class Kernel(Code):
+    """One dispatch. Declare operands in the order of the function's arguments and results, then write the body."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._inputs: list[Operand] = []
+        self._results: list[Operand] = []
+        self._grid: tuple[int, Dim, int] = (1, 1, 1)
+
+    def size(self, dim: Dim) -> Index:
+        return dim if isinstance(dim, int) else Value(self, f"%{dim}", "index")
+
+    def input(self, element: str, *shape: Dim) -> Buffer:
+        return self._bind(element, shape, self._inputs)
+
+    def output(self, element: str, *shape: Dim) -> Buffer:
+        return self._bind(element, shape, self._results)
+
+    def in_place(self, element: str, *shape: Dim) -> Buffer:
+        """An argument that is also a result, in the same memory."""
+        return self._bind(element, shape, self._inputs, self._results)
+
+    def workgroup(self, columns: int, rows: Dim, rows_each: int = 1) -> tuple[Value, Value, Value]:
+        """Spread the body over a grid. Gives this workgroup's column, first row, and the row after its last."""
+        self._grid = (columns, rows, rows_each)
+        column, row = (self.emit(f"stream.dispatch.workgroup.id[{axis}] : index", "index") for axis in (0, 1))
+        first = self.index(0) if rows == 1 else row * rows_each
+        return column, first, (first + rows_each).min(self.size(rows))
+
+    def _bind(self, element: str, shape: tuple[Dim, ...], *roles: list[Operand]) -> Buffer:
+        operand = Operand(self.fresh(element).name, element, shape)
+        for role in roles:
+            role.append(operand)
+        length = math.prod(self.size(dim) for dim in shape)  # type: ignore[arg-type]
+        memref = f"memref<{length if isinstance(length, int) else '?'}x{element}>"
+        dims = "" if isinstance(length, int) else f"{{{length.name}}}"
+        text = f"stream.binding.subspan {operand.name}[{self.index(0).name}] : !stream.binding -> {memref}{dims}"
+        return Buffer(self, self.emit(text, element).name, element, memref)
+
+    def finish(self, stem: str) -> Function:
+        inputs, results, (columns, rows, rows_each) = self._inputs, self._results, self._grid
+        sizes = {
+            dim: f"%{dim} = tensor.dim {operand.name}, %axis{axis} : {operand.type}"
+            for operand in inputs
+            for axis, dim in enumerate(operand.shape)
+            if isinstance(dim, str)
+        }
+        parameters = [f"{each.name}: !stream.binding" for each in inputs] + [f"%{dim}: index" for dim in sizes]
+        parameters += [f"{each.name}: !stream.binding" for each in results if each not in inputs]
+        arguments = ", ".join([each.name for each in inputs] + [f"%{dim}" for dim in sizes])
+        argument_types = ", ".join([each.type + each.dims for each in inputs] + ["index"] * len(sizes))
+        tied_types = ", ".join((each.name if each in inputs else each.type) + each.dims for each in results)
+        names = ", ".join(f"%result{i}" for i in range(len(results)))
+        types = ", ".join(each.type for each in results)
+        axes = [f"%axis{axis} = arith.constant {axis} : index" for axis in range(max(len(x.shape) for x in inputs))]
+        fixed_rows = f"%rows = arith.constant {rows} : index" if isinstance(rows, int) else ""
+        body, prelude = "\n".join(self.lines), "\n".join([*axes, *sizes.values(), fixed_rows])
+        return Function.named(
+            stem,
+            f"""
+stream.executable private @NAME_executable {{
+  stream.executable.export public @NAME_kernel workgroups(%rows: index) -> (index, index, index) {{
+    %x = arith.constant {columns} : index
+    %y = affine.apply affine_map<()[rows] -> (rows ceildiv {rows_each})>()[%rows]
+    %z = arith.constant 1 : index
+    stream.return %x, %y, %z : index, index, index
+  }}
+  builtin.module {{
+    func.func @NAME_kernel({", ".join(parameters)}) {{
+{body}
+      return
+    }}
+  }}
+}}
+util.func private @NAME({", ".join(f"{each.name}: {each.type}" for each in inputs)}) -> ({types}) {{
+{prelude}
+  {names} = flow.dispatch @NAME_executable::@NAME_kernel[%{"rows" if fixed_rows else rows}]({arguments})
+      : ({argument_types}) -> ({tied_types})
+  util.return {names} : {types}
+}}""",
+        )

@@ -1,0 +1,245 @@
+"""Straight-line code and loops over MLIR's vector dialect, written with Python's operators.
+
+Python runs while a kernel is generated: a `for` statement unrolls, and only `Code.loop` is a loop in the kernel.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+BITS = {"i8": 8, "i16": 16, "i32": 32, "f16": 16, "f32": 32}
+
+
+def _type(element: str, lanes: int) -> str:
+    return f"vector<{lanes}x{element}>" if lanes else element
+
+
+def _literal(number: float, element: str) -> str:
+    return f"0x{struct.pack('>f', number).hex().upper()}" if element == "f32" else str(int(number))
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An SSA value: a scalar if `lanes` is 0, else a vector. Numbers and scalars broadcast in arithmetic."""
+
+    code: Code
+    name: str
+    element: str
+    lanes: int = 0
+
+    @property
+    def type(self) -> str:
+        return _type(self.element, self.lanes)
+
+    def like(self, other: Value | float) -> Value:
+        if not isinstance(other, Value):
+            return self.code.constant(other, self.element, self.lanes)
+        return other if other.lanes == self.lanes else other.splat(self.lanes)
+
+    def apply(self, operation: str, *others: Value | float) -> Value:
+        names = ", ".join([self.name, *(self.like(other).name for other in others)])
+        return self.code.emit(f"{operation} {names} : {self.type}", self.element, self.lanes)
+
+    def _arith(self, on_integers: str, on_floats: str, other: Value | float) -> Value:
+        return self.apply("arith." + (on_floats if self.element[0] == "f" else on_integers), other)
+
+    def __add__(self, other: Value | float) -> Value:
+        return self._arith("addi", "addf", other)
+
+    def __sub__(self, other: Value | float) -> Value:
+        return self._arith("subi", "subf", other)
+
+    def __mul__(self, other: Value | float) -> Value:
+        return self._arith("muli", "mulf", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, other: Value | float) -> Value:
+        return self.apply("arith.divf", other)
+
+    def __floordiv__(self, other: Value | int) -> Value:
+        return self.apply("arith.divui", other)
+
+    def __mod__(self, other: Value | int) -> Value:
+        return self.apply("arith.remui", other)
+
+    def __and__(self, other: Value | int) -> Value:
+        return self.apply("arith.andi", other)
+
+    def __rshift__(self, other: Value | int) -> Value:
+        return self.apply("arith.shrui", other)
+
+    def max(self, other: Value | float) -> Value:
+        """On floats this is one instruction everywhere, and gives `self` if either side is NaN."""
+        if self.element[0] == "f":
+            return self.below(other).select(self.like(other), self)
+        return self.apply("arith.maxsi", other)
+
+    def min(self, other: Value | int) -> Value:
+        return self.apply("arith.minsi", other)
+
+    def fma(self, factor: Value, addend: Value) -> Value:
+        return self.apply("vector.fma", factor, addend)
+
+    def below(self, other: Value | float) -> Value:
+        comparison = "arith.cmpf olt" if self.element[0] == "f" else "arith.cmpi slt"
+        return self.code.emit(f"{comparison}, {self.name}, {self.like(other).name} : {self.type}", "i1", self.lanes)
+
+    def select(self, if_true: Value, if_false: Value | float) -> Value:
+        operands = f"{self.name}, {if_true.name}, {if_true.like(if_false).name}"
+        return self.code.emit(f"arith.select {operands} : {self.type}, {if_true.type}", if_true.element, if_true.lanes)
+
+    def to(self, element: str) -> Value:
+        """Convert each lane, taking integers as signed."""
+        if element == self.element:
+            return self
+        if "index" in (element, self.element):
+            operation = "index_cast"
+        elif element[0] != self.element[0]:
+            operation = "sitofp"
+        elif element[0] == "f":
+            operation = "extf" if BITS[element] > BITS[self.element] else "truncf"
+        else:
+            operation = "extsi" if BITS[element] > BITS[self.element] else "trunci"
+        return self._cast(f"arith.{operation}", element, self.lanes)
+
+    def view(self, element: str) -> Value:
+        """The same bits as lanes of another type."""
+        lanes = self.lanes * BITS[self.element] // BITS[element]
+        return self._cast("vector.bitcast" if lanes else "arith.bitcast", element, lanes)
+
+    def splat(self, lanes: int) -> Value:
+        return self._cast("vector.broadcast", self.element, lanes)
+
+    def _cast(self, operation: str, element: str, lanes: int) -> Value:
+        return self.code.emit(f"{operation} {self.name} : {self.type} to {_type(element, lanes)}", element, lanes)
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """Pick lanes from this vector followed by `other`."""
+        other = other or self
+        text = f"vector.shuffle {self.name}, {other.name} {list(picks)} : {self.type}, {other.type}"
+        return self.code.emit(text, self.element, len(picks))
+
+    def join(self, other: Value) -> Value:
+        return self.shuffle(range(self.lanes + other.lanes), other)
+
+    def split(self, parts: int) -> list[Value]:
+        size = self.lanes // parts
+        return [self.shuffle(range(start, start + size)) for start in range(0, self.lanes, size)]
+
+    def deinterleave(self, ways: int = 2) -> list[Value]:
+        return [self.shuffle(range(start, self.lanes, ways)) for start in range(ways)]
+
+    def lane(self, lane: int) -> Value:
+        return self.code.emit(f"vector.extract {self.name}[{lane}] : {self.element} from {self.type}", self.element)
+
+    def sum(self) -> Value:
+        """Add the lanes by halves, so that floats round alike wherever this is used."""
+        if self.lanes == 1:
+            return self.lane(0)
+        low, high = self.split(2)
+        return (low + high).sum()
+
+    def largest(self) -> Value:
+        if self.lanes == 1:
+            return self.lane(0)
+        low, high = self.split(2)
+        return low.max(high).largest()
+
+
+Index = Value | int
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Flat memory. Offsets count elements, and nothing checks them."""
+
+    code: Code
+    name: str
+    element: str
+    type: str
+
+    def load(self, offset: Index, lanes: int = 0) -> Value:
+        place = self._place(offset)
+        text = f"vector.load {place}, {_type(self.element, lanes)}" if lanes else f"memref.load {place}"
+        return self.code.emit(text, self.element, lanes)
+
+    def store(self, offset: Index, value: Value) -> None:
+        operands = f"{value.name}, {self._place(offset)}"
+        self.code.lines.append(f"vector.store {operands}, {value.type}" if value.lanes else f"memref.store {operands}")
+
+    def prefetch(self, offset: Index) -> None:
+        self.code.lines.append(
+            f"memref.prefetch {self.name}[{self.code.index(offset).name}], read, locality<3>, data : {self.type}"
+        )
+
+    def _place(self, offset: Index) -> str:
+        return f"{self.name}[{self.code.index(offset).name}] : {self.type}"
+
+
+@dataclass
+class Loop:
+    """In the body, `carried` holds this round's values: assign the next round's. Afterwards it holds the last."""
+
+    index: Value
+    carried: list[Value]
+
+
+@dataclass
+class Code:
+    lines: list[str] = field(default_factory=list)
+    names: int = 0
+
+    def fresh(self, element: str, lanes: int = 0) -> Value:
+        self.names += 1
+        return Value(self, f"%v{self.names}", element, lanes)
+
+    def emit(self, text: str, element: str, lanes: int = 0) -> Value:
+        value = self.fresh(element, lanes)
+        self.lines.append(f"{value.name} = {text}")
+        return value
+
+    def constant(self, number: float, element: str, lanes: int = 0) -> Value:
+        literal = f"dense<{_literal(number, element)}>" if lanes else _literal(number, element)
+        return self.emit(f"arith.constant {literal} : {_type(element, lanes)}", element, lanes)
+
+    def table(self, numbers: Sequence[int], element: str) -> Value:
+        text = f"arith.constant dense<{list(numbers)}> : {_type(element, len(numbers))}"
+        return self.emit(text, element, len(numbers))
+
+    def index(self, number: Index) -> Value:
+        return number if isinstance(number, Value) else self.constant(number, "index")
+
+    def intrinsic(self, name: str, element: str, lanes: int, *operands: Value) -> Value:
+        names, types = ", ".join(each.name for each in operands), ", ".join(each.type for each in operands)
+        text = f'llvm.call_intrinsic "llvm.{name}"({names}) : ({types}) -> {_type(element, lanes)}'
+        return self.emit(text, element, lanes)
+
+    def scratch(self, element: str, *shape: int) -> Buffer:
+        """Stack memory. Ask for it outside any loop; IREE allows a kernel 32 KB."""
+        memref = f"memref<{math.prod(shape)}x{element}>"
+        return Buffer(self, self.emit(f"memref.alloca() alignment = 64 : {memref}", element).name, element, memref)
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index, step: int = 1, carry: Sequence[Value] = ()) -> Iterator[Loop]:
+        first, last, stride = (self.index(each).name for each in (start, stop, step))
+        loop = Loop(self.fresh("index"), [self.fresh(each.element, each.lanes) for each in carry])
+        results = [self.fresh(each.element, each.lanes) for each in carry]
+        header, types = f"scf.for {loop.index.name} = {first} to {last} step {stride}", ", ".join(v.type for v in carry)
+        if carry:
+            pairs = ", ".join(f"{inner.name} = {outer.name}" for inner, outer in zip(loop.carried, carry, strict=True))
+            header = f"{', '.join(each.name for each in results)} = {header} iter_args({pairs}) -> ({types})"
+        self.lines.append(header + " {")
+        yield loop
+        if carry:
+            self.lines.append(f"scf.yield {', '.join(each.name for each in loop.carried)} : {types}")
+        self.lines.append("}")
+        loop.carried = results
+
+
+def total(values: Sequence[Value]) -> Value:
+    return sum(values[1:], values[0])

@@ -1,0 +1,51 @@
+"""What joins generated MLIR to turbine's custom ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from iree.compiler import ir
+from iree.turbine.runtime.op_reg import KernelBuilder, KernelSelection, def_library, impl_helper
+
+from aot.kernels.dispatch import Dim, Function
+
+LIBRARY = def_library("ingot")
+PORTABLE = "portable"  # In place of an instruction set's name: leave code generation to IREE.
+
+# Turbine 3.9 calls `SomeType.isinstance(x)`, which IREE removed in 3.11.
+_CLASSES: list[Any] = [
+    ir.IntegerType,
+    ir.RankedTensorType,
+    ir.IndexType,
+    ir.F16Type,
+    ir.F32Type,
+    ir.F64Type,
+    ir.OpResult,
+]
+for _class in _CLASSES:
+    _class.isinstance = staticmethod(lambda value, kind=_class: isinstance(value, kind))
+
+
+class _TextLoader(impl_helper.TemplateLoader):
+    def load_template(self, kb: KernelBuilder, name: str, **_: Any) -> ir.Operation:
+        return self._parse_module_asm(kb, name)
+
+
+def call(builder: KernelBuilder, function: Function, *operands: ir.Value) -> Sequence[ir.Value]:
+    """Call `function`, first adding it to the module if it is not there yet."""
+    definition = _TextLoader().inline_template_function(builder, function.text, function.name)
+    return list(impl_helper.call_function(definition, *operands))
+
+
+def specialize(*tensors: Any) -> None:
+    """Compile for every size that the trace knows; the others stay dynamic."""
+    for tensor in filter(None, tensors):
+        tensor.specialize_dims(*(axis for axis, size in enumerate(tensor.t.shape) if isinstance(size, int)))
+
+
+def returns(selection: KernelSelection, dtype: torch.dtype, *shape: Any) -> None:
+    specialize(selection.return_new_tensor(list(shape), dtype))
+
+
+def token_count(tensor: torch.Tensor) -> Dim:
+    return tensor.shape[0] if isinstance(tensor.shape[0], int) else "tokens"

@@ -1,0 +1,57 @@
+"""Rounds a matrix to codes and one f16 scale per group, without calibration."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from aot.formats import GROUP, Format
+
+_GROUPS_AT_ONCE = 4096  # Keeps the search's temporaries in the processor's cache.
+
+
+def quantize(matrix: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+    """f32 `[out, in]` to codes of the same shape and scales `[out, in / 32]`."""
+    chunks = matrix.reshape(-1, GROUP).split(_GROUPS_AT_ONCE)
+    codes, scales = zip(
+        *(_to_table(each, form.levels) if form.levels else _to_int8(each) for each in chunks), strict=True
+    )
+    return torch.cat(codes).view_as(matrix), torch.cat(scales).view(len(matrix), -1)
+
+
+def _divide(groups: Tensor, scales: Tensor) -> Tensor:
+    return groups / torch.where(scales == 0, 1.0, scales.float())
+
+
+def _to_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    scales = (groups.abs().amax(1, keepdim=True) / 127).half()
+    return _divide(groups, scales).round_().clamp_(-127, 127).to(torch.int8), scales
+
+
+@cache
+def _nearest(levels: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The nearest code and level for each half-unit from -128 up. Whole levels put every boundary on a half-unit."""
+    table = torch.tensor(levels, dtype=torch.float32)
+    codes = ((torch.arange(-256, 256)[:, None] + 0.5) / 2 - table).abs().argmin(1)
+    return codes.to(torch.uint8), table[codes]
+
+
+def _pick(table: Tensor, values: Tensor, factor: float = 1.0) -> Tensor:
+    bins = (values * (2 * factor)).add_(256).clamp_(0, 511).int()
+    return table.index_select(0, bins.view(-1)).view_as(values)
+
+
+def _to_table(groups: Tensor, levels: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Try the group's largest weight near either end of the table, fit a scale to each try, and keep the best."""
+    nearest_code, nearest_level = _nearest(levels)
+    low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
+    unit = _divide(groups, torch.where(high > -low, high, low))
+    ends = [levels[0] * stretch for stretch in (0.82, 0.88, 0.94, 0.97, 1, 1.03, 1.06, 1.12)]
+    ends += [levels[-1] * stretch for stretch in (0.88, 0.94, 1, 1.06)]
+    overlaps, energies = torch.empty(2, len(ends), len(groups))
+    for i, end in enumerate(ends):
+        rounded = _pick(nearest_level, unit, end)
+        overlaps[i], energies[i] = (rounded * groups).sum(1), rounded.square_().sum(1)
+    fitted = overlaps / energies.clamp_(min=1)
+    scales = fitted.gather(0, (fitted * overlaps).max(0, keepdim=True).indices).T.half()
+    return _pick(nearest_code, _divide(groups, scales)), scales

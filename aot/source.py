@@ -1,0 +1,86 @@
+"""Where a checkpoint's files are: a folder of the user's, or a Hugging Face download of only the files needed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+from aot.files import read_json
+from runtime.errors import IngotError
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *(f"{name}.index.json" for name in _WEIGHT_FILES),
+]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    revision: str | None  # None for a user's folder.
+
+    @staticmethod
+    def open(name: str) -> "Source":
+        """Fetch all but the weights, so that a model can be refused before the long download."""
+        if Path(name).is_absolute():
+            return Source(name, Path(name), None)
+        with _explained(name):
+            folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
+        return Source(name, folder, folder.name)
+
+    def weight_files(self) -> list[Path]:
+        for name in _WEIGHT_FILES:
+            if (index := self.folder / f"{name}.index.json").is_file() and not (self.folder / name).is_file():
+                return self._shards(index)
+            if single := self._fetch(name):
+                return [single]
+        raise IngotError(
+            f"{self.name} has no {' or '.join(_WEIGHT_FILES)}. To benchmark a config alone, add --random-weights."
+        )
+
+    def _shards(self, index: Path) -> list[Path]:
+        places, shards = read_json(index).get("weight_map"), []
+        if not places or not isinstance(places, dict):
+            raise IngotError(f"{index} has no weight_map. Download it again.")
+        for name in sorted(set(map(str, places.values()))):
+            if Path(name).name != name or not (shard := self._fetch(name)):
+                raise IngotError(f"{index} lists the shard {name}, which is not beside it. Download it again.")
+            shards.append(shard)
+        return shards
+
+    def _fetch(self, name: str) -> Path | None:
+        if self.revision and not (self.folder / name).is_file():
+            with _explained(self.name), suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(self.name, name, revision=self.revision)
+        return self.folder / name if (self.folder / name).is_file() else None
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Our own words replace the client's, which are long and can quote request headers."""
+    page, log_in = f"https://huggingface.co/{name}", "run `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except errors.HFValidationError:
+        raise IngotError(f"Unknown model {name!r}: it is neither a folder nor a valid Hugging Face id.") from None
+    except Exception as error:
+        reply = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        status = reply.response.status_code if isinstance(reply, errors.HfHubHTTPError) else None
+        if isinstance(reply, errors.GatedRepoError):
+            message = f"{name} is gated. Accept its licence at {page}, then {log_in}."
+        elif status in (401, 403, 404):
+            message = (
+                f"Hugging Face does not offer {name} (HTTP {status}). Check the spelling. If the model is gated or"
+                f" private, ask for access at {page}, then {log_in}."
+            )
+        elif isinstance(error, OSError) and error.filename:
+            raise  # The disk's fault, not the network's.
+        else:
+            cause = f"HTTP {status}" if status else type(reply or error).__name__
+            message = f"Cannot download {name} ({cause}). Check the network and HF_HUB_OFFLINE, or give a local folder."
+        raise IngotError(message) from None

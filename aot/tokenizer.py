@@ -1,0 +1,59 @@
+"""Gathers a checkpoint's tokenizer, chat template and stop tokens from the several files that may hold them."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from aot.catalog import Row
+from aot.files import read_json, read_text
+from runtime.errors import IngotError
+from runtime.manifest import TOKENIZER_FILE, TextSettings
+
+
+def read_tokenizer(folder: Path, required: bool) -> Tokenizer | None:
+    path = folder / TOKENIZER_FILE
+    if not path.is_file():
+        if required:
+            raise IngotError(
+                f"{folder} has no {TOKENIZER_FILE}. transformers can write one from other tokenizer files:"
+                " AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+            )
+        return None
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise IngotError(f"{path} is damaged ({error}). Download it again.") from error
+    tokenizer.no_truncation()  # Some files keep their training settings, which would cut or pad a prompt silently.
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> TextSettings:
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    named = read_json(folder / "special_tokens_map.json", optional=True) | {k: v for k, v in settings.items() if v}
+    special = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name in ("bos_token", "eos_token", "unk_token", "pad_token")
+        if (token := named.get(name))
+    }
+    stops = set(row.stop_token)
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        ids = read_json(path, optional=True).get("eos_token_id")
+        for each in ids if isinstance(ids, list) else [] if ids is None else [ids]:
+            if not isinstance(each, int):
+                raise IngotError(f"{path}: eos_token_id is {ids!r}. Set it to a token id or a list of them.")
+            stops.add(each)
+    if tokenizer and (end := tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
+        stops.add(end)
+    return TextSettings(_template(folder, settings) or row.chat_template, special, sorted(stops), row.system_prompt)
+
+
+def _template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        return read_text(path)
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        return next((each["template"] for each in template if each["name"] == "default"), None)
+    return template

@@ -1,0 +1,113 @@
+"""Fills the model's tensors from a checkpoint and writes them to an IREE parameter archive, one at a time."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import iree.runtime as rt
+import numpy as np
+import torch
+from torch import Tensor
+
+from aot.checkpoint import Checkpoint
+from aot.formats import GROUP, STRIP, pack
+from aot.model import Linear, Model, RMSNorm
+from aot.progress import bar
+from aot.quantize import quantize
+from runtime.errors import IngotError
+
+_ROWS_AT_ONCE = 64 * STRIP
+
+
+def write_weights(model: Model, checkpoint: Checkpoint | None, path: Path) -> None:
+    """Without a checkpoint the weights are random."""
+    sizes = {name: tensor.nbytes for name, tensor in model.named_buffers()}
+    offsets = _create_archive(sizes, path)
+    with path.open("r+b") as file, bar("Packing weights", sum(sizes.values())) as progress:
+        for name, piece in _pieces(model, checkpoint):
+            file.seek(offsets[name])
+            offsets[name] += file.write(piece.contiguous().numpy().data)
+            progress.update(piece.nbytes)
+
+
+def _create_archive(sizes: dict[str, int], path: Path) -> dict[str, int]:
+    """IREE writes an archive only whole, so have it write zeros, which take no memory, and note where each lies."""
+    blank, zeros = rt.ParameterIndex(), np.zeros(max(sizes.values()), np.uint8)
+    for name, size in sizes.items():
+        blank.add_buffer(name, zeros[:size])
+    blank.create_archive_file(str(path))
+    written = rt.ParameterIndex()
+    written.load(str(path), format="irpa")
+    return {name: entry.file_storage[1] for name, entry in written.items()}
+
+
+def _pieces(model: Model, checkpoint: Checkpoint | None) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor's bytes, in order; a large one comes in several pieces."""
+    turns = torch.tensor(model.config.rope_frequencies, dtype=torch.float64) / math.tau
+    yield "rope_turns", (turns * 2**32).round().long().int()
+    random = np.random.default_rng(0)
+    for name, module in model.named_modules():
+        if isinstance(module, RMSNorm):
+            gains = checkpoint.read(f"model.{name}.weight", module.width) if checkpoint else torch.ones(module.width)
+            yield f"{name}.weight", _pad(gains.float(), *module.weight.shape)
+        elif isinstance(module, Linear):
+            packed = _packed(name, module, _matrix(name, model, checkpoint)) if checkpoint else _random(module, random)
+            for weight, scales in packed:
+                yield f"{name}.weight", weight
+                if scales is not None:
+                    yield f"{name}.scales", scales
+
+
+def _matrix(name: str, model: Model, checkpoint: Checkpoint) -> Tensor:
+    """One of our Linears, put together from the checkpoint's."""
+    config, (layer, _, kind) = model.config, name.rpartition(".")
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+
+    def read(part: str, *shape: int) -> Tensor:
+        return checkpoint.read(f"model.{layer}.{part}_proj.weight", *shape)
+
+    match kind:
+        case "qkv_proj":
+            parts = {"q": queries, "k": keys, "v": keys}
+            return torch.cat([read(f"self_attn.{part}", rows, hidden) for part, rows in parts.items()])
+        case "o_proj":
+            return read("self_attn.o", hidden, queries)
+        case "gate_up_proj":
+            return torch.stack([read("mlp.gate", inner, hidden), read("mlp.up", inner, hidden)], 1).flatten(0, 1)
+        case "down_proj":
+            return read("mlp.down", hidden, inner)
+    # A tied checkpoint may keep its one table under either name.
+    only_head = config.tie_word_embeddings and "model.embed_tokens.weight" not in checkpoint
+    table = "lm_head.weight" if kind == "lm_head" or only_head else "model.embed_tokens.weight"
+    return checkpoint.read(table, config.vocab_size, hidden)
+
+
+def _pad(tensor: Tensor, *shape: int) -> Tensor:
+    gaps = [gap for size, wanted in zip(tensor.shape, shape, strict=True) for gap in (wanted - size, 0)]
+    return torch.nn.functional.pad(tensor, gaps[::-1])
+
+
+def _packed(name: str, linear: Linear, matrix: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+    rows, width, form = len(linear.weight) * STRIP, linear.weight.shape[1] * GROUP, linear.form
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        chunk = _pad(matrix[start : start + _ROWS_AT_ONCE].float(), min(_ROWS_AT_ONCE, rows - start), width)
+        if not chunk.abs().max() <= torch.finfo(torch.float32 if form.name == "f32" else torch.float16).max:
+            raise IngotError(
+                f"The weights of {name} are not finite, or too large for {form.name}."
+                " Download the checkpoint again, or use --quantization none --precision f32."
+            )
+        yield pack(*quantize(chunk, form), form) if form.quantized else pack(chunk, None, form)
+
+
+def _random(linear: Linear, random: np.random.Generator) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Codes are drawn directly, which is far quicker than rounding. Outputs come out about as large as inputs."""
+    form = linear.form
+    spread = (linear.weight.shape[1] * GROUP) ** -0.5
+    for placeholder in linear.weight.split(_ROWS_AT_ONCE // STRIP):
+        codes = torch.from_numpy(random.integers(-127, 128, placeholder.shape, np.int8))
+        if form.quantized:
+            scales = random.choice([-spread, spread], (*placeholder.shape[:2], STRIP)) / (18 if form.levels else 73)
+            yield codes.view(form.dtype), torch.from_numpy(scales).half()
+        else:
+            yield (codes * (spread / 73)).to(form.dtype), None

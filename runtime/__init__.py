@@ -1,0 +1,20 @@
+"""Runs Ingot builds. It needs neither torch nor the compiler."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runtime.engine import Engine
+    from runtime.errors import IngotError
+    from runtime.reply import Reply
+    from runtime.sampling import Sampling
+
+__all__ = ["Engine", "IngotError", "Reply", "Sampling"]
+_MODULES = {"Engine": "engine", "IngotError": "errors", "Reply": "reply", "Sampling": "sampling"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that an export that hits the cache does not wait for NumPy and IREE."""
+    if name not in _MODULES:
+        raise AttributeError(f"module 'runtime' has no attribute {name!r}")
+    return getattr(import_module(f"runtime.{_MODULES[name]}"), name)

@@ -1,0 +1,61 @@
+"""One call's worth of tokens as plain arrays, and the checks that keep a bad index away from the kernels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.manifest import Column
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive new tokens of one sequence."""
+
+    tokens: Sequence[int]
+    slots: Sequence[int]  # The whole sequence's, ending with those of the new tokens.
+    wanted: int  # How many of the last tokens need logits.
+
+
+@dataclass(frozen=True)
+class Batch:
+    table: NDArray[np.int32]  # [T, len(Column)]
+    read_slots: NDArray[np.int32]  # [S]
+    wanted: NDArray[np.int32]  # [R], rows of the table.
+
+    @staticmethod
+    def causal(runs: Iterable[Run], window: int | None = None) -> "Batch":
+        """Each token reads its own sequence up to itself, or the last `window` tokens of that."""
+        rows: list[tuple[int, ...]] = []
+        wanted: list[int] = []
+        lists: list[Sequence[int]] = []
+        start = 0
+        for run in runs:
+            for position, token in enumerate(run.tokens, len(run.slots) - len(run.tokens)):
+                length = min(position + 1, window or position + 1)
+                rows.append((token, position, run.slots[position], start + position + 1 - length, length, 0, 0, 0))
+            wanted += range(len(rows) - run.wanted, len(rows))
+            lists.append(run.slots)
+            start += len(run.slots)
+        return Batch(np.array(rows, np.int32), np.concatenate(lists, dtype=np.int32), np.array(wanted, np.int32))
+
+    def check(self, vocab_size: int, capacity: int) -> None:
+        """The compiled step checks nothing: a wrong index corrupts memory or kills the process."""
+        table, slots, wanted = arrays = self.table, self.read_slots, self.wanted
+        if any(each.dtype != np.int32 or not each.flags.c_contiguous for each in arrays):
+            raise ValueError("A batch's arrays must be contiguous int32.")
+        if table.shape[1:] != (len(Column),) or (slots.ndim, wanted.ndim) != (1, 1) or not (table.size and slots.size):
+            raise ValueError("A batch's arrays have the wrong shape.")
+        if min(table.min(), slots.min(), wanted.min(initial=0)) < 0:
+            raise ValueError("A batch holds a negative index.")
+        token, _, write, start, length, tail_start, tail_length, sinks = table.T.astype(np.int64)
+        for name, broken in {
+            "token": token.max() >= vocab_size,
+            "slot": max(write.max(), slots.max()) >= capacity,
+            "stretch": np.maximum(start + length, tail_start + tail_length).max() > len(slots) or not length.all(),
+            "count of sinks": (sinks > length).any(),
+            "wanted row": wanted.max(initial=0) >= len(table),
+        }.items():
+            if broken:
+                raise ValueError(f"A batch holds a {name} that is out of range.")

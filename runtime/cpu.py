@@ -1,0 +1,19 @@
+"""What this machine's processor can run."""
+
+import platform
+import subprocess
+from functools import cache
+from importlib.metadata import distribution
+
+
+def machine() -> str:
+    name = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+@cache
+def features() -> frozenset[str]:
+    """In LLVM's names. IREE's own probe also knows what the operating system has switched off."""
+    probe = distribution("iree-base-runtime").locate_file("iree/_runtime_libs/iree-cpuinfo")
+    words = subprocess.run([str(probe)], capture_output=True, text=True, check=True).stdout.split()
+    return frozenset(name for name, present in zip(words[::2], words[1::2], strict=True) if present == "1")

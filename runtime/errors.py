@@ -1,0 +1,24 @@
+"""The one exception that is meant for a user's eyes, and how commands show it."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class IngotError(Exception):
+    """A refusal. Its message names the cause and the way out."""
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Ends a command with a short message and no traceback, unless the fault is a bug of ours."""
+    try:
+        yield
+    except BrokenPipeError:  # The reader has left, as `head` does. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (IngotError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

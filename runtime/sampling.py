@@ -1,0 +1,92 @@
+"""From logits to a token: penalties, then temperature, top-k, top-p and min-p, in transformers' order."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.errors import IngotError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    temperature: float = 0.7  # 0 is greedy.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 0.95
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # On tokens of the prompt and the reply, as in transformers.
+    presence_penalty: float = 0.0  # These two count only the reply, as in OpenAI's API.
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, valid, rule in [
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", isinstance(self.top_k, Integral) and self.top_k >= 0, "a whole number, 0 or more"),
+            ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
+            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
+            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
+            ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
+            (
+                "seed",
+                self.seed is None or (isinstance(self.seed, Integral) and self.seed >= 0),
+                "a whole number, 0 or more",
+            ),
+        ]:
+            if not valid:
+                raise IngotError(f"{name} is {getattr(self, name)}, but must be {rule}.")
+
+
+class Sampler:
+    """One reply's sampling state. It uses one random number per token, so a seed fixes the reply."""
+
+    def __init__(self, settings: Sampling, prompt: Iterable[int]) -> None:
+        self._settings, self._random = settings, np.random.default_rng(settings.seed)
+        self._seen, self._counts = set(prompt), Counter[int]()
+
+    def draw(self, logits: NDArray[np.float32]) -> int:
+        tokens, weights = self.candidates(logits)
+        totals = np.cumsum(weights, dtype=np.float64)
+        token = int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+        self._seen.add(token)
+        self._counts[token] += 1
+        return token
+
+    def candidates(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """The tokens that may be drawn, and their relative weights."""
+        settings, logits = self._settings, self._penalize(logits)
+        if settings.temperature < 1e-5:
+            return logits.argmax(keepdims=True), np.ones(1, np.float32)
+        weights = np.exp((logits - logits.max()) * (1 / settings.temperature))
+        if 0 < settings.top_k < len(weights):
+            weights[logits < np.partition(logits, -settings.top_k)[-settings.top_k]] = 0
+        floor = settings.min_p
+        if settings.top_p < 1:
+            floor = max(floor, _nucleus_floor(weights, settings.top_p))
+        tokens = np.flatnonzero(weights >= floor if floor else weights)
+        return tokens, weights[tokens]
+
+    def _penalize(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        settings, logits = self._settings, logits.copy()
+        if (penalty := settings.repetition_penalty) != 1:
+            seen = np.fromiter(self._seen, np.intp)
+            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        if settings.presence_penalty or settings.frequency_penalty:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            logits[np.fromiter(self._counts, np.intp)] -= (
+                settings.presence_penalty + settings.frequency_penalty * counts
+            )
+        return logits
+
+
+def _nucleus_floor(weights: NDArray[np.float32], top_p: float) -> float:
+    """The least weight that top-p keeps. Weights too small to be in the nucleus even all together are not sorted."""
+    total = float(weights.sum())
+    falling = np.sort(weights[weights >= (1 - top_p) * total / len(weights) / 2])[::-1]
+    last = np.searchsorted(np.cumsum(falling, dtype=np.float64), top_p * total)
+    return float(falling[min(int(last), len(falling) - 1)])

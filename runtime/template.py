@@ -1,0 +1,77 @@
+"""Renders a conversation with the model's chat template, in a sandbox that is set up as transformers' is."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from runtime.errors import IngotError
+from runtime.manifest import TextSettings
+
+Message = Mapping[str, str]
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks replies for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter would escape HTML.
+
+
+class ChatTemplate:
+    def __init__(self, settings: TextSettings) -> None:
+        if not settings.chat_template:
+            raise IngotError("This model has no chat template. Use an instruct model, or `ingot generate --raw`.")
+        extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
+        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        sandbox.filters["tojson"] = _to_json
+        names = {"raise_exception": _refuse, "strftime_now": lambda style: datetime.now().strftime(style)}
+        try:
+            self._template = sandbox.from_string(settings.chat_template, names | settings.special_tokens)
+        except jinja2.TemplateError as error:
+            raise IngotError(
+                f"The chat template is broken ({error}). Fix it, or use `ingot generate --raw`."
+            ) from error
+        self._system_prompt = settings.system_prompt
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The prompt for the assistant's next turn, special tokens included."""
+        for message in messages:
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(k), str) for k in ("role", "content")
+            ):
+                raise IngotError('Give each message as {"role": "user", "content": "text"}.')
+        if not messages or not messages[-1]["content"].strip():
+            raise IngotError("The prompt is empty. Write a message for the model to answer.")
+        if self._system_prompt and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        try:
+            return self._render(messages)
+        except IngotError:
+            if [message["role"] for message in messages[:2]] != ["system", "user"]:
+                raise
+        # Some templates, such as Mistral's first, have no system role. Its text then opens the first user turn.
+        system, user, *rest = messages
+        return self._render([{"role": "user", "content": f"{system['content']}\n\n{user['content']}"}, *rest])
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            raise IngotError(f"The model's chat template refused this conversation: {error}") from error

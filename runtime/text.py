@@ -1,0 +1,59 @@
+"""Turns tokens into text as they come. The pieces join to exactly what decoding them all at once gives."""
+
+import re
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+class Detokenizer:
+    """Decodes new tokens together with the last ones shown, since a token's spacing depends on what precedes it."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._hidden = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
+        # Of the context, only one whole token is needed: enough to keep a continuation's leading space.
+        self._shown = [token for token in context[-64:] if self._visible(token) and self._complete([token])][-1:]
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        if not self._visible(token):
+            return ""
+        self._held.append(token)
+        return self.flush() if self._complete(self._held) else ""
+
+    def flush(self) -> str:
+        before, after = (self._tokenizer.decode(each) for each in (self._shown, self._shown + self._held))
+        self._shown, self._held = self._held, []
+        return after[len(before) :]
+
+    def _visible(self, token: int) -> bool:
+        return token not in self._hidden and self._tokenizer.id_to_token(token) is not None
+
+    def _complete(self, tokens: list[int]) -> bool:
+        """SentencePiece decodes a run of byte tokens as one, so a run is complete only once it has ended."""
+        in_run = _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(tokens[-1]))
+        return not in_run and not self._tokenizer.decode(tokens).endswith("\ufffd")
+
+
+class StopFilter:
+    """Passes text on up to the first stop string, holding back whatever might turn out to be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.stopped = False
+
+    def push(self, piece: str, last: bool = False) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + piece
+        # The match that ends first wins, as it would if the text came a character at a time.
+        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(matches)[1]]
+        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        safe = len(text) if last else next(doubtful, len(text))
+        self._held = text[safe:]
+        return text[:safe]
