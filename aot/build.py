@@ -83,9 +83,8 @@ def _weights(request: Request, source: Source, model: Model, afresh: bool) -> Pa
 
 
 def _module(request: Request, model: Model, afresh: bool) -> Path:
-    shape = replace(
-        model.config, rope_frequencies=(), sliding_window=None, max_position_embeddings=0
-    )  # These are data.
+    # These three reach the step as data, so they do not shape the module.
+    shape = replace(model.config, rope_frequencies=(), sliding_window=None, max_position_embeddings=0)
     options = [request.quantization, request.precision, model.lowering]
     key = store.key(shape, options, store.toolchain(), store.code_version(*_MODULE_CODE))
     flags = request.target.flags + request.row.compile_flags

@@ -69,7 +69,6 @@ def find_row(model: str) -> Row:
     if Path(model).is_file():
         raise IngotError(f"{model} is a file. Give the folder of a checkpoint, with its config.json and weights.")
     if model.count("/") != 1 or model[0] in "./~":
-        raise IngotError(
-            f"Unknown model {model!r}. Give a folder, a Hugging Face id such as owner/name, or one of: {', '.join(rows)}."
-        )
+        known = ", ".join(rows)
+        raise IngotError(f"Unknown model {model!r}. Give a folder, a Hugging Face id (owner/name), or one of: {known}.")
     return next((row for row in rows.values() if row.hf_model_name == model), Row(model))

@@ -8,7 +8,7 @@ from runtime.errors import IngotError
 
 
 class SlotPool:
-    """Reference-counted slots. The lowest free one goes first, which keeps sequences contiguous and memory untouched."""
+    """Reference-counted slots. The lowest free one goes first, so sequences stay contiguous and memory untouched."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

@@ -61,7 +61,7 @@ class Sampler:
         """The tokens that may be drawn, and their relative weights."""
         settings, logits = self._settings, self._penalize(logits)
         if settings.temperature < 1e-5:
-            return logits.argmax(keepdims=True), np.ones(1, np.float32)
+            return logits.argmax(0, keepdims=True), np.ones(1, np.float32)
         weights = np.exp((logits - logits.max()) * (1 / settings.temperature))
         if 0 < settings.top_k < len(weights):
             weights[logits < np.partition(logits, -settings.top_k)[-settings.top_k]] = 0

@@ -34,7 +34,7 @@ class Detokenizer:
 
     def _complete(self, tokens: list[int]) -> bool:
         """SentencePiece decodes a run of byte tokens as one, so a run is complete only once it has ended."""
-        in_run = _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(tokens[-1]))
+        in_run = _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(tokens[-1]) or "")
         return not in_run and not self._tokenizer.decode(tokens).endswith("\ufffd")
 
 

@@ -72,7 +72,7 @@ class Kernel(Code):
         operand = Operand(self.fresh(element).name, element, shape)
         for role in roles:
             role.append(operand)
-        length = math.prod(self.size(dim) for dim in shape)  # type: ignore[arg-type]
+        length = math.prod(self.size(dim) for dim in shape)
         memref = f"memref<{length if isinstance(length, int) else '?'}x{element}>"
         dims = "" if isinstance(length, int) else f"{{{length.name}}}"
         text = f"stream.binding.subspan {operand.name}[{self.index(0).name}] : !stream.binding -> {memref}{dims}"

@@ -1,0 +1,1 @@
+"""Front ends: the `ingot` command and the Gradio app."""

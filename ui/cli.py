@@ -1,0 +1,170 @@
+"""Run a Llama or Mistral model, compiling it first if it is not in the cache."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from importlib.metadata import version
+from pathlib import Path
+
+from runtime import Engine, IngotError, Sampling
+from runtime.builds import ExportError, add_export_options, export, is_build
+from runtime.errors import reported
+from ui import terminal
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_SAMPLING_HELP = {
+    "temperature": "0 is greedy",
+    "top_k": "keep only the K likeliest tokens; 0 is off",
+    "top_p": "keep the likeliest tokens that make up this share",
+    "min_p": "drop tokens less likely than this share of the likeliest",
+    "repetition_penalty": "above 1 discourages tokens of the prompt and the reply",
+    "presence_penalty": "discourages tokens of the reply",
+    "frequency_penalty": "discourages tokens of the reply, by how often they came",
+    "seed": "makes a reply repeatable",
+}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _add_reply_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="system prompt (default: the model's)")
+    parser.add_argument("--max-tokens", type=_positive, metavar="N", help="default: until the context is full")
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end the reply here; repeatable")
+    group = parser.add_argument_group("sampling")
+    for field in fields(Sampling):
+        kind, meaning = float if field.type is float else int, f"{_SAMPLING_HELP[field.name]} (default: %(default)s)"
+        group.add_argument(
+            f"--{field.name.replace('_', '-')}", type=kind, default=field.default, metavar="X", help=meaning
+        )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ingot", description=__doc__)
+    parser.add_argument("--version", action="version", version=version("ingot-llm"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str, run: Callable[[argparse.Namespace], None], default: str | None = None
+    ) -> argparse.ArgumentParser:
+        each = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        meaning = "a build's folder, a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder"
+        if default:
+            each.add_argument(
+                "model", metavar="MODEL", nargs="?", default=default, help=f"{meaning} (default: {default})"
+            )
+        else:
+            each.add_argument("model", metavar="MODEL", help=meaning)
+        each.add_argument("--device", help="default: cpu")
+        each.add_argument("--threads", type=_positive, metavar="N", help="at most this many (default: one per core)")
+        each.add_argument(
+            "--cache-slots", type=_positive, metavar="N", help="tokens cached (default: the model's limit)"
+        )
+        each.set_defaults(run=run, export_options=add_export_options(each))
+        return each
+
+    generate = command("generate", _generate)
+    generate.add_argument("prompt", metavar="PROMPT", help="a user's turn")
+    kind = generate.add_mutually_exclusive_group()
+    kind.add_argument("--raw", action="store_true", help="PROMPT is plain text to continue")
+    kind.add_argument("--token-ids", action="store_true", help="PROMPT is comma-separated token ids")
+    generate.add_argument("--ignore-eos", action="store_true", help="go on past the model's stop tokens")
+    generate.add_argument("--json", action="store_true", help="print one JSON object at the end")
+    _add_reply_options(generate)
+
+    _add_reply_options(command("chat", _chat, DEFAULT_MODEL))
+
+    bench = command("bench", _bench)
+    bench.add_argument("--prompt-tokens", type=_positive, default=128, metavar="N", help="default: 128")
+    bench.add_argument("--new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
+    bench.add_argument("--json", action="store_true", help="print one JSON object")
+
+    ui = command("ui", _ui, DEFAULT_MODEL)
+    ui.add_argument("--port", type=_positive, help="on 127.0.0.1 (default: the first free one from 7860)")
+    ui.add_argument("--no-browser", action="store_true", help="do not open the page")
+    return parser
+
+
+def _engine(options: argparse.Namespace) -> Engine:
+    given = [
+        action.option_strings[0] + ("" if value is True else f"={value}")
+        for action in options.export_options
+        if (value := getattr(options, action.dest)) is not None
+    ]
+    built = is_build(options.model)
+    folder = Path(options.model) if built else export(options.model, given)
+    engine = Engine(folder, device=options.device, threads=options.threads, cache_slots=options.cache_slots)
+    if built:
+        for name in ("backend", "target", "quantization", "precision", "random_weights"):
+            if getattr(options, name) not in (None, "host", actual := getattr(engine.manifest, name)):
+                raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
+        if engine.manifest.random_weights:
+            print(engine.manifest.label, file=sys.stderr)
+    return engine
+
+
+def _sampling(options: argparse.Namespace) -> Sampling:
+    return Sampling(**{field.name: getattr(options, field.name) for field in fields(Sampling)})
+
+
+def _generate(options: argparse.Namespace) -> None:
+    """Answer one prompt."""
+    prompt, sampling = options.prompt, _sampling(options)
+    if not prompt or not (options.raw or prompt.strip()):
+        raise IngotError('The prompt is empty. Give some text, as in: ingot generate MODEL "Hello"')
+    if options.system is not None and (options.raw or options.token_ids):
+        raise IngotError("--system needs the chat template, which --raw and --token-ids skip. Leave one of them out.")
+    if options.token_ids:
+        try:
+            prompt = [int(each) for each in prompt.replace(",", " ").split()]
+        except ValueError:
+            raise IngotError("With --token-ids, the prompt must be whole numbers, as in 1,15,42.") from None
+    engine = _engine(options)
+    limits = {"max_tokens": options.max_tokens, "stop": options.stop, "ignore_eos": options.ignore_eos}
+    if options.raw or options.token_ids:
+        reply = engine.generate(prompt, sampling, **limits)
+    else:
+        reply = engine.chat(
+            [*terminal.opening(options.system), {"role": "user", "content": prompt}], sampling, **limits
+        )
+    if options.json:
+        terminal.print_json(reply.finish(), engine)
+    else:
+        terminal.stream(reply, engine)
+
+
+def _chat(options: argparse.Namespace) -> None:
+    """Chat in the terminal."""
+    sampling = _sampling(options)
+    terminal.chat(_engine(options), options.system, sampling, max_tokens=options.max_tokens, stop=options.stop)
+
+
+def _bench(options: argparse.Namespace) -> None:
+    """Measure prefill and decode speed."""
+    terminal.bench(_engine(options), options.prompt_tokens, options.new_tokens, options.json)
+
+
+def _ui(options: argparse.Namespace) -> None:
+    """Chat in the browser."""
+    engine = _engine(options)
+    from ui.app import serve  # Gradio takes seconds to import.
+
+    serve(engine, options.port, open_browser=not options.no_browser)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
+    with reported():
+        try:
+            options.run(options)
+        except ExportError:
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
