@@ -1,0 +1,94 @@
+"""llama.cpp on a random Q4_0 model, driven through its C interface so that its Python wrapper costs it nothing."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+
+from aot.store import publish
+
+Kind = gguf.GGMLQuantizationType
+
+
+def write_gguf(config: dict[str, Any], path: Path) -> None:
+    """Tensor types are those `llama-quantize` picks for Q4_0: the head is Q6_K, or Q8_0 if its width forbids that."""
+    hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    head = Kind.Q8_0 if hidden % 256 else Kind.Q6_K
+    matrices = {"token_embd": (vocabulary, hidden, head if config["tie_word_embeddings"] else Kind.Q4_0)}
+    if not config["tie_word_embeddings"]:
+        matrices["output"] = (vocabulary, hidden, head)
+    norms = ["output_norm"]
+    shapes = {"attn_q": (hidden, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)}
+    shapes |= {"attn_output": (hidden, hidden), "ffn_gate": (inner, hidden), "ffn_up": (inner, hidden)}
+    shapes |= {"ffn_down": (hidden, inner)}
+    for layer in range(config["num_hidden_layers"]):
+        norms += [f"blk.{layer}.attn_norm", f"blk.{layer}.ffn_norm"]
+        matrices |= {f"blk.{layer}.{name}": (*shape, Kind.Q4_0) for name, shape in shapes.items()}
+
+    with publish(path) as draft:
+        writer = gguf.GGUFWriter(draft, "llama")
+        writer.add_context_length(8192)
+        writer.add_embedding_length(hidden)
+        writer.add_feed_forward_length(inner)
+        writer.add_block_count(config["num_hidden_layers"])
+        writer.add_head_count(config["num_attention_heads"])
+        writer.add_head_count_kv(config["num_key_value_heads"])
+        writer.add_layer_norm_rms_eps(1e-5)
+        writer.add_vocab_size(vocabulary)
+        writer.add_tokenizer_model("none")
+        for name in norms:
+            writer.add_tensor(f"{name}.weight", np.ones(hidden, np.float32))
+        samples = {matrix: _random_blocks(*matrix) for matrix in set(matrices.values())}
+        for name, matrix in matrices.items():
+            writer.add_tensor(f"{name}.weight", samples[matrix], raw_dtype=matrix[2])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+
+def _random_blocks(rows: int, width: int, kind: Any) -> np.ndarray:
+    """Random codes under small scales of either sign, so that activations stay ordinary numbers."""
+    (weights, size), random = gguf.GGML_QUANT_SIZES[kind], np.random.default_rng(0)
+    blocks = random.integers(256, size=(rows, width // weights, size), dtype=np.uint8)
+    scale = 1e-4 if kind != Kind.Q4_0 else 0.2 / width**0.5
+    blocks.view(np.float16)[..., -1 if kind == Kind.Q6_K else 0] = random.choice([-scale, scale], blocks.shape[:2])
+    return blocks.reshape(rows, -1)
+
+
+def describe() -> str:
+    return f"llama-cpp-python {llama_cpp.__version__}; {llama_cpp.llama_print_system_info().decode().strip(' |')}"
+
+
+class Peer:
+    def __init__(self, path: Path, threads: int, context: int, flash_attention: bool) -> None:
+        self._model = llama_cpp.Llama(
+            str(path),
+            n_ctx=context,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=flash_attention,
+            verbose=False,
+        )
+        self._greedy = llama_cpp.llama_sampler_init_greedy()
+
+    def measure(self, prompt: list[int], new_tokens: int) -> tuple[float, float]:
+        """Prefill and decode tokens per second."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._model.ctx), False)
+        began = time.perf_counter()
+        for start in range(0, len(prompt), self._model.n_batch):
+            token = self._step(prompt[start : start + self._model.n_batch])
+        prefilled = time.perf_counter()
+        for _ in range(new_tokens):
+            token = self._step([token])
+        return len(prompt) / (prefilled - began), new_tokens / (time.perf_counter() - prefilled)
+
+    def _step(self, tokens: list[int]) -> int:
+        array = (llama_cpp.llama_token * len(tokens))(*tokens)
+        if status := llama_cpp.llama_decode(self._model.ctx, llama_cpp.llama_batch_get_one(array, len(tokens))):
+            raise RuntimeError(f"llama_decode returned {status}")
+        return llama_cpp.llama_sampler_sample(self._greedy, self._model.ctx, -1)
