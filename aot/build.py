@@ -9,7 +9,7 @@ import torch
 from aot import store
 from aot.backends import compile_module
 from aot.checkpoint import Checkpoint
-from aot.config import read_config
+from aot.config import ModelConfig
 from aot.model import Model
 from aot.progress import stopwatch
 from aot.request import Request
@@ -30,10 +30,9 @@ _MODULE_CODE = [
 ]
 
 
-def build(request: Request, folder: Path) -> None:
-    """If `folder` is there it is damaged, and since it shares its files with the cache, they are made afresh too."""
-    source, target, afresh = Source.open(request.row.hf_model_name), request.target, folder.exists()
-    config = read_config(source.folder)
+def build(request: Request, source: Source, config: ModelConfig, folder: Path, afresh: bool) -> None:
+    """`afresh` replaces a damaged build. It shares its files with the cache, so nothing cached is trusted."""
+    target = request.target
     tokenizer = read_tokenizer(source.folder, required=not request.random_weights)
     text = read_text_settings(source.folder, tokenizer, request.row)
     with torch.device("meta"):
@@ -88,10 +87,8 @@ def _module(request: Request, model: Model, afresh: bool) -> Path:
     options = [request.quantization, request.precision, model.lowering]
     key = store.key(shape, options, store.toolchain(), store.code_version(*_MODULE_CODE))
     flags = request.target.flags + request.row.compile_flags
-    mlir, vmfb = (
-        request.artifacts / "mlir" / f"{key}.mlir",
-        request.artifacts / "vmfb" / f"{store.key(key, flags)}.vmfb",
-    )
+    mlir = request.artifacts / "mlir" / f"{key}.mlir"
+    vmfb = request.artifacts / "vmfb" / f"{store.key(key, flags)}.vmfb"
     if afresh or not vmfb.exists():
         if afresh or not mlir.exists():
             with store.publish(mlir) as draft, stopwatch("Tracing"):

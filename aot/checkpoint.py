@@ -15,6 +15,7 @@ class Checkpoint:
     def __init__(self, files: list[Path]) -> None:
         self._folder = files[0].parent
         self._files = {name: path for path in files for name in _names(path)}
+        self._unread = {name for name in self._files if ".layers." in name and not name.endswith(".inv_freq")}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -24,6 +25,7 @@ class Checkpoint:
         if name not in self._files:
             raise IngotError(f"The checkpoint in {self._folder} has no tensor {name}. Does config.json belong to it?")
         path = self._files[name]
+        self._unread.discard(name)
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 tensor = file.get_tensor(name)
@@ -35,6 +37,14 @@ class Checkpoint:
                 f" f32, f16 or bf16 {list(shape)}. Does config.json belong to these weights?"
             )
         return tensor
+
+    def check_all_read(self) -> None:
+        """A layer's tensor that the model has no place for would leave it writing plausible, wrong text."""
+        if self._unread:
+            raise IngotError(
+                f"The checkpoint in {self._folder} holds {min(self._unread)}, which its config.json has no place for."
+                " Does config.json belong to it?"
+            )
 
 
 def _load_bin(path: Path) -> dict[str, Tensor]:

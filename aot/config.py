@@ -33,25 +33,21 @@ class ModelConfig:
     rope_frequencies: tuple[float, ...]  # Radians per position.
 
 
-def read_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
+def read_config(folder: Path, name: str | None = None) -> ModelConfig:
+    """Errors call the model `name`, if one is given, since a download's folder means little to its user."""
+    path, name = folder / "config.json", name or str(folder)
     if not path.is_file():
-        raise IngotError(f"{folder} has no config.json. Give the folder of a Hugging Face checkpoint, or of a build.")
+        raise IngotError(f"{name} has no config.json. Give the folder of a Hugging Face checkpoint, or of a build.")
     fields = read_json(path)
     try:
         return _parse(fields)
     except ValueError as error:
-        raise IngotError(f"{path}: {error}") from error
+        raise IngotError(f"config.json of {name}: {error}") from error
 
 
 def _number(fields: dict[str, Any], name: str, default: int | None = None, whole: bool = True) -> Any:
     value = default if fields.get(name) is None else fields[name]
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not 0 < value < math.inf
-        or (whole and value % 1)
-    ):
+    if value is None or type(value) not in (int, float) or not 0 < value < math.inf or (whole and value % 1):
         raise ValueError(f"{name} is {value!r}. Set it to a positive {'whole ' * whole}number.")
     return int(value) if whole else float(value)
 

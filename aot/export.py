@@ -7,6 +7,7 @@ from pathlib import Path
 
 from aot.backends import choose_target
 from aot.catalog import find_row
+from aot.config import read_config
 from aot.request import Request
 from aot.store import artifacts_folder
 from runtime.builds import add_export_options
@@ -19,9 +20,15 @@ def export(request: Request) -> Path:
     with suppress(IngotError):
         print(f"Using the cached build of {Manifest.load(folder).label}", file=sys.stderr)
         return folder
-    from aot.build import build  # Only now is torch worth its seconds of importing.
+    damaged = folder.exists()
+    # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
+    from aot.source import Source
 
-    build(request, folder)
+    source = Source.open(request.row.hf_model_name)
+    config = read_config(source.folder, source.name)
+    from aot.build import build
+
+    build(request, source, config, folder, afresh=damaged)
     print(f"Built {Manifest.load(folder).label}", file=sys.stderr)
     return folder
 

@@ -28,6 +28,8 @@ def write_weights(model: Model, checkpoint: Checkpoint | None, path: Path) -> No
             file.seek(offsets[name])
             offsets[name] += file.write(piece.contiguous().numpy().data)
             progress.update(piece.nbytes)
+    if checkpoint:
+        checkpoint.check_all_read()
 
 
 def _create_archive(sizes: dict[str, int], path: Path) -> dict[str, int]:

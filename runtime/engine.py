@@ -16,7 +16,7 @@ from runtime.batch import Batch, Run
 from runtime.cache import CachedSequence, SlotPool
 from runtime.device import Device
 from runtime.errors import IngotError
-from runtime.manifest import TOKENIZER_FILE, Manifest
+from runtime.manifest import TOKENIZER_FILE, Manifest, unreadable
 from runtime.reply import Reply
 from runtime.sampling import Sampler, Sampling
 from runtime.step import Step
@@ -46,7 +46,10 @@ class Engine:
         self._step = Step(folder, manifest, Device(manifest, device, threads), self._pool.capacity)
         self._tokenizer = None
         if TOKENIZER_FILE in manifest.file_sizes:
-            self._tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
+            try:
+                self._tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
+            except ValueError as error:
+                raise unreadable(folder / TOKENIZER_FILE, error) from error
         self._lock = threading.RLock()
         self._previous = CachedSequence(self._pool)  # The last reply's, kept so that the next turn need not reread it.
 

@@ -19,6 +19,12 @@ PARAMETER_SCOPE = "model"
 PAGE = 32
 
 
+def unreadable(path: Path, cause: Exception) -> IngotError:
+    """For damage that a file's size does not show. Without its manifest, a build is made again from the checkpoint."""
+    detail = str(cause).partition("\n")[0][:300]
+    return IngotError(f"Cannot load {path} ({detail}). Delete the build's {MANIFEST_FILE} and export the model again.")
+
+
 class Column(IntEnum):
     """The step's table has one i32 row per token. A token attends to two stretches of `read_slots`, itself last."""
 

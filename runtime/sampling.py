@@ -1,15 +1,26 @@
 """From logits to a token: penalties, then temperature, top-k, top-p and min-p, in transformers' order."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime.errors import IngotError
+
+_RANGES: dict[str, tuple[Any, float, float]] = {
+    "temperature": (Real, 0, 100),
+    "top_k": (Integral, 0, 2**31 - 1),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "repetition_penalty": (Real, 0.01, 100),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "seed": (Integral, 0, 2**64 - 1),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,22 +35,11 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        for name, valid, rule in [
-            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
-            ("top_k", isinstance(self.top_k, Integral) and self.top_k >= 0, "a whole number, 0 or more"),
-            ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
-            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
-            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
-            ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
-            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
-            (
-                "seed",
-                self.seed is None or (isinstance(self.seed, Integral) and self.seed >= 0),
-                "a whole number, 0 or more",
-            ),
-        ]:
-            if not valid:
-                raise IngotError(f"{name} is {getattr(self, name)}, but must be {rule}.")
+        for name, (kind, low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if not (isinstance(value, kind) and low <= value <= high) and (name, value) != ("seed", None):
+                meaning = "a whole number" if kind is Integral else "a number"
+                raise IngotError(f"{name} is {value!r}, but must be {meaning} from {low} to {high}.")
 
 
 class Sampler:
@@ -78,9 +78,8 @@ class Sampler:
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if settings.presence_penalty or settings.frequency_penalty:
             counts = np.fromiter(self._counts.values(), np.float32)
-            logits[np.fromiter(self._counts, np.intp)] -= (
-                settings.presence_penalty + settings.frequency_penalty * counts
-            )
+            drawn = np.fromiter(self._counts, np.intp)
+            logits[drawn] -= settings.presence_penalty + settings.frequency_penalty * counts
         return logits
 
 

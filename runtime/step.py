@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from runtime.batch import Batch
 from runtime.device import Device
 from runtime.errors import IngotError
-from runtime.manifest import MODULE_FILE, PAGE, PARAMETER_SCOPE, WEIGHTS_FILE, Manifest
+from runtime.manifest import MODULE_FILE, PAGE, PARAMETER_SCOPE, WEIGHTS_FILE, Manifest, unreadable
 
 
 class Step:
@@ -25,8 +25,7 @@ class Step:
             parameters = rt.create_io_parameters_module(instance, weights.create_provider(scope=PARAMETER_SCOPE))
             self._context = rt.VmContext(instance, [parameters, rt.create_hal_module(instance, device.hal), module])
         except (ValueError, RuntimeError, IndexError) as error:
-            cause = str(error).splitlines()[0][:300]
-            raise IngotError(f"Cannot load {folder} ({cause}). Delete it and export the model again.") from error
+            raise unreadable(folder, error) from error
         self._many, self._one = module.lookup_function("run_initialize"), module.lookup_function("run_forward")
         rows = -(-capacity // PAGE) * PAGE * 2 * shape.kv_heads
         too_large = IngotError(f"A cache of {capacity} slots does not fit in memory. Ask for fewer with --cache-slots.")

@@ -53,9 +53,8 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message]) -> str:
         """The prompt for the assistant's next turn, special tokens included."""
         for message in messages:
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(k), str) for k in ("role", "content")
-            ):
+            fields = [message.get(name) for name in ("role", "content")] if isinstance(message, Mapping) else [None]
+            if not all(isinstance(field, str) for field in fields):
                 raise IngotError('Give each message as {"role": "user", "content": "text"}.')
         if not messages or not messages[-1]["content"].strip():
             raise IngotError("The prompt is empty. Write a message for the model to answer.")

@@ -94,7 +94,10 @@ class Value:
         return self.code.emit(f"arith.select {operands} : {self.type}, {if_true.type}", if_true.element, if_true.lanes)
 
     def to(self, element: str) -> Value:
-        """Convert each lane, taking integers as signed."""
+        """Convert each lane, taking integers as signed.
+
+        IREE 3.14 drops the sign when it widens integers that come straight from `view`. Widen those with shifts.
+        """
         if element == self.element:
             return self
         if "index" in (element, self.element):
