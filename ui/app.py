@@ -1,24 +1,19 @@
-"""The Gradio app. A conversation lives in its browser; the engine keeps only a cache."""
+"""The Gradio app. Each browser tab has its own conversation; the engine keeps only a cache."""
 
 import html
+import time
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import pairwise
 from typing import Any
 
 import gradio as gr
 
 from runtime import Engine, IngotError, Reply, Sampling
+from ui import markup
 from ui.terminal import opening
 
 HOST = "127.0.0.1"
-
-
-def _messages(history: list[dict[str, Any]]) -> list[dict[str, str]]:
-    """A turn that got no reply, because it was refused or stopped at once, is left out."""
-    turns = [{"role": each["role"], "content": "".join(part["text"] for part in each["content"])} for each in history]
-    answered = [pair for pair in pairwise(turns) if [each["role"] for each in pair] == ["user", "assistant"]]
-    return [turn for pair in answered for turn in pair]
+REDRAW_SECONDS = 0.1  # Drawing takes cores from the model, so it is not done for every token.
 
 
 def _status(reply: Reply, engine: Engine) -> str:
@@ -28,49 +23,67 @@ def _status(reply: Reply, engine: Engine) -> str:
     return " · ".join(parts + ["cut off at the token limit"] * (reply.finish_reason == "length"))
 
 
-def create_app(engine: Engine) -> gr.Blocks:
-    def respond(
-        message: str, history: list[dict[str, Any]], system: str, temperature: float, top_p: float, max_tokens: int
-    ) -> Iterator[tuple[str, str]]:
-        messages = [*opening(system.strip() or None), *_messages(history), {"role": "user", "content": message}]
-        try:
-            sampling = Sampling(temperature=temperature, top_p=top_p)
-            with closing(engine.chat(messages, sampling, max_tokens=int(max_tokens))) as reply:
-                for _ in reply:
-                    yield reply.text, _status(reply, engine)
-                yield reply.text, _status(reply, engine)
-        except IngotError as error:
-            raise gr.Error(html.escape(str(error)), print_exception=False) from error
+def _message_box(busy: bool, **changes: Any) -> dict[str, Any]:
+    return gr.update(submit_btn=not busy, stop_btn=busy, **changes)
 
-    defaults = Sampling()
+
+def _chat_tab(engine: Engine) -> None:
+    defaults, history = Sampling(), gr.State([])
+    chatbot = gr.Chatbot(height="60vh", show_label=False, buttons=[], render_markdown=False, latex_delimiters=[])
+    box = gr.Textbox(placeholder="Ask something", show_label=False, submit_btn=True, autofocus=True, max_lines=8)
+    status = gr.HTML(elem_id="status", padding=False)
+    with gr.Accordion("Settings", open=False):
+        settings = [
+            gr.Textbox("", label="System prompt", placeholder="The model's own"),
+            gr.Slider(0, 2, defaults.temperature, step=0.05, label="Temperature"),
+            gr.Slider(0, 1, defaults.top_p, step=0.01, label="Top-p"),
+            gr.Slider(0, engine.max_tokens, 0, step=1, label="Longest reply", info="In tokens; 0 is no limit"),
+        ]
+
+    def respond(
+        text: str, messages: list[dict[str, str]], system: str, temperature: float, top_p: float, max_tokens: int
+    ) -> Iterator[dict[Any, Any]]:
+        """`messages` is changed in place, so a reply that is stopped stays in the conversation as far as it got."""
+        question, answer = {"role": "user", "content": text}, {"role": "assistant", "content": ""}
+        try:
+            prompt = [*opening(system.strip() or None), *messages, question]
+            sampling = Sampling(temperature=temperature, top_p=top_p)
+            with closing(engine.chat(prompt, sampling, max_tokens=max_tokens or None)) as reply:
+                earlier = markup.bubbles([*messages, question])
+                messages += [question, answer]
+
+                def redraw() -> dict[Any, Any]:
+                    answer["content"] = reply.text
+                    return {chatbot: earlier + markup.bubbles([answer]), status: _status(reply, engine)}
+
+                yield {chatbot: earlier, box: _message_box(busy=True, value=""), status: "Reading the prompt"}
+                due = 0.0
+                for _ in reply:
+                    if time.monotonic() >= due:
+                        yield redraw()
+                        due = time.monotonic() + REDRAW_SECONDS
+                yield redraw()
+        except IngotError as error:
+            yield {status: f'<p role="alert">{html.escape(str(error))}</p>'}
+        yield {box: _message_box(busy=False)}
+
+    quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
+    replying = box.submit(respond, [box, history, *settings], [chatbot, box, status], **quiet)
+    box.stop(lambda: _message_box(busy=False), None, box, cancels=replying, **quiet)
+    cleared = [history, chatbot, box, status]
+    chatbot.clear(lambda: ([], [], _message_box(busy=False), ""), None, cleared, cancels=replying, **quiet)
+
+
+def create_app(engine: Engine) -> gr.Blocks:
     with gr.Blocks(title="Ingot", analytics_enabled=False) as app:
         gr.HTML(f"<h2>Ingot</h2><p>{html.escape(engine.manifest.label)}</p>", padding=False)
         with gr.Tab("Chat"):
-            status = gr.Markdown(render=False, elem_id="status")
-            with gr.Accordion("Settings", open=False, render=False) as settings:
-                controls = [
-                    gr.Textbox("", label="System prompt", placeholder="The model's own"),
-                    gr.Slider(0, 2, defaults.temperature, step=0.05, label="Temperature"),
-                    gr.Slider(0, 1, defaults.top_p, step=0.01, label="Top-p"),
-                    gr.Slider(1, engine.max_tokens, min(1024, engine.max_tokens), step=1, label="Longest reply"),
-                ]
-            gr.ChatInterface(
-                respond,
-                chatbot=gr.Chatbot(height="62vh", show_label=False, buttons=["copy"], allow_tags=True),
-                textbox=gr.Textbox(
-                    placeholder="Ask something", show_label=False, submit_btn=True, stop_btn=True, autofocus=True
-                ),
-                additional_inputs=[*controls],
-                additional_inputs_accordion=settings,
-                additional_outputs=[status],
-                analytics_enabled=False,
-                api_name="chat",
-            )
-            status.render()
+            _chat_tab(engine)
     return app
 
 
-def serve(engine: Engine, port: int | None, open_browser: bool) -> None:
+def launch(engine: Engine, port: int | None, open_browser: bool) -> tuple[gr.Blocks, str]:
+    """Start serving in the background, and give the app and its address."""
     engine.check_chat()
     # The default theme would fetch web fonts.
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
@@ -81,6 +94,7 @@ def serve(engine: Engine, port: int | None, open_browser: bool) -> None:
             server_port=port,
             inbrowser=open_browser,
             theme=theme,
+            css=markup.CSS,
             footer_links=[],
             share=False,
             ssr_mode=False,
@@ -88,8 +102,6 @@ def serve(engine: Engine, port: int | None, open_browser: bool) -> None:
             prevent_thread_lock=True,
         )
     except (OSError, OverflowError) as error:
-        raise IngotError(
-            f"Cannot listen on {HOST}, port {port or '7860 and up'}. Choose another with --port."
-        ) from error
-    print(f"Chat at {address} (Ctrl-C to stop)", flush=True)
-    app.block_thread()
+        tried = port or "7860 and up"
+        raise IngotError(f"Cannot listen on {HOST}, port {tried}. Choose another with --port.") from error
+    return app, address

@@ -152,9 +152,11 @@ def _bench(options: argparse.Namespace) -> None:
 def _ui(options: argparse.Namespace) -> None:
     """Chat in the browser."""
     engine = _engine(options)
-    from ui.app import serve  # Gradio takes seconds to import.
+    from ui.app import launch  # Gradio takes seconds to import.
 
-    serve(engine, options.port, open_browser=not options.no_browser)
+    app, address = launch(engine, options.port, open_browser=not options.no_browser)
+    print(f"Chat at {address} (Ctrl-C to stop)", flush=True)
+    app.block_thread()
 
 
 def main(arguments: list[str] | None = None) -> None:
