@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from aot.store import artifacts_folder
 from runtime.builds import export
 
 _FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -17,11 +18,15 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def random_build(shape: str, scratch: Path, target: str | None = None) -> Path:
+def scratch_folder() -> Path:
+    return artifacts_folder(None) / "benchmarks"
+
+
+def random_build(shape: str) -> Path:
     """An int4 build of the shape."""
-    config = scratch / shape / "config.json"
+    config = scratch_folder() / shape / "config.json"
     text = json.dumps({"model_type": "llama", "max_position_embeddings": 8192, **SHAPES[shape]})
     if not config.exists() or config.read_text() != text:
         config.parent.mkdir(parents=True, exist_ok=True)
         config.write_text(text)
-    return export(str(config.parent), ["--random-weights", f"--target={target or 'host'}"])
+    return export(str(config.parent), ["--random-weights"])

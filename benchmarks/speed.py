@@ -5,9 +5,9 @@ from functools import partial
 from importlib.util import find_spec
 from statistics import median
 
-from aot.store import artifacts_folder, key
+from aot.store import key
 from benchmarks.rounds import interleave, ratio
-from benchmarks.shapes import SHAPES, random_build
+from benchmarks.shapes import SHAPES, random_build, scratch_folder
 from runtime import Engine, IngotError, Sampling
 from runtime.errors import reported
 from runtime.speed import measure, random_prompt
@@ -16,14 +16,12 @@ from runtime.speed import measure, random_prompt
 def compare(shape: str, options: argparse.Namespace) -> list[str]:
     from benchmarks.peer import Peer, write_gguf
 
-    scratch, config = artifacts_folder(None) / "benchmarks", SHAPES[shape]
-    if not (path := scratch / f"{shape}-{key(config)}.gguf").exists():
+    config = SHAPES[shape]
+    if not (path := scratch_folder() / f"{shape}-{key(config)}.gguf").exists():
         write_gguf(config, path)
-    engine = Engine(random_build(shape, scratch), threads=options.threads)
-    prompt, context = (
-        random_prompt(config["vocab_size"], options.prompt_tokens),
-        options.prompt_tokens + options.new_tokens,
-    )
+    engine = Engine(random_build(shape), threads=options.threads)
+    prompt = random_prompt(config["vocab_size"], options.prompt_tokens)
+    context = options.prompt_tokens + options.new_tokens
     contenders = {"ingot": partial(measure, engine, len(prompt), options.new_tokens, Sampling(temperature=0))}
     for flash in ("on", "off"):
         peer = Peer(path, options.threads, context, flash == "on")
@@ -50,15 +48,10 @@ def main() -> None:
         from benchmarks.peer import describe
 
         lines = [line for shape in options.shapes for line in compare(shape, options)]
-        print(
-            f"{options.threads} threads, {options.prompt_tokens} prompt tokens, {options.new_tokens} new; {describe()}"
-        )
-        print(
-            "| Shape | Stage | Ingot, tokens/s | llama.cpp at its better setting | Ratio (range) |",
-            "| --- " * 5 + "|",
-            sep="\n",
-        )
-        print(*lines, sep="\n")
+        print(describe())
+        print(f"{options.threads} threads, {options.prompt_tokens} prompt tokens, {options.new_tokens} new")
+        print("| Shape | Stage | Ingot, tokens/s | llama.cpp at its better setting | Ratio (range) |")
+        print("| --- " * 5 + "|", *lines, sep="\n")
 
 
 if __name__ == "__main__":
