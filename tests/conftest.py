@@ -1,0 +1,91 @@
+"""All tests share one artifact cache, so each tiny shape is compiled once."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from functools import cache
+from pathlib import Path
+
+import hypothesis
+import numpy as np
+import pytest
+
+from aot.export import main
+from tests import tiny
+
+ROOT = Path(__file__).resolve().parent.parent
+EXACT = ("--quantization=none", "--precision=f32")
+INGOT = [sys.executable, "-m", "ui.cli"]
+MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b> ![picture](/y.png)'
+PARROT_SCRIPT = ["ab", "c<E", "ND>d", *"🦙".encode(), MARKUP, "\x1b[2J", "\n    x = a < b & *c*"]
+PARROT_TEXT = f"abc<END>d🦙{MARKUP}\x1b[2J\n    x = a < b & *c*"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def shared(path):
+    found = ROOT.parent / "shared" / path
+    if not found.exists():
+        pytest.skip(f"needs ../shared/{path}, which is not part of the repository")
+    return found
+
+
+def export(model, *options):
+    """In this process, which has already paid for importing torch."""
+    with redirect_stdout(io.StringIO()) as output:
+        main(["--model", str(model), "--backend", "cpu", *map(str, options)])
+    return Path(output.getvalue().splitlines()[-1])
+
+
+def export_error(model, *options):
+    with pytest.raises(SystemExit, match=r"^error: ") as refusal:
+        export(model, *options)
+    return str(refusal.value)
+
+
+def run(command, env=None, **options):
+    environment = os.environ | {"PYTHONUTF8": "1"} | (env or {})
+    return subprocess.run(list(map(str, command)), env=environment, capture_output=True, encoding="utf-8", **options)
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(3, 400, count).tolist()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def artifacts(tmp_path_factory, worker_id):
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "artifacts"  # Parallel workers share it too.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("INGOT_ARTIFACTS", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return cache(lambda name: tiny.save(tiny.random_model(name), tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def llama_copy(checkpoint, tmp_path):
+    """A checkpoint that the test may change."""
+    return shutil.copytree(checkpoint("llama"), tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def llama_build(checkpoint):
+    return export(checkpoint("llama"))
+
+
+@pytest.fixture(scope="session")
+def parrot(tmp_path_factory):
+    return tiny.save_parrot(tmp_path_factory.mktemp("parrot"), PARROT_SCRIPT)
+
+
+@pytest.fixture(scope="session")
+def parrot_build(parrot):
+    return export(parrot)

@@ -1,0 +1,110 @@
+"""The `ingot` command, as a process."""
+
+import json
+import os
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from runtime import Engine, Sampling
+from tests import tiny
+from tests.conftest import INGOT, PARROT_TEXT, export, run
+
+
+def ingot(*arguments, **options):
+    return run([*INGOT, *arguments], **options)
+
+
+def test_generate_prints_only_the_reply(parrot, parrot_build):
+    for model in (parrot, parrot_build):
+        result = ingot("generate", model, "hi")
+        assert (result.returncode, result.stdout) == (0, PARROT_TEXT + "\n")
+
+
+@pytest.mark.parametrize(("prompt", "flag", "same"), [("5, 6,7", "--token-ids", [5, 6, 7]), ("a b", "--raw", "a b")])
+def test_generate_json(llama_build, prompt, flag, same):
+    options = "--json --ignore-eos --max-tokens 9 --seed 4 --temperature 1.5 --top-k 50 --top-p 0.9 --threads 1"
+    printed = json.loads(ingot("generate", llama_build, prompt, flag, *options.split()).stdout)
+    sampling = Sampling(seed=4, temperature=1.5, top_k=50, top_p=0.9)
+    reply = Engine(llama_build).generate(same, sampling, max_tokens=9, ignore_eos=True).finish()
+    assert min(printed.pop("prefill_seconds"), printed.pop("decode_seconds")) > 0
+    assert printed == {
+        "text": reply.text,
+        "token_ids": reply.token_ids,
+        "finish_reason": "length",
+        "prompt_tokens": reply.prompt_tokens,
+        "steps": 8,
+        "random_weights": False,
+    }
+
+
+def test_bench_says_that_weights_are_random(checkpoint):
+    result = ingot("bench", export(checkpoint("llama"), "--random-weights"), "--json")
+    printed = json.loads(result.stdout)
+    assert min(printed["prefill_tokens_per_second"], printed["decode_tokens_per_second"]) > 0
+    assert printed["random_weights"]
+    assert "RANDOM WEIGHTS" in result.stderr
+
+
+def test_chat_remembers_turns_and_survives_an_overlong_one(llama_build):
+    lines = ["\ufeffhi", "", "x" * 600, "a b", "/clear", "a b"]
+    result = ingot("chat", llama_build, "--temperature=0", "--max-tokens=4", input="\r\n".join(lines))
+
+    def answer(*turns):
+        messages = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
+        return Engine(llama_build).chat(messages, Sampling(temperature=0), max_tokens=4).finish().text
+
+    expected = [answer("hi"), answer("hi", answer("hi"), "a b"), answer("a b")]
+    assert expected[1] != expected[2]
+    assert result.stdout == "".join(each.replace("\r", "\n") + "\n" for each in expected)
+    assert "the model holds 512" in result.stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+def test_a_model_cannot_command_the_terminal(parrot_build):
+    reader, writer = os.openpty()
+    subprocess.run([*INGOT, "generate", parrot_build, "hi"], stdout=writer, check=True)
+    shown = b""
+    os.set_blocking(reader, False)
+    with suppress(BlockingIOError):
+        while True:
+            shown += os.read(reader, 4096)
+    os.close(reader), os.close(writer)
+    assert b"[2J" in shown
+    assert b"\x1b" not in shown
+
+
+def test_a_terminal_without_the_character(parrot_build):
+    assert "END>d?" in ingot("generate", parrot_build, "hi", env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
+def assert_refused(result, advice):
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("error: ")
+    assert result.stderr.count("\n") == 1
+    assert advice in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["generate", ""], "empty. Give some text"),
+        (["generate", " "], "empty. Give some text"),
+        (["generate", "x" * 600], "the model holds 512. Shorten it"),
+        (["generate", "1,two", "--token-ids"], "whole numbers"),
+        (["generate", "hi", "--top-p=2"], "from 0 to 1"),
+        (["generate", "hi", "--quantization=int8"], "built with quantization int4"),
+        (["bench", "--prompt-tokens=500"], "Lower --prompt-tokens"),
+    ],
+)
+def test_bad_requests(llama_build, arguments, advice):
+    assert_refused(ingot(arguments[0], llama_build, *arguments[1:]), advice)
+
+
+def test_bad_models(llama_copy):
+    assert_refused(ingot("generate", "lama", "hi"), "Unknown model 'lama'. Give a folder")
+    (llama_copy / "chat_template.jinja").unlink()
+    assert_refused(ingot("chat", export(llama_copy), input=""), "generate --raw")
+    tiny.edit_json(llama_copy / "config.json", model_type="gpt2")
+    assert_refused(ingot("generate", llama_copy, "hi"), "Use a Llama or Mistral model")

@@ -1,0 +1,100 @@
+"""Downloads, through the real client, from a stand-in for Hugging Face on loopback."""
+
+import hashlib
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.conftest import INGOT, run
+
+REVISION = "1" * 40
+TOKEN = "hf_made_up_for_this_test"
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Has one model, owner/gated. As on the real hub, its list of files is public and the files are not."""
+
+    def do_GET(self):
+        path, files = urlsplit(self.path).path, self.server.files
+        name = path.rpartition("/")[2]
+        if "/owner/gated" not in path:
+            self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            entries = [dict(type="file", path=each, size=len(files[each]), oid=self.digest(each)) for each in files]
+            self.answer(200, body=json.dumps(entries).encode())
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": each} for each in files]
+            self.answer(200, body=json.dumps({"id": "owner/gated", "sha": REVISION, "siblings": siblings}).encode())
+        elif self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            self.answer(401, {"X-Error-Code": "GatedRepo"})
+        elif name not in files:
+            self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        else:
+            self.server.fetched.add(name)
+            self.answer(200, {"ETag": self.digest(name)}, files[name])
+
+    do_HEAD = do_GET
+
+    def digest(self, name):
+        return hashlib.sha1(b"blob %d\0" % len(self.server.files[name]) + self.server.files[name]).hexdigest()
+
+    def answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), "X-Repo-Commit": REVISION, **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+@pytest.fixture
+def hub(parrot, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {path.name: path.read_bytes() for path in parrot.iterdir()}
+        server.files |= {"pytorch_model.bin": b"a second copy", "modeling.py": b"code"}
+        server.fetched = set()
+        server.env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_TOKEN": "",
+            "NO_PROXY": "127.0.0.1",
+        }
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("model", "env", "advice"),
+    [
+        ("owner/gated", {}, "is gated. Accept its licence"),
+        ("owner/gated", {"HF_TOKEN": "hf_wrong"}, "HF_TOKEN"),
+        ("owner/misspelt", {}, "Check the spelling"),
+        ("owner/gated", {"HF_HUB_OFFLINE": "1"}, "Check the network"),
+    ],
+)
+def test_refusals(hub, model, env, advice):
+    result = run([sys.executable, "-m", "aot.export", "--model", model], hub.env | env)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert advice in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+    assert "hf_wrong" not in result.stderr
+
+
+def test_a_token_opens_a_gated_model_and_is_not_kept(hub, parrot_build, artifacts, tmp_path):
+    command = [*INGOT, "generate", "owner/gated", "hi", "--max-tokens=1"]
+    first = run(command, hub.env | {"HF_TOKEN": TOKEN})
+    assert first.stdout == "ab\n", first.stderr
+    assert hub.fetched == hub.files.keys() - {"pytorch_model.bin", "modeling.py"}
+    stored = [path for path in [*tmp_path.rglob("*"), *artifacts.glob("builds/gated-*/*")] if path.is_file()]
+    assert not any(TOKEN.encode() in data for data in [first.stderr.encode(), *(path.read_bytes() for path in stored)])
+
+    hub.shutdown()
+    hub.server_close()
+    assert run(command, hub.env).stdout == "ab\n"

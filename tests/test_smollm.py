@@ -1,0 +1,44 @@
+"""A real model, downloaded from Hugging Face, against transformers."""
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.quality import Yardstick
+from runtime import Engine, Sampling
+from tests.conftest import EXACT, export, shared
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+pytestmark = pytest.mark.download
+
+
+def test_same_64_greedy_tokens():
+    messages = [{"role": "user", "content": "Tell me a long story about a lighthouse keeper."}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    expected = reference.generate(**prompt, max_new_tokens=64, do_sample=False)[0, prompt.input_ids.shape[1] :].tolist()
+
+    reply = Engine(export(MODEL, *EXACT)).chat(messages, Sampling(temperature=0), max_tokens=64).finish()
+    assert len(expected) == 64
+    assert reply.token_ids == expected
+    assert reply.text == tokenizer.decode(expected)
+
+
+def test_default_build_answers_and_ends_its_turn():
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    reply = Engine(export("smollm2_135m")).chat(question, Sampling(temperature=0), max_tokens=200).finish()
+    assert "Paris" in reply.text
+    assert reply.finish_reason == "stop"
+
+
+@pytest.fixture(scope="module")
+def yardstick():
+    return Yardstick(MODEL, shared("data/wikitext2-valid.txt").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(("quantization", "most"), [("int4", 0.16), ("int8", 0.005)])
+def test_mean_kl(yardstick, quantization, most):
+    _, divergence = yardstick.score(Engine(export(MODEL, "--quantization", quantization)))
+    assert 0 < divergence <= most
