@@ -12,6 +12,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     name: dict(zip(_FIELDS, sizes, strict=True)) | {"vocab_size": vocabulary, "tie_word_embeddings": tied}
     for name, sizes, vocabulary, tied in [
         ("135m", (30, 576, 1536, 9, 3), 49152, True),  # SmolLM2-135M
+        ("360m", (32, 960, 2560, 15, 5), 49152, True),  # SmolLM2-360M
         ("1.1b", (22, 2048, 5632, 32, 4), 32000, False),  # TinyLlama
         ("7b", (32, 4096, 11008, 32, 32), 32000, False),  # Llama-2-7B
     ]

@@ -1,6 +1,7 @@
 """Each lowering of each custom op against its torch reference."""
 
 from functools import cache, partial
+from itertools import product
 
 import pytest
 import torch
@@ -106,8 +107,8 @@ def compiled(tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-@pytest.mark.parametrize("op", OPS)
+# Portable attention is the reference itself, traced; test_model.py runs it.
+@pytest.mark.parametrize(("op", "name"), [pair for pair in product(OPS, VARIANTS) if pair != ("attention", "portable")])
 def test_against_the_reference(compiled, op, name):
     function, inputs, _ = OPS[op]
     for tokens in (1, 15, 79 if op == "linear" else 21):

@@ -5,13 +5,13 @@ import re
 import shutil
 import socket
 import subprocess
-import threading
+import time
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from runtime import Engine
-from runtime.step import Step
+from runtime.sampling import Sampler
 from tests.conftest import INGOT, MARKUP, PARROT_TEXT, run
 from ui import app
 
@@ -116,18 +116,22 @@ def test_a_refused_message_is_not_lost(served, visit):
 
 
 def test_a_reply_streams_and_stop_ends_it(served, visit, monkeypatch):
-    (address, engine, conversations), permits, call = served, threading.Semaphore(1), Step.__call__
-    monkeypatch.setattr(app, "REDRAW_SECONDS", 0)
-    monkeypatch.setattr(Step, "__call__", lambda *arguments: permits.acquire(timeout=60) and call(*arguments))
-    page = visit(address)
-    say(page, "one")
-    expect(page.get_by_test_id("bot")).to_have_text("ab")
-    with page.expect_response("**/cancel"):
-        page.locator(".stop-button").click()
-    expect(page.locator(".submit-button")).to_be_visible()
-    permits.release(1000)
+    (address, engine, conversations), draw = served, Sampler.draw
+    page, drawn = visit(address), []
+
+    def stutter(sampler, logits):
+        """The first token, slowly and for ever."""
+        time.sleep(0.2)
+        drawn.append(drawn[0] if drawn else draw(sampler, logits))
+        return drawn[0]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Sampler, "draw", stutter)
+        say(page, "one")
+        expect(page.get_by_test_id("bot")).to_contain_text("ababab")
+        with page.expect_response("**/cancel"):
+            page.locator(".stop-button").click()
+    assert len(engine.logits([5] * 512)) == 512, "the stopped reply gave its slots back"
     say(page, "two")
     expect(page.get_by_test_id("bot").locator("em")).to_have_count(1)
-    assert conversations[1] in (["one", "ab", "two"], ["one", "abc<E", "two"])
-    expect(page.locator(".submit-button")).to_be_visible()
-    assert len(engine.logits([5] * 512)) == 512, "the stopped reply gave its slots back"
+    assert conversations[1] == ["one", "ab" * len(drawn), "two"]
