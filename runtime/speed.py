@@ -1,10 +1,16 @@
 """Times plain decoding, for `ingot bench` and the comparison with llama.cpp."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.sampling import Sampling
+
+if TYPE_CHECKING:
+    from runtime.engine import Engine
 
 
 def random_prompt(vocab_size: int, length: int) -> list[int]:

@@ -1,13 +1,17 @@
 """Run a Llama or Mistral model, compiling it first if it is not in the cache."""
 
+from __future__ import annotations
+
 import argparse
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
 
-from runtime import Engine, IngotError, Sampling
+import runtime
+from runtime import IngotError, Sampling
 from runtime.builds import ExportError, add_export_options, export, is_build
 from runtime.errors import reported
 from ui import terminal
@@ -90,15 +94,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _engine(options: argparse.Namespace) -> Engine:
+def _engine(options: argparse.Namespace) -> runtime.Engine:
     given = [
         action.option_strings[0] + ("" if value is True else f"={value}")
         for action in options.export_options
         if (value := getattr(options, action.dest)) is not None
     ]
     built = is_build(options.model)
-    folder = Path(options.model) if built else export(options.model, given)
-    engine = Engine(folder, device=options.device, threads=options.threads, cache_slots=options.cache_slots)
+    with ThreadPoolExecutor(1) as background:  # Importing the engine takes as long as finding a cached build.
+        background.submit(lambda: runtime.Engine)
+        folder = Path(options.model) if built else export(options.model, given)
+    engine = runtime.Engine(folder, device=options.device, threads=options.threads, cache_slots=options.cache_slots)
     if built:
         for name in ("backend", "target", "quantization", "precision", "random_weights"):
             if getattr(options, name) not in (None, "host", actual := getattr(engine.manifest, name)):

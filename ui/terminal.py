@@ -1,15 +1,20 @@
 """What the `ingot` commands print, and the chat in a terminal."""
 
+from __future__ import annotations
+
 import json
 import re
 import sys
 from contextlib import closing, suppress
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from runtime import Engine, IngotError, Reply, Sampling
+from runtime import IngotError, Sampling
 from runtime.manifest import TOKENIZER_FILE
 from runtime.speed import measure
+
+if TYPE_CHECKING:
+    from runtime import Engine, Reply
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _JSON_FIELDS = ("text", "token_ids", "finish_reason", "prompt_tokens", "steps", "prefill_seconds", "decode_seconds")
