@@ -20,5 +20,7 @@ def reported() -> Iterator[None]:
         sys.exit(141)
     except (IngotError, OSError) as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: this needs {error.name}, which is not installed. Install Ingot with all its dependencies.")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -27,6 +27,11 @@ def test_a_second_export_does_not_even_load_the_toolchain(checkpoint, llama_buil
     assert result.stderr.startswith("Using the cached build")
 
 
+def test_an_installation_without_torch_says_so(llama_copy):
+    script = "import sys; sys.modules.update(torch=None); from aot.export import main; main()"
+    assert run([sys.executable, "-c", script, "--model", llama_copy]).stderr.startswith("error: this needs torch")
+
+
 def test_new_weights_of_a_known_shape_compile_nothing(llama_build, llama_copy, monkeypatch):
     forbid(monkeypatch, "trace", "compile_module")
     before = Engine(export(llama_copy)).logits([5, 6])
