@@ -33,7 +33,7 @@ _MODULE_CODE = [
 def build(request: Request, source: Source, config: ModelConfig, folder: Path, afresh: bool) -> None:
     """`afresh` replaces a damaged build. It shares its files with the cache, so nothing cached is trusted."""
     target = request.target
-    tokenizer = read_tokenizer(source.folder, required=not request.random_weights)
+    tokenizer = read_tokenizer(source.folder)
     text = read_text_settings(source.folder, tokenizer, request.row)
     with torch.device("meta"):
         model = Model(config, request.quantization, request.precision, target.lowering)

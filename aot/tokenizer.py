@@ -1,5 +1,6 @@
 """Gathers a checkpoint's tokenizer, chat template and stop tokens from the several files that may hold them."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,15 @@ from runtime.errors import IngotError
 from runtime.manifest import TOKENIZER_FILE, TextSettings
 
 
-def read_tokenizer(folder: Path, required: bool) -> Tokenizer | None:
+def read_tokenizer(folder: Path) -> Tokenizer | None:
     path = folder / TOKENIZER_FILE
     if not path.is_file():
-        if required:
+        if any((folder / name).exists() for name in ("tokenizer.model", "tokenizer_config.json", "vocab.json")):
             raise IngotError(
                 f"{folder} has no {TOKENIZER_FILE}. transformers can write one from other tokenizer files:"
                 " AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
             )
+        print(f"{folder} has no tokenizer, so the build will take only token ids.", file=sys.stderr)
         return None
     text = read_text(path)
     try:
