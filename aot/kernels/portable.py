@@ -1,35 +1,43 @@
 """The quantized matmul in linalg, for targets that cannot take hand-written kernels.
 
-It is one generic over `i4` or `i8`, the only form that IREE 3.14 compiles for every GPU. Activations stay f32.
+It is one generic over the stored bytes, and activations stay f32. IREE 3.14 is particular about its form: with this
+layout, `i4` elements or `linalg.index` fail for SPIR-V, and CUDA and HIP want x first and each weight scaled alone.
 """
 
 from functools import cache
 
 from aot.formats import GROUP, STRIP, Format
 from aot.kernels.dispatch import Dim, Function, Operand
-from aot.kernels.vectors import Code, Value
+from aot.kernels.vectors import Code, Value, total
 
 
 @cache
 def matmul(form: Format, tokens: Dim, strips: int, groups: int) -> Function:
-    """`(x, weight, scales) -> y`. Loops: token, strip, row, group, vector, input in the word, and nibble."""
-    vectors, code_type, nibbles = (4, "i4", 2) if form.levels else (8, "i8", 1)
+    """`(x, weight, scales) -> y`. Loops: token, strip, row, group, vector, and byte in the word."""
+    vectors, halves = form.block_shape[0], range(2 if form.levels else 1)  # An int4 byte meets two inputs.
     x = Operand("%x", "f32", (tokens, groups * GROUP)).type
-    x_split = Operand("%split", "f32", (tokens, groups, vectors, nibbles, 4)).type
+    x_split = Operand("%split", "f32", (tokens, groups, vectors, len(halves) * 4)).type
+    x_half = Operand("%half", "f32", (tokens, groups, vectors, 4)).type
     weight = Operand("%weight", "i8", (strips, groups, *form.block_shape)).type
-    codes = Operand("%codes", code_type, (strips, groups, *form.block_shape, nibbles)).type
     scales = Operand("%scales", "f16", (strips, groups, STRIP)).type
     y_split = Operand("%sums", "f32", (tokens, strips, STRIP)).type
     y = Operand("%y", "f32", (tokens, strips * STRIP)).type
     count, dynamic = (tokens, "") if isinstance(tokens, int) else ("%tokens", "%tokens")
-    indices = ("t, g, j, h, i", "s, g, j, r, i, h", "s, g, r", "t, s, r")
-    maps = ", ".join(f"affine_map<(t, s, r, g, j, i, h) -> ({each})>" for each in indices)
-    loops = ", ".join(['"parallel"'] * 3 + ['"reduction"'] * 4)
+    slices = "\n".join(
+        f"  %half{h} = tensor.extract_slice %split[0, 0, 0, {4 * h}] [{count}, {groups}, {vectors}, 4] [1, 1, 1, 1]"
+        f" : {x_split} to {x_half}"
+        for h in halves
+    )
+    indices = (*["t, g, j, i"] * len(halves), "s, g, j, r, i", "s, g, r", "t, s, r")
+    maps = ", ".join(f"affine_map<(t, s, r, g, j, i) -> ({each})>" for each in indices)
+    loops = ", ".join(['"parallel"'] * 3 + ['"reduction"'] * 3)
 
     code = Code()
-    value, scale, before = Value(code, "%value", "f32"), Value(code, "%scale", "f16"), Value(code, "%sum", "f32")
-    level = _look_up(code, form.levels) if form.levels else Value(code, "%code", "i8")
-    after = before + level.to("f32") * scale.to("f32") * value
+    byte = Value(code, "%byte", "i8").to("i32")
+    levels = [_look_up(form.levels, byte >> 4 * h & 15) for h in halves] if form.levels else [byte]
+    scale = Value(code, "%scale", "f16").to("f32")
+    products = [level.to("f32") * scale * Value(code, f"%value{h}", "f32") for h, level in enumerate(levels)]
+    after = Value(code, "%sum", "f32") + total(products)
     body = "\n".join(code.lines)
     return Function.named(
         f"portable_{form.name}",
@@ -38,14 +46,15 @@ util.func private @NAME(%x: {x}, %weight: {weight}, %scales: {scales}) -> {y} {{
   %axis = arith.constant 0 : index
   %zero = arith.constant 0.0 : f32
   %tokens = tensor.dim %x, %axis : {x}
-  %split = tensor.expand_shape %x [[0], [1, 2, 3, 4]] output_shape [{count}, {groups}, {vectors}, {nibbles}, 4]
+  %split = tensor.expand_shape %x [[0], [1, 2, 3]] output_shape [{count}, {groups}, {vectors}, {len(halves) * 4}]
       : {x} into {x_split}
-  %codes = flow.tensor.bitcast %weight : {weight} -> {codes}
+{slices}
   %empty = tensor.empty({dynamic}) : {y_split}
   %zeros = linalg.fill ins(%zero : f32) outs(%empty : {y_split}) -> {y_split}
   %sums = linalg.generic {{indexing_maps = [{maps}], iterator_types = [{loops}]}}
-      ins(%split, %codes, %scales : {x_split}, {codes}, {scales}) outs(%zeros : {y_split}) {{
-  ^bb0(%value: f32, %code: {code_type}, %scale: f16, %sum: f32):
+      ins({"".join(f"%half{h}, " for h in halves)}%weight, %scales : {f"{x_half}, " * len(halves)}{weight}, {scales})
+      outs(%zeros : {y_split}) {{
+  ^bb0({"".join(f"%value{h}: f32, " for h in halves)}%byte: i8, %scale: f16, %sum: f32):
 {body}
     linalg.yield {after.name} : f32
   }} -> {y_split}
@@ -55,9 +64,8 @@ util.func private @NAME(%x: {x}, %weight: {weight}, %scales: {scales}) -> {y} {{
     )
 
 
-def _look_up(code: Code, levels: tuple[int, ...]) -> Value:
+def _look_up(levels: tuple[int, ...], number: Value) -> Value:
     """Pick a byte out of four constant words, since `tensor.extract` does not compile on every GPU."""
-    number = code.emit("arith.extui %code : i4 to i32", "i32")
     table = bytes(level + 128 for level in levels)
     words = [number.like(int.from_bytes(table[at : at + 4], "little", signed=True)) for at in range(0, 16, 4)]
     word = number.below(8).select(number.below(4).select(*words[:2]), number.below(12).select(*words[2:]))
