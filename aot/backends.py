@@ -43,7 +43,7 @@ TARGETS = {  # Fastest first.
 
 
 def runs_here(target: Target) -> bool:
-    return target.machine == cpu.machine() and cpu.features().issuperset(target.features)
+    return not cpu.lacks(target.machine, target.features)
 
 
 def choose_target(backend: str, name: str | None) -> Target:

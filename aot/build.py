@@ -17,7 +17,7 @@ from aot.source import Source
 from aot.tokenizer import read_text_settings, read_tokenizer
 from aot.trace import trace
 from aot.weights import write_weights
-from runtime.manifest import MODULE_FILE, TOKENIZER_FILE, WEIGHTS_FILE, Manifest, Shape
+from runtime.manifest import MODULE_FILE, TOKENIZER_FILE, WEIGHTS_FILE, Manifest, Shape, weight_format
 
 _WEIGHTS_CODE = [f"aot/{name}.py" for name in ("checkpoint", "formats", "model", "quantize", "weights")]
 _MODULE_CODE = [
@@ -72,7 +72,7 @@ def build(request: Request, source: Source, config: ModelConfig, folder: Path, a
 
 def _weights(request: Request, source: Source, model: Model, afresh: bool) -> Path:
     origin = None if request.random_weights else [source.name, source.revision or store.folder_state(source.folder)]
-    form = request.precision if request.quantization == "none" else request.quantization
+    form = weight_format(request.quantization, request.precision)
     key = store.key(origin, model.config, form, store.code_version(*_WEIGHTS_CODE))
     path = request.artifacts / "weights" / f"{key}.irpa"
     if afresh or not path.exists():

@@ -14,7 +14,7 @@ from aot.formats import FORMATS, GROUP, STRIP, Format, round_up
 from aot.kernels.attention import Heads
 from aot.ops.attention import attention
 from aot.ops.linear import Norm, linear
-from runtime.manifest import Column
+from runtime.manifest import Column, weight_format
 
 
 class RMSNorm(nn.Module):
@@ -77,7 +77,7 @@ class Model(nn.Module):
         super().__init__()
         self.config, self.lowering, self.cache_dtype = config, lowering, FORMATS[precision].dtype
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        form = FORMATS[precision if quantization == "none" else quantization]
+        form = FORMATS[weight_format(quantization, precision)]
         # Errors in the embedding and the head reach the logits undamped, so they never get fewer than 8 bits.
         table = (config.hidden_size, config.vocab_size, FORMATS["int8"] if form.quantized else form, lowering)
         self.embed_tokens = Linear(*table)

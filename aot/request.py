@@ -7,6 +7,7 @@ from pathlib import Path
 from aot import store
 from aot.backends import Target
 from aot.catalog import Row
+from runtime.manifest import weight_format
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,6 @@ class Request:
             [self.target, self.quantization, self.precision, self.random_weights],
             [store.toolchain(), store.code_version("aot/**/*.py", "runtime/manifest.py")],
         )
-        weights = self.precision if self.quantization == "none" else self.quantization
+        weights = weight_format(self.quantization, self.precision)
         name = re.sub(r"[^\w.-]+", "_", path.name[:80], flags=re.ASCII)
         return self.artifacts / "builds" / f"{name}-{weights}-{self.target.name}-{key}"

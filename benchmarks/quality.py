@@ -15,17 +15,18 @@ from runtime.builds import export
 from runtime.errors import reported
 
 CHUNK = 512
+CHUNKS = 8
 _SCORED = slice(CHUNK // 2, CHUNK - 1)  # The first half of a chunk is only context.
 
 
 class Yardstick:
     """What transformers predicts in f32 on the start of a text."""
 
-    def __init__(self, model: str, text: str, chunks: int = 8) -> None:
+    def __init__(self, model: str, text: str) -> None:
         tokens = AutoTokenizer.from_pretrained(model)(text, add_special_tokens=False, verbose=False).input_ids
-        if len(tokens) < chunks * CHUNK:
-            raise IngotError(f"The text has {len(tokens)} tokens. Give one with at least {chunks * CHUNK}.")
-        self._chunks = torch.tensor(tokens[: chunks * CHUNK]).view(chunks, CHUNK)
+        if len(tokens) < CHUNKS * CHUNK:
+            raise IngotError(f"The text has {len(tokens)} tokens. Give one with at least {CHUNKS * CHUNK}.")
+        self._chunks = torch.tensor(tokens[: CHUNKS * CHUNK]).view(CHUNKS, CHUNK)
         reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         with torch.no_grad():
             self._expected = self._predict(lambda chunk: reference(chunk[None]).logits[0])

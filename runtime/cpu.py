@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import distribution
 
@@ -17,3 +18,8 @@ def features() -> frozenset[str]:
     probe = distribution("iree-base-runtime").locate_file("iree/_runtime_libs/iree-cpuinfo")
     words = subprocess.run([str(probe)], capture_output=True, text=True, check=True).stdout.split()
     return frozenset(name for name, present in zip(words[::2], words[1::2], strict=True) if present == "1")
+
+
+def lacks(wanted_machine: str, wanted_features: Iterable[str]) -> set[str]:
+    """What this processor is missing to run such code; empty if it can."""
+    return {wanted_machine} if wanted_machine != machine() else set(wanted_features) - features()

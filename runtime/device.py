@@ -19,8 +19,7 @@ _opened: tuple[int | None, rt.HalDevice] | None = None  # IREE reads its thread 
 
 def _check_processor(manifest: Manifest) -> None:
     """IREE would load a module that this processor cannot run, and die in the first kernel."""
-    missing = [manifest.machine] if manifest.machine != cpu.machine() else set(manifest.cpu_features) - cpu.features()
-    if missing:
+    if missing := cpu.lacks(manifest.machine, manifest.cpu_features):
         raise IngotError(
             f"This build is for {manifest.target}, and this processor lacks {', '.join(sorted(missing))}."
             " Export the model on this machine, without --target."

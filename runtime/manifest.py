@@ -19,6 +19,11 @@ PARAMETER_SCOPE = "model"
 PAGE = 32
 
 
+def weight_format(quantization: str, precision: str) -> str:
+    """The name of the format that the layers' weights are stored in."""
+    return precision if quantization == "none" else quantization
+
+
 def unreadable(path: Path, cause: Exception) -> IngotError:
     """For damage that a file's size does not show. Without its manifest, a build is made again from the checkpoint."""
     detail = str(cause).partition("\n")[0][:300]
@@ -97,6 +102,6 @@ class Manifest:
     @property
     def label(self) -> str:
         """How front ends name this build."""
-        weights = self.precision if self.quantization == "none" else self.quantization
+        weights = weight_format(self.quantization, self.precision)
         warning = ", RANDOM WEIGHTS: for benchmarks only" if self.random_weights else ""
         return f"{self.model} ({weights}, {self.backend} {self.target}{warning})"

@@ -134,8 +134,8 @@ class Value:
         size = self.lanes // parts
         return [self.shuffle(range(start, start + size)) for start in range(0, self.lanes, size)]
 
-    def deinterleave(self, ways: int = 2) -> list[Value]:
-        return [self.shuffle(range(start, self.lanes, ways)) for start in range(ways)]
+    def deinterleave(self) -> list[Value]:
+        return [self.shuffle(range(start, self.lanes, 2)) for start in (0, 1)]
 
     def lane(self, lane: int) -> Value:
         return self.code.emit(f"vector.extract {self.name}[{lane}] : {self.element} from {self.type}", self.element)
