@@ -1,98 +1,110 @@
 """Makes a build. Weights, MLIR and vmfb are cached apart, each under a key of only what shapes it."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from aot import store
+from aot import keys, room, store
+from aot.answer import compute_answer
 from aot.backends import compile_module
 from aot.checkpoint import Checkpoint
 from aot.config import ModelConfig
 from aot.model import Model
-from aot.progress import stopwatch
+from aot.progress import say, stopwatch
 from aot.request import Request
 from aot.source import Source
 from aot.tokenizer import read_text_settings, read_tokenizer
 from aot.trace import trace
-from aot.weights import write_weights
-from runtime.manifest import MODULE_FILE, TOKENIZER_FILE, WEIGHTS_FILE, Manifest, Shape, weight_format
+from aot.weights import archive_places, write_weights
+from runtime.digests import digest_files
+from runtime.manifest import ANSWER_FILE, MODULE_FILE, TOKENIZER_FILE, WEIGHTS_FILE, Manifest, Shape, weight_format
 
-_WEIGHTS_CODE = [f"aot/{name}.py" for name in ("checkpoint", "formats", "model", "quantize", "weights")]
-_MODULE_CODE = [
-    "aot/formats.py",
-    "aot/model.py",
-    "aot/trace.py",
-    "aot/ops/*.py",
-    "aot/kernels/*.py",
-    "runtime/manifest.py",
-]
+_MLIR_FILE = "model.mlir"
+_MODEL_CODE = ["aot/formats.py", "aot/model.py", "aot/ops/*.py", "runtime/manifest.py"]
+_WEIGHTS_CODE = [*_MODEL_CODE, *(f"aot/{name}.py" for name in ("checkpoint", "quantize", "weights")), "*/answer.py"]
+_MODULE_CODE = [*_MODEL_CODE, "aot/trace.py", "aot/kernels/**/*.py"]
 
 
-def build(request: Request, source: Source, config: ModelConfig, folder: Path, afresh: bool) -> None:
-    """`afresh` replaces a damaged build. It shares its files with the cache, so nothing cached is trusted."""
+def build(request: Request, source: Source, config: ModelConfig, draft: Path) -> None:
     target = request.target
     tokenizer = read_tokenizer(source.folder)
     text = read_text_settings(source.folder, tokenizer, request.row)
-    with torch.device("meta"):
-        model = Model(config, request.quantization, request.precision, target.lowering)
-    files = {WEIGHTS_FILE: _weights(request, source, model, afresh), MODULE_FILE: _module(request, model, afresh)}
-    with store.publish(folder) as draft:
-        draft.mkdir()
-        for name, path in files.items():
-            store.link(path, draft / name)
-        if tokenizer:
-            tokenizer.save(str(draft / TOKENIZER_FILE), pretty=False)
-        Manifest(
-            model=request.model,
-            revision=source.revision,
-            random_weights=request.random_weights,
-            quantization=request.quantization,
-            precision=request.precision,
-            backend=request.backend,
-            target=target.name,
-            machine=target.machine,
-            cpu_features=list(target.features),
-            toolchain=store.toolchain(),
-            max_tokens=request.row.max_tokens or config.max_position_embeddings,
-            shape=Shape(
-                layers=config.num_hidden_layers,
-                kv_heads=config.num_key_value_heads,
-                head_dim=config.head_dim,
-                vocab_size=config.vocab_size,
-                sliding_window=config.sliding_window,
-            ),
-            text=text,
-            file_sizes={path.name: path.stat().st_size for path in sorted(draft.iterdir())},
-        ).save(draft)
-        if afresh:
-            shutil.rmtree(folder)
+    max_tokens = request.row.max_tokens or config.max_position_embeddings
+    room.check_memory(_model(request, config), target, max_tokens)
+    weights = _weights(request, source, config)
+    # The weights have the last word on whether the head is tied.
+    config = replace(config, tie_word_embeddings="lm_head.weight" not in archive_places(weights / WEIGHTS_FILE))
+    mlir, vmfb = module(request, config)
+    for path in (weights / WEIGHTS_FILE, weights / ANSWER_FILE, vmfb / MODULE_FILE):
+        store.link(path, draft)
+    if tokenizer:
+        tokenizer.save(str(draft / TOKENIZER_FILE), pretty=False)
+    Manifest(
+        model=request.model,
+        revision=source.revision,
+        random_weights=request.random_weights,
+        quantization=request.quantization,
+        precision=request.precision,
+        backend=target.backend,
+        target=target.name,
+        machine=target.machine,
+        cpu_features=list(target.features),
+        toolchain=keys.builder(),
+        parts=[each.relative_to(request.artifacts).as_posix() for each in (weights, mlir, vmfb)],
+        max_tokens=max_tokens,
+        shape=Shape(
+            layers=config.num_hidden_layers,
+            kv_heads=config.num_key_value_heads,
+            head_dim=config.head_dim,
+            vocab_size=config.vocab_size,
+            sliding_window=config.sliding_window,
+        ),
+        text=text,
+        files=digest_files(draft),
+        parameters=_model(request, config).sizes,
+    ).save(draft)
 
 
-def _weights(request: Request, source: Source, model: Model, afresh: bool) -> Path:
-    origin = None if request.random_weights else [source.name, source.revision or store.folder_state(source.folder)]
-    form = weight_format(request.quantization, request.precision)
-    key = store.key(origin, model.config, form, store.code_version(*_WEIGHTS_CODE))
-    path = request.artifacts / "weights" / f"{key}.irpa"
-    if afresh or not path.exists():
-        with store.publish(path) as draft:
-            write_weights(model, None if request.random_weights else Checkpoint(source.weight_files()), draft)
-    return path
+def module(request: Request, config: ModelConfig) -> tuple[Path, Path]:
+    """The entries that hold the MLIR and the vmfb."""
 
+    def make_mlir(draft: Path) -> None:
+        with stopwatch("Tracing"):
+            trace(_model(request, config), draft / _MLIR_FILE)
 
-def _module(request: Request, model: Model, afresh: bool) -> Path:
+    def make_vmfb(draft: Path) -> None:
+        source = store.part(mlir, make_mlir) / _MLIR_FILE
+        with stopwatch(f"Compiling for {request.target.backend} {request.target.name}"):
+            compile_module(source, draft / MODULE_FILE, flags)
+
     # These three reach the step as data, so they do not shape the module.
-    shape = replace(model.config, rope_frequencies=(), sliding_window=None, max_position_embeddings=0)
-    options = [request.quantization, request.precision, model.lowering]
-    key = store.key(shape, options, store.toolchain(), store.code_version(*_MODULE_CODE))
-    flags = request.target.flags + request.row.compile_flags
-    mlir = request.artifacts / "mlir" / f"{key}.mlir"
-    vmfb = request.artifacts / "vmfb" / f"{store.key(key, flags)}.vmfb"
-    if afresh or not vmfb.exists():
-        if afresh or not mlir.exists():
-            with store.publish(mlir) as draft, stopwatch("Tracing"):
-                trace(model, draft)
-        with store.publish(vmfb) as draft, stopwatch(f"Compiling for {request.target.name}"):
-            compile_module(mlir, draft, flags)
-    return vmfb
+    shape = replace(config, rope_frequencies=(), sliding_window=None, max_position_embeddings=0)
+    options = [request.quantization, request.precision, request.target.lowering]
+    mlir = request.artifacts / "mlir" / keys.key(shape, options, keys.toolchain(), keys.code_version(*_MODULE_CODE))
+    flags = [*request.target.flags, *request.row.compile_flags]
+    return mlir, store.part(request.artifacts / "vmfb" / keys.key(mlir.name, flags), make_vmfb)
+
+
+def _model(request: Request, config: ModelConfig) -> Model:
+    with torch.device("meta"):
+        return Model(config, request.quantization, request.precision, request.target.lowering)
+
+
+def _weights(request: Request, source: Source, config: ModelConfig) -> Path:
+    def make(draft: Path) -> None:
+        model, checkpoint = _model(request, config), None
+        room.check_disk(model, draft, None if request.random_weights else source)
+        if not request.random_weights:
+            checkpoint = Checkpoint(source.weight_files())
+            if config.tie_word_embeddings and checkpoint.has_own_head(config.vocab_size, config.hidden_size):
+                say(f"warning: {source.name} is said to be tied, but its lm_head differs. Using that head.")
+                model = _model(request, replace(config, tie_word_embeddings=False))
+        write_weights(model, checkpoint, draft / WEIGHTS_FILE)
+        with stopwatch("Computing the known answer"):
+            compute_answer(model, draft / WEIGHTS_FILE).save(draft)
+
+    origin = None if request.random_weights else source.identity
+    form, shape = weight_format(request.quantization, request.precision), replace(config, max_position_embeddings=0)
+    key = keys.key(origin, shape, form, keys.code_version(*_WEIGHTS_CODE))
+    return store.part(request.artifacts / "weights" / key, make)

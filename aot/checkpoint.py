@@ -1,20 +1,25 @@
 """Reads a checkpoint's tensors one at a time. Nothing in it is ever executed."""
 
-import pickle
 import zipfile
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from runtime.errors import IngotError
 
 
 class Checkpoint:
-    def __init__(self, files: list[Path]) -> None:
-        self._folder = files[0].parent
-        self._files = {name: path for path in files for name in _names(path)}
+    def __init__(self, files: dict[Path, list[str]]) -> None:
+        self._folder = next(iter(files)).parent
+        self._last_pickle: dict[Path, dict[str, Tensor]] = {}
+        held = {path: self._names(path) for path in files}
+        self._files = {name: path for path, names in held.items() for name in names}
+        for path, listed in files.items():
+            if missing := set(listed).difference(held[path]):
+                raise IngotError(f"{path} lacks {min(missing)}, which the index says is in it. Download it again.")
+            self._files |= dict.fromkeys(listed, path)
         self._unread = {name for name in self._files if ".layers." in name and not name.endswith(".inv_freq")}
 
     def __contains__(self, name: str) -> bool:
@@ -30,13 +35,18 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 tensor = file.get_tensor(name)
         else:
-            tensor = _load_bin(path)[name].detach()
+            tensor = self._unpickle(path)[name].detach()
         if tuple(tensor.shape) != shape or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise IngotError(
                 f"{name} in {path} is {tensor.dtype} {list(tensor.shape)}, but config.json calls for"
                 f" f32, f16 or bf16 {list(shape)}. Does config.json belong to these weights?"
             )
         return tensor
+
+    def has_own_head(self, *shape: int) -> bool:
+        """Many tied checkpoints store the one table twice."""
+        names = ("model.embed_tokens.weight", "lm_head.weight")
+        return all(name in self for name in names) and not torch.equal(*(self.read(name, *shape) for name in names))
 
     def check_all_read(self) -> None:
         """A layer's tensor that the model has no place for would leave it writing plausible, wrong text."""
@@ -46,16 +56,20 @@ class Checkpoint:
                 " Does config.json belong to it?"
             )
 
+    def _unpickle(self, path: Path) -> dict[str, Tensor]:
+        """A zip file is mapped. One in torch's older format can only be read whole, so it is kept until the next."""
+        if zipfile.is_zipfile(path):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        if path not in self._last_pickle:
+            self._last_pickle.clear()
+            self._last_pickle[path] = torch.load(path, map_location="cpu", weights_only=True)
+        return self._last_pickle[path]
 
-def _load_bin(path: Path) -> dict[str, Tensor]:
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-
-
-def _names(path: Path) -> list[str]:
-    try:
-        if path.suffix != ".safetensors":
-            return list(_load_bin(path))
-        with safe_open(path, "pt") as file:
-            return list(file.keys())
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
-        raise IngotError(f"{path} is damaged, or holds more than plain tensors. Download it again.") from error
+    def _names(self, path: Path) -> list[str]:
+        try:
+            if path.suffix != ".safetensors":
+                return [name for name, each in self._unpickle(path).items() if isinstance(each, Tensor)]
+            with safe_open(path, "pt") as file:
+                return list(file.keys())
+        except Exception as error:  # A foreign file can make the unpickler raise anything.
+            raise IngotError(f"{path} is damaged, or holds more than plain tensors. Download it again.") from error

@@ -10,11 +10,30 @@ from runtime.errors import IngotError
 
 # What transformers assumes when a field is absent.
 _COMMON_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}
+_QWEN_DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
 }
-_ONLY_VALUES = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "partial_rotary_factor": 1}
+# Fields that change the arithmetic, in transformers or in a checkpoint's own code, and the value that leaves it alone.
+_ONLY_VALUES: dict[str, Any] = {
+    "hidden_act": "silu",
+    **dict.fromkeys(["partial_rotary_factor", "embedding_multiplier", "residual_multiplier", "logits_scaling"], 1),
+    **dict.fromkeys(["scale_emb", "logit_scale", "num_local_experts", "num_experts"], 1),
+    **dict.fromkeys(["mlp_bias", "rope_interleaved", "use_bidirectional_attention", "use_qk_norm", "alibi"], False),
+    **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "attention_multiplier"]),
+    **dict.fromkeys(["scale_depth", "attention_chunk_size", "dual_chunk_attention_config", "mrope_section"]),
+    **dict.fromkeys(["query_pre_attn_scalar", "no_rope_layers", "llama_4_scaling_beta"]),
+    "is_causal": True,
+}
+_WIDEST_HEAD = 256  # The kernels keep a head in one workgroup's threads, or on a CPU's stack.
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,9 @@ class ModelConfig:
     head_dim: int
     rms_norm_eps: float
     tie_word_embeddings: bool
+    qkv_bias: bool
+    o_bias: bool
+    qk_norm: bool
     max_position_embeddings: int
     sliding_window: int | None
     rope_frequencies: tuple[float, ...]  # Radians per position.
@@ -52,28 +74,41 @@ def _number(fields: dict[str, Any], name: str, default: int | None = None, whole
     return int(value) if whole else float(value)
 
 
+def _flag(fields: dict[str, Any], name: str) -> bool:
+    if not isinstance(value := fields.get(name) or False, bool):
+        raise ValueError(f"{name} is {value!r}. Set it to true or false.")
+    return value
+
+
 def _parse(given: dict[str, Any]) -> ModelConfig:
     kind = str(given.get("model_type"))
     if kind not in _DEFAULTS:
-        raise ValueError(f"the architecture {kind!r} (model_type) is not supported. Use a Llama or Mistral model.")
+        raise ValueError(
+            f"the architecture {kind!r} (model_type) is not supported. Use a Llama, Mistral or Qwen model."
+        )
+    if not any("CausalLM" in str(each) for each in given.get("architectures") or ["CausalLM"]):
+        raise ValueError(f"architectures = {given['architectures']!r} does not write text. Use a ...ForCausalLM model.")
     if given.get("quantization_config"):
         raise ValueError(
             "quantized checkpoints (quantization_config) are not supported. Use the model's float weights."
         )
     fields = _COMMON_DEFAULTS | _DEFAULTS[kind] | given
     rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise ValueError(f"the RoPE settings are {rope!r}. Make them a JSON object, or null.")
+    if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
+        raise ValueError(
+            f"rope_scaling or rope_parameters is {rope!r}. Give one set of settings for all layers, or null."
+        )
     for name, only in _ONLY_VALUES.items():
         if (value := (fields | rope).get(name)) not in (None, only):
             raise ValueError(f"{name} = {value!r} is not supported. Use a model with {name} = {only!r}.")
-    if not isinstance(tied := fields.get("tie_word_embeddings") or False, bool):
-        raise ValueError(f"tie_word_embeddings is {tied!r}. Set it to true or false.")
     hidden, heads = _number(fields, "hidden_size"), _number(fields, "num_attention_heads")
     kv_heads, head_dim = _number(fields, "num_key_value_heads", heads), _number(fields, "head_dim", hidden // heads)
-    if heads % kv_heads or head_dim % 2:
-        raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even.")
-    windowed = kind == "mistral" and fields["sliding_window"] is not None
+    if heads % kv_heads:
+        raise ValueError(f"num_key_value_heads is {kv_heads}, but must divide num_attention_heads, {heads}.")
+    if head_dim % 2 or head_dim > _WIDEST_HEAD:
+        raise ValueError(f"head_dim is {head_dim}, but must be even and at most {_WIDEST_HEAD}.")
+    if (bias := _flag(fields, "attention_bias")) and kind == "mistral":
+        raise ValueError("attention_bias = True is not supported in a Mistral. Use a model without it.")
     return ModelConfig(
         vocab_size=_number(fields, "vocab_size"),
         hidden_size=hidden,
@@ -83,11 +118,32 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
         num_key_value_heads=kv_heads,
         head_dim=head_dim,
         rms_norm_eps=_number(fields, "rms_norm_eps", whole=False),
-        tie_word_embeddings=tied,
+        tie_word_embeddings=_flag(fields, "tie_word_embeddings"),
+        qkv_bias=bias or kind == "qwen2",
+        o_bias=bias and kind != "qwen2",
+        qk_norm=kind == "qwen3",
         max_position_embeddings=_number(fields, "max_position_embeddings"),
-        sliding_window=_number(fields, "sliding_window") if windowed else None,
+        sliding_window=_window(fields, kind),
         rope_frequencies=_rope_frequencies({"rope_theta": fields["rope_theta"]} | rope, head_dim),
     )
+
+
+def _window(fields: dict[str, Any], kind: str) -> int | None:
+    """The step gives every layer the same slots to read, so the layers must agree."""
+    has_window = kind == "mistral" or (kind != "llama" and _flag(fields, "use_sliding_window"))
+    window = _number(fields, "sliding_window") if has_window and fields["sliding_window"] is not None else None
+    if types := fields.get("layer_types"):
+        kinds = set(map(str, types)) if isinstance(types, list) else set()
+        if kinds != {"full_attention"} and (kinds != {"sliding_attention"} or not window):
+            raise ValueError("layer_types is supported only if all layers are full_attention, or all have the window.")
+        return window if kinds == {"sliding_attention"} else None
+    if not window or kind == "mistral" or fields["max_window_layers"] == 0:
+        return window
+    if _number(fields, "max_window_layers") < _number(fields, "num_hidden_layers"):
+        raise ValueError(
+            "use_sliding_window on only some layers (max_window_layers) is not supported. Set it to false."
+        )
+    return None
 
 
 def _rope_frequencies(rope: dict[str, Any], head_dim: int) -> tuple[float, ...]:

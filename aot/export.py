@@ -1,26 +1,24 @@
-"""Compile a Llama or Mistral model to a build. The last line of stdout is the build's folder."""
+"""Compile a Llama, Mistral or Qwen model to a build. The last line of stdout is the build's folder."""
 
 import argparse
-import sys
-from contextlib import suppress
 from pathlib import Path
 
-from aot.backends import choose_target
+from aot import store
+from aot.backends import check_target, choose_target
 from aot.catalog import find_row
 from aot.config import read_config
+from aot.progress import say
 from aot.request import Request
-from aot.store import artifacts_folder
 from runtime.builds import add_export_options
 from runtime.errors import IngotError, reported
 from runtime.manifest import Manifest
 
 
 def export(request: Request) -> Path:
-    folder = request.build_folder
-    with suppress(IngotError):
-        print(f"Using the cached build of {Manifest.load(folder).label}", file=sys.stderr)
+    if (folder := request.cached_folder()) and _is_whole(folder, explain=True):
+        say(f"Using the cached build of {Manifest.load(folder).label}")
         return folder
-    damaged = folder.exists()
+    check_target(request.target)
     # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
     from aot.source import Source
 
@@ -28,9 +26,21 @@ def export(request: Request) -> Path:
     config = read_config(source.folder, source.name)
     from aot.build import build
 
-    build(request, source, config, folder, afresh=damaged)
-    print(f"Built {Manifest.load(folder).label}", file=sys.stderr)
+    with store.holding(request.artifacts):
+        folder = request.build_folder(source.revision)
+        store.obtain(folder, _is_whole, lambda draft: build(request, source, config, draft))
+        say(f"Built {Manifest.load(folder).label}")
     return folder
+
+
+def _is_whole(folder: Path, explain: bool = False) -> bool:
+    try:
+        Manifest.load(folder).verify(folder)
+    except IngotError:
+        if explain and folder.exists():
+            say(f"{folder} is damaged, so it is being made again.")
+        return False
+    return True
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -40,16 +50,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.set_defaults(backend="cpu", quantization="int4", precision="f16", random_weights=False)
     options = parser.parse_args(arguments)
     with reported():
-        request = Request(
-            row=find_row(options.model),
-            backend=options.backend,
-            target=choose_target(options.backend, options.target),
-            quantization=options.quantization,
-            precision=options.precision,
-            random_weights=options.random_weights,
-            artifacts=artifacts_folder(options.artifacts),
-        )
-        print(export(request))
+        row, (target, remark) = find_row(options.model), choose_target(options.backend, options.target)
+        if remark:
+            say(remark)
+        artifacts = store.artifacts_folder(options.artifacts)
+        print(export(Request(row, target, options.quantization, options.precision, options.random_weights, artifacts)))
 
 
 if __name__ == "__main__":

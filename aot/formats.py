@@ -68,8 +68,10 @@ def dequantize(weight: Tensor, scales: Tensor | None, form: Format) -> Tensor:
     """The f32 matrix `[out, in]` that packed tensors stand for."""
     strips, groups = weight.shape[:2]
     values = weight.permute(0, 3, 1, 2, 4)
-    if form.levels:
-        values = torch.tensor(form.levels)[torch.cat([values & 15, values >> 4], -1).long()]
+    if form.levels:  # Four bytes at a time, as words: torch copies single bytes slowly.
+        words = weight.view(torch.int32).permute(0, 3, 1, 2, 4).contiguous()
+        codes = torch.cat([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], -1).view(torch.uint8)
+        values = torch.tensor(form.levels, dtype=torch.float32).index_select(0, codes.flatten().int())
     values = values.float().reshape(strips, STRIP, groups, GROUP)
     if scales is not None:
         values = values * scales.transpose(1, 2).float()[..., None]

@@ -4,9 +4,18 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from tqdm import tqdm
+if TYPE_CHECKING:  # Finding a cached build must not pay for this import.
+    from tqdm import tqdm
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def readable_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def _interval() -> float:
@@ -14,12 +23,16 @@ def _interval() -> float:
 
 
 def bar(label: str, total_bytes: int) -> "tqdm[NoReturn]":
+    from tqdm import tqdm
+
     return tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, mininterval=_interval())
 
 
 @contextmanager
 def stopwatch(label: str) -> Iterator[None]:
     """For a stage that cannot tell how far it is."""
+    from tqdm import tqdm
+
     done = threading.Event()
     with tqdm(desc=label, bar_format="{desc}: {elapsed}") as line:
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from aot.formats import GROUP, Format
 
-_GROUPS_AT_ONCE = 4096  # Keeps the search's temporaries in the processor's cache.
+_GROUPS_AT_ONCE = 8192  # Keeps the search's temporaries in the processor's cache.
+_STEPS = 1024  # The search sees a weight to this fraction of its group's largest.
 
 
 def quantize(matrix: Tensor, form: Format) -> tuple[Tensor, Tensor]:
@@ -36,22 +37,30 @@ def _nearest(levels: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return codes.to(torch.uint8), table[codes]
 
 
-def _pick(table: Tensor, values: Tensor, factor: float = 1.0) -> Tensor:
-    bins = (values * (2 * factor)).add_(256).clamp_(0, 511).int()
+def _pick(table: Tensor, values: Tensor) -> Tensor:
+    bins = (values * 2).add_(256).clamp_(0, 511).int()
     return table.index_select(0, bins.view(-1)).view_as(values)
+
+
+@cache
+def _tries(levels: tuple[int, ...]) -> Tensor:
+    """A row for each weight, as a share of its group's largest: for every try, weight times level, then level squared.
+
+    Summing a group's rows rates all tries at once, which is several times quicker than rounding it for each.
+    """
+    ends = [levels[0] * stretch for stretch in (0.82, 0.88, 0.94, 0.97, 1, 1.03, 1.06, 1.12)]
+    ends += [levels[-1] * stretch for stretch in (0.88, 0.94, 1, 1.06)]
+    shares = torch.linspace(-1, 1, 2 * _STEPS + 1)[:, None]
+    rounded = _pick(_nearest(levels)[1], shares * torch.tensor(ends))
+    return torch.cat([rounded * shares, rounded.square()], 1)
 
 
 def _to_table(groups: Tensor, levels: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Try the group's largest weight near either end of the table, fit a scale to each try, and keep the best."""
-    nearest_code, nearest_level = _nearest(levels)
     low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
-    unit = _divide(groups, torch.where(high > -low, high, low))
-    ends = [levels[0] * stretch for stretch in (0.82, 0.88, 0.94, 0.97, 1, 1.03, 1.06, 1.12)]
-    ends += [levels[-1] * stretch for stretch in (0.88, 0.94, 1, 1.06)]
-    overlaps, energies = torch.empty(2, len(ends), len(groups))
-    for i, end in enumerate(ends):
-        rounded = _pick(nearest_level, unit, end)
-        overlaps[i], energies[i] = (rounded * groups).sum(1), rounded.square_().sum(1)
-    fitted = overlaps / energies.clamp_(min=1)
-    scales = fitted.gather(0, (fitted * overlaps).max(0, keepdim=True).indices).T.half()
-    return _pick(nearest_code, _divide(groups, scales)), scales
+    largest = torch.where(high > -low, high, low)
+    rows = _divide(groups, largest).mul_(_STEPS).add_(_STEPS + 0.5).int()
+    overlaps, energies = torch.nn.functional.embedding_bag(rows, _tries(levels), mode="sum").chunk(2, 1)
+    fitted = overlaps / energies.clamp(min=1)
+    scales = (fitted.gather(1, (fitted * overlaps).argmax(1, keepdim=True)) * largest).half()
+    return _pick(_nearest(levels)[0], _divide(groups, scales)), scales

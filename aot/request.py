@@ -1,19 +1,23 @@
 """What an export was asked for. It names its build without the network or torch, so a cache hit is quick."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from aot import store
+from aot import keys
 from aot.backends import Target
 from aot.catalog import Row
+from aot.store import BUILDS
 from runtime.manifest import weight_format
+
+_REVISION_DIGITS = 10
 
 
 @dataclass(frozen=True)
 class Request:
     row: Row
-    backend: str
     target: Target
     quantization: str
     precision: str
@@ -21,19 +25,37 @@ class Request:
     artifacts: Path
 
     @property
-    def model(self) -> str:
-        """A folder goes by its own name, so that a build does not carry its maker's paths."""
-        path = Path(self.row.hf_model_name)
-        return path.name if path.is_absolute() else self.row.hf_model_name
+    def is_local(self) -> bool:
+        return Path(self.row.hf_model_name).is_absolute()
 
     @property
-    def build_folder(self) -> Path:
+    def model(self) -> str:
+        """A folder goes by its own name, so that a build does not carry its maker's paths."""
+        return Path(self.row.hf_model_name).name if self.is_local else self.row.hf_model_name
+
+    def build_folder(self, revision: str | None) -> Path:
+        return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)
+
+    def cached_folder(self) -> Path | None:
+        """For a hub model, that of the revision which was last downloaded here, or else the newest that was built."""
+        if self.is_local:
+            return self.build_folder(None)
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        with suppress(OSError, ValueError):
+            last = Path(HF_HUB_CACHE, f"models--{self.model.replace('/', '--')}", "refs", "main")
+            return self.build_folder(last.read_text().strip())
+        built = (self.artifacts / BUILDS).glob(f"{self._stem}-{'?' * _REVISION_DIGITS}")
+        return max(built, key=lambda folder: folder.stat().st_mtime, default=None)
+
+    @cached_property
+    def _stem(self) -> str:
         path = Path(self.row.hf_model_name)
-        key = store.key(
-            [self.row, store.folder_state(path) if path.is_absolute() else None],
-            [self.target, self.quantization, self.precision, self.random_weights],
-            [store.toolchain(), store.code_version("aot/**/*.py", "runtime/manifest.py")],
+        state = keys.folder_state(path, (".json", ".jinja", ".safetensors", ".bin")) if self.is_local else None
+        key = keys.key(
+            self.row, state, self.target, self.quantization, self.precision, self.random_weights, keys.builder()
         )
-        weights = weight_format(self.quantization, self.precision)
         name = re.sub(r"[^\w.-]+", "_", path.name[:80], flags=re.ASCII)
-        return self.artifacts / "builds" / f"{name}-{weights}-{self.target.name}-{key}"
+        return (
+            f"{name}-{weight_format(self.quantization, self.precision)}-{self.target.backend}-{self.target.name}-{key}"
+        )

@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 
 from aot.files import read_json
+from aot.keys import folder_state
 from runtime.errors import IngotError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -33,24 +34,30 @@ class Source:
             folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
         return Source(name, folder, folder.name)
 
-    def weight_files(self) -> list[Path]:
+    @property
+    def identity(self) -> object:
+        """Of the weights alone, so that a new template or tokenizer does not have them packed again."""
+        return self.name, self.revision or folder_state(self.folder, (".safetensors", ".bin", ".index.json"))
+
+    def weight_files(self) -> dict[Path, list[str]]:
+        """Each file, with the tensors that an index says it holds."""
         for name in _WEIGHT_FILES:
             if (index := self.folder / f"{name}.index.json").is_file() and not (self.folder / name).is_file():
                 return self._shards(index)
             if single := self._fetch(name):
-                return [single]
+                return {single: []}
         raise IngotError(
             f"{self.name} has no {' or '.join(_WEIGHT_FILES)}. To benchmark a config alone, add --random-weights."
         )
 
-    def _shards(self, index: Path) -> list[Path]:
-        places, shards = read_json(index).get("weight_map"), []
+    def _shards(self, index: Path) -> dict[Path, list[str]]:
+        places, shards = read_json(index).get("weight_map"), {}
         if not places or not isinstance(places, dict):
             raise IngotError(f"{index} has no weight_map. Download it again.")
         for name in sorted(set(map(str, places.values()))):
             if Path(name).name != name or not (shard := self._fetch(name)):
                 raise IngotError(f"{index} lists the shard {name}, which is not beside it. Download it again.")
-            shards.append(shard)
+            shards[shard] = [tensor for tensor, place in places.items() if place == name]
         return shards
 
     def _fetch(self, name: str) -> Path | None:

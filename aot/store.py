@@ -1,62 +1,119 @@
-"""The artifact cache: where it is, how entries are named, and how they appear whole or not at all."""
+"""The artifact cache. An entry is a folder that one process makes, that appears whole, and that is proved before reuse.
 
-import hashlib
+The locks are the operating system's, so a killed export holds none. Their order is: the cache, a build, its parts.
+"""
+
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
+from glob import escape
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from aot.catalog import INSTALLED
+from aot.catalog import INSTALLED, MODEL_MAP
+from aot.progress import say
+from runtime.digests import digest_files, find_fault
+from runtime.errors import IngotError
 
-_ROOT = Path(__file__).resolve().parent.parent
+BUILDS, LOCKS = "builds", "locks"
+PARTS = ("weights", "mlir", "vmfb")
+DRAFT_MARK = ".partial-"  # After an entry's name, in a folder that is being made or removed.
+_DIGESTS_FILE = "digests.json"
 
 
 def artifacts_folder(given: Path | None) -> Path:
-    default = user_cache_path("ingot") if INSTALLED else _ROOT / "artifacts"
+    default = user_cache_path("ingot") if INSTALLED else MODEL_MAP.parent / "artifacts"
     return Path(given or os.environ.get("INGOT_ARTIFACTS") or default).expanduser().resolve()
 
 
-def key(*inputs: object) -> str:
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+@contextmanager
+def holding(artifacts: Path, alone: bool = False) -> Iterator[None]:
+    """Exports share the cache. Whatever removes entries must hold it alone."""
+    from filelock import ReadWriteLock, Timeout  # A cache hit must not pay for this import.
+
+    (artifacts / LOCKS).mkdir(parents=True, exist_ok=True)
+    lock = ReadWriteLock(artifacts / LOCKS / "cache.db", is_singleton=False)
+    try:
+        lock.acquire_write(timeout=1) if alone else lock.acquire_read()
+        yield
+    except Timeout:
+        raise IngotError(f"An export is using {artifacts}. Try again when it has ended.") from None
+    finally:
+        lock.close()
 
 
-def code_version(*patterns: str) -> str:
-    """Changes whenever one of our source files that match does."""
-    return key([path.read_bytes() for pattern in patterns for path in sorted(_ROOT.glob(pattern))])
+def obtain(entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path], None]) -> Path:
+    """`make` fills an empty folder. It is not called if the entry is there, or another export finishes it first."""
+    with _lock(entry):
+        for draft in entry.parent.glob(f"{escape(entry.name)}{DRAFT_MARK}*"):  # A killed export's.
+            shutil.rmtree(draft, ignore_errors=True)
+        if entry.exists() and is_whole(entry):
+            return entry
+        with _scratch(entry) as draft:
+            draft.mkdir()
+            make(draft)
+            for path in draft.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            discard(entry)
+            draft.rename(entry)
+    return entry
 
 
-def toolchain() -> dict[str, str]:
-    return {name: version(name) for name in ("iree-base-compiler", "iree-turbine", "torch")}
+def part(entry: Path, make: Callable[[Path], None]) -> Path:
+    """An entry that builds are put together from."""
+
+    def make_with_digests(draft: Path) -> None:
+        make(draft)
+        (draft / _DIGESTS_FILE).write_text(json.dumps(digest_files(draft)))
+
+    return obtain(entry, _is_whole_part, make_with_digests)
 
 
-def folder_state(folder: Path) -> list[tuple[str, int, int]]:
-    """Stands for a checkpoint folder's contents without reading gigabytes."""
-    files = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".safetensors", ".bin")]
-    return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file())
+def discard(entry: Path) -> None:
+    """It vanishes at once, so nobody sees half of it. A process that has its files open can go on."""
+    if os.path.lexists(entry):
+        with _scratch(entry) as place:
+            entry.rename(place)
+
+
+def link(source: Path, folder: Path) -> None:
+    """A hard link takes no room and still leaves a build that can be copied."""
+    try:
+        (folder / source.name).hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, folder / source.name)
+
+
+def _is_whole_part(entry: Path) -> bool:
+    try:
+        digests = json.loads((entry / _DIGESTS_FILE).read_bytes())
+        return bool(digests) and not find_fault(entry, digests)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False
 
 
 @contextmanager
-def publish(path: Path) -> Iterator[Path]:
-    """Gives a place to make a file or folder in, and moves it to `path` once that has succeeded."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
-        yield (draft := Path(scratch, path.name))
-        try:
-            draft.replace(path)
-        except OSError:
-            if not path.is_dir():  # If it is, another export has just finished the same build.
-                raise
+def _scratch(entry: Path) -> Iterator[Path]:
+    """Its name is new each time, since a killed export's compiler may still be writing to the last one."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=entry.name + DRAFT_MARK, dir=entry.parent) as folder:
+        yield Path(folder, "entry")
 
 
-def link(source: Path, destination: Path) -> None:
-    """A hard link takes no room and still leaves a build that can be copied."""
+@contextmanager
+def _lock(entry: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(entry.parent.parent / LOCKS / f"{entry.name}.lock")
     try:
-        destination.hardlink_to(source)
-    except OSError:
-        shutil.copyfile(source, destination)
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        say(f"Waiting for another export to finish {entry}")
+        held = lock.acquire()
+    with held:
+        yield

@@ -1,6 +1,5 @@
 """Gathers a checkpoint's tokenizer, chat template and stop tokens from the several files that may hold them."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ from tokenizers import Tokenizer
 
 from aot.catalog import Row
 from aot.files import read_json, read_text
+from aot.progress import say
 from runtime.errors import IngotError
 from runtime.manifest import TOKENIZER_FILE, TextSettings
 
@@ -20,7 +20,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
                 f"{folder} has no {TOKENIZER_FILE}. transformers can write one from other tokenizer files:"
                 " AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
             )
-        print(f"{folder} has no tokenizer, so the build will take only token ids.", file=sys.stderr)
+        say(f"{folder} has no tokenizer, so the build will take only token ids.")
         return None
     text = read_text(path)
     try:

@@ -16,7 +16,10 @@ def trace(model: Model, path: Path) -> None:
     tokens, slots, wanted, rows = (torch.export.Dim(name) for name in ("tokens", "slots", "wanted", "rows"))
     caches = [{0: rows}] * len(model.layers)
     programs = aot.FxProgramsBuilder(model)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.13 warns about its own code.
+    with (
+        warnings.catch_warnings(action="ignore", category=FutureWarning),  # torch 2.13 warns about its own code.
+        aot.extend_aot_decompositions(from_current=False),  # Custom ops have none, and looking takes a second trace.
+    ):
         for name, examples, shapes in [  # Torch freezes an example size of 1, so each dynamic one is larger.
             ("run_initialize", _examples(model, 5, 3), ({0: tokens}, {0: slots}, {0: wanted}, caches)),
             ("run_forward", _examples(model, 1, 1), (None, {0: slots}, None, caches)),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aot.checkpoint import Checkpoint
 from aot.formats import GROUP, STRIP, pack
-from aot.model import Linear, Model, RMSNorm
+from aot.model import Layer, Linear, Model, RMSNorm
 from aot.progress import bar
 from aot.quantize import quantize
 from runtime.errors import IngotError
@@ -21,8 +21,8 @@ _ROWS_AT_ONCE = 64 * STRIP
 
 def write_weights(model: Model, checkpoint: Checkpoint | None, path: Path) -> None:
     """Without a checkpoint the weights are random."""
-    sizes = {name: tensor.nbytes for name, tensor in model.named_buffers()}
-    offsets = _create_archive(sizes, path)
+    _create_archive(sizes := model.sizes, path)
+    offsets = archive_places(path)
     with path.open("r+b") as file, bar("Packing weights", sum(sizes.values())) as progress:
         for name, piece in _pieces(model, checkpoint):
             file.seek(offsets[name])
@@ -32,12 +32,16 @@ def write_weights(model: Model, checkpoint: Checkpoint | None, path: Path) -> No
         checkpoint.check_all_read()
 
 
-def _create_archive(sizes: dict[str, int], path: Path) -> dict[str, int]:
-    """IREE writes an archive only whole, so have it write zeros, which take no memory, and note where each lies."""
+def _create_archive(sizes: dict[str, int], path: Path) -> None:
+    """IREE writes an archive only whole, so have it write zeros, which take no memory."""
     blank, zeros = rt.ParameterIndex(), np.zeros(max(sizes.values()), np.uint8)
     for name, size in sizes.items():
         blank.add_buffer(name, zeros[:size])
     blank.create_archive_file(str(path))
+
+
+def archive_places(path: Path) -> dict[str, int]:
+    """Where each parameter starts in the file."""
     written = rt.ParameterIndex()
     written.load(str(path), format="irpa")
     return {name: entry.file_storage[1] for name, entry in written.items()}
@@ -48,26 +52,35 @@ def _pieces(model: Model, checkpoint: Checkpoint | None) -> Iterator[tuple[str, 
     turns = torch.tensor(model.config.rope_frequencies, dtype=torch.float64) / math.tau
     yield "rope_turns", (turns * 2**32).round().long().int()
     random = np.random.default_rng(0)
+
+    def gains(name: str, width: int) -> Tensor:
+        return checkpoint.read(f"model.{name}.weight", width).float() if checkpoint else torch.ones(width)
+
     for name, module in model.named_modules():
         if isinstance(module, RMSNorm):
-            gains = checkpoint.read(f"model.{name}.weight", module.width) if checkpoint else torch.ones(module.width)
-            yield f"{name}.weight", _pad(gains.float(), *module.weight.shape)
+            yield f"{name}.weight", _pad(gains(name, module.width), *module.weight.shape)
+        elif isinstance(module, Layer) and module.qk_norm is not None:
+            for part in "qk":
+                yield f"{name}.qk_norm", gains(f"{name}.self_attn.{part}_norm", model.heads.dim)
         elif isinstance(module, Linear):
-            packed = _packed(name, module, _matrix(name, model, checkpoint)) if checkpoint else _random(module, random)
-            for weight, scales in packed:
+            if module.bias is not None:
+                bias = _assemble(name, "bias", model, checkpoint).float() if checkpoint else torch.zeros(0)
+                yield f"{name}.bias", _pad(bias, *module.bias.shape)
+            matrix = _assemble(name, "weight", model, checkpoint) if checkpoint else None
+            for weight, scales in _random(module, random) if matrix is None else _packed(name, module, matrix):
                 yield f"{name}.weight", weight
                 if scales is not None:
                     yield f"{name}.scales", scales
 
 
-def _matrix(name: str, model: Model, checkpoint: Checkpoint) -> Tensor:
-    """One of our Linears, put together from the checkpoint's."""
+def _assemble(name: str, tensor: str, model: Model, checkpoint: Checkpoint) -> Tensor:
+    """The weight or the bias of one of our Linears, put together from the checkpoint's."""
     config, (layer, _, kind) = model.config, name.rpartition(".")
     hidden, inner = config.hidden_size, config.intermediate_size
     queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
 
     def read(part: str, *shape: int) -> Tensor:
-        return checkpoint.read(f"model.{layer}.{part}_proj.weight", *shape)
+        return checkpoint.read(f"model.{layer}.{part}_proj.{tensor}", *(shape if tensor == "weight" else shape[:1]))
 
     match kind:
         case "qkv_proj":

@@ -8,8 +8,6 @@ import gguf
 import llama_cpp
 import numpy as np
 
-from aot.store import publish
-
 Kind = gguf.GGMLQuantizationType
 
 
@@ -29,26 +27,27 @@ def write_gguf(config: dict[str, Any], path: Path) -> None:
         norms += [f"blk.{layer}.attn_norm", f"blk.{layer}.ffn_norm"]
         matrices |= {f"blk.{layer}.{name}": (*shape, Kind.Q4_0) for name, shape in shapes.items()}
 
-    with publish(path) as draft:
-        writer = gguf.GGUFWriter(draft, "llama")
-        writer.add_context_length(8192)
-        writer.add_embedding_length(hidden)
-        writer.add_feed_forward_length(inner)
-        writer.add_block_count(config["num_hidden_layers"])
-        writer.add_head_count(config["num_attention_heads"])
-        writer.add_head_count_kv(config["num_key_value_heads"])
-        writer.add_layer_norm_rms_eps(1e-5)
-        writer.add_vocab_size(vocabulary)
-        writer.add_tokenizer_model("none")
-        for name in norms:
-            writer.add_tensor(f"{name}.weight", np.ones(hidden, np.float32))
-        samples = {matrix: _random_blocks(*matrix) for matrix in set(matrices.values())}
-        for name, matrix in matrices.items():
-            writer.add_tensor(f"{name}.weight", samples[matrix], raw_dtype=matrix[2])
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+    draft = path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(draft, "llama")
+    writer.add_context_length(8192)
+    writer.add_embedding_length(hidden)
+    writer.add_feed_forward_length(inner)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(vocabulary)
+    writer.add_tokenizer_model("none")
+    for name in norms:
+        writer.add_tensor(f"{name}.weight", np.ones(hidden, np.float32))
+    samples = {matrix: _random_blocks(*matrix) for matrix in set(matrices.values())}
+    for name, matrix in matrices.items():
+        writer.add_tensor(f"{name}.weight", samples[matrix], raw_dtype=matrix[2])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    draft.replace(path)
 
 
 def _random_blocks(rows: int, width: int, kind: Any) -> np.ndarray:

@@ -5,7 +5,7 @@ from functools import partial
 from importlib.util import find_spec
 from statistics import median
 
-from aot.store import key
+from aot.keys import key
 from benchmarks.rounds import interleave, ratio
 from benchmarks.shapes import SHAPES, random_build, scratch_folder
 from runtime import Engine, IngotError, Sampling

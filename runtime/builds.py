@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runtime.errors import IngotError
+from runtime.hardware import DRIVERS
 from runtime.manifest import MANIFEST_FILE
 
 
@@ -15,8 +16,8 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
     """The options that `python -m aot.export` and every `ingot` command share. Each is None unless given."""
     add = parser.add_argument_group("export options").add_argument
     return [
-        add("--backend", choices=["cpu", "vulkan", "rocm", "cuda", "metal"], help="default: cpu, so far the only one"),
-        add("--target", help="the processor to build for, such as x86-64-v3 or aarch64 (default: this one)"),
+        add("--backend", choices=DRIVERS, help="default: cpu"),
+        add("--target", help="what to build for, such as aarch64, sm_80 or gfx1100 (default: what is here)"),
         add("--quantization", choices=["int4", "int8", "none"], help="default: int4"),
         add("--precision", choices=["f16", "f32"], help="type of the KV cache and unquantized weights (default: f16)"),
         add("--random-weights", action="store_true", default=None, help="for benchmarks: needs only config.json"),

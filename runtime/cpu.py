@@ -20,6 +20,6 @@ def features() -> frozenset[str]:
     return frozenset(name for name, present in zip(words[::2], words[1::2], strict=True) if present == "1")
 
 
-def lacks(wanted_machine: str, wanted_features: Iterable[str]) -> set[str]:
+def lacks(wanted_machine: str | None, wanted_features: Iterable[str]) -> set[str]:
     """What this processor is missing to run such code; empty if it can."""
-    return {wanted_machine} if wanted_machine != machine() else set(wanted_features) - features()
+    return {str(wanted_machine)} if wanted_machine != machine() else set(wanted_features) - features()

@@ -1,55 +1,92 @@
-"""The IREE device, and moving arrays to and from it."""
+"""The IREE device that a build runs on, and moving arrays to and from it."""
 
+import ctypes
+import logging
+import re
 import threading
+from collections.abc import Callable
+from functools import cache, partial
 
 import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime import cpu
-from runtime.errors import IngotError
+from runtime.errors import IngotError, first_line
+from runtime.hardware import DRIVERS, Hardware, find_device
 from runtime.manifest import Manifest
 
-_CPU_NAMES = ("cpu", "cpu-task", "local-task")
 _ELEMENTS = {"f16": (rt.HalElementType.FLOAT_16, 2), "f32": (rt.HalElementType.FLOAT_32, 4)}
 
 _lock = threading.Lock()
 _opened: tuple[int | None, rt.HalDevice] | None = None  # IREE reads its thread flags once in a process.
 
 
-def _check_processor(manifest: Manifest) -> None:
+def _check_target(manifest: Manifest, hardware: Hardware) -> None:
     """IREE would load a module that this processor cannot run, and die in the first kernel."""
-    if missing := cpu.lacks(manifest.machine, manifest.cpu_features):
-        raise IngotError(
-            f"This build is for {manifest.target}, and this processor lacks {', '.join(sorted(missing))}."
-            " Export the model on this machine, without --target."
-        )
+    built, found, fault = manifest.target, hardware.architecture or "", None
+    if manifest.backend == "cpu":
+        if missing := cpu.lacks(manifest.machine, manifest.cpu_features):
+            fault = f"this processor lacks {', '.join(sorted(missing))}"
+    elif found and re.fullmatch(r"sm_\d+|gfx\w+", built):
+        # NVIDIA's driver compiles a build again for any later GPU. AMD's runs only the architecture's own.
+        fits = int(found[3:]) >= int(built[3:]) if manifest.backend == "cuda" else found == built
+        fault = None if fits else f"{hardware.name} is {found}"
+    if fault:
+        raise IngotError(f"This build is for {built}, and {fault}. Export the model on this machine, without --target.")
 
 
 def _open_cpu(threads: int | None) -> rt.HalDevice:
     global _opened
-    if threads is not None and threads < 1:
-        raise IngotError(f"threads is {threads}, but must be at least 1.")
-    with _lock:
-        if _opened is None:
-            # A limit keeps workers pinned to cores, which an exact count does not. Spinning spans the short barriers.
-            limit = [f"--task_topology_max_group_count={min(threads, 64)}"] if threads else []
-            rt.flags.parse_flags("--task_worker_spin_us=50", *limit)
-            _opened = threads, rt.get_device("local-task")
-        if threads not in (None, _opened[0]):
-            raise IngotError(f"The first Engine fixed this process's threads. Start a new process to use {threads}.")
-        return _opened[1]
+    if _opened is None:
+        # A limit keeps workers pinned to cores, which an exact count does not. Spinning spans the short barriers.
+        limit = [f"--task_topology_max_group_count={min(threads, 64)}"] if threads else []
+        rt.flags.parse_flags("--task_worker_spin_us=50", *limit)
+        _opened = threads, rt.get_device(DRIVERS["cpu"])
+    if threads not in (None, _opened[0]):
+        raise IngotError(f"The first Engine fixed this process's threads. Start a new process to use {threads}.")
+    return _opened[1]
+
+
+def _cuda_binder() -> Callable[[], object]:
+    """IREE 3.14 makes a CUDA device's context current only in the thread that opens it. This does so in another."""
+    library, context = ctypes.CDLL("libcuda.so"), ctypes.c_void_p()
+    library.cuCtxGetCurrent(ctypes.byref(context))
+    return partial(library.cuCtxSetCurrent, context)
+
+
+@cache
+def _open_gpu(hardware: Hardware) -> tuple[rt.HalDevice, Callable[[], object] | None]:
+    if hardware.is_software:
+        logging.getLogger("ingot").warning(
+            f"warning: {hardware.address} is {hardware.name}, which imitates a GPU on the CPU."
+            " --backend cpu is much faster."
+        )
+    try:
+        hal = rt.get_driver(DRIVERS[hardware.backend]).create_device(hardware.handle)
+    except (RuntimeError, ValueError) as error:
+        raise IngotError(f"Cannot open {hardware.name} ({first_line(error)}). Update its driver.") from error
+    return hal, _cuda_binder() if hardware.backend == "cuda" else None
 
 
 class Device:
     def __init__(self, manifest: Manifest, name: str | None, threads: int | None) -> None:
-        if name is not None and name not in _CPU_NAMES:
-            raise IngotError(f"This build is for the CPU and cannot run on {name!r}. Use the device cpu.")
-        _check_processor(manifest)
-        self.hal = _open_cpu(threads)
+        if threads is not None and threads < 1:
+            raise IngotError(f"threads is {threads}, but must be at least 1.")
+        self.hardware = find_device(manifest.backend, name)
+        self.is_cpu = manifest.backend == "cpu"
+        _check_target(manifest, self.hardware)
+        with _lock:
+            self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware)
+        self.enter()
+
+    def enter(self) -> None:
+        """Call this before using the device from a thread."""
+        if self._bind:
+            self._bind()
 
     def allocate(self, shape: tuple[int, int], precision: str) -> rt.HalBufferView:
-        """Uninitialised, so the operating system commits its pages only as they are written."""
+        """Uninitialised, so on a CPU the operating system commits its pages only as they are written."""
         element, size = _ELEMENTS[precision]
         size *= shape[0] * shape[1]
         buffer = self.hal.allocator.allocate_buffer(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, size)
@@ -60,4 +97,15 @@ class Device:
         return self.hal.allocator.allocate_buffer_copy(*place, indices, rt.HalElementType.INT_32)
 
     def download(self, view: rt.HalBufferView) -> NDArray[np.float32]:
-        return view.map().asarray(view.shape, np.dtype(np.float32)).copy()
+        buffer = view.get_buffer() if self.is_cpu else self._staged(view.get_buffer())
+        return buffer.map().asarray(view.shape, np.dtype(np.float32)).copy()
+
+    def _staged(self, source: rt.HalBuffer) -> rt.HalBuffer:
+        """A copy in memory that the host can map."""
+        memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
+        usage = rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED
+        staging = self.hal.allocator.allocate_buffer(int(memory), int(usage), source.byte_length())
+        done = self.hal.create_semaphore(0)
+        self.hal.queue_copy(source, staging, [(done, 0)], [(done, 1)])
+        done.wait(1)
+        return staging

@@ -16,7 +16,7 @@ from runtime.batch import Batch, Run
 from runtime.cache import CachedSequence, SlotPool
 from runtime.device import Device
 from runtime.errors import IngotError
-from runtime.manifest import TOKENIZER_FILE, Manifest, unreadable
+from runtime.manifest import TOKENIZER_FILE, Manifest
 from runtime.reply import Reply
 from runtime.sampling import Sampler, Sampling
 from runtime.step import Step
@@ -24,6 +24,7 @@ from runtime.template import ChatTemplate, Message
 from runtime.text import Detokenizer
 
 PREFILL_CHUNK = 256  # Tokens per call. It bounds the step's temporary memory and does not change any result.
+GPU_SLOTS = 8192  # At most, by default: a GPU commits the whole cache at once, and some models allow 16 GB of it.
 
 
 class Engine:
@@ -41,15 +42,16 @@ class Engine:
         self.manifest = manifest = Manifest.load(folder)
         if cache_slots is not None and cache_slots < 1:
             raise IngotError(f"cache_slots is {cache_slots}, but must be at least 1.")
-        self._pool = SlotPool(cache_slots or manifest.max_tokens)
+        opened = Device(manifest, device, threads)
+        manifest.verify(folder)
+        self._pool = SlotPool(
+            cache_slots or (manifest.max_tokens if opened.is_cpu else min(manifest.max_tokens, GPU_SLOTS))
+        )
         self.max_tokens = min(manifest.max_tokens, self._pool.capacity)
-        self._step = Step(folder, manifest, Device(manifest, device, threads), self._pool.capacity)
+        self._step = Step(folder, manifest, opened, self._pool.capacity)
         self._tokenizer = None
-        if TOKENIZER_FILE in manifest.file_sizes:
-            try:
-                self._tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
-            except ValueError as error:
-                raise unreadable(folder / TOKENIZER_FILE, error) from error
+        if TOKENIZER_FILE in manifest.files:
+            self._tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
         self._lock = threading.RLock()
         self._previous = CachedSequence(self._pool)  # The last reply's, kept so that the next turn need not reread it.
 

@@ -1,6 +1,7 @@
 """The one exception that is meant for a user's eyes, and how commands show it."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,11 @@ from contextlib import contextmanager
 
 class IngotError(Exception):
     """A refusal. Its message names the cause and the way out."""
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's error, without the place in its source that IREE starts with."""
+    return re.sub(r"\S+\.(c|cc|h):\d+: ", "", str(error).partition("\n")[0])[:300]
 
 
 @contextmanager

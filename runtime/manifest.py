@@ -1,18 +1,23 @@
 """What a build holds and how its step is called: the contract between the builder and the runtime."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
 
+from runtime.digests import Digest, find_fault
 from runtime.errors import IngotError
+from runtime.hardware import DRIVERS
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 MODULE_FILE = "model.vmfb"
 WEIGHTS_FILE = "weights.irpa"
 TOKENIZER_FILE = "tokenizer.json"
+ANSWER_FILE = "answer.json"
 PARAMETER_SCOPE = "model"
+_REPLACE = "Copy the build afresh, or export the model again."
 
 # A layer's cache is `[pages, 2 * kv_heads, PAGE, head_dim]`, keys before values, flattened to rows of `head_dim`.
 # Neighbouring slots of one head are neighbours in memory, and no stride depends on the capacity.
@@ -22,12 +27,6 @@ PAGE = 32
 def weight_format(quantization: str, precision: str) -> str:
     """The name of the format that the layers' weights are stored in."""
     return precision if quantization == "none" else quantization
-
-
-def unreadable(path: Path, cause: Exception) -> IngotError:
-    """For damage that a file's size does not show. Without its manifest, a build is made again from the checkpoint."""
-    detail = str(cause).partition("\n")[0][:300]
-    return IngotError(f"Cannot load {path} ({detail}). Delete the build's {MANIFEST_FILE} and export the model again.")
 
 
 class Column(IntEnum):
@@ -69,35 +68,52 @@ class Manifest:
     precision: str
     backend: str
     target: str
-    machine: str
+    machine: str | None  # With `cpu_features`, what a CPU must have.
     cpu_features: list[str]
     toolchain: dict[str, str]
+    parts: list[str]  # The entries of its cache that it was put together from. It runs without them.
     max_tokens: int
     shape: Shape
     text: TextSettings
-    file_sizes: dict[str, int]
+    files: dict[str, Digest]
+    parameters: dict[str, int]  # The bytes of each that the module reads.
+    checksum: str = ""  # Of all the other fields. The kernels trust the shape, so a changed one could crash them.
 
     def save(self, folder: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        fields = {"format_version": FORMAT_VERSION, **asdict(self), "checksum": self._checksum()}
         (folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
-        """Read a build's manifest, and check that the files it lists are whole."""
+        """Good for telling what a build is and what it needs. Nothing may run before `verify`."""
         path = folder / MANIFEST_FILE
         if not path.is_file():
             raise IngotError(f"{folder} is not a build: it has no {MANIFEST_FILE}. `python -m aot.export` makes one.")
         try:
             fields = json.loads(path.read_bytes())
             if (version := fields.pop("format_version")) != FORMAT_VERSION:
-                raise IngotError(f"{folder} has build format {version}, not {FORMAT_VERSION}. Upgrade Ingot to run it.")
+                raise IngotError(f"{path} has build format {version}, not {FORMAT_VERSION}. Upgrade Ingot to run it.")
             manifest = cls(**fields | {"shape": Shape(**fields["shape"]), "text": TextSettings(**fields["text"])})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise IngotError(f"{path} is damaged ({error}). Export the model again.") from error
-        for name, size in manifest.file_sizes.items():
-            if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-                raise IngotError(f"{folder / name} is missing or not the {size} bytes built. Export the model again.")
+            names = [manifest.model, manifest.target, manifest.machine or "", *manifest.cpu_features, *manifest.parts]
+            if manifest.backend not in DRIVERS or not all(isinstance(name, str) for name in names):
+                raise ValueError("it names no known target")
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise IngotError(f"{path} is damaged, or not Ingot's ({error}). {_REPLACE}") from error
         return manifest
+
+    def verify(self, folder: Path) -> None:
+        """Refuse a build unless it is, to the bit, what the export made."""
+        if not self.is_unchanged:
+            raise IngotError(f"{folder / MANIFEST_FILE} has been changed since it was built. {_REPLACE}")
+        if fault := find_fault(folder, self.files):
+            raise IngotError(f"{fault}: it is not the file that this {MANIFEST_FILE} was built with. {_REPLACE}")
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.checksum == self._checksum()
+
+    def _checksum(self) -> str:
+        return hashlib.sha256(json.dumps(asdict(self) | {"checksum": ""}, sort_keys=True).encode()).hexdigest()
 
     @property
     def label(self) -> str:

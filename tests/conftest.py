@@ -12,8 +12,10 @@ from pathlib import Path
 import hypothesis
 import numpy as np
 import pytest
+from huggingface_hub.constants import HF_HOME
 
 from aot.export import main
+from runtime import Engine, hardware
 from tests import tiny
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -52,6 +54,18 @@ def run(command, env=None, **options):
     return subprocess.run(list(map(str, command)), env=environment, capture_output=True, encoding="utf-8", **options)
 
 
+def assert_refused(result, advice):
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("error: ")
+    assert result.stderr.count("\n") == 1
+    assert advice in result.stderr
+
+
+def need_device(backend):
+    if not hardware.devices(backend):
+        pytest.skip(f"not run: this machine has no {backend} device")
+
+
 def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(3, 400, count).tolist()
 
@@ -62,7 +76,16 @@ def artifacts(tmp_path_factory, worker_id):
     folder = (base if worker_id == "master" else base.parent) / "artifacts"  # Parallel workers share it too.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("INGOT_ARTIFACTS", str(folder))
+        patch.setenv("HF_HOME", HF_HOME)  # Downloads stay where they are, but receipts must start empty.
+        patch.setenv("XDG_CACHE_HOME", str(folder.with_name("user-cache")))
         yield folder
+
+
+@pytest.fixture
+def pretend_gpus(monkeypatch):
+    """Makes every GPU driver report devices that IREE describes with these texts."""
+    record = {"name": "A GPU", "path": "", "device_id": 1}
+    return lambda *details: monkeypatch.setattr(hardware, "_query", lambda _: [(record, each) for each in details])
 
 
 @pytest.fixture(scope="session")
@@ -78,7 +101,8 @@ def llama_copy(checkpoint, tmp_path):
 
 @pytest.fixture(scope="session")
 def llama_build(checkpoint):
-    return export(checkpoint("llama"))
+    Engine(folder := export(checkpoint("llama")))  # Checks the known answer, so that tests can count their own steps.
+    return folder
 
 
 @pytest.fixture(scope="session")

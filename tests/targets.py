@@ -11,8 +11,9 @@ import pytest
 import torch
 from iree.turbine import aot
 
-from aot.backends import TARGETS, choose_target, compile_module, runs_here
-from aot.kernels.isa import ISAS, Dot, Vnni
+from aot.backends import CPU_TARGETS, GPU_BACKENDS, choose_target, compile_module, runs_here
+from aot.kernels.cpu.isa import ISAS, Dot, Vnni
+from runtime.hardware import DRIVERS
 
 ARM_RUNNER = "INGOT_TEST_ARM_RUNNER"  # A command that stands for an aarch64 `iree-run-module`; .ci/run sets it.
 _NATIVE_RUNNER = distribution("iree-base-runtime").locate_file("iree/_runtime_libs/iree-run-module")
@@ -32,10 +33,10 @@ class EmulatedVnni(Vnni):
         return sums
 
 
-_HOST = choose_target("cpu", None)
-VARIANTS = TARGETS | {
-    "emulated-vnni": replace(_HOST, name="emulated-vnni", lowering="emulated-vnni"),
-    "portable": replace(_HOST, name="portable", lowering="portable"),
+VARIANTS = {
+    **CPU_TARGETS,
+    "emulated-vnni": replace(choose_target("cpu", None)[0], name="emulated-vnni", lowering="emulated-vnni"),
+    **{backend: choose_target(backend, None)[0] for backend in GPU_BACKENDS},
 }
 EXTRA_ISAS = {"emulated-vnni": replace(ISAS["avx512vnni"], dot=EmulatedVnni)}
 
@@ -67,9 +68,9 @@ class Compiled:
         elif target.machine == "aarch64" and ARM_RUNNER in os.environ:
             command = shlex.split(os.environ[ARM_RUNNER])
         else:
-            pytest.skip(f"compiled, not run: this processor cannot run {target.name}")
+            pytest.skip(f"compiled, not run: this machine cannot run {target.backend} {target.name}")
         entry = "one" if len(tensors[0]) == 1 else "many"
-        command += ["--device=local-task", "--module=ops.vmfb", f"--function={entry}"]
+        command += [f"--device={DRIVERS[target.backend]}", "--module=ops.vmfb", f"--function={entry}"]
         for i, tensor in enumerate(tensors):
             np.save(self._folder / f"in{i}.npy", tensor.numpy())
             command.append(f"--input=@in{i}.npy")

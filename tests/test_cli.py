@@ -9,7 +9,7 @@ import pytest
 
 from runtime import Engine, Sampling
 from tests import tiny
-from tests.conftest import INGOT, PARROT_TEXT, export, run
+from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, run
 
 
 def ingot(*arguments, **options):
@@ -89,13 +89,6 @@ def test_a_terminal_without_the_character(parrot_build):
     assert "END>d?" in ingot("generate", parrot_build, "hi", env={"PYTHONIOENCODING": "ascii"}).stdout
 
 
-def assert_refused(result, advice):
-    assert (result.returncode, result.stdout) == (1, "")
-    assert result.stderr.startswith("error: ")
-    assert result.stderr.count("\n") == 1
-    assert advice in result.stderr
-
-
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
@@ -117,4 +110,4 @@ def test_bad_models(llama_copy):
     (llama_copy / "chat_template.jinja").unlink()
     assert_refused(ingot("chat", export(llama_copy), input=""), "generate --raw")
     tiny.edit_json(llama_copy / "config.json", model_type="gpt2")
-    assert_refused(ingot("generate", llama_copy, "hi"), "Use a Llama or Mistral model")
+    assert_refused(ingot("generate", llama_copy, "hi"), "Use a Llama, Mistral or Qwen model")

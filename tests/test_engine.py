@@ -1,8 +1,6 @@
 """The Python API, on compiled builds."""
 
-import json
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,10 +9,18 @@ import transformers
 from runtime import Engine, IngotError, Sampling
 from runtime.step import Step
 from tests import tiny
-from tests.conftest import PARROT_SCRIPT, PARROT_TEXT, export, random_tokens, run
+from tests.conftest import PARROT_SCRIPT, PARROT_TEXT, export, random_tokens, shared
 
 GREEDY = Sampling(temperature=0)
 HI = [{"role": "user", "content": "hi"}]
+PUBLISHED_TEMPLATES = [
+    "llama-2-default",
+    "llama-3.1-instruct",
+    "mistral-7b-instruct-v0.1",
+    "mistral-nemo-instruct-2407",
+    "mixtral-8x7b-instruct-v0.1",
+    "zephyr",
+]
 
 
 def draw(engine, prompt, sampling=GREEDY, count=20):
@@ -53,13 +59,37 @@ def test_endings(parrot_build, options, text, reason):
     assert (reply.text, reply.finish_reason) == (text, reason)
 
 
-def test_stop_tokens_come_from_the_generation_config_too(parrot, tmp_path):
+@pytest.mark.parametrize(("piece", "text"), [("c<E", "ab"), ("ND>d", "abc<E")])
+@pytest.mark.parametrize("place", ["generation_config.json", "config.json", "tokenizer_config.json"])
+def test_stop_tokens_are_gathered_from_every_file(parrot, parrot_build, tmp_path, place, piece, text):
     folder = shutil.copytree(parrot, tmp_path / "copy")
-    token = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("ND>d")
-    tiny.edit_json(folder / "generation_config.json", eos_token_id=[399, token])
+    token = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(piece)
+    listed = [token, 399] if text == "ab" else [399, token]
+    tiny.edit_json(folder / place, **{"eos_token": piece} if "tokenizer" in place else {"eos_token_id": listed})
     engine = Engine(export(folder))
-    assert engine.chat(HI, GREEDY).finish().text == "abc<E"
+    assert engine.chat(HI, GREEDY).finish().text == text
     assert engine.chat(HI, GREEDY, max_tokens=3, ignore_eos=True).finish().text == "abc<END>d"
+
+
+@pytest.mark.parametrize("name", PUBLISHED_TEMPLATES)
+def test_hi_gives_the_ids_that_transformers_does(llama_build, llama_copy, name, monkeypatch):
+    """This tokenizer adds a start token to plain text, and most of the templates write one too."""
+    shutil.copy(shared(f"data/chat-templates/{name}.jinja"), llama_copy / "chat_template.jinja")
+    engine = Engine(export(llama_copy))
+    monkeypatch.setattr(engine, "generate", lambda tokens, _: tokens)
+    expected = transformers.AutoTokenizer.from_pretrained(llama_copy).apply_chat_template(
+        HI, add_generation_prompt=True
+    )
+    assert engine.chat(HI) == expected.input_ids
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_template_in_the_tokenizers_config(parrot, parrot_build, tmp_path, named):
+    folder = shutil.copytree(parrot, tmp_path / "copy")
+    (folder / "chat_template.jinja").unlink()
+    choices = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": tiny.TEMPLATE}]
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template=choices if named else tiny.TEMPLATE)
+    assert Engine(export(folder)).chat(HI, GREEDY).finish().text == PARROT_TEXT
 
 
 def test_a_seed_fixes_the_reply(llama_build):
@@ -120,6 +150,7 @@ def test_a_reply_ends_when_the_context_is_full(llama_build, length, new):
         ("", {}, "empty"),
         ([], {}, "empty"),
         ([3] * 65, {}, "65 tokens, but the cache holds 64.*--cache-slots"),
+        ([3] * 500, {}, "500 tokens, but the cache holds 64"),
         ([400], {}, "400 is not a token id"),
         ([-1], {}, "-1 is not a token id"),
         ([1.5], {}, "1.5 is not a token id"),
@@ -146,43 +177,3 @@ def test_bad_requests_are_refused_before_any_work(llama_build, calls, prompt, op
 def test_bad_engine_options(llama_build, options, cause):
     with pytest.raises(IngotError, match=cause):
         Engine(llama_build, **options)
-
-
-@pytest.fixture
-def build_copy(llama_build, tmp_path):
-    return shutil.copytree(llama_build, tmp_path / "möved build")
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"format_version": 99}, "format 99"),
-        ({"cpu_features": ["teleport"]}, "lacks teleport"),
-        ({"machine": "riscv64"}, "lacks riscv64"),
-        ({"shape": None}, "damaged"),
-    ],
-)
-def test_a_foreign_manifest_is_refused(build_copy, change, cause):
-    tiny.edit_json(build_copy / "manifest.json", **change)
-    with pytest.raises(IngotError, match=cause):
-        Engine(build_copy)
-
-
-@pytest.mark.parametrize("name", ["model.vmfb", "weights.irpa", "tokenizer.json", "manifest.json"])
-@pytest.mark.parametrize("damage", [lambda data: data[:-10], lambda data: bytes(len(data))], ids=["cut", "zeroed"])
-def test_a_damaged_build_is_refused(build_copy, name, damage):
-    (build_copy / name).write_bytes(damage((build_copy / name).read_bytes()))
-    with pytest.raises(IngotError, match=r"xport the model again"):
-        Engine(build_copy)
-
-
-def test_a_copied_build_runs_without_torch_or_the_compiler(build_copy):
-    script = f"""
-import sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "iree.compiler", "iree.turbine", "aot", "gradio"]))
-from runtime import Engine, Sampling
-print(Engine(sys.argv[1], threads=1).chat({HI}, Sampling(temperature=0), max_tokens=8).finish().token_ids)
-"""
-    result = run([sys.executable, "-c", script, build_copy])
-    assert result.stderr == ""
-    assert json.loads(result.stdout) == Engine(build_copy).chat(HI, GREEDY, max_tokens=8).finish().token_ids

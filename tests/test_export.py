@@ -1,4 +1,4 @@
-"""`python -m aot.export`: its cache, its rows and its refusals."""
+"""`python -m aot.export`: its rows and its refusals."""
 
 import os
 import shutil
@@ -8,67 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aot import build, catalog
+from aot import catalog
 from runtime import Engine
 from runtime.manifest import Manifest
 from tests import tiny
-from tests.conftest import EXACT, export, export_error, run
-
-
-def forbid(monkeypatch, *stages):
-    for stage in stages:
-        monkeypatch.setattr(build, stage, lambda *_, stage=stage: pytest.fail(f"{stage} ran again"))
-
-
-def test_a_second_export_does_not_even_load_the_toolchain(checkpoint, llama_build):
-    script = "import sys; sys.modules.update(torch=None, numpy=None, iree=None); from aot.export import main; main()"
-    result = run([sys.executable, "-c", script, "--model", checkpoint("llama"), "--backend", "cpu"])
-    assert result.stdout == f"{llama_build}\n"
-    assert result.stderr.startswith("Using the cached build")
+from tests.conftest import export, export_error, run
 
 
 def test_an_installation_without_torch_says_so(llama_copy):
     script = "import sys; sys.modules.update(torch=None); from aot.export import main; main()"
     assert run([sys.executable, "-c", script, "--model", llama_copy]).stderr.startswith("error: this needs torch")
-
-
-def test_new_weights_of_a_known_shape_compile_nothing(llama_build, llama_copy, monkeypatch):
-    forbid(monkeypatch, "trace", "compile_module")
-    before = Engine(export(llama_copy)).logits([5, 6])
-    tiny.random_model("llama", seed=1).save_pretrained(llama_copy)
-    assert (before == Engine(llama_build).logits([5, 6])).all()
-    assert (before != Engine(export(llama_copy)).logits([5, 6])).all()
-
-
-def test_another_target_reuses_the_weights(checkpoint, llama_build, monkeypatch):
-    forbid(monkeypatch, "write_weights")
-    other = "x86-64-v4-vnni" if Manifest.load(llama_build).machine == "aarch64" else "aarch64"
-    folder = export(checkpoint("llama"), "--target", other)
-    assert Manifest.load(folder).target == other
-    assert (folder / "model.vmfb").read_bytes() != (llama_build / "model.vmfb").read_bytes()
-
-
-def test_options_are_part_of_the_key(checkpoint):
-    options = [(), ("--quantization=int8",), ("--quantization=none",), EXACT, ("--random-weights",)]
-    assert len({export(checkpoint("llama"), *each) for each in options}) == len(options)
-
-
-def test_a_damaged_build_is_made_again(llama_build, llama_copy):
-    folder = export(llama_copy)
-    os.truncate(folder / "weights.irpa", 100)
-    assert export(llama_copy) == folder
-    assert (Engine(folder).logits([5]) == Engine(llama_build).logits([5])).all()
-
-
-def test_an_interrupted_export_leaves_nothing(llama_copy, tmp_path, monkeypatch):
-    def interrupt(_, __, path):
-        path.write_bytes(b"half")
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(build, "write_weights", interrupt)
-    with pytest.raises(SystemExit, match="130"):
-        export(llama_copy, "--artifacts", tmp_path / "cache")
-    assert [path.name for path in (tmp_path / "cache").rglob("*")] == ["weights"]
 
 
 @pytest.fixture
@@ -111,11 +60,6 @@ def test_unknown_models(model, cause):
     assert cause in export_error(model)
 
 
-@pytest.mark.parametrize(("option", "way_out"), [("--target=z80", "x86-64-v3"), ("--backend=cuda", "--backend cpu")])
-def test_unknown_devices(checkpoint, option, way_out):
-    assert way_out in export_error(checkpoint("llama"), option)
-
-
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_missing_and_truncated_files_are_named(llama_copy, name):
     os.truncate(llama_copy / name, 200)
@@ -124,10 +68,29 @@ def test_missing_and_truncated_files_are_named(llama_copy, name):
     assert f"has no {name}" in export_error(llama_copy)
 
 
-def test_a_missing_shard_is_named(tmp_path):
-    shard = min(tiny.save(tiny.random_model("llama"), tmp_path, max_shard_size="200KB").glob("*.safetensors"))
-    shard.unlink()
-    assert shard.name in export_error(tmp_path)
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda shard, _: shard.unlink(),
+        lambda shard, _: os.truncate(shard, shard.stat().st_size - 1),
+        lambda shard, other: shutil.copy(other, shard),
+        lambda shard, _: shard.write_text("version https://git-lfs.example/spec/v1"),
+    ],
+    ids=["missing", "truncated", "swapped", "foreign"],
+)
+@pytest.mark.parametrize("kind", ["safetensors", "bin"])
+def test_a_bad_shard_is_named(llama_copy, kind, spoil):
+    first, second, _ = tiny.reshard(llama_copy, kind)
+    spoil(second, first)
+    assert second.name in export_error(llama_copy)
+
+
+def test_a_sentencepiece_file_alone_is_refused_before_any_work(llama_copy, tmp_path):
+    for path in llama_copy.glob("tokenizer*"):
+        path.unlink()
+    (llama_copy / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>")
+    assert "has no tokenizer.json" in export_error(llama_copy, "--artifacts", tmp_path / "cache")
+    assert not (tmp_path / "cache/weights").exists()
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+import shutil
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
+from runtime import Engine
+from runtime.manifest import Manifest
+from tests import tiny
 from tests.conftest import INGOT, run
 
-REVISION = "1" * 40
 TOKEN = "hf_made_up_for_this_test"
 
 
@@ -28,7 +32,9 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(200, body=json.dumps(entries).encode())
         elif path.startswith("/api/"):
             siblings = [{"rfilename": each} for each in files]
-            self.answer(200, body=json.dumps({"id": "owner/gated", "sha": REVISION, "siblings": siblings}).encode())
+            self.answer(
+                200, body=json.dumps({"id": "owner/gated", "sha": self.server.revision, "siblings": siblings}).encode()
+            )
         elif self.headers.get("Authorization") != f"Bearer {TOKEN}":
             self.answer(401, {"X-Error-Code": "GatedRepo"})
         elif name not in files:
@@ -44,7 +50,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self, status, headers=None, body=b""):
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), "X-Repo-Commit": REVISION, **(headers or {})}.items():
+        usual = {"Content-Length": len(body), "X-Repo-Commit": self.server.revision}
+        for name, value in (usual | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
@@ -56,7 +63,7 @@ def hub(parrot, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in parrot.iterdir()}
         server.files |= {"pytorch_model.bin": b"a second copy", "modeling.py": b"code"}
-        server.fetched = set()
+        server.fetched, server.revision = set(), "1" * 40
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path),
@@ -98,3 +105,23 @@ def test_a_token_opens_a_gated_model_and_is_not_kept(hub, parrot_build, artifact
     hub.shutdown()
     hub.server_close()
     assert run(command, hub.env).stdout == "ab\n"
+
+
+def test_a_build_follows_the_revision_that_was_downloaded(hub, llama_build, checkpoint, tmp_path):
+    """The second revision is sharded, beside a copy of the weights that is not needed."""
+    environment, hub.revision = hub.env | {"HF_TOKEN": TOKEN}, "2" * 40
+    command = [sys.executable, "-m", "aot.export", "--model", "owner/gated"]
+    download = [Path(sys.executable).with_name("hf"), "download", "owner/gated", "config.json"]
+    run(download, environment, check=True)
+    first = run(command, environment).stdout
+    tiny.reshard(folder := shutil.copytree(checkpoint("llama"), tmp_path / "next"), "safetensors")
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"consolidated.safetensors": b"a copy"}
+    hub.revision = "3" * 40
+    assert run(command, environment).stdout == first
+    run(download, environment, check=True)
+    second = run(command, environment).stdout
+    assert [Manifest.load(Path(each.strip())).revision for each in (first, second)] == ["2" * 40, "3" * 40]
+    assert (Engine(second.strip()).logits([5, 6]) == Engine(llama_build).logits([5, 6])).all()
+    assert "consolidated.safetensors" not in hub.fetched
+    shutil.rmtree(tmp_path / "hub")
+    assert run(command, hub.env | {"HF_HUB_OFFLINE": "1"}).stdout == second

@@ -1,5 +1,7 @@
-"""Installed outside the checkout. The dependencies are borrowed from this environment, to save gigabytes."""
+"""Installed outside the checkout."""
 
+import re
+import shlex
 import shutil
 import site
 import sys
@@ -12,6 +14,7 @@ import pytest
 from tests.conftest import PARROT_TEXT, ROOT, run
 
 pytestmark = pytest.mark.download
+PIP = [sys.executable, "-m", "pip"]
 _NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "artifacts", "dist")
 
 
@@ -21,21 +24,34 @@ def succeed(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_an_installed_copy_does_the_main_job(kind, parrot, parrot_build, tmp_path):
-    source, home, pip = tmp_path / "source", tmp_path / "environment", [sys.executable, "-m", "pip"]
-    shutil.copytree(ROOT, source, ignore=_NOT_SOURCE)
-    if kind == "wheel":
-        succeed(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
-            succeed(*git, *step)
-        package = f"git+{source.as_uri()}"
+def new_environment(home, *packages):
     venv.create(home)
-    python, packages = home / "bin/python", Path(sysconfig.get_path("purelib", "venv", {"base": home}))
-    succeed(*pip, "--python", python, "install", "--no-deps", package)
+    succeed(*PIP, "--python", home / "bin/python", "install", "--no-deps", *packages)
+    return home / "bin/python"
+
+
+def test_a_copied_build_runs_where_only_the_runtime_is_installed(parrot_build, tmp_path):
+    """From a wheel, and with the packages that the manual lists."""
+    succeed(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    python = new_environment(tmp_path / "environment", *tmp_path.glob("*.whl"))
+    needed = re.search(r"pip install (iree-base-runtime.*)", (ROOT / "docs/builds.md").read_text())[1]
+    succeed(*PIP, "--python", python, "install", "--no-compile", *shlex.split(needed))
+    assert not re.search("torch|transformers|compiler", succeed(*PIP, "--python", python, "list"))
+    build, elsewhere = shutil.copytree(parrot_build, tmp_path / "möved build"), {"XDG_CACHE_HOME": str(tmp_path)}
+    assert (
+        succeed(python.with_name("ingot"), "generate", build, "hi", cwd=tmp_path, env=elsewhere) == PARROT_TEXT + "\n"
+    )
+    assert "cpu" in succeed(python.with_name("ingot"), "devices", cwd=tmp_path)
+
+
+def test_an_installed_copy_does_the_main_job(parrot, parrot_build, tmp_path):
+    """From git. The dependencies are borrowed from this environment, to save gigabytes."""
+    source, home = shutil.copytree(ROOT, tmp_path / "source", ignore=_NOT_SOURCE), tmp_path / "environment"
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+        succeed(*git, *step)
+    python = new_environment(home, f"git+{source.as_uri()}")
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     shutil.rmtree(source)
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from aot.formats import FORMATS, GROUP, Format, pack
-from aot.kernels.attention import Heads
-from aot.kernels.isa import ISAS
+from aot.kernels.cpu.isa import ISAS
+from aot.kernels.heads import Heads
 from aot.ops.attention import attention
 from aot.ops.linear import linear
 from runtime.manifest import PAGE, Column
@@ -18,7 +18,7 @@ from tests.targets import EXTRA_ISAS, VARIANTS, Compiled
 WIDE = Format("wide", torch.uint8, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 FORMS = [*FORMATS.values(), WIDE]
 ROWS, GROUPS = 96, 3
-HEADS = [(Heads(6, 2, 64), torch.float16), (Heads(5, 1, 10), torch.float32), (Heads(8, 1, 32), torch.float16)]
+HEADS = [(Heads(6, 2, 64), torch.float16), (Heads(5, 1, 10, 1e-6), torch.float32), (Heads(8, 1, 32), torch.float16)]
 SLOTS = 8 * PAGE
 
 
@@ -31,11 +31,11 @@ def _registered():
         yield
 
 
-def linears(lowering, x, addend, gains, *packed):
+def linears(lowering, x, addend, gains, bias, *packed):
     outputs, packed = [], iter(packed)
     for form in FORMS:
         operands = (x, next(packed), next(packed) if form.quantized else None, form, lowering)
-        outputs.append(linear(*operands, addend=addend))
+        outputs.append(linear(*operands, bias=bias if form.quantized else None, addend=addend))
         if form.name in ("int4", "f16"):
             outputs.append(linear(*operands, norm=(gains, 1e-5, GROUPS * GROUP - 7), gated=True))
     return outputs
@@ -48,6 +48,7 @@ def linear_inputs(tokens):
     x[..., 0], x[0, 0], x[0, 1], x[1:2, 2] = 127, 127, -127, 0
     x *= torch.rand(tokens, GROUPS, 1) / 127
     tensors = [x.flatten(1), torch.randn(tokens, ROWS), (torch.rand(GROUPS) + 0.5).repeat_interleave(GROUP)]
+    tensors.append(torch.randn(ROWS))
     for form in FORMS:
         low, high = (0, 15) if form.levels else (-127, 127)
         codes = torch.randint(low, high + 1, (ROWS, GROUPS * GROUP))
@@ -57,12 +58,14 @@ def linear_inputs(tokens):
     return tensors
 
 
-def attentions(lowering, table, read_slots, *operands):
+def attentions(lowering, table, read_slots, gains, *operands):
     triples = [operands[at : at + 3] for at in range(0, len(operands), 3)]
     return [
         output
         for (heads, _), (qkv, rotations, cache) in zip(HEADS, triples, strict=True)
-        for output in attention(qkv, rotations, table, cache, read_slots, heads, lowering)
+        for output in attention(
+            qkv, rotations, table, gains if heads.norm_epsilon else None, cache, read_slots, heads, lowering
+        )
     ]
 
 
@@ -77,7 +80,7 @@ def attention_inputs(tokens):
     table[0, Column.LENGTH] = 150
     table[::2, Column.SINKS] = table[::2, Column.LENGTH] // 2
     table[:, Column.TAIL_START], table[:, Column.TAIL_LENGTH] = old, torch.arange(tokens) + 1
-    tensors = [table, read_slots]
+    tensors = [table, read_slots, torch.rand(2, 10) + 0.5]
     for heads, dtype in HEADS:
         angles = torch.rand(tokens, 2, heads.dim // 2) * 6
         tensors += [torch.randn(tokens, heads.in_width), torch.cat([angles.cos(), angles.sin()], -1)]
@@ -86,11 +89,11 @@ def attention_inputs(tokens):
 
 
 OPS = {
-    "linear": (linears, linear_inputs, ["tokens", "tokens", *[None] * 9]),
+    "linear": (linears, linear_inputs, ["tokens", "tokens", *[None] * 10]),
     "attention": (
         attentions,
         attention_inputs,
-        ["tokens", "slots", *(name for i in range(len(HEADS)) for name in ("tokens", "tokens", f"rows{i}"))],
+        ["tokens", "slots", None, *(name for i in range(len(HEADS)) for name in ("tokens", "tokens", f"rows{i}"))],
     ),
 }
 
@@ -107,8 +110,7 @@ def compiled(tmp_path_factory):
     return make
 
 
-# Portable attention is the reference itself, traced; test_model.py runs it.
-@pytest.mark.parametrize(("op", "name"), [pair for pair in product(OPS, VARIANTS) if pair != ("attention", "portable")])
+@pytest.mark.parametrize(("op", "name"), list(product(OPS, VARIANTS)))
 def test_against_the_reference(compiled, op, name):
     function, inputs, _ = OPS[op]
     for tokens in (1, 15, 79 if op == "linear" else 21):

@@ -1,16 +1,16 @@
 """Compiled builds against transformers in f32 on the same files."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from aot.backends import TARGETS
 from runtime import Engine, IngotError, Sampling
 from tests import tiny
 from tests.conftest import EXACT, export, random_tokens, shared
-from tests.targets import VARIANTS
 
 
 def assert_matches(folder, length=40, *options):
@@ -35,14 +35,36 @@ def test_greedy_decoding(checkpoint, name):
     assert len(new) == 80
 
 
-def test_portable_lowering(checkpoint, monkeypatch):
-    monkeypatch.setitem(TARGETS, "portable", VARIANTS["portable"])
-    assert_matches(checkpoint("mistral"), 40, "--target=portable")
-    assert_matches(checkpoint("mistral"), 1, "--target=portable")
+@pytest.mark.parametrize(
+    "change",
+    [
+        dict(use_sliding_window=True, sliding_window=8, max_window_layers=0),
+        dict(use_sliding_window=True, sliding_window=8, max_window_layers=2),
+        dict(use_sliding_window=False, sliding_window=8, max_window_layers=0),
+    ],
+)
+def test_qwen_windows(checkpoint, tmp_path, change):
+    folder = shutil.copytree(checkpoint("qwen2"), tmp_path / "copy")
+    tiny.edit_json(folder / "config.json", drop=["layer_types"], **change)
+    assert_matches(folder)
 
 
-def test_mistral_without_a_window(tmp_path):
-    assert_matches(tiny.save(tiny.random_model("mistral", sliding_window=None), tmp_path))
+def test_a_tied_checkpoint_has_no_head(checkpoint):
+    assert "lm_head.weight" not in load_file(checkpoint("mistral") / "model.safetensors")
+    assert_matches(checkpoint("mistral"))
+
+
+def test_a_head_that_differs_wins_over_the_config(llama_copy, capsys):
+    tiny.edit_json(llama_copy / "config.json", tie_word_embeddings=True)
+    assert_matches(llama_copy)
+    assert "lm_head differs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("drop", [[], ["sliding_window"]], ids=["null", "absent"])
+def test_mistral_without_a_window(checkpoint, tmp_path, drop):
+    folder = shutil.copytree(checkpoint("mistral"), tmp_path / "copy")
+    tiny.edit_json(folder / "config.json", drop=drop, sliding_window=None)
+    assert_matches(folder)
 
 
 _LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
@@ -75,6 +97,12 @@ def test_pickled_weights(llama_copy):
     torch.save(load_file(llama_copy / "model.safetensors"), llama_copy / "pytorch_model.bin")
     (llama_copy / "model.safetensors").unlink()
     (llama_copy / "training_args.bin").write_bytes(b"not weights")
+    assert_matches(llama_copy)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_shards(llama_copy, zipped):
+    tiny.reshard(llama_copy, "bin", _use_new_zipfile_serialization=zipped)
     assert_matches(llama_copy)
 
 

@@ -68,15 +68,25 @@ def test_published_configs_read_as_in_transformers(name):
     folder = shared(f"data/configs/{name}")
     ours, theirs = vars(read_config(folder)).copy(), transformers.AutoConfig.from_pretrained(folder)
     assert ours.pop("rope_frequencies") == pytest.approx(LlamaRotaryEmbedding(theirs).inv_freq.tolist(), rel=1e-5)
+    assert not any(ours.pop(field) for field in ("qkv_bias", "o_bias", "qk_norm"))
     assert ours == {field: getattr(theirs, field, None) for field in ours}
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2'.*Use a Llama or Mistral"),
+        ({"model_type": "gpt2"}, "'gpt2'.*Use a Llama, Mistral or Qwen"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "mistral", "attention_bias": True}, "attention_bias"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0"),
+        ({"is_causal": False}, "is_causal"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "max_window_layers"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "rope_parameters"),
+        ({"head_dim": 512}, "head_dim is 512"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "64"}, "hidden_size is '64'"),

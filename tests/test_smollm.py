@@ -1,12 +1,14 @@
 """A real model, downloaded from Hugging Face, against transformers."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
+from aot.backends import GPU_BACKENDS
 from benchmarks.quality import Yardstick
 from runtime import Engine, Sampling
-from tests.conftest import EXACT, export, shared
+from tests.conftest import EXACT, export, need_device, shared
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,6 +33,22 @@ def test_a_short_answer():
     exact = Engine(export(MODEL, *EXACT)).chat(question, greedy, max_tokens=20).finish()
     assert (exact.text, exact.finish_reason) == ("The capital of France is Paris.", "stop")
     assert Engine(export("smollm2_135m")).chat(question, greedy, max_tokens=20).finish().text.startswith(exact.text)
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_a_gpu_answers_in_int4(backend):
+    need_device(backend)
+    messages = [{"role": "system", "content": "Help."}, {"role": "user", "content": "What is the capital of France?"}]
+    reply = Engine(export(MODEL, "--backend", backend)).chat(messages, Sampling(temperature=0), max_tokens=6).finish()
+    assert reply.text == "The capital of France is Paris"
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_a_gpu_gives_the_cpus_logits_in_f32(backend):
+    need_device(backend)
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)("The lighthouse keeper climbed the stairs.").input_ids
+    on_cpu, on_gpu = (Engine(export(MODEL, *EXACT, "--backend", each)).logits(tokens) for each in ("cpu", backend))
+    np.testing.assert_allclose(on_gpu, on_cpu, rtol=0, atol=1e-3)
 
 
 @pytest.fixture(scope="module")

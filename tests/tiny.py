@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -26,6 +27,10 @@ CONFIGS = {
         tie_word_embeddings=True,
         **_HEADS,
     ),
+    # It has biases on q, k and v, and names a window that it does not use.
+    "qwen2": dict(model_type="qwen2", hidden_size=64, intermediate_size=96, sliding_window=8, **_HEADS),
+    # It has q and k norms, and here a bias on o too.
+    "qwen3": dict(model_type="qwen3", hidden_size=48, intermediate_size=64, head_dim=24, attention_bias=True, **_HEADS),
     # No width is a multiple of a weight group or a vector.
     "odd": dict(
         model_type="llama",
@@ -69,6 +74,8 @@ def random_model(name, seed=0, **changes):
     for parameter_name, parameter in model.named_parameters():
         if "norm" in parameter_name:
             parameter.data.uniform_(0.5, 1.5)
+        elif "bias" in parameter_name:
+            parameter.data.normal_(0, 0.5)
     return model
 
 
@@ -78,6 +85,18 @@ def save(model, folder, tokenizer=None, **options):
         tokenizer_object=tokenizer or byte_level_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     ).save_pretrained(folder)
     return folder
+
+
+def reshard(folder, kind, **options):
+    """Replace model.safetensors by three shards and their index."""
+    tensors, stem = load_file(folder / "model.safetensors"), "pytorch_model" if kind == "bin" else "model"
+    places = {name: f"{stem}-0000{i % 3 + 1}-of-00003.{kind}" for i, name in enumerate(tensors)}
+    for shard in set(places.values()):
+        held = {name: tensor.clone() for name, tensor in tensors.items() if places[name] == shard}
+        torch.save(held, folder / shard, **options) if kind == "bin" else save_file(held, folder / shard)
+    (folder / f"{stem}.{kind}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    (folder / "model.safetensors").unlink()
+    return sorted(folder.glob(f"{stem}-*"))
 
 
 def save_parrot(folder, script):

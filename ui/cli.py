@@ -1,4 +1,4 @@
-"""Run a Llama or Mistral model, compiling it first if it is not in the cache."""
+"""Run a Llama, Mistral or Qwen model, compiling it first if it is not in the cache."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ import runtime
 from runtime import IngotError, Sampling
 from runtime.builds import ExportError, add_export_options, export, is_build
 from runtime.errors import reported
-from ui import terminal
+from runtime.hardware import find_device, parse_address
+from ui import inventory, terminal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -64,10 +65,13 @@ def _parser() -> argparse.ArgumentParser:
             )
         else:
             each.add_argument("model", metavar="MODEL", help=meaning)
-        each.add_argument("--device", help="default: cpu")
+        each.add_argument("--device", help="such as cpu, vulkan or cuda://1 (default: the backend's best)")
         each.add_argument("--threads", type=_positive, metavar="N", help="at most this many (default: one per core)")
         each.add_argument(
-            "--cache-slots", type=_positive, metavar="N", help="tokens cached (default: the model's limit)"
+            "--cache-slots",
+            type=_positive,
+            metavar="N",
+            help="tokens cached (default: the model's limit, up to 8192 on a GPU)",
         )
         each.set_defaults(run=run, export_options=add_export_options(each))
         return each
@@ -91,19 +95,29 @@ def _parser() -> argparse.ArgumentParser:
     ui = command("ui", _ui, DEFAULT_MODEL)
     ui.add_argument("--port", type=_positive, help="on 127.0.0.1 (default: the first free one from 7860)")
     ui.add_argument("--no-browser", action="store_true", help="do not open the page")
+    inventory.add_commands(commands)
     return parser
 
 
-def _engine(options: argparse.Namespace) -> runtime.Engine:
+def _export(options: argparse.Namespace) -> Path:
+    """Build for the device that will run it. If that is not here, say so before the build rather than after."""
+    backend = options.backend or parse_address(options.device or "cpu")[0]
+    values = vars(options) | {"backend": backend}
+    if (device := find_device(backend, options.device)).architecture and options.target in (None, "host"):
+        values["target"] = device.architecture
     given = [
         action.option_strings[0] + ("" if value is True else f"={value}")
         for action in options.export_options
-        if (value := getattr(options, action.dest)) is not None
+        if (value := values[action.dest]) is not None
     ]
+    return export(options.model, given)
+
+
+def _engine(options: argparse.Namespace) -> runtime.Engine:
     built = is_build(options.model)
     with ThreadPoolExecutor(1) as background:  # Importing the engine takes as long as finding a cached build.
         background.submit(lambda: runtime.Engine)
-        folder = Path(options.model) if built else export(options.model, given)
+        folder = Path(options.model) if built else _export(options)
     engine = runtime.Engine(folder, device=options.device, threads=options.threads, cache_slots=options.cache_slots)
     if built:
         for name in ("backend", "target", "quantization", "precision", "random_weights"):

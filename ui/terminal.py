@@ -37,7 +37,7 @@ def stream(reply: Reply, engine: Engine) -> None:
     with closing(reply):
         for piece in reply:
             print(printable(piece), end="", flush=True)
-    print("" if TOKENIZER_FILE in engine.manifest.file_sizes else ",".join(map(str, reply.token_ids)), flush=True)
+    print("" if TOKENIZER_FILE in engine.manifest.files else ",".join(map(str, reply.token_ids)), flush=True)
     if reply.prompt_tokens + len(reply.token_ids) > engine.max_tokens:
         print(f"The reply stopped because the context of {engine.max_tokens} tokens is full.", file=sys.stderr)
 

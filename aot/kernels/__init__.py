@@ -1,1 +1,1 @@
-"""Generators of MLIR text: the tuned CPU kernels, and the portable matmul."""
+"""Kernels, written as MLIR by Python: tuned ones for each CPU, and one portable set for every GPU."""

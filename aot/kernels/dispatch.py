@@ -2,11 +2,13 @@
 
 import hashlib
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from aot.kernels.vectors import Buffer, Code, Index, Value
+from aot.kernels.vectors import BITS, Buffer, Code, Index, Loop, Value, type_of
 
 Dim = int | str  # A size, or the name of one that is known only at run time.
+Unit = tuple[str, int]  # What one load gives: an element type, and lanes.
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class Operand:
 class Kernel(Code):
     """One dispatch. Declare operands in the order of the function's arguments and results, then write the body."""
 
+    attributes = ""  # Of the function.
+    column_axis = 0  # Of the grid.
+
     def __init__(self) -> None:
         super().__init__()
         self._inputs: list[Operand] = []
@@ -51,8 +56,9 @@ class Kernel(Code):
     def size(self, dim: Dim) -> Index:
         return dim if isinstance(dim, int) else Value(self, f"%{dim}", "index")
 
-    def input(self, element: str, *shape: Dim) -> Buffer:
-        return self._bind(element, shape, self._inputs)
+    def input(self, element: str, *shape: Dim, unit: Unit | None = None) -> Buffer:
+        """With a `unit`, the tensor's bytes are seen as an array of those."""
+        return self._bind(element, shape, self._inputs, unit=unit)
 
     def output(self, element: str, *shape: Dim) -> Buffer:
         return self._bind(element, shape, self._results)
@@ -64,19 +70,27 @@ class Kernel(Code):
     def workgroup(self, columns: int, rows: Dim, rows_each: int = 1) -> tuple[Value, Value, Value]:
         """Spread the body over a grid. Gives this workgroup's column, first row, and the row after its last."""
         self._grid = (columns, rows, rows_each)
-        column, row = (self.emit(f"stream.dispatch.workgroup.id[{axis}] : index", "index") for axis in (0, 1))
+        axes = (self.column_axis, 1 - self.column_axis)
+        column, row = (self.emit(f"stream.dispatch.workgroup.id[{axis}] : index", "index") for axis in axes)
         first = self.index(0) if rows == 1 else row * rows_each
         return column, first, (first + rows_each).min(self.size(rows))
 
-    def _bind(self, element: str, shape: tuple[Dim, ...], *roles: list[Operand]) -> Buffer:
+    def spread(self, count: Index) -> AbstractContextManager[Loop]:
+        """A loop whose rounds are dealt out to the workgroup's threads. On a CPU it has only one."""
+        return self.loop(0, count)
+
+    def _bind(self, element: str, shape: tuple[Dim, ...], *roles: list[Operand], unit: Unit | None = None) -> Buffer:
         operand = Operand(self.fresh(element).name, element, shape)
         for role in roles:
             role.append(operand)
         length = math.prod(self.size(dim) for dim in shape)
-        memref = f"memref<{length if isinstance(length, int) else '?'}x{element}>"
+        element, lanes = unit or (element, 0)
+        if lanes:
+            length //= lanes * BITS[element] // BITS[operand.element]
+        memref = f"memref<{length if isinstance(length, int) else '?'}x{type_of(element, lanes)}>"
         dims = "" if isinstance(length, int) else f"{{{length.name}}}"
         text = f"stream.binding.subspan {operand.name}[{self.index(0).name}] : !stream.binding -> {memref}{dims}"
-        return Buffer(self, self.emit(text, element).name, element, memref)
+        return Buffer(self, self.emit(text, element).name, element, memref, lanes)
 
     def finish(self, stem: str) -> Function:
         inputs, results, (columns, rows, rows_each) = self._inputs, self._results, self._grid
@@ -101,13 +115,13 @@ class Kernel(Code):
             f"""
 stream.executable private @NAME_executable {{
   stream.executable.export public @NAME_kernel workgroups(%rows: index) -> (index, index, index) {{
-    %x = arith.constant {columns} : index
-    %y = affine.apply affine_map<()[rows] -> (rows ceildiv {rows_each})>()[%rows]
-    %z = arith.constant 1 : index
-    stream.return %x, %y, %z : index, index, index
+    %count{self.column_axis} = arith.constant {columns} : index
+    %count{1 - self.column_axis} = affine.apply affine_map<()[rows] -> (rows ceildiv {rows_each})>()[%rows]
+    %count2 = arith.constant 1 : index
+    stream.return %count0, %count1, %count2 : index, index, index
   }}
   builtin.module {{
-    func.func @NAME_kernel({", ".join(parameters)}) {{
+    func.func @NAME_kernel({", ".join(parameters)}) {self.attributes} {{
 {body}
       return
     }}

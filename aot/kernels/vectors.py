@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 BITS = {"i8": 8, "i16": 16, "i32": 32, "f16": 16, "f32": 32}
 
 
-def _type(element: str, lanes: int) -> str:
+def type_of(element: str, lanes: int) -> str:
     return f"vector<{lanes}x{element}>" if lanes else element
 
 
@@ -33,7 +33,7 @@ class Value:
 
     @property
     def type(self) -> str:
-        return _type(self.element, self.lanes)
+        return type_of(self.element, self.lanes)
 
     def like(self, other: Value | float) -> Value:
         if not isinstance(other, Value):
@@ -83,7 +83,12 @@ class Value:
         return self.apply("arith.minsi", other)
 
     def fma(self, factor: Value, addend: Value) -> Value:
-        return self.apply("vector.fma", factor, addend)
+        return self.apply("vector.fma" if self.lanes else "math.fma", factor, addend)
+
+    def inverse_rms(self, count: int, epsilon: float) -> Value:
+        """RMSNorm's factor, from the sum of `count` squares."""
+        root = (self / count + epsilon).apply("math.sqrt")
+        return root.like(1) / root
 
     def below(self, other: Value | float) -> Value:
         comparison = "arith.cmpf olt" if self.element[0] == "f" else "arith.cmpi slt"
@@ -119,7 +124,7 @@ class Value:
         return self._cast("vector.broadcast", self.element, lanes)
 
     def _cast(self, operation: str, element: str, lanes: int) -> Value:
-        return self.code.emit(f"{operation} {self.name} : {self.type} to {_type(element, lanes)}", element, lanes)
+        return self.code.emit(f"{operation} {self.name} : {self.type} to {type_of(element, lanes)}", element, lanes)
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
         """Pick lanes from this vector followed by `other`."""
@@ -144,6 +149,8 @@ class Value:
         """Add the lanes by halves, so that floats round alike wherever this is used."""
         if self.lanes == 1:
             return self.lane(0)
+        if self.lanes % 2:
+            return self.shuffle(range(1, self.lanes)).sum() + self.lane(0)
         low, high = self.split(2)
         return (low + high).sum()
 
@@ -165,11 +172,22 @@ class Buffer:
     name: str
     element: str
     type: str
+    lanes: int = 0  # If not 0, the memory is whole vectors, and offsets count those.
 
     def load(self, offset: Index, lanes: int = 0) -> Value:
         place = self._place(offset)
-        text = f"vector.load {place}, {_type(self.element, lanes)}" if lanes else f"memref.load {place}"
-        return self.code.emit(text, self.element, lanes)
+        text = f"vector.load {place}, {type_of(self.element, lanes)}" if lanes else f"memref.load {place}"
+        return self.code.emit(text, self.element, lanes or self.lanes)
+
+    def gather(self, offsets: Value) -> Value:
+        names = ", ".join(self.load(offsets.lane(i).to("index")).name for i in range(offsets.lanes))
+        text = f"vector.from_elements {names} : {type_of(self.element, offsets.lanes)}"
+        return self.code.emit(text, self.element, offsets.lanes)
+
+    def total(self, start: Index, count: int, stride: int = 1) -> Value:
+        with self.code.loop(0, count * stride, stride, [self.code.constant(0, self.element)]) as loop:
+            loop.carried = [loop.carried[0] + self.load(loop.index + start)]
+        return loop.carried[0]
 
     def store(self, offset: Index, value: Value) -> None:
         operands = f"{value.name}, {self._place(offset)}"
@@ -208,10 +226,10 @@ class Code:
 
     def constant(self, number: float, element: str, lanes: int = 0) -> Value:
         literal = f"dense<{_literal(number, element)}>" if lanes else _literal(number, element)
-        return self.emit(f"arith.constant {literal} : {_type(element, lanes)}", element, lanes)
+        return self.emit(f"arith.constant {literal} : {type_of(element, lanes)}", element, lanes)
 
     def table(self, numbers: Sequence[int], element: str) -> Value:
-        text = f"arith.constant dense<{list(numbers)}> : {_type(element, len(numbers))}"
+        text = f"arith.constant dense<{list(numbers)}> : {type_of(element, len(numbers))}"
         return self.emit(text, element, len(numbers))
 
     def index(self, number: Index) -> Value:
@@ -219,7 +237,7 @@ class Code:
 
     def intrinsic(self, name: str, element: str, lanes: int, *operands: Value) -> Value:
         names, types = ", ".join(each.name for each in operands), ", ".join(each.type for each in operands)
-        text = f'llvm.call_intrinsic "llvm.{name}"({names}) : ({types}) -> {_type(element, lanes)}'
+        text = f'llvm.call_intrinsic "llvm.{name}"({names}) : ({types}) -> {type_of(element, lanes)}'
         return self.emit(text, element, lanes)
 
     def scratch(self, element: str, *shape: int) -> Buffer:

@@ -1,1 +1,1 @@
-"""Turbine custom ops. Each has a torch reference, a portable lowering and a tuned CPU lowering."""
+"""Turbine custom ops. Each has a torch reference, a lowering for CPUs and one for every GPU."""

@@ -10,7 +10,6 @@ from iree.turbine.runtime.op_reg import KernelBuilder, KernelSelection, def_libr
 from aot.kernels.dispatch import Dim, Function
 
 LIBRARY = def_library("ingot")
-PORTABLE = "portable"  # In place of an instruction set's name: leave code generation to IREE.
 
 # Turbine 3.9 calls `SomeType.isinstance(x)`, which IREE removed in 3.11.
 _CLASSES: list[Any] = [
@@ -37,6 +36,12 @@ def call(builder: KernelBuilder, function: Function, *operands: ir.Value) -> Seq
     return list(impl_helper.call_function(definition, *operands))
 
 
+def bound(selection: KernelSelection, builder: KernelBuilder, count: int) -> list[list[ir.Value]]:
+    """The first `count` arguments, each in a list that is empty if the tensor was None."""
+    given = list(builder.arg_bindings)
+    return [[given.pop(0)] if hasattr(each, "t") else [] for each in selection.arg_descs[:count]]
+
+
 def specialize(*tensors: Any) -> None:
     """Compile for every size that the trace knows; the others stay dynamic."""
     for tensor in filter(None, tensors):
@@ -47,5 +52,5 @@ def returns(selection: KernelSelection, dtype: torch.dtype, *shape: Any) -> None
     specialize(selection.return_new_tensor(list(shape), dtype))
 
 
-def token_count(tensor: torch.Tensor) -> Dim:
-    return tensor.shape[0] if isinstance(tensor.shape[0], int) else "tokens"
+def token_count(tensor: torch.Tensor, name: str = "tokens") -> Dim:
+    return tensor.shape[0] if isinstance(tensor.shape[0], int) else name

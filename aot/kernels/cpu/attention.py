@@ -6,39 +6,20 @@ reads, and its result does not depend on the slots' numbers, on other tokens, or
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
-from aot.formats import GROUP, round_up
+from aot.kernels.cpu.isa import Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
-from aot.kernels.isa import Isa
+from aot.kernels.heads import NEVER, Heads, Operands, Reading
 from aot.kernels.vectors import Buffer, Index, Value, total
-from runtime.manifest import PAGE, Column
 
 BLOCK = 64
 TOKENS_PER_WORKGROUP = 8
-NEVER = -1e30
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    keys: int
-    dim: int
-
-    @property
-    def in_width(self) -> int:
-        """Of the q, k and v projections side by side, padded."""
-        return round_up((self.queries + 2 * self.keys) * self.dim, GROUP)
-
-    @property
-    def out_width(self) -> int:
-        return round_up(self.queries * self.dim, GROUP)
 
 
 @cache
 def write(isa: Isa, heads: Heads, tokens: Dim, precision: str) -> Function:
-    """`(qkv, rotations, table, cache) -> cache`, with the tokens' rotated keys and their values written in place."""
+    """`(qkv, rotations, table, gains if any, cache) -> cache`, with rotated keys and values written in place."""
     layer = _Layer(isa, heads, tokens, precision, writes=True)
     head, first, last = layer.kernel.workgroup(heads.keys, tokens, 8 * TOKENS_PER_WORKGROUP)
     with layer.kernel.loop(first, last) as token:
@@ -48,7 +29,7 @@ def write(isa: Isa, heads: Heads, tokens: Dim, precision: str) -> Function:
 
 @cache
 def attend(isa: Isa, heads: Heads, tokens: Dim, precision: str) -> Function:
-    """`(qkv, rotations, table, cache, read_slots) -> mixed`.
+    """`(qkv, rotations, table, gains if any, cache, read_slots) -> mixed`.
 
     For one token it also does `write`'s job, saving a barrier, and returns `(cache, mixed)`.
     """
@@ -59,34 +40,27 @@ def _largest_divisor(number: int, limit: int) -> int:
     return max(each for each in range(1, limit + 1) if number % each == 0)
 
 
-class _Layer:
-    """The operands that both kernels begin with."""
-
+class _Layer(Operands):
     def __init__(self, isa: Isa, heads: Heads, tokens: Dim, precision: str, writes: bool) -> None:
-        self.kernel = kernel = Kernel()
-        self.isa, self.heads = isa, heads
-        self.qkv = kernel.input("f32", tokens, heads.in_width)
-        self.rotations = kernel.input("f32", tokens, 2, heads.dim)
-        self.table = kernel.input("i32", tokens, len(Column))
-        self.cache = (kernel.in_place if writes else kernel.input)(precision, "cache_rows", heads.dim)
-        self.key_to_value = heads.keys * PAGE * heads.dim
-
-    def field(self, token: Value, column: Column) -> Value:
-        return self.table.load(token * len(Column) + column).to("index")
-
-    def key_row(self, slot: Value, head: Value) -> Value:
-        return (slot // PAGE * (2 * self.heads.keys) + head) * PAGE + slot % PAGE
+        super().__init__(Kernel(), heads, tokens, precision, writes)
+        self.isa = isa
 
     def rotate(self, token: Value, head: Value, rotation: Index) -> Value:
         """Head number `head` of qkv, turned to the token's position (rotation 0) or its rank (1)."""
         dim = self.heads.dim
-        a, b = self.qkv.load(token * self.heads.in_width + head * dim, dim).split(2)
-        cos, sin = self.rotations.load((token * 2 + rotation) * dim, dim).split(2)
+        x = self.qkv.load(self.head_start(token, head), dim)
+        if self.gains:
+            x = (
+                x
+                * (x * x).sum().inverse_rms(dim, self.heads.norm_epsilon)
+                * self.gains.load(self.gains_start(head), dim)
+            )
+        (a, b), (cos, sin) = x.split(2), self.rotations.load((token * 2 + rotation) * dim, dim).split(2)
         return a.fma(cos, b * sin * -1).join(b.fma(cos, a * sin))
 
     def write(self, token: Value, head: Value) -> None:
-        heads, at = self.heads, self.key_row(self.field(token, Column.WRITE_SLOT), head) * self.heads.dim
-        value = self.qkv.load(token * heads.in_width + (head + heads.queries + heads.keys) * heads.dim, heads.dim)
+        heads, at = self.heads, self.new_key_start(token, head)
+        value = self.qkv.load(self.head_start(token, head + heads.queries + heads.keys), heads.dim)
         self.cache.store(at, self.rotate(token, head + heads.queries, 0).to(self.cache.element))
         self.cache.store(at + self.key_to_value, value.to(self.cache.element))
 
@@ -113,9 +87,8 @@ class _Attention(_Layer):
 
     def _attend(self, token: Value, first_query: Value, key_head: Value) -> None:
         kernel, dim, team = self.kernel, self.heads.dim, range(self.team)
-        start, length = self.field(token, Column.START), self.field(token, Column.LENGTH)
-        tail, count = self.field(token, Column.TAIL_START), length + self.field(token, Column.TAIL_LENGTH)
-        sinks = self.field(token, Column.SINKS)
+        reading = Reading(self, token)
+        count, sinks = reading.count, reading.sinks
         with kernel.loop(0, sinks.min(1) + 1) as rotation, kernel.loop(0, self.team) as head:
             query = self.rotate(token, first_query + head.index, rotation.index) * dim**-0.5
             self.queries.store((rotation.index * self.team + head.index) * dim, query)
@@ -126,7 +99,7 @@ class _Attention(_Layer):
             size = (count - block.index).min(BLOCK)
             with kernel.loop(0, (size + (self.lanes - 1)) // self.lanes * self.lanes) as key:
                 rank = (block.index + key.index).min(count - 1)  # A part-filled vector repeats the last key.
-                slot = self.read_slots.load(rank.below(length).select(start + rank, tail + rank - length))
+                slot = self.read_slots.load(reading.place(rank))
                 self.key_rows.store(key.index, self.key_row(slot, key_head.to("i32")))
             _fill(self.scores, self.team * BLOCK, NEVER, self.lanes)
             block_sinks = (sinks - block.index).min(size)
@@ -139,7 +112,7 @@ class _Attention(_Layer):
                 decays.append((peaks[h] - peak).apply("math.exp"))
                 scores = (scores - peak).apply("math.exp")
                 self.scores.store(h * BLOCK, scores)
-                peaks[h], weights[h] = peak, weights[h].apply("math.fma", decays[h], scores.sum())
+                peaks[h], weights[h] = peak, weights[h].fma(decays[h], scores.sum())
             self._mix(size, decays)
             block.carried = peaks + weights
 

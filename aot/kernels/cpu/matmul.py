@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from functools import cache
 
 from aot.formats import GROUP, STRIP, Format
-from aot.kernels.activations import WORDS, record_words
+from aot.kernels.cpu.activations import WORDS, record_words
+from aot.kernels.cpu.isa import Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
-from aot.kernels.isa import Isa
+from aot.kernels.fusion import Fusion, swiglu
 from aot.kernels.vectors import Value
 
 TOKENS_PER_WORKGROUP = 64
@@ -21,16 +22,16 @@ PREFETCH_BYTES = 4096  # A page ahead, since hardware prefetchers stop at page b
 
 
 @cache
-def matmul(isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, addend: bool, gated: bool) -> Function:
-    """`(prepared x, weight, scales if any, addend if any) -> y`. If `gated`, rows alternate between gate and up."""
-    return _Matmul(isa, form, tokens, strips, groups, addend, gated).kernel.finish(f"matmul_{form.name}")
+def matmul(isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> Function:
+    """`(prepared x, weight, then any of scales, bias and addend) -> y`."""
+    return _Matmul(isa, form, tokens, strips, groups, fusion).kernel.finish(f"matmul_{form.name}")
 
 
 class _Matmul:
-    def __init__(self, isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, addend: bool, gated: bool):
+    def __init__(self, isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> None:
         self.kernel = kernel = Kernel()
         self.isa, self.form, self.dot = isa, form, isa.dot(form)
-        self.rows, self.groups, self.gated = strips * STRIP, groups, gated
+        self.rows, self.groups, self.gated = strips * STRIP, groups, fusion.gated
         if form.quantized:
             self.x = kernel.input("i32", tokens, groups, record_words(self.dot))
             self.weight = kernel.input("i8", strips, groups, *form.block_shape)
@@ -38,8 +39,7 @@ class _Matmul:
         else:
             self.x = kernel.input("f32", tokens, groups * GROUP)
             self.weight = kernel.input(form.name, strips, groups, *form.block_shape)
-        self.addend = kernel.input("f32", tokens, self.rows) if addend else None
-        self.y = kernel.output("f32", tokens, self.rows // 2 if gated else self.rows)
+        self.bias, self.addend, self.y = fusion.operands(kernel, tokens, self.rows)
 
         size = strips * groups * math.prod(form.block_shape) * form.dtype.itemsize
         shares = min(strips, MOST_WORKGROUPS, 2 ** max(1, (size // BYTES_PER_WORKGROUP).bit_length() - 1))
@@ -98,11 +98,12 @@ class _Matmul:
     def _store(self, sums: Value, tokens: Sequence[Value], row: Value) -> None:
         """`sums` holds the same run of rows for one token after another."""
         places = [token * self.rows + row for token in tokens]
+        if self.bias:
+            sums = sums + _join([self.bias.load(row, sums.lanes // len(tokens))] * len(tokens))
         if self.addend:
             sums = sums + _join([self.addend.load(at, sums.lanes // len(tokens)) for at in places])
         if self.gated:
-            gate, up = sums.deinterleave()
-            sums, places = gate / ((gate * -1).apply("math.exp") + 1) * up, [at // 2 for at in places]
+            sums, places = swiglu(*sums.deinterleave()), [at // 2 for at in places]
         for at, values in zip(places, sums.split(len(tokens)), strict=True):
             self.y.store(at, values)
 

@@ -7,8 +7,8 @@ corrections the instruction set asks for.
 from functools import cache
 
 from aot.formats import GROUP, Format
+from aot.kernels.cpu.isa import Dot, Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
-from aot.kernels.isa import Dot, Isa
 from aot.kernels.vectors import Buffer, Index, Value
 
 WORDS = GROUP // 4
@@ -50,8 +50,7 @@ def _inverse_rms(x: Buffer, start: Value, width: int, epsilon: float, true_width
     with x.code.loop(start, start + width, GROUP, [x.code.constant(0, "f32", GROUP)]) as loop:
         values = x.load(loop.index, GROUP)
         loop.carried = [values.fma(values, loop.carried[0])]
-    root = (loop.carried[0].sum() / true_width + epsilon).apply("math.sqrt")
-    return root.like(1) / root
+    return loop.carried[0].sum().inverse_rms(true_width, epsilon)
 
 
 def _store_record(out: Buffer, at: Index, values: Value, dot: Dot) -> None:

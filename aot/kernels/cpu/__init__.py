@@ -1,0 +1,1 @@
+"""CPU kernels, in vectors as wide as the instruction set has."""

@@ -1,0 +1,25 @@
+"""What a matmul of any backend does to its product before storing it."""
+
+from dataclasses import dataclass
+
+from aot.kernels.dispatch import Dim, Kernel
+from aot.kernels.vectors import Buffer, Value
+
+
+@dataclass(frozen=True)
+class Fusion:
+    bias: bool
+    addend: bool
+    gated: bool  # Rows alternate between gate and up, and each pair gives one output.
+
+    def operands(self, kernel: Kernel, tokens: Dim, rows: int) -> tuple[Buffer | None, Buffer | None, Buffer]:
+        """Declares the bias, the addend and the result."""
+        return (
+            kernel.input("f32", rows) if self.bias else None,
+            kernel.input("f32", tokens, rows) if self.addend else None,
+            kernel.output("f32", tokens, rows // 2 if self.gated else rows),
+        )
+
+
+def swiglu(gate: Value, up: Value) -> Value:
+    return gate / ((gate * -1).apply("math.exp") + 1) * up

@@ -1,0 +1,24 @@
+"""RMSNorm on a GPU, with a workgroup for each token."""
+
+from functools import cache
+
+from aot.kernels.dispatch import Dim, Function
+from aot.kernels.gpu.workgroup import THREADS, GpuKernel
+
+
+@cache
+def normalize(tokens: Dim, width: int, epsilon: float, true_width: int) -> Function:
+    """`(x, gains) -> y`. `true_width` leaves out the padding."""
+    kernel = GpuKernel()
+    x, gains, y = kernel.input("f32", tokens, width), kernel.input("f32", width), kernel.output("f32", tokens, width)
+    squares = kernel.shared("f32", THREADS)
+    start = kernel.workgroup(1, tokens)[1] * width
+    with kernel.loop(kernel.thread, width, THREADS, [kernel.constant(0, "f32")]) as column:
+        value = x.load(start + column.index)
+        column.carried = [value.fma(value, column.carried[0])]
+    squares.store(kernel.thread, column.carried[0])
+    kernel.barrier()
+    factor = squares.total(0, THREADS).inverse_rms(true_width, epsilon)
+    with kernel.spread(width) as column:
+        y.store(start + column.index, x.load(start + column.index) * factor * gains.load(column.index))
+    return kernel.finish("normalize")

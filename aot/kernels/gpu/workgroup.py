@@ -1,0 +1,33 @@
+"""A kernel whose body is run by each thread of a workgroup."""
+
+from contextlib import AbstractContextManager
+
+from aot.kernels.dispatch import Kernel
+from aot.kernels.vectors import Buffer, Index, Loop
+
+THREADS = 128  # This and 16 KB of shared memory are what every Vulkan device has.
+QUAD = 4  # The widest vector of SPIR-V. Of 32-bit lanes, it is also the widest load of any GPU.
+
+
+class GpuKernel(Kernel):
+    attributes = (
+        "attributes {translation_info = #iree_codegen.translation_info<"
+        f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{THREADS}, 1, 1]>}}"
+    )
+    # Tokens vary fastest, so workgroups that run together find each other's weights in the cache.
+    column_axis = 1
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.thread = self.emit("gpu.thread_id x", "index")
+
+    def shared(self, element: str, length: int) -> Buffer:
+        memref = f"memref<{length}x{element}, #gpu.address_space<workgroup>>"
+        return Buffer(self, self.emit(f"memref.alloc() : {memref}", element).name, element, memref)
+
+    def barrier(self) -> None:
+        """Every thread must reach it, so it cannot stand inside `spread`."""
+        self.lines.append("gpu.barrier")
+
+    def spread(self, count: Index) -> AbstractContextManager[Loop]:
+        return self.loop(self.thread, count, THREADS)

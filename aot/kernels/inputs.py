@@ -1,0 +1,52 @@
+"""The small kernels that feed the layers. They work a number at a time, so one source serves CPUs and GPUs.
+
+IREE 3.14 could generate these, but it indexes with i64, which Vulkan does not promise.
+"""
+
+import math
+
+from aot.formats import GROUP, STRIP, Format
+from aot.kernels.dispatch import Dim, Function, Kernel
+from runtime.manifest import Column
+
+
+def embed(kind: type[Kernel], form: Format, tokens: Dim, strips: int, groups: int) -> Function:
+    """`(table, weight, scales if any) -> x`: each token's row of an int8 or float matrix."""
+    kernel, width, (pieces, _, run) = kind(), groups * GROUP, form.block_shape
+    table = kernel.input("i32", tokens, len(Column))
+    weight = kernel.input("i8" if form.quantized else form.name, strips, groups, *form.block_shape)
+    scales = kernel.input("f16", strips, groups, STRIP) if form.quantized else None
+    x, (_, token, _) = kernel.output("f32", tokens, width), kernel.workgroup(1, tokens)
+    row = table.load(token * len(Column) + Column.TOKEN).to("index")
+    with kernel.spread(width) as column:
+        block, within = row // STRIP * groups + column.index // GROUP, column.index % GROUP
+        value = weight.load(((block * pieces + within // run) * STRIP + row % STRIP) * run + within % run).to("f32")
+        if scales:
+            value *= scales.load(block * STRIP + row % STRIP).to("f32")
+        x.store(token * width + column.index, value)
+    return kernel.finish("embed")
+
+
+def rotations(kind: type[Kernel], tokens: Dim, pairs: int) -> Function:
+    """`(table, turns) -> rotations`."""
+    kernel = kind()
+    table, turns = kernel.input("i32", tokens, len(Column)), kernel.input("i32", pairs)
+    out, (_, token, _) = kernel.output("f32", tokens, 2, 2 * pairs), kernel.workgroup(1, tokens)
+    columns = (Column.POSITION, Column.LENGTH, Column.TAIL_LENGTH)
+    position, length, tail_length = (table.load(token * len(Column) + each) for each in columns)
+    with kernel.spread(pairs) as pair:
+        for i, place in enumerate([position, length + tail_length - 1]):
+            angle = (place * turns.load(pair.index)).to("f32") * (math.tau / 2**32)
+            for j, function in enumerate(["math.cos", "math.sin"]):
+                out.store((token * 4 + 2 * i + j) * pairs + pair.index, angle.apply(function))
+    return kernel.finish("rotations")
+
+
+def pick(kind: type[Kernel], tokens: Dim, rows: Dim, width: int) -> Function:
+    """`(x, wanted) -> x[wanted]`."""
+    kernel = kind()
+    x, wanted, y = kernel.input("f32", tokens, width), kernel.input("i32", rows), kernel.output("f32", rows, width)
+    _, row, _ = kernel.workgroup(1, rows)
+    with kernel.spread(width) as column:
+        y.store(row * width + column.index, x.load(wanted.load(row).to("index") * width + column.index))
+    return kernel.finish("pick")

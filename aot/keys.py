@@ -1,0 +1,36 @@
+"""Names for the cache's entries, made from all that shapes them."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+
+from runtime.digests import file_state
+
+_ROOT = Path(__file__).resolve().parent.parent
+KEY_PATTERN = "[0-9a-f]{16}"
+
+
+def key(*inputs: object) -> str:
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def code_version(*patterns: str) -> str:
+    """Changes whenever one of our source files that match does."""
+    return key([path.read_bytes() for pattern in patterns for path in sorted(_ROOT.glob(pattern))])
+
+
+def toolchain() -> dict[str, str]:
+    return {name: version(name) for name in ("iree-base-compiler", "iree-turbine", "torch")}
+
+
+def builder() -> dict[str, str]:
+    """The toolchain, and all of our own code that has a part in a build."""
+    return toolchain() | {"ingot": code_version("aot/**/*.py", "runtime/manifest.py", "runtime/answer.py")}
+
+
+def folder_state(folder: Path, endings: Iterable[str]) -> list[tuple[str, tuple[int, int, int]]]:
+    """Stands for the contents of a checkpoint's files without reading gigabytes."""
+    files = (path for path in folder.iterdir() if path.name.endswith(tuple(endings)) and path.is_file())
+    return sorted((path.name, file_state(path)) for path in files)

@@ -1,0 +1,47 @@
+"""Tells, before the long work starts, if a build will not fit on the disk or in memory."""
+
+import shutil
+from pathlib import Path
+
+from aot.backends import Target
+from aot.formats import GROUP, STRIP
+from aot.model import Linear, Model
+from aot.progress import readable_size, say
+from aot.source import Source
+from runtime import hardware
+from runtime.errors import IngotError
+
+_USUAL_CONTEXT = 4096
+_SPARE = 50 * 2**20  # For the MLIR, the vmfb and the tokenizer.
+
+
+def check_memory(model: Model, target: Target, max_tokens: int) -> None:
+    """Only a warning, since the build may be for another machine."""
+    device = next(iter(hardware.devices(target.backend)), None)
+    memory, owner = (device.memory, device.address) if device and device.memory else (hardware.host_memory(), "cpu")
+    tokens = min(max_tokens, _USUAL_CONTEXT)
+    cache = tokens * len(model.layers) * 2 * model.heads.keys * model.heads.dim * model.cache_dtype.itemsize
+    if (needed := sum(model.sizes.values()) + cache) > memory:
+        say(
+            f"warning: with a cache of {tokens} tokens this build needs {readable_size(needed)} of memory to run,"
+            f" and {owner} here has {readable_size(memory)}. Use int4, a smaller model, or fewer --cache-slots."
+        )
+
+
+def check_disk(model: Model, folder: Path, source: Source | None) -> None:
+    """The packed weights' size is certain, so too little room for them is a refusal. A download's is an estimate."""
+    needed, free = sum(model.sizes.values()) + _SPARE, shutil.disk_usage(folder).free
+    if needed > free:
+        raise IngotError(
+            f"This build needs {readable_size(needed)} of disk, and the cache's has {readable_size(free)} free."
+            " Make room (`ingot cache list` shows what is kept), or give --artifacts a folder on another disk."
+        )
+    if source and source.revision:
+        blocks = (each.weight.shape[:2].numel() for each in model.modules() if isinstance(each, Linear))
+        download = 2 * STRIP * GROUP * sum(blocks) - sum(path.stat().st_size for path in source.folder.iterdir())
+        shared = folder.stat().st_dev == source.folder.stat().st_dev
+        if download > (left := shutil.disk_usage(source.folder).free - needed * shared):
+            say(
+                f"warning: the download is about {readable_size(download)}, and only {readable_size(left)} of disk is"
+                " left for it. Make room, or set HF_HOME to a folder on another disk."
+            )

@@ -1,0 +1,49 @@
+"""Proves that a folder's files are the ones that were put there."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+from typing import TypedDict
+
+from runtime.receipts import remembered
+
+_QUICK_TO_HASH = 32 * 2**20
+
+
+class Digest(TypedDict):
+    size: int
+    sha256: str
+
+
+def file_state(path: Path) -> tuple[int, int, int]:
+    """Changes with the contents, and costs nothing to read. A copy can keep a file's mtime, but not its ctime."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest_files(folder: Path) -> dict[str, Digest]:
+    return {path.name: Digest(size=path.stat().st_size, sha256=_sha256(path)) for path in sorted(folder.iterdir())}
+
+
+def find_fault(folder: Path, digests: dict[str, Digest], sizes_only: bool = False) -> str | None:
+    """What is wrong with the first file that differs."""
+    for name, digest in digests.items():
+        if not (path := folder / name).is_file():
+            return f"{path} is missing"
+        if (size := path.stat().st_size) != digest["size"]:
+            return f"{path} has {size} bytes instead of {digest['size']}"
+        if not sizes_only and _sha256(path) != digest["sha256"]:
+            return f"{path} has other contents"
+    return None
+
+
+def _sha256(path: Path) -> str:
+    """A large file is read again only once it has been touched."""
+    if (status := path.stat()).st_size <= _QUICK_TO_HASH:
+        return _read_sha256(path)
+    return remembered(partial(_read_sha256, path), "sha256", status.st_dev, status.st_ino, file_state(path))
+
+
+def _read_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
