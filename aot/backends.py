@@ -131,7 +131,11 @@ def choose_target(backend: str, name: str | None) -> tuple[Target, str | None]:
 
 
 def _no_such_target(backend: str, name: str) -> IngotError:
-    known = f"one of {', '.join(CPU_TARGETS)}" if backend == "cpu" else GPU_BACKENDS[backend].examples
+    known = (
+        f"one of {', '.join(CPU_TARGETS)}, or name a GPU's --backend"
+        if backend == "cpu"
+        else GPU_BACKENDS[backend].examples
+    )
     return IngotError(f"There is no {backend} target {name!r}. Give --target {known}.")
 
 

@@ -1,6 +1,7 @@
 """Compile a Llama, Mistral or Qwen model to a build. The last line of stdout is the build's folder."""
 
 import argparse
+import os
 from pathlib import Path
 
 from aot import store
@@ -24,6 +25,7 @@ def export(request: Request) -> Path:
 
     source = Source.open(request.row.hf_model_name)
     config = read_config(source.folder, source.name)
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning, torch's threads crawl if any core is in use.
     from aot.build import build
 
     with store.holding(request.artifacts):

@@ -3,6 +3,7 @@
 The locks are the operating system's, so a killed export holds none. Their order is: the cache, a build, its parts.
 """
 
+import fcntl
 import json
 import os
 import shutil
@@ -33,17 +34,13 @@ def artifacts_folder(given: Path | None) -> Path:
 @contextmanager
 def holding(artifacts: Path, alone: bool = False) -> Iterator[None]:
     """Exports share the cache. Whatever removes entries must hold it alone."""
-    from filelock import ReadWriteLock, Timeout  # A cache hit must not pay for this import.
-
     (artifacts / LOCKS).mkdir(parents=True, exist_ok=True)
-    lock = ReadWriteLock(artifacts / LOCKS / "cache.db", is_singleton=False)
-    try:
-        lock.acquire_write(timeout=1) if alone else lock.acquire_read()
+    with (artifacts / LOCKS / "cache.lock").open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+        except BlockingIOError:
+            raise IngotError(f"An export is using {artifacts}. Try again when it has ended.") from None
         yield
-    except Timeout:
-        raise IngotError(f"An export is using {artifacts}. Try again when it has ended.") from None
-    finally:
-        lock.close()
 
 
 def obtain(entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path], None]) -> Path:
@@ -107,13 +104,10 @@ def _scratch(entry: Path) -> Iterator[Path]:
 
 @contextmanager
 def _lock(entry: Path) -> Iterator[None]:
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(entry.parent.parent / LOCKS / f"{entry.name}.lock")
-    try:
-        held = lock.acquire(blocking=False)
-    except Timeout:
-        say(f"Waiting for another export to finish {entry}")
-        held = lock.acquire()
-    with held:
+    with (entry.parent.parent / LOCKS / f"{entry.name}.lock").open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"Waiting for another export to finish {entry}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
         yield

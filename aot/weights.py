@@ -14,7 +14,7 @@ from aot.formats import GROUP, STRIP, pack
 from aot.model import Layer, Linear, Model, RMSNorm
 from aot.progress import bar
 from aot.quantize import quantize
-from runtime.errors import IngotError
+from runtime.errors import IngotError, first_line
 
 _ROWS_AT_ONCE = 64 * STRIP
 
@@ -37,7 +37,10 @@ def _create_archive(sizes: dict[str, int], path: Path) -> None:
     blank, zeros = rt.ParameterIndex(), np.zeros(max(sizes.values()), np.uint8)
     for name, size in sizes.items():
         blank.add_buffer(name, zeros[:size])
-    blank.create_archive_file(str(path))
+    try:
+        blank.create_archive_file(str(path))
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise IngotError(f"Cannot write {path} ({first_line(error)}). Is the disk full?") from error
 
 
 def archive_places(path: Path) -> dict[str, int]:

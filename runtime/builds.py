@@ -9,7 +9,7 @@ from pathlib import Path
 
 from runtime.errors import IngotError
 from runtime.hardware import DRIVERS
-from runtime.manifest import MANIFEST_FILE
+from runtime.manifest import MANIFEST_FILE, MODULE_FILE
 
 
 def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
@@ -30,7 +30,8 @@ class ExportError(IngotError):
 
 
 def is_build(model: str) -> bool:
-    return os.path.isfile(os.path.join(os.path.expanduser(model), MANIFEST_FILE))
+    """Even one that has lost its manifest, so that the error names that."""
+    return any(os.path.isfile(os.path.join(os.path.expanduser(model), name)) for name in (MANIFEST_FILE, MODULE_FILE))
 
 
 def export(model: str, options: Sequence[str] = ()) -> Path:

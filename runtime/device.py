@@ -75,6 +75,7 @@ class Device:
             raise IngotError(f"threads is {threads}, but must be at least 1.")
         self.hardware = find_device(manifest.backend, name)
         self.is_cpu = manifest.backend == "cpu"
+        self._staging: rt.HalBuffer | None = None
         _check_target(manifest, self.hardware)
         with _lock:
             self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware)
@@ -101,11 +102,12 @@ class Device:
         return buffer.map().asarray(view.shape, np.dtype(np.float32)).copy()
 
     def _staged(self, source: rt.HalBuffer) -> rt.HalBuffer:
-        """A copy in memory that the host can map."""
-        memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
-        usage = rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED
-        staging = self.hal.allocator.allocate_buffer(int(memory), int(usage), source.byte_length())
+        """A copy in memory that the host can map. Such memory is slow to get, so it is kept for the next step."""
+        if self._staging is None or self._staging.byte_length() != source.byte_length():
+            memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
+            usage = rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED
+            self._staging = self.hal.allocator.allocate_buffer(int(memory), int(usage), source.byte_length())
         done = self.hal.create_semaphore(0)
-        self.hal.queue_copy(source, staging, [(done, 0)], [(done, 1)])
+        self.hal.queue_copy(source, self._staging, [(done, 0)], [(done, 1)])
         done.wait(1)
-        return staging
+        return self._staging

@@ -93,14 +93,16 @@ class Step:
             raise too_large from error
 
     def _check_answer(self) -> str:
-        answer = KnownAnswer.load(self._folder)
-        error, allowed = answer.error(self, self._manifest.shape.sliding_window), answer.tolerance_for(self._manifest)
+        answer, manifest = KnownAnswer.load(self._folder), self._manifest
+        failure = (
+            f"{self._folder}, built for {manifest.target}, fails its known answer on {self._device.hardware.name}."
+        )
+        try:
+            error, allowed = answer.error(self, manifest.shape.sliding_window), answer.tolerance_for(manifest)
+        except IngotError as fault:
+            raise IngotError(f"{failure} {fault}") from fault
         if error > allowed:
-            raise IngotError(
-                f"{self._folder}, built for {self._manifest.target}, fails its known answer on"
-                f" {self._device.hardware.name}: its logits are off by {error:.3g}, where {allowed:.3g} is"
-                f" allowed. {_REBUILD}"
-            )
+            raise IngotError(f"{failure} Its logits are off by {error:.3g}, where {allowed:.3g} is allowed. {_REBUILD}")
         return "passed"
 
     def _device_fault(self, what: str, error: Exception) -> IngotError:

@@ -12,6 +12,7 @@ from pathlib import Path
 import hypothesis
 import numpy as np
 import pytest
+import torch
 from huggingface_hub.constants import HF_HOME
 
 from aot.export import main
@@ -25,6 +26,7 @@ MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b> ![picture](/y.png)
 PARROT_SCRIPT = ["ab", "c<E", "ND>d", *"🦙".encode(), MARKUP, "\x1b[2J", "\n    x = a < b & *c*"]
 PARROT_TEXT = f"abc<END>d🦙{MARKUP}\x1b[2J\n    x = a < b & *c*"
 
+torch.set_num_threads(1)  # The other cores have their own workers, and torch spins while it waits for them.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -13,7 +13,7 @@ from runtime.step import Step
 from tests import tiny
 from tests.conftest import EXACT, export, need_device, random_tokens
 
-MARKS = {"vulkan": b"vulkan-spirv", "cuda": b".target sm_", "rocm": b"amdgcn-amd-amdhsa", "metal": b"metal_stdlib"}
+MARKS = {"vulkan": b"vulkan-spirv", "cuda": b".target sm_", "rocm": b"rocm-hsaco", "metal": b"metal_stdlib"}
 GREEDY = Sampling(temperature=0)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from contextlib import suppress
 
@@ -105,7 +106,9 @@ def test_bad_requests(llama_build, arguments, advice):
     assert_refused(ingot(arguments[0], llama_build, *arguments[1:]), advice)
 
 
-def test_bad_models(llama_copy):
+def test_bad_models(llama_copy, llama_build, tmp_path):
+    shutil.copytree(llama_build, tmp_path / "build", ignore=shutil.ignore_patterns("manifest.json"))
+    assert_refused(ingot("generate", tmp_path / "build", "hi"), "has no manifest.json")
     assert_refused(ingot("generate", "lama", "hi"), "Unknown model 'lama'. Give a folder")
     (llama_copy / "chat_template.jinja").unlink()
     assert_refused(ingot("chat", export(llama_copy), input=""), "generate --raw")

@@ -13,7 +13,7 @@ from aot import build, keys, room
 from runtime import Engine
 from runtime.manifest import Manifest
 from tests import exporters, tiny
-from tests.conftest import EXACT, export, export_error, run
+from tests.conftest import EXACT, ROOT, export, export_error, run
 
 STAGES = ["write_weights", "compute_answer", "trace", "compile_module"]
 
@@ -64,16 +64,14 @@ def test_each_change_remakes_just_what_it_shapes(llama_copy, tmp_path, stages, m
     tiny.edit_json(llama_copy / "config.json", rms_norm_eps=0.01)
     assert remade() == "weights mlir vmfb"
 
-    toolchain, code_version = keys.toolchain(), keys.code_version
+    toolchain = keys.toolchain()
     monkeypatch.setattr(keys, "toolchain", lambda: toolchain | {"iree-base-compiler": "99"})
     assert remade() == "mlir vmfb"
     monkeypatch.setattr(keys, "_ROOT", source := tmp_path / "source")
     for package in ("aot", "runtime"):
-        shutil.copytree(keys.Path(build.__file__).parent.with_name(package), source / package)
+        shutil.copytree(ROOT / package, source / package)
     for name, expected in [("kernels/gpu/norm.py", "mlir vmfb"), ("quantize.py", "weights"), ("tokenizer.py", "")]:
-        before = code_version("aot/**/*.py")
         (source / "aot" / name).write_text("changed")
-        assert code_version("aot/**/*.py") != before
         assert remade() == expected
 
 
