@@ -1,4 +1,4 @@
-# Models known by name. Any other Llama or Mistral works by its Hugging Face id or folder, without a row.
+# Models known by name. Any other Llama, Mistral or Qwen works by its Hugging Face id or folder, without a row.
 # Only hf_model_name is required; docs/models.md describes the fields.
 
 smollm2_135m:
