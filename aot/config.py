@@ -86,7 +86,7 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
         raise ValueError(
             f"the architecture {kind!r} (model_type) is not supported. Use a Llama, Mistral or Qwen model."
         )
-    if not any("CausalLM" in str(each) for each in given.get("architectures") or ["CausalLM"]):
+    if "CausalLM" not in str(given.get("architectures") or "CausalLM"):
         raise ValueError(f"architectures = {given['architectures']!r} does not write text. Use a ...ForCausalLM model.")
     if given.get("quantization_config"):
         raise ValueError(

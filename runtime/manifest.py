@@ -29,6 +29,11 @@ def weight_format(quantization: str, precision: str) -> str:
     return precision if quantization == "none" else quantization
 
 
+def _checksum(fields: dict[str, object]) -> str:
+    """Of the fields as stored, so that it still holds when a later version knows more of them."""
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
 class Column(IntEnum):
     """The step's table has one i32 row per token. A token attends to two stretches of `read_slots`, itself last."""
 
@@ -77,10 +82,14 @@ class Manifest:
     text: TextSettings
     files: dict[str, Digest]
     parameters: dict[str, int]  # The bytes of each that the module reads.
-    checksum: str = ""  # Of all the other fields. The kernels trust the shape, so a changed one could crash them.
+    # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
+    checksum: str = ""
+    is_unchanged: bool = False
 
     def save(self, folder: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION, **asdict(self), "checksum": self._checksum()}
+        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        del fields["checksum"], fields["is_unchanged"]
+        fields["checksum"] = _checksum(fields)
         (folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
@@ -91,9 +100,11 @@ class Manifest:
             raise IngotError(f"{folder} is not a build: it has no {MANIFEST_FILE}. `python -m aot.export` makes one.")
         try:
             fields = json.loads(path.read_bytes())
+            stated, checksum = fields.pop("checksum", None), _checksum(fields)
             if (version := fields.pop("format_version")) != FORMAT_VERSION:
-                raise IngotError(f"{path} has build format {version}, not {FORMAT_VERSION}. Upgrade Ingot to run it.")
-            manifest = cls(**fields | {"shape": Shape(**fields["shape"]), "text": TextSettings(**fields["text"])})
+                raise IngotError(f"{path} has build format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
+            fields |= {"shape": Shape(**fields["shape"]), "text": TextSettings(**fields["text"])}
+            manifest = cls(**fields, checksum=checksum, is_unchanged=stated == checksum)
             names = [manifest.model, manifest.target, manifest.machine or "", *manifest.cpu_features, *manifest.parts]
             if manifest.backend not in DRIVERS or not all(isinstance(name, str) for name in names):
                 raise ValueError("it names no known target")
@@ -107,13 +118,6 @@ class Manifest:
             raise IngotError(f"{folder / MANIFEST_FILE} has been changed since it was built. {_REPLACE}")
         if fault := find_fault(folder, self.files):
             raise IngotError(f"{fault}: it is not the file that this {MANIFEST_FILE} was built with. {_REPLACE}")
-
-    @property
-    def is_unchanged(self) -> bool:
-        return self.checksum == self._checksum()
-
-    def _checksum(self) -> str:
-        return hashlib.sha256(json.dumps(asdict(self) | {"checksum": ""}, sort_keys=True).encode()).hexdigest()
 
     @property
     def label(self) -> str:

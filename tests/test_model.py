@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from runtime import Engine, IngotError, Sampling
 from tests import tiny
-from tests.conftest import EXACT, export, random_tokens, shared
+from tests.conftest import EXACT, export, need_device, random_tokens, shared
 
 
 def assert_matches(folder, length=40, *options):
@@ -126,11 +126,12 @@ def test_smaller_formats_stay_near(checkpoint, name, quantization, most):
     assert 0 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < most
 
 
-@pytest.mark.parametrize("quantization", ["int4", "none"])
-def test_f16_overflow_is_an_error(llama_copy, quantization):
+@pytest.mark.parametrize(("quantization", "backend"), [("int4", "cpu"), ("none", "cpu"), ("int4", "vulkan")])
+def test_f16_overflow_is_an_error(llama_copy, quantization, backend):
+    need_device(backend)
     weights = load_file(llama_copy / "model.safetensors")
     weights["model.layers.0.self_attn.v_proj.weight"] *= 5e4
     save_file(weights, llama_copy / "model.safetensors", {"format": "pt"})
     with pytest.raises(IngotError, match="--precision f32"):
-        Engine(export(llama_copy, "--quantization", quantization)).logits(random_tokens(10))
+        Engine(export(llama_copy, "--quantization", quantization, "--backend", backend)).logits(random_tokens(10))
     assert_matches(llama_copy, 10)

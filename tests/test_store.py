@@ -1,15 +1,21 @@
 """The artifact cache: what its keys cover, and what it survives."""
 
+import json
 import os
 import shutil
 import signal
 import sys
-from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from aot import build, keys, room
+from aot.config import read_config
+from aot.model import Model
+from aot.source import Source
+from benchmarks.shapes import SHAPES
 from runtime import Engine
 from runtime.manifest import Manifest
 from tests import exporters, tiny
@@ -149,8 +155,19 @@ def test_exports_at_once_do_the_work_once(checkpoint, llama_copy, tmp_path):
 
 def test_too_little_disk_is_refused_before_writing(llama_copy, monkeypatch):
     forbid(monkeypatch, *STAGES)
-    monkeypatch.setattr(room.shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(2e6))
+    monkeypatch.setattr(room.shutil, "disk_usage", lambda _: SimpleNamespace(free=2e6))
     assert "MB of disk, and the cache's has 2.0 MB free" in export_error(llama_copy)
+
+
+def test_a_download_that_will_not_fit_is_warned_of(tmp_path, monkeypatch, capsys):
+    """13.5 GB of f16 weights and 4 GB of packed ones, on one disk."""
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **SHAPES["7b"]}))
+    with torch.device("meta"):
+        model = Model(read_config(tmp_path), "int4", "f16", "gpu")
+    for free, warning in [(18e9, ""), (17e9, "warning: the download is about 13.5 GB, and only 13.0 GB")]:
+        monkeypatch.setattr(room.shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
+        room.check_disk(model, tmp_path, Source("owner/name", tmp_path, "1" * 40))
+        assert capsys.readouterr().err.partition(" of disk")[0] == warning
 
 
 def test_too_little_memory_is_warned_of_first(llama_build, llama_copy, monkeypatch, capsys):
