@@ -82,7 +82,7 @@ def module(request: Request, config: ModelConfig) -> tuple[Path, Path]:
     shape = replace(config, rope_frequencies=(), sliding_window=None, max_position_embeddings=0)
     options = [request.quantization, request.precision, request.target.lowering]
     mlir = request.artifacts / "mlir" / keys.key(shape, options, keys.toolchain(), keys.code_version(*_MODULE_CODE))
-    # Verifying the compiler's own work after each pass doubles its time. The tests of the kernels leave that on.
+    # Verifying the compiler's own work after each pass doubles its time. The tests of the kernels do it instead.
     flags = ["--verify=false", *request.target.flags, *request.row.compile_flags]
     return mlir, store.part(request.artifacts / "vmfb" / keys.key(mlir.name, flags), make_vmfb)
 

@@ -51,9 +51,10 @@ class Compiled:
         programs = aot.FxProgramsBuilder(torch.nn.Module())
         for entry, tensors, fixed in [("many", examples, None), ("one", one, "tokens")]:
             shapes = [None if name in (None, fixed) else {0: dims[name]} for name in dynamic]
-            programs.export_program(
-                lambda _, inputs: function(*inputs), name=entry, args=(tensors,), dynamic_shapes=(shapes,), strict=False
-            )
+            with aot.extend_aot_decompositions(from_current=False):
+                programs.export_program(
+                    lambda _, x: function(*x), name=entry, args=(tensors,), dynamic_shapes=(shapes,), strict=False
+                )
         aot.export(programs).save_mlir(folder / "ops.mlir")
         dump = f"--iree-hal-dump-executable-intermediates-to={folder}"
         compile_module(folder / "ops.mlir", folder / "ops.vmfb", [*flags, dump])

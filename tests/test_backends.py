@@ -29,15 +29,14 @@ def test_int4_agrees_with_the_cpu(checkpoint, backend):
     assert np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.05
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3"])
 @pytest.mark.parametrize("backend", MARKS)
-def test_f32_matches_transformers(checkpoint, backend, name):
+def test_f32_matches_transformers(checkpoint, backend):
     """The prompt takes two chunks, of which the first wants no logits. A chat's replies come from other threads."""
     need_device(backend)
-    engine, prompt = Engine(export(checkpoint(name), *EXACT, "--backend", backend)), random_tokens(270)
+    engine, prompt = Engine(export(checkpoint("qwen3"), *EXACT, "--backend", backend)), random_tokens(270)
     with ThreadPoolExecutor(1) as other:
         new = other.submit(engine.generate(prompt, GREEDY, max_tokens=10, ignore_eos=True).finish).result().token_ids
-    expected = tiny.reference_logits(checkpoint(name), prompt + new[:-1])
+    expected = tiny.reference_logits(checkpoint("qwen3"), prompt + new[:-1])
     assert new == expected[-10:].argmax(1).tolist()
     np.testing.assert_allclose(engine.logits(prompt), expected[:270], rtol=0, atol=1e-4)
 

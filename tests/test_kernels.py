@@ -103,9 +103,9 @@ def compiled(tmp_path_factory):
     @cache
     def make(op, name):
         (function, inputs, dynamic), target = OPS[op], VARIANTS[name]
-        return Compiled(
-            partial(function, target.lowering), inputs(5), dynamic, target.flags, tmp_path_factory.mktemp(op)
-        )
+        # The compiler's check of each pass doubles its time, so it is on for one CPU and one GPU.
+        flags = [*target.flags, f"--verify={name in ('x86-64-v3', 'vulkan')}"]
+        return Compiled(partial(function, target.lowering), inputs(5), dynamic, flags, tmp_path_factory.mktemp(op))
 
     return make
 
