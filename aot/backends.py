@@ -54,6 +54,9 @@ _PORTABLE_VULKAN = """
     max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128,
     max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]>>}>]>
 """
+# Each operand keeps a binding of its own, at an offset that any device accepts. Fused bindings need offsets in the
+# kernels' types, for want of which IREE 3.14 fails for SPIR-V and silently drops them for CUDA and ROCm.
+_GPU_FLAGS = ("--iree-scheduling-optimize-bindings=false", "--iree-stream-resource-min-offset-alignment=256")
 _KNOWN_SM = (60, 61, 70, 75, 80, 86, 87, 89, 120, 121)  # To IREE 3.14, which lacks Hopper's 90, for one.
 
 
@@ -124,10 +127,7 @@ def choose_target(backend: str, name: str | None) -> tuple[Target, str | None]:
     if not re.fullmatch(row.names, name, re.ASCII):
         raise _no_such_target(backend, name)
     device, *flags = row.flags(name)
-    # Each operand keeps a binding of its own. Fused, they would need offsets, which our kernels' types do not have:
-    # IREE 3.14 then fails for SPIR-V, and silently drops the offsets for CUDA and ROCm.
-    flags += [f"--iree-hal-target-device={device}", "--iree-scheduling-optimize-bindings=false"]
-    return Target(backend, name, GPU, tuple(flags)), remark
+    return Target(backend, name, GPU, (f"--iree-hal-target-device={device}", *flags, *_GPU_FLAGS)), remark
 
 
 def _no_such_target(backend: str, name: str) -> IngotError:

@@ -42,14 +42,15 @@ def test_f32_matches_transformers(checkpoint, backend):
 
 
 def test_a_target_that_gives_wrong_numbers_is_caught(checkpoint, monkeypatch):
-    """IREE's default Vulkan target lacks 8- and 16-bit types, and compiles code that misreads them."""
-    need_device("vulkan")
+    """IREE's default Vulkan target lacks 8- and 16-bit types, and on lavapipe its code misreads them."""
+    if not (software := [each.address for each in hardware.devices("vulkan") if each.is_software]):
+        pytest.skip("needs lavapipe")
     row = replace(backends.GPU_BACKENDS["vulkan"], flags=lambda _: ["vulkan"])
     monkeypatch.setitem(backends.GPU_BACKENDS, "vulkan", row)
     folder = export(checkpoint("llama"), "--backend=vulkan")
     for _ in range(2):  # A failure is not remembered as a pass.
         with pytest.raises(IngotError, match="fails its known answer"):
-            Engine(folder)
+            Engine(folder, device=software[0])
 
 
 def test_the_known_answer_is_checked_once_on_each_device(llama_copy, monkeypatch):

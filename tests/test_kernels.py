@@ -104,7 +104,7 @@ def compiled(tmp_path_factory):
     def make(op, name):
         (function, inputs, dynamic), target = OPS[op], VARIANTS[name]
         # The compiler's check of each pass doubles its time, so it is on for one CPU and one GPU.
-        flags = [*target.flags, f"--verify={name in ('x86-64-v3', 'vulkan')}"]
+        flags = [*target.flags, f"--verify={int(name in ('x86-64-v3', 'vulkan'))}"]
         return Compiled(partial(function, target.lowering), inputs(5), dynamic, flags, tmp_path_factory.mktemp(op))
 
     return make
