@@ -41,7 +41,7 @@ def build(request: Request, source: Source, config: ModelConfig, draft: Path) ->
     if tokenizer:
         tokenizer.save(str(draft / TOKENIZER_FILE), pretty=False)
     Manifest(
-        model=request.model,
+        model=request.row.model,
         revision=source.revision,
         random_weights=request.random_weights,
         quantization=request.quantization,

@@ -23,6 +23,15 @@ class Row:
     system_prompt: str | None = None
     chat_template: str | None = None
 
+    @property
+    def is_local(self) -> bool:
+        return Path(self.hf_model_name).is_absolute()
+
+    @property
+    def model(self) -> str:
+        """A folder goes by its own name, so that a build does not carry its maker's paths."""
+        return Path(self.hf_model_name).name if self.is_local else self.hf_model_name
+
 
 _FIELDS: dict[str, tuple[type, str]] = {
     "hf_model_name": (str, "a Hugging Face id"),

@@ -16,9 +16,11 @@ from runtime.manifest import Manifest
 
 
 def export(request: Request) -> Path:
-    if (folder := request.cached_folder()) and _is_whole(folder, explain=True):
-        say(f"Using the cached build of {Manifest.load(folder).label}")
-        return folder
+    if (folder := request.cached_folder()) and folder.exists():
+        if manifest := _verified(folder):
+            say(f"Using the cached build of {manifest.label}")
+            return folder
+        say(f"{folder} is damaged, so it is being made again.")
     check_target(request.target)
     # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
     from aot.source import Source
@@ -30,19 +32,18 @@ def export(request: Request) -> Path:
 
     with store.holding(request.artifacts):
         folder = request.build_folder(source.revision)
-        store.obtain(folder, _is_whole, lambda draft: build(request, source, config, draft))
+        store.obtain(folder, lambda entry: bool(_verified(entry)), lambda draft: build(request, source, config, draft))
         say(f"Built {Manifest.load(folder).label}")
     return folder
 
 
-def _is_whole(folder: Path, explain: bool = False) -> bool:
+def _verified(folder: Path) -> Manifest | None:
     try:
-        Manifest.load(folder).verify(folder)
+        manifest = Manifest.load(folder)
+        manifest.verify(folder)
     except IngotError:
-        if explain and folder.exists():
-            say(f"{folder} is damaged, so it is being made again.")
-        return False
-    return True
+        return None
+    return manifest
 
 
 def main(arguments: list[str] | None = None) -> None:

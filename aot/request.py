@@ -24,26 +24,17 @@ class Request:
     random_weights: bool
     artifacts: Path
 
-    @property
-    def is_local(self) -> bool:
-        return Path(self.row.hf_model_name).is_absolute()
-
-    @property
-    def model(self) -> str:
-        """A folder goes by its own name, so that a build does not carry its maker's paths."""
-        return Path(self.row.hf_model_name).name if self.is_local else self.row.hf_model_name
-
     def build_folder(self, revision: str | None) -> Path:
         return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)
 
     def cached_folder(self) -> Path | None:
         """For a hub model, that of the revision which was last downloaded here, or else the newest that was built."""
-        if self.is_local:
+        if self.row.is_local:
             return self.build_folder(None)
         from huggingface_hub.constants import HF_HUB_CACHE
 
         with suppress(OSError, ValueError):
-            last = Path(HF_HUB_CACHE, f"models--{self.model.replace('/', '--')}", "refs", "main")
+            last = Path(HF_HUB_CACHE, f"models--{self.row.model.replace('/', '--')}", "refs", "main")
             return self.build_folder(last.read_text().strip())
         built = (self.artifacts / BUILDS).glob(f"{self._stem}-{'?' * _REVISION_DIGITS}")
         return max(built, key=lambda folder: folder.stat().st_mtime, default=None)
@@ -51,7 +42,7 @@ class Request:
     @cached_property
     def _stem(self) -> str:
         path = Path(self.row.hf_model_name)
-        state = keys.folder_state(path, (".json", ".jinja", ".safetensors", ".bin")) if self.is_local else None
+        state = keys.folder_state(path, (".json", ".jinja", ".safetensors", ".bin")) if self.row.is_local else None
         key = keys.key(
             self.row, state, self.target, self.quantization, self.precision, self.random_weights, keys.builder()
         )

@@ -30,7 +30,7 @@ class CachedBuild:
 
 def builds(artifacts: Path) -> list[CachedBuild]:
     found = []
-    for folder in _entries(artifacts / store.BUILDS, rf".+-{keys.KEY_PATTERN}(-[0-9a-f]+)?"):
+    for folder in _build_folders(artifacts):
         try:
             found.append(CachedBuild(folder, Manifest.load(folder)))
         except IngotError:
@@ -41,10 +41,9 @@ def builds(artifacts: Path) -> list[CachedBuild]:
 def leftovers(artifacts: Path) -> list[Path]:
     """What killed exports left, and the parts of no build."""
     used = {part for each in builds(artifacts) if each.manifest for part in each.manifest.parts}
-    draft = rf".*{keys.KEY_PATTERN}.*{re.escape(store.DRAFT_MARK)}\w+"
-    drafts = [path for kind in (store.BUILDS, *store.PARTS) for path in _entries(artifacts / kind, draft)]
-    parts = [path for kind in store.PARTS for path in _entries(artifacts / kind, keys.KEY_PATTERN)]
-    return drafts + [path for path in parts if path.relative_to(artifacts).as_posix() not in used]
+    return _drafts(artifacts) + [
+        path for path in _parts(artifacts) if path.relative_to(artifacts).as_posix() not in used
+    ]
 
 
 def size(folders: Iterable[Path]) -> int:
@@ -58,9 +57,7 @@ def size(folders: Iterable[Path]) -> int:
 
 
 def total_size(artifacts: Path) -> int:
-    kept = builds(artifacts)
-    parts = [artifacts / part for each in kept if each.manifest for part in each.manifest.parts]
-    return size([*(each.folder for each in kept), *parts, *leftovers(artifacts)])
+    return size([*_build_folders(artifacts), *_parts(artifacts), *_drafts(artifacts)])
 
 
 def find(artifacts: Path, name: str) -> list[CachedBuild]:
@@ -70,14 +67,13 @@ def find(artifacts: Path, name: str) -> list[CachedBuild]:
         return found
     models = {name}
     with suppress(IngotError):
-        source = Path(find_row(name).hf_model_name)
-        models.add(source.name if source.is_absolute() else source.as_posix())
+        models.add(find_row(name).model)
     if found := [each for each in known if each.manifest and each.manifest.model in models]:
         return found
     raise IngotError(f"{artifacts} has no build or model {name!r}. `ingot cache list` shows what is there.")
 
 
-def remove(artifacts: Path, doomed: list[CachedBuild], with_leftovers: bool = False) -> int:
+def remove(artifacts: Path, doomed: list[CachedBuild], with_leftovers: bool) -> int:
     """Remove builds, and the parts that only they use. Gives the bytes freed."""
     if not doomed and not leftovers(artifacts):
         return 0
@@ -90,6 +86,19 @@ def remove(artifacts: Path, doomed: list[CachedBuild], with_leftovers: bool = Fa
         for lock in _entries(artifacts / store.LOCKS, rf".*{keys.KEY_PATTERN}.*\.lock"):
             lock.unlink()
         return before - total_size(artifacts)
+
+
+def _build_folders(artifacts: Path) -> list[Path]:
+    return _entries(artifacts / store.BUILDS, rf".+-{keys.KEY_PATTERN}(-[0-9a-f]+)?")
+
+
+def _parts(artifacts: Path) -> list[Path]:
+    return [path for kind in store.PARTS for path in _entries(artifacts / kind, keys.KEY_PATTERN)]
+
+
+def _drafts(artifacts: Path) -> list[Path]:
+    draft = rf".*{keys.KEY_PATTERN}.*{re.escape(store.DRAFT_MARK)}\w+"
+    return [path for kind in (store.BUILDS, *store.PARTS) for path in _entries(artifacts / kind, draft)]
 
 
 def _entries(folder: Path, pattern: str) -> list[Path]:

@@ -14,7 +14,7 @@ from aot.formats import GROUP, STRIP, pack
 from aot.model import Layer, Linear, Model, RMSNorm
 from aot.progress import bar
 from aot.quantize import quantize
-from runtime.errors import IngotError, first_line
+from runtime.errors import IREE_ERRORS, IngotError, first_line
 
 _ROWS_AT_ONCE = 64 * STRIP
 
@@ -39,7 +39,7 @@ def _create_archive(sizes: dict[str, int], path: Path) -> None:
         blank.add_buffer(name, zeros[:size])
     try:
         blank.create_archive_file(str(path))
-    except (RuntimeError, ValueError, IndexError) as error:
+    except IREE_ERRORS as error:
         raise IngotError(f"Cannot write {path} ({first_line(error)}). Is the disk full?") from error
 
 

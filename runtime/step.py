@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from runtime.answer import KnownAnswer
 from runtime.batch import Batch
 from runtime.device import Device
-from runtime.errors import IngotError, first_line
+from runtime.errors import IREE_ERRORS, IngotError, first_line
 from runtime.manifest import MODULE_FILE, PAGE, PARAMETER_SCOPE, WEIGHTS_FILE, Manifest
 from runtime.receipts import remembered
 
-_IREE_ERRORS = (ValueError, RuntimeError, IndexError)
 _REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
 
 
@@ -38,7 +37,7 @@ class Step:
             batch = replace(batch, wanted=np.zeros(1, np.int32))
         try:
             logits = self._invoke(batch)[:rows, :vocab_size]
-        except _IREE_ERRORS as error:
+        except IREE_ERRORS as error:
             raise self._device_fault("failed in a step", error) from error
         if not np.isfinite(logits).all():
             overflow = "f16 may have overflowed: export with --precision f32."
@@ -67,7 +66,7 @@ class Step:
             self._context = rt.VmContext(
                 instance, [parameters, rt.create_hal_module(instance, self._device.hal), module]
             )
-        except _IREE_ERRORS as error:
+        except IREE_ERRORS as error:
             raise self._device_fault(f"cannot load {self._folder / MODULE_FILE}", error) from error
         self._many, self._one = module.lookup_function("run_initialize"), module.lookup_function("run_forward")
 
@@ -89,7 +88,7 @@ class Step:
             raise too_large
         try:
             return [self._device.allocate(size, precision).ref for _ in range(shape.layers)]
-        except _IREE_ERRORS as error:
+        except IREE_ERRORS as error:
             raise too_large from error
 
     def _check_answer(self) -> str:

@@ -17,6 +17,7 @@ from huggingface_hub.constants import HF_HOME
 
 from aot.export import main
 from runtime import Engine, hardware
+from runtime.step import Step
 from tests import tiny
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -81,6 +82,14 @@ def artifacts(tmp_path_factory, worker_id):
         patch.setenv("HF_HOME", HF_HOME)  # Downloads stay where they are, but receipts must start empty.
         patch.setenv("XDG_CACHE_HOME", str(folder.with_name("user-cache")))
         yield folder
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """How many tokens each call of the step read."""
+    sizes, call = [], Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda step, batch: sizes.append(len(batch.table)) or call(step, batch))
+    return sizes
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import pytest
 from aot import backends
 from runtime import Engine, IngotError, Sampling, device, hardware
 from runtime.manifest import Manifest
-from runtime.step import Step
 from tests import tiny
 from tests.conftest import EXACT, export, need_device, random_tokens
 
@@ -53,16 +52,14 @@ def test_a_target_that_gives_wrong_numbers_is_caught(checkpoint, monkeypatch):
             Engine(folder, device=software[0])
 
 
-def test_the_known_answer_is_checked_once_on_each_device(llama_copy, monkeypatch):
-    sizes, call = [], Step.__call__
-    monkeypatch.setattr(Step, "__call__", lambda step, batch: sizes.append(len(batch.table)) or call(step, batch))
+def test_the_known_answer_is_checked_once_on_each_device(llama_copy, calls, monkeypatch):
     folder = export(llama_copy)
     Engine(folder, cache_slots=1), Engine(folder)
-    assert sizes == [8, 1]
+    assert calls == [8, 1]
     other = replace(hardware.find_device("cpu", None), details="another")
     monkeypatch.setattr(device, "find_device", lambda *_: other)
     Engine(folder), Engine(folder)
-    assert sizes == [8, 1, 8, 1]
+    assert calls == [8, 1, 8, 1]
 
 
 def test_a_gpu_does_not_commit_a_very_long_context_unasked(llama_copy):

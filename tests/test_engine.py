@@ -27,14 +27,6 @@ def draw(engine, prompt, sampling=GREEDY, count=20):
     return engine.generate(prompt, sampling, max_tokens=count, ignore_eos=True).finish().token_ids
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """How many tokens each call of the step read."""
-    sizes, call = [], Step.__call__
-    monkeypatch.setattr(Step, "__call__", lambda step, batch: sizes.append(len(batch.table)) or call(step, batch))
-    return sizes
-
-
 def test_a_reply_streams_whole_characters_and_hides_its_stop_token(parrot, parrot_build):
     reply = Engine(parrot_build).chat(HI, GREEDY)
     pieces = list(reply)

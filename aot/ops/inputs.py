@@ -1,6 +1,7 @@
 """What feeds the layers: the tokens' embeddings, their RoPE angles, and the choice of wanted rows."""
 
 import math
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from aot.formats import FORMATS, GROUP, STRIP, dequantize
 from aot.kernels import inputs as kernels
 from aot.kernels.dispatch import Kernel
 from aot.kernels.gpu.workgroup import GpuKernel
-from aot.ops.glue import LIBRARY, call, returns, specialize, token_count
+from aot.ops.glue import LIBRARY, bound, call, returns, specialize, token_count
 from runtime.manifest import Column
 
 
@@ -39,7 +40,7 @@ class _Embed(CustomOp):
     def generate(self, selection: Any, builder: Any) -> None:
         table, weight, _, form, _ = selection.arg_descs
         function = kernels.embed(_kind(selection), FORMATS[form.v], token_count(table.t), *weight.t.shape[:2])
-        builder.yield_results(*call(builder, function, *builder.arg_bindings[: 3 if FORMATS[form.v].quantized else 2]))
+        builder.yield_results(*call(builder, function, *chain(*bound(selection, builder, 3))))
 
 
 class _Rotations(CustomOp):
