@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aot import archive
 from aot.formats import GROUP
 from aot.model import Linear, Model
 from aot.ops.linear import rms_norm
-from aot.weights import archive_places
 from runtime.answer import KnownAnswer, root_mean_square
 from runtime.batch import Batch, Run
 from runtime.errors import IngotError
@@ -52,7 +52,7 @@ def _loaded(model: Model, weights: Path) -> Model:
     """A copy of the model whose tensors are the file's own bytes."""
     with weights.open("rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    model, places = deepcopy(model), archive_places(weights)
+    model, places = deepcopy(model), archive.places(weights)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # Torch has no read-only tensors.
         tensors = {
             name: torch.frombuffer(memory, dtype=each.dtype, count=each.numel(), offset=places[name]).view(each.shape)

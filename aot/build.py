@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from aot import keys, room, store
+from aot import archive, keys, room, store
 from aot.answer import compute_answer
 from aot.backends import compile_module
 from aot.checkpoint import Checkpoint
@@ -16,13 +16,13 @@ from aot.request import Request
 from aot.source import Source
 from aot.tokenizer import read_text_settings, read_tokenizer
 from aot.trace import trace
-from aot.weights import archive_places, write_weights
+from aot.weights import write_weights
 from runtime.digests import digest_files
-from runtime.manifest import ANSWER_FILE, MODULE_FILE, TOKENIZER_FILE, WEIGHTS_FILE, Manifest, Shape, weight_format
+from runtime.manifest import ANSWER_FILE, MODULE_FILE, TOKENIZER_FILE, Manifest, Shape, weight_format
 
 _MLIR_FILE = "model.mlir"
 _MODEL_CODE = ["aot/formats.py", "aot/model.py", "aot/ops/*.py", "runtime/manifest.py"]
-_WEIGHTS_CODE = [*_MODEL_CODE, *(f"aot/{name}.py" for name in ("checkpoint", "quantize", "weights")), "*/answer.py"]
+_WEIGHTS_CODE = [*_MODEL_CODE, *(f"*/{name}.py" for name in ("answer", "archive", "checkpoint", "quantize", "weights"))]
 _MODULE_CODE = [*_MODEL_CODE, "aot/trace.py", "aot/kernels/**/*.py"]
 
 
@@ -34,9 +34,9 @@ def build(request: Request, source: Source, config: ModelConfig, draft: Path) ->
     room.check_memory(_model(request, config), target, max_tokens)
     weights = _weights(request, source, config)
     # The weights have the last word on whether the head is tied.
-    config = replace(config, tie_word_embeddings="lm_head.weight" not in archive_places(weights / WEIGHTS_FILE))
+    config = replace(config, tie_word_embeddings="lm_head.weight" not in archive.places(weights / request.weights_file))
     mlir, vmfb = module(request, config)
-    for path in (weights / WEIGHTS_FILE, weights / ANSWER_FILE, vmfb / MODULE_FILE):
+    for path in (weights / request.weights_file, weights / ANSWER_FILE, vmfb / MODULE_FILE):
         store.link(path, draft)
     if tokenizer:
         tokenizer.save(str(draft / TOKENIZER_FILE), pretty=False)
@@ -101,11 +101,11 @@ def _weights(request: Request, source: Source, config: ModelConfig) -> Path:
             if config.tie_word_embeddings and checkpoint.has_own_head(config.vocab_size, config.hidden_size):
                 say(f"warning: {source.name} is said to be tied, but its lm_head differs. Using that head.")
                 model = _model(request, replace(config, tie_word_embeddings=False))
-        write_weights(model, checkpoint, draft / WEIGHTS_FILE)
+        write_weights(model, checkpoint, draft / request.weights_file)
         with stopwatch("Computing the known answer"):
-            compute_answer(model, draft / WEIGHTS_FILE).save(draft)
+            compute_answer(model, draft / request.weights_file).save(draft)
 
     origin = None if request.random_weights else source.identity
     form, shape = weight_format(request.quantization, request.precision), replace(config, max_position_embeddings=0)
-    key = keys.key(origin, shape, form, keys.code_version(*_WEIGHTS_CODE))
+    key = keys.key(origin, shape, form, request.weights_file, keys.code_version(*_WEIGHTS_CODE))
     return store.part(request.artifacts / "weights" / key, make)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 from aot import store
@@ -10,9 +11,9 @@ from aot.catalog import find_row
 from aot.config import read_config
 from aot.progress import say
 from aot.request import Request
-from runtime.builds import add_export_options
+from runtime.builds import REFUSE_ON_STDOUT, add_export_options
 from runtime.errors import IngotError, reported
-from runtime.manifest import Manifest
+from runtime.manifest import WEIGHTS_FILES, Manifest
 
 
 def export(request: Request) -> Path:
@@ -50,14 +51,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m aot.export", description=__doc__)
     parser.add_argument("--model", required=True, help="a row of model_map.yaml, a Hugging Face id, or a folder")
     add_export_options(parser)
-    parser.set_defaults(backend="cpu", quantization="int4", precision="f16", random_weights=False)
+    parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
+    parser.set_defaults(backend="cpu", quantization="int4", precision="f16", external_weights="irpa")
     options = parser.parse_args(arguments)
-    with reported():
+    with reported(sys.stdout if options.refuse_on_stdout else None):
         row, (target, remark) = find_row(options.model), choose_target(options.backend, options.target)
         if remark:
             say(remark)
         artifacts = store.artifacts_folder(options.artifacts)
-        print(export(Request(row, target, options.quantization, options.precision, options.random_weights, artifacts)))
+        weights = (options.quantization, options.precision, bool(options.random_weights))
+        print(export(Request(row, target, *weights, artifacts, WEIGHTS_FILES[options.external_weights])))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from aot import keys
 from aot.backends import Target
 from aot.catalog import Row
 from aot.store import BUILDS
-from runtime.manifest import weight_format
+from runtime.manifest import WEIGHTS_FILES, weight_format
 
 _REVISION_DIGITS = 10
 
@@ -23,6 +23,7 @@ class Request:
     precision: str
     random_weights: bool
     artifacts: Path
+    weights_file: str = WEIGHTS_FILES["irpa"]
 
     def build_folder(self, revision: str | None) -> Path:
         return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)
@@ -43,9 +44,8 @@ class Request:
     def _stem(self) -> str:
         path = Path(self.row.hf_model_name)
         state = keys.folder_state(path, (".json", ".jinja", ".safetensors", ".bin")) if self.row.is_local else None
-        key = keys.key(
-            self.row, state, self.target, self.quantization, self.precision, self.random_weights, keys.builder()
-        )
+        options = [self.quantization, self.precision, self.random_weights, self.weights_file]
+        key = keys.key(self.row, state, self.target, options, keys.builder())
         name = re.sub(r"[^\w.-]+", "_", path.name[:80], flags=re.ASCII)
         return (
             f"{name}-{weight_format(self.quantization, self.precision)}-{self.target.backend}-{self.target.name}-{key}"

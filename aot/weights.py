@@ -1,53 +1,35 @@
-"""Fills the model's tensors from a checkpoint and writes them to an IREE parameter archive, one at a time."""
+"""Fills the model's tensors from a checkpoint and writes them to the weight file, one at a time."""
 
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
-import iree.runtime as rt
 import numpy as np
 import torch
 from torch import Tensor
 
+from aot import archive
 from aot.checkpoint import Checkpoint
 from aot.formats import GROUP, STRIP, pack
 from aot.model import Layer, Linear, Model, RMSNorm
 from aot.progress import bar
 from aot.quantize import quantize
-from runtime.errors import IREE_ERRORS, IngotError, first_line
+from runtime.errors import IngotError
 
 _ROWS_AT_ONCE = 64 * STRIP
 
 
 def write_weights(model: Model, checkpoint: Checkpoint | None, path: Path) -> None:
     """Without a checkpoint the weights are random."""
-    _create_archive(sizes := model.sizes, path)
-    offsets = archive_places(path)
-    with path.open("r+b") as file, bar("Packing weights", sum(sizes.values())) as progress:
+    archive.create(dict(model.named_buffers()), path)
+    offsets = archive.places(path)
+    with path.open("r+b") as file, bar("Packing weights", sum(model.sizes.values())) as progress:
         for name, piece in _pieces(model, checkpoint):
             file.seek(offsets[name])
             offsets[name] += file.write(piece.contiguous().numpy().data)
             progress.update(piece.nbytes)
     if checkpoint:
         checkpoint.check_all_read()
-
-
-def _create_archive(sizes: dict[str, int], path: Path) -> None:
-    """IREE writes an archive only whole, so have it write zeros, which take no memory."""
-    blank, zeros = rt.ParameterIndex(), np.zeros(max(sizes.values()), np.uint8)
-    for name, size in sizes.items():
-        blank.add_buffer(name, zeros[:size])
-    try:
-        blank.create_archive_file(str(path))
-    except IREE_ERRORS as error:
-        raise IngotError(f"Cannot write {path} ({first_line(error)}). Is the disk full?") from error
-
-
-def archive_places(path: Path) -> dict[str, int]:
-    """Where each parameter starts in the file."""
-    written = rt.ParameterIndex()
-    written.load(str(path), format="irpa")
-    return {name: entry.file_storage[1] for name, entry in written.items()}
 
 
 def _pieces(model: Model, checkpoint: Checkpoint | None) -> Iterator[tuple[str, Tensor]]:

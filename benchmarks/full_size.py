@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from aot.progress import say
 from benchmarks.shapes import SHAPES, scratch_folder
 from runtime.errors import IngotError, reported
-from runtime.manifest import WEIGHTS_FILE, Manifest
+from runtime.manifest import WEIGHTS_FILES, Manifest
 
 SHARDS = 3
 PROMPT_TOKENS, NEW_TOKENS = 300, 32
@@ -85,10 +85,11 @@ def main() -> None:
         cache = (
             (PROMPT_TOKENS + NEW_TOKENS) * manifest.shape.layers * manifest.shape.kv_heads * manifest.shape.head_dim * 4
         )
-        weights = manifest.files[WEIGHTS_FILE]["size"]
+        name = WEIGHTS_FILES[manifest.external_weights]
+        weights = manifest.files[name]["size"]
         print(f"Weights {weights / 1e9:.2f} GB, and {cache / 1e9:.2f} GB of cache in use")
         print(f"Generating took {resident / (weights + cache):.2f} times their sum")
-        print(f"Both builds have the same weight file: {(first / WEIGHTS_FILE).samefile(second / WEIGHTS_FILE)}")
+        print(f"Both builds have the same weight file: {(first / name).samefile(second / name)}")
 
 
 if __name__ == "__main__":

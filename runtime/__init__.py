@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from runtime.engine import Engine
     from runtime.errors import IngotError
+    from runtime.language_model import LanguageModel
     from runtime.reply import Reply
     from runtime.sampling import Sampling
 
-__all__ = ["Engine", "IngotError", "Reply", "Sampling"]
-_MODULES = {"Engine": "engine", "IngotError": "errors", "Reply": "reply", "Sampling": "sampling"}
+__all__ = ["Engine", "IngotError", "LanguageModel", "Reply", "Sampling"]
+_MODULES = {
+    "Engine": "engine",
+    "IngotError": "errors",
+    "LanguageModel": "language_model",
+    "Reply": "reply",
+    "Sampling": "sampling",
+}
 
 
 def __getattr__(name: str) -> Any:

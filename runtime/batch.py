@@ -14,8 +14,10 @@ class Run:
     """Consecutive new tokens of one sequence."""
 
     tokens: Sequence[int]
-    slots: Sequence[int]  # The whole sequence's, ending with those of the new tokens.
+    slots: Sequence[int]  # All that the sequence holds, ending with those of the new tokens.
     wanted: int  # How many of the last tokens need logits.
+    sinks: int = 0
+    evicted: int = 0  # How many tokens after the sinks have no slot any more.
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,20 @@ class Batch:
 
     @staticmethod
     def causal(runs: Iterable[Run], window: int | None = None) -> "Batch":
-        """Each token reads its own sequence up to itself, or the last `window` tokens of that."""
+        """Each token reads its own sequence up to itself, or `window` tokens of that: the sinks and the last ones."""
         rows: list[tuple[int, ...]] = []
         wanted: list[int] = []
         lists: list[Sequence[int]] = []
         start = 0
         for run in runs:
-            for position, token in enumerate(run.tokens, len(run.slots) - len(run.tokens)):
-                length = min(position + 1, window or position + 1)
-                rows.append((token, position, run.slots[position], start + position + 1 - length, length, 0, 0, 0))
+            for place, token in enumerate(run.tokens, len(run.slots) - len(run.tokens)):
+                position, count, end = place + run.evicted, min(place + 1, window or place + 1), start + place + 1
+                if run.sinks and count <= position:  # There is a gap after the sinks.
+                    recent = count - run.sinks
+                    reads = (start, run.sinks, end - recent, recent, run.sinks)
+                else:
+                    reads = (end - count, count, 0, 0, 0)
+                rows.append((token, position, run.slots[place], *reads))
             wanted += range(len(rows) - run.wanted, len(rows))
             lists.append(run.slots)
             start += len(run.slots)

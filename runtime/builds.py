@@ -2,14 +2,19 @@
 
 import argparse
 import os
-import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from runtime import child
 from runtime.errors import IngotError
-from runtime.hardware import DRIVERS
-from runtime.manifest import MANIFEST_FILE, MODULE_FILE
+from runtime.hardware import DRIVERS, find_device, parse_address
+from runtime.manifest import MANIFEST_FILE, MODULE_FILE, WEIGHTS_FILES, Manifest
+
+QUANTIZATIONS = ("int4", "int8", "none")
+PRECISIONS = ("f16", "f32")
+REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
 
 
 def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
@@ -18,15 +23,12 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
     return [
         add("--backend", choices=DRIVERS, help="default: cpu"),
         add("--target", help="what to build for, such as aarch64, sm_80 or gfx1100 (default: what is here)"),
-        add("--quantization", choices=["int4", "int8", "none"], help="default: int4"),
-        add("--precision", choices=["f16", "f32"], help="type of the KV cache and unquantized weights (default: f16)"),
+        add("--quantization", choices=QUANTIZATIONS, help="default: int4"),
+        add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
+        add("--external-weights", choices=WEIGHTS_FILES, help="the kind of weight file (default: irpa)"),
         add("--random-weights", action="store_true", default=None, help="for benchmarks: needs only config.json"),
         add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)"),
     ]
-
-
-class ExportError(IngotError):
-    """The builder refused, and has already said why on stderr."""
 
 
 def is_build(model: str) -> bool:
@@ -34,15 +36,41 @@ def is_build(model: str) -> bool:
     return any(os.path.isfile(os.path.join(os.path.expanduser(model), name)) for name in (MANIFEST_FILE, MODULE_FILE))
 
 
-def export(model: str, options: Sequence[str] = ()) -> Path:
-    """The build's folder, made first if it is not in the cache."""
+def find_build(model: str, device: str | None, options: Mapping[str, Any], **how: Any) -> Path:
+    """A build to run here. `options` are the export's, None if not chosen; the rest are `export`'s arguments."""
+    given = {name: value for name, value in options.items() if value not in (None, "host")}
+    if is_build(model):
+        manifest = Manifest.load(folder := Path(model).expanduser())
+        for name in given.keys() - {"artifacts"}:
+            if given[name] != (actual := getattr(manifest, name)):
+                raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
+        return folder
+    # If the device is not here, say so before the build rather than after.
+    backend = given.setdefault("backend", parse_address(device or "cpu")[0])
+    if architecture := find_device(backend, device).architecture:
+        given.setdefault("target", architecture)
+    return export(model, flags(given), **how)
+
+
+def flags(options: Mapping[str, Any]) -> list[str]:
+    named = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value is not None}
+    return [flag if value is True else f"{flag}={value}" for flag, value in named.items()]
+
+
+def export(
+    model: str, options: Sequence[str] = (), *, watch: child.Watcher | None = None, token: str | None = None
+) -> Path:
+    """The build's folder, made first if it is not in the cache. Progress goes to `watch`, or else to stderr."""
     # -P keeps the user's folder off the child's import path; it gets this copy of Ingot instead.
     search = [str(Path(__file__).resolve().parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    command = [sys.executable, "-P", "-m", "aot.export", f"--model={model}", *options]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)}
-    child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=environment)
-    if child.returncode < 0:
-        raise IngotError(f"The export was killed by signal {-child.returncode}. Is there enough free memory?")
-    if child.returncode:
-        raise ExportError(f"The export of {model} failed.")
-    return Path(os.fsdecode(child.stdout.splitlines()[-1]))
+    command = [sys.executable, "-P", "-m", "aot.export", REFUSE_ON_STDOUT, f"--model={model}", *options]
+    if any("\0" in each or len(each) > 4096 for each in command):
+        raise IngotError("The model's name or an option is too long, or holds a null character. Type it again.")
+    # Other users can read a command line, but not an environment.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)} | ({"HF_TOKEN": token} if token else {})
+    status, output = child.run(command, environment, watch)
+    if status < 0:
+        raise IngotError(f"The export was killed by signal {-status}. Is there enough free memory?")
+    if status:
+        raise IngotError(output or f"The export of {model} failed. `python -m aot.export` will show why.")
+    return Path(output.splitlines()[-1])

@@ -4,6 +4,8 @@ import heapq
 from array import array
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from runtime.errors import IngotError
 
 
@@ -42,26 +44,55 @@ class SlotPool:
 
 
 class CachedSequence:
-    """Tokens that the model has read, and the slot of each."""
+    """Tokens that the model has read. The first `sinks` and a run of the last have slots; any between are evicted."""
 
-    def __init__(self, pool: SlotPool) -> None:
+    def __init__(self, pool: SlotPool, sinks: int = 0) -> None:
         self._pool = pool
-        self.tokens: list[int] = []
-        self.slots = array("i")
+        self.sinks = sinks  # It may be changed only while nothing is evicted.
+        self.tokens, self.slots = array("i"), array("i")
+
+    @property
+    def evicted(self) -> int:
+        return len(self.tokens) - len(self.slots)
 
     def extend(self, tokens: Sequence[int]) -> None:
         self.slots.extend(self._pool.take(len(tokens)))
-        self.tokens += tokens
+        self.tokens.extend(tokens)
+
+    def skip(self, tokens: Sequence[int]) -> None:
+        """Count tokens as evicted without their having been read. The sequence must hold its sinks and no more."""
+        self.tokens.extend(tokens)
+
+    def evict(self, keep: int) -> None:
+        """Drop the oldest tokens that are not sinks, until `keep` are left."""
+        self._drop(slice(self.sinks, self.sinks + max(0, len(self.slots) - keep)))
 
     def truncate(self, length: int) -> None:
-        self._pool.release(self.slots[length:])
-        del self.tokens[length:], self.slots[length:]
+        self._drop(slice(max(min(length, self.sinks), length - self.evicted), None))
+        del self.tokens[length:]
 
-    def fork(self, tokens: Sequence[int]) -> "CachedSequence":
-        """A new sequence that shares the slots of the start it has in common with `tokens`."""
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        common = next((i for i, (ours, theirs) in pairs if ours != theirs), min(len(self.tokens), len(tokens)))
-        fork = CachedSequence(self._pool)
-        fork.tokens, fork.slots = self.tokens[:common], self.slots[:common]
+    def reusable(self, tokens: Sequence[int], sinks: int, needed: int) -> int:
+        """How much of `tokens` need not be read again, if going back must leave `needed` recent ones in the cache."""
+        common = common_length(self.tokens, tokens)
+        is_enough = common == len(self.tokens) or common - self.evicted - sinks >= needed
+        return common if not self.evicted or (sinks == self.sinks and is_enough) else min(common, sinks, self.sinks)
+
+    def fork(self, length: int) -> "CachedSequence":
+        """A new sequence that shares the slots of the first `length` tokens."""
+        fork = CachedSequence(self._pool, self.sinks)
+        fork.tokens, fork.slots = self.tokens[:], self.slots[:]
         self._pool.share(fork.slots)
+        fork.truncate(length)
         return fork
+
+    def _drop(self, places: slice) -> None:
+        dropped = self.slots[places]
+        del self.slots[places]
+        self._pool.release(dropped)
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Of the start that the two share."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differences[0]) if len(differences) else length

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn, TextIO
 
 IREE_ERRORS = (ValueError, RuntimeError, IndexError)  # What IREE's bindings turn its statuses into.
 
@@ -19,16 +20,22 @@ def first_line(error: Exception) -> str:
 
 
 @contextmanager
-def reported() -> Iterator[None]:
+def reported(to_parent: TextIO | None = None) -> Iterator[None]:
     """Ends a command with a short message and no traceback, unless the fault is a bug of ours."""
+
+    def refuse(message: object) -> NoReturn:
+        if to_parent:
+            to_parent.buffer.write(os.fsencode(str(message)))
+        sys.exit(1 if to_parent else f"error: {message}")
+
     try:
         yield
     except BrokenPipeError:  # The reader has left, as `head` does. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (IngotError, OSError) as error:
-        sys.exit(f"error: {error}")
+        refuse(error)
     except ModuleNotFoundError as error:
-        sys.exit(f"error: this needs {error.name}, which is not installed. Install Ingot with all its dependencies.")
+        refuse(f"this needs {error.name}, which is not installed. Install Ingot with all its dependencies.")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -11,7 +11,8 @@ from runtime import cpu
 from runtime.errors import IngotError
 
 DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "rocm": "hip", "cuda": "cuda", "metal": "metal"}  # IREE's names.
-_BACKENDS = {"cpu-task": "cpu"} | {name: backend for backend, driver in DRIVERS.items() for name in (backend, driver)}
+_BACKENDS = {name: backend for backend, driver in DRIVERS.items() for name in (backend, driver)}
+_BACKENDS |= dict.fromkeys(["cpu-task", "cpu-sync", "local-sync"], "cpu")  # SHARK-Studio's spellings.
 NEEDS = {
     "vulkan": "a Vulkan 1.3 driver and its loader (on Debian, libvulkan1 and the GPU's driver)",
     "rocm": "an AMD GPU and ROCm (libamdhip64.so)",
@@ -43,8 +44,8 @@ class Hardware:
 
 
 def parse_address(address: str) -> tuple[str, int | None]:
-    """The backend, and the index if there is one."""
-    name, _, index = address.partition("://")
+    """The backend, and the index if there is one. An address may follow a label, as in `Radeon => vulkan://0`."""
+    name, _, index = address.rpartition("=>")[2].strip().partition("://")
     if name not in _BACKENDS or not re.fullmatch(r"[0-9]{0,6}", index):
         raise IngotError(
             f"There is no device {address!r}. Give one such as cpu or vulkan://0; `ingot devices` lists them."

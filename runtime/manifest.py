@@ -13,7 +13,7 @@ from runtime.hardware import DRIVERS
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 MODULE_FILE = "model.vmfb"
-WEIGHTS_FILE = "weights.irpa"
+WEIGHTS_FILES = {"irpa": "weights.irpa", "safetensors": "weights.safetensors"}  # A build has one of them.
 TOKENIZER_FILE = "tokenizer.json"
 ANSWER_FILE = "answer.json"
 PARAMETER_SCOPE = "model"
@@ -42,7 +42,7 @@ class Column(IntEnum):
     WRITE_SLOT = 2
     START = 3
     LENGTH = 4
-    TAIL_START = 5  # The tail is a draft node's path from the root of its tree.
+    TAIL_START = 5  # The tail is the recent tokens after an eviction, or a draft node's path from its root.
     TAIL_LENGTH = 6
     SINKS = 7  # The first slots read, which the token sees from its rank among what it reads, not from its position.
 
@@ -118,6 +118,11 @@ class Manifest:
             raise IngotError(f"{folder / MANIFEST_FILE} has been changed since it was built. {_REPLACE}")
         if fault := find_fault(folder, self.files):
             raise IngotError(f"{fault}: it is not the file that this {MANIFEST_FILE} was built with. {_REPLACE}")
+
+    @property
+    def external_weights(self) -> str:
+        """The kind of file that the weights are in."""
+        return next((kind for kind, name in WEIGHTS_FILES.items() if name in self.files), "irpa")
 
     @property
     def label(self) -> str:

@@ -12,7 +12,7 @@ from runtime.answer import KnownAnswer
 from runtime.batch import Batch
 from runtime.device import Device
 from runtime.errors import IREE_ERRORS, IngotError, first_line
-from runtime.manifest import MODULE_FILE, PAGE, PARAMETER_SCOPE, WEIGHTS_FILE, Manifest
+from runtime.manifest import MODULE_FILE, PAGE, PARAMETER_SCOPE, WEIGHTS_FILES, Manifest
 from runtime.receipts import remembered
 
 _REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
@@ -23,6 +23,7 @@ class Step:
 
     def __init__(self, folder: Path, manifest: Manifest, device: Device, capacity: int) -> None:
         self._folder, self._manifest, self._device = folder, manifest, device
+        self._weights = folder / WEIGHTS_FILES[manifest.external_weights]
         self._capacity = -(-capacity // PAGE) * PAGE
         self._load()
         self._caches = self._allocate(capacity)
@@ -59,7 +60,7 @@ class Step:
     def _load(self) -> None:
         try:
             instance, weights = rt.VmInstance(), rt.ParameterIndex()
-            weights.load(str(self._folder / WEIGHTS_FILE))
+            weights.load(str(self._weights))
             self._check_parameters({name: entry.length for name, entry in weights.items()})
             module = rt.VmModule.mmap(instance, str(self._folder / MODULE_FILE))
             parameters = rt.create_io_parameters_module(instance, weights.create_provider(scope=PARAMETER_SCOPE))
@@ -75,7 +76,7 @@ class Step:
         for name, size in self._manifest.parameters.items():
             if found.get(name) != size:
                 raise IngotError(
-                    f"{self._folder / WEIGHTS_FILE} has {found.get(name, 0)} bytes of {name}, but {MODULE_FILE} reads"
+                    f"{self._weights} has {found.get(name, 0)} bytes of {name}, but {MODULE_FILE} reads"
                     f" {size}. Remove the build and export the model again."
                 )
 

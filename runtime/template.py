@@ -16,6 +16,15 @@ from runtime.manifest import TextSettings
 Message = Mapping[str, str]
 
 
+def opening(system_prompt: str | None) -> list[Message]:
+    return [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+
+
+def exchange(*texts: str) -> list[Message]:
+    """Messages by the user and the assistant in turn."""
+    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks replies for training, and changes nothing in a prompt."""
 
@@ -32,6 +41,15 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter would escape HTML.
+
+
+def _check(messages: Sequence[Message]) -> None:
+    for message in messages:
+        fields = [message.get(name) for name in ("role", "content")] if isinstance(message, Mapping) else [None]
+        if not all(isinstance(field, str) for field in fields):
+            raise IngotError('Give each message as {"role": "user", "content": "text"}.')
+    if not messages or not messages[-1]["content"].strip():
+        raise IngotError("The prompt is empty. Write a message for the model to answer.")
 
 
 class ChatTemplate:
@@ -52,14 +70,19 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message]) -> str:
         """The prompt for the assistant's next turn, special tokens included."""
-        for message in messages:
-            fields = [message.get(name) for name in ("role", "content")] if isinstance(message, Mapping) else [None]
-            if not all(isinstance(field, str) for field in fields):
-                raise IngotError('Give each message as {"role": "user", "content": "text"}.')
-        if not messages or not messages[-1]["content"].strip():
-            raise IngotError("The prompt is empty. Write a message for the model to answer.")
-        if self._system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        _check(messages)
+        if messages[0]["role"] != "system":
+            messages = [*opening(self._system_prompt or None), *messages]
+        elif not messages[0]["content"]:  # Some templates put a prompt of their own in place of a missing one.
+            return min(self._with_system(messages), self._render(messages[1:]), key=len)
+        return self._with_system(messages)
+
+    def render_turns(self, messages: Sequence[Message]) -> str:
+        """Without the model's system prompt, which some templates would move to the last turn."""
+        _check(messages)
+        return self._render(messages)
+
+    def _with_system(self, messages: Sequence[Message]) -> str:
         try:
             return self._render(messages)
         except IngotError:

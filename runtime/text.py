@@ -45,6 +45,11 @@ class StopFilter:
         self._stops, self._held = stops, ""
         self.stopped = False
 
+    @property
+    def has_cut(self) -> bool:
+        """Whether some of the text that came in has not been passed on."""
+        return self.stopped or bool(self._held)
+
     def push(self, piece: str, last: bool = False) -> str:
         if self.stopped:
             return ""

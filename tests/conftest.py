@@ -16,16 +16,17 @@ import torch
 from huggingface_hub.constants import HF_HOME
 
 from aot.export import main
-from runtime import Engine, hardware
+from runtime import Engine, Sampling, hardware
 from runtime.step import Step
 from tests import tiny
 
 ROOT = Path(__file__).resolve().parent.parent
 EXACT = ("--quantization=none", "--precision=f32")
+GREEDY = Sampling(temperature=0)
 INGOT = [sys.executable, "-m", "ui.cli"]
-MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b> ![picture](/y.png)'
-PARROT_SCRIPT = ["ab", "c<E", "ND>d", *"🦙".encode(), MARKUP, "\x1b[2J", "\n    x = a < b & *c*"]
-PARROT_TEXT = f"abc<END>d🦙{MARKUP}\x1b[2J\n    x = a < b & *c*"
+MARKUP = '<img src="x" onerror="document.title=1"><script>document.title=2</script><b>bold</b> ![picture](/y.png)'
+PARROT_SCRIPT = ["ab", "c<E", "ND>d", *"🦙鬱".encode(), MARKUP, "\x1b[2J", "\n    x = a < b & *c*"]
+PARROT_TEXT = f"abc<END>d🦙鬱{MARKUP}\x1b[2J\n    x = a < b & *c*"
 
 torch.set_num_threads(1)  # The other cores have their own workers, and torch spins while it waits for them.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -73,6 +74,10 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(3, 400, count).tolist()
 
 
+def draw(engine, prompt, sampling=GREEDY, count=20):
+    return engine.generate(prompt, sampling, max_tokens=count, ignore_eos=True).finish().token_ids
+
+
 @pytest.fixture(scope="session", autouse=True)
 def artifacts(tmp_path_factory, worker_id):
     base = tmp_path_factory.getbasetemp()
@@ -80,8 +85,16 @@ def artifacts(tmp_path_factory, worker_id):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("INGOT_ARTIFACTS", str(folder))
         patch.setenv("HF_HOME", HF_HOME)  # Downloads stay where they are, but receipts must start empty.
+        patch.setenv("INGOT_CHATS", str(folder.with_name("chats")))
         patch.setenv("XDG_CACHE_HOME", str(folder.with_name("user-cache")))
         yield folder
+
+
+@pytest.fixture
+def chats(tmp_path, monkeypatch):
+    """The folder of saved chats."""
+    monkeypatch.setenv("INGOT_CHATS", str(tmp_path / "chats"))
+    return tmp_path / "chats"
 
 
 @pytest.fixture
@@ -113,6 +126,19 @@ def llama_copy(checkpoint, tmp_path):
 @pytest.fixture(scope="session")
 def llama_build(checkpoint):
     Engine(folder := export(checkpoint("llama")))  # Checks the known answer, so that tests can count their own steps.
+    return folder
+
+
+@pytest.fixture(scope="session")
+def one_layer(tmp_path_factory):
+    """transformers' model, and its checkpoint."""
+    model = tiny.random_model("llama", num_hidden_layers=1)
+    return model, tiny.save(model, tmp_path_factory.mktemp("one_layer"))
+
+
+@pytest.fixture(scope="session")
+def one_layer_build(one_layer):
+    Engine(folder := export(one_layer[1], *EXACT))
     return folder
 
 

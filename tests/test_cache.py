@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from runtime import IngotError
 from runtime.cache import CachedSequence, SlotPool
 
-CAPACITY = 24
+CAPACITY, SINKS = 24, 2
 tokens, which = st.lists(st.integers(0, 1), max_size=10), st.integers(0, 2)
 
 
@@ -17,7 +17,7 @@ class Sequences(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.pool, self.written = SlotPool(CAPACITY), {}
-        self.sequences = [CachedSequence(self.pool) for _ in range(3)]
+        self.sequences = [CachedSequence(self.pool, SINKS) for _ in range(3)]
 
     @rule(number=which, new=tokens)
     def extend(self, number, new):
@@ -27,27 +27,39 @@ class Sequences(RuleBasedStateMachine):
                 sequence.extend(new)
             return
         sequence.extend(new)
-        for at in range(len(sequence.tokens) - len(new), len(sequence.tokens)):
-            self.written[sequence.slots[at]] = sequence.tokens[: at + 1]
+        for back in range(1, len(new) + 1):
+            self.written[sequence.slots[-back]] = sequence.tokens[: len(sequence.tokens) - back + 1]
+
+    @rule(number=which, keep=st.integers(SINKS + 1, 8))
+    def evict(self, number, keep):
+        sequence = self.sequences[number]
+        held = len(sequence.slots)
+        sequence.evict(keep)
+        assert len(sequence.slots) == min(held, keep)
 
     @rule(number=which, length=st.integers(0, CAPACITY))
     def truncate(self, number, length):
         self.sequences[number].truncate(length)
 
-    @rule(source=which, number=which, wanted=tokens)
-    def fork(self, source, number, wanted):
+    @rule(source=which, number=which, shared=st.integers(0, 30), new=tokens, needed=st.integers(1, 4))
+    def fork(self, source, number, shared, new, needed):
         original = self.sequences[source]
-        fork = original.fork(wanted)
-        common = len(fork.tokens)
-        assert fork.tokens == wanted[:common] == original.tokens[:common]
-        assert common in (len(wanted), len(original.tokens)) or wanted[common] != original.tokens[common]
+        wanted = [*original.tokens[:shared], *new]
+        fork = original.fork(original.reusable(wanted, SINKS, needed))
+        length = len(fork.tokens)
+        assert list(fork.tokens) == wanted[:length]
+        if not original.evicted:
+            assert length in (len(wanted), len(original.tokens)) or wanted[length] != original.tokens[length]
+        if fork.evicted and length < len(original.tokens):
+            assert len(fork.slots) >= SINKS + needed
         self.sequences[number].truncate(0)
         self.sequences[number] = fork
 
     @invariant()
-    def no_slot_is_overwritten_while_in_use(self):
+    def the_sinks_and_the_last_tokens_are_held_and_not_overwritten(self):
         for sequence in self.sequences:
             prefixes = [sequence.tokens[: at + 1] for at in range(len(sequence.tokens))]
+            del prefixes[SINKS : SINKS + sequence.evicted]
             assert [self.written[slot] for slot in sequence.slots] == prefixes
 
     @invariant()

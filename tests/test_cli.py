@@ -10,7 +10,7 @@ import pytest
 
 from runtime import Engine, Sampling
 from tests import tiny
-from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, run
+from tests.conftest import INGOT, PARROT_TEXT, assert_refused, draw, export, random_tokens, run
 
 
 def ingot(*arguments, **options):
@@ -58,18 +58,12 @@ def test_bench_says_that_weights_are_random(checkpoint):
     assert "RANDOM WEIGHTS" in result.stderr
 
 
-def test_chat_remembers_turns_and_survives_an_overlong_one(llama_build):
-    lines = ["\ufeffhi", "", "x" * 600, "a b", "/clear", "a b"]
-    result = ingot("chat", llama_build, "--temperature=0", "--max-tokens=4", input="\r\n".join(lines))
-
-    def answer(*turns):
-        messages = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
-        return Engine(llama_build).chat(messages, Sampling(temperature=0), max_tokens=4).finish().text
-
-    expected = [answer("hi"), answer("hi", answer("hi"), "a b"), answer("a b")]
-    assert expected[1] != expected[2]
-    assert result.stdout == "".join(each.replace("\r", "\n") + "\n" for each in expected)
-    assert "the model holds 512" in result.stderr
+def test_generate_in_a_window_tells_what_it_dropped(llama_build):
+    tokens = random_tokens(600)
+    options = ["--token-ids", "--window=64", "--json", "--temperature=0", "--ignore-eos", "--max-tokens=20"]
+    result = ingot("generate", llama_build, ",".join(map(str, tokens)), *options)
+    assert json.loads(result.stdout)["token_ids"] == draw(Engine(llama_build, window=64), tokens)
+    assert result.stderr.startswith("warning: The prompt has 600 tokens, and the window holds 64. It dropped 536")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
@@ -99,6 +93,9 @@ def test_a_terminal_without_the_character(parrot_build):
         (["generate", "1,two", "--token-ids"], "whole numbers"),
         (["generate", "hi", "--top-p=2"], "from 0 to 1"),
         (["generate", "hi", "--quantization=int8"], "built with quantization int4"),
+        (["generate", "hi", "--window=600"], "from 8 to 512"),
+        (["chat", "--device=vulkan"], "cannot run on 'vulkan'"),
+        (["chat", "--open=nothing"], "no saved chat 'nothing'"),
         (["bench", "--prompt-tokens=500"], "Lower --prompt-tokens"),
     ],
 )

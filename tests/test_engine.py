@@ -9,9 +9,8 @@ import transformers
 from runtime import Engine, IngotError, Sampling
 from runtime.step import Step
 from tests import tiny
-from tests.conftest import PARROT_SCRIPT, PARROT_TEXT, export, random_tokens, shared
+from tests.conftest import GREEDY, PARROT_SCRIPT, PARROT_TEXT, draw, export, random_tokens, shared
 
-GREEDY = Sampling(temperature=0)
 HI = [{"role": "user", "content": "hi"}]
 PUBLISHED_TEMPLATES = [
     "llama-2-default",
@@ -21,10 +20,6 @@ PUBLISHED_TEMPLATES = [
     "mixtral-8x7b-instruct-v0.1",
     "zephyr",
 ]
-
-
-def draw(engine, prompt, sampling=GREEDY, count=20):
-    return engine.generate(prompt, sampling, max_tokens=count, ignore_eos=True).finish().token_ids
 
 
 def test_a_reply_streams_whole_characters_and_hides_its_stop_token(parrot, parrot_build):
@@ -68,7 +63,7 @@ def test_hi_gives_the_ids_that_transformers_does(llama_build, llama_copy, name, 
     """This tokenizer adds a start token to plain text, and most of the templates write one too."""
     shutil.copy(shared(f"data/chat-templates/{name}.jinja"), llama_copy / "chat_template.jinja")
     engine = Engine(export(llama_copy))
-    monkeypatch.setattr(engine, "generate", lambda tokens, _: tokens)
+    monkeypatch.setattr(engine, "reply", lambda prompt, *_: prompt.tokens)
     expected = transformers.AutoTokenizer.from_pretrained(llama_copy).apply_chat_template(
         HI, add_generation_prompt=True
     )

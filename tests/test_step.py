@@ -61,14 +61,11 @@ def test_a_tree_gives_each_path_its_own_logits(step):
 
 
 @pytest.mark.parametrize("evicted", [10, 100_000_000])
-def test_sinks_and_recent_tokens_are_seen_by_rank(tmp_path, evicted):
+def test_sinks_and_recent_tokens_are_seen_by_rank(one_layer, one_layer_build, evicted):
     """With one layer a key does not depend on what preceded it, so eviction must equal never having seen."""
-    folder, tokens = tiny.save(tiny.random_model("llama", num_hidden_layers=1), tmp_path), random_tokens(90)
-    step = open_step(export(folder, *EXACT))
+    folder, tokens, step = one_layer[1], random_tokens(90), open_step(one_layer_build)
     read(step, tokens[:4], range(4))
-    batch = Batch.causal([Run(tokens[4:], range(90), 86)])
-    batch.table[:, Column.POSITION] += evicted
-    batch.table[:, Column.SINKS] = 4
+    batch = Batch.causal([Run(tokens[4:], range(90), 86, sinks=4, evicted=evicted)])
     np.testing.assert_allclose(step(batch), tiny.reference_logits(folder, tokens)[4:], rtol=0, atol=1e-4)
 
 

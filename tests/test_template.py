@@ -59,6 +59,13 @@ def test_a_rows_system_prompt_yields_to_the_users():
     assert render(tiny.TEMPLATE, [SYSTEM, TURNS[2]], "Row.") == "<s>system: Be brief.\nuser: é?\nassistant:"
 
 
+def test_an_empty_system_prompt_is_none_at_all():
+    messages = [{"role": "system", "content": ""}, TURNS[2]]
+    assert render(tiny.TEMPLATE, messages, "Row.") == "<s>user: é?\nassistant:"
+    insistent = "{% if messages[0].role != 'system' %}system: You are a llama.\n{% endif %}" + tiny.TEMPLATE
+    assert "llama" not in render(insistent, messages)
+
+
 @pytest.mark.parametrize(
     ("template", "messages", "cause"),
     [

@@ -1,21 +1,26 @@
-"""The chat page, in Chromium."""
+"""The app, in Chromium."""
 
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
+import threading
 import time
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from runtime import Engine
 from runtime.sampling import Sampler
-from tests.conftest import INGOT, MARKUP, PARROT_TEXT, run
-from ui import app
+from tests.conftest import INGOT, MARKUP, PARROT_TEXT, export, run
+from ui import app, saved
+from ui.models import Models
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=60_000)
 _NO_NETWORK = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -34,7 +39,8 @@ def visit(browser):
     pages, outside = [], []
 
     def open_page(address):
-        pages.append(page := browser.new_page())
+        pages.append(page := browser.new_page(permissions=["clipboard-read", "clipboard-write"]))
+        page.on("dialog", lambda dialog: dialog.accept())
         page.route(
             lambda url: not url.startswith(address), lambda route: (outside.append(route.request), route.abort())
         )
@@ -47,25 +53,259 @@ def visit(browser):
     assert outside == []
 
 
-def say(page, text):
-    expect(page.locator(".submit-button")).to_be_visible()
-    page.get_by_placeholder("Ask something").fill(text)
-    page.get_by_placeholder("Ask something").press("Enter")
-
-
-def test_the_command_serves_a_chat_where_text_stays_text(parrot, parrot_build, visit):
-    with subprocess.Popen([*INGOT, "ui", parrot, "--no-browser"], stdout=subprocess.PIPE, text=True) as server:
+@contextmanager
+def command(*arguments):
+    """Gives the address of `ingot ui`, which must then end cleanly on Ctrl-C."""
+    words = [*INGOT, "ui", *arguments, "--no-browser"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         try:
-            page = visit(re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0])
-            say(page, MARKUP)
-            expect(page.get_by_test_id("user")).to_have_text(MARKUP)
-            expect(page.get_by_test_id("bot")).to_contain_text('abc<END>d🦙<img src="x" onerror=')
-            expect(page.get_by_test_id("bot").locator("em")).to_have_text("c")
-            expect(page.locator("#status")).to_contain_text("tokens/s")
-            assert page.locator(".message-content").locator("img, b").count() == 0
-            assert page.title() == "Ingot"
+            yield re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
+            server.send_signal(signal.SIGINT)
+            assert "Traceback" not in server.communicate(timeout=60)[1]
+            assert server.returncode == 0
         finally:
-            server.terminate()
+            server.kill()
+
+
+@pytest.fixture
+def serve(chats):
+    """Starts the app in this process, and gives its address."""
+    started = []
+
+    def start(model, export_options=None, port=None, **engine_options):
+        while started:
+            started.pop().close()
+        blocks, address = app.launch(Models(str(model), export_options or {}, engine_options), port, open_browser=False)
+        started.append(blocks)
+        return address
+
+    yield start
+    for blocks in started:
+        blocks.close()
+
+
+@pytest.fixture
+def stutter(monkeypatch):
+    """While it is set, each reply repeats its first token slowly, so that a test has time to act."""
+    on, draw, first = threading.Event(), Sampler.draw, {}
+
+    def slow(sampler, logits):
+        if not on.is_set():
+            return draw(sampler, logits)
+        time.sleep(0.1)
+        return first.setdefault(sampler, draw(sampler, logits))
+
+    monkeypatch.setattr(Sampler, "draw", slow)
+    on.set()
+    return on
+
+
+def box(page):
+    return page.get_by_placeholder("Ask something")
+
+
+def click(page, name):
+    page.get_by_role("button", name=name, exact=True).last.click()
+
+
+def send(page, text):
+    expect(page.locator("#label")).to_contain_text(re.compile("loaded", re.IGNORECASE))
+    expect(page.locator(".submit-button")).to_be_visible()
+    box(page).fill(text)
+    box(page).press("Enter")
+
+
+def expect_questions(page, *questions):
+    expect(page.get_by_test_id("user").locator(".text")).to_have_text(list(questions))
+    expect(page.locator(".submit-button")).to_be_visible()
+
+
+def say(page, text, *earlier):
+    send(page, text)
+    expect_questions(page, *earlier, text)
+
+
+def answers(page):
+    return page.get_by_test_id("bot").locator(".text")
+
+
+def stop(page):
+    page.locator(".stop-button").click()
+    expect(page.locator("#status")).to_contain_text("stopped")
+
+
+def save(page, chats, name):
+    page.get_by_placeholder("Name this chat").fill(name)
+    click(page, "Save")
+    expect(page.locator("#saving")).to_contain_text(f"Saved as “{name}”")
+    return saved.read(chats / f"{name}.json")
+
+
+def pick(page, label, option):
+    page.get_by_label(label, exact=True).click()
+    page.get_by_role("option", name=option, exact=True).click()
+
+
+@pytest.mark.download
+def test_the_command_on_a_real_model(visit):
+    with command("smollm2_135m", "--window=96") as address:
+        first, second = pages = visit(address), visit(address)
+        for page in pages:
+            page.get_by_role("button", name="Settings").click()
+            page.get_by_label("number input for Temperature").fill("0")
+            page.get_by_label("Longest reply").fill("24")
+        send(first, endless := "x 1 " * 100_000)
+        expect(first.locator("#status")).to_contain_text(re.compile(r"It dropped .*Read [1-9]"))
+        say(second, france := "What is the capital of France?")
+        expect(answers(second)).to_contain_text("Paris")
+        stop(first)
+        click(first, "Edit")
+        expect(box(first)).to_have_value(endless)
+        say(first, "What is the capital of Italy?")
+        expect(answers(first)).to_contain_text("Rome")
+        turns = [france]
+        for text in ("谢谢你 🦙🎉", "Say 你好 to me, please.", "And once more, with an emoji 😀"):
+            say(second, text, *turns)
+            turns.append(text)
+        expect(second.locator(".gauge")).to_contain_text(re.compile(r"96 of 96 tokens, \d+ evicted"))
+        expect(second.get_by_test_id("user").first.locator(".tools")).to_contain_text("evicted")
+        expect(first.locator(".gauge")).not_to_contain_text("evicted")
+        send(first, endless)  # Ctrl-C must not wait for this.
+        expect(first.locator(".stop-button")).to_be_visible()
+
+
+def test_text_stays_text(serve, parrot_build, visit):
+    page = visit(serve(parrot_build))
+    say(page, MARKUP)
+    expect(answers(page)).to_contain_text('abc<END>d🦙鬱<img src="x" onerror="document.title=1"><script>document')
+    expect(answers(page).locator("em")).to_have_text("c")
+    expect(page.locator("#status")).to_contain_text(re.compile(r"prefill [\d,]+ tokens/s.*decode [\d,.]+ tokens/s"))
+    click(page, "Copy")
+    assert page.evaluate("navigator.clipboard.readText()") == PARROT_TEXT
+    page.get_by_label("Model", exact=True).fill(MARKUP)
+    page.keyboard.press("Enter")
+    click(page, "Load")
+    expect(page.locator("#status")).to_contain_text("<script>")
+    assert page.locator(".message-content, #status").locator("img, b, script").count() == 0
+    assert page.title() == "Ingot"
+
+
+def test_stop_resend_retry_edit_and_clear(serve, parrot_build, visit, stutter, chats):
+    page = visit(serve(parrot_build, window=64))
+    send(page, "one")
+    expect(answers(page)).to_contain_text("ababab")
+    stop(page)
+    stopped = answers(page).inner_text().strip()
+    stutter.clear()
+    say(page, "你好 🦙", "one")
+    assert save(page, chats, "stopped").turns == [("one", stopped), ("你好 🦙", PARROT_TEXT)]
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("Longest reply").fill("2")
+    page.get_by_label("Retry").click()
+    expect(answers(page)).to_have_text([stopped, "abc<E"])
+    page.get_by_role("button", name="Edit", exact=True).first.click()
+    expect(box(page)).to_have_value("one")
+    expect(page.locator(".to-be-replaced")).to_have_count(4)
+    say(page, "uno")
+    click(page, "Edit")
+    click(page, "Cancel")
+    expect(box(page)).to_have_value("")
+    say(page, "dos", "uno")
+    page.get_by_label("Clear", exact=True).click()
+    expect(page.locator(".gauge")).to_contain_text("cache 0 of 64")
+    say(page, "fresh")
+
+
+def test_two_browsers_stream_at_once_and_a_third_waits_for_room(serve, parrot_build, visit, stutter):
+    address = serve(parrot_build, window=64, cache_slots=128)
+    pages = [visit(address) for _ in range(3)]
+    for page, text in zip(pages, ["one", "two", "three"], strict=True):
+        send(page, text)
+        expect(page.locator("#status")).to_contain_text("Waiting for" if text == "three" else "decode")
+    pages[0].close()
+    expect(answers(pages[2])).to_contain_text("ababab")
+    expect(pages[1].locator(".stop-button")).to_be_visible()
+    for page, text in zip(pages[1:], ["two", "three"], strict=True):
+        stop(page)
+        expect_questions(page, text)
+
+
+def test_a_chat_outlasts_a_reload_and_the_server_and_can_be_saved(serve, parrot_build, visit, chats):
+    page = visit(address := serve(parrot_build))
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    say(page, "one")
+    page.reload()
+    expect_questions(page, "one")
+    serve(parrot_build, port=urlsplit(address).port)
+    say(page, "two", "one")
+    turns = [("one", PARROT_TEXT), ("two", PARROT_TEXT)]
+    assert save(page, chats, "鬱 & co") == saved.SavedChat("Be brief.", turns, str(parrot_build))
+
+    other = visit(address)
+    pick(other, "Saved chat", "鬱 & co")
+    click(other, "Open")
+    expect_questions(other, "one", "two")
+    say(other, "three", "one", "two")
+    assert save(other, chats, "鬱 & co") == saved.SavedChat(
+        "Be brief.", [*turns, ("three", PARROT_TEXT)], str(parrot_build)
+    )
+    click(other, "Delete")
+    expect(other.locator("#saving")).to_contain_text("Deleted")
+    assert list(chats.iterdir()) == []
+
+
+def test_a_refused_message_is_not_lost(serve, parrot_build, visit):
+    page = visit(serve(parrot_build, window=None))
+    for text, advice in [("x" * 600, "tokens, but the model holds 512"), (" ", "empty")]:
+        send(page, text)
+        expect(page.locator("#status")).to_contain_text(advice)
+        expect(box(page)).to_have_value(text)
+    expect(page.get_by_test_id("user")).to_have_count(0)
+
+
+def test_picking_building_and_removing(serve, parrot, parrot_build, artifacts, visit, tmp_path):
+    """In a cache of its own, which starts with the compiled parts of the shared one."""
+    export(parrot, "--quantization=int8")
+    for part in ("mlir", "vmfb"):
+        shutil.copytree(artifacts / part, tmp_path / "cache" / part, ignore=shutil.ignore_patterns("*.partial-*"))
+    page = visit(serve(parrot, {"artifacts": tmp_path / "cache"}))
+    pick(page, "Quantization", "int8")
+    send(page, "one")
+    expect(page.locator("#status progress")).to_be_visible()
+    expect_questions(page, "one")
+    expect(page.locator("#label")).to_contain_text("(int8, cpu")
+
+    page.get_by_role("tab", name="Builds").click()
+    rows, told = page.locator("#builds tbody tr"), page.locator("#building")
+    expect(rows).to_have_text([re.compile(r"int8\s*cpu.*MB\s*current")])
+    page.get_by_label("Model to build").fill(str(parrot))
+    page.get_by_label("Target").fill("z80")
+    click(page, "Build")
+    expect(told).to_contain_text("There is no cpu target 'z80'")
+    page.get_by_label("Target").fill("")
+    click(page, "Build")
+    click(page, "Stop the build")
+    expect(told).to_contain_text("stopped")
+    click(page, "Build")
+    expect(rows).to_have_count(2)
+    rows.filter(has_text="int8").get_by_role("button", name="Remove").click()
+    expect(rows).to_have_text([re.compile("int4")])
+    assert [path.name for path in (tmp_path / "cache/builds").iterdir()] == [parrot_build.name]
+
+    rows.get_by_role("button", name="Chat").click()
+    expect(page.get_by_label("Quantization")).to_have_value("int4")
+    say(page, "two", "one")
+    expect(page.locator("#label")).to_contain_text("(int4, cpu")
+
+
+def test_only_this_machines_names_are_answered(serve, parrot_build):
+    port = urlsplit(serve(parrot_build)).port
+    for name, status in [("localhost", 200), ("example.invalid", 400)]:
+        connection = HTTPConnection("127.0.0.1", port)
+        connection.request("GET", "/config", headers={"Host": f"{name}:{port}"})
+        assert connection.getresponse().status == status
+        connection.close()
 
 
 def test_a_port_in_use(parrot_build):
@@ -73,65 +313,3 @@ def test_a_port_in_use(parrot_build):
         result = run([*INGOT, "ui", parrot_build, "--no-browser", "--port", taken.getsockname()[1]])
     assert result.returncode == 1
     assert result.stderr.endswith("Choose another with --port.\n")
-
-
-@pytest.fixture
-def served(parrot_build, monkeypatch):
-    """The app in this process: its address, its engine, and each conversation that the engine was given."""
-    engine, conversations = Engine(parrot_build), []
-    chat = engine.chat
-
-    def record(messages, *arguments, **options):
-        conversations.append([message["content"] for message in messages])
-        return chat(messages, *arguments, **options)
-
-    monkeypatch.setattr(engine, "chat", record)
-    blocks, address = app.launch(engine, port=None, open_browser=False)
-    yield address, engine, conversations
-    blocks.close()
-
-
-def test_each_page_keeps_its_own_conversation_until_cleared(served, visit):
-    address, _, conversations = served
-    first, second = visit(address), visit(address)
-    for page, text, replies in [(first, "one", 1), (second, "other", 1), (first, "two", 2)]:
-        say(page, text)
-        expect(page.get_by_test_id("bot").locator("em")).to_have_count(replies)
-    first.get_by_label("Clear").click()
-    expect(first.get_by_test_id("bot")).to_have_count(0)
-    first.get_by_role("button", name="Settings").click()
-    first.get_by_label("System prompt").fill("Be brief.")
-    say(first, "three")
-    expect(first.get_by_test_id("bot")).to_have_count(1)
-    assert conversations == [["one"], ["other"], ["one", PARROT_TEXT, "two"], ["Be brief.", "three"]]
-
-
-def test_a_refused_message_is_not_lost(served, visit):
-    page = visit(served[0])
-    for text, advice in [("x" * 600, "the model holds 512"), (" ", "empty")]:
-        say(page, text)
-        expect(page.locator("#status")).to_contain_text(advice)
-        expect(page.get_by_placeholder("Ask something")).to_have_value(text)
-    expect(page.get_by_test_id("user")).to_have_count(0)
-
-
-def test_a_reply_streams_and_stop_ends_it(served, visit, monkeypatch):
-    (address, engine, conversations), draw = served, Sampler.draw
-    page, drawn = visit(address), []
-
-    def stutter(sampler, logits):
-        """The first token, slowly and for ever."""
-        time.sleep(0.2)
-        drawn.append(drawn[0] if drawn else draw(sampler, logits))
-        return drawn[0]
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Sampler, "draw", stutter)
-        say(page, "one")
-        expect(page.get_by_test_id("bot")).to_contain_text("ababab")
-        with page.expect_response("**/cancel"):
-            page.locator(".stop-button").click()
-    assert len(engine.logits([5] * 512)) == 512, "the stopped reply gave its slots back"
-    say(page, "two")
-    expect(page.get_by_test_id("bot").locator("em")).to_have_count(1)
-    assert conversations[1] == ["one", "ab" * len(drawn), "two"]

@@ -124,3 +124,21 @@ def reference_logits(folder, tokens):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def kept(tokens, window, sinks=4):
+    """What StreamingLLM leaves of them."""
+    return tokens if len(tokens) <= window else tokens[:sinks] + tokens[sinks - window :]
+
+
+def next_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0, -1].numpy()
+
+
+def continuation(model, tokens, count, window, sinks=4):
+    """Greedy, with the kept tokens read afresh at each step."""
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(int(next_logits(model, kept(tokens, window, sinks)).argmax()))
+    return tokens[-count:]

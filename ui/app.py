@@ -1,105 +1,56 @@
-"""The Gradio app. Each browser tab has its own conversation; the engine keeps only a cache."""
-
-import html
-import time
-from collections.abc import Iterator
-from contextlib import closing
-from typing import Any
+"""The Gradio app. Each page has its own visit; the pages share only the loaded models."""
 
 import gradio as gr
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from runtime import Engine, IngotError, Reply, Sampling
-from ui import markup
-from ui.terminal import opening
+from runtime import IngotError
+from ui import page
+from ui.builds_tab import BuildsTab
+from ui.chat_tab import ChatTab
+from ui.models import Models
+from ui.visit import Visits
 
 HOST = "127.0.0.1"
-REDRAW_SECONDS = 0.1  # Drawing takes cores from the model, so it is not done for every token.
 
 
-def _status(reply: Reply, engine: Engine) -> str:
-    used = min(reply.prompt_tokens + len(reply.token_ids), engine.max_tokens)
-    parts = [f"{reply.steps / reply.decode_seconds:.1f} tokens/s"] if reply.steps else []
-    parts += [f"first token after {reply.prefill_seconds:.2f} s", f"{used} of {engine.max_tokens} tokens of context"]
-    return " · ".join(parts + ["cut off at the token limit"] * (reply.finish_reason == "length"))
-
-
-def _message_box(busy: bool, **changes: Any) -> dict[str, Any]:
-    return gr.update(submit_btn=not busy, stop_btn=busy, **changes)
-
-
-def _chat_tab(engine: Engine) -> None:
-    defaults, history = Sampling(), gr.State([])
-    chatbot = gr.Chatbot(height="60vh", show_label=False, buttons=[], render_markdown=False, latex_delimiters=[])
-    box = gr.Textbox(placeholder="Ask something", show_label=False, submit_btn=True, autofocus=True, max_lines=8)
-    status = gr.HTML(elem_id="status", padding=False)
-    with gr.Accordion("Settings", open=False):
-        settings = [
-            gr.Textbox("", label="System prompt", placeholder="The model's own"),
-            gr.Slider(0, 2, defaults.temperature, step=0.05, label="Temperature"),
-            gr.Slider(0, 1, defaults.top_p, step=0.01, label="Top-p"),
-            gr.Slider(0, engine.max_tokens, 0, step=1, label="Longest reply", info="In tokens; 0 is no limit"),
-        ]
-
-    def respond(
-        text: str, messages: list[dict[str, str]], system: str, temperature: float, top_p: float, max_tokens: int
-    ) -> Iterator[dict[Any, Any]]:
-        """`messages` is changed in place, so a reply that is stopped stays in the conversation as far as it got."""
-        question, answer = {"role": "user", "content": text}, {"role": "assistant", "content": ""}
-        try:
-            prompt = [*opening(system.strip() or None), *messages, question]
-            sampling = Sampling(temperature=temperature, top_p=top_p)
-            with closing(engine.chat(prompt, sampling, max_tokens=max_tokens or None)) as reply:
-                earlier = markup.bubbles([*messages, question])
-                messages += [question, answer]
-
-                def redraw() -> dict[Any, Any]:
-                    answer["content"] = reply.text
-                    return {chatbot: earlier + markup.bubbles([answer]), status: _status(reply, engine)}
-
-                yield {chatbot: earlier, box: _message_box(busy=True, value=""), status: "Reading the prompt"}
-                due = 0.0
-                for _ in reply:
-                    if time.monotonic() >= due:
-                        yield redraw()
-                        due = time.monotonic() + REDRAW_SECONDS
-                yield redraw()
-        except IngotError as error:
-            yield {status: f'<p role="alert">{html.escape(str(error))}</p>'}
-        yield {box: _message_box(busy=False)}
-
-    quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
-    replying = box.submit(respond, [box, history, *settings], [chatbot, box, status], **quiet)
-    box.stop(lambda: _message_box(busy=False), None, box, cancels=replying, **quiet)
-    cleared = [history, chatbot, box, status]
-    chatbot.clear(lambda: ([], [], _message_box(busy=False), ""), None, cleared, cancels=replying, **quiet)
-
-
-def create_app(engine: Engine) -> gr.Blocks:
-    with gr.Blocks(title="Ingot", analytics_enabled=False) as app:
-        gr.HTML(f"<h2>Ingot</h2><p>{html.escape(engine.manifest.label)}</p>", padding=False)
-        with gr.Tab("Chat"):
-            _chat_tab(engine)
+def create_app(models: Models) -> gr.Blocks:
+    visits = Visits(models)
+    with gr.Blocks(title="Ingot", analytics_enabled=False, fill_width=True) as app:
+        gr.HTML("<h1>Ingot</h1>", padding=False, elem_id="title")
+        with gr.Tabs(elem_id="tabs") as tabs:
+            with gr.Tab("Chat", id="chat") as first:
+                chat = ChatTab(visits)
+            with gr.Tab("Builds", id="builds") as second:
+                builds = BuildsTab(visits, tabs, chat.model)
+        first.select(chat.refresh, None, chat.model, **page.QUIET)
+        second.select(lambda: builds.listing(), None, builds.table, **page.QUIET)
+        chat.survive_reloads(app)
+        app.unload(visits.leave)
     return app
 
 
-def launch(engine: Engine, port: int | None, open_browser: bool) -> tuple[gr.Blocks, str]:
+def launch(models: Models, port: int | None, open_browser: bool) -> tuple[gr.Blocks, str]:
     """Start serving in the background, and give the app and its address."""
-    engine.check_chat()
     # The default theme would fetch web fonts.
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
-    app = create_app(engine)
+    theme.set(body_text_color_subdued="*neutral_500", input_placeholder_color="*neutral_500")  # The default is pale.
+    # Another site must not reach the app by pointing its own name at this machine.
+    local_only = Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])
+    app = create_app(models)
     try:
         _, address, _ = app.launch(
             server_name=HOST,
             server_port=port,
             inbrowser=open_browser,
             theme=theme,
-            css=markup.CSS,
+            css=page.style(),
             footer_links=[],
             share=False,
             ssr_mode=False,
             quiet=True,
             prevent_thread_lock=True,
+            app_kwargs={"middleware": [local_only]},
         )
     except (OSError, OverflowError) as error:
         tried = port or "7860 and up"

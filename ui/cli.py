@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import runtime
 from runtime import IngotError, Sampling
-from runtime.builds import ExportError, add_export_options, export, is_build
+from runtime.builds import add_export_options, find_build, is_build
 from runtime.errors import reported
-from runtime.hardware import find_device, parse_address
+from runtime.hardware import find_device
+from runtime.limits import USUAL_WINDOW, Window
+from runtime.manifest import Manifest
 from ui import inventory, terminal
+
+if TYPE_CHECKING:
+    from ui.models import Models
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -37,9 +42,18 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _window(text: str) -> Window:
+    return None if text == "off" else "auto" if text == "auto" else _positive(text)
+
+
+def _add_window(parser: argparse.ArgumentParser, default: str) -> None:
+    meaning = f"evict old tokens to keep N; auto is up to {USUAL_WINDOW} (default: %(default)s)"
+    parser.add_argument("--window", type=_window, default=default, metavar="N|auto|off", help=meaning)
+
+
 def _add_reply_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="system prompt (default: the model's)")
-    parser.add_argument("--max-tokens", type=_positive, metavar="N", help="default: until the context is full")
+    parser.add_argument("--max-tokens", type=_positive, metavar="N", help="default: as many as the context holds")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end the reply here; repeatable")
     group = parser.add_argument_group("sampling")
     for field in fields(Sampling):
@@ -71,9 +85,9 @@ def _parser() -> argparse.ArgumentParser:
             "--cache-slots",
             type=_positive,
             metavar="N",
-            help="tokens cached (default: the model's limit, up to 8192 on a GPU)",
+            help="tokens cached (default: the model's limit, up to 8192 on a GPU; or a few windows)",
         )
-        each.set_defaults(run=run, export_options=add_export_options(each))
+        each.set_defaults(run=run, window=None, export_options=add_export_options(each))
         return each
 
     generate = command("generate", _generate)
@@ -83,9 +97,13 @@ def _parser() -> argparse.ArgumentParser:
     kind.add_argument("--token-ids", action="store_true", help="PROMPT is comma-separated token ids")
     generate.add_argument("--ignore-eos", action="store_true", help="go on past the model's stop tokens")
     generate.add_argument("--json", action="store_true", help="print one JSON object at the end")
+    _add_window(generate, "off")
     _add_reply_options(generate)
 
-    _add_reply_options(command("chat", _chat, DEFAULT_MODEL))
+    chat = command("chat", _chat, DEFAULT_MODEL)
+    chat.add_argument("--open", metavar="NAME", help="go on with a saved chat: its name, or a path that ends in .json")
+    _add_window(chat, "auto")
+    _add_reply_options(chat)
 
     bench = command("bench", _bench)
     bench.add_argument("--prompt-tokens", type=_positive, default=128, metavar="N", help="default: 128")
@@ -93,39 +111,46 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", action="store_true", help="print one JSON object")
 
     ui = command("ui", _ui, DEFAULT_MODEL)
+    ui.set_defaults(model=None)  # The page then opens at once, and the model can be picked before any is built.
+    _add_window(ui, "auto")
     ui.add_argument("--port", type=_positive, help="on 127.0.0.1 (default: the first free one from 7860)")
     ui.add_argument("--no-browser", action="store_true", help="do not open the page")
     inventory.add_commands(commands)
     return parser
 
 
-def _export(options: argparse.Namespace) -> Path:
-    """Build for the device that will run it. If that is not here, say so before the build rather than after."""
-    backend = options.backend or parse_address(options.device or "cpu")[0]
-    values = vars(options) | {"backend": backend}
-    if (device := find_device(backend, options.device)).architecture and options.target in (None, "host"):
-        values["target"] = device.architecture
-    given = [
-        action.option_strings[0] + ("" if value is True else f"={value}")
-        for action in options.export_options
-        if (value := values[action.dest]) is not None
-    ]
-    return export(options.model, given)
+def _export_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {action.dest: getattr(options, action.dest) for action in options.export_options}
+
+
+def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("device", "threads", "cache_slots", "window")}
+
+
+def _build(options: argparse.Namespace) -> Path:
+    with ThreadPoolExecutor(1) as background:  # Importing the engine takes as long as finding a cached build.
+        background.submit(lambda: runtime.Engine)
+        return find_build(options.model, options.device, _export_options(options))
 
 
 def _engine(options: argparse.Namespace) -> runtime.Engine:
-    built = is_build(options.model)
-    with ThreadPoolExecutor(1) as background:  # Importing the engine takes as long as finding a cached build.
-        background.submit(lambda: runtime.Engine)
-        folder = Path(options.model) if built else _export(options)
-    engine = runtime.Engine(folder, device=options.device, threads=options.threads, cache_slots=options.cache_slots)
-    if built:
-        for name in ("backend", "target", "quantization", "precision", "random_weights"):
-            if getattr(options, name) not in (None, "host", actual := getattr(engine.manifest, name)):
-                raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
-        if engine.manifest.random_weights:
-            print(engine.manifest.label, file=sys.stderr)
+    engine = runtime.Engine(_build(options), **_engine_options(options))
+    if engine.manifest.random_weights and is_build(options.model):
+        terminal.tell(engine.manifest.label)
     return engine
+
+
+def _models(options: argparse.Namespace) -> Models:
+    """With the model loaded, if one is named."""
+    folder = None if options.model is None else _build(options)
+    from ui.models import Models
+
+    if folder and options.device:  # A chat would move to the build's own device without a word.
+        find_device(Manifest.load(folder).backend, options.device)
+    models = Models(options.model or DEFAULT_MODEL, _export_options(options), _engine_options(options))
+    if folder:
+        models.load(models.first, folder)
+    return models
 
 
 def _sampling(options: argparse.Namespace) -> Sampling:
@@ -149,9 +174,11 @@ def _generate(options: argparse.Namespace) -> None:
     if options.raw or options.token_ids:
         reply = engine.generate(prompt, sampling, **limits)
     else:
-        reply = engine.chat(
-            [*terminal.opening(options.system), {"role": "user", "content": prompt}], sampling, **limits
-        )
+        from runtime.template import exchange, opening
+
+        reply = engine.chat([*opening(options.system), *exchange(prompt)], sampling, **limits)
+    if reply.notice:
+        terminal.tell(f"warning: {reply.notice}")
     if options.json:
         terminal.print_json(reply.finish(), engine)
     else:
@@ -160,8 +187,15 @@ def _generate(options: argparse.Namespace) -> None:
 
 def _chat(options: argparse.Namespace) -> None:
     """Chat in the terminal."""
-    sampling = _sampling(options)
-    terminal.chat(_engine(options), options.system, sampling, max_tokens=options.max_tokens, stop=options.stop)
+    from ui import saved, shell
+    from ui.chat import Chat
+
+    sampling, file = _sampling(options), shell.chat_file(options.open) if options.open else None
+    contents = saved.read(file) if file else saved.SavedChat(None, [])
+    chat = Chat(_models(options))
+    chat.restore(contents, file)
+    chat.system = chat.system if options.system is None else options.system
+    shell.Shell(chat, sampling, max_tokens=options.max_tokens, stop=options.stop).run()
 
 
 def _bench(options: argparse.Namespace) -> None:
@@ -171,10 +205,10 @@ def _bench(options: argparse.Namespace) -> None:
 
 def _ui(options: argparse.Namespace) -> None:
     """Chat in the browser."""
-    engine = _engine(options)
+    models = _models(options)
     from ui.app import launch  # Gradio takes seconds to import.
 
-    app, address = launch(engine, options.port, open_browser=not options.no_browser)
+    app, address = launch(models, options.port, open_browser=not options.no_browser)
     print(f"Chat at {address} (Ctrl-C to stop)", flush=True)
     app.block_thread()
 
@@ -182,10 +216,7 @@ def _ui(options: argparse.Namespace) -> None:
 def main(arguments: list[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     with reported():
-        try:
-            options.run(options)
-        except ExportError:
-            sys.exit(1)
+        options.run(options)
 
 
 if __name__ == "__main__":

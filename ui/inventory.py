@@ -43,6 +43,10 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 
 def _devices(options: argparse.Namespace) -> None:
     """List the devices that builds can run on."""
+    print_devices(options.json)
+
+
+def print_devices(as_json: bool = False) -> None:
     found = {backend: hardware.devices(backend) for backend in hardware.DRIVERS}
     listed: list[dict[str, Any]] = [
         {
@@ -56,7 +60,7 @@ def _devices(options: argparse.Namespace) -> None:
         for backend, devices in found.items()
         for each in devices
     ]
-    if options.json:
+    if as_json:
         print(json.dumps({"devices": listed}))
         return
     rows = [("DEVICE", "TARGET", "MEMORY", "NAME")]
@@ -70,7 +74,10 @@ def _devices(options: argparse.Namespace) -> None:
 
 def _list(options: argparse.Namespace) -> None:
     """List the cached builds and their sizes."""
-    artifacts = artifacts_folder(options.artifacts)
+    print_builds(artifacts_folder(options.artifacts), options.json)
+
+
+def print_builds(artifacts: Path, as_json: bool = False) -> None:
     builds, total = upkeep.builds(artifacts), upkeep.total_size(artifacts)
     listed: list[dict[str, Any]] = [
         {"name": each.folder.name, "folder": str(each.folder), "size": upkeep.size([each.folder]), "state": each.state}
@@ -78,7 +85,7 @@ def _list(options: argparse.Namespace) -> None:
         for each in builds
     ]
     spare = upkeep.size(upkeep.leftovers(artifacts))
-    if options.json:
+    if as_json:
         print(json.dumps({"builds": listed, "size": total, "prunable_size": spare}))
         return
     rows = [

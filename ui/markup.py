@@ -1,25 +1,110 @@
-"""Turns a conversation into HTML for the page. Gradio's own renderer would let a message's tags and images through."""
+"""The page's HTML. All text is escaped here; Gradio's own renderer would let a message's tags and images through."""
 
-import html
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from html import escape
 
 from markdown_it import MarkdownIt
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+from pygments.util import ClassNotFound
 
-from runtime.template import Message
+from ui.jobs import Job
+from ui.status import Gauge, fate
 
-CSS = ".verbatim { white-space: pre-wrap; overflow-wrap: anywhere }"
+_LONGEST_COLOURED = 20_000  # Characters. A reply is coloured again at every redraw.
+
+
+def button(label: str, action: str, value: object = "", confirm: str = "") -> str:
+    """`page.js` handles it. Within a chat, Gradio's sanitizer drops `confirm`."""
+    data = f'name="{action}" value="{escape(str(value))}" data-confirm="{escape(confirm)}"'
+    return f'<button class="action" {data}>{label}</button>'
+
+
+def _code_block(code: str, language: str, _: str) -> str:
+    try:
+        lexer = get_lexer_by_name(language if len(code) < _LONGEST_COLOURED else "text", stripnl=False)
+        body = highlight(code, lexer, HtmlFormatter(nowrap=True, classprefix="code-"))
+    except ClassNotFound:
+        body = escape(code)
+    return f"<pre>{button('Copy', 'copy', code)}<code>{body}</code></pre>"
+
+
+def code_colours() -> str:
+    styles = {"default": "#chat", "github-dark": ".dark #chat"}
+    formatters = {scope: HtmlFormatter(style=name, classprefix="code-") for name, scope in styles.items()}
+    return "\n".join(rule for scope, each in formatters.items() for rule in each.get_token_style_defs(scope))
+
 
 # An image would make the browser fetch an address of the model's choosing.
-_MARKDOWN = MarkdownIt("js-default").disable("image")
+_MARKDOWN = MarkdownIt("js-default", {"highlight": _code_block, "breaks": True}).disable("image")
 
 
-def _to_html(message: Message) -> str:
-    text = message["content"]
+def _bubble(number: int, text: str, mark: str) -> str:
+    if number % 2:
+        body, action = _MARKDOWN.render(text) or '<p class="absent">No reply.</p>', button("Copy", "copy", text)
+    else:
+        body, action = f'<div class="verbatim">{escape(text)}</div>', button("Edit", "edit", number // 2)
     page = (
-        _MARKDOWN.render(text) if message["role"] == "assistant" else f'<div class="verbatim">{html.escape(text)}</div>'
+        f'<div class="text {mark.replace(" ", "-")}">{body}</div><div class="tools"><span>{mark}</span>{action}</div>'
     )
-    return page.strip().replace("\n", "&#10;").replace("\t", "&#9;")  # Gradio would strip the indentation.
+    return page.replace("\n", "&#10;").replace("\t", "&#9;")  # Gradio would strip the indentation.
 
 
-def bubbles(messages: Sequence[Message]) -> list[dict[str, str]]:
-    return [{"role": message["role"], "content": _to_html(message)} for message in messages]
+_finished_bubble = lru_cache(4096)(_bubble)
+
+
+def bubbles(
+    turns: Sequence[tuple[str, str]], kept: Sequence[float], is_replying: bool, editing: int | None
+) -> list[dict[str, str]]:
+    texts, shown = [text for turn in turns for text in turn], []
+    for number, text in enumerate(texts):
+        mark = fate(kept[number]) if number < len(kept) else ""
+        if editing is not None and number >= 2 * editing:
+            mark = "to be replaced"
+        if is_replying and number == len(texts) - 1:
+            content = _bubble(number, text or "…", mark)
+        else:
+            content = _finished_bubble(number, text, mark)
+        shown.append({"role": ("user", "assistant")[number % 2], "content": content})
+    return shown
+
+
+def gauge(state: Gauge) -> str:
+    widths = {"sinks": state.sinks, "recent": state.held - state.sinks}
+    bars = "".join(f'<i class="{name}" style="width:{count / state.size:.2%}"></i>' for name, count in widths.items())
+    meter = (
+        f'role="meter" aria-label="Cache" aria-valuemin="0" aria-valuemax="{state.size}" aria-valuenow="{state.held}"'
+    )
+    hint = "The dark part is never evicted: the first tokens, with the system prompt."
+    kind = "gauge evicting" if state.evicted else "gauge"
+    return f'<div class="{kind}" title="{hint}"><div {meter}>{bars}</div><span>{state}</span></div>'
+
+
+def note(text: str, kind: str = "note") -> str:
+    return f'<p class="{kind}" role="{"alert" if kind == "error" else "status"}">{escape(text)}</p>'
+
+
+def progress(job: Job | None) -> str:
+    """What a job is doing, or how it failed."""
+    if not job:
+        return ""
+    parts = [note(each, "warning") for each in job.warnings] + ([note(job.error, "error")] if job.error else [])
+    if activity := job.activity:
+        bar = re.fullmatch(r"(.*?):? *(\d+)%\|.*\|(.*)", activity)  # As tqdm draws one.
+        value, text = (
+            (f'value="{bar[2]}" max="100"', f"{bar[1]}: {bar[3]}") if bar else ("", re.sub(r"\|.*\|", "", activity))
+        )
+        parts.append(f'<div class="working"><progress {value}></progress>{note(text)}</div>')
+    return "".join(parts)
+
+
+def table(headings: Iterable[str], rows: Iterable[tuple[Iterable[str], str]]) -> str:
+    """Each row is its texts, and its buttons."""
+    head = "".join(f"<th>{each}</th>" for each in [*headings, ""])
+    lines = ("".join(f"<td>{escape(each)}</td>" for each in texts) + f"<td>{buttons}</td>" for texts, buttons in rows)
+    return (
+        f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(f'<tr>{each}</tr>' for each in lines)}</tbody></table>"
+    )

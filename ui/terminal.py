@@ -1,15 +1,16 @@
-"""What the `ingot` commands print, and the chat in a terminal."""
+"""What the `ingot` commands print."""
 
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TextIO
 
-from runtime import IngotError, Sampling
+from runtime import Sampling
 from runtime.manifest import TOKENIZER_FILE
 from runtime.speed import measure
 
@@ -21,16 +22,19 @@ _JSON_FIELDS = ("text", "token_ids", "finish_reason", "prompt_tokens", "steps", 
 _BENCH_ROUNDS = 3
 
 
-def opening(system_prompt: str | None) -> list[dict[str, str]]:
-    return [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
-
-
-def printable(text: str) -> str:
+def printable(text: str, file: TextIO | None = None) -> str:
     """A model's text must not be able to command a terminal, nor to crash one that lacks its characters."""
-    if sys.stdout.isatty():
+    if (file := file or sys.stdout).isatty():
         text = _CONTROL_CHARACTERS.sub("", text)
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = file.encoding or "utf-8"
     return text.encode(encoding, "replace").decode(encoding)
+
+
+def tell(text: str, faint: bool = False) -> None:
+    """On stderr, which leaves stdout to the replies."""
+    text = printable(text, sys.stderr)
+    faint = faint and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    print(f"\x1b[2m{text}\x1b[0m" if faint else text, file=sys.stderr, flush=True)
 
 
 def stream(reply: Reply, engine: Engine) -> None:
@@ -38,42 +42,13 @@ def stream(reply: Reply, engine: Engine) -> None:
         for piece in reply:
             print(printable(piece), end="", flush=True)
     print("" if TOKENIZER_FILE in engine.manifest.files else ",".join(map(str, reply.token_ids)), flush=True)
-    if reply.prompt_tokens + len(reply.token_ids) > engine.max_tokens:
-        print(f"The reply stopped because the context of {engine.max_tokens} tokens is full.", file=sys.stderr)
+    if not engine.window and (total := reply.prompt_tokens + len(reply.token_ids)) > engine.max_tokens:
+        tell(f"The reply stopped at {total} tokens, as the context holds {engine.max_tokens}. --window lets it go on.")
 
 
 def print_json(reply: Reply, engine: Engine) -> None:
     fields = {name: getattr(reply, name) for name in _JSON_FIELDS}
     print(json.dumps(fields | {"random_weights": engine.manifest.random_weights}))
-
-
-def chat(engine: Engine, system_prompt: str | None, sampling: Sampling, **limits: Any) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401  Gives `input` line editing.
-    engine.check_chat()
-    print(f"{engine.manifest.label}\n/clear starts again, Ctrl-C stops a reply, Ctrl-D leaves.", file=sys.stderr)
-    messages = opening(system_prompt)
-    while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip()
-        except EOFError:
-            return
-        except UnicodeDecodeError:
-            raise IngotError(f"The input is not {sys.stdin.encoding} text. Convert it to that encoding.") from None
-        if line == "/clear":
-            messages = opening(system_prompt)
-        elif line:
-            turn = {"role": "user", "content": line}
-            try:
-                reply = engine.chat([*messages, turn], sampling, **limits)
-            except IngotError as error:
-                print(f"error: {error}", file=sys.stderr)
-                continue
-            try:
-                stream(reply, engine)
-            except KeyboardInterrupt:
-                print()
-            messages += [turn, {"role": "assistant", "content": reply.text}]
 
 
 def bench(engine: Engine, prompt_tokens: int, new_tokens: int, as_json: bool) -> None:

@@ -1,0 +1,55 @@
+"""The weight file's two containers. Each is made empty, with room for every tensor, and then filled in place."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+import torch
+from torch import Tensor
+
+from runtime.errors import IREE_ERRORS, IngotError, first_line
+
+_ALIGNMENT = 64  # IREE silently copies a tensor that is less aligned, where it would otherwise map it.
+_DTYPES = {torch.uint8: "U8", torch.int8: "I8", torch.int32: "I32", torch.float16: "F16", torch.float32: "F32"}
+
+
+def create(tensors: dict[str, Tensor], path: Path) -> None:
+    """Only the tensors' shapes and types are read. The path's suffix picks the container."""
+    (_create_safetensors if path.suffix == ".safetensors" else _create_irpa)(tensors, path)
+
+
+def places(path: Path) -> dict[str, int]:
+    """Where each tensor starts in the file."""
+    written = rt.ParameterIndex()
+    written.load(str(path), format=path.suffix[1:])
+    return {name: entry.file_storage[1] for name, entry in written.items()}
+
+
+def _create_irpa(tensors: dict[str, Tensor], path: Path) -> None:
+    """IREE writes an archive only whole, so have it write zeros, which take no memory."""
+    blank, zeros = rt.ParameterIndex(), np.zeros(max(each.nbytes for each in tensors.values()), np.uint8)
+    for name, tensor in tensors.items():
+        blank.add_buffer(name, zeros[: tensor.nbytes])
+    try:
+        blank.create_archive_file(str(path))
+    except IREE_ERRORS as error:
+        raise IngotError(f"Cannot write {path} ({first_line(error)}). Is the disk full?") from error
+
+
+def _create_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """The safetensors library aligns to only 8 bytes. The format allows no gaps, so padding is a tensor too."""
+    entries: dict[str, dict[str, Any]] = {}
+    end = 0
+    for name, tensor in tensors.items():
+        padding = torch.empty(-tensor.nbytes % _ALIGNMENT, dtype=torch.uint8)
+        for key, each in [(name, tensor), (f"{name}.padding", padding)]:
+            if each.nbytes:
+                span = [end, end := end + each.nbytes]
+                entries[key] = {"dtype": _DTYPES[each.dtype], "shape": list(each.shape), "data_offsets": span}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-(8 + len(header)) % _ALIGNMENT)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)

@@ -1,0 +1,69 @@
+"""How many tokens an engine holds, and what StreamingLLM keeps of a text that is longer."""
+
+from numbers import Integral
+from typing import Literal
+
+from runtime.errors import IngotError
+from runtime.manifest import Manifest
+
+PREFILL_CHUNK = 256  # Tokens per call. It bounds the step's temporary memory and does not change any result.
+GPU_SLOTS = 8192  # At most, by default: a GPU commits the whole cache at once, and some models allow 16 GB of it.
+SINKS = 4  # As in the StreamingLLM paper.
+SMALLEST_WINDOW = 2 * SINKS
+USUAL_WINDOW = 4096
+
+Window = int | Literal["auto"] | None
+
+
+class Limits:
+    def __init__(self, manifest: Manifest, is_cpu: bool, cache_slots: int | None, window: Window) -> None:
+        if cache_slots is not None and cache_slots < 1:
+            raise IngotError(f"cache_slots is {cache_slots}, but must be at least 1.")
+        self._context, sliding = manifest.max_tokens, manifest.shape.sliding_window
+        largest = min(self._context, cache_slots or self._context)
+        size = min(largest, USUAL_WINDOW, sliding or USUAL_WINDOW) if window == "auto" else window
+        if size is not None and not (isinstance(size, Integral) and SMALLEST_WINDOW <= size <= largest):
+            raise IngotError(
+                f"The window is {size!r}, but must be from {SMALLEST_WINDOW} to {largest} tokens, which is what the"
+                f" {'model' if largest == self._context else 'cache (--cache-slots)'} holds."
+            )
+        # A model that slides by itself over less than the window would never look back as far as the sinks.
+        self._has_sinks = bool(size and size <= (sliding or size))
+        self.window = int(min(size, sliding or size)) if size else None
+        self.reach = self.window or sliding  # The most tokens that one token attends to.
+        if self.window:  # Room for several conversations.
+            usual = self.window * (4 if is_cpu else 2)
+        else:
+            usual = self._context if is_cpu else min(self._context, GPU_SLOTS)
+        self.slots: int = cache_slots or usual
+        # The first tokens of a chunk still read what its last ones push out of the window.
+        self.capacity = self.slots + (PREFILL_CHUNK if self.window else 0)
+        self.max_tokens = min(self._context, self.slots)
+
+    def sinks(self, system_tokens: int = 0) -> int:
+        """How many of a text's first tokens are never evicted."""
+        if not (self.window and self._has_sinks):
+            return 0
+        if system_tokens > (most := self.window * 3 // 4):
+            raise IngotError(
+                f"The system prompt takes {system_tokens} tokens, but a window of {self.window} can keep {most}."
+                " Shorten it, or raise --window."
+            )
+        return max(SINKS, system_tokens)
+
+    def recent(self, sinks: int) -> int:
+        """How many of a text's last tokens are kept."""
+        return (self.window or self.max_tokens) - sinks
+
+    def room(self, length: int) -> int:
+        """How many tokens can be drawn after so many. The last one is never read, so it needs no slot."""
+        if self.window:
+            return self._context  # A model that loops must end by itself.
+        if length > self.max_tokens:
+            limited = self.max_tokens < self._context
+            raise IngotError(
+                f"The prompt has {length} tokens, but the {'cache' if limited else 'model'} holds {self.max_tokens}."
+                f" Shorten it{', raise --cache-slots' * limited}, start a new chat, or let old tokens be evicted with"
+                " --window (streaming_llm=True in LanguageModel)."
+            )
+        return self.max_tokens - length + 1

@@ -1,0 +1,82 @@
+"""From text and conversations to token ids: whole, or a turn at a time."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from runtime.cache import common_length
+from runtime.errors import IngotError
+from runtime.manifest import TOKENIZER_FILE, Manifest
+from runtime.template import ChatTemplate, Message, exchange
+
+_MARK = "Qz7Xj"  # Stands for a reply, to find where the template puts one.
+
+
+class Prompts:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self.tokenizer = None
+        if TOKENIZER_FILE in manifest.files:
+            self.tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
+
+    def checked(self, token_ids: Iterable[int]) -> list[int]:
+        tokens, vocabulary = list(token_ids), self._manifest.shape.vocab_size
+        if not tokens:
+            raise IngotError("The prompt is empty. Give at least one token for the model to continue.")
+        for token in tokens:
+            if not isinstance(token, Integral) or not 0 <= token < vocabulary:
+                raise IngotError(f"{token!r} is not a token id of this model. Ids run from 0 to {vocabulary - 1}.")
+        return list(map(int, tokens))
+
+    def text(self, text: str, add_special: bool = False) -> list[int]:
+        """A template has already put in the special tokens."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise IngotError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
+        return self.checked(self._need_tokenizer().encode(text, add_special_tokens=add_special).ids if text else [])
+
+    def chat(self, messages: Sequence[Message]) -> list[int]:
+        return self.text(self._template.render(messages))
+
+    def system_length(self, messages: Sequence[Message], tokens: Sequence[int]) -> int:
+        """How many of a conversation's `tokens` come before the user's first word, whoever wrote that part."""
+        system = [message for message in messages[:1] if message["role"] == "system"]
+        return min(common_length(tokens, self.chat([*system, *exchange(word)])) for word in ("A", "z"))
+
+    def follow_up(self, question: str) -> list[int]:
+        """What ends a reply and asks this. It is the same after any history, so none has to be rendered again."""
+        text = self._template.render_turns(exchange("Hi", _MARK, question))
+        if _MARK not in text:
+            raise IngotError("The model's chat template leaves out earlier replies. Start a new chat for each message.")
+        end = text.index(_MARK) + len(_MARK)
+        whole, head = self.text(text), self.text(text[:end])  # On its own, a text may gain a leading space.
+        return whole[len(head) :] if whole[: len(head)] == head else self.text(text[end:])
+
+    def answer(self, text: str) -> list[int]:
+        """A reply as it would stand between its prompt and a follow-up."""
+        if not text:
+            return []
+        head, whole = (self.text(self._template.render_turns(exchange("Hi", *rest))) for rest in ([], [text, "Hi"]))
+        return whole[common_length(head, whole) : -len(self.follow_up("Hi"))]
+
+    def quote(self, tokens: Sequence[int]) -> str:
+        """The start and the end of these tokens, to show a user which they are."""
+        if self.tokenizer is None:
+            return ""
+        ends = [tokens] if len(tokens) <= 16 else [tokens[:8], tokens[-8:]]
+        words = " ... ".join(self.tokenizer.decode(each).strip("\ufffd") for each in ends)
+        return f' ("{" ".join(words.split())}")'
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        self._need_tokenizer()
+        return ChatTemplate(self._manifest.text)
+
+    def _need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise IngotError("This build has no tokenizer. Give token ids (--token-ids), or use `ingot bench`.")
+        return self.tokenizer

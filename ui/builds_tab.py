@@ -1,0 +1,93 @@
+"""The Builds tab: what is cached, making another build, and removing one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from aot import upkeep
+from aot.catalog import read_rows
+from aot.progress import readable_size
+from runtime import IngotError, hardware
+from runtime.builds import PRECISIONS, QUANTIZATIONS, export, flags
+from runtime.manifest import weight_format
+from ui import markup
+from ui.jobs import Job
+from ui.page import QUIET, Updates, actions
+from ui.visit import Visits
+
+_HEADINGS = ("Model", "Weights", "Backend", "Target", "Size", "State")
+
+
+class BuildsTab:
+    def __init__(self, visits: Visits, tabs: gr.Tabs, picker: gr.Dropdown) -> None:
+        """`picker` is the Chat tab's, for a model."""
+        self._visits, self._artifacts, self._tabs, self._picker = visits, visits.models.artifacts, tabs, picker
+        self.table = actions("builds", within="builds")
+        gr.HTML("<h3>Build another</h3>", padding=False)
+        with gr.Row():
+            model = gr.Dropdown(list(read_rows()), label="Model to build", allow_custom_value=True, scale=2)
+            options = [
+                gr.Dropdown(list(hardware.DRIVERS), label="Backend", min_width=120),
+                gr.Textbox("", label="Target", placeholder="What is here", min_width=120),
+                gr.Dropdown(QUANTIZATIONS, label="Weights", min_width=120),
+                gr.Dropdown(PRECISIONS, label="Precision", min_width=120),
+            ]
+        with gr.Row():
+            self._start = gr.Button("Build", variant="primary", size="md", scale=0)
+            self._stop = gr.Button("Stop the build", size="md", scale=0, interactive=False)
+        self._progress = gr.HTML(elem_id="building", padding=False)
+        outputs = [self.table, self._progress, self._start, self._stop]
+        self._start.click(self._build, [model, *options], outputs, **QUIET)
+        self._stop.click(self._stop_build, **QUIET)
+        self.table.click(self._act, None, [self.table, tabs, picker], **QUIET)
+
+    def listing(self, message: str = "") -> str:
+        rows = [_row(each) for each in upkeep.builds(self._artifacts)]
+        total = readable_size(upkeep.total_size(self._artifacts))
+        summary = markup.note(f"{self._artifacts} holds {total}. Builds share files, and each is counted once.")
+        return (markup.table(_HEADINGS, rows) if rows else markup.note("No builds yet.")) + summary + message
+
+    def _build(
+        self, request: gr.Request, model: str | None, backend: str, target: str, quantization: str, precision: str
+    ) -> Iterator[Updates]:
+        options = dict(backend=backend, target=target.strip() or None, quantization=quantization, precision=precision)
+
+        def work(job: Job) -> None:
+            job.report(f"Building {model}")
+            export((model or "").strip(), flags(options | {"artifacts": self._artifacts}), watch=job.report)
+
+        def buttons(busy: bool) -> Updates:
+            return {self._start: gr.update(interactive=not busy), self._stop: gr.update(interactive=busy)}
+
+        job = self._visits.of(request).building.start(work)
+        for _ in job.frames():
+            yield {self._progress: markup.progress(job)} | buttons(busy=True)
+        ending = "The build was stopped. Its finished parts are kept." if job.was_stopped else f"Built {model}."
+        told = markup.progress(job) + ("" if job.error else markup.note(ending))
+        yield {self._progress: told, self.table: self.listing()} | buttons(busy=False)
+
+    def _stop_build(self, request: gr.Request) -> None:
+        self._visits.of(request).building.stop()
+
+    def _act(self, event: gr.EventData) -> dict[Any, Any]:
+        if event.action == "chat":
+            return {self._tabs: gr.Tabs(selected="chat"), self._picker: event.value}
+        try:
+            doomed = [each for each in upkeep.builds(self._artifacts) if each.folder.name == event.value]
+            message = markup.note(
+                f"Freed {readable_size(upkeep.remove(self._artifacts, doomed, with_leftovers=False))}."
+            )
+        except (IngotError, OSError) as error:
+            message = markup.note(str(error), "error")
+        return {self.table: self.listing(message)}
+
+
+def _row(build: upkeep.CachedBuild) -> tuple[list[str], str]:
+    name, manifest, size = build.folder.name, build.manifest, readable_size(upkeep.size([build.folder]))
+    remove = markup.button("Remove", "remove", name, confirm=f"Remove {manifest.label if manifest else name}?")
+    if not manifest:
+        return [name, "", "", "", size, build.state], remove
+    weights = weight_format(manifest.quantization, manifest.precision) + ", RANDOM" * manifest.random_weights
+    texts = [manifest.model, weights, manifest.backend, manifest.target, size, build.state]
+    return texts, markup.button("Chat", "chat", name) * bool(manifest.text.chat_template) + remove

@@ -1,0 +1,98 @@
+"""The models that a chat can pick from, and those that are loaded."""
+
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from aot import upkeep
+from aot.catalog import read_rows
+from aot.store import BUILDS, artifacts_folder
+from runtime import Engine, IngotError, hardware
+from runtime.builds import QUANTIZATIONS, find_build, is_build
+from runtime.child import Watcher
+from runtime.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Choice:
+    model: str  # A MODEL, or the name of a cached build.
+    device: str
+    quantization: str
+
+
+class Models:
+    """Chats share an engine. It is unloaded once no chat uses it and another has been loaded."""
+
+    def __init__(self, model: str, export_options: Mapping[str, Any], engine_options: Mapping[str, Any]) -> None:
+        self._export_options, self._engine_options = export_options, engine_options
+        self.artifacts = artifacts_folder(export_options.get("artifacts"))
+        device = engine_options.get("device") or export_options.get("backend") or "cpu"
+        self.first = self.settle(Choice(model, device, export_options.get("quantization") or "int4"))
+        self._engines = WeakValueDictionary[Choice, Engine]()
+        self._seats = WeakKeyDictionary[Engine, threading.Semaphore]()
+        self._latest: Engine | None = None
+        self._lock = threading.Lock()
+
+    def names(self) -> list[str]:
+        """A build of a hub model goes by that model's name. One from a folder has only its own."""
+        rows = read_rows()
+        built = [
+            each.manifest.model if each.manifest.revision else each.folder.name
+            for each in upkeep.builds(self.artifacts)
+            if each.manifest and each.manifest.text.chat_template
+        ]
+        named = {row.hf_model_name for row in rows.values()}
+        return list(dict.fromkeys([self.first.model, *rows, *(name for name in built if name not in named)]))
+
+    def built(self, model: str) -> Path | None:
+        """The build's folder, if this names a build rather than a model."""
+        places = (model, str(self.artifacts / BUILDS / model))
+        return next((Path(each).expanduser() for each in places if is_build(each)), None)
+
+    def settle(self, choice: Choice) -> Choice:
+        """In one spelling. A build decides its own backend and quantization."""
+        device, quantization = choice.device, choice.quantization
+        if not (model := choice.model.strip()):
+            raise IngotError("No model is picked. Pick one, or give a Hugging Face id or a folder.")
+        if quantization not in QUANTIZATIONS:
+            raise IngotError(f"There is no quantization {quantization!r}. Give one of {', '.join(QUANTIZATIONS)}.")
+        backend = hardware.parse_address(device)[0]
+        if folder := self.built(model):
+            manifest = Manifest.load(folder)
+            device = device if backend == manifest.backend else manifest.backend
+            backend, quantization = manifest.backend, manifest.quantization
+        elif not os.path.isdir(model):
+            model = next((name for name, row in read_rows().items() if row.hf_model_name == model), model)
+        return Choice(model, hardware.find_device(backend, device).address, quantization)
+
+    def build(self, choice: Choice, watch: Watcher | None) -> Path:
+        options = {**self._export_options, "quantization": choice.quantization, "backend": None}
+        if choice.device != self.first.device:
+            options["target"] = None
+        return self.built(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
+
+    def loaded(self, choice: Choice) -> Engine | None:
+        return self._engines.get(choice)
+
+    def load(self, choice: Choice, folder: Path) -> Engine:
+        with self._lock:
+            if not (engine := self.loaded(choice)):
+                self._latest = None  # Two models may not fit at once.
+                engine = Engine(folder, **{**self._engine_options, "device": choice.device})
+                engine.check_chat()
+                self._engines[choice] = engine
+                self._seats[engine] = threading.Semaphore(engine.limits.slots // (engine.window or engine.max_tokens))
+            self._latest = engine
+            return engine
+
+    def seats(self, engine: Engine) -> threading.Semaphore:
+        """One for each reply that is sure to fit in the cache beside the others."""
+        return self._seats[engine]
+
+
+def devices() -> list[hardware.Hardware]:
+    return [each for backend in hardware.DRIVERS for each in hardware.devices(backend)]

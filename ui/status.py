@@ -1,0 +1,46 @@
+"""A chat's speed and cache, in the words that the terminal and the browser both use."""
+
+from dataclasses import dataclass
+
+from runtime import Reply
+from runtime.conversation import Conversation
+
+
+def speed(reply: Reply) -> str:
+    if not (progress := reply.progress):
+        return ""
+    if progress.token is None:
+        return f"Read {progress.read:,} of {progress.read + progress.unread:,} tokens"
+    parts = [f"prefill {progress.read / reply.prefill_seconds:,.0f} tokens/s ({progress.read:,} read)"]
+    if reply.steps and reply.decode_seconds:
+        parts.append(f"decode {reply.steps / reply.decode_seconds:,.1f} tokens/s ({len(reply.token_ids):,} written)")
+    return ", ".join(parts + ["cut off at the token limit"] * (reply.finish_reason == "length"))
+
+
+@dataclass(frozen=True)
+class Gauge:
+    size: int
+    sinks: int = 0
+    held: int = 0
+    evicted: int = 0
+    lost_turns: int = 0  # Those evicted whole.
+
+    @staticmethod
+    def of(conversation: Conversation) -> "Gauge":
+        size, reply = conversation.engine.window or conversation.engine.max_tokens, conversation.reply
+        if not (reply and (progress := reply.progress)):
+            return Gauge(size)
+        return Gauge(size, progress.sinks, progress.held, progress.evicted, conversation.kept()[1::2].count(0))
+
+    def __str__(self) -> str:
+        text = f"cache {self.held:,} of {self.size:,} tokens"
+        if self.evicted:
+            text += f", {self.evicted:,} evicted"
+        if self.lost_turns:
+            text += f" (the first {'turn' if self.lost_turns == 1 else f'{self.lost_turns:,} turns'})"
+        return text
+
+
+def fate(share_kept: float) -> str:
+    """Of one message."""
+    return "" if share_kept == 1 else "partly evicted" if share_kept else "evicted"

@@ -1,0 +1,101 @@
+"""What the server keeps for one open page: its chat, and the work that it has started."""
+
+from contextlib import closing, suppress
+from typing import Any
+
+import gradio as gr
+
+from runtime import IngotError, Sampling
+from ui import markup, saved, status
+from ui.chat import Chat
+from ui.jobs import Job, Worker
+from ui.models import Choice, Models
+
+_LONGEST_MESSAGE = 1_000_000  # Characters.
+
+
+class Visit:
+    """Only the jobs of `chatting` change the chat, so no two threads do."""
+
+    def __init__(self, models: Models) -> None:
+        self.chat = Chat(models)
+        self.chatting, self.building = Worker(), Worker()
+        self.editing: int | None = None  # The turn that the next message replaces.
+        self.accepted: Job | None = None  # The last job whose message became a turn.
+        self._is_new = True
+
+    def recover(self, snapshot: str) -> None:
+        """The page has its own copy of the chat, which outlasts a reload, a lost connection and the server itself."""
+        if self._is_new:
+            self._is_new = False
+            with suppress(IngotError):
+                self.chat.restore(saved.SavedChat.from_json(snapshot, "The page"))
+
+    def say(self, job: Job, question: str, turn: int | None, choice: Choice, settings: dict[str, Any]) -> None:
+        if not question.strip():
+            raise IngotError("The message is empty. Write something for the model to answer.")
+        if len(question) > _LONGEST_MESSAGE:
+            raise IngotError(f"The message has {len(question):,} characters. Send at most {_LONGEST_MESSAGE:,}.")
+        self.chat.system = settings.pop("system").strip() or None
+        max_tokens, sampling = settings.pop("max_tokens") or None, Sampling(**settings)
+        self.load(job, choice)
+        conversation = self.chat.ready()
+        seats = self.chat.models.seats(conversation.engine)
+        while not seats.acquire(timeout=0.1):
+            job.report("Waiting for another page's reply to end")
+        try:
+            with closing(conversation.say(question, sampling, turn=turn, max_tokens=max_tokens)) as reply:
+                self.accepted, self.editing, job.activity = job, None, ""
+                job.warnings += filter(None, [reply.notice])
+                for _ in reply.pieces():
+                    job.report()
+        finally:
+            seats.release()
+
+    def load(self, job: Job, choice: Choice) -> None:
+        if not self.chat.models.loaded(choice):
+            job.report(f"Loading {choice.model}")
+        self.chat.ready(choice, job.report)
+        job.activity = ""
+
+    def leave(self) -> None:
+        self.building.stop()
+        self.chatting.start(lambda _: self.chat.release())
+
+    def bubbles(self) -> list[dict[str, str]]:
+        conversation, job = self.chat.conversation, self.accepted
+        kept = conversation.kept() if conversation else []
+        return markup.bubbles(self.chat.turns, kept, bool(job and job.is_running), self.editing)
+
+    def status(self) -> str:
+        chat, job, parts = self.chat, self.chatting.job, []
+        if self.editing is not None:
+            text = f"Editing message {self.editing + 1}. Sending replaces it and all after it."
+            parts.append(f'<div class="editing">{markup.note(text)}{markup.button("Cancel", "cancel")}</div>')
+        parts.append(markup.progress(job))
+        if conversation := chat.conversation:
+            speed = status.speed(reply) if (reply := conversation.reply) else ""
+            if job and job.was_stopped:
+                speed = ", ".join(filter(None, ["stopped", speed]))
+            parts.append(f'<div class="meters">{markup.gauge(status.Gauge.of(conversation))}{markup.note(speed)}</div>')
+        return "".join(parts)
+
+    def label(self) -> str:
+        if conversation := self.chat.conversation:
+            return markup.note(f"Loaded: {conversation.engine.manifest.label}")
+        return markup.note("Not loaded yet. The first message downloads and builds the model if need be.")
+
+
+class Visits:
+    """By Gradio's name for a page."""
+
+    def __init__(self, models: Models) -> None:
+        self.models = models
+        self._open: dict[str | None, Visit] = {}
+
+    def of(self, request: gr.Request) -> Visit:
+        return self._open.setdefault(request.session_hash, Visit(self.models))
+
+    def leave(self, request: gr.Request) -> None:
+        if visit := self._open.pop(request.session_hash, None):
+            visit.leave()
