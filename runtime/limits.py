@@ -21,7 +21,7 @@ class Limits:
             raise IngotError(f"cache_slots is {cache_slots}, but must be at least 1.")
         self._context, sliding = manifest.max_tokens, manifest.shape.sliding_window
         largest = min(self._context, cache_slots or self._context)
-        size = min(largest, USUAL_WINDOW, sliding or USUAL_WINDOW) if window == "auto" else window
+        size = min(largest, USUAL_WINDOW) if window == "auto" else window
         if size is not None and not (isinstance(size, Integral) and SMALLEST_WINDOW <= size <= largest):
             raise IngotError(
                 f"The window is {size!r}, but must be from {SMALLEST_WINDOW} to {largest} tokens, which is what the"

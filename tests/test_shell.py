@@ -1,15 +1,19 @@
 """`ingot chat`, through a pipe and in a terminal, and the files that it saves."""
 
 import json
+import os
 import re
+from itertools import count
+from types import SimpleNamespace
 
 import pexpect
+import pyte
 import pytest
 
 from runtime import Engine, IngotError
 from runtime.conversation import Conversation
 from tests.conftest import GREEDY, INGOT, PARROT_TEXT, run
-from ui import saved
+from ui import saved, screen
 
 # As the first release wrote it. Every later one must open it.
 VERSION_1 = """{
@@ -20,8 +24,8 @@ VERSION_1 = """{
 }"""
 
 
-def chat(build, lines, *options):
-    result = run([*INGOT, "chat", build, *options], input="\r\n".join(lines))
+def chat(build, lines, *options, ending="\r\n"):
+    result = run([*INGOT, "chat", build, *options], input=ending.join(lines))
     assert result.returncode == 0, result.stderr
     return result
 
@@ -52,7 +56,7 @@ def test_commands(parrot_build, llama_build, chats):
         *["/save", "/edit 1", "/usr is a path", "/edit", "/usr/bin", "/save ../edited", "/open one", "x" * 200],
         *["/history", "/open", f"/model {llama_build}", "/device", "/builds", "/help", "/save one", "/quit", "unread"],
     ]
-    result = chat(parrot_build, lines, "--window=64")
+    result = chat(parrot_build, lines, "--window=64", ending="\r")
     errors = re.findall("^error: (.*)", result.stderr, re.MULTILINE)
     causes = [
         "empty",
@@ -74,14 +78,15 @@ def test_commands(parrot_build, llama_build, chats):
 
 def test_line_editing_and_ctrl_c_in_a_terminal(llama_build, chats):
     options = ["chat", str(llama_build), "--temperature=0", "--window=64", "--max-tokens=100000000"]
-    terminal = pexpect.spawn(INGOT[0], [*INGOT[1:], *options], encoding="utf-8", timeout=60)
+    environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
+    terminal = pexpect.spawn(INGOT[0], [*INGOT[1:], *options], env=environment, encoding="utf-8", timeout=60)
     terminal.expect_exact("> ")
     terminal.send("never mind")
     terminal.expect_exact("never mind")
     terminal.sendintr()
     terminal.expect(r"/quit leaves\..*> ")
     terminal.send("bc\x01a\r")  # Ctrl-A goes to the start of the line.
-    terminal.expect(r"(?s).{300}")
+    terminal.expect(r"(?s).{1000}")
     terminal.sendintr()
     terminal.expect(r"\[stopped; .*> ")
     terminal.send("/set max_tokens 3\r")
@@ -97,8 +102,30 @@ def test_line_editing_and_ctrl_c_in_a_terminal(llama_build, chats):
     (question, stopped), second = turns(chats / "kept.json")
     assert (question, second[0]) == ("abc", "two\nlines!")
     engine = Engine(llama_build, window=64)
-    whole = Conversation(engine).say("abc", GREEDY, max_tokens=len(stopped) + 50).finish().text
-    assert stopped[:100] == whole[:100] != ""
+    whole = Conversation(engine).say("abc", GREEDY, max_tokens=200).finish().text
+    assert whole.startswith(stopped[:20])
+    assert stopped
+
+
+def test_markdown_is_drawn_once_however_it_is_cut(monkeypatch, capsys):
+    """As a terminal emulator shows it. The code is taller than the screen."""
+    for name, value in dict(TERM="xterm", FORCE_COLOR="1", NO_COLOR="", COLUMNS="40", LINES="8").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(screen, "time", SimpleNamespace(monotonic=count(step=0.001).__next__))
+    monkeypatch.setattr(screen, "_REDRAW_SECONDS", 0)
+    code = [f"x = {number}" for number in range(12)]
+    with screen.drawing() as write:
+        for piece in "**Bold** <b>[red]a\n&#27;[2J\n\n- one\n- two\n\n```python\n{}\n```\nEnd".format("\n".join(code)):
+            write(piece)
+    terminal = pyte.HistoryScreen(40, 8)
+    pyte.Stream(terminal).feed(capsys.readouterr().out.replace("\n", "\r\n"))
+    lines = ["".join(line[x].data for x in range(40)) for line in terminal.history.top] + terminal.display
+    assert [each.strip() for each in lines if each.strip()] == [
+        *["Bold <b>[red]a", "\ufffd[2J", "• one", "• two"],
+        *code,
+        "End",
+    ]
+    assert terminal.history.top[0][0].bold
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -74,7 +74,6 @@ def test_a_model_with_a_shorter_window_of_its_own_keeps_to_that(checkpoint):
     model = tiny.random_model("mistral")
     expected = [next_logits(model, tokens[:end][-15:]) for end in range(1, 601)]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
-    assert Engine(build, window="auto").limits.sinks() == 4
 
 
 def test_a_reply_outgrows_the_context_only_if_asked(llama_build):

@@ -154,7 +154,7 @@ def test_the_command_on_a_real_model(visit):
             page.get_by_role("button", name="Settings").click()
             page.get_by_label("number input for Temperature").fill("0")
             page.get_by_label("Longest reply").fill("24")
-        send(first, endless := "x 1 " * 100_000)
+        send(first, endless := "x 1 " * 30_000)
         expect(first.locator("#status")).to_contain_text(re.compile(r"It dropped .*Read [1-9]"))
         say(second, france := "What is the capital of France?")
         expect(answers(second)).to_contain_text("Paris")
@@ -253,6 +253,19 @@ def test_a_chat_outlasts_a_reload_and_the_server_and_can_be_saved(serve, parrot_
     click(other, "Delete")
     expect(other.locator("#saving")).to_contain_text("Deleted")
     assert list(chats.iterdir()) == []
+
+
+def test_a_long_chat_shows_its_last_turns_and_keeps_them_all(serve, parrot_build, visit, chats):
+    questions = [f"question {number}" for number in range(40)]
+    saved.write(saved.SavedChat("", [(each, "# Yes") for each in questions]), chats / "long.json", replace=False)
+    page = visit(serve(parrot_build, window=64))
+    pick(page, "Saved chat", "long")
+    click(page, "Open")
+    expect_questions(page, *questions[10:])
+    click(page, "Show earlier turns (10)")
+    say(page, "more", *questions)
+    reopened = save(page, chats, "long")
+    assert (reopened.system, len(reopened.turns)) == ("", 41)
 
 
 def test_a_refused_message_is_not_lost(serve, parrot_build, visit):

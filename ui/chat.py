@@ -9,6 +9,15 @@ from ui import saved
 from ui.models import Choice, Models
 
 
+def system_prompt(typed: str) -> str | None:
+    """None is the model's own, and "" is none at all."""
+    return {"": None, "default": None, "none": ""}.get(typed.strip(), typed.strip())
+
+
+def spelled(system: str | None) -> str:
+    return "" if system is None else system or "none"
+
+
 class Chat:
     def __init__(self, models: Models) -> None:
         self.models, self.choice = models, models.first

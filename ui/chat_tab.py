@@ -12,10 +12,11 @@ import gradio as gr
 from runtime import IngotError, Sampling
 from runtime.builds import QUANTIZATIONS
 from ui import markup, saved
+from ui.chat import spelled
 from ui.jobs import Job
 from ui.models import Choice, devices
 from ui.page import QUIET, Updates, Values, actions
-from ui.visit import Visit, Visits
+from ui.visit import TURNS_AT_ONCE, Visit, Visits
 
 Handler = Callable[[Visit, Values], Iterator[Updates]]
 
@@ -26,7 +27,7 @@ class ChatTab:
         with gr.Row():
             with gr.Column(scale=3, min_width=320, elem_id="conversation"):
                 self._lay_out_conversation()
-            with gr.Column(scale=1, min_width=300):
+            with gr.Column(scale=1, min_width=300, elem_id="side"):
                 self._lay_out_pickers()
                 self._lay_out_settings()
                 self._lay_out_saved()
@@ -45,7 +46,7 @@ class ChatTab:
             (self._open.click, self._open_chat),
         ]:
             self._on(event, handler)
-        self._status.click(self._edit, self._snapshot, self._outputs, **QUIET)
+        self._status.click(self._act, self._snapshot, self._outputs, **QUIET)
         self._box.stop(self._stop, **QUIET)
         self.model.change(self._follow_model, self._pickers, self._pickers[1:], trigger_mode="always_last", **QUIET)
         confirm = "name => name && confirm(`Delete the saved chat “${name}”?`) ? name : null"
@@ -78,7 +79,7 @@ class ChatTab:
             placeholder="Ask something",
             label="Message",
             show_label=False,
-            submit_btn=True,
+            submit_btn="Send",
             autofocus=True,
             max_lines=8,
             elem_id="box",
@@ -118,7 +119,7 @@ class ChatTab:
         usual = Sampling()
         with gr.Accordion("Settings", open=False):
             self._settings: dict[str, Any] = {
-                "system": gr.Textbox("", label="System prompt", placeholder="The model's own", lines=2),
+                "system": gr.Textbox("", label="System prompt", placeholder="The model's own; or type none", lines=2),
                 "temperature": gr.Slider(0, 2, usual.temperature, step=0.05, label="Temperature"),
                 "top_p": gr.Slider(0, 1, usual.top_p, step=0.01, label="Top-p"),
                 "top_k": gr.Slider(0, 200, usual.top_k, step=1, label="Top-k"),
@@ -164,7 +165,7 @@ class ChatTab:
             state = busy, accepted = visit.chatting.is_busy, visit.accepted is job
             updates = self._frame(visit)
             if state != last or not job.is_running:  # The box is left alone otherwise, as the user may be typing.
-                updates[self._box] = gr.update(submit_btn=not busy, stop_btn=busy)
+                updates[self._box] = gr.update(submit_btn=not busy and "Send", stop_btn=busy and "Stop")
                 if sent and accepted:
                     updates[self._box]["value"], sent = "", False
                 updates[self._snapshot] = visit.chat.contents.to_json()
@@ -189,8 +190,11 @@ class ChatTab:
     def _stop(self, request: gr.Request) -> None:
         self._visits.of(request).chatting.stop()
 
-    def _edit(self, snapshot: str | None, request: gr.Request, event: gr.EventData) -> Updates:
+    def _act(self, snapshot: str | None, request: gr.Request, event: gr.EventData) -> Updates:
         visit = self._visit(request, snapshot)
+        if event.action == "earlier":
+            visit.shown += TURNS_AT_ONCE
+            return self._frame(visit)
         turns = {str(number): number for number in range(len(visit.chat.turns))}
         visit.editing = turn = turns.get(event.value) if event.action == "edit" else None
         return self._frame(visit) | {self._box: "" if turn is None else visit.chat.turns[turn][0]}
@@ -204,7 +208,7 @@ class ChatTab:
         return self._run(visit, lambda job: visit.load(job, self._choice(values)))
 
     def _arrive(self, visit: Visit, values: Values) -> Iterator[Updates]:
-        system = {self._settings["system"]: visit.chat.system} if visit.chat.system else {}
+        system = {} if visit.chat.system is None else {self._settings["system"]: spelled(visit.chat.system)}
         yield system | {self._saved: gr.update(choices=saved.names()), self.model: self.refresh()}
         if not visit.chatting.job:  # Else a quick user has sent a message already.
             is_loaded = bool(self._models.loaded(choice := self._choice(values)))
@@ -237,7 +241,7 @@ class ChatTab:
             yield {self._saving: markup.note(str(error), "error")}
         else:
             visit.editing = None
-            yield {self._settings["system"]: contents.system or "", self._name: file.stem, self._saving: ""}
+            yield {self._settings["system"]: spelled(contents.system), self._name: file.stem, self._saving: ""}
             yield from self._run(visit, lambda _: visit.chat.restore(contents, file))
 
     def _delete_chat(self, name: str | None) -> tuple[Any, Any]:

@@ -57,10 +57,12 @@ _finished_bubble = lru_cache(4096)(_bubble)
 
 
 def bubbles(
-    turns: Sequence[tuple[str, str]], kept: Sequence[float], is_replying: bool, editing: int | None
+    turns: Sequence[tuple[str, str]], kept: Sequence[float], last: int, is_replying: bool, editing: int | None
 ) -> list[dict[str, str]]:
-    texts, shown = [text for turn in turns for text in turn], []
-    for number, text in enumerate(texts):
+    """For the `last` turns."""
+    texts, hidden = [text for turn in turns for text in turn], max(0, len(turns) - last)
+    shown = [{"role": "assistant", "content": button(f"Show earlier turns ({hidden:,})", "earlier")}] if hidden else []
+    for number, text in enumerate(texts[2 * hidden :], 2 * hidden):
         mark = fate(kept[number]) if number < len(kept) else ""
         if editing is not None and number >= 2 * editing:
             mark = "to be replaced"

@@ -1,11 +1,13 @@
-"""`ingot chat`: the chat in a terminal. Replies go to stdout, and all else to stderr."""
+"""`ingot chat`: the chat in a terminal."""
 
+import io
+import os
 import re
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 from runtime import IngotError, Sampling
 from runtime.template import opening
 from ui import inventory, saved, status
-from ui.chat import Chat
+from ui.chat import Chat, spelled, system_prompt
 from ui.terminal import printable, tell
 
 try:
@@ -37,7 +39,7 @@ class Shell:
             "edit": ("[N]", "Change your last message, or message N, and go on from there", self._edit),
             "clear": ("", "Start a new chat", lambda _: chat.clear()),
             "history": ("", "Show the chat, and what has been evicted", self._history),
-            "system": ("[TEXT]", "Show or set the system prompt; `default` and `none` are special", self._system),
+            "system": ("[TEXT]", "Show or set the system prompt, or give default or none", self._system),
             "set": ("[NAME VALUE]", "Show or change the sampling settings", self._set),
             "save": ("[NAME]", "Save the chat under a name, or to a path that ends in .json", self._save),
             "open": ("[NAME]", "List the saved chats, or reopen one", self._open),
@@ -50,6 +52,9 @@ class Shell:
         }
 
     def run(self) -> None:
+        if isinstance(sys.stdin, io.TextIOWrapper):  # A byte that is no text spoils its line, not the chat.
+            encoding = None if sys.stdin.isatty() else "utf-8-sig"
+            sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
         if readline and sys.stdin.isatty() and "libedit" not in (readline.__doc__ or ""):
             readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines stay one message.
         self._chat.ready().engine.check_chat(opening(self._chat.system))
@@ -60,6 +65,8 @@ class Shell:
             try:
                 self._handle(_read_line("> "))
             except EOFError:
+                if sys.stdin.isatty():
+                    tell("")
                 return
             except BrokenPipeError:
                 raise
@@ -86,11 +93,11 @@ class Shell:
         ):
             if reply.notice:
                 tell(f"warning: {reply.notice}")
-            for piece in reply.pieces():
-                print(printable(piece), end="", flush=True)
-                if stop.is_set():
-                    break
-        print(flush=True)
+            with _drawing() as write:
+                for piece in reply.pieces():
+                    write(printable(piece))
+                    if stop.is_set():
+                        break
         parts = ["stopped"] * (not reply.finish_reason) + [status.speed(reply), str(status.Gauge.of(conversation))]
         tell(f"[{'; '.join(parts)}]", faint=True)
 
@@ -119,10 +126,10 @@ class Shell:
 
     def _system(self, text: str) -> None:
         if text:
-            system = {"default": None, "none": ""}.get(text, _finish_message(text))
+            system = system_prompt(_finish_message(text))
             self._chat.ready().engine.check_chat(opening(system))
             self._chat.system = system
-        tell(f"System prompt: {'default' if self._chat.system is None else self._chat.system or 'none'}")
+        tell(f"System prompt: {spelled(self._chat.system) or 'default'}")
 
     def _set(self, text: str) -> None:
         settings = asdict(self._sampling) | {"max_tokens": self._limits.get("max_tokens")}
@@ -169,10 +176,7 @@ class Shell:
 def _read_line(prompt: str, draft: str = "") -> str:
     if readline:
         readline.set_startup_hook(lambda: readline.insert_text(printable(draft)))
-    try:
-        return input(prompt if sys.stdin.isatty() else "").lstrip("\ufeff").rstrip("\r")
-    except UnicodeDecodeError:
-        sys.exit(f"error: The input is not {sys.stdin.encoding} text. Convert it to that encoding.")
+    return input(prompt if sys.stdin.isatty() else "")
 
 
 def _finish_message(line: str) -> str:
@@ -192,6 +196,21 @@ def _number(text: str) -> Any:
         with suppress(ValueError):
             return kind(text)
     return None if text == "none" else text
+
+
+def _drawing() -> AbstractContextManager[Callable[[str], None]]:
+    with suppress(ImportError):  # A machine that only runs builds may lack rich.
+        if sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR"):
+            from ui import screen
+
+            return screen.drawing()
+    return _plain()
+
+
+@contextmanager
+def _plain() -> Iterator[Callable[[str], None]]:
+    yield lambda piece: print(piece, end="", flush=True)
+    print(flush=True)
 
 
 @contextmanager

@@ -7,10 +7,11 @@ import gradio as gr
 
 from runtime import IngotError, Sampling
 from ui import markup, saved, status
-from ui.chat import Chat
+from ui.chat import Chat, system_prompt
 from ui.jobs import Job, Worker
 from ui.models import Choice, Models
 
+TURNS_AT_ONCE = 30  # A page with hundreds of them falls behind a reply.
 _LONGEST_MESSAGE = 1_000_000  # Characters.
 
 
@@ -22,6 +23,7 @@ class Visit:
         self.chatting, self.building = Worker(), Worker()
         self.editing: int | None = None  # The turn that the next message replaces.
         self.accepted: Job | None = None  # The last job whose message became a turn.
+        self.shown = TURNS_AT_ONCE
         self._is_new = True
 
     def recover(self, snapshot: str) -> None:
@@ -36,7 +38,7 @@ class Visit:
             raise IngotError("The message is empty. Write something for the model to answer.")
         if len(question) > _LONGEST_MESSAGE:
             raise IngotError(f"The message has {len(question):,} characters. Send at most {_LONGEST_MESSAGE:,}.")
-        self.chat.system = settings.pop("system").strip() or None
+        self.chat.system = system_prompt(settings.pop("system"))
         max_tokens, sampling = settings.pop("max_tokens") or None, Sampling(**settings)
         self.load(job, choice)
         conversation = self.chat.ready()
@@ -65,7 +67,7 @@ class Visit:
     def bubbles(self) -> list[dict[str, str]]:
         conversation, job = self.chat.conversation, self.accepted
         kept = conversation.kept() if conversation else []
-        return markup.bubbles(self.chat.turns, kept, bool(job and job.is_running), self.editing)
+        return markup.bubbles(self.chat.turns, kept, self.shown, bool(job and job.is_running), self.editing)
 
     def status(self) -> str:
         chat, job, parts = self.chat, self.chatting.job, []
