@@ -33,6 +33,12 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, beside files that only compile and so leave it most of both cores."""
+    first = ["test_smollm", "test_kernels", "test_published", "test_backends", "test_ui"]
+    items.sort(key=lambda item: first.index(item.path.stem) if item.path.stem in first else len(first))
+
+
 def shared(path):
     found = ROOT.parent / "shared" / path
     if not found.exists():

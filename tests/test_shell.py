@@ -15,7 +15,7 @@ from runtime.conversation import Conversation
 from tests.conftest import GREEDY, INGOT, PARROT_TEXT, run
 from ui import saved, screen
 
-# As the first release wrote it. Every later one must open it.
+# Every later version must open this.
 VERSION_1 = """{
   "format_version": 1,
   "model": "smollm2_360m",

@@ -15,8 +15,9 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from runtime import IngotError
 from runtime.sampling import Sampler
-from tests.conftest import INGOT, MARKUP, PARROT_TEXT, export, run
+from tests.conftest import INGOT, MARKUP, PARROT_TEXT, export
 from ui import app, saved
 from ui.models import Models
 
@@ -154,15 +155,15 @@ def test_the_command_on_a_real_model(visit):
             page.get_by_role("button", name="Settings").click()
             page.get_by_label("number input for Temperature").fill("0")
             page.get_by_label("Longest reply").fill("24")
-        send(first, endless := "x 1 " * 30_000)
+        send(first, endless := "x 1 " * 10_000)
         expect(first.locator("#status")).to_contain_text(re.compile(r"It dropped .*Read [1-9]"))
-        say(second, france := "What is the capital of France?")
-        expect(answers(second)).to_contain_text("Paris")
         stop(first)
         click(first, "Edit")
         expect(box(first)).to_have_value(endless)
-        say(first, "What is the capital of Italy?")
+        send(first, "What is the capital of Italy?")
+        say(second, france := "What is the capital of France?")
         expect(answers(first)).to_contain_text("Rome")
+        expect(answers(second)).to_contain_text("Paris")
         turns = [france]
         for text in ("谢谢你 🦙🎉", "Say 你好 to me, please.", "And once more, with an emoji 😀"):
             say(second, text, *turns)
@@ -321,8 +322,6 @@ def test_only_this_machines_names_are_answered(serve, parrot_build):
         connection.close()
 
 
-def test_a_port_in_use(parrot_build):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        result = run([*INGOT, "ui", parrot_build, "--no-browser", "--port", taken.getsockname()[1]])
-    assert result.returncode == 1
-    assert result.stderr.endswith("Choose another with --port.\n")
+def test_a_port_in_use(serve, parrot_build):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(IngotError, match="another with --port"):
+        serve(parrot_build, port=taken.getsockname()[1])

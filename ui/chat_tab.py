@@ -1,4 +1,4 @@
-"""The Chat tab: its components, and what each event does to a visit."""
+"""The Chat tab: what each event does to a visit."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -9,28 +9,22 @@ from uuid import uuid4
 
 import gradio as gr
 
-from runtime import IngotError, Sampling
-from runtime.builds import QUANTIZATIONS
+from runtime import IngotError
 from ui import markup, saved
 from ui.chat import spelled
+from ui.chat_layout import ChatLayout
 from ui.jobs import Job
-from ui.models import Choice, devices
-from ui.page import QUIET, Updates, Values, actions
+from ui.models import Choice
+from ui.page import QUIET, Updates, Values
 from ui.visit import TURNS_AT_ONCE, Visit, Visits
 
 Handler = Callable[[Visit, Values], Iterator[Updates]]
 
 
-class ChatTab:
+class ChatTab(ChatLayout):
     def __init__(self, visits: Visits) -> None:
-        self._visits, self._models = visits, visits.models
-        with gr.Row():
-            with gr.Column(scale=3, min_width=320, elem_id="conversation"):
-                self._lay_out_conversation()
-            with gr.Column(scale=1, min_width=300, elem_id="side"):
-                self._lay_out_pickers()
-                self._lay_out_settings()
-                self._lay_out_saved()
+        super().__init__(visits.models)
+        self._visits = visits
         self._pickers = [self.model, self.device, self.quantization]
         fields = [self._snapshot, self._box, self._name, self._saved, *self._pickers, *self._settings.values()]
         self._inputs: set[Any] = set(fields)
@@ -63,84 +57,6 @@ class ChatTab:
         visit = self._visits.of(request)
         visit.recover(snapshot or "")
         return visit
-
-    def _lay_out_conversation(self) -> None:
-        self._chat = gr.Chatbot(
-            elem_id="chat",
-            height="calc(100vh - 200px)",
-            min_height=280,
-            show_label=False,
-            buttons=[],
-            render_markdown=False,
-            latex_delimiters=[],
-            placeholder="The model runs on this machine, and your messages stay here.",
-        )
-        self._box = gr.Textbox(
-            placeholder="Ask something",
-            label="Message",
-            show_label=False,
-            submit_btn="Send",
-            autofocus=True,
-            max_lines=8,
-            elem_id="box",
-        )
-        self._status = actions("status", within="conversation")
-        self._snapshot = gr.Textbox(visible="hidden")
-
-    def _lay_out_pickers(self) -> None:
-        first = self._models.first
-        with gr.Group():
-            self.model = gr.Dropdown(
-                self._models.names(),
-                value=first.model,
-                label="Model",
-                info="Or type a Hugging Face id or a folder",
-                allow_custom_value=True,
-            )
-            addresses = [
-                ("cpu" if each.backend == "cpu" else f"{each.address} {each.name}", each.address) for each in devices()
-            ]
-            with gr.Row():
-                self.device = gr.Dropdown(addresses, value=first.device, label="Device", min_width=150, scale=3)
-                self.quantization = gr.Dropdown(
-                    QUANTIZATIONS,
-                    value=first.quantization,
-                    label="Quantization",
-                    interactive=not self._models.built(first.model),
-                    min_width=110,
-                    scale=2,
-                )
-        with gr.Row():
-            self._load = gr.Button("Load", size="md", min_width=80)
-            self._new = gr.Button("New chat", size="md", min_width=80)
-        self._label = gr.HTML(elem_id="label", padding=False)
-
-    def _lay_out_settings(self) -> None:
-        usual = Sampling()
-        with gr.Accordion("Settings", open=False):
-            self._settings: dict[str, Any] = {
-                "system": gr.Textbox("", label="System prompt", placeholder="The model's own; or type none", lines=2),
-                "temperature": gr.Slider(0, 2, usual.temperature, step=0.05, label="Temperature"),
-                "top_p": gr.Slider(0, 1, usual.top_p, step=0.01, label="Top-p"),
-                "top_k": gr.Slider(0, 200, usual.top_k, step=1, label="Top-k"),
-                "min_p": gr.Slider(0, 1, usual.min_p, step=0.01, label="Min-p"),
-                "repetition_penalty": gr.Slider(1, 2, usual.repetition_penalty, step=0.01, label="Repetition penalty"),
-                "max_tokens": gr.Number(
-                    0, precision=0, label="Longest reply", info="In tokens; 0 is the model's context"
-                ),
-                "seed": gr.Number(-1, precision=0, label="Seed", info="-1 is a new one for each reply"),
-            }
-
-    def _lay_out_saved(self) -> None:
-        with gr.Accordion("Saved chats", open=True):
-            with gr.Row(equal_height=True):
-                self._name = gr.Textbox(label="Name", placeholder="Name this chat", max_lines=1, container=False)
-                self._save = gr.Button("Save", size="md", scale=0, min_width=80)
-            self._saved = gr.Dropdown([], value=None, label="Saved chat", allow_custom_value=True)
-            with gr.Row():
-                self._open = gr.Button("Open", size="md", min_width=80)
-                self._delete = gr.Button("Delete", size="md", min_width=80)
-            self._saving = gr.HTML(elem_id="saving", padding=False)
 
     def survive_reloads(self, app: gr.Blocks) -> None:
         """A tab keeps its chat in sessionStorage. Its settings too, but only until the server is started again."""

@@ -15,7 +15,7 @@ from runtime import IngotError, Sampling
 from runtime.builds import add_export_options, find_build, is_build
 from runtime.errors import reported
 from runtime.hardware import find_device
-from runtime.limits import USUAL_WINDOW, Window
+from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
 from ui import inventory, terminal
 
@@ -43,7 +43,11 @@ def _positive(text: str) -> int:
 
 
 def _window(text: str) -> Window:
-    return None if text == "off" else "auto" if text == "auto" else _positive(text)
+    if text in ("auto", "off"):
+        return "auto" if text == "auto" else None
+    if not text.isdecimal() or int(text) < SMALLEST_WINDOW:
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, off or a whole number of at least {SMALLEST_WINDOW}")
+    return int(text)
 
 
 def _add_window(parser: argparse.ArgumentParser, default: str) -> None:

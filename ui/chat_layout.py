@@ -1,0 +1,100 @@
+"""The Chat tab's components. `chat_tab.py` gives them their events."""
+
+from typing import Any
+
+import gradio as gr
+
+from runtime import Sampling
+from runtime.builds import QUANTIZATIONS
+from ui.models import Models, devices
+from ui.page import actions
+
+
+class ChatLayout:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        with gr.Row():
+            with gr.Column(scale=3, min_width=320, elem_id="conversation"):
+                self._lay_out_conversation()
+            with gr.Column(scale=1, min_width=300, elem_id="side"):
+                self._lay_out_pickers()
+                self._lay_out_settings()
+                self._lay_out_saved()
+
+    def _lay_out_conversation(self) -> None:
+        self._chat = gr.Chatbot(
+            elem_id="chat",
+            height="calc(100vh - 200px)",
+            min_height=280,
+            show_label=False,
+            buttons=[],
+            render_markdown=False,
+            latex_delimiters=[],
+            placeholder="The model runs on this machine, and your messages stay here.",
+        )
+        self._box = gr.Textbox(
+            placeholder="Ask something",
+            label="Message",
+            show_label=False,
+            submit_btn="Send",
+            autofocus=True,
+            max_lines=8,
+            elem_id="box",
+        )
+        self._status = actions("status", within="conversation")
+        self._snapshot = gr.Textbox(visible="hidden")
+
+    def _lay_out_pickers(self) -> None:
+        first = self._models.first
+        with gr.Group():
+            self.model = gr.Dropdown(
+                self._models.names(),
+                value=first.model,
+                label="Model",
+                info="Or type a Hugging Face id or a folder",
+                allow_custom_value=True,
+            )
+            addresses = [
+                ("cpu" if each.backend == "cpu" else f"{each.address} {each.name}", each.address) for each in devices()
+            ]
+            with gr.Row():
+                self.device = gr.Dropdown(addresses, value=first.device, label="Device", min_width=150, scale=3)
+                self.quantization = gr.Dropdown(
+                    QUANTIZATIONS,
+                    value=first.quantization,
+                    label="Quantization",
+                    interactive=not self._models.built(first.model),
+                    min_width=110,
+                    scale=2,
+                )
+        with gr.Row():
+            self._load = gr.Button("Load", size="md", min_width=80)
+            self._new = gr.Button("New chat", size="md", min_width=80)
+        self._label = gr.HTML(elem_id="label", padding=False)
+
+    def _lay_out_settings(self) -> None:
+        usual = Sampling()
+        with gr.Accordion("Settings", open=False):
+            self._settings: dict[str, Any] = {
+                "system": gr.Textbox("", label="System prompt", placeholder="The model's own; or type none", lines=2),
+                "temperature": gr.Slider(0, 2, usual.temperature, step=0.05, label="Temperature"),
+                "top_p": gr.Slider(0, 1, usual.top_p, step=0.01, label="Top-p"),
+                "top_k": gr.Slider(0, 200, usual.top_k, step=1, label="Top-k"),
+                "min_p": gr.Slider(0, 1, usual.min_p, step=0.01, label="Min-p"),
+                "repetition_penalty": gr.Slider(1, 2, usual.repetition_penalty, step=0.01, label="Repetition penalty"),
+                "max_tokens": gr.Number(
+                    0, precision=0, label="Longest reply", info="In tokens; 0 is the model's context"
+                ),
+                "seed": gr.Number(-1, precision=0, label="Seed", info="-1 is a new one for each reply"),
+            }
+
+    def _lay_out_saved(self) -> None:
+        with gr.Accordion("Saved chats", open=True):
+            with gr.Row(equal_height=True):
+                self._name = gr.Textbox(label="Name", placeholder="Name this chat", max_lines=1, container=False)
+                self._save = gr.Button("Save", size="md", scale=0, min_width=80)
+            self._saved = gr.Dropdown([], value=None, label="Saved chat", allow_custom_value=True)
+            with gr.Row():
+                self._open = gr.Button("Open", size="md", min_width=80)
+                self._delete = gr.Button("Delete", size="md", min_width=80)
+            self._saving = gr.HTML(elem_id="saving", padding=False)
