@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -29,6 +30,7 @@ PARROT_SCRIPT = ["ab", "c<E", "ND>d", *"🦙鬱".encode(), MARKUP, "\x1b[2J", "\
 PARROT_TEXT = f"abc<END>d🦙鬱{MARKUP}\x1b[2J\n    x = a < b & *c*"
 
 torch.set_num_threads(1)  # The other cores have their own workers, and torch spins while it waits for them.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # In a background job, our children would ignore Ctrl-C.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
