@@ -5,7 +5,6 @@ At 7B it needs 18 GB of disk, which it gives back.
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from aot.progress import say
+from benchmarks.memory import memory
 from benchmarks.shapes import SHAPES, scratch_folder
 from runtime.errors import IngotError, reported
 from runtime.manifest import WEIGHTS_FILES, Manifest
@@ -49,20 +49,14 @@ def watch(label: str, *arguments: object) -> tuple[str, int]:
     with subprocess.Popen([sys.executable, "-m", *map(str, arguments)], stdout=subprocess.PIPE, text=True) as process:
         while process.poll() is None:
             with suppress(OSError):
-                private = max(private, _memory(process.pid, "RssAnon"))
-                resident = max(resident, _memory(process.pid, "VmHWM"))
+                private = max(private, memory(process.pid, "RssAnon"))
+                resident = max(resident, memory(process.pid, "VmHWM"))
             time.sleep(0.05)
         output, _ = process.communicate()
     if process.returncode:
         raise IngotError(f"{label} failed. Its own message is above.")
     print(f"| {label} | {time.perf_counter() - began:.0f} s | {private / 1e9:.2f} GB | {resident / 1e9:.2f} GB |")
     return output.strip(), resident
-
-
-def _memory(process: int, field: str) -> int:
-    own = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
-    children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
-    return (int(own[1]) * 1024 if own else 0) + sum(_memory(int(each), field) for each in children)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Stream a long text through a small window: does the cost stay flat, and the model as good as on a fresh window?"""
 
 import argparse
-import re
+import os
 import sys
 import time
 from dataclasses import astuple, dataclass
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aot.files import read_text
+from benchmarks.memory import memory
 from runtime import Engine, IngotError
 from runtime.builds import export
 from runtime.cache import CachedSequence
@@ -36,10 +37,6 @@ class Sample:
 def _loss(logits: NDArray[np.float32], following: list[int]) -> float:
     shifted = logits - logits.max(1, keepdims=True)
     return float(np.mean(np.log(np.exp(shifted).sum(1)) - shifted[np.arange(len(following)), following]))
-
-
-def _private_megabytes() -> float:
-    return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def measure(build: Path, tokens: list[int], window: int) -> list[Sample]:
@@ -69,20 +66,20 @@ def measure(build: Path, tokens: list[int], window: int) -> list[Sample]:
         fresh = plain.new_sequence()
         losses.append(_loss(plain.read(fresh, tokens[start + 1 - window : end], SCORED), following))
         plain.clear(fresh)
-        samples.append(Sample(end, _private_megabytes(), *np.median(times, 0).tolist(), *losses))
+        samples.append(Sample(end, memory(os.getpid(), "RssAnon") / 2**20, *np.median(times, 0).tolist(), *losses))
         print(samples[-1], file=sys.stderr)
     return samples
 
 
 def report(samples: list[Sample], plot: Path | None) -> None:
-    positions, memory, seconds, young, *losses = np.array(list(map(astuple, samples))).T.reshape(7, BINS, -1)
+    positions, megabytes, seconds, young, *losses = np.array(list(map(astuple, samples))).T.reshape(7, BINS, -1)
     names = ["4 sinks", "no sinks", "window read afresh"]
     for name, each in zip(names, losses, strict=True):
         print(
             f"perplexity, {name}: {np.exp(each.mean()):.2f} ({np.exp(each.mean() - losses[-1].mean()):.3f} of afresh)"
         )
     cost = np.median(seconds / young, 1)
-    print(f"private memory: {memory.min():.0f} to {memory.max():.0f} MB")
+    print(f"private memory: {megabytes.min():.0f} to {megabytes.max():.0f} MB")
     print(f"time per token over a young window's, by tenth: {cost.min():.3f} to {cost.max():.3f}")
     print(f"milliseconds per token, by tenth: {np.round(np.median(seconds, 1) * 1000, 1).tolist()}")
     if not plot:
@@ -98,8 +95,8 @@ def report(samples: list[Sample], plot: Path | None) -> None:
     speed.plot(positions.ravel() / 1000, (seconds / young).ravel(), ".", color="silver")
     speed.plot(ends, cost, "o-", markersize=4)
     speed.set(title="Time per token, over a young window's", ylim=(0, 1.5))
-    size.plot(positions.ravel() / 1000, memory.ravel())
-    size.set(title="Private memory, MB", ylim=(0, memory.max() * 1.5))
+    size.plot(positions.ravel() / 1000, megabytes.ravel())
+    size.set(title="Private memory, MB", ylim=(0, megabytes.max() * 1.5))
     for panel in panels:
         panel.set(xlabel="Thousands of tokens read", xlim=(0, None))
     figure.savefig(plot, dpi=110)

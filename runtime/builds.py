@@ -41,8 +41,8 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
     given = {name: value for name, value in options.items() if value not in (None, "host")}
     if is_build(model):
         manifest = Manifest.load(folder := Path(model).expanduser())
-        for name in given.keys() - {"artifacts"}:
-            if given[name] != (actual := getattr(manifest, name)):
+        for name, value in given.items():
+            if name != "artifacts" and value != (actual := getattr(manifest, name)):
                 raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
         return folder
     # If the device is not here, say so before the build rather than after.

@@ -68,7 +68,7 @@ class CachedSequence:
         self._drop(slice(self.sinks, self.sinks + max(0, len(self.slots) - keep)))
 
     def truncate(self, length: int) -> None:
-        self._drop(slice(max(min(length, self.sinks), length - self.evicted), None))
+        self._drop(slice(self._held_of(length), None))
         del self.tokens[length:]
 
     def reusable(self, tokens: Sequence[int], sinks: int, needed: int) -> int:
@@ -80,10 +80,13 @@ class CachedSequence:
     def fork(self, length: int) -> "CachedSequence":
         """A new sequence that shares the slots of the first `length` tokens."""
         fork = CachedSequence(self._pool, self.sinks)
-        fork.tokens, fork.slots = self.tokens[:], self.slots[:]
+        fork.tokens, fork.slots = self.tokens[:length], self.slots[: self._held_of(length)]
         self._pool.share(fork.slots)
-        fork.truncate(length)
         return fork
+
+    def _held_of(self, length: int) -> int:
+        """How many of the first `length` tokens have slots."""
+        return max(min(length, self.sinks), length - self.evicted)
 
     def _drop(self, places: slice) -> None:
         dropped = self.slots[places]

@@ -18,6 +18,7 @@ class _Turn:
     answer: str = ""
     asked: list[int] = field(default_factory=list)
     said: list[int] | None = None  # The reply's own tokens. Encoding its text again could give others.
+    start: tuple[str | None, Prompt] | None = None  # Of a first turn: the system prompt, and the two as tokens.
 
 
 class Conversation:
@@ -48,8 +49,7 @@ class Conversation:
     def say(self, question: str, sampling: Sampling | None = None, *, turn: int | None = None, **options: Any) -> Reply:
         """Ask a question, in place of `turn` and all later ones if that is given. A refusal changes no turn."""
         self._end_reply()
-        new = _Turn(question)
-        turns = [*self._turns[:turn], new]
+        turns = [*self._turns[:turn], _Turn(question)]
         prompt = self._prompt(turns)
         reply = self.engine.reply(prompt, self.engine.reader.resume(self.sequence, prompt), sampling, (), **options)
         self.reply = None
@@ -76,7 +76,9 @@ class Conversation:
 
     def _prompt(self, turns: list[_Turn]) -> Prompt:
         prompts, (first, *later) = self.engine.prompts, turns
-        start = self.engine.chat_prompt([*opening(self.system), *exchange(first.question)])
+        if not first.start or first.start[0] != self.system:
+            first.start = self.system, self.engine.chat_prompt([*opening(self.system), *exchange(first.question)])
+        start = first.start[1]
         first.asked, tokens = start.tokens, list(start.tokens)
         for before, each in zip(turns, later, strict=False):
             if before.said is None:

@@ -39,6 +39,7 @@ class Limits:
         # The first tokens of a chunk still read what its last ones push out of the window.
         self.capacity = self.slots + (PREFILL_CHUNK if self.window else 0)
         self.max_tokens = min(self._context, self.slots)
+        self.per_sequence = self.window or self.max_tokens  # The most slots that one holds between calls.
 
     def sinks(self, system_tokens: int = 0) -> int:
         """How many of a text's first tokens are never evicted."""
@@ -53,7 +54,7 @@ class Limits:
 
     def recent(self, sinks: int) -> int:
         """How many of a text's last tokens are kept."""
-        return (self.window or self.max_tokens) - sinks
+        return self.per_sequence - sinks
 
     def room(self, length: int) -> int:
         """How many tokens can be drawn after so many. The last one is never read, so it needs no slot."""

@@ -60,8 +60,8 @@ class Prompts:
         """A reply as it would stand between its prompt and a follow-up."""
         if not text:
             return []
-        head, whole = (self.text(self._template.render_turns(exchange("Hi", *rest))) for rest in ([], [text, "Hi"]))
-        return whole[common_length(head, whole) : -len(self.follow_up("Hi"))]
+        (head, tail), whole = self._around_answer, self.text(self._template.render_turns(exchange("Hi", text, "Hi")))
+        return whole[common_length(head, whole) : -len(tail)]
 
     def quote(self, tokens: Sequence[int]) -> str:
         """The start and the end of these tokens, to show a user which they are."""
@@ -70,6 +70,10 @@ class Prompts:
         ends = [tokens] if len(tokens) <= 16 else [tokens[:8], tokens[-8:]]
         words = " ... ".join(self.tokenizer.decode(each).strip("\ufffd") for each in ends)
         return f' ("{" ".join(words.split())}")'
+
+    @cached_property
+    def _around_answer(self) -> tuple[list[int], list[int]]:
+        return self.text(self._template.render_turns(exchange("Hi"))), self.follow_up("Hi")
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -76,15 +76,15 @@ class Reader:
                 held = len(sequence.slots)
                 return Progress(token, read, len(unread) - read, min(sequence.sinks, held), held, sequence.evicted)
 
-            while len(unread) - read > PREFILL_CHUNK:
+            while read < len(unread):
                 yield progress(None)
-                self.read(sequence, unread[read : read + PREFILL_CHUNK], wanted=0)
-                read += PREFILL_CHUNK
-            yield progress(None)
-            new, read = unread[read:], len(unread)
+                chunk = unread[read : read + PREFILL_CHUNK]
+                read += len(chunk)
+                logits = self.read(sequence, chunk, wanted=int(read == len(unread)))
             while True:
-                new = [sampler.draw(self.read(sequence, new, wanted=1)[0])]
-                yield progress(new[0])
+                token = sampler.draw(logits[0])
+                yield progress(token)
+                logits = self.read(sequence, [token], wanted=1)
 
     @contextmanager
     def borrow(self, prompt: Prompt, reuse: bool) -> Iterator[CachedSequence]:

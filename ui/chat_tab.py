@@ -74,7 +74,7 @@ class ChatTab(ChatLayout):
     def _frame(self, visit: Visit) -> Updates:
         return {self._chat: visit.bubbles(), self._status: visit.status(), self._label: visit.label()}
 
-    def _run(self, visit: Visit, work: Callable[[Job], None], sent: bool = False) -> Iterator[Updates]:
+    def _run(self, visit: Visit, work: Callable[[Job], object], sent: bool = False) -> Iterator[Updates]:
         """A message that was `sent` leaves the box only once it has been accepted."""
         job, last = visit.chatting.start(work), None
         for _ in chain(job.frames(), [None]):

@@ -14,7 +14,7 @@ class _Stopped(Exception):
 
 
 class Job:
-    def __init__(self, work: Callable[["Job"], None]) -> None:
+    def __init__(self, work: Callable[["Job"], object]) -> None:
         self.activity = ""  # What it is doing, until it has something better to show.
         self.warnings: list[str] = []
         self.error: str | None = None
@@ -54,7 +54,7 @@ class Job:
         finally:
             self.stop()
 
-    def _run(self, work: Callable[["Job"], None]) -> None:
+    def _run(self, work: Callable[["Job"], object]) -> None:
         try:
             work(self)
         except _Stopped:
@@ -79,7 +79,7 @@ class Worker:
     def is_busy(self) -> bool:
         return bool((job := self.job) and job.is_running)
 
-    def start(self, work: Callable[[Job], None]) -> Job:
+    def start(self, work: Callable[[Job], object]) -> Job:
         with self._lock:
             if self.job:
                 self.job.end()

@@ -85,7 +85,7 @@ class Models:
                 engine = Engine(folder, **{**self._engine_options, "device": choice.device})
                 engine.check_chat()
                 self._engines[choice] = engine
-                self._seats[engine] = threading.Semaphore(engine.limits.slots // (engine.window or engine.max_tokens))
+                self._seats[engine] = threading.Semaphore(engine.limits.slots // engine.limits.per_sequence)
             self._latest = engine
             return engine
 

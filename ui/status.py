@@ -27,7 +27,7 @@ class Gauge:
 
     @staticmethod
     def of(conversation: Conversation) -> "Gauge":
-        size, reply = conversation.engine.window or conversation.engine.max_tokens, conversation.reply
+        size, reply = conversation.engine.limits.per_sequence, conversation.reply
         if not (reply and (progress := reply.progress)):
             return Gauge(size)
         return Gauge(size, progress.sinks, progress.held, progress.evicted, conversation.kept()[1::2].count(0))

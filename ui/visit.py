@@ -6,6 +6,7 @@ from typing import Any
 import gradio as gr
 
 from runtime import IngotError, Sampling
+from runtime.conversation import Conversation
 from ui import markup, saved, status
 from ui.chat import Chat, system_prompt
 from ui.jobs import Job, Worker
@@ -40,8 +41,7 @@ class Visit:
             raise IngotError(f"The message has {len(question):,} characters. Send at most {_LONGEST_MESSAGE:,}.")
         self.chat.system = system_prompt(settings.pop("system"))
         max_tokens, sampling = settings.pop("max_tokens") or None, Sampling(**settings)
-        self.load(job, choice)
-        conversation = self.chat.ready()
+        conversation = self.load(job, choice)
         seats = self.chat.models.seats(conversation.engine)
         while not seats.acquire(timeout=0.1):
             job.report("Waiting for another page's reply to end")
@@ -54,11 +54,12 @@ class Visit:
         finally:
             seats.release()
 
-    def load(self, job: Job, choice: Choice) -> None:
+    def load(self, job: Job, choice: Choice) -> Conversation:
         if not self.chat.models.loaded(choice):
             job.report(f"Loading {choice.model}")
-        self.chat.ready(choice, job.report)
+        conversation = self.chat.ready(choice, job.report)
         job.activity = ""
+        return conversation
 
     def leave(self) -> None:
         self.building.stop()
