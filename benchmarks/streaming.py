@@ -41,26 +41,26 @@ def _loss(logits: NDArray[np.float32], following: list[int]) -> float:
 
 def measure(build: Path, tokens: list[int], window: int) -> list[Sample]:
     """All but the last token go through both streams."""
-    reader, plain = Engine(build, window=window).reader, Engine(build).reader
-    stream, control, young = reader.new_sequence(), reader.new_sequence(), reader.new_sequence()
+    scheduler, plain = Engine(build, window=window).scheduler, Engine(build).scheduler
+    stream, control, young = scheduler.new_sequence(), scheduler.new_sequence(), scheduler.new_sequence()
     control.sinks = 0
-    reader.read(young, tokens[:window], wanted=0)
+    scheduler.read(young, tokens[:window], wanted=0)
 
     def step(sequence: CachedSequence) -> float:
         began, at = time.perf_counter(), len(sequence.tokens)
-        reader.read(sequence, tokens[at : at + 1], wanted=1)
+        scheduler.read(sequence, tokens[at : at + 1], wanted=1)
         return time.perf_counter() - began
 
     samples = []
     for end in np.linspace(0, len(tokens) - 1, STRETCHES + 1, dtype=int)[1:].tolist():
         start, following = end - SCORED, tokens[end - SCORED + 1 : end + 1]
-        reader.read(stream, tokens[len(stream.tokens) : start - TIMED], wanted=0)
+        scheduler.read(stream, tokens[len(stream.tokens) : start - TIMED], wanted=0)
         times = []
         for _ in range(TIMED):
             young.truncate(window - 1)
             times.append((step(stream), step(young)))
         losses = [
-            _loss(reader.read(each, tokens[len(each.tokens) : end], SCORED), following) for each in (stream, control)
+            _loss(scheduler.read(each, tokens[len(each.tokens) : end], SCORED), following) for each in (stream, control)
         ]
         # The first scored token has a whole window behind it and the later ones more, which favours this peer.
         fresh = plain.new_sequence()

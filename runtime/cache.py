@@ -18,14 +18,20 @@ class SlotPool:
         self._freed: list[int] = []  # A heap of exactly the slots whose count is 0.
 
     @property
+    def used(self) -> int:
+        return len(self._counts) - len(self._freed)
+
+    @property
     def free(self) -> int:
-        return self.capacity - len(self._counts) + len(self._freed)
+        return self.capacity - self.used
+
+    @property
+    def full(self) -> IngotError:
+        return IngotError(f"The cache's {self.capacity} slots are in use. Raise --cache-slots.")
 
     def take(self, count: int) -> list[int]:
         if count > self.free:
-            raise IngotError(
-                f"The cache's {self.capacity} slots are in use. Let another reply finish, or raise --cache-slots."
-            )
+            raise self.full
         slots = [heapq.heappop(self._freed) for _ in range(min(count, len(self._freed)))]
         fresh = range(len(self._counts), len(self._counts) + count - len(slots))
         self._counts += [1] * len(fresh)
@@ -46,8 +52,9 @@ class SlotPool:
 class CachedSequence:
     """Tokens that the model has read. The first `sinks` and a run of the last have slots; any between are evicted."""
 
-    def __init__(self, pool: SlotPool, sinks: int = 0) -> None:
+    def __init__(self, pool: SlotPool, sinks: int = 0, has_owner: bool = True) -> None:
         self._pool = pool
+        self.has_owner = has_owner  # Whether it outlasts a request, as a conversation's does.
         self.sinks = sinks  # It may be changed only while nothing is evicted.
         self.tokens, self.slots = array("i"), array("i")
 
@@ -77,12 +84,17 @@ class CachedSequence:
         is_enough = common == len(self.tokens) or common - self.evicted - sinks >= needed
         return common if not self.evicted or (sinks == self.sinks and is_enough) else min(common, sinks, self.sinks)
 
-    def fork(self, length: int) -> "CachedSequence":
-        """A new sequence that shares the slots of the first `length` tokens."""
-        fork = CachedSequence(self._pool, self.sinks)
-        fork.tokens, fork.slots = self.tokens[:length], self.slots[: self._held_of(length)]
-        self._pool.share(fork.slots)
-        return fork
+    def become(self, source: "CachedSequence", length: int) -> None:
+        """Hold the first `length` tokens of `source` and no others, in the same slots."""
+        if source is not self:
+            self.truncate(0)
+            self.sinks, self.tokens, self.slots = source.sinks, source.tokens[:length], source.slots_of(length)
+            self._pool.share(self.slots)
+        self.truncate(length)
+
+    def slots_of(self, length: int) -> "array[int]":
+        """Of the first `length` tokens."""
+        return self.slots[: self._held_of(length)]
 
     def _held_of(self, length: int) -> int:
         """How many of the first `length` tokens have slots."""

@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import Any
 
 from runtime.engine import Engine
-from runtime.reader import Prompt
 from runtime.reply import Reply
+from runtime.request import Prompt
 from runtime.sampling import Sampling
 from runtime.template import exchange, opening
 
@@ -25,7 +25,7 @@ class Conversation:
     """For one thread at a time, though others may look at `turns`, `reply` and `kept`."""
 
     def __init__(self, engine: Engine, system: str | None = None, turns: Iterable[tuple[str, str]] = ()) -> None:
-        self.engine, self.sequence = engine, engine.reader.new_sequence()
+        self.engine, self.sequence = engine, engine.scheduler.new_sequence()
         self.system = system  # None is the model's own, and "" is none at all.
         self.reply: Reply | None = None  # The last turn's.
         self._turns = [_Turn(*each) for each in turns]
@@ -50,8 +50,7 @@ class Conversation:
         """Ask a question, in place of `turn` and all later ones if that is given. A refusal changes no turn."""
         self._end_reply()
         turns = [*self._turns[:turn], _Turn(question)]
-        prompt = self._prompt(turns)
-        reply = self.engine.reply(prompt, self.engine.reader.resume(self.sequence, prompt), sampling, (), **options)
+        reply = self.engine.reply(self._prompt(turns), sampling, sequence=self.sequence, **options)
         self.reply = None
         self._turns, self.reply = turns, reply
         return reply
@@ -67,7 +66,7 @@ class Conversation:
     def close(self) -> None:
         """Give the cache slots back. The turns stay, and the chat can go on."""
         self._end_reply()
-        self.engine.reader.clear(self.sequence)
+        self.engine.scheduler.clear(self.sequence)
 
     def _end_reply(self) -> None:
         if self.reply:

@@ -1,8 +1,7 @@
 """The engine: a loaded build, and the replies that it gives."""
 
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,16 +15,17 @@ from runtime.errors import IngotError
 from runtime.limits import Limits, Window
 from runtime.manifest import Manifest
 from runtime.prompts import Prompts
-from runtime.reader import Prompt, Reader
 from runtime.reply import Reply
-from runtime.sampling import Sampler, Sampling
+from runtime.request import Drawing, Prompt
+from runtime.sampling import Constraint, Sampler, Sampling
+from runtime.scheduler import Scheduler
 from runtime.step import Step
-from runtime.template import Message, exchange
+from runtime.template import Message, Tools, exchange
 from runtime.text import Detokenizer
 
 
 class Engine:
-    """Runs a build. Threads may share one; their replies take turns, a step at a time, and share the cache."""
+    """Runs a build. Threads may share one; their replies are generated together, and share the cache."""
 
     def __init__(
         self,
@@ -42,29 +42,21 @@ class Engine:
         manifest.verify(folder)
         self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window)
         self.max_tokens, self.window = limits.max_tokens, limits.window
-        self.reader = Reader(Step(folder, manifest, opened, limits.capacity), limits)
+        self.scheduler = Scheduler(Step(folder, manifest, opened, limits.capacity), limits)
         self.prompts = Prompts(folder, manifest)
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """`[len(token_ids), vocabulary]`, as a prompt is read."""
-        tokens, sequence = self.prompts.checked(token_ids), self.reader.new_sequence()
+        tokens, sequence = self.prompts.checked(token_ids), self.scheduler.new_sequence()
         self.limits.room(len(tokens))
         try:
-            return self.reader.read(sequence, tokens, wanted=len(tokens))
+            return self.scheduler.read(sequence, tokens, wanted=len(tokens))
         finally:
-            self.reader.clear(sequence)
+            self.scheduler.clear(sequence)
 
-    def chat(
-        self,
-        messages: Sequence[Message],
-        sampling: Sampling | None = None,
-        *,
-        reuse_prefix: bool = True,
-        **options: Any,
-    ) -> Reply:
+    def chat(self, messages: Sequence[Message], sampling: Sampling | None = None, **options: Any) -> Reply:
         """The assistant's next turn. The options are `generate`'s."""
-        prompt = self.chat_prompt(messages)
-        return self.reply(prompt, self.reader.borrow(prompt, reuse_prefix), sampling, (), **options)
+        return self.reply(self.chat_prompt(messages), sampling, **options)
 
     def generate(
         self,
@@ -81,46 +73,62 @@ class Engine:
             tokens = continued = self.prompts.text(prompt, add_special=True)
         else:
             tokens, continued = self.prompts.checked(prompt), []
-        request = Prompt(tokens, self.limits.sinks())
-        lease = self.reader.borrow(request, reuse_prefix)
-        return self.reply(request, lease, sampling, continued, max_tokens=max_tokens, stop=stop, ignore_eos=ignore_eos)
+        return self.reply(
+            Prompt(tokens, self.limits.sinks()),
+            sampling,
+            continued=continued,
+            max_tokens=max_tokens,
+            stop=stop,
+            ignore_eos=ignore_eos,
+            reuse_prefix=reuse_prefix,
+        )
 
     def check_chat(self, system: Sequence[Message] = ()) -> None:
         """Refuse now, before anyone has typed a message, if this build cannot chat."""
         self.chat_prompt([*system, *exchange("Hello")])
 
-    def chat_prompt(self, messages: Sequence[Message]) -> Prompt:
-        tokens = self.prompts.chat(messages)
-        return Prompt(tokens, self.limits.sinks(self.prompts.system_length(messages, tokens)) if self.window else 0)
+    def chat_prompt(self, messages: Sequence[Message], tools: Tools = None) -> Prompt:
+        tokens = self.prompts.chat(messages, tools)
+        system_length = self.prompts.system_length(messages, tools, tokens) if self.window else 0
+        return Prompt(tokens, self.limits.sinks(system_length))
 
     def reply(
         self,
         prompt: Prompt,
-        lease: AbstractContextManager[CachedSequence],
         sampling: Sampling | None,
-        continued: Sequence[int],
         /,
         *,
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
+        reuse_prefix: bool = True,
+        sequence: CachedSequence | None = None,  # A conversation's own.
+        continued: Sequence[int] = (),  # The prompt, if the reply's text is to join on to it.
+        shown: Collection[int] = (),  # Special tokens that the text spells out.
+        bias: Mapping[int, float] | None = None,
+        constraint: Constraint | None = None,
+        logprobs: int | None = None,
+        score_prompt: bool = False,
     ) -> Reply:
-        """`continued` is the prompt if the reply's text is to join on to it."""
         room, stop = self.limits.room(len(prompt.tokens)), [stop] if isinstance(stop, str) else list(stop)
         if max_tokens is not None and not (isinstance(max_tokens, Integral) and max_tokens >= 1):
             raise IngotError(f"max_tokens is {max_tokens}, but must be a whole number, at least 1.")
         if "" in stop:
             raise IngotError("A stop string is empty, and would match at once. Leave it out.")
-        sampler = Sampler(sampling or Sampling(), prompt.tokens[-(self.window or 0) :])
-        return Reply(
-            self.reader.draw(lease, prompt, sampler),
-            prompt_tokens=len(prompt.tokens),
-            notice=self._notice(prompt),
+        if bias:
+            self.prompts.checked(bias)
+        request = Drawing(
+            prompt,
+            sequence or self.scheduler.new_sequence(has_owner=False),
+            Sampler(sampling or Sampling(), prompt.tokens[-(self.window or 0) :], bias, constraint),
             limit=(max_tokens or room) if self.window else min(max_tokens or room, room),
             stop_tokens=() if ignore_eos else self.manifest.text.stop_tokens,
-            stop=stop,
-            detokenizer=Detokenizer(self.prompts.tokenizer, continued) if self.prompts.tokenizer else None,
+            reuse=reuse_prefix,
+            logprobs=logprobs,
+            score_prompt=score_prompt,
         )
+        detokenizer = Detokenizer(self.prompts.tokenizer, continued, shown) if self.prompts.tokenizer else None
+        return Reply(self.scheduler, request, self._notice(prompt), stop, detokenizer)
 
     def _notice(self, prompt: Prompt) -> str | None:
         """What of the new text is evicted before the reply has begun."""

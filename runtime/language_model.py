@@ -64,7 +64,7 @@ class LanguageModel:
         spent = 0.0
         with closing(reply):
             for _ in reply.pieces():
-                if reply.token_ids:
+                if reply.progress and reply.progress.token is not None:
                     before, spent = spent, reply.prefill_seconds + reply.decode_seconds
                     yield reply.text, spent - before
 

@@ -1,18 +1,32 @@
 """How many tokens an engine holds, and what StreamingLLM keeps of a text that is longer."""
 
+import os
+from contextlib import suppress
 from numbers import Integral
+from pathlib import Path
 from typing import Literal
 
-from runtime.errors import IngotError
+from runtime.errors import IngotError, PromptTooLong
 from runtime.manifest import Manifest
 
 PREFILL_CHUNK = 256  # Tokens per call. It bounds the step's temporary memory and does not change any result.
+CPU_SHARED_CHUNK = 32  # Beside other requests, whose next token waits for it. A CPU reads no faster in larger ones.
+MOST_RUNNING = 64  # Requests in one step.
 GPU_SLOTS = 8192  # At most, by default: a GPU commits the whole cache at once, and some models allow 16 GB of it.
 SINKS = 4  # As in the StreamingLLM paper.
 SMALLEST_WINDOW = 2 * SINKS
 USUAL_WINDOW = 4096
 
 Window = int | Literal["auto"] | None
+
+
+def _affordable_slots(manifest: Manifest) -> int:
+    """How many fit in a quarter of the memory that this machine or container has."""
+    memory, shape = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), manifest.shape
+    with suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    itemsize = 2 if manifest.precision == "f16" else 4
+    return memory // 4 // (2 * shape.layers * shape.kv_heads * shape.head_dim * itemsize)
 
 
 class Limits:
@@ -31,13 +45,17 @@ class Limits:
         self._has_sinks = bool(size and size <= (sliding or size))
         self.window = int(min(size, sliding or size)) if size else None
         self.reach = self.window or sliding  # The most tokens that one token attends to.
-        if self.window:  # Room for several conversations.
-            usual = self.window * (4 if is_cpu else 2)
+        affordable, one = _affordable_slots(manifest), self.window or self._context
+        if is_cpu:
+            usual = max(one, min(4 * one, affordable))
         else:
-            usual = self._context if is_cpu else min(self._context, GPU_SLOTS)
+            usual = 2 * self.window if self.window else min(self._context, GPU_SLOTS)
         self.slots: int = cache_slots or usual
         # The first tokens of a chunk still read what its last ones push out of the window.
         self.capacity = self.slots + (PREFILL_CHUNK if self.window else 0)
+        # Idle sequences give way once this many slots are in use. On a CPU, a slot takes memory when first written.
+        self.kept = min(self.capacity, affordable) if is_cpu and not cache_slots else self.capacity
+        self.shared_chunk = CPU_SHARED_CHUNK if is_cpu else PREFILL_CHUNK
         self.max_tokens = min(self._context, self.slots)
         self.per_sequence = self.window or self.max_tokens  # The most slots that one holds between calls.
 
@@ -62,7 +80,7 @@ class Limits:
             return self._context  # A model that loops must end by itself.
         if length > self.max_tokens:
             limited = self.max_tokens < self._context
-            raise IngotError(
+            raise PromptTooLong(
                 f"The prompt has {length} tokens, but the {'cache' if limited else 'model'} holds {self.max_tokens}."
                 f" Shorten it{', raise --cache-slots' * limited}, start a new chat, or let old tokens be evicted with"
                 " --window (streaming_llm=True in LanguageModel)."

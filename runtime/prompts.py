@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 from runtime.cache import common_length
 from runtime.errors import IngotError
 from runtime.manifest import TOKENIZER_FILE, Manifest
-from runtime.template import ChatTemplate, Message, exchange
+from runtime.quoting import Quoting, encode
+from runtime.template import ChatTemplate, Message, Tools, exchange
 
 _MARK = "Qz7Xj"  # Stands for a reply, to find where the template puts one.
 
@@ -32,35 +33,31 @@ class Prompts:
         return list(map(int, tokens))
 
     def text(self, text: str, add_special: bool = False) -> list[int]:
-        """A template has already put in the special tokens."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise IngotError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
-        return self.checked(self._need_tokenizer().encode(text, add_special_tokens=add_special).ids if text else [])
+        """Plain text, in which the spelling of a special token is that token."""
+        return self.checked(encode(self.need_tokenizer(), text, add_special) if self._readable(text) else [])
 
-    def chat(self, messages: Sequence[Message]) -> list[int]:
-        return self.text(self._template.render(messages))
+    def chat(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
+        return self._rendered(self.template.render(self._quoted(messages), self._quoting.quote(tools)))
 
-    def system_length(self, messages: Sequence[Message], tokens: Sequence[int]) -> int:
+    def system_length(self, messages: Sequence[Message], tools: Tools, tokens: Sequence[int]) -> int:
         """How many of a conversation's `tokens` come before the user's first word, whoever wrote that part."""
         system = [message for message in messages[:1] if message["role"] == "system"]
-        return min(common_length(tokens, self.chat([*system, *exchange(word)])) for word in ("A", "z"))
+        return min(common_length(tokens, self.chat([*system, *exchange(word)], tools)) for word in ("A", "z"))
 
     def follow_up(self, question: str) -> list[int]:
         """What ends a reply and asks this. It is the same after any history, so none has to be rendered again."""
-        text = self._template.render_turns(exchange("Hi", _MARK, question))
+        text = self._turns("Hi", _MARK, question)
         if _MARK not in text:
             raise IngotError("The model's chat template leaves out earlier replies. Start a new chat for each message.")
         end = text.index(_MARK) + len(_MARK)
-        whole, head = self.text(text), self.text(text[:end])  # On its own, a text may gain a leading space.
-        return whole[len(head) :] if whole[: len(head)] == head else self.text(text[end:])
+        whole, head = self._rendered(text), self._rendered(text[:end])  # On its own, a text may gain a leading space.
+        return whole[len(head) :] if whole[: len(head)] == head else self._rendered(text[end:])
 
     def answer(self, text: str) -> list[int]:
         """A reply as it would stand between its prompt and a follow-up."""
         if not text:
             return []
-        (head, tail), whole = self._around_answer, self.text(self._template.render_turns(exchange("Hi", text, "Hi")))
+        (head, tail), whole = self._around_answer, self._rendered(self._turns("Hi", text, "Hi"))
         return whole[common_length(head, whole) : -len(tail)]
 
     def quote(self, tokens: Sequence[int]) -> str:
@@ -72,15 +69,36 @@ class Prompts:
         return f' ("{" ".join(words.split())}")'
 
     @cached_property
-    def _around_answer(self) -> tuple[list[int], list[int]]:
-        return self.text(self._template.render_turns(exchange("Hi"))), self.follow_up("Hi")
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        self._need_tokenizer()
+    def template(self) -> ChatTemplate:
+        self.need_tokenizer()
         return ChatTemplate(self._manifest.text)
 
-    def _need_tokenizer(self) -> Tokenizer:
+    def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise IngotError("This build has no tokenizer. Give token ids (--token-ids), or use `ingot bench`.")
         return self.tokenizer
+
+    def _quoted(self, messages: Sequence[Message]) -> list[Message]:
+        return [self._quoting.message(each) for each in messages]
+
+    def _turns(self, *texts: str) -> str:
+        return self.template.render_turns(self._quoted(exchange(*texts)))
+
+    def _rendered(self, text: str) -> list[int]:
+        """The template has already put in the special tokens."""
+        return self.checked(self._quoting.encode(self._readable(text)))
+
+    def _readable(self, text: str) -> str:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise IngotError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
+        return text
+
+    @cached_property
+    def _around_answer(self) -> tuple[list[int], list[int]]:
+        return self._rendered(self._turns("Hi")), self.follow_up("Hi")
+
+    @cached_property
+    def _quoting(self) -> Quoting:
+        return Quoting(self.need_tokenizer(), self._manifest.text)

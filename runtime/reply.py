@@ -1,10 +1,11 @@
 """A reply being generated: its text as a stream, why it ended, and how long it took."""
 
 import time
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
-from runtime.reader import Progress
+from runtime.request import Drawing, Progress
+from runtime.scheduler import Scheduler
 from runtime.text import Detokenizer, StopFilter
 
 
@@ -13,25 +14,28 @@ class Reply:
 
     def __init__(
         self,
-        calls: Generator[Progress, None, None],
-        prompt_tokens: int,
+        scheduler: Scheduler,
+        request: Drawing,
         notice: str | None,
-        limit: int,
-        stop_tokens: Collection[int],
         stop: Sequence[str],
         detokenizer: Detokenizer | None,
     ) -> None:
         self.text = ""
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None  # "stop" or "length" once it has ended by itself.
-        self.prompt_tokens = prompt_tokens
+        self.prompt_tokens = request.prompt_length
         self.notice = notice  # What was dropped from a prompt that is longer than the window.
         self.progress: Progress | None = None
         self.steps = 0  # Calls of the model after the prompt.
         self.prefill_seconds = 0.0
         self.decode_seconds = 0.0
-        self._calls, self._limit, self._stop_tokens = calls, limit, stop_tokens
-        self._stop, self._detokenizer = StopFilter(stop), detokenizer
+        self.request = request
+        self._scheduler, self._stop, self._detokenizer = scheduler, StopFilter(stop), detokenizer
+        self._is_submitted = self._is_closed = False
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.request.cached or 0
 
     @property
     def evicted_tokens(self) -> int:
@@ -52,19 +56,38 @@ class Reply:
     def pieces(self) -> Generator[str, None, None]:
         """One for each call of the model, even if it gave no text, and an empty one before the first."""
         with closing(self):
-            began = time.perf_counter()
-            for progress in self._calls:
-                self.progress = progress
-                piece = "" if progress.token is None else self._accept(progress.token)
-                if len(self.token_ids) <= 1:
-                    self.prefill_seconds += time.perf_counter() - began
-                else:
+            if not (self._is_submitted or self._is_closed):
+                self._is_submitted = True
+                self._scheduler.submit([self.request])
+                self.progress = self.request.progress
+                yield ""
+            while not self._is_closed:
+                began, is_first = time.perf_counter(), not self.token_ids
+                if not self.has_news:
+                    self._scheduler.step()
+                piece = self.next_piece()
+                if not is_first:
                     self.decode_seconds += time.perf_counter() - began
-                    self.steps += 1
-                if self.finish_reason:
-                    self.close()
+                elif not (self.progress and self.progress.is_waiting):
+                    self.prefill_seconds += time.perf_counter() - began
                 yield piece
-                began = time.perf_counter()  # The reader's time is not ours.
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `next_piece` has a token to take, or a fault to raise."""
+        return not self._is_closed and bool(self.request.drawn or self.request.error)
+
+    def next_piece(self) -> str:
+        """The text of a token that a step has already drawn, if there is one."""
+        if not self.request.drawn:
+            if self.request.error:
+                self.close()
+                raise self.request.error
+            self.progress = self.request.progress
+            return ""
+        self.progress = self.request.drawn.popleft()
+        assert self.progress.token is not None
+        return self._accept(self.progress.token)
 
     def finish(self) -> "Reply":
         """Generate the rest without streaming."""
@@ -73,17 +96,19 @@ class Reply:
         return self
 
     def close(self) -> None:
-        """Stop generating, and give the cache slots back."""
-        self._calls.close()
+        """Stop generating, and give the cache slots back. It takes no lock, since the garbage collector calls it."""
+        self._is_closed = self.request.is_over = True
 
     def _accept(self, token: int) -> str:
+        self.steps = len(self.token_ids)
         self.token_ids.append(token)
-        is_stop = token in self._stop_tokens
-        last, piece = is_stop or len(self.token_ids) == self._limit, ""
+        is_stop = token in self.request.stop_tokens
+        last, piece = is_stop or len(self.token_ids) == self.request.limit, ""
         if self._detokenizer:
             piece = "" if is_stop else self._detokenizer.push(token)
             piece = self._stop.push(piece + self._detokenizer.flush() if last else piece, last)
         if last or self._stop.stopped:
             self.finish_reason = "stop" if is_stop or self._stop.stopped else "length"
+            self.close()
         self.text += piece
         return piece

@@ -1,10 +1,10 @@
-"""From logits to a token: penalties, then temperature, top-k, top-p and min-p, in transformers' order."""
+"""From logits to a token: bias, penalties and a grammar, then temperature, top-k, top-p and min-p."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,12 +42,42 @@ class Sampling:
                 raise IngotError(f"{name} is {value!r}, but must be {meaning} from {low} to {high}.")
 
 
+class Score(NamedTuple):
+    """The model's own log-probabilities, before any setting has changed them."""
+
+    token: int
+    logprob: float
+    likeliest: list[tuple[int, float]]
+
+
+def score(logits: NDArray[np.float32], token: int, count: int) -> Score:
+    shifted = logits - logits.max()
+    logprobs, count = shifted - np.log(np.exp(shifted).sum()), min(count, len(logits))
+    likeliest = sorted(np.argpartition(logprobs, -count)[-count:].tolist() if count else [])
+    likeliest.sort(key=lambda each: -logprobs[each])
+    return Score(token, float(logprobs[token]), [(each, float(logprobs[each])) for each in likeliest])
+
+
+class Constraint(Protocol):
+    def allowed(self) -> NDArray[np.bool_]:
+        """Of each token, whether it may come next."""
+
+    def accept(self, token: int) -> None: ...
+
+
 class Sampler:
     """One reply's sampling state. It uses one random number per token, so a seed fixes the reply."""
 
-    def __init__(self, settings: Sampling, prompt: Iterable[int]) -> None:
+    def __init__(
+        self,
+        settings: Sampling,
+        prompt: Iterable[int],
+        bias: Mapping[int, float] | None = None,
+        constraint: Constraint | None = None,
+    ) -> None:
         self._settings, self._random = settings, np.random.default_rng(settings.seed)
         self._seen, self._counts = set(prompt), Counter[int]()
+        self._bias, self._constraint = bias, constraint
 
     def draw(self, logits: NDArray[np.float32]) -> int:
         tokens, weights = self.candidates(logits)
@@ -55,11 +85,15 @@ class Sampler:
         token = int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
         self._seen.add(token)
         self._counts[token] += 1
+        if self._constraint:
+            self._constraint.accept(token)
         return token
 
     def candidates(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
         """The tokens that may be drawn, and their relative weights."""
         settings, logits = self._settings, self._penalize(logits)
+        if self._constraint:
+            logits[~self._constraint.allowed()] = -np.inf
         if settings.temperature < 1e-5:
             return logits.argmax(0, keepdims=True), np.ones(1, np.float32)
         weights = np.exp((logits - logits.max()) * (1 / settings.temperature))
@@ -73,6 +107,8 @@ class Sampler:
 
     def _penalize(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         settings, logits = self._settings, logits.copy()
+        if self._bias:
+            logits[list(self._bias)] += list(self._bias.values())
         if (penalty := settings.repetition_penalty) != 1:
             seen = np.fromiter(self._seen, np.intp)
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)

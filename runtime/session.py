@@ -28,7 +28,7 @@ class Session:
     def run_initialize(self, token_ids: ArrayLike) -> Token:
         """Empty the cache, and read a prompt."""
         tokens = self._checked(token_ids, held=0)
-        self._engine.reader.clear(self._sequence)
+        self._engine.scheduler.clear(self._sequence)
         self._sequence.sinks = self._engine.limits.sinks()
         return self._read(tokens)
 
@@ -50,7 +50,7 @@ class Session:
         """Keep only the sinks and the last 252 tokens, and give `get_seq_step()`."""
         if not self._engine.window:
             raise IngotError("Streaming is off, so nothing can be evicted. Give streaming_llm=True.")
-        self._engine.reader.evict(self._sequence, self._sequence.sinks + _RECENT_AFTER_EVICTION)
+        self._engine.scheduler.evict(self._sequence, self._sequence.sinks + _RECENT_AFTER_EVICTION)
         return self.get_seq_step()
 
     def _checked(self, token_ids: ArrayLike, held: int) -> list[int]:
@@ -65,4 +65,4 @@ class Session:
         return tokens
 
     def _read(self, tokens: list[int]) -> Token:
-        return self._engine.reader.read(self._sequence, tokens, wanted=1).argmax(1, keepdims=True).view(Token)
+        return self._engine.scheduler.read(self._sequence, tokens, wanted=1).argmax(1, keepdims=True).view(Token)

@@ -13,7 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from runtime.errors import IngotError
 from runtime.manifest import TextSettings
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]  # A role and a content, and for tools whatever else transformers' templates read.
+Tools = Sequence[Mapping[str, Any]] | None
 
 
 def opening(system_prompt: str | None) -> list[Message]:
@@ -48,8 +49,22 @@ def _check(messages: Sequence[Message]) -> None:
         fields = [message.get(name) for name in ("role", "content")] if isinstance(message, Mapping) else [None]
         if not all(isinstance(field, str) for field in fields):
             raise IngotError('Give each message as {"role": "user", "content": "text"}.')
-    if not messages or not messages[-1]["content"].strip():
+    if not messages or not (messages[-1]["content"].strip() or messages[-1]["role"] == "tool"):
         raise IngotError("The prompt is empty. Write a message for the model to answer.")
+
+
+def _joined(first: Message, second: Message) -> Message:
+    return {**second, "content": f"{first['content']}\n\n{second['content']}"}
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """With each run of one role as one message. Tool calls and their results stay apart."""
+    turns = [messages[0]]
+    for message in messages[1:]:
+        if message["role"] == turns[-1]["role"] != "tool" and "tool_calls" not in turns[-1]:
+            message = _joined(turns.pop(), message)
+        turns.append(message)
+    return turns
 
 
 class ChatTemplate:
@@ -68,32 +83,33 @@ class ChatTemplate:
             ) from error
         self._system_prompt = settings.system_prompt
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], tools: Tools = None) -> str:
         """The prompt for the assistant's next turn, special tokens included."""
         _check(messages)
         if messages[0]["role"] != "system":
             messages = [*opening(self._system_prompt or None), *messages]
         elif not messages[0]["content"]:  # Some templates put a prompt of their own in place of a missing one.
-            return min(self._with_system(messages), self._render(messages[1:]), key=len)
-        return self._with_system(messages)
+            return min(self._fitted(messages, tools), self._fitted(messages[1:], tools), key=len)
+        return self._fitted(messages, tools)
 
     def render_turns(self, messages: Sequence[Message]) -> str:
         """Without the model's system prompt, which some templates would move to the last turn."""
         _check(messages)
         return self._render(messages)
 
-    def _with_system(self, messages: Sequence[Message]) -> str:
+    def _fitted(self, messages: Sequence[Message], tools: Tools) -> str:
+        """Some templates want roles to alternate. Some, such as Mistral's first, have no system role either."""
         try:
-            return self._render(messages)
+            return self._render(messages, tools)
         except IngotError:
-            if [message["role"] for message in messages[:2]] != ["system", "user"]:
-                raise
-        # Some templates, such as Mistral's first, have no system role. Its text then opens the first user turn.
-        system, user, *rest = messages
-        return self._render([{"role": "user", "content": f"{system['content']}\n\n{user['content']}"}, *rest])
+            if len(turns := _alternating(messages)) == len(messages):
+                if [message["role"] for message in messages[:2]] != ["system", "user"]:
+                    raise
+                turns = [_joined(*messages[:2]), *messages[2:]]
+        return self._fitted(turns, tools)
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], tools: Tools = None) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=tools, documents=None)
+        except Exception as error:  # A template is a program, and can fail in any way.
             raise IngotError(f"The model's chat template refused this conversation: {error}") from error

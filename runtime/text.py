@@ -1,7 +1,7 @@
 """Turns tokens into text as they come. The pieces join to exactly what decoding them all at once gives."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 
@@ -11,9 +11,11 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 class Detokenizer:
     """Decodes new tokens together with the last ones shown, since a token's spacing depends on what precedes it."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), spelled: Collection[int] = ()) -> None:
+        """Special tokens give no text, except those in `spelled`."""
         self._tokenizer = tokenizer
         self._hidden = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
+        self._hidden -= set(spelled)
         # Of the context, only one whole token is needed: enough to keep a continuation's leading space.
         self._shown = [token for token in context[-64:] if self._visible(token) and self._complete([token])][-1:]
         self._held: list[int] = []
@@ -25,7 +27,9 @@ class Detokenizer:
         return self.flush() if self._complete(self._held) else ""
 
     def flush(self) -> str:
-        before, after = (self._tokenizer.decode(each) for each in (self._shown, self._shown + self._held))
+        before, after = (
+            self._tokenizer.decode(each, skip_special_tokens=False) for each in (self._shown, self._shown + self._held)
+        )
         self._shown, self._held = self._held, []
         return after[len(before) :]
 

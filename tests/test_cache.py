@@ -45,7 +45,8 @@ class Sequences(RuleBasedStateMachine):
     def fork(self, source, number, shared, new, needed):
         original = self.sequences[source]
         wanted = [*original.tokens[:shared], *new]
-        fork = original.fork(original.reusable(wanted, SINKS, needed))
+        fork = CachedSequence(self.pool)
+        fork.become(original, original.reusable(wanted, SINKS, needed))
         length = len(fork.tokens)
         assert list(fork.tokens) == wanted[:length]
         if not original.evicted:

@@ -20,9 +20,9 @@ def test_logits_are_transformers_on_the_kept_tokens(one_layer, backend):
     engine = Engine(export(folder, *EXACT, "--backend", backend), window=72)
     expected = [next_logits(model, kept(tokens[:end], 72)) for end in range(1, 601)]
     np.testing.assert_allclose(engine.logits(tokens), expected, rtol=0, atol=1e-4)
-    sequence = engine.reader.new_sequence()
-    engine.reader.read(sequence, tokens[:66], wanted=0)
-    decoded = [engine.reader.read(sequence, [token], wanted=1)[0] for token in tokens[66:90]]
+    sequence = engine.scheduler.new_sequence()
+    engine.scheduler.read(sequence, tokens[:66], wanted=0)
+    decoded = [engine.scheduler.read(sequence, [token], wanted=1)[0] for token in tokens[66:90]]
     np.testing.assert_allclose(decoded, expected[66:90], rtol=0, atol=1e-4)
     assert len(sequence.slots) == 72
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from aot import upkeep
 from aot.catalog import read_rows
@@ -33,7 +33,6 @@ class Models:
         device = engine_options.get("device") or export_options.get("backend") or "cpu"
         self.first = self.settle(Choice(model, device, export_options.get("quantization") or "int4"))
         self._engines = WeakValueDictionary[Choice, Engine]()
-        self._seats = WeakKeyDictionary[Engine, threading.Semaphore]()
         self._latest: Engine | None = None
         self._lock = threading.Lock()
 
@@ -85,13 +84,8 @@ class Models:
                 engine = Engine(folder, **{**self._engine_options, "device": choice.device})
                 engine.check_chat()
                 self._engines[choice] = engine
-                self._seats[engine] = threading.Semaphore(engine.limits.slots // engine.limits.per_sequence)
             self._latest = engine
             return engine
-
-    def seats(self, engine: Engine) -> threading.Semaphore:
-        """One for each reply that is sure to fit in the cache beside the others."""
-        return self._seats[engine]
 
 
 def devices() -> list[hardware.Hardware]:

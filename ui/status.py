@@ -9,7 +9,9 @@ from runtime.conversation import Conversation
 def speed(reply: Reply) -> str:
     if not (progress := reply.progress):
         return ""
-    if progress.token is None:
+    if progress.is_waiting:
+        return "Waiting for another page's reply to end"
+    if not (reply.token_ids and reply.prefill_seconds):
         return f"Read {progress.read:,} of {progress.read + progress.unread:,} tokens"
     parts = [f"prefill {progress.read / reply.prefill_seconds:,.0f} tokens/s ({progress.read:,} read)"]
     if reply.steps and reply.decode_seconds:

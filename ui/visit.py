@@ -42,17 +42,11 @@ class Visit:
         self.chat.system = system_prompt(settings.pop("system"))
         max_tokens, sampling = settings.pop("max_tokens") or None, Sampling(**settings)
         conversation = self.load(job, choice)
-        seats = self.chat.models.seats(conversation.engine)
-        while not seats.acquire(timeout=0.1):
-            job.report("Waiting for another page's reply to end")
-        try:
-            with closing(conversation.say(question, sampling, turn=turn, max_tokens=max_tokens)) as reply:
-                self.accepted, self.editing, job.activity = job, None, ""
-                job.warnings += filter(None, [reply.notice])
-                for _ in reply.pieces():
-                    job.report()
-        finally:
-            seats.release()
+        with closing(conversation.say(question, sampling, turn=turn, max_tokens=max_tokens)) as reply:
+            self.accepted, self.editing = job, None
+            job.warnings += filter(None, [reply.notice])
+            for _ in reply.pieces():
+                job.report()
 
     def load(self, job: Job, choice: Choice) -> Conversation:
         if not self.chat.models.loaded(choice):

@@ -1,0 +1,62 @@
+"""Sequences that no request is using. They keep their slots, in case a prompt starts alike, until others need them."""
+
+from collections.abc import Iterable, Sequence
+
+from runtime.cache import CachedSequence, SlotPool
+from runtime.manifest import PAGE
+
+MOST_IDLE = 256  # Each new prompt is compared with all of them.
+
+
+class IdleSequences:
+    """The least recently used goes first, from its end. A prefix stays for as long as any sequence shares it."""
+
+    def __init__(self, pool: SlotPool) -> None:
+        self._pool = pool
+        self._sequences: dict[CachedSequence, None] = {}  # Oldest first.
+
+    def add(self, sequence: CachedSequence) -> None:
+        self.remove(sequence)
+        for other in [each for each in self._sequences if _replaces(sequence, each)]:
+            self.clear(other)
+        if sequence.slots:
+            self._sequences[sequence] = None
+        if len(self._sequences) > MOST_IDLE:
+            self.clear(next(iter(self._sequences)))
+
+    def remove(self, sequence: CachedSequence) -> None:
+        self._sequences.pop(sequence, None)
+
+    def clear(self, sequence: CachedSequence) -> None:
+        self.remove(sequence)
+        sequence.truncate(0)
+
+    def shrink(self, most_used: int) -> None:
+        """Until the pool has no more than so many slots in use, or nothing is idle."""
+        while (excess := self._pool.used - most_used) > 0 and self._sequences:
+            oldest = next(iter(self._sequences))
+            length = len(oldest.tokens) - max(excess, PAGE)  # Slots freed singly would scatter the next sequence.
+            if length <= 0 or oldest.evicted:
+                self.clear(oldest)
+            else:
+                oldest.truncate(length)
+
+    def longest_match(
+        self, tokens: Sequence[int], sinks: int, recent: int, others: Iterable[CachedSequence]
+    ) -> tuple[CachedSequence | None, int]:
+        """Of the idle sequences and `others`, the one that saves most reading and changes no result, and how much."""
+        best, longest = None, 0
+        for each in [*others, *reversed(self._sequences)]:
+            if len(each.tokens) > longest and each.tokens[longest : longest + 1] == tokens[longest : longest + 1]:
+                length = each.reusable(tokens, sinks, recent - 1)
+                if each.has_owner and each.evicted:  # Its owner may have gone on with less than a window.
+                    length = min(length, each.sinks)
+                if length > longest:
+                    best, longest = each, length
+        return best, longest
+
+
+def _replaces(new: CachedSequence, old: CachedSequence) -> bool:
+    """Whether `new` serves the prompts that `old` would."""
+    is_alike = not (old.has_owner or new.has_owner) and bool(old.evicted) == bool(new.evicted)
+    return is_alike and old.tokens == new.tokens[: len(old.tokens)]

@@ -1,0 +1,228 @@
+"""The one loop. Each step reads some tokens of every request that has room in the cache, in one call of the model."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.batch import Batch, Run
+from runtime.cache import CachedSequence, SlotPool, common_length
+from runtime.limits import MOST_RUNNING, PREFILL_CHUNK, Limits
+from runtime.request import Reading, Request
+from runtime.reuse import IdleSequences
+from runtime.step import Step
+
+_WORTH_WAITING = 16  # Tokens of its prompt that another request is about to read.
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    slots_in_use: int  # By running requests.
+    slots_idle: int
+
+
+class Scheduler:
+    """It has no thread of its own: whoever needs a result runs the next step, for everyone.
+
+    The model is called outside the lock. That is safe because slots are handed out and shared only between calls.
+    """
+
+    def __init__(self, step: Step, limits: Limits) -> None:
+        self.steps = self.preemptions = 0
+        self._step, self._limits = step, limits
+        self._pool = SlotPool(limits.capacity)
+        self._idle = IdleSequences(self._pool)
+        self._requests: list[Request] = []  # Oldest first.
+        self._lock, self._is_stepping = threading.Condition(), False
+
+    def new_sequence(self, has_owner: bool = True) -> CachedSequence:
+        return CachedSequence(self._pool, self._limits.sinks(), has_owner)
+
+    def clear(self, sequence: CachedSequence) -> None:
+        with self._lock:
+            self._idle.clear(sequence)
+
+    def evict(self, sequence: CachedSequence, keep: int) -> None:
+        with self._lock:
+            sequence.evict(keep)
+
+    def read(self, sequence: CachedSequence, tokens: Sequence[int], wanted: int) -> NDArray[np.float32]:
+        """Append tokens to a sequence, and give the logits of the last `wanted`."""
+        request = Reading(sequence, tokens, wanted)
+        try:
+            self.submit([request])
+            while not request.is_over:
+                self.step()
+        finally:
+            request.is_over = True
+        if request.error:
+            raise request.error
+        return np.concatenate(request.logits)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        with self._lock:
+            self._requests += requests
+            if not self._is_stepping:
+                self._admit()
+
+    def step(self, expects_more: bool = False) -> None:
+        """Call the model once, or wait for the call that another thread is making.
+
+        A prompt that is alone is read in large chunks, unless more requests are expected.
+        """
+        with self._lock:
+            if self._is_stepping:
+                self._lock.wait()
+                return
+            self._is_stepping = True
+        runs: dict[Request, Run] = {}
+        try:
+            with self._lock:
+                self._plan(runs, expects_more)
+            if runs:
+                self._call(runs, list(runs))
+        finally:
+            with self._lock:
+                for request, run in runs.items():  # After a fault or Ctrl-C, these slots may not have been written.
+                    request.sequence.truncate(len(run.slots) + run.evicted - len(run.tokens))
+                self._is_stepping = False
+                self._retire()
+                self._lock.notify_all()
+
+    def load(self) -> Load:
+        with self._lock:
+            if not self._is_stepping:
+                self._retire()
+            running = [each for each in self._requests if each.is_running]
+            in_use = int(self._slots_of(running).sum())
+            return Load(len(running), len(self._requests) - len(running), in_use, self._pool.used - in_use)
+
+    def _retire(self) -> None:
+        for request in [each for each in self._requests if each.is_over]:
+            self._requests.remove(request)
+            if request.is_running and request.leaves_sequence_idle:
+                self._idle.add(request.sequence)
+
+    def _admit(self) -> list[Request]:
+        """Starts waiting requests in their order, for as long as their prompts fit. Gives all that can take a step."""
+        self._retire()
+        awake = [each for each in self._requests if not each.is_paused]
+        running, has_room = [each for each in awake if each.is_running], True
+        for place, request in enumerate(awake):
+            if request.is_running:
+                continue
+            has_room = has_room and place < MOST_RUNNING
+            if has_room and self._is_behind(request, running):
+                continue
+            if has_room := has_room and self._start(request, running):
+                running.append(request)
+            else:
+                request.note()
+        return [each for each in awake if each.is_running]
+
+    @staticmethod
+    def _is_behind(request: Request, running: list[Request]) -> bool:
+        """Whether another is about to read a start of its prompt, which the two can then share."""
+        return request.reuse and any(
+            common_length(each.tokens, request.known) - len(each.sequence.tokens) >= _WORTH_WAITING
+            for each in running
+            if each.unread >= _WORTH_WAITING
+        )
+
+    def _start(self, request: Request, running: list[Request]) -> bool:
+        """With the longest start of its tokens that the cache holds, unless the rest would not fit."""
+        limits, known, sinks = self._limits, request.known, request.sinks
+        recent, source = limits.recent(sinks), request.sequence
+        length = source.reusable(known, sinks, request.needed(recent))
+        if request.reuse:
+            started = [each.sequence for each in self._requests if each.is_running]
+            other, shared = self._idle.longest_match(known, sinks, recent, started)
+            if other and shared > length:
+                source, length = other, shared
+        if running:
+            taken, slots = self._slots_of(running), source.slots_of(length)
+            taken[slots] = True
+            wanted = sum(min(len(each.tokens), limits.per_sequence) for each in [*running, request])
+            held = sum(len(each.sequence.slots) for each in running) + len(slots)
+            if taken.sum() + wanted - held > limits.slots:
+                return False
+        self._idle.remove(request.sequence)
+        request.sequence.become(source, length)
+        request.start(recent)
+        return True
+
+    def _slots_of(self, requests: list[Request]) -> NDArray[np.bool_]:
+        taken = np.zeros(self._pool.capacity, np.bool_)
+        for each in requests:
+            taken[each.sequence.slots[:]] = True
+        return taken
+
+    def _plan(self, runs: dict[Request, Run], expects_more: bool) -> None:
+        requests = self._admit()
+        for request in requests:
+            request.cross_gap()
+        budget = self._limits.shared_chunk if expects_more or len(requests) > 1 else PREFILL_CHUNK
+        for request, count in zip(requests, _shares([each.unread for each in requests], budget), strict=True):
+            if count and request.is_running:
+                if self._limits.window:
+                    request.sequence.evict(self._limits.window - 1)
+                if count := self._make_room(request, count, runs):
+                    runs[request] = request.next_run(count)
+        if requests and not runs:  # Nothing will end and free a slot: sequences that their owners hold have them all.
+            requests[0].fail(self._pool.full)
+
+    def _make_room(self, request: Request, count: int, runs: dict[Request, Run]) -> int:
+        """For up to `count` tokens. Idle sequences give way first, then paused requests, then younger ones."""
+        self._idle.shrink(self._limits.kept - count)
+        if not self._pool.free:
+            younger = self._requests[self._requests.index(request) + 1 :]
+            for other in [*(each for each in self._requests if each.is_paused), *reversed(younger)]:
+                if other.is_running and other not in runs and not self._pool.free:
+                    self.preemptions += 1
+                    other.is_running = False
+                    self._idle.add(other.sequence)
+                    self._idle.shrink(self._pool.capacity - count)
+                    other.note()
+        return min(count, self._pool.free)
+
+    def _call(self, runs: dict[Request, Run], requests: list[Request]) -> None:
+        """Takes out of `runs` each one that the model has read."""
+        try:
+            logits = self._step(Batch.causal([runs[each] for each in requests], self._limits.reach))
+        except Exception as error:
+            if len(requests) == 1:
+                requests[0].fail(error)
+            else:  # One request's fault, such as an overflow, must not end the others.
+                for request in requests:
+                    self._call(runs, [request])
+            return
+        self.steps += 1
+        for request in requests:
+            run = runs[request]
+            if self._limits.window:
+                self.evict(request.sequence, self._limits.window)
+            try:
+                request.take(run, logits[: run.wanted])
+            except Exception as error:
+                request.fail(error)
+            logits = logits[run.wanted :]
+            del runs[request]
+
+
+def _shares(unread: list[int], budget: int) -> list[int]:
+    """How many tokens each request reads in a step.
+
+    One that is drawing always reads its token. Prompts share the budget: half is the oldest's, so that it ends, and
+    the rest goes to the shortest first, so that a long one holds up no other.
+    """
+    shares = [int(count == 1) for count in unread]
+    if prompts := [number for number, count in enumerate(unread) if count > 1]:
+        shares[prompts[0]] = min(unread[prompts[0]], budget // 2)
+        budget -= shares[prompts[0]]
+    for number in sorted(prompts, key=unread.__getitem__):
+        more = min(unread[number] - shares[number], budget)
+        shares[number], budget = shares[number] + more, budget - more
+    return shares
