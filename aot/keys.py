@@ -10,6 +10,7 @@ from runtime.digests import file_state
 
 _ROOT = Path(__file__).resolve().parent.parent
 KEY_PATTERN = "[0-9a-f]{16}"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"  # The one file of a checkpoint that is in a subfolder.
 
 
 def key(*inputs: object) -> str:
@@ -32,5 +33,6 @@ def builder() -> dict[str, str]:
 
 def folder_state(folder: Path, endings: Iterable[str]) -> list[tuple[str, tuple[int, int, int]]]:
     """Stands for the contents of a checkpoint's files without reading gigabytes."""
-    files = (path for path in folder.iterdir() if path.name.endswith(tuple(endings)) and path.is_file())
+    paths = [*folder.iterdir(), folder / TOOL_TEMPLATE_FILE]
+    files = (path for path in paths if path.name.endswith(tuple(endings)) and path.is_file())
     return sorted((path.name, file_state(path)) for path in files)

@@ -8,12 +8,12 @@ from pathlib import Path
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 
 from aot.files import read_json
-from aot.keys import folder_state
+from aot.keys import TOOL_TEMPLATE_FILE, folder_state
 from runtime.errors import IngotError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SMALL_FILES = [
-    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("config.json", "generation_config.json", "chat_template.jinja", TOOL_TEMPLATE_FILE),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *(f"{name}.index.json" for name in _WEIGHT_FILES),
 ]

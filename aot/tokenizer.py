@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from aot.catalog import Row
 from aot.files import read_json, read_text
+from aot.keys import TOOL_TEMPLATE_FILE
 from aot.progress import say
 from runtime.errors import IngotError
 from runtime.manifest import TOKENIZER_FILE, TextSettings
@@ -53,9 +54,16 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
 
 
 def _template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return read_text(path)
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return next((each["template"] for each in template if each["name"] == "default"), None)
-    return template
+    """Some models have a second template for chats with tools. The two become one."""
+    given = settings.get("chat_template")
+    named: dict[str, Any] = (
+        {each["name"]: each["template"] for each in given} if isinstance(given, list) else {"default": given}
+    )
+    for name, file in [("default", "chat_template.jinja"), ("tool_use", TOOL_TEMPLATE_FILE)]:
+        if (folder / file).is_file():
+            named[name] = read_text(folder / file)
+    if not (named.get("default") and named.get("tool_use")):
+        return named.get("default")
+    # Jinja drops the line break that ends a template, and the one that follows a tag.
+    with_tools, without = (named[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return f"{{% if tools %}}\n{with_tools}{{% else %}}\n{without}{{% endif %}}"

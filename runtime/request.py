@@ -148,6 +148,7 @@ class Drawing(Request):
         super().__init__(prompt, sequence, 0 if score_prompt else len(prompt.tokens) - 1, reuse)
         self.prompt_length, self.limit, self.stop_tokens = len(prompt.tokens), limit, stop_tokens
         self.drawn = deque[Progress]()  # Those that nobody has come for yet.
+        self.scores_prompt = score_prompt
         self.prompt_scores: list[Score] = []  # From its second token on.
         self._sampler, self._logprobs = sampler, logprobs
 

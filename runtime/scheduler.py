@@ -1,7 +1,7 @@
 """The one loop. Each step reads some tokens of every request that has room in the cache, in one call of the model."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,10 +62,10 @@ class Scheduler:
             raise request.error
         return np.concatenate(request.logits)
 
-    def submit(self, requests: Iterable[Request]) -> None:
+    def submit(self, requests: Sequence[Request]) -> None:
         with self._lock:
             self._requests += requests
-            if not self._is_stepping:
+            if requests and not self._is_stepping:
                 self._admit()
 
     def step(self, expects_more: bool = False) -> None:

@@ -92,10 +92,10 @@ class ChatTemplate:
             return min(self._fitted(messages, tools), self._fitted(messages[1:], tools), key=len)
         return self._fitted(messages, tools)
 
-    def render_turns(self, messages: Sequence[Message]) -> str:
+    def render_turns(self, messages: Sequence[Message], tools: Tools = None) -> str:
         """Without the model's system prompt, which some templates would move to the last turn."""
         _check(messages)
-        return self._render(messages)
+        return self._render(messages, tools)
 
     def _fitted(self, messages: Sequence[Message], tools: Tools) -> str:
         """Some templates want roles to alternate. Some, such as Mistral's first, have no system role either."""
@@ -108,7 +108,7 @@ class ChatTemplate:
                 turns = [_joined(*messages[:2]), *messages[2:]]
         return self._fitted(turns, tools)
 
-    def _render(self, messages: Sequence[Message], tools: Tools = None) -> str:
+    def _render(self, messages: Sequence[Message], tools: Tools) -> str:
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, tools=tools, documents=None)
         except Exception as error:  # A template is a program, and can fail in any way.

@@ -151,6 +151,13 @@ def one_layer_build(one_layer):
 
 
 @pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """A checkpoint with room for long prompts."""
+    model = tiny.random_model("llama", max_position_embeddings=4096)
+    return tiny.save(model, tmp_path_factory.mktemp("roomy") / "roomy")
+
+
+@pytest.fixture(scope="session")
 def parrot(tmp_path_factory):
     return tiny.save_parrot(tmp_path_factory.mktemp("parrot"), PARROT_SCRIPT)
 

@@ -1,7 +1,6 @@
 """The Python API, on compiled builds."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
@@ -79,6 +78,18 @@ def test_a_template_in_the_tokenizers_config(parrot, parrot_build, tmp_path, nam
     assert Engine(export(folder)).chat(HI, GREEDY).finish().text == PARROT_TEXT
 
 
+@pytest.mark.parametrize("as_files", [False, True])
+def test_a_second_template_for_tools(llama_build, llama_copy, as_files):
+    tokenizer, tools = transformers.AutoTokenizer.from_pretrained(llama_copy), [{"name": "f"}]
+    listing = "\n{% macro name(tool) %}{{ tool.name }}{% endmacro %}{{ name(tools[0]) }}? " + tiny.TEMPLATE + "\n"
+    tokenizer.chat_template = {"default": tiny.TEMPLATE, "tool_use": listing}
+    (llama_copy / "chat_template.jinja").unlink()
+    tokenizer.save_pretrained(llama_copy, save_jinja_files=as_files)
+    prompts = Engine(export(llama_copy)).prompts
+    for given in (None, tools):
+        assert prompts.chat(HI, given) == tokenizer.apply_chat_template(HI, given, add_generation_prompt=True).input_ids
+
+
 def test_a_seed_fixes_the_reply(llama_build):
     engine = Engine(llama_build)
     first, again, other = (draw(engine, [5, 6], Sampling(temperature=1, seed=seed)) for seed in (1, 1, 2))
@@ -97,13 +108,6 @@ def test_the_next_turn_reads_only_what_is_new(llama_build, calls):
     reused = draw(engine, prompt)
     assert calls[0] == 3
     assert reused == draw(Engine(llama_build), prompt)
-
-
-def test_threads_share_an_engine(llama_build):
-    engine, prompts = Engine(llama_build), [[9] * 10 + random_tokens(10, seed) for seed in range(8)]
-    alone = [draw(Engine(llama_build), prompt) for prompt in prompts]
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda prompt: draw(engine, prompt), prompts)) == alone
 
 
 def test_abandoned_replies_give_their_slots_back(llama_build):

@@ -44,6 +44,12 @@ def test_a_system_message_joins_the_first_turn_where_there_is_no_such_role(name)
     assert render(published(name), [SYSTEM, *TURNS]) == reference(published(name), [joined, *TURNS[1:]])
 
 
+def test_runs_of_one_role_are_joined_where_roles_must_alternate():
+    template = published("mistral-7b-instruct-v0.1")
+    joined = {"role": "user", "content": f"Be brief.\n\nBe brief.\n\né?\n\n{TURNS[0]['content']}"}
+    assert render(template, [SYSTEM, SYSTEM, TURNS[2], *TURNS]) == reference(template, [joined, *TURNS[1:]])
+
+
 @pytest.mark.parametrize("messages", [TURNS, [SYSTEM, *TURNS]], ids=["plain", "system"])
 def test_our_llama2_template_is_the_published_format(messages):
     assert render(read_rows()["llama2_7b"].chat_template, messages) == reference(published("llama-2-default"), messages)

@@ -218,15 +218,15 @@ def test_stop_resend_retry_edit_and_clear(serve, parrot_build, visit, stutter, c
 
 
 def test_two_browsers_stream_at_once_and_a_third_waits_for_room(serve, parrot_build, visit, stutter):
-    address = serve(parrot_build, window=64, cache_slots=128)
-    pages = [visit(address) for _ in range(3)]
-    for page, text in zip(pages, ["one", "two", "three"], strict=True):
+    address = serve(parrot_build, window=64, cache_slots=140)
+    pages, texts = [visit(address) for _ in range(3)], [letter * 64 for letter in "XYZ"]  # Each fills its window.
+    for page, text in zip(pages, texts, strict=True):
         send(page, text)
-        expect(page.locator("#status")).to_contain_text("Waiting for" if text == "three" else "decode")
+        expect(page.locator("#status")).to_contain_text("Waiting for" if page is pages[2] else "decode")
     pages[0].close()
     expect(answers(pages[2])).to_contain_text("ababab")
     expect(pages[1].locator(".stop-button")).to_be_visible()
-    for page, text in zip(pages[1:], ["two", "three"], strict=True):
+    for page, text in zip(pages[1:], texts[1:], strict=True):
         stop(page)
         expect_questions(page, text)
 

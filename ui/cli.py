@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
@@ -39,6 +41,12 @@ _SAMPLING_HELP = {
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 0 to 65535")
     return int(text)
 
 
@@ -89,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
             "--cache-slots",
             type=_positive,
             metavar="N",
-            help="tokens cached (default: the model's limit, up to 8192 on a GPU; or a few windows)",
+            help="tokens cached (default: up to four contexts or windows on a CPU, and fewer on a GPU)",
         )
         each.set_defaults(run=run, window=None, export_options=add_export_options(each))
         return each
@@ -117,8 +125,16 @@ def _parser() -> argparse.ArgumentParser:
     ui = command("ui", _ui, DEFAULT_MODEL)
     ui.set_defaults(model=None)  # The page then opens at once, and the model can be picked before any is built.
     _add_window(ui, "auto")
-    ui.add_argument("--port", type=_positive, help="on 127.0.0.1 (default: the first free one from 7860)")
+    ui.add_argument("--port", type=_port, help="on 127.0.0.1 (default: the first free one from 7860)")
     ui.add_argument("--no-browser", action="store_true", help="do not open the page")
+
+    serve = command("serve", _serve)
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    serve.add_argument("--port", type=_port, default=8000, help="0 takes any free one (default: %(default)s)")
+    serve.add_argument("--api-key", metavar="KEY", help="ask clients for this (default: INGOT_API_KEY, or none)")
+    meaning = "replies that may be running or waiting; any more get a 429 (default: %(default)s)"
+    serve.add_argument("--queue", type=_positive, default=256, metavar="N", help=meaning)
+    _add_window(serve, "off")
     inventory.add_commands(commands)
     return parser
 
@@ -215,6 +231,17 @@ def _ui(options: argparse.Namespace) -> None:
     app, address = launch(models, options.port, open_browser=not options.no_browser)
     print(f"Chat at {address} (Ctrl-C to stop)", flush=True)
     app.block_thread()
+
+
+def _serve(options: argparse.Namespace) -> None:
+    """Serve the OpenAI API."""
+    from runtime.server.run import bind, serve
+
+    key = os.environ.get("INGOT_API_KEY") or None if options.api_key is None else options.api_key
+    if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+        raise IngotError("The API key is empty or could not be sent in a header. Use ASCII, with no spaces.")
+    with bind(options.host, options.port) as listener:
+        serve(_engine(options), options.model, listener, key, options.queue, lambda line: print(line, flush=True))
 
 
 def main(arguments: list[str] | None = None) -> None:

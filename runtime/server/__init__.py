@@ -1,0 +1,1 @@
+"""`ingot serve`: an engine behind the OpenAI API."""

@@ -1,0 +1,82 @@
+"""The routes, and their OpenAPI document."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from runtime.server import shapes
+from runtime.server.chat import answer_chat
+from runtime.server.completions import answer_completion
+from runtime.server.driver import Driver
+from runtime.server.errors import Refusal
+from runtime.server.fields import ChatRequest, CompletionRequest
+from runtime.server.guard import LOCAL_ORIGINS, Guard
+from runtime.server.metrics import Metrics
+from runtime.server.model import ServedModel
+from runtime.server.response import AnswerResponse
+
+_ERRORS: dict[int | str, dict[str, Any]] = {each: {"model": shapes.ErrorBody} for each in ("4XX", "5XX")}
+_STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+
+def make_app(model: ServedModel, driver: Driver, metrics: Metrics, api_key: str | None) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with driver.running():
+            yield
+
+    # The pages of documentation would load their scripts from another site.
+    app = FastAPI(
+        title="Ingot", version=version("ingot-llm"), lifespan=lifespan, responses=_ERRORS, docs_url=None, redoc_url=None
+    )
+    app.add_middleware(Guard, api_key=api_key, metrics=metrics)
+    origins = ".*" if api_key else LOCAL_ORIGINS
+    app.add_middleware(CORSMiddleware, allow_origin_regex=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+
+    @app.get("/health")
+    async def health() -> shapes.Health:
+        return {"status": "ok"}
+
+    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    def report() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def list_models() -> shapes.ModelList:
+        return {"object": "list", "data": [model.card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> shapes.Model:
+        model.check_name(name)
+        return model.card
+
+    @app.post("/v1/chat/completions", response_model=shapes.ChatCompletion, responses=_STREAMED)
+    async def chat(request: ChatRequest) -> Response:
+        model.check_name(request.model)
+        return AnswerResponse(driver, metrics, request.choices, partial(answer_chat, model, request))
+
+    @app.post("/v1/completions", response_model=shapes.Completion, responses=_STREAMED)
+    async def complete(request: CompletionRequest) -> Response:
+        model.check_name(request.model)
+        return AnswerResponse(driver, metrics, request.choices, partial(answer_completion, model, request))
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> Response:
+        return Refusal.of_invalid(error.errors()).response()
+
+    @app.exception_handler(HTTPException)
+    async def misdirected(_: Request, error: HTTPException) -> Response:
+        advice = "Ingot serves GET /v1/models, POST /v1/chat/completions and POST /v1/completions."
+        return Refusal(f"{error.detail}. {advice}", status=error.status_code).response(error.headers)
+
+    for request in (ChatRequest, CompletionRequest):
+        app.openapi()["components"]["schemas"][request.__name__]["properties"]["model"]["enum"] = [model.name]
+    return app

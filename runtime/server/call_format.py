@@ -1,0 +1,101 @@
+"""How a model writes tool calls. It is found by having the chat template write some, so no model is named here."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from runtime.cache import common_length
+from runtime.errors import IngotError
+from runtime.quoting import any_of
+from runtime.server.grammar import Vocabulary
+from runtime.template import ChatTemplate, Message, exchange
+
+_NAME, _ID, _ARGUMENTS, _MARK = "probe_function", "a1B2c3D4e", {"probe_key": "probe_value"}, "Qz7Xj"
+_PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
+_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A probe.", "parameters": _PARAMETERS}}]
+_ANY = "/(?s:.*)/"
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are `opening NAME middle ARGUMENTS`, then any number of `between NAME middle ARGUMENTS`, then `closing`."""
+
+    opening: str
+    middle: str
+    between: str | None  # None if the model makes one call at a time.
+    closing: str
+
+    @staticmethod
+    def of(template: ChatTemplate, stop_spellings: Collection[str]) -> "CallFormat | None":
+        """None if the template does not show tools, or does not write a call's name and then its arguments as JSON."""
+        one = two = []
+        with suppress(IngotError):
+            if _NAME in template.render_turns(exchange("Hi"), _TOOLS):
+                one = _around_calls(template, 1, stop_spellings)
+                two = _around_calls(template, 2, stop_spellings)
+        if not (one and one[0]):
+            return None
+        return CallFormat(one[0], one[1], two[2] if two else None, one[2])
+
+    @property
+    def tag(self) -> str | None:
+        """What announces calls in the middle of a reply. Without one, a reply is a call only if it starts as one."""
+        found = re.match(r"<[^<>]+>|\[[A-Z_]+\]", self.opening)
+        return found[0] if found else None
+
+    def heads(self, names: Collection[str]) -> list[str]:
+        return [f"{self.opening}{name}{self.middle}" for name in names]
+
+    def named_tokens(self, vocabulary: Vocabulary) -> list[int]:
+        return vocabulary.named_in(f"{self.opening} {self.middle} {self.between} {self.closing}")
+
+    def grammar(
+        self, vocabulary: Vocabulary, arguments: Mapping[str, str], may_repeat: bool, otherwise: str | None
+    ) -> str:
+        """`arguments` has a rule for each function. So does `otherwise` for a reply with no call: "" is any text."""
+        terms, lead = vocabulary.terms, vocabulary.lead
+        quote = '"' * self.opening.endswith('"')  # It goes with the name, so that the two make a JSON string.
+        heads = [terms(f"{quote}{name}{self.middle}") for name in arguments]
+        more = f"({terms(self.between.removesuffix(quote))} call)* " if may_repeat and self.between else ""
+        opening, end = self.opening.removesuffix(quote), more + terms(self.closing)
+        rules = [f"arguments{number}: {rule}" for number, rule in enumerate(arguments.values())]
+        rules.append(f"call: {' | '.join(f'{head} arguments{number}' for number, head in enumerate(heads))}")
+        calls = f"{terms(opening)} call {end}"
+        if otherwise != "":
+            rules += (
+                [f"start: {lead}({calls} | other)", f"other: {otherwise}"] if otherwise else [f"start: {lead}{calls}"]
+            )
+            return "\n".join(rules)
+
+        # The lexer never backs up, so text and the start of a call that follows it must be one lexeme.
+        text = "TEXT?"
+        if tags := vocabulary.tags_except(self.named_tokens(vocabulary)):
+            text = f"TEXT? (({' | '.join(tags)}) TEXT?)*"
+        if not (tag := self.tag):
+            starts = [f"START{number}" for number in range(len(arguments))]
+            rules += [f"{a}: /[ \\n]*/ {json.dumps(b)}" for a, b in zip(starts, self.heads(arguments), strict=True)]
+            first = " | ".join(f"{start} arguments{number}" for number, start in enumerate(starts))
+            rules += [f"start: {text} | ({first}) {end}", f"TEXT: /(?s:.+)/ & ~(({' | '.join(starts)}) {_ANY})"]
+            return "\n".join(rules)
+        rules += [f"TAGGED: {_ANY} {json.dumps(tag)}", f"TEXT: /(?s:.+)/ & ~(TAGGED {_ANY})"]
+        if vocabulary.named_in(tag):
+            return "\n".join([*rules, f"start: {text} ({calls})?"])
+        rules.append("UP_TO_TAG: TAGGED & ~(TAGGED /(?s:.+)/)")
+        return "\n".join([*rules, f"start: {text} (UP_TO_TAG {terms(opening.removeprefix(tag))} call {end})?"])
+
+
+def _around_calls(template: ChatTemplate, count: int, stop_spellings: Collection[str]) -> list[str]:
+    """The texts before, between and after the names and arguments of so many calls, or none if they are not found."""
+    call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+    calling: Message = {"role": "assistant", "content": "", "tool_calls": [call] * count}
+    result = {"role": "tool", "content": "1", "tool_call_id": _ID, "name": _NAME}
+    hello, answer, again = exchange("Hi", _MARK, "Hi again")  # Some templates write the last reply differently.
+    before, _, after = template.render_turns([hello, answer, again], _TOOLS).partition(_MARK)
+    text = template.render_turns([hello, calling, *[result] * count, answer, again], _TOOLS)
+    text = text[common_length([*map(ord, before)], [*map(ord, text)]) :].lstrip()
+    ends = any_of([*stop_spellings, *re.findall(r"<[^<>]+>|\S+", after)[:1]]).pattern
+    one = f"(.*?){_NAME}(.*?){re.escape(json.dumps(_ARGUMENTS))}"
+    found = re.match(f"{one * count}(.*?)\\s*(?:{ends})", text, re.DOTALL)
+    return list(found.groups()) if found and _MARK not in found[0] else []

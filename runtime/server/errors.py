@@ -1,0 +1,59 @@
+"""Every failure, as an HTTP status and OpenAI's error object."""
+
+import logging
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from runtime.errors import IngotError, PromptTooLong
+from runtime.server.shapes import ErrorBody
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class Refusal(IngotError):
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+    @staticmethod
+    def of(error: Exception, status: int = 400) -> "Refusal":
+        """`status` is for an `IngotError`: the client's fault before any work, and the server's after."""
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, IngotError):
+            code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+            return Refusal(str(error), status=status, code=code)
+        # The exception's own message is left out, since it may quote a prompt.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logging.getLogger("ingot").error(f"error: a request failed with {type(error).__name__} at\n{frames}")
+        return Refusal("Ingot has hit a fault of its own. The server's log shows where.", status=500)
+
+    @staticmethod
+    def of_invalid(errors: Sequence[Mapping[str, Any]]) -> "Refusal":
+        """From pydantic's errors. Where a field has several forms, the one that got furthest says most."""
+        field = errors[0]["loc"][:2]
+        error = max((each for each in errors if each["loc"][:2] == field), key=lambda each: len(each["loc"]))
+        steps = [each for each in error["loc"][1:] if isinstance(each, int) or not _is_form(each)]
+        param = "".join(f"[{each}]" if isinstance(each, int) else f".{each[:64]}" for each in steps).lstrip(".")
+        if not param:
+            return Refusal('The body must be a JSON object, such as {"model": "...", "messages": [...]}.')
+        if error["type"] in ("extra_forbidden", "none_required"):
+            return Refusal(f"Ingot does not support {param}. Leave it out.", param, code="unsupported_parameter")
+        return Refusal(f"{param}: {error['msg'].removeprefix('Value error, ')[:300]}.", param, code="invalid_value")
+
+    @property
+    def body(self) -> ErrorBody:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
+        return JSONResponse(self.body, self.status, headers or _HEADERS.get(self.status))
+
+
+def _is_form(step: str) -> bool:
+    """Whether this step of an error's place names one of a union's types rather than a field."""
+    return step in ("str", "int") or "[" in step or step.startswith(("constrained-", "_"))

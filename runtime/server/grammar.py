@@ -1,0 +1,111 @@
+"""Holds a reply to a grammar, with llguidance. Grammars are written in its dialect of Lark."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from runtime.errors import first_line
+from runtime.quoting import any_of
+from runtime.server.errors import Refusal
+
+MOST_SCHEMA_DEPTH = 48  # Of JSON, in which a nested object's schema takes two levels.
+MOST_SCHEMA_CHARACTERS = 100_000
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+# As chat templates write JSON. Given a free hand, a small model can write white space without end.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def json_rule(schema: Mapping[str, Any], param: str, is_strict: bool = True) -> str:
+    """Unless it is strict, keywords that cannot be enforced are left to the model."""
+    if _depth(schema) > MOST_SCHEMA_DEPTH:
+        raise Refusal(f"{param} is nested more than {MOST_SCHEMA_DEPTH} levels deep. Flatten it with $defs.", param)
+    if (size := len(json.dumps(schema))) > MOST_SCHEMA_CHARACTERS:
+        raise Refusal(f"{param} has {size:,} characters. Send at most {MOST_SCHEMA_CHARACTERS:,}.", param)
+    options = _SPACING | {"lenient": not is_strict, "coerce_one_of": not is_strict}
+    rule = f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    is_error, errors = LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=_LIMITS)
+    if is_error:
+        cause = re.sub(r".*compile JSON schema: ", "", errors[0].partition("\n")[0])[:300]
+        raise Refusal(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
+    return rule
+
+
+def _depth(value: object) -> int:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
+
+
+class Vocabulary:
+    """A model's tokens as bytes."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, stop_tokens: Collection[int]) -> None:
+        try:
+            self.tokens = LLTokenizer(
+                tokenizer.to_str(), max(size, tokenizer.get_vocab_size()), list(stop_tokens) or None
+            )
+        except ValueError as error:
+            raise Refusal(
+                f"This model's tokenizer cannot be used with a schema, tools or logprobs ({first_line(error)})."
+                " Leave them out."
+            ) from error
+        self.size, added = size, tokenizer.get_added_tokens_decoder()
+        # To llguidance these are not text, and a grammar names them by number.
+        self._named = {each.content: token for token, each in added.items() if self.tokens.is_special_token(token)}
+        self._tags = [token for token in self._named.values() if not added[token].special and token not in stop_tokens]
+        self._spellings = re.compile(f"({any_of(self._named).pattern})")
+        # SentencePiece starts a reply with a space, and then drops it.
+        self.lead = '" "? ' if tokenizer.decode(self.tokens.greedy_tokenize(" a")) == "a" else ""
+
+    def bytes_of(self, token: int) -> bytes:
+        return self.tokens.decode_bytes([token])
+
+    def named_in(self, text: str) -> list[int]:
+        return [self._named[each] for each in self._spellings.findall(text)]
+
+    def tags_except(self, tokens: Collection[int]) -> list[str]:
+        """Terms for tokens such as <think>, which free text may hold."""
+        return [f"<[{token}]>" for token in self._tags if token not in tokens]
+
+    def terms(self, text: str) -> str:
+        """For exactly this text. It is cut where JSON would be, or the lexer could not keep both open at once."""
+        terms = []
+        for part in self._spellings.split(text):
+            if part in self._named:
+                terms.append(f"<[{self._named[part]}]>")
+            else:
+                terms += map(json.dumps, re.findall(r'"\w*"|[:,] |[\w.-]+|.', part, re.DOTALL))
+        return " ".join(terms)
+
+
+class Grammar:
+    """One reply's place in a grammar."""
+
+    def __init__(self, matcher: LLMatcher, size: int) -> None:
+        self._matcher, self._size = matcher, size
+
+    @staticmethod
+    def compile(lark: str, vocabulary: Vocabulary) -> "Grammar":
+        grammar = Grammar(LLMatcher(vocabulary.tokens, lark, log_level=0, limits=_LIMITS), vocabulary.size)
+        grammar.allowed()  # Refuses one that nothing satisfies.
+        return grammar
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._size)
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0][:300]
+            raise Refusal(f"The schema cannot be met, or is too complex ({cause}). Simplify it.")
+        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)

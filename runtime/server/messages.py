@@ -1,0 +1,69 @@
+"""From OpenAI's messages and tools to those that transformers' chat templates read."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from runtime.server import fields
+from runtime.server.errors import Refusal
+from runtime.template import Message, Tools
+
+NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+def template_messages(messages: Sequence[fields.Message]) -> list[Message]:
+    names = {call.id: call.function.name for each in messages for call in each.tool_calls or ()}
+    return [_message(each, f"messages[{number}]", names) for number, each in enumerate(messages)]
+
+
+def template_tools(tools: Sequence[fields.Tool]) -> Tools:
+    """Templates count on a description and parameters."""
+    functions = [
+        {"name": each.name, "description": each.description or "", "parameters": each.parameters or NO_PARAMETERS}
+        for each in (tool.function for tool in tools)
+    ]
+    return [{"type": "function", "function": each} for each in functions]
+
+
+def _message(message: fields.Message, param: str, names: dict[str, str]) -> Message:
+    content, role = message.content, "system" if message.role == "developer" else message.role
+    if content is None and role != "assistant":
+        raise Refusal(f"{param} has no content. Give it some text.", f"{param}.content")
+    if message.tool_calls and role != "assistant":
+        raise Refusal(f"{param} is not the assistant's, so it cannot have tool_calls.", f"{param}.tool_calls")
+    text = "\n".join(part.text for part in content) if isinstance(content, list) else content or message.refusal or ""
+    turn = {
+        "role": role,
+        "content": text,
+        **message.model_dump(include={"name", "reasoning_content"}, exclude_none=True),
+    }
+    if message.tool_calls:
+        turn["tool_calls"] = [
+            {
+                "id": _short_id(call.id),
+                "type": "function",
+                "function": {"name": call.function.name, "arguments": _arguments(call.function.arguments)},
+            }
+            for call in message.tool_calls
+        ]
+    if role == "tool":
+        if message.tool_call_id not in names:
+            raise Refusal(f"{param} must have the tool_call_id of an assistant's call.", f"{param}.tool_call_id")
+        turn |= {"tool_call_id": _short_id(message.tool_call_id), "name": names[message.tool_call_id]}
+    return turn
+
+
+def _short_id(given: str) -> str:
+    """Mistral's templates take only nine letters and digits."""
+    return given if re.fullmatch("[A-Za-z0-9]{9}", given) else hashlib.sha256(given.encode()).hexdigest()[:9]
+
+
+def _arguments(text: str) -> Any:
+    """A call that was cut off stays text, so that the chat can go on."""
+    try:
+        return from_json(text or "{}")
+    except ValueError:
+        return text

@@ -1,0 +1,46 @@
+"""What `/metrics` reports."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from runtime.engine import Engine
+
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.registry = engine, CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"ingot_{name}", meaning, labels, registry=self.registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"ingot_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
+
+        self.requests = counter("requests", "Responses that were started.", "route", "status")
+        self.dropped = counter("requests_dropped", "Requests whose client left before the end.")
+        self.prompt_tokens = counter("prompt_tokens", "Of finished requests, cached ones included.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that were not read again.")
+        self.generated_tokens = counter("generated_tokens", "Tokens drawn.")
+        self.first_token = histogram("first_token", "From a request's arrival to its first token.")
+        self.duration = histogram("request", "From a request's arrival to its last token.")
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler = self._engine.scheduler
+        load = scheduler.load()
+        for name, meaning, value in [
+            ("replies_running", "Replies that are being read or generated.", load.running),
+            ("replies_waiting", "Replies that wait for room.", load.waiting),
+            ("cache_slots_in_use", "Held by running replies.", load.slots_in_use),
+            ("cache_slots_idle", "Kept for reuse, until they are needed.", load.slots_idle),
+            ("cache_slots", "The cache's capacity.", self._engine.limits.capacity),
+        ]:
+            yield GaugeMetricFamily(f"ingot_{name}", meaning, value)
+        yield CounterMetricFamily("ingot_steps", "Calls of the model.", scheduler.steps)
+        yield CounterMetricFamily("ingot_preemptions", "Times that a reply gave up its slots.", scheduler.preemptions)

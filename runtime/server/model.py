@@ -1,0 +1,54 @@
+"""The model that is served: its name, and what requests need of it beyond the engine."""
+
+import time
+from functools import cached_property
+from pathlib import Path
+
+from runtime.engine import Engine
+from runtime.server.call_format import CallFormat
+from runtime.server.errors import Refusal
+from runtime.server.grammar import Vocabulary
+from runtime.server.shapes import Model
+
+
+class ServedModel:
+    def __init__(self, engine: Engine, typed_name: str) -> None:
+        """A checkpoint's folder is listed by its last part. The model also answers to the name it was started by."""
+        self.engine, manifest = engine, engine.manifest
+        self.name = path.name if (path := Path(manifest.model)).is_absolute() else manifest.model
+        self._names, self.fingerprint = {self.name, manifest.model, typed_name}, f"fp_{manifest.checksum[:10]}"
+        self.card: Model = {
+            "id": self.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "ingot",
+            "max_model_len": engine.limits.per_sequence,
+            "random_weights": manifest.random_weights,
+        }
+
+    def check_name(self, name: str) -> None:
+        if name not in self._names:
+            message = f"There is no model {name[:200]!r} here. Ask for {self.name!r}."
+            raise Refusal(message, "model", status=404, code="model_not_found")
+
+    def most_tokens(self, asked: int | None) -> int:
+        """A window lets a reply go on without end, and all of it would wait in memory for a slow client."""
+        return min(asked or self.engine.max_tokens, self.engine.max_tokens)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        manifest = self.engine.manifest
+        return Vocabulary(self.engine.prompts.need_tokenizer(), manifest.shape.vocab_size, manifest.text.stop_tokens)
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        prompts = self.engine.prompts
+        stops = map(prompts.need_tokenizer().id_to_token, self.engine.manifest.text.stop_tokens)
+        if form := CallFormat.of(prompts.template, [each for each in stops if each]):
+            return form
+        raise Refusal(
+            f"{self.name} does not support tools: its chat template does not write calls with JSON arguments."
+            " Leave them out, or serve a model such as Llama 3.1, Mistral Nemo or Qwen 2.5.",
+            "tools",
+            code="unsupported_parameter",
+        )
