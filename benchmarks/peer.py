@@ -8,10 +8,19 @@ import gguf
 import llama_cpp
 import numpy as np
 
+from aot.keys import key
+from benchmarks.shapes import SHAPES, scratch_folder
+
 Kind = gguf.GGMLQuantizationType
 
 
-def write_gguf(config: dict[str, Any], path: Path) -> None:
+def random_model(shape: str) -> Path:
+    if not (path := scratch_folder() / f"{shape}-{key(SHAPES[shape])}.gguf").exists():
+        _write_gguf(SHAPES[shape], path)
+    return path
+
+
+def _write_gguf(config: dict[str, Any], path: Path) -> None:
     """Tensor types are those `llama-quantize` picks for Q4_0: the head is Q6_K, or Q8_0 if its width forbids that."""
     hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -91,3 +100,37 @@ class Peer:
         if status := llama_cpp.llama_decode(self._model.ctx, llama_cpp.llama_batch_get_one(array, len(tokens))):
             raise RuntimeError(f"llama_decode returned {status}")
         return llama_cpp.llama_sampler_sample(self._greedy, self._model.ctx, -1)
+
+
+class BatchPeer:
+    """Several sequences in each call, as llama.cpp's server runs them, but with no HTTP to pay for."""
+
+    def __init__(self, path: Path, threads: int, most_streams: int, flash_attention: bool) -> None:
+        self._model = llama_cpp.Llama(str(path), n_threads=threads, flash_attn=flash_attention, verbose=False)
+        settings = self._model.context_params
+        settings.n_seq_max, settings.n_ctx, settings.n_threads_batch = most_streams, 256 * most_streams, threads
+        self._context = llama_cpp.llama_init_from_model(self._model.model, settings)
+        self._batch = llama_cpp.llama_batch_init(self._model.n_batch, 0, 1)
+        self._greedy = llama_cpp.llama_sampler_init_greedy()
+
+    def measure(self, prompt: list[int], new_tokens: int, streams: int) -> tuple[float, float]:
+        """Prefill and decode tokens per second, over all the streams."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        began = time.perf_counter()
+        tokens = self._step([prompt] * streams, 0)
+        prefilled = time.perf_counter()
+        for position in range(len(prompt), len(prompt) + new_tokens):
+            tokens = self._step([[each] for each in tokens], position)
+        return streams * len(prompt) / (prefilled - began), streams * new_tokens / (time.perf_counter() - prefilled)
+
+    def _step(self, runs: list[list[int]], position: int) -> list[int]:
+        batch, length = self._batch, len(runs[0])
+        batch.n_tokens = len(runs) * length
+        for row in range(batch.n_tokens):
+            stream, place = divmod(row, length)
+            batch.token[row], batch.pos[row] = runs[stream][place], position + place
+            batch.n_seq_id[row], batch.seq_id[row][0], batch.logits[row] = 1, stream, place == length - 1
+        if status := llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        rows = range(length - 1, batch.n_tokens, length)
+        return [llama_cpp.llama_sampler_sample(self._greedy, self._context, row) for row in rows]

@@ -5,20 +5,17 @@ from functools import partial
 from importlib.util import find_spec
 from statistics import median
 
-from aot.keys import key
 from benchmarks.rounds import interleave, ratio
-from benchmarks.shapes import SHAPES, random_build, scratch_folder
+from benchmarks.shapes import SHAPES, random_build
 from runtime import Engine, IngotError, Sampling
 from runtime.errors import reported
 from runtime.speed import measure, random_prompt
 
 
 def compare(shape: str, options: argparse.Namespace) -> list[str]:
-    from benchmarks.peer import Peer, write_gguf
+    from benchmarks.peer import Peer, random_model
 
-    config = SHAPES[shape]
-    if not (path := scratch_folder() / f"{shape}-{key(config)}.gguf").exists():
-        write_gguf(config, path)
+    config, path = SHAPES[shape], random_model(shape)
     engine = Engine(random_build(shape), threads=options.threads)
     prompt = random_prompt(config["vocab_size"], options.prompt_tokens)
     context = options.prompt_tokens + options.new_tokens

@@ -43,7 +43,7 @@ class Engine:
         self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window)
         self.max_tokens, self.window = limits.max_tokens, limits.window
         self.scheduler = Scheduler(Step(folder, manifest, opened, limits.capacity), limits)
-        self.prompts = Prompts(folder, manifest)
+        self.prompts = Prompts(folder, manifest, limits)
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """`[len(token_ids), vocabulary]`, as a prompt is read."""

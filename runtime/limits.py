@@ -74,15 +74,15 @@ class Limits:
         """How many of a text's last tokens are kept."""
         return self.per_sequence - sinks
 
-    def room(self, length: int) -> int:
+    def room(self, length: int, is_part: bool = False) -> int:
         """How many tokens can be drawn after so many. The last one is never read, so it needs no slot."""
         if self.window:
             return self._context  # A model that loops must end by itself.
         if length > self.max_tokens:
             limited = self.max_tokens < self._context
             raise PromptTooLong(
-                f"The prompt has {length} tokens, but the {'cache' if limited else 'model'} holds {self.max_tokens}."
-                f" Shorten it{', raise --cache-slots' * limited}, start a new chat, or let old tokens be evicted with"
-                " --window (streaming_llm=True in LanguageModel)."
+                f"The prompt has {'over ' * is_part}{length} tokens, but the {'cache' if limited else 'model'} holds"
+                f" {self.max_tokens}. Shorten it{', raise --cache-slots' * limited}, start a new chat, or let old"
+                " tokens be evicted with --window (streaming_llm=True in LanguageModel)."
             )
         return self.max_tokens - length + 1

@@ -1,7 +1,7 @@
 """From text and conversations to token ids: whole, or a turn at a time."""
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from runtime.cache import common_length
 from runtime.errors import IngotError
+from runtime.limits import Limits
 from runtime.manifest import TOKENIZER_FILE, Manifest
 from runtime.quoting import Quoting, encode
 from runtime.template import ChatTemplate, Message, Tools, exchange
@@ -17,8 +18,8 @@ _MARK = "Qz7Xj"  # Stands for a reply, to find where the template puts one.
 
 
 class Prompts:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._manifest = manifest
+    def __init__(self, folder: Path, manifest: Manifest, limits: Limits | None = None) -> None:
+        self._manifest, self._limits = manifest, limits
         self.tokenizer = None
         if TOKENIZER_FILE in manifest.files:
             self.tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
@@ -34,7 +35,7 @@ class Prompts:
 
     def text(self, text: str, add_special: bool = False) -> list[int]:
         """Plain text, in which the spelling of a special token is that token."""
-        return self.checked(encode(self.need_tokenizer(), text, add_special) if self._readable(text) else [])
+        return self._encoded(text, partial(encode, self.need_tokenizer(), add_special=add_special))
 
     def chat(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
         return self._rendered(self.template.render(self._quoted(messages), self._quoting.quote(tools)))
@@ -86,14 +87,17 @@ class Prompts:
 
     def _rendered(self, text: str) -> list[int]:
         """The template has already put in the special tokens."""
-        return self.checked(self._quoting.encode(self._readable(text)))
+        return self._encoded(text, self._quoting.encode)
 
-    def _readable(self, text: str) -> str:
+    def _encoded(self, text: str, tokenize: Callable[[str], list[int]]) -> list[int]:
+        """Megabytes take seconds, so a text is refused on its start if even that is too long."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise IngotError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
-        return text
+        if (limits := self._limits) and not limits.window and len(text) > (cut := 100_000 + 8 * limits.max_tokens):
+            limits.room(len(tokenize(text[:cut])) - 64, is_part=True)  # The last tokens may be those of a broken word.
+        return self.checked(tokenize(text) if text else [])
 
     @cached_property
     def _around_answer(self) -> tuple[list[int], list[int]]:

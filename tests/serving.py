@@ -70,9 +70,9 @@ class Server:
 
 
 @contextmanager
-def serving(build, *options, key=""):
+def serving(build, *options, key="", ingot=INGOT):
     """On one thread, which is quickest for a tiny model while another test has the other core."""
-    command = [*INGOT, "serve", str(build), "--port=0", "--threads=1", *options]
+    command = [*ingot, "serve", str(build), "--port=0", "--threads=1", *options]
     environment = os.environ | {"INGOT_API_KEY": key}
     with (
         tempfile.TemporaryFile("a+") as log,

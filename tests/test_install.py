@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import PARROT_TEXT, ROOT, run
+from tests.serving import serving
 
 pytestmark = pytest.mark.download
 PIP = [sys.executable, "-m", "pip"]
@@ -34,14 +35,19 @@ def test_a_copied_build_runs_where_only_the_runtime_is_installed(parrot_build, t
     """From a wheel, and with the packages that the manual lists."""
     succeed(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     python = new_environment(tmp_path / "environment", *tmp_path.glob("*.whl"))
-    needed = re.search(r"pip install (iree-base-runtime.*)", (ROOT / "docs/builds.md").read_text())[1]
+    manual = (ROOT / "docs/builds.md").read_text()
+    needed, for_server = (re.search(f"pip install ({first}[^#\n]*)", manual)[1] for first in ("iree-base", "fastapi"))
     succeed(*PIP, "--python", python, "install", "--no-compile", *shlex.split(needed))
-    assert not re.search("torch|transformers|compiler", succeed(*PIP, "--python", python, "list"))
     build, elsewhere = shutil.copytree(parrot_build, tmp_path / "möved build"), {"XDG_CACHE_HOME": str(tmp_path)}
     assert (
         succeed(python.with_name("ingot"), "generate", build, "hi", cwd=tmp_path, env=elsewhere) == PARROT_TEXT + "\n"
     )
     assert "cpu" in succeed(python.with_name("ingot"), "devices", cwd=tmp_path)
+
+    succeed(*PIP, "--python", python, "install", "--no-compile", *shlex.split(for_server))
+    assert not re.search("torch|transformers|compiler", succeed(*PIP, "--python", python, "list"))
+    with serving(build, ingot=[python.with_name("ingot")]) as server:
+        assert server.chat(temperature=0, logprobs=True).choices[0].message.content == PARROT_TEXT
 
 
 def test_an_installed_copy_does_the_main_job(parrot, parrot_build, tmp_path):

@@ -25,6 +25,11 @@ def with_schema(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
 
 
+def chained(length):
+    links = {str(each): {"items": {"$ref": f"#/$defs/{each + 1}"}} for each in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
+
 def saying(content, role="user", **fields):
     return {"messages": [{"role": role, "content": content, **fields}]}
 
@@ -42,6 +47,8 @@ BAD_CHATS = [
     (saying("hi", images=["x"]), "messages[0].images", "does not support"),
     (saying("1", "tool", tool_call_id="x"), "messages[0].tool_call_id", "an assistant's call"),
     (saying(SECRET * 500), None, "but the model holds 4096"),
+    (saying("a" * 500_000), None, "has over"),
+    (saying(3), "messages[0].content", "a valid list or a valid string"),
     ({"temperature": 2.5}, "temperature", "less than or equal to 2"),
     ({"temperature": "1"}, "temperature", "number"),
     ({"max_tokens": 0}, "max_tokens", "greater than or equal to 1"),
@@ -57,8 +64,10 @@ BAD_CHATS = [
     ({"tool_choice": "required"}, "tool_choice", "not in tools"),
     ({"response_format": {"type": "json_schema"}}, "response_format", "needs json_schema"),
     ({"response_format": {"type": "json_object"}, "ignore_eos": True}, None, "stop token"),
-    (with_schema(DEEP), "response_format.json_schema.schema", "48 levels"),
-    (with_schema({"const": "x" * 100_000}), "response_format.json_schema.schema", "at most 100,000"),
+    (with_schema(DEEP), "response_format.json_schema.schema", "61 levels of JSON, but may have 48"),
+    (with_schema({"const": "x" * 100_000}), "response_format.json_schema.schema", "may have 100,000"),
+    (with_schema(chained(2000)), "response_format.json_schema.schema", "objects, but may have 1,000"),
+    (with_schema({"pattern": "a?" * 501}), "response_format.json_schema.schema", "1,002 characters in one pattern"),
     (with_schema({"type": "array", "uniqueItems": True}), "response_format.json_schema.schema", "uniqueItems"),
     (with_schema({"$ref": "#/nowhere"}), "response_format.json_schema.schema", "cannot be enforced"),
     (with_schema({"$ref": "#"}), None, "cannot be met"),
@@ -101,12 +110,16 @@ def test_a_bad_chat_is_refused_by_name(server, fields, param, cause):
     error = error_of(server.post("chat/completions", **{"messages": HI, "stream": True} | fields))
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert cause in error["message"]
-    assert (error["code"] == "context_length_exceeded") == ("holds" in cause)
+    assert (error["code"] == "context_length_exceeded") == ("holds" in error["message"])
 
 
 @pytest.mark.parametrize("body", BAD_BODIES, ids=range(len(BAD_BODIES)))
 def test_a_bad_body_is_refused(server, body):
     error_of(server.http.post("/v1/completions", content=body))
+
+
+def test_the_deepest_schema_that_is_allowed(server):
+    assert server.chat(max_tokens=2, **with_schema(chained(498))).choices
 
 
 def test_a_body_as_people_save_and_send_it(server):

@@ -1,6 +1,7 @@
 """A real model, downloaded from Hugging Face, against transformers."""
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 import transformers
@@ -9,6 +10,7 @@ from aot.backends import GPU_BACKENDS
 from benchmarks.quality import Yardstick
 from runtime import Engine, Sampling
 from tests.conftest import EXACT, export, need_device, shared
+from tests.serving import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -33,6 +35,21 @@ def test_a_short_answer():
     exact = Engine(export(MODEL, *EXACT)).chat(question, greedy, max_tokens=20).finish()
     assert (exact.text, exact.finish_reason) == ("The capital of France is Paris.", "stop")
     assert Engine(export("smollm2_135m")).chat(question, greedy, max_tokens=20).finish().text.startswith(exact.text)
+
+
+def test_the_openai_client_gets_an_answer_and_then_json():
+    class Place(pydantic.BaseModel):
+        capital: str
+
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with serving(export("smollm2_135m")) as server:
+        chunks = server.chat(messages, temperature=0, stop=".", stream=True)
+        assert "".join(each.choices[0].delta.content or "" for each in chunks) == "The capital of France is Paris"
+        answer = server.client.chat.completions.parse(
+            model="smollm2_135m", messages=messages, response_format=Place, temperature=0, max_tokens=30
+        )
+    assert "Paris" in answer.choices[0].message.parsed.capital
+    assert answer.usage.prompt_tokens_details.cached_tokens == answer.usage.prompt_tokens - 1
 
 
 @pytest.mark.parametrize("backend", GPU_BACKENDS)

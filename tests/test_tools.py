@@ -13,7 +13,8 @@ from tokenizers import AddedToken
 from runtime.manifest import TextSettings
 from runtime.server.call_format import CallFormat
 from runtime.server.call_parser import CallParser
-from runtime.server.grammar import Grammar, Vocabulary, json_rule
+from runtime.server.grammar import Grammar, Vocabulary
+from runtime.server.schemas import json_rule
 from runtime.template import ChatTemplate
 from runtime.text import Detokenizer
 from tests import tiny

@@ -98,4 +98,4 @@ def _around_calls(template: ChatTemplate, count: int, stop_spellings: Collection
     ends = any_of([*stop_spellings, *re.findall(r"<[^<>]+>|\S+", after)[:1]]).pattern
     one = f"(.*?){_NAME}(.*?){re.escape(json.dumps(_ARGUMENTS))}"
     found = re.match(f"{one * count}(.*?)\\s*(?:{ends})", text, re.DOTALL)
-    return list(found.groups()) if found and _MARK not in found[0] else []
+    return list(found.groups()) if found and not re.search(f"{_NAME}|{_MARK}", " ".join(found.groups())) else []

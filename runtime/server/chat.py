@@ -10,9 +10,10 @@ from runtime.server.answer import Answer, Choice, Json
 from runtime.server.call_parser import CallParser, Part
 from runtime.server.errors import Refusal
 from runtime.server.fields import ChatRequest
-from runtime.server.grammar import Grammar, json_rule
+from runtime.server.grammar import Grammar
 from runtime.server.messages import NO_PARAMETERS, template_messages, template_tools
 from runtime.server.model import ServedModel
+from runtime.server.schemas import json_rule
 from runtime.server.shapes import ChatChoice, ChatLogprobs, ReplyMessage, TokenLogprob, ToolCall, TopLogprob
 
 

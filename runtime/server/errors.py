@@ -1,6 +1,7 @@
 """Every failure, as an HTTP status and OpenAI's error object."""
 
 import logging
+import re
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,15 +36,16 @@ class Refusal(IngotError):
     @staticmethod
     def of_invalid(errors: Sequence[Mapping[str, Any]]) -> "Refusal":
         """From pydantic's errors. Where a field has several forms, the one that got furthest says most."""
-        field = errors[0]["loc"][:2]
-        error = max((each for each in errors if each["loc"][:2] == field), key=lambda each: len(each["loc"]))
-        steps = [each for each in error["loc"][1:] if isinstance(each, int) or not _is_form(each)]
-        param = "".join(f"[{each}]" if isinstance(each, int) else f".{each[:64]}" for each in steps).lstrip(".")
-        if not param:
+        errors = [each for each in errors if each["loc"][:2] == errors[0]["loc"][:2]]
+        error = max(errors, key=lambda each: len(_path(each)))
+        steps = (f"[{each}]" if isinstance(each, int) else f".{each[:64]}" for each in _path(error))
+        if not (param := "".join(steps).lstrip(".")):
             return Refusal('The body must be a JSON object, such as {"model": "...", "messages": [...]}.')
         if error["type"] in ("extra_forbidden", "none_required"):
             return Refusal(f"Ingot does not support {param}. Leave it out.", param, code="unsupported_parameter")
-        return Refusal(f"{param}: {error['msg'].removeprefix('Value error, ')[:300]}.", param, code="invalid_value")
+        causes = dict.fromkeys(each["msg"] for each in errors if _path(each) == _path(error))
+        cause = " or ".join(causes).replace(" or Input should be", " or").removeprefix("Value error, ")
+        return Refusal(f"{param}: {cause[:300]}.", param, code="invalid_value")
 
     @property
     def body(self) -> ErrorBody:
@@ -54,6 +56,7 @@ class Refusal(IngotError):
         return JSONResponse(self.body, self.status, headers or _HEADERS.get(self.status))
 
 
-def _is_form(step: str) -> bool:
-    """Whether this step of an error's place names one of a union's types rather than a field."""
-    return step in ("str", "int") or "[" in step or step.startswith(("constrained-", "_"))
+def _path(error: Mapping[str, Any]) -> list[str | int]:
+    """Of the field, without the names that pydantic puts in for a union's types."""
+    field, inner = error["loc"][1:2], error["loc"][2:]
+    return [*field, *(each for each in inner if not re.match(r"str$|constrained-|_[A-Z]|.*\[", str(each)))]

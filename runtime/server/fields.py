@@ -1,7 +1,7 @@
 """What a request may hold. A field that is not here is refused, since ignoring it might change the answer."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -21,6 +21,8 @@ def _integer(low: int, high: int) -> Any:
     return Annotated[int, Field(ge=low, le=high), BeforeValidator(_whole)]
 
 
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # Listing a million faults would hold up every other request.
 Count: Any = _integer(0, 2**31 - 1)
 Positive: Any = _integer(1, 2**31 - 1)
 Choices: Any = _integer(1, MOST_CHOICES)
@@ -54,7 +56,7 @@ class Common(_Strict):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Choices | None = None
-    stop: Annotated[list[Stop], Field(max_length=64)] | Stop | None = None
+    stop: Annotated[Items[Stop], Field(max_length=64)] | Stop | None = None
     seed: Seed | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Share | None = None
@@ -91,11 +93,11 @@ class Common(_Strict):
         return {"stop": self.stop or (), "ignore_eos": bool(self.ignore_eos), "bias": bias}
 
 
-Tokens = Annotated[list[Count], Field(min_length=1)]
+Tokens = Annotated[Items[Count], Field(min_length=1)]
 
 
 class CompletionRequest(Common):
-    prompt: str | Tokens | Annotated[list[str | Tokens], Field(min_length=1, max_length=MOST_CHOICES)]
+    prompt: str | Tokens | Annotated[Items[str | Tokens], Field(min_length=1, max_length=MOST_CHOICES)]
     max_tokens: Count | None = None
     logprobs: Likeliest | None = None
     echo: bool | None = None
@@ -139,9 +141,9 @@ class PastCall(_Strict):
 
 class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Annotated[_TextPart, BeforeValidator(_only_text)]] | str | None = None
+    content: Items[Annotated[_TextPart, BeforeValidator(_only_text)]] | str | None = None
     name: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: Items[PastCall] | None = None
     tool_call_id: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -175,7 +177,7 @@ class _NamedTool(_Strict):
 
 class AllowedTools(_Strict):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[_NamedTool], Field(min_length=1)]
+    tools: Annotated[Items[_NamedTool], Field(min_length=1)]
 
 
 class _AllowedChoice(_Strict):
@@ -196,16 +198,16 @@ class ResponseFormat(_Strict):
 
 
 class ChatRequest(Common):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
     max_completion_tokens: Positive | None = None
     max_tokens: Positive | None = None
     logprobs: bool | None = None
     top_logprobs: Likeliest | None = None
     response_format: ResponseFormat | None = None
-    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
+    tools: Annotated[Items[Tool], Field(max_length=MOST_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | _NamedTool | _AllowedChoice | None = None
     parallel_tool_calls: bool | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: Items[Literal["text"]] | None = None
     verbosity: Literal["medium"] | None = None
     metadata: Harmless = None
     prediction: Harmless = None

@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -14,33 +13,7 @@ from runtime.errors import first_line
 from runtime.quoting import any_of
 from runtime.server.errors import Refusal
 
-MOST_SCHEMA_DEPTH = 48  # Of JSON, in which a nested object's schema takes two levels.
-MOST_SCHEMA_CHARACTERS = 100_000
-
-_LIMITS = LLParserLimits(verbose_errors=False)
-# As chat templates write JSON. Given a free hand, a small model can write white space without end.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
-def json_rule(schema: Mapping[str, Any], param: str, is_strict: bool = True) -> str:
-    """Unless it is strict, keywords that cannot be enforced are left to the model."""
-    if _depth(schema) > MOST_SCHEMA_DEPTH:
-        raise Refusal(f"{param} is nested more than {MOST_SCHEMA_DEPTH} levels deep. Flatten it with $defs.", param)
-    if (size := len(json.dumps(schema))) > MOST_SCHEMA_CHARACTERS:
-        raise Refusal(f"{param} has {size:,} characters. Send at most {MOST_SCHEMA_CHARACTERS:,}.", param)
-    options = _SPACING | {"lenient": not is_strict, "coerce_one_of": not is_strict}
-    rule = f"%json {json.dumps({**schema, 'x-guidance': options})}"
-    is_error, errors = LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=_LIMITS)
-    if is_error:
-        cause = re.sub(r".*compile JSON schema: ", "", errors[0].partition("\n")[0])[:300]
-        raise Refusal(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
-    return rule
-
-
-def _depth(value: object) -> int:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
+LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class Vocabulary:
@@ -81,7 +54,7 @@ class Vocabulary:
             if part in self._named:
                 terms.append(f"<[{self._named[part]}]>")
             else:
-                terms += map(json.dumps, re.findall(r'"\w*"|[:,] |[\w.-]+|.', part, re.DOTALL))
+                terms += map(json.dumps, re.findall(r'"\w*"|[\w.-]+|.', part, re.DOTALL))
         return " ".join(terms)
 
 
@@ -93,7 +66,7 @@ class Grammar:
 
     @staticmethod
     def compile(lark: str, vocabulary: Vocabulary) -> "Grammar":
-        grammar = Grammar(LLMatcher(vocabulary.tokens, lark, log_level=0, limits=_LIMITS), vocabulary.size)
+        grammar = Grammar(LLMatcher(vocabulary.tokens, lark, log_level=0, limits=LIMITS), vocabulary.size)
         grammar.allowed()  # Refuses one that nothing satisfies.
         return grammar
 

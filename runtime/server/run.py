@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import logging
 import socket
+import threading
 from collections.abc import Callable
 from types import FrameType
 
@@ -36,6 +37,7 @@ def serve(
     engine: Engine, name: str, listener: socket.socket, api_key: str | None, queue: int, tell: Callable[[str], None]
 ) -> None:
     """Until SIGINT or SIGTERM."""
+    threading.stack_size(32 * 2**20)  # Compiling a schema recurses in native code, and some systems' default is small.
     model, metrics = ServedModel(engine, name), Metrics(engine)
     driver = Driver(engine.scheduler, metrics, queue)
     config = uvicorn.Config(

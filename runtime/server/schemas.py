@@ -1,0 +1,72 @@
+"""From a client's JSON Schema to a rule of a grammar."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llguidance import LLMatcher
+
+from runtime.server.errors import Refusal
+from runtime.server.grammar import LIMITS
+
+MOST_DEPTH = 48  # Of JSON, in which a nested object's schema takes two levels.
+MOST_CHARACTERS = 100_000
+# llguidance 1.9 overflows the stack on a long chain of $refs, and takes minutes on many properties or a long pattern.
+MOST_OBJECTS = 1000
+MOST_PATTERN = 1000
+
+_WHITE_SPACE = r"( |\n[ \t]{0,32})"  # Given a free hand, a small model can write it without end.
+_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
+_OPENING = {"additionalProperties", "minProperties", "patternProperties", "unevaluatedProperties"}
+
+
+def json_rule(schema: Mapping[str, Any], param: str, is_strict: bool = True) -> str:
+    """Unless it is strict, keywords that cannot be enforced are left to the model."""
+    _check_size(schema, param)
+    if not any("allOf" in each for _, each in _objects(schema)):
+        schema = _closed(schema)
+    options = {"whitespace_pattern": _WHITE_SPACE, "lenient": not is_strict, "coerce_one_of": not is_strict}
+    rule = f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    is_error, errors = LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=LIMITS)
+    if is_error:
+        cause = re.sub(r".*compile JSON schema: ", "", errors[0].partition("\n")[0])[:300]
+        raise Refusal(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
+    return rule
+
+
+def _check_size(schema: Mapping[str, Any], param: str) -> None:
+    objects = list(_objects(schema))
+    patterns = [text for _, each in objects for text in [each.get("pattern"), *each] if isinstance(text, str)]
+    for what, size, most in [
+        ("levels of JSON", max(depth for depth, _ in objects), MOST_DEPTH),
+        ("characters", len(json.dumps(schema)), MOST_CHARACTERS),
+        ("objects", len(objects), MOST_OBJECTS),
+        ("characters in one pattern or key", max(map(len, patterns), default=0), MOST_PATTERN),
+    ]:
+        if size > most:
+            raise Refusal(f"{param} has {size:,} {what}, but may have {most:,}. Simplify it.", param)
+
+
+def _objects(value: object, depth: int = 1) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    if isinstance(value, Mapping):
+        yield depth, value
+        value = list(value.values())
+    for each in value if isinstance(value, list) else ():
+        yield from _objects(each, depth + 1)
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties, and is silent on others, gets no others. Small models make them up."""
+    if not isinstance(schema, Mapping):
+        return schema
+    closed, listed, required = dict(schema), schema.get("properties"), schema.get("required", [])
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(schema.get(key), Mapping):
+            closed[key] = {name: _closed(each) for name, each in schema[key].items()}
+    if "items" in schema:
+        closed["items"] = _closed(schema["items"])
+    is_plain = listed and isinstance(listed, Mapping) and isinstance(required, list)
+    if is_plain and not (_COMBINING | _OPENING) & schema.keys() and set(map(str, required)) <= set(listed or ()):
+        closed["additionalProperties"] = False
+    return closed
