@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
@@ -235,13 +234,10 @@ def _ui(options: argparse.Namespace) -> None:
 
 def _serve(options: argparse.Namespace) -> None:
     """Serve the OpenAI API."""
-    from runtime.server.run import bind, serve
+    from runtime.server.run import serve
 
-    key = os.environ.get("INGOT_API_KEY") or None if options.api_key is None else options.api_key
-    if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
-        raise IngotError("The API key is empty or could not be sent in a header. Use ASCII, with no spaces.")
-    with bind(options.host, options.port) as listener:
-        serve(_engine(options), options.model, listener, key, options.queue, lambda line: print(line, flush=True))
+    key = (os.environ.get("INGOT_API_KEY") or None) if options.api_key is None else options.api_key
+    serve(lambda: _engine(options), options.model, options.host, options.port, key, options.queue)
 
 
 def main(arguments: list[str] | None = None) -> None:

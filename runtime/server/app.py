@@ -70,6 +70,7 @@ def make_app(model: ServedModel, driver: Driver, metrics: Metrics, api_key: str 
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
+        error.__traceback__ = None  # As in `Refusal.of`.
         return Refusal.of_invalid(error.errors()).response()
 
     @app.exception_handler(HTTPException)

@@ -23,13 +23,14 @@ class Refusal(IngotError):
     @staticmethod
     def of(error: Exception, status: int = 400) -> "Refusal":
         """`status` is for an `IngotError`: the client's fault before any work, and the server's after."""
+        trace, error.__traceback__ = error.__traceback__, None  # Its frames hold the whole request, in a cycle.
         if isinstance(error, Refusal):
             return error
         if isinstance(error, IngotError):
             code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
             return Refusal(str(error), status=status, code=code)
         # The exception's own message is left out, since it may quote a prompt.
-        frames = "".join(traceback.format_tb(error.__traceback__))
+        frames = "".join(traceback.format_tb(trace))
         logging.getLogger("ingot").error(f"error: a request failed with {type(error).__name__} at\n{frames}")
         return Refusal("Ingot has hit a fault of its own. The server's log shows where.", status=500)
 

@@ -1,8 +1,11 @@
 """Listens, and shuts down without cutting replies short."""
 
 import asyncio
+import ctypes
 import ipaddress
 import logging
+import platform
+import re
 import socket
 import threading
 from collections.abc import Callable
@@ -18,9 +21,44 @@ from runtime.server.metrics import Metrics
 from runtime.server.model import ServedModel
 
 GRACE_SECONDS = 30
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
-def bind(host: str, port: int) -> socket.socket:
+def serve(load: Callable[[], Engine], name: str, host: str, port: int, api_key: str | None, queue: int) -> None:
+    """Until SIGINT or SIGTERM."""
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
+        raise IngotError("The API key is empty or could not be sent in a header. Use ASCII, with no spaces.")
+    _prepare_threads()
+    with _bind(host, port) as listener:
+        engine = load()
+        model, metrics = ServedModel(engine, name), Metrics(engine)
+        driver = Driver(engine.scheduler, metrics, queue)
+        config = uvicorn.Config(
+            make_app(model, driver, metrics, api_key),
+            ws="none",
+            log_level="error",
+            access_log=False,  # An address can hold a key or a prompt.
+            timeout_keep_alive=75,  # Longer than clients keep a connection, or one might be closed as it is reused.
+            timeout_graceful_shutdown=GRACE_SECONDS + 2,
+        )
+        host, port = listener.getsockname()[:2]
+        if not (api_key or ipaddress.ip_address(host).is_loopback):
+            warning = "warning: anyone who can reach this port can use the model. Set INGOT_API_KEY to ask for a key."
+            logging.getLogger("ingot").warning(warning)
+        listener.listen()
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        _Server(config, driver, f"Serving {model.name} at {address} (Ctrl-C to stop)").run([listener])
+
+
+def _prepare_threads() -> None:
+    threading.stack_size(32 * 2**20)  # Compiling a schema recurses in native code, and some systems' default is small.
+    if (
+        platform.libc_ver()[0] == "glibc"
+    ):  # Or each thread would keep the memory of the largest prompt that it has seen.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def _bind(host: str, port: int) -> socket.socket:
     """Before the model is loaded, so that a taken port is told at once. Connections are refused until it is ready."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -33,38 +71,14 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(
-    engine: Engine, name: str, listener: socket.socket, api_key: str | None, queue: int, tell: Callable[[str], None]
-) -> None:
-    """Until SIGINT or SIGTERM."""
-    threading.stack_size(32 * 2**20)  # Compiling a schema recurses in native code, and some systems' default is small.
-    model, metrics = ServedModel(engine, name), Metrics(engine)
-    driver = Driver(engine.scheduler, metrics, queue)
-    config = uvicorn.Config(
-        make_app(model, driver, metrics, api_key),
-        ws="none",
-        log_level="error",
-        access_log=False,  # An address can hold a key or a prompt.
-        timeout_keep_alive=75,  # Longer than clients keep a connection, or one might be closed just as it is reused.
-        timeout_graceful_shutdown=GRACE_SECONDS + 2,
-    )
-    host, port = listener.getsockname()[:2]
-    if not (api_key or ipaddress.ip_address(host).is_loopback):
-        warning = "warning: anyone who can reach this port can use the model. Set INGOT_API_KEY to ask for a key."
-        logging.getLogger("ingot").warning(warning)
-    listener.listen()
-    address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-    _Server(config, driver, lambda: tell(f"Serving {model.name} at {address} (Ctrl-C to stop)")).run([listener])
-
-
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, driver: Driver, on_ready: Callable[[], None]) -> None:
+    def __init__(self, config: uvicorn.Config, driver: Driver, greeting: str) -> None:
         super().__init__(config)
-        self._driver, self._on_ready = driver, on_ready
+        self._driver, self._greeting = driver, greeting
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._on_ready()
+        print(self._greeting, flush=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal gives the replies that have begun time to end. A second one ends them now."""
