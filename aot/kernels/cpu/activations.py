@@ -7,12 +7,11 @@ corrections the instruction set asks for.
 from functools import cache
 
 from aot.formats import GROUP, Format
-from aot.kernels.cpu.isa import Dot, Isa
+from aot.kernels.cpu.isa import WORDS, Dot, Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.vectors import Buffer, Index, Value
 
-WORDS = GROUP // 4
-ROWS_PER_WORKGROUP = 8
+ROWS_PER_WORKGROUP = 2
 ROUNDER = 1.5 * 2**23  # Adding this to a small float leaves the nearest integer in the low bits.
 ROUNDER_BITS = 0x4B400000
 

@@ -6,8 +6,11 @@ Integer sums are exact, so every `Dot` gives the same result; they differ only i
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from aot.formats import Format
+from aot.formats import GROUP, Format
 from aot.kernels.vectors import Value, total
+
+Record = Callable[[int], Value]  # Loads one of a token's words for a group, into every lane.
+WORDS = GROUP // 4  # Of activations. The scale comes next, and then the corrections.
 
 
 class Dot:
@@ -19,6 +22,7 @@ class Dot:
 
     offset = 0  # Added to every weight, for instructions that want one side unsigned.
     correction_words = 0  # Stored with each group of activations, to take the offset out again.
+    team = 1  # Tokens that `sums` takes at once. A team works on a whole strip, and a lone token on a register's worth.
 
     def __init__(self, form: Format) -> None:
         self.levels = form.levels
@@ -41,6 +45,19 @@ class Dot:
     def corrections(self, activations: Value) -> list[Value]:
         """The correction words for a group of activations, given as 32 i32 lanes."""
         return []
+
+    def sums(self, rows: Sequence[Sequence[Value]], records: Sequence[Record]) -> list[Value]:
+        """For one token after another, its `sum` with each register's worth of rows."""
+        sums = []
+        for record in records:
+            words = [record(j).view("i8") for j in range(WORDS)]
+            corrections = [record(WORDS + 1 + j) for j in range(self.correction_words)]
+            sums += [self.sum(weights, words, corrections) for weights in rows]
+        return sums
+
+    def pin(self, value: Value) -> Value:
+        """Keeps the work on a value in the order in which it is written, where that has been measured to help."""
+        return value
 
     def sum(self, weights: Sequence[Value], words: Sequence[Value], corrections: Sequence[Value]) -> Value:
         sums = []
@@ -92,15 +109,35 @@ class Vnni(Dot):
 class Avx2(Dot):
     """For weights of any size. `pmaddubsw` would saturate on offset weights, so their signs move to the activations."""
 
+    team = 4  # With two registers of rows, that is eight running sums, and each word that is loaded serves two.
+
     def look_up(self, table: Sequence[int], codes: Value) -> Value:
         return codes.code.intrinsic("x86.avx2.pshuf.b", "i8", 32, codes.code.table([*table] * 2, "i8"), codes)
 
-    def sum(self, weights: Sequence[Value], words: Sequence[Value], corrections: Sequence[Value]) -> Value:
-        sums = []
-        for weight, word in zip(weights, words, strict=True):
-            signed = word.code.intrinsic("x86.avx2.psign.b", "i8", 32, word, weight)
-            sums.append(self.add_pairs(self.multiply(weight.apply("math.absi"), signed)))
-        return total(sums)
+    def pin(self, value: Value) -> Value:
+        """LLVM would turn running sums into trees, which do not fit 16 registers. It cannot see through assembly."""
+        text = f'llvm.inline_asm has_side_effects "", "=x,0" {value.name} : ({value.type}) -> {value.type}'
+        return value.code.emit(text, value.element, value.lanes)
+
+    def sums(self, rows: Sequence[Sequence[Value]], records: Sequence[Record]) -> list[Value]:
+        return self._accumulate(rows, records, range(WORDS), [])
+
+    def product(self, weight: Value, word: Value) -> Value:
+        signed = word.code.intrinsic("x86.avx2.psign.b", "i8", 32, word, weight)
+        return self.add_pairs(self.multiply(weight.apply("math.absi"), signed))
+
+    def _accumulate(
+        self, rows: Sequence[Sequence[Value]], records: Sequence[Record], words: range, starts: Sequence[Value]
+    ) -> list[Value]:
+        """The products over these words, in the order of `sums`. `starts` has a first term for each token, or none."""
+        sums = dict(enumerate(start for start in starts for _ in rows))
+        for j in words:
+            for token, record in enumerate(records):
+                word = record(j).view("i8")
+                for at, weights in enumerate(rows, token * len(rows)):
+                    product = self.product(weights[j], word)
+                    sums[at] = self.pin(sums[at] + product) if at in sums else product
+        return list(sums.values())
 
     @staticmethod
     def multiply(unsigned: Value, signed: Value) -> Value:
@@ -127,10 +164,16 @@ class Avx2Narrow(Avx2):
         words = (halves[0].join(halves[1]) * -self.offset).to("i16").view("i32")
         return [words.lane(0), words.lane(1)]
 
-    def sum(self, weights: Sequence[Value], words: Sequence[Value], corrections: Sequence[Value]) -> Value:
-        products = [self.multiply(weight, word) for weight, word in zip(weights, words, strict=True)]
-        halves = [total([each.view("i16"), *products[4 * i : 4 * i + 4]]) for i, each in enumerate(corrections)]
-        return total([self.add_pairs(half) for half in halves])
+    def sums(self, rows: Sequence[Sequence[Value]], records: Sequence[Record]) -> list[Value]:
+        halves = []
+        for half in range(2):
+            corrections = [record(WORDS + 1 + half).view("i16") for record in records]
+            sums = self._accumulate(rows, records, range(4 * half, 4 * half + 4), corrections)
+            halves.append([self.add_pairs(each) for each in sums])
+        return [first + second for first, second in zip(*halves, strict=True)]
+
+    def product(self, weight: Value, word: Value) -> Value:
+        return self.multiply(weight, word)
 
 
 def _avx2(form: Format) -> Dot:

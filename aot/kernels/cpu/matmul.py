@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from functools import cache
 
 from aot.formats import GROUP, STRIP, Format
-from aot.kernels.cpu.activations import WORDS, record_words
-from aot.kernels.cpu.isa import Isa
+from aot.kernels.cpu.activations import record_words
+from aot.kernels.cpu.isa import WORDS, Isa, Record
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import Fusion, swiglu
 from aot.kernels.vectors import Value
+
+Values = Sequence[Value]
 
 TOKENS_PER_WORKGROUP = 64
 BYTES_PER_WORKGROUP = 128 * 1024  # At least, so that a small matrix is not cut finer than the scheduler is worth.
@@ -53,18 +55,17 @@ class _Matmul:
                 first, tile = stop, tile // 2
 
     def _strip(self, strip: Value, tokens: Sequence[Value]) -> None:
-        """One token takes all 16 rows at once, to read memory in order. More take a register's worth at a time."""
+        """One token takes all 16 rows at once, to read memory in order. So do teams; others take a register's worth."""
         kernel, lanes = self.kernel, self.isa.lanes
-        span = STRIP if len(tokens) == 1 else lanes
+        span = STRIP if len(tokens) == 1 or (self.form.quantized and self.dot.team > 1) else lanes
         add_block = self._add_quantized_block if self.form.quantized else self._add_float_block
         with kernel.loop(0, STRIP, span) as row:
             rows, zero = [row.index + i for i in range(0, span, lanes)], kernel.constant(0, "f32", lanes)
             with kernel.loop(0, self.groups, carry=[zero] * len(rows) * len(tokens)) as group:
-                block, sums = strip * self.groups + group.index, iter(group.carried)
+                block = strip * self.groups + group.index
                 inputs = [token * self.groups + group.index for token in tokens]
                 self._prefetch(block)
-                parts = [add_block(block, at, inputs, [next(sums) for _ in inputs]) for at in rows]
-                group.carried = [each for part in parts for each in part]
+                group.carried = add_block(block, rows, inputs, group.carried)
             self._store(_join(group.carried), tokens, strip * STRIP + row.index)
 
     def _prefetch(self, block: Value) -> None:
@@ -75,25 +76,40 @@ class _Matmul:
         if self.form.quantized:
             self.scales.prefetch(ahead * STRIP)
 
-    def _add_quantized_block(self, block: Value, row: Value, inputs: Sequence[Value], sums: list[Value]) -> list[Value]:
-        lanes, vectors, record = self.isa.lanes, self.form.block_shape[0], record_words(self.dot)
-        packed = [self.weight.load(((block * vectors + j) * STRIP + row) * 4, lanes * 4) for j in range(vectors)]
-        weights = [each for vector in packed for each in self.dot.unpack(vector)]
-        scales = self.scales.load(block * STRIP + row, lanes).to("f32")
-        for i, number in enumerate(inputs):
-            words = [self.x.load(number * record + j).splat(lanes) for j in range(record)]
-            exact = self.dot.sum(weights, [word.view("i8") for word in words[:WORDS]], words[WORDS + 1 :])
-            sums[i] = exact.to("f32").fma(scales * words[WORDS].view("f32"), sums[i])
-        return sums
+    def _add_quantized_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
+        """`sums` has one for each of `rows`, for one token after another."""
+        lanes, vectors, dot = self.isa.lanes, self.form.block_shape[0], self.dot
 
-    def _add_float_block(self, block: Value, row: Value, inputs: Sequence[Value], sums: list[Value]) -> list[Value]:
+        def unpacked(row: Value) -> list[Value]:
+            packed = [self.weight.load(((block * vectors + j) * STRIP + row) * 4, lanes * 4) for j in range(vectors)]
+            return [each for vector in packed for each in dot.unpack(vector)]
+
+        def record(number: Value) -> Record:
+            return lambda j: self.x.load(number * record_words(dot) + j).splat(lanes)
+
+        weights, added = [unpacked(row) for row in rows], list[Value]()
+        for first in range(0, len(inputs), dot.team):
+            team = [record(number) for number in inputs[first : first + dot.team]]
+            exact = iter(dot.sums(weights, team))
+            scales = [self.scales.load(block * STRIP + row, lanes).to("f32") for row in rows]
+            for token in team:
+                factor = token(WORDS).view("f32")
+                for scale in scales:
+                    added.append(dot.pin(next(exact).to("f32").fma(scale * factor, sums[len(added)])))
+        return added
+
+    def _add_float_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
         """Each group is summed apart, which rounds less than one running sum over a whole row."""
-        with self.kernel.loop(0, GROUP, 4, [sums[0].like(0)] * len(inputs)) as loop:
-            for j in (loop.index + i for i in range(4)):
-                weight = self.weight.load((block * GROUP + j) * STRIP + row, self.isa.lanes).to("f32")
-                pairs = zip(inputs, loop.carried, strict=True)
-                loop.carried = [weight.fma(self.x.load(number * GROUP + j), part) for number, part in pairs]
-        return [whole + part for whole, part in zip(sums, loop.carried, strict=True)]
+        added = list(sums)
+        for at, row in enumerate(rows):
+            with self.kernel.loop(0, GROUP, 4, [sums[0].like(0)] * len(inputs)) as loop:
+                for j in (loop.index + i for i in range(4)):
+                    weight = self.weight.load((block * GROUP + j) * STRIP + row, self.isa.lanes).to("f32")
+                    pairs = zip(inputs, loop.carried, strict=True)
+                    loop.carried = [weight.fma(self.x.load(number * GROUP + j), part) for number, part in pairs]
+            mine = slice(at, None, len(rows))
+            added[mine] = [whole + part for whole, part in zip(sums[mine], loop.carried, strict=True)]
+        return added
 
     def _store(self, sums: Value, tokens: Sequence[Value], row: Value) -> None:
         """`sums` holds the same run of rows for one token after another."""
