@@ -43,12 +43,12 @@ class Client:
         return [(arrived, json.loads(event)["choices"][0]["text"]) for arrived, event in events]
 
     def measure(self, prompts: list[list[int]], count: int) -> tuple[Speeds, list[str]]:
-        """Speeds over all the streams, and their texts. Decoding counts from when the last has had its first token."""
+        """Speeds over all the streams, and their texts. Decoding is timed while all of them are generating."""
         began = time.perf_counter()
         with ThreadPoolExecutor(len(prompts)) as pool:
             streams = list(pool.map(partial(self.stream, count=count), prompts))
-        prefilled, ended = (max(each[end][0] for each in streams) for end in (0, -1))
-        decoded = sum(arrived > prefilled for each in streams for arrived, _ in each[1:])
+        prefilled, ended = max(each[0][0] for each in streams), min(each[-1][0] for each in streams)
+        decoded = sum(prefilled < arrived <= ended for each in streams for arrived, _ in each)
         speeds = sum(map(len, prompts)) / (prefilled - began), decoded / (ended - prefilled)
         return speeds, ["".join(text for _, text in each) for each in streams]
 

@@ -103,7 +103,7 @@ class Device:
 
     def _staged(self, source: rt.HalBuffer) -> rt.HalBuffer:
         """A copy in memory that the host can map. Such memory is slow to get, so it is kept for the next step."""
-        if self._staging is None or self._staging.byte_length() != source.byte_length():
+        if self._staging is None or self._staging.byte_length() < source.byte_length():
             memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
             usage = rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED
             self._staging = self.hal.allocator.allocate_buffer(int(memory), int(usage), source.byte_length())

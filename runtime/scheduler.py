@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from runtime.batch import Batch, Run
 from runtime.cache import CachedSequence, SlotPool, common_length
+from runtime.errors import IngotError
 from runtime.limits import MOST_RUNNING, PREFILL_CHUNK, Limits
 from runtime.request import Reading, Request
 from runtime.reuse import IdleSequences
@@ -201,15 +202,17 @@ class Scheduler:
             return
         self.steps += 1
         for request in requests:
-            run = runs[request]
-            if self._limits.window:
-                self.evict(request.sequence, self._limits.window)
+            run = runs.pop(request)
             try:
+                if self._limits.window:
+                    self.evict(request.sequence, self._limits.window)
                 request.take(run, logits[: run.wanted])
             except Exception as error:
                 request.fail(error)
+            except BaseException:
+                request.fail(IngotError("The reply was interrupted, in the thread that ran its step. Ask again."))
+                raise
             logits = logits[run.wanted :]
-            del runs[request]
 
 
 def _shares(unread: list[int], budget: int) -> list[int]:

@@ -10,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtime import Engine, IngotError, Sampling, limits
+from runtime.hardware import DRIVERS
 from runtime.manifest import Column
 from runtime.step import Step
-from tests.conftest import GREEDY, draw, random_tokens
+from tests.conftest import EXACT, GREEDY, draw, export, need_device, random_tokens
+from tests.tiny import continuation
 
 
 def begin(engine, prompt, count=20, sampling=GREEDY):
@@ -52,6 +54,19 @@ def test_threads_share_steps_and_get_what_each_gets_alone(llama_build, alone, ca
         assert list(pool.map(reply_to, prompts)) == [alone(prompt, 60) for prompt in prompts]
     assert engine.scheduler.preemptions if cache_slots else engine.scheduler.steps < 16 * 60 / 2
     assert engine.scheduler.load()[:3] == (0, 0, 0)
+
+
+@pytest.mark.parametrize("backend", DRIVERS)
+def test_a_batch_that_grows_and_shrinks_gives_transformers_tokens(one_layer, backend):
+    need_device(backend)
+    engine, prompts = (
+        Engine(export(one_layer[1], *EXACT, "--backend", backend)),
+        [random_tokens(n) for n in (3, 9, 300)],
+    )
+    begun = [begin(engine, prompt, 6) for prompt in prompts]
+    for (reply, pieces), prompt in zip(begun, prompts, strict=True):
+        list(pieces)
+        assert reply.token_ids == continuation(one_layer[0], prompt, 6, 512)
 
 
 def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt(llama_build, calls):

@@ -217,7 +217,8 @@ def test_a_key_a_full_queue_and_a_graceful_end(roomy):
 
 
 def test_a_second_signal_ends_replies_with_an_error(roomy):
-    with serving(export(roomy)) as server:
+    with serving(export(roomy)) as server, socket.create_connection(("127.0.0.1", server.port)) as stalled:
+        stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         stream = server.chat(n=64, stream=True, extra_body=ENDLESS)
         server.process.send_signal(signal.SIGINT)
         server.process.terminate()

@@ -35,7 +35,7 @@ TOKENS = {
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}
 TOOLS = [
     {"type": "function", "function": {"name": "get", "parameters": CITY | {"additionalProperties": False}}},
-    {"type": "function", "function": {"name": "get_time", "description": "Takes no arguments."}},
+    {"type": "function", "function": {"name": "get-time", "description": "Takes no arguments."}},
 ]
 
 
@@ -62,7 +62,7 @@ class Writer:
     def write(self, text, otherwise="", may_repeat=True):
         """The content and the calls that a client gets, or None if the grammar forbids the text."""
         vocabulary, rule = self.vocabulary, json_rule({"type": "object"}, "")
-        lark = self.form.grammar(vocabulary, {"get": rule, "get_time": rule}, may_repeat, otherwise)
+        lark = self.form.grammar(vocabulary, {"get": rule, "get-time": rule}, may_repeat, otherwise)
         grammar, left, tokens = Grammar.compile(lark, vocabulary), text.encode(), []
         while left:
             fitting = [each for each in grammar.allowed().nonzero()[0] if left.startswith(vocabulary.bytes_of(each))]
@@ -74,7 +74,7 @@ class Writer:
         if not grammar.allowed()[self.end]:
             return None
         decoder = Detokenizer(self.tokenizer, [self.tokenizer.token_to_id("a")], self.form.named_tokens(vocabulary))
-        parser = CallParser(self.form, ["get", "get_time"], must_call=otherwise is None)
+        parser = CallParser(self.form, ["get", "get-time"], must_call=otherwise is None)
         parts = [part for each in tokens for part in parser.push(decoder.push(each), False)]
         content, calls = "", []
         for kind, piece in [*parts, *parser.push(decoder.flush(), True)]:
@@ -101,7 +101,7 @@ values = st.recursive(
     strings | st.integers(0, 99), lambda inner: st.dictionaries(strings, inner, max_size=2), max_leaves=3
 )
 calls = st.lists(
-    st.tuples(st.sampled_from(["get", "get_time"]), st.dictionaries(strings, values, max_size=2)), max_size=2
+    st.tuples(st.sampled_from(["get", "get-time"]), st.dictionaries(strings, values, max_size=2)), max_size=2
 )
 
 
@@ -125,7 +125,7 @@ def test_what_the_grammar_forbids(writer):
 
 
 def test_a_reply_is_a_call_or_keeps_to_the_response_format(writer):
-    rule, one = json_rule({"type": "object"}, ""), [("get_time", {})]
+    rule, one = json_rule({"type": "object"}, ""), [("get-time", {})]
     assert writer.write(writer.calls(one), rule) == ("", one)
     assert writer.write('{"name": "Bob"}', rule) == ('{"name": "Bob"}', [])
     assert writer.write("Bob", rule) is None
@@ -175,7 +175,7 @@ def test_streamed_calls_join_to_the_same(served):
         for all in (server.chat(**options).choices, streamed)
     )
     assert whole == streamed
-    assert ("get_time", {}) in [call for each in whole for call in each]
+    assert ("get-time", {}) in [call for each in whole for call in each]
     assert (max(map(len, whole)) > 1) == ("single tool-calls" not in tokenizer.chat_template)
 
 
@@ -186,9 +186,9 @@ def test_the_model_chooses_unless_told_not_to(served):
     assert len(server.chat(max_tokens=150, **eager).choices[0].message.tool_calls or []) == len(tags)
     assert server.chat(max_tokens=9, tool_choice="none", **eager).choices[0].message.tool_calls is None
     assert server.chat(max_tokens=9, tool_choice="required", **eager).choices[0].finish_reason == "length"
-    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "get_time"}}]}
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "get-time"}}]}
     answer = server.chat(tool_choice={"type": "allowed_tools", "allowed_tools": allowed}, n=4, **eager)
-    assert {each.message.tool_calls[0].function.name for each in answer.choices} == {"get_time"}
+    assert {each.message.tool_calls[0].function.name for each in answer.choices} == {"get-time"}
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(served):

@@ -70,6 +70,8 @@ class Common(_Strict):
     repetition_penalty: Factor | None = None
     repeat_penalty: Factor | None = None
     ignore_eos: bool | None = None
+    cache_prompt: Harmless = None
+    keep_alive: Harmless = None
 
     @property
     def choices(self) -> int:

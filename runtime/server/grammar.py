@@ -54,7 +54,7 @@ class Vocabulary:
             if part in self._named:
                 terms.append(f"<[{self._named[part]}]>")
             else:
-                terms += map(json.dumps, re.findall(r'"\w*"|[\w.-]+|.', part, re.DOTALL))
+                terms += map(json.dumps, re.findall(r'"[\w.:-]+"|[\w.:-]+|.', part, re.DOTALL))
         return " ".join(terms)
 
 

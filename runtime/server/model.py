@@ -10,6 +10,8 @@ from runtime.server.errors import Refusal
 from runtime.server.grammar import Vocabulary
 from runtime.server.shapes import Model
 
+LONGEST_REPLY = 32_768  # Tokens, unless the model's context is longer.
+
 
 class ServedModel:
     def __init__(self, engine: Engine, typed_name: str) -> None:
@@ -31,9 +33,9 @@ class ServedModel:
             message = f"There is no model {name[:200]!r} here. Ask for {self.name!r}."
             raise Refusal(message, "model", status=404, code="model_not_found")
 
-    def most_tokens(self, asked: int | None) -> int:
+    def most_tokens(self, asked: int | None) -> int | None:
         """A window lets a reply go on without end, and all of it would wait in memory for a slow client."""
-        return min(asked or self.engine.max_tokens, self.engine.max_tokens)
+        return asked and min(asked, max(self.engine.manifest.max_tokens, LONGEST_REPLY))
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

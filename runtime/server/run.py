@@ -39,7 +39,6 @@ def serve(load: Callable[[], Engine], name: str, host: str, port: int, api_key: 
             log_level="error",
             access_log=False,  # An address can hold a key or a prompt.
             timeout_keep_alive=75,  # Longer than clients keep a connection, or one might be closed as it is reused.
-            timeout_graceful_shutdown=GRACE_SECONDS + 2,
         )
         host, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(host).is_loopback):
@@ -84,4 +83,12 @@ class _Server(uvicorn.Server):
         """The first signal gives the replies that have begun time to end. A second one ends them now."""
         loop, delay = asyncio.get_running_loop(), 0 if self.should_exit else GRACE_SECONDS
         self.should_exit = True
-        loop.call_soon_threadsafe(loop.call_later, delay, self._driver.cut_off)
+        loop.call_soon_threadsafe(loop.call_later, delay, self._cut_off)
+
+    def _cut_off(self) -> None:
+        def hang_up() -> None:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+
+        self._driver.cut_off()
+        asyncio.get_running_loop().call_later(1, hang_up)  # On clients that neither read nor finish sending.
