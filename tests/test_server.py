@@ -44,7 +44,8 @@ def reference_logprobs(folder, tokens):
 def test_the_model_is_listed_by_its_folders_name(server):
     assert server.http.get("/health").json() == {"status": "ok"}
     assert [each.id for each in server.client.models.list()] == ["roomy"]
-    assert server.client.models.retrieve("roomy").max_model_len == 4096
+    card = server.client.models.retrieve("roomy")
+    assert (card.max_model_len, card.info["meta"]["capabilities"]["builtin_tools"]) == (4096, False)
     with pytest.raises(openai.NotFoundError, match="Ask for 'roomy'") as refusal:
         server.client.chat.completions.create(model="gpt-4", messages=HI)
     assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")

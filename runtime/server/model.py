@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from runtime.engine import Engine
+from runtime.errors import IngotError
 from runtime.server.call_format import CallFormat
 from runtime.server.errors import Refusal
 from runtime.server.grammar import Vocabulary
@@ -19,6 +20,7 @@ class ServedModel:
         self.engine, manifest = engine, engine.manifest
         self.name = path.name if (path := Path(manifest.model)).is_absolute() else manifest.model
         self._names, self.fingerprint = {self.name, manifest.model, typed_name}, f"fp_{manifest.checksum[:10]}"
+        self._call_format = _call_format(engine)
         self.card: Model = {
             "id": self.name,
             "object": "model",
@@ -26,6 +28,8 @@ class ServedModel:
             "owned_by": "ingot",
             "max_model_len": engine.limits.per_sequence,
             "random_weights": manifest.random_weights,
+            # Unless this says not to, Open WebUI sends tools of its own with every chat.
+            "info": {"meta": {"capabilities": {"builtin_tools": bool(self._call_format), "vision": False}}},
         }
 
     def check_name(self, name: str) -> None:
@@ -42,15 +46,21 @@ class ServedModel:
         manifest = self.engine.manifest
         return Vocabulary(self.engine.prompts.need_tokenizer(), manifest.shape.vocab_size, manifest.text.stop_tokens)
 
-    @cached_property
+    @property
     def call_format(self) -> CallFormat:
-        prompts = self.engine.prompts
-        stops = map(prompts.need_tokenizer().id_to_token, self.engine.manifest.text.stop_tokens)
-        if form := CallFormat.of(prompts.template, [each for each in stops if each]):
-            return form
+        if self._call_format:
+            return self._call_format
         raise Refusal(
             f"{self.name} does not support tools: its chat template does not write calls with JSON arguments."
             " Leave them out, or serve a model such as Llama 3.1, Mistral Nemo or Qwen 2.5.",
             "tools",
             code="unsupported_parameter",
         )
+
+
+def _call_format(engine: Engine) -> CallFormat | None:
+    try:
+        tokenizer, template = engine.prompts.need_tokenizer(), engine.prompts.template
+    except IngotError:  # It can still complete text or token ids.
+        return None
+    return CallFormat.of(template, list(filter(None, map(tokenizer.id_to_token, engine.manifest.text.stop_tokens))))

@@ -27,6 +27,7 @@ class Model(TypedDict):
     owned_by: str
     max_model_len: int
     random_weights: bool
+    info: dict[str, dict[str, dict[str, bool]]]
 
 
 class ModelList(TypedDict):
