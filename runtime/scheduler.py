@@ -163,30 +163,32 @@ class Scheduler:
 
     def _plan(self, runs: dict[Request, Run], expects_more: bool) -> None:
         requests = self._admit()
+        paused = [each for each in self._requests if each.is_running and each not in requests]
         for request in requests:
             request.cross_gap()
         budget = self._limits.shared_chunk if expects_more or len(requests) > 1 else PREFILL_CHUNK
-        for request, count in zip(requests, _shares([each.unread for each in requests], budget), strict=True):
+        shares = _shares([each.unread for each in requests], budget)
+        for place, (request, count) in enumerate(zip(requests, shares, strict=True)):
             if count and request.is_running:
                 if self._limits.window:
                     request.sequence.evict(self._limits.window - 1)
-                if count := self._make_room(request, count, runs):
+                if count := self._make_room(count, [*paused, *requests[:place:-1]]):
                     runs[request] = request.next_run(count)
         if requests and not runs:  # Nothing will end and free a slot: sequences that their owners hold have them all.
             requests[0].fail(self._pool.full)
 
-    def _make_room(self, request: Request, count: int, runs: dict[Request, Run]) -> int:
-        """For up to `count` tokens. Idle sequences give way first, then paused requests, then younger ones."""
+    def _make_room(self, count: int, others: list[Request]) -> int:
+        """For up to `count` tokens. Idle sequences give way first, and then `others`, in their order."""
         self._idle.shrink(self._limits.kept - count)
-        if not self._pool.free:
-            younger = self._requests[self._requests.index(request) + 1 :]
-            for other in [*(each for each in self._requests if each.is_paused), *reversed(younger)]:
-                if other.is_running and other not in runs and not self._pool.free:
-                    self.preemptions += 1
-                    other.is_running = False
-                    self._idle.add(other.sequence)
-                    self._idle.shrink(self._pool.capacity - count)
-                    other.note()
+        for other in others:
+            if self._pool.free:
+                break
+            if other.is_running:
+                self.preemptions += 1
+                other.is_running = False
+                self._idle.add(other.sequence)
+                self._idle.shrink(self._pool.capacity - count)
+                other.note()
         return min(count, self._pool.free)
 
     def _call(self, runs: dict[Request, Run], requests: list[Request]) -> None:

@@ -54,9 +54,14 @@ class Server:
         connection.sendall((head + body).encode())
         return connection
 
-    def metric(self, name):
+    def metric(self, *names):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for family in families for sample in family.samples if sample.name in names)
+
+    def wait_for_replies(self, count):
+        deadline = time.monotonic() + 60
+        while self.metric("ingot_replies_running", "ingot_replies_waiting") < count:
+            assert time.monotonic() < deadline
 
     def wait_for(self, **values):
         deadline = time.monotonic() + 60

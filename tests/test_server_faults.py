@@ -150,9 +150,9 @@ def test_fifty_dropped_connections_leave_no_slot_in_use(server):
     expected, dropped = server.complete("hi", temperature=0).choices, server.metric("ingot_requests_dropped_total")
     with ExitStack() as connections:
         for seed in range(50):
-            connections.enter_context(server.open(prompt=random_tokens(200, seed), stream=seed % 2 == 0, **ENDLESS))
-        while server.metric("ingot_replies_running") + server.metric("ingot_replies_waiting") < 50:
-            pass
+            fields = {"prompt": random_tokens(200, seed), "n": 4, "stream": seed % 2 == 0}
+            connections.enter_context(server.open(**fields, **ENDLESS))
+        server.wait_for_replies(4 * 49 + 1)
         assert server.metric("ingot_cache_slots_in_use") > 0
     server.wait_for(cache_slots_in_use=0, replies_running=0, replies_waiting=0, requests_dropped_total=dropped + 50)
     assert server.complete("hi", temperature=0).choices == expected
@@ -199,20 +199,22 @@ def test_schemathesis_finds_no_fault(server, tmp_path):
 
 
 def test_a_key_a_full_queue_and_a_graceful_end(roomy):
-    with serving(export(roomy), "--queue=2", key="open-sesame") as server:
+    with serving(export(roomy), "--queue=64", key="open-sesame") as server:
         with pytest.raises(openai.AuthenticationError) as refusal:
             server.client.with_options(api_key="open").models.list()
         assert refusal.value.code == "invalid_api_key"
         with httpx.Client(base_url=server.url, trust_env=False) as stranger:
             assert [stranger.get(each).status_code for each in ("/health", "/metrics")] == [200, 401]
 
-        stream = server.chat(n=2, stream=True, stream_options={"include_usage": True}, extra_body=ENDLESS)
-        with pytest.raises(openai.RateLimitError) as refusal:
-            server.chat()
+        with server.open(prompt="hi", n=63, **ENDLESS):
+            server.wait_for_replies(63)
+            with pytest.raises(openai.RateLimitError) as refusal:
+                server.chat(n=2)
+            stream = server.chat(stream=True, stream_options={"include_usage": True}, extra_body=ENDLESS)
         assert refusal.value.response.headers["retry-after"] == "1"
 
         server.process.terminate()
-        assert list(stream)[-1].usage.completion_tokens == 8000
+        assert list(stream)[-1].usage.completion_tokens == 4000
         assert (server.process.wait(30), server.process.stdout.read(), server.log()) == (0, "", "")
 
 

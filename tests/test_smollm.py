@@ -46,7 +46,7 @@ def test_the_openai_client_gets_an_answer_and_then_json():
         chunks = server.chat(messages, temperature=0, stop=".", stream=True)
         assert "".join(each.choices[0].delta.content or "" for each in chunks) == "The capital of France is Paris"
         answer = server.client.chat.completions.parse(
-            model="smollm2_135m", messages=messages, response_format=Place, temperature=0, max_tokens=30
+            model=MODEL, messages=messages, response_format=Place, temperature=0, max_tokens=30
         )
     assert "Paris" in answer.choices[0].message.parsed.capital
     assert answer.usage.prompt_tokens_details.cached_tokens == answer.usage.prompt_tokens - 1

@@ -62,28 +62,29 @@ class CallFormat:
         opening, end = self.opening.removesuffix(quote), more + terms(self.closing)
         rules = [f"arguments{number}: {rule}" for number, rule in enumerate(arguments.values())]
         rules.append(f"call: {' | '.join(f'{head} arguments{number}' for number, head in enumerate(heads))}")
-        calls = f"{terms(opening)} call {end}"
-        if otherwise != "":
-            rules += (
-                [f"start: {lead}({calls} | other)", f"other: {otherwise}"] if otherwise else [f"start: {lead}{calls}"]
-            )
-            return "\n".join(rules)
+        if otherwise is None:
+            rules.append(f"start: {lead}{terms(opening)} call {end}")
+        elif otherwise:
+            rules += [f"start: {lead}({terms(opening)} call {end} | other)", f"other: {otherwise}"]
+        else:
+            rules += self._text_or_calls(vocabulary, arguments, opening, end)
+        return "\n".join(rules)
 
-        # The lexer never backs up, so text and the start of a call that follows it must be one lexeme.
+    def _text_or_calls(self, vocabulary: Vocabulary, names: Collection[str], opening: str, end: str) -> list[str]:
+        """The lexer never backs up, so text and the start of a call that follows it must be one lexeme."""
         text = "TEXT?"
         if tags := vocabulary.tags_except(self.named_tokens(vocabulary)):
             text = f"TEXT? (({' | '.join(tags)}) TEXT?)*"
         if not (tag := self.tag):
-            starts = [f"START{number}" for number in range(len(arguments))]
-            rules += [f"{a}: /[ \\n]*/ {json.dumps(b)}" for a, b in zip(starts, self.heads(arguments), strict=True)]
+            starts = [f"START{number}" for number in range(len(names))]
+            rules = [f"{a}: /[ \\n]*/ {json.dumps(b)}" for a, b in zip(starts, self.heads(names), strict=True)]
             first = " | ".join(f"{start} arguments{number}" for number, start in enumerate(starts))
-            rules += [f"start: {text} | ({first}) {end}", f"TEXT: /(?s:.+)/ & ~(({' | '.join(starts)}) {_ANY})"]
-            return "\n".join(rules)
-        rules += [f"TAGGED: {_ANY} {json.dumps(tag)}", f"TEXT: /(?s:.+)/ & ~(TAGGED {_ANY})"]
+            return [*rules, f"start: {text} | ({first}) {end}", f"TEXT: /(?s:.+)/ & ~(({' | '.join(starts)}) {_ANY})"]
+        rules = [f"TAGGED: {_ANY} {json.dumps(tag)}", f"TEXT: /(?s:.+)/ & ~(TAGGED {_ANY})"]
         if vocabulary.named_in(tag):
-            return "\n".join([*rules, f"start: {text} ({calls})?"])
+            return [*rules, f"start: {text} ({vocabulary.terms(opening)} call {end})?"]
         rules.append("UP_TO_TAG: TAGGED & ~(TAGGED /(?s:.+)/)")
-        return "\n".join([*rules, f"start: {text} (UP_TO_TAG {terms(opening.removeprefix(tag))} call {end})?"])
+        return [*rules, f"start: {text} (UP_TO_TAG {vocabulary.terms(opening.removeprefix(tag))} call {end})?"]
 
 
 def _around_calls(template: ChatTemplate, count: int, stop_spellings: Collection[str]) -> list[str]:

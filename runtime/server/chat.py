@@ -50,7 +50,7 @@ def _grammar(model: ServedModel, request: ChatRequest, names: Sequence[str], mus
     if not (names or must_call or content):
         return None
     if request.ignore_eos or not model.engine.manifest.text.stop_tokens:
-        raise Refusal("Tools and response_format need a stop token to end on. Leave out them or ignore_eos.")
+        raise Refusal("Tools and response_format need a stop token to end on. Leave them out, or ignore_eos.")
     if names or must_call:
         arguments = _argument_rules(request, names)
         lark = model.call_format.grammar(

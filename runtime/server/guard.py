@@ -10,11 +10,13 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from runtime.server import heap
 from runtime.server.errors import Refusal
 from runtime.server.metrics import Metrics
 
 MOST_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 60
+_LARGE_BODY_BYTES = 2**15
 # Pages of this machine, and desktop apps, which have schemes of their own.
 LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\]|tauri\.localhost)(:\d+)?|(app|tauri|vscode-\w+)://.*"
 
@@ -26,7 +28,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        has_started = False
+        has_started, body = False, b""
 
         async def counting_send(message: Message) -> None:
             nonlocal has_started
@@ -38,7 +40,8 @@ class Guard:
         try:
             self._check_sender(scope["path"], Headers(scope=scope))
             if scope["method"] == "POST":
-                receive = _replaying(await _json_body(Request(scope, receive)), receive)
+                body = await _json_body(Request(scope, receive))
+                receive = _replaying(body, receive)
                 MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` says that it is a form.
             await self._app(scope, receive, counting_send)
         except ClientDisconnect:
@@ -47,6 +50,8 @@ class Guard:
             refusal = Refusal.of(error)
             if not has_started:
                 await refusal.response()(scope, receive, counting_send)
+        if len(body) > _LARGE_BODY_BYTES:
+            asyncio.get_running_loop().call_soon(heap.trim)
 
     def _check_sender(self, path: str, headers: Headers) -> None:
         if self._api_key and path != "/health":

@@ -1,10 +1,8 @@
 """Listens, and shuts down without cutting replies short."""
 
 import asyncio
-import ctypes
 import ipaddress
 import logging
-import platform
 import re
 import socket
 import threading
@@ -15,20 +13,21 @@ import uvicorn
 
 from runtime.engine import Engine
 from runtime.errors import IngotError
+from runtime.server import heap
 from runtime.server.app import make_app
 from runtime.server.driver import Driver
 from runtime.server.metrics import Metrics
 from runtime.server.model import ServedModel
 
 GRACE_SECONDS = 30
-_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 def serve(load: Callable[[], Engine], name: str, host: str, port: int, api_key: str | None, queue: int) -> None:
     """Until SIGINT or SIGTERM."""
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
         raise IngotError("The API key is empty or could not be sent in a header. Use ASCII, with no spaces.")
-    _prepare_threads()
+    threading.stack_size(32 * 2**20)  # Compiling a schema recurses in native code, and some systems' default is small.
+    heap.share_between_threads()
     with _bind(host, port) as listener:
         engine = load()
         model, metrics = ServedModel(engine, name), Metrics(engine)
@@ -47,14 +46,6 @@ def serve(load: Callable[[], Engine], name: str, host: str, port: int, api_key: 
         listener.listen()
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         _Server(config, driver, f"Serving {model.name} at {address} (Ctrl-C to stop)").run([listener])
-
-
-def _prepare_threads() -> None:
-    threading.stack_size(32 * 2**20)  # Compiling a schema recurses in native code, and some systems' default is small.
-    if (
-        platform.libc_ver()[0] == "glibc"
-    ):  # Or each thread would keep the memory of the largest prompt that it has seen.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _bind(host: str, port: int) -> socket.socket:
