@@ -104,7 +104,7 @@ class Engine:
         reuse_prefix: bool = True,
         sequence: CachedSequence | None = None,  # A conversation's own.
         continued: Sequence[int] = (),  # The prompt, if the reply's text is to join on to it.
-        shown: Collection[int] = (),  # Special tokens that the text spells out.
+        spelled: Collection[int] = (),  # Special tokens that the text spells out.
         bias: Mapping[int, float] | None = None,
         constraint: Constraint | None = None,
         logprobs: int | None = None,
@@ -127,7 +127,7 @@ class Engine:
             logprobs=logprobs,
             score_prompt=score_prompt,
         )
-        detokenizer = Detokenizer(self.prompts.tokenizer, continued, shown) if self.prompts.tokenizer else None
+        detokenizer = Detokenizer(self.prompts.tokenizer, continued, spelled) if self.prompts.tokenizer else None
         return Reply(self.scheduler, request, self._notice(prompt), stop, detokenizer)
 
     def _notice(self, prompt: Prompt) -> str | None:

@@ -18,7 +18,7 @@ class PromptTooLong(IngotError):
     """Clients shorten a chat when they are told of this, so the server gives it a code of its own."""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: Exception | str) -> str:
     """Of a library's error, without the place in its source that IREE starts with."""
     return re.sub(r"\S+\.(c|cc|h):\d+: ", "", str(error).partition("\n")[0])[:300]
 

@@ -12,9 +12,7 @@ from runtime.errors import IngotError
 from runtime.limits import Limits
 from runtime.manifest import TOKENIZER_FILE, Manifest
 from runtime.quoting import Quoting, encode
-from runtime.template import ChatTemplate, Message, Tools, exchange
-
-_MARK = "Qz7Xj"  # Stands for a reply, to find where the template puts one.
+from runtime.template import REPLY_MARK, ChatTemplate, Message, Tools, exchange
 
 
 class Prompts:
@@ -47,10 +45,10 @@ class Prompts:
 
     def follow_up(self, question: str) -> list[int]:
         """What ends a reply and asks this. It is the same after any history, so none has to be rendered again."""
-        text = self._turns("Hi", _MARK, question)
-        if _MARK not in text:
+        text = self._turns("Hi", REPLY_MARK, question)
+        if REPLY_MARK not in text:
             raise IngotError("The model's chat template leaves out earlier replies. Start a new chat for each message.")
-        end = text.index(_MARK) + len(_MARK)
+        end = text.index(REPLY_MARK) + len(REPLY_MARK)
         whole, head = self._rendered(text), self._rendered(text[:end])  # On its own, a text may gain a leading space.
         return whole[len(head) :] if whole[: len(head)] == head else self._rendered(text[end:])
 

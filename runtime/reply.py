@@ -26,12 +26,16 @@ class Reply:
         self.prompt_tokens = request.prompt_length
         self.notice = notice  # What was dropped from a prompt that is longer than the window.
         self.progress: Progress | None = None
-        self.steps = 0  # Calls of the model after the prompt.
         self.prefill_seconds = 0.0
         self.decode_seconds = 0.0
         self.request = request
         self._scheduler, self._stop, self._detokenizer = scheduler, StopFilter(stop), detokenizer
         self._is_submitted = self._is_closed = False
+
+    @property
+    def steps(self) -> int:
+        """Calls of the model after the prompt."""
+        return max(len(self.token_ids) - 1, 0)
 
     @property
     def cached_tokens(self) -> int:
@@ -100,7 +104,6 @@ class Reply:
         self._is_closed = self.request.is_over = True
 
     def _accept(self, token: int) -> str:
-        self.steps = len(self.token_ids)
         self.token_ids.append(token)
         is_stop = token in self.request.stop_tokens
         last, piece = is_stop or len(self.token_ids) == self.request.limit, ""

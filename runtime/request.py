@@ -97,9 +97,7 @@ class Request:
 
     def take(self, run: Run, logits: NDArray[np.float32]) -> None:
         """The model has read a run, and these are the logits that it wanted."""
-        self._read += len(run.tokens)
         self._wanted_from += run.wanted
-        self.note()
 
     def note(self) -> Progress:
         sequence, held = self.sequence, len(self.sequence.slots)
@@ -159,18 +157,19 @@ class Drawing(Request):
     def take(self, run: Run, logits: NDArray[np.float32]) -> None:
         first = self._wanted_from + 1
         super().take(run, logits)
-        if len(self.tokens) > self.prompt_length:
-            self._read -= len(run.tokens)
+        if len(self.tokens) == self.prompt_length:
+            self._read += len(run.tokens)
+        progress = self.note()
         for place, row in enumerate(logits, first):
             if place < len(self.tokens):
                 self.prompt_scores.append(score(row, self.tokens[place], self._logprobs or 0))
             else:
-                self._draw(row)
+                self._draw(row, progress)
 
-    def _draw(self, logits: NDArray[np.float32]) -> None:
+    def _draw(self, logits: NDArray[np.float32], progress: Progress) -> None:
         token = self._sampler.draw(logits)
         scored = None if self._logprobs is None else score(logits, token, self._logprobs)
-        self.drawn.append(self.note()._replace(token=token, score=scored))
+        self.drawn.append(progress._replace(token=token, score=scored))
         self.tokens.append(token)
         if token in self.stop_tokens or len(self.tokens) - self.prompt_length == self.limit:
             self.is_over = True

@@ -15,6 +15,7 @@ from runtime.manifest import TextSettings
 
 Message = Mapping[str, Any]  # A role and a content, and for tools whatever else transformers' templates read.
 Tools = Sequence[Mapping[str, Any]] | None
+REPLY_MARK = "Qz7Xj"  # Stands for a reply, to find where a template puts one.
 
 
 def opening(system_prompt: str | None) -> list[Message]:

@@ -42,6 +42,12 @@ class Detokenizer:
         return not in_run and not self._tokenizer.decode(tokens).endswith("\ufffd")
 
 
+def safe_length(text: str, marks: Sequence[str]) -> int:
+    """Of the text without any end of it that might turn out to be the start of a mark."""
+    places = range(max(0, len(text) - max(map(len, marks), default=0)), len(text))
+    return next((at for at in places if any(mark.startswith(text[at:]) for mark in marks)), len(text))
+
+
 class StopFilter:
     """Passes text on up to the first stop string, holding back whatever might turn out to be the start of one."""
 
@@ -62,7 +68,6 @@ class StopFilter:
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(matches)[1]]
-        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = len(text) if last else next(doubtful, len(text))
+        safe = len(text) if last else safe_length(text, self._stops)
         self._held = text[safe:]
         return text[:safe]

@@ -49,7 +49,7 @@ class Choice(ABC):
 class Answer:
     def __init__(self, model: ServedModel, request: Common, choices: Sequence[Choice], is_chat: bool) -> None:
         self.choices, self.is_streamed = choices, bool(request.stream)
-        self._per_prompt, self._has_window = request.n or 1, bool(model.engine.window)
+        self._per_prompt, self._has_window = request.per_prompt, bool(model.engine.window)
         self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._head = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",

@@ -10,9 +10,9 @@ from runtime.cache import common_length
 from runtime.errors import IngotError
 from runtime.quoting import any_of
 from runtime.server.grammar import Vocabulary
-from runtime.template import ChatTemplate, Message, exchange
+from runtime.template import REPLY_MARK, ChatTemplate, Message, exchange
 
-_NAME, _ID, _ARGUMENTS, _MARK = "probe_function", "a1B2c3D4e", {"probe_key": "probe_value"}, "Qz7Xj"
+_NAME, _ID, _ARGUMENTS = "probe_function", "a1B2c3D4e", {"probe_key": "probe_value"}
 _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A probe.", "parameters": _PARAMETERS}}]
 _ANY = "/(?s:.*)/"
@@ -92,11 +92,11 @@ def _around_calls(template: ChatTemplate, count: int, stop_spellings: Collection
     call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
     calling: Message = {"role": "assistant", "content": "", "tool_calls": [call] * count}
     result = {"role": "tool", "content": "1", "tool_call_id": _ID, "name": _NAME}
-    hello, answer, again = exchange("Hi", _MARK, "Hi again")  # Some templates write the last reply differently.
-    before, _, after = template.render_turns([hello, answer, again], _TOOLS).partition(_MARK)
+    hello, answer, again = exchange("Hi", REPLY_MARK, "Hi again")  # Some templates write the last reply differently.
+    before, _, after = template.render_turns([hello, answer, again], _TOOLS).partition(REPLY_MARK)
     text = template.render_turns([hello, calling, *[result] * count, answer, again], _TOOLS)
     text = text[common_length([*map(ord, before)], [*map(ord, text)]) :].lstrip()
     ends = any_of([*stop_spellings, *re.findall(r"<[^<>]+>|\S+", after)[:1]]).pattern
     one = f"(.*?){_NAME}(.*?){re.escape(json.dumps(_ARGUMENTS))}"
     found = re.match(f"{one * count}(.*?)\\s*(?:{ends})", text, re.DOTALL)
-    return list(found.groups()) if found and not re.search(f"{_NAME}|{_MARK}", " ".join(found.groups())) else []
+    return list(found.groups()) if found and not re.search(f"{_NAME}|{REPLY_MARK}", " ".join(found.groups())) else []

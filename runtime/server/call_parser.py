@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from runtime.quoting import any_of
 from runtime.server.call_format import CallFormat
+from runtime.text import safe_length
 
 
 class Part(NamedTuple):
@@ -38,8 +39,7 @@ class CallParser:
         text, tag = self._held, self._tag
         if tag:
             self._is_calling = tag in text
-            doubtful = (at for at in range(max(0, len(text) - len(tag)), len(text)) if tag.startswith(text[at:]))
-            end = text.index(tag) if self._is_calling else next(doubtful, len(text))
+            end = text.index(tag) if self._is_calling else safe_length(text, [tag])
             safe = len(text[:end].rstrip())
         else:
             start = text.lstrip(" \n")

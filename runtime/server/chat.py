@@ -10,7 +10,7 @@ from runtime.server.answer import Answer, Choice, Json
 from runtime.server.call_parser import CallParser, Part
 from runtime.server.errors import Refusal
 from runtime.server.fields import ChatRequest
-from runtime.server.grammar import Grammar
+from runtime.server.grammar import Grammar, Vocabulary
 from runtime.server.messages import NO_PARAMETERS, template_messages, template_tools
 from runtime.server.model import ServedModel
 from runtime.server.schemas import json_rule
@@ -26,21 +26,21 @@ def answer_chat(model: ServedModel, request: ChatRequest) -> Answer:
     form = model.call_format if names or any("tool_calls" in each for each in messages) else None
     grammar = _grammar(model, request, names, must_call)
     prompt = engine.chat_prompt(messages, template_tools(request.tools) if names and request.tools else None)
-    if request.logprobs:
-        _ = model.vocabulary  # It takes a moment to make, which must not be spent between two steps.
+    spelled = form.named_tokens(model.vocabulary) if form and names else []
+    vocabulary = model.vocabulary if request.logprobs else None
 
     def choice(index: int) -> _ChatChoice:
         reply = engine.reply(
             prompt,
             request.sampling(index),
             max_tokens=model.most_tokens(request.max_completion_tokens or request.max_tokens),
-            shown=form.named_tokens(model.vocabulary) if form and names else (),
+            spelled=spelled,
             constraint=grammar.copy() if grammar else None,
             logprobs=(request.top_logprobs or 0) if request.logprobs else None,
             **request.reply_options(),
         )
         parser = CallParser(form, names, must_call) if form and names else None
-        return _ChatChoice(index, reply, model, parser, bool(request.logprobs))
+        return _ChatChoice(index, reply, parser, vocabulary)
 
     return Answer(model, request, [choice(index) for index in range(request.choices)], is_chat=True)
 
@@ -93,14 +93,14 @@ def _argument_rules(request: ChatRequest, names: Sequence[str]) -> dict[str, str
 
 
 class _ChatChoice(Choice):
-    def __init__(
-        self, index: int, reply: Reply, model: ServedModel, parser: CallParser | None, is_scored: bool
-    ) -> None:
+    """It has logprobs if it is given a vocabulary to spell their tokens with."""
+
+    def __init__(self, index: int, reply: Reply, parser: CallParser | None, vocabulary: Vocabulary | None) -> None:
         super().__init__(index, reply)
-        self._model, self._parser = model, parser
+        self._parser, self._vocabulary = parser, vocabulary
         self._content: list[str] = []
         self._calls: list[ToolCall] = []
-        self._logprobs: list[TokenLogprob] | None = [] if is_scored else None
+        self._logprobs: list[TokenLogprob] = []
 
     def first_parts(self) -> list[Json]:
         return [self._part({"role": "assistant", "content": ""})]
@@ -109,7 +109,7 @@ class _ChatChoice(Choice):
         is_last = bool(self.reply.finish_reason)
         found = self._parser.push(piece, is_last) if self._parser else [Part("content", piece)]
         parts = [self._part(self._delta(each)) for each in found if each.text]
-        if self._logprobs is not None and (entries := [self._entry(each) for each in self._scores(piece)]):
+        if self._vocabulary and (entries := [_entry(each, self._vocabulary) for each in self._scores(piece)]):
             self._logprobs += entries
             parts = parts or [self._part({})]
             parts[0]["logprobs"] = _logprobs(entries)
@@ -120,7 +120,7 @@ class _ChatChoice(Choice):
         message: ReplyMessage = {"role": "assistant", "content": content, "refusal": None}
         if self._calls:
             message["content"], message["tool_calls"] = content or None, self._calls
-        logprobs = None if self._logprobs is None else _logprobs(self._logprobs)
+        logprobs = _logprobs(self._logprobs) if self._vocabulary else None
         return {"index": self.index, "message": message, "logprobs": logprobs, "finish_reason": self._finish_reason}
 
     @property
@@ -147,12 +147,12 @@ class _ChatChoice(Choice):
     def _part(self, delta: Json, finish_reason: str | None = None) -> dict[str, Any]:
         return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
 
-    def _entry(self, score: Score) -> TokenLogprob:
-        def described(token: int, logprob: float) -> TopLogprob:
-            spelling = self._model.vocabulary.bytes_of(token)
-            return {"token": spelling.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(spelling)}
 
-        return {**described(score.token, score.logprob), "top_logprobs": [described(*each) for each in score.likeliest]}
+def _entry(score: Score, vocabulary: Vocabulary) -> TokenLogprob:
+    def described(token: int, logprob: float) -> TopLogprob:
+        return {"token": vocabulary.spelling(token), "logprob": logprob, "bytes": list(vocabulary.bytes_of(token))}
+
+    return {**described(score.token, score.logprob), "top_logprobs": [described(*each) for each in score.likeliest]}
 
 
 def _logprobs(entries: list[TokenLogprob]) -> ChatLogprobs:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tokenizers import Tokenizer
+
 from runtime.reply import Reply
 from runtime.request import Prompt
 from runtime.sampling import Score
@@ -17,8 +19,8 @@ _USUAL_TOKENS = 16  # The API's default.
 
 def answer_completion(model: ServedModel, request: CompletionRequest) -> Answer:
     """Refuses whatever can be refused before any work."""
-    engine, per_prompt, choices = model.engine, request.n or 1, list[Choice]()
-    if (request.best_of or 1) > per_prompt:
+    engine, choices = model.engine, list[Choice]()
+    if (request.best_of or 1) > request.per_prompt:
         raise Refusal("Ingot does not support best_of above n. Raise n, and pick by logprobs.", "best_of")
     if request.stop:
         engine.prompts.need_tokenizer()
@@ -29,7 +31,8 @@ def answer_completion(model: ServedModel, request: CompletionRequest) -> Answer:
     for given in request.prompts:
         is_text = isinstance(given, str)
         tokens = engine.prompts.text(given, add_special=True) if is_text else engine.prompts.checked(given)
-        for number in range(per_prompt):
+        text = given if is_text else _text_of(tokens, engine.prompts.tokenizer)
+        for number in range(request.per_prompt):
             reply = engine.reply(
                 Prompt(tokens, engine.limits.sinks()),
                 request.sampling(number),
@@ -39,8 +42,12 @@ def answer_completion(model: ServedModel, request: CompletionRequest) -> Answer:
                 score_prompt=bool(request.echo) and request.logprobs is not None,
                 **request.reply_options(),
             )
-            choices.append(_TextChoice(len(choices), reply, model, request, given))
+            choices.append(_TextChoice(len(choices), reply, model, request, text))
     return Answer(model, request, choices, is_chat=False)
+
+
+def _text_of(tokens: list[int], tokenizer: Tokenizer | None) -> str:
+    return tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer else "".join(f"{each}," for each in tokens)
 
 
 class _Entry(NamedTuple):
@@ -53,15 +60,9 @@ class _Entry(NamedTuple):
 class _TextChoice(Choice):
     """A build without a tokenizer writes token ids, as `ingot generate` does."""
 
-    def __init__(
-        self, index: int, reply: Reply, model: ServedModel, request: CompletionRequest, prompt: str | list[int]
-    ) -> None:
+    def __init__(self, index: int, reply: Reply, model: ServedModel, request: CompletionRequest, prompt: str) -> None:
         super().__init__(index, reply)
         self._model, self._request, self._tokenizer = model, request, model.engine.prompts.tokenizer
-        if not isinstance(prompt, str):
-            prompt = (
-                self._tokenizer.decode(prompt, False) if self._tokenizer else "".join(f"{each}," for each in prompt)
-            )
         self._prompt, self._offset, self._is_silent = prompt, len(prompt), request.max_tokens == 0
         self._pieces: list[str] = []
         self._entries: list[_Entry] = []
@@ -109,13 +110,11 @@ class _TextChoice(Choice):
 
     def _entry(self, token: int, score: Score | None) -> _Entry:
         offset, self._offset = max(self._offset, 0), self._offset + self._length(token)
+        spelling = self._model.vocabulary.spelling
         if not score:
-            return _Entry(self._spelling(token), None, None, offset)
-        likeliest = {self._spelling(each): logprob for each, logprob in [*score.likeliest, (token, score.logprob)]}
-        return _Entry(self._spelling(token), score.logprob, likeliest, offset)
-
-    def _spelling(self, token: int) -> str:
-        return self._model.vocabulary.bytes_of(token).decode(errors="backslashreplace")
+            return _Entry(spelling(token), None, None, offset)
+        likeliest = {spelling(each): logprob for each, logprob in [*score.likeliest, (token, score.logprob)]}
+        return _Entry(spelling(token), score.logprob, likeliest, offset)
 
     def _length(self, token: int) -> int:
         """How many characters start in it."""

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
@@ -95,8 +95,7 @@ class Driver:
                 news = [(job, [Refusal.of(error, 500)]) for job in jobs]
             jobs = [job for job, events in news if not (job.is_abandoned or (events and _is_ending(events[-1])))]
             if news := [(job, events) for job, events in news if events]:
-                with suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(_deliver, news)
+                loop.call_soon_threadsafe(_deliver, news)
 
     def _news(self, job: Job) -> list[Event]:
         answer, metrics, events = job.answer, self._metrics, list[Event]()

@@ -74,8 +74,12 @@ class Common(_Strict):
     keep_alive: Harmless = None
 
     @property
-    def choices(self) -> int:
+    def per_prompt(self) -> int:
         return self.n or 1
+
+    @property
+    def choices(self) -> int:
+        return self.per_prompt
 
     def sampling(self, choice: int) -> Sampling:
         """The API's defaults leave the model's probabilities as they are."""
@@ -112,7 +116,7 @@ class CompletionRequest(Common):
 
     @property
     def choices(self) -> int:
-        return len(self.prompts) * (self.n or 1)
+        return len(self.prompts) * self.per_prompt
 
 
 def _only_text(part: object) -> object:

@@ -40,6 +40,10 @@ class Vocabulary:
     def bytes_of(self, token: int) -> bytes:
         return self.tokens.decode_bytes([token])
 
+    def spelling(self, token: int) -> str:
+        """Bytes that are only part of a character are escaped."""
+        return self.bytes_of(token).decode(errors="backslashreplace")
+
     def named_in(self, text: str) -> list[int]:
         return [self._named[each] for each in self._spellings.findall(text)]
 
@@ -76,7 +80,7 @@ class Grammar:
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0][:300]
+            cause = first_line(self._matcher.get_error())
             raise Refusal(f"The schema cannot be met, or is too complex ({cause}). Simplify it.")
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 

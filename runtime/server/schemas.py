@@ -7,6 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from runtime.errors import first_line
 from runtime.server.errors import Refusal
 from runtime.server.grammar import LIMITS
 
@@ -30,7 +31,7 @@ def json_rule(schema: Mapping[str, Any], param: str, is_strict: bool = True) -> 
     rule = f"%json {json.dumps({**schema, 'x-guidance': options})}"
     is_error, errors = LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=LIMITS)
     if is_error:
-        cause = re.sub(r".*compile JSON schema: ", "", errors[0].partition("\n")[0])[:300]
+        cause = first_line(re.sub(r".*compile JSON schema: ", "", errors[0]))
         raise Refusal(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
     return rule
 

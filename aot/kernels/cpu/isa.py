@@ -22,7 +22,7 @@ class Dot:
 
     offset = 0  # Added to every weight, for instructions that want one side unsigned.
     correction_words = 0  # Stored with each group of activations, to take the offset out again.
-    team = 1  # Tokens that `sums` takes at once. A team works on a whole strip, and a lone token on a register's worth.
+    team = 1  # Tokens that `sums` takes at once. If more than one, it is given all of a strip's rows.
 
     def __init__(self, form: Format) -> None:
         self.levels = form.levels
