@@ -111,3 +111,10 @@ def test_bad_models(llama_copy, llama_build, tmp_path):
     assert_refused(ingot("chat", export(llama_copy), input=""), "generate --raw")
     tiny.edit_json(llama_copy / "config.json", model_type="gpt2")
     assert_refused(ingot("generate", llama_copy, "hi"), "Use a Llama, Mistral or Qwen model")
+
+
+@pytest.mark.parametrize(("command", "port", "lowest"), [("ui", 0, 1), ("ui", 65536, 1), ("serve", 65536, 0)])
+def test_a_port_out_of_range_is_a_wrong_flag(command, port, lowest):
+    result = run([*INGOT, command, "nothing", "--port", port])
+    assert result.returncode == 2
+    assert f"is not a port, from {lowest} to 65535" in result.stderr

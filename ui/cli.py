@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,9 +44,9 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 0 to 65535")
+def _port(text: str, lowest: int = 1) -> int:
+    if not text.isdecimal() or not lowest <= int(text) <= 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from {lowest} to 65535")
     return int(text)
 
 
@@ -129,7 +130,9 @@ def _parser() -> argparse.ArgumentParser:
 
     serve = command("serve", _serve)
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    serve.add_argument("--port", type=_port, default=8000, help="0 takes any free one (default: %(default)s)")
+    serve.add_argument(
+        "--port", type=partial(_port, lowest=0), default=8000, help="0 takes any free one (default: %(default)s)"
+    )
     serve.add_argument("--api-key", metavar="KEY", help="ask clients for this (default: INGOT_API_KEY, or none)")
     meaning = "replies that may be running or waiting; any more get a 429 (default: %(default)s)"
     serve.add_argument("--queue", type=_positive, default=256, metavar="N", help=meaning)
