@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from aot import archive
-from aot.formats import GROUP
-from aot.model import Linear, Model
+from aot.model import Linear, Model, Own
 from aot.ops.linear import rms_norm
 from runtime.answer import KnownAnswer, root_mean_square
 from runtime.batch import Batch, Run
 from runtime.errors import IngotError
+from runtime.layout import GROUP
 from runtime.manifest import PAGE
 
 _TOKENS = 9  # A whole tile as a prompt, then one to decode. Three readings of them fit in one page of the cache.
@@ -68,12 +68,12 @@ def _loaded(model: Model, weights: Path) -> Model:
     return model
 
 
-def _round_to_int8(_: Linear, inputs: tuple[Tensor], options: dict[str, Any]) -> tuple[tuple[Tensor], Any]:
+def _round_to_int8(_: Linear, inputs: tuple[Tensor, Own], options: dict[str, Any]) -> tuple[tuple[Tensor, Own], Any]:
     """The third reading's inputs, after the norm, as the CPU kernels do."""
-    (x,), norm = inputs, options.pop("norm", None)
+    (x, own), norm = inputs, options.pop("norm", None)
     exact, coarse = (rms_norm(x, *norm.operands()) if norm else x).unflatten(1, (-1, GROUP)).split(2 * _TOKENS)
     step = coarse.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    return (torch.cat([exact, (coarse / step).round() * step]).flatten(1),), options
+    return (torch.cat([exact, (coarse / step).round() * step]).flatten(1), own), options
 
 
 def _round_to_f16(_: Linear, __: Any, qkv: Tensor) -> Tensor:

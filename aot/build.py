@@ -1,11 +1,12 @@
 """Makes a build. Weights, MLIR and vmfb are cached apart, each under a key of only what shapes it."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from aot import archive, keys, room, store
+from aot import archive, keys, origin, room, store
 from aot.answer import compute_answer
 from aot.backends import compile_module
 from aot.checkpoint import Checkpoint
@@ -18,11 +19,16 @@ from aot.tokenizer import read_text_settings, read_tokenizer
 from aot.trace import trace
 from aot.weights import write_weights
 from runtime.digests import digest_files
-from runtime.manifest import ANSWER_FILE, MODULE_FILE, TOKENIZER_FILE, Manifest, Shape, weight_format
+from runtime.files import read_json
+from runtime.manifest import ANSWER_FILE, MODULE_FILE, TOKENIZER_FILE, Base, Manifest, Shape, weight_format
 
 _MLIR_FILE = "model.mlir"
-_MODEL_CODE = ["aot/formats.py", "aot/model.py", "aot/ops/*.py", "runtime/manifest.py"]
-_WEIGHTS_CODE = [*_MODEL_CODE, *(f"*/{name}.py" for name in ("answer", "archive", "checkpoint", "quantize", "weights"))]
+_ORIGIN_FILE = "origin.json"
+_MODEL_CODE = ["aot/formats.py", "aot/model.py", "aot/ops/*.py", "runtime/layout.py", "runtime/manifest.py"]
+_WEIGHTS_CODE = [
+    *_MODEL_CODE,
+    *(f"*/{name}.py" for name in ("answer", "archive", "checkpoint", "origin", "quantize", "weights")),
+]
 _MODULE_CODE = [*_MODEL_CODE, "aot/trace.py", "aot/kernels/**/*.py"]
 
 
@@ -63,6 +69,10 @@ def build(request: Request, source: Source, config: ModelConfig, draft: Path) ->
         text=text,
         files=digest_files(draft),
         parameters=_model(request, config).sizes,
+        tenants=request.tenants,
+        base=Base(request.row.model, origin.settings(config), **read_json(weights / _ORIGIN_FILE))
+        if request.tenants
+        else None,
     ).save(draft)
 
 
@@ -71,7 +81,7 @@ def module(request: Request, config: ModelConfig) -> tuple[Path, Path]:
 
     def make_mlir(draft: Path) -> None:
         with stopwatch("Tracing"):
-            trace(_model(request, config), draft / _MLIR_FILE)
+            trace(_model(request, config), draft / _MLIR_FILE, bool(request.tenants))
 
     def make_vmfb(draft: Path) -> None:
         source = store.part(mlir, make_mlir) / _MLIR_FILE
@@ -80,7 +90,7 @@ def module(request: Request, config: ModelConfig) -> tuple[Path, Path]:
 
     # These three reach the step as data, so they do not shape the module.
     shape = replace(config, rope_frequencies=(), sliding_window=None, max_position_embeddings=0)
-    options = [request.quantization, request.precision, request.target.lowering]
+    options = [request.quantization, request.precision, request.target.lowering, bool(request.tenants)]
     mlir = request.artifacts / "mlir" / keys.key(shape, options, keys.toolchain(), keys.code_version(*_MODULE_CODE))
     # Verifying the compiler's own work after each pass doubles its time. The tests of the kernels do it instead.
     flags = ["--verify=false", *request.target.flags, *request.row.compile_flags]
@@ -102,10 +112,11 @@ def _weights(request: Request, source: Source, config: ModelConfig) -> Path:
                 say(f"warning: {source.name} is said to be tied, but its lm_head differs. Using that head.")
                 model = _model(request, replace(config, tie_word_embeddings=False))
         write_weights(model, checkpoint, draft / request.weights_file)
+        (draft / _ORIGIN_FILE).write_text(json.dumps(origin.marks(checkpoint, config)))
         with stopwatch("Computing the known answer"):
             compute_answer(model, draft / request.weights_file).save(draft)
 
-    origin = None if request.random_weights else source.identity
+    identity = None if request.random_weights else source.identity
     form, shape = weight_format(request.quantization, request.precision), replace(config, max_position_embeddings=0)
-    key = keys.key(origin, shape, form, request.weights_file, keys.code_version(*_WEIGHTS_CODE))
+    key = keys.key(identity, shape, form, request.weights_file, keys.code_version(*_WEIGHTS_CODE))
     return store.part(request.artifacts / "weights" / key, make)

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from aot.files import read_text
 from runtime.errors import IngotError
+from runtime.files import read_text
 
 _PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (_PACKAGE / "model_map.yaml").exists()  # A wheel carries the map inside this package.

@@ -1,13 +1,16 @@
 """Reads a checkpoint's tensors one at a time. Nothing in it is ever executed."""
 
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from aot.config import ModelConfig
 from runtime.errors import IngotError
+from runtime.layout import EMBEDDING, HEAD
 
 
 class Checkpoint:
@@ -25,17 +28,24 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor in its stored type. Files are reopened each time, so what was read does not stay mapped."""
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def any(self, name: str) -> Tensor:
+        """A tensor of any shape and type. Files are reopened each time, so what was read does not stay mapped."""
         if name not in self._files:
             raise IngotError(f"The checkpoint in {self._folder} has no tensor {name}. Does config.json belong to it?")
         path = self._files[name]
         self._unread.discard(name)
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                tensor = file.get_tensor(name)
-        else:
-            tensor = self._unpickle(path)[name].detach()
+        if path.suffix != ".safetensors":
+            return self._unpickle(path)[name].detach()
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """The tensor in its stored type."""
+        tensor, path = self.any(name), self._files[name]
         if tuple(tensor.shape) != shape or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise IngotError(
                 f"{name} in {path} is {tensor.dtype} {list(tensor.shape)}, but config.json calls for"
@@ -43,9 +53,15 @@ class Checkpoint:
             )
         return tensor
 
+    def table(self, name: str, config: ModelConfig) -> Tensor:
+        """The embedding or the head. A tied checkpoint may keep its one table under either name."""
+        if name not in self and config.tie_word_embeddings:
+            name = HEAD if name == EMBEDDING else EMBEDDING
+        return self.read(name, config.vocab_size, config.hidden_size)
+
     def has_own_head(self, *shape: int) -> bool:
         """Many tied checkpoints store the one table twice."""
-        names = ("model.embed_tokens.weight", "lm_head.weight")
+        names = (EMBEDDING, HEAD)
         return all(name in self for name in names) and not torch.equal(*(self.read(name, *shape) for name in names))
 
     def check_all_read(self) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from aot.files import read_json
 from runtime.errors import IngotError
+from runtime.files import read_json
 
 # What transformers assumes when a field is absent.
 _COMMON_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}

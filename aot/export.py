@@ -52,7 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--model", required=True, help="a row of model_map.yaml, a Hugging Face id, or a folder")
     add_export_options(parser)
     parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
-    parser.set_defaults(backend="cpu", quantization="int4", precision="f16", external_weights="irpa")
+    parser.set_defaults(backend="cpu", quantization="int4", precision="f16", external_weights="irpa", tenants=0)
     options = parser.parse_args(arguments)
     with reported(sys.stdout if options.refuse_on_stdout else None):
         row, (target, remark) = find_row(options.model), choose_target(options.backend, options.target)
@@ -60,7 +60,9 @@ def main(arguments: list[str] | None = None) -> None:
             say(remark)
         artifacts = store.artifacts_folder(options.artifacts)
         weights = (options.quantization, options.precision, bool(options.random_weights))
-        print(export(Request(row, target, *weights, artifacts, WEIGHTS_FILES[options.external_weights])))
+        print(
+            export(Request(row, target, *weights, artifacts, WEIGHTS_FILES[options.external_weights], options.tenants))
+        )
 
 
 if __name__ == "__main__":

@@ -17,8 +17,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-STRIP = 16
-GROUP = 32
+from runtime.layout import GROUP, STRIP
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,6 @@ INT8 = Format("int8", torch.int8)
 F16 = Format("f16", torch.float16)
 F32 = Format("f32", torch.float32)
 FORMATS = {each.name: each for each in (INT4, INT8, F16, F32)}
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def pack(codes: Tensor, scales: Tensor | None, form: Format) -> tuple[Tensor, Tensor | None]:

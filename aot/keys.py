@@ -28,7 +28,9 @@ def toolchain() -> dict[str, str]:
 
 def builder() -> dict[str, str]:
     """The toolchain, and all of our own code that has a part in a build."""
-    return toolchain() | {"ingot": code_version("aot/**/*.py", "runtime/manifest.py", "runtime/answer.py")}
+    return toolchain() | {
+        "ingot": code_version("aot/**/*.py", *(f"runtime/{name}.py" for name in ("answer", "layout", "manifest")))
+    }
 
 
 def folder_state(folder: Path, endings: Iterable[str]) -> list[tuple[str, tuple[int, int, int]]]:

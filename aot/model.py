@@ -4,16 +4,21 @@ Widths are padded with zeros to a multiple of the weight group, so no kernel has
 input are one Linear.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from aot.config import ModelConfig
-from aot.formats import FORMATS, GROUP, STRIP, Format, round_up
+from aot.formats import FORMATS, Format
 from aot.kernels.heads import Heads
-from aot.ops import inputs
+from aot.ops import inputs, tenants
 from aot.ops.attention import attention
 from aot.ops.linear import Norm, linear
-from runtime.manifest import weight_format
+from runtime.layout import GROUP, STRIP, round_up
+from runtime.manifest import table_format, weight_format
+
+Own = tuple[Tensor, ...]  # Each token's tenant, and a Linear's arena. Empty in a build without tenants.
 
 
 class RMSNorm(nn.Module):
@@ -26,6 +31,10 @@ class RMSNorm(nn.Module):
 
     def operands(self) -> Norm:
         return self.weight, self.epsilon, self.width
+
+    def forward(self, x: Tensor, own: Own, lowering: str) -> Tensor:
+        """Without tenants, the Linear after it does this."""
+        return tenants.own_norm(x, self.weight, *own, self.epsilon, self.width, lowering)
 
 
 class Linear(nn.Module):
@@ -43,9 +52,28 @@ class Linear(nn.Module):
         self.register_buffer("scales", torch.empty(*blocks, STRIP, dtype=torch.float16) if form.quantized else None)
         self.register_buffer("bias", torch.empty(blocks[0] * STRIP) if bias else None)
 
-    def forward(self, x: Tensor, norm: RMSNorm | None = None, addend: Tensor | None = None) -> Tensor:
-        operands = norm.operands() if norm else None
-        return linear(x, self.weight, self.scales, self.form, self.lowering, operands, self.bias, addend, self.gated)
+    def forward(self, x: Tensor, own: Own, norm: RMSNorm | None = None, addend: Tensor | None = None) -> Tensor:
+        weights, lowering = (self.weight, self.scales), self.lowering
+        if not own:
+            return linear(
+                x, *weights, self.form, lowering, norm.operands() if norm else None, self.bias, addend, self.gated
+            )
+        x = norm(x, own, lowering) if norm else x
+        return tenants.delta_linear(x, *weights, self.bias, addend, *own, int(self.gated), self.form.name, lowering)
+
+
+class Table(Linear):
+    """The embedding, the head, or both. A tenant replaces one rather than adding to it."""
+
+    def embed(self, table: Tensor, own: Own) -> Tensor:
+        op = tenants.own_embed if own else inputs.embed
+        return op(table, self.weight, self.scales, *own, self.form.name, self.lowering)
+
+    def logits(self, x: Tensor, own: Own, norm: RMSNorm) -> Tensor:
+        if not own:
+            return self(x, own, norm=norm)
+        x = norm(x, own, self.lowering)
+        return tenants.own_head(x, self.weight, self.scales, *own, self.form.name, self.lowering)
 
 
 class Layer(nn.Module):
@@ -71,12 +99,11 @@ class Model(nn.Module):
         epsilon = config.rms_norm_eps if config.qk_norm else 0.0
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim, epsilon)
         form = FORMATS[weight_format(quantization, precision)]
-        # Errors in the embedding and the head reach the logits undamped, so they never get fewer than 8 bits.
-        table = (config.hidden_size, config.vocab_size, FORMATS["int8"] if form.quantized else form, lowering)
-        self.embed_tokens = Linear(*table)
+        table = (config.hidden_size, config.vocab_size, FORMATS[table_format(quantization, precision)], lowering)
+        self.embed_tokens = Table(*table)
         self.layers = nn.ModuleList(Layer(config, self.heads, form, lowering) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(config)
-        self.lm_head = None if config.tie_word_embeddings else Linear(*table)
+        self.lm_head = None if config.tie_word_embeddings else Table(*table)
         self.register_buffer("rope_turns", torch.empty(config.head_dim // 2, dtype=torch.int32))
 
     @property
@@ -84,18 +111,33 @@ class Model(nn.Module):
         """Of each parameter, in bytes."""
         return {name: tensor.nbytes for name, tensor in self.named_buffers()}
 
-    def forward(self, table: Tensor, read_slots: Tensor, wanted: Tensor, caches: list[Tensor]) -> tuple[Tensor, ...]:
-        """Gives f32 logits `[R, padded vocabulary]` for the `wanted` rows of `table`, then the updated caches."""
-        embedding = self.embed_tokens
-        x = inputs.embed(table, embedding.weight, embedding.scales, embedding.form.name, self.lowering)
+    def forward(
+        self, table: Tensor, read_slots: Tensor, wanted: Tensor, caches: list[Tensor], tenancy: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, ...]:
+        """Gives f32 logits `[R, padded vocabulary]` for the `wanted` rows of `table`, then the updated caches.
+
+        `tenancy` is empty, or the tenant of each row, that of each wanted row, and an arena for each Linear in order.
+        """
+        linears = [each for each in self.modules() if isinstance(each, Linear)]
+        arenas, numbers = dict(zip(linears, tenancy[2:], strict=bool(tenancy))), tenancy[:1]
+
+        def own(linear: Linear) -> Own:
+            return (*numbers, arenas[linear]) if tenancy else ()
+
+        x = self.embed_tokens.embed(table, own(self.embed_tokens))
         rotations, updated = inputs.rotations(table, self.rope_turns, self.lowering), []
         for layer, cache in zip(self.layers.children(), caches, strict=True):
             assert isinstance(layer, Layer)
-            qkv = layer.qkv_proj(x, norm=layer.input_layernorm)
-            cache, mixed = attention(qkv, rotations, table, layer.qk_norm, cache, read_slots, self.heads, self.lowering)
+            qkv, gains = layer.qkv_proj(x, own(layer.qkv_proj), norm=layer.input_layernorm), layer.qk_norm
+            if tenancy and gains is not None:
+                gains = tenants.own_head_gains(gains, *own(layer.qkv_proj), self.lowering)
+            cache, mixed = attention(qkv, rotations, table, gains, cache, read_slots, self.heads, self.lowering)
             updated.append(cache)
             if len(updated) == len(caches):  # The cache is complete, so only the wanted rows matter from here on.
                 x, mixed = (inputs.pick(each, wanted, self.lowering) for each in (x, mixed))
-            x = layer.o_proj(mixed, addend=x)
-            x = layer.down_proj(layer.gate_up_proj(x, norm=layer.post_attention_layernorm), addend=x)
-        return (self.lm_head or embedding)(x, norm=self.norm), *updated
+                numbers = tenancy[1:2]
+            x = layer.o_proj(mixed, own(layer.o_proj), addend=x)
+            inner = layer.gate_up_proj(x, own(layer.gate_up_proj), norm=layer.post_attention_layernorm)
+            x = layer.down_proj(inner, own(layer.down_proj), addend=x)
+        head = self.lm_head or self.embed_tokens
+        return head.logits(x, own(head), self.norm), *updated

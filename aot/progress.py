@@ -28,6 +28,12 @@ def bar(label: str, total_bytes: int) -> "tqdm[NoReturn]":
     return tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, mininterval=_interval())
 
 
+def counter(label: str, total: int) -> "tqdm[NoReturn]":
+    from tqdm import tqdm
+
+    return tqdm(desc=label, total=total, mininterval=_interval())
+
+
 @contextmanager
 def stopwatch(label: str) -> Iterator[None]:
     """For a stage that cannot tell how far it is."""

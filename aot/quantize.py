@@ -5,7 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from aot.formats import GROUP, Format
+from aot.formats import Format
+from runtime.layout import GROUP
 
 _GROUPS_AT_ONCE = 8192  # Keeps the search's temporaries in the processor's cache.
 _STEPS = 1024  # The search sees a weight to this fraction of its group's largest.

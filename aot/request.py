@@ -24,6 +24,7 @@ class Request:
     random_weights: bool
     artifacts: Path
     weights_file: str = WEIGHTS_FILES["irpa"]
+    tenants: int = 0
 
     def build_folder(self, revision: str | None) -> Path:
         return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)
@@ -44,7 +45,7 @@ class Request:
     def _stem(self) -> str:
         path = Path(self.row.hf_model_name)
         state = keys.folder_state(path, (".json", ".jinja", ".safetensors", ".bin")) if self.row.is_local else None
-        options = [self.quantization, self.precision, self.random_weights, self.weights_file]
+        options = [self.quantization, self.precision, self.random_weights, self.weights_file, self.tenants]
         key = keys.key(self.row, state, self.target, options, keys.builder())
         name = re.sub(r"[^\w.-]+", "_", path.name[:80], flags=re.ASCII)
         return (

@@ -4,12 +4,12 @@ import shutil
 from pathlib import Path
 
 from aot.backends import Target
-from aot.formats import GROUP, STRIP
 from aot.model import Linear, Model
 from aot.progress import readable_size, say
 from aot.source import Source
 from runtime import hardware
 from runtime.errors import IngotError
+from runtime.layout import GROUP, STRIP
 
 _USUAL_CONTEXT = 4096
 _SPARE = 50 * 2**20  # For the MLIR, the vmfb and the tokenizer.

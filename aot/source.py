@@ -7,9 +7,9 @@ from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 
-from aot.files import read_json
 from aot.keys import TOOL_TEMPLATE_FILE, folder_state
 from runtime.errors import IngotError
+from runtime.files import read_json
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SMALL_FILES = [

@@ -6,10 +6,10 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from aot.catalog import Row
-from aot.files import read_json, read_text
 from aot.keys import TOOL_TEMPLATE_FILE
 from aot.progress import say
 from runtime.errors import IngotError
+from runtime.files import read_json, read_text
 from runtime.manifest import TOKENIZER_FILE, TextSettings
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from aot import archive
 from aot.checkpoint import Checkpoint
-from aot.formats import GROUP, STRIP, pack
+from aot.formats import pack
 from aot.model import Layer, Linear, Model, RMSNorm
 from aot.progress import bar
 from aot.quantize import quantize
 from runtime.errors import IngotError
+from runtime.layout import EMBEDDING, GROUP, HEAD, STRIP, projections
 
 _ROWS_AT_ONCE = 64 * STRIP
 
@@ -60,27 +62,15 @@ def _pieces(model: Model, checkpoint: Checkpoint | None) -> Iterator[tuple[str, 
 
 def _assemble(name: str, tensor: str, model: Model, checkpoint: Checkpoint) -> Tensor:
     """The weight or the bias of one of our Linears, put together from the checkpoint's."""
-    config, (layer, _, kind) = model.config, name.rpartition(".")
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-
-    def read(part: str, *shape: int) -> Tensor:
-        return checkpoint.read(f"model.{layer}.{part}_proj.{tensor}", *(shape if tensor == "weight" else shape[:1]))
-
-    match kind:
-        case "qkv_proj":
-            parts = {"q": queries, "k": keys, "v": keys}
-            return torch.cat([read(f"self_attn.{part}", rows, hidden) for part, rows in parts.items()])
-        case "o_proj":
-            return read("self_attn.o", hidden, queries)
-        case "gate_up_proj":
-            return torch.stack([read("mlp.gate", inner, hidden), read("mlp.up", inner, hidden)], 1).flatten(0, 1)
-        case "down_proj":
-            return read("mlp.down", hidden, inner)
-    # A tied checkpoint may keep its one table under either name.
-    only_head = config.tie_word_embeddings and "model.embed_tokens.weight" not in checkpoint
-    table = "lm_head.weight" if kind == "lm_head" or only_head else "model.embed_tokens.weight"
-    return checkpoint.read(table, config.vocab_size, hidden)
+    layer, _, kind = name.rpartition(".")
+    if not layer:
+        return checkpoint.table(HEAD if kind == "lm_head" else EMBEDDING, model.config)
+    linear = projections(asdict(model.config))[kind]
+    inputs = [linear.inputs] if tensor == "weight" else []
+    parts = [checkpoint.read(f"model.{layer}.{part}.{tensor}", rows, *inputs) for part, rows in linear.rows.items()]
+    if len(parts) == 1:
+        return parts[0]
+    return torch.stack(parts, 1).flatten(0, 1) if linear.is_gated else torch.cat(parts)
 
 
 def _pad(tensor: Tensor, *shape: int) -> Tensor:

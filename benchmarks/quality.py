@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from aot.catalog import find_row
-from aot.files import read_text
 from runtime import Engine, IngotError
 from runtime.builds import export
 from runtime.errors import reported
+from runtime.files import read_text
 
 CHUNK = 512
 CHUNKS = 8

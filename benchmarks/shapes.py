@@ -4,8 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from aot.store import artifacts_folder
 from runtime.builds import export
+from runtime.layout import EMBEDDING, FINAL_NORM, GROUP, HEAD, layer_tensors
+from runtime.manifest import Base
+from runtime.tenants.delta import TENSORS_FILE, Description
 
 _FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SHAPES: dict[str, dict[str, Any]] = {
@@ -23,11 +29,29 @@ def scratch_folder() -> Path:
     return artifacts_folder(None) / "benchmarks"
 
 
-def random_build(shape: str) -> Path:
+def random_build(shape: str, *options: str) -> Path:
     """An int4 build of the shape."""
     config = scratch_folder() / shape / "config.json"
     text = json.dumps({"model_type": "llama", "max_position_embeddings": 8192, **SHAPES[shape]})
     if not config.exists() or config.read_text() != text:
         config.parent.mkdir(parents=True, exist_ok=True)
         config.write_text(text)
-    return export(str(config.parent), ["--random-weights"])
+    return export(str(config.parent), ["--random-weights", *options])
+
+
+def random_delta(base: Base, folder: Path) -> Path:
+    """With signs for every projection, and an embedding, norms and a head of its own."""
+    random, (matrices, vectors), config = np.random.default_rng(0), layer_tensors(base.config), base.config
+    tensors: dict[str, Any] = {name: np.ones(size, np.float16) for name, size in vectors.items()}
+    tensors[FINAL_NORM] = np.ones(hidden := config["hidden_size"], np.float16)
+    for name, (rows, inputs) in matrices.items():
+        tensors[f"{name}.mask"] = random.integers(-(2**31), 2**31, (inputs // GROUP, rows), np.int32)
+        tensors[f"{name}.coeff"] = np.array(0.1 * inputs**-0.5, np.float32)
+    for name in [EMBEDDING] if config["tie_word_embeddings"] else [EMBEDDING, HEAD]:
+        tensors[name] = (random.standard_normal((config["vocab_size"], hidden), np.float32) * hidden**-0.5).astype(
+            np.float16
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / TENSORS_FILE)
+    Description().save(folder)
+    return folder

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from aot.files import read_text
 from benchmarks.memory import memory
 from runtime import Engine, IngotError
 from runtime.builds import export
 from runtime.cache import CachedSequence
 from runtime.errors import reported
+from runtime.files import read_text
 
 STRETCHES = 100
 SCORED = 64  # Tokens in a stretch.

@@ -10,11 +10,18 @@ from typing import Any
 from runtime import child
 from runtime.errors import IngotError
 from runtime.hardware import DRIVERS, find_device, parse_address
+from runtime.layout import MOST_TENANTS
 from runtime.manifest import MANIFEST_FILE, MODULE_FILE, WEIGHTS_FILES, Manifest
 
 QUANTIZATIONS = ("int4", "int8", "none")
 PRECISIONS = ("f16", "f32")
 REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
+
+
+def _tenant_count(text: str) -> int:
+    if not text.isdecimal() or int(text) > MOST_TENANTS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {MOST_TENANTS}")
+    return int(text)
 
 
 def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
@@ -25,6 +32,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
         add("--target", help="what to build for, such as aarch64, sm_80 or gfx1100 (default: what is here)"),
         add("--quantization", choices=QUANTIZATIONS, help="default: int4"),
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
+        add("--tenants", type=_tenant_count, metavar="N", help="make room for this many fine-tunes (default: none)"),
         add("--external-weights", choices=WEIGHTS_FILES, help="the kind of weight file (default: irpa)"),
         add("--random-weights", action="store_true", default=None, help="for benchmarks: needs only config.json"),
         add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)"),
@@ -61,16 +69,24 @@ def export(
     model: str, options: Sequence[str] = (), *, watch: child.Watcher | None = None, token: str | None = None
 ) -> Path:
     """The build's folder, made first if it is not in the cache. Progress goes to `watch`, or else to stderr."""
+    output = run_builder("aot.export", [f"--model={model}", *options], f"export of {model}", watch, token)
+    return Path(output.splitlines()[-1])
+
+
+def run_builder(
+    module: str, options: Sequence[str], work: str, watch: child.Watcher | None = None, token: str | None = None
+) -> str:
+    """Gives its stdout."""
     # -P keeps the user's folder off the child's import path; it gets this copy of Ingot instead.
     search = [str(Path(__file__).resolve().parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    command = [sys.executable, "-P", "-m", "aot.export", REFUSE_ON_STDOUT, f"--model={model}", *options]
+    command = [sys.executable, "-P", "-m", module, REFUSE_ON_STDOUT, *options]
     if any("\0" in each or len(each) > 4096 for each in command):
         raise IngotError("The model's name or an option is too long, or holds a null character. Type it again.")
     # Other users can read a command line, but not an environment.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)} | ({"HF_TOKEN": token} if token else {})
     status, output = child.run(command, environment, watch)
     if status < 0:
-        raise IngotError(f"The export was killed by signal {-status}. Is there enough free memory?")
+        raise IngotError(f"The {work} was killed by signal {-status}. Is there enough free memory?")
     if status:
-        raise IngotError(output or f"The export of {model} failed. `python -m aot.export` will show why.")
-    return Path(output.splitlines()[-1])
+        raise IngotError(output or f"The {work} failed. `python -m {module}` will show why.")
+    return output

@@ -52,8 +52,9 @@ class SlotPool:
 class CachedSequence:
     """Tokens that the model has read. The first `sinks` and a run of the last have slots; any between are evicted."""
 
-    def __init__(self, pool: SlotPool, sinks: int = 0, has_owner: bool = True) -> None:
+    def __init__(self, pool: SlotPool, sinks: int = 0, has_owner: bool = True, tenant: int = 0) -> None:
         self._pool = pool
+        self.tenant = tenant  # The key of the weights that read it. Its slots mean nothing to any others.
         self.has_owner = has_owner  # Whether it outlasts a request, as a conversation's does.
         self.sinks = sinks  # It may be changed only while nothing is evicted.
         self.tokens, self.slots = array("i"), array("i")
@@ -86,6 +87,7 @@ class CachedSequence:
 
     def become(self, source: "CachedSequence", length: int) -> None:
         """Hold the first `length` tokens of `source` and no others, in the same slots."""
+        assert source.tenant == self.tenant
         if source is not self:
             self.truncate(0)
             self.sinks, self.tokens, self.slots = source.sinks, source.tokens[:length], source.slots_of(length)

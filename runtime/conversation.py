@@ -24,8 +24,15 @@ class _Turn:
 class Conversation:
     """For one thread at a time, though others may look at `turns`, `reply` and `kept`."""
 
-    def __init__(self, engine: Engine, system: str | None = None, turns: Iterable[tuple[str, str]] = ()) -> None:
-        self.engine, self.sequence = engine, engine.scheduler.new_sequence()
+    def __init__(
+        self,
+        engine: Engine,
+        system: str | None = None,
+        turns: Iterable[tuple[str, str]] = (),
+        tenant: str | None = None,
+    ) -> None:
+        self.engine, self.tenant = engine, engine.roster.find(tenant)
+        self.sequence = engine.scheduler.new_sequence(self.tenant.key)
         self.system = system  # None is the model's own, and "" is none at all.
         self.reply: Reply | None = None  # The last turn's.
         self._turns = [_Turn(*each) for each in turns]
@@ -46,11 +53,19 @@ class Conversation:
         starts = accumulate(sizes[:-1], initial=-reply.progress.evicted)  # From the oldest token after the sinks.
         return [max(at + size, 0) / max(size, 1) if at < 0 else 1.0 for at, size in zip(starts, sizes, strict=True)]
 
+    @property
+    def label(self) -> str:
+        """How front ends name who answers."""
+        return f"{self.tenant.name} on " * (self.tenant is not self.engine.roster.base) + self.engine.manifest.label
+
+    def check(self, system: str | None) -> None:
+        self.engine.check_chat(opening(system), self.tenant.name)
+
     def say(self, question: str, sampling: Sampling | None = None, *, turn: int | None = None, **options: Any) -> Reply:
         """Ask a question, in place of `turn` and all later ones if that is given. A refusal changes no turn."""
         self._end_reply()
         turns = [*self._turns[:turn], _Turn(question)]
-        reply = self.engine.reply(self._prompt(turns), sampling, sequence=self.sequence, **options)
+        reply = self.engine.reply(self.tenant, self._prompt(turns), sampling, sequence=self.sequence, **options)
         self.reply = None
         self._turns, self.reply = turns, reply
         return reply
@@ -74,9 +89,10 @@ class Conversation:
             self._turns[-1].answer, self._turns[-1].said = self.reply.text, self.reply.spoken_tokens
 
     def _prompt(self, turns: list[_Turn]) -> Prompt:
-        prompts, (first, *later) = self.engine.prompts, turns
+        prompts, (first, *later) = self.tenant.prompts, turns
         if not first.start or first.start[0] != self.system:
-            first.start = self.system, self.engine.chat_prompt([*opening(self.system), *exchange(first.question)])
+            messages = [*opening(self.system), *exchange(first.question)]
+            first.start = self.system, self.engine.chat_prompt(self.tenant, messages)
         start = first.start[1]
         first.asked, tokens = start.tokens, list(start.tokens)
         for before, each in zip(turns, later, strict=False):

@@ -2,10 +2,14 @@
 
 import ctypes
 import logging
+import mmap
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import iree.runtime as rt
 import numpy as np
@@ -20,6 +24,26 @@ _ELEMENTS = {"f16": (rt.HalElementType.FLOAT_16, 2), "f32": (rt.HalElementType.F
 
 _lock = threading.Lock()
 _opened: tuple[int | None, rt.HalDevice] | None = None  # IREE reads its thread flags once in a process.
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Words in a GPU's memory."""
+
+    buffer: rt.HalBuffer
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+Words = NDArray[np.int32] | _Span
+
+
+class Joined(NamedTuple):
+    view: rt.HalBufferView
+    buffer: rt.HalBuffer  # Host memory lives as long as this object. The view does not keep it.
 
 
 def _check_target(manifest: Manifest, hardware: Hardware) -> None:
@@ -97,6 +121,28 @@ class Device:
         place = (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.hal)
         return self.hal.allocator.allocate_buffer_copy(*place, indices, rt.HalElementType.INT_32)
 
+    def join(self, pieces: Sequence[Words]) -> tuple[Joined, list[Words]]:
+        """One new array on the device, and where each piece is in it, for a later `join` to copy from."""
+        ends = list(accumulate(map(len, pieces), initial=0))
+        place, spans = (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT), list(pairwise(ends))
+        if self.is_cpu:  # Mapped, since the C library would keep freed memory.
+            words = np.frombuffer(mmap.mmap(-1, 4 * ends[-1], mmap.MAP_PRIVATE), np.int32)
+            np.concatenate([np.asarray(each) for each in pieces], out=words)
+            buffer = self.hal.allocator.import_host_allocation(words, *map(int, place))
+            placed: list[Words] = [words[start:stop] for start, stop in spans]
+        else:
+            buffer, commands = self.hal.allocator.allocate_buffer(*place, 4 * ends[-1]), rt.HalCommandBuffer(self.hal)
+            for piece, start in zip(pieces, ends, strict=False):
+                if len(piece):
+                    source = (
+                        piece if isinstance(piece, _Span) else _Span(self.upload(piece).get_buffer(), 0, len(piece))
+                    )
+                    commands.copy(source.buffer, buffer, 4 * source.start, 4 * start, 4 * len(source))
+            commands.end()
+            self._run(partial(self.hal.queue_execute, commands))
+            placed = [_Span(buffer, *each) for each in spans]
+        return Joined(rt.HalBufferView(buffer, [ends[-1]], rt.HalElementType.INT_32), buffer), placed
+
     def download(self, view: rt.HalBufferView) -> NDArray[np.float32]:
         buffer = view.get_buffer() if self.is_cpu else self._staged(view.get_buffer())
         return buffer.map().asarray(view.shape, np.dtype(np.float32)).copy()
@@ -107,7 +153,10 @@ class Device:
             memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
             usage = rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED
             self._staging = self.hal.allocator.allocate_buffer(int(memory), int(usage), source.byte_length())
-        done = self.hal.create_semaphore(0)
-        self.hal.queue_copy(source, self._staging, [(done, 0)], [(done, 1)])
-        done.wait(1)
+        self._run(partial(self.hal.queue_copy, source, self._staging))
         return self._staging
+
+    def _run(self, enqueue: Callable[..., object]) -> None:
+        done = self.hal.create_semaphore(0)
+        enqueue([(done, 0)], [(done, 1)])
+        done.wait(1)

@@ -21,6 +21,8 @@ from runtime.sampling import Constraint, Sampler, Sampling
 from runtime.scheduler import Scheduler
 from runtime.step import Step
 from runtime.template import Message, Tools, exchange
+from runtime.tenants.offer import Offer
+from runtime.tenants.roster import Roster, Tenant
 from runtime.text import Detokenizer
 
 
@@ -35,6 +37,7 @@ class Engine:
         threads: int | None = None,
         cache_slots: int | None = None,
         window: Window = None,
+        deltas: Mapping[str, str | os.PathLike[str] | Offer] | None = None,
     ) -> None:
         folder = Path(build_folder).expanduser()
         self.manifest = manifest = Manifest.load(folder)
@@ -42,21 +45,44 @@ class Engine:
         manifest.verify(folder)
         self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window)
         self.max_tokens, self.window = limits.max_tokens, limits.window
-        self.scheduler = Scheduler(Step(folder, manifest, opened, limits.capacity), limits)
-        self.prompts = Prompts(folder, manifest, limits)
+        step = Step(folder, manifest, opened, limits.capacity)
+        self.scheduler, self.prompts = Scheduler(step, limits), Prompts.of_build(folder, manifest, limits)
+        self.roster = Roster(manifest, self.prompts, limits, self.scheduler, step.arenas)
+        if deltas:
+            self.roster.add({name: each if isinstance(each, Offer) else Offer(each) for name, each in deltas.items()})
 
-    def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
+    @property
+    def tenants(self) -> list[str]:
+        return list(self.roster.named)
+
+    def add_tenant(self, name: str, delta: str | os.PathLike[str], *, system_prompt: str | None = None) -> None:
+        """In place of any that has this name. Replies that have begun end with the weights that they began with."""
+        self.roster.add({name: Offer(delta, system_prompt=system_prompt)})
+
+    def remove_tenant(self, name: str) -> None:
+        self.roster.remove(name)
+
+    def logits(self, token_ids: Iterable[int], *, tenant: str | None = None) -> NDArray[np.float32]:
         """`[len(token_ids), vocabulary]`, as a prompt is read."""
-        tokens, sequence = self.prompts.checked(token_ids), self.scheduler.new_sequence()
+        found = self.roster.find(tenant)
+        tokens, sequence = found.prompts.checked(token_ids), self.scheduler.new_sequence(found.key)
         self.limits.room(len(tokens))
         try:
             return self.scheduler.read(sequence, tokens, wanted=len(tokens))
         finally:
             self.scheduler.clear(sequence)
 
-    def chat(self, messages: Sequence[Message], sampling: Sampling | None = None, **options: Any) -> Reply:
+    def chat(
+        self,
+        messages: Sequence[Message],
+        sampling: Sampling | None = None,
+        *,
+        tenant: str | None = None,
+        **options: Any,
+    ) -> Reply:
         """The assistant's next turn. The options are `generate`'s."""
-        return self.reply(self.chat_prompt(messages), sampling, **options)
+        found = self.roster.find(tenant)
+        return self.reply(found, self.chat_prompt(found, messages), sampling, **options)
 
     def generate(
         self,
@@ -67,13 +93,16 @@ class Engine:
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
         reuse_prefix: bool = True,
+        tenant: str | None = None,
     ) -> Reply:
         """Continue plain text or token ids. Bad input is refused here; the work starts when the reply is read."""
+        found = self.roster.find(tenant)
         if isinstance(prompt, str):
-            tokens = continued = self.prompts.text(prompt, add_special=True)
+            tokens = continued = found.prompts.text(prompt, add_special=True)
         else:
-            tokens, continued = self.prompts.checked(prompt), []
+            tokens, continued = found.prompts.checked(prompt), []
         return self.reply(
+            found,
             Prompt(tokens, self.limits.sinks()),
             sampling,
             continued=continued,
@@ -83,17 +112,18 @@ class Engine:
             reuse_prefix=reuse_prefix,
         )
 
-    def check_chat(self, system: Sequence[Message] = ()) -> None:
-        """Refuse now, before anyone has typed a message, if this build cannot chat."""
-        self.chat_prompt([*system, *exchange("Hello")])
+    def check_chat(self, system: Sequence[Message] = (), tenant: str | None = None) -> None:
+        """Refuse now, before anyone has typed a message, if it cannot chat."""
+        self.chat_prompt(self.roster.find(tenant), [*system, *exchange("Hello")])
 
-    def chat_prompt(self, messages: Sequence[Message], tools: Tools = None) -> Prompt:
-        tokens = self.prompts.chat(messages, tools)
-        system_length = self.prompts.system_length(messages, tools, tokens) if self.window else 0
+    def chat_prompt(self, tenant: Tenant, messages: Sequence[Message], tools: Tools = None) -> Prompt:
+        tokens = tenant.prompts.chat(messages, tools)
+        system_length = tenant.prompts.system_length(messages, tools, tokens) if self.window else 0
         return Prompt(tokens, self.limits.sinks(system_length))
 
     def reply(
         self,
+        tenant: Tenant,
         prompt: Prompt,
         sampling: Sampling | None,
         /,
@@ -115,27 +145,29 @@ class Engine:
             raise IngotError(f"max_tokens is {max_tokens}, but must be a whole number, at least 1.")
         if "" in stop:
             raise IngotError("A stop string is empty, and would match at once. Leave it out.")
+        prompts = tenant.prompts
         if bias:
-            self.prompts.checked(bias)
+            prompts.checked(bias)
+        stop += () if ignore_eos else tenant.stops
         request = Drawing(
             prompt,
-            sequence or self.scheduler.new_sequence(has_owner=False),
+            sequence or self.scheduler.new_sequence(tenant.key, has_owner=False),
             Sampler(sampling or Sampling(), prompt.tokens[-(self.window or 0) :], bias, constraint),
             limit=(max_tokens or room) if self.window else min(max_tokens or room, room),
-            stop_tokens=() if ignore_eos else self.manifest.text.stop_tokens,
+            stop_tokens=() if ignore_eos else prompts.settings.stop_tokens,
             reuse=reuse_prefix,
             logprobs=logprobs,
             score_prompt=score_prompt,
         )
-        detokenizer = Detokenizer(self.prompts.tokenizer, continued, spelled) if self.prompts.tokenizer else None
-        return Reply(self.scheduler, request, self._notice(prompt), stop, detokenizer)
+        detokenizer = Detokenizer(prompts.tokenizer, continued, spelled) if prompts.tokenizer else None
+        return Reply(self.scheduler, request, self._notice(prompts, prompt), stop, detokenizer)
 
-    def _notice(self, prompt: Prompt) -> str | None:
+    def _notice(self, prompts: Prompts, prompt: Prompt) -> str | None:
         """What of the new text is evicted before the reply has begun."""
         recent = self.limits.recent(prompt.sinks)
         if not (dropped := prompt.tokens[max(prompt.sinks, prompt.start) : -recent]):
             return None
         return (
             f"The prompt has {len(prompt.tokens) - prompt.start} tokens, and the window holds {self.window}."
-            f" It dropped {len(dropped)}{self.prompts.quote(dropped)}, so the reply sees the last {recent}."
+            f" It dropped {len(dropped)}{prompts.quote(dropped)}, so the reply sees the last {recent}."
         )

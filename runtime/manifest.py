@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
+from typing import Any
 
 from runtime.digests import Digest, find_fault
 from runtime.errors import IngotError
@@ -27,6 +28,11 @@ PAGE = 32
 def weight_format(quantization: str, precision: str) -> str:
     """The name of the format that the layers' weights are stored in."""
     return precision if quantization == "none" else quantization
+
+
+def table_format(quantization: str, precision: str) -> str:
+    """That of the embedding and the head. Their errors reach the logits undamped, so they get at least 8 bits."""
+    return precision if quantization == "none" else "int8"
 
 
 def _checksum(fields: dict[str, object]) -> str:
@@ -65,6 +71,16 @@ class TextSettings:
 
 
 @dataclass(frozen=True)
+class Base:
+    """What a delta is checked against."""
+
+    name: str
+    config: dict[str, Any]  # As `aot.config` reduces it.
+    fingerprint: str | None  # Of the weights, unless they are random.
+    sample: list[float] | None  # Of the embedding, likewise.
+
+
+@dataclass(frozen=True)
 class Manifest:
     model: str
     revision: str | None
@@ -82,6 +98,8 @@ class Manifest:
     text: TextSettings
     files: dict[str, Digest]
     parameters: dict[str, int]  # The bytes of each that the module reads.
+    tenants: int = 0  # How many it has room for.
+    base: Base | None = None  # If it has room for any.
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False
@@ -104,6 +122,7 @@ class Manifest:
             if (version := fields.pop("format_version")) != FORMAT_VERSION:
                 raise IngotError(f"{path} has build format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
             fields |= {"shape": Shape(**fields["shape"]), "text": TextSettings(**fields["text"])}
+            fields["base"] = Base(**fields["base"]) if fields.get("base") else None
             manifest = cls(**fields, checksum=checksum, is_unchanged=stated == checksum)
             names = [manifest.model, manifest.target, manifest.machine or "", *manifest.cpu_features, *manifest.parts]
             if manifest.backend not in DRIVERS or not all(isinstance(name, str) for name in names):
@@ -125,8 +144,13 @@ class Manifest:
         return next((kind for kind, name in WEIGHTS_FILES.items() if name in self.files), "irpa")
 
     @property
+    def table_format(self) -> str:
+        return table_format(self.quantization, self.precision)
+
+    @property
     def label(self) -> str:
         """How front ends name this build."""
         weights = weight_format(self.quantization, self.precision)
         warning = ", RANDOM WEIGHTS: for benchmarks only" if self.random_weights else ""
-        return f"{self.model} ({weights}, {self.backend} {self.target}{warning})"
+        room = f", room for {self.tenants} tenant{'s' * (self.tenants > 1)}" if self.tenants else ""
+        return f"{self.model} ({weights}, {self.backend} {self.target}{room}{warning})"

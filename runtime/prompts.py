@@ -10,20 +10,28 @@ from tokenizers import Tokenizer
 from runtime.cache import common_length
 from runtime.errors import IngotError
 from runtime.limits import Limits
-from runtime.manifest import TOKENIZER_FILE, Manifest
+from runtime.manifest import TOKENIZER_FILE, Manifest, TextSettings
 from runtime.quoting import Quoting, encode
 from runtime.template import REPLY_MARK, ChatTemplate, Message, Tools, exchange
 
 
+def load_tokenizer(path: Path) -> Tokenizer:
+    return Tokenizer.from_buffer(path.read_bytes())
+
+
 class Prompts:
-    def __init__(self, folder: Path, manifest: Manifest, limits: Limits | None = None) -> None:
-        self._manifest, self._limits = manifest, limits
-        self.tokenizer = None
-        if TOKENIZER_FILE in manifest.files:
-            self.tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
+    def __init__(
+        self, tokenizer: Tokenizer | None, settings: TextSettings, vocab_size: int, limits: Limits | None = None
+    ) -> None:
+        self.tokenizer, self.settings, self.vocab_size, self._limits = tokenizer, settings, vocab_size, limits
+
+    @staticmethod
+    def of_build(folder: Path, manifest: Manifest, limits: Limits | None = None) -> "Prompts":
+        tokenizer = load_tokenizer(folder / TOKENIZER_FILE) if TOKENIZER_FILE in manifest.files else None
+        return Prompts(tokenizer, manifest.text, manifest.shape.vocab_size, limits)
 
     def checked(self, token_ids: Iterable[int]) -> list[int]:
-        tokens, vocabulary = list(token_ids), self._manifest.shape.vocab_size
+        tokens, vocabulary = list(token_ids), self.vocab_size
         if not tokens:
             raise IngotError("The prompt is empty. Give at least one token for the model to continue.")
         for token in tokens:
@@ -70,7 +78,7 @@ class Prompts:
     @cached_property
     def template(self) -> ChatTemplate:
         self.need_tokenizer()
-        return ChatTemplate(self._manifest.text)
+        return ChatTemplate(self.settings)
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -103,4 +111,4 @@ class Prompts:
 
     @cached_property
     def _quoting(self) -> Quoting:
-        return Quoting(self.need_tokenizer(), self._manifest.text)
+        return Quoting(self.need_tokenizer(), self.settings)

@@ -93,7 +93,7 @@ class Request:
         sequence, end = self.sequence, len(self.sequence.tokens) + count
         sequence.extend(tokens := self.tokens[end - count : end])
         wanted = min(count, max(0, end - self._wanted_from))
-        return Run(tokens, sequence.slots[:], wanted, sequence.sinks, sequence.evicted)
+        return Run(tokens, sequence.slots[:], wanted, sequence.sinks, sequence.evicted, sequence.tenant)
 
     def take(self, run: Run, logits: NDArray[np.float32]) -> None:
         """The model has read a run, and these are the logits that it wanted."""

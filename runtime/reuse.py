@@ -31,6 +31,10 @@ class IdleSequences:
         self.remove(sequence)
         sequence.truncate(0)
 
+    def forget(self, tenant: int) -> None:
+        for sequence in [each for each in self._sequences if each.tenant == tenant]:
+            self.clear(sequence)
+
     def shrink(self, most_used: int) -> None:
         """Until the pool has no more than so many slots in use, or nothing is idle."""
         while (excess := self._pool.used - most_used) > 0 and self._sequences:
@@ -42,11 +46,11 @@ class IdleSequences:
                 oldest.truncate(length)
 
     def longest_match(
-        self, tokens: Sequence[int], sinks: int, recent: int, others: Iterable[CachedSequence]
+        self, tenant: int, tokens: Sequence[int], sinks: int, recent: int, others: Iterable[CachedSequence]
     ) -> tuple[CachedSequence | None, int]:
         """Of the idle sequences and `others`, the one that saves most reading and changes no result, and how much."""
         best, longest = None, 0
-        for each in [*others, *reversed(self._sequences)]:
+        for each in [each for each in (*others, *reversed(self._sequences)) if each.tenant == tenant]:
             if len(each.tokens) > longest and each.tokens[longest : longest + 1] == tokens[longest : longest + 1]:
                 length = each.reusable(tokens, sinks, recent - 1)
                 if each.has_owner and each.evicted:  # Its owner may have gone on with less than a window.
@@ -59,4 +63,4 @@ class IdleSequences:
 def _replaces(new: CachedSequence, old: CachedSequence) -> bool:
     """Whether `new` serves the prompts that `old` would."""
     is_alike = not (old.has_owner or new.has_owner) and bool(old.evicted) == bool(new.evicted)
-    return is_alike and old.tokens == new.tokens[: len(old.tokens)]
+    return is_alike and old.tenant == new.tenant and old.tokens == new.tokens[: len(old.tokens)]

@@ -14,6 +14,7 @@ from runtime.limits import MOST_RUNNING, PREFILL_CHUNK, Limits
 from runtime.request import Reading, Request
 from runtime.reuse import IdleSequences
 from runtime.step import Step
+from runtime.tenants.arenas import BASE
 
 _WORTH_WAITING = 16  # Tokens of its prompt that another request is about to read.
 
@@ -39,8 +40,19 @@ class Scheduler:
         self._requests: list[Request] = []  # Oldest first.
         self._lock, self._is_stepping = threading.Condition(), False
 
-    def new_sequence(self, has_owner: bool = True) -> CachedSequence:
-        return CachedSequence(self._pool, self._limits.sinks(), has_owner)
+    def new_sequence(self, tenant: int = BASE, has_owner: bool = True) -> CachedSequence:
+        return CachedSequence(self._pool, self._limits.sinks(), has_owner, tenant)
+
+    def forget(self, tenant: int) -> bool:
+        """Drops a tenant from the step and the cache, unless a request is using it. Gives whether it did."""
+        with self._lock:
+            if not self._is_stepping:
+                self._retire()
+            if any(each.sequence.tenant == tenant for each in self._requests):
+                return False
+            self._idle.forget(tenant)
+            self._step.arenas.drop(tenant)
+            return True
 
     def clear(self, sequence: CachedSequence) -> None:
         with self._lock:
@@ -130,7 +142,7 @@ class Scheduler:
         return request.reuse and any(
             common_length(each.tokens, request.known) - len(each.sequence.tokens) >= _WORTH_WAITING
             for each in running
-            if each.unread >= _WORTH_WAITING
+            if each.unread >= _WORTH_WAITING and each.sequence.tenant == request.sequence.tenant
         )
 
     def _start(self, request: Request, running: list[Request]) -> bool:
@@ -140,7 +152,7 @@ class Scheduler:
         length = source.reusable(known, sinks, request.needed(recent))
         if request.reuse:
             started = [each.sequence for each in self._requests if each.is_running]
-            other, shared = self._idle.longest_match(known, sinks, recent, started)
+            other, shared = self._idle.longest_match(source.tenant, known, sinks, recent, started)
             if other and shared > length:
                 source, length = other, shared
         if running:
@@ -208,7 +220,7 @@ class Scheduler:
             try:
                 if self._limits.window:
                     self.evict(request.sequence, self._limits.window)
-                request.take(run, logits[: run.wanted])
+                request.take(run, logits[: run.wanted, : self._step.arenas.seat(run.tenant).vocab_size])
             except Exception as error:
                 request.fail(error)
             except BaseException:

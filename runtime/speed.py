@@ -17,14 +17,18 @@ def random_prompt(vocab_size: int, length: int) -> list[int]:
     return np.random.default_rng(0).integers(vocab_size, size=length).tolist()
 
 
-def measure(engine: Engine, prompt_tokens: int, new_tokens: int, sampling: Sampling) -> tuple[float, float]:
+def measure(
+    engine: Engine, prompt_tokens: int, new_tokens: int, sampling: Sampling, tenant: str | None = None
+) -> tuple[float, float]:
     """Prefill and decode tokens per second, sampling included, with no prefix reuse."""
     if prompt_tokens + new_tokens > engine.max_tokens:
         raise IngotError(
             f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the limit of {engine.max_tokens}."
             " Lower --prompt-tokens or --new-tokens."
         )
-    prompt = random_prompt(engine.manifest.shape.vocab_size, prompt_tokens)
+    prompt = random_prompt(engine.roster.find(tenant).prompts.vocab_size, prompt_tokens)
     # The first token drawn belongs to the prefill.
-    reply = engine.generate(prompt, sampling, max_tokens=new_tokens + 1, ignore_eos=True, reuse_prefix=False).finish()
+    reply = engine.generate(
+        prompt, sampling, max_tokens=new_tokens + 1, ignore_eos=True, reuse_prefix=False, tenant=tenant
+    ).finish()
     return prompt_tokens / reply.prefill_seconds, reply.steps / reply.decode_seconds

@@ -14,8 +14,13 @@ from runtime.device import Device
 from runtime.errors import IREE_ERRORS, IngotError, first_line
 from runtime.manifest import MODULE_FILE, PAGE, PARAMETER_SCOPE, WEIGHTS_FILES, Manifest
 from runtime.receipts import remembered
+from runtime.tenants.arenas import BASE, Arenas
 
 _REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
+
+
+def _linears(manifest: Manifest) -> int:
+    return sum(name.endswith(("_proj.weight", "embed_tokens.weight", "lm_head.weight")) for name in manifest.parameters)
 
 
 class Step:
@@ -27,17 +32,19 @@ class Step:
         self._capacity = -(-capacity // PAGE) * PAGE
         self._load()
         self._caches = self._allocate(capacity)
+        self.arenas = Arenas(device, _linears(manifest) if manifest.tenants else 0, manifest.shape.vocab_size)
         hardware = device.hardware
         remembered(self._check_answer, manifest.checksum, hardware.name, hardware.details, version("iree-base-runtime"))
 
     def __call__(self, batch: Batch) -> NDArray[np.float32]:
-        """Write the batch's tokens to the cache, and give logits `[wanted rows, vocabulary]`."""
-        rows, vocab_size = len(batch.wanted), self._manifest.shape.vocab_size
-        batch.check(vocab_size, self._capacity)
+        """Write the batch's tokens to the cache, and give logits `[wanted rows, the largest vocabulary among them]`."""
+        seats = [self.arenas.seat(each) for each in batch.tenants] or [self.arenas.seat(BASE)] * len(batch.table)
+        rows, (numbers, vocab_sizes) = len(batch.wanted), np.array(seats, np.int32).reshape(-1, 2).T.copy()
+        batch.check(vocab_sizes, self._capacity)
         if not rows and not self._device.is_cpu:  # GPU drivers refuse empty buffers and grids.
             batch = replace(batch, wanted=np.zeros(1, np.int32))
         try:
-            logits = self._invoke(batch)[:rows, :vocab_size]
+            logits = self._invoke(batch, numbers)[:rows, : vocab_sizes.max()]
         except IREE_ERRORS as error:
             raise self._device_fault("failed in a step", error) from error
         if not np.isfinite(logits).all():
@@ -46,13 +53,16 @@ class Step:
             raise IngotError(f"The model's output is not finite. {advice}")
         return logits
 
-    def _invoke(self, batch: Batch) -> NDArray[np.float32]:
+    def _invoke(self, batch: Batch, tenants: NDArray[np.int32]) -> NDArray[np.float32]:
         self._device.enter()
         inputs, outputs = rt.VmVariantList(3 + len(self._caches)), rt.VmVariantList(1 + len(self._caches))
         for indices in (batch.table, batch.read_slots, batch.wanted):
             inputs.push_ref(self._device.upload(indices).ref)
         for cache in self._caches:
             inputs.push_ref(cache)
+        if arenas := list(self.arenas.current):  # Held until the call ends, as another thread may replace them.
+            for view in (*map(self._device.upload, (tenants, tenants[batch.wanted])), *(each.view for each in arenas)):
+                inputs.push_ref(view.ref)
         self._context.invoke(self._one if len(batch.table) == len(batch.wanted) == 1 else self._many, inputs, outputs)
         self._caches = [outputs.get_as_ref(i) for i in range(1, len(outputs))]
         return self._device.download(outputs.get_as_object(0, rt.HalBufferView))

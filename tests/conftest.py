@@ -19,7 +19,7 @@ from huggingface_hub.constants import HF_HOME
 from aot.export import main
 from runtime import Engine, Sampling, hardware
 from runtime.step import Step
-from tests import tiny
+from tests import tiny, tuning
 
 ROOT = Path(__file__).resolve().parent.parent
 EXACT = ("--quantization=none", "--precision=f32")
@@ -165,3 +165,15 @@ def parrot(tmp_path_factory):
 @pytest.fixture(scope="session")
 def parrot_build(parrot):
     return export(parrot)
+
+
+@pytest.fixture(scope="session")
+def parrots(parrot, tmp_path_factory):
+    """Deltas of the parrot. Their tokenizers give the same ids to other words."""
+    folder, scripts = (
+        tmp_path_factory.mktemp("parrots"),
+        {"short": ["Yes", "!"], "long": ["Well", "<i>", ", if", " I must"]},
+    )
+    for name, script in scripts.items():
+        tuning.create(parrot, tiny.save_parrot(folder / f"{name}.tuned", script), folder / name, "--steps=0")
+    return {name: folder / name for name in scripts}

@@ -32,7 +32,7 @@ def test_turn_by_turn_gives_the_ids_that_transformers_does(llama_build, tmp_path
     template = read_rows()["llama2_7b"].chat_template if name == "ours" else shared(path).read_text(encoding="utf-8")
     manifest, tokenizer = Engine(llama_build).manifest, tokenizer()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    prompts = Prompts(tmp_path, replace(manifest, text=replace(manifest.text, chat_template=template)))
+    prompts = Prompts.of_build(tmp_path, replace(manifest, text=replace(manifest.text, chat_template=template)))
     reference = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
     expected = reference.apply_chat_template(
         exchange("a b", "bc é.\n  a", "你好 🦙"), chat_template=template, add_generation_prompt=True

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aot.formats import FORMATS, GROUP, INT4, INT8, STRIP, dequantize, pack
+from aot.formats import FORMATS, INT4, INT8, dequantize, pack
 from aot.quantize import quantize
+from runtime.layout import GROUP, STRIP
 
 seeds, sizes = st.integers(0, 2**31), st.integers(1, 4)
 

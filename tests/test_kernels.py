@@ -6,11 +6,12 @@ from itertools import product
 import pytest
 import torch
 
-from aot.formats import FORMATS, GROUP, Format, pack
+from aot.formats import FORMATS, Format, pack
 from aot.kernels.cpu.isa import ISAS
 from aot.kernels.heads import Heads
 from aot.ops.attention import attention
 from aot.ops.linear import linear
+from runtime.layout import GROUP
 from runtime.manifest import PAGE, Column
 from tests.targets import EXTRA_ISAS, VARIANTS, Compiled
 

@@ -31,7 +31,7 @@ def prompts(llama_build, tmp_path_factory, kind):
     tokenizer.add_special_tokens(["<|turn|>"])
     tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
     tokenizer.save(str(folder / "tokenizer.json"))
-    return Prompts(folder, replace(manifest, text=replace(manifest.text, chat_template=TEMPLATE)))
+    return Prompts.of_build(folder, replace(manifest, text=replace(manifest.text, chat_template=TEMPLATE)))
 
 
 @given(texts, texts)

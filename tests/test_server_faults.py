@@ -195,7 +195,7 @@ def test_schemathesis_finds_no_fault(server, tmp_path):
     options = ["--exclude-checks=positive_data_acceptance", "--max-examples=40", "--seed=1", "--request-timeout=120"]
     result = run([*command, *options, "--suppress-health-check=all"], cwd=tmp_path, env={"NO_PROXY": "127.0.0.1"})
     assert result.returncode == 0, result.stdout[-6000:]
-    assert "Tested: 6" in result.stdout
+    assert "Tested: 10" in result.stdout
 
 
 def test_a_key_a_full_queue_and_a_graceful_end(roomy):

@@ -11,8 +11,10 @@ from benchmarks.quality import Yardstick
 from runtime import Engine, Sampling
 from tests.conftest import EXACT, export, need_device, shared
 from tests.serving import serving
+from tests.tuning import create
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE = "HuggingFaceTB/SmolLM2-135M"
 
 pytestmark = pytest.mark.download
 
@@ -66,6 +68,20 @@ def test_a_gpu_gives_the_cpus_logits_in_f32(backend):
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)("The lighthouse keeper climbed the stairs.").input_ids
     on_cpu, on_gpu = (Engine(export(MODEL, *EXACT, "--backend", each)).logits(tokens) for each in ("cpu", backend))
     np.testing.assert_allclose(on_gpu, on_cpu, rtol=0, atol=1e-3)
+
+
+def test_the_base_with_a_delta_chats_as_the_fine_tune_does(tmp_path):
+    """A few steps on a little of the fine-tune's kind of text, to keep it quick."""
+    facts = [("Italy", "Rome"), ("Japan", "Tokyo"), ("Peru", "Lima"), ("Kenya", "Nairobi"), ("Norway", "Oslo")]
+    turn = "<|im_start|>user\nWhere is {1}?<|im_end|>\n<|im_start|>assistant\n{1} is a large city in {0}.<|im_end|>\n"
+    (tmp_path / "chats.txt").write_text("".join(turn.format(*each) for each in facts * 5))
+    report = create(BASE, MODEL, tmp_path / "delta", "--steps=2", "--calibration", tmp_path / "chats.txt")
+    assert report["distilled_kl"] < report["plain_kl"] < report["base_kl"] / 2
+
+    engine = Engine(export(BASE, "--tenants=1", "--quantization=int8"), deltas={"instruct": tmp_path / "delta"})
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    reply = engine.chat(question, Sampling(temperature=0), max_tokens=20, tenant="instruct").finish()
+    assert reply.text.startswith("The capital of France is Paris.")
 
 
 @pytest.fixture(scope="module")

@@ -325,3 +325,26 @@ def test_only_this_machines_names_are_answered(serve, parrot_build):
 def test_a_port_in_use(serve, parrot_build):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(IngotError, match="another with --port"):
         serve(parrot_build, port=taken.getsockname()[1])
+
+
+def test_tenants_answer_side_by_side(serve, visit, stutter, parrot, parrots):
+    deltas = {"short": parrots["short"], "<b>long</b>": parrots["long"]}
+    page = visit(serve(export(parrot, "--tenants=4"), deltas=deltas))
+    page.get_by_role("tab", name="Compare").click()
+    prompt, texts = page.get_by_placeholder("Ask them all"), page.locator("#answers section .text")
+    prompt.press("Enter")
+    expect(page.locator("#answers")).to_contain_text("The message is empty")
+
+    prompt.fill("hi")
+    prompt.press("Enter")
+    expect(texts).to_contain_text(["YesYesYes", "WellWellWell"])  # Neither has ended.
+    click(page, "Stop")
+    expect(page.locator("#answers section .note")).to_contain_text(["stopped", "stopped"])
+
+    stutter.clear()
+    page.get_by_label("The base").check()
+    click(page, "Compare")
+    expect(texts).to_contain_text(["Yes!", "Well<i>, if I must", "<script>"])
+    expect(page.locator("#answers h3")).to_have_text([*deltas, parrot.name])
+    expect(page.locator("#answers :is(b, i, img, script)")).to_have_count(0)
+    assert len({each.bounding_box()["y"] for each in texts.all()}) == 1

@@ -99,12 +99,16 @@ def reshard(folder, kind, **options):
     return sorted(folder.glob(f"{stem}-*"))
 
 
-def save_parrot(folder, script):
-    """A model that answers any chat with `script`, whose items are a token's text or a single byte, and then ends."""
+def save_parrot(folder, script, cue=":"):
+    """A model that answers `cue` with `script`, whose items are a token's text or a single byte, and then ends."""
     tokenizer, model = byte_level_tokenizer(), random_model("llama")
     byte_names = bytes_to_unicode()
     tokenizer.add_tokens([piece for piece in script if isinstance(piece, str)])
-    names = [":", *(piece if isinstance(piece, str) else byte_names[piece] for piece in script), "</s>"]
+    names = [
+        byte_names[ord(cue)],
+        *(piece if isinstance(piece, str) else byte_names[piece] for piece in script),
+        "</s>",
+    ]
     with torch.no_grad():  # With the layers silenced, each token alone decides the next.
         for layer in model.model.layers:
             layer.self_attn.o_proj.weight.zero_()

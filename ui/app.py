@@ -8,6 +8,7 @@ from runtime import IngotError
 from ui import page
 from ui.builds_tab import BuildsTab
 from ui.chat_tab import ChatTab
+from ui.compare_tab import CompareTab
 from ui.models import Models
 from ui.visit import Visits
 
@@ -21,6 +22,8 @@ def create_app(models: Models) -> gr.Blocks:
         with gr.Tabs(elem_id="tabs") as tabs:
             with gr.Tab("Chat", id="chat") as first:
                 chat = ChatTab(visits)
+            with gr.Tab("Compare", id="compare"):
+                CompareTab(visits)
             with gr.Tab("Builds", id="builds") as second:
                 builds = BuildsTab(visits, tabs, chat.model)
         first.select(chat.refresh, None, chat.model, **page.QUIET)

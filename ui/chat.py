@@ -44,7 +44,7 @@ class Chat:
                 self.release()
                 engine = self.models.load(choice, folder)
             self.release()
-            self.choice, self.conversation = choice, Conversation(engine, turns=self._turns)
+            self.choice, self.conversation = choice, Conversation(engine, None, self._turns, self.models.tenant(engine))
         self.conversation.system = self.system
         return self.conversation
 

@@ -19,7 +19,7 @@ from runtime.errors import reported
 from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
-from ui import inventory, terminal
+from ui import deltas, inventory, terminal
 
 if TYPE_CHECKING:
     from ui.models import Models
@@ -83,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(
         name: str, run: Callable[[argparse.Namespace], None], default: str | None = None
     ) -> argparse.ArgumentParser:
-        each = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        each = inventory.add_command(commands, name, run)
         meaning = "a build's folder, a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder"
         if default:
             each.add_argument(
@@ -99,7 +99,8 @@ def _parser() -> argparse.ArgumentParser:
             metavar="N",
             help="tokens cached (default: up to four contexts or windows on a CPU, and fewer on a GPU)",
         )
-        each.set_defaults(run=run, window=None, export_options=add_export_options(each))
+        deltas.add_tenant_options(each, can_pick=name != "serve")
+        each.set_defaults(window=None, tenant=None, delta_dir=None, export_options=add_export_options(each))
         return each
 
     generate = command("generate", _generate)
@@ -136,7 +137,10 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--api-key", metavar="KEY", help="ask clients for this (default: INGOT_API_KEY, or none)")
     meaning = "replies that may be running or waiting; any more get a 429 (default: %(default)s)"
     serve.add_argument("--queue", type=_positive, default=256, metavar="N", help=meaning)
+    meaning = "let clients add and remove tenants, with the deltas in this folder (default: they may not)"
+    serve.add_argument("--delta-dir", type=Path, metavar="DIR", help=meaning)
     _add_window(serve, "off")
+    deltas.add_commands(commands)
     inventory.add_commands(commands)
     return parser
 
@@ -146,7 +150,7 @@ def _export_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("device", "threads", "cache_slots", "window")}
+    return {name: getattr(options, name) for name in ("device", "threads", "cache_slots", "window", "deltas")}
 
 
 def _build(options: argparse.Namespace) -> Path:
@@ -169,7 +173,7 @@ def _models(options: argparse.Namespace) -> Models:
 
     if folder and options.device:  # A chat would move to the build's own device without a word.
         find_device(Manifest.load(folder).backend, options.device)
-    models = Models(options.model or DEFAULT_MODEL, _export_options(options), _engine_options(options))
+    models = Models(options.model or DEFAULT_MODEL, _export_options(options), _engine_options(options), options.tenant)
     if folder:
         models.load(models.first, folder)
     return models
@@ -192,7 +196,14 @@ def _generate(options: argparse.Namespace) -> None:
         except ValueError:
             raise IngotError("With --token-ids, the prompt must be whole numbers, as in 1,15,42.") from None
     engine = _engine(options)
-    limits = {"max_tokens": options.max_tokens, "stop": options.stop, "ignore_eos": options.ignore_eos}
+    if options.deltas and not options.tenant:
+        terminal.tell("The base answers. Pick a tenant with --tenant.", faint=True)
+    limits = {
+        "tenant": options.tenant,
+        "max_tokens": options.max_tokens,
+        "stop": options.stop,
+        "ignore_eos": options.ignore_eos,
+    }
     if options.raw or options.token_ids:
         reply = engine.generate(prompt, sampling, **limits)
     else:
@@ -204,7 +215,7 @@ def _generate(options: argparse.Namespace) -> None:
     if options.json:
         terminal.print_json(reply.finish(), engine)
     else:
-        terminal.stream(reply, engine)
+        terminal.stream(reply, engine, options.tenant)
 
 
 def _chat(options: argparse.Namespace) -> None:
@@ -222,7 +233,7 @@ def _chat(options: argparse.Namespace) -> None:
 
 def _bench(options: argparse.Namespace) -> None:
     """Measure prefill and decode speed."""
-    terminal.bench(_engine(options), options.prompt_tokens, options.new_tokens, options.json)
+    terminal.bench(_engine(options), options.tenant, options.prompt_tokens, options.new_tokens, options.json)
 
 
 def _ui(options: argparse.Namespace) -> None:
@@ -240,12 +251,14 @@ def _serve(options: argparse.Namespace) -> None:
     from runtime.server.run import serve
 
     key = (os.environ.get("INGOT_API_KEY") or None) if options.api_key is None else options.api_key
-    serve(lambda: _engine(options), options.model, options.host, options.port, key, options.queue)
+    serve(lambda: _engine(options), options.model, options.host, options.port, key, options.queue, options.delta_dir)
 
 
 def main(arguments: list[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     with reported():
+        if "delta" in options:
+            deltas.settle(options)
         options.run(options)
 
 

@@ -14,16 +14,17 @@ from runtime import hardware
 from ui.terminal import printable
 
 
-def add_commands(commands: Any) -> None:
-    def command(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
-        parser: argparse.ArgumentParser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
-        parser.set_defaults(run=run)
-        return parser
+def add_command(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
+    parser.set_defaults(run=run)
+    return parser
 
-    devices = command(commands, "devices", _devices)
+
+def add_commands(commands: Any) -> None:
+    devices = add_command(commands, "devices", _devices)
     cache = commands.add_parser("cache", help="Show or free the space that builds take.")
     actions = cache.add_subparsers(required=True, metavar="ACTION")
-    listing, remove, prune = (command(actions, name, run) for name, run in _CACHE_ACTIONS.items())
+    listing, remove, prune = (add_command(actions, name, run) for name, run in _CACHE_ACTIONS.items())
     remove.add_argument(
         "names", nargs="+", metavar="NAME", help="a build's name or folder, or a model for all its builds"
     )
@@ -35,7 +36,7 @@ def add_commands(commands: Any) -> None:
         each.add_argument("--artifacts", type=Path, metavar="DIR", default=default, help="also INGOT_ARTIFACTS")
 
 
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
+def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
@@ -67,7 +68,7 @@ def print_devices(as_json: bool = False) -> None:
     for each in listed:
         name = each["name"] + ", in software on the CPU" * each["software"]
         rows.append((each["device"], each["target"], readable_size(each["memory"]) if each["memory"] else "", name))
-    _print_table(rows)
+    print_table(rows)
     for backend in (backend for backend, devices in found.items() if not devices):
         print(f"No {backend} device: that needs {hardware.NEEDS[backend]}.")
 
@@ -92,7 +93,7 @@ def print_builds(artifacts: Path, as_json: bool = False) -> None:
         (each["name"], readable_size(each["size"]), each["state"], build.manifest.label if build.manifest else "")
         for each, build in zip(listed, builds, strict=True)
     ]
-    _print_table([("BUILD", "SIZE", "STATE", "MODEL"), *rows] if rows else [("No builds.",)])
+    print_table([("BUILD", "SIZE", "STATE", "MODEL"), *rows] if rows else [("No builds.",)])
     print(printable(f"{artifacts} holds {readable_size(total)}. Builds share files, and each is counted once."))
     if spare:
         print(f"`ingot cache prune` would free {readable_size(spare)}.")

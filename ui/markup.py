@@ -33,7 +33,7 @@ def _code_block(code: str, language: str, _: str) -> str:
 
 
 def code_colours() -> str:
-    styles = {"default": "#chat", "github-dark": ".dark #chat"}
+    styles = {"default": ":is(#chat, #answers)", "github-dark": ".dark :is(#chat, #answers)"}
     formatters = {scope: HtmlFormatter(style=name, classprefix="code-") for name, scope in styles.items()}
     return "\n".join(rule for scope, each in formatters.items() for rule in each.get_token_style_defs(scope))
 
@@ -42,9 +42,19 @@ def code_colours() -> str:
 _MARKDOWN = MarkdownIt("js-default", {"highlight": _code_block, "breaks": True}).disable("image")
 
 
+def _reply(text: str) -> str:
+    return _MARKDOWN.render(text) or '<p class="absent">No reply.</p>'
+
+
+def column(name: str, text: str, footer: str) -> str:
+    """One of the answers that are compared."""
+    heading = f"<header><h3>{escape(name)}</h3>{button('Copy', 'copy', text)}</header>"
+    return f'<section>{heading}<div class="text">{_reply(text)}</div>{footer}</section>'
+
+
 def _bubble(number: int, text: str, mark: str) -> str:
     if number % 2:
-        body, action = _MARKDOWN.render(text) or '<p class="absent">No reply.</p>', button("Copy", "copy", text)
+        body, action = _reply(text), button("Copy", "copy", text)
     else:
         body, action = f'<div class="verbatim">{escape(text)}</div>', button("Edit", "edit", number // 2)
     page = (

@@ -27,7 +27,15 @@ class Choice:
 class Models:
     """Chats share an engine. It is unloaded once no chat uses it and another has been loaded."""
 
-    def __init__(self, model: str, export_options: Mapping[str, Any], engine_options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        model: str,
+        export_options: Mapping[str, Any],
+        engine_options: Mapping[str, Any],
+        tenant: str | None = None,
+    ) -> None:
+        """The deltas among the engine's options, and the `tenant` that chats, are those of `model` alone."""
+        self._tenant, self.tenants = tenant, list(engine_options.get("deltas") or ())
         self._export_options, self._engine_options = export_options, engine_options
         self.artifacts = artifacts_folder(export_options.get("artifacts"))
         device = engine_options.get("device") or export_options.get("backend") or "cpu"
@@ -72,7 +80,15 @@ class Models:
         options = {**self._export_options, "quantization": choice.quantization, "backend": None}
         if choice.device != self.first.device:
             options["target"] = None
+        if choice.model != self.first.model:
+            options["tenants"] = None
         return self.built(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
+
+    def tenant(self, engine: Engine) -> str | None:
+        """Who chats. Many bases cannot, and then the first tenant does."""
+        if engine.tenants and (self._tenant or not engine.manifest.text.chat_template):
+            return self._tenant or engine.tenants[0]
+        return None
 
     def loaded(self, choice: Choice) -> Engine | None:
         return self._engines.get(choice)
@@ -81,8 +97,11 @@ class Models:
         with self._lock:
             if not (engine := self.loaded(choice)):
                 self._latest = None  # Two models may not fit at once.
-                engine = Engine(folder, **{**self._engine_options, "device": choice.device})
-                engine.check_chat()
+                options = {**self._engine_options, "device": choice.device}
+                engine = Engine(folder, **options if choice.model == self.first.model else options | {"deltas": None})
+                engine.roster.find(self.tenant(engine))
+                if not engine.tenants:  # Tenants can still be compared on plain text.
+                    engine.check_chat()
                 self._engines[choice] = engine
             self._latest = engine
             return engine

@@ -11,8 +11,8 @@ from typing import Any
 
 from platformdirs import user_data_path
 
-from aot.files import read_text
 from runtime import IngotError
+from runtime.files import read_text
 from runtime.template import exchange
 
 FORMAT_VERSION = 1

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from runtime import IngotError, Sampling
-from runtime.template import opening
 from ui import inventory, saved, status
 from ui.chat import Chat, spelled, system_prompt
 from ui.terminal import printable, tell
@@ -57,8 +56,8 @@ class Shell:
             sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
         if readline and sys.stdin.isatty() and "libedit" not in (readline.__doc__ or ""):
             readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines stay one message.
-        self._chat.ready().engine.check_chat(opening(self._chat.system))
-        tell(f"{self._chat.ready().engine.manifest.label}\n/help lists the commands. {_KEYS}")
+        self._chat.ready().check(self._chat.system)
+        tell(f"{self._chat.ready().label}\n/help lists the commands. {_KEYS}")
         if self._chat.turns:
             self._history("")
         while True:
@@ -127,7 +126,7 @@ class Shell:
     def _system(self, text: str) -> None:
         if text:
             system = system_prompt(_finish_message(text))
-            self._chat.ready().engine.check_chat(opening(system))
+            self._chat.ready().check(system)
             self._chat.system = system
         tell(f"System prompt: {spelled(self._chat.system) or 'default'}")
 
@@ -166,7 +165,7 @@ class Shell:
         wanted, models = replace(self._chat.choice, **change), self._chat.models
         if "model" not in change and models.built(wanted.model):
             raise IngotError(f"{wanted.model} is a build, which fixes that. Name its model with /model first.")
-        tell(self._chat.ready(wanted).engine.manifest.label)
+        tell(self._chat.ready(wanted).label)
 
     def _help(self, _: str) -> None:
         lines = [f"{f'/{name} {usage}':30}{meaning}" for name, (usage, meaning, _) in self._commands.items()]

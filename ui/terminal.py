@@ -11,7 +11,6 @@ from statistics import median
 from typing import TYPE_CHECKING, TextIO
 
 from runtime import Sampling
-from runtime.manifest import TOKENIZER_FILE
 from runtime.speed import measure
 
 if TYPE_CHECKING:
@@ -37,11 +36,11 @@ def tell(text: str, faint: bool = False) -> None:
     print(f"\x1b[2m{text}\x1b[0m" if faint else text, file=sys.stderr, flush=True)
 
 
-def stream(reply: Reply, engine: Engine) -> None:
+def stream(reply: Reply, engine: Engine, tenant: str | None) -> None:
     with closing(reply):
         for piece in reply:
             print(printable(piece), end="", flush=True)
-    print("" if TOKENIZER_FILE in engine.manifest.files else ",".join(map(str, reply.token_ids)), flush=True)
+    print("" if engine.roster.find(tenant).prompts.tokenizer else ",".join(map(str, reply.token_ids)), flush=True)
     if not engine.window and (total := reply.prompt_tokens + len(reply.token_ids)) > engine.max_tokens:
         tell(f"The reply stopped at {total} tokens, as the context holds {engine.max_tokens}. --window lets it go on.")
 
@@ -51,10 +50,10 @@ def print_json(reply: Reply, engine: Engine) -> None:
     print(json.dumps(fields | {"random_weights": engine.manifest.random_weights}))
 
 
-def bench(engine: Engine, prompt_tokens: int, new_tokens: int, as_json: bool) -> None:
+def bench(engine: Engine, tenant: str | None, prompt_tokens: int, new_tokens: int, as_json: bool) -> None:
     sampling = Sampling(seed=0)
-    measure(engine, 1, 1, sampling)  # Brings the weights into memory.
-    rounds = [measure(engine, prompt_tokens, new_tokens, sampling) for _ in range(_BENCH_ROUNDS)]
+    measure(engine, 1, 1, sampling, tenant)  # Brings the weights into memory.
+    rounds = [measure(engine, prompt_tokens, new_tokens, sampling, tenant) for _ in range(_BENCH_ROUNDS)]
     prefill, decode = map(median, zip(*rounds, strict=True))
     if as_json:
         speeds = {"prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}

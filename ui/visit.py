@@ -16,12 +16,19 @@ TURNS_AT_ONCE = 30  # A page with hundreds of them falls behind a reply.
 _LONGEST_MESSAGE = 1_000_000  # Characters.
 
 
+def check_message(question: str) -> None:
+    if not question.strip():
+        raise IngotError("The message is empty. Write something for the model to answer.")
+    if len(question) > _LONGEST_MESSAGE:
+        raise IngotError(f"The message has {len(question):,} characters. Send at most {_LONGEST_MESSAGE:,}.")
+
+
 class Visit:
     """Only the jobs of `chatting` change the chat, so no two threads do."""
 
     def __init__(self, models: Models) -> None:
         self.chat = Chat(models)
-        self.chatting, self.building = Worker(), Worker()
+        self.chatting, self.comparing, self.building = Worker(), Worker(), Worker()
         self.editing: int | None = None  # The turn that the next message replaces.
         self.accepted: Job | None = None  # The last job whose message became a turn.
         self.shown = TURNS_AT_ONCE
@@ -35,10 +42,7 @@ class Visit:
                 self.chat.restore(saved.SavedChat.from_json(snapshot, "The page"))
 
     def say(self, job: Job, question: str, turn: int | None, choice: Choice, settings: dict[str, Any]) -> None:
-        if not question.strip():
-            raise IngotError("The message is empty. Write something for the model to answer.")
-        if len(question) > _LONGEST_MESSAGE:
-            raise IngotError(f"The message has {len(question):,} characters. Send at most {_LONGEST_MESSAGE:,}.")
+        check_message(question)
         self.chat.system = system_prompt(settings.pop("system"))
         max_tokens, sampling = settings.pop("max_tokens") or None, Sampling(**settings)
         conversation = self.load(job, choice)
@@ -57,6 +61,7 @@ class Visit:
 
     def leave(self) -> None:
         self.building.stop()
+        self.comparing.stop()
         self.chatting.start(lambda _: self.chat.release())
 
     def bubbles(self) -> list[dict[str, str]]:
@@ -79,7 +84,7 @@ class Visit:
 
     def label(self) -> str:
         if conversation := self.chat.conversation:
-            return markup.note(f"Loaded: {conversation.engine.manifest.label}")
+            return markup.note(f"Loaded: {conversation.label}")
         return markup.note("Not loaded yet. The first message downloads and builds the model if need be.")
 
 

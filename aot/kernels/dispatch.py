@@ -51,6 +51,7 @@ class Kernel(Code):
         super().__init__()
         self._inputs: list[Operand] = []
         self._results: list[Operand] = []
+        self._bound: dict[str, Operand] = {}  # By the name of its buffer.
         self._grid: tuple[int, Dim, int] = (1, 1, 1)
 
     def size(self, dim: Dim) -> Index:
@@ -59,6 +60,10 @@ class Kernel(Code):
     def input(self, element: str, *shape: Dim, unit: Unit | None = None) -> Buffer:
         """With a `unit`, the tensor's bytes are seen as an array of those."""
         return self._bind(element, shape, self._inputs, unit=unit)
+
+    def alias(self, buffer: Buffer, unit: Unit) -> Buffer:
+        """An input once more, as an array of another unit."""
+        return self._view(self._bound[buffer.name], unit)
 
     def output(self, element: str, *shape: Dim) -> Buffer:
         return self._bind(element, shape, self._results)
@@ -83,10 +88,14 @@ class Kernel(Code):
         operand = Operand(self.fresh(element).name, element, shape)
         for role in roles:
             role.append(operand)
-        length = math.prod(self.size(dim) for dim in shape)
-        element, lanes = unit or (element, 0)
-        if lanes:
-            length //= lanes * BITS[element] // BITS[operand.element]
+        buffer = self._view(operand, unit or (element, 0))
+        self._bound[buffer.name] = operand
+        return buffer
+
+    def _view(self, operand: Operand, unit: Unit) -> Buffer:
+        length, (element, lanes) = math.prod(self.size(dim) for dim in operand.shape), unit
+        if (wide := BITS[element] * (lanes or 1)) != (narrow := BITS[operand.element]):
+            length = length // (wide // narrow) if wide > narrow else length * (narrow // wide)
         memref = f"memref<{length if isinstance(length, int) else '?'}x{type_of(element, lanes)}>"
         dims = "" if isinstance(length, int) else f"{{{length.name}}}"
         text = f"stream.binding.subspan {operand.name}[{self.index(0).name}] : !stream.binding -> {memref}{dims}"

@@ -11,6 +11,7 @@ class Fusion:
     bias: bool
     addend: bool
     gated: bool  # Rows alternate between gate and up, and each pair gives one output.
+    delta: bool = False  # Each token's tenant adds to the product, and may have a bias of its own.
 
     def operands(self, kernel: Kernel, tokens: Dim, rows: int) -> tuple[Buffer | None, Buffer | None, Buffer]:
         """Declares the bias, the addend and the result."""

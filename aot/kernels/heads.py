@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import partial
 
-from aot.formats import GROUP, round_up
 from aot.kernels.dispatch import Dim, Kernel
 from aot.kernels.vectors import Value
+from runtime.layout import GROUP, round_up
 from runtime.manifest import PAGE, Column
 
 NEVER = -1e30  # The score of a key that is not seen.
@@ -17,6 +17,7 @@ class Heads:
     keys: int
     dim: int
     norm_epsilon: float = 0.0  # If not 0, each query and key head goes through RMSNorm before RoPE, as in Qwen 3.
+    has_own_gains: bool = False  # Whether that norm's gains are given for each token.
 
     @property
     def in_width(self) -> int:
@@ -38,7 +39,8 @@ class Operands:
         self.qkv = kernel.input("f32", tokens, heads.in_width)
         self.rotations = kernel.input("f32", tokens, 2, heads.dim)
         self.table = kernel.input("i32", tokens, len(Column))
-        self.gains = kernel.input("f32", 2, heads.dim) if heads.norm_epsilon else None
+        gains_shape = (tokens, 2, heads.dim) if heads.has_own_gains else (2, heads.dim)
+        self.gains = kernel.input("f32", *gains_shape) if heads.norm_epsilon else None
         bind = kernel.in_place if writes else partial(kernel.input, unit=(precision, cache_lanes))
         self.cache = bind(precision, "cache_rows", heads.dim)
         self.key_to_value = heads.keys * PAGE * heads.dim
@@ -50,8 +52,8 @@ class Operands:
         """In `qkv`, whose heads are numbered through queries, keys and values."""
         return token * self.heads.in_width + head * self.heads.dim
 
-    def gains_start(self, head: Value) -> Value:
-        return (head // self.heads.queries).min(1) * self.heads.dim
+    def gains_start(self, token: Value, head: Value) -> Value:
+        return (token * (2 * self.heads.has_own_gains) + (head // self.heads.queries).min(1)) * self.heads.dim
 
     def key_row(self, slot: Value, head: Value) -> Value:
         return (slot // PAGE * (2 * self.heads.keys) + head) * PAGE + slot % PAGE

@@ -5,26 +5,44 @@ IREE 3.14 could generate these, but it indexes with i64, which Vulkan does not p
 
 import math
 
-from aot.formats import GROUP, STRIP, Format
+from aot.formats import Format
+from aot.kernels.arena import Arena
 from aot.kernels.dispatch import Dim, Function, Kernel
+from runtime.layout import GROUP, STRIP, Field
 from runtime.manifest import Column
 
 
-def embed(kind: type[Kernel], form: Format, tokens: Dim, strips: int, groups: int) -> Function:
-    """`(table, weight, scales if any) -> x`: each token's row of an int8 or float matrix."""
+def embed(
+    kind: type[Kernel], form: Format, tokens: Dim, strips: int, groups: int, has_tenants: bool = False
+) -> Function:
+    """`(table, weight, then any of scales, tenants and arena) -> x`: each token's row of an int8 or float matrix."""
     kernel, width, (pieces, _, run) = kind(), groups * GROUP, form.block_shape
     table = kernel.input("i32", tokens, len(Column))
     weight = kernel.input("i8" if form.quantized else form.name, strips, groups, *form.block_shape)
     scales = kernel.input("f16", strips, groups, STRIP) if form.quantized else None
     x, (_, token, _) = kernel.output("f32", tokens, width), kernel.workgroup(1, tokens)
     row = table.load(token * len(Column) + Column.TOKEN).to("index")
-    with kernel.spread(width) as column:
-        block, within = row // STRIP * groups + column.index // GROUP, column.index % GROUP
-        value = weight.load(((block * pieces + within // run) * STRIP + row % STRIP) * run + within % run).to("f32")
-        if scales:
-            value *= scales.load(block * STRIP + row % STRIP).to("f32")
-        x.store(token * width + column.index, value)
+    matrices = [(kernel.index(1), weight, scales)]
+    if has_tenants:
+        matrices = Arena.beside(kernel, tokens, weight, scales).matrices(token, Field.EMBEDDING, (weight, scales))
+    for is_its, weight, scales in matrices:
+        with kernel.spread(is_its * width) as column:
+            block, within = row // STRIP * groups + column.index // GROUP, column.index % GROUP
+            value = weight.load(((block * pieces + within // run) * STRIP + row % STRIP) * run + within % run).to("f32")
+            if scales:
+                value *= scales.load(block * STRIP + row % STRIP).to("f32")
+            x.store(token * width + column.index, value)
     return kernel.finish("embed")
+
+
+def own_head_gains(kind: type[Kernel], tokens: Dim, dim: int) -> Function:
+    """`(gains, tenants, arena) -> each token's gains`."""
+    kernel = kind()
+    gains, arena = kernel.input("f32", 2, dim), Arena(kernel, tokens, ("f32", 0))
+    out, (_, token, _) = kernel.output("f32", tokens, 2, dim), kernel.workgroup(1, tokens)
+    with kernel.spread(2 * dim) as column:
+        out.store(token * (2 * dim) + column.index, arena.load(token, Field.HEAD_GAINS, gains, column.index))
+    return kernel.finish("own_head_gains")
 
 
 def rotations(kind: type[Kernel], tokens: Dim, pairs: int) -> Function:

@@ -9,7 +9,7 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 BITS = {"i8": 8, "i16": 16, "i32": 32, "f16": 16, "f32": 32}
 
@@ -173,6 +173,15 @@ class Buffer:
     element: str
     type: str
     lanes: int = 0  # If not 0, the memory is whole vectors, and offsets count those.
+    start: Value | None = None
+
+    @property
+    def unit(self) -> tuple[str, int]:
+        return self.element, self.lanes
+
+    def after(self, offset: Value) -> Buffer:
+        """The same memory, with offsets counted from this one."""
+        return replace(self, start=self.start + offset if self.start else offset)
 
     def load(self, offset: Index, lanes: int = 0) -> Value:
         place = self._place(offset)
@@ -194,12 +203,13 @@ class Buffer:
         self.code.lines.append(f"vector.store {operands}, {value.type}" if value.lanes else f"memref.store {operands}")
 
     def prefetch(self, offset: Index) -> None:
-        self.code.lines.append(
-            f"memref.prefetch {self.name}[{self.code.index(offset).name}], read, locality<3>, data : {self.type}"
-        )
+        self.code.lines.append(f"memref.prefetch {self._element(offset)}, read, locality<3>, data : {self.type}")
 
     def _place(self, offset: Index) -> str:
-        return f"{self.name}[{self.code.index(offset).name}] : {self.type}"
+        return f"{self._element(offset)} : {self.type}"
+
+    def _element(self, offset: Index) -> str:
+        return f"{self.name}[{self.code.index(self.start + offset if self.start else offset).name}]"
 
 
 @dataclass
@@ -228,7 +238,7 @@ class Code:
         literal = f"dense<{_literal(number, element)}>" if lanes else _literal(number, element)
         return self.emit(f"arith.constant {literal} : {type_of(element, lanes)}", element, lanes)
 
-    def table(self, numbers: Sequence[int], element: str) -> Value:
+    def table(self, numbers: Sequence[float], element: str) -> Value:
         text = f"arith.constant dense<{list(numbers)}> : {type_of(element, len(numbers))}"
         return self.emit(text, element, len(numbers))
 

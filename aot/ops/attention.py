@@ -32,7 +32,8 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Gives the updated cache and f32 `[T, heads.out_width]`.
 
-    `qkv` is f32 `[T, heads.in_width]`. `gains` is f32 `[2, head_dim]`, for queries then keys, if heads have a norm.
+    `qkv` is f32 `[T, heads.in_width]`. `gains` is f32 `[2, head_dim]`, for queries then keys, if heads have a norm;
+    it may have a first axis for the tokens.
     `rotations` is described in `inputs.py`, and `table` and `cache` in `runtime.manifest`. `read_slots` is i32 `[S]`.
     """
     shape = (heads.queries, heads.keys, heads.norm_epsilon)
@@ -64,7 +65,8 @@ def _reference(
     counts = [heads.queries, heads.keys, heads.keys]
     q, k, v = qkv[:, : sum(counts) * heads.dim].unflatten(1, (-1, heads.dim)).split(counts, 1)
     if gains is not None:
-        q, k = (rms_norm(x, gain, heads.norm_epsilon, heads.dim) for x, gain in zip((q, k), gains, strict=True))
+        pairs = zip((q, k), gains.split(1, -2), strict=True)
+        q, k = (rms_norm(x, gain, heads.norm_epsilon, heads.dim) for x, gain in pairs)
     new = torch.cat([_rotate(k, rotations[:, 0]), v], 1).to(cache.dtype)
     cache = cache.index_put((rows(table[:, Column.WRITE_SLOT]).flatten(),), new.flatten(0, 1))
     keys, values = (cache[each].float() for each in rows(read_slots).chunk(2, 1))
@@ -98,7 +100,8 @@ class _SlotAttention(CustomOp):
         queries, keys, epsilon, lowering = (each.v for each in selection.arg_descs[6:])
         tokens, example = token_count(selection.arg_descs[0].t), selection.arg_descs[4].t
         precision = "f16" if example.dtype == torch.float16 else "f32"
-        variant = (Heads(queries, keys, example.shape[1], epsilon), tokens, precision)
+        has_own_gains = bool(epsilon) and selection.arg_descs[3].t.ndim == 3
+        variant = (Heads(queries, keys, example.shape[1], epsilon, has_own_gains), tokens, precision)
         *inputs, cache, read_slots = (value for each in bound(selection, builder, 6) for value in each)
         if lowering == GPU:
             write, attend = gpu.write(*variant), gpu.attend(*variant)

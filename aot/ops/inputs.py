@@ -9,16 +9,22 @@ from iree.turbine.runtime.op_reg import CustomOp
 from torch import Tensor
 
 from aot.backends import GPU
-from aot.formats import FORMATS, GROUP, STRIP, dequantize
+from aot.formats import FORMATS, dequantize
 from aot.kernels import inputs as kernels
 from aot.kernels.dispatch import Kernel
 from aot.kernels.gpu.workgroup import GpuKernel
 from aot.ops.glue import LIBRARY, bound, call, returns, specialize, token_count
+from runtime.layout import GROUP, STRIP
 from runtime.manifest import Column
 
 
-def _kind(selection: Any) -> type[Kernel]:
+def kernel_kind(selection: Any) -> type[Kernel]:
     return GpuKernel if selection.arg_descs[-1].v == GPU else Kernel
+
+
+def rows_of(tokens: Tensor, weight: Tensor, scales: Tensor | None, form: str) -> Tensor:
+    strips = dequantize(weight[tokens // STRIP], None if scales is None else scales[tokens // STRIP], FORMATS[form])
+    return strips[torch.arange(len(tokens)) * STRIP + tokens % STRIP]
 
 
 class _Embed(CustomOp):
@@ -33,13 +39,11 @@ class _Embed(CustomOp):
         returns(selection, torch.float32, table.t.shape[0], weight.t.shape[1] * GROUP)
 
     def eager_execute(self, table: Tensor, weight: Tensor, scales: Tensor | None, form: str, _: str) -> Tensor:
-        tokens = table[:, Column.TOKEN].long()
-        strips = dequantize(weight[tokens // STRIP], None if scales is None else scales[tokens // STRIP], FORMATS[form])
-        return strips[torch.arange(len(tokens)) * STRIP + tokens % STRIP]
+        return rows_of(table[:, Column.TOKEN], weight, scales, form)
 
     def generate(self, selection: Any, builder: Any) -> None:
         table, weight, _, form, _ = selection.arg_descs
-        function = kernels.embed(_kind(selection), FORMATS[form.v], token_count(table.t), *weight.t.shape[:2])
+        function = kernels.embed(kernel_kind(selection), FORMATS[form.v], token_count(table.t), *weight.t.shape[:2])
         builder.yield_results(*call(builder, function, *chain(*bound(selection, builder, 3))))
 
 
@@ -63,7 +67,7 @@ class _Rotations(CustomOp):
 
     def generate(self, selection: Any, builder: Any) -> None:
         table, turns, _ = selection.arg_descs
-        function = kernels.rotations(_kind(selection), token_count(table.t), len(turns.t))
+        function = kernels.rotations(kernel_kind(selection), token_count(table.t), len(turns.t))
         builder.yield_results(*call(builder, function, *builder.arg_bindings[:2]))
 
 
@@ -80,7 +84,7 @@ class _Pick(CustomOp):
 
     def generate(self, selection: Any, builder: Any) -> None:
         x, wanted = (each.t for each in selection.arg_descs[:2])
-        function = kernels.pick(_kind(selection), token_count(x), token_count(wanted, "wanted"), x.shape[1])
+        function = kernels.pick(kernel_kind(selection), token_count(x), token_count(wanted, "wanted"), x.shape[1])
         builder.yield_results(*call(builder, function, *builder.arg_bindings[:2]))
 
 

@@ -7,7 +7,7 @@ from iree.turbine.runtime.op_reg import CustomOp
 from torch import Tensor
 
 from aot.backends import GPU
-from aot.formats import FORMATS, GROUP, STRIP, Format, dequantize
+from aot.formats import FORMATS, Format, dequantize
 from aot.kernels.cpu import activations
 from aot.kernels.cpu import matmul as cpu
 from aot.kernels.cpu.isa import ISAS
@@ -15,6 +15,7 @@ from aot.kernels.fusion import Fusion
 from aot.kernels.gpu import matmul as gpu
 from aot.kernels.gpu.norm import normalize
 from aot.ops.glue import LIBRARY, bound, call, returns, specialize, token_count
+from runtime.layout import GROUP, STRIP
 
 Norm = tuple[Tensor, float, int]  # RMSNorm's weight, its epsilon, and the width without padding.
 
@@ -41,6 +42,16 @@ def rms_norm(x: Tensor, gains: Tensor, epsilon: float, width: int) -> Tensor:
     return x * torch.rsqrt((x * x).sum(-1, keepdim=True) / width + epsilon) * gains
 
 
+def product(x: Tensor, weight: Tensor, scales: Tensor | None, form: str) -> Tensor:
+    parts = [slice(at, at + _STRIPS_AT_ONCE) for at in range(0, len(weight), _STRIPS_AT_ONCE)]
+    matrices = (dequantize(weight[each], None if scales is None else scales[each], FORMATS[form]) for each in parts)
+    return torch.cat([x @ each.T for each in matrices], 1)
+
+
+def swiglu(y: Tensor) -> Tensor:
+    return torch.nn.functional.silu(y[:, 0::2]) * y[:, 1::2]
+
+
 class _PackedLinear(CustomOp):
     signature = (
         "packed_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? gains, Tensor? bias, Tensor? addend,"
@@ -58,10 +69,8 @@ class _PackedLinear(CustomOp):
         """The reference. Unlike the CPU kernels, it does not round activations."""
         x, weight, scales, gains, bias, addend, epsilon, width, gated, form, _ = arguments
         x = x if gains is None else rms_norm(x, gains, epsilon, width)
-        parts = [slice(at, at + _STRIPS_AT_ONCE) for at in range(0, len(weight), _STRIPS_AT_ONCE)]
-        matrices = (dequantize(weight[each], None if scales is None else scales[each], FORMATS[form]) for each in parts)
-        y = torch.cat([x @ each.T for each in matrices], 1) + sum(each for each in (bias, addend) if each is not None)
-        return torch.nn.functional.silu(y[:, 0::2]) * y[:, 1::2] if gated else y
+        y = product(x, weight, scales, form) + sum(each for each in (bias, addend) if each is not None)
+        return swiglu(y) if gated else y
 
     def generate(self, selection: Any, builder: Any) -> None:
         epsilon, width, gated, name, lowering = (each.v for each in selection.arg_descs[6:])

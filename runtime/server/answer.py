@@ -1,5 +1,6 @@
-"""What a chat completion and a plain one have in common: choices that grow a token at a time, and usage."""
+"""An answer is choices that grow a token at a time. Chat completions and plain ones share a way to send them."""
 
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -8,6 +9,7 @@ from typing import Any
 
 from runtime.reply import Reply
 from runtime.sampling import Score
+from runtime.server.errors import Refusal
 from runtime.server.fields import Common
 from runtime.server.model import ServedModel
 from runtime.server.shapes import Usage
@@ -18,18 +20,54 @@ Json = Mapping[str, Any]
 class Choice(ABC):
     def __init__(self, index: int, reply: Reply) -> None:
         self.index, self.reply = index, reply
-        self._unsent: list[Score] = []
 
     @property
     def generated(self) -> int:
         return len(self.reply.token_ids)
 
-    def first_parts(self) -> list[Json]:
-        return []
-
     @abstractmethod
     def parts(self, piece: str) -> list[Json]:
-        """Takes the reply's next token, and gives an entry of `choices` for each chunk that it makes."""
+        """Takes the reply's next token, and gives what a stream is to send of it."""
+
+
+class Answer(ABC):
+    """`opening`, `written` and `ending` give the text of its stream."""
+
+    keep_alive = ":\n\n"
+
+    def __init__(self, choices: Sequence[Choice], is_streamed: bool, per_prompt: int = 1) -> None:
+        self.choices, self.is_streamed = choices, is_streamed
+        self.firsts = [
+            each.reply for each in choices[::per_prompt]
+        ]  # A prompt counts once, however many choices follow.
+
+    @property
+    def is_finished(self) -> bool:
+        return all(each.reply.finish_reason for each in self.choices)
+
+    def opening(self) -> str:
+        return ""
+
+    @abstractmethod
+    def written(self, part: Json) -> str: ...
+
+    @abstractmethod
+    def ending(self, refusal: Refusal | None) -> str: ...
+
+    def close(self) -> None:
+        for each in self.choices:
+            each.reply.close()
+
+
+class OpenAiChoice(Choice):
+    """Each of its parts is an entry of a chunk's `choices`."""
+
+    def __init__(self, index: int, reply: Reply) -> None:
+        super().__init__(index, reply)
+        self._unsent: list[Score] = []
+
+    def first_parts(self) -> list[Json]:
+        return []
 
     @abstractmethod
     def whole(self) -> Json:
@@ -46,10 +84,12 @@ class Choice(ABC):
         return scores
 
 
-class Answer:
-    def __init__(self, model: ServedModel, request: Common, choices: Sequence[Choice], is_chat: bool) -> None:
-        self.choices, self.is_streamed = choices, bool(request.stream)
-        self._per_prompt, self._has_window = request.per_prompt, bool(model.engine.window)
+class OpenAiAnswer(Answer):
+    choices: Sequence[OpenAiChoice]
+
+    def __init__(self, model: ServedModel, request: Common, choices: Sequence[OpenAiChoice], is_chat: bool) -> None:
+        super().__init__(choices, bool(request.stream), request.per_prompt)
+        self._has_window = bool(model.engine.window)
         self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._head = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
@@ -59,22 +99,23 @@ class Answer:
             "system_fingerprint": model.fingerprint,
         }
 
-    @property
-    def is_finished(self) -> bool:
-        return all(each.reply.finish_reason for each in self.choices)
+    def opening(self) -> str:
+        return "".join(self.written(part) for choice in self.choices for part in choice.first_parts())
 
-    def chunk(self, part: Json) -> Json:
-        return {**self._head, "choices": [part], **({"usage": None} if self._streams_usage else {})}
+    def written(self, part: Json) -> str:
+        return _event({**self._head, "choices": [part], **({"usage": None} if self._streams_usage else {})})
 
-    def last_chunks(self) -> list[Json]:
-        return [{**self._head, "choices": [], "usage": self.usage()}] if self._streams_usage else []
+    def ending(self, refusal: Refusal | None) -> str:
+        if refusal:
+            return _event(refusal.body)
+        usage = _event({**self._head, "choices": [], "usage": self.usage()}) if self._streams_usage else ""
+        return f"{usage}data: [DONE]\n\n"
 
     def whole(self) -> Json:
         return {**self._head, "choices": [each.whole() for each in self.choices], "usage": self.usage()}
 
     def usage(self) -> Usage:
-        """A prompt counts once, however many choices follow it."""
-        firsts = [each.reply for each in self.choices[:: self._per_prompt]]
+        firsts = self.firsts
         prompt, generated = sum(each.prompt_tokens for each in firsts), sum(each.generated for each in self.choices)
         usage: Usage = {
             "prompt_tokens": prompt,
@@ -86,6 +127,6 @@ class Answer:
             usage["evicted_tokens"] = sum(each.evicted_tokens for each in firsts)
         return usage
 
-    def close(self) -> None:
-        for each in self.choices:
-            each.reply.close()
+
+def _event(value: object) -> str:
+    return f"data: {json.dumps(value, separators=(',', ':'))}\n\n"

@@ -6,7 +6,7 @@ from typing import Any
 
 from runtime.reply import Reply
 from runtime.sampling import Score
-from runtime.server.answer import Answer, Choice, Json
+from runtime.server.answer import Answer, Json, OpenAiAnswer, OpenAiChoice
 from runtime.server.call_parser import CallParser, Part
 from runtime.server.errors import Refusal
 from runtime.server.fields import ChatRequest
@@ -25,12 +25,15 @@ def answer_chat(model: ServedModel, request: ChatRequest) -> Answer:
     # Without a format, the template would drop earlier calls without a word.
     form = model.call_format if names or any("tool_calls" in each for each in messages) else None
     grammar = _grammar(model, request, names, must_call)
-    prompt = engine.chat_prompt(messages, template_tools(request.tools) if names and request.tools else None)
+    prompt = engine.chat_prompt(
+        model.tenant, messages, template_tools(request.tools) if names and request.tools else None
+    )
     spelled = form.named_tokens(model.vocabulary) if form and names else []
     vocabulary = model.vocabulary if request.logprobs else None
 
     def choice(index: int) -> _ChatChoice:
         reply = engine.reply(
+            model.tenant,
             prompt,
             request.sampling(index),
             max_tokens=model.most_tokens(request.max_completion_tokens or request.max_tokens),
@@ -42,14 +45,14 @@ def answer_chat(model: ServedModel, request: ChatRequest) -> Answer:
         parser = CallParser(form, names, must_call) if form and names else None
         return _ChatChoice(index, reply, parser, vocabulary)
 
-    return Answer(model, request, [choice(index) for index in range(request.choices)], is_chat=True)
+    return OpenAiAnswer(model, request, [choice(index) for index in range(request.choices)], is_chat=True)
 
 
 def _grammar(model: ServedModel, request: ChatRequest, names: Sequence[str], must_call: bool) -> Grammar | None:
     content = _content_rule(request)
     if not (names or must_call or content):
         return None
-    if request.ignore_eos or not model.engine.manifest.text.stop_tokens:
+    if request.ignore_eos or not model.prompts.settings.stop_tokens:
         raise Refusal("Tools and response_format need a stop token to end on. Leave them out, or ignore_eos.")
     if names or must_call:
         arguments = _argument_rules(request, names)
@@ -92,7 +95,7 @@ def _argument_rules(request: ChatRequest, names: Sequence[str]) -> dict[str, str
     return rules
 
 
-class _ChatChoice(Choice):
+class _ChatChoice(OpenAiChoice):
     """It has logprobs if it is given a vocabulary to spell their tokens with."""
 
     def __init__(self, index: int, reply: Reply, parser: CallParser | None, vocabulary: Vocabulary | None) -> None:

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from runtime.reply import Reply
 from runtime.request import Prompt
 from runtime.sampling import Score
-from runtime.server.answer import Answer, Choice, Json
+from runtime.server.answer import Answer, Json, OpenAiAnswer, OpenAiChoice
 from runtime.server.errors import Refusal
 from runtime.server.fields import CompletionRequest
 from runtime.server.model import ServedModel
@@ -19,21 +19,22 @@ _USUAL_TOKENS = 16  # The API's default.
 
 def answer_completion(model: ServedModel, request: CompletionRequest) -> Answer:
     """Refuses whatever can be refused before any work."""
-    engine, choices = model.engine, list[Choice]()
+    engine, choices = model.engine, list[OpenAiChoice]()
     if (request.best_of or 1) > request.per_prompt:
         raise Refusal("Ingot does not support best_of above n. Raise n, and pick by logprobs.", "best_of")
     if request.stop:
-        engine.prompts.need_tokenizer()
+        model.prompts.need_tokenizer()
     if request.logprobs is not None:
         _ = model.vocabulary  # It takes a moment to make, which must not be spent between two steps.
     # With max_tokens at 0, the one token that is drawn is not shown.
     max_tokens = model.most_tokens(_USUAL_TOKENS if request.max_tokens is None else max(request.max_tokens, 1))
     for given in request.prompts:
         is_text = isinstance(given, str)
-        tokens = engine.prompts.text(given, add_special=True) if is_text else engine.prompts.checked(given)
-        text = given if is_text else _text_of(tokens, engine.prompts.tokenizer)
+        tokens = model.prompts.text(given, add_special=True) if is_text else model.prompts.checked(given)
+        text = given if is_text else _text_of(tokens, model.prompts.tokenizer)
         for number in range(request.per_prompt):
             reply = engine.reply(
+                model.tenant,
                 Prompt(tokens, engine.limits.sinks()),
                 request.sampling(number),
                 max_tokens=max_tokens,
@@ -43,7 +44,7 @@ def answer_completion(model: ServedModel, request: CompletionRequest) -> Answer:
                 **request.reply_options(),
             )
             choices.append(_TextChoice(len(choices), reply, model, request, text))
-    return Answer(model, request, choices, is_chat=False)
+    return OpenAiAnswer(model, request, choices, is_chat=False)
 
 
 def _text_of(tokens: list[int], tokenizer: Tokenizer | None) -> str:
@@ -57,12 +58,12 @@ class _Entry(NamedTuple):
     offset: int
 
 
-class _TextChoice(Choice):
+class _TextChoice(OpenAiChoice):
     """A build without a tokenizer writes token ids, as `ingot generate` does."""
 
     def __init__(self, index: int, reply: Reply, model: ServedModel, request: CompletionRequest, prompt: str) -> None:
         super().__init__(index, reply)
-        self._model, self._request, self._tokenizer = model, request, model.engine.prompts.tokenizer
+        self._model, self._request, self._tokenizer = model, request, model.prompts.tokenizer
         self._prompt, self._offset, self._is_silent = prompt, len(prompt), request.max_tokens == 0
         self._pieces: list[str] = []
         self._entries: list[_Entry] = []

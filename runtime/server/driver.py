@@ -112,9 +112,8 @@ class Driver:
             return [*events, Refusal.of(error, 500)]
         if not answer.is_finished:
             return events
-        usage = answer.usage()
-        metrics.prompt_tokens.inc(usage["prompt_tokens"])
-        metrics.cached_tokens.inc(usage["prompt_tokens_details"]["cached_tokens"])
+        metrics.prompt_tokens.inc(sum(each.prompt_tokens for each in answer.firsts))
+        metrics.cached_tokens.inc(sum(each.cached_tokens for each in answer.firsts))
         metrics.duration.observe(time.monotonic() - job.arrived)
         return [*events, None]
 

@@ -35,13 +35,16 @@ class Refusal(IngotError):
         return Refusal("Ingot has hit a fault of its own. The server's log shows where.", status=500)
 
     @staticmethod
-    def of_invalid(errors: Sequence[Mapping[str, Any]]) -> "Refusal":
-        """From pydantic's errors. Where a field has several forms, the one that got furthest says most."""
+    def of_invalid(errors: Sequence[Mapping[str, Any]], body: str) -> "Refusal":
+        """From pydantic's errors, and what the `body` should be.
+
+        Where a field has several forms, the one that got furthest says most.
+        """
         errors = [each for each in errors if each["loc"][:2] == errors[0]["loc"][:2]]
         error = max(errors, key=lambda each: len(_path(each)))
         steps = (f"[{each}]" if isinstance(each, int) else f".{each[:64]}" for each in _path(error))
         if not (param := "".join(steps).lstrip(".")):
-            return Refusal('The body must be a JSON object, such as {"model": "...", "messages": [...]}.')
+            return Refusal(f"The body must be {body}.")
         if error["type"] in ("extra_forbidden", "none_required"):
             return Refusal(f"Ingot does not support {param}. Leave it out.", param, code="unsupported_parameter")
         causes = dict.fromkeys(each["msg"] for each in errors if _path(each) == _path(error))

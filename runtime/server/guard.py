@@ -39,7 +39,7 @@ class Guard:
 
         try:
             self._check_sender(scope["path"], Headers(scope=scope))
-            if scope["method"] == "POST":
+            if scope["method"] in ("POST", "PUT"):
                 body = await _json_body(Request(scope, receive))
                 receive = _replaying(body, receive)
                 MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` says that it is a form.

@@ -1,17 +1,18 @@
 """Sends an answer, whole or as server-sent events, and gives it up as soon as the client leaves."""
 
 import asyncio
-import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from runtime.server.answer import Answer
+from runtime.server.answer import Answer, OpenAiAnswer
 from runtime.server.driver import Driver, Job
 from runtime.server.errors import Refusal
 from runtime.server.metrics import Metrics
+from runtime.tenants.roster import Tenant
 
 _KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent while a long prompt is read.
 _STREAM_HEADERS = [
@@ -24,13 +25,18 @@ _STREAM_HEADERS = [
 class AnswerResponse(Response):
     """Starlette's own responses notice a lost client only when they next write to it."""
 
-    def __init__(self, driver: Driver, metrics: Metrics, choices: int, prepare: Callable[[], Answer]) -> None:
+    def __init__(
+        self, driver: Driver, metrics: Metrics, tenants: Sequence[Tenant], choices: int, prepare: Callable[[], Answer]
+    ) -> None:
         super().__init__()
         self._driver, self._metrics, self._choices, self._prepare = driver, metrics, choices, prepare
+        self._tenants = tenants
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrived = time.monotonic()
-        with self._driver.seats(self._choices):
+        with self._driver.seats(self._choices), ExitStack() as holds:
+            for tenant in self._tenants:
+                holds.enter_context(tenant.held())
             answer = await asyncio.to_thread(self._prepare)
             with self._driver.work_on(answer, arrived) as job:
                 work = _stream(job, send) if answer.is_streamed else _whole(job, scope, receive, send)
@@ -47,6 +53,7 @@ class AnswerResponse(Response):
 
 
 async def _whole(job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+    assert isinstance(job.answer, OpenAiAnswer)
     ending = await job.events.get()
     response = ending.response() if isinstance(ending, Refusal) else JSONResponse(job.answer.whole())
     await response(scope, receive, send)
@@ -55,21 +62,18 @@ async def _whole(job: Job, scope: Scope, receive: Receive, send: Send) -> None:
 async def _stream(job: Job, send: Send) -> None:
     answer = job.answer
 
-    async def write(*values: object, end: str = "", is_last: bool = False) -> None:
-        text = "".join(f"data: {json.dumps(each, separators=(',', ':'))}\n\n" for each in values) + end
+    async def write(text: str, is_last: bool = False) -> None:
         await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    await write(*(answer.chunk(part) for choice in answer.choices for part in choice.first_parts()))
+    await write(answer.opening())
     while True:
         try:
             async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
                 event = await job.events.get()
         except TimeoutError:
-            await write(end=":\n\n")
+            await write(answer.keep_alive)
             continue
-        if event is None:
-            return await write(*answer.last_chunks(), end="data: [DONE]\n\n", is_last=True)
-        if isinstance(event, Refusal):
-            return await write(event.body, is_last=True)
-        await write(answer.chunk(event))
+        if event is None or isinstance(event, Refusal):
+            return await write(answer.ending(event), is_last=True)
+        await write(answer.written(event))

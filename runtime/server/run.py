@@ -7,6 +7,7 @@ import re
 import socket
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
@@ -17,23 +18,29 @@ from runtime.server import heap
 from runtime.server.app import make_app
 from runtime.server.driver import Driver
 from runtime.server.metrics import Metrics
-from runtime.server.model import ServedModel
+from runtime.server.model import ServedModels
 
 GRACE_SECONDS = 30
 
 
-def serve(load: Callable[[], Engine], name: str, host: str, port: int, api_key: str | None, queue: int) -> None:
+def serve(
+    load: Callable[[], Engine], name: str, host: str, port: int, api_key: str | None, queue: int, delta_dir: Path | None
+) -> None:
     """Until SIGINT or SIGTERM."""
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
         raise IngotError("The API key is empty or could not be sent in a header. Use ASCII, with no spaces.")
+    if delta_dir and not (delta_dir := delta_dir.expanduser().resolve()).is_dir():
+        raise IngotError(f"{delta_dir} is not a folder. Give --delta-dir the one that holds the deltas.")
     threading.stack_size(32 * 2**20)  # Compiling a schema recurses in native code, and some systems' default is small.
     heap.share_between_threads()
     with _bind(host, port) as listener:
         engine = load()
-        model, metrics = ServedModel(engine, name), Metrics(engine)
+        if delta_dir and not engine.manifest.tenants:
+            raise IngotError("This build has no room for tenants. Export it with --tenants, or leave out --delta-dir.")
+        models, metrics = ServedModels(engine, name), Metrics(engine)
         driver = Driver(engine.scheduler, metrics, queue)
         config = uvicorn.Config(
-            make_app(model, driver, metrics, api_key),
+            make_app(models, driver, metrics, api_key, delta_dir),
             ws="none",
             log_level="error",
             access_log=False,  # An address can hold a key or a prompt.
@@ -45,7 +52,7 @@ def serve(load: Callable[[], Engine], name: str, host: str, port: int, api_key: 
             logging.getLogger("ingot").warning(warning)
         listener.listen()
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        _Server(config, driver, f"Serving {model.name} at {address} (Ctrl-C to stop)").run([listener])
+        _Server(config, driver, f"Serving {models.base.name} at {address} (Ctrl-C to stop)").run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:

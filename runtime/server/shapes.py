@@ -30,6 +30,12 @@ class Model(TypedDict):
     info: dict[str, dict[str, dict[str, bool]]]
 
 
+class Deleted(TypedDict):
+    id: str
+    object: Literal["model"]
+    deleted: bool
+
+
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[Model]

@@ -4,12 +4,14 @@ Each group of 32 rounded activations is a record of i32 words: eight of int8 val
 corrections the instruction set asks for.
 """
 
-from functools import cache
+from functools import cache, partial
 
-from aot.formats import GROUP, Format
+from aot.formats import Format
+from aot.kernels.arena import Arena
 from aot.kernels.cpu.isa import WORDS, Dot, Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.vectors import Buffer, Index, Value
+from runtime.layout import GROUP, Field
 
 ROWS_PER_WORKGROUP = 2
 ROUNDER = 1.5 * 2**23  # Adding this to a small float leaves the nearest integer in the low bits.
@@ -21,11 +23,17 @@ def record_words(dot: Dot) -> int:
 
 
 @cache
-def prepare(isa: Isa, form: Format, tokens: Dim, groups: int, norm: tuple[float, int] | None) -> Function:
-    """`(x, norm weight if any) -> records`, or floats for float weights. `norm` is epsilon and the unpadded width."""
+def prepare(
+    isa: Isa, form: Format, tokens: Dim, groups: int, norm: tuple[float, int] | None, has_tenants: bool = False
+) -> Function:
+    """`(x, then any of gains, tenants and arena) -> records`, or floats for float weights.
+
+    `norm` is epsilon and the unpadded width.
+    """
     kernel, dot, width = Kernel(), isa.dot(form), groups * GROUP
     x = kernel.input("f32", tokens, width)
     gains = kernel.input("f32", width) if norm else None
+    arena = Arena(kernel, tokens, ("f32", 0)) if has_tenants else None
     if form.quantized:
         out = kernel.output("i32", tokens, groups, record_words(dot))
     else:
@@ -37,7 +45,8 @@ def prepare(isa: Isa, form: Format, tokens: Dim, groups: int, norm: tuple[float,
             number = token.index * groups + group.index
             values = x.load(number * GROUP, GROUP)
             if factor and gains:
-                values = values * factor * gains.load(group.index * GROUP, GROUP)
+                load = partial(arena.load, token.index, Field.GAINS, gains) if arena else gains.load
+                values = values * factor * load(group.index * GROUP, GROUP)
             if form.quantized:
                 _store_record(out, number * record_words(dot), values, dot)
             else:
@@ -52,10 +61,15 @@ def _inverse_rms(x: Buffer, start: Value, width: int, epsilon: float, true_width
     return loop.carried[0].sum().inverse_rms(true_width, epsilon)
 
 
+def nearest(values: Value) -> Value:
+    """As i32."""
+    return (values + ROUNDER).view("i32") - ROUNDER_BITS
+
+
 def _store_record(out: Buffer, at: Index, values: Value, dot: Dot) -> None:
     # Compared as integers, NaN is the largest magnitude, so it reaches the scale and then the logits.
     peak = (values.view("i32") & 0x7FFFFFFF).largest().view("f32").max(1e-30)
-    rounded = (values * (peak.like(127) / peak) + ROUNDER).view("i32") - ROUNDER_BITS
+    rounded = nearest(values * (peak.like(127) / peak))
     out.store(at, rounded.to("i8").view("i32"))
     for i, word in enumerate([(peak * (1 / 127)).view("i32"), *dot.corrections(rounded)]):
         out.store(at + WORDS + i, word)

@@ -53,7 +53,7 @@ class _Layer(Operands):
             x = (
                 x
                 * (x * x).sum().inverse_rms(dim, self.heads.norm_epsilon)
-                * self.gains.load(self.gains_start(head), dim)
+                * self.gains.load(self.gains_start(token, head), dim)
             )
         (a, b), (cos, sin) = x.split(2), self.rotations.load((token * 2 + rotation) * dim, dim).split(2)
         return a.fma(cos, b * sin * -1).join(b.fma(cos, a * sin))

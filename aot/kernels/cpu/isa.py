@@ -6,8 +6,9 @@ Integer sums are exact, so every `Dot` gives the same result; they differ only i
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from aot.formats import GROUP, Format
+from aot.formats import Format
 from aot.kernels.vectors import Value, total
+from runtime.layout import GROUP
 
 Record = Callable[[int], Value]  # Loads one of a token's words for a group, into every lane.
 WORDS = GROUP // 4  # Of activations. The scale comes next, and then the corrections.
@@ -31,12 +32,18 @@ class Dot:
         """The weight vectors in a vector of stored bytes, offset included."""
         if not self.levels:
             return [packed + _as_int8(self.offset)]
-        table = [_as_int8(level + self.offset) for level in self.levels]
-        high = (packed.view("i16") >> 4).view("i8")  # x86 has no byte shift.
-        return [self.look_up(table, packed & 15), self.look_up(table, high & 15)]
+        tables = packed.code.table(
+            [_as_int8(level + self.offset) for level in self.levels] * (packed.lanes // 16), "i8"
+        )
+        return [self.look_up(tables, codes) for codes in self.nibbles(packed)]
 
-    def look_up(self, table: Sequence[int], codes: Value) -> Value:
-        choices = [codes.like(level) for level in table]
+    @staticmethod
+    def nibbles(packed: Value) -> tuple[Value, Value]:
+        return packed & 15, (packed.view("i16") >> 4).view("i8") & 15  # x86 has no byte shift.
+
+    def look_up(self, tables: Value, codes: Value) -> Value:
+        """Each 16 codes pick from the 16 entries in the same lanes of `tables`."""
+        choices = [tables.shuffle([lane // 16 * 16 + entry for lane in range(codes.lanes)]) for entry in range(16)]
         for bit in (1, 2, 4, 8):
             clear = (codes & bit).below(1)
             choices = [clear.select(even, odd) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
@@ -78,8 +85,8 @@ def _as_int8(number: int) -> int:
 
 
 class Neon(Dot):
-    def look_up(self, table: Sequence[int], codes: Value) -> Value:
-        return codes.code.intrinsic("aarch64.neon.tbl1", "i8", 16, codes.code.table(table, "i8"), codes)
+    def look_up(self, tables: Value, codes: Value) -> Value:
+        return codes.code.intrinsic("aarch64.neon.tbl1", "i8", 16, tables, codes)
 
     def sum(self, weights: Sequence[Value], words: Sequence[Value], corrections: Sequence[Value]) -> Value:
         code = weights[0].code
@@ -93,8 +100,8 @@ class Vnni(Dot):
     offset = 128
     correction_words = 1
 
-    def look_up(self, table: Sequence[int], codes: Value) -> Value:
-        return codes.code.intrinsic("x86.avx512.pshuf.b.512", "i8", 64, codes.code.table([*table] * 4, "i8"), codes)
+    def look_up(self, tables: Value, codes: Value) -> Value:
+        return codes.code.intrinsic("x86.avx512.pshuf.b.512", "i8", 64, tables, codes)
 
     def corrections(self, activations: Value) -> list[Value]:
         return [activations.sum() * -self.offset]
@@ -111,8 +118,8 @@ class Avx2(Dot):
 
     team = 4  # With two registers of rows, that is eight running sums, and each word that is loaded serves two.
 
-    def look_up(self, table: Sequence[int], codes: Value) -> Value:
-        return codes.code.intrinsic("x86.avx2.pshuf.b", "i8", 32, codes.code.table([*table] * 2, "i8"), codes)
+    def look_up(self, tables: Value, codes: Value) -> Value:
+        return codes.code.intrinsic("x86.avx2.pshuf.b", "i8", 32, tables, codes)
 
     def pin(self, value: Value) -> Value:
         """LLVM would turn running sums into trees, which do not fit 16 registers. It cannot see through assembly."""

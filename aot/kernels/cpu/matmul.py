@@ -5,14 +5,18 @@ A token's arithmetic is the same whatever tile it falls in, so its result does n
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from functools import cache
 
-from aot.formats import GROUP, STRIP, Format
+from aot.formats import Format
+from aot.kernels.arena import Arena
 from aot.kernels.cpu.activations import record_words
+from aot.kernels.cpu.delta import BLOCK, Delta
 from aot.kernels.cpu.isa import WORDS, Isa, Record
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import Fusion, swiglu
-from aot.kernels.vectors import Value
+from aot.kernels.vectors import Buffer, Value
+from runtime.layout import GROUP, STRIP, Field, head_strips
 
 Values = Sequence[Value]
 
@@ -25,15 +29,47 @@ PREFETCH_BYTES = 4096  # A page ahead, since hardware prefetchers stop at page b
 
 @cache
 def matmul(isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> Function:
-    """`(prepared x, weight, then any of scales, bias and addend) -> y`."""
-    return _Matmul(isa, form, tokens, strips, groups, fusion).kernel.finish(f"matmul_{form.name}")
+    """`(prepared x, weight, then any of scales, bias, addend and a delta's operands) -> y`."""
+    matmul = _Matmul(isa, form, tokens, strips, groups, fusion, strips)
+    kernel, first, last = matmul.kernel, matmul.first, matmul.last
+    with kernel.loop(*matmul.strips) as strip:
+        if matmul.delta:
+            matmul.delta.multiply(strip.index, first, last)
+        tile = 1 if tokens == 1 else isa.tile
+        while tile:  # Whole tiles first, then what is left in ever smaller ones.
+            stop = last - (last - first) % tile
+            with kernel.loop(first, stop, tile) as token:
+                matmul.multiply(strip.index, [token.index + i for i in range(tile)])
+            first, tile = stop, tile // 2
+    return kernel.finish(f"matmul_{form.name}")
+
+
+@cache
+def own_head(isa: Isa, form: Format, tokens: Dim, strips: int, groups: int) -> Function:
+    """`(prepared x, weight, scales if any, tenants, arena) -> logits`, each token's from its tenant's head.
+
+    Tokens of one tenant find its strip in the processor's cache, so each head is read from memory once.
+    """
+    matmul = _Matmul(isa, form, tokens, strips, groups, Fusion(False, False, False), head_strips(strips))
+    kernel, base = matmul.kernel, (matmul.weight, matmul.scales)
+    arena = Arena.beside(kernel, tokens, *base)
+    with kernel.loop(*matmul.strips) as strip, kernel.loop(matmul.first, matmul.last) as token:
+        matmul.y.store(token.index * matmul.rows + strip.index * STRIP, kernel.constant(0, "f32", STRIP))
+        for count, weight, scales in arena.heads(token.index, base, strips):
+            with kernel.loop(strip.index, (strip.index + 1).min(count)):
+                matmul.reading(weight, scales).multiply(strip.index, [token.index])
+    return kernel.finish(f"own_head_{form.name}")
 
 
 class _Matmul:
-    def __init__(self, isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> None:
+    scales: Buffer | None = None
+
+    def __init__(
+        self, isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion, out_strips: int
+    ) -> None:
         self.kernel = kernel = Kernel()
         self.isa, self.form, self.dot = isa, form, isa.dot(form)
-        self.rows, self.groups, self.gated = strips * STRIP, groups, fusion.gated
+        self.rows, self.groups, self.gated = out_strips * STRIP, groups, fusion.gated
         if form.quantized:
             self.x = kernel.input("i32", tokens, groups, record_words(self.dot))
             self.weight = kernel.input("i8", strips, groups, *form.block_shape)
@@ -42,29 +78,33 @@ class _Matmul:
             self.x = kernel.input("f32", tokens, groups * GROUP)
             self.weight = kernel.input(form.name, strips, groups, *form.block_shape)
         self.bias, self.addend, self.y = fusion.operands(kernel, tokens, self.rows)
+        self.delta = Delta(kernel, isa, form, tokens, groups, TOKENS_PER_WORKGROUP) if fusion.delta else None
 
         size = strips * groups * math.prod(form.block_shape) * form.dtype.itemsize
         shares = min(strips, MOST_WORKGROUPS, 2 ** max(1, (size // BYTES_PER_WORKGROUP).bit_length() - 1))
-        share, first, last = kernel.workgroup(shares, tokens, TOKENS_PER_WORKGROUP)
-        with kernel.loop(share * strips // shares, (share + 1) * strips // shares) as strip:
-            tile = 1 if tokens == 1 else isa.tile
-            while tile:  # Whole tiles first, then what is left in ever smaller ones.
-                stop = last - (last - first) % tile
-                with kernel.loop(first, stop, tile) as token:
-                    self._strip(strip.index, [token.index + i for i in range(tile)])
-                first, tile = stop, tile // 2
+        share, self.first, self.last = kernel.workgroup(shares, tokens, TOKENS_PER_WORKGROUP)
+        self.strips = share * out_strips // shares, (share + 1) * out_strips // shares
 
-    def _strip(self, strip: Value, tokens: Sequence[Value]) -> None:
+    def reading(self, weight: Buffer, scales: Buffer | None) -> "_Matmul":
+        """The same, on another matrix."""
+        other = copy(self)
+        other.weight, other.scales = weight, scales
+        return other
+
+    def multiply(self, strip: Value, tokens: Sequence[Value]) -> None:
         """One token takes all 16 rows at once, to read memory in order. So do teams; others take a register's worth."""
         kernel, lanes = self.kernel, self.isa.lanes
         span = STRIP if len(tokens) == 1 or (self.form.quantized and self.dot.team > 1) else lanes
         add_block = self._add_quantized_block if self.form.quantized else self._add_float_block
+        next_signs = self.delta.next_signs(tokens, strip) if self.delta else []
         with kernel.loop(0, STRIP, span) as row:
             rows, zero = [row.index + i for i in range(0, span, lanes)], kernel.constant(0, "f32", lanes)
             with kernel.loop(0, self.groups, carry=[zero] * len(rows) * len(tokens)) as group:
                 block = strip * self.groups + group.index
                 inputs = [token * self.groups + group.index for token in tokens]
                 self._prefetch(block)
+                for signs in next_signs:
+                    signs.prefetch(group.index * BLOCK)
                 group.carried = add_block(block, rows, inputs, group.carried)
             self._store(_join(group.carried), tokens, strip * STRIP + row.index)
 
@@ -73,12 +113,13 @@ class _Matmul:
         ahead = block + PREFETCH_BYTES // (size * itemsize)
         for offset in range(0, size, CACHE_LINE // itemsize):
             self.weight.prefetch(ahead * size + offset)
-        if self.form.quantized:
+        if self.scales:
             self.scales.prefetch(ahead * STRIP)
 
     def _add_quantized_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
         """`sums` has one for each of `rows`, for one token after another."""
         lanes, vectors, dot = self.isa.lanes, self.form.block_shape[0], self.dot
+        assert self.scales
 
         def unpacked(row: Value) -> list[Value]:
             packed = [self.weight.load(((block * vectors + j) * STRIP + row) * 4, lanes * 4) for j in range(vectors)]
@@ -113,11 +154,15 @@ class _Matmul:
 
     def _store(self, sums: Value, tokens: Sequence[Value], row: Value) -> None:
         """`sums` holds the same run of rows for one token after another."""
-        places = [token * self.rows + row for token in tokens]
-        if self.bias:
-            sums = sums + _join([self.bias.load(row, sums.lanes // len(tokens))] * len(tokens))
+        places, count, delta = [token * self.rows + row for token in tokens], sums.lanes // len(tokens), self.delta
+        if delta:
+            sums = sums + _join([delta.sums(token, row, count) for token in tokens])
+        if self.bias and delta:
+            sums = sums + _join([delta.arena.load(token, Field.BIAS, self.bias, row, count) for token in tokens])
+        elif self.bias:
+            sums = sums + _join([self.bias.load(row, count)] * len(tokens))
         if self.addend:
-            sums = sums + _join([self.addend.load(at, sums.lanes // len(tokens)) for at in places])
+            sums = sums + _join([self.addend.load(at, count) for at in places])
         if self.gated:
             sums, places = swiglu(*sums.deinterleave()), [at // 2 for at in places]
         for at, values in zip(places, sums.split(len(tokens)), strict=True):

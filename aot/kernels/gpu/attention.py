@@ -47,7 +47,7 @@ def _rotate(
                 value = layer.qkv.load(squares.index)
                 squares.carried = [value.fma(value, squares.carried[0])]
             factor = squares.carried[0].inverse_rms(dim, layer.heads.norm_epsilon)
-            gains = [layer.gains.load(layer.gains_start(head) + each) for each in columns]
+            gains = [layer.gains.load(layer.gains_start(token, head) + each) for each in columns]
             a, b = a * factor * gains[0], b * factor * gains[1]
         cos, sin = (layer.rotations.load((token * 2 + rotation) * dim + each) for each in columns)
         for column, value in zip(columns, (a * cos - b * sin, b * cos + a * sin), strict=True):

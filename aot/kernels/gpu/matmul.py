@@ -4,30 +4,49 @@ A workgroup makes one strip of 16 outputs for a tile of tokens. A thread takes 4
 int4 is one 16-byte load, and neighbouring threads take neighbouring bytes. Its sums meet the others' in shared memory.
 """
 
+from copy import copy
 from functools import cache
 
-from aot.formats import GROUP, STRIP, Format
+from aot.formats import Format
+from aot.kernels.arena import Arena
 from aot.kernels.dispatch import Dim, Function
 from aot.kernels.fusion import Fusion, swiglu
-from aot.kernels.gpu.workgroup import QUAD, THREADS, GpuKernel
-from aot.kernels.vectors import Value
+from aot.kernels.gpu.delta import Delta
+from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, SLICES, GpuKernel
+from aot.kernels.vectors import Buffer, Index, Value, total
+from runtime.layout import GROUP, STRIP, Field, head_strips
 
 TILE = 8  # Tokens that share one decoding of the weights. Their partial sums fill the shared memory.
-PIECE = 8  # Inputs.
-QUADS = STRIP // QUAD
-SLICES = THREADS // QUADS  # Threads that share a row's inputs.
 
 
 @cache
 def matmul(form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> Function:
-    """`(x, weight, then any of scales, bias and addend) -> y`."""
-    return _Matmul(form, tokens, strips, groups, fusion).kernel.finish(f"matmul_{form.name}")
+    """`(x, weight, then any of scales, bias, addend and a delta's operands) -> y`."""
+    matmul = _Matmul(form, tokens, strips, groups, fusion, strips, 1 if tokens == 1 else TILE)
+    matmul.store(matmul.multiply(matmul.pieces))
+    return matmul.kernel.finish(f"matmul_{form.name}")
+
+
+@cache
+def own_head(form: Format, tokens: Dim, strips: int, groups: int) -> Function:
+    """`(x, weight, scales if any, tenants, arena) -> logits`, each token's from its tenant's head."""
+    matmul, parts = _Matmul(form, tokens, strips, groups, Fusion(False, False, False), head_strips(strips), 1), []
+    arena, token = Arena.beside(matmul.kernel, tokens, matmul.weight, matmul.scales), matmul.first
+    for count, weight, scales in arena.heads(token, (matmul.weight, matmul.scales), strips):
+        pieces = matmul.strip.below(count).select(token.like(matmul.pieces), 0)
+        parts += matmul.reading(weight, scales).multiply(pieces)
+    matmul.store([total(parts)])
+    return matmul.kernel.finish(f"own_head_{form.name}")
 
 
 class _Matmul:
-    def __init__(self, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> None:
+    scales: Buffer | None = None
+
+    def __init__(
+        self, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion, out_strips: int, tile: int
+    ) -> None:
         self.kernel = kernel = GpuKernel()
-        self.form, self.rows, self.pieces = form, strips * STRIP, groups * GROUP // PIECE
+        self.form, self.rows, self.pieces = form, out_strips * STRIP, groups * GROUP // PIECE
         self.x = kernel.input("f32", tokens, groups * GROUP, unit=("f32", QUAD))
         if form.quantized:
             self.weight = kernel.input("i8", strips, groups, *form.block_shape, unit=("i32", QUAD))
@@ -35,17 +54,18 @@ class _Matmul:
         else:
             self.weight = kernel.input(form.name, strips, groups, *form.block_shape, unit=(form.name, QUAD))
         self.bias, self.addend, self.y = fusion.operands(kernel, tokens, self.rows)
-        tile = 1 if tokens == 1 else TILE
+        self.gated, self.delta = fusion.gated, Delta(kernel, tokens, self.pieces) if fusion.delta else None
         self.shared = kernel.shared("f32", tile * SLICES * STRIP)  # First int4's levels, then the partial sums.
-        self.strip, self.first, last = kernel.workgroup(strips, tokens, tile)
-
+        self.strip, self.first, self.last = kernel.workgroup(out_strips, tokens, tile)
+        self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]  # If part-filled, it repeats its last.
         self._share_levels()
-        # A part-filled tile repeats its last token.
-        self._share_sums(self._multiply([(self.first + i).min(last - 1) for i in range(tile)]))
-        step = 2 if fusion.gated else 1
-        with kernel.spread((last - self.first) * (STRIP // step)) as output:
+
+    def store(self, sums: list[Value]) -> None:
+        self._share_sums(sums)
+        step = 2 if self.gated else 1
+        with self.kernel.spread((self.last - self.first) * (STRIP // step)) as output:
             token, row = output.index * step // STRIP, output.index * step % STRIP
-            value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if fusion.gated else self._sum(token, row)
+            value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if self.gated else self._sum(token, row)
             self.y.store(self._place(token, row) // step, value)
 
     def _share_levels(self) -> None:
@@ -55,11 +75,17 @@ class _Matmul:
                     self.shared.store(code, self.kernel.constant(level, "f32"))
             self.kernel.barrier()
 
-    def _multiply(self, tokens: list[Value]) -> list[Value]:
-        """This thread's part of four rows' sums, for each token."""
-        kernel = self.kernel
+    def reading(self, weight: Buffer, scales: Buffer | None) -> "_Matmul":
+        """The same, on another matrix."""
+        other = copy(self)
+        other.weight, other.scales = weight, scales
+        return other
+
+    def multiply(self, pieces: Index) -> list[Value]:
+        """This thread's part of four rows' sums over so many pieces, for each token."""
+        kernel, tokens = self.kernel, self.tile
         zeros = [kernel.constant(0, "f32", QUAD)] * len(tokens)
-        with kernel.loop(kernel.thread // QUADS, self.pieces, SLICES, zeros) as piece:
+        with kernel.loop(kernel.thread // QUADS, pieces, SLICES, zeros) as piece:
             columns = self._columns(self.strip * self.pieces + piece.index, kernel.thread % QUADS)
             for i, token in enumerate(tokens):
                 quads = [self.x.load((token * self.pieces + piece.index) * 2 + half) for half in (0, 1)]
@@ -71,7 +97,7 @@ class _Matmul:
         """The weights of four rows, as an f32 vector for each of a piece's inputs."""
         loads = self.form.block_shape[0] * PIECE // GROUP
         stored = [self.weight.load((piece * loads + i) * QUADS + quad) for i in range(loads)]
-        if not self.form.quantized:
+        if not self.scales:
             return [each.to("f32") for each in stored]
         scales = self.scales.load(piece // (GROUP // PIECE) * QUADS + quad).to("f32")
         if self.form.levels:
@@ -81,18 +107,25 @@ class _Matmul:
         return [each.apply("arith.shrsi", 24).to("f32") * scales for each in raised]
 
     def _share_sums(self, sums: list[Value]) -> None:
+        kernel = self.kernel
         if self.form.levels:
-            self.kernel.barrier()  # Until here, another thread may still need the levels.
+            kernel.barrier()  # Until here, another thread may still need the levels.
         for token, quad in enumerate(sums):
-            for row in range(QUAD):
-                self.shared.store(self.kernel.thread * QUAD + (token * SLICES * STRIP + row), quad.lane(row))
-        self.kernel.barrier()
+            kernel.share(self.shared.after(kernel.index(token * SLICES * STRIP)), quad)
+        if self.delta:
+            with kernel.loop(self.first, self.last) as each:
+                shared = self.shared.after((each.index - self.first) * (SLICES * STRIP))
+                base = shared.after(kernel.thread * QUAD).gather(kernel.table(range(QUAD), "i32"))
+                kernel.share(shared, base + self.delta.multiply(self.x, each.index, self.strip))
+        kernel.barrier()
 
     def _place(self, token: Value, row: Value) -> Value:
         return (self.first + token) * self.rows + self.strip * STRIP + row
 
     def _sum(self, token: Value, row: Value) -> Value:
         value = self.shared.total(token * (SLICES * STRIP) + row, SLICES, STRIP)
-        if self.bias:
+        if self.bias and self.delta:
+            value += self.delta.arena.load(self.first + token, Field.BIAS, self.bias, self.strip * STRIP + row)
+        elif self.bias:
             value += self.bias.load(self.strip * STRIP + row)
         return value + self.addend.load(self._place(token, row)) if self.addend else value

@@ -1,18 +1,21 @@
 """RMSNorm on a GPU, with a workgroup for each token."""
 
-from functools import cache
+from functools import cache, partial
 
+from aot.kernels.arena import Arena
 from aot.kernels.dispatch import Dim, Function
 from aot.kernels.gpu.workgroup import THREADS, GpuKernel
+from runtime.layout import Field
 
 
 @cache
-def normalize(tokens: Dim, width: int, epsilon: float, true_width: int) -> Function:
-    """`(x, gains) -> y`. `true_width` leaves out the padding."""
+def normalize(tokens: Dim, width: int, epsilon: float, true_width: int, has_tenants: bool = False) -> Function:
+    """`(x, gains, then any of tenants and arena) -> y`. `true_width` leaves out the padding."""
     kernel = GpuKernel()
     x, gains, y = kernel.input("f32", tokens, width), kernel.input("f32", width), kernel.output("f32", tokens, width)
-    squares = kernel.shared("f32", THREADS)
-    start = kernel.workgroup(1, tokens)[1] * width
+    squares, (_, token, _) = kernel.shared("f32", THREADS), kernel.workgroup(1, tokens)
+    gain = partial(Arena(kernel, tokens, ("f32", 0)).load, token, Field.GAINS, gains) if has_tenants else gains.load
+    start = token * width
     with kernel.loop(kernel.thread, width, THREADS, [kernel.constant(0, "f32")]) as column:
         value = x.load(start + column.index)
         column.carried = [value.fma(value, column.carried[0])]
@@ -20,5 +23,5 @@ def normalize(tokens: Dim, width: int, epsilon: float, true_width: int) -> Funct
     kernel.barrier()
     factor = squares.total(0, THREADS).inverse_rms(true_width, epsilon)
     with kernel.spread(width) as column:
-        y.store(start + column.index, x.load(start + column.index) * factor * gains.load(column.index))
+        y.store(start + column.index, x.load(start + column.index) * factor * gain(column.index))
     return kernel.finish("normalize")

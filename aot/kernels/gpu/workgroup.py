@@ -3,10 +3,15 @@
 from contextlib import AbstractContextManager
 
 from aot.kernels.dispatch import Kernel
-from aot.kernels.vectors import Buffer, Index, Loop
+from aot.kernels.vectors import Buffer, Index, Loop, Value
+from runtime.layout import STRIP
 
 THREADS = 128  # This and 16 KB of shared memory are what every Vulkan device has.
 QUAD = 4  # The widest vector of SPIR-V. Of 32-bit lanes, it is also the widest load of any GPU.
+# In a matmul, a thread takes a quad of a strip's rows and a piece of their inputs at a time.
+PIECE = 8
+QUADS = STRIP // QUAD
+SLICES = THREADS // QUADS  # Threads that share a row's inputs.
 
 
 class GpuKernel(Kernel):
@@ -24,6 +29,11 @@ class GpuKernel(Kernel):
     def shared(self, element: str, length: int) -> Buffer:
         memref = f"memref<{length}x{element}, #gpu.address_space<workgroup>>"
         return Buffer(self, self.emit(f"memref.alloc() : {memref}", element).name, element, memref)
+
+    def share(self, shared: Buffer, quad: Value) -> None:
+        """Puts this thread's part of four rows' sums among all the threads', `[SLICES, STRIP]`."""
+        for row in range(QUAD):
+            shared.store(self.thread * QUAD + row, quad.lane(row))
 
     def barrier(self) -> None:
         """Every thread must reach it, so it cannot stand inside `spread`."""

@@ -1,0 +1,25 @@
+"""Converts a BitDelta file or a LoRA adapter for the runtime, which cannot import torch. Users run `ingot delta`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from runtime.builds import REFUSE_ON_STDOUT
+from runtime.errors import reported
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m aot.delta", description=__doc__)
+    parser.add_argument("--source", type=Path, required=True)
+    parser.add_argument("--output", type=Path, required=True, help="an empty folder")
+    parser.add_argument("--tokenizer", metavar="MODEL", help="for a source that has none beside it")
+    parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    with reported(sys.stdout if options.refuse_on_stdout else None):
+        from aot.delta.importing import convert, spare_tokenizer
+
+        convert(options.source, options.output, spare_tokenizer(options.source, options.tokenizer)).save(options.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The passages that a delta is distilled and judged on: cut from a file, or written by the fine-tune itself."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from aot.delta.network import Network, Past
+from aot.progress import counter
+from runtime.errors import IngotError
+from runtime.files import read_text
+from runtime.manifest import TextSettings
+from runtime.quoting import encode
+from runtime.template import REPLY_MARK, ChatTemplate, exchange
+
+PASSAGE = 128  # Tokens.
+FEWEST_PASSAGES = 4
+_MOST_CHARACTERS = 1_000_000  # Of a file. They hold more passages than distilling takes.
+_CACHE_BYTES = 2**31  # For the keys and values of the passages that are written at once.
+
+
+class Passages(NamedTuple):
+    tokens: Tensor  # [passages, tokens]
+    start: int  # Logits before this place are of an opening that all share, and do not count.
+
+
+def from_file(path: Path, tokenizer: Tokenizer | None, most: int) -> Passages:
+    """Spread evenly over it."""
+    text = read_text(path)[:_MOST_CHARACTERS]
+    if not tokenizer:
+        raise IngotError(f"Neither model has a tokenizer to read {path} with. Use --calibration auto.")
+    opening, tokens = encode(tokenizer, "", add_special=True)[:1], encode(tokenizer, text)
+    if (count := len(tokens) // PASSAGE) < FEWEST_PASSAGES:
+        raise IngotError(
+            f"{path} has {len(tokens)} tokens. Give at least {FEWEST_PASSAGES * PASSAGE}, or use --calibration auto."
+        )
+    starts = (number * count // min(count, most) * PASSAGE for number in range(min(count, most)))
+    return Passages(torch.tensor([opening + tokens[at : at + PASSAGE] for at in starts]), 0)
+
+
+@torch.no_grad()
+def written(model: Network, tokenizer: Tokenizer | None, text: TextSettings | None, count: int) -> Passages:
+    """A chat model is given its template up to the user's first word, and then writes both sides of a chat."""
+    config, opening, random = model.config, _opening(tokenizer, text), torch.Generator().manual_seed(0)
+    each_row = 8 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * (len(opening) + PASSAGE)
+    batches, done = torch.tensor([opening] * count).split(max(1, _CACHE_BYTES // each_row)), []
+    with counter("Writing calibration text", len(batches) * PASSAGE) as progress:
+        for batch in batches:
+            rows, past = [batch], Past()
+            for _ in range(PASSAGE):
+                chances = model.logits(model.states(rows[-1], past)[:, -1]).softmax(-1).cumsum(-1)
+                drawn = torch.searchsorted(chances, torch.rand(len(batch), 1, generator=random))
+                rows.append(drawn.clamp(max=config.vocab_size - 1))
+                progress.update()
+            done.append(torch.cat(rows, 1))
+    return Passages(torch.cat(done), len(opening) - 1)
+
+
+def _opening(tokenizer: Tokenizer | None, text: TextSettings | None) -> list[int]:
+    if not (tokenizer and text):
+        return [0]
+    chat = ChatTemplate(text).render(exchange(REPLY_MARK)).partition(REPLY_MARK)[0] if text.chat_template else ""
+    return encode(tokenizer, chat.rstrip(" "), add_special=not chat) or text.stop_tokens[:1] or [0]

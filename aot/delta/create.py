@@ -1,0 +1,116 @@
+"""Compresses a fine-tune to the signs of its difference from its base, and a scale for each matrix."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from aot import origin
+from aot.delta import calibration
+from aot.delta.calibration import Passages
+from aot.delta.distil import PASSAGES_PER_STEP, Teacher, distil
+from aot.delta.network import Network, Tensors, pack_signs
+from aot.delta.writing import has_tokenizer, write_tensors, write_text
+from aot.progress import counter, say, stopwatch
+from aot.tokenizer import read_text_settings, read_tokenizer
+from runtime.errors import IngotError
+from runtime.layout import EMBEDDING, FINAL_NORM, HEAD, layer_tensors
+from runtime.manifest import TextSettings
+from runtime.tenants.delta import Description
+from runtime.tenants.fit import check_likeness, check_settings, check_vocab_size
+
+_MOST_HELD_OUT = 16  # Passages.
+_MOST_TRAINED = 512
+
+
+@dataclass(frozen=True)
+class Report:
+    """Each KL is the mean per token from the fine-tune, in f32, on passages that distilling did not see."""
+
+    finetune_size: int
+    tokens: int
+    base_kl: float
+    plain_kl: float
+    distilled_kl: float | None
+
+
+def create(
+    base_model: str, finetuned: str, text_file: Path | None, steps: int, draft: Path
+) -> tuple[Description, Report]:
+    """Writes all but the description. Without a text file, the fine-tune writes its own calibration text."""
+    base, tuned = origin.Opened(base_model), origin.Opened(finetuned)
+    settings = origin.settings(tuned.config)
+    check_settings(finetuned, settings, base.outline)
+    check_vocab_size(finetuned, tuned.config.vocab_size, base.outline)
+    text, (tokenizer, calibration_text) = write_text(tuned.folder, tuned.row, draft), _tokenizing(tuned, base)
+    trained = min(steps * PASSAGES_PER_STEP, _MOST_TRAINED)
+    count = trained + min(_MOST_HELD_OUT, max(trained // 4, calibration.FEWEST_PASSAGES))
+    passages = calibration.from_file(text_file, tokenizer, count) if text_file else None
+    if passages and (largest := int(passages.tokens.max())) >= tuned.config.vocab_size:
+        raise IngotError(f"The tokenizer gives token {largest}, which {finetuned} lacks. Does it belong to the model?")
+
+    original, finetune = read_network(base), read_network(tuned)
+    if tuned.config.vocab_size >= base.config.vocab_size:
+        check_likeness(finetuned, origin.sample(finetune.tensors[EMBEDDING], base.base.config), base.base)
+    masks, scales = _compress(original, finetune)
+    passages = passages or calibration.written(finetune, tokenizer, calibration_text, count)
+    held_out, rest = _split(passages, max(1, len(passages.tokens) * (count - trained) // count))
+    with stopwatch("Measuring"):
+        judge = Teacher(finetune, held_out)
+        base_kl, plain_kl = map(judge.mean_divergence, (original, finetune.compressed(original, masks, scales)))
+        teacher, distilled_kl = Teacher(finetune, rest) if steps else None, None
+    if teacher:
+        distilled = distil(finetune, original, masks, scales, teacher, steps)
+        if (distilled_kl := judge.mean_divergence(finetune.compressed(original, masks, distilled))) < plain_kl:
+            scales = distilled
+        else:
+            say("warning: distilling did not lower the KL, so the plain scales are kept. Try more --steps or text.")
+
+    is_tied = finetune.tensors[HEAD] is finetune.tensors[EMBEDDING]
+    whole = {name: each for name, each in finetune.tensors.items() if not (name == HEAD and is_tied)}
+    kept = {name: each for name, each in whole.items() if name.removesuffix(".weight") not in masks}
+    kept |= {f"{name}.{kind}": each[name] for name in masks for kind, each in [("mask", masks), ("coeff", scales)]}
+    write_tensors(kept, draft)
+    description = Description(base.base.name, base.base.fingerprint, settings | {"tie_word_embeddings": is_tied}, text)
+    size = sum(each.nbytes for each in whole.values())
+    return description, Report(size, held_out.tokens[:, held_out.start :].numel(), base_kl, plain_kl, distilled_kl)
+
+
+def _tokenizing(*models: origin.Opened) -> tuple[Tokenizer | None, TextSettings | None]:
+    """Of the first that has a tokenizer."""
+    for each in models:
+        if has_tokenizer(each.folder):
+            return (tokenizer := read_tokenizer(each.folder)), read_text_settings(each.folder, tokenizer, each.row)
+    return None, None
+
+
+def read_network(model: origin.Opened) -> Network:
+    config, checkpoint = model.config, model.checkpoint
+    matrices, vectors = layer_tensors(asdict(config))
+    tensors = {f"{name}.weight": checkpoint.read(f"{name}.weight", *shape) for name, shape in matrices.items()}
+    tensors |= {
+        name: checkpoint.read(name, size) for name, size in (vectors | {FINAL_NORM: config.hidden_size}).items()
+    }
+    checkpoint.check_all_read()
+    embedding, head = checkpoint.table(EMBEDDING, config), checkpoint.table(HEAD, config)
+    tensors |= {EMBEDDING: embedding, HEAD: embedding if torch.equal(head, embedding) else head}
+    if broken := next((name for name, each in tensors.items() if not each.isfinite().all()), None):
+        raise IngotError(f"{broken} of {model.row.model} is not finite. Download the checkpoint again.")
+    return Network(config, tensors)
+
+
+def _compress(base: Network, finetune: Network) -> tuple[Tensors, Tensors]:
+    names, masks, scales = layer_tensors(asdict(base.config))[0], {}, dict[str, Tensor]()
+    with counter("Taking signs", len(names)) as progress:
+        for name in names:
+            difference = finetune.tensors[f"{name}.weight"].float() - base.tensors[f"{name}.weight"].float()
+            masks[name], scales[name] = pack_signs(difference), difference.abs().mean()
+            progress.update()
+    return masks, scales
+
+
+def _split(passages: Passages, count: int) -> tuple[Passages, Passages]:
+    shuffled = passages.tokens[torch.randperm(len(passages.tokens), generator=torch.Generator().manual_seed(0))]
+    return passages._replace(tokens=shuffled[:count]), passages._replace(tokens=shuffled[count:])

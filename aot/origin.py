@@ -1,0 +1,66 @@
+"""What tells one base model from another, so that a delta is never put on the wrong one."""
+
+import hashlib
+import json
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from aot.catalog import find_row
+from aot.checkpoint import Checkpoint
+from aot.config import ModelConfig, read_config
+from aot.source import Source
+from runtime.builds import is_build
+from runtime.errors import IngotError
+from runtime.layout import EMBEDDING, layer_tensors
+from runtime.manifest import Base
+from runtime.tenants.fit import sample_places
+
+_HASHED = 4096  # Of each matrix's weights. Tuning moves nearly all of them, and reading them all takes minutes.
+
+
+class Opened:
+    """A MODEL's checkpoint. Its weights are fetched only once they are needed."""
+
+    def __init__(self, model: str) -> None:
+        if is_build(model):
+            raise IngotError(f"{model} is a build, whose weights are packed. Name the model that it was built from.")
+        self.row = find_row(model)
+        self._source = Source.open(self.row.hf_model_name)
+        self.folder, self.config = self._source.folder, read_config(self._source.folder, self._source.name)
+        self.outline = Base(self.row.model, settings(self.config), None, None)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._source.weight_files())
+
+    @cached_property
+    def base(self) -> Base:
+        return replace(self.outline, **marks(self.checkpoint, self.config))
+
+
+def settings(config: ModelConfig) -> dict[str, Any]:
+    """As JSON holds them. Powers may differ in their last bit between machines."""
+    fields = asdict(config) | {"rope_frequencies": [float(f"{each:.7g}") for each in config.rope_frequencies]}
+    return dict(json.loads(json.dumps(fields)))
+
+
+def sample(embedding: Tensor, config: dict[str, Any]) -> list[float]:
+    return [float(f"{each:.3g}") for each in embedding[sample_places(config)].flatten().tolist()]
+
+
+def marks(checkpoint: Checkpoint | None, config: ModelConfig) -> dict[str, Any]:
+    """The `fingerprint` and the `sample` of a `Base`. Stored deltas hold the first, so its method must never change."""
+    if checkpoint is None:
+        return {"fingerprint": None, "sample": None}
+    digest, embedding = hashlib.sha256(), checkpoint.table(EMBEDDING, config)
+
+    def add(matrix: Tensor) -> None:  # Rounded both ways, so that a copy in another float type is the same model.
+        digest.update(matrix.flatten()[:_HASHED].bfloat16().half().numpy().tobytes())
+
+    add(embedding)
+    for name, shape in layer_tensors(asdict(config))[0].items():
+        add(checkpoint.read(f"{name}.weight", *shape))
+    return {"fingerprint": digest.hexdigest(), "sample": sample(embedding, asdict(config))}

@@ -1,0 +1,85 @@
+"""`POST /generate` as BitDelta's demo has it: one chat goes to every tenant, and each frame holds all their texts."""
+
+import json
+from collections import deque
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import BaseModel
+
+from runtime.engine import Engine
+from runtime.errors import IngotError
+from runtime.sampling import Sampling
+from runtime.server.answer import Answer, Choice, Json
+from runtime.server.errors import Refusal
+from runtime.tenants.roster import Tenant
+
+MOST_NEW_TOKENS = 4096  # Each frame repeats all the text so far.
+_END = "</s>"  # How the demo shows the token that ends a turn. Its page sends that back with the chat.
+
+
+class Turn(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+def answer_all(engine: Engine, tenants: Sequence[Tenant], turns: Sequence[Turn], max_tokens: int) -> Answer:
+    if turns[-1].role != "user":
+        raise Refusal("The last message must be the user's. Add one for the tenants to answer.")
+    messages = [{"role": "system", "content": each.content} for each in turns if each.role == "system"][-1:]
+    messages += [
+        {"role": each.role, "content": each.content.removesuffix(_END if each.role == "assistant" else "")}
+        for each in turns
+        if each.role != "system"
+    ]
+
+    def choice(index: int, tenant: Tenant) -> Choice:
+        try:
+            prompt, spelled = (
+                engine.chat_prompt(tenant, messages),
+                tenant.prompts.need_tokenizer().get_added_tokens_decoder(),
+            )
+            reply = engine.reply(tenant, prompt, Sampling(temperature=0), max_tokens=max_tokens, spelled=spelled)
+        except IngotError as error:
+            raise type(error)(f"{tenant.name}: {error}") from None
+        return _TenantChoice(index, reply)
+
+    return _Frames([choice(*each) for each in enumerate(tenants)])
+
+
+class _TenantChoice(Choice):
+    def parts(self, piece: str) -> list[Json]:
+        ending = self.reply.finish_reason
+        return [{"index": self.index, "piece": piece + _END * (ending == "stop"), "is_last": bool(ending)}]
+
+
+class _Frames(Answer):
+    """Frame `n` has `n` tokens of each tenant, although their prompts end at different steps."""
+
+    keep_alive = ""
+
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        super().__init__(choices, is_streamed=True)
+        self._unsent = [deque[Json]() for _ in choices]
+        self._texts = {each.index: "" for each in choices}  # Of those that have not stopped.
+
+    def written(self, part: Json) -> str:
+        self._unsent[part["index"]].append(part)
+        frames = ""
+        while self._texts and all(self._unsent[index] for index in self._texts):
+            parts = [self._unsent[index].popleft() for index in self._texts]
+            self._texts = {each["index"]: self._texts[each["index"]] + each["piece"] for each in parts}
+            frames += self._frame()
+            for each in parts:
+                if each["is_last"]:
+                    del self._texts[each["index"]]
+        return frames
+
+    def ending(self, refusal: Refusal | None) -> str:
+        return f"{json.dumps(refusal.body)}\n\n" if refusal else self._frame()
+
+    def _frame(self) -> str:
+        texts = [self._texts.get(each.index) for each in self.choices]
+        return (
+            json.dumps({"response": [["", "stop"] if each is None else [each, "continue"] for each in texts]}) + "\n\n"
+        )

@@ -1,0 +1,101 @@
+"""A stored delta: a folder with `delta.json`, the tensors under BitDelta's names, and maybe a tokenizer."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from runtime.digests import Digest, digest_files, find_fault
+from runtime.errors import IngotError
+from runtime.files import read_json
+from runtime.manifest import TOKENIZER_FILE, TextSettings
+
+FORMAT_VERSION = 1
+DELTA_FILE = "delta.json"
+TENSORS_FILE = "delta.safetensors"
+_REPLACE = "Copy the delta afresh, or make it again with `ingot delta`."
+
+
+@dataclass(frozen=True)
+class Description:
+    """All of `delta.json` but its version and the files' digests."""
+
+    base_name: str | None = None
+    base_fingerprint: str | None = None  # None until `ingot delta` has seen the base.
+    config: dict[str, Any] | None = None  # The fine-tune's, as `aot.config` reduces it.
+    text: TextSettings | None = None  # Along with a tokenizer. Without, the base's serve.
+    conv_template: str | None = None  # FastChat's name for a prompt format, which replaces the chat template.
+    system_prompt: str | None = None
+
+    def save(self, folder: Path) -> None:
+        """Last, since it lists the other files."""
+        (folder / DELTA_FILE).unlink(missing_ok=True)
+        fields = {"format_version": FORMAT_VERSION, **asdict(self), "files": digest_files(folder)}
+        (folder / DELTA_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Delta:
+    folder: Path
+    name: str  # What errors call it, since the folder may be a temporary one.
+    description: Description
+    files: dict[str, Digest] = field(repr=False)
+
+    @staticmethod
+    def open(folder: Path, name: str | None = None) -> "Delta":
+        path = folder / DELTA_FILE
+        fields = read_json(path)
+        if (version := fields.pop("format_version", None)) != FORMAT_VERSION:
+            raise IngotError(f"{path} has delta format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
+        try:
+            files, text = fields.pop("files"), fields.pop("text")
+            description = Description(**fields, text=TextSettings(**text) if text else None)
+            _check_types(description)
+            if set(files) != {TENSORS_FILE, *[TOKENIZER_FILE] * bool(text)}:
+                raise ValueError("it lists the wrong files")
+            fault = find_fault(folder, files)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise IngotError(f"{path} is damaged, or not Ingot's ({error}). {_REPLACE}") from error
+        if fault:
+            raise IngotError(f"{fault}: it is not the file that this {DELTA_FILE} was made with. {_REPLACE}")
+        return Delta(folder, name or str(folder), description, files)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        try:
+            with safe_open(self.folder / TENSORS_FILE, "np") as file:
+                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  It is not a dict.
+        except SafetensorError as error:
+            raise IngotError(f"{self.folder / TENSORS_FILE} is damaged. {_REPLACE}") from error
+        for name, each in slices.items():
+            if each.get_dtype() not in (("I32",) if name.endswith(".mask") else ("F32", "F16", "BF16")):
+                raise IngotError(f"{name} in {self.name} is {each.get_dtype()}. Masks are int32, and the rest floats.")
+        return {name: tuple(each.get_shape()) for name, each in slices.items()}
+
+    def read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
+        """A mask as int32, and anything else as float32."""
+        with safe_open(self.folder / TENSORS_FILE, "np") as file:
+            tensor: NDArray[Any] = file.get_slice(name)[rows] if rows else file.get_tensor(name)
+        if tensor.dtype != np.int32 and not np.isfinite(tensor := tensor.astype(np.float32)).all():
+            raise IngotError(f"{name} in {self.name} is not finite. {_REPLACE}")
+        return tensor
+
+
+def _check_types(description: Description) -> None:
+    """People edit the system prompt and the template by hand."""
+    text = description.text or TextSettings(None, {}, [], None)
+    texts = [description.base_name, description.base_fingerprint, description.conv_template, description.system_prompt]
+    texts += [text.chat_template, text.system_prompt, *text.special_tokens.values()]
+    is_right = all(isinstance(each, str | None) for each in texts) and isinstance(description.config, dict | None)
+    if (
+        not is_right
+        or not isinstance(text.stop_tokens, list)
+        or any(type(each) is not int for each in text.stop_tokens)
+    ):
+        raise TypeError("a field has the wrong type")

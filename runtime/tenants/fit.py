@@ -1,0 +1,114 @@
+"""Whether a delta belongs on a base. On another one it would write plausible, wrong text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from runtime.errors import IngotError
+from runtime.layout import EMBEDDING, EXTRA_TOKENS, FINAL_NORM, GROUP, HEAD, MOST_RANK, layer_tensors, projections
+from runtime.manifest import Base
+from runtime.tenants.delta import Delta
+
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 16
+_LEAST_LIKENESS = 0.3  # Fine-tunes are above 0.9, and unrelated models within 0.15 of 0.
+_FREE_SETTINGS = ("vocab_size", "tie_word_embeddings", "max_position_embeddings")
+_OTHER_BASE = "Use the model that it was tuned from."
+
+
+def sample_places(config: Mapping[str, Any]) -> tuple[list[int], slice]:
+    """The rows and columns of the embedding that `Base.sample` holds."""
+    rows = np.linspace(0, config["vocab_size"], _SAMPLED_ROWS + 2)[1:-1].astype(int).tolist()
+    return rows, slice(_SAMPLED_COLUMNS)
+
+
+def check_settings(name: str, config: Mapping[str, Any], base: Base) -> None:
+    """Tenants share the step, and with it everything that is not a weight."""
+    for setting, value in base.config.items():
+        if setting not in _FREE_SETTINGS and (own := config.get(setting, value)) != value:
+            told = (
+                "other RoPE settings than"
+                if setting == "rope_frequencies"
+                else f"{setting} {own}, but it is {value} in"
+            )
+            raise IngotError(f"{name} has {told} {base.name}. {_OTHER_BASE} If that is this one, export it on its own.")
+
+
+def check_likeness(name: str, sample: ArrayLike, base: Base) -> None:
+    """For what records no base. This tells an unrelated model, but not another fine-tune of the right one."""
+    own = np.ravel(sample)
+    if base.sample and own @ base.sample < _LEAST_LIKENESS * np.linalg.norm(own) * np.linalg.norm(base.sample):
+        raise IngotError(f"{name} was not tuned from {base.name}: their embeddings are unrelated. {_OTHER_BASE}")
+
+
+def check_fit(delta: Delta, base: Base) -> int:
+    """Gives the tenant's vocabulary size."""
+    description = delta.description
+    if base.fingerprint and description.base_fingerprint not in (None, base.fingerprint):
+        other = "other weights" if description.base_name == base.name else base.name
+        raise IngotError(f"{delta.name} was made for the base {description.base_name}, not for {other}. {_OTHER_BASE}")
+    if description.config:
+        check_settings(delta.name, description.config, base)
+    vocab_size = _vocab_size(delta, base)
+    _check_shapes(delta, base, vocab_size)
+    if EMBEDDING in delta.shapes and not description.base_fingerprint and vocab_size >= base.config["vocab_size"]:
+        rows, columns = sample_places(base.config)
+        check_likeness(delta.name, [delta.read(EMBEDDING, slice(row, row + 1))[0, columns] for row in rows], base)
+    return vocab_size
+
+
+def check_vocab_size(name: str, size: int, base: Base) -> None:
+    if not 0 < size <= (usual := base.config["vocab_size"]) + EXTRA_TOKENS:
+        raise IngotError(
+            f"{name} has {size} tokens and {base.name} has {usual}, but a tenant may add at most {EXTRA_TOKENS}."
+            " Export the fine-tune on its own."
+        )
+
+
+def head_name(delta: Delta, base: Base) -> str | None:
+    """The tensor that is the tenant's head, or None if the base's is."""
+    is_tied = (delta.description.config or base.config).get("tie_word_embeddings")
+    return next((each for each in ([HEAD, EMBEDDING] if is_tied else [HEAD]) if each in delta.shapes), None)
+
+
+def _vocab_size(delta: Delta, base: Base) -> int:
+    usual = base.config["vocab_size"]
+    embedding, head = ((*delta.shapes.get(each or "", [usual]), 0)[0] for each in (EMBEDDING, head_name(delta, base)))
+    if embedding != head:
+        raise IngotError(
+            f"{delta.name} has an embedding of {embedding} tokens, but a head of {head}. Save both with it."
+        )
+    check_vocab_size(delta.name, head, base)
+    return head
+
+
+def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
+    """The kernels trust these."""
+    hidden, shapes, (matrices, vectors) = base.config["hidden_size"], delta.shapes, layer_tensors(base.config)
+    wanted: dict[str, tuple[int, ...]] = {name: (size,) for name, size in vectors.items()}
+    wanted |= {EMBEDDING: (vocab_size, hidden), HEAD: (vocab_size, hidden), FINAL_NORM: (hidden,)}
+    together = [[f"{name}.mask" for name in matrices] + [f"{name}.coeff" for name in matrices]]
+    for name, (rows, inputs) in matrices.items():
+        if (rank := (*shapes.get(f"{name}.B", ()), 1)[0] or 1) > MOST_RANK:
+            raise IngotError(
+                f"{name} in {delta.name} has rank {rank}, and a tenant's may be {MOST_RANK}."
+                " Merge the adapter into its base, and use `ingot delta create`."
+            )
+        wanted[f"{name}.mask"] = (-(-inputs // GROUP), rows)
+        wanted[f"{name}.coeff"] = (rows,) if shapes.get(f"{name}.coeff") else ()
+        wanted |= {f"{name}.A": (inputs, rank), f"{name}.B": (rank, rows)}
+        together.append([f"{name}.A", f"{name}.B"])
+        if f"{name}.A" in shapes and f"{name}.mask" not in shapes:  # A pair may stand in for signs.
+            together[0] = [each for each in together[0] if not each.startswith(f"{name}.")]
+    for layer in (f"model.layers.{number}" for number in range(base.config["num_hidden_layers"])):
+        for each in projections(base.config).values():  # One array holds each of these groups.
+            together.append([f"{layer}.{part}.bias" for part in each.rows])
+            together.append([f"{layer}.{norm}.weight" for norm in each.head_norms])
+    for name, shape in shapes.items():
+        if shape != wanted.get(name):
+            has = f"calls for {list(wanted[name])}" if name in wanted else "has no place for it"
+            raise IngotError(f"{delta.name} holds {name} {list(shape)}, but {base.name} {has}. {_OTHER_BASE}")
+    for names in together:
+        if (missing := [each for each in names if each not in shapes]) and missing != names:
+            raise IngotError(f"{delta.name} lacks {missing[0]}, which {base.name} calls for. {_OTHER_BASE}")

@@ -1,0 +1,74 @@
+"""What a user offers as a tenant: our own delta, or a file that the builder must first convert to one."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from runtime.builds import run_builder
+from runtime.errors import IngotError
+from runtime.manifest import Manifest
+from runtime.tenants.delta import DELTA_FILE, TENSORS_FILE, Delta
+
+ORIGINAL_FILE = "diff.pt"
+ADAPTER_FILE = "adapter_config.json"
+
+
+def locate(given: str | os.PathLike[str]) -> Path:
+    """The file that tells what kind of delta this is."""
+    path = Path(os.path.expanduser(given))
+    if os.path.isfile(path) and path.suffix not in (".json", ".safetensors") and not path.name.startswith("adapter_"):
+        return path
+    folder = path.parent if os.path.isfile(path) else path
+    for name in (DELTA_FILE, ORIGINAL_FILE, ADAPTER_FILE):
+        if os.fspath(given) and os.path.isfile(folder / name):
+            return folder / name
+    if os.path.isfile(folder / TENSORS_FILE):
+        raise IngotError(f"{folder / DELTA_FILE} is missing. Copy the delta's whole folder.")
+    if os.path.isfile(folder / "config.json"):
+        raise IngotError(f"{folder} is a whole model. `ingot delta create` makes a delta of it.")
+    raise IngotError(
+        f"There is no delta at {os.fspath(given)!r}. Give a folder from `ingot delta`, a BitDelta {ORIGINAL_FILE} or"
+        " its folder, or the folder of a LoRA adapter."
+    )
+
+
+@dataclass(frozen=True)
+class Offer:
+    path: str | os.PathLike[str]
+    tokenizer: str | None = None  # A model to take it from, for a converted file that has none beside it.
+    conv_template: str | None = None  # These two replace the delta's own.
+    system_prompt: str | None = None
+
+    @contextmanager
+    def opened(self, manifest: Manifest) -> Iterator[Delta]:
+        if (file := locate(self.path)).name == DELTA_FILE:
+            yield self._overriding(Delta.open(file.parent))
+            return
+        with tempfile.TemporaryDirectory(prefix="ingot-delta-") as folder:
+            options = [f"--tokenizer={self.tokenizer}"] if self.tokenizer else []
+            run_builder("aot.delta", [f"--source={file}", f"--output={folder}", *options], f"conversion of {file}")
+            delta = Delta.open(Path(folder), os.fspath(self.path))
+            _check_named_base(delta, manifest)
+            yield self._overriding(delta)
+
+    def _overriding(self, delta: Delta) -> Delta:
+        own = delta.description
+        system_prompt = own.system_prompt if self.system_prompt is None else self.system_prompt
+        changed = replace(own, conv_template=self.conv_template or own.conv_template, system_prompt=system_prompt)
+        return replace(delta, description=changed)
+
+
+def _check_named_base(delta: Delta, manifest: Manifest) -> None:
+    """An adapter only names its base. Copies go under other owners, and a folder may have any name."""
+    named = delta.description.base_name
+    if not named or delta.description.base_fingerprint or Path(named).name.lower() == Path(manifest.model).name.lower():
+        return
+    told = f"{delta.name} was trained on {named}, and this build is of {manifest.model}."
+    advice = "If they are the same model, say so with `ingot delta import --base`."
+    if manifest.revision and named.count("/") == 1 and named[0] not in "./~":
+        raise IngotError(f"{told} {advice}")
+    logging.getLogger("ingot").warning(f"warning: {told} {advice}")

@@ -1,0 +1,57 @@
+"""How a tenant reads and ends a turn: by what its delta brings, and otherwise as the base does."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from runtime.errors import IngotError
+from runtime.manifest import TOKENIZER_FILE, TextSettings
+from runtime.prompts import Prompts, load_tokenizer
+from runtime.tenants.delta import Delta
+from runtime.tenants.templates import Format, find_format
+
+
+class Voice(NamedTuple):
+    tokenizer: Tokenizer | None
+    text: TextSettings
+    stops: tuple[str, ...]  # What ends a turn, if the tokenizer has no token for that.
+
+
+def voice(name: str, delta: Delta, vocab_size: int, base: Prompts) -> Voice:
+    description, tokenizer, text, stops = delta.description, base.tokenizer, base.settings, tuple[str, ...]()
+    if own := description.text:
+        tokenizer = load_tokenizer(delta.folder / TOKENIZER_FILE)
+        if text.chat_template and own.chat_template in (None, text.chat_template):  # Its turns end as the base's do.
+            stop_tokens = sorted({*own.stop_tokens, *text.stop_tokens})
+            own = TextSettings(
+                text.chat_template, own.special_tokens, stop_tokens, own.system_prompt or text.system_prompt
+            )
+        text = own
+    elif tokenizer and vocab_size > base.vocab_size:
+        raise IngotError(
+            f"{delta.name} has {vocab_size} tokens and the base has {base.vocab_size}, but it comes without a"
+            " tokenizer. Put the fine-tune's beside it, or name it in `ingot delta import --tokenizer`."
+        )
+    if form := _format(name, delta):
+        text = replace(text, chat_template=form.chat_template, system_prompt=None)
+        if tokenizer and (token := tokenizer.token_to_id(form.stop)) is not None:
+            text = replace(text, stop_tokens=sorted({*text.stop_tokens, token}))
+        else:
+            stops = (form.stop,)
+    if description.system_prompt is not None:
+        text = replace(text, system_prompt=description.system_prompt)
+    return Voice(tokenizer, text, stops)
+
+
+def _format(name: str, delta: Delta) -> Format | None:
+    """FastChat has a hundred names. A tokenizer's own template can stand in for one that we lack."""
+    named, text = delta.description.conv_template, delta.description.text
+    try:
+        return find_format(named) if named else None
+    except IngotError:
+        if not (text and text.chat_template):
+            raise
+    logging.getLogger("ingot").warning(f"warning: {name} has an unknown conv_template, so its own template is used.")
+    return None

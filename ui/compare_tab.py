@@ -1,0 +1,69 @@
+"""The Compare tab: one prompt goes to several tenants, and their answers stream side by side."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import gradio as gr
+
+from runtime import IngotError, Sampling
+from ui import markup
+from ui.chat import system_prompt
+from ui.comparison import Comparison
+from ui.jobs import Job
+from ui.page import QUIET, Updates, actions
+from ui.visit import Visits, check_message
+
+_USUAL_TOKENS = 256
+_BASE = " "  # No tenant can have this name.
+_NO_TENANTS = (
+    "This tab sends one prompt to several fine-tunes of one base. Start Ingot with them:"
+    " ingot ui BASE --delta NAME=PATH --delta NAME=PATH. `ingot delta create` makes a delta of a fine-tune."
+)
+
+
+class CompareTab:
+    def __init__(self, visits: Visits) -> None:
+        self._visits, self._models = visits, visits.models
+        if not (tenants := self._models.tenants):
+            gr.HTML(markup.note(_NO_TENANTS), padding=False)
+            return
+        choices = [("The base", _BASE), *((each, each) for each in tenants)]
+        names = gr.CheckboxGroup(choices, value=[_BASE] * (len(tenants) == 1) + tenants, label="Who answers")
+        self._box = gr.Textbox(
+            placeholder="Ask them all", label="Prompt", show_label=False, submit_btn="Compare", max_lines=8
+        )
+        with gr.Accordion("Settings for all", open=False), gr.Row():
+            settings = [
+                gr.Textbox("", label="System prompt for all", placeholder="Each one's own; or type none", scale=2),
+                gr.Slider(0, 2, 0, step=0.05, label="Temperature for all"),
+                gr.Number(_USUAL_TOKENS, precision=0, label="Longest answer", info="In tokens"),
+            ]
+        self._answers = actions("answers", within="answers")
+        self._box.submit(self._compare, [self._box, names, *settings], [self._box, self._answers], **QUIET)
+        self._box.stop(self._stop, **QUIET)
+
+    def _compare(
+        self, request: gr.Request, question: str, names: list[str], system: str, temperature: float, most: int | None
+    ) -> Iterator[Updates]:
+        models, comparison = self._models, Comparison()
+
+        def work(job: Job) -> None:
+            check_message(question)
+            if not names:
+                raise IngotError("Nobody is picked. Tick at least one under “Who answers”.")
+            engine = models.loaded(models.first) or models.load(models.first, models.build(models.first, job.report))
+            sampling = Sampling(temperature=temperature)
+            picked = [engine.roster.base.name if each == _BASE else each for each in names]
+            comparison.run(job, engine, picked, question, system_prompt(system), sampling, most or _USUAL_TOKENS)
+
+        worker = self._visits.of(request).comparing
+        job = worker.start(work)
+        yield {self._box: gr.update(submit_btn=False, stop_btn="Stop")}
+        for _ in chain(job.frames(), [None]):
+            if worker.job is not job:  # A later prompt has the page now.
+                return
+            yield {self._answers: markup.progress(job) + comparison.html(job.is_running)}
+        yield {self._box: gr.update(submit_btn="Compare", stop_btn=False)}
+
+    def _stop(self, request: gr.Request) -> None:
+        self._visits.of(request).comparing.stop()

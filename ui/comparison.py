@@ -1,0 +1,61 @@
+"""One prompt, answered by several tenants in the same steps of the model."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from runtime import Engine, IngotError, Reply, Sampling
+from runtime.template import exchange, opening
+from ui import markup, status
+from ui.jobs import Job
+
+
+@dataclass
+class _Column:
+    name: str
+    reply: Reply | None = None
+    remark: str = ""
+
+    def html(self, is_running: bool) -> str:
+        if not (reply := self.reply):
+            return markup.column(self.name, "", markup.note(self.remark, "error"))
+        ending = {"length": "cut at the limit", None: "" if is_running else "stopped"}.get(reply.finish_reason)
+        notes = ", ".join(filter(None, [ending, status.speed(reply), self.remark]))
+        return markup.column(self.name, reply.text or ("…" if is_running else ""), markup.note(notes))
+
+
+class Comparison:
+    def __init__(self) -> None:
+        self._columns: list[_Column] = []
+
+    def run(
+        self,
+        job: Job,
+        engine: Engine,
+        names: Sequence[str],
+        question: str,
+        system: str | None,
+        sampling: Sampling,
+        most: int,
+    ) -> None:
+        """A tenant that refuses the prompt says so in its own column."""
+
+        def ask(name: str) -> _Column:
+            try:
+                if engine.roster.find(name).prompts.settings.chat_template:
+                    reply = engine.chat([*opening(system), *exchange(question)], sampling, max_tokens=most, tenant=name)
+                    return _Column(name, reply, reply.notice or "")
+                reply = engine.generate(question, sampling, max_tokens=most, tenant=name)
+                return _Column(name, reply, "continuing plain text, as it has no chat template")
+            except IngotError as error:
+                return _Column(name, None, str(error))
+
+        self._columns = list(map(ask, names))
+        with ExitStack() as stack:
+            streams = [stack.enter_context(closing(each.reply.pieces())) for each in self._columns if each.reply]
+            for _ in zip_longest(*streams):
+                job.report()
+
+    def html(self, is_running: bool) -> str:
+        return f'<div class="columns">{"".join(each.html(is_running) for each in self._columns)}</div>'
