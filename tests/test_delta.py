@@ -275,7 +275,8 @@ FASTCHAT = {
         "<|start_header_id|>user<|end_header_id|>\n\nU<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
     ),
     "openchat_3.5": (
-        "S<|end_of_turn|>GPT4 Correct User: U<|end_of_turn|>GPT4 Correct Assistant: A<|end_of_turn|>GPT4 Correct User: V<|end_of_turn|>GPT4 Correct Assistant:",
+        "S<|end_of_turn|>GPT4 Correct User: U<|end_of_turn|>GPT4 Correct Assistant: A<|end_of_turn|>"
+        "GPT4 Correct User: V<|end_of_turn|>GPT4 Correct Assistant:",
         "GPT4 Correct User: U<|end_of_turn|>GPT4 Correct Assistant:",
     ),
     "vicuna_v1.1": ("S USER: U ASSISTANT: A</s>USER: V ASSISTANT:", " USER: U ASSISTANT:"),

@@ -274,3 +274,12 @@ class Code:
 
 def total(values: Sequence[Value]) -> Value:
     return sum(values[1:], values[0])
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    half = len(vectors) // 2
+    return joined(vectors[:half]).join(joined(vectors[half:])) if half else vectors[0]
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return max(each for each in range(1, limit + 1) if number % each == 0)

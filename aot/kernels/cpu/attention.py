@@ -11,7 +11,7 @@ from functools import cache
 from aot.kernels.cpu.isa import Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.heads import NEVER, Heads, Operands, Reading
-from aot.kernels.vectors import Buffer, Index, Value, total
+from aot.kernels.vectors import Buffer, Index, Value, largest_divisor, total
 
 BLOCK = 64
 TOKENS_PER_WORKGROUP = 8
@@ -34,10 +34,6 @@ def attend(isa: Isa, heads: Heads, tokens: Dim, precision: str) -> Function:
     For one token it also does `write`'s job, saving a barrier, and returns `(cache, mixed)`.
     """
     return _Attention(isa, heads, tokens, precision).kernel.finish("attend")
-
-
-def _largest_divisor(number: int, limit: int) -> int:
-    return max(each for each in range(1, limit + 1) if number % each == 0)
 
 
 class _Layer(Operands):
@@ -72,7 +68,7 @@ class _Attention(_Layer):
         self.read_slots = kernel.input("i32", "slots_read")
         self.mixed = kernel.output("f32", tokens, heads.out_width)
         self.lanes = math.gcd(isa.lanes, heads.dim)
-        self.team = _largest_divisor(sharing, 4)  # Query heads that share each load of a key or value.
+        self.team = largest_divisor(sharing, 4)  # Query heads that share each load of a key or value.
         self.queries = kernel.scratch("f32", 2, self.team, heads.dim)
         self.key_rows = kernel.scratch("i32", BLOCK)  # A stack buffer of `index` crashes IREE 3.14.
         self.scores = kernel.scratch("f32", self.team, BLOCK)
@@ -150,7 +146,7 @@ class _Attention(_Layer):
     def _mix(self, size: Value, decays: Sequence[Value]) -> None:
         """Add the block's weighted values to the running sums, as many columns at a time as the registers hold."""
         kernel, dim, team = self.kernel, self.heads.dim, range(self.team)
-        width = self.lanes * _largest_divisor(dim // self.lanes, (self.isa.registers - 4) // self.team)
+        width = self.lanes * largest_divisor(dim // self.lanes, (self.isa.registers - 4) // self.team)
         with kernel.loop(0, dim, width) as column:
             sums = [self.sums.load(column.index + h * dim, width) * decays[h] for h in team]
             with kernel.loop(0, size, carry=sums) as key:

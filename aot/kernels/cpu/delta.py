@@ -1,9 +1,9 @@
 """What a tenant adds to a Linear on a CPU: the product with its signs, and with its low-rank pair.
 
 Signs are never unpacked. Four inputs have 16 signed sums, so each token gets a table of those, and a byte shuffle
-looks up four signs of each of 16 rows at once. A group's eight tables are scaled so that all its lookups add up within
-int8. That leaves an error of 3% of the delta's product; each further plane of tables holds what the last rounded away,
-and divides the error by 30.
+looks up four signs of each of 16 rows at once. The tables of a span of groups share a scale, at which a group's even
+pieces add up within a byte, as do its odd ones. That leaves an error of 2 to 3% of the delta's product. Each further
+plane of tables holds what the last rounded away, and divides the error by 62.
 """
 
 from collections.abc import Sequence
@@ -14,48 +14,54 @@ from aot.kernels.arena import REDUCED_WIDTH, Arena
 from aot.kernels.cpu.activations import ROWS_PER_WORKGROUP, nearest
 from aot.kernels.cpu.isa import Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
-from aot.kernels.vectors import Buffer, Value, total
+from aot.kernels.vectors import Buffer, Value, joined, largest_divisor, total
 from runtime.layout import GROUP, STRIP, Field
 
-PLANES = {"int4": 1, "int8": 2, "f16": 3, "f32": 4}  # So that a delta is rounded less than the base is.
+PLANES = {"int4": 1, "int8": 2, "f16": 2, "f32": 4}  # So that a delta adds less error than the base's weights have.
 BLOCK = STRIP * GROUP // 8  # Bytes of signs, and of the tables for either nibble of them.
-_LARGEST = 127 - 4  # Each of eight entries may be rounded up by a half.
-_RADIX = 30
+_LONGEST_SPAN = 8
+_LARGEST = 127 - 2  # Each of four entries may be rounded up by a half.
+_OFFSET = 32  # Added to each entry, so that the sum of four is not negative.
+_RADIX = 62
 
 
 @cache
 def prepare(form: Format, tokens: Dim, groups: int) -> Function:
     """`(x, tenants, arena) -> tables, their scales, x reduced by DOWN`. A token gets only what its tenant needs."""
-    kernel, planes, width = Kernel(), PLANES[form.name], groups * GROUP
+    kernel, planes, width, span = Kernel(), PLANES[form.name], groups * GROUP, largest_divisor(groups, _LONGEST_SPAN)
     x, arena = kernel.input("f32", tokens, width), Arena(kernel, tokens, ("f32", 0))
-    tables, scales = kernel.output("i8", tokens, groups, planes, 2, BLOCK), kernel.output("f32", tokens, groups)
+    tables, scales = kernel.output("i8", tokens, groups, planes, 2, BLOCK), kernel.output("f32", tokens, groups // span)
     reduced = kernel.output("f32", tokens, REDUCED_WIDTH)
     _, first, last = kernel.workgroup(1, tokens, ROWS_PER_WORKGROUP)
     with kernel.loop(first, last) as each:
         token = each.index
-        with kernel.loop(0, arena.has(token, Field.SIGNS) * groups) as group:
+        with kernel.loop(0, arena.has(token, Field.SIGNS) * groups, span) as group:
             number = token * groups + group.index
-            scales.store(number, _store_tables(tables.after(number * (planes * 2 * BLOCK)), x, number * GROUP, planes))
+            scales.store(number // span, scale := _scale(inputs := x.after(number * GROUP), span))
+            _store_tables(tables.after(number * (planes * 2 * BLOCK)), inputs, scale, span, planes)
         with kernel.loop(0, arena.field(token, Field.RANK), STRIP) as row:
-            down = arena.array(token, Field.DOWN).after(row.index * width)
-            reduced.store(
-                token * REDUCED_WIDTH + row.index, _product(down, x.after(token * width), kernel.index(width))
-            )
+            down, place = arena.array(token, Field.DOWN).after(row.index * width), token * REDUCED_WIDTH + row.index
+            reduced.store(place, _product(down, x.after(token * width), kernel.index(width)))
     return kernel.finish("prepare_delta")
 
 
-def _store_tables(tables: Buffer, x: Buffer, start: Value, planes: int) -> Value:
-    """Gives their scale."""
-    code, scale = x.code, (x.load(start, GROUP).apply("math.absf").sum() * (1 / _LARGEST)).max(1e-30)
-    signs = [code.table([(code_ >> bit & 1) * 2.0 - 1 for code_ in range(16)], "f32") for bit in range(4)]
-    factor = scale.like(1) / scale
-    with code.loop(0, GROUP // 4) as table:
-        entries = total([sign * x.load(start + table.index * 4 + bit) for bit, sign in enumerate(signs)]) * factor
-        for plane in range(planes):
-            digits = nearest(entries)
-            tables.store((table.index % 2 + 2 * plane) * BLOCK + table.index // 2 * 16, digits.to("i8"))
-            entries = (entries - digits.to("f32")) * _RADIX
-    return scale
+def _scale(x: Buffer, groups: int) -> Value:
+    with x.code.loop(0, groups * GROUP, GROUP, [x.code.constant(1e-30, "f32")]) as group:
+        even, odd = total(x.load(group.index, GROUP).apply("math.absf").split(2)).split(2)
+        group.carried = [group.carried[0].max(even.sum()).max(odd.sum())]
+    return group.carried[0] * (1 / _LARGEST)
+
+
+def _store_tables(tables: Buffer, x: Buffer, scale: Value, groups: int, planes: int) -> None:
+    code, factor = x.code, scale.like(1) / scale
+    signs = [code.table([(entry >> bit & 1) * 2.0 - 1 for entry in range(16)], "f32") * factor for bit in range(4)]
+    with code.loop(0, groups) as group, code.loop(0, GROUP // 8) as piece:
+        for half in (0, 1):
+            entries = total([x.load(group.index * GROUP + piece.index * 8 + (4 * half + i)).splat(16) * signs[i] for i in range(4)])
+            for plane in range(planes):
+                digits, place = nearest(entries), ((group.index * planes + plane) * 2 + half) * BLOCK + piece.index * 16
+                tables.store(place, (digits + _OFFSET).to("i8"))
+                entries = (entries - digits.to("f32")) * _RADIX
 
 
 def _product(strip: Buffer, x: Buffer, count: Value) -> Value:
@@ -71,53 +77,57 @@ def _product(strip: Buffer, x: Buffer, count: Value) -> Value:
 class Delta:
     """A matmul's part. Declares the operands `tenants, arena`, and then the results of `prepare`."""
 
-    def __init__(self, kernel: Kernel, isa: Isa, form: Format, tokens: Dim, groups: int, most_tokens: int) -> None:
+    def __init__(self, kernel: Kernel, isa: Isa, form: Format, tokens: Dim, groups: int) -> None:
         self._kernel, self._dot, self._groups, self._planes = kernel, isa.dot(form), groups, PLANES[form.name]
-        self._register = isa.lanes * 4
+        self._register, self._span = isa.lanes * 4, largest_divisor(groups, _LONGEST_SPAN)
         self.arena = Arena(kernel, tokens, ("f32", 0), ("i8", 0))
         self._tables = kernel.input("i8", tokens, groups, self._planes, 2, BLOCK)
-        self._scales, self._reduced = kernel.input("f32", tokens, groups), kernel.input("f32", tokens, REDUCED_WIDTH)
-        self._sums, self._most_tokens = kernel.scratch("f32", most_tokens, STRIP), most_tokens
+        self._scales = kernel.input("f32", tokens, groups // self._span)
+        self._reduced = kernel.input("f32", tokens, REDUCED_WIDTH)
 
-    def multiply(self, strip: Value, first: Value, last: Value) -> None:
-        """For `sums` to give."""
+    def add(self, sums: Value, token: Value, strip: Value) -> Value:
+        """To the base's sums for a strip."""
         kernel, arena = self._kernel, self.arena
-        with kernel.loop(first, last) as each:
-            token = each.index
-            rank = arena.field(token, Field.RANK)
+        rank = arena.field(token, Field.RANK)
+        with kernel.loop(0, rank.min(1), carry=[sums]) as paired:
             up = arena.array(token, Field.UP).after(strip * rank * STRIP)
-            low_rank = _product(up, self._reduced.after(token * REDUCED_WIDTH), rank)
-            with kernel.loop(0, arena.has(token, Field.SIGNS), carry=[low_rank]) as signed:
-                scales = arena.array(token, Field.SIGN_SCALES).load(strip * STRIP, STRIP)
-                signed.carried = [self._with_signs(token, strip).fma(scales, low_rank)]
-            self._sums.store(token % self._most_tokens * STRIP, signed.carried[0])
+            paired.carried = [sums + _product(up, self._reduced.after(token * REDUCED_WIDTH), rank)]
+        with kernel.loop(0, arena.has(token, Field.SIGNS), carry=paired.carried) as signed:
+            scales = arena.array(token, Field.SIGN_SCALES).load(strip * STRIP, STRIP)
+            signed.carried = [self._with_signs(token, strip).fma(scales, signed.carried[0])]
+        return signed.carried[0]
 
-    def sums(self, token: Value, row: Value, count: int) -> Value:
-        return self._sums.load(token % self._most_tokens * STRIP + row % STRIP, count)
-
-    def next_signs(self, tokens: Sequence[Value], strip: Value) -> list[Buffer]:
-        """To prefetch. The base's product is bound by arithmetic and this one by memory, so together they hide each."""
-        start = (strip + 1) * (self._groups * BLOCK)
-        return [self._signs(token).after(self.arena.has(token, Field.SIGNS) * start) for token in tokens]
-
-    def _signs(self, token: Value) -> Buffer:
-        return self.arena.array(token, Field.SIGNS, ("i8", 0))
+    def signs(self, token: Value, strip: Value) -> Buffer:
+        """For a token without any, the arena's start: that is harmless to prefetch."""
+        start = self.arena.has(token, Field.SIGNS) * strip * (self._groups * BLOCK)
+        return self.arena.array(token, Field.SIGNS, ("i8", 0)).after(start)
 
     def _with_signs(self, token: Value, strip: Value) -> Value:
-        kernel, size = self._kernel, self._register
-        signs = self._signs(token).after(strip * (self._groups * BLOCK))
-        with kernel.loop(0, self._groups, carry=[kernel.constant(0, "f32", STRIP)] * self._planes) as group:
-            number = token * self._groups + group.index
-            nibbles = {
-                at: self._dot.nibbles(signs.load(group.index * BLOCK + at, size)) for at in range(0, BLOCK, size)
-            }
-            for plane in range(self._planes):
-                tables = self._tables.after((number * self._planes + plane) * (2 * BLOCK))
-                found = [
-                    self._dot.look_up(tables.load(half * BLOCK + at, size), codes)
-                    for at, pair in nibbles.items()
-                    for half, codes in enumerate(pair)
-                ]
-                digits = total(total(found).split(size // STRIP)).to("i32").to("f32")
-                group.carried[plane] = digits.fma(self._scales.load(number), group.carried[plane])
-        return total([sums * _RADIX**-plane for plane, sums in enumerate(group.carried)])
+        kernel, signs, half = self._kernel, self.signs(token, strip), STRIP // 2
+        with kernel.loop(0, self._groups, self._span, [kernel.constant(0, "f32", STRIP)]) as span:
+            number = token * self._groups + span.index
+            with kernel.loop(0, self._planes, carry=[span.carried[0], self._scales.load(number // self._span)]) as plane:
+                tables = self._tables.after((number * self._planes + plane.index) * (2 * BLOCK))
+                sums, scale = plane.carried
+                plane.carried = [self._digits(signs.after(span.index * BLOCK), tables).fma(scale, sums), scale / _RADIX]
+            span.carried = plane.carried[:1]
+        return span.carried[0].shuffle([row // 2 + row % 2 * half for row in range(STRIP)])
+
+    def _digits(self, signs: Buffer, tables: Buffer) -> Value:
+        """A span's sums in one plane: the even rows', then the odd ones'.
+
+        Widening bytes is slow. So pairs of them are added as they are, and the high ones apart, to take out again.
+        """
+        with self._kernel.loop(0, self._span, carry=[self._kernel.constant(0, "i16", STRIP)] * 2) as group:
+            pairs = self._look_up(signs.after(group.index * BLOCK), tables.after(group.index * (self._planes * 2 * BLOCK)))
+            group.carried = [group.carried[0] + pairs, group.carried[1] + (pairs >> 8)]
+        both, odd = (total(each.split(2)) for each in group.carried)
+        return ((both - odd * 256).join(odd) - 8 * _OFFSET * self._span).to("i32").to("f32")
+
+    def _look_up(self, signs: Buffer, tables: Buffer) -> Value:
+        """A block's sums over its even pieces, then over its odd ones, with two rows in each i16."""
+        size, found = self._register, list[Value]()
+        for at in range(0, BLOCK, size):
+            nibbles = enumerate(self._dot.nibbles(signs.load(at, size)))
+            found.append(total([self._dot.look_up(tables.load(half * BLOCK + at, size), each) for half, each in nibbles]))
+        return total(joined(found).split(2)).view("i16")

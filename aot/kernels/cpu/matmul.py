@@ -4,7 +4,7 @@ A token's arithmetic is the same whatever tile it falls in, so its result does n
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cache
 
@@ -15,14 +15,16 @@ from aot.kernels.cpu.delta import BLOCK, Delta
 from aot.kernels.cpu.isa import WORDS, Isa, Record
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import Fusion, swiglu
-from aot.kernels.vectors import Buffer, Value
+from aot.kernels.vectors import Buffer, Value, joined
 from runtime.layout import GROUP, STRIP, Field, head_strips
 
 Values = Sequence[Value]
+Store = Callable[[Value, Values, Value], None]  # Takes what `_Matmul.store` does.
 
 TOKENS_PER_WORKGROUP = 64
 BYTES_PER_WORKGROUP = 128 * 1024  # At least, so that a small matrix is not cut finer than the scheduler is worth.
 MOST_WORKGROUPS = 64
+STRIPS_AT_ONCE = 4
 CACHE_LINE = 64
 PREFETCH_BYTES = 4096  # A page ahead, since hardware prefetchers stop at page boundaries.
 
@@ -31,17 +33,36 @@ PREFETCH_BYTES = 4096  # A page ahead, since hardware prefetchers stop at page b
 def matmul(isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> Function:
     """`(prepared x, weight, then any of scales, bias, addend and a delta's operands) -> y`."""
     matmul = _Matmul(isa, form, tokens, strips, groups, fusion, strips)
-    kernel, first, last = matmul.kernel, matmul.first, matmul.last
-    with kernel.loop(*matmul.strips) as strip:
-        if matmul.delta:
-            matmul.delta.multiply(strip.index, first, last)
-        tile = 1 if tokens == 1 else isa.tile
-        while tile:  # Whole tiles first, then what is left in ever smaller ones.
-            stop = last - (last - first) % tile
-            with kernel.loop(first, stop, tile) as token:
-                matmul.multiply(strip.index, [token.index + i for i in range(tile)])
-            first, tile = stop, tile // 2
-    return kernel.finish(f"matmul_{form.name}")
+    if matmul.delta:
+        _multiply_with_deltas(matmul, matmul.delta)
+    else:
+        with matmul.kernel.loop(*matmul.strips) as strip:
+            matmul.multiply_all(strip.index, matmul.store)
+    return matmul.kernel.finish(f"matmul_{form.name}")
+
+
+def _multiply_with_deltas(matmul: "_Matmul", delta: Delta) -> None:
+    """The base's product is bound by arithmetic and the signs' by memory, so the first prefetches for the second.
+
+    A token then takes several strips in a row, while its tables are in the nearest cache.
+    """
+    kernel, (start, end), rows = matmul.kernel, matmul.strips, STRIPS_AT_ONCE * STRIP
+    base = kernel.scratch("f32", TOKENS_PER_WORKGROUP, rows)
+
+    def place(token: Value, row: Value) -> Value:
+        return (token - matmul.first) * rows + row % rows
+
+    def keep(sums: Value, tokens: Values, row: Value) -> None:
+        for token, each in zip(tokens, sums.split(len(tokens)), strict=True):
+            base.store(place(token, row), each)
+
+    with kernel.loop(start, end, STRIPS_AT_ONCE) as first:
+        strips = first.index, (first.index + STRIPS_AT_ONCE).min(end)
+        with kernel.loop(*strips) as strip:
+            matmul.multiply_all(strip.index, keep)
+        with kernel.loop(matmul.first, matmul.last) as token, kernel.loop(*strips) as strip:
+            sums = base.load(place(token.index, row := strip.index * STRIP), STRIP)
+            matmul.store(delta.add(sums, token.index, strip.index), [token.index], row)
 
 
 @cache
@@ -57,7 +78,7 @@ def own_head(isa: Isa, form: Format, tokens: Dim, strips: int, groups: int) -> F
         matmul.y.store(token.index * matmul.rows + strip.index * STRIP, kernel.constant(0, "f32", STRIP))
         for count, weight, scales in arena.heads(token.index, base, strips):
             with kernel.loop(strip.index, (strip.index + 1).min(count)):
-                matmul.reading(weight, scales).multiply(strip.index, [token.index])
+                matmul.reading(weight, scales).multiply(strip.index, [token.index], matmul.store)
     return kernel.finish(f"own_head_{form.name}")
 
 
@@ -69,6 +90,7 @@ class _Matmul:
     ) -> None:
         self.kernel = kernel = Kernel()
         self.isa, self.form, self.dot = isa, form, isa.dot(form)
+        self.tile = 1 if tokens == 1 else isa.tile
         self.rows, self.groups, self.gated = out_strips * STRIP, groups, fusion.gated
         if form.quantized:
             self.x = kernel.input("i32", tokens, groups, record_words(self.dot))
@@ -78,7 +100,7 @@ class _Matmul:
             self.x = kernel.input("f32", tokens, groups * GROUP)
             self.weight = kernel.input(form.name, strips, groups, *form.block_shape)
         self.bias, self.addend, self.y = fusion.operands(kernel, tokens, self.rows)
-        self.delta = Delta(kernel, isa, form, tokens, groups, TOKENS_PER_WORKGROUP) if fusion.delta else None
+        self.delta = Delta(kernel, isa, form, tokens, groups) if fusion.delta else None
 
         size = strips * groups * math.prod(form.block_shape) * form.dtype.itemsize
         shares = min(strips, MOST_WORKGROUPS, 2 ** max(1, (size // BYTES_PER_WORKGROUP).bit_length() - 1))
@@ -91,22 +113,31 @@ class _Matmul:
         other.weight, other.scales = weight, scales
         return other
 
-    def multiply(self, strip: Value, tokens: Sequence[Value]) -> None:
+    def multiply_all(self, strip: Value, store: Store) -> None:
+        """Whole tiles of tokens first, then what is left in ever smaller ones."""
+        first, tile = self.first, self.tile
+        while tile:
+            stop = self.last - (self.last - first) % tile
+            with self.kernel.loop(first, stop, tile) as token:
+                self.multiply(strip, [token.index + i for i in range(tile)], store)
+            first, tile = stop, tile // 2
+
+    def multiply(self, strip: Value, tokens: Values, store: Store) -> None:
         """One token takes all 16 rows at once, to read memory in order. So do teams; others take a register's worth."""
         kernel, lanes = self.kernel, self.isa.lanes
         span = STRIP if len(tokens) == 1 or (self.form.quantized and self.dot.team > 1) else lanes
         add_block = self._add_quantized_block if self.form.quantized else self._add_float_block
-        next_signs = self.delta.next_signs(tokens, strip) if self.delta else []
+        all_signs = [self.delta.signs(token, strip) for token in tokens] if self.delta else []
         with kernel.loop(0, STRIP, span) as row:
             rows, zero = [row.index + i for i in range(0, span, lanes)], kernel.constant(0, "f32", lanes)
             with kernel.loop(0, self.groups, carry=[zero] * len(rows) * len(tokens)) as group:
                 block = strip * self.groups + group.index
                 inputs = [token * self.groups + group.index for token in tokens]
                 self._prefetch(block)
-                for signs in next_signs:
+                for signs in all_signs:
                     signs.prefetch(group.index * BLOCK)
                 group.carried = add_block(block, rows, inputs, group.carried)
-            self._store(_join(group.carried), tokens, strip * STRIP + row.index)
+            store(joined(group.carried), tokens, strip * STRIP + row.index)
 
     def _prefetch(self, block: Value) -> None:
         size, itemsize = math.prod(self.form.block_shape), self.form.dtype.itemsize
@@ -152,23 +183,16 @@ class _Matmul:
             added[mine] = [whole + part for whole, part in zip(sums[mine], loop.carried, strict=True)]
         return added
 
-    def _store(self, sums: Value, tokens: Sequence[Value], row: Value) -> None:
+    def store(self, sums: Value, tokens: Values, row: Value) -> None:
         """`sums` holds the same run of rows for one token after another."""
         places, count, delta = [token * self.rows + row for token in tokens], sums.lanes // len(tokens), self.delta
-        if delta:
-            sums = sums + _join([delta.sums(token, row, count) for token in tokens])
         if self.bias and delta:
-            sums = sums + _join([delta.arena.load(token, Field.BIAS, self.bias, row, count) for token in tokens])
+            sums = sums + joined([delta.arena.load(token, Field.BIAS, self.bias, row, count) for token in tokens])
         elif self.bias:
-            sums = sums + _join([self.bias.load(row, count)] * len(tokens))
+            sums = sums + joined([self.bias.load(row, count)] * len(tokens))
         if self.addend:
-            sums = sums + _join([self.addend.load(at, count) for at in places])
+            sums = sums + joined([self.addend.load(at, count) for at in places])
         if self.gated:
             sums, places = swiglu(*sums.deinterleave()), [at // 2 for at in places]
         for at, values in zip(places, sums.split(len(tokens)), strict=True):
             self.y.store(at, values)
-
-
-def _join(vectors: Sequence[Value]) -> Value:
-    half = len(vectors) // 2
-    return _join(vectors[:half]).join(_join(vectors[half:])) if half else vectors[0]
