@@ -6,6 +6,7 @@ import mmap
 import re
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -44,6 +45,14 @@ Words = NDArray[np.int32] | _Span
 class Joined(NamedTuple):
     view: rt.HalBufferView
     buffer: rt.HalBuffer  # Host memory lives as long as this object. The view does not keep it.
+
+
+def _map_words(count: int) -> NDArray[np.int32]:
+    """Unlike the C library's, this memory goes back to the system once it is freed. Large pages read faster."""
+    memory = mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.int32)
 
 
 def _check_target(manifest: Manifest, hardware: Hardware) -> None:
@@ -125,8 +134,8 @@ class Device:
         """One new array on the device, and where each piece is in it, for a later `join` to copy from."""
         ends = list(accumulate(map(len, pieces), initial=0))
         place, spans = (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT), list(pairwise(ends))
-        if self.is_cpu:  # Mapped, since the C library would keep freed memory.
-            words = np.frombuffer(mmap.mmap(-1, 4 * ends[-1], mmap.MAP_PRIVATE), np.int32)
+        if self.is_cpu:
+            words = _map_words(ends[-1])
             np.concatenate([np.asarray(each) for each in pieces], out=words)
             buffer = self.hal.allocator.import_host_allocation(words, *map(int, place))
             placed: list[Words] = [words[start:stop] for start, stop in spans]

@@ -76,7 +76,13 @@ def test_against_the_reference(name, tmp_path, monkeypatch):
 
         # Beside int4 weights, a CPU rounds each of a group's eight table entries by up to half a step.
         x, has_signs = tensors[0].unflatten(1, (GROUPS, GROUP)), (tensors[1] % 3 == 1) * (target.backend == "cpu")
-        steps, errors = x.abs().unflatten(2, (2, 2, 8)).sum((2, 4)).amax((1, 2))[:, None].expand(-1, GROUPS) / 125 * has_signs[:, None] * SCALE, (coarse - exact).abs()
+        steps, errors = (
+            x.abs().unflatten(2, (2, 2, 8)).sum((2, 4)).amax((1, 2))[:, None].expand(-1, GROUPS)
+            / 125
+            * has_signs[:, None]
+            * SCALE,
+            (coarse - exact).abs(),
+        )
         assert (errors <= 4 * steps.sum(1, keepdim=True) + 1e-5).all()
         if tokens > 1:  # The first token's inputs are all alike, and so are its errors. The others' average out.
             assert errors[1:].square().mean() <= 1.2 * steps[1:].square().sum(1).mean() * 8 / 12 + 1e-10

@@ -19,7 +19,7 @@ from runtime.layout import GROUP, STRIP, Field
 
 PLANES = {"int4": 1, "int8": 2, "f16": 2, "f32": 4}  # So that a delta adds less error than the base's weights have.
 BLOCK = STRIP * GROUP // 8  # Bytes of signs, and of the tables for either nibble of them.
-_LONGEST_SPAN = 8
+_LONGEST_SPAN = 16
 _LARGEST = 127 - 2  # Each of four entries may be rounded up by a half.
 _OFFSET = 32  # Added to each entry, so that the sum of four is not negative.
 _RADIX = 62
@@ -57,7 +57,9 @@ def _store_tables(tables: Buffer, x: Buffer, scale: Value, groups: int, planes: 
     signs = [code.table([(entry >> bit & 1) * 2.0 - 1 for entry in range(16)], "f32") * factor for bit in range(4)]
     with code.loop(0, groups) as group, code.loop(0, GROUP // 8) as piece:
         for half in (0, 1):
-            entries = total([x.load(group.index * GROUP + piece.index * 8 + (4 * half + i)).splat(16) * signs[i] for i in range(4)])
+            entries = total(
+                [x.load(group.index * GROUP + piece.index * 8 + (4 * half + i)).splat(16) * signs[i] for i in range(4)]
+            )
             for plane in range(planes):
                 digits, place = nearest(entries), ((group.index * planes + plane) * 2 + half) * BLOCK + piece.index * 16
                 tables.store(place, (digits + _OFFSET).to("i8"))
@@ -106,7 +108,9 @@ class Delta:
         kernel, signs, half = self._kernel, self.signs(token, strip), STRIP // 2
         with kernel.loop(0, self._groups, self._span, [kernel.constant(0, "f32", STRIP)]) as span:
             number = token * self._groups + span.index
-            with kernel.loop(0, self._planes, carry=[span.carried[0], self._scales.load(number // self._span)]) as plane:
+            with kernel.loop(
+                0, self._planes, carry=[span.carried[0], self._scales.load(number // self._span)]
+            ) as plane:
                 tables = self._tables.after((number * self._planes + plane.index) * (2 * BLOCK))
                 sums, scale = plane.carried
                 plane.carried = [self._digits(signs.after(span.index * BLOCK), tables).fma(scale, sums), scale / _RADIX]
@@ -119,7 +123,9 @@ class Delta:
         Widening bytes is slow. So pairs of them are added as they are, and the high ones apart, to take out again.
         """
         with self._kernel.loop(0, self._span, carry=[self._kernel.constant(0, "i16", STRIP)] * 2) as group:
-            pairs = self._look_up(signs.after(group.index * BLOCK), tables.after(group.index * (self._planes * 2 * BLOCK)))
+            pairs = self._look_up(
+                signs.after(group.index * BLOCK), tables.after(group.index * (self._planes * 2 * BLOCK))
+            )
             group.carried = [group.carried[0] + pairs, group.carried[1] + (pairs >> 8)]
         both, odd = (total(each.split(2)) for each in group.carried)
         return ((both - odd * 256).join(odd) - 8 * _OFFSET * self._span).to("i32").to("f32")
@@ -129,5 +135,7 @@ class Delta:
         size, found = self._register, list[Value]()
         for at in range(0, BLOCK, size):
             nibbles = enumerate(self._dot.nibbles(signs.load(at, size)))
-            found.append(total([self._dot.look_up(tables.load(half * BLOCK + at, size), each) for half, each in nibbles]))
+            found.append(
+                total([self._dot.look_up(tables.load(half * BLOCK + at, size), each) for half, each in nibbles])
+            )
         return total(joined(found).split(2)).view("i16")

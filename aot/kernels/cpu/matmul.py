@@ -15,7 +15,7 @@ from aot.kernels.cpu.delta import BLOCK, Delta
 from aot.kernels.cpu.isa import WORDS, Isa, Record
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import Fusion, swiglu
-from aot.kernels.vectors import Buffer, Value, joined
+from aot.kernels.vectors import Buffer, Value, joined, largest_divisor
 from runtime.layout import GROUP, STRIP, Field, head_strips
 
 Values = Sequence[Value]
@@ -90,7 +90,10 @@ class _Matmul:
     ) -> None:
         self.kernel = kernel = Kernel()
         self.isa, self.form, self.dot = isa, form, isa.dot(form)
-        self.tile = 1 if tokens == 1 else isa.tile
+        self.tiles = [1] if tokens == 1 else [isa.tile >> shift for shift in range(isa.tile.bit_length())]
+        if tokens != 1 and fusion.delta and form.quantized and self.dot.team > 1:
+            # Two teams of three beat one of four and one of two by 15%. Other builds are spared the time to compile it.
+            self.tiles.insert(1, 6)
         self.rows, self.groups, self.gated = out_strips * STRIP, groups, fusion.gated
         if form.quantized:
             self.x = kernel.input("i32", tokens, groups, record_words(self.dot))
@@ -115,12 +118,12 @@ class _Matmul:
 
     def multiply_all(self, strip: Value, store: Store) -> None:
         """Whole tiles of tokens first, then what is left in ever smaller ones."""
-        first, tile = self.first, self.tile
-        while tile:
+        first = self.first
+        for tile in self.tiles:
             stop = self.last - (self.last - first) % tile
             with self.kernel.loop(first, stop, tile) as token:
                 self.multiply(strip, [token.index + i for i in range(tile)], store)
-            first, tile = stop, tile // 2
+            first = stop
 
     def multiply(self, strip: Value, tokens: Values, store: Store) -> None:
         """One token takes all 16 rows at once, to read memory in order. So do teams; others take a register's worth."""
@@ -160,8 +163,9 @@ class _Matmul:
             return lambda j: self.x.load(number * record_words(dot) + j).splat(lanes)
 
         weights, added = [unpacked(row) for row in rows], list[Value]()
-        for first in range(0, len(inputs), dot.team):
-            team = [record(number) for number in inputs[first : first + dot.team]]
+        size = largest_divisor(len(inputs), dot.team)
+        for first in range(0, len(inputs), size):
+            team = [record(number) for number in inputs[first : first + size]]
             exact = iter(dot.sums(weights, team))
             scales = [self.scales.load(block * STRIP + row, lanes).to("f32") for row in rows]
             for token in team:
