@@ -6,7 +6,7 @@ pieces add up within a byte, as do its odd ones. That leaves an error of 2 to 3%
 plane of tables holds what the last rounded away, and divides the error by 62.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from aot.formats import Format
@@ -19,6 +19,7 @@ from runtime.layout import GROUP, STRIP, Field
 
 PLANES = {"int4": 1, "int8": 2, "f16": 2, "f32": 4}  # So that a delta adds less error than the base's weights have.
 BLOCK = STRIP * GROUP // 8  # Bytes of signs, and of the tables for either nibble of them.
+STRIPS = GROUP // STRIP  # That share each load of a table. Rows are padded to a multiple of these.
 _LONGEST_SPAN = 16
 _LARGEST = 127 - 2  # Each of four entries may be rounded up by a half.
 _OFFSET = 32  # Added to each entry, so that the sum of four is not negative.
@@ -88,15 +89,15 @@ class Delta:
         self._reduced = kernel.input("f32", tokens, REDUCED_WIDTH)
 
     def add(self, sums: Value, token: Value, strip: Value) -> Value:
-        """To the base's sums for a strip."""
-        kernel, arena = self._kernel, self.arena
-        rank = arena.field(token, Field.RANK)
+        """To the base's sums for STRIPS strips from this one on."""
+        kernel, arena, strips = self._kernel, self.arena, [strip + i for i in range(STRIPS)]
+        rank, reduced = arena.field(token, Field.RANK), self._reduced.after(token * REDUCED_WIDTH)
         with kernel.loop(0, rank.min(1), carry=[sums]) as paired:
-            up = arena.array(token, Field.UP).after(strip * rank * STRIP)
-            paired.carried = [sums + _product(up, self._reduced.after(token * REDUCED_WIDTH), rank)]
+            ups = [arena.array(token, Field.UP).after(each * rank * STRIP) for each in strips]
+            paired.carried = [sums + joined([_product(each, reduced, rank) for each in ups])]
         with kernel.loop(0, arena.has(token, Field.SIGNS), carry=paired.carried) as signed:
-            scales = arena.array(token, Field.SIGN_SCALES).load(strip * STRIP, STRIP)
-            signed.carried = [self._with_signs(token, strip).fma(scales, signed.carried[0])]
+            scales = arena.array(token, Field.SIGN_SCALES).load(strip * STRIP, sums.lanes)
+            signed.carried = [self._with_signs(token, strips).fma(scales, signed.carried[0])]
         return signed.carried[0]
 
     def signs(self, token: Value, strip: Value) -> Buffer:
@@ -104,38 +105,46 @@ class Delta:
         start = self.arena.has(token, Field.SIGNS) * strip * (self._groups * BLOCK)
         return self.arena.array(token, Field.SIGNS, ("i8", 0)).after(start)
 
-    def _with_signs(self, token: Value, strip: Value) -> Value:
-        kernel, signs, half = self._kernel, self.signs(token, strip), STRIP // 2
-        with kernel.loop(0, self._groups, self._span, [kernel.constant(0, "f32", STRIP)]) as span:
+    def _with_signs(self, token: Value, strips: Sequence[Value]) -> Value:
+        kernel, signs = self._kernel, [self.signs(token, each) for each in strips]
+        with kernel.loop(0, self._groups, self._span, [kernel.constant(0, "f32", STRIP)] * len(strips)) as span:
             number = token * self._groups + span.index
-            with kernel.loop(
-                0, self._planes, carry=[span.carried[0], self._scales.load(number // self._span)]
-            ) as plane:
-                tables = self._tables.after((number * self._planes + plane.index) * (2 * BLOCK))
-                sums, scale = plane.carried
-                plane.carried = [self._digits(signs.after(span.index * BLOCK), tables).fma(scale, sums), scale / _RADIX]
-            span.carried = plane.carried[:1]
-        return span.carried[0].shuffle([row // 2 + row % 2 * half for row in range(STRIP)])
+            with kernel.loop(0, self._planes, carry=[self._scales.load(number // self._span), *span.carried]) as plane:
+                tables, (scale, *sums) = (
+                    self._tables.after((number * self._planes + plane.index) * (2 * BLOCK)),
+                    plane.carried,
+                )
+                digits = self._digits([each.after(span.index * BLOCK) for each in signs], tables)
+                plane.carried = [
+                    scale / _RADIX,
+                    *(each.fma(scale, part) for each, part in zip(digits, sums, strict=True)),
+                ]
+            span.carried = plane.carried[1:]
+        return joined(
+            [each.shuffle([row // 2 + row % 2 * STRIP // 2 for row in range(STRIP)]) for each in span.carried]
+        )
 
-    def _digits(self, signs: Buffer, tables: Buffer) -> Value:
-        """A span's sums in one plane: the even rows', then the odd ones'.
+    def _digits(self, signs: Sequence[Buffer], tables: Buffer) -> list[Value]:
+        """Each strip's sums over a span, in one plane: the even rows', then the odd ones'.
 
         Widening bytes is slow. So pairs of them are added as they are, and the high ones apart, to take out again.
         """
-        with self._kernel.loop(0, self._span, carry=[self._kernel.constant(0, "i16", STRIP)] * 2) as group:
-            pairs = self._look_up(
-                signs.after(group.index * BLOCK), tables.after(group.index * (self._planes * 2 * BLOCK))
-            )
-            group.carried = [group.carried[0] + pairs, group.carried[1] + (pairs >> 8)]
-        both, odd = (total(each.split(2)) for each in group.carried)
-        return ((both - odd * 256).join(odd) - 8 * _OFFSET * self._span).to("i32").to("f32")
+        with self._kernel.loop(0, self._span, carry=[self._kernel.constant(0, "i16", STRIP)] * 2 * len(signs)) as group:
+            block = tables.after(group.index * (self._planes * 2 * BLOCK))
+            loaded = {at: block.load(at, self._register) for at in range(0, 2 * BLOCK, self._register)}
+            found = [self._look_up(each.after(group.index * BLOCK), loaded) for each in signs]
+            terms = [term for pairs in found for term in (pairs, pairs >> 8)]
+            group.carried = [part + term for part, term in zip(group.carried, terms, strict=True)]
+        sums = [total(each.split(2)) for each in group.carried]
+        return [
+            ((both - odd * 256).join(odd) - 8 * _OFFSET * self._span).to("i32").to("f32")
+            for both, odd in zip(sums[::2], sums[1::2], strict=True)
+        ]
 
-    def _look_up(self, signs: Buffer, tables: Buffer) -> Value:
+    def _look_up(self, signs: Buffer, tables: Mapping[int, Value]) -> Value:
         """A block's sums over its even pieces, then over its odd ones, with two rows in each i16."""
-        size, found = self._register, list[Value]()
-        for at in range(0, BLOCK, size):
-            nibbles = enumerate(self._dot.nibbles(signs.load(at, size)))
-            found.append(
-                total([self._dot.look_up(tables.load(half * BLOCK + at, size), each) for half, each in nibbles])
-            )
+        found = []
+        for at in range(0, BLOCK, self._register):
+            low, high = self._dot.nibbles(signs.load(at, self._register))
+            found.append(self._dot.look_up(tables[at], low) + self._dot.look_up(tables[BLOCK + at], high))
         return total(joined(found).split(2)).view("i16")

@@ -11,7 +11,7 @@ from functools import cache
 from aot.formats import Format
 from aot.kernels.arena import Arena
 from aot.kernels.cpu.activations import record_words
-from aot.kernels.cpu.delta import BLOCK, Delta
+from aot.kernels.cpu.delta import BLOCK, STRIPS, Delta
 from aot.kernels.cpu.isa import WORDS, Isa, Record
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import Fusion, swiglu
@@ -60,8 +60,8 @@ def _multiply_with_deltas(matmul: "_Matmul", delta: Delta) -> None:
         strips = first.index, (first.index + STRIPS_AT_ONCE).min(end)
         with kernel.loop(*strips) as strip:
             matmul.multiply_all(strip.index, keep)
-        with kernel.loop(matmul.first, matmul.last) as token, kernel.loop(*strips) as strip:
-            sums = base.load(place(token.index, row := strip.index * STRIP), STRIP)
+        with kernel.loop(matmul.first, matmul.last) as token, kernel.loop(*strips, STRIPS) as strip:
+            sums = base.load(place(token.index, row := strip.index * STRIP), STRIPS * STRIP)
             matmul.store(delta.add(sums, token.index, strip.index), [token.index], row)
 
 
@@ -108,7 +108,9 @@ class _Matmul:
         size = strips * groups * math.prod(form.block_shape) * form.dtype.itemsize
         shares = min(strips, MOST_WORKGROUPS, 2 ** max(1, (size // BYTES_PER_WORKGROUP).bit_length() - 1))
         share, self.first, self.last = kernel.workgroup(shares, tokens, TOKENS_PER_WORKGROUP)
-        self.strips = share * out_strips // shares, (share + 1) * out_strips // shares
+        unit = STRIPS if fusion.delta else 1
+        start, end = (each * (out_strips // unit) // shares * unit for each in (share, share + 1))
+        self.strips = start, end
 
     def reading(self, weight: Buffer, scales: Buffer | None) -> "_Matmul":
         """The same, on another matrix."""
