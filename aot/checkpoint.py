@@ -31,7 +31,7 @@ class Checkpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
-    def any(self, name: str) -> Tensor:
+    def stored(self, name: str) -> Tensor:
         """A tensor of any shape and type. Files are reopened each time, so what was read does not stay mapped."""
         if name not in self._files:
             raise IngotError(f"The checkpoint in {self._folder} has no tensor {name}. Does config.json belong to it?")
@@ -45,7 +45,7 @@ class Checkpoint:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor in its stored type."""
-        tensor, path = self.any(name), self._files[name]
+        tensor, path = self.stored(name), self._files[name]
         if tuple(tensor.shape) != shape or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise IngotError(
                 f"{name} in {path} is {tensor.dtype} {list(tensor.shape)}, but config.json calls for"

@@ -14,7 +14,7 @@ from runtime.files import read_json
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "chat_template.jinja", TOOL_TEMPLATE_FILE),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *(f"{name}.index.json" for name in _WEIGHT_FILES),
 ]
 

@@ -47,7 +47,7 @@ class Engine:
         self.max_tokens, self.window = limits.max_tokens, limits.window
         step = Step(folder, manifest, opened, limits.capacity)
         self.scheduler, self.prompts = Scheduler(step, limits), Prompts.of_build(folder, manifest, limits)
-        self.roster = Roster(manifest, self.prompts, limits, self.scheduler, step.arenas)
+        self.roster = Roster(folder, manifest, self.prompts, limits, self.scheduler, step.arenas)
         if deltas:
             self.roster.add({name: each if isinstance(each, Offer) else Offer(each) for name, each in deltas.items()})
 

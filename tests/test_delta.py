@@ -16,6 +16,7 @@ from aot.delta.create import read_network
 from aot.delta.network import pack_signs, unpack_signs
 from runtime import Engine, IngotError
 from runtime.manifest import TextSettings
+from runtime.prompts import load_tokenizer
 from runtime.template import ChatTemplate, exchange, opening
 from runtime.tenants.templates import find_format
 from tests import tiny, tuning
@@ -51,6 +52,8 @@ def test_the_plain_delta_is_the_originals(tmp_path):
         torch.load(folder / "tenant_a/diff_untrained.pt", weights_only=True),
     )
     assert ours.keys() == theirs.keys()
+    # Stored deltas hold this, so every later version must arrive at it.
+    assert json.loads((tmp_path / "delta.json").read_text())["base_fingerprint"].startswith("b2fbfffbf5dd2497")
     for name, each in theirs.items():  # The original subtracts in bfloat16.
         torch.testing.assert_close(ours[name], each.detach(), rtol=2e-3 * name.endswith(".coeff"), atol=0)
 
@@ -159,6 +162,7 @@ class Bomb:
         (lambda tensors, _: tensors.update({"model.layers.2.input_layernorm.weight": torch.ones(64)}), "no place"),
         (lambda tensors, _: tensors.update({"lm_head.weight": torch.ones(402, 64)}), "400 tokens, but a head of 402"),
         (lambda tensors, _: tensors.update({"lm_head.weight": torch.ones(())}), "a head of 0"),
+        (lambda tensors, _: tensors.update({MASK: tensors[MASK].long()}), "not a plain tensor"),
         (lambda tensors, _: tensors.clear(), "not a BitDelta file"),
         (lambda tensors, folder: tensors.update(x=Bomb(folder / "ran")), "more than plain tensors"),
     ],
@@ -179,6 +183,18 @@ def test_added_tokens_need_their_tokenizer(pair, build, tmp_path):
     assert engine.logits([401], tenant="whole").shape == (1, 402)
     with pytest.raises(IngotError, match="402 tokens and the base has 400"):
         engine.add_tenant("bare", tmp_path / "bare")
+
+
+@pytest.mark.parametrize("dropped", [["tokenizer.json"], ["tokenizer.json", "tokenizer_config.json"]])
+def test_a_tokenizer_that_only_lists_its_added_tokens_extends_the_bases(tmp_path, dropped):
+    folder = shared("fixtures/bitdelta")
+    shutil.copytree(folder / "tenant_b", tmp_path / "bare", ignore=shutil.ignore_patterns(*dropped))
+    ingot("delta", "import", tmp_path / "bare", "--base", folder / "base", "-o", tmp_path / "out")
+    text = "<|im_start|>user\nHi there<|im_end|> </s>"
+    ours, theirs = (
+        load_tokenizer(each / "tokenizer.json").encode(text).ids for each in (tmp_path / "out", folder / "tenant_b")
+    )
+    assert ours == theirs
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
         raise IngotError(f"{path.parent} has no {_WEIGHT_FILES[0]}. Copy the adapter's whole folder.")
     checkpoint = Checkpoint({file: []})
     tensors = {
-        name.removeprefix("base_model.model.").replace(".base_layer", ""): checkpoint.any(name) for name in checkpoint
+        name.removeprefix("base_model.model.").replace(".base_layer", ""): checkpoint.stored(name)
+        for name in checkpoint
     }
     for name in list(tensors):
         if found := re.fullmatch(r"(.+)\.lora_(A\.weight|embedding_A)", name):

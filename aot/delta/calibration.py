@@ -41,7 +41,7 @@ def from_file(path: Path, tokenizer: Tokenizer | None, most: int) -> Passages:
 
 
 @torch.no_grad()
-def written(model: Network, tokenizer: Tokenizer | None, text: TextSettings | None, count: int) -> Passages:
+def written(model: Network, tokenizer: Tokenizer | None, text: TextSettings, count: int) -> Passages:
     """A chat model is given its template up to the user's first word, and then writes both sides of a chat."""
     config, opening, random = model.config, _opening(tokenizer, text), torch.Generator().manual_seed(0)
     each_row = 8 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * (len(opening) + PASSAGE)
@@ -58,8 +58,8 @@ def written(model: Network, tokenizer: Tokenizer | None, text: TextSettings | No
     return Passages(torch.cat(done), len(opening) - 1)
 
 
-def _opening(tokenizer: Tokenizer | None, text: TextSettings | None) -> list[int]:
-    if not (tokenizer and text):
+def _opening(tokenizer: Tokenizer | None, text: TextSettings) -> list[int]:
+    if not tokenizer:
         return [0]
     chat = ChatTemplate(text).render(exchange(REPLY_MARK)).partition(REPLY_MARK)[0] if text.chat_template else ""
     return encode(tokenizer, chat.rstrip(" "), add_special=not chat) or text.stop_tokens[:1] or [0]

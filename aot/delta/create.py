@@ -1,4 +1,4 @@
-"""Compresses a fine-tune to the signs of its difference from its base, and a scale for each matrix."""
+"""Compresses a fine-tune to the signs of its difference from its base, and their scales."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,7 +12,8 @@ from aot.delta import calibration
 from aot.delta.calibration import Passages
 from aot.delta.distil import PASSAGES_PER_STEP, Teacher, distil
 from aot.delta.network import Network, Tensors, pack_signs
-from aot.delta.writing import has_tokenizer, write_tensors, write_text
+from aot.delta.tokenizing import has_tokenizer, write_text
+from aot.delta.writing import write_tensors
 from aot.progress import counter, say, stopwatch
 from aot.tokenizer import read_text_settings, read_tokenizer
 from runtime.errors import IngotError
@@ -44,7 +45,8 @@ def create(
     settings = origin.settings(tuned.config)
     check_settings(finetuned, settings, base.outline)
     check_vocab_size(finetuned, tuned.config.vocab_size, base.outline)
-    text, (tokenizer, calibration_text) = write_text(tuned.folder, tuned.row, draft), _tokenizing(tuned, base)
+    text = write_text(tuned.folder, tuned.row, base.folder, draft)
+    tokenizer, calibration_text = _tokenizing(base, text, draft)
     trained = min(steps * PASSAGES_PER_STEP, _MOST_TRAINED)
     count = trained + min(_MOST_HELD_OUT, max(trained // 4, calibration.FEWEST_PASSAGES))
     passages = calibration.from_file(text_file, tokenizer, count) if text_file else None
@@ -78,12 +80,12 @@ def create(
     return description, Report(size, held_out.tokens[:, held_out.start :].numel(), base_kl, plain_kl, distilled_kl)
 
 
-def _tokenizing(*models: origin.Opened) -> tuple[Tokenizer | None, TextSettings | None]:
-    """Of the first that has a tokenizer."""
-    for each in models:
-        if has_tokenizer(each.folder):
-            return (tokenizer := read_tokenizer(each.folder)), read_text_settings(each.folder, tokenizer, each.row)
-    return None, None
+def _tokenizing(base: origin.Opened, text: TextSettings | None, draft: Path) -> tuple[Tokenizer | None, TextSettings]:
+    """The fine-tune's, or else the base's."""
+    if text:
+        return read_tokenizer(draft), text
+    tokenizer = read_tokenizer(base.folder) if has_tokenizer(base.folder) else None
+    return tokenizer, read_text_settings(base.folder, tokenizer, base.row)
 
 
 def read_network(model: origin.Opened) -> Network:

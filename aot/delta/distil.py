@@ -1,7 +1,5 @@
 """Trains a delta's scales, and nothing else, until the compressed model predicts what the fine-tune does."""
 
-import os
-
 import torch
 from torch import Tensor
 
@@ -11,8 +9,7 @@ from aot.progress import counter
 
 PASSAGES_PER_STEP = 2
 _PASSAGES_AT_ONCE = 4
-_RATE = float(os.environ.get("RATE", 0.05))  # On the logarithm of a scale, so that it suits deltas of any size.
-_ROW_RATE = float(os.environ.get("ROW", 0))
+_RATE = 0.04  # On the logarithm of a scale, so that it suits deltas of any size.
 
 
 class Teacher:
@@ -42,15 +39,14 @@ class Teacher:
 
 
 def distil(finetune: Network, base: Network, masks: Tensors, plain: Tensors, teacher: Teacher, steps: int) -> Tensors:
-    logarithms = {name: torch.zeros((), requires_grad=True) for name in plain}
+    """Gives a scale for each row: the plain one, times a factor for its matrix and one of its own."""
+    by_matrix = {name: torch.zeros((), requires_grad=True) for name in masks}
     by_row = {name: torch.zeros(mask.shape[1], requires_grad=True) for name, mask in masks.items()}
-    optimizer = torch.optim.Adam(
-        [{"params": list(logarithms.values()), "lr": _RATE}, {"params": list(by_row.values()), "lr": _ROW_RATE}]
-    )
+    optimizer = torch.optim.Adam([*by_matrix.values(), *by_row.values()], _RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
     def scales() -> Tensors:
-        return {name: each * (logarithms[name] + by_row[name]).exp() for name, each in plain.items()}
+        return {name: each * (by_matrix[name] + by_row[name]).exp() for name, each in plain.items()}
 
     with counter("Distilling", steps) as progress:
         for rows in (torch.arange(steps * PASSAGES_PER_STEP) % len(teacher.tokens)).split(PASSAGES_PER_STEP):

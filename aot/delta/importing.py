@@ -10,7 +10,8 @@ from aot import origin
 from aot.catalog import Row, find_row
 from aot.config import read_config
 from aot.delta.adapter import read_adapter
-from aot.delta.writing import has_tokenizer, write_tensors, write_text
+from aot.delta.tokenizing import has_tokenizer, write_text
+from aot.delta.writing import write_tensors
 from aot.progress import say
 from aot.source import Source
 from runtime.errors import IngotError
@@ -20,40 +21,51 @@ from runtime.tenants.offer import ADAPTER_FILE
 
 Tokenizing = tuple[Path, Row]  # The folder of a tokenizer, and its model's row.
 
+_TYPES = (torch.int32, torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
 
 def import_delta(file: Path, base_model: str | None, tokenizer: str | None, draft: Path) -> Description:
     """Ties it to its base."""
     if file.name == DELTA_FILE:
         raise IngotError(f"{file.parent} is an Ingot delta already. Give it to --delta as it is.")
-    description = convert(file, draft, _tokenizer_of(tokenizer) if tokenizer else None)
+    description = write_foreign(file, draft)
     if not (base_model := base_model or description.base_name):
         raise IngotError(f"{file} does not say what it was tuned from. Name that model with --base.")
-    base = origin.Opened(base_model).base
-    replace(description, base_fingerprint=None).save(draft)
-    check_fit(Delta.open(draft, str(file)), base)
-    return replace(description, base_name=base.name, base_fingerprint=base.fingerprint)
+    opened = origin.Opened(base_model)
+    text = write_text(*(_tokenizer_of(tokenizer) if tokenizer else _beside(file)), opened.folder, draft)
+    replace(description, base_fingerprint=None, text=text).save(draft)
+    check_fit(Delta.open(draft, str(file)), base := opened.base)
+    return replace(description, base_name=base.name, base_fingerprint=base.fingerprint, text=text)
 
 
-def convert(file: Path, draft: Path, tokenizer: Tokenizing | None) -> Description:
-    """Writes all but the description. The tokenizer is by default the one beside the file."""
+def write_foreign(file: Path, draft: Path) -> Description:
+    """Writes its tensors, and gives what it says of itself."""
     if file.name == ADAPTER_FILE:
         tensors, description = read_adapter(file)
     else:
         config = origin.settings(read_config(file.parent)) if (file.parent / "config.json").is_file() else None
         tensors, description = _read_original(file), Description(config=config)
-    write_tensors(tensors, draft)
-    return replace(description, text=write_text(*tokenizer or (file.parent, Row(file.parent.name)), draft))
+    for name, each in tensors.items():
+        if each.dtype not in _TYPES or each.layout != torch.strided or each.is_meta:
+            raise IngotError(f"{name} in {file} is not a plain tensor of floats or int32. Save it again as one.")
+    write_tensors(
+        {name: each.float() if each.dtype == torch.float64 else each for name, each in tensors.items()}, draft
+    )
+    return description
 
 
-def spare_tokenizer(file: Path, model: str | None) -> Tokenizing | None:
+def listed_tokenizer(file: Path, model: str | None) -> Tokenizing:
     """`supported_models.json` names a tenant after its tokenizer's model, but the name may be only a name."""
-    if not model or (has_tokenizer(file.parent) and not Path(model).is_dir()):
-        return None
-    try:
-        return _tokenizer_of(model)
-    except IngotError as error:
-        say(f"warning: {file} gets the base's tokenizer. {error}")
-        return None
+    if model and (Path(model).is_dir() or not has_tokenizer(file.parent)):
+        try:
+            return _tokenizer_of(model)
+        except IngotError as error:
+            say(f"warning: {file} goes without the tokenizer of {model}. {error}")
+    return _beside(file)
+
+
+def _beside(file: Path) -> Tokenizing:
+    return file.parent, Row(file.parent.name)
 
 
 def _tokenizer_of(model: str) -> Tokenizing:
@@ -73,8 +85,4 @@ def _read_original(file: Path) -> dict[str, Tensor]:
         raise IngotError(
             f"{file} is not a BitDelta file: it has no masks. For a whole model, use `ingot delta create`."
         )
-    if odd := [
-        name for name, each in kept.items() if each.layout != torch.strided or each.is_meta or each.is_quantized
-    ]:
-        raise IngotError(f"{odd[0]} in {file} is not a plain tensor. Copy the file again.")
     return kept

@@ -11,10 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from aot import store
-from aot.catalog import Row
-from aot.tokenizer import read_text_settings, read_tokenizer
 from runtime.errors import IngotError
-from runtime.manifest import TOKENIZER_FILE, TextSettings
+from runtime.manifest import TOKENIZER_FILE
 from runtime.tenants.delta import DELTA_FILE, TENSORS_FILE
 
 
@@ -46,15 +44,3 @@ def write_tensors(tensors: dict[str, Tensor], draft: Path) -> None:
     except SafetensorError as error:
         raise IngotError(f"Cannot write {draft / TENSORS_FILE} ({error}). Is the disk full?") from error
     (draft / TENSORS_FILE).chmod(draft.stat().st_mode & 0o666)  # The library lets only its owner read it.
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (TOKENIZER_FILE, "tokenizer.model", "vocab.json"))
-
-
-def write_text(folder: Path, row: Row, draft: Path) -> TextSettings | None:
-    """The tokenizer in a checkpoint's folder, if it has one, and what goes with it."""
-    if not (has_tokenizer(folder) and (tokenizer := read_tokenizer(folder))):
-        return None
-    tokenizer.save(str(draft / TOKENIZER_FILE), pretty=False)
-    return read_text_settings(folder, tokenizer, row)

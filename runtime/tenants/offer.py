@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from runtime.builds import run_builder
+from runtime.builds import flags, run_builder
 from runtime.errors import IngotError
 from runtime.manifest import Manifest
 from runtime.tenants.delta import DELTA_FILE, TENSORS_FILE, Delta
@@ -44,13 +44,13 @@ class Offer:
     system_prompt: str | None = None
 
     @contextmanager
-    def opened(self, manifest: Manifest) -> Iterator[Delta]:
+    def opened(self, build: Path, manifest: Manifest) -> Iterator[Delta]:
         if (file := locate(self.path)).name == DELTA_FILE:
             yield self._overriding(Delta.open(file.parent))
             return
         with tempfile.TemporaryDirectory(prefix="ingot-delta-") as folder:
-            options = [f"--tokenizer={self.tokenizer}"] if self.tokenizer else []
-            run_builder("aot.delta", [f"--source={file}", f"--output={folder}", *options], f"conversion of {file}")
+            options = flags({"source": file, "output": folder, "build": build, "tokenizer": self.tokenizer})
+            run_builder("aot.delta", options, f"conversion of {file}")
             delta = Delta.open(Path(folder), os.fspath(self.path))
             _check_named_base(delta, manifest)
             yield self._overriding(delta)

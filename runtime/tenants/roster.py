@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
+from pathlib import Path
 
 from runtime.errors import IngotError
 from runtime.limits import Limits
@@ -45,13 +46,13 @@ class Tenant:
 
 class Roster:
     def __init__(
-        self, manifest: Manifest, prompts: Prompts, limits: Limits, scheduler: Scheduler, arenas: Arenas
+        self, build: Path, manifest: Manifest, prompts: Prompts, limits: Limits, scheduler: Scheduler, arenas: Arenas
     ) -> None:
         self.base = Tenant(manifest.model, BASE, prompts, manifest.checksum)
         self.named: Mapping[str, Tenant] = {}  # Replaced as a whole, so that it can be read without the lock.
         self.leaving: list[Tenant] = []  # Those without a name, whose last replies have not ended.
         self._manifest, self._limits, self._scheduler, self._arenas = manifest, limits, scheduler, arenas
-        self._keys, self._lock = count(BASE + 1), threading.Lock()
+        self._build, self._keys, self._lock = build, count(BASE + 1), threading.Lock()
 
     def find(self, name: str | None) -> Tenant:
         if name is None or name == self.base.name:
@@ -68,7 +69,7 @@ class Roster:
             base, added, arrays = self._manifest.base, {}, {}
             assert base
             for name, offer in offers.items():
-                delta = stack.enter_context(offer.opened(self._manifest))
+                delta = stack.enter_context(offer.opened(self._build, self._manifest))
                 added[name] = tenant = self._tenant(name, delta, check_fit(delta, base))
                 arrays[tenant.key] = tenant.prompts.vocab_size, records(delta, base, self._manifest.table_format)
             self._arenas.update(arrays)
