@@ -344,7 +344,7 @@ def test_tenants_answer_side_by_side(serve, visit, stutter, parrot, parrots):
     stutter.clear()
     page.get_by_label("The base").check()
     click(page, "Compare")
-    expect(texts).to_contain_text(["Yes!", "Well<i>, if I must", "<script>"])
-    expect(page.locator("#answers h3")).to_have_text([*deltas, parrot.name])
+    expect(texts).to_contain_text(["<script>", "Yes!", "Well<i>, if I must"])
+    expect(page.locator("#answers h3")).to_have_text([parrot.name, *deltas])
     expect(page.locator("#answers :is(b, i, img, script)")).to_have_count(0)
     assert len({each.bounding_box()["y"] for each in texts.all()}) == 1

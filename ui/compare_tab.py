@@ -53,7 +53,9 @@ class CompareTab:
                 raise IngotError("Nobody is picked. Tick at least one under “Who answers”.")
             engine = models.loaded(models.first) or models.load(models.first, models.build(models.first, job.report))
             sampling = Sampling(temperature=temperature)
-            picked = [engine.roster.base.name if each == _BASE else each for each in names]
+            picked = [
+                engine.roster.base.name if each == _BASE else each for each in (_BASE, *models.tenants) if each in names
+            ]
             comparison.run(job, engine, picked, question, system_prompt(system), sampling, most or _USUAL_TOKENS)
 
         worker = self._visits.of(request).comparing
