@@ -189,11 +189,17 @@ def test_two_thousand_mixed_requests_give_no_500_and_flat_memory(server):
     assert sizes[-1] - sizes[0] < 8 * 2**20, sizes
 
 
-def test_schemathesis_finds_no_fault(server, tmp_path):
-    """A request can fit the document and still be refused, for a token id or a schema, so that check is left out."""
-    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--checks=all"]
+def test_schemathesis_finds_no_fault(parrot, parrots, tmp_path):
+    """A request can fit the document and still be refused, for a token id or a schema, so that check is left out.
+
+    The cache is small, or a request that is drawn at random could rightly take minutes.
+    """
+    tenants = [f"--delta=short={parrots['short']}", f"--delta-dir={parrots['short'].parent}", "--cache-slots=96"]
     options = ["--exclude-checks=positive_data_acceptance", "--max-examples=40", "--seed=1", "--request-timeout=120"]
-    result = run([*command, *options, "--suppress-health-check=all"], cwd=tmp_path, env={"NO_PROXY": "127.0.0.1"})
+    with serving(export(parrot, "--tenants=4"), *tenants) as server:
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--checks=all"]
+        result = run([*command, *options, "--suppress-health-check=all"], cwd=tmp_path, env={"NO_PROXY": "127.0.0.1"})
+        assert server.log() == ""
     assert result.returncode == 0, result.stdout[-6000:]
     assert "Tested: 10" in result.stdout
 

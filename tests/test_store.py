@@ -34,7 +34,7 @@ def stages(monkeypatch):
     """Notes which of the slow stages an export asks for. Tracing and compiling only leave a file."""
     ran, write_weights = [], build.write_weights
     monkeypatch.setattr(build, "write_weights", lambda *given: ran.append("weights") or write_weights(*given))
-    monkeypatch.setattr(build, "trace", lambda _, path: ran.append("mlir") or path.touch())
+    monkeypatch.setattr(build, "trace", lambda _, path, __: ran.append("mlir") or path.touch())
     monkeypatch.setattr(build, "compile_module", lambda _, path, __: ran.append("vmfb") or path.touch())
     return ran
 

@@ -62,7 +62,7 @@ def inputs(tokens):
     return [x.flatten(1), tenants, table, arena, torch.randn(ROWS), torch.rand(WIDTH), floats, int4, codes, scales]
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [each for each in VARIANTS if each != "armv8.0"])  # Its lowering is x86-64's.
 def test_against_the_reference(name, tmp_path, monkeypatch):
     for extra, isa in EXTRA_ISAS.items():
         monkeypatch.setitem(ISAS, extra, isa)

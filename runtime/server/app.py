@@ -87,9 +87,12 @@ def make_app(
         return Refusal.of_invalid(error.errors(), _BODIES.get(request.scope["route"].path, _USUAL_BODY)).response()
 
     @app.exception_handler(HTTPException)
-    async def misdirected(_: Request, error: HTTPException) -> Response:
+    async def misdirected(request: Request, error: HTTPException) -> Response:
         advice = "Ingot serves GET /v1/models, POST /v1/chat/completions and POST /v1/completions."
-        return Refusal(f"{error.detail}. {advice}", status=error.status_code).response(error.headers)
+        # Starlette's own header has the methods of only the first route with this path.
+        methods = document["paths"].get(getattr(request.scope.get("route"), "path_format", None))
+        headers = {"Allow": ", ".join(methods).upper()} if methods and error.status_code == 405 else error.headers
+        return Refusal(f"{error.detail}. {advice}", status=error.status_code).response(headers)
 
     document = app.openapi()
 

@@ -83,10 +83,8 @@ class Arenas:
         self._seats.update({key: _Seat(numbers[key], vocab_size) for key, (vocab_size, _) in added.items()})
 
     def _replace(self, place: int, parts: dict[int, Packed]) -> None:
-        # Offsets are i32. A GPU's kernels count bytes in i32 too.
-        if (size := 4 * sum(len(each.words) for each in parts.values())) >= (
-            most := 2**33 if self._device.is_cpu else 2**31
-        ) - 2**20:
+        most = 2**33 if self._device.is_cpu else 2**31  # Offsets are i32, and on a GPU those of bytes too.
+        if (size := 4 * sum(len(each.words) for each in parts.values())) >= most - 2**20:
             raise IngotError(
                 f"The tenants' arrays for one matrix come to {size / 1e9:.1f} GB, and a step on this device can address"
                 f" {most / 1e9:.1f} GB. Load fewer tenants."

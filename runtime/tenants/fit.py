@@ -12,7 +12,7 @@ from runtime.manifest import Base
 from runtime.tenants.delta import Delta
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 16
-_LEAST_LIKENESS = 0.3  # Fine-tunes are above 0.9, and unrelated models within 0.15 of 0.
+_LEAST_LIKENESS = 0.3  # As a cosine. A fine-tune's is near 1, and an unrelated model's near 0.
 _FREE_SETTINGS = ("vocab_size", "tie_word_embeddings", "max_position_embeddings")
 _OTHER_BASE = "Use the model that it was tuned from."
 
@@ -27,11 +27,8 @@ def check_settings(name: str, config: Mapping[str, Any], base: Base) -> None:
     """Tenants share the step, and with it everything that is not a weight."""
     for setting, value in base.config.items():
         if setting not in _FREE_SETTINGS and (own := config.get(setting, value)) != value:
-            told = (
-                "other RoPE settings than"
-                if setting == "rope_frequencies"
-                else f"{setting} {own}, but it is {value} in"
-            )
+            is_rope = setting == "rope_frequencies"
+            told = "other RoPE settings than" if is_rope else f"{setting} {own}, but it is {value} in"
             raise IngotError(f"{name} has {told} {base.name}. {_OTHER_BASE} If that is this one, export it on its own.")
 
 
@@ -72,9 +69,13 @@ def head_name(delta: Delta, base: Base) -> str | None:
     return next((each for each in ([HEAD, EMBEDDING] if is_tied else [HEAD]) if each in delta.shapes), None)
 
 
+def _length(delta: Delta, name: str | None, absent: int) -> int:
+    """Of a tensor's first axis."""
+    return next(iter(delta.shapes[name]), 0) if name in delta.shapes else absent
+
+
 def _vocab_size(delta: Delta, base: Base) -> int:
-    usual = base.config["vocab_size"]
-    embedding, head = ((*delta.shapes.get(each or "", [usual]), 0)[0] for each in (EMBEDDING, head_name(delta, base)))
+    embedding, head = (_length(delta, each, base.config["vocab_size"]) for each in (EMBEDDING, head_name(delta, base)))
     if embedding != head:
         raise IngotError(
             f"{delta.name} has an embedding of {embedding} tokens, but a head of {head}. Save both with it."
@@ -90,7 +91,7 @@ def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
     wanted |= {EMBEDDING: (vocab_size, hidden), HEAD: (vocab_size, hidden), FINAL_NORM: (hidden,)}
     together = [[f"{name}.mask" for name in matrices] + [f"{name}.coeff" for name in matrices]]
     for name, (rows, inputs) in matrices.items():
-        if (rank := (*shapes.get(f"{name}.B", ()), 1)[0] or 1) > MOST_RANK:
+        if (rank := _length(delta, f"{name}.B", 1) or 1) > MOST_RANK:
             raise IngotError(
                 f"{name} in {delta.name} has rank {rank}, and a tenant's may be {MOST_RANK}."
                 " Merge the adapter into its base, and use `ingot delta create`."
