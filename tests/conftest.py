@@ -35,10 +35,23 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest file starts first, beside files that only compile and so leave it most of both cores."""
-    first = ["test_smollm", "test_kernels", "test_published", "test_backends", "test_ui"]
-    items.sort(key=lambda item: first.index(item.path.stem) if item.path.stem in first else len(first))
+    """A worker takes a file at a time, the longest first.
+
+    Lavapipe keeps two threads spinning for as long as the process that opened it lives. So the tests that do are a
+    group of their own, and come last, beside a file that only compiles.
+    """
+
+    def group(item):
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        opens_vulkan = item.get_closest_marker("vulkan") or (backend == "vulkan" and item.path.stem != "test_published")
+        return "vulkan" if opens_vulkan else item.path.stem
+
+    order = ["test_smollm", "test_kernels", "test_tenant_kernels", "test_ui", "others", "vulkan", "test_published"]
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    items.sort(key=lambda item: order.index(group(item) if group(item) in order else "others"))
 
 
 def shared(path):

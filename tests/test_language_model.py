@@ -68,6 +68,7 @@ def test_safetensors_weights_are_valid_aligned_and_the_same(checkpoint):
     np.testing.assert_array_equal(Engine(other).logits([5, 6, 7]), Engine(usual).logits([5, 6, 7]))
 
 
+@pytest.mark.vulkan
 def test_a_labelled_vulkan_device(parrot):
     need_device("vulkan")
     model = LanguageModel(parrot, device="llvmpipe (cpu) => vulkan://0", streaming_llm=True, window=32)
