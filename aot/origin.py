@@ -48,7 +48,7 @@ def settings(config: ModelConfig) -> dict[str, Any]:
 
 
 def sample(embedding: Tensor, config: dict[str, Any]) -> list[float]:
-    return [float(f"{each:.3g}") for each in embedding[sample_places(config)].flatten().tolist()]
+    return [float(f"{each:.3g}") for each in embedding[sample_places(config, len(embedding))].flatten().tolist()]
 
 
 def marks(checkpoint: Checkpoint | None, config: ModelConfig) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,9 +16,10 @@ from aot import origin
 from aot.delta.create import read_network
 from aot.delta.network import pack_signs, unpack_signs
 from runtime import Engine, IngotError
-from runtime.manifest import TextSettings
+from runtime.manifest import Manifest, TextSettings
 from runtime.prompts import load_tokenizer
 from runtime.template import ChatTemplate, exchange, opening
+from runtime.tenants.offer import Offer
 from runtime.tenants.templates import find_format
 from tests import tiny, tuning
 from tests.conftest import GREEDY, export, random_tokens, shared
@@ -113,7 +115,10 @@ def test_every_spelling_of_a_delta_gives_the_same_answer(pair, build, tmp_path, 
 
 def test_a_wrong_base_is_refused(pair, checkpoint, tmp_path):
     base, finetune, delta, original = pair
-    unrelated, output = tiny.save(tiny.random_model("llama", seed=7), tmp_path / "unrelated"), tmp_path / "out"
+    unrelated, output = (
+        tiny.save(tiny.random_model("llama", seed=7, vocab_size=450), tmp_path / "unrelated"),
+        tmp_path / "out",
+    )
     with pytest.raises(IngotError, match=f"made for the base {base.name}, not for delta.tuned"):
         Engine(export(finetune, "--tenants=1"), deltas={"a": delta})
     assert "was not tuned from" in ingot_error("delta", "import", original, "--base", unrelated, "-o", output)
@@ -197,6 +202,14 @@ def test_a_tokenizer_that_only_lists_its_added_tokens_extends_the_bases(tmp_path
     assert ours == theirs
 
 
+def save_adapter(folder, **settings):
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
+    tensors = {name.format("A"): torch.ones(2, 64), name.format("B"): torch.ones(32, 2)}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [
@@ -207,13 +220,19 @@ def test_a_tokenizer_that_only_lists_its_added_tokens_extends_the_bases(tmp_path
     ],
 )
 def test_an_adapter_that_is_not_plain_lora_is_refused(pair, tmp_path, settings, advice):
-    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
-    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
-    save_file(
-        {name.format("A"): torch.ones(2, 64), name.format("B"): torch.ones(64, 2)},
-        tmp_path / "adapter_model.safetensors",
-    )
+    save_adapter(tmp_path, **settings)
     assert advice in ingot_error("delta", "import", tmp_path, "--base", pair[0], "-o", tmp_path / "out")
+
+
+def test_an_adapter_is_held_to_the_base_that_it_names(pair, build, tmp_path):
+    engine, on_hub = Engine(build), replace(Manifest.load(build), model="owner/Model", revision="0" * 40)
+    with pytest.raises(IngotError, match="made for the base"):
+        engine.add_tenant("a", save_adapter(tmp_path, base_model_name_or_path=str(pair[1])))
+    offer = Offer(save_adapter(tmp_path, base_model_name_or_path="owner/Model-Instruct"))
+    with pytest.raises(IngotError, match="trained on owner/Model-Instruct"), offer.opened(build, on_hub):
+        pass
+    engine.add_tenant("a", tmp_path)  # A folder's name says nothing.
+    assert (engine.logits([5], tenant="a") != engine.logits([5])).any()
 
 
 def test_a_damaged_delta_is_refused_and_changes_nothing(pair, build, tmp_path):

@@ -56,9 +56,8 @@ def _scale(config: dict[str, Any], module: str, rank: int, path: Path) -> float:
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
         alphas = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
-        return float(
-            [*alphas, config.get("lora_alpha", 8)][0] / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        )
+        alpha = alphas[0] if alphas else config.get("lora_alpha", 8)
+        return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
     except (TypeError, AttributeError, re.error) as error:
         raise IngotError(
             f"{path}: lora_alpha or alpha_pattern is not as PEFT writes it ({error}). Correct it."
@@ -78,10 +77,8 @@ def _add_pair(tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor,
 
 def _describe(config: dict[str, Any]) -> Description:
     """PEFT leaves a tied base's head alone when it changes the embedding, unless it is told otherwise."""
-    named, settings = (
-        config.get("base_model_name_or_path"),
-        None if config.get("ensure_weight_tying") else {"tie_word_embeddings": False},
-    )
+    settings = None if config.get("ensure_weight_tying") else {"tie_word_embeddings": False}
+    named = config.get("base_model_name_or_path")
     if not (named and isinstance(named, str)):
         return Description(config=settings)
     is_here = Path(named).is_absolute() and (Path(named) / "config.json").is_file()

@@ -54,8 +54,7 @@ def create(
         raise IngotError(f"The tokenizer gives token {largest}, which {finetuned} lacks. Does it belong to the model?")
 
     original, finetune = read_network(base), read_network(tuned)
-    if tuned.config.vocab_size >= base.config.vocab_size:
-        check_likeness(finetuned, origin.sample(finetune.tensors[EMBEDDING], base.base.config), base.base)
+    check_likeness(finetuned, origin.sample(finetune.tensors[EMBEDDING], base.base.config), base.base)
     masks, scales = _compress(original, finetune)
     passages = passages or calibration.written(finetune, tokenizer, calibration_text, count)
     held_out, rest = _split(passages, max(1, len(passages.tokens) * (count - trained) // count))

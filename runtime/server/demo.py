@@ -35,10 +35,8 @@ def answer_all(engine: Engine, tenants: Sequence[Tenant], turns: Sequence[Turn],
 
     def choice(index: int, tenant: Tenant) -> Choice:
         try:
-            prompt, spelled = (
-                engine.chat_prompt(tenant, messages),
-                tenant.prompts.need_tokenizer().get_added_tokens_decoder(),
-            )
+            prompt = engine.chat_prompt(tenant, messages)
+            spelled = tenant.prompts.need_tokenizer().get_added_tokens_decoder()
             reply = engine.reply(tenant, prompt, Sampling(temperature=0), max_tokens=max_tokens, spelled=spelled)
         except IngotError as error:
             raise type(error)(f"{tenant.name}: {error}") from None
@@ -80,6 +78,5 @@ class _Frames(Answer):
 
     def _frame(self) -> str:
         texts = [self._texts.get(each.index) for each in self.choices]
-        return (
-            json.dumps({"response": [["", "stop"] if each is None else [each, "continue"] for each in texts]}) + "\n\n"
-        )
+        pairs = [["", "stop"] if each is None else [each, "continue"] for each in texts]
+        return json.dumps({"response": pairs}) + "\n\n"

@@ -17,10 +17,10 @@ _FREE_SETTINGS = ("vocab_size", "tie_word_embeddings", "max_position_embeddings"
 _OTHER_BASE = "Use the model that it was tuned from."
 
 
-def sample_places(config: Mapping[str, Any]) -> tuple[list[int], slice]:
-    """The rows and columns of the embedding that `Base.sample` holds."""
+def sample_places(config: Mapping[str, Any], vocab_size: int) -> tuple[list[int], slice]:
+    """The rows and columns of the base's embedding that `Base.sample` holds, as far as one of this size has them."""
     rows = np.linspace(0, config["vocab_size"], _SAMPLED_ROWS + 2)[1:-1].astype(int).tolist()
-    return rows, slice(_SAMPLED_COLUMNS)
+    return [row for row in rows if row < vocab_size], slice(_SAMPLED_COLUMNS)
 
 
 def check_settings(name: str, config: Mapping[str, Any], base: Base) -> None:
@@ -34,8 +34,8 @@ def check_settings(name: str, config: Mapping[str, Any], base: Base) -> None:
 
 def check_likeness(name: str, sample: ArrayLike, base: Base) -> None:
     """For what records no base. This tells an unrelated model, but not another fine-tune of the right one."""
-    own = np.ravel(sample)
-    if base.sample and own @ base.sample < _LEAST_LIKENESS * np.linalg.norm(own) * np.linalg.norm(base.sample):
+    own, usual = np.ravel(sample), (base.sample or [])[: np.size(sample)]
+    if usual and own @ usual < _LEAST_LIKENESS * np.linalg.norm(own) * np.linalg.norm(usual):
         raise IngotError(f"{name} was not tuned from {base.name}: their embeddings are unrelated. {_OTHER_BASE}")
 
 
@@ -49,8 +49,8 @@ def check_fit(delta: Delta, base: Base) -> int:
         check_settings(delta.name, description.config, base)
     vocab_size = _vocab_size(delta, base)
     _check_shapes(delta, base, vocab_size)
-    if EMBEDDING in delta.shapes and not description.base_fingerprint and vocab_size >= base.config["vocab_size"]:
-        rows, columns = sample_places(base.config)
+    if EMBEDDING in delta.shapes and not description.base_fingerprint:
+        rows, columns = sample_places(base.config, vocab_size)
         check_likeness(delta.name, [delta.read(EMBEDDING, slice(row, row + 1))[0, columns] for row in rows], base)
     return vocab_size
 

@@ -96,9 +96,8 @@ class Roster:
     def _check(self, offers: Mapping[str, Offer]) -> None:
         """What can be told before any file is read."""
         for name, offer in offers.items():
-            if not (
-                isinstance(name, str) and 0 < len(name) <= LONGEST_NAME and name.isprintable() and name == name.strip()
-            ):
+            is_printable = isinstance(name, str) and name.isprintable() and name == name.strip()
+            if not (is_printable and 0 < len(name) <= LONGEST_NAME):
                 raise IngotError(
                     f"A tenant cannot be named {name!r:.300}. Use 1 to {LONGEST_NAME} printable characters."
                 )
