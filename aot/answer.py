@@ -59,10 +59,9 @@ def _loaded(model: Model, weights: Path) -> Model:
             for name, each in model.named_buffers()
         }
     model.load_state_dict(tensors, assign=True)
-    for module in model.modules():
-        if isinstance(module, Linear):
-            module.register_forward_pre_hook(_round_to_int8, with_kwargs=True)
-            module.register_forward_hook(lambda *_: memory.madvise(mmap.MADV_DONTNEED))  # One matrix stays mapped.
+    for linear in model.linears:
+        linear.register_forward_pre_hook(_round_to_int8, with_kwargs=True)
+        linear.register_forward_hook(lambda *_: memory.madvise(mmap.MADV_DONTNEED))  # One matrix stays mapped.
     for layer in model.layers:
         layer.get_submodule("qkv_proj").register_forward_hook(_round_to_f16)
     return model

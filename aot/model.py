@@ -107,6 +107,11 @@ class Model(nn.Module):
         self.register_buffer("rope_turns", torch.empty(config.head_dim // 2, dtype=torch.int32))
 
     @property
+    def linears(self) -> list[Linear]:
+        """In the order of their arenas."""
+        return [each for each in self.modules() if isinstance(each, Linear)]
+
+    @property
     def sizes(self) -> dict[str, int]:
         """Of each parameter, in bytes."""
         return {name: tensor.nbytes for name, tensor in self.named_buffers()}
@@ -118,8 +123,7 @@ class Model(nn.Module):
 
         `tenancy` is empty, or the tenant of each row, that of each wanted row, and an arena for each Linear in order.
         """
-        linears = [each for each in self.modules() if isinstance(each, Linear)]
-        arenas, numbers = dict(zip(linears, tenancy[2:], strict=bool(tenancy))), tenancy[:1]
+        arenas, numbers = dict(zip(self.linears, tenancy[2:], strict=bool(tenancy))), tenancy[:1]
 
         def own(linear: Linear) -> Own:
             return (*numbers, arenas[linear]) if tenancy else ()

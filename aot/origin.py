@@ -1,7 +1,6 @@
 """What tells one base model from another, so that a delta is never put on the wrong one."""
 
 import hashlib
-import json
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -43,8 +42,7 @@ class Opened:
 
 def settings(config: ModelConfig) -> dict[str, Any]:
     """As JSON holds them. Powers may differ in their last bit between machines."""
-    fields = asdict(config) | {"rope_frequencies": [float(f"{each:.7g}") for each in config.rope_frequencies]}
-    return dict(json.loads(json.dumps(fields)))
+    return asdict(config) | {"rope_frequencies": [float(f"{each:.7g}") for each in config.rope_frequencies]}
 
 
 def sample(embedding: Tensor, config: dict[str, Any]) -> list[float]:

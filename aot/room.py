@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from aot.backends import Target
-from aot.model import Linear, Model
+from aot.model import Model
 from aot.progress import readable_size, say
 from aot.source import Source
 from runtime import hardware
@@ -37,7 +37,7 @@ def check_disk(model: Model, folder: Path, source: Source | None) -> None:
             " Make room (`ingot cache list` shows what is kept), or give --artifacts a folder on another disk."
         )
     if source and source.revision:
-        blocks = (each.weight.shape[:2].numel() for each in model.modules() if isinstance(each, Linear))
+        blocks = (each.weight.shape[:2].numel() for each in model.linears)
         download = 2 * STRIP * GROUP * sum(blocks) - sum(path.stat().st_size for path in source.folder.iterdir())
         shared = folder.stat().st_dev == source.folder.stat().st_dev
         if download > (left := shutil.disk_usage(source.folder).free - needed * shared):

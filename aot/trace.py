@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from iree.turbine import aot
 
-from aot.model import Linear, Model
+from aot.model import Model
 from runtime.manifest import PAGE, PARAMETER_SCOPE, Column
 
 
@@ -15,7 +15,7 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
     aot.externalize_module_parameters(model, external_scope=PARAMETER_SCOPE)
     tokens, slots, wanted, rows = (torch.export.Dim(name) for name in ("tokens", "slots", "wanted", "rows"))
     caches = [{0: rows}] * len(model.layers)
-    linears = sum(isinstance(each, Linear) for each in model.modules()) if has_tenants else 0
+    linears = len(model.linears) if has_tenants else 0
     arenas = [{0: torch.export.Dim(f"words{number}")} for number in range(linears)]
     programs = aot.FxProgramsBuilder(model)
     with (

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,15 @@ PRECISIONS = ("f16", "f32")
 REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
 
 
-def _tenant_count(text: str) -> int:
-    if not text.isdecimal() or int(text) > MOST_TENANTS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {MOST_TENANTS}")
-    return int(text)
+def whole_number(lowest: int, highest: int, noun: str = "a whole number") -> Callable[[str], int]:
+    """An option's type."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not lowest <= int(text) <= highest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {lowest} to {highest}")
+        return int(text)
+
+    return parse
 
 
 def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
@@ -32,7 +37,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
         add("--target", help="what to build for, such as aarch64, sm_80 or gfx1100 (default: what is here)"),
         add("--quantization", choices=QUANTIZATIONS, help="default: int4"),
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
-        add("--tenants", type=_tenant_count, metavar="N", help="make room for this many fine-tunes (default: none)"),
+        add("--tenants", type=whole_number(0, MOST_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
         add("--external-weights", choices=WEIGHTS_FILES, help="the kind of weight file (default: irpa)"),
         add("--random-weights", action="store_true", default=None, help="for benchmarks: needs only config.json"),
         add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)"),

@@ -78,6 +78,11 @@ def layer_tensors(config: Mapping[str, Any]) -> tuple[dict[str, tuple[int, int]]
     return matrices, vectors
 
 
+def arena_count(config: Mapping[str, Any]) -> int:
+    """The embedding's comes first, then the layers', then the head's unless that is tied."""
+    return int(config["num_hidden_layers"]) * len(projections(config)) + (1 if config["tie_word_embeddings"] else 2)
+
+
 def head_strips(base_strips: int) -> int:
     """Of the logits that a build with tenants gives. Those past a tenant's own vocabulary are 0."""
     return base_strips + EXTRA_TOKENS // STRIP

@@ -12,15 +12,12 @@ from runtime.answer import KnownAnswer
 from runtime.batch import Batch
 from runtime.device import Device
 from runtime.errors import IREE_ERRORS, IngotError, first_line
+from runtime.layout import arena_count
 from runtime.manifest import MODULE_FILE, PAGE, PARAMETER_SCOPE, WEIGHTS_FILES, Manifest
 from runtime.receipts import remembered
 from runtime.tenants.arenas import BASE, Arenas
 
 _REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
-
-
-def _linears(manifest: Manifest) -> int:
-    return sum(name.endswith(("_proj.weight", "embed_tokens.weight", "lm_head.weight")) for name in manifest.parameters)
 
 
 class Step:
@@ -32,7 +29,9 @@ class Step:
         self._capacity = -(-capacity // PAGE) * PAGE
         self._load()
         self._caches = self._allocate(capacity)
-        self.arenas = Arenas(device, _linears(manifest) if manifest.tenants else 0, manifest.shape.vocab_size)
+        self.arenas = Arenas(
+            device, arena_count(manifest.base.config) if manifest.base else 0, manifest.shape.vocab_size
+        )
         hardware = device.hardware
         remembered(self._check_answer, manifest.checksum, hardware.name, hardware.details, version("iree-base-runtime"))
 

@@ -104,8 +104,8 @@ def test_signs_and_a_lora_in_one_batch_against_transformers(checkpoint, tmp_path
     prompts = {"signs": [*tokens, 420], None: tokens, "lora": tokens}
     models = [tuning.compressed(base, finetune), base, lora]
     for (tenant, prompt), model, mixed in zip(prompts.items(), models, one_batch(engine, prompts), strict=True):
-        close(mixed, tuning.logits(model, prompt))
-        close(engine.logits(prompt[-1:], tenant=tenant), tuning.logits(model, prompt[-1:]))
+        close(mixed, tiny.logits(model, prompt))
+        close(engine.logits(prompt[-1:], tenant=tenant), tiny.logits(model, prompt[-1:]))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT remarks on each of these choices.
@@ -132,7 +132,7 @@ def test_each_kind_of_adapter_against_peft(checkpoint, tmp_path, name, settings)
     model, tokens = adapted(tiny.random_model(name), tmp_path / "adapter", **settings), random_tokens(9)
     tuning.ingot("delta", "import", tmp_path / "adapter", "--base", checkpoint(name), "-o", tmp_path / "lora")
     engine = Engine(export(checkpoint(name), *EXACT, ROOM), deltas={"lora": tmp_path / "lora"})
-    close(engine.logits(tokens, tenant="lora"), tuning.logits(model, tokens))
+    close(engine.logits(tokens, tenant="lora"), tiny.logits(model, tokens))
 
 
 @pytest.fixture(scope="module")
@@ -155,8 +155,8 @@ def start(checkpoint, delta):
 
 def test_int4_stays_as_near_the_fine_tune_as_it_does_to_the_base(start):
     base, tokens, engine = tiny.random_model("llama"), random_tokens(60), start(a=1)
-    expected = tuning.logits(tuning.compressed(base, tuning.tuned(base, 1)), tokens)
-    usual = np.std(engine.logits(tokens) - tuning.logits(base, tokens))
+    expected = tiny.logits(tuning.compressed(base, tuning.tuned(base, 1)), tokens)
+    usual = np.std(engine.logits(tokens) - tiny.logits(base, tokens))
     assert (
         np.std(engine.logits(tokens, tenant="a") - expected)
         < 1.2 * usual

@@ -124,10 +124,13 @@ def edit_json(path, drop=(), **changes):
     path.write_text(json.dumps({name: value for name, value in fields.items() if name not in drop}))
 
 
-def reference_logits(folder, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def logits(model, tokens):
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def reference_logits(folder, tokens):
+    return logits(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tokens)
 
 
 def kept(tokens, window, sinks=4):
@@ -136,8 +139,7 @@ def kept(tokens, window, sinks=4):
 
 
 def next_logits(model, tokens):
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0, -1].numpy()
+    return logits(model, tokens)[-1]
 
 
 def continuation(model, tokens, count, window, sinks=4):

@@ -71,8 +71,3 @@ def save_original(base, finetune, folder):
     folder.mkdir(exist_ok=True)
     torch.save(tensors, folder / "diff.pt")
     return folder / "diff.pt"
-
-
-def logits(model, tokens):
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()

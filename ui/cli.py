@@ -7,14 +7,13 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import runtime
 from runtime import IngotError, Sampling
-from runtime.builds import add_export_options, find_build, is_build
+from runtime.builds import add_export_options, find_build, is_build, whole_number
 from runtime.errors import reported
 from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
@@ -44,10 +43,8 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _port(text: str, lowest: int = 1) -> int:
-    if not text.isdecimal() or not lowest <= int(text) <= 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from {lowest} to 65535")
-    return int(text)
+def _port(lowest: int) -> Callable[[str], int]:
+    return whole_number(lowest, 65535, "a port,")
 
 
 def _window(text: str) -> Window:
@@ -126,14 +123,12 @@ def _parser() -> argparse.ArgumentParser:
     ui = command("ui", _ui, DEFAULT_MODEL)
     ui.set_defaults(model=None)  # The page then opens at once, and the model can be picked before any is built.
     _add_window(ui, "auto")
-    ui.add_argument("--port", type=_port, help="on 127.0.0.1 (default: the first free one from 7860)")
+    ui.add_argument("--port", type=_port(1), help="on 127.0.0.1 (default: the first free one from 7860)")
     ui.add_argument("--no-browser", action="store_true", help="do not open the page")
 
     serve = command("serve", _serve)
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    serve.add_argument(
-        "--port", type=partial(_port, lowest=0), default=8000, help="0 takes any free one (default: %(default)s)"
-    )
+    serve.add_argument("--port", type=_port(0), default=8000, help="0 takes any free one (default: %(default)s)")
     serve.add_argument("--api-key", metavar="KEY", help="ask clients for this (default: INGOT_API_KEY, or none)")
     meaning = "replies that may be running or waiting; any more get a 429 (default: %(default)s)"
     serve.add_argument("--queue", type=_positive, default=256, metavar="N", help=meaning)

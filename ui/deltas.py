@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aot.progress import readable_size
-from runtime.builds import is_build
+from runtime.builds import is_build, whole_number
 from runtime.errors import IngotError
 from runtime.files import read_json
 from runtime.layout import MOST_TENANTS
@@ -90,12 +90,6 @@ def read_supported_models(file: Path) -> dict[str, Offer]:
     return found
 
 
-def _steps(text: str) -> int:
-    if not text.isdecimal() or int(text) > 100_000:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 100000")
-    return int(text)
-
-
 def add_commands(commands: Any) -> None:
     delta = commands.add_parser("delta", help="Make a fine-tune into a small delta, to serve as a tenant of its base.")
     actions = delta.add_subparsers(required=True, metavar="ACTION")
@@ -105,7 +99,7 @@ def add_commands(commands: Any) -> None:
     meaning = "the text to distil on; with auto, the fine-tune writes it (default: auto)"
     create.add_argument("--calibration", default="auto", metavar="TEXT_FILE|auto", help=meaning)
     meaning = "of distillation; 0 keeps the plain scales (default: %(default)s)"
-    create.add_argument("--steps", type=_steps, default=USUAL_STEPS, metavar="N", help=meaning)
+    create.add_argument("--steps", type=whole_number(0, 100_000), default=USUAL_STEPS, metavar="N", help=meaning)
     importing.add_argument("path", metavar="PATH", help="a diff.pt or its folder, or a LoRA adapter's folder")
     importing.add_argument(
         "--base", metavar="MODEL", help="the model that was tuned (default: the one an adapter names)"

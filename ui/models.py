@@ -99,7 +99,6 @@ class Models:
                 self._latest = None  # Two models may not fit at once.
                 options = {**self._engine_options, "device": choice.device}
                 engine = Engine(folder, **options if choice.model == self.first.model else options | {"deltas": None})
-                engine.roster.find(self.tenant(engine))
                 if not engine.tenants:  # Tenants can still be compared on plain text.
                     engine.check_chat()
                 self._engines[choice] = engine

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from aot import origin
 from aot.checkpoint import Checkpoint
 from runtime.errors import IngotError
 from runtime.files import read_json
@@ -79,10 +78,4 @@ def _describe(config: dict[str, Any]) -> Description:
     """PEFT leaves a tied base's head alone when it changes the embedding, unless it is told otherwise."""
     settings = None if config.get("ensure_weight_tying") else {"tie_word_embeddings": False}
     named = config.get("base_model_name_or_path")
-    if not (named and isinstance(named, str)):
-        return Description(config=settings)
-    is_here = Path(named).is_absolute() and (Path(named) / "config.json").is_file()
-    try:
-        return Description(named, origin.Opened(named).base.fingerprint if is_here else None, settings)
-    except IngotError:  # Its name is still a clue.
-        return Description(named, None, settings)
+    return Description(named if named and isinstance(named, str) else None, config=settings)

@@ -1,5 +1,6 @@
 """Makes a delta of a file that another program wrote: BitDelta's `diff.pt`, or a LoRA adapter."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def import_delta(file: Path, base_model: str | None, tokenizer: str | None, draf
         raise IngotError(f"{file} does not say what it was tuned from. Name that model with --base.")
     opened = origin.Opened(base_model)
     text = write_text(*(_tokenizer_of(tokenizer) if tokenizer else _beside(file)), opened.folder, draft)
-    replace(description, base_fingerprint=None, text=text).save(draft)
+    replace(description, text=text).save(draft)
     check_fit(Delta.open(draft, str(file)), base := opened.base)
     return replace(description, base_name=base.name, base_fingerprint=base.fingerprint, text=text)
 
@@ -52,6 +53,14 @@ def write_foreign(file: Path, draft: Path) -> Description:
         {name: each.float() if each.dtype == torch.float64 else each for name, each in tensors.items()}, draft
     )
     return description
+
+
+def local_fingerprint(named: str | None) -> str | None:
+    """Of the base that an adapter names, if that is a folder here. Otherwise its name is the only clue."""
+    if named and Path(named).is_absolute() and (Path(named) / "config.json").is_file():
+        with suppress(IngotError):
+            return origin.Opened(named).base.fingerprint
+    return None
 
 
 def listed_tokenizer(file: Path, model: str | None) -> Tokenizing:

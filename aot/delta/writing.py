@@ -19,7 +19,6 @@ from runtime.tenants.delta import DELTA_FILE, TENSORS_FILE
 @contextmanager
 def drafting(output: Path, force: bool) -> Iterator[Path]:
     """An empty folder, which takes the place of `output` if all goes well. A bad place is refused before any work."""
-    output = output.expanduser().resolve()
     _check_place(output, force)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=output.name[:100] + store.DRAFT_MARK, dir=output.parent) as scratch:

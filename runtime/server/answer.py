@@ -37,9 +37,8 @@ class Answer(ABC):
 
     def __init__(self, choices: Sequence[Choice], is_streamed: bool, per_prompt: int = 1) -> None:
         self.choices, self.is_streamed = choices, is_streamed
-        self.firsts = [
-            each.reply for each in choices[::per_prompt]
-        ]  # A prompt counts once, however many choices follow.
+        # A prompt counts once, however many choices follow it.
+        self.firsts = [each.reply for each in choices[::per_prompt]]
 
     @property
     def is_finished(self) -> bool:

@@ -23,11 +23,10 @@ from runtime.server.fields import ChatRequest, CompletionRequest
 from runtime.server.guard import LOCAL_ORIGINS, Guard
 from runtime.server.metrics import Metrics
 from runtime.server.model import ServedModels
-from runtime.server.response import AnswerResponse
+from runtime.server.response import STREAMED, AnswerResponse
 from runtime.server.tenants import tenant_routes
 
 _ERRORS: dict[int | str, dict[str, Any]] = {each: {"model": shapes.ErrorBody} for each in ("4XX", "5XX")}
-_STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 _USUAL_BODY = 'a JSON object, such as {"model": "...", "messages": [...]}'
 _BODIES = {
     "/generate": 'a JSON array of messages, such as [{"role": "user", "content": "Hi"}]',
@@ -71,11 +70,11 @@ def make_app(
     async def retrieve_model(name: str) -> shapes.Model:
         return models.find(name).card
 
-    @app.post("/v1/chat/completions", response_model=shapes.ChatCompletion, responses=_STREAMED)
+    @app.post("/v1/chat/completions", response_model=shapes.ChatCompletion, responses=STREAMED)
     async def chat(request: ChatRequest) -> Response:
         return respond(request, answer_chat)
 
-    @app.post("/v1/completions", response_model=shapes.Completion, responses=_STREAMED)
+    @app.post("/v1/completions", response_model=shapes.Completion, responses=STREAMED)
     async def complete(request: CompletionRequest) -> Response:
         return respond(request, answer_completion)
 

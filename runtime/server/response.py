@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -14,6 +15,7 @@ from runtime.server.errors import Refusal
 from runtime.server.metrics import Metrics
 from runtime.tenants.roster import Tenant
 
+STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # For the OpenAPI document.
 _KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent while a long prompt is read.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -17,7 +17,7 @@ from runtime.server.errors import Refusal
 from runtime.server.fields import MOST_CHOICES, MOST_MESSAGES
 from runtime.server.metrics import Metrics
 from runtime.server.model import ServedModels
-from runtime.server.response import AnswerResponse
+from runtime.server.response import STREAMED, AnswerResponse
 from runtime.tenants.offer import Offer
 
 _SWEEP_SECONDS = 0.5
@@ -54,7 +54,7 @@ def tenant_routes(models: ServedModels, driver: Driver, metrics: Metrics, delta_
     async def list_tenants() -> list[str]:
         return list(roster.named)
 
-    @routes.post("/generate", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
+    @routes.post("/generate", response_class=Response, responses=STREAMED)
     async def generate(
         messages: Annotated[list[Turn], Body(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)],
         max_new_tokens: Annotated[int, Query(ge=1, le=MOST_NEW_TOKENS)] = 16,
