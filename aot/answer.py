@@ -36,7 +36,8 @@ def compute_answer(model: Model, weights: Path) -> KnownAnswer:
     runs = [Run(tokens, range(start, start + _TOKENS), _TOKENS) for start in (0, _TOKENS, 2 * _TOKENS)]
     batch = Batch.causal(runs, config.sliding_window)
     caches = [torch.zeros(2 * model.heads.keys * PAGE, model.heads.dim) for _ in model.layers]
-    logits = _loaded(model, weights)(*map(torch.from_numpy, (batch.table, batch.read_slots, batch.wanted)), caches)[0]
+    indices = map(torch.from_numpy, (batch.table, batch.read_slots, batch.wanted, batch.wanted))
+    logits = _loaded(model, weights)(*indices, caches)[0]
     readings = logits[:, : config.vocab_size].unflatten(0, (3, _TOKENS)).numpy()
     if not np.isfinite(readings).all():
         raise IngotError("The model's output is not finite, even in f32. Download the checkpoint again.")

@@ -65,6 +65,7 @@ def build(request: Request, source: Source, config: ModelConfig, draft: Path) ->
             head_dim=config.head_dim,
             vocab_size=config.vocab_size,
             sliding_window=config.sliding_window,
+            hidden_size=config.hidden_size,
         ),
         text=text,
         files=digest_files(draft),

@@ -5,6 +5,8 @@ input are one Linear.
 """
 
 from collections.abc import Sequence
+from enum import IntEnum, auto
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +16,19 @@ from aot.formats import FORMATS, Format
 from aot.kernels.heads import Heads
 from aot.ops import inputs, tenants
 from aot.ops.attention import attention
-from aot.ops.linear import Norm, linear
+from aot.ops.linear import Norm, linear, normalized
 from runtime.layout import GROUP, STRIP, round_up
 from runtime.manifest import table_format, weight_format
 
 Own = tuple[Tensor, ...]  # Each token's tenant, and a Linear's arena. Empty in a build without tenants.
+
+
+class Rows(IntEnum):
+    """Of a step's table. Each is a part of the one before."""
+
+    ALL = 0
+    FINISHED = auto()
+    WANTED = auto()
 
 
 class RMSNorm(nn.Module):
@@ -33,7 +43,9 @@ class RMSNorm(nn.Module):
         return self.weight, self.epsilon, self.width
 
     def forward(self, x: Tensor, own: Own, lowering: str) -> Tensor:
-        """Without tenants, the Linear after it does this."""
+        """Without tenants, a Linear after it can do this in passing."""
+        if not own:
+            return normalized(x, *self.operands(), lowering)
         return tenants.own_norm(x, self.weight, *own, self.epsilon, self.width, lowering)
 
 
@@ -65,24 +77,26 @@ class Linear(nn.Module):
 class Table(Linear):
     """The embedding, the head, or both. A tenant replaces one rather than adding to it."""
 
+    def __init__(self, config: ModelConfig, form: Format, lowering: str) -> None:
+        super().__init__(config.hidden_size, config.vocab_size, form, lowering)
+
     def embed(self, table: Tensor, own: Own) -> Tensor:
         op = tenants.own_embed if own else inputs.embed
         return op(table, self.weight, self.scales, *own, self.form.name, self.lowering)
 
-    def logits(self, x: Tensor, own: Own, norm: RMSNorm) -> Tensor:
+    def logits(self, x: Tensor, own: Own) -> Tensor:
         if not own:
-            return self(x, own, norm=norm)
-        x = norm(x, own, self.lowering)
+            return self(x, own)
         return tenants.own_head(x, self.weight, self.scales, *own, self.form.name, self.lowering)
 
 
 class Layer(nn.Module):
     qk_norm: Tensor | None
 
-    def __init__(self, config: ModelConfig, heads: Heads, form: Format, lowering: str) -> None:
+    def __init__(self, config: ModelConfig, heads: Heads, form: Format, lowering: str, has_norm: bool = True) -> None:
         super().__init__()
         hidden, inner = config.hidden_size, config.intermediate_size
-        self.input_layernorm, self.post_attention_layernorm = RMSNorm(config), RMSNorm(config)
+        self.input_layernorm, self.post_attention_layernorm = RMSNorm(config) if has_norm else None, RMSNorm(config)
         self.qkv_proj = Linear(hidden, heads.in_width, form, lowering, config.qkv_bias)
         self.register_buffer("qk_norm", torch.empty(2, heads.dim) if config.qk_norm else None)
         self.o_proj = Linear(heads.out_width, hidden, form, lowering, config.o_bias)
@@ -90,20 +104,24 @@ class Layer(nn.Module):
         self.down_proj = Linear(inner, hidden, form, lowering)
 
 
-class Model(nn.Module):
+class Decoder(nn.Module):
+    """What the model and a draft head share: an embedding, and layers that read and write a cache."""
+
     rope_turns: Tensor
 
-    def __init__(self, config: ModelConfig, quantization: str, precision: str, lowering: str) -> None:
+    def __init__(
+        self, config: ModelConfig, quantization: str, precision: str, lowering: str, has_first_norm: bool = True
+    ) -> None:
         super().__init__()
         self.config, self.lowering, self.cache_dtype = config, lowering, FORMATS[precision].dtype
         epsilon = config.rms_norm_eps if config.qk_norm else 0.0
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim, epsilon)
-        form = FORMATS[weight_format(quantization, precision)]
-        table = (config.hidden_size, config.vocab_size, FORMATS[table_format(quantization, precision)], lowering)
-        self.embed_tokens = Table(*table)
-        self.layers = nn.ModuleList(Layer(config, self.heads, form, lowering) for _ in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config)
-        self.lm_head = None if config.tie_word_embeddings else Table(*table)
+        self.form = FORMATS[weight_format(quantization, precision)]
+        self.embed_tokens = Table(config, FORMATS[table_format(quantization, precision)], lowering)
+        self.layers = nn.ModuleList(
+            Layer(config, self.heads, self.form, lowering, has_first_norm or number > 0)
+            for number in range(config.num_hidden_layers)
+        )
         self.register_buffer("rope_turns", torch.empty(config.head_dim // 2, dtype=torch.int32))
 
     @property
@@ -116,20 +134,26 @@ class Model(nn.Module):
         """Of each parameter, in bytes."""
         return {name: tensor.nbytes for name, tensor in self.named_buffers()}
 
-    def forward(
-        self, table: Tensor, read_slots: Tensor, wanted: Tensor, caches: list[Tensor], tenancy: Sequence[Tensor] = ()
-    ) -> tuple[Tensor, ...]:
-        """Gives f32 logits `[R, padded vocabulary]` for the `wanted` rows of `table`, then the updated caches.
+    def own(self, linear: Linear, tenancy: Sequence[Tensor], rows: Rows) -> Own:
+        return (tenancy[rows], tenancy[len(Rows) + self.linears.index(linear)]) if tenancy else ()
 
-        `tenancy` is empty, or the tenant of each row, that of each wanted row, and an arena for each Linear in order.
-        """
-        arenas, numbers = dict(zip(self.linears, tenancy[2:], strict=bool(tenancy))), tenancy[:1]
+    def pick(self, x: Tensor, rows: Tensor) -> Tensor:
+        """The entry point for one token has nothing to choose."""
+        is_one = all(isinstance(size, int) and size == 1 for size in (x.shape[0], rows.shape[0]))
+        return x if is_one else inputs.pick(x, rows, self.lowering)
 
-        def own(linear: Linear) -> Own:
-            return (*numbers, arenas[linear]) if tenancy else ()
-
-        x = self.embed_tokens.embed(table, own(self.embed_tokens))
+    def decode(
+        self,
+        x: Tensor,
+        table: Tensor,
+        read_slots: Tensor,
+        finished: Tensor,
+        caches: list[Tensor],
+        tenancy: Sequence[Tensor] = (),
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Gives the last layer's output for the `finished` rows, and the updated caches."""
         rotations, updated = inputs.rotations(table, self.rope_turns, self.lowering), []
+        own = partial(self.own, tenancy=tenancy, rows=Rows.ALL)
         for layer, cache in zip(self.layers.children(), caches, strict=True):
             assert isinstance(layer, Layer)
             qkv, gains = layer.qkv_proj(x, own(layer.qkv_proj), norm=layer.input_layernorm), layer.qk_norm
@@ -137,11 +161,36 @@ class Model(nn.Module):
                 gains = tenants.own_head_gains(gains, *own(layer.qkv_proj), self.lowering)
             cache, mixed = attention(qkv, rotations, table, gains, cache, read_slots, self.heads, self.lowering)
             updated.append(cache)
-            if len(updated) == len(caches):  # The cache is complete, so only the wanted rows matter from here on.
-                x, mixed = (inputs.pick(each, wanted, self.lowering) for each in (x, mixed))
-                numbers = tenancy[1:2]
+            if len(updated) == len(caches):  # The cache is complete, so the other rows matter no more.
+                x, mixed, own = self.pick(x, finished), self.pick(mixed, finished), partial(own, rows=Rows.FINISHED)
             x = layer.o_proj(mixed, own(layer.o_proj), addend=x)
             inner = layer.gate_up_proj(x, own(layer.gate_up_proj), norm=layer.post_attention_layernorm)
             x = layer.down_proj(inner, own(layer.down_proj), addend=x)
+        return x, updated
+
+
+class Model(Decoder):
+    def __init__(self, config: ModelConfig, quantization: str, precision: str, lowering: str) -> None:
+        super().__init__(config, quantization, precision, lowering)
+        self.norm = RMSNorm(config)
+        self.lm_head = None if config.tie_word_embeddings else Table(config, self.embed_tokens.form, lowering)
+
+    def forward(
+        self,
+        table: Tensor,
+        read_slots: Tensor,
+        finished: Tensor,
+        wanted: Tensor,
+        caches: list[Tensor],
+        tenancy: Sequence[Tensor] = (),
+    ) -> tuple[Tensor, ...]:
+        """Gives f32 logits, f32 states after the final norm, and then the updated caches. Widths are padded.
+
+        The states are of the `finished` rows of `table`, and the logits of the `wanted` rows of those.
+        `tenancy` is empty, or the tenants of each of `Rows`, and then an arena for each Linear in order.
+        """
+        x = self.embed_tokens.embed(table, self.own(self.embed_tokens, tenancy, Rows.ALL))
+        x, updated = self.decode(x, table, read_slots, finished, caches, tenancy)
         head = self.lm_head or self.embed_tokens
-        return head.logits(x, own(head), self.norm), *updated
+        states = self.norm(x, self.own(head, tenancy, Rows.FINISHED), self.lowering)
+        return head.logits(self.pick(states, wanted), self.own(head, tenancy, Rows.WANTED)), states, *updated

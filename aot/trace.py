@@ -6,39 +6,55 @@ from pathlib import Path
 import torch
 from iree.turbine import aot
 
-from aot.model import Model
+from aot.model import Decoder, Model
 from runtime.manifest import PAGE, PARAMETER_SCOPE, Column
+
+Shapes = dict[int, object] | None  # The axes of an argument that may vary.
 
 
 def trace(model: Model, path: Path, has_tenants: bool) -> None:
     """Write `run_initialize`, for any number of tokens, and `run_forward`, the same step for exactly one."""
+    arenas, entries = len(model.linears) if has_tenants else 0, {}
+    for name, sizes, shapes in [  # Torch freezes an example size of 1, so dynamic ones are larger.
+        ("run_initialize", (5, 4, 3), [_varying(each) for each in ("tokens", "finished", "wanted")]),
+        ("run_forward", (1, 1, 1), [None] * 3),
+    ]:
+        step = _step_arguments(model, list(zip(sizes, shapes, strict=True)))
+        tenancy = [_indices(each) for each in (*sizes, *[64] * arenas) if arenas]
+        varying = [*shapes, *(_varying(f"words{number}") for number in range(arenas))] if arenas else []
+        entries[name] = [*step, (tenancy, varying)]
+    _export(model, entries, path)
+
+
+def _varying(name: str) -> Shapes:
+    return {0: torch.export.Dim(name)}
+
+
+def _indices(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.int32, device="meta")
+
+
+def _step_arguments(model: Decoder, rows: list[tuple[int, Shapes]]) -> list[tuple[object, object]]:
+    """The table, the slots to read, each choice of rows and the caches: an example of each, and how it may vary."""
+    (tokens, any_tokens), *choices = rows
+    shape, count = (2 * model.heads.keys * PAGE, model.heads.dim), len(model.layers)
+    caches = [torch.empty(shape, dtype=model.cache_dtype, device="meta") for _ in range(count)]
+    return [
+        (_indices(tokens, len(Column)), any_tokens),
+        (_indices(7), _varying("slots")),
+        *((_indices(size), shapes) for size, shapes in choices),
+        (caches, [_varying("rows")] * count),
+    ]
+
+
+def _export(model: Decoder, entries: dict[str, list[tuple[object, object]]], path: Path) -> None:
     aot.externalize_module_parameters(model, external_scope=PARAMETER_SCOPE)
-    tokens, slots, wanted, rows = (torch.export.Dim(name) for name in ("tokens", "slots", "wanted", "rows"))
-    caches = [{0: rows}] * len(model.layers)
-    linears = len(model.linears) if has_tenants else 0
-    arenas = [{0: torch.export.Dim(f"words{number}")} for number in range(linears)]
     programs = aot.FxProgramsBuilder(model)
     with (
         warnings.catch_warnings(action="ignore", category=FutureWarning),  # torch 2.13 warns about its own code.
         aot.extend_aot_decompositions(from_current=False),  # Custom ops have none, and looking takes a second trace.
     ):
-        for (
-            name,
-            examples,
-            all_rows,
-            wanted_rows,
-        ) in [  # Torch freezes an example size of 1, so dynamic ones are larger.
-            ("run_initialize", _examples(model, 5, 3, linears), {0: tokens}, {0: wanted}),
-            ("run_forward", _examples(model, 1, 1, linears), None, None),
-        ]:
-            shapes = (all_rows, {0: slots}, wanted_rows, caches, [all_rows, wanted_rows, *arenas] if arenas else [])
-            programs.export_program(Model.forward, name=name, args=examples, dynamic_shapes=shapes, strict=False)
+        for name, arguments in entries.items():
+            examples, shapes = zip(*arguments, strict=True)
+            programs.export_program(type(model).forward, name=name, args=examples, dynamic_shapes=shapes, strict=False)
         aot.export(programs).save_mlir(path)
-
-
-def _examples(model: Model, tokens: int, wanted: int, arenas: int) -> tuple[object, ...]:
-    with torch.device("meta"):
-        indices = [torch.empty(shape, dtype=torch.int32) for shape in [(tokens, len(Column)), (7,), (wanted,)]]
-        shape = (2 * model.heads.keys * PAGE, model.heads.dim)
-        tenancy = [torch.empty(size, dtype=torch.int32) for size in (tokens, wanted, *[64] * arenas) if arenas]
-        return *indices, [torch.empty(shape, dtype=model.cache_dtype) for _ in model.layers], tenancy

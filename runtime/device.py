@@ -126,9 +126,14 @@ class Device:
         buffer = self.hal.allocator.allocate_buffer(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, size)
         return rt.HalBufferView(buffer, shape, element)
 
-    def upload(self, indices: NDArray[np.int32]) -> rt.HalBufferView:
+    def not_empty(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
+        """A choice of a batch's rows that the device takes. GPU drivers refuse empty buffers and grids."""
+        return rows if self.is_cpu or len(rows) else np.zeros(1, np.int32)
+
+    def upload(self, array: NDArray[np.int32] | NDArray[np.float32]) -> rt.HalBufferView:
         place = (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.hal)
-        return self.hal.allocator.allocate_buffer_copy(*place, indices, rt.HalElementType.INT_32)
+        element = rt.HalElementType.INT_32 if array.dtype == np.int32 else rt.HalElementType.FLOAT_32
+        return self.hal.allocator.allocate_buffer_copy(*place, array, element)
 
     def join(self, pieces: Sequence[Words]) -> tuple[Joined, list[Words]]:
         """One new array on the device, and where each piece is in it, for a later `join` to copy from."""

@@ -45,7 +45,7 @@ class Engine:
         manifest.verify(folder)
         self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window)
         self.max_tokens, self.window = limits.max_tokens, limits.window
-        step = Step(folder, manifest, opened, limits.capacity)
+        self.step = step = Step(folder, manifest, opened, limits.capacity)
         self.scheduler, self.prompts = Scheduler(step, limits), Prompts.of_build(folder, manifest, limits)
         self.roster = Roster(folder, manifest, self.prompts, limits, self.scheduler, step.arenas)
         if deltas:

@@ -60,6 +60,7 @@ class Shape:
     head_dim: int
     vocab_size: int
     sliding_window: int | None
+    hidden_size: int
 
 
 @dataclass(frozen=True)

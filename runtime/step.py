@@ -1,105 +1,76 @@
-"""The compiled step, with its weights and its KV cache on the device."""
+"""The model's compiled step."""
 
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
-import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime.answer import KnownAnswer
 from runtime.batch import Batch
 from runtime.device import Device
-from runtime.errors import IREE_ERRORS, IngotError, first_line
-from runtime.layout import arena_count
-from runtime.manifest import MODULE_FILE, PAGE, PARAMETER_SCOPE, WEIGHTS_FILES, Manifest
+from runtime.errors import IngotError
+from runtime.layout import GROUP, arena_count, round_up
+from runtime.manifest import MODULE_FILE, WEIGHTS_FILES, Column, Manifest
+from runtime.module import REBUILD, Module
 from runtime.receipts import remembered
 from runtime.tenants.arenas import BASE, Arenas
 
-_REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
+
+class States:
+    """On the host, what the model's last norm gave for each slot's token. It is what a draft head reads."""
+
+    def __init__(self, slots: int, width: int) -> None:
+        self.rows = np.zeros((slots, round_up(width, GROUP)), np.float32)  # Takes memory only as it is written.
+        self.is_drafted = np.zeros(slots, np.bool_)  # Whether the head's own cache holds the slot's token.
 
 
 class Step:
     """Not safe for two threads at once. The manifest must have been verified; the known answer is checked here."""
 
     def __init__(self, folder: Path, manifest: Manifest, device: Device, capacity: int) -> None:
-        self._folder, self._manifest, self._device = folder, manifest, device
-        self._weights = folder / WEIGHTS_FILES[manifest.external_weights]
-        self._capacity = -(-capacity // PAGE) * PAGE
-        self._load()
-        self._caches = self._allocate(capacity)
+        self._folder, self._manifest, self._device, self.states = folder, manifest, device, None
+        files = (folder / MODULE_FILE, folder / WEIGHTS_FILES[manifest.external_weights])
+        self._module = Module(*files, manifest.parameters, manifest.shape, manifest.precision, device, capacity)
         self.arenas = Arenas(
             device, arena_count(manifest.base.config) if manifest.base else 0, manifest.shape.vocab_size
         )
         hardware = device.hardware
         remembered(self._check_answer, manifest.checksum, hardware.name, hardware.details, version("iree-base-runtime"))
 
+    def keep_states(self) -> States:
+        """Of every token that is read from now on."""
+        self.states = self.states or States(self._module.capacity, self._manifest.shape.hidden_size)
+        return self.states
+
     def __call__(self, batch: Batch) -> NDArray[np.float32]:
         """Write the batch's tokens to the cache, and give logits `[wanted rows, the largest vocabulary among them]`."""
         seats = [self.arenas.seat(each) for each in batch.tenants] or [self.arenas.seat(BASE)] * len(batch.table)
-        rows, (numbers, vocab_sizes) = len(batch.wanted), np.array(seats, np.int32).reshape(-1, 2).T.copy()
-        batch.check(vocab_sizes, self._capacity)
-        if not rows and not self._device.is_cpu:  # GPU drivers refuse empty buffers and grids.
-            batch = replace(batch, wanted=np.zeros(1, np.int32))
-        try:
-            logits = self._invoke(batch, numbers)[:rows, : vocab_sizes.max()]
-        except IREE_ERRORS as error:
-            raise self._device_fault("failed in a step", error) from error
+        numbers, vocab_sizes = np.array(seats, np.int32).reshape(-1, 2).T.copy()
+        batch.check(vocab_sizes, self._module.capacity)
+        with self._module.stepping():
+            logits = self._invoke(batch, numbers)[: len(batch.wanted), : vocab_sizes.max()]
         if not np.isfinite(logits).all():
             overflow = "f16 may have overflowed: export with --precision f32."
-            advice = overflow if self._manifest.precision == "f16" else _REBUILD
+            advice = overflow if self._manifest.precision == "f16" else REBUILD
             raise IngotError(f"The model's output is not finite. {advice}")
         return logits
 
     def _invoke(self, batch: Batch, tenants: NDArray[np.int32]) -> NDArray[np.float32]:
-        self._device.enter()
-        inputs, outputs = rt.VmVariantList(3 + len(self._caches)), rt.VmVariantList(1 + len(self._caches))
-        for indices in (batch.table, batch.read_slots, batch.wanted):
-            inputs.push_ref(self._device.upload(indices).ref)
-        for cache in self._caches:
-            inputs.push_ref(cache)
-        if arenas := list(self.arenas.current):  # Held until the call ends, as another thread may replace them.
-            for view in (*map(self._device.upload, (tenants, tenants[batch.wanted])), *(each.view for each in arenas)):
-                inputs.push_ref(view.ref)
-        self._context.invoke(self._one if len(batch.table) == len(batch.wanted) == 1 else self._many, inputs, outputs)
-        self._caches = [outputs.get_as_ref(i) for i in range(1, len(outputs))]
-        return self._device.download(outputs.get_as_object(0, rt.HalBufferView))
-
-    def _load(self) -> None:
-        try:
-            instance, weights = rt.VmInstance(), rt.ParameterIndex()
-            weights.load(str(self._weights))
-            self._check_parameters({name: entry.length for name, entry in weights.items()})
-            module = rt.VmModule.mmap(instance, str(self._folder / MODULE_FILE))
-            parameters = rt.create_io_parameters_module(instance, weights.create_provider(scope=PARAMETER_SCOPE))
-            self._context = rt.VmContext(
-                instance, [parameters, rt.create_hal_module(instance, self._device.hal), module]
-            )
-        except IREE_ERRORS as error:
-            raise self._device_fault(f"cannot load {self._folder / MODULE_FILE}", error) from error
-        self._many, self._one = module.lookup_function("run_initialize"), module.lookup_function("run_forward")
-
-    def _check_parameters(self, found: dict[str, int]) -> None:
-        """IREE takes a parameter that is too long without a word."""
-        for name, size in self._manifest.parameters.items():
-            if found.get(name) != size:
-                raise IngotError(
-                    f"{self._weights} has {found.get(name, 0)} bytes of {name}, but {MODULE_FILE} reads"
-                    f" {size}. Remove the build and export the model again."
-                )
-
-    def _allocate(self, slots: int) -> list[rt.VmRef]:
-        shape, precision = self._manifest.shape, self._manifest.precision
-        size = (self._capacity * 2 * shape.kv_heads, shape.head_dim)
-        too_large = IngotError(f"A cache of {slots} slots does not fit in memory. Ask for fewer with --cache-slots.")
-        # The kernels number cache rows in i32, and on a GPU bytes too.
-        if size[0] * (1 if self._device.is_cpu else 4 * size[1]) >= 2**31:
-            raise too_large
-        try:
-            return [self._device.allocate(size, precision).ref for _ in range(shape.layers)]
-        except IREE_ERRORS as error:
-            raise too_large from error
+        device, wanted = self._device, self._device.not_empty(batch.wanted)
+        if self.states:
+            rows = (np.arange(len(batch.table), dtype=np.int32), wanted)
+        else:
+            rows = (wanted, np.arange(len(wanted), dtype=np.int32))
+        arenas, tenancy = list(self.arenas.current), []  # Held until the call ends, as another thread may replace them.
+        if arenas:
+            tenancy = [*map(device.upload, (tenants, tenants[rows[0]], tenants[wanted])), *(x.view for x in arenas)]
+        entry = "run_forward" if len(batch.table) == len(wanted) == 1 else "run_initialize"
+        logits, states = self._module.call(entry, map(device.upload, (batch.table, batch.read_slots, *rows)), tenancy)
+        if self.states:
+            written = batch.table[:, Column.WRITE_SLOT]
+            self.states.rows[written], self.states.is_drafted[written] = device.download(states), False
+        return device.download(logits)
 
     def _check_answer(self) -> str:
         answer, manifest = KnownAnswer.load(self._folder), self._manifest
@@ -111,12 +82,5 @@ class Step:
         except IngotError as fault:
             raise IngotError(f"{failure} {fault}") from fault
         if error > allowed:
-            raise IngotError(f"{failure} Its logits are off by {error:.3g}, where {allowed:.3g} is allowed. {_REBUILD}")
+            raise IngotError(f"{failure} Its logits are off by {error:.3g}, where {allowed:.3g} is allowed. {REBUILD}")
         return "passed"
-
-    def _device_fault(self, what: str, error: Exception) -> IngotError:
-        if "RESOURCE_EXHAUSTED" in str(error):
-            advice = "It is out of memory: ask for fewer --cache-slots, or use int4 or a smaller model."
-        else:
-            advice = _REBUILD
-        return IngotError(f"{self._device.hardware.name} {what} ({first_line(error)}). {advice}")

@@ -17,6 +17,7 @@ from aot.quantize import quantize
 from runtime import Engine, IngotError
 from runtime.batch import Batch, Run
 from runtime.conversation import Conversation
+from runtime.hardware import DRIVERS
 from runtime.tenants.packing import pack_table
 from tests import tiny, tuning
 from tests.conftest import EXACT, GREEDY, export, need_device, random_tokens, shared
@@ -45,11 +46,11 @@ def one_batch(engine, prompts):
         Run(tokens, range(start, start + len(tokens)), len(tokens), tenant=tenant.key)
         for tenant, tokens, start in zip(tenants, prompts.values(), starts, strict=False)
     ]
-    parts = np.split(engine.scheduler._step(Batch.causal(runs, engine.limits.reach)), starts[1:-1])
+    parts = np.split(engine.step(Batch.causal(runs, engine.limits.reach)), starts[1:-1])
     return [each[:, : tenant.prompts.vocab_size] for each, tenant in zip(parts, tenants, strict=True)]
 
 
-@pytest.mark.parametrize("backend", ["cpu", "vulkan"])
+@pytest.mark.parametrize("backend", DRIVERS)
 def test_the_originals_files(backend, tmp_path):
     need_device(backend)
     folder = shared("fixtures/bitdelta")
@@ -90,7 +91,7 @@ def adapted(base, folder, **settings):
     return model
 
 
-@pytest.mark.parametrize(("name", "backend"), [("qwen3", "cpu"), ("qwen3", "vulkan"), ("odd", "cpu")])
+@pytest.mark.parametrize(("name", "backend"), [*(("qwen3", each) for each in DRIVERS), ("odd", "cpu")])
 def test_signs_and_a_lora_in_one_batch_against_transformers(checkpoint, tmp_path, name, backend):
     """Between them these have biases, norms on heads, a tied head, and widths that need padding."""
     need_device(backend)

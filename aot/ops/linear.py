@@ -7,7 +7,7 @@ from iree.turbine.runtime.op_reg import CustomOp
 from torch import Tensor
 
 from aot.backends import GPU
-from aot.formats import FORMATS, Format, dequantize
+from aot.formats import F32, FORMATS, Format, dequantize
 from aot.kernels.cpu import activations
 from aot.kernels.cpu import matmul as cpu
 from aot.kernels.cpu.isa import ISAS
@@ -89,4 +89,26 @@ class _PackedLinear(CustomOp):
         builder.yield_results(*call(builder, function, x, *weight, *scales, *bias, *addend))
 
 
-packed_linear = CustomOp.register(_PackedLinear, library=LIBRARY)
+class _Normalized(CustomOp):
+    """RMSNorm on its own."""
+
+    signature = "normalized(Tensor x, Tensor gains, float epsilon, int width, str lowering) -> (Tensor)"
+
+    def select(self, selection: Any) -> None:
+        specialize(x := selection.arg_tensor(0), selection.arg_tensor(1))
+        selection.attr_float(2), selection.attr_int(3), selection.attr_str(4)
+        returns(selection, torch.float32, *x.t.shape)
+
+    def eager_execute(self, x: Tensor, gains: Tensor, epsilon: float, width: int, _: str) -> Tensor:
+        return rms_norm(x, gains, epsilon, width)
+
+    def generate(self, selection: Any, builder: Any) -> None:
+        x, (epsilon, width, lowering) = selection.arg_descs[0].t, (each.v for each in selection.arg_descs[2:])
+        if lowering == GPU:
+            function = normalize(token_count(x), x.shape[1], epsilon, width)
+        else:
+            function = activations.prepare(ISAS[lowering], F32, token_count(x), x.shape[1] // GROUP, (epsilon, width))
+        builder.yield_results(*call(builder, function, *builder.arg_bindings[:2]))
+
+
+packed_linear, normalized = (CustomOp.register(each, library=LIBRARY) for each in (_PackedLinear, _Normalized))
