@@ -12,6 +12,7 @@ smollm2_1.7b:
 
 llama2_7b: &llama2
   hf_model_name: meta-llama/Llama-2-7b-chat-hf
+  draft: yuhuili/EAGLE-llama2-chat-7B
   stop_token: 2
   max_tokens: 4096
   system_prompt: You are a helpful and honest assistant. Answer concisely, and say so when you do not know.
@@ -28,10 +29,12 @@ llama2_7b: &llama2
 Trelis/Llama-2-7b-chat-hf-function-calling-v2:
   <<: *llama2
   hf_model_name: Trelis/Llama-2-7b-chat-hf-function-calling-v2
+  draft: null
 
 TinyPixel/small-llama2:
   <<: *llama2
   hf_model_name: TinyPixel/small-llama2
+  draft: null
   max_tokens: 1024
 
 mistral_7b:

@@ -1,6 +1,7 @@
 """Makes a build. Weights, MLIR and vmfb are cached apart, each under a key of only what shapes it."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,22 +10,35 @@ import torch
 from aot import archive, keys, origin, room, store
 from aot.answer import compute_answer
 from aot.backends import compile_module
+from aot.catalog import short_name
 from aot.checkpoint import Checkpoint
 from aot.config import ModelConfig
+from aot.draft.head import Head
+from aot.draft.model import DraftCheckpoint, DraftModel
 from aot.model import Model
 from aot.progress import say, stopwatch
 from aot.request import Request
 from aot.source import Source
 from aot.tokenizer import read_text_settings, read_tokenizer
-from aot.trace import trace
+from aot.trace import trace, trace_draft
 from aot.weights import write_weights
 from runtime.digests import digest_files
 from runtime.files import read_json
-from runtime.manifest import ANSWER_FILE, MODULE_FILE, TOKENIZER_FILE, Base, Manifest, Shape, weight_format
+from runtime.manifest import (
+    ANSWER_FILE,
+    DRAFT_FILES,
+    MODULE_FILE,
+    TOKENIZER_FILE,
+    Base,
+    DraftHead,
+    Manifest,
+    Shape,
+    weight_format,
+)
 
 _MLIR_FILE = "model.mlir"
 _ORIGIN_FILE = "origin.json"
-_MODEL_CODE = ["aot/formats.py", "aot/model.py", "aot/ops/*.py", "runtime/layout.py", "runtime/manifest.py"]
+_MODEL_CODE = ["aot/formats.py", "aot/**/model.py", "aot/ops/*.py", "runtime/layout.py", "runtime/manifest.py"]
 _WEIGHTS_CODE = [
     *_MODEL_CODE,
     *(f"*/{name}.py" for name in ("answer", "archive", "checkpoint", "origin", "quantize", "weights")),
@@ -32,20 +46,21 @@ _WEIGHTS_CODE = [
 _MODULE_CODE = [*_MODEL_CODE, "aot/trace.py", "aot/kernels/**/*.py"]
 
 
-def build(request: Request, source: Source, config: ModelConfig, draft: Path) -> None:
+def build(request: Request, source: Source, config: ModelConfig, head: Head | None, folder: Path) -> None:
     target = request.target
     tokenizer = read_tokenizer(source.folder)
     text = read_text_settings(source.folder, tokenizer, request.row)
     max_tokens = request.row.max_tokens or config.max_position_embeddings
     room.check_memory(_model(request, config), target, max_tokens)
+    draft, draft_parts = _add_head(request, source, config, head, folder) if head else (None, [])
     weights = _weights(request, source, config)
     # The weights have the last word on whether the head is tied.
     config = replace(config, tie_word_embeddings="lm_head.weight" not in archive.places(weights / request.weights_file))
     mlir, vmfb = module(request, config)
     for path in (weights / request.weights_file, weights / ANSWER_FILE, vmfb / MODULE_FILE):
-        store.link(path, draft)
+        store.link(path, folder)
     if tokenizer:
-        tokenizer.save(str(draft / TOKENIZER_FILE), pretty=False)
+        tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
     Manifest(
         model=request.row.model,
         revision=source.revision,
@@ -57,45 +72,90 @@ def build(request: Request, source: Source, config: ModelConfig, draft: Path) ->
         machine=target.machine,
         cpu_features=list(target.features),
         toolchain=keys.builder(),
-        parts=[each.relative_to(request.artifacts).as_posix() for each in (weights, mlir, vmfb)],
+        parts=[each.relative_to(request.artifacts).as_posix() for each in (weights, mlir, vmfb, *draft_parts)],
         max_tokens=max_tokens,
-        shape=Shape(
-            layers=config.num_hidden_layers,
-            kv_heads=config.num_key_value_heads,
-            head_dim=config.head_dim,
-            vocab_size=config.vocab_size,
-            sliding_window=config.sliding_window,
-            hidden_size=config.hidden_size,
-        ),
+        shape=_shape(config),
         text=text,
-        files=digest_files(draft),
+        files=digest_files(folder),
         parameters=_model(request, config).sizes,
         tenants=request.tenants,
         base=Base(request.row.model, origin.settings(config), **read_json(weights / _ORIGIN_FILE))
         if request.tenants
         else None,
-    ).save(draft)
+        draft=draft,
+    ).save(folder)
 
 
 def module(request: Request, config: ModelConfig) -> tuple[Path, Path]:
     """The entries that hold the MLIR and the vmfb."""
+    has_tenants = bool(request.tenants)
+    return _compiled(
+        request, config, has_tenants, MODULE_FILE, lambda to: trace(_model(request, config), to, has_tenants)
+    )
 
-    def make_mlir(draft: Path) -> None:
+
+def _compiled(
+    request: Request, config: ModelConfig, variant: object, name: str, write_mlir: Callable[[Path], None]
+) -> tuple[Path, Path]:
+    def make_mlir(folder: Path) -> None:
         with stopwatch("Tracing"):
-            trace(_model(request, config), draft / _MLIR_FILE, bool(request.tenants))
+            write_mlir(folder / _MLIR_FILE)
 
-    def make_vmfb(draft: Path) -> None:
+    def make_vmfb(folder: Path) -> None:
         source = store.part(mlir, make_mlir) / _MLIR_FILE
         with stopwatch(f"Compiling for {request.target.backend} {request.target.name}"):
-            compile_module(source, draft / MODULE_FILE, flags)
+            compile_module(source, folder / name, flags)
 
     # These three reach the step as data, so they do not shape the module.
     shape = replace(config, rope_frequencies=(), sliding_window=None, max_position_embeddings=0)
-    options = [request.quantization, request.precision, request.target.lowering, bool(request.tenants)]
+    options = [request.quantization, request.precision, request.target.lowering, variant]
     mlir = request.artifacts / "mlir" / keys.key(shape, options, keys.toolchain(), keys.code_version(*_MODULE_CODE))
     # Verifying the compiler's own work after each pass doubles its time. The tests of the kernels do it instead.
     flags = ["--verify=false", *request.target.flags, *request.row.compile_flags]
     return mlir, store.part(request.artifacts / "vmfb" / keys.key(mlir.name, flags), make_vmfb)
+
+
+def _add_head(
+    request: Request, source: Source, config: ModelConfig, head: Head, folder: Path
+) -> tuple[DraftHead, list[Path]]:
+    """A module and weights of its own, so that the model's are the same with any head or none."""
+    module_file, weights_file, tokens_file = DRAFT_FILES
+
+    def new_model() -> DraftModel:
+        with torch.device("meta"):
+            return DraftModel(head, request.quantization, request.precision, request.target.lowering)
+
+    def make_weights(entry: Path) -> None:
+        room.check_disk(new_model(), entry, None)
+        own = None if request.random_weights else DraftCheckpoint(head, Checkpoint(source.weight_files()), config)
+        write_weights(new_model(), own, entry / weights_file)
+
+    identity = None if request.random_weights else (source.identity, head.source.identity)
+    form = weight_format(request.quantization, request.precision)
+    key = keys.key(identity, head.config, head.has_bias, head.vocabulary, form, keys.code_version(*_WEIGHTS_CODE))
+    weights = store.part(request.artifacts / "weights" / key, make_weights)
+    variant = (head.has_bias, len(head.vocabulary))
+    mlir, vmfb = _compiled(request, head.config, variant, module_file, lambda to: trace_draft(new_model(), to))
+    for path in (weights / weights_file, vmfb / module_file):
+        store.link(path, folder)
+    (folder / tokens_file).write_text(json.dumps({"tokens": head.vocabulary}))
+    shape = replace(_shape(head.config), sliding_window=head.config.max_position_embeddings)
+    return DraftHead(short_name(head.source.name), head.source.revision, shape, new_model().sizes), [
+        weights,
+        mlir,
+        vmfb,
+    ]
+
+
+def _shape(config: ModelConfig) -> Shape:
+    return Shape(
+        layers=config.num_hidden_layers,
+        kv_heads=config.num_key_value_heads,
+        head_dim=config.head_dim,
+        vocab_size=config.vocab_size,
+        sliding_window=config.sliding_window,
+        hidden_size=config.hidden_size,
+    )
 
 
 def _model(request: Request, config: ModelConfig) -> Model:
@@ -104,18 +164,18 @@ def _model(request: Request, config: ModelConfig) -> Model:
 
 
 def _weights(request: Request, source: Source, config: ModelConfig) -> Path:
-    def make(draft: Path) -> None:
+    def make(folder: Path) -> None:
         model, checkpoint = _model(request, config), None
-        room.check_disk(model, draft, None if request.random_weights else source)
+        room.check_disk(model, folder, None if request.random_weights else source)
         if not request.random_weights:
             checkpoint = Checkpoint(source.weight_files())
             if config.tie_word_embeddings and checkpoint.has_own_head(config.vocab_size, config.hidden_size):
                 say(f"warning: {source.name} is said to be tied, but its lm_head differs. Using that head.")
                 model = _model(request, replace(config, tie_word_embeddings=False))
-        write_weights(model, checkpoint, draft / request.weights_file)
-        (draft / _ORIGIN_FILE).write_text(json.dumps(origin.marks(checkpoint, config)))
+        write_weights(model, checkpoint, folder / request.weights_file)
+        (folder / _ORIGIN_FILE).write_text(json.dumps(origin.marks(checkpoint, config)))
         with stopwatch("Computing the known answer"):
-            compute_answer(model, draft / request.weights_file).save(draft)
+            compute_answer(model, folder / request.weights_file).save(folder)
 
     identity = None if request.random_weights else source.identity
     form, shape = weight_format(request.quantization, request.precision), replace(config, max_position_embeddings=0)

@@ -22,6 +22,7 @@ class Row:
     max_tokens: int | None = None
     system_prompt: str | None = None
     chat_template: str | None = None
+    draft: str | None = None
 
     @property
     def is_local(self) -> bool:
@@ -29,8 +30,12 @@ class Row:
 
     @property
     def model(self) -> str:
-        """A folder goes by its own name, so that a build does not carry its maker's paths."""
-        return Path(self.hf_model_name).name if self.is_local else self.hf_model_name
+        return short_name(self.hf_model_name)
+
+
+def short_name(source: str) -> str:
+    """A folder goes by its own name, so that a build does not carry its maker's paths."""
+    return Path(source).name if Path(source).is_absolute() else source
 
 
 _FIELDS: dict[str, tuple[type, str]] = {
@@ -40,6 +45,7 @@ _FIELDS: dict[str, tuple[type, str]] = {
     "max_tokens": (int, "a positive whole number"),
     "system_prompt": (str, "text"),
     "chat_template": (str, "text"),
+    "draft": (str, "a Hugging Face id or a folder"),
 }
 
 
@@ -68,6 +74,26 @@ def _row(given: Any, where: str) -> Row:
     return Row(**fields)
 
 
+def find_draft(draft: str, row: Row) -> str:
+    """An absolute path, or a Hugging Face id."""
+    if draft == "auto":
+        if not row.draft:
+            raise IngotError(
+                f"model_map.yaml names no draft head for {row.model}. Give --draft a folder or a Hugging Face id."
+                " `ingot draft train` makes a head, and --speculate ngram needs none."
+            )
+        draft = row.draft
+    if draft and (folder := Path(draft).expanduser()).is_dir():
+        return str(folder.resolve())
+    if not _is_hub_id(draft) or Path(draft).is_file():
+        raise IngotError(f"There is no draft head {draft!r}. Give its folder, a Hugging Face id (owner/name), or auto.")
+    return draft
+
+
+def _is_hub_id(name: str) -> bool:
+    return name.count("/") == 1 and name[0] not in "./~"
+
+
 def find_row(model: str) -> Row:
     """The row for a name, a folder or a Hugging Face id, in that order; one is made up for a model without."""
     rows = read_rows()
@@ -77,7 +103,7 @@ def find_row(model: str) -> Row:
         return Row(str(folder.resolve()))
     if Path(model).is_file():
         raise IngotError(f"{model} is a file. Give the folder of a checkpoint, with its config.json and weights.")
-    if model.count("/") != 1 or model[0] in "./~":
+    if not _is_hub_id(model):
         known = ", ".join(rows)
         raise IngotError(f"Unknown model {model!r}. Give a folder, a Hugging Face id (owner/name), or one of: {known}.")
     return next((row for row in rows.values() if row.hf_model_name == model), Row(model))

@@ -23,7 +23,7 @@ class Checkpoint:
             if missing := set(listed).difference(held[path]):
                 raise IngotError(f"{path} lacks {min(missing)}, which the index says is in it. Download it again.")
             self._files |= dict.fromkeys(listed, path)
-        self._unread = {name for name in self._files if ".layers." in name and not name.endswith(".inv_freq")}
+        self._unread = {name for name in self._files if ".layers." in f".{name}" and not name.endswith(".inv_freq")}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -58,6 +58,10 @@ class Checkpoint:
         if name not in self and config.tie_word_embeddings:
             name = HEAD if name == EMBEDDING else EMBEDDING
         return self.read(name, config.vocab_size, config.hidden_size)
+
+    def outer(self, name: str, config: ModelConfig) -> Tensor:
+        """A tensor of one of our Linears that is outside the layers."""
+        return self.table(HEAD if name == HEAD else EMBEDDING, config)
 
     def has_own_head(self, *shape: int) -> bool:
         """Many tied checkpoints store the one table twice."""

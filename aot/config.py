@@ -60,7 +60,10 @@ def read_config(folder: Path, name: str | None = None) -> ModelConfig:
     path, name = folder / "config.json", name or str(folder)
     if not path.is_file():
         raise IngotError(f"{name} has no config.json. Give the folder of a Hugging Face checkpoint, or of a build.")
-    fields = read_json(path)
+    return parse_config(read_json(path), name)
+
+
+def parse_config(fields: dict[str, Any], name: str) -> ModelConfig:
     try:
         return _parse(fields)
     except ValueError as error:

@@ -3,11 +3,12 @@
 import argparse
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 from aot import store
 from aot.backends import check_target, choose_target
-from aot.catalog import find_row
+from aot.catalog import find_draft, find_row
 from aot.config import read_config
 from aot.progress import say
 from aot.request import Request
@@ -24,16 +25,18 @@ def export(request: Request) -> Path:
         say(f"{folder} is damaged, so it is being made again.")
     check_target(request.target)
     # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
+    from aot.draft.head import Head
     from aot.source import Source
 
     source = Source.open(request.row.hf_model_name)
     config = read_config(source.folder, source.name)
+    head = Head.open(request.draft, config) if request.draft else None
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning, torch's threads crawl if any core is in use.
     from aot.build import build
 
     with store.holding(request.artifacts):
         folder = request.build_folder(source.revision)
-        store.obtain(folder, lambda entry: bool(_verified(entry)), lambda draft: build(request, source, config, draft))
+        store.obtain(folder, lambda entry: bool(_verified(entry)), partial(build, request, source, config, head))
         say(f"Built {Manifest.load(folder).label}")
     return folder
 
@@ -60,9 +63,9 @@ def main(arguments: list[str] | None = None) -> None:
             say(remark)
         artifacts = store.artifacts_folder(options.artifacts)
         weights = (options.quantization, options.precision, bool(options.random_weights))
-        print(
-            export(Request(row, target, *weights, artifacts, WEIGHTS_FILES[options.external_weights], options.tenants))
-        )
+        draft = None if options.draft is None else find_draft(options.draft, row)
+        kind = WEIGHTS_FILES[options.external_weights]
+        print(export(Request(row, target, *weights, artifacts, kind, options.tenants, draft)))
 
 
 if __name__ == "__main__":

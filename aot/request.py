@@ -25,6 +25,7 @@ class Request:
     artifacts: Path
     weights_file: str = WEIGHTS_FILES["irpa"]
     tenants: int = 0
+    draft: str | None = None  # An absolute path, or a Hugging Face id.
 
     def build_folder(self, revision: str | None) -> Path:
         return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)
@@ -43,9 +44,9 @@ class Request:
 
     @cached_property
     def _stem(self) -> str:
-        path = Path(self.row.hf_model_name)
-        state = keys.folder_state(path, (".json", ".jinja", ".safetensors", ".bin")) if self.row.is_local else None
-        options = [self.quantization, self.precision, self.random_weights, self.weights_file, self.tenants]
+        path, endings = Path(self.row.hf_model_name), (".json", ".jinja", ".safetensors", ".bin")
+        state = [keys.folder_state(each, endings) for each in (path, Path(self.draft or "")) if each.is_absolute()]
+        options = [self.quantization, self.precision, self.random_weights, self.weights_file, self.tenants, self.draft]
         key = keys.key(self.row, state, self.target, options, keys.builder())
         name = re.sub(r"[^\w.-]+", "_", path.name[:80], flags=re.ASCII)
         return (

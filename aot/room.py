@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from aot.backends import Target
-from aot.model import Model
+from aot.model import Decoder
 from aot.progress import readable_size, say
 from aot.source import Source
 from runtime import hardware
@@ -15,7 +15,7 @@ _USUAL_CONTEXT = 4096
 _SPARE = 50 * 2**20  # For the MLIR, the vmfb and the tokenizer.
 
 
-def check_memory(model: Model, target: Target, max_tokens: int) -> None:
+def check_memory(model: Decoder, target: Target, max_tokens: int) -> None:
     """Only a warning, since the build may be for another machine."""
     device = next(iter(hardware.devices(target.backend)), None)
     memory, owner = (device.memory, device.address) if device and device.memory else (hardware.host_memory(), "cpu")
@@ -28,7 +28,7 @@ def check_memory(model: Model, target: Target, max_tokens: int) -> None:
         )
 
 
-def check_disk(model: Model, folder: Path, source: Source | None) -> None:
+def check_disk(model: Decoder, folder: Path, source: Source | None) -> None:
     """The packed weights' size is certain, so too little room for them is a refusal. A download's is an estimate."""
     needed, free = sum(model.sizes.values()) + _SPARE, shutil.disk_usage(folder).free
     if needed > free:

@@ -26,12 +26,12 @@ class Source:
     revision: str | None  # None for a user's folder.
 
     @staticmethod
-    def open(name: str) -> "Source":
+    def open(name: str, *more_files: str) -> "Source":
         """Fetch all but the weights, so that a model can be refused before the long download."""
         if Path(name).is_absolute():
             return Source(name, Path(name), None)
         with _explained(name):
-            folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
+            folder = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, *more_files]))
         return Source(name, folder, folder.name)
 
     @property

@@ -7,7 +7,8 @@ import torch
 from iree.turbine import aot
 
 from aot.model import Decoder, Model
-from runtime.manifest import PAGE, PARAMETER_SCOPE, Column
+from runtime.layout import GROUP, round_up
+from runtime.manifest import DRAFT_ENTRY, PAGE, PARAMETER_SCOPE, Column
 
 Shapes = dict[int, object] | None  # The axes of an argument that may vary.
 
@@ -24,6 +25,13 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
         varying = [*shapes, *(_varying(f"words{number}") for number in range(arenas))] if arenas else []
         entries[name] = [*step, (tenancy, varying)]
     _export(model, entries, path)
+
+
+def trace_draft(model: Decoder, path: Path) -> None:
+    """A head mostly reads several tokens, so it has no entry point for one."""
+    tokens, width = _varying("tokens"), round_up(model.config.hidden_size, GROUP)
+    step = _step_arguments(model, [(5, tokens), (3, _varying("wanted"))])
+    _export(model, {DRAFT_ENTRY: [*step, (torch.empty(5, width, device="meta"), tokens)]}, path)
 
 
 def _varying(name: str) -> Shapes:

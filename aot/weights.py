@@ -12,16 +12,16 @@ from torch import Tensor
 from aot import archive
 from aot.checkpoint import Checkpoint
 from aot.formats import pack
-from aot.model import Layer, Linear, Model, RMSNorm
+from aot.model import Decoder, Layer, Linear, RMSNorm
 from aot.progress import bar
 from aot.quantize import quantize
 from runtime.errors import IngotError
-from runtime.layout import EMBEDDING, GROUP, HEAD, STRIP, projections
+from runtime.layout import GROUP, STRIP, projections
 
 _ROWS_AT_ONCE = 64 * STRIP
 
 
-def write_weights(model: Model, checkpoint: Checkpoint | None, path: Path) -> None:
+def write_weights(model: Decoder, checkpoint: Checkpoint | None, path: Path) -> None:
     """Without a checkpoint the weights are random."""
     archive.create(dict(model.named_buffers()), path)
     offsets = archive.places(path)
@@ -34,7 +34,7 @@ def write_weights(model: Model, checkpoint: Checkpoint | None, path: Path) -> No
         checkpoint.check_all_read()
 
 
-def _pieces(model: Model, checkpoint: Checkpoint | None) -> Iterator[tuple[str, Tensor]]:
+def _pieces(model: Decoder, checkpoint: Checkpoint | None) -> Iterator[tuple[str, Tensor]]:
     """Each tensor's bytes, in order; a large one comes in several pieces."""
     turns = torch.tensor(model.config.rope_frequencies, dtype=torch.float64) / math.tau
     yield "rope_turns", (turns * 2**32).round().long().int()
@@ -60,11 +60,11 @@ def _pieces(model: Model, checkpoint: Checkpoint | None) -> Iterator[tuple[str, 
                     yield f"{name}.scales", scales
 
 
-def _assemble(name: str, tensor: str, model: Model, checkpoint: Checkpoint) -> Tensor:
+def _assemble(name: str, tensor: str, model: Decoder, checkpoint: Checkpoint) -> Tensor:
     """The weight or the bias of one of our Linears, put together from the checkpoint's."""
     layer, _, kind = name.rpartition(".")
     if not layer:
-        return checkpoint.table(HEAD if kind == "lm_head" else EMBEDDING, model.config)
+        return checkpoint.outer(f"{name}.{tensor}", model.config)
     linear = projections(asdict(model.config))[kind]
     inputs = [linear.inputs] if tensor == "weight" else []
     parts = [checkpoint.read(f"model.{layer}.{part}.{tensor}", rows, *inputs) for part, rows in linear.rows.items()]

@@ -4,19 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runtime.ea_model import EaModel
     from runtime.engine import Engine
     from runtime.errors import IngotError
     from runtime.language_model import LanguageModel
     from runtime.reply import Reply
     from runtime.sampling import Sampling
+    from runtime.speculation.settings import Speculation
 
-__all__ = ["Engine", "IngotError", "LanguageModel", "Reply", "Sampling"]
+__all__ = ["EaModel", "Engine", "IngotError", "LanguageModel", "Reply", "Sampling", "Speculation"]
 _MODULES = {
+    "EaModel": "ea_model",
     "Engine": "engine",
     "IngotError": "errors",
     "LanguageModel": "language_model",
     "Reply": "reply",
     "Sampling": "sampling",
+    "Speculation": "speculation.settings",
 }
 
 

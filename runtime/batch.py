@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +10,16 @@ from numpy.typing import NDArray
 from runtime.manifest import Column
 
 
+class Branch(NamedTuple):
+    """A token that might follow a sequence, directly or after other branches."""
+
+    token: int
+    path: Sequence[int]  # The slots of those, and then its own.
+
+
 @dataclass(frozen=True)
 class Run:
-    """Consecutive new tokens of one sequence."""
+    """Consecutive new tokens of one sequence, and then any branches, all of which need logits."""
 
     tokens: Sequence[int]
     slots: Sequence[int]  # All that the sequence holds, ending with those of the new tokens.
@@ -19,6 +27,40 @@ class Run:
     sinks: int = 0
     evicted: int = 0  # How many tokens after the sinks have no slot any more.
     tenant: int = 0  # Its key.
+    branches: Sequence[Branch] = ()
+
+
+class _Reads:
+    """A batch's slots to read, and each row's stretches of them, as in the table. `start` is where a run's begin."""
+
+    def __init__(self, window: int | None) -> None:
+        self.lists: list[Sequence[int]] = []
+        self._window, self._length, self._joined = window, 0, dict[tuple[int, int], int]()
+
+    def add(self, slots: Sequence[int]) -> int:
+        self.lists.append(slots)
+        self._length += len(slots)
+        return self._length - len(slots)
+
+    def of_token(self, run: Run, start: int, place: int) -> tuple[int, ...]:
+        (sinks, recent), end = self._seen(run, place), start + place + 1
+        return (start, sinks, end - recent, recent, sinks) if sinks else (end - recent, recent, 0, 0, 0)
+
+    def of_branch(self, run: Run, start: int, path: Sequence[int]) -> tuple[int, ...]:
+        """It sees what it would as the sequence's own token. Its tail is its path, so the rest is one stretch."""
+        sinks, recent = self._seen(run, len(run.slots) + len(path) - 1)
+        kept = recent - len(path)
+        if sinks and (start, kept) not in self._joined:
+            self._joined[start, kept] = self.add(run.slots[:sinks])
+            self.add(run.slots[len(run.slots) - kept :])
+        first = self._joined[start, kept] if sinks else start + len(run.slots) - kept
+        return first, sinks + kept, self.add(path), len(path), sinks
+
+    def _seen(self, run: Run, place: int) -> tuple[int, int]:
+        """How many sinks and recent tokens. Sinks count apart only once there is a gap after them."""
+        count = min(place + 1, self._window or place + 1)
+        sinks = run.sinks if count <= place + run.evicted else 0
+        return sinks, count - sinks
 
 
 @dataclass(frozen=True)
@@ -34,22 +76,17 @@ class Batch:
         rows: list[tuple[int, ...]] = []
         wanted: list[int] = []
         tenants: list[int] = []
-        lists: list[Sequence[int]] = []
-        start = 0
+        reads = _Reads(window)
         for run in runs:
+            start = reads.add(run.slots)
             for place, token in enumerate(run.tokens, len(run.slots) - len(run.tokens)):
-                position, count, end = place + run.evicted, min(place + 1, window or place + 1), start + place + 1
-                if run.sinks and count <= position:  # There is a gap after the sinks.
-                    recent = count - run.sinks
-                    reads = (start, run.sinks, end - recent, recent, run.sinks)
-                else:
-                    reads = (end - count, count, 0, 0, 0)
-                rows.append((token, position, run.slots[place], *reads))
-            wanted += range(len(rows) - run.wanted, len(rows))
-            tenants += [run.tenant] * len(run.tokens)
-            lists.append(run.slots)
-            start += len(run.slots)
-        slots = np.concatenate(lists, dtype=np.int32)
+                rows.append((token, place + run.evicted, run.slots[place], *reads.of_token(run, start, place)))
+            for token, path in run.branches:
+                position = len(run.slots) + len(path) - 1 + run.evicted
+                rows.append((token, position, path[-1], *reads.of_branch(run, start, path)))
+            wanted += range(len(rows) - run.wanted - len(run.branches), len(rows))
+            tenants += [run.tenant] * (len(rows) - len(tenants))
+        slots = np.concatenate(reads.lists, dtype=np.int32)
         return Batch(np.array(rows, np.int32), slots, np.array(wanted, np.int32), tenants if any(tenants) else ())
 
     def check(self, vocab_sizes: NDArray[np.int32], capacity: int) -> None:

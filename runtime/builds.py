@@ -38,6 +38,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
         add("--quantization", choices=QUANTIZATIONS, help="default: int4"),
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
         add("--tenants", type=whole_number(0, MOST_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
+        add("--draft", metavar="PATH|ID|auto", help="an EAGLE head; auto is the one in model_map.yaml (default: none)"),
         add("--external-weights", choices=WEIGHTS_FILES, help="the kind of weight file (default: irpa)"),
         add("--random-weights", action="store_true", default=None, help="for benchmarks: needs only config.json"),
         add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)"),
@@ -55,7 +56,10 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
     if is_build(model):
         manifest = Manifest.load(folder := Path(model).expanduser())
         for name, value in given.items():
-            if name != "artifacts" and value != (actual := getattr(manifest, name)):
+            actual = getattr(manifest, name, value)
+            if name == "draft" and actual:  # A build records only the head's name.
+                actual = value if value == "auto" or Path(value).name == Path(actual.name).name else actual.name
+            if value != actual:
                 raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
         return folder
     # If the device is not here, say so before the build rather than after.

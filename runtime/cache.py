@@ -67,6 +67,12 @@ class CachedSequence:
         self.slots.extend(self._pool.take(len(tokens)))
         self.tokens.extend(tokens)
 
+    def adopt(self, token: int, slot: int) -> None:
+        """Append a token that has been read into a borrowed slot."""
+        self._pool.share([slot])
+        self.slots.append(slot)
+        self.tokens.append(token)
+
     def skip(self, tokens: Sequence[int]) -> None:
         """Count tokens as evicted without their having been read. The sequence must hold its sinks and no more."""
         self.tokens.extend(tokens)

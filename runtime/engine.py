@@ -19,6 +19,9 @@ from runtime.reply import Reply
 from runtime.request import Drawing, Prompt
 from runtime.sampling import Constraint, Sampler, Sampling
 from runtime.scheduler import Scheduler
+from runtime.speculation.head import Head
+from runtime.speculation.settings import Speculation
+from runtime.speculation.speculator import Speculator
 from runtime.step import Step
 from runtime.template import Message, Tools, exchange
 from runtime.tenants.offer import Offer
@@ -38,15 +41,19 @@ class Engine:
         cache_slots: int | None = None,
         window: Window = None,
         deltas: Mapping[str, str | os.PathLike[str] | Offer] | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         folder = Path(build_folder).expanduser()
         self.manifest = manifest = Manifest.load(folder)
         opened = Device(manifest, device, threads)
         manifest.verify(folder)
+        self.speculation = self._possible(speculation or Speculation())
         self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window)
         self.max_tokens, self.window = limits.max_tokens, limits.window
         self.step = step = Step(folder, manifest, opened, limits.capacity)
-        self.scheduler, self.prompts = Scheduler(step, limits), Prompts.of_build(folder, manifest, limits)
+        head = Head(folder, manifest, opened, step.keep_states()) if manifest.draft else None
+        self.scheduler = Scheduler(step, limits, Speculator(limits, head, opened.is_cpu))
+        self.prompts = Prompts.of_build(folder, manifest, limits)
         self.roster = Roster(folder, manifest, self.prompts, limits, self.scheduler, step.arenas)
         if deltas:
             self.roster.add({name: each if isinstance(each, Offer) else Offer(each) for name, each in deltas.items()})
@@ -94,6 +101,7 @@ class Engine:
         ignore_eos: bool = False,
         reuse_prefix: bool = True,
         tenant: str | None = None,
+        speculation: Speculation | None = None,
     ) -> Reply:
         """Continue plain text or token ids. Bad input is refused here; the work starts when the reply is read."""
         found = self.roster.find(tenant)
@@ -110,6 +118,7 @@ class Engine:
             stop=stop,
             ignore_eos=ignore_eos,
             reuse_prefix=reuse_prefix,
+            speculation=speculation,
         )
 
     def check_chat(self, system: Sequence[Message] = (), tenant: str | None = None) -> None:
@@ -132,6 +141,7 @@ class Engine:
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
         reuse_prefix: bool = True,
+        speculation: Speculation | None = None,
         sequence: CachedSequence | None = None,  # A conversation's own.
         continued: Sequence[int] = (),  # The prompt, if the reply's text is to join on to it.
         spelled: Collection[int] = (),  # Special tokens that the text spells out.
@@ -158,9 +168,20 @@ class Engine:
             reuse=reuse_prefix,
             logprobs=logprobs,
             score_prompt=score_prompt,
+            speculation=self._possible(speculation or self.speculation),
         )
         detokenizer = Detokenizer(prompts.tokenizer, continued, spelled) if prompts.tokenizer else None
         return Reply(self.scheduler, request, self._notice(prompts, prompt), stop, detokenizer)
+
+    def _possible(self, speculation: Speculation) -> Speculation:
+        if not isinstance(speculation, Speculation):
+            raise IngotError(f'speculation is {speculation!r}. Give a Speculation, as in Speculation(method="off").')
+        if speculation.method == "eagle" and not self.manifest.draft:
+            raise IngotError(
+                "This build has no draft head. Export the model with --draft (`ingot draft train` makes a head),"
+                " or use --speculate ngram."
+            )
+        return speculation
 
     def _notice(self, prompts: Prompts, prompt: Prompt) -> str | None:
         """What of the new text is evicted before the reply has begun."""

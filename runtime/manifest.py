@@ -17,6 +17,8 @@ MODULE_FILE = "model.vmfb"
 WEIGHTS_FILES = {"irpa": "weights.irpa", "safetensors": "weights.safetensors"}  # A build has one of them.
 TOKENIZER_FILE = "tokenizer.json"
 ANSWER_FILE = "answer.json"
+DRAFT_FILES = ("draft.vmfb", "draft.irpa", "draft.json")  # The module, its weights, and the tokens that it can guess.
+DRAFT_ENTRY = "run_draft"
 PARAMETER_SCOPE = "model"
 _REPLACE = "Copy the build afresh, or export the model again."
 
@@ -82,6 +84,14 @@ class Base:
 
 
 @dataclass(frozen=True)
+class DraftHead:
+    name: str
+    revision: str | None
+    shape: Shape  # Its window is the longest text that it was trained on.
+    parameters: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Manifest:
     model: str
     revision: str | None
@@ -101,6 +111,7 @@ class Manifest:
     parameters: dict[str, int]  # The bytes of each that the module reads.
     tenants: int = 0  # How many it has room for.
     base: Base | None = None  # If it has room for any.
+    draft: DraftHead | None = None
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False
@@ -124,6 +135,8 @@ class Manifest:
                 raise IngotError(f"{path} has build format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
             fields |= {"shape": Shape(**fields["shape"]), "text": TextSettings(**fields["text"])}
             fields["base"] = Base(**fields["base"]) if fields.get("base") else None
+            if draft := fields.get("draft"):
+                fields["draft"] = DraftHead(**draft | {"shape": Shape(**draft["shape"])})
             manifest = cls(**fields, checksum=checksum, is_unchanged=stated == checksum)
             names = [manifest.model, manifest.target, manifest.machine or "", *manifest.cpu_features, *manifest.parts]
             if manifest.backend not in DRIVERS or not all(isinstance(name, str) for name in names):
@@ -154,4 +167,5 @@ class Manifest:
         weights = weight_format(self.quantization, self.precision)
         warning = ", RANDOM WEIGHTS: for benchmarks only" if self.random_weights else ""
         room = f", room for {self.tenants} tenant{'s' * (self.tenants > 1)}" if self.tenants else ""
-        return f"{self.model} ({weights}, {self.backend} {self.target}{room}{warning})"
+        draft = f", draft head {self.draft.name}" if self.draft else ""
+        return f"{self.model} ({weights}, {self.backend} {self.target}{room}{draft}{warning})"

@@ -22,6 +22,7 @@ class Reply:
     ) -> None:
         self.text = ""
         self.token_ids: list[int] = []
+        self.drafted: list[bool] = []  # Of each token, whether it was guessed ahead.
         self.finish_reason: str | None = None  # "stop" or "length" once it has ended by itself.
         self.prompt_tokens = request.prompt_length
         self.notice = notice  # What was dropped from a prompt that is longer than the window.
@@ -35,7 +36,7 @@ class Reply:
     @property
     def steps(self) -> int:
         """Calls of the model after the prompt."""
-        return max(len(self.token_ids) - 1, 0)
+        return max(len(self.token_ids) - 1, 0) - sum(self.drafted[:-1])
 
     @property
     def cached_tokens(self) -> int:
@@ -58,7 +59,7 @@ class Reply:
             yield from filter(None, pieces)
 
     def pieces(self) -> Generator[str, None, None]:
-        """One for each call of the model, even if it gave no text, and an empty one before the first."""
+        """One for each token, and for each call of the model that gave none, and an empty one before the first."""
         with closing(self):
             if not (self._is_submitted or self._is_closed):
                 self._is_submitted = True
@@ -91,6 +92,7 @@ class Reply:
             return ""
         self.progress = self.request.drawn.popleft()
         assert self.progress.token is not None
+        self.drafted.append(self.progress.is_drafted)
         return self._accept(self.progress.token)
 
     def finish(self) -> "Reply":

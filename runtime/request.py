@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from runtime.batch import Run
 from runtime.cache import CachedSequence
-from runtime.sampling import Sampler, Score, score
+from runtime.sampling import Sampler, Score, is_greedy, score
+from runtime.speculation.ngram import Copier
+from runtime.speculation.settings import Speculation
 
 MOST_AHEAD = 8  # Tokens drawn for a reply that nobody has come for. It then pauses, and its slots may be taken.
 
@@ -34,6 +36,7 @@ class Progress(NamedTuple):
     evicted: int  # These came straight after the sinks.
     is_waiting: bool = False  # For room in the cache.
     score: Score | None = None
+    is_drafted: bool = False  # Whether the token was guessed, so that the same call gave the next one too.
 
 
 class Request:
@@ -95,8 +98,8 @@ class Request:
         wanted = min(count, max(0, end - self._wanted_from))
         return Run(tokens, sequence.slots[:], wanted, sequence.sinks, sequence.evicted, sequence.tenant)
 
-    def take(self, run: Run, logits: NDArray[np.float32]) -> None:
-        """The model has read a run, and these are the logits that it wanted."""
+    def take(self, run: Run, logits: NDArray[np.float32], guesses: Container[int] = ()) -> None:
+        """The model has read a run, and these are the logits that it wanted. It has also read `guesses` after it."""
         self._wanted_from += run.wanted
 
     def note(self) -> Progress:
@@ -121,7 +124,7 @@ class Reading(Request):
         self.tokens = sequence.tokens + array("i", tokens)
         self.logits: list[NDArray[np.float32]] = []
 
-    def take(self, run: Run, logits: NDArray[np.float32]) -> None:
+    def take(self, run: Run, logits: NDArray[np.float32], guesses: Container[int] = ()) -> None:
         super().take(run, logits)
         self.logits.append(logits)
         if not self.unread:
@@ -142,6 +145,7 @@ class Drawing(Request):
         reuse: bool,
         logprobs: int | None,
         score_prompt: bool,
+        speculation: Speculation,
     ) -> None:
         super().__init__(prompt, sequence, 0 if score_prompt else len(prompt.tokens) - 1, reuse)
         self.prompt_length, self.limit, self.stop_tokens = len(prompt.tokens), limit, stop_tokens
@@ -149,12 +153,22 @@ class Drawing(Request):
         self.scores_prompt = score_prompt
         self.prompt_scores: list[Score] = []  # From its second token on.
         self._sampler, self._logprobs = sampler, logprobs
+        self.speculation, self.copier, self.is_greedy = speculation, Copier(), is_greedy(sampler.settings)
 
     @property
     def is_paused(self) -> bool:
         return len(self.drawn) >= MOST_AHEAD
 
-    def take(self, run: Run, logits: NDArray[np.float32]) -> None:
+    @property
+    def left(self) -> int:
+        """How many more tokens it may draw."""
+        return self.limit - len(self.tokens) + self.prompt_length
+
+    def is_decoding(self, run: Run) -> bool:
+        """Whether the run is just the token that it drew last."""
+        return len(run.tokens) == run.wanted == 1 and len(self.tokens) > self.prompt_length
+
+    def take(self, run: Run, logits: NDArray[np.float32], guesses: Container[int] = ()) -> None:
         first = self._wanted_from + 1
         super().take(run, logits)
         if len(self.tokens) == self.prompt_length:
@@ -164,12 +178,12 @@ class Drawing(Request):
             if place < len(self.tokens):
                 self.prompt_scores.append(score(row, self.tokens[place], self._logprobs or 0))
             else:
-                self._draw(row, progress)
+                self._draw(row, progress, guesses)
 
-    def _draw(self, logits: NDArray[np.float32], progress: Progress) -> None:
+    def _draw(self, logits: NDArray[np.float32], progress: Progress, guesses: Container[int]) -> None:
         token = self._sampler.draw(logits)
         scored = None if self._logprobs is None else score(logits, token, self._logprobs)
-        self.drawn.append(progress._replace(token=token, score=scored))
+        self.drawn.append(progress._replace(token=token, score=scored, is_drafted=token in guesses))
         self.tokens.append(token)
-        if token in self.stop_tokens or len(self.tokens) - self.prompt_length == self.limit:
+        if token in self.stop_tokens or not self.left:
             self.is_over = True

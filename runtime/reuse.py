@@ -1,6 +1,7 @@
 """Sequences that no request is using. They keep their slots, in case a prompt starts alike, until others need them."""
 
 from collections.abc import Iterable, Sequence
+from threading import Condition
 
 from runtime.cache import CachedSequence, SlotPool
 from runtime.manifest import PAGE
@@ -58,6 +59,28 @@ class IdleSequences:
                 if length > longest:
                     best, longest = each, length
         return best, longest
+
+
+class Loan:
+    """Slots for the guesses of one step. Idle sequences give way to them, but no request does."""
+
+    def __init__(self, pool: SlotPool, idle: IdleSequences, most_used: int, lock: Condition) -> None:
+        self._pool, self._idle, self._most_used, self._lock = pool, idle, most_used, lock
+        self._slots: list[int] = []
+
+    def take(self, count: int) -> list[int]:
+        """Fewer, if the cache has no more."""
+        if not count:
+            return []
+        with self._lock:
+            self._idle.shrink(self._most_used - count)
+            self._slots += (slots := self._pool.take(min(count, self._pool.free)))
+        return slots
+
+    def repay(self) -> None:
+        with self._lock:
+            self._pool.release(self._slots)
+            self._slots.clear()
 
 
 def _replaces(new: CachedSequence, old: CachedSequence) -> bool:

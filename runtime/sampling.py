@@ -42,6 +42,10 @@ class Sampling:
                 raise IngotError(f"{name} is {value!r}, but must be {meaning} from {low} to {high}.")
 
 
+def is_greedy(settings: Sampling) -> bool:
+    return settings.temperature <= 1e-5
+
+
 class Score(NamedTuple):
     """The model's own log-probabilities, before any setting has changed them."""
 
@@ -75,7 +79,7 @@ class Sampler:
         bias: Mapping[int, float] | None = None,
         constraint: Constraint | None = None,
     ) -> None:
-        self._settings, self._random = settings, np.random.default_rng(settings.seed)
+        self.settings, self._random = settings, np.random.default_rng(settings.seed)
         self._seen, self._counts = set(prompt), Counter[int]()
         self._bias, self._constraint = bias, constraint
 
@@ -91,10 +95,10 @@ class Sampler:
 
     def candidates(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
         """The tokens that may be drawn, and their relative weights."""
-        settings, logits = self._settings, self._penalize(logits)
+        settings, logits = self.settings, self._penalize(logits)
         if self._constraint:
             logits[~self._constraint.allowed()] = -np.inf
-        if settings.temperature < 1e-5:
+        if is_greedy(settings):
             return logits.argmax(0, keepdims=True), np.ones(1, np.float32)
         weights = np.exp((logits - logits.max()) * (1 / settings.temperature))
         if 0 < settings.top_k < len(weights):
@@ -106,7 +110,7 @@ class Sampler:
         return tokens, weights[tokens]
 
     def _penalize(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        settings, logits = self._settings, logits.copy()
+        settings, logits = self.settings, logits.copy()
         if self._bias:
             logits[list(self._bias)] += list(self._bias.values())
         if (penalty := settings.repetition_penalty) != 1:

@@ -1,7 +1,9 @@
 """The one loop. Each step reads some tokens of every request that has room in the cache, in one call of the model."""
 
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,10 @@ from runtime.cache import CachedSequence, SlotPool, common_length
 from runtime.errors import IngotError
 from runtime.limits import MOST_RUNNING, PREFILL_CHUNK, Limits
 from runtime.request import Reading, Request
-from runtime.reuse import IdleSequences
+from runtime.reuse import IdleSequences, Loan
+from runtime.speculation.draft import Draft
+from runtime.speculation.speculator import Speculator
+from runtime.speculation.tree import Tree
 from runtime.step import Step
 from runtime.tenants.arenas import BASE
 
@@ -32,13 +37,14 @@ class Scheduler:
     The model is called outside the lock. That is safe because slots are handed out and shared only between calls.
     """
 
-    def __init__(self, step: Step, limits: Limits) -> None:
-        self.steps = self.preemptions = 0
-        self._step, self._limits = step, limits
+    def __init__(self, step: Step, limits: Limits, speculator: Speculator) -> None:
+        self.steps = self.preemptions = self.accepted = 0  # The last counts guesses.
+        self._step, self._limits, self.speculator = step, limits, speculator
         self._pool = SlotPool(limits.capacity)
         self._idle = IdleSequences(self._pool)
         self._requests: list[Request] = []  # Oldest first.
         self._lock, self._is_stepping = threading.Condition(), False
+        self._loan = Loan(self._pool, self._idle, limits.kept, self._lock)
 
     def new_sequence(self, tenant: int = BASE, has_owner: bool = True) -> CachedSequence:
         return CachedSequence(self._pool, self._limits.sinks(), has_owner, tenant)
@@ -96,9 +102,12 @@ class Scheduler:
             with self._lock:
                 self._plan(runs, expects_more)
             if runs:
-                self._call(runs, list(runs))
+                drafts = self.speculator.propose(runs, self._loan)
+                self._call(runs, list(runs), drafts)
+                self.speculator.learn(drafts)
         finally:
             with self._lock:
+                self._loan.repay()
                 for request, run in runs.items():  # After a fault or Ctrl-C, these slots may not have been written.
                     request.sequence.truncate(len(run.slots) + run.evicted - len(run.tokens))
                 self._is_stepping = False
@@ -203,30 +212,55 @@ class Scheduler:
                 other.note()
         return min(count, self._pool.free)
 
-    def _call(self, runs: dict[Request, Run], requests: list[Request]) -> None:
+    def _call(self, runs: dict[Request, Run], requests: list[Request], drafts: Mapping[Request, Draft]) -> None:
         """Takes out of `runs` each one that the model has read."""
+        trees = {request: draft.tree for request, draft in drafts.items() if draft.tree.branches}
+        whole = [
+            replace(runs[each], branches=trees[each].branches) if each in trees else runs[each] for each in requests
+        ]
         try:
-            logits = self._step(Batch.causal([runs[each] for each in requests], self._limits.reach))
+            began = time.perf_counter()
+            logits = self._step(batch := Batch.causal(whole, self._limits.reach))
         except Exception as error:
-            if len(requests) == 1:
+            if len(requests) == 1 and not trees:
                 requests[0].fail(error)
-            else:  # One request's fault, such as an overflow, must not end the others.
+            else:  # A fault such as an overflow must not end other requests, nor this one if only a guess has it.
                 for request in requests:
-                    self._call(runs, [request])
+                    self._call(runs, [request], {})
             return
         self.steps += 1
-        for request in requests:
-            run = runs.pop(request)
+        if drafts and len(batch.wanted) == len(batch.table):
+            self.speculator.budget.model.add(len(batch.table), time.perf_counter() - began)
+        for request, run in zip(requests, whole, strict=True):
+            del runs[request]
+            count, vocab_size = run.wanted + len(run.branches), self._step.arenas.seat(run.tenant).vocab_size
             try:
-                if self._limits.window:
-                    self.evict(request.sequence, self._limits.window)
-                request.take(run, logits[: run.wanted, : self._step.arenas.seat(run.tenant).vocab_size])
+                self._take(request, run, logits[:count, :vocab_size], trees.get(request))
             except Exception as error:
                 request.fail(error)
             except BaseException:
                 request.fail(IngotError("The reply was interrupted, in the thread that ran its step. Ask again."))
                 raise
-            logits = logits[run.wanted :]
+            logits = logits[count:]
+
+    def _take(self, request: Request, run: Run, logits: NDArray[np.float32], tree: Tree | None) -> None:
+        """A guess that is then drawn joins the sequence, and its logits are taken as those of a step of its own.
+
+        So each token is drawn from the same logits, with the same random number, as if nothing had been guessed.
+        """
+        guesses, row = tree.guesses(tree.root) if tree else {}, 0
+        while True:
+            if self._limits.window:
+                self.evict(request.sequence, self._limits.window)
+            request.take(run, logits[row : row + run.wanted], guesses)
+            if not (tree and (node := guesses.get(request.tokens[-1]))):
+                return
+            with self._lock:
+                if request.is_over:
+                    return
+                request.sequence.adopt(node.token, node.path[-1])
+            self.accepted += 1
+            guesses, row = tree.guesses(node), tree.rows[node]
 
 
 def _shares(unread: list[int], budget: int) -> list[int]:

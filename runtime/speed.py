@@ -8,6 +8,7 @@ import numpy as np
 
 from runtime.errors import IngotError
 from runtime.sampling import Sampling
+from runtime.speculation.settings import OFF, Speculation
 
 if TYPE_CHECKING:
     from runtime.engine import Engine
@@ -18,7 +19,12 @@ def random_prompt(vocab_size: int, length: int) -> list[int]:
 
 
 def measure(
-    engine: Engine, prompt_tokens: int, new_tokens: int, sampling: Sampling, tenant: str | None = None
+    engine: Engine,
+    prompt_tokens: int,
+    new_tokens: int,
+    sampling: Sampling,
+    tenant: str | None = None,
+    speculation: Speculation = OFF,
 ) -> tuple[float, float]:
     """Prefill and decode tokens per second, sampling included, with no prefix reuse."""
     if prompt_tokens + new_tokens > engine.max_tokens:
@@ -29,6 +35,12 @@ def measure(
     prompt = random_prompt(engine.roster.find(tenant).prompts.vocab_size, prompt_tokens)
     # The first token drawn belongs to the prefill.
     reply = engine.generate(
-        prompt, sampling, max_tokens=new_tokens + 1, ignore_eos=True, reuse_prefix=False, tenant=tenant
+        prompt,
+        sampling,
+        max_tokens=new_tokens + 1,
+        ignore_eos=True,
+        reuse_prefix=False,
+        tenant=tenant,
+        speculation=speculation,
     ).finish()
-    return prompt_tokens / reply.prefill_seconds, reply.steps / reply.decode_seconds
+    return prompt_tokens / reply.prefill_seconds, (len(reply.token_ids) - 1) / reply.decode_seconds

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from aot import origin
 from aot.delta.create import read_network
-from aot.delta.network import pack_signs, unpack_signs
+from aot.delta.signs import compressed, pack_signs, unpack_signs
 from runtime import Engine, IngotError
 from runtime.manifest import Manifest, TextSettings
 from runtime.prompts import load_tokenizer
@@ -83,7 +83,7 @@ def test_gradients_reach_the_first_layers_scales_as_in_transformers(pair):
     )
     masks, scales = ({key.removesuffix(end): each for key, each in stored.items()} for end in (".mask", ".coeff"))
     scales[name].requires_grad_()
-    student = finetune.compressed(base, masks, scales)
+    student = compressed(finetune, base, masks, scales)
     student.logits(student.states(tokens)).square().mean().backward()
 
     reference = tuning.compressed(*(transformers.AutoModelForCausalLM.from_pretrained(each) for each in pair[:2]))

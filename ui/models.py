@@ -34,7 +34,7 @@ class Models:
         engine_options: Mapping[str, Any],
         tenant: str | None = None,
     ) -> None:
-        """The deltas among the engine's options, and the `tenant` that chats, are those of `model` alone."""
+        """The deltas and the draft head among the options, and the `tenant` that chats, are those of `model` alone."""
         self._tenant, self.tenants = tenant, list(engine_options.get("deltas") or ())
         self._export_options, self._engine_options = export_options, engine_options
         self.artifacts = artifacts_folder(export_options.get("artifacts"))
@@ -81,7 +81,7 @@ class Models:
         if choice.device != self.first.device:
             options["target"] = None
         if choice.model != self.first.model:
-            options["tenants"] = None
+            options["tenants"] = options["draft"] = None
         return self.built(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
 
     def tenant(self, engine: Engine) -> str | None:
@@ -98,7 +98,10 @@ class Models:
             if not (engine := self.loaded(choice)):
                 self._latest = None  # Two models may not fit at once.
                 options = {**self._engine_options, "device": choice.device}
-                engine = Engine(folder, **options if choice.model == self.first.model else options | {"deltas": None})
+                if choice.model != self.first.model:
+                    needs_head = (chosen := options.get("speculation")) and chosen.method == "eagle"
+                    options |= {"deltas": None, "speculation": None if needs_head else chosen}
+                engine = Engine(folder, **options)
                 if not engine.tenants:  # Tenants can still be compared on plain text.
                     engine.check_chat()
                 self._engines[choice] = engine

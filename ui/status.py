@@ -15,7 +15,9 @@ def speed(reply: Reply) -> str:
         return f"Read {progress.read:,} of {progress.read + progress.unread:,} tokens"
     parts = [f"prefill {progress.read / reply.prefill_seconds:,.0f} tokens/s ({progress.read:,} read)"]
     if reply.steps and reply.decode_seconds:
-        parts.append(f"decode {reply.steps / reply.decode_seconds:,.1f} tokens/s ({len(reply.token_ids):,} written)")
+        decoded = len(reply.token_ids) - 1
+        parts.append(f"decode {decoded / reply.decode_seconds:,.1f} tokens/s ({len(reply.token_ids):,} written)")
+        parts += [f"{decoded / reply.steps:.2f} tokens per step"] * (decoded > reply.steps)
     return ", ".join(parts + ["cut off at the token limit"] * (reply.finish_reason == "length"))
 
 

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from aot.delta.network import Network, Past
+from aot.network import Network, Past
 from aot.progress import counter
 from runtime.errors import IngotError
 from runtime.files import read_text

@@ -11,7 +11,8 @@ from aot import origin
 from aot.delta import calibration
 from aot.delta.calibration import Passages
 from aot.delta.distil import PASSAGES_PER_STEP, Teacher, distil
-from aot.delta.network import Network, Tensors, pack_signs
+from aot.delta.signs import compressed, pack_signs
+from aot.network import Network, Tensors
 from aot.delta.tokenizing import has_tokenizer, write_text
 from aot.delta.writing import write_tensors
 from aot.progress import counter, say, stopwatch
@@ -60,11 +61,11 @@ def create(
     held_out, rest = _split(passages, max(1, len(passages.tokens) * (count - trained) // count))
     with stopwatch("Measuring"):
         judge = Teacher(finetune, held_out)
-        base_kl, plain_kl = map(judge.mean_divergence, (original, finetune.compressed(original, masks, scales)))
+        base_kl, plain_kl = map(judge.mean_divergence, (original, compressed(finetune, original, masks, scales)))
         teacher, distilled_kl = Teacher(finetune, rest) if steps else None, None
     if teacher:
         distilled = distil(finetune, original, masks, scales, teacher, steps)
-        if (distilled_kl := judge.mean_divergence(finetune.compressed(original, masks, distilled))) < plain_kl:
+        if (distilled_kl := judge.mean_divergence(compressed(finetune, original, masks, distilled))) < plain_kl:
             scales = distilled
         else:
             say("warning: distilling did not lower the KL, so the plain scales are kept. Try more --steps or text.")

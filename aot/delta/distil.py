@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from aot.delta.calibration import Passages
-from aot.delta.network import Network, Tensors
+from aot.delta.signs import compressed
+from aot.network import Network, Tensors
 from aot.progress import counter
 
 PASSAGES_PER_STEP = 2
@@ -51,7 +52,7 @@ def distil(finetune: Network, base: Network, masks: Tensors, plain: Tensors, tea
     with counter("Distilling", steps) as progress:
         for rows in (torch.arange(steps * PASSAGES_PER_STEP) % len(teacher.tokens)).split(PASSAGES_PER_STEP):
             optimizer.zero_grad()
-            teacher.divergence(finetune.compressed(base, masks, scales()), rows).backward()
+            teacher.divergence(compressed(finetune, base, masks, scales()), rows).backward()
             optimizer.step()
             schedule.step()
             progress.update()

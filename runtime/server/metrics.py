@@ -43,4 +43,5 @@ class Metrics(Collector):
         ]:
             yield GaugeMetricFamily(f"ingot_{name}", meaning, value)
         yield CounterMetricFamily("ingot_steps", "Calls of the model.", scheduler.steps)
+        yield CounterMetricFamily("ingot_drafted_tokens", "Guesses that each saved a step.", scheduler.accepted)
         yield CounterMetricFamily("ingot_preemptions", "Times that a reply gave up its slots.", scheduler.preemptions)
