@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
@@ -32,6 +32,21 @@ def counter(label: str, total: int) -> "tqdm[NoReturn]":
     from tqdm import tqdm
 
     return tqdm(desc=label, total=total, mininterval=_interval())
+
+
+@contextmanager
+def clock(label: str, seconds: float) -> Iterator[Callable[[float, str], None]]:
+    """For a stage with a time budget. It is told the seconds spent, and a remark."""
+    from tqdm import tqdm
+
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f} of {total:.0f} s{postfix}"
+    with tqdm(desc=label, total=seconds, bar_format=layout, mininterval=_interval(), miniters=0) as line:
+
+        def show(spent: float, remark: str) -> None:
+            line.set_postfix_str(remark, refresh=False)
+            line.update(min(spent, seconds) - line.n)
+
+        yield show
 
 
 @contextmanager

@@ -56,6 +56,7 @@ class Client:
 @contextmanager
 def served(build: Path, shape: str, threads: int) -> Iterator[Client]:
     command = [sys.executable, "-m", "ui.cli", "serve", str(build), "--port=0", f"--threads={threads}"]
+    command.append("--speculate=off")  # Random weights repeat themselves, which is no measure of batching.
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"INGOT_API_KEY": ""}) as server:
         try:
             if not (port := re.search(r":(\d+)/v1", server.stdout.readline() if server.stdout else "")):

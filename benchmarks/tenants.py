@@ -16,6 +16,7 @@ from benchmarks.rounds import Speeds, interleave, ratio
 from benchmarks.shapes import SHAPES, random_build, random_delta, scratch_folder
 from runtime import Engine, Sampling
 from runtime.errors import reported
+from runtime.speculation.settings import OFF
 from runtime.speed import measure, random_prompt
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 64
@@ -26,7 +27,15 @@ def together(engine: Engine, tenants: Sequence[str]) -> Speeds:
     """Decoding is timed while every tenant is in the batch."""
     prompt, began = random_prompt(engine.prompts.vocab_size, PROMPT_TOKENS), time.perf_counter()
     replies = [
-        engine.generate(prompt, _SAMPLING, max_tokens=NEW_TOKENS + 1, ignore_eos=True, reuse_prefix=False, tenant=each)
+        engine.generate(
+            prompt,
+            _SAMPLING,
+            max_tokens=NEW_TOKENS + 1,
+            ignore_eos=True,
+            reuse_prefix=False,
+            tenant=each,
+            speculation=OFF,
+        )
         for each in tenants
     ]
     marks = []

@@ -18,11 +18,12 @@ class _Turn:
     answer: str = ""
     asked: list[int] = field(default_factory=list)
     said: list[int] | None = None  # The reply's own tokens. Encoding its text again could give others.
+    drafted: list[tuple[int, int]] = field(default_factory=list)  # The parts of the answer that were guessed.
     start: tuple[str | None, Prompt] | None = None  # Of a first turn: the system prompt, and the two as tokens.
 
 
 class Conversation:
-    """For one thread at a time, though others may look at `turns`, `reply` and `kept`."""
+    """For one thread at a time, though others may look at `turns`, `reply`, `kept` and `drafted`."""
 
     def __init__(
         self,
@@ -42,6 +43,10 @@ class Conversation:
         """Each question, with its answer as far as that has got."""
         turns, reply = self._turns, self.reply
         return [(each.question, reply.text if reply and each is turns[-1] else each.answer) for each in turns]
+
+    def drafted(self) -> list[list[tuple[int, int]]]:
+        """For each answer, the spans of it that were guessed ahead."""
+        return [each.drafted for each in self._turns]
 
     def kept(self) -> list[float]:
         """For each question and each answer, the share of its tokens that the last reply could still see."""
@@ -66,7 +71,7 @@ class Conversation:
         self._end_reply()
         turns = [*self._turns[:turn], _Turn(question)]
         reply = self.engine.reply(self.tenant, self._prompt(turns), sampling, sequence=self.sequence, **options)
-        self.reply = None
+        self.reply, turns[-1].drafted = None, reply.drafted_spans
         self._turns, self.reply = turns, reply
         return reply
 

@@ -22,6 +22,7 @@ from runtime.hardware import DRIVERS, Hardware, find_device
 from runtime.manifest import Manifest
 
 _ELEMENTS = {"f16": (rt.HalElementType.FLOAT_16, 2), "f32": (rt.HalElementType.FLOAT_32, 4)}
+_MOST_USUAL = 256
 
 _lock = threading.Lock()
 _opened: tuple[int | None, rt.HalDevice] | None = None  # IREE reads its thread flags once in a process.
@@ -109,6 +110,7 @@ class Device:
         self.hardware = find_device(manifest.backend, name)
         self.is_cpu = manifest.backend == "cpu"
         self._staging: rt.HalBuffer | None = None
+        self._usual: dict[bytes, rt.HalBufferView] = {}
         _check_target(manifest, self.hardware)
         with _lock:
             self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware)
@@ -134,6 +136,14 @@ class Device:
         place = (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.hal)
         element = rt.HalElementType.INT_32 if array.dtype == np.int32 else rt.HalElementType.FLOAT_32
         return self.hal.allocator.allocate_buffer_copy(*place, array, element)
+
+    def upload_usual(self, rows: NDArray[np.int32]) -> rt.HalBufferView:
+        """For an array that most steps have alike. On a GPU, each upload waits for a transfer of its own."""
+        if (key := rows.tobytes()) not in self._usual:
+            if len(self._usual) >= _MOST_USUAL:
+                self._usual.clear()
+            self._usual[key] = self.upload(rows)
+        return self._usual[key]
 
     def join(self, pieces: Sequence[Words]) -> tuple[Joined, list[Words]]:
         """One new array on the device, and where each piece is in it, for a later `join` to copy from."""

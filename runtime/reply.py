@@ -23,6 +23,7 @@ class Reply:
         self.text = ""
         self.token_ids: list[int] = []
         self.drafted: list[bool] = []  # Of each token, whether it was guessed ahead.
+        self.drafted_spans: list[tuple[int, int]] = []  # Where in `text` those are.
         self.finish_reason: str | None = None  # "stop" or "length" once it has ended by itself.
         self.prompt_tokens = request.prompt_length
         self.notice = notice  # What was dropped from a prompt that is longer than the window.
@@ -115,5 +116,7 @@ class Reply:
         if last or self._stop.stopped:
             self.finish_reason = "stop" if is_stop or self._stop.stopped else "length"
             self.close()
+        if piece and self.drafted[-1]:
+            self.drafted_spans.append((len(self.text), len(self.text) + len(piece)))
         self.text += piece
         return piece

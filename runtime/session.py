@@ -19,6 +19,18 @@ class Token(np.ndarray[Any, np.dtype[np.int64]]):
         return np.asarray(self)
 
 
+def token_row(token_ids: Any) -> list[int]:
+    """From a list, or an array of NumPy, torch or IREE on any device."""
+    on_host = next((getattr(token_ids, name)() for name in ("to_host", "cpu") if hasattr(token_ids, name)), token_ids)
+    try:
+        ids = np.atleast_2d(np.asarray(on_host))
+    except (ValueError, TypeError) as error:
+        raise IngotError("Give token ids as a list or an array, of shape [n] or [1, n].") from error
+    if ids.shape[:-1] != (1,):
+        raise IngotError(f"The token ids have shape {list(ids.shape)}, but must be [n] or [1, n].")
+    return list(ids[0].tolist())
+
+
 class Session:
     """The `run_` methods take token ids, as `[n]` or `[1, n]`, and give the likeliest next token."""
 
@@ -54,13 +66,7 @@ class Session:
         return self.get_seq_step()
 
     def _checked(self, token_ids: ArrayLike, held: int) -> list[int]:
-        try:
-            ids = np.atleast_2d(np.asarray(token_ids.to_host() if hasattr(token_ids, "to_host") else token_ids))
-        except (ValueError, TypeError) as error:
-            raise IngotError("Give token ids as a list or an array, of shape [n] or [1, n].") from error
-        if ids.shape[:-1] != (1,):
-            raise IngotError(f"The token ids have shape {list(ids.shape)}, but a session takes [n] or [1, n].")
-        tokens = self._engine.prompts.checked(ids[0].tolist())
+        tokens = self._engine.prompts.checked(token_row(token_ids))
         self._engine.limits.room(held + len(tokens))
         return tokens
 

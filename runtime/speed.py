@@ -1,4 +1,4 @@
-"""Times plain decoding, for `ingot bench` and the comparison with llama.cpp."""
+"""Times decoding, which is plain unless asked otherwise, for `ingot bench` and the comparison with llama.cpp."""
 
 from __future__ import annotations
 

@@ -62,11 +62,11 @@ class Step:
             rows = (np.arange(len(batch.table), dtype=np.int32), wanted)
         else:
             rows = (wanted, np.arange(len(wanted), dtype=np.int32))
-        arenas, tenancy = list(self.arenas.current), []  # Held until the call ends, as another thread may replace them.
-        if arenas:
-            tenancy = [*map(device.upload, (tenants, tenants[rows[0]], tenants[wanted])), *(x.view for x in arenas)]
+        arenas = list(self.arenas.current)  # Held until the call ends, as another thread may replace them.
+        owners = map(device.upload_usual, (tenants, tenants[rows[0]], tenants[wanted]) if arenas else ())
+        indices = [device.upload(batch.table), device.upload(batch.read_slots), *map(device.upload_usual, rows)]
         entry = "run_forward" if len(batch.table) == len(wanted) == 1 else "run_initialize"
-        logits, states = self._module.call(entry, map(device.upload, (batch.table, batch.read_slots, *rows)), tenancy)
+        logits, states = self._module.call(entry, indices, [*owners, *(each.view for each in arenas)])
         if self.states:
             written = batch.table[:, Column.WRITE_SLOT]
             self.states.rows[written], self.states.is_drafted[written] = device.download(states), False

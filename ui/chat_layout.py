@@ -87,6 +87,7 @@ class ChatLayout:
                 ),
                 "seed": gr.Number(-1, precision=0, label="Seed", info="-1 is a new one for each reply"),
             }
+            self._tint = gr.Checkbox(label="Tint drafted tokens", info="Those that were guessed, and so saved a step")
 
     def _lay_out_saved(self) -> None:
         with gr.Accordion("Saved chats", open=True):

@@ -27,7 +27,7 @@ class ChatTab(ChatLayout):
         self._visits = visits
         self._pickers = [self.model, self.device, self.quantization]
         fields = [self._snapshot, self._box, self._name, self._saved, *self._pickers, *self._settings.values()]
-        self._inputs: set[Any] = set(fields)
+        self._inputs: set[Any] = {*fields, self._tint}
         self._outputs: list[Any] = [self._chat, self._status, self._label, self._saving, *fields]
         for event, handler in [
             (self._box.submit, self._send),
@@ -38,6 +38,7 @@ class ChatTab(ChatLayout):
             (self._save.click, self._save_chat),
             (self._name.submit, self._save_chat),
             (self._open.click, self._open_chat),
+            (self._tint.input, self._redraw),
         ]:
             self._on(event, handler)
         self._status.click(self._act, self._snapshot, self._outputs, **QUIET)
@@ -49,7 +50,9 @@ class ChatTab(ChatLayout):
 
     def _on(self, event: Callable[..., Any], handler: Handler) -> None:
         def handle(values: Values, request: gr.Request) -> Iterator[Updates]:
-            yield from handler(self._visit(request, values[self._snapshot]), values)
+            visit = self._visit(request, values[self._snapshot])
+            visit.tints = bool(values[self._tint])
+            yield from handler(visit, values)
 
         event(handle, self._inputs, self._outputs, **QUIET)
 
@@ -60,7 +63,7 @@ class ChatTab(ChatLayout):
 
     def survive_reloads(self, app: gr.Blocks) -> None:
         """A tab keeps its chat in sessionStorage. Its settings too, but only until the server is started again."""
-        kept, key = [*self._pickers, *self._settings.values()], json.dumps(f"ingot-settings-{uuid4()}")
+        kept, key = [*self._pickers, *self._settings.values(), self._tint], json.dumps(f"ingot-settings-{uuid4()}")
         settings = f"JSON.parse(sessionStorage.getItem({key})) ?? now"
         recall = f"(...now) => [sessionStorage.getItem('ingot-chat') ?? '', ...({settings})]"
         self._on(app.load(None, kept, [self._snapshot, *kept], js=recall).then, self._arrive)
@@ -73,6 +76,9 @@ class ChatTab(ChatLayout):
 
     def _frame(self, visit: Visit) -> Updates:
         return {self._chat: visit.bubbles(), self._status: visit.status(), self._label: visit.label()}
+
+    def _redraw(self, visit: Visit, _: Values) -> Iterator[Updates]:
+        yield self._frame(visit)
 
     def _run(self, visit: Visit, work: Callable[[Job], object], sent: bool = False) -> Iterator[Updates]:
         """A message that was `sent` leaves the box only once it has been accepted."""

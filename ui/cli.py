@@ -18,7 +18,7 @@ from runtime.errors import reported
 from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
-from ui import deltas, inventory, terminal
+from ui import deltas, drafts, inventory, terminal
 
 if TYPE_CHECKING:
     from ui.models import Models
@@ -97,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
             help="tokens cached (default: up to four contexts or windows on a CPU, and fewer on a GPU)",
         )
         deltas.add_tenant_options(each, can_pick=name != "serve")
+        drafts.add_speculation_options(each, "off" if name == "bench" else "auto")
         each.set_defaults(window=None, tenant=None, delta_dir=None, export_options=add_export_options(each))
         return each
 
@@ -136,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--delta-dir", type=Path, metavar="DIR", help=meaning)
     _add_window(serve, "off")
     deltas.add_commands(commands)
+    drafts.add_commands(commands)
     inventory.add_commands(commands)
     return parser
 
@@ -145,7 +147,8 @@ def _export_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("device", "threads", "cache_slots", "window", "deltas")}
+    names = ("device", "threads", "cache_slots", "window", "deltas", "speculation")
+    return {name: getattr(options, name) for name in names}
 
 
 def _build(options: argparse.Namespace) -> Path:
@@ -254,6 +257,7 @@ def main(arguments: list[str] | None = None) -> None:
     with reported():
         if "delta" in options:
             deltas.settle(options)
+            drafts.settle(options)
         options.run(options)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ from runtime.errors import IngotError
 from runtime.files import read_json
 from runtime.layout import MOST_TENANTS
 from runtime.tenants.templates import find_format
-from ui.inventory import add_command, print_table
+from ui.inventory import add_command, output_folder, print_table
 from ui.terminal import printable
 
 if TYPE_CHECKING:  # NumPy must not hold up `--help`, nor the search for a cached build.
@@ -117,8 +116,7 @@ def add_commands(commands: Any) -> None:
 def _output(options: argparse.Namespace, source: str | Path) -> Path:
     if options.conv_template:
         find_format(options.conv_template)
-    name = re.sub(r"[^\w.-]+", "_", os.path.basename(os.path.abspath(source)))
-    return Path(options.output or f"{name}.delta").expanduser().resolve()
+    return output_folder(options.output, source, "delta")
 
 
 def _finish(description: Description, options: argparse.Namespace, draft: Path) -> int:

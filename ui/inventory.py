@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,12 @@ def add_command(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)
     return parser
+
+
+def output_folder(given: Path | None, source: str | Path, kind: str) -> Path:
+    """By default, the source's name with the kind as its ending."""
+    name = re.sub(r"[^\w.-]+", "_", os.path.basename(os.path.abspath(source)))
+    return Path(given or f"{name}.{kind}").expanduser().resolve()
 
 
 def add_commands(commands: Any) -> None:

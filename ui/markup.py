@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from html import escape
+from itertools import chain, pairwise
 
 from markdown_it import MarkdownIt
 from pygments import highlight
@@ -13,6 +14,8 @@ from pygments.util import ClassNotFound
 
 from ui.jobs import Job
 from ui.status import Gauge, fate
+
+Spans = tuple[tuple[int, int], ...]
 
 _LONGEST_COLOURED = 20_000  # Characters. A reply is coloured again at every redraw.
 
@@ -52,9 +55,16 @@ def column(name: str, text: str, footer: str) -> str:
     return f'<section>{heading}<div class="text">{_reply(text)}</div>{footer}</section>'
 
 
-def _bubble(number: int, text: str, mark: str) -> str:
+def _tinted(text: str, spans: Spans) -> str:
+    """As plain text, since a token may end in the middle of Markdown's syntax."""
+    parts = [escape(text[start:stop]) for start, stop in pairwise([0, *chain(*spans), len(text)])]
+    marked = (f"<mark>{each}</mark>" if number % 2 and each else each for number, each in enumerate(parts))
+    return f'<div class="verbatim">{"".join(marked)}</div>'
+
+
+def _bubble(number: int, text: str, mark: str, spans: Spans) -> str:
     if number % 2:
-        body, action = _reply(text), button("Copy", "copy", text)
+        body, action = _tinted(text, spans) if spans else _reply(text), button("Copy", "copy", text)
     else:
         body, action = f'<div class="verbatim">{escape(text)}</div>', button("Edit", "edit", number // 2)
     page = (
@@ -67,7 +77,12 @@ _finished_bubble = lru_cache(4096)(_bubble)
 
 
 def bubbles(
-    turns: Sequence[tuple[str, str]], kept: Sequence[float], last: int, is_replying: bool, editing: int | None
+    turns: Sequence[tuple[str, str]],
+    kept: Sequence[float],
+    tints: Sequence[Iterable[tuple[int, int]]],
+    last: int,
+    is_replying: bool,
+    editing: int | None,
 ) -> list[dict[str, str]]:
     """For the `last` turns."""
     texts, hidden = [text for turn in turns for text in turn], max(0, len(turns) - last)
@@ -76,10 +91,11 @@ def bubbles(
         mark = fate(kept[number]) if number < len(kept) else ""
         if editing is not None and number >= 2 * editing:
             mark = "to be replaced"
+        spans = tuple(tints[number // 2]) if number % 2 and number // 2 < len(tints) else ()
         if is_replying and number == len(texts) - 1:
-            content = _bubble(number, text or "…", mark)
+            content = _bubble(number, text or "…", mark, spans)
         else:
-            content = _finished_bubble(number, text, mark)
+            content = _finished_bubble(number, text, mark, spans)
         shown.append({"role": ("user", "assistant")[number % 2], "content": content})
     return shown
 

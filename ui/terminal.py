@@ -53,7 +53,9 @@ def print_json(reply: Reply, engine: Engine) -> None:
 def bench(engine: Engine, tenant: str | None, prompt_tokens: int, new_tokens: int, as_json: bool) -> None:
     sampling = Sampling(seed=0)
     measure(engine, 1, 1, sampling, tenant)  # Brings the weights into memory.
-    rounds = [measure(engine, prompt_tokens, new_tokens, sampling, tenant) for _ in range(_BENCH_ROUNDS)]
+    rounds = [
+        measure(engine, prompt_tokens, new_tokens, sampling, tenant, engine.speculation) for _ in range(_BENCH_ROUNDS)
+    ]
     prefill, decode = map(median, zip(*rounds, strict=True))
     if as_json:
         speeds = {"prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}

@@ -32,6 +32,7 @@ class Visit:
         self.editing: int | None = None  # The turn that the next message replaces.
         self.accepted: Job | None = None  # The last job whose message became a turn.
         self.shown = TURNS_AT_ONCE
+        self.tints = False  # Whether replies show which tokens were guessed.
         self._is_new = True
 
     def recover(self, snapshot: str) -> None:
@@ -67,7 +68,8 @@ class Visit:
     def bubbles(self) -> list[dict[str, str]]:
         conversation, job = self.chat.conversation, self.accepted
         kept = conversation.kept() if conversation else []
-        return markup.bubbles(self.chat.turns, kept, self.shown, bool(job and job.is_running), self.editing)
+        tints = conversation.drafted() if conversation and self.tints else []
+        return markup.bubbles(self.chat.turns, kept, tints, self.shown, bool(job and job.is_running), self.editing)
 
     def status(self) -> str:
         chat, job, parts = self.chat, self.chatting.job, []

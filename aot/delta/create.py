@@ -12,9 +12,9 @@ from aot.delta import calibration
 from aot.delta.calibration import Passages
 from aot.delta.distil import PASSAGES_PER_STEP, Teacher, distil
 from aot.delta.signs import compressed, pack_signs
-from aot.network import Network, Tensors
 from aot.delta.tokenizing import has_tokenizer, write_text
 from aot.delta.writing import write_tensors
+from aot.network import Network, Tensors
 from aot.progress import counter, say, stopwatch
 from aot.tokenizer import read_text_settings, read_tokenizer
 from runtime.errors import IngotError

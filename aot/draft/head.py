@@ -11,7 +11,7 @@ from runtime.errors import IngotError
 from runtime.files import read_json
 
 FORMAT_VERSION = 1
-DESCRIPTION_FILE = "ingot.json"
+DESCRIPTION_FILE, WEIGHTS_FILE = "ingot.json", "pytorch_model.bin"  # Every version of the original reads this kind.
 # A head is dense and Llama-like whatever model its config.json was copied from.
 _AS_LLAMA = {"model_type": "llama", "architectures": None, "num_local_experts": None, "layer_types": None}
 

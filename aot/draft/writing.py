@@ -5,31 +5,75 @@ A script makes one passage. It is a generator of requests, each of which is fini
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 
 from aot.draft.corpus import Passage
 from aot.draft.openings import OPENINGS
+from aot.progress import say
 from runtime.engine import Engine
+from runtime.errors import IngotError
 from runtime.quoting import encode
 from runtime.request import Drawing, Prompt
 from runtime.sampling import Sampling
-from runtime.template import REPLY_MARK, exchange
+from runtime.speculation.settings import OFF
+from runtime.template import REPLY_MARK, Message, exchange
 
 STREAMS = 32
-LONGEST = 512  # Tokens in a passage.
+LONGEST, SHORTEST = 512, 8  # Tokens in a passage.
 _LONGEST_QUESTION, _LONGEST_REPLY = 128, 256
+_PIECE = 1500  # Characters of plain text for a passage.
 
 Script = Iterator[Drawing]
 
 
 class Writer:
-    def __init__(self, engine: Engine, seed: int) -> None:
-        self._engine, self._random = engine, random.Random(seed)
-        self._states, self.longest = engine.step.keep_states(), min(LONGEST, engine.max_tokens)
+    """The engine must be new, have a window, and serve nothing else."""
 
-    def invent(self) -> Script:
+    def __init__(self, engine: Engine, done: int) -> None:
+        """It goes on after so many passages."""
+        self._engine, self._done, self._random = engine, done, random.Random(done)
+        self._states, self._longest = engine.step.keep_states(), min(LONGEST, engine.limits.per_sequence)
+
+    def scripts(self, text: str | list[list[Message]] | None) -> Iterator[Script]:
+        """The user's text is shuffled, so that a run which ends early has read some of every part."""
+        if text is None:
+            return (self._invent() for _ in count())
+        if isinstance(text, str):
+            scripts = [self._read(text[at : at + _PIECE]) for at in range(0, len(text), _PIECE)]
+        else:
+            self._engine.check_chat()
+            scripts = [self._chat(each, number) for number, each in enumerate(text, 1)]
+        random.Random(0).shuffle(scripts)
+        return iter(scripts[self._done :])
+
+    def run(self, scripts: Iterator[Script], is_enough: Callable[[], bool]) -> Iterator[list[Passage]]:
+        """For each step, the passages that it ended. Once there is enough, the others end where they are."""
+        scheduler, running = self._engine.scheduler, dict[Drawing, Script]()
+
+        def go_on(script: Script) -> bool:
+            if request := next(script, None):
+                running[request] = script
+                scheduler.submit([request])
+            return bool(request)
+
+        while not is_enough():
+            for _ in islice(filter(go_on, scripts), STREAMS - len(running)):
+                pass
+            if not running:
+                return
+            scheduler.step()
+            for request in running:
+                request.drawn.clear()
+                if request.error:
+                    raise request.error
+            # All are copied before a request is submitted, which may take their slots.
+            ended = {each: self._passage(each) for each in running if each.is_over}
+            yield [each for request, each in ended.items() if not go_on(running.pop(request)) and each]
+        yield list(filter(None, map(self._passage, running)))
+
+    def _invent(self) -> Script:
         """A chat model is given its template up to the user's first words, and writes both sides of a chat."""
         prompts, words = self._engine.prompts, self._random.choice(OPENINGS)
         if not prompts.tokenizer:
@@ -41,46 +85,34 @@ class Writer:
             start = encode(prompts.tokenizer, (head + words).rstrip(" ")) or [0]
             yield (asking := self._drawing(start, _LONGEST_QUESTION, temperature=1, min_p=0.03))
             question = words + prompts.tokenizer.decode(asking.tokens[len(start) :].tolist())
-            yield from self.answer(prompts.chat(exchange(question.strip() or "Hello")))
+            yield self._drawing(prompts.chat(exchange(question.strip() or "Hello")), _LONGEST_REPLY)
 
-    def answer(self, prompt: Sequence[int]) -> Script:
-        yield self._drawing(prompt, _LONGEST_REPLY)
+    def _read(self, text: str) -> Script:
+        yield self._drawing(self._engine.prompts.text(text, add_special=True), 1)
 
-    def read(self, tokens: Sequence[int]) -> Script:
-        yield self._drawing(tokens, 1)
+    def _chat(self, messages: list[Message], number: int) -> Script:
+        """The model answers one that ends with a question."""
+        prompts, last = self._engine.prompts, messages[-1]
+        try:
+            if last["role"] == "assistant":
+                tokens, most = prompts.chat(messages[:-1]) + prompts.answer(last["content"]), 1
+            else:
+                tokens, most = prompts.chat(messages), _LONGEST_REPLY
+        except IngotError as error:
+            say(f"warning: chat {number} is left out. {error}")
+        else:
+            yield self._drawing(tokens, most)
 
-    def run(self, scripts: Iterator[Script], should_begin: Callable[[], bool]) -> Iterator[Passage]:
-        """Ends once no more scripts are to begin, and those that have begun are done."""
-        scheduler, running = self._engine.scheduler, dict[Drawing, Script]()
-
-        def go_on(script: Script) -> bool:
-            if request := next(script, None):
-                running[request] = script
-                scheduler.submit([request])
-            return bool(request)
-
-        while True:
-            for script in islice(scripts, STREAMS - len(running) if should_begin() else 0):
-                go_on(script)
-            if not running:
-                return
-            scheduler.step()
-            passages = []  # All are copied before a request is submitted, which may take their slots.
-            for request in running:
-                request.drawn.clear()
-                if request.error:
-                    raise request.error
-                if request.is_over:
-                    passages.append((request, self._passage(request)))
-            yield from (passage for request, passage in passages if not go_on(running.pop(request)))
-
-    def _passage(self, request: Drawing) -> Passage:
+    def _passage(self, request: Drawing) -> Passage | None:
         sequence, width = request.sequence, self._engine.manifest.shape.hidden_size
+        if len(sequence.tokens) < SHORTEST:
+            return None
         states = self._states.rows[sequence.slots, :width].astype(np.float16)
-        return Passage(np.array(sequence.tokens), states, request.prompt_length if request.limit > 1 else 0)
+        has_reply = len(sequence.tokens) > request.prompt_length
+        return Passage(np.array(sequence.tokens), states, request.prompt_length * has_reply)
 
     def _drawing(self, tokens: Sequence[int], most: int, temperature: float = 0.6, min_p: float = 0.1) -> Drawing:
-        engine, kept = self._engine, list(tokens[: self.longest - (most > 1)])
+        engine, kept = self._engine, list(tokens[: self._longest])
         sampling = Sampling(temperature=temperature, top_p=1, min_p=min_p, seed=self._random.getrandbits(63))
-        limit = min(most, self.longest - len(kept) + 1)
-        return engine.reply(engine.roster.find(None), Prompt(kept, 0), sampling, max_tokens=limit).request
+        limit, base = min(most, self._longest - len(kept) + 1), engine.roster.base
+        return engine.reply(base, Prompt(kept, 0), sampling, max_tokens=limit, speculation=OFF).request

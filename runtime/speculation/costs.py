@@ -15,7 +15,9 @@ _REFIT = 16  # Calls between fits.
 class Costs:
     """A time is a level, which follows the machine's load and the context's length, times a shape.
 
-    The shape starts as a line, on which each further row adds `slope`. Timed sizes bend it.
+    The shape starts as a line, on which each further row adds `slope`. Timed sizes bend it, and beyond
+    them it goes on in proportion.
+
     """
 
     def __init__(self, slope: float) -> None:
@@ -49,6 +51,9 @@ class Costs:
             while timings and timings[0][0] < self._calls - _LIFETIME:
                 timings.popleft()
         if sizes := sorted(size for size, timings in self._timings.items() if len(timings) >= _ENOUGH):
-            bends = [median(each for _, each in self._timings[size]) / self._line[size] for size in sizes]
-            shape = self._line * np.interp(np.arange(len(self._line)), sizes, bends)
+            rows, timed = (
+                np.arange(len(self._line)),
+                [median(each for _, each in self._timings[size]) for size in sizes],
+            )
+            shape = np.interp(rows, sizes, timed) * self._line / self._line[rows.clip(sizes[0], sizes[-1])]
             self._shape = np.maximum(shape, shape[1] * self._line**0.25)  # Noise must not make a row seem free.

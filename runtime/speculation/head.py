@@ -65,7 +65,8 @@ class Head:
         batch.table[batch.table[:, Column.TOKEN] >= self._vocab_size, Column.TOKEN] = 0  # A tenant's own tokens.
         batch.check(np.full(len(batch.table), self._vocab_size, np.int32), self._module.capacity)
         with self._module.stepping():
-            indices = map(device.upload, (batch.table, batch.read_slots, device.not_empty(batch.wanted)))
+            wanted = device.upload_usual(device.not_empty(batch.wanted))
+            indices = [device.upload(batch.table), device.upload(batch.read_slots), wanted]
             outputs = self._module.call(DRAFT_ENTRY, indices, [device.upload(np.concatenate(states))])
             logits, estimates = (device.download(each)[: len(batch.wanted)] for each in outputs)
         for run in runs:
