@@ -16,10 +16,9 @@ Shapes = dict[int, object] | None  # The axes of an argument that may vary.
 def trace(model: Model, path: Path, has_tenants: bool) -> None:
     """Write `run_initialize`, for any number of tokens, and `run_forward`, the same step for exactly one."""
     arenas, entries = len(model.linears) if has_tenants else 0, {}
-    for name, sizes, shapes in [  # Torch freezes an example size of 1, so dynamic ones are larger.
-        ("run_initialize", (5, 4, 3), [_varying(each) for each in ("tokens", "finished", "wanted")]),
-        ("run_forward", (1, 1, 1), [None] * 3),
-    ]:
+    # Torch freezes an example size of 1, so those that vary are larger.
+    for name, sizes in [("run_initialize", (5, 4, 3)), ("run_forward", (1, 1, 1))]:
+        shapes = [_varying(each) if sizes[0] > 1 else None for each in ("tokens", "finished", "wanted")]
         step = _step_arguments(model, list(zip(sizes, shapes, strict=True)))
         tenancy = [_indices(each) for each in (*sizes, *[64] * arenas) if arenas]
         varying = [*shapes, *(_varying(f"words{number}") for number in range(arenas))] if arenas else []

@@ -54,7 +54,7 @@ class LanguageModel:
     def chat(
         self, prompt: str | History, sampling: Sampling | None = None, **options: Any
     ) -> Iterator[tuple[str, float]]:
-        """For each token of the next turn, all its text so far and the seconds that the step took."""
+        """For each token of the next turn, all its text so far and the seconds that it took."""
         if not isinstance(prompt, str):
             *earlier, (prompt, _) = _pairs(prompt)
             self._conversation.restore(earlier)

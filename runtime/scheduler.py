@@ -34,7 +34,7 @@ class Load(NamedTuple):
 class Scheduler:
     """It has no thread of its own: whoever needs a result runs the next step, for everyone.
 
-    The model is called outside the lock. That is safe because slots are handed out and shared only between calls.
+    The model is called outside the lock. That is safe because requests get and share slots only between steps.
     """
 
     def __init__(self, step: Step, limits: Limits, speculator: Speculator) -> None:
@@ -97,10 +97,12 @@ class Scheduler:
                 self._lock.wait()
                 return
             self._is_stepping = True
-        runs: dict[Request, Run] = {}
+        runs, written = dict[Request, Run](), list[int]()
         try:
             with self._lock:
                 self._plan(runs, expects_more)
+                written = [slot for run in runs.values() for slot in run.slots[-len(run.tokens) :]]
+                self._pool.share(written)  # If their owner clears them meanwhile, no guess may borrow them.
             if runs:
                 drafts = self.speculator.propose(runs, self._loan)
                 self._call(runs, list(runs), drafts)
@@ -108,6 +110,7 @@ class Scheduler:
         finally:
             with self._lock:
                 self._loan.repay()
+                self._pool.release(written)
                 for request, run in runs.items():  # After a fault or Ctrl-C, these slots may not have been written.
                     request.sequence.truncate(len(run.slots) + run.evicted - len(run.tokens))
                 self._is_stepping = False

@@ -29,7 +29,8 @@ class Step:
     """Not safe for two threads at once. The manifest must have been verified; the known answer is checked here."""
 
     def __init__(self, folder: Path, manifest: Manifest, device: Device, capacity: int) -> None:
-        self._folder, self._manifest, self._device, self.states = folder, manifest, device, None
+        self._folder, self._manifest, self._device = folder, manifest, device
+        self.states: States | None = None
         files = (folder / MODULE_FILE, folder / WEIGHTS_FILES[manifest.external_weights])
         self._module = Module(*files, manifest.parameters, manifest.shape, manifest.precision, device, capacity)
         self.arenas = Arenas(

@@ -64,13 +64,13 @@ def test_a_trained_head_is_published_and_guesses_as_reported(tmp_path, monkeypat
     replies = [engine.chat(exchange(each), GREEDY, max_tokens=60, ignore_eos=True).finish() for each in tiny.CORPUS]
     assert engine.scheduler.accepted / sum(each.steps for each in replies) > 0.5
 
-    engine, hits = Engine(export(folder, "--draft", output)), []
+    engine, hits = Engine(export(folder, "--draft", output, *EXACT)), []
     head = engine.scheduler.speculator.head
     for tokens, states, start in held_out:
-        wanted, rows = engine.logits(tokens).argmax(1), len(tokens) - 1
+        wanted, rows = (states @ model.lm_head.weight.data.numpy().T).argmax(1), len(tokens) - 1
         logits, _ = head.read([(Run(tokens[1:], range(rows), rows), states[:-1].astype(np.float32))])
         hits += list(head.tokens[logits.argmax(1)] == wanted[1:])[start - 1 :]
-    assert np.mean(hits) == pytest.approx(report["acceptance"], abs=0.06)
+    assert np.mean(hits) == pytest.approx(report["acceptance"], abs=0.02)
     assert "a draft head already" in ingot_error("draft", "train", folder, "-o", output)
 
 

@@ -1,5 +1,6 @@
 """Whatever is guessed, a reply has the tokens and the logits of plain decoding."""
 
+from dataclasses import replace
 from itertools import islice, zip_longest
 
 import numpy as np
@@ -8,9 +9,11 @@ import pytest
 from runtime import Engine, IngotError, Sampling, Speculation
 from runtime.conversation import Conversation
 from runtime.hardware import DRIVERS
+from runtime.manifest import Column
 from runtime.request import Prompt
 from runtime.speculation.head import Head
 from runtime.speculation.settings import OFF
+from runtime.speculation.speculator import Speculator
 from runtime.step import Step
 from tests import tiny, tuning
 from tests.conftest import EXACT, GREEDY, PARROT_TEXT, export, need_device, random_tokens
@@ -164,6 +167,29 @@ def test_the_heads_cache_is_right_however_its_slots_came_to_be(build, monkeypatc
         begin(engine, WIDE, random_tokens(340, seed=2)).finish()  # Leaves entries in slots that are used again.
         begin(engine, way, prompt).finish()
         assert first_guess(engine, text) == expected
+
+
+def test_a_chat_that_is_closed_during_a_step_spoils_no_guess(build, monkeypatch):
+    """Its run is still in the batch, so the slot that it writes must not be lent."""
+    engine, propose, call = Engine(build), Speculator.propose, Step.__call__
+    expected, chat = outcomes(begin(engine, OFF)), Conversation(engine)
+    other, wide = chat.say("hi", ignore_eos=True, speculation=OFF).pieces(), replace(WIDE, total_token=200)
+    list(islice(other, 3))
+
+    def closing(speculator, runs, loan):
+        if len(runs) == 2 and all(len(each.tokens) == 1 for each in runs.values()):
+            chat.close()
+        return propose(speculator, runs, loan)
+
+    def checked(step, batch):
+        if len(set(batch.table[:, Column.WRITE_SLOT])) < len(batch.table):
+            pytest.fail("A slot is written twice.")  # The scheduler would catch an assertion, and try again.
+        return call(step, batch)
+
+    monkeypatch.setattr(Speculator, "propose", closing)
+    monkeypatch.setattr(Step, "__call__", checked)
+    assert outcomes(begin(engine, wide)) == expected
+    assert not chat.sequence.slots
 
 
 def test_a_fault_in_a_guess_is_not_the_replys(build, monkeypatch):

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from runtime import IngotError
+from runtime import IngotError, Speculation
 from runtime.sampling import Sampler
 from tests.conftest import INGOT, MARKUP, PARROT_TEXT, export
 from ui import app, saved
@@ -189,6 +189,22 @@ def test_text_stays_text(serve, parrot_build, visit):
     expect(page.locator("#status")).to_contain_text("<script>")
     assert page.locator(".message-content, #status").locator("img, b, script").count() == 0
     assert page.title() == "Ingot"
+
+
+def test_drafted_tokens_can_be_tinted(serve, parrot_build, visit):
+    """The second reply is copied from the first."""
+    page = visit(serve(parrot_build, speculation=Speculation(total_token=4)))
+    say(page, "hi")
+    say(page, "again", "hi")
+    expect(page.locator("#status")).to_contain_text(re.compile(r"[23]\.\d\d tokens per step"))
+    assert page.locator("#chat mark").count() == 0
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("Tint drafted tokens").check()
+    expect(answers(page).last.locator("mark").first).to_be_visible()
+    assert answers(page).last.text_content() == PARROT_TEXT
+    assert page.locator(".message-content").locator("img, b, script").count() == 0
+    page.get_by_label("Tint drafted tokens").uncheck()
+    expect(page.locator("#chat mark")).to_have_count(0)
 
 
 def test_stop_resend_retry_edit_and_clear(serve, parrot_build, visit, stutter, chats):

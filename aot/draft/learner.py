@@ -30,8 +30,8 @@ class Learner:
         self._embedding, self._head, self._random = embedding, head, torch.Generator().manual_seed(0)
         self.config = _head_config(target)
         # The start that all passages share, such as a system prompt, is read but not learnt.
-        shortest = min(len(each.tokens) for each in passages)
-        self._start = min(shortest - 3, *(common_length(passages[0].tokens, each.tokens) for each in passages)) or 1
+        first = passages[0].tokens.tolist()
+        self._start = min(common_length(first, each.tokens[:-3].tolist()) for each in passages) or 1
         counts = np.bincount(np.concatenate([each.tokens for each in passages]), minlength=target.vocab_size)
         self.commonest = torch.from_numpy(np.argsort(-counts, kind="stable"))
         self.weights = self._fit_fc(passages) | self._fresh_layer()

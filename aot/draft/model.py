@@ -50,8 +50,10 @@ class DraftCheckpoint(Checkpoint):
             )
         if "embed_tokens.weight" in self:
             own = self.read("embed_tokens.weight", config.vocab_size, config.hidden_size)
-            pair = (each[:: 1 + len(own) // 256].float().flatten() for each in (own, target.table(EMBEDDING, config)))
-            if not torch.cosine_similarity(*pair, dim=0) > 0.999:
+            ours, theirs = (
+                each[:: 1 + len(own) // 256].float().flatten() for each in (own, target.table(EMBEDDING, config))
+            )
+            if not torch.cosine_similarity(ours, theirs, dim=0) > 0.999:
                 say(f"warning: {name} holds another model's embedding. Replies stay the same, but may gain no speed.")
 
     def read(self, name: str, *shape: int) -> Tensor:

@@ -63,8 +63,8 @@ def train(
             advice = "Raise --minutes" + ", or give more --text" * (text is not None)
             raise IngotError(f"The model has read only {corpus.tokens} tokens, too few to learn from. {advice}.")
         passages, held_out = _split(corpus.passages)
-        tables = (model.checkpoint.table(name, model.config) for name in (EMBEDDING, HEAD))
-        learner = Learner(model.config, *tables, passages)
+        embedding, head = (model.checkpoint.table(name, model.config) for name in (EMBEDDING, HEAD))
+        learner = Learner(model.config, embedding, head, passages)
         left = max(seconds - corpus.seconds, seconds * (1 - _WRITING_SHARE) / 2)  # A lowered budget still leaves some.
         spent, passes = _learn(learner, passages, left, work / _LEARNER_FILE)
         vocabulary = sorted(learner.commonest[: vocabulary_size or None].tolist())

@@ -32,7 +32,8 @@ class Budget:
         falling = [1.0, *sorted(chances, reverse=True)]
         if len(falling) == 1 or not self.model.is_ready:
             return Choice(0, 1, 0)
-        seconds = self.model.seconds(rows, len(falling))
+        boldest = 2 * max(self.model.largest, rows) + 2  # Far from what has been timed, a cost could be very wrong.
+        seconds = self.model.seconds(rows, min(len(falling), boldest - rows + 1))
         profits = np.cumsum(falling[: len(seconds)]) - 1 - self._worth(rows) * (seconds - seconds[0])
         size = int(profits.argmax())
         return Choice(size, falling[size], profits[size]) if profits[size] > _MARGIN else Choice(0, 1, 0)

@@ -1,7 +1,7 @@
 """What a call takes for each number of rows, learnt from the calls that are made anyway."""
 
 from collections import defaultdict, deque
-from statistics import median
+from statistics import median, median_low
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +15,15 @@ _REFIT = 16  # Calls between fits.
 class Costs:
     """A time is a level, which follows the machine's load and the context's length, times a shape.
 
-    The shape starts as a line, on which each further row adds `slope`. Timed sizes bend it, and beyond
-    them it goes on in proportion.
+    The shape starts as a line, on which each further row adds `slope`. Sizes that have been timed
+    often enough bend it, and beyond them the sizes that have been timed at all vote on the slope.
 
     """
 
     def __init__(self, slope: float) -> None:
         self._line = self._shape = 1 + slope * np.arange(-1, MOST_ROWS)
         self._level, self._calls = 0.0, 0
+        self.largest = 0  # Of the sizes that have been timed.
         self._timings = defaultdict[int, deque[tuple[int, float]]](lambda: deque(maxlen=_KEPT))
 
     @property
@@ -42,18 +43,19 @@ class Costs:
         timings.append((self._calls, seconds / self._level if self.is_ready else self._shape[rows]))
         if len(timings) > _ENOUGH:
             self._level *= min(max(level / self._level, 0.7), 1.4) ** 0.25
-        self._calls += 1
-        if len(timings) == _ENOUGH or not self._calls % _REFIT:
+        self._calls, self.largest = self._calls + 1, max(self.largest, rows)
+        if len(timings) <= _ENOUGH or not self._calls % _REFIT:
             self._fit()
 
     def _fit(self) -> None:
         for timings in self._timings.values():
             while timings and timings[0][0] < self._calls - _LIFETIME:
                 timings.popleft()
-        if sizes := sorted(size for size, timings in self._timings.items() if len(timings) >= _ENOUGH):
-            rows, timed = (
-                np.arange(len(self._line)),
-                [median(each for _, each in self._timings[size]) for size in sizes],
-            )
-            shape = np.interp(rows, sizes, timed) * self._line / self._line[rows.clip(sizes[0], sizes[-1])]
-            self._shape = np.maximum(shape, shape[1] * self._line**0.25)  # Noise must not make a row seem free.
+        timed = {size: median(each for _, each in timings) for size, timings in self._timings.items() if timings}
+        if not (sizes := sorted(each for each in timed if len(self._timings[each]) >= _ENOUGH)):
+            return
+        rows, line, last = np.arange(len(self._line)), self._line, sizes[-1]
+        shape = np.interp(rows, sizes, [timed[each] for each in sizes]) * np.minimum(line / line[sizes[0]], 1)
+        slopes = [(timed[each] - timed[last]) / (each - last) for each in timed if each > last]
+        shape += median_low([timed[last] * (line[2] - line[1]) / line[last], *slopes]) * np.maximum(rows - last, 0)
+        self._shape = np.maximum(shape, shape[1] * line**0.25)  # Noise must not make a row seem free.

@@ -22,7 +22,7 @@ class Speculation:
             raise IngotError(f"There is no way to speculate called {self.method!r}. Give one of {', '.join(METHODS)}.")
         for name, most in LARGEST.items():
             value, least, is_size = getattr(self, name), int(name != "depth"), name == "total_token"
-            if not (isinstance(value, Integral) and (least <= value <= most or (is_size and value == MEASURED))):
+            if not (isinstance(value, Integral) and (least <= int(value) <= most or (is_size and value == MEASURED))):
                 other = f", or {MEASURED} to choose by measurement" * is_size
                 raise IngotError(f"{name} is {value!r}, but must be a whole number from {least} to {most}{other}.")
 
