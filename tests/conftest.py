@@ -18,6 +18,7 @@ from huggingface_hub.constants import HF_HOME
 
 from aot.export import main
 from runtime import Engine, Sampling, hardware
+from runtime.speculation.speculator import Speculator
 from runtime.step import Step
 from tests import tiny, tuning
 
@@ -120,7 +121,8 @@ def chats(tmp_path, monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """How many tokens each call of the step read."""
+    """How many tokens each call of the step read. Nothing is guessed, as that would follow the timings."""
+    monkeypatch.setattr(Speculator, "propose", lambda *_: {})
     sizes, call = [], Step.__call__
     monkeypatch.setattr(Step, "__call__", lambda step, batch: sizes.append(len(batch.table)) or call(step, batch))
     return sizes

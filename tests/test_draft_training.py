@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from aot.draft import training
+from aot.draft import learning, training
 from aot.draft.corpus import Corpus
 from aot.draft.learner import Learner
 from aot.draft.texts import read_training_text
@@ -29,7 +29,8 @@ PUBLISHED |= {f"layers.0.mlp.{each}_proj.weight" for each in ("gate", "up", "dow
 @pytest.fixture(autouse=True)
 def _ticking(monkeypatch):
     """Budgets count looks at the clock, so that a slow machine does the same work."""
-    monkeypatch.setattr(training, "monotonic", (each / 10 for each in count()).__next__)
+    for module in (training, learning):
+        monkeypatch.setattr(module, "monotonic", (each / 10 for each in count()).__next__)
 
 
 def train(model, output, *options, minutes=3):

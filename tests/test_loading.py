@@ -3,12 +3,12 @@
 import os
 import re
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
 from runtime import Engine, IngotError, digests
-from runtime.manifest import Manifest
+from runtime.manifest import Manifest, Shape
 from tests import tiny
 from tests.conftest import EXACT, export
 
@@ -82,7 +82,7 @@ def test_parameter_sizes_are_checked_even_if_the_manifest_vouches_for_the_file(c
         ({"cpu_features": 5}, "damaged"),
         ({"backend": "tpu"}, "damaged"),
         ({"shape": None}, "damaged"),
-        ({"shape": dict(layers=2, kv_heads=1, head_dim=16, vocab_size=10**9, sliding_window=None)}, "has been changed"),
+        ({"shape": asdict(Shape(2, 1, 16, 10**9, None, 64))}, "has been changed"),
         ({"files": {}}, "has been changed"),
     ],
 )

@@ -12,6 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 from runtime.errors import IngotError
 
+SAVE_SECONDS = 60  # At most so much work is lost if the process is killed.
+
 
 class Passage(NamedTuple):
     tokens: NDArray[np.int32]

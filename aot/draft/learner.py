@@ -23,6 +23,11 @@ _RIDGE, _RIDGE_TOKENS = 0.05, 60_000
 _COMMON, _SAMPLED = 1536, 768  # Tokens that a step scores, beside those of its text.
 
 
+def has_bfloat16() -> bool:
+    """Whether the processor multiplies in it, which makes learning several times faster."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 class Learner:
     """Its `fc` reads standardised inputs, which `published` folds into the weights."""
 
@@ -54,11 +59,12 @@ class Learner:
         tokens = torch.from_numpy(np.stack([each.tokens[:length] for each in passages])).long()
         states = torch.from_numpy(np.stack([each.states[:length] for each in passages])).float()
         noise = torch.randn(states[:, 1:].shape, generator=self._random) * (_NOISE * self._spread.chunk(2)[1])
-        estimates = self._estimate(tokens[:, 1:], states[:, :-1] + noise)[:, self._start - 1 :].flatten(0, 1)
         true, others = states[:, self._start :].flatten(0, 1), self.commonest[: 16 * _SAMPLED]
         sampled = others[torch.randint(len(others), (_SAMPLED,), generator=self._random)]
         head = self._head[torch.cat([self.commonest[:_COMMON], sampled, tokens.flatten()]).unique()].float()
-        wrong_tokens = functional.cross_entropy(estimates @ head.T, (true @ head.T).softmax(-1))
+        with torch.autocast("cpu", enabled=has_bfloat16()):
+            estimates = self._estimate(tokens[:, 1:], states[:, :-1] + noise)[:, self._start - 1 :].flatten(0, 1)
+            wrong_tokens = functional.cross_entropy(estimates @ head.T, (true @ head.T).float().softmax(-1))
         return wrong_tokens + _STATE_WEIGHT * functional.smooth_l1_loss(estimates, true)
 
     @torch.no_grad()
@@ -97,7 +103,7 @@ class Learner:
     def _estimate(self, tokens: Tensor, states: Tensor) -> Tensor:
         inputs = (self._joined(tokens, states) - self._mean) / self._spread
         x = functional.linear(inputs, self.weights["fc.weight"], self.weights["fc.bias"])
-        return self._network.decode(x, {}, has_first_norm=False)
+        return self._network.decode(x.float(), {}, has_first_norm=False)
 
     def _joined(self, tokens: Tensor, states: Tensor) -> Tensor:
         return torch.cat([self._embedding[tokens].float(), states.float()], -1)

@@ -8,12 +8,14 @@ from runtime.errors import IngotError
 from runtime.files import read_text
 from runtime.template import Message, exchange
 
+Text = str | list[list[Message]]
+
 MOST_BYTES = 200_000_000
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _FORMS = 'Give {"messages": [{"role": "user", "content": "..."}]}, {"prompt": "..."} or ShareGPT\'s "conversations".'
 
 
-def read_training_text(path: Path) -> str | list[list[Message]]:
+def read_training_text(path: Path) -> Text:
     """A .jsonl file has a chat on each line, and a .json file a list of them. Any other is plain text."""
     if path.is_file() and path.stat().st_size > MOST_BYTES:
         raise IngotError(f"{path} is larger than {MOST_BYTES // 10**6} MB, which no run would read. Give a part of it.")

@@ -11,6 +11,7 @@ import numpy as np
 
 from aot.draft.corpus import Passage
 from aot.draft.openings import OPENINGS
+from aot.draft.texts import Text
 from aot.progress import say
 from runtime.engine import Engine
 from runtime.errors import IngotError
@@ -36,7 +37,7 @@ class Writer:
         self._engine, self._done, self._random = engine, done, random.Random(done)
         self._states, self._longest = engine.step.keep_states(), min(LONGEST, engine.limits.per_sequence)
 
-    def scripts(self, text: str | list[list[Message]] | None) -> Iterator[Script]:
+    def scripts(self, text: Text | None) -> Iterator[Script]:
         """The user's text is shuffled, so that a run which ends early has read some of every part."""
         if text is None:
             return (self._invent() for _ in count())

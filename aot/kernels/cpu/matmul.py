@@ -91,9 +91,10 @@ class _Matmul:
         self.kernel = kernel = Kernel()
         self.isa, self.form, self.dot = isa, form, isa.dot(form)
         self.tiles = [1] if tokens == 1 else [isa.tile >> shift for shift in range(isa.tile.bit_length())]
-        if tokens != 1 and fusion.delta and form.quantized and self.dot.team > 1:
-            # Two teams of three beat one of four and one of two by 15%. Other builds are spared the time to compile it.
-            self.tiles.insert(1, 6)
+        if tokens != 1 and form.quantized and self.dot.team > 1:
+            # Teams of three beat those of four, two and one by up to 15%. Each tile takes time to compile, so a build
+            # gets the one that it needs most: for a batch of tenants, or for a token and two guesses.
+            self.tiles = sorted([*self.tiles, 6 if fusion.delta else 3], reverse=True)
         self.rows, self.groups, self.gated = out_strips * STRIP, groups, fusion.gated
         if form.quantized:
             self.x = kernel.input("i32", tokens, groups, record_words(self.dot))
