@@ -82,7 +82,7 @@ def test_it_goes_on_after_an_interruption_in_either_stage(checkpoint, tmp_path, 
         with monkeypatch.context() as patch:
             interrupt(patch, *where)
             with pytest.raises(SystemExit, match="130"):
-                train(model, tmp_path)
+                train(model, tmp_path, minutes=5)
         assert "Run the same command to go on" in capsys.readouterr().err
         return Corpus(work)
 
