@@ -34,11 +34,12 @@ def _cpu(name: str, lowering: str, machine: str, llvm_cpu: str, features: tuple[
 
 
 _AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw", "avx512vnni")
+_AVX512 = (*_AVX2, "avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw")
 CPU_TARGETS = {  # Fastest first.
     target.name: target
     for target in (
-        _cpu("x86-64-v4-vnni", "avx512vnni", "x86_64", "x86-64-v4", _AVX512),
+        _cpu("x86-64-v4-vnni", "avx512vnni", "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
+        _cpu("x86-64-v4", "avx512", "x86_64", "x86-64-v4", _AVX512),
         _cpu("x86-64-v3", "avx2", "x86_64", "x86-64-v3", _AVX2),
         _cpu("x86-64", "generic", "x86_64", "x86-64"),
         _cpu("aarch64", "neon", "aarch64", "generic", ("dotprod",)),

@@ -127,6 +127,7 @@ def test_against_the_reference(compiled, op, name):
     ("name", "instructions"),
     [
         ("x86-64-v4-vnni", ["vpdpbusd", "vpshufb", "zmm"]),
+        ("x86-64-v4", ["vpmaddubsw", "vpshufb", "zmm"]),
         ("x86-64-v3", ["vpmaddubsw", "vpshufb"]),
         ("aarch64", ["sdot", "tbl"]),
     ],

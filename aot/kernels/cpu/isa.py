@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from aot.formats import Format
-from aot.kernels.vectors import Value, total
+from aot.kernels.vectors import BITS, Value, total
 from runtime.layout import GROUP
 
 Record = Callable[[int], Value]  # Loads one of a token's words for a group, into every lane.
@@ -96,12 +96,19 @@ class Neon(Dot):
         return sums
 
 
+def _x86(avx2: str, avx512: str, element: str, *operands: Value) -> Value:
+    """One instruction, by the name that it has at the operands' width."""
+    bits = operands[0].lanes * BITS[operands[0].element]
+    name = f"x86.avx2.{avx2}" if bits == 256 else f"x86.avx512.{avx512}.512"
+    return operands[0].code.intrinsic(name, element, bits // BITS[element], *operands)
+
+
 class Vnni(Dot):
     offset = 128
     correction_words = 1
 
     def look_up(self, tables: Value, codes: Value) -> Value:
-        return codes.code.intrinsic("x86.avx512.pshuf.b.512", "i8", 64, tables, codes)
+        return _x86("pshuf.b", "pshuf.b", "i8", tables, codes)
 
     def corrections(self, activations: Value) -> list[Value]:
         return [activations.sum() * -self.offset]
@@ -113,24 +120,30 @@ class Vnni(Dot):
         return sums
 
 
-class Avx2(Dot):
-    """For weights of any size. `pmaddubsw` would saturate on offset weights, so their signs move to the activations."""
+class Pairs(Dot):
+    """`pmaddubsw`, for AVX2 and for AVX-512 without VNNI.
 
-    team = 4  # With two registers of rows, that is eight running sums, and each word that is loaded serves two.
+    It takes weights of any size. It would saturate on offset ones, so their signs move to the activations.
+    """
+
+    team = 4  # With AVX2's two registers of rows, that is eight sums, and each word that is loaded serves two.
 
     def look_up(self, tables: Value, codes: Value) -> Value:
-        return codes.code.intrinsic("x86.avx2.pshuf.b", "i8", 32, tables, codes)
+        return _x86("pshuf.b", "pshuf.b", "i8", tables, codes)
 
     def pin(self, value: Value) -> Value:
         """LLVM would turn running sums into trees, which do not fit 16 registers. It cannot see through assembly."""
-        text = f'llvm.inline_asm has_side_effects "", "=x,0" {value.name} : ({value.type}) -> {value.type}'
+        text = f'llvm.inline_asm has_side_effects "", "=v,0" {value.name} : ({value.type}) -> {value.type}'
         return value.code.emit(text, value.element, value.lanes)
 
     def sums(self, rows: Sequence[Sequence[Value]], records: Sequence[Record]) -> list[Value]:
         return self._accumulate(rows, records, range(WORDS), [])
 
     def product(self, weight: Value, word: Value) -> Value:
-        signed = word.code.intrinsic("x86.avx2.psign.b", "i8", 32, word, weight)
+        if word.lanes == 32:
+            signed = word.code.intrinsic("x86.avx2.psign.b", "i8", 32, word, weight)
+        else:  # AVX-512 has no `psignb`.
+            signed = weight.below(0).select(word.like(0) - word, word)
         return self.add_pairs(self.multiply(weight.apply("math.absi"), signed))
 
     def _accumulate(
@@ -148,14 +161,14 @@ class Avx2(Dot):
 
     @staticmethod
     def multiply(unsigned: Value, signed: Value) -> Value:
-        return signed.code.intrinsic("x86.avx2.pmadd.ub.sw", "i16", 16, unsigned, signed)
+        return _x86("pmadd.ub.sw", "pmaddubs.w", "i16", unsigned, signed)
 
     @staticmethod
     def add_pairs(halves: Value) -> Value:
-        return halves.code.intrinsic("x86.avx2.pmadd.wd", "i32", 8, halves, halves.like(1))
+        return _x86("pmadd.wd", "pmaddw.d", "i32", halves, halves.like(1))
 
 
-class Avx2Narrow(Avx2):
+class NarrowPairs(Pairs):
     """For weights within +-32: ten multiplying instructions a group instead of sixteen.
 
     Eight true products fit 16 bits (8 * 32 * 127), so half a group is summed before widening. The offset products
@@ -183,9 +196,9 @@ class Avx2Narrow(Avx2):
         return self.multiply(weight, word)
 
 
-def _avx2(form: Format) -> Dot:
-    narrow = form.levels and max(map(abs, form.levels)) <= Avx2Narrow.offset
-    return Avx2Narrow(form) if narrow else Avx2(form)
+def _pairs(form: Format) -> Dot:
+    narrow = form.levels and max(map(abs, form.levels)) <= NarrowPairs.offset
+    return NarrowPairs(form) if narrow else Pairs(form)
 
 
 @dataclass(frozen=True)
@@ -198,7 +211,8 @@ class Isa:
 
 ISAS = {
     "avx512vnni": Isa(16, 32, 8, Vnni),
-    "avx2": Isa(8, 16, 8, _avx2),
+    "avx512": Isa(16, 32, 8, _pairs),
+    "avx2": Isa(8, 16, 8, _pairs),
     "neon": Isa(4, 32, 8, Neon),
     "generic": Isa(4, 16, 4, Dot),
 }
