@@ -26,7 +26,7 @@ def test_generate_prints_only_the_reply(parrot, parrot_build):
 @pytest.mark.parametrize(("prompt", "flag", "same"), [("5, 6,7", "--token-ids", [5, 6, 7]), ("a b", "--raw", "a b")])
 def test_generate_json(llama_build, prompt, flag, same):
     options = "--json --ignore-eos --max-tokens 9 --seed 4 --temperature 1.5 --top-k 50 --top-p 0.9 --threads 1"
-    printed = json.loads(ingot("generate", llama_build, prompt, flag, *options.split()).stdout)
+    printed = json.loads(ingot("generate", llama_build, prompt, flag, "--speculate=off", *options.split()).stdout)
     sampling = Sampling(seed=4, temperature=1.5, top_k=50, top_p=0.9)
     reply = Engine(llama_build).generate(same, sampling, max_tokens=9, ignore_eos=True).finish()
     assert min(printed.pop("prefill_seconds"), printed.pop("decode_seconds")) > 0

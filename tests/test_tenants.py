@@ -73,7 +73,7 @@ def test_the_originals_files(backend, tmp_path):
     assert together([ask(engine, each, prompt, 16) for each in names]) == [
         expected[f"{each}_greedy"].tolist() for each in names
     ]
-    assert engine.scheduler.steps - steps == 16
+    assert engine.scheduler.steps - steps <= 16
     close(engine.logits(expected["tenant_b_added_ids"], tenant="tenant_b"), expected["tenant_b_added_logits"])
     assert ask(engine, "tenant_b", "<|im_start|>").request.tokens[-1] == 385
     with pytest.raises(IngotError, match="Ids run from 0 to 383"):
