@@ -116,7 +116,7 @@ def test_the_users_text(checkpoint, tmp_path):
     chats = [
         {"prompt": "a b c"},
         {"messages": exchange("hi", "The quick brown fox.")},
-        {"conversations": [{"from": "human", "value": "naïve"}, {"from": "gpt", "value": "café au lait"}]},
+        {"conversations": [{"from": "Human", "value": "naïve"}, {"from": "gpt", "value": "café au lait"}]},
     ]
     (lines := tmp_path / "chats.jsonl").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, chats * 2)), "utf-8")
     (listed := tmp_path / "chats.json").write_text(json.dumps(chats * 2))

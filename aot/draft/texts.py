@@ -50,5 +50,6 @@ def _chat(record: Any, where: str) -> list[Message]:
 def _message(turn: Any, where: str) -> Message:
     match turn:
         case {"role": str(role), "content": str(content)} | {"from": str(role), "value": str(content)}:
+            role = role.strip().lower()
             return {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
     raise IngotError(f"{where} has a message without a role or without text. {_FORMS}")
