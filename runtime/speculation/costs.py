@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOST_ROWS = 256
-_ENOUGH, _KEPT = 3, 7  # Timings of one size.
+_ENOUGH, _KEPT = 3, 31  # Timings of one size.
+_DOUBT = 0.3  # Over their count: how much cheaper a size is taken to be. One that seems dear is never timed again.
+_PACE = 0.15  # The weight of one call in the level.
 _LIFETIME = 512  # In calls. A size that was once timed badly gets another chance.
 _REFIT = 16  # Calls between fits.
 
@@ -42,7 +44,7 @@ class Costs:
             self._level = min(self._level or level, level)
         timings.append((self._calls, seconds / self._level if self.is_ready else self._shape[rows]))
         if len(timings) > _ENOUGH:
-            self._level *= min(max(level / self._level, 0.7), 1.4) ** 0.25
+            self._level *= min(max(level / self._level, 0.7), 1.4) ** _PACE
         self._calls, self.largest = self._calls + 1, max(self.largest, rows)
         if len(timings) <= _ENOUGH or not self._calls % _REFIT:
             self._fit()
@@ -51,7 +53,11 @@ class Costs:
         for timings in self._timings.values():
             while timings and timings[0][0] < self._calls - _LIFETIME:
                 timings.popleft()
-        timed = {size: median(each for _, each in timings) for size, timings in self._timings.items() if timings}
+        timed = {
+            size: median(each for _, each in timings) * (1 - _DOUBT / max(len(timings), _ENOUGH))
+            for size, timings in self._timings.items()
+            if timings
+        }
         if not (sizes := sorted(each for each in timed if len(self._timings[each]) >= _ENOUGH)):
             return
         rows, line, last = np.arange(len(self._line)), self._line, sizes[-1]

@@ -28,7 +28,7 @@ class Draft:
     def hopes(self, node: Node) -> list[float]:
         """The chances of the children that the head would add to it."""
         left = node.chance * max(1 - sum(each.rate for each in node.children.values()), 0)
-        return [left * each for each in self.odds.hopes]
+        return [left * each for each in self.odds.hopes(node)]
 
     def root_part(self) -> tuple[Run, Floats]:
         assert self._head
