@@ -38,6 +38,7 @@ EDITS = [
     f"Rename the variable `orders` to `purchases` in this code, and give all of it again.\n\n```python\n{_CODE}```",
     f"Copy this letter exactly, but replace Monday with Friday.\n\n{_LETTER}",
 ]
+_WHOLE_EDIT = 256  # Tokens.
 _HOT = 1.5  # At this temperature hardly a guess is right.
 
 
@@ -80,7 +81,7 @@ def main() -> None:
     parser.add_argument("--questions", type=Path, required=True, help="MT-Bench's question.jsonl")
     parser.add_argument("--device")
     parser.add_argument("--sizes", type=int, nargs="*", default=[], help="also the head with these fixed total_token")
-    for flag, default in {"threads": 2, "new-tokens": 256, "every": 1}.items():
+    for flag, default in {"threads": 2, "new-tokens": 128, "every": 1}.items():
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     with reported():
@@ -105,8 +106,8 @@ def main() -> None:
         }
         rows = compare("Questions, greedy", engines, questions, 0, options.new_tokens)
         rows += compare("Questions at 0.7", engines, questions[::8], 0.7, options.new_tokens)
-        rows += compare(f"Questions at {_HOT}", engines, questions[::8], _HOT, options.new_tokens // 2)
-        rows += compare("Copy and edit", engines, EDITS * 3, 0, options.new_tokens)
+        rows += compare(f"Questions at {_HOT}", engines, questions[::8], _HOT, options.new_tokens)
+        rows += compare("Copy and edit", engines, EDITS * 3, 0, _WHOLE_EDIT)
         print("| Work | --speculate | Tokens per step | Tokens/s | Over plain |", "| --- " * 5 + "|", *rows, sep="\n")
 
 
