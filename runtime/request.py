@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from runtime.batch import Run
 from runtime.cache import CachedSequence
-from runtime.sampling import Sampler, Score, is_greedy, score
+from runtime.sampling import Sampler, Score, score
 from runtime.speculation.ngram import Copier
 from runtime.speculation.settings import Speculation
 
@@ -153,7 +153,7 @@ class Drawing(Request):
         self.scores_prompt = score_prompt
         self.prompt_scores: list[Score] = []  # From its second token on.
         self._sampler, self._logprobs = sampler, logprobs
-        self.speculation, self.copier, self.is_greedy = speculation, Copier(), is_greedy(sampler.settings)
+        self.speculation, self.copier, self.temperature = speculation, Copier(), sampler.settings.temperature
 
     @property
     def is_paused(self) -> bool:

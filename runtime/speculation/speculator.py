@@ -1,6 +1,7 @@
 """Grows the trees of a step's requests together, and chooses what the model checks of each."""
 
 import time
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -16,7 +17,10 @@ from runtime.speculation.odds import Odds
 from runtime.speculation.tree import Node, likeliest
 from runtime.tenants.arenas import BASE
 
-_LONGEST_REST = 32  # Steps. A head that does not pay is still tried this often, in case the text has changed.
+# In steps. A head that does not pay is still tried, in case the text has changed, but must then read all that it missed.
+_REST, _LONG_REST = 32, 256
+_FAINT = 0.25  # A smaller hope for its first guess earns the long rest.
+_TEMPERATURE_EDGES = (0.3, 1.1)
 
 
 class Speculator:
@@ -24,7 +28,7 @@ class Speculator:
 
     def __init__(self, limits: Limits, head: Head | None, is_cpu: bool) -> None:
         self.head, self.budget, self._limits = head, Budget(is_cpu), limits
-        self._odds = defaultdict[tuple[bool, bool], Odds](Odds)  # Sampling and tenants make guesses worse.
+        self._odds = defaultdict[tuple[int, bool], Odds](Odds)  # Sampling and tenants make guesses worse.
         self._rested, self._head_seconds = 0, 0.0
 
     def propose(self, runs: Mapping[Request, Run], loan: Loan) -> dict[Request, Draft]:
@@ -62,12 +66,13 @@ class Speculator:
         if settings.method == "off" or settings.total_token == 1 or (settings.is_measured and has_prompt):
             return None
         deepest = min(request.left, reach - run.sinks if reach else request.left) - 1  # A node must see the root.
-        odds = self._odds[request.is_greedy, run.tenant == BASE]
+        odds = self._odds[bisect(_TEMPERATURE_EDGES, request.temperature), run.tenant == BASE]
         return Draft(request, run, deepest, odds, self.head) if deepest > 0 else None
 
     def _growing(self, fixed: list[Draft], measured: list[Draft], rows: int) -> list[Draft]:
         """Those whose frontiers the head reads next. A measured one's is cut to the nodes that are worth it."""
-        if any(each.frontier for each in measured) and self._rested < _LONGEST_REST:
+        promises = [each.odds.hopes(each.tree.root)[0] for each in measured if each.frontier]
+        if promises and self._rested < (_LONG_REST if max(promises) < _FAINT else _REST):
             chances = [node.chance for each in measured for node in each.tree.nodes]
             hopes = {node: each.hopes(node) for each in measured for node in each.frontier}
             choice = self.budget.choose(rows, chances + [chance for each in hopes.values() for chance in each])
