@@ -17,7 +17,7 @@ from runtime.speculation.odds import Odds
 from runtime.speculation.tree import Node, likeliest
 from runtime.tenants.arenas import BASE
 
-# In steps. A head that does not pay is still tried, in case the text has changed, but must then read all that it missed.
+# In steps. A head that does not pay is still tried, in case the text has changed, but must then read all it missed.
 _REST, _LONG_REST = 32, 256
 _FAINT = 0.25  # A smaller hope for its first guess earns the long rest.
 _TEMPERATURE_EDGES = (0.3, 1.1)
