@@ -103,12 +103,14 @@ def _x86(avx2: str, avx512: str, element: str, *operands: Value) -> Value:
     return operands[0].code.intrinsic(name, element, bits // BITS[element], *operands)
 
 
-class Vnni(Dot):
-    offset = 128
-    correction_words = 1
-
+class X86(Dot):
     def look_up(self, tables: Value, codes: Value) -> Value:
         return _x86("pshuf.b", "pshuf.b", "i8", tables, codes)
+
+
+class Vnni(X86):
+    offset = 128
+    correction_words = 1
 
     def corrections(self, activations: Value) -> list[Value]:
         return [activations.sum() * -self.offset]
@@ -120,16 +122,13 @@ class Vnni(Dot):
         return sums
 
 
-class Pairs(Dot):
+class Pairs(X86):
     """`pmaddubsw`, for AVX2 and for AVX-512 without VNNI.
 
     It takes weights of any size. It would saturate on offset ones, so their signs move to the activations.
     """
 
     team = 4  # With AVX2's two registers of rows, that is eight sums, and each word that is loaded serves two.
-
-    def look_up(self, tables: Value, codes: Value) -> Value:
-        return _x86("pshuf.b", "pshuf.b", "i8", tables, codes)
 
     def pin(self, value: Value) -> Value:
         """LLVM would turn running sums into trees, which do not fit 16 registers. It cannot see through assembly."""
