@@ -18,6 +18,7 @@ from runtime import Engine, IngotError
 from runtime.batch import Batch, Run
 from runtime.conversation import Conversation
 from runtime.hardware import DRIVERS
+from runtime.speculation.settings import OFF
 from runtime.tenants.packing import pack_table
 from tests import tiny, tuning
 from tests.conftest import EXACT, GREEDY, export, need_device, random_tokens, shared
@@ -70,10 +71,10 @@ def test_the_originals_files(backend, tmp_path):
         close(engine.logits(prompt, tenant=name), expected[f"{name}_logits"])
         assert ask(engine, name, prompt, 16).finish().token_ids == expected[f"{name}_greedy"].tolist()
     steps = engine.scheduler.steps
-    assert together([ask(engine, each, prompt, 16) for each in names]) == [
+    assert together([ask(engine, each, prompt, 16, speculation=OFF) for each in names]) == [
         expected[f"{each}_greedy"].tolist() for each in names
     ]
-    assert engine.scheduler.steps - steps <= 16
+    assert engine.scheduler.steps - steps == 16
     close(engine.logits(expected["tenant_b_added_ids"], tenant="tenant_b"), expected["tenant_b_added_logits"])
     assert ask(engine, "tenant_b", "<|im_start|>").request.tokens[-1] == 385
     with pytest.raises(IngotError, match="Ids run from 0 to 383"):
