@@ -1,7 +1,6 @@
 """Computes a build's known answer, by running the ops' torch references on the packed weights."""
 
 import mmap
-import warnings
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from aot import archive
-from aot.model import Linear, Model, Own
+from aot.model import Linear, Model, Own, is_rule
 from aot.ops.linear import rms_norm
 from runtime.answer import KnownAnswer, root_mean_square
 from runtime.batch import Batch, Run
@@ -37,7 +36,7 @@ def compute_answer(model: Model, weights: Path) -> KnownAnswer:
     batch = Batch.causal(runs, config.sliding_window)
     caches = [torch.zeros(2 * model.heads.keys * PAGE, model.heads.dim) for _ in model.layers]
     indices = map(torch.from_numpy, (batch.table, batch.read_slots, batch.wanted, batch.wanted))
-    logits = _loaded(model, weights)(*indices, caches)[0]
+    logits = _loaded(model, weights)(*indices, caches, tally=[torch.from_numpy(batch.tally)] * model.is_sparse)[0]
     readings = logits[:, : config.vocab_size].unflatten(0, (3, _TOKENS)).numpy()
     if not np.isfinite(readings).all():
         raise IngotError("The model's output is not finite, even in f32. Download the checkpoint again.")
@@ -50,19 +49,13 @@ def compute_answer(model: Model, weights: Path) -> KnownAnswer:
 
 
 def _loaded(model: Model, weights: Path) -> Model:
-    """A copy of the model whose tensors are the file's own bytes."""
-    with weights.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    model, places = deepcopy(model), archive.places(weights)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Torch has no read-only tensors.
-        tensors = {
-            name: torch.frombuffer(memory, dtype=each.dtype, count=each.numel(), offset=places[name]).view(each.shape)
-            for name, each in model.named_buffers()
-        }
-    model.load_state_dict(tensors, assign=True)
+    """A copy of the model whose tensors are the file's own bytes. Its tokens are dense, so no rule matters."""
+    model, file = deepcopy(model), archive.Mapped(weights)
+    rules = {name: torch.zeros(each.shape) for name, each in model.named_buffers() if is_rule(name)}
+    model.load_state_dict(rules | file.read(dict(model.named_buffers())), assign=True)
     for linear in model.linears:
         linear.register_forward_pre_hook(_round_to_int8, with_kwargs=True)
-        linear.register_forward_hook(lambda *_: memory.madvise(mmap.MADV_DONTNEED))  # One matrix stays mapped.
+        linear.register_forward_hook(lambda *_: file.memory.madvise(mmap.MADV_DONTNEED))  # One matrix stays mapped.
     for layer in model.layers:
         layer.get_submodule("qkv_proj").register_forward_hook(_round_to_f16)
     return model

@@ -1,6 +1,9 @@
 """The weight file's two containers. Each is made empty, with room for every tensor, and then filled in place."""
 
 import json
+import mmap
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +18,14 @@ _ALIGNMENT = 64  # IREE silently copies a tensor that is less aligned, where it 
 _DTYPES = {torch.uint8: "U8", torch.int8: "I8", torch.int32: "I32", torch.float16: "F16", torch.float32: "F32"}
 
 
-def create(tensors: dict[str, Tensor], path: Path) -> None:
-    """Only the tensors' shapes and types are read. The path's suffix picks the container."""
+def write(tensors: dict[str, Tensor], pieces: Iterable[tuple[str, Tensor]], path: Path) -> None:
+    """Of `tensors`, only shapes and types are read; each one's `pieces` come in order. The suffix picks the container."""
     (_create_safetensors if path.suffix == ".safetensors" else _create_irpa)(tensors, path)
+    offsets = places(path)
+    with path.open("r+b") as file:
+        for name, piece in pieces:
+            file.seek(offsets[name])
+            offsets[name] += file.write(piece.contiguous().numpy().data)
 
 
 def places(path: Path) -> dict[str, int]:
@@ -25,6 +33,23 @@ def places(path: Path) -> dict[str, int]:
     written = rt.ParameterIndex()
     written.load(str(path), format=path.suffix[1:])
     return {name: entry.file_storage[1] for name, entry in written.items()}
+
+
+class Mapped:
+    """Gives tensors that are the file's own bytes."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self.memory, self._places = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), places(path)
+
+    def read(self, likes: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Those that it holds."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Torch has no read-only tensors.
+            return {
+                name: torch.frombuffer(self.memory, dtype=each.dtype, count=each.numel(), offset=at).view(each.shape)
+                for name, each in likes.items()
+                if (at := self._places.get(name)) is not None
+            }
 
 
 def _create_irpa(tensors: dict[str, Tensor], path: Path) -> None:

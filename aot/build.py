@@ -19,6 +19,8 @@ from aot.model import Model
 from aot.progress import say, stopwatch
 from aot.request import Request
 from aot.source import Source
+from aot.sparse.parameters import write_rules
+from aot.sparse.thresholds import Rule, extent
 from aot.tokenizer import read_text_settings, read_tokenizer
 from aot.trace import trace, trace_draft
 from aot.weights import write_weights
@@ -28,6 +30,8 @@ from runtime.manifest import (
     ANSWER_FILE,
     DRAFT_FILES,
     MODULE_FILE,
+    RULES_FILE,
+    THRESHOLDS_FILE,
     TOKENIZER_FILE,
     Base,
     DraftHead,
@@ -38,7 +42,10 @@ from runtime.manifest import (
 
 _MLIR_FILE = "model.mlir"
 _ORIGIN_FILE = "origin.json"
-_MODEL_CODE = ["aot/formats.py", "aot/**/model.py", "aot/ops/*.py", "runtime/layout.py", "runtime/manifest.py"]
+_MODEL_CODE = [
+    *("aot/formats.py", "aot/panels.py", "aot/**/model.py", "aot/ops/*.py"),
+    *("runtime/layout.py", "runtime/manifest.py", "runtime/sparsity.py"),
+]
 _WEIGHTS_CODE = [
     *_MODEL_CODE,
     *(f"*/{name}.py" for name in ("answer", "archive", "checkpoint", "origin", "quantize", "weights")),
@@ -59,6 +66,11 @@ def build(request: Request, source: Source, config: ModelConfig, head: Head | No
     mlir, vmfb = module(request, config)
     for path in (weights / request.weights_file, weights / ANSWER_FILE, vmfb / MODULE_FILE):
         store.link(path, folder)
+    if thresholds := request.thresholds:
+        (folder / THRESHOLDS_FILE).write_text(thresholds.text, encoding="utf-8")
+        write_rules(
+            _model(request, config), _rules(request, config), weights / request.weights_file, folder / RULES_FILE
+        )
     if tokenizer:
         tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
     Manifest(
@@ -83,15 +95,15 @@ def build(request: Request, source: Source, config: ModelConfig, head: Head | No
         if request.tenants
         else None,
         draft=draft,
+        thresholds=extent(thresholds.rules, config) if thresholds else None,
     ).save(folder)
 
 
 def module(request: Request, config: ModelConfig) -> tuple[Path, Path]:
     """The entries that hold the MLIR and the vmfb."""
     has_tenants = bool(request.tenants)
-    return _compiled(
-        request, config, has_tenants, MODULE_FILE, lambda to: trace(_model(request, config), to, has_tenants)
-    )
+    variant = (has_tenants, list(_rules(request, config)))
+    return _compiled(request, config, variant, MODULE_FILE, lambda to: trace(_model(request, config), to, has_tenants))
 
 
 def _compiled(
@@ -158,9 +170,14 @@ def _shape(config: ModelConfig) -> Shape:
     )
 
 
+def _rules(request: Request, config: ModelConfig) -> dict[str, list[Rule]]:
+    """Only their names shape the weights and the module."""
+    return request.thresholds.by_linear(config) if request.thresholds else {}
+
+
 def _model(request: Request, config: ModelConfig) -> Model:
     with torch.device("meta"):
-        return Model(config, request.quantization, request.precision, request.target.lowering)
+        return Model(config, request.quantization, request.precision, request.target.lowering, _rules(request, config))
 
 
 def _weights(request: Request, source: Source, config: ModelConfig) -> Path:
@@ -179,5 +196,6 @@ def _weights(request: Request, source: Source, config: ModelConfig) -> Path:
 
     identity = None if request.random_weights else source.identity
     form, shape = weight_format(request.quantization, request.precision), replace(config, max_position_embeddings=0)
-    key = keys.key(identity, shape, form, request.weights_file, keys.code_version(*_WEIGHTS_CODE))
+    layout = (form, list(_rules(request, config)), request.weights_file)
+    key = keys.key(identity, shape, layout, keys.code_version(*_WEIGHTS_CODE))
     return store.part(request.artifacts / "weights" / key, make)

@@ -12,6 +12,7 @@ from aot.catalog import find_draft, find_row
 from aot.config import read_config
 from aot.progress import say
 from aot.request import Request
+from aot.sparse.thresholds import ThresholdsFile
 from runtime.builds import REFUSE_ON_STDOUT, add_export_options
 from runtime.errors import IngotError, reported
 from runtime.manifest import WEIGHTS_FILES, Manifest
@@ -30,6 +31,8 @@ def export(request: Request) -> Path:
 
     source = Source.open(request.row.hf_model_name)
     config = read_config(source.folder, source.name)
+    if request.thresholds:
+        request.thresholds.check(config, source.name)
     head = Head.open(request.draft, config) if request.draft else None
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning, torch's threads crawl if any core is in use.
     from aot.build import build
@@ -65,7 +68,8 @@ def main(arguments: list[str] | None = None) -> None:
         weights = (options.quantization, options.precision, bool(options.random_weights))
         draft = None if options.draft is None else find_draft(options.draft, row)
         kind = WEIGHTS_FILES[options.external_weights]
-        print(export(Request(row, target, *weights, artifacts, kind, options.tenants, draft)))
+        thresholds = None if options.thresholds is None else ThresholdsFile.read(options.thresholds.expanduser())
+        print(export(Request(row, target, *weights, artifacts, kind, options.tenants, draft, thresholds)))
 
 
 if __name__ == "__main__":

@@ -59,15 +59,26 @@ def pack(codes: Tensor, scales: Tensor | None, form: Format) -> tuple[Tensor, Te
     return weight, scales
 
 
-def dequantize(weight: Tensor, scales: Tensor | None, form: Format) -> Tensor:
-    """The f32 matrix `[out, in]` that packed tensors stand for."""
+def unpack(weight: Tensor, scales: Tensor | None, form: Format) -> tuple[Tensor, Tensor | None]:
+    """What `pack` was given."""
     strips, groups = weight.shape[:2]
-    values = weight.permute(0, 3, 1, 2, 4)
+    codes = weight.permute(0, 3, 1, 2, 4)
     if form.levels:  # Four bytes at a time, as words: torch copies single bytes slowly.
         words = weight.view(torch.int32).permute(0, 3, 1, 2, 4).contiguous()
         codes = torch.cat([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], -1).view(torch.uint8)
-        values = torch.tensor(form.levels, dtype=torch.float32).index_select(0, codes.flatten().int())
-    values = values.float().reshape(strips, STRIP, groups, GROUP)
-    if scales is not None:
-        values = values * scales.transpose(1, 2).float()[..., None]
-    return values.reshape(strips * STRIP, groups * GROUP)
+    rows = strips * STRIP
+    return codes.reshape(rows, groups * GROUP), None if scales is None else scales.transpose(1, 2).reshape(rows, groups)
+
+
+def values_of(codes: Tensor, form: Format) -> Tensor:
+    """As f32, before scaling."""
+    if not form.levels:
+        return codes.float()
+    return torch.tensor(form.levels, dtype=torch.float32).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def dequantize(weight: Tensor, scales: Tensor | None, form: Format) -> Tensor:
+    """The f32 matrix `[out, in]` that packed tensors stand for."""
+    codes, scales = unpack(weight, scales, form)
+    values = values_of(codes, form)
+    return values if scales is None else (values.unflatten(1, (-1, GROUP)) * scales.float()[..., None]).flatten(1)

@@ -29,7 +29,9 @@ def toolchain() -> dict[str, str]:
 def builder() -> dict[str, str]:
     """The toolchain, and all of our own code that has a part in a build."""
     return toolchain() | {
-        "ingot": code_version("aot/**/*.py", *(f"runtime/{name}.py" for name in ("answer", "layout", "manifest")))
+        "ingot": code_version(
+            "aot/**/*.py", *(f"runtime/{name}.py" for name in ("answer", "layout", "manifest", "sparsity"))
+        )
     }
 
 

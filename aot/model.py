@@ -4,7 +4,8 @@ Widths are padded with zeros to a multiple of the weight group, so no kernel has
 input are one Linear.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
 from enum import IntEnum, auto
 from functools import partial
 
@@ -14,11 +15,15 @@ from torch import Tensor, nn
 from aot.config import ModelConfig
 from aot.formats import FORMATS, Format
 from aot.kernels.heads import Heads
+from aot.kernels.sparse import Joining
 from aot.ops import inputs, tenants
 from aot.ops.attention import attention
 from aot.ops.linear import Norm, linear, normalized
-from runtime.layout import GROUP, STRIP, round_up
+from aot.ops.sparse import sparse_linear
+from aot.panels import Panels
+from runtime.layout import GROUP, STRIP, Projections, projections, round_up
 from runtime.manifest import table_format, weight_format
+from runtime.sparsity import FIRST_COUNT, KINDS, kind_of
 
 Own = tuple[Tensor, ...]  # Each token's tenant, and a Linear's arena. Empty in a build without tenants.
 
@@ -29,6 +34,18 @@ class Rows(IntEnum):
     ALL = 0
     FINISHED = auto()
     WANTED = auto()
+
+
+@dataclass
+class Tally:
+    """Each sparse Linear replaces the rows, which `runtime/sparsity.py` describes."""
+
+    rows: Tensor
+
+
+def is_rule(name: str) -> bool:
+    """Whether a parameter comes from the thresholds rather than the checkpoint."""
+    return name.endswith((".rules", ".constants"))
 
 
 class RMSNorm(nn.Module):
@@ -59,12 +76,17 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         self.form, self.lowering, self.gated = form, lowering, gated
-        blocks = (round_up(outputs, GROUP) * (2 if gated else 1) // STRIP, round_up(inputs, GROUP) // GROUP)
+        self.blocks = blocks = (
+            round_up(outputs, GROUP) * (2 if gated else 1) // STRIP,
+            round_up(inputs, GROUP) // GROUP,
+        )
         self.register_buffer("weight", torch.empty(*blocks, *form.block_shape, dtype=form.dtype))
         self.register_buffer("scales", torch.empty(*blocks, STRIP, dtype=torch.float16) if form.quantized else None)
         self.register_buffer("bias", torch.empty(blocks[0] * STRIP) if bias else None)
 
-    def forward(self, x: Tensor, own: Own, norm: RMSNorm | None = None, addend: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, own: Own, norm: RMSNorm | None = None, addend: Tensor | None = None, tally: Tally | None = None
+    ) -> Tensor:
         weights, lowering = (self.weight, self.scales), self.lowering
         if not own:
             return linear(
@@ -72,6 +94,39 @@ class Linear(nn.Module):
             )
         x = norm(x, own, lowering) if norm else x
         return tenants.delta_linear(x, *weights, self.bias, addend, *own, int(self.gated), self.form.name, lowering)
+
+
+class SparseLinear(Linear):
+    """It has a mode and a threshold for each projection. A tenant's delta is small, and sees every input."""
+
+    rules: Tensor
+    constants: Tensor
+
+    def __init__(self, shape: Projections, form: Format, lowering: str) -> None:
+        super().__init__(shape.inputs, shape.outputs, form, lowering, shape.has_bias, shape.is_gated)
+        (strips, groups), rows = self.blocks, list(shape.rows.values())
+        parts = [strips * STRIP // 2] * 2 if self.gated else [*rows[:-1], strips * STRIP - sum(rows[:-1])]
+        self.panels = panels = Panels(form, tuple(parts), groups)
+        self._width, self._column = shape.inputs, FIRST_COUNT + KINDS.index(kind_of(next(iter(shape.rows))))
+        self.weight = torch.empty(panels.items, dtype=form.dtype)
+        self.scales = torch.empty(groups * panels.rows, dtype=torch.float16) if form.quantized else None
+        self.register_buffer("rules", torch.empty(len(parts), 2))
+        self.register_buffer("constants", torch.empty(panels.rows))
+
+    def forward(
+        self, x: Tensor, own: Own, norm: RMSNorm | None = None, addend: Tensor | None = None, tally: Tally | None = None
+    ) -> Tensor:
+        assert tally
+        if own and norm:
+            x, norm = norm(x, own, self.lowering), None
+        gains, epsilon, _ = norm.operands() if norm else (None, 0.0, 0)
+        joining = Joining.FOLLOW if not self.gated else Joining.ALTERNATE if own else Joining.SWIGLU
+        tensors = (self.rules, tally.rows, self.weight, self.constants, self.scales, gains, None if own else self.bias)
+        shape = (self._width, self._column, " ".join(map(str, self.panels.parts)), joining.value)
+        y, tally.rows = sparse_linear(x, *tensors, addend, epsilon, *shape, self.form.name, self.lowering)
+        if not own:
+            return y
+        return tenants.delta_linear(x, None, None, self.bias, y, *own, int(self.gated), self.form.name, self.lowering)
 
 
 class Table(Linear):
@@ -93,15 +148,16 @@ class Table(Linear):
 class Layer(nn.Module):
     qk_norm: Tensor | None
 
-    def __init__(self, config: ModelConfig, heads: Heads, form: Format, lowering: str, has_norm: bool = True) -> None:
+    def __init__(self, config: ModelConfig, form: Format, lowering: str, has_norm: bool, sparse: list[str]) -> None:
         super().__init__()
-        hidden, inner = config.hidden_size, config.intermediate_size
         self.input_layernorm, self.post_attention_layernorm = RMSNorm(config) if has_norm else None, RMSNorm(config)
-        self.qkv_proj = Linear(hidden, heads.in_width, form, lowering, config.qkv_bias)
-        self.register_buffer("qk_norm", torch.empty(2, heads.dim) if config.qk_norm else None)
-        self.o_proj = Linear(heads.out_width, hidden, form, lowering, config.o_bias)
-        self.gate_up_proj = Linear(hidden, inner, form, lowering, gated=True)
-        self.down_proj = Linear(inner, hidden, form, lowering)
+        self.register_buffer("qk_norm", torch.empty(2, config.head_dim) if config.qk_norm else None)
+        self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj = (
+            SparseLinear(each, form, lowering)
+            if name in sparse
+            else Linear(each.inputs, each.outputs, form, lowering, each.has_bias, each.is_gated)
+            for name, each in projections(asdict(config)).items()
+        )
 
 
 class Decoder(nn.Module):
@@ -110,16 +166,30 @@ class Decoder(nn.Module):
     rope_turns: Tensor
 
     def __init__(
-        self, config: ModelConfig, quantization: str, precision: str, lowering: str, has_first_norm: bool = True
+        self,
+        config: ModelConfig,
+        quantization: str,
+        precision: str,
+        lowering: str,
+        has_first_norm: bool = True,
+        sparse: Collection[str] = (),
     ) -> None:
+        """`sparse` names the Linears that have thresholds."""
         super().__init__()
+        self.is_sparse, kinds = bool(sparse), projections(asdict(config))
         self.config, self.lowering, self.cache_dtype = config, lowering, FORMATS[precision].dtype
         epsilon = config.rms_norm_eps if config.qk_norm else 0.0
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim, epsilon)
         self.form = FORMATS[weight_format(quantization, precision)]
         self.embed_tokens = Table(config, FORMATS[table_format(quantization, precision)], lowering)
         self.layers = nn.ModuleList(
-            Layer(config, self.heads, self.form, lowering, has_first_norm or number > 0)
+            Layer(
+                config,
+                self.form,
+                lowering,
+                has_first_norm or number > 0,
+                [each for each in kinds if f"layers.{number}.{each}" in sparse],
+            )
             for number in range(config.num_hidden_layers)
         )
         self.register_buffer("rope_turns", torch.empty(config.head_dim // 2, dtype=torch.int32))
@@ -150,28 +220,33 @@ class Decoder(nn.Module):
         finished: Tensor,
         caches: list[Tensor],
         tenancy: Sequence[Tensor] = (),
+        tally: Tally | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Gives the last layer's output for the `finished` rows, and the updated caches."""
         rotations, updated = inputs.rotations(table, self.rope_turns, self.lowering), []
         own = partial(self.own, tenancy=tenancy, rows=Rows.ALL)
         for layer, cache in zip(self.layers.children(), caches, strict=True):
             assert isinstance(layer, Layer)
-            qkv, gains = layer.qkv_proj(x, own(layer.qkv_proj), norm=layer.input_layernorm), layer.qk_norm
+            qkv, gains = layer.qkv_proj(x, own(layer.qkv_proj), norm=layer.input_layernorm, tally=tally), layer.qk_norm
             if tenancy and gains is not None:
                 gains = tenants.own_head_gains(gains, *own(layer.qkv_proj), self.lowering)
             cache, mixed = attention(qkv, rotations, table, gains, cache, read_slots, self.heads, self.lowering)
             updated.append(cache)
             if len(updated) == len(caches):  # The cache is complete, so the other rows matter no more.
                 x, mixed, own = self.pick(x, finished), self.pick(mixed, finished), partial(own, rows=Rows.FINISHED)
-            x = layer.o_proj(mixed, own(layer.o_proj), addend=x)
-            inner = layer.gate_up_proj(x, own(layer.gate_up_proj), norm=layer.post_attention_layernorm)
-            x = layer.down_proj(inner, own(layer.down_proj), addend=x)
+                if tally:
+                    tally.rows = self.pick(tally.rows, finished)
+            x = layer.o_proj(mixed, own(layer.o_proj), addend=x, tally=tally)
+            inner = layer.gate_up_proj(x, own(layer.gate_up_proj), norm=layer.post_attention_layernorm, tally=tally)
+            x = layer.down_proj(inner, own(layer.down_proj), addend=x, tally=tally)
         return x, updated
 
 
 class Model(Decoder):
-    def __init__(self, config: ModelConfig, quantization: str, precision: str, lowering: str) -> None:
-        super().__init__(config, quantization, precision, lowering)
+    def __init__(
+        self, config: ModelConfig, quantization: str, precision: str, lowering: str, sparse: Collection[str] = ()
+    ) -> None:
+        super().__init__(config, quantization, precision, lowering, sparse=sparse)
         self.norm = RMSNorm(config)
         self.lm_head = None if config.tie_word_embeddings else Table(config, self.embed_tokens.form, lowering)
 
@@ -183,14 +258,18 @@ class Model(Decoder):
         wanted: Tensor,
         caches: list[Tensor],
         tenancy: Sequence[Tensor] = (),
+        tally: Sequence[Tensor] = (),
     ) -> tuple[Tensor, ...]:
-        """Gives f32 logits, f32 states after the final norm, and then the updated caches. Widths are padded.
+        """Gives f32 logits, f32 states after the final norm, any tally, and then the updated caches. Widths are padded.
 
-        The states are of the `finished` rows of `table`, and the logits of the `wanted` rows of those.
+        The states and the tally are of the `finished` rows of `table`, and the logits of the `wanted` rows of those.
         `tenancy` is empty, or the tenants of each of `Rows`, and then an arena for each Linear in order.
+        `tally` is empty unless the model is sparse.
         """
+        counted = Tally(*tally) if tally else None
         x = self.embed_tokens.embed(table, self.own(self.embed_tokens, tenancy, Rows.ALL))
-        x, updated = self.decode(x, table, read_slots, finished, caches, tenancy)
+        x, updated = self.decode(x, table, read_slots, finished, caches, tenancy, counted)
         head = self.lm_head or self.embed_tokens
         states = self.norm(x, self.own(head, tenancy, Rows.FINISHED), self.lowering)
-        return head.logits(self.pick(states, wanted), self.own(head, tenancy, Rows.WANTED)), states, *updated
+        logits = head.logits(self.pick(states, wanted), self.own(head, tenancy, Rows.WANTED))
+        return logits, states, *([counted.rows] if counted else []), *updated

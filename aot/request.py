@@ -9,6 +9,7 @@ from pathlib import Path
 from aot import keys
 from aot.backends import Target
 from aot.catalog import Row
+from aot.sparse.thresholds import ThresholdsFile
 from aot.store import BUILDS
 from runtime.manifest import WEIGHTS_FILES, weight_format
 
@@ -26,6 +27,7 @@ class Request:
     weights_file: str = WEIGHTS_FILES["irpa"]
     tenants: int = 0
     draft: str | None = None  # An absolute path, or a Hugging Face id.
+    thresholds: ThresholdsFile | None = None
 
     def build_folder(self, revision: str | None) -> Path:
         return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)
@@ -47,7 +49,7 @@ class Request:
         path, endings = Path(self.row.hf_model_name), (".json", ".jinja", ".safetensors", ".bin")
         state = [keys.folder_state(each, endings) for each in (path, Path(self.draft or "")) if each.is_absolute()]
         options = [self.quantization, self.precision, self.random_weights, self.weights_file, self.tenants, self.draft]
-        key = keys.key(self.row, state, self.target, options, keys.builder())
+        key = keys.key(self.row, state, self.target, options, self.thresholds and self.thresholds.text, keys.builder())
         name = re.sub(r"[^\w.-]+", "_", path.name[:80], flags=re.ASCII)
         return (
             f"{name}-{weight_format(self.quantization, self.precision)}-{self.target.backend}-{self.target.name}-{key}"

@@ -9,6 +9,7 @@ from iree.turbine import aot
 from aot.model import Decoder, Model
 from runtime.layout import GROUP, round_up
 from runtime.manifest import DRAFT_ENTRY, PAGE, PARAMETER_SCOPE, Column
+from runtime.sparsity import TALLY_WIDTH
 
 Shapes = dict[int, object] | None  # The axes of an argument that may vary.
 
@@ -22,7 +23,8 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
         step = _step_arguments(model, list(zip(sizes, shapes, strict=True)))
         tenancy = [_indices(each) for each in (*sizes, *[64] * arenas) if arenas]
         varying = [*shapes, *(_varying(f"words{number}") for number in range(arenas))] if arenas else []
-        entries[name] = [*step, (tenancy, varying)]
+        tally = [torch.empty(sizes[0], TALLY_WIDTH, device="meta")] * model.is_sparse
+        entries[name] = [*step, (tenancy, varying), (tally, shapes[: len(tally)])]
     _export(model, entries, path)
 
 

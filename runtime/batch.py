@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.manifest import Column
+from runtime.sparsity import IS_SPARSE, TALLY_WIDTH
 
 
 class Branch(NamedTuple):
@@ -28,6 +29,7 @@ class Run:
     evicted: int = 0  # How many tokens after the sinks have no slot any more.
     tenant: int = 0  # Its key.
     branches: Sequence[Branch] = ()
+    generated: int = 0  # How many of the last tokens the model wrote itself. Thresholds prune those, and the branches.
 
 
 class _Reads:
@@ -69,6 +71,14 @@ class Batch:
     read_slots: NDArray[np.int32]  # [S]
     wanted: NDArray[np.int32]  # [R], rows of the table.
     tenants: Sequence[int] = ()  # The key of each row's. If empty, all are the base's.
+    generated: Sequence[int] = ()  # Rows of the table.
+
+    @property
+    def tally(self) -> NDArray[np.float32]:
+        """Before anything is counted."""
+        tally = np.zeros((len(self.table), TALLY_WIDTH), np.float32)
+        tally[list(self.generated), IS_SPARSE] = 1
+        return tally
 
     @staticmethod
     def causal(runs: Iterable[Run], window: int | None = None) -> "Batch":
@@ -76,6 +86,7 @@ class Batch:
         rows: list[tuple[int, ...]] = []
         wanted: list[int] = []
         tenants: list[int] = []
+        generated: list[int] = []
         reads = _Reads(window)
         for run in runs:
             start = reads.add(run.slots)
@@ -85,9 +96,11 @@ class Batch:
                 position = len(run.slots) + len(path) - 1 + run.evicted
                 rows.append((token, position, path[-1], *reads.of_branch(run, start, path)))
             wanted += range(len(rows) - run.wanted - len(run.branches), len(rows))
+            generated += range(len(rows) - run.generated - len(run.branches), len(rows))
             tenants += [run.tenant] * (len(rows) - len(tenants))
         slots = np.concatenate(reads.lists, dtype=np.int32)
-        return Batch(np.array(rows, np.int32), slots, np.array(wanted, np.int32), tenants if any(tenants) else ())
+        table, tenants = np.array(rows, np.int32), tenants if any(tenants) else []
+        return Batch(table, slots, np.array(wanted, np.int32), tenants, generated)
 
     def check(self, vocab_sizes: NDArray[np.int32], capacity: int) -> None:
         """The compiled step checks nothing: a wrong index corrupts memory or kills the process.

@@ -9,9 +9,10 @@ from typing import Any
 
 from runtime import child
 from runtime.errors import IngotError
+from runtime.files import read_text
 from runtime.hardware import DRIVERS, find_device, parse_address
 from runtime.layout import MOST_TENANTS
-from runtime.manifest import MANIFEST_FILE, MODULE_FILE, WEIGHTS_FILES, Manifest
+from runtime.manifest import MANIFEST_FILE, MODULE_FILE, THRESHOLDS_FILE, WEIGHTS_FILES, Manifest
 
 QUANTIZATIONS = ("int4", "int8", "none")
 PRECISIONS = ("f16", "f32")
@@ -39,6 +40,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
         add("--tenants", type=whole_number(0, MOST_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
         add("--draft", metavar="PATH|ID|auto", help="an EAGLE head; auto is the one in model_map.yaml (default: none)"),
+        add("--thresholds", type=Path, metavar="FILE", help="from `ingot calibrate`: decode faster, and less exactly"),
         add("--external-weights", choices=WEIGHTS_FILES, help="the kind of weight file (default: irpa)"),
         add("--random-weights", action="store_true", default=None, help="for benchmarks: needs only config.json"),
         add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)"),
@@ -59,7 +61,9 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
             actual = getattr(manifest, name, value)
             if name == "draft" and actual:  # A build records only the head's name.
                 actual = value if value == "auto" or Path(value).name == Path(actual.name).name else actual.name
-            if value != actual:
+            if name == "thresholds":
+                _check_thresholds(folder, manifest, Path(value).expanduser())
+            elif value != actual:
                 raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
         return folder
     # If the device is not here, say so before the build rather than after.
@@ -67,6 +71,12 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
     if architecture := find_device(backend, device).architecture:
         given.setdefault("target", architecture)
     return export(model, flags(given), **how)
+
+
+def _check_thresholds(folder: Path, manifest: Manifest, given: Path) -> None:
+    given = given / THRESHOLDS_FILE if given.is_dir() else given
+    if not (manifest.thresholds and read_text(given) == read_text(folder / THRESHOLDS_FILE)):
+        raise IngotError(f"{folder} was not built with the thresholds in {given}. To use them, name the model instead.")
 
 
 def flags(options: Mapping[str, Any]) -> list[str]:

@@ -110,7 +110,7 @@ class Device:
         self.hardware = find_device(manifest.backend, name)
         self.is_cpu = manifest.backend == "cpu"
         self._staging: rt.HalBuffer | None = None
-        self._usual: dict[bytes, rt.HalBufferView] = {}
+        self._usual: dict[tuple[int, bytes], rt.HalBufferView] = {}
         _check_target(manifest, self.hardware)
         with _lock:
             self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware)
@@ -137,9 +137,9 @@ class Device:
         element = rt.HalElementType.INT_32 if array.dtype == np.int32 else rt.HalElementType.FLOAT_32
         return self.hal.allocator.allocate_buffer_copy(*place, array, element)
 
-    def upload_usual(self, rows: NDArray[np.int32]) -> rt.HalBufferView:
+    def upload_usual(self, rows: NDArray[np.int32] | NDArray[np.float32]) -> rt.HalBufferView:
         """For an array that most steps have alike. On a GPU, each upload waits for a transfer of its own."""
-        if (key := rows.tobytes()) not in self._usual:
+        if (key := (rows.ndim, rows.tobytes())) not in self._usual:
             if len(self._usual) >= _MOST_USUAL:
                 self._usual.clear()
             self._usual[key] = self.upload(rows)

@@ -69,13 +69,15 @@ class Engine:
     def remove_tenant(self, name: str) -> None:
         self.roster.remove(name)
 
-    def logits(self, token_ids: Iterable[int], *, tenant: str | None = None) -> NDArray[np.float32]:
-        """`[len(token_ids), vocabulary]`, as a prompt is read."""
+    def logits(self, token_ids: Iterable[int], *, tenant: str | None = None, generated: int = 0) -> NDArray[np.float32]:
+        """`[len(token_ids), vocabulary]`, as a prompt is read. Thresholds prune the last `generated`, as in a reply."""
         found = self.roster.find(tenant)
         tokens, sequence = found.prompts.checked(token_ids), self.scheduler.new_sequence(found.key)
         self.limits.room(len(tokens))
+        if not (isinstance(generated, Integral) and 0 <= generated <= len(tokens)):
+            raise IngotError(f"generated is {generated!r}, but must be a whole number from 0 to {len(tokens)}.")
         try:
-            return self.scheduler.read(sequence, tokens, wanted=len(tokens))
+            return self.scheduler.read(sequence, tokens, len(tokens), generated)
         finally:
             self.scheduler.clear(sequence)
 

@@ -50,6 +50,10 @@ class Projections:
     is_gated: bool = False  # If so their rows alternate, and otherwise they follow one another.
     head_norms: tuple[str, ...] = ()
 
+    @property
+    def outputs(self) -> int:
+        return sum(self.rows.values()) // (2 if self.is_gated else 1)
+
 
 def projections(config: Mapping[str, Any]) -> dict[str, Projections]:
     """By the name of the Linear, in the order of a layer's arenas."""

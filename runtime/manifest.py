@@ -10,6 +10,7 @@ from typing import Any
 from runtime.digests import Digest, find_fault
 from runtime.errors import IngotError
 from runtime.hardware import DRIVERS
+from runtime.sparsity import Thresholds
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -18,6 +19,8 @@ WEIGHTS_FILES = {"irpa": "weights.irpa", "safetensors": "weights.safetensors"}  
 TOKENIZER_FILE = "tokenizer.json"
 ANSWER_FILE = "answer.json"
 DRAFT_FILES = ("draft.vmfb", "draft.irpa", "draft.json")  # The module, its weights, and the tokens that it can guess.
+THRESHOLDS_FILE = "calibrated_thresholds.json"  # As it was given,
+RULES_FILE = "rules.irpa"  # and as the module reads it.
 DRAFT_ENTRY = "run_draft"
 PARAMETER_SCOPE = "model"
 _REPLACE = "Copy the build afresh, or export the model again."
@@ -112,6 +115,7 @@ class Manifest:
     tenants: int = 0  # How many it has room for.
     base: Base | None = None  # If it has room for any.
     draft: DraftHead | None = None
+    thresholds: Thresholds | None = None
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False
@@ -135,6 +139,7 @@ class Manifest:
                 raise IngotError(f"{path} has build format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
             fields |= {"shape": Shape(**fields["shape"]), "text": TextSettings(**fields["text"])}
             fields["base"] = Base(**fields["base"]) if fields.get("base") else None
+            fields["thresholds"] = Thresholds(**fields["thresholds"]) if fields.get("thresholds") else None
             if draft := fields.get("draft"):
                 fields["draft"] = DraftHead(**draft | {"shape": Shape(**draft["shape"])})
             manifest = cls(**fields, checksum=checksum, is_unchanged=stated == checksum)
@@ -168,4 +173,5 @@ class Manifest:
         warning = ", RANDOM WEIGHTS: for benchmarks only" if self.random_weights else ""
         room = f", room for {self.tenants} tenant{'s' * (self.tenants > 1)}" if self.tenants else ""
         draft = f", draft head {self.draft.name}" if self.draft else ""
-        return f"{self.model} ({weights}, {self.backend} {self.target}{room}{draft}{warning})"
+        sparse = ", sparse" if self.thresholds else ""
+        return f"{self.model} ({weights}, {self.backend} {self.target}{sparse}{room}{draft}{warning})"

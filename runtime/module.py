@@ -1,6 +1,6 @@
 """A compiled module on a device, with its weights and a cache for each of its layers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,7 +20,7 @@ class Module:
     def __init__(
         self,
         path: Path,
-        weights: Path,
+        weights: Sequence[Path],
         parameters: dict[str, int],
         shape: Shape,
         precision: str,
@@ -30,12 +30,13 @@ class Module:
         self._device, self.capacity = device, round_up(slots, PAGE)
         with self._explained(f"cannot load {path}"):
             instance, index = rt.VmInstance(), rt.ParameterIndex()
-            index.load(str(weights))
+            for each in weights:
+                index.load(str(each))
             found = {name: entry.length for name, entry in index.items()}
             for name, size in parameters.items():
                 if found.get(name) != size:  # IREE takes a parameter that is too long without a word.
                     raise IngotError(
-                        f"{weights} has {found.get(name, 0)} bytes of {name}, but {path.name} reads"
+                        f"{weights[0]} has {found.get(name, 0)} bytes of {name}, but {path.name} reads"
                         f" {size}. Remove the build and export the model again."
                     )
             self._module = rt.VmModule.mmap(instance, str(path))
@@ -52,15 +53,16 @@ class Module:
 
     def call(
         self, entry: str, before: Iterable[rt.HalBufferView], after: Iterable[rt.HalBufferView]
-    ) -> tuple[rt.HalBufferView, rt.HalBufferView]:
-        """The caches stand between these arguments. Gives the logits and the states."""
+    ) -> list[rt.HalBufferView]:
+        """The caches stand between these arguments. Gives the results before the caches."""
         arguments = [*(each.ref for each in before), *self._caches, *(each.ref for each in after)]
-        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(2 + len(self._caches))
+        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(3 + len(self._caches))
         for each in arguments:
             inputs.push_ref(each)
         self._context.invoke(self._module.lookup_function(entry), inputs, outputs)
-        self._caches = [outputs.get_as_ref(i) for i in range(2, len(outputs))]
-        return outputs.get_as_object(0, rt.HalBufferView), outputs.get_as_object(1, rt.HalBufferView)
+        count = len(outputs) - len(self._caches)
+        self._caches = [outputs.get_as_ref(i) for i in range(count, len(outputs))]
+        return [outputs.get_as_object(i, rt.HalBufferView) for i in range(count)]
 
     def _allocate(self, shape: Shape, precision: str, slots: int) -> list[rt.VmRef]:
         size = (self.capacity * 2 * shape.kv_heads, shape.head_dim)

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from runtime.request import Drawing, Progress
 from runtime.scheduler import Scheduler
+from runtime.sparsity import Sparsity
 from runtime.text import Detokenizer, StopFilter
 
 
@@ -38,6 +39,11 @@ class Reply:
     def steps(self) -> int:
         """Calls of the model after the prompt."""
         return max(len(self.token_ids) - 1, 0) - sum(self.drafted[:-1])
+
+    @property
+    def sparsity(self) -> Sparsity | None:
+        """What the build's thresholds have pruned, once a generated token has been read."""
+        return self._scheduler.sparsity(self.request)
 
     @property
     def cached_tokens(self) -> int:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from runtime.batch import Run
 from runtime.cache import CachedSequence
 from runtime.sampling import Sampler, Score, score
+from runtime.sparsity import TALLY_WIDTH
 from runtime.speculation.ngram import Copier
 from runtime.speculation.settings import Speculation
 
@@ -46,6 +47,8 @@ class Request:
 
     def __init__(self, prompt: Prompt, sequence: CachedSequence, wanted_from: int, reuse: bool) -> None:
         self.tokens, self.sinks, self.sequence, self.reuse = array("i", prompt.tokens), prompt.sinks, sequence, reuse
+        self.prompt_length = len(self.tokens)  # Any later tokens are generated, even when they are read again.
+        self.tally = np.zeros(TALLY_WIDTH)  # The sum of its wanted tokens'.
         self.progress: Progress | None = None
         self.cached: int | None = None  # How much of the prompt was in the cache when it was first admitted.
         self.error: Exception | None = None
@@ -95,8 +98,8 @@ class Request:
         """Gives slots to the next tokens."""
         sequence, end = self.sequence, len(self.sequence.tokens) + count
         sequence.extend(tokens := self.tokens[end - count : end])
-        wanted = min(count, max(0, end - self._wanted_from))
-        return Run(tokens, sequence.slots[:], wanted, sequence.sinks, sequence.evicted, sequence.tenant)
+        wanted, generated = (min(count, max(0, end - start)) for start in (self._wanted_from, self.prompt_length))
+        return Run(tokens, sequence.slots[:], wanted, sequence.sinks, sequence.evicted, sequence.tenant, (), generated)
 
     def take(self, run: Run, logits: NDArray[np.float32], guesses: Container[int] = ()) -> None:
         """The model has read a run, and these are the logits that it wanted. It has also read `guesses` after it."""
@@ -115,13 +118,14 @@ class Request:
 
 
 class Reading(Request):
-    """Appends tokens to a sequence, and keeps the logits of the last `wanted`."""
+    """Appends tokens to a sequence, and keeps the logits of the last `wanted`. The last `generated` count as such."""
 
     leaves_sequence_idle = False
 
-    def __init__(self, sequence: CachedSequence, tokens: Collection[int], wanted: int) -> None:
+    def __init__(self, sequence: CachedSequence, tokens: Collection[int], wanted: int, generated: int) -> None:
         super().__init__(Prompt([], sequence.sinks), sequence, len(sequence.tokens) + len(tokens) - wanted, reuse=False)
         self.tokens = sequence.tokens + array("i", tokens)
+        self.prompt_length = len(self.tokens) - generated
         self.logits: list[NDArray[np.float32]] = []
 
     def take(self, run: Run, logits: NDArray[np.float32], guesses: Container[int] = ()) -> None:
@@ -148,7 +152,7 @@ class Drawing(Request):
         speculation: Speculation,
     ) -> None:
         super().__init__(prompt, sequence, 0 if score_prompt else len(prompt.tokens) - 1, reuse)
-        self.prompt_length, self.limit, self.stop_tokens = len(prompt.tokens), limit, stop_tokens
+        self.limit, self.stop_tokens = limit, stop_tokens
         self.drawn = deque[Progress]()  # Those that nobody has come for yet.
         self.scores_prompt = score_prompt
         self.prompt_scores: list[Score] = []  # From its second token on.

@@ -15,6 +15,7 @@ from runtime.errors import IngotError
 from runtime.limits import MOST_RUNNING, PREFILL_CHUNK, Limits
 from runtime.request import Reading, Request
 from runtime.reuse import IdleSequences, Loan
+from runtime.sparsity import Sparsity
 from runtime.speculation.draft import Draft
 from runtime.speculation.speculator import Speculator
 from runtime.speculation.tree import Tree
@@ -46,6 +47,9 @@ class Scheduler:
         self._lock, self._is_stepping = threading.Condition(), False
         self._loan = Loan(self._pool, self._idle, limits.kept, self._lock)
 
+    def sparsity(self, request: Request) -> Sparsity | None:
+        return Sparsity.of(request.tally.tolist(), self._step.thresholds)
+
     def new_sequence(self, tenant: int = BASE, has_owner: bool = True) -> CachedSequence:
         return CachedSequence(self._pool, self._limits.sinks(), has_owner, tenant)
 
@@ -68,9 +72,11 @@ class Scheduler:
         with self._lock:
             sequence.evict(keep)
 
-    def read(self, sequence: CachedSequence, tokens: Sequence[int], wanted: int) -> NDArray[np.float32]:
-        """Append tokens to a sequence, and give the logits of the last `wanted`."""
-        request = Reading(sequence, tokens, wanted)
+    def read(
+        self, sequence: CachedSequence, tokens: Sequence[int], wanted: int, generated: int = 0
+    ) -> NDArray[np.float32]:
+        """Append tokens to a sequence, and give the logits of the last `wanted`. Thresholds prune the last `generated`."""
+        request = Reading(sequence, tokens, wanted, generated)
         try:
             self.submit([request])
             while not request.is_over:
@@ -234,27 +240,31 @@ class Scheduler:
         self.steps += 1
         if drafts and len(batch.wanted) == len(batch.table):
             self.speculator.budget.model.add(len(batch.table), time.perf_counter() - began)
+        first = 0
         for request, run in zip(requests, whole, strict=True):
             del runs[request]
             count, vocab_size = run.wanted + len(run.branches), self._step.arenas.seat(run.tenant).vocab_size
             try:
-                self._take(request, run, logits[:count, :vocab_size], trees.get(request))
+                self._take(request, run, logits[:, :vocab_size], first, trees.get(request))
             except Exception as error:
                 request.fail(error)
             except BaseException:
                 request.fail(IngotError("The reply was interrupted, in the thread that ran its step. Ask again."))
                 raise
-            logits = logits[count:]
+            first += count
 
-    def _take(self, request: Request, run: Run, logits: NDArray[np.float32], tree: Tree | None) -> None:
+    def _take(self, request: Request, run: Run, logits: NDArray[np.float32], first: int, tree: Tree | None) -> None:
         """A guess that is then drawn joins the sequence, and its logits are taken as those of a step of its own.
 
         So each token is drawn from the same logits, with the same random number, as if nothing had been guessed.
+        The run's logits start at row `first`.
         """
-        guesses, row = tree.guesses(tree.root) if tree else {}, 0
+        guesses, row = tree.guesses(tree.root) if tree else {}, first
         while True:
             if self._limits.window:
                 self.evict(request.sequence, self._limits.window)
+            if self._step.tally is not None:
+                request.tally = request.tally + self._step.tally[row : row + run.wanted].sum(0)
             request.take(run, logits[row : row + run.wanted], guesses)
             if not (tree and (node := guesses.get(request.tokens[-1]))):
                 return
@@ -263,7 +273,7 @@ class Scheduler:
                     return
                 request.sequence.adopt(node.token, node.path[-1])
             self.accepted += 1
-            guesses, row = tree.guesses(node), tree.rows[node]
+            guesses, row = tree.guesses(node), first + tree.rows[node]
 
 
 def _shares(unread: list[int], budget: int) -> list[int]:

@@ -49,10 +49,10 @@ class Session:
         return self._read(self._checked(token_ids, self.get_seq_step()))
 
     def run_forward(self, token_id: ArrayLike) -> Token:
-        """Read one token."""
+        """Read one generated token."""
         if len(tokens := self._checked(token_id, self.get_seq_step())) != 1:
             raise IngotError(f"run_forward takes one token, not {len(tokens)}. run_cached_initialize takes several.")
-        return self._read(tokens)
+        return self._read(tokens, generated=1)
 
     def get_seq_step(self) -> int:
         """How many tokens are in the cache."""
@@ -70,5 +70,5 @@ class Session:
         self._engine.limits.room(held + len(tokens))
         return tokens
 
-    def _read(self, tokens: list[int]) -> Token:
-        return self._engine.scheduler.read(self._sequence, tokens, wanted=1).argmax(1, keepdims=True).view(Token)
+    def _read(self, tokens: list[int], generated: int = 0) -> Token:
+        return self._engine.scheduler.read(self._sequence, tokens, 1, generated).argmax(1, keepdims=True).view(Token)

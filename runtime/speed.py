@@ -12,6 +12,7 @@ from runtime.speculation.settings import OFF, Speculation
 
 if TYPE_CHECKING:
     from runtime.engine import Engine
+    from runtime.reply import Reply
 
 
 def random_prompt(vocab_size: int, length: int) -> list[int]:
@@ -19,14 +20,25 @@ def random_prompt(vocab_size: int, length: int) -> list[int]:
 
 
 def measure(
+    engine: Engine, prompt_tokens: int, new_tokens: int, sampling: Sampling, tenant: str | None = None
+) -> tuple[float, float]:
+    return speeds(timed_reply(engine, prompt_tokens, new_tokens, sampling, tenant))
+
+
+def speeds(reply: Reply) -> tuple[float, float]:
+    """Prefill and decode tokens per second, sampling included."""
+    return reply.prompt_tokens / reply.prefill_seconds, (len(reply.token_ids) - 1) / reply.decode_seconds
+
+
+def timed_reply(
     engine: Engine,
     prompt_tokens: int,
     new_tokens: int,
     sampling: Sampling,
     tenant: str | None = None,
     speculation: Speculation = OFF,
-) -> tuple[float, float]:
-    """Prefill and decode tokens per second, sampling included, with no prefix reuse."""
+) -> Reply:
+    """To a random prompt, with no prefix reuse."""
     if prompt_tokens + new_tokens > engine.max_tokens:
         raise IngotError(
             f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the limit of {engine.max_tokens}."
@@ -34,7 +46,7 @@ def measure(
         )
     prompt = random_prompt(engine.roster.find(tenant).prompts.vocab_size, prompt_tokens)
     # The first token drawn belongs to the prefill.
-    reply = engine.generate(
+    return engine.generate(
         prompt,
         sampling,
         max_tokens=new_tokens + 1,
@@ -43,4 +55,3 @@ def measure(
         tenant=tenant,
         speculation=speculation,
     ).finish()
-    return prompt_tokens / reply.prefill_seconds, (len(reply.token_ids) - 1) / reply.decode_seconds

@@ -11,7 +11,7 @@ from runtime.batch import Batch
 from runtime.device import Device
 from runtime.errors import IngotError
 from runtime.layout import GROUP, arena_count, round_up
-from runtime.manifest import MODULE_FILE, WEIGHTS_FILES, Column, Manifest
+from runtime.manifest import MODULE_FILE, RULES_FILE, WEIGHTS_FILES, Column, Manifest
 from runtime.module import REBUILD, Module
 from runtime.receipts import remembered
 from runtime.tenants.arenas import BASE, Arenas
@@ -31,7 +31,12 @@ class Step:
     def __init__(self, folder: Path, manifest: Manifest, device: Device, capacity: int) -> None:
         self._folder, self._manifest, self._device = folder, manifest, device
         self.states: States | None = None
-        files = (folder / MODULE_FILE, folder / WEIGHTS_FILES[manifest.external_weights])
+        self.thresholds = manifest.thresholds
+        self.tally: NDArray[np.float32] | None = None  # With thresholds, that of the last call's wanted rows.
+        weights = [
+            folder / each for each in (WEIGHTS_FILES[manifest.external_weights], RULES_FILE) if each in manifest.files
+        ]
+        files = (folder / MODULE_FILE, weights)
         self._module = Module(*files, manifest.parameters, manifest.shape, manifest.precision, device, capacity)
         self.arenas = Arenas(
             device, arena_count(manifest.base.config) if manifest.base else 0, manifest.shape.vocab_size
@@ -67,7 +72,10 @@ class Step:
         owners = map(device.upload_usual, (tenants, tenants[rows[0]], tenants[wanted]) if arenas else ())
         indices = [device.upload(batch.table), device.upload(batch.read_slots), *map(device.upload_usual, rows)]
         entry = "run_forward" if len(batch.table) == len(wanted) == 1 else "run_initialize"
-        logits, states = self._module.call(entry, indices, [*owners, *(each.view for each in arenas)])
+        flags = [device.upload_usual(batch.tally)] if self.thresholds else []
+        logits, states, *tally = self._module.call(entry, indices, [*owners, *(each.view for each in arenas), *flags])
+        if tally:
+            self.tally = device.download(*tally)[rows[1][: len(batch.wanted)]]
         if self.states:
             written = batch.table[:, Column.WRITE_SLOT]
             self.states.rows[written], self.states.is_drafted[written] = device.download(states), False

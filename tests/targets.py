@@ -24,12 +24,10 @@ class EmulatedVnni(Vnni):
 
     look_up = Dot.look_up
 
-    def sum(self, weights, words, corrections):
-        (sums,) = corrections
-        for weight, word in zip(weights, words, strict=True):
-            for shift in (0, 8, 16, 24):
-                unsigned = weight.view("i32") >> shift & 255
-                sums += unsigned * word.view("i32").apply("arith.shli", 24 - shift).apply("arith.shrsi", 24)
+    def add(self, sums, weight, word):
+        for shift in (0, 8, 16, 24):
+            unsigned = weight.view("i32") >> shift & 255
+            sums += unsigned * word.view("i32").apply("arith.shli", 24 - shift).apply("arith.shrsi", 24)
         return sums
 
 

@@ -34,7 +34,7 @@ class Models:
         engine_options: Mapping[str, Any],
         tenant: str | None = None,
     ) -> None:
-        """The deltas and the draft head among the options, and the `tenant` that chats, are those of `model` alone."""
+        """Deltas, a draft head and thresholds among the options, and the `tenant` that chats, are `model`'s alone."""
         self._tenant, self.tenants = tenant, list(engine_options.get("deltas") or ())
         self._export_options, self._engine_options = export_options, engine_options
         self.artifacts = artifacts_folder(export_options.get("artifacts"))
@@ -81,7 +81,7 @@ class Models:
         if choice.device != self.first.device:
             options["target"] = None
         if choice.model != self.first.model:
-            options["tenants"] = options["draft"] = None
+            options["tenants"] = options["draft"] = options["thresholds"] = None
         return self.built(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
 
     def tenant(self, engine: Engine) -> str | None:

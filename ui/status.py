@@ -18,6 +18,8 @@ def speed(reply: Reply) -> str:
         decoded = len(reply.token_ids) - 1
         parts.append(f"decode {decoded / reply.decode_seconds:,.1f} tokens/s ({len(reply.token_ids):,} written)")
         parts += [f"{decoded / reply.steps:.2f} tokens per step"] * (decoded > reply.steps)
+    if sparsity := reply.sparsity:
+        parts.append(f"sparsity {sparsity.overall:.0%}")
     return ", ".join(parts + ["cut off at the token limit"] * (reply.finish_reason == "length"))
 
 

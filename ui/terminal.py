@@ -7,11 +7,12 @@ import os
 import re
 import sys
 from contextlib import closing
+from dataclasses import asdict
 from statistics import median
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from runtime import Sampling
-from runtime.speed import measure
+from runtime.speed import measure, speeds, timed_reply
 
 if TYPE_CHECKING:
     from runtime import Engine, Reply
@@ -47,20 +48,28 @@ def stream(reply: Reply, engine: Engine, tenant: str | None) -> None:
 
 def print_json(reply: Reply, engine: Engine) -> None:
     fields = {name: getattr(reply, name) for name in _JSON_FIELDS}
-    print(json.dumps(fields | {"random_weights": engine.manifest.random_weights}))
+    print(json.dumps(fields | _remarks(reply, engine)))
+
+
+def _remarks(reply: Reply, engine: Engine) -> dict[str, Any]:
+    sparsity = {"sparsity": reply.sparsity and asdict(reply.sparsity)} if engine.manifest.thresholds else {}
+    return {"random_weights": engine.manifest.random_weights, **sparsity}
 
 
 def bench(engine: Engine, tenant: str | None, prompt_tokens: int, new_tokens: int, as_json: bool) -> None:
     sampling = Sampling(seed=0)
     measure(engine, 1, 1, sampling, tenant)  # Brings the weights into memory.
-    rounds = [
-        measure(engine, prompt_tokens, new_tokens, sampling, tenant, engine.speculation) for _ in range(_BENCH_ROUNDS)
+    replies = [
+        timed_reply(engine, prompt_tokens, new_tokens, sampling, tenant, engine.speculation)
+        for _ in range(_BENCH_ROUNDS)
     ]
-    prefill, decode = map(median, zip(*rounds, strict=True))
+    prefill, decode = map(median, zip(*map(speeds, replies), strict=True))
     if as_json:
-        speeds = {"prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}
-        print(json.dumps(speeds | {"random_weights": engine.manifest.random_weights}))
+        fields = {"prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}
+        print(json.dumps(fields | _remarks(replies[-1], engine)))
     else:
         print(engine.manifest.label)
         print(f"prefill of {prompt_tokens} tokens: {prefill:.1f} tokens/s")
         print(f"decode of {new_tokens} tokens: {decode:.1f} tokens/s")
+        if sparsity := replies[-1].sparsity:
+            print(f"sparsity reached: {sparsity}")

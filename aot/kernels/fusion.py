@@ -12,6 +12,7 @@ class Fusion:
     addend: bool
     gated: bool  # Rows alternate between gate and up, and each pair gives one output.
     delta: bool = False  # Each token's tenant adds to the product, and may have a bias of its own.
+    base: bool = True  # If not, there is only the delta: the base's product is in the addend.
 
     def operands(self, kernel: Kernel, tokens: Dim, rows: int) -> tuple[Buffer | None, Buffer | None, Buffer]:
         """Declares the bias, the addend and the result."""

@@ -94,6 +94,10 @@ class Value:
         comparison = "arith.cmpf olt" if self.element[0] == "f" else "arith.cmpi slt"
         return self.code.emit(f"{comparison}, {self.name}, {self.like(other).name} : {self.type}", "i1", self.lanes)
 
+    def is_zero(self) -> Value:
+        comparison = "arith.cmpf oeq" if self.element[0] == "f" else "arith.cmpi eq"
+        return self.code.emit(f"{comparison}, {self.name}, {self.like(0).name} : {self.type}", "i1", self.lanes)
+
     def select(self, if_true: Value, if_false: Value | float) -> Value:
         operands = f"{self.name}, {if_true.name}, {if_true.like(if_false).name}"
         return self.code.emit(f"arith.select {operands} : {self.type}, {if_true.type}", if_true.element, if_true.lanes)
@@ -202,8 +206,10 @@ class Buffer:
         operands = f"{value.name}, {self._place(offset)}"
         self.code.lines.append(f"vector.store {operands}, {value.type}" if value.lanes else f"memref.store {operands}")
 
-    def prefetch(self, offset: Index) -> None:
-        self.code.lines.append(f"memref.prefetch {self._element(offset)}, read, locality<3>, data : {self.type}")
+    def prefetch(self, offset: Index, is_near: bool = True) -> None:
+        """Into the nearest cache, or else the next."""
+        place, locality = self._element(offset), 3 if is_near else 2
+        self.code.lines.append(f"memref.prefetch {place}, read, locality<{locality}>, data : {self.type}")
 
     def _place(self, offset: Index) -> str:
         return f"{self._element(offset)} : {self.type}"
@@ -270,6 +276,19 @@ class Code:
             self.lines.append(f"scf.yield {', '.join(each.name for each in loop.carried)} : {types}")
         self.lines.append("}")
         loop.carried = results
+
+    @contextmanager
+    def when(self, condition: Value, carry: Sequence[Value] = ()) -> Iterator[Loop]:
+        """Like a loop of one round, or of none."""
+        body, results = Loop(condition, list(carry)), [self.fresh(each.element, each.lanes) for each in carry]
+        names, types = ", ".join(each.name for each in results), ", ".join(each.type for each in carry)
+        self.lines.append(
+            f"{names} = scf.if {condition.name} -> ({types}) {{" if carry else f"scf.if {condition.name} {{"
+        )
+        yield body
+        for values, ending in [(body.carried, "} else {"), (carry, "}")]:
+            self.lines += [f"scf.yield {', '.join(each.name for each in values)} : {types}" if carry else "", ending]
+        body.carried = results
 
 
 def total(values: Sequence[Value]) -> Value:

@@ -80,32 +80,43 @@ def _select_tensors(selection: Any, required: int, optional: int) -> list[Tensor
 
 
 class _DeltaLinear(CustomOp):
-    """`x @ (W + scales * signs + (DOWN @ UP).T).T + bias + addend`, and then SwiGLU if `gated`."""
+    """`x @ (W + scales * signs + (DOWN @ UP).T).T + bias + addend`, and then SwiGLU if `gated`.
+
+    Without a weight, the addend holds the product with W already.
+    """
 
     signature = (
-        "delta_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? bias, Tensor? addend, Tensor tenants,"
+        "delta_linear(Tensor x, Tensor? weight, Tensor? scales, Tensor? bias, Tensor? addend, Tensor tenants,"
         " Tensor arena, int gated, str form, str lowering) -> (Tensor)"
     )
 
     def select(self, selection: Any) -> None:
-        x, weight = _select_tensors(selection, 2, 3)
+        (x,) = _select_tensors(selection, 1, 4)
         selection.attr_str(8), selection.attr_str(9)
-        returns(selection, torch.float32, x.shape[0], len(weight) * STRIP // (1 + selection.attr_int(7).v))
+        returns(selection, torch.float32, x.shape[0], self._strips(selection) * STRIP // (1 + selection.attr_int(7).v))
+
+    @staticmethod
+    def _strips(selection: Any) -> int:
+        weight, addend = selection.arg_descs[1], selection.arg_descs[4]
+        return len(weight.t) if hasattr(weight, "t") else int(addend.t.shape[1]) // STRIP
 
     def eager_execute(self, *arguments: Any) -> Tensor:
         x, weight, scales, bias, addend, tenants, arena, gated, form, _ = arguments
+        y = (0 if weight is None else product(x, weight, scales, form)) + (0 if addend is None else addend)
+        assert isinstance(y, Tensor)
 
         def added(x: Tensor, own: _Own) -> Tensor:
-            return own.delta(x, len(weight)) + (0 if bias is None else own.vector(Field.BIAS, bias))
+            return own.delta(x, y.shape[1] // STRIP) + (0 if bias is None else own.vector(Field.BIAS, bias))
 
-        y = product(x, weight, scales, form) + _by_tenant(x, tenants, arena, added) + (0 if addend is None else addend)
-        return swiglu(y) if gated else y
+        whole = y + _by_tenant(x, tenants, arena, added)
+        return swiglu(whole) if gated else whole
 
     def generate(self, selection: Any, builder: Any) -> None:
         gated, name, lowering = (each.v for each in selection.arg_descs[7:])
         (x,), weight, scales, bias, addend, (tenants,), (arena,) = bound(selection, builder, 7)
-        tokens, (strips, groups) = token_count(selection.arg_descs[0].t), selection.arg_descs[1].t.shape[:2]
-        form, fusion = FORMATS[name], Fusion(bool(bias), bool(addend), bool(gated), delta=True)
+        given = selection.arg_descs[0].t
+        tokens, strips, groups = token_count(given), self._strips(selection), given.shape[1] // GROUP
+        form, fusion = FORMATS[name], Fusion(bool(bias), bool(addend), bool(gated), delta=True, base=bool(weight))
         if lowering == GPU:
             prepare = gpu_delta.prepare(tokens, groups * GROUP)
             function = gpu.matmul(form, tokens, strips, groups, fusion)
@@ -113,7 +124,7 @@ class _DeltaLinear(CustomOp):
             prepare = cpu_delta.prepare(form, tokens, groups)
             function = cpu.matmul(ISAS[lowering], form, tokens, strips, groups, fusion)
         delta = [tenants, arena, *call(builder, prepare, x, tenants, arena)]
-        x = _rounded(builder, x, form, tokens, groups, lowering)
+        x = _rounded(builder, x, form, tokens, groups, lowering) if weight else x
         builder.yield_results(*call(builder, function, x, *weight, *scales, *bias, *addend, *delta))
 
 

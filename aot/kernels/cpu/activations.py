@@ -1,4 +1,4 @@
-"""The CPU kernel that readies a Linear's input: RMSNorm if there is one, then int8 rounding if weights are quantized.
+"""The CPU kernels that ready a Linear's input: any RMSNorm, any pruning, and int8 rounding if weights are quantized.
 
 Each group of 32 rounded activations is a record of i32 words: eight of int8 values, the f32 scale, and whatever
 corrections the instruction set asks for.
@@ -10,8 +10,11 @@ from aot.formats import Format
 from aot.kernels.arena import Arena
 from aot.kernels.cpu.isa import WORDS, Dot, Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
+from aot.kernels.sparse import Rule
 from aot.kernels.vectors import Buffer, Index, Value
+from aot.panels import Panels
 from runtime.layout import GROUP, Field
+from runtime.sparsity import TALLY_WIDTH
 
 ROWS_PER_WORKGROUP = 2
 ROUNDER = 1.5 * 2**23  # Adding this to a small float leaves the nearest integer in the low bits.
@@ -34,10 +37,7 @@ def prepare(
     x = kernel.input("f32", tokens, width)
     gains = kernel.input("f32", width) if norm else None
     arena = Arena(kernel, tokens, ("f32", 0)) if has_tenants else None
-    if form.quantized:
-        out = kernel.output("i32", tokens, groups, record_words(dot))
-    else:
-        out = kernel.output("f32", tokens, width)
+    out = _output(kernel, form, dot, tokens, groups)
     _, first, last = kernel.workgroup(1, tokens, ROWS_PER_WORKGROUP)
     with kernel.loop(first, last) as token:
         factor = _inverse_rms(x, token.index * width, width, *norm) if norm else None
@@ -47,11 +47,46 @@ def prepare(
             if factor and gains:
                 load = partial(arena.load, token.index, Field.GAINS, gains) if arena else gains.load
                 values = values * factor * load(group.index * GROUP, GROUP)
-            if form.quantized:
-                _store_record(out, number * record_words(dot), values, dot)
-            else:
-                out.store(number * GROUP, values)
+            _store(out, number, values, dot)
     return kernel.finish("prepare")
+
+
+@cache
+def prune(isa: Isa, panels: Panels, tokens: Dim, epsilon: float | None, true_width: int, first_column: int) -> Function:
+    """`(x, rules, tally, gains if there is an epsilon) -> what `prepare` gives for each part once it is pruned, tally`."""
+    kernel, dot, width, parts = Kernel(), isa.dot(panels.form), panels.width, len(panels.parts)
+    x, rules = kernel.input("f32", tokens, width), kernel.input("f32", parts, 2)
+    tally, gains = kernel.input("f32", tokens, TALLY_WIDTH), None if epsilon is None else kernel.input("f32", width)
+    out, counted = (
+        _output(kernel, panels.form, dot, tokens, parts * panels.groups),
+        kernel.output("f32", tokens, TALLY_WIDTH),
+    )
+    _, token, _ = kernel.workgroup(1, tokens)
+    factor = None if epsilon is None else _inverse_rms(x, token * width, width, epsilon, true_width)
+    counted.store(token * TALLY_WIDTH, tally.load(token * TALLY_WIDTH, TALLY_WIDTH))
+    with kernel.loop(0, parts) as part:
+        rule, place = Rule(rules, tally, token, part.index), token * TALLY_WIDTH + part.index + first_column
+        with kernel.loop(0, panels.groups, carry=[kernel.constant(0, "f32", GROUP)]) as group:
+            values = x.load(token * width + (start := group.index * GROUP), GROUP)
+            kept, pruned = rule.apply(values * factor * gains.load(start, GROUP) if factor and gains else values)
+            _store(out, (token * parts + part.index) * panels.groups + group.index, kept, dot)
+            is_input = (kernel.table(range(GROUP), "i32") + start.to("i32")).below(true_width)
+            group.carried = [group.carried[0] + is_input.select(pruned, 0)]
+        counted.store(place, tally.load(place) + group.carried[0].sum())
+    return kernel.finish("prune")
+
+
+def _output(kernel: Kernel, form: Format, dot: Dot, tokens: Dim, groups: int) -> Buffer:
+    if form.quantized:
+        return kernel.output("i32", tokens, groups, record_words(dot))
+    return kernel.output("f32", tokens, groups * GROUP)
+
+
+def _store(out: Buffer, number: Value, values: Value, dot: Dot) -> None:
+    if out.element == "f32":
+        out.store(number * GROUP, values)
+    else:
+        _store_record(out, number * record_words(dot), values, dot)
 
 
 def _inverse_rms(x: Buffer, start: Value, width: int, epsilon: float, true_width: int) -> Value:

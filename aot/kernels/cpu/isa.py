@@ -24,6 +24,7 @@ class Dot:
     offset = 0  # Added to every weight, for instructions that want one side unsigned.
     correction_words = 0  # Stored with each group of activations, to take the offset out again.
     team = 1  # Tokens that `sums` takes at once. If more than one, it is given all of a strip's rows.
+    run = WORDS  # Words whose products are added up before `widen`.
 
     def __init__(self, form: Format) -> None:
         self.levels = form.levels
@@ -54,24 +55,31 @@ class Dot:
         return []
 
     def sums(self, rows: Sequence[Sequence[Value]], records: Sequence[Record]) -> list[Value]:
-        """For one token after another, its `sum` with each register's worth of rows."""
+        """For one token after another, its dot product with each register's worth of rows."""
         sums = []
         for record in records:
-            words = [record(j).view("i8") for j in range(WORDS)]
-            corrections = [record(WORDS + 1 + j) for j in range(self.correction_words)]
-            sums += [self.sum(weights, words, corrections) for weights in rows]
+            words, first = [record(j).view("i8") for j in range(WORDS)], self.begin(record, 0)
+            for weights in rows:
+                sums.append(first)
+                for weight, word in zip(weights, words, strict=True):
+                    sums[-1] = self.add(sums[-1], weight, word)
         return sums
 
     def pin(self, value: Value) -> Value:
         """Keeps the work on a value in the order in which it is written, where that has been measured to help."""
         return value
 
-    def sum(self, weights: Sequence[Value], words: Sequence[Value], corrections: Sequence[Value]) -> Value:
-        sums = []
-        for weight, word in zip(weights, words, strict=True):
-            (w_even, w_odd), (x_even, x_odd) = _widen(weight, "i16", 8), _widen(word, "i16", 8)
-            sums += _widen(w_even * x_even + w_odd * x_odd, "i32", 16)
-        return total(sums)
+    def begin(self, record: Record, run: int) -> Value:
+        """What a run's products are added to."""
+        return record(WORDS + 1 + run) if self.correction_words else record(WORDS).like(0)
+
+    def add(self, sums: Value, weight: Value, word: Value) -> Value:
+        (w_even, w_odd), (x_even, x_odd) = _widen(weight, "i16", 8), _widen(word, "i16", 8)
+        return total([sums, *_widen(w_even * x_even + w_odd * x_odd, "i32", 16)])
+
+    def widen(self, sums: Value) -> Value:
+        """A run's sums as i32."""
+        return sums
 
 
 def _widen(narrow: Value, element: str, bits: int) -> list[Value]:
@@ -88,12 +96,8 @@ class Neon(Dot):
     def look_up(self, tables: Value, codes: Value) -> Value:
         return codes.code.intrinsic("aarch64.neon.tbl1", "i8", 16, tables, codes)
 
-    def sum(self, weights: Sequence[Value], words: Sequence[Value], corrections: Sequence[Value]) -> Value:
-        code = weights[0].code
-        sums = code.constant(0, "i32", 4)
-        for weight, word in zip(weights, words, strict=True):
-            sums = code.intrinsic("aarch64.neon.sdot", "i32", 4, sums, weight, word)
-        return sums
+    def add(self, sums: Value, weight: Value, word: Value) -> Value:
+        return sums.code.intrinsic("aarch64.neon.sdot", "i32", 4, sums, weight, word)
 
 
 def _x86(avx2: str, avx512: str, element: str, *operands: Value) -> Value:
@@ -115,11 +119,8 @@ class Vnni(X86):
     def corrections(self, activations: Value) -> list[Value]:
         return [activations.sum() * -self.offset]
 
-    def sum(self, weights: Sequence[Value], words: Sequence[Value], corrections: Sequence[Value]) -> Value:
-        (sums,) = corrections
-        for weight, word in zip(weights, words, strict=True):
-            sums = sums.code.intrinsic("x86.avx512.vpdpbusd.512", "i32", 16, sums, weight, word)
-        return sums
+    def add(self, sums: Value, weight: Value, word: Value) -> Value:
+        return sums.code.intrinsic("x86.avx512.vpdpbusd.512", "i32", 16, sums, weight, word)
 
 
 class Pairs(X86):
@@ -138,6 +139,9 @@ class Pairs(X86):
     def sums(self, rows: Sequence[Sequence[Value]], records: Sequence[Record]) -> list[Value]:
         return self._accumulate(rows, records, range(WORDS), [])
 
+    def add(self, sums: Value, weight: Value, word: Value) -> Value:
+        return self.pin(sums + self.product(weight, word))
+
     def product(self, weight: Value, word: Value) -> Value:
         if word.lanes == 32:
             signed = word.code.intrinsic("x86.avx2.psign.b", "i8", 32, word, weight)
@@ -154,8 +158,7 @@ class Pairs(X86):
             for token, record in enumerate(records):
                 word = record(j).view("i8")
                 for at, weights in enumerate(rows, token * len(rows)):
-                    product = self.product(weights[j], word)
-                    sums[at] = self.pin(sums[at] + product) if at in sums else product
+                    sums[at] = self.add(sums[at], weights[j], word) if at in sums else self.product(weights[j], word)
         return list(sums.values())
 
     @staticmethod
@@ -176,6 +179,7 @@ class NarrowPairs(Pairs):
 
     offset = 32
     correction_words = 2
+    run = WORDS // 2
 
     def corrections(self, activations: Value) -> list[Value]:
         pairs = total(activations.deinterleave())
@@ -186,13 +190,19 @@ class NarrowPairs(Pairs):
     def sums(self, rows: Sequence[Sequence[Value]], records: Sequence[Record]) -> list[Value]:
         halves = []
         for half in range(2):
-            corrections = [record(WORDS + 1 + half).view("i16") for record in records]
+            corrections = [self.begin(record, half) for record in records]
             sums = self._accumulate(rows, records, range(4 * half, 4 * half + 4), corrections)
-            halves.append([self.add_pairs(each) for each in sums])
+            halves.append([self.widen(each) for each in sums])
         return [first + second for first, second in zip(*halves, strict=True)]
 
     def product(self, weight: Value, word: Value) -> Value:
         return self.multiply(weight, word)
+
+    def begin(self, record: Record, run: int) -> Value:
+        return super().begin(record, run).view("i16")
+
+    def widen(self, sums: Value) -> Value:
+        return self.add_pairs(sums)
 
 
 def _pairs(form: Format) -> Dot:

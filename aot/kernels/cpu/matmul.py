@@ -4,21 +4,22 @@ A token's arithmetic is the same whatever tile it falls in, so its result does n
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import copy
 from functools import cache
 
 from aot.formats import Format
 from aot.kernels.arena import Arena
+from aot.kernels.cpu import blocks
 from aot.kernels.cpu.activations import record_words
+from aot.kernels.cpu.blocks import Values
 from aot.kernels.cpu.delta import BLOCK, STRIPS, Delta
-from aot.kernels.cpu.isa import WORDS, Isa, Record
+from aot.kernels.cpu.isa import Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import Fusion, swiglu
-from aot.kernels.vectors import Buffer, Value, joined, largest_divisor
+from aot.kernels.vectors import Buffer, Value, joined
 from runtime.layout import GROUP, STRIP, Field, head_strips
 
-Values = Sequence[Value]
 Store = Callable[[Value, Values, Value], None]  # Takes what `_Matmul.store` does.
 
 TOKENS_PER_WORKGROUP = 64
@@ -33,7 +34,14 @@ PREFETCH_BYTES = 4096  # A page ahead, since hardware prefetchers stop at page b
 def matmul(isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> Function:
     """`(prepared x, weight, then any of scales, bias, addend and a delta's operands) -> y`."""
     matmul = _Matmul(isa, form, tokens, strips, groups, fusion, strips)
-    if matmul.delta:
+    if matmul.delta and not fusion.base:
+        with (
+            matmul.kernel.loop(*matmul.strips, STRIPS) as strip,
+            matmul.kernel.loop(matmul.first, matmul.last) as token,
+        ):
+            sums = matmul.delta.add(matmul.kernel.constant(0, "f32", STRIPS * STRIP), token.index, strip.index)
+            matmul.store(sums, [token.index], strip.index * STRIP)
+    elif matmul.delta:
         _multiply_with_deltas(matmul, matmul.delta)
     else:
         with matmul.kernel.loop(*matmul.strips) as strip:
@@ -96,7 +104,9 @@ class _Matmul:
             # gets the one that it needs most: for a batch of tenants, or for a token and two guesses.
             self.tiles = sorted([*self.tiles, 6 if fusion.delta else 3], reverse=True)
         self.rows, self.groups, self.gated = out_strips * STRIP, groups, fusion.gated
-        if form.quantized:
+        if not fusion.base:
+            self.x = kernel.input("f32", tokens, groups * GROUP)
+        elif form.quantized:
             self.x = kernel.input("i32", tokens, groups, record_words(self.dot))
             self.weight = kernel.input("i8", strips, groups, *form.block_shape)
             self.scales = kernel.input("f16", strips, groups, STRIP)
@@ -132,7 +142,6 @@ class _Matmul:
         """One token takes all 16 rows at once, to read memory in order. So do teams; others take a register's worth."""
         kernel, lanes = self.kernel, self.isa.lanes
         span = STRIP if len(tokens) == 1 or (self.form.quantized and self.dot.team > 1) else lanes
-        add_block = self._add_quantized_block if self.form.quantized else self._add_float_block
         all_signs = [self.delta.signs(token, strip) for token in tokens] if self.delta else []
         with kernel.loop(0, STRIP, span) as row:
             rows, zero = [row.index + i for i in range(0, span, lanes)], kernel.constant(0, "f32", lanes)
@@ -142,7 +151,7 @@ class _Matmul:
                 self._prefetch(block)
                 for signs in all_signs:
                     signs.prefetch(group.index * BLOCK)
-                group.carried = add_block(block, rows, inputs, group.carried)
+                group.carried = self._add_block(block, rows, inputs, group.carried)
             store(joined(group.carried), tokens, strip * STRIP + row.index)
 
     def _prefetch(self, block: Value) -> None:
@@ -153,42 +162,17 @@ class _Matmul:
         if self.scales:
             self.scales.prefetch(ahead * STRIP)
 
-    def _add_quantized_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
-        """`sums` has one for each of `rows`, for one token after another."""
-        lanes, vectors, dot = self.isa.lanes, self.form.block_shape[0], self.dot
-        assert self.scales
+    def _add_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
+        lanes, vectors, scales = self.isa.lanes, self.form.block_shape[0], self.scales
+        if not scales:
+            return blocks.add_float(self.weight, block, rows, self.x, inputs, sums)
 
         def unpacked(row: Value) -> list[Value]:
             packed = [self.weight.load(((block * vectors + j) * STRIP + row) * 4, lanes * 4) for j in range(vectors)]
-            return [each for vector in packed for each in dot.unpack(vector)]
+            return [each for vector in packed for each in self.dot.unpack(vector)]
 
-        def record(number: Value) -> Record:
-            return lambda j: self.x.load(number * record_words(dot) + j).splat(lanes)
-
-        weights, added = [unpacked(row) for row in rows], list[Value]()
-        size = largest_divisor(len(inputs), dot.team)
-        for first in range(0, len(inputs), size):
-            team = [record(number) for number in inputs[first : first + size]]
-            exact = iter(dot.sums(weights, team))
-            scales = [self.scales.load(block * STRIP + row, lanes).to("f32") for row in rows]
-            for token in team:
-                factor = token(WORDS).view("f32")
-                for scale in scales:
-                    added.append(dot.pin(next(exact).to("f32").fma(scale * factor, sums[len(added)])))
-        return added
-
-    def _add_float_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
-        """Each group is summed apart, which rounds less than one running sum over a whole row."""
-        added = list(sums)
-        for at, row in enumerate(rows):
-            with self.kernel.loop(0, GROUP, 4, [sums[0].like(0)] * len(inputs)) as loop:
-                for j in (loop.index + i for i in range(4)):
-                    weight = self.weight.load((block * GROUP + j) * STRIP + row, self.isa.lanes).to("f32")
-                    pairs = zip(inputs, loop.carried, strict=True)
-                    loop.carried = [weight.fma(self.x.load(number * GROUP + j), part) for number, part in pairs]
-            mine = slice(at, None, len(rows))
-            added[mine] = [whole + part for whole, part in zip(sums[mine], loop.carried, strict=True)]
-        return added
+        weights = [unpacked(row) for row in rows]
+        return blocks.add_quantized(self.dot, weights, scales.after(block * STRIP), rows, self.x, inputs, sums)
 
     def store(self, sums: Value, tokens: Values, row: Value) -> None:
         """`sums` holds the same run of rows for one token after another."""

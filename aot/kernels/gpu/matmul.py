@@ -23,7 +23,8 @@ TILE = 8  # Tokens that share one decoding of the weights. Their partial sums fi
 def matmul(form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> Function:
     """`(x, weight, then any of scales, bias, addend and a delta's operands) -> y`."""
     matmul = _Matmul(form, tokens, strips, groups, fusion, strips, 1 if tokens == 1 else TILE)
-    matmul.store(matmul.multiply(matmul.pieces))
+    zeros = [matmul.kernel.constant(0, "f32", QUAD)] * len(matmul.tile)
+    matmul.store(matmul.multiply(matmul.pieces) if fusion.base else zeros)
     return matmul.kernel.finish(f"matmul_{form.name}")
 
 
@@ -48,17 +49,17 @@ class _Matmul:
         self.kernel = kernel = GpuKernel()
         self.form, self.rows, self.pieces = form, out_strips * STRIP, groups * GROUP // PIECE
         self.x = kernel.input("f32", tokens, groups * GROUP, unit=("f32", QUAD))
-        if form.quantized:
+        if fusion.base and form.quantized:
             self.weight = kernel.input("i8", strips, groups, *form.block_shape, unit=("i32", QUAD))
             self.scales = kernel.input("f16", strips, groups, STRIP, unit=("f16", QUAD))
-        else:
+        elif fusion.base:
             self.weight = kernel.input(form.name, strips, groups, *form.block_shape, unit=(form.name, QUAD))
         self.bias, self.addend, self.y = fusion.operands(kernel, tokens, self.rows)
         self.gated, self.delta = fusion.gated, Delta(kernel, tokens, self.pieces) if fusion.delta else None
         self.shared = kernel.shared("f32", tile * SLICES * STRIP)  # First int4's levels, then the partial sums.
         self.strip, self.first, self.last = kernel.workgroup(out_strips, tokens, tile)
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]  # If part-filled, it repeats its last.
-        self._share_levels()
+        kernel.share_table(self.shared, form.levels)
 
     def store(self, sums: list[Value]) -> None:
         self._share_sums(sums)
@@ -67,13 +68,6 @@ class _Matmul:
             token, row = output.index * step // STRIP, output.index * step % STRIP
             value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if self.gated else self._sum(token, row)
             self.y.store(self._place(token, row) // step, value)
-
-    def _share_levels(self) -> None:
-        if self.form.levels:
-            with self.kernel.spread(1):
-                for code, level in enumerate(self.form.levels):
-                    self.shared.store(code, self.kernel.constant(level, "f32"))
-            self.kernel.barrier()
 
     def reading(self, weight: Buffer, scales: Buffer | None) -> "_Matmul":
         """The same, on another matrix."""

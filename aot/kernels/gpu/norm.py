@@ -5,6 +5,7 @@ from functools import cache, partial
 from aot.kernels.arena import Arena
 from aot.kernels.dispatch import Dim, Function
 from aot.kernels.gpu.workgroup import THREADS, GpuKernel
+from aot.kernels.vectors import Buffer, Value
 from runtime.layout import Field
 
 
@@ -13,15 +14,20 @@ def normalize(tokens: Dim, width: int, epsilon: float, true_width: int, has_tena
     """`(x, gains, then any of tenants and arena) -> y`. `true_width` leaves out the padding."""
     kernel = GpuKernel()
     x, gains, y = kernel.input("f32", tokens, width), kernel.input("f32", width), kernel.output("f32", tokens, width)
-    squares, (_, token, _) = kernel.shared("f32", THREADS), kernel.workgroup(1, tokens)
+    _, token, _ = kernel.workgroup(1, tokens)
     gain = partial(Arena(kernel, tokens, ("f32", 0)).load, token, Field.GAINS, gains) if has_tenants else gains.load
     start = token * width
-    with kernel.loop(kernel.thread, width, THREADS, [kernel.constant(0, "f32")]) as column:
-        value = x.load(start + column.index)
-        column.carried = [value.fma(value, column.carried[0])]
-    squares.store(kernel.thread, column.carried[0])
-    kernel.barrier()
-    factor = squares.total(0, THREADS).inverse_rms(true_width, epsilon)
+    factor = inverse_rms(kernel, x.after(start), width, epsilon, true_width)
     with kernel.spread(width) as column:
         y.store(start + column.index, x.load(start + column.index) * factor * gain(column.index))
     return kernel.finish("normalize")
+
+
+def inverse_rms(kernel: GpuKernel, x: Buffer, width: int, epsilon: float, true_width: int) -> Value:
+    squares = kernel.shared("f32", THREADS)
+    with kernel.loop(kernel.thread, width, THREADS, [kernel.constant(0, "f32")]) as column:
+        value = x.load(column.index)
+        column.carried = [value.fma(value, column.carried[0])]
+    squares.store(kernel.thread, column.carried[0])
+    kernel.barrier()
+    return squares.total(0, THREADS).inverse_rms(true_width, epsilon)

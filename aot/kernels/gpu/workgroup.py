@@ -35,6 +35,13 @@ class GpuKernel(Kernel):
         for row in range(QUAD):
             shared.store(self.thread * QUAD + row, quad.lane(row))
 
+    def share_table(self, shared: Buffer, levels: tuple[int, ...]) -> None:
+        if levels:
+            with self.spread(1):
+                for code, level in enumerate(levels):
+                    shared.store(code, self.constant(level, "f32"))
+            self.barrier()
+
     def barrier(self) -> None:
         """Every thread must reach it, so it cannot stand inside `spread`."""
         self.lines.append("gpu.barrier")

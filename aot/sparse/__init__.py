@@ -1,0 +1,1 @@
+"""SCAP: thresholds below which a Linear skips its inputs, and how they are found."""

@@ -1,0 +1,112 @@
+"""`calibrated_thresholds.json`, as SCAP writes it. Reading one needs no torch, so a refusal is quick."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from aot.config import ModelConfig
+from runtime.errors import IngotError
+from runtime.files import read_text
+from runtime.layout import layer_tensors, projections
+from runtime.manifest import THRESHOLDS_FILE
+from runtime.sparsity import KINDS, Thresholds, kind_of
+
+FORMAT_VERSION = 1  # SCAP's own loader takes every key for a layer, so only a later version will state its number.
+MOST_BYTES = 10_000_000
+_LARGEST = 1e30  # Sums of such numbers still fit f32.
+_REMAKE = "Correct it, or make the file with `ingot calibrate`."
+
+
+class Rule(NamedTuple):
+    mode: float
+    threshold: float
+
+
+KEEP_ALL = Rule(0, -1)
+Rules = dict[str, Rule]  # By projection, as in `model.layers.0.mlp.up_proj`.
+
+
+@dataclass(frozen=True)
+class ThresholdsFile:
+    path: Path
+    text: str
+    rules: Rules
+
+    @staticmethod
+    def read(path: Path) -> "ThresholdsFile":
+        path = path / THRESHOLDS_FILE if path.is_dir() else path
+        if path.is_file() and path.stat().st_size > MOST_BYTES:
+            raise IngotError(f"{path} is larger than {MOST_BYTES // 10**6} MB, so it is not a file of thresholds.")
+        entries = _parsed(text := read_text(path), path)
+        if not (isinstance(entries, dict) and entries):
+            raise IngotError(f"{path} must hold a JSON object that names at least one layer. {_REMAKE}")
+        if (version := entries.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION or not entries:
+            raise IngotError(
+                f"{path} has format {version!r:.40} and {len(entries)} layers. Upgrade Ingot, or correct it."
+            )
+        return ThresholdsFile(path, text, {name: _rule(name, each, path) for name, each in entries.items()})
+
+    def check(self, config: ModelConfig, model: str) -> None:
+        matrices = layer_tensors(asdict(config))[0]
+        if missing := [name for name in self.rules if name not in matrices]:
+            raise IngotError(
+                f"{self.path} names {missing[0]!r:.100}, which {model} does not have: its projections run from"
+                f" {next(iter(matrices))} to {list(matrices)[-1]}. Calibrate this model with `ingot calibrate`."
+            )
+
+    def by_linear(self, config: ModelConfig) -> dict[str, list[Rule]]:
+        """For each of our Linears that has any rule, one for each of its projections."""
+        found = {
+            f"layers.{number}.{name}": [self.rules.get(f"model.layers.{number}.{part}", KEEP_ALL) for part in each.rows]
+            for number in range(config.num_hidden_layers)
+            for name, each in projections(asdict(config)).items()
+        }
+        return {name: rules for name, rules in found.items() if any(each is not KEEP_ALL for each in rules)}
+
+
+def extent(rules: Rules, config: ModelConfig) -> Thresholds:
+    matrices, inputs, rows = layer_tensors(asdict(config))[0], Counter[str](), dict[str, int]()
+    for name in rules:
+        rows[kind_of(name)], width = matrices[name]
+        inputs[kind_of(name)] += width
+    return Thresholds({kind: inputs[kind] for kind in KINDS if kind in inputs}, rows)
+
+
+def entry(name: str, rule: Rule, method: str, sparsity: float) -> dict[str, Any]:
+    fields = {"module_name": name, "demode_method": method, **rule._asdict()}
+    return fields | {"target_sparsity": sparsity, "hook_type": "pre_hook"}
+
+
+def _parsed(text: str, path: Path) -> Any:
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if twice := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+            raise IngotError(f"{path} gives {twice[0]!r:.100} twice. Keep one.")
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=once_each)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise IngotError(f"{path} is not valid JSON ({error}). {_REMAKE}") from error
+    except ValueError as error:
+        raise IngotError(f"{path} holds a number of thousands of digits. {_REMAKE}") from error
+
+
+def _rule(name: str, fields: Any, path: Path) -> Rule:
+    def refusal(fault: str) -> IngotError:
+        return IngotError(f"In {path}, {name!r:.100} {fault}. {_REMAKE}")
+
+    if not isinstance(fields, Mapping):
+        raise refusal("must be an object with a mode and a threshold")
+    if fields.get("hook_type", "pre_hook") != "pre_hook":
+        raise refusal(f"has the hook_type {fields['hook_type']!r:.40}, but only inputs (pre_hook) can be pruned")
+    if fields.get("module_name", name) != name:
+        raise refusal(f"has the module_name of another layer, {fields['module_name']!r:.100}")
+    for key, lowest, kind in [("mode", -_LARGEST, "a finite number"), ("threshold", 0, "a finite number, 0 or more")]:
+        if key not in fields:
+            raise refusal(f"has no {key}")
+        if type(value := fields[key]) not in (int, float) or not lowest <= value <= _LARGEST:
+            raise refusal(f"has the {key} {value!r:.40}, which must be {kind}")
+    return Rule(float(fields["mode"]), abs(float(fields["threshold"])))  # Kernels would take -0.0 for a negative one.
