@@ -19,7 +19,7 @@ _DTYPES = {torch.uint8: "U8", torch.int8: "I8", torch.int32: "I32", torch.float1
 
 
 def write(tensors: dict[str, Tensor], pieces: Iterable[tuple[str, Tensor]], path: Path) -> None:
-    """Of `tensors`, only shapes and types are read; each one's `pieces` come in order. The suffix picks the container."""
+    """`tensors` gives shapes and types, and `pieces` each one's bytes in order. The suffix picks the container."""
     (_create_safetensors if path.suffix == ".safetensors" else _create_irpa)(tensors, path)
     offsets = places(path)
     with path.open("r+b") as file:

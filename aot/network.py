@@ -1,4 +1,4 @@
-"""The model in plain torch, since distilling a delta and training a draft head need gradients.
+"""The model in plain torch, for what needs gradients or activations: deltas, draft heads and thresholds.
 
 Nothing that a user is served comes from it. Weights stay in their files and are widened a matrix at a time, so no
 model is held as floats.
@@ -29,18 +29,18 @@ class Network:
 
     def states(self, tokens: Tensor, past: Past | None = None) -> Tensor:
         """What the head reads, `[rows, tokens, hidden]`. The tokens follow those in `past`, and join them."""
-        return self._norm(
-            FINAL_NORM, self.decode(self.tensors[EMBEDDING][tokens].float(), {} if past is None else past)
-        )
+        return self._norm(FINAL_NORM, self.decode(self.tensors[EMBEDDING][tokens].float(), past))
 
-    def decode(self, x: Tensor, past: Past, has_first_norm: bool = True) -> Tensor:
+    def decode(self, x: Tensor, past: Past | None, has_first_norm: bool = True) -> Tensor:
         for layer in (f"model.layers.{number}" for number in range(self.config.num_hidden_layers)):
             normed = self._norm(f"{layer}.input_layernorm.weight", x) if has_first_norm else x
-            x, has_first_norm = x + self._attend(f"{layer}.self_attn", normed, past), True
+            x, has_first_norm = x + self._attend(f"{layer}.self_attn", normed, {} if past is None else past), True
             normed = self._norm(f"{layer}.post_attention_layernorm.weight", x)
-            gate, up = (self._linear(f"{layer}.mlp.{part}_proj", normed) for part in ("gate", "up"))
-            x = x + self._linear(f"{layer}.mlp.down_proj", functional.silu(gate) * up)
+            x = x + self._linear(f"{layer}.mlp.down_proj", self._gated(f"{layer}.mlp", normed))
         return x
+
+    def _gated(self, name: str, x: Tensor) -> Tensor:
+        return functional.silu(self._linear(f"{name}.gate_proj", x)) * self._linear(f"{name}.up_proj", x)
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], self.tensors[name].float(), self.config.rms_norm_eps)

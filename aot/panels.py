@@ -27,7 +27,7 @@ LINE = 64  # Bytes.
 # Long runs are skipped best, since a processor reads a little past the end of each. Narrow panels feed more cores.
 _MOST_LINES = {"int4": 12, "int8": 24, "f16": 48, "f32": 48}
 _ALIASING = 16  # Runs of a multiple of so many lines would all fall in the same few sets of a cache.
-_ENOUGH_SHARES = 16
+_ENOUGH_SHARES = 8
 _FEWEST_GROUPS = 32  # In a stretch. Each stretch's sums are written out and read again.
 
 
@@ -77,9 +77,8 @@ class Panels:
         for part, (start, end) in enumerate(pairwise(each // self.line_rows for each in self.starts)):
             count = -(-(end - start) // _MOST_LINES[self.form.name])
             cuts = [start + (end - start) * number // count for number in range(count + 1)]
-            if count > 1:
-                for number in range(1, count):
-                    cuts[number] += (cuts[number] - cuts[number - 1]) % _ALIASING == 0
+            for number in range(1, count):
+                cuts[number] += (cuts[number] - cuts[number - 1]) % _ALIASING == 0
             panels += [Panel(part, first, last - first) for first, last in pairwise(cuts)]
         return panels
 

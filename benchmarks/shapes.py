@@ -31,12 +31,17 @@ def scratch_folder() -> Path:
 
 def random_build(shape: str, *options: str) -> Path:
     """An int4 build of the shape."""
-    config = scratch_folder() / shape / "config.json"
-    text = json.dumps({"model_type": "llama", "max_position_embeddings": 8192, **SHAPES[shape]})
+    return export(str(config_folder(shape)), ["--random-weights", *options])
+
+
+def config_folder(shape: str, layers: int | None = None) -> Path:
+    config = scratch_folder() / (f"{shape}-{layers}" if layers else shape) / "config.json"
+    fields = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+    text = json.dumps({"model_type": "llama", "max_position_embeddings": 8192, **fields})
     if not config.exists() or config.read_text() != text:
         config.parent.mkdir(parents=True, exist_ok=True)
         config.write_text(text)
-    return export(str(config.parent), ["--random-weights", *options])
+    return config.parent
 
 
 def random_delta(base: Base, folder: Path) -> Path:

@@ -75,7 +75,7 @@ class Scheduler:
     def read(
         self, sequence: CachedSequence, tokens: Sequence[int], wanted: int, generated: int = 0
     ) -> NDArray[np.float32]:
-        """Append tokens to a sequence, and give the logits of the last `wanted`. Thresholds prune the last `generated`."""
+        """Append tokens to a sequence, and give the logits of the last `wanted`. The last `generated` are sparse."""
         request = Reading(sequence, tokens, wanted, generated)
         try:
             self.submit([request])

@@ -3,7 +3,7 @@
 Both go in the tally, f32 `[tokens, TALLY_WIDTH]`: a flag, and then a count over all layers for each of `KINDS`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 KINDS = ("q", "k", "v", "o", "gate", "up", "down")  # Of projection, in the order of a layer's.
@@ -36,8 +36,11 @@ class Sparsity:
         """From the sum of some tokens' rows, if any of them was sparse."""
         if not (thresholds and tally[IS_SPARSE]):
             return None
-        pruned = {kind: count / tally[IS_SPARSE] for kind, count in zip(KINDS, tally[FIRST_COUNT:], strict=True)}
-        inputs, rows = thresholds.inputs, thresholds.rows
+        return Sparsity.of_counts(dict(zip(KINDS, tally[FIRST_COUNT:], strict=True)), tally[IS_SPARSE], thresholds)
+
+    @staticmethod
+    def of_counts(pruned: Mapping[str, float], tokens: float, thresholds: Thresholds) -> "Sparsity":
+        inputs, rows = {kind: count * tokens for kind, count in thresholds.inputs.items()}, thresholds.rows
         skipped, weights = (sum(counts[kind] * rows[kind] for kind in inputs) for counts in (pruned, inputs))
         return Sparsity({kind: pruned[kind] / count for kind, count in inputs.items()}, skipped / weights)
 

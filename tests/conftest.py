@@ -49,7 +49,16 @@ def pytest_collection_modifyitems(items):
         opens_vulkan = item.get_closest_marker("vulkan") or (backend == "vulkan" and item.path.stem != "test_published")
         return "vulkan" if opens_vulkan else item.path.stem
 
-    order = ["test_smollm", "test_kernels", "test_tenant_kernels", "test_ui", "others", "vulkan", "test_published"]
+    order = [
+        "test_smollm",
+        "test_kernels",
+        "test_tenant_kernels",
+        "test_sparse_kernels",
+        "test_ui",
+        "others",
+        "vulkan",
+        "test_published",
+    ]
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
     items.sort(key=lambda item: order.index(group(item) if group(item) in order else "others"))

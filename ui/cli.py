@@ -18,7 +18,7 @@ from runtime.errors import reported
 from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
-from ui import deltas, drafts, inventory, terminal
+from ui import calibration, deltas, drafts, inventory, terminal
 
 if TYPE_CHECKING:
     from ui.models import Models
@@ -138,6 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_window(serve, "off")
     deltas.add_commands(commands)
     drafts.add_commands(commands)
+    calibration.add_commands(commands)
     inventory.add_commands(commands)
     return parser
 

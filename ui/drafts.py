@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
-import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ from typing import Any
 import runtime
 from runtime.builds import QUANTIZATIONS, find_build, is_build, whole_number
 from runtime.speculation.settings import MEASURED, METHODS, Speculation
-from ui.inventory import add_command, output_folder
+from ui.inventory import add_command, output_folder, positive_number
 from ui.terminal import printable, tell
 
 USUAL_MINUTES, USUAL_VOCABULARY = 90, 8192
@@ -39,19 +37,13 @@ def settle(options: argparse.Namespace) -> None:
         options.draft = "auto"
 
 
-def _minutes(text: str) -> float:
-    if not re.fullmatch(r"\d*\.?\d+", text, re.ASCII) or not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-    return float(text)
-
-
 def add_commands(commands: Any) -> None:
     draft = commands.add_parser("draft", help="Make an EAGLE head, with which a model gives the same replies sooner.")
     add = add_command(draft.add_subparsers(required=True, metavar="ACTION"), "train", _train).add_argument
     add("model", metavar="MODEL", help="a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder")
     add("-o", "--output", type=Path, metavar="DIR", help="default: the model's name, with .draft")
     meaning = "for writing text and learning from it, over all runs (default: %(default)s)"
-    add("--minutes", type=_minutes, default=USUAL_MINUTES, metavar="N", help=meaning)
+    add("--minutes", type=positive_number, default=USUAL_MINUTES, metavar="N", help=meaning)
     add("--text", type=Path, metavar="FILE", help="plain text, or chats as .jsonl or .json (default: the model's own)")
     meaning = "it guesses only the N commonest tokens; 0 is all (default: %(default)s)"
     add("--vocabulary", type=whole_number(0, 2**24), default=USUAL_VOCABULARY, metavar="N", help=meaning)

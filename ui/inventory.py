@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -20,6 +21,12 @@ def add_command(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)
     return parser
+
+
+def positive_number(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text, re.ASCII) or not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return float(text)
 
 
 def output_folder(given: Path | None, source: str | Path, kind: str) -> Path:

@@ -26,18 +26,18 @@ class Passages(NamedTuple):
     start: int  # Logits before this place are of an opening that all share, and do not count.
 
 
-def from_file(path: Path, tokenizer: Tokenizer | None, most: int) -> Passages:
+def from_file(path: Path, tokenizer: Tokenizer | None, most: int, length: int = PASSAGE) -> Passages:
     """Spread evenly over it."""
     text = read_text(path)[:_MOST_CHARACTERS]
     if not tokenizer:
-        raise IngotError(f"Neither model has a tokenizer to read {path} with. Use --calibration auto.")
+        raise IngotError(f"There is no tokenizer to read {path} with. Use --calibration auto.")
     opening, tokens = encode(tokenizer, "", add_special=True)[:1], encode(tokenizer, text)
-    if (count := len(tokens) // PASSAGE) < FEWEST_PASSAGES:
+    if (count := len(tokens) // length) < FEWEST_PASSAGES:
         raise IngotError(
-            f"{path} has {len(tokens)} tokens. Give at least {FEWEST_PASSAGES * PASSAGE}, or use --calibration auto."
+            f"{path} has {len(tokens)} tokens. Give at least {FEWEST_PASSAGES * length}, or use --calibration auto."
         )
-    starts = (number * count // min(count, most) * PASSAGE for number in range(min(count, most)))
-    return Passages(torch.tensor([opening + tokens[at : at + PASSAGE] for at in starts]), 0)
+    starts = (number * count // min(count, most) * length for number in range(min(count, most)))
+    return Passages(torch.tensor([opening + tokens[at : at + length] for at in starts]), 0)
 
 
 @torch.no_grad()

@@ -32,9 +32,10 @@ Script = Iterator[Drawing]
 class Writer:
     """The engine must be new, have a window, and serve nothing else."""
 
-    def __init__(self, engine: Engine, done: int) -> None:
+    def __init__(self, engine: Engine, done: int, streams: int = STREAMS) -> None:
         """It goes on after so many passages."""
         self._engine, self._done, self._random = engine, done, random.Random(done)
+        self._streams = streams
         self._states, self._longest = engine.step.keep_states(), min(LONGEST, engine.limits.per_sequence)
 
     def scripts(self, text: Text | None) -> Iterator[Script]:
@@ -60,7 +61,7 @@ class Writer:
             return bool(request)
 
         while not is_enough():
-            for _ in islice(filter(go_on, scripts), STREAMS - len(running)):
+            for _ in islice(filter(go_on, scripts), self._streams - len(running)):
                 pass
             if not running:
                 return

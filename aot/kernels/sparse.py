@@ -1,7 +1,6 @@
 """What the sparse kernels of all backends share. A sparse Linear is three dispatches: prune, multiply and join."""
 
 from enum import StrEnum, auto
-from functools import cache
 from math import gcd
 
 from aot.kernels.dispatch import Dim, Function, Kernel
@@ -52,7 +51,6 @@ def stretch_groups(panels: Panels, stretch: Value) -> tuple[Value, Value]:
     return first, last
 
 
-@cache
 def join(kind: type[Kernel], panels: Panels, tokens: Dim, how: Joining, has_bias: bool, has_addend: bool) -> Function:
     """`(sums, tally, constants, then any of bias and addend) -> y`. The constants are added for sparse tokens alone."""
     kernel, starts, is_paired = kind(), panels.starts, how != Joining.FOLLOW

@@ -94,8 +94,8 @@ class Value:
         comparison = "arith.cmpf olt" if self.element[0] == "f" else "arith.cmpi slt"
         return self.code.emit(f"{comparison}, {self.name}, {self.like(other).name} : {self.type}", "i1", self.lanes)
 
-    def is_zero(self) -> Value:
-        comparison = "arith.cmpf oeq" if self.element[0] == "f" else "arith.cmpi eq"
+    def is_not_zero(self) -> Value:
+        comparison = "arith.cmpf une" if self.element[0] == "f" else "arith.cmpi ne"
         return self.code.emit(f"{comparison}, {self.name}, {self.like(0).name} : {self.type}", "i1", self.lanes)
 
     def select(self, if_true: Value, if_false: Value | float) -> Value:
@@ -145,6 +145,16 @@ class Value:
 
     def deinterleave(self) -> list[Value]:
         return [self.shuffle(range(start, self.lanes, 2)) for start in (0, 1)]
+
+    def compress(self, mask: Value) -> Value:
+        """The lanes that the mask picks. The rest must not be used."""
+        rest = self.code.emit(f"llvm.mlir.undef : {self.type}", self.element, self.lanes)
+        return self.code.intrinsic("experimental.vector.compress", self.element, self.lanes, self, mask, rest)
+
+    def count(self) -> Value:
+        """Of a mask's true lanes, as an index."""
+        bits = self.code.emit(f"llvm.bitcast {self.name} : {self.type} to i{self.lanes}", f"i{self.lanes}")
+        return bits.apply("math.ctpop").to("index")
 
     def lane(self, lane: int) -> Value:
         return self.code.emit(f"vector.extract {self.name}[{lane}] : {self.element} from {self.type}", self.element)
@@ -206,16 +216,42 @@ class Buffer:
         operands = f"{value.name}, {self._place(offset)}"
         self.code.lines.append(f"vector.store {operands}, {value.type}" if value.lanes else f"memref.store {operands}")
 
-    def prefetch(self, offset: Index, is_near: bool = True) -> None:
-        """Into the nearest cache, or else the next."""
-        place, locality = self._element(offset), 3 if is_near else 2
-        self.code.lines.append(f"memref.prefetch {place}, read, locality<{locality}>, data : {self.type}")
+    def prefetch(self, offset: Index) -> None:
+        self.code.lines.append(f"memref.prefetch {self._element(offset)}, read, locality<3>, data : {self.type}")
+
+    def pointer(self, offset: Index) -> Pointer:
+        """For a CPU's innermost loop, where LLVM would add up the parts of an address again for each access."""
+        code, size = self.code, BITS[self.element] // 8
+        base = code.emit(f"memref.extract_aligned_pointer_as_index {self.name} : {self.type} -> index", "index")
+        address = (base + code.index(self.start + offset if self.start else offset) * size).to("i64")
+        text = f'llvm.inline_asm "", "=r,0" {address.name} : (i64) -> !llvm.ptr'
+        return Pointer(code.emit(text, "!llvm.ptr"), self.element)
 
     def _place(self, offset: Index) -> str:
         return f"{self._element(offset)} : {self.type}"
 
     def _element(self, offset: Index) -> str:
         return f"{self.name}[{self.code.index(self.start + offset if self.start else offset).name}]"
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Offsets are i32, and count elements."""
+
+    address: Value
+    element: str
+
+    def load(self, offset: Value, lanes: int) -> Value:
+        text = f"llvm.load {self._after(offset).name} : !llvm.ptr -> {type_of(self.element, lanes)}"
+        return offset.code.emit(text, self.element, lanes)
+
+    def prefetch(self, offset: Value) -> None:
+        kind = "<{cache = 1 : i32, hint = 3 : i32, rw = 0 : i32}>"
+        offset.code.lines.append(f'"llvm.intr.prefetch"({self._after(offset).name}) {kind} : (!llvm.ptr) -> ()')
+
+    def _after(self, offset: Value) -> Value:
+        text = f"llvm.getelementptr {self.address.name}[{offset.name}] : (!llvm.ptr, i32) -> !llvm.ptr, {self.element}"
+        return offset.code.emit(text, "!llvm.ptr")
 
 
 @dataclass
@@ -262,7 +298,7 @@ class Code:
         return Buffer(self, self.emit(f"memref.alloca() alignment = 64 : {memref}", element).name, element, memref)
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: int = 1, carry: Sequence[Value] = ()) -> Iterator[Loop]:
+    def loop(self, start: Index, stop: Index, step: Index = 1, carry: Sequence[Value] = ()) -> Iterator[Loop]:
         first, last, stride = (self.index(each).name for each in (start, stop, step))
         loop = Loop(self.fresh("index"), [self.fresh(each.element, each.lanes) for each in carry])
         results = [self.fresh(each.element, each.lanes) for each in carry]

@@ -1,6 +1,7 @@
 """`calibrated_thresholds.json`, as SCAP writes it. Reading one needs no torch, so a refusal is quick."""
 
 import json
+import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from aot.config import ModelConfig
+from aot.sparse.targets import Targets
 from runtime.errors import IngotError
 from runtime.files import read_text
 from runtime.layout import layer_tensors, projections
@@ -41,12 +43,11 @@ class ThresholdsFile:
         if path.is_file() and path.stat().st_size > MOST_BYTES:
             raise IngotError(f"{path} is larger than {MOST_BYTES // 10**6} MB, so it is not a file of thresholds.")
         entries = _parsed(text := read_text(path), path)
+        version = entries.pop("format_version", FORMAT_VERSION) if isinstance(entries, dict) else FORMAT_VERSION
+        if version != FORMAT_VERSION:
+            raise IngotError(f"{path} has format {version!r:.40}, not {FORMAT_VERSION}. Upgrade Ingot.")
         if not (isinstance(entries, dict) and entries):
             raise IngotError(f"{path} must hold a JSON object that names at least one layer. {_REMAKE}")
-        if (version := entries.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION or not entries:
-            raise IngotError(
-                f"{path} has format {version!r:.40} and {len(entries)} layers. Upgrade Ingot, or correct it."
-            )
         return ThresholdsFile(path, text, {name: _rule(name, each, path) for name, each in entries.items()})
 
     def check(self, config: ModelConfig, model: str) -> None:
@@ -75,9 +76,17 @@ def extent(rules: Rules, config: ModelConfig) -> Thresholds:
     return Thresholds({kind: inputs[kind] for kind in KINDS if kind in inputs}, rows)
 
 
-def entry(name: str, rule: Rule, method: str, sparsity: float) -> dict[str, Any]:
-    fields = {"module_name": name, "demode_method": method, **rule._asdict()}
-    return fields | {"target_sparsity": sparsity, "hook_type": "pre_hook"}
+def save(rules: Rules, targets: Targets, path: Path) -> None:
+    """The file appears whole."""
+    entries = {}
+    for name, rule in rules.items():
+        method, sparsity = targets[kind_of(name)]
+        entries[name] = {"module_name": name, "demode_method": method, **rule._asdict()}
+        entries[name] |= {"target_sparsity": sparsity, "hook_type": "pre_hook"}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        (draft := Path(scratch, THRESHOLDS_FILE)).write_text(json.dumps(entries, indent=2) + "\n", encoding="utf-8")
+        draft.replace(path)
 
 
 def _parsed(text: str, path: Path) -> Any:

@@ -53,7 +53,7 @@ def prepare(
 
 @cache
 def prune(isa: Isa, panels: Panels, tokens: Dim, epsilon: float | None, true_width: int, first_column: int) -> Function:
-    """`(x, rules, tally, gains if there is an epsilon) -> what `prepare` gives for each part once it is pruned, tally`."""
+    """`(x, rules, tally, gains if there is an epsilon) -> records or floats for each part, tally`."""
     kernel, dot, width, parts = Kernel(), isa.dot(panels.form), panels.width, len(panels.parts)
     x, rules = kernel.input("f32", tokens, width), kernel.input("f32", parts, 2)
     tally, gains = kernel.input("f32", tokens, TALLY_WIDTH), None if epsilon is None else kernel.input("f32", width)

@@ -4,9 +4,10 @@
 """
 
 from collections.abc import Sequence
+from itertools import product
 
 from aot.kernels.cpu.activations import record_words
-from aot.kernels.cpu.isa import WORDS, Dot, Record
+from aot.kernels.cpu.isa import WORDS, Dot, Record, Weights
 from aot.kernels.vectors import Buffer, Value, largest_divisor
 from runtime.layout import GROUP, STRIP
 
@@ -14,7 +15,7 @@ Values = Sequence[Value]
 
 
 def add_quantized(
-    dot: Dot, weights: Sequence[Values], scales: Buffer, rows: Values, x: Buffer, inputs: Values, sums: Values
+    dot: Dot, weights: Sequence[Weights], scales: Buffer, rows: Values, x: Buffer, inputs: Values, sums: Values
 ) -> list[Value]:
     """`weights` has each run of rows' unpacked vectors, and `scales` starts at the block's."""
     lanes = sums[0].lanes
@@ -38,15 +39,11 @@ def add_scaled(exact: Value, scale: Value, factor: Value, sums: Value) -> Value:
     return exact.to("f32").fma(scale.to("f32") * factor, sums)
 
 
-def add_float(weight: Buffer, block: Value, rows: Values, x: Buffer, inputs: Values, sums: Values) -> list[Value]:
-    """Each group is summed apart, which rounds less than one running sum over a whole row."""
-    added = list(sums)
-    for at, row in enumerate(rows):
-        with x.code.loop(0, GROUP, 4, [sums[0].like(0)] * len(inputs)) as loop:
-            for j in (loop.index + i for i in range(4)):
-                column = weight.load((block * GROUP + j) * STRIP + row, sums[0].lanes).to("f32")
-                pairs = zip(inputs, loop.carried, strict=True)
-                loop.carried = [column.fma(x.load(number * GROUP + j), part) for number, part in pairs]
-        mine = slice(at, None, len(rows))
-        added[mine] = [whole + part for whole, part in zip(sums[mine], loop.carried, strict=True)]
-    return added
+def add_float(weight: Buffer, rows: Values, x: Buffer, inputs: Values, sums: Values) -> list[Value]:
+    """`weight` starts at the block. Each group is summed apart, which rounds less than one sum over a whole row."""
+    with x.code.loop(0, GROUP, 4, [sums[0].like(0)] * len(sums)) as loop:
+        for j in (loop.index + i for i in range(4)):
+            columns = [weight.load(j * STRIP + row, sums[0].lanes).to("f32") for row in rows]
+            terms = product([x.load(number * GROUP + j) for number in inputs], columns)
+            loop.carried = [column.fma(value, part) for (value, column), part in zip(terms, loop.carried, strict=True)]
+    return [whole + part for whole, part in zip(sums, loop.carried, strict=True)]

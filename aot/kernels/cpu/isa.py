@@ -3,7 +3,7 @@
 Integer sums are exact, so every `Dot` gives the same result; they differ only in speed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from aot.formats import Format
@@ -11,6 +11,7 @@ from aot.kernels.vectors import BITS, Value, total
 from runtime.layout import GROUP
 
 Record = Callable[[int], Value]  # Loads one of a token's words for a group, into every lane.
+Weights = Sequence[Value] | Mapping[int, Value]  # A vector for each of those words of activations.
 WORDS = GROUP // 4  # Of activations. The scale comes next, and then the corrections.
 
 
@@ -54,15 +55,15 @@ class Dot:
         """The correction words for a group of activations, given as 32 i32 lanes."""
         return []
 
-    def sums(self, rows: Sequence[Sequence[Value]], records: Sequence[Record]) -> list[Value]:
+    def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
         """For one token after another, its dot product with each register's worth of rows."""
         sums = []
         for record in records:
             words, first = [record(j).view("i8") for j in range(WORDS)], self.begin(record, 0)
             for weights in rows:
                 sums.append(first)
-                for weight, word in zip(weights, words, strict=True):
-                    sums[-1] = self.add(sums[-1], weight, word)
+                for j, word in enumerate(words):
+                    sums[-1] = self.add(sums[-1], weights[j], word)
         return sums
 
     def pin(self, value: Value) -> Value:
@@ -136,7 +137,7 @@ class Pairs(X86):
         text = f'llvm.inline_asm has_side_effects "", "=v,0" {value.name} : ({value.type}) -> {value.type}'
         return value.code.emit(text, value.element, value.lanes)
 
-    def sums(self, rows: Sequence[Sequence[Value]], records: Sequence[Record]) -> list[Value]:
+    def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
         return self._accumulate(rows, records, range(WORDS), [])
 
     def add(self, sums: Value, weight: Value, word: Value) -> Value:
@@ -150,7 +151,7 @@ class Pairs(X86):
         return self.add_pairs(self.multiply(weight.apply("math.absi"), signed))
 
     def _accumulate(
-        self, rows: Sequence[Sequence[Value]], records: Sequence[Record], words: range, starts: Sequence[Value]
+        self, rows: Sequence[Weights], records: Sequence[Record], words: range, starts: Sequence[Value]
     ) -> list[Value]:
         """The products over these words, in the order of `sums`. `starts` has a first term for each token, or none."""
         sums = dict(enumerate(start for start in starts for _ in rows))
@@ -187,7 +188,7 @@ class NarrowPairs(Pairs):
         words = (halves[0].join(halves[1]) * -self.offset).to("i16").view("i32")
         return [words.lane(0), words.lane(1)]
 
-    def sums(self, rows: Sequence[Sequence[Value]], records: Sequence[Record]) -> list[Value]:
+    def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
         halves = []
         for half in range(2):
             corrections = [self.begin(record, half) for record in records]

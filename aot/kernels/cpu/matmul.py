@@ -165,7 +165,7 @@ class _Matmul:
     def _add_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
         lanes, vectors, scales = self.isa.lanes, self.form.block_shape[0], self.scales
         if not scales:
-            return blocks.add_float(self.weight, block, rows, self.x, inputs, sums)
+            return blocks.add_float(self.weight.after(block * (GROUP * STRIP)), rows, self.x, inputs, sums)
 
         def unpacked(row: Value) -> list[Value]:
             packed = [self.weight.load(((block * vectors + j) * STRIP + row) * 4, lanes * 4) for j in range(vectors)]

@@ -3,11 +3,13 @@
 A pruned input is a zero, which changes no sum, so both kernels give a token the same bits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
+from itertools import product
 
 from aot.kernels.cpu import blocks
 from aot.kernels.cpu.activations import record_words
+from aot.kernels.cpu.blocks import Values
 from aot.kernels.cpu.isa import WORDS, Isa
 from aot.kernels.cpu.matmul import TOKENS_PER_WORKGROUP
 from aot.kernels.dispatch import Dim, Function, Kernel
@@ -16,20 +18,22 @@ from aot.kernels.vectors import Buffer, Value
 from aot.panels import LINE, Panels
 from runtime.layout import GROUP, STRIP
 
-Read = Callable[[int], list[Value]]  # From the number of four survivors to where their weights are, in this column.
+Read = Callable[[int], list[Value]]  # From the number of four survivors to their weights in a column.
 
 _LINES_AHEAD = 2  # In each surviving input's run.
 _SCALES_AHEAD = 512
 _LIST = 2 * GROUP  # A group's survivors, and room for the padding after them.
-_GROUPS_AT_ONCE = 4  # Unpacked, a line of them is 16 KB.
+_REGISTERS_OF_SUMS = 8
+_MANY_TOKENS = 8
+_GROUPS_AT_ONCE = 4  # For many tokens. Unpacked, a line of them is 16 KB.
 
 
 @cache
 def multiply(isa: Isa, panels: Panels, tokens: Dim) -> Function:
     """`(prepared x for each part, weight, scales if any) -> sums [tokens, stretches, rows]`."""
-    product = (_Skipping if tokens == 1 else _Sharing)(isa, panels, tokens)
-    product.write()
-    return product.kernel.finish(f"sparse_{panels.form.name}")
+    writer = (_Skipping if tokens == 1 else _Sharing)(isa, panels, tokens)
+    writer.write()
+    return writer.kernel.finish(f"sparse_{panels.form.name}")
 
 
 class _Product:
@@ -69,9 +73,9 @@ class _Product:
         """Of a token's group in `x`."""
         return (token * len(self.panels.parts) + self.part) * self.panels.groups + group
 
-    def unpacked(self, places: Sequence[Value]) -> list[Value]:
+    def unpacked(self, registers: Values) -> list[Value]:
         """From a register of each of four inputs, a weight vector for each of a line's strips."""
-        a, b, c, d = (self.weight.load(at, self.isa.lanes * 4) for at in places)
+        a, b, c, d = registers
         pairs = zip(_interleaved(a, b, 1), _interleaved(c, d, 1), strict=True)
         vectors = [self.dot.unpack(each) for low, high in pairs for each in _interleaved(low, high, 2)]
         return [each for nibble in zip(*vectors, strict=True) for each in nibble]
@@ -111,14 +115,20 @@ class _Skipping(_Product):
         """Gives how many survive. After them come zeros, with the last one's place."""
         kernel, places, values = self.kernel, self._places.after(at), self._values.after(at)
         inputs = self._inputs.after(self.number(self.first, group) * self.group_words * (4 if self.scales else 1))
-        with kernel.loop(0, GROUP, 8, [kernel.index(0)]) as piece:
-            for j in (piece.index + i for i in range(8)):
-                (count,), value = piece.carried, inputs.load(j)
-                places.store(count, ((group * GROUP + j) * self.run).to("i32"))
-                values.store(count, value)
-                piece.carried = [value.is_zero().select(count, count + 1)]
-        (count,) = piece.carried
-        places.store(count, places.load((count - 1).max(0)).splat(GROUP))
+        count = kernel.index(0)
+        for first in range(0, GROUP, STRIP):
+            kept, numbers = inputs.load(first, STRIP), kernel.table(range(first, first + STRIP), "i32")
+            mask = kept.is_not_zero()
+            if self.scales:  # Few processors compress in one instruction, so a byte travels with its number.
+                both = (numbers * 256 + (kept.to("i32") & 255)).compress(mask)
+                kept, numbers = both.to("i8"), both >> 8
+            else:
+                kept, numbers = kept.compress(mask), numbers.compress(mask)
+            places.store(count, (numbers + (group * GROUP).to("i32")) * self.run.to("i32"))
+            values.store(count, kept)
+            count += mask.count()
+        last = count.is_not_zero().select(places.load((count - 1).max(0)), 0)
+        places.store(count, last.splat(GROUP))
         values.store(count, kernel.constant(0, values.element, GROUP))
         if self.scales:
             kept = values.load(0, GROUP)
@@ -135,13 +145,13 @@ class _Skipping(_Product):
             start = line.index * self.panels.line_items
             is_own = (start + ahead).below(self.run)
             coming = self._places.after(is_own.select(at, at.like(_LIST) - at) + share.index * (4 // shares))
-            later = self.weight.after(is_own.select(start + ahead, start + ahead - self.run))
+            later = self.weight.pointer(is_own.select(start + ahead, start + ahead - self.run))
+            column, size = self.weight.pointer(start + share.index * (LINE // shares)), self.panels.line_items // shares
 
             def read(word: int) -> list[Value]:
                 for i in range(4 // shares):
-                    later.prefetch(coming.load(4 * word + i).to("index"))
-                column = start + share.index * (LINE // shares)
-                return [self._places.load(at + (4 * word + i)).to("index") + column for i in range(4)]
+                    later.prefetch(coming.load(4 * word + i))
+                return [column.load(self._places.load(at + (4 * word + i)), size) for i in range(4)]
 
             row = line.index * self.panels.line_rows + share.index * self.isa.lanes
             (self._add_quantized if self.scales else self._add_floats)(group, count, row, read)
@@ -176,78 +186,91 @@ class _Skipping(_Product):
         part = kernel.constant(0, "f32", rows)
         for j in range(WORDS):
             with kernel.when(count.like(4 * j).below(count), [part]) as inner:
-                for i, place in enumerate(read(j), 4 * j):
+                for i, weights in enumerate(read(j), 4 * j):
                     value = self._values.load(group % 2 * _LIST + i)
-                    inner.carried = [self.weight.load(place, rows).to("f32").fma(value, inner.carried[0])]
+                    inner.carried = [weights.to("f32").fma(value, inner.carried[0])]
             (part,) = inner.carried
         sums.store(row, sums.load(row, rows) + part)
 
 
 class _Sharing(_Product):
-    """A line of a few groups at a time is turned into the dense matmul's blocks, once for all tokens."""
+    """A line of a group at a time is turned into the dense matmul's blocks, once for all tokens.
+
+    That prefetches a later line of half the inputs, and the products prefetch the rest, so that memory is never idle.
+    Many tokens' sums outgrow the nearest cache, so they take several groups between loading and storing them.
+    """
 
     def __init__(self, isa: Isa, panels: Panels, tokens: Dim) -> None:
         super().__init__(isa, panels, tokens)
-        self._strips, largest = (
-            panels.line_rows // STRIP,
-            self.dot.team if self.scales and self.dot.team > 1 else isa.tile,
-        )
+        self._span = min(2 * isa.lanes, panels.line_rows)  # Rows that share each load of an activation.
+        largest = _REGISTERS_OF_SUMS * isa.lanes // self._span
         self._tiles = [largest >> shift for shift in range(largest.bit_length())]
-        self._blocks = self.kernel.scratch("i8" if self.scales else "f32", self._strips, _GROUPS_AT_ONCE, GROUP, STRIP)
+        self._blocks = self.kernel.scratch("i8" if self.scales else "f32", _GROUPS_AT_ONCE, GROUP, panels.line_rows)
 
     def write(self) -> None:
-        kernel = self.kernel
-        with kernel.loop(self.start, self.end, _GROUPS_AT_ONCE) as group, kernel.loop(0, self.lines) as line:
-            count, first = (self.end - group.index).min(_GROUPS_AT_ONCE), self.first
-            self._unpack(group.index, count, line.index)
+        kernel, items = self.kernel, self.panels.line_items
+        step = (self.last - self.first).below(_MANY_TOKENS).select(kernel.index(1), _GROUPS_AT_ONCE)
+        with kernel.loop(self.start, self.end, step) as group, kernel.loop(0, self.lines) as line:
+            count, first, ahead = (self.end - group.index).min(step), self.first, (line.index + _LINES_AHEAD) * items
+            weight = self.weight.after(group.index * GROUP * self.run)
+            coming = weight.after(ahead.below(self.run).select(ahead, ahead + (step * GROUP - 1) * self.run))
+            self._unpack(weight.after(line.index * items), coming, count)
             for tile in self._tiles:
                 stop = self.last - (self.last - first) % tile
-                with kernel.loop(first, stop, tile) as token, kernel.loop(0, self._strips) as strip:
-                    self._multiply(group.index, count, line.index, strip.index, [token.index + i for i in range(tile)])
+                with kernel.loop(first, stop, tile) as token, kernel.loop(0, self.panels.line_rows, self._span) as row:
+                    tokens = [token.index + i for i in range(tile)]
+                    self._multiply(group.index, count, line.index, row.index, tokens, coming)
                 first = stop
 
-    def _unpack(self, group: Value, count: Value, line: Value) -> None:
-        kernel, size = self.kernel, _GROUPS_AT_ONCE * GROUP * STRIP
-        with kernel.loop(0, count * GROUP, 4) as word:
-            places = [(group * GROUP + word.index + i) * self.run + line * self.panels.line_items for i in range(4)]
-            blocks = self._blocks.after(word.index * STRIP)
+    def _unpack(self, line: Buffer, coming: Buffer, count: Value) -> None:
+        kernel, size, register = self.kernel, GROUP * STRIP, self.isa.lanes * 4
+        with kernel.loop(0, count) as group, kernel.loop(0, GROUP, 4) as first:
+            places = [(group.index * GROUP + first.index + i) * self.run for i in range(4)]
+            blocks = self._blocks.after(group.index * (GROUP * self.panels.line_rows) + first.index * STRIP)
+            for i in range(2):
+                coming.prefetch((group.index * GROUP + first.index // 2 + i) * self.run)
             if self.scales:
-                with kernel.loop(0, LINE, self.isa.lanes * 4) as byte:
-                    for strip, weights in enumerate(self.unpacked([at + byte.index for at in places])):
-                        blocks.store(byte.index + strip * size, weights)
+                with kernel.loop(0, LINE, register) as byte:
+                    for strip, each in enumerate(
+                        self.unpacked([line.load(at + byte.index, register) for at in places])
+                    ):
+                        blocks.store(byte.index + strip * size, each)
             else:
-                for i, place in enumerate(places):
-                    for strip in range(self._strips):
-                        blocks.store(strip * size + i * STRIP, self.weight.load(place + strip * STRIP, STRIP).to("f32"))
+                for (i, at), row in product(enumerate(places), range(0, self.panels.line_rows, STRIP)):
+                    blocks.store(row * GROUP + i * STRIP, line.load(at + row, STRIP).to("f32"))
 
-    def _multiply(self, group: Value, count: Value, line: Value, strip: Value, tokens: Sequence[Value]) -> None:
-        kernel, lanes, first_row = self.kernel, self.isa.lanes, (line * self._strips + strip) * STRIP
-        span = STRIP if len(tokens) == 1 or (self.scales and self.dot.team > 1) else lanes
-        with kernel.loop(0, STRIP, span) as row:
-            rows = [row.index + i for i in range(0, span, lanes)]
-            sums = [self.sums(token).after(first_row + each) for token in tokens for each in rows]
-            with kernel.loop(0, count, carry=[each.load(0, lanes) for each in sums]) as each:
-                block, inputs = (
-                    strip * _GROUPS_AT_ONCE + each.index,
-                    [self.number(t, group + each.index) for t in tokens],
-                )
-                self._prefetch(group + _GROUPS_AT_ONCE, line * (self._strips * _GROUPS_AT_ONCE) + block)
-                if self.scales:
-                    scales = self.scales.after((group + each.index) * self.rows + first_row)
-                    weights = [
-                        [self._blocks.load(((block * WORDS + j) * STRIP + at) * 4, lanes * 4) for j in range(WORDS)]
-                        for at in rows
-                    ]
-                    each.carried = blocks.add_quantized(self.dot, weights, scales, rows, self.x, inputs, each.carried)
-                else:
-                    each.carried = blocks.add_float(self._blocks, block, rows, self.x, inputs, each.carried)
-            for place, value in zip(sums, each.carried, strict=True):
-                place.store(0, value)
+    def _multiply(self, group: Value, count: Value, line: Value, row: Value, tokens: Values, coming: Buffer) -> None:
+        kernel, lanes, line_rows = self.kernel, self.isa.lanes, self.panels.line_rows
+        rows, first_row = [kernel.index(each) for each in range(0, self._span, lanes)], line * line_rows + row
+        sums = [self.sums(token).after(first_row + each) for token in tokens for each in rows]
+        with kernel.loop(0, count, carry=[each.load(0, lanes) for each in sums]) as each:
+            inputs, share = (
+                [self.number(token, group + each.index) for token in tokens],
+                GROUP // 2 * self._span // line_rows,
+            )
+            for i in range(share):
+                coming.prefetch((each.index * GROUP + row // self._span * share + (GROUP // 2 + i)) * self.run)
+            block, size = (
+                self._blocks.after((each.index * line_rows + row - row % STRIP) * GROUP),
+                4 if self.scales else 1,
+            )
+            places = [at // STRIP * (GROUP * STRIP) + (at + row) % STRIP * size for at in rows]
+            if self.scales:
+                scales = self.scales.after((group + each.index) * self.rows + first_row)
+                scales.prefetch(count * self.rows)
+                weights = [_Loads(block.after(at), lanes * 4) for at in places]
+                each.carried = blocks.add_quantized(self.dot, weights, scales, rows, self.x, inputs, each.carried)
+            else:
+                each.carried = blocks.add_float(block, places, self.x, inputs, each.carried)
+        for place, value in zip(sums, each.carried, strict=True):
+            place.store(0, value)
 
-    def _prefetch(self, group: Value, block: Value) -> None:
-        """A block's worth of the next groups, in the order of memory."""
-        size = GROUP // self._strips * self.panels.line_items
-        for offset in range(0, size, self.panels.line_items):
-            self.weight.prefetch(group * GROUP * self.run + block * size + offset, is_near=False)
-        if self.scales:
-            self.scales.prefetch(group * self.rows + block * STRIP, is_near=False)
+
+class _Loads(dict[int, Value]):
+    """A block's vectors. Each is loaded where it is first used, since pinned sums keep LLVM from moving it there."""
+
+    def __init__(self, block: Buffer, size: int) -> None:
+        self._block, self._size = block, size
+
+    def __missing__(self, word: int) -> Value:
+        return self.setdefault(word, self._block.load(word * LINE, self._size))

@@ -90,8 +90,8 @@ class _Product:
             scales = [self.scales.load(row + i * quads).to("f32") for i in range(self.nibbles) if self.scales]
             for at in (piece.index + i for i in range(PIECE)):
                 values = [x.load(at) for x in xs]
-                is_unused = total([each.apply("math.absf") for each in values]).is_zero()
-                columns = self._decoded(weight.load(is_unused.select(at.like(0), at) * lines * quads), scales)
+                is_used = total([each.apply("math.absf") for each in values]).is_not_zero()
+                columns = self._decoded(weight.load(is_used.select(at, 0) * lines * quads), scales)
                 terms = ((column, value) for column in columns for value in values)
                 piece.carried = [a.fma(b, each) for (a, b), each in zip(terms, piece.carried, strict=True)]
         return piece.carried
@@ -108,9 +108,8 @@ class _Product:
         kernel, panels, rows = self.kernel, self.panels, self.quads * QUAD
         for nibble in range(self.nibbles):
             kernel.barrier()  # Until here, another thread may still need what is in shared memory.
-            for token in range(len(self.tile)):
-                shared = self.shared.after(kernel.index(token * THREADS * QUAD))
-                kernel.share(shared, sums[nibble * len(self.tile) + token])
+            for at, quad in enumerate(sums[nibble * len(self.tile) :][: len(self.tile)]):
+                kernel.share(self.shared.after(kernel.index(at * THREADS * QUAD)), quad)
             kernel.barrier()
             with kernel.spread((self.last - self.first) * rows) as output:
                 token, row = output.index // rows, output.index % rows

@@ -1,0 +1,100 @@
+"""Calibrates in one f32 pass, with one matrix in memory at a time, and finds the most sparsity within a budget."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aot.config import ModelConfig
+from aot.network import Network, Tensors
+from aot.progress import counter, say
+from aot.sparse.modes import find_rule, is_pruned
+from aot.sparse.targets import Targets, scaled, spelled
+from aot.sparse.thresholds import Rules, extent
+from runtime.errors import IngotError
+from runtime.layout import HEAD, layer_tensors
+from runtime.sparsity import Sparsity, kind_of
+
+_LEVELS = 100  # The search tries the highest of the sparsities in hundredths,
+_HIGHEST_LEVEL = 95  # up to this.
+_USUAL_POWER = 4  # KL grows about as this power of the sparsity.
+
+
+class Passage(NamedTuple):
+    tokens: Sequence[int]
+    prompt_length: int  # When it is judged, these tokens are dense.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    targets: Targets
+    rules: Rules
+    reached: Sparsity  # On the judged passages, after their prompts. So are the next two.
+    kl: float  # The mean for a token, from the dense model, in nats.
+    agreement: float  # The share of tokens after which the two models' likeliest is the same.
+
+
+@torch.no_grad()
+def calibrate(
+    config: ModelConfig, tensors: Tensors, passages: Sequence[Passage], judged: Sequence[Passage], targets: Targets
+) -> Outcome:
+    """Each projection is pruned as soon as it has its rule, so later ones are calibrated on what they will see.
+
+    One batch holds `passages`, pruned everywhere, and `judged` twice: pruned as a reply is, and dense.
+    """
+    rows, first = [*passages, *judged, *judged], len(passages)
+    tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(each.tokens) for each in rows], batch_first=True)
+    lengths = [len(each.tokens) for each in rows]
+    starts = [0] * first + [each.prompt_length for each in judged] + lengths[first + len(judged) :]
+    rules, pruned = Rules(), Counter[str]()
+
+    def product(name: str, x: Tensor) -> Tensor:
+        weight, kind = tensors[f"{name}.weight"].float(), kind_of(name)
+        if not torch.stack(x.aminmax()).isfinite().all():
+            raise IngotError(f"The inputs of {name} are not finite. Download the checkpoint again.")
+        if kind in targets:
+            rules[name] = find_rule(torch.cat([x[row, : lengths[row]] for row in range(first)]), weight, targets[kind])
+        y = torch.zeros(*tokens.shape, len(weight))
+        for row, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+            inputs = x[row, :length].clone()
+            if rule := rules.get(name):
+                inputs[start:].masked_fill_(mask := is_pruned(inputs[start:], rule), rule.mode)
+                pruned[kind] += int(mask.sum()) * (row >= first)
+            torch.matmul(inputs, weight.T, out=y[row, :length])
+        progress.update()
+        return y
+
+    with counter("Calibrating", len(layer_tensors(asdict(config))[0])) as progress:
+        sparse, dense = Network(config, tensors, product).states(tokens)[first:].chunk(2)
+    head, count, kl, agreed = tensors[HEAD].float(), 0, 0.0, 0
+    for passage, *states in zip(judged, sparse, dense, strict=True):
+        ours, theirs = ((each[passage.prompt_length : len(passage.tokens)] @ head.T).log_softmax(1) for each in states)
+        kl += float((theirs.exp() * (theirs - ours)).sum())
+        count, agreed = count + len(ours), agreed + int((ours.argmax(1) == theirs.argmax(1)).sum())
+    reached = Sparsity.of_counts(pruned, count, extent(rules, config))
+    return Outcome(targets, rules, reached, max(kl / count, 0), agreed / count)
+
+
+def within(budget: float, targets: Targets, attempt: Callable[[Targets], Outcome]) -> Outcome:
+    """The highest targets in these proportions whose KL is no more than the budget.
+
+    Each try narrows the levels that are left. It is aimed by the power law through the last two, so few are needed.
+    """
+    low, high, best = 0, _HIGHEST_LEVEL + 1, None
+    aim, tries = max(each.sparsity for each in targets.values()) * _LEVELS, list[tuple[float, float]]()
+    while high - low > 1:
+        level = min(max(round(aim), low + 1), high - 1)
+        outcome = attempt(scaled(targets, level / _LEVELS))
+        say(f"{spelled(outcome.targets)} gives a KL of {outcome.kl:.3g}")
+        low, high, best = (level, high, outcome) if outcome.kl <= budget else (low, level, best)
+        tries.append((math.log(level), math.log(max(outcome.kl, 1e-12))))
+        (x, y), (last_x, last_y) = tries[-1], tries[max(0, len(tries) - 2)]
+        power = max((y - last_y) / (x - last_x), 1) if x != last_x else _USUAL_POWER
+        aim = math.exp(min(x + (math.log(budget) - y) / power, math.log(_LEVELS)))
+    if not best:
+        raise IngotError(f"Even {spelled(outcome.targets)} gives a KL of {outcome.kl:.3g}. Raise --max-kl.")
+    return best

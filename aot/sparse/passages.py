@@ -1,0 +1,75 @@
+"""The passages that thresholds are calibrated and judged on: from a file, or written by the model itself."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from aot.config import ModelConfig
+from aot.delta import calibration
+from aot.draft.writing import STREAMS, Writer
+from aot.progress import counter
+from aot.sparse.calibration import Passage
+from aot.tokenizer import read_tokenizer
+from runtime.engine import Engine
+from runtime.errors import IngotError, first_line
+
+LENGTH = 256  # Tokens in a passage, at most.
+JUDGED = 8
+_CACHE_BYTES = 2**30  # For the keys and values of the passages that are written at once.
+
+
+def from_file(path: Path, folder: Path, config: ModelConfig, most: int) -> list[Passage]:
+    """Plain text, or token ids in a .npy file. `folder` is the checkpoint's."""
+    length = min(LENGTH, config.max_position_embeddings)
+    if path.suffix.lower() == ".npy":
+        rows = _token_ids(path)[:most, :length].tolist()
+    else:
+        rows = calibration.from_file(path, read_tokenizer(folder), most, length).tokens[:, :length].tolist()
+    if strays := [token for row in rows for token in row if not 0 <= token < config.vocab_size]:
+        raise IngotError(f"{path} has the token {strays[0]}, but the model's run from 0 to {config.vocab_size - 1}.")
+    return _plain(rows)
+
+
+def at_random(config: ModelConfig, count: int) -> list[Passage]:
+    length = min(LENGTH, config.max_position_embeddings)
+    return _plain(np.random.default_rng(0).integers(config.vocab_size, size=(count, length)).tolist())
+
+
+def written(build: Path, config: ModelConfig, count: int, device: str | None, threads: int | None) -> list[Passage]:
+    """A chat model writes both sides of its chats."""
+    length = min(LENGTH, config.max_position_embeddings)
+    each_stream = length * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    streams = min(max(_CACHE_BYTES // each_stream, 1), STREAMS)
+    engine = Engine(build, device=device, threads=threads, cache_slots=streams * length, window=length)
+    writer, passages = Writer(engine, 0, streams), list[Passage]()
+    with counter("Writing calibration text", count) as progress:
+        for ended in writer.run(islice(writer.scripts(None), count), lambda: False):
+            passages += [Passage(each.tokens.tolist(), each.reply_start) for each in ended if each.reply_start]
+            progress.update(len(ended))
+    if not passages:
+        raise IngotError("The model ends every reply at once. Give --calibration a text file.")
+    return passages
+
+
+def divide(passages: Sequence[Passage], count: int) -> tuple[list[Passage], list[Passage]]:
+    """At most `count` to calibrate on, and any more, from all over the text, to judge on."""
+    spare = max(0, len(passages) - count)
+    held_out = {(2 * number + 1) * len(passages) // (2 * spare) for number in range(spare)}
+    return [each for at, each in enumerate(passages) if at not in held_out], [passages[at] for at in sorted(held_out)]
+
+
+def _plain(rows: Iterable[list[int]]) -> list[Passage]:
+    """The first quarter of each stands for a prompt."""
+    return [Passage(each, len(each) // 4) for each in rows]
+
+
+def _token_ids(path: Path) -> np.memmap:
+    try:
+        ids = np.lib.format.open_memmap(path, "r")
+    except Exception as error:  # A foreign header can make NumPy's parser raise anything.
+        raise IngotError(f"Cannot read {path} as a NumPy array ({first_line(error)}). Save it with np.save.") from error
+    if ids.ndim != 2 or ids.dtype.kind not in "iu" or not ids.size:
+        raise IngotError(f"{path} holds {ids.dtype} {list(ids.shape)}. Give whole numbers, as [passages, tokens].")
+    return ids
