@@ -1,7 +1,6 @@
 """Measure how far a base with each delta is from the fine-tune itself, on the fine-tune's answers to some questions."""
 
 import argparse
-import json
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from aot.catalog import find_row
 from runtime import Engine
 from runtime.builds import export
 from runtime.errors import reported
-from runtime.files import read_text
 from runtime.template import exchange
 
 ANSWER_TOKENS = 64
@@ -51,7 +49,6 @@ def main() -> None:
     parser.add_argument("--finetune", default="smollm2_135m", help="default: %(default)s")
     options = parser.parse_args()
     with reported():
-        lines = [json.loads(line) for line in read_text(options.questions).split("\n") if line.strip()]
         spread = islice(lines, 0, None, max(1, len(lines) // QUESTIONS))
         answers = Answers(find_row(options.finetune).hf_model_name, [each["turns"][0] for each in spread])
         deltas = {each.name: each for each in options.deltas}

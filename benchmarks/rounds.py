@@ -4,6 +4,10 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
+
+from runtime import Reply
+from runtime.speed import speeds
 
 Speeds = tuple[float, float]  # Prefill and decode tokens per second.
 
@@ -14,10 +18,9 @@ def interleave(contenders: Mapping[str, Callable[[], Speeds]], rounds: int) -> d
     for number in range(rounds + 1):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             time.sleep(0.2)  # Lets the last contender's threads stop spinning.
-            prefill, decode = speeds = contenders[name]()
-            print(f"round {number} {name}: prefill {prefill:.1f}, decode {decode:.1f}", file=sys.stderr)
+            _note(number, name, result := contenders[name]())
             if number:
-                results[name].append(speeds)
+                results[name].append(result)
     return results
 
 
@@ -25,3 +28,21 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
     """The median of the rounds' ratios, and their range."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def in_step(contenders: Mapping[str, Callable[[], Reply]], rounds: int) -> dict[str, list[Reply]]:
+    """For small differences between builds: their replies take turns token by token, so all meet the same drift."""
+    names, results = list(contenders), {name: list[Reply]() for name in contenders}
+    for number in range(rounds + 1):
+        replies = {name: contenders[name]() for name in names[number % len(names) :] + names[: number % len(names)]}
+        for _ in zip_longest(*(each.pieces() for each in replies.values())):
+            pass
+        for name, reply in replies.items():
+            _note(number, name, speeds(reply))
+            if number:
+                results[name].append(reply)
+    return results
+
+
+def _note(number: int, name: str, result: Speeds) -> None:
+    print(f"round {number} {name}: prefill {result[0]:.1f}, decode {result[1]:.1f}", file=sys.stderr)

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.rounds import interleave, ratio
+from benchmarks.rounds import in_step, ratio
 from benchmarks.shapes import SHAPES, config_folder
 from runtime import Engine, IngotError, Sampling
 from runtime.builds import QUANTIZATIONS, export
 from runtime.errors import reported
-from runtime.speed import measure, timed_reply
+from runtime.speed import reply_to_time, speeds
 
 PROMPT_TOKENS = 128
 _SAMPLING = Sampling(seed=0)
@@ -49,14 +49,13 @@ def main() -> None:
         folders = builds(config_folder(options.shape, options.layers), options.quantization)
         request = (",".join(["5"] * PROMPT_TOKENS), "--token-ids", "--max-tokens=8", "--ignore-eos", "--speculate=off")
         dense_bytes, sparse_bytes = (peak_memory("generate", each, *request) for each in folders.values())
-        engines = {name: Engine(each) for name, each in folders.items()}
-        sizes = (PROMPT_TOKENS, options.new_tokens, _SAMPLING)
-        results = interleave({name: partial(measure, each, *sizes) for name, each in engines.items()}, options.rounds)
-        print(engines["sparse"].manifest.label)
-        print(f"sparsity reached: {timed_reply(engines['sparse'], *sizes).sparsity}")
-    for stage, dense, sparse in zip(
-        ("prefill", "decode"), *(zip(*each, strict=True) for each in results.values()), strict=True
-    ):
+        engines, sizes = {name: Engine(each) for name, each in folders.items()}, (PROMPT_TOKENS, options.new_tokens)
+        results = in_step(
+            {name: partial(reply_to_time, each, *sizes, _SAMPLING) for name, each in engines.items()}, options.rounds
+        )
+    print(f"{engines['sparse'].manifest.label}\nsparsity reached: {results['sparse'][-1].sparsity}")
+    for at, stage in enumerate(("prefill", "decode")):
+        dense, sparse = ([speeds(reply)[at] for reply in each] for each in results.values())
         print(f"{stage}: dense {median(dense):.1f} tokens/s, sparse {median(sparse):.1f}, ratio {ratio(sparse, dense)}")
     print(f"peak memory: dense {dense_bytes / 1e6:.0f} MB, ratio {sparse_bytes / dense_bytes:.3f}")
 

@@ -1,15 +1,14 @@
 """Time each way to speculate against plain decoding, in turn on each prompt, and check that the tokens agree."""
 
 import argparse
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from aot.progress import counter
+from benchmarks.questions import read_questions
 from runtime import Engine, IngotError, Reply, Sampling, Speculation
 from runtime.builds import find_build
 from runtime.errors import reported
-from runtime.files import read_text
 from runtime.template import exchange
 
 _CODE = """def load_orders(path):
@@ -85,8 +84,7 @@ def main() -> None:
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     with reported():
-        lines = filter(str.strip, read_text(options.questions).split("\n"))
-        questions = [json.loads(each)["turns"][0] for each in lines][:: options.every]
+        questions = read_questions(options.questions)[:: options.every]
         ways = {method: (None, Speculation(method=method)) for method in ("off", "ngram")}
         if draft := options.draft:
             ways |= {method: (draft, Speculation(method=method)) for method in ("eagle", "auto")}

@@ -22,7 +22,7 @@ def random_prompt(vocab_size: int, length: int) -> list[int]:
 def measure(
     engine: Engine, prompt_tokens: int, new_tokens: int, sampling: Sampling, tenant: str | None = None
 ) -> tuple[float, float]:
-    return speeds(timed_reply(engine, prompt_tokens, new_tokens, sampling, tenant))
+    return speeds(reply_to_time(engine, prompt_tokens, new_tokens, sampling, tenant).finish())
 
 
 def speeds(reply: Reply) -> tuple[float, float]:
@@ -30,7 +30,7 @@ def speeds(reply: Reply) -> tuple[float, float]:
     return reply.prompt_tokens / reply.prefill_seconds, (len(reply.token_ids) - 1) / reply.decode_seconds
 
 
-def timed_reply(
+def reply_to_time(
     engine: Engine,
     prompt_tokens: int,
     new_tokens: int,
@@ -54,4 +54,4 @@ def timed_reply(
         reuse_prefix=False,
         tenant=tenant,
         speculation=speculation,
-    ).finish()
+    )

@@ -12,7 +12,7 @@ from statistics import median
 from typing import TYPE_CHECKING, Any, TextIO
 
 from runtime import Sampling
-from runtime.speed import measure, speeds, timed_reply
+from runtime.speed import measure, reply_to_time, speeds
 
 if TYPE_CHECKING:
     from runtime import Engine, Reply
@@ -60,7 +60,7 @@ def bench(engine: Engine, tenant: str | None, prompt_tokens: int, new_tokens: in
     sampling = Sampling(seed=0)
     measure(engine, 1, 1, sampling, tenant)  # Brings the weights into memory.
     replies = [
-        timed_reply(engine, prompt_tokens, new_tokens, sampling, tenant, engine.speculation)
+        reply_to_time(engine, prompt_tokens, new_tokens, sampling, tenant, engine.speculation).finish()
         for _ in range(_BENCH_ROUNDS)
     ]
     prefill, decode = map(median, zip(*map(speeds, replies), strict=True))

@@ -14,7 +14,7 @@ from aot.kernels.cpu.isa import WORDS, Isa
 from aot.kernels.cpu.matmul import TOKENS_PER_WORKGROUP
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.sparse import find_panel, stretch_groups
-from aot.kernels.vectors import Buffer, Value
+from aot.kernels.vectors import Buffer, Index, Value
 from aot.panels import LINE, Panels
 from runtime.layout import GROUP, STRIP
 
@@ -108,7 +108,7 @@ class _Skipping(_Product):
         with self.kernel.loop(self.start, self.end + 1, carry=[self.kernel.index(0)]) as group:
             count = self._list(group.index.min(self.end - 1), group.index % 2 * _LIST)
             with self.kernel.when(self.start.below(group.index)):
-                self._multiply(group.index - 1, group.carried[0])
+                self._multiply(group.index - 1, group.carried[0], count)
             group.carried = [count]
 
     def _list(self, group: Value, at: Value) -> Value:
@@ -137,7 +137,7 @@ class _Skipping(_Product):
                 self._records.store(at + j, word)
         return count
 
-    def _multiply(self, group: Value, count: Value) -> None:
+    def _multiply(self, group: Value, count: Value, next_count: Value) -> None:
         """A column is a register's worth of a line, or a whole line of floats."""
         kernel, at = self.kernel, group % 2 * _LIST
         shares, ahead = STRIP // self.isa.lanes if self.scales else 1, _LINES_AHEAD * self.panels.line_items
@@ -148,11 +148,16 @@ class _Skipping(_Product):
             later = self.weight.pointer(is_own.select(start + ahead, start + ahead - self.run))
             column, size = self.weight.pointer(start + share.index * (LINE // shares)), self.panels.line_items // shares
 
-            def read(word: int) -> list[Value]:
+            def prefetch(first: Index) -> None:
                 for i in range(4 // shares):
-                    later.prefetch(coming.load(4 * word + i))
+                    later.prefetch(coming.load(first + i))
+
+            def read(word: int) -> list[Value]:
+                prefetch(4 * word)
                 return [column.load(self._places.load(at + (4 * word + i)), size) for i in range(4)]
 
+            with kernel.loop((count + 3) // 4 * 4, is_own.select(count, next_count), 4) as extra:
+                prefetch(extra.index)
             row = line.index * self.panels.line_rows + share.index * self.isa.lanes
             (self._add_quantized if self.scales else self._add_floats)(group, count, row, read)
 
