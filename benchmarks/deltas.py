@@ -1,7 +1,6 @@
 """Measure how far a base with each delta is from the fine-tune itself, on the fine-tune's answers to some questions."""
 
 import argparse
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from aot.catalog import find_row
+from benchmarks.questions import read_questions
 from runtime import Engine
 from runtime.builds import export
 from runtime.errors import reported
@@ -49,8 +49,8 @@ def main() -> None:
     parser.add_argument("--finetune", default="smollm2_135m", help="default: %(default)s")
     options = parser.parse_args()
     with reported():
-        spread = islice(lines, 0, None, max(1, len(lines) // QUESTIONS))
-        answers = Answers(find_row(options.finetune).hf_model_name, [each["turns"][0] for each in spread])
+        questions = read_questions(options.questions)
+        answers = Answers(find_row(options.finetune).hf_model_name, questions[:: max(1, len(questions) // QUESTIONS)])
         deltas = {each.name: each for each in options.deltas}
         print("| Weights | Base |", *(f"{name} |" for name in deltas), "The fine-tune's own build |")
         print("| --- " * (len(deltas) + 3) + "|")

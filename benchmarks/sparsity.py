@@ -7,10 +7,12 @@ import sys
 from functools import partial
 from pathlib import Path
 from statistics import median
+from timeit import timeit
 
 from benchmarks.rounds import in_step, ratio
 from benchmarks.shapes import SHAPES, config_folder
 from runtime import Engine, IngotError, Sampling
+from runtime.batch import Batch, Run
 from runtime.builds import QUANTIZATIONS, export
 from runtime.errors import reported
 from runtime.speed import reply_to_time, speeds
@@ -37,6 +39,14 @@ def builds(model: Path, quantization: str) -> dict[str, Path]:
     return {"dense": export(str(model), options), "sparse": export(str(model), [*options, f"--thresholds={file}"])}
 
 
+def shared_steps(dense: Engine, sparse: Engine, tokens: int, rounds: int) -> str:
+    """The sparse build's speed over the dense one's, in a step of several generated tokens."""
+    batch, seconds = Batch.causal([Run([5] * tokens, range(tokens), tokens, generated=tokens)]), list[float]()
+    for engine in [dense, sparse] * rounds:
+        seconds.append(timeit(partial(engine.step, batch), number=1))
+    return ratio(seconds[::2], seconds[1::2])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sparsity", description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="1.1b", help="default: %(default)s")
@@ -57,6 +67,8 @@ def main() -> None:
     for at, stage in enumerate(("prefill", "decode")):
         dense, sparse = ([speeds(reply)[at] for reply in each] for each in results.values())
         print(f"{stage}: dense {median(dense):.1f} tokens/s, sparse {median(sparse):.1f}, ratio {ratio(sparse, dense)}")
+    for tokens in (2, 8):
+        print(f"a step of {tokens}: ratio {shared_steps(engines['dense'], engines['sparse'], tokens, options.rounds)}")
     print(f"peak memory: dense {dense_bytes / 1e6:.0f} MB, ratio {sparse_bytes / dense_bytes:.3f}")
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,7 +68,12 @@ def measure(model: str, questions: list[str]) -> dict[str, list[Point]]:
     print("| --- " * 6 + "|")
     for name, folders in builds.items():
         engines = {str(each): Engine(each) for each in folders}
-        asking = {"max_tokens": _NEW_TOKENS, "ignore_eos": True, "reuse_prefix": False, "speculation": OFF}
+        asking: dict[str, Any] = {
+            "max_tokens": _NEW_TOKENS,
+            "ignore_eos": True,
+            "reuse_prefix": False,
+            "speculation": OFF,
+        }
         contenders = {
             key: partial(each.chat, exchange(questions[0]), _GREEDY, **asking) for key, each in engines.items()
         }

@@ -75,7 +75,7 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
 
 def _check_thresholds(folder: Path, manifest: Manifest, given: Path) -> None:
     given = given / THRESHOLDS_FILE if given.is_dir() else given
-    if not (manifest.thresholds and read_text(given) == read_text(folder / THRESHOLDS_FILE)):
+    if not (manifest.thresholds and given.is_file() and read_text(given) == read_text(folder / THRESHOLDS_FILE)):
         raise IngotError(f"{folder} was not built with the thresholds in {given}. To use them, name the model instead.")
 
 

@@ -146,6 +146,7 @@ def test_other_thresholds_need_no_new_weights_or_module(build, checkpoint, thres
     np.testing.assert_array_equal(engine.logits(tokens, generated=9), engine.logits(tokens))
 
     tuning.ingot("generate", build, "Hi", "--max-tokens=1", "--thresholds", thresholds)
+    assert "There is no file" in export_error(checkpoint("llama"), "--thresholds", tmp_path / "missing.json")
     assert "was not built with the thresholds" in tuning.ingot_error("generate", build, "Hi", "--thresholds", file)
 
 

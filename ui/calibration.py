@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from aot.sparse import thresholds
 from aot.sparse.targets import METHODS, USUAL, parse_targets, spelled
 from runtime import IngotError
-from runtime.builds import QUANTIZATIONS, find_build, whole_number
+from runtime.builds import whole_number
 from runtime.manifest import THRESHOLDS_FILE
 from runtime.sparsity import KINDS
+from ui import writer
 from ui.inventory import add_command, positive_number
 from ui.terminal import printable
 
@@ -27,7 +28,8 @@ USUAL_PASSAGES, MOST_PASSAGES = 32, 256
 
 
 def add_commands(commands: Any) -> None:
-    add = add_command(commands, "calibrate", _calibrate).add_argument
+    parser = add_command(commands, "calibrate", _calibrate)
+    add = parser.add_argument
     add("model", metavar="MODEL", help="a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder")
     add("-o", "--output", type=Path, default=THRESHOLDS_FILE, metavar="FILE", help="default: %(default)s")
     meaning = f"triples of {'|'.join(KINDS)}, {'|'.join(METHODS)} and a share (default: %(default)s)"
@@ -37,12 +39,12 @@ def add_commands(commands: Any) -> None:
     add("--calibration", default="auto", metavar="FILE|auto", help=meaning)
     meaning = "of up to 256 tokens each (default: %(default)s)"
     add("--passages", type=whole_number(1, MOST_PASSAGES), default=USUAL_PASSAGES, metavar="N", help=meaning)
-    add("--random-weights", action="store_true", help="for benchmarks: those of such an export, on random tokens")
-    meaning = "of the build that writes the text, or of the random weights (default: %(default)s)"
-    add("--quantization", choices=QUANTIZATIONS, default="int4", help=meaning)
-    add("--device", help="where that build runs (default: cpu)")
-    add("--threads", type=whole_number(1, 4096), metavar="N", help="at most this many (default: one per core)")
-    add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)")
+    add(
+        "--random-weights",
+        action="store_true",
+        help="for benchmarks: those of such an export with --quantization, on random tokens",
+    )
+    writer.add_options(parser)
     add("--force", action="store_true", help="replace a file that is there")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -53,15 +55,12 @@ def _calibrate(options: argparse.Namespace) -> None:
     text = None if options.calibration == "auto" else Path(options.calibration).expanduser()
     if text and not text.is_file():
         raise IngotError(f"There is no file {text}. Give --calibration a text file, or auto.")
-    import torch
-
     from aot import tensors
     from aot.origin import Opened
     from aot.sparse.calibration import calibrate, within
     from aot.sparse.passages import JUDGED, divide
 
-    if options.threads:
-        torch.set_num_threads(min(options.threads, torch.get_num_threads()))
+    writer.limit_torch(options)
     model, spare = Opened(options.model), min(JUDGED, -(-options.passages // 4))
     passages, held_out = divide(_passages(options, model, text, options.passages + spare), options.passages)
     if options.random_weights:
@@ -97,9 +96,7 @@ def _passages(options: argparse.Namespace, model: Opened, text: Path | None, cou
         return passages.from_file(text, model.folder, model.config, count)
     if options.random_weights:
         return passages.at_random(model.config, count)
-    chosen = {"quantization": options.quantization, "artifacts": options.artifacts}
-    build = find_build(options.model, options.device, chosen)
-    return passages.written(build, model.config, count, options.device, options.threads)
+    return passages.written(writer.build(options), model.config, count, options.device, options.threads)
 
 
 def _report(

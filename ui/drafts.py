@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import runtime
-from runtime.builds import QUANTIZATIONS, find_build, is_build, whole_number
+from runtime.builds import is_build, whole_number
 from runtime.speculation.settings import MEASURED, METHODS, Speculation
+from ui import writer
 from ui.inventory import add_command, output_folder, positive_number
 from ui.terminal import printable, tell
 
@@ -39,7 +40,8 @@ def settle(options: argparse.Namespace) -> None:
 
 def add_commands(commands: Any) -> None:
     draft = commands.add_parser("draft", help="Make an EAGLE head, with which a model gives the same replies sooner.")
-    add = add_command(draft.add_subparsers(required=True, metavar="ACTION"), "train", _train).add_argument
+    train = add_command(draft.add_subparsers(required=True, metavar="ACTION"), "train", _train)
+    add = train.add_argument
     add("model", metavar="MODEL", help="a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder")
     add("-o", "--output", type=Path, metavar="DIR", help="default: the model's name, with .draft")
     meaning = "for writing text and learning from it, over all runs (default: %(default)s)"
@@ -47,10 +49,7 @@ def add_commands(commands: Any) -> None:
     add("--text", type=Path, metavar="FILE", help="plain text, or chats as .jsonl or .json (default: the model's own)")
     meaning = "it guesses only the N commonest tokens; 0 is all (default: %(default)s)"
     add("--vocabulary", type=whole_number(0, 2**24), default=USUAL_VOCABULARY, metavar="N", help=meaning)
-    add("--quantization", choices=QUANTIZATIONS, help="of the build that writes the text (default: int4)")
-    add("--device", help="where that build runs (default: cpu)")
-    add("--threads", type=whole_number(1, 4096), metavar="N", help="at most this many (default: one per core)")
-    add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)")
+    writer.add_options(train)
     add("--force", action="store_true", help="replace a head, or another unfinished run, that is there")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -63,21 +62,17 @@ def _train(options: argparse.Namespace) -> None:
     output = output_folder(options.output, options.model, "draft")
     check_place(output, options.force)
     text = read_training_text(options.text.expanduser()) if options.text else None
-    import torch
-
     from aot.draft.training import train
     from aot.draft.writing import LONGEST, STREAMS
     from aot.origin import Opened
 
     def open_engine() -> runtime.Engine:
-        chosen = {"quantization": options.quantization, "artifacts": options.artifacts}
-        build = find_build(options.model, options.device, chosen)
+        build = writer.build(options)
         return runtime.Engine(
             build, device=options.device, threads=options.threads, cache_slots=STREAMS * LONGEST, window="auto"
         )
 
-    if options.threads:
-        torch.set_num_threads(min(options.threads, torch.get_num_threads()))
+    writer.limit_torch(options)
     model = Opened(options.model)
     try:
         report = train(model, open_engine, text, options.minutes * 60, options.vocabulary, output, options.force)

@@ -40,7 +40,9 @@ class ThresholdsFile:
     @staticmethod
     def read(path: Path) -> "ThresholdsFile":
         path = path / THRESHOLDS_FILE if path.is_dir() else path
-        if path.is_file() and path.stat().st_size > MOST_BYTES:
+        if not path.is_file():
+            raise IngotError(f"There is no file {path}. `ingot calibrate` makes thresholds.")
+        if path.stat().st_size > MOST_BYTES:
             raise IngotError(f"{path} is larger than {MOST_BYTES // 10**6} MB, so it is not a file of thresholds.")
         entries = _parsed(text := read_text(path), path)
         version = entries.pop("format_version", FORMAT_VERSION) if isinstance(entries, dict) else FORMAT_VERSION
