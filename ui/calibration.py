@@ -42,7 +42,7 @@ def add_commands(commands: Any) -> None:
     add(
         "--random-weights",
         action="store_true",
-        help="for benchmarks: those of such an export with --quantization, on random tokens",
+        help="for benchmarks: those of such an export, on random tokens",
     )
     writer.add_options(parser)
     add("--force", action="store_true", help="replace a file that is there")
