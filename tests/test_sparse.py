@@ -177,3 +177,13 @@ def test_a_bad_file_is_refused_by_name(checkpoint, tmp_path, text, advice):
     message = export_error(checkpoint("llama"), "--thresholds", file)
     assert advice in message
     assert str(file) in message
+
+
+def test_int4_with_a_tenant_reads_a_prompt_as_the_dense_build_does(one_layer, tmp_path):
+    model, base = one_layer
+    deltas = {"tuned": tuning.save_delta(base, tuning.tuned(model, 1), tmp_path / "delta")}
+    file, tokens = save_thresholds(tmp_path / "one.json", USUAL, layers=1), random_tokens(12)
+    sparse, dense = (Engine(export(base, "--tenants=1", *each), deltas=deltas) for each in (["--thresholds", file], []))
+    pruned, expected = sparse.logits(tokens, tenant="tuned", generated=4), dense.logits(tokens, tenant="tuned")
+    close(pruned[:8], expected[:8])
+    assert abs(pruned[8:] - expected[8:]).max() > 0.01
