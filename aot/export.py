@@ -68,7 +68,7 @@ def main(arguments: list[str] | None = None) -> None:
         weights = (options.quantization, options.precision, bool(options.random_weights))
         draft = None if options.draft is None else find_draft(options.draft, row)
         kind = WEIGHTS_FILES[options.external_weights]
-        thresholds = None if options.thresholds is None else ThresholdsFile.read(options.thresholds.expanduser())
+        thresholds = None if options.thresholds is None else ThresholdsFile.read(options.thresholds)
         print(export(Request(row, target, *weights, artifacts, kind, options.tenants, draft, thresholds)))
 
 

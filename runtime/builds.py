@@ -12,7 +12,7 @@ from runtime.errors import IngotError
 from runtime.files import read_text
 from runtime.hardware import DRIVERS, find_device, parse_address
 from runtime.layout import MOST_TENANTS
-from runtime.manifest import MANIFEST_FILE, MODULE_FILE, THRESHOLDS_FILE, WEIGHTS_FILES, Manifest
+from runtime.manifest import MANIFEST_FILE, MODULE_FILE, THRESHOLDS_FILE, WEIGHTS_FILES, Manifest, thresholds_file
 
 QUANTIZATIONS = ("int4", "int8", "none")
 PRECISIONS = ("f16", "f32")
@@ -62,7 +62,7 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
             if name == "draft" and actual:  # A build records only the head's name.
                 actual = value if value == "auto" or Path(value).name == Path(actual.name).name else actual.name
             if name == "thresholds":
-                _check_thresholds(folder, manifest, Path(value).expanduser())
+                _check_thresholds(folder, manifest, thresholds_file(Path(value)))
             elif value != actual:
                 raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
         return folder
@@ -74,7 +74,6 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
 
 
 def _check_thresholds(folder: Path, manifest: Manifest, given: Path) -> None:
-    given = given / THRESHOLDS_FILE if given.is_dir() else given
     if not (manifest.thresholds and given.is_file() and read_text(given) == read_text(folder / THRESHOLDS_FILE)):
         raise IngotError(f"{folder} was not built with the thresholds in {given}. To use them, name the model instead.")
 

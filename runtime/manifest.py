@@ -40,6 +40,12 @@ def table_format(quantization: str, precision: str) -> str:
     return precision if quantization == "none" else "int8"
 
 
+def thresholds_file(given: Path) -> Path:
+    """Wherever thresholds are named, a folder stands for the file of the usual name in it."""
+    path = given.expanduser()
+    return path / THRESHOLDS_FILE if path.is_dir() else path
+
+
 def _checksum(fields: dict[str, object]) -> str:
     """Of the fields as stored, so that it still holds when a later version knows more of them."""
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

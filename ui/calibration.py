@@ -14,7 +14,7 @@ from aot.sparse import thresholds
 from aot.sparse.targets import METHODS, USUAL, parse_targets, spelled
 from runtime import IngotError
 from runtime.builds import whole_number
-from runtime.manifest import THRESHOLDS_FILE
+from runtime.manifest import THRESHOLDS_FILE, thresholds_file
 from runtime.sparsity import KINDS
 from ui import writer
 from ui.inventory import add_command, positive_number
@@ -79,8 +79,7 @@ def _calibrate(options: argparse.Namespace) -> None:
 
 def _checked_place(given: Path, force: bool) -> Path:
     """Before the long work."""
-    path = given.expanduser().resolve()
-    path = path / THRESHOLDS_FILE if path.is_dir() else path
+    path = thresholds_file(given.expanduser().resolve())
     if path.exists() and not (force and path.is_file()):
         raise IngotError(f"{path} is there already. Give --force to replace a file, or -o for another place.")
     nearest = next(each for each in path.parents if each.exists())

@@ -23,4 +23,4 @@ def write_rules(model: Model, rules: dict[str, list[Rule]], weights: Path, path:
             matrices = linear.panels.matrices(stored[f"{name}.weight"], stored.get(f"{name}.scales"))
             constants = torch.cat([each.sum(0) * own[part].mode for part, each in matrices])
         tensors[f"{name}.constants"] = constants
-    archive.write(tensors, [*tensors.items()], path)
+    archive.write(tensors, tensors.items(), path)

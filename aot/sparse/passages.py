@@ -22,7 +22,7 @@ _CACHE_BYTES = 2**30  # For the keys and values of the passages that are written
 
 def from_file(path: Path, folder: Path, config: ModelConfig, most: int) -> list[Passage]:
     """Plain text, or token ids in a .npy file. `folder` is the checkpoint's."""
-    length = min(LENGTH, config.max_position_embeddings)
+    length = _length(config)
     if path.suffix.lower() == ".npy":
         rows = _token_ids(path)[:most, :length].tolist()
     else:
@@ -33,13 +33,13 @@ def from_file(path: Path, folder: Path, config: ModelConfig, most: int) -> list[
 
 
 def at_random(config: ModelConfig, count: int) -> list[Passage]:
-    length = min(LENGTH, config.max_position_embeddings)
+    length = _length(config)
     return _plain(np.random.default_rng(0).integers(config.vocab_size, size=(count, length)).tolist())
 
 
 def written(build: Path, config: ModelConfig, count: int, device: str | None, threads: int | None) -> list[Passage]:
     """A chat model writes both sides of its chats."""
-    length = min(LENGTH, config.max_position_embeddings)
+    length = _length(config)
     each_stream = length * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     streams = min(max(_CACHE_BYTES // each_stream, 1), STREAMS)
     engine = Engine(build, device=device, threads=threads, cache_slots=streams * length, window=length)
@@ -58,6 +58,10 @@ def divide(passages: Sequence[Passage], count: int) -> tuple[list[Passage], list
     spare = max(0, len(passages) - count)
     held_out = {(2 * number + 1) * len(passages) // (2 * spare) for number in range(spare)}
     return [each for at, each in enumerate(passages) if at not in held_out], [passages[at] for at in sorted(held_out)]
+
+
+def _length(config: ModelConfig) -> int:
+    return min(LENGTH, config.max_position_embeddings)
 
 
 def _plain(rows: Iterable[list[int]]) -> list[Passage]:

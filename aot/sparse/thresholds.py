@@ -13,10 +13,10 @@ from aot.sparse.targets import Targets
 from runtime.errors import IngotError
 from runtime.files import read_text
 from runtime.layout import layer_tensors, projections
-from runtime.manifest import THRESHOLDS_FILE
+from runtime.manifest import THRESHOLDS_FILE, thresholds_file
 from runtime.sparsity import KINDS, Thresholds, kind_of
 
-FORMAT_VERSION = 1  # SCAP's own loader takes every key for a layer, so only a later version will state its number.
+FORMAT_VERSION = 1  # In SCAP's files every key is a layer, so only a later version will state its number.
 MOST_BYTES = 10_000_000
 _LARGEST = 1e30  # Sums of such numbers still fit f32.
 _REMAKE = "Correct it, or make the file with `ingot calibrate`."
@@ -39,7 +39,7 @@ class ThresholdsFile:
 
     @staticmethod
     def read(path: Path) -> "ThresholdsFile":
-        path = path / THRESHOLDS_FILE if path.is_dir() else path
+        path = thresholds_file(path)
         if not path.is_file():
             raise IngotError(f"There is no file {path}. `ingot calibrate` makes thresholds.")
         if path.stat().st_size > MOST_BYTES:
