@@ -3,6 +3,7 @@
 
 smollm2_135m:
   hf_model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+  calibration: auto
 
 smollm2_360m:
   hf_model_name: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -11,16 +11,17 @@ from aot import archive, keys, origin, room, store
 from aot.answer import compute_answer
 from aot.backends import compile_module
 from aot.catalog import short_name
-from aot.checkpoint import Checkpoint
 from aot.config import ModelConfig
 from aot.draft.head import Head
 from aot.draft.model import DraftCheckpoint, DraftModel
-from aot.model import Model
+from aot.imports.keeping import report
+from aot.model import USUAL, Plan
+from aot.planning import Planned, make_plan, new_model, tell_shares
 from aot.progress import say, stopwatch
 from aot.request import Request
 from aot.source import Source
 from aot.sparse.parameters import write_rules
-from aot.sparse.thresholds import Rule, extent
+from aot.sparse.thresholds import extent
 from aot.tokenizer import read_text_settings, read_tokenizer
 from aot.trace import trace, trace_draft
 from aot.weights import write_weights
@@ -48,29 +49,38 @@ _MODEL_CODE = [
 ]
 _WEIGHTS_CODE = [
     *_MODEL_CODE,
+    "aot/imports/*.py",
     *(f"*/{name}.py" for name in ("answer", "archive", "checkpoint", "origin", "quantize", "weights")),
 ]
 _MODULE_CODE = [*_MODEL_CODE, "aot/trace.py", "aot/kernels/**/*.py"]
 
 
-def build(request: Request, source: Source, config: ModelConfig, head: Head | None, folder: Path) -> None:
+def build(
+    request: Request, source: Source, config: ModelConfig, head: Head | None, writer: Callable[[], Path], folder: Path
+) -> None:
+    """`writer` gives a build that can write calibration text."""
     target = request.target
     tokenizer = read_tokenizer(source.folder)
     text = read_text_settings(source.folder, tokenizer, request.row)
     max_tokens = request.row.max_tokens or config.max_position_embeddings
-    room.check_memory(_model(request, config), target, max_tokens)
-    draft, draft_parts = _add_head(request, source, config, head, folder) if head else (None, [])
-    weights = _weights(request, source, config)
+    draft, parts = _add_head(request, source, config, head, folder) if head else (None, [])
+    plan, calibration = planned = make_plan(request, source, config, writer)
+    room.check_memory(new_model(request, config, plan), target, max_tokens)
+    weights = _weights(request, source, config, planned)
     # The weights have the last word on whether the head is tied.
     config = replace(config, tie_word_embeddings="lm_head.weight" not in archive.places(weights / request.weights_file))
-    mlir, vmfb = module(request, config)
+    model, (mlir, vmfb) = new_model(request, config, plan), module(request, config, plan)
+    parts = [weights, mlir, vmfb, *parts, *([calibration.folder] if calibration else [])]
+    imported = None if request.random_weights else source.quantized_as
+    if imported and not calibration:
+        report(model, source.checkpoint())
+    if plan:
+        tell_shares(model)
     for path in (weights / request.weights_file, weights / ANSWER_FILE, vmfb / MODULE_FILE):
         store.link(path, folder)
     if thresholds := request.thresholds:
         (folder / THRESHOLDS_FILE).write_text(thresholds.text, encoding="utf-8")
-        write_rules(
-            _model(request, config), _rules(request, config), weights / request.weights_file, folder / RULES_FILE
-        )
+        write_rules(model, request.rules(config), weights / request.weights_file, folder / RULES_FILE)
     if tokenizer:
         tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
     Manifest(
@@ -84,26 +94,31 @@ def build(request: Request, source: Source, config: ModelConfig, head: Head | No
         machine=target.machine,
         cpu_features=list(target.features),
         toolchain=keys.builder(),
-        parts=[each.relative_to(request.artifacts).as_posix() for each in (weights, mlir, vmfb, *draft_parts)],
+        parts=[each.relative_to(request.artifacts).as_posix() for each in parts],
         max_tokens=max_tokens,
         shape=_shape(config),
         text=text,
         files=digest_files(folder),
-        parameters=_model(request, config).sizes,
+        parameters=model.sizes,
         tenants=request.tenants,
         base=Base(request.row.model, origin.settings(config), **read_json(weights / _ORIGIN_FILE))
         if request.tenants
         else None,
         draft=draft,
         thresholds=extent(thresholds.rules, config) if thresholds else None,
+        calibration=request.calibration and Path(request.calibration).name,
+        bits=request.bits,
+        bits_per_weight=round(model.bits_per_weight, 4),
+        imported=imported,
+        formats={name: each.form.name for name, each in model.named_linears.items() if name in plan},
     ).save(folder)
 
 
-def module(request: Request, config: ModelConfig) -> tuple[Path, Path]:
+def module(request: Request, config: ModelConfig, plan: Plan = USUAL) -> tuple[Path, Path]:
     """The entries that hold the MLIR and the vmfb."""
     has_tenants = bool(request.tenants)
-    variant = (has_tenants, list(_rules(request, config)))
-    return _compiled(request, config, variant, MODULE_FILE, lambda to: trace(_model(request, config), to, has_tenants))
+    variant, model = (has_tenants, list(request.rules(config)), plan), new_model(request, config, plan)
+    return _compiled(request, config, variant, MODULE_FILE, lambda to: trace(model, to, has_tenants))
 
 
 def _compiled(
@@ -133,26 +148,26 @@ def _add_head(
     """A module and weights of its own, so that the model's are the same with any head or none."""
     module_file, weights_file, tokens_file = DRAFT_FILES
 
-    def new_model() -> DraftModel:
+    def new_head() -> DraftModel:
         with torch.device("meta"):
             return DraftModel(head, request.quantization, request.precision, request.target.lowering)
 
     def make_weights(entry: Path) -> None:
-        room.check_disk(new_model(), entry, None)
-        own = None if request.random_weights else DraftCheckpoint(head, Checkpoint(source.weight_files()), config)
-        write_weights(new_model(), own, entry / weights_file)
+        room.check_disk(new_head(), entry, None)
+        own = None if request.random_weights else DraftCheckpoint(head, source.checkpoint(), config)
+        write_weights(new_head(), own, entry / weights_file)
 
     identity = None if request.random_weights else (source.identity, head.source.identity)
     form = weight_format(request.quantization, request.precision)
     key = keys.key(identity, head.config, head.has_bias, head.vocabulary, form, keys.code_version(*_WEIGHTS_CODE))
     weights = store.part(request.artifacts / "weights" / key, make_weights)
     variant = (head.has_bias, len(head.vocabulary))
-    mlir, vmfb = _compiled(request, head.config, variant, module_file, lambda to: trace_draft(new_model(), to))
+    mlir, vmfb = _compiled(request, head.config, variant, module_file, lambda to: trace_draft(new_head(), to))
     for path in (weights / weights_file, vmfb / module_file):
         store.link(path, folder)
     (folder / tokens_file).write_text(json.dumps({"tokens": head.vocabulary}))
     shape = replace(_shape(head.config), sliding_window=head.config.max_position_embeddings)
-    return DraftHead(short_name(head.source.name), head.source.revision, shape, new_model().sizes), [
+    return DraftHead(short_name(head.source.name), head.source.revision, shape, new_head().sizes), [
         weights,
         mlir,
         vmfb,
@@ -170,32 +185,24 @@ def _shape(config: ModelConfig) -> Shape:
     )
 
 
-def _rules(request: Request, config: ModelConfig) -> dict[str, list[Rule]]:
-    """Only their names shape the weights and the module."""
-    return request.thresholds.by_linear(config) if request.thresholds else {}
+def _weights(request: Request, source: Source, config: ModelConfig, planned: Planned) -> Path:
+    plan, calibration = planned
 
-
-def _model(request: Request, config: ModelConfig) -> Model:
-    with torch.device("meta"):
-        return Model(config, request.quantization, request.precision, request.target.lowering, _rules(request, config))
-
-
-def _weights(request: Request, source: Source, config: ModelConfig) -> Path:
     def make(folder: Path) -> None:
-        model, checkpoint = _model(request, config), None
+        model, checkpoint = new_model(request, config, plan), None
         room.check_disk(model, folder, None if request.random_weights else source)
         if not request.random_weights:
-            checkpoint = Checkpoint(source.weight_files())
+            checkpoint = source.checkpoint()
             if config.tie_word_embeddings and checkpoint.has_own_head(config.vocab_size, config.hidden_size):
                 say(f"warning: {source.name} is said to be tied, but its lm_head differs. Using that head.")
-                model = _model(request, replace(config, tie_word_embeddings=False))
-        write_weights(model, checkpoint, folder / request.weights_file)
+                model = new_model(request, replace(config, tie_word_embeddings=False), plan)
+        write_weights(model, checkpoint, folder / request.weights_file, calibration.packed if calibration else None)
         (folder / _ORIGIN_FILE).write_text(json.dumps(origin.marks(checkpoint, config)))
         with stopwatch("Computing the known answer"):
             compute_answer(model, folder / request.weights_file).save(folder)
 
     identity = None if request.random_weights else source.identity
     form, shape = weight_format(request.quantization, request.precision), replace(config, max_position_embeddings=0)
-    layout = (form, list(_rules(request, config)), request.weights_file)
+    layout = (form, list(request.rules(config)), request.weights_file, plan, calibration and calibration.folder.name)
     key = keys.key(identity, shape, layout, keys.code_version(*_WEIGHTS_CODE))
     return store.part(request.artifacts / "weights" / key, make)

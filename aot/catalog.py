@@ -23,6 +23,7 @@ class Row:
     system_prompt: str | None = None
     chat_template: str | None = None
     draft: str | None = None
+    calibration: str | None = None
 
     @property
     def is_local(self) -> bool:
@@ -46,6 +47,7 @@ _FIELDS: dict[str, tuple[type, str]] = {
     "system_prompt": (str, "text"),
     "chat_template": (str, "text"),
     "draft": (str, "a Hugging Face id or a folder"),
+    "calibration": (str, "auto, or a text file's path"),
 }
 
 
@@ -95,15 +97,22 @@ def _is_hub_id(name: str) -> bool:
 
 
 def find_row(model: str) -> Row:
-    """The row for a name, a folder or a Hugging Face id, in that order; one is made up for a model without."""
+    """The row for a name, a path or a Hugging Face id, in that order; one is made up for a model without."""
     rows = read_rows()
     if model in rows:
         return rows[model]
     if model and (folder := Path(model).expanduser()).is_dir():
         return Row(str(folder.resolve()))
-    if Path(model).is_file():
-        raise IngotError(f"{model} is a file. Give the folder of a checkpoint, with its config.json and weights.")
+    if (path := Path(model).expanduser()).is_file():
+        with path.open("rb") as file:  # Ollama's files have no ending, and a download's may be a link.
+            if file.read(4) == b"GGUF":
+                return Row(str(path.parent.resolve() / path.name))
+        raise IngotError(f"{model} is a file, but not GGUF. Give the folder of a checkpoint, with its config.json.")
+    if model.lower().endswith(".gguf"):
+        raise IngotError(f"There is no file {model}. Download it first, and give its path.")
     if not _is_hub_id(model):
         known = ", ".join(rows)
-        raise IngotError(f"Unknown model {model!r}. Give a folder, a Hugging Face id (owner/name), or one of: {known}.")
+        raise IngotError(
+            f"Unknown model {model!r}. Give a folder, a GGUF file, a Hugging Face id (owner/name), or one of: {known}."
+        )
     return next((row for row in rows.values() if row.hf_model_name == model), Row(model))

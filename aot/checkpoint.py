@@ -3,17 +3,30 @@
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from aot.config import ModelConfig
+from aot.formats import Coded, Format
 from runtime.errors import IngotError
 from runtime.layout import EMBEDDING, HEAD
 
 
+class Origin(NamedTuple):
+    """How a checkpoint's matrix is quantized."""
+
+    label: str
+    bits: float  # Per weight, with its scales.
+    form: Format | None  # Ours for these codes, if one holds them.
+    order: tuple[int, ...] | None = None  # In which the inputs must come for that, if not their own.
+
+
 class Checkpoint:
+    """Of floats. Those in `aot/imports/` are quantized: they give floats too, and also their codes."""
+
     def __init__(self, files: dict[Path, list[str]]) -> None:
         self._folder = next(iter(files)).parent
         self._last_pickle: dict[Path, dict[str, Tensor]] = {}
@@ -32,12 +45,33 @@ class Checkpoint:
         return iter(self._files)
 
     def stored(self, name: str) -> Tensor:
-        """A tensor of any shape and type. Files are reopened each time, so what was read does not stay mapped."""
+        """A tensor of any shape and type."""
         if name not in self._files:
             raise IngotError(f"The checkpoint in {self._folder} has no tensor {name}. Does config.json belong to it?")
-        path = self._files[name]
-        self._unread.discard(name)
-        if path.suffix != ".safetensors":
+        self.pass_over(name)
+        return self._load(name)
+
+    def origin(self, name: str) -> Origin | None:
+        """None for floats."""
+        return None
+
+    def coded(self, name: str, form: Format, *shape: int) -> Coded:
+        """`form` is that of the matrix's origin. It comes with its inputs in the origin's order."""
+        self.pass_over(name)
+        if (coded := self._coded(name, form)).codes.shape != shape:
+            self.read(name, *shape)  # Which says why.
+        return coded
+
+    def pass_over(self, *names: str) -> None:
+        """They count as read."""
+        self._unread.difference_update(names)
+
+    def _coded(self, name: str, form: Format) -> Coded:
+        raise NotImplementedError
+
+    def _load(self, name: str) -> Tensor:
+        """Files are reopened each time, so what was read does not stay mapped."""
+        if (path := self._files[name]).suffix != ".safetensors":
             return self._unpickle(path)[name].detach()
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(name)
@@ -54,10 +88,12 @@ class Checkpoint:
         return tensor
 
     def table(self, name: str, config: ModelConfig) -> Tensor:
-        """The embedding or the head. A tied checkpoint may keep its one table under either name."""
-        if name not in self and config.tie_word_embeddings:
-            name = HEAD if name == EMBEDDING else EMBEDDING
-        return self.read(name, config.vocab_size, config.hidden_size)
+        """The embedding or the head."""
+        return self.read(self.table_name(name, config), config.vocab_size, config.hidden_size)
+
+    def table_name(self, name: str, config: ModelConfig) -> str:
+        """A tied checkpoint may keep its one table under either name."""
+        return name if name in self or not config.tie_word_embeddings else HEAD if name == EMBEDDING else EMBEDDING
 
     def outer(self, name: str, config: ModelConfig) -> Tensor:
         """A tensor of one of our Linears that is outside the layers."""

@@ -33,6 +33,10 @@ _ONLY_VALUES: dict[str, Any] = {
     **dict.fromkeys(["query_pre_attn_scalar", "no_rope_layers", "llama_4_scaling_beta"]),
     "is_causal": True,
 }
+_PACKINGS: dict[str, dict[str, tuple[str, ...]]] = {
+    "gptq": {"checkpoint_format": ("gptq", "gptq_v2"), "is_marlin_format": ("false",)},
+    "awq": {"version": ("gemm",), "zero_point": ("true",)},
+}
 _WIDEST_HEAD = 256  # The kernels keep a head in one workgroup's threads, or on a CPU's stack.
 
 
@@ -91,10 +95,8 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
         )
     if "CausalLM" not in str(given.get("architectures") or "CausalLM"):
         raise ValueError(f"architectures = {given['architectures']!r} does not write text. Use a ...ForCausalLM model.")
-    if given.get("quantization_config"):
-        raise ValueError(
-            "quantized checkpoints (quantization_config) are not supported. Use the model's float weights."
-        )
+    if packing := given.get("quantization_config"):
+        _check_packing(packing if isinstance(packing, dict) else {})
     fields = _COMMON_DEFAULTS | _DEFAULTS[kind] | given
     rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
     if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
@@ -131,6 +133,17 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
     )
 
 
+def _check_packing(settings: dict[str, Any]) -> None:
+    method = str(settings.get("quant_method")).lower()
+    if method not in _PACKINGS:
+        raise ValueError(f"quantization_config has the method {method!r}. Use GPTQ, AWQ, GGUF or float weights.")
+    for name, choices in _PACKINGS[method].items():
+        if settings.get(name) is not None and str(settings[name]).lower() not in choices:
+            raise ValueError(
+                f"quantization_config has {name} = {settings[name]!r}. Use a checkpoint with {' or '.join(choices)}."
+            )
+
+
 def _window(fields: dict[str, Any], kind: str) -> int | None:
     """The step gives every layer the same slots to read, so the layers must agree."""
     has_window = kind == "mistral" or (kind != "llama" and _flag(fields, "use_sliding_window"))
@@ -154,6 +167,10 @@ def _rope_frequencies(rope: dict[str, Any], head_dim: int) -> tuple[float, ...]:
     plain = tuple(theta ** (-i / head_dim) for i in range(0, head_dim, 2))
     if kind == "default":
         return plain
+    if kind == "divisors":  # From a GGUF file.
+        if not isinstance(divisors := rope.get(kind), list) or len(divisors) != len(plain):
+            raise ValueError(f"RoPE needs {len(plain)} divisors. Download the model again.")
+        return tuple(each / _number({kind: by}, kind, whole=False) for each, by in zip(plain, divisors, strict=True))
     if kind not in ("linear", "llama3"):
         raise ValueError(f"RoPE scaling of type {kind!r} is not supported. Use a model with none, linear or llama3.")
     factor = _number(rope, "factor", whole=False)

@@ -3,27 +3,32 @@
 import argparse
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from aot import store
-from aot.backends import check_target, choose_target
-from aot.catalog import find_draft, find_row
+from aot.backends import check_target, choose_target, runs_here
+from aot.catalog import Row, find_draft, find_row
 from aot.config import read_config
 from aot.progress import say
-from aot.request import Request
+from aot.request import AUTO, Request
 from aot.sparse.thresholds import ThresholdsFile
+from runtime import hardware
 from runtime.builds import REFUSE_ON_STDOUT, add_export_options
 from runtime.errors import IngotError, reported
-from runtime.manifest import WEIGHTS_FILES, Manifest
+from runtime.manifest import MIXED, WEIGHTS_FILES, Manifest
 
 
-def export(request: Request) -> Path:
-    if (folder := request.cached_folder()) and folder.exists():
-        if manifest := _verified(folder):
-            say(f"Using the cached build of {manifest.label}")
-            return folder
-        say(f"{folder} is damaged, so it is being made again.")
+def export(request: Request, keeping: Request | None = None) -> Path:
+    """If the checkpoint turns out to be quantized, any `keeping` is built instead."""
+    for each in filter(None, (keeping, request)):
+        if (folder := each.cached_folder()) and folder.exists():
+            if not (manifest := _verified(folder)):
+                say(f"{folder} is damaged, so it is being made again.")
+            elif not (keeping and manifest.imported and each is request):
+                say(f"Using the cached build of {manifest.label}")
+                return folder
     check_target(request.target)
     # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
     from aot.draft.head import Head
@@ -31,6 +36,7 @@ def export(request: Request) -> Path:
 
     source = Source.open(request.row.hf_model_name)
     config = read_config(source.folder, source.name)
+    request = keeping if keeping and source.quantized_as else request
     if request.thresholds:
         request.thresholds.check(config, source.name)
     head = Head.open(request.draft, config) if request.draft else None
@@ -39,9 +45,19 @@ def export(request: Request) -> Path:
 
     with store.holding(request.artifacts):
         folder = request.build_folder(source.revision)
-        store.obtain(folder, lambda entry: bool(_verified(entry)), partial(build, request, source, config, head))
+        make = partial(build, request, source, config, head, partial(_writer, request))
+        store.obtain(folder, lambda entry: bool(_verified(entry)), make)
         say(f"Built {Manifest.load(folder).label}")
     return folder
+
+
+def _writer(request: Request) -> Path:
+    """A plain build that runs here. If it is for the same target, the calibrated one needs no other module."""
+    target = request.target
+    if not runs_here(target) or all(each.is_software for each in hardware.devices(target.backend)):
+        target = choose_target("cpu", None)[0]
+    plain = Request(request.row, target, "int4", request.precision, False, request.artifacts)
+    return export(plain, replace(plain, quantization=MIXED))
 
 
 def _verified(folder: Path) -> Manifest | None:
@@ -55,21 +71,47 @@ def _verified(folder: Path) -> Manifest | None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m aot.export", description=__doc__)
-    parser.add_argument("--model", required=True, help="a row of model_map.yaml, a Hugging Face id, or a folder")
+    parser.add_argument(
+        "--model", required=True, help="a row of model_map.yaml, a Hugging Face id, a folder or a GGUF file"
+    )
     add_export_options(parser)
     parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
-    parser.set_defaults(backend="cpu", quantization="int4", precision="f16", external_weights="irpa", tenants=0)
+    parser.set_defaults(backend="cpu", quantization=AUTO, precision="f16", external_weights="irpa", tenants=0)
     options = parser.parse_args(arguments)
     with reported(sys.stdout if options.refuse_on_stdout else None):
         row, (target, remark) = find_row(options.model), choose_target(options.backend, options.target)
         if remark:
             say(remark)
         artifacts = store.artifacts_folder(options.artifacts)
-        weights = (options.quantization, options.precision, bool(options.random_weights))
+        quantization, calibration = _rounding(options, row)
+        weights = (quantization, options.precision, bool(options.random_weights))
         draft = None if options.draft is None else find_draft(options.draft, row)
         kind = WEIGHTS_FILES[options.external_weights]
         thresholds = None if options.thresholds is None else ThresholdsFile.read(options.thresholds)
-        print(export(Request(row, target, *weights, artifacts, kind, options.tenants, draft, thresholds)))
+        request = Request(
+            row, target, *weights, artifacts, kind, options.tenants, draft, thresholds, calibration, options.bits
+        )
+        is_asked = options.quantization != AUTO or options.bits or options.calibration not in (None, "none")
+        keeps = not (is_asked or options.random_weights)
+        print(export(request, replace(request, quantization=MIXED, calibration=None) if keeps else None))
+
+
+def _rounding(options: argparse.Namespace, row: Row) -> tuple[str, str | None]:
+    """The quantization of a float checkpoint, and any calibration."""
+    if options.bits and options.quantization != AUTO:
+        raise IngotError("--bits chooses each Linear's format itself. Leave it or --quantization out.")
+    quantization = MIXED if options.bits else "int4" if options.quantization == AUTO else options.quantization
+    has_weights, given = not options.random_weights, options.calibration
+    if given is None and has_weights and quantization in ("int4", MIXED):
+        given = row.calibration or (AUTO if options.bits else None)
+    if given in (None, "none"):
+        return quantization, None
+    if quantization == "none" or not has_weights:
+        other = "--quantization none" if has_weights else "--random-weights"
+        raise IngotError(f"With {other} there is nothing to calibrate. Leave it or --calibration out.")
+    if given != AUTO and not Path(given).expanduser().is_file():
+        raise IngotError(f"There is no file {given}. Give --calibration a text file, auto or none.")
+    return quantization, given if given == AUTO else str(Path(given).expanduser().resolve())
 
 
 if __name__ == "__main__":

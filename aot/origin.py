@@ -29,11 +29,12 @@ class Opened:
         self.row = find_row(model)
         self._source = Source.open(self.row.hf_model_name)
         self.folder, self.config = self._source.folder, read_config(self._source.folder, self._source.name)
+        self.is_quantized = bool(self._source.quantized_as)
         self.outline = Base(self.row.model, settings(self.config), None, None)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._source.weight_files())
+        return self._source.checkpoint()
 
     @cached_property
     def base(self) -> Base:

@@ -3,12 +3,13 @@
 Each projection's rows are cut into panels. In a panel, an input's weights are a run of 64-byte lines, so pruning the
 input leaves whole lines unread. Panels follow one another in one flat tensor, as do their scales.
 
-    format    a panel's weight                rows in a line    its scales
-    int4      uint8 [inputs, lines, 64]       128               f16 [groups, rows]
-    int8      int8  [inputs, lines, 64]       64                f16 [groups, rows]
+    bits      a panel's weight                rows in a line    its scales
+    4         uint8 [inputs, lines, 64]       128               f16 [groups, rows]
+    8         int8  [inputs, lines, 64]       64                f16 [groups, rows]
     f16, f32  float [inputs, rows]            32, 16            none
 
-Byte `16a + 4b + i` of a quantized line is row `16b + 4a + i`, and its high nibble in int4 is 64 rows on. Interleaving
+In a format with zeros, a group's follow its scales. Other formats are held in one of these.
+Byte `16a + 4b + i` of a quantized line is row `16b + 4a + i`, and its high nibble in 4 bits is 64 rows on. Interleaving
 four inputs' lines, which vector units do within each 16 bytes, then gives rows in order.
 """
 
@@ -20,15 +21,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aot.formats import Format, values_of
+from aot.formats import FORMATS, Format, scaled, smallest_holding, values_of
 from runtime.layout import GROUP, round_up
 
 LINE = 64  # Bytes.
 # Long runs are skipped best, since a processor reads a little past the end of each. Narrow panels feed more cores.
-_MOST_LINES = {"int4": 12, "int8": 24, "f16": 48, "f32": 48}
+_MOST_LINES = {4: 12, 8: 24, 16: 48, 32: 48}  # By bits.
 _ALIASING = 16  # Runs of a multiple of so many lines would all fall in the same few sets of a cache.
 _ENOUGH_SHARES = 8
 _FEWEST_GROUPS = 32  # In a stretch. Each stretch's sums are written out and read again.
+
+
+def for_panels(form: Format) -> Format:
+    """The smallest format that has panels and holds this one."""
+    choices = [each for each in FORMATS.values() if each.bits in _MOST_LINES and each.span == 1]
+    held = form if form in choices else smallest_holding([form], choices)
+    assert held
+    return held
 
 
 class Panel(NamedTuple):
@@ -58,6 +67,10 @@ class Panels:
         return self.groups * GROUP
 
     @property
+    def scale_rows(self) -> int:
+        return self.form.scale_rows(self.groups)
+
+    @property
     def starts(self) -> list[int]:
         """The first row of each part, which is padded to whole lines, and then the end of the last."""
         return list(accumulate((round_up(each, self.line_rows) for each in self.parts), initial=0))
@@ -75,7 +88,7 @@ class Panels:
     def panels(self) -> list[Panel]:
         panels = []
         for part, (start, end) in enumerate(pairwise(each // self.line_rows for each in self.starts)):
-            count = -(-(end - start) // _MOST_LINES[self.form.name])
+            count = -(-(end - start) // _MOST_LINES[self.form.bits])
             cuts = [start + (end - start) * number // count for number in range(count + 1)]
             for number in range(1, count):
                 cuts[number] += (cuts[number] - cuts[number - 1]) % _ALIASING == 0
@@ -108,8 +121,9 @@ class Panels:
                 codes = torch.cat([codes & 15, codes >> 4], 1)
             values = values_of(codes, self.form).view(self.groups, GROUP, -1)
             if scales is not None:
-                size = self.groups * self.line_rows
-                values *= scales[first * size : (first + lines) * size].view(self.groups, 1, -1)
+                size = self.scale_rows * self.line_rows
+                numbers = scales[first * size : (first + lines) * size].view(self.groups, 1, self.form.numbers, -1)
+                values = scaled(values, numbers.movedim(2, 3), self.form)
             yield part, values.flatten(0, 1)
 
     def _columns(self, matrix: Tensor, panel: Panel) -> Tensor:

@@ -28,10 +28,10 @@ def bar(label: str, total_bytes: int) -> "tqdm[NoReturn]":
     return tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, mininterval=_interval())
 
 
-def counter(label: str, total: int) -> "tqdm[NoReturn]":
+def counter(label: str, total: int, done: int = 0, unit: str = "it") -> "tqdm[NoReturn]":
     from tqdm import tqdm
 
-    return tqdm(desc=label, total=total, mininterval=_interval())
+    return tqdm(desc=label, total=total, initial=done, unit=unit, mininterval=_interval())
 
 
 @contextmanager

@@ -9,10 +9,13 @@ from pathlib import Path
 from aot import keys
 from aot.backends import Target
 from aot.catalog import Row
-from aot.sparse.thresholds import ThresholdsFile
+from aot.config import ModelConfig
+from aot.sparse.thresholds import Rule, ThresholdsFile
 from aot.store import BUILDS
+from runtime.digests import file_state
 from runtime.manifest import WEIGHTS_FILES, weight_format
 
+AUTO = "auto"
 _REVISION_DIGITS = 10
 
 
@@ -28,6 +31,12 @@ class Request:
     tenants: int = 0
     draft: str | None = None  # An absolute path, or a Hugging Face id.
     thresholds: ThresholdsFile | None = None
+    calibration: str | None = None  # An absolute path, or AUTO.
+    bits: float | None = None
+
+    def rules(self, config: ModelConfig) -> dict[str, list[Rule]]:
+        """Only their names shape the weights and the module."""
+        return self.thresholds.by_linear(config) if self.thresholds else {}
 
     def build_folder(self, revision: str | None) -> Path:
         return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)
@@ -46,11 +55,17 @@ class Request:
 
     @cached_property
     def _stem(self) -> str:
-        path, endings = Path(self.row.hf_model_name), (".json", ".jinja", ".safetensors", ".bin")
-        state = [keys.folder_state(each, endings) for each in (path, Path(self.draft or "")) if each.is_absolute()]
+        paths = [Path(each or "") for each in (self.row.hf_model_name, self.draft, self.calibration)]
+        state = [_state(each) for each in paths if each.is_absolute()]
         options = [self.quantization, self.precision, self.random_weights, self.weights_file, self.tenants, self.draft]
-        key = keys.key(self.row, state, self.target, options, self.thresholds and self.thresholds.text, keys.builder())
-        name = re.sub(r"[^\w.-]+", "_", path.name[:80], flags=re.ASCII)
-        return (
-            f"{name}-{weight_format(self.quantization, self.precision)}-{self.target.backend}-{self.target.name}-{key}"
-        )
+        options += [self.thresholds and self.thresholds.text, self.calibration, self.bits]
+        key, name = keys.key(self.row, state, self.target, options, keys.builder()), paths[0].name[:80]
+        name, weights = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII), weight_format(self.quantization, self.precision)
+        return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{key}"
+
+
+def _state(path: Path) -> object:
+    if path.is_dir():
+        return keys.folder_state(path, (".json", ".jinja", ".safetensors", ".bin"))
+    split = re.search(r"-of-\d+\.gguf$", path.name)
+    return keys.folder_state(path.parent, [split[0]]) if split else file_state(path)

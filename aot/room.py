@@ -29,9 +29,9 @@ def check_memory(model: Decoder, target: Target, max_tokens: int) -> None:
         )
 
 
-def check_disk(model: Decoder, folder: Path, source: Source | None) -> None:
+def check_disk(model: Decoder, folder: Path, source: Source | None, copies: int = 1) -> None:
     """The packed weights' size is certain, so too little room for them is a refusal. A download's is an estimate."""
-    needed, free = sum(model.sizes.values()) + _SPARE, shutil.disk_usage(folder).free
+    needed, free = copies * sum(model.sizes.values()) + _SPARE, shutil.disk_usage(folder).free
     if needed > free:
         raise IngotError(
             f"This build needs {readable_size(needed)} of disk, and the cache's has {readable_size(free)} free."

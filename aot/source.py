@@ -1,19 +1,27 @@
-"""Where a checkpoint's files are: a folder of the user's, or a Hugging Face download of only the files needed."""
+"""Where a checkpoint is: a folder or GGUF file of the user's, or a Hugging Face download of only the files needed."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 
 from aot.keys import TOOL_TEMPLATE_FILE, folder_state
+from runtime.digests import file_state
 from runtime.errors import IngotError
 from runtime.files import read_json
 
+if TYPE_CHECKING:  # These take seconds to import, which a refusal should not.
+    from aot.checkpoint import Checkpoint
+    from aot.imports.gguf_file import GgufFile
+
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SMALL_FILES = [
-    *("config.json", "generation_config.json", "chat_template.jinja", TOOL_TEMPLATE_FILE),
+    *("config.json", "generation_config.json", "quantize_config.json", "chat_template.jinja", TOOL_TEMPLATE_FILE),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *(f"{name}.index.json" for name in _WEIGHT_FILES),
 ]
@@ -23,11 +31,16 @@ _SMALL_FILES = [
 class Source:
     name: str
     folder: Path
-    revision: str | None  # None for a user's folder.
+    revision: str | None  # None for a user's own.
+    gguf: GgufFile | None = None  # If so, the folder restates its settings.
 
     @staticmethod
-    def open(name: str, *more_files: str) -> "Source":
+    def open(name: str, *more_files: str) -> Source:
         """Fetch all but the weights, so that a model can be refused before the long download."""
+        if Path(name).is_absolute() and Path(name).is_file():
+            from aot.imports.gguf_file import GgufFile
+
+            return Source(name, (file := GgufFile(Path(name))).write_settings(), None, file)
         if Path(name).is_absolute():
             return Source(name, Path(name), None)
         with _explained(name):
@@ -37,7 +50,38 @@ class Source:
     @property
     def identity(self) -> object:
         """Of the weights alone, so that a new template or tokenizer does not have them packed again."""
-        return self.name, self.revision or folder_state(self.folder, (".safetensors", ".bin", ".index.json"))
+        if self.gguf:
+            return self.name, [file_state(path) for path in self.gguf.paths]
+        return (
+            self.name,
+            self.revision or folder_state(self.folder, (".safetensors", ".bin", ".index.json")),
+            self._packing,
+        )
+
+    @property
+    def quantized_as(self) -> str | None:
+        if self.gguf:
+            return "GGUF" if self.gguf.is_quantized else None
+        return str(self._packing["quant_method"]).upper() if self._packing else None
+
+    def checkpoint(self) -> Checkpoint:
+        if self.gguf:
+            from aot.imports.gguf_weights import GgufCheckpoint
+
+            return GgufCheckpoint(self.gguf)
+        from aot.imports.packed import Checkpoint, PackedCheckpoint
+
+        return (
+            PackedCheckpoint(self.weight_files(), self._packing) if self._packing else Checkpoint(self.weight_files())
+        )
+
+    @property
+    def _packing(self) -> dict[str, Any]:
+        """AutoGPTQ once kept its settings in a file of their own."""
+        if settings := read_json(self.folder / "config.json").get("quantization_config"):
+            return dict(settings)
+        settings = read_json(self.folder / "quantize_config.json", optional=True)
+        return settings and settings | {"quant_method": "gptq"}
 
     def weight_files(self) -> dict[Path, list[str]]:
         """Each file, with the tensors that an index says it holds."""

@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from glob import escape
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from runtime.digests import digest_files, find_fault
 from runtime.errors import IngotError
 
 BUILDS, LOCKS = "builds", "locks"
-PARTS = ("weights", "mlir", "vmfb")
+PARTS = ("calibrations", "weights", "mlir", "vmfb")
 DRAFT_MARK = ".partial-"  # After an entry's name, in a folder that is being made or removed.
 _DIGESTS_FILE = "digests.json"
 
@@ -43,15 +43,19 @@ def holding(artifacts: Path, alone: bool = False) -> Iterator[None]:
         yield
 
 
-def obtain(entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path], None]) -> Path:
-    """`make` fills an empty folder. It is not called if the entry is there, or another export finishes it first."""
+def obtain(entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path], None], resumes: bool = False) -> Path:
+    """`make` fills a folder. It is not called if the entry is there, or another export finishes it first.
+
+    The folder is empty, unless it `resumes`: then it holds what an earlier try left.
+    """
+    kept = entry.with_name(f"{entry.name}{DRAFT_MARK}kept")
     with _lock(entry):
-        for draft in entry.parent.glob(f"{escape(entry.name)}{DRAFT_MARK}*"):  # A killed export's.
+        for draft in set(entry.parent.glob(f"{escape(entry.name)}{DRAFT_MARK}*")) - {kept}:  # A killed export's.
             shutil.rmtree(draft, ignore_errors=True)
         if entry.exists() and is_whole(entry):
             return entry
-        with _scratch(entry) as draft:
-            draft.mkdir()
+        with nullcontext(kept) if resumes else _scratch(entry) as draft:
+            draft.mkdir(parents=True, exist_ok=True)
             make(draft)
             for path in draft.iterdir():
                 with path.open("rb") as file:
@@ -61,14 +65,14 @@ def obtain(entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path],
     return entry
 
 
-def part(entry: Path, make: Callable[[Path], None]) -> Path:
+def part(entry: Path, make: Callable[[Path], None], resumes: bool = False) -> Path:
     """An entry that builds are put together from."""
 
     def make_with_digests(draft: Path) -> None:
         make(draft)
         (draft / _DIGESTS_FILE).write_text(json.dumps(digest_files(draft)))
 
-    return obtain(entry, _is_whole_part, make_with_digests)
+    return obtain(entry, _is_whole_part, make_with_digests, resumes)
 
 
 def discard(entry: Path) -> None:

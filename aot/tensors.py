@@ -49,7 +49,7 @@ class Random(_Lazy):
     def __init__(self, config: ModelConfig, quantization: str) -> None:
         super().__init__(config)
         with torch.device("meta"):
-            self._model = Model(config, quantization, "f16", "")
+            self._model = Model(config, "int4" if quantization == "auto" else quantization, "f16", "")
         self._last: dict[str, Tensor] = {}  # A Linear's projections are asked for one after another.
         whole, head = slice(config.vocab_size), "embed_tokens" if config.tie_word_embeddings else "lm_head"
         self._places = {EMBEDDING: ("embed_tokens", whole), HEAD: (head, whole)}

@@ -1,7 +1,7 @@
 """Fills the model's tensors from a checkpoint and writes them to the weight file, one at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,26 +10,31 @@ import torch
 from torch import Tensor
 
 from aot import archive
-from aot.checkpoint import Checkpoint
-from aot.formats import pack, unpack
+from aot.checkpoint import Checkpoint, Origin
+from aot.config import ModelConfig
+from aot.formats import Coded, Format, Zero, pack, unpack
 from aot.model import Decoder, Layer, Linear, RMSNorm, SparseLinear, is_rule
 from aot.progress import bar
 from aot.quantize import quantize
 from runtime.errors import IngotError
-from runtime.layout import GROUP, STRIP, projections
+from runtime.layout import EMBEDDING, GROUP, HEAD, STRIP, projections
 
-Pieces = Iterator[tuple[Tensor, Tensor | None]]  # Of a Linear's weight and scales.
+Packed = tuple[Tensor, Tensor | None]  # A Linear's weight and scales, or those of some of its strips.
+Pieces = Iterator[Packed]
+Calibrated = Callable[[str], Packed | None]  # By the name of a Linear.
 
 _ROWS_AT_ONCE = 64 * STRIP
 
 
-def write_weights(model: Decoder, checkpoint: Checkpoint | None, path: Path) -> None:
+def write_weights(
+    model: Decoder, checkpoint: Checkpoint | None, path: Path, calibrated: Calibrated | None = None
+) -> None:
     """Without a checkpoint the weights are random."""
     tensors = {name: each for name, each in model.named_buffers() if not is_rule(name)}
     with bar("Packing weights", sum(each.nbytes for each in tensors.values())) as progress:
 
         def counted() -> Iterator[tuple[str, Tensor]]:
-            for name, piece in _pieces(model, checkpoint):
+            for name, piece in _pieces(model, checkpoint, calibrated):
                 yield name, piece
                 progress.update(piece.nbytes)
 
@@ -38,81 +43,151 @@ def write_weights(model: Decoder, checkpoint: Checkpoint | None, path: Path) -> 
         checkpoint.check_all_read()
 
 
-def _pieces(model: Decoder, checkpoint: Checkpoint | None) -> Iterator[tuple[str, Tensor]]:
+def _pieces(
+    model: Decoder, checkpoint: Checkpoint | None, calibrated: Calibrated | None
+) -> Iterator[tuple[str, Tensor]]:
     """Each tensor's bytes, in order; a large one comes in several pieces."""
-    turns = torch.tensor(model.config.rope_frequencies, dtype=torch.float64) / math.tau
+    config = model.config
+    turns = torch.tensor(config.rope_frequencies, dtype=torch.float64) / math.tau
     yield "rope_turns", (turns * 2**32).round().long().int()
 
     def gains(name: str, width: int) -> Tensor:
         return checkpoint.read(f"model.{name}.weight", width).float() if checkpoint else torch.ones(width)
 
+    def matrix(name: str, linear: Linear) -> Pieces:
+        if not checkpoint:
+            return random_pieces(name, linear)
+        if calibrated and (packed := calibrated(name)):
+            checkpoint.pass_over(*sources(name, config, checkpoint))
+            return iter([packed])
+        return _from_checkpoint(name, linear, config, checkpoint)
+
     for name, module in model.named_modules():
         if isinstance(module, RMSNorm):
-            yield f"{name}.weight", _pad(gains(name, module.width), *module.weight.shape)
+            yield f"{name}.weight", padded(gains(name, module.width), *module.weight.shape)
         elif isinstance(module, Layer) and module.qk_norm is not None:
             for part in "qk":
                 yield f"{name}.qk_norm", gains(f"{name}.self_attn.{part}_norm", model.heads.dim)
         elif isinstance(module, Linear):
             if module.bias is not None:
-                bias = _assemble(name, "bias", model, checkpoint).float() if checkpoint else torch.zeros(0)
-                yield f"{name}.bias", _pad(bias, *module.bias.shape)
-            matrix = _assemble(name, "weight", model, checkpoint) if checkpoint else None
-            pieces = random_pieces(name, module) if matrix is None else _packed(name, module, matrix)
+                bias = _assemble(name, "bias", config, checkpoint).float() if checkpoint else torch.zeros(0)
+                yield f"{name}.bias", padded(bias, *module.bias.shape)
+            if module.order is not None:
+                origin = checkpoint.origin(next(iter(sources(name, config, checkpoint)))) if checkpoint else None
+                assert origin
+                yield f"{name}.order", torch.tensor(origin.order, dtype=torch.int32)
+            pieces = matrix(name, module)
             for weight, scales in _in_panels(module, pieces) if isinstance(module, SparseLinear) else pieces:
                 yield f"{name}.weight", weight
                 if scales is not None:
                     yield f"{name}.scales", scales
 
 
-def _assemble(name: str, tensor: str, model: Decoder, checkpoint: Checkpoint) -> Tensor:
+def sources(name: str, config: ModelConfig, checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
+    """The checkpoint's matrices that make one of the model's Linears, with their shapes."""
+    layer, _, kind = name.rpartition(".")
+    if not layer:
+        table = checkpoint.table_name(HEAD if name == "lm_head" else EMBEDDING, config)
+        return {table: (config.vocab_size, config.hidden_size)}
+    linear = projections(asdict(config))[kind]
+    return {f"model.{layer}.{part}.weight": (rows, linear.inputs) for part, rows in linear.rows.items()}
+
+
+def join_rows(parts: Sequence[Tensor], is_gated: bool) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return torch.stack(list(parts), 1).flatten(0, 1) if is_gated else torch.cat(list(parts))
+
+
+def _assemble(name: str, tensor: str, config: ModelConfig, checkpoint: Checkpoint) -> Tensor:
     """The weight or the bias of one of our Linears, put together from the checkpoint's."""
     layer, _, kind = name.rpartition(".")
     if not layer:
-        return checkpoint.outer(f"{name}.{tensor}", model.config)
-    linear = projections(asdict(model.config))[kind]
+        return checkpoint.outer(f"{name}.{tensor}", config)
+    linear = projections(asdict(config))[kind]
     inputs = [linear.inputs] if tensor == "weight" else []
     parts = [checkpoint.read(f"model.{layer}.{part}.{tensor}", rows, *inputs) for part, rows in linear.rows.items()]
-    if len(parts) == 1:
-        return parts[0]
-    return torch.stack(parts, 1).flatten(0, 1) if linear.is_gated else torch.cat(parts)
+    return join_rows(parts, linear.is_gated)
 
 
-def _pad(tensor: Tensor, *shape: int) -> Tensor:
+def padded(tensor: Tensor, *shape: int) -> Tensor:
     gaps = [gap for size, wanted in zip(tensor.shape, shape, strict=True) for gap in (wanted - size, 0)]
     return torch.nn.functional.pad(tensor, gaps[::-1])
 
 
-def _packed(name: str, linear: Linear, matrix: Tensor) -> Pieces:
-    rows, width, form = linear.blocks[0] * STRIP, linear.blocks[1] * GROUP, linear.form
+def kept_format(origin: Origin | None, linear: Linear) -> Format | None:
+    """That of these codes, if the Linear takes them as they are."""
+    if not (origin and origin.form and linear.form.quantized and linear.form.holds(origin.form)):
+        return None
+    return origin.form if bool(origin.order) == (linear.order is not None) else None
+
+
+def check_finite(name: str, weights: Tensor, kind: str = "f16") -> None:
+    if not weights.abs().max() <= torch.finfo(torch.float32 if kind == "f32" else torch.float16).max:
+        raise IngotError(
+            f"The weights of {name} are not finite, or too large for {kind}."
+            " Download the checkpoint again, or use --quantization none --precision f32."
+        )
+
+
+def _from_checkpoint(name: str, linear: Linear, config: ModelConfig, checkpoint: Checkpoint) -> Pieces:
+    parts, form, rows = sources(name, config, checkpoint), linear.form, linear.blocks[0] * STRIP
+    kept = {part: own for part in parts if (own := kept_format(checkpoint.origin(part), linear))}
+    if not kept:
+        for each in _rounded(name, linear, _assemble(name, "weight", config, checkpoint), rows):
+            yield pack(*each)
+        return
+    joined = [
+        _whole([*_held(name, linear, checkpoint.coded(part, kept[part], *shape))])
+        if part in kept
+        else _whole([*_rounded(name, linear, checkpoint.read(part, *shape), shape[0])])
+        for part, shape in parts.items()
+    ]
+    codes, scales = (join_rows(each, linear.gated) for each in zip(*joined, strict=True))
+    yield pack(padded(codes, rows, codes.shape[1]), padded(scales, rows, scales.shape[1]), form)
+
+
+def _whole(chunks: Sequence[Coded]) -> Packed:
+    scales = [each.scales for each in chunks if each.scales is not None]
+    return torch.cat([each.codes for each in chunks]), torch.cat(scales) if scales else None
+
+
+def _held(name: str, linear: Linear, coded: Coded) -> Iterator[Coded]:
+    assert coded.scales is not None
+    check_finite(name, coded.scales)
+    for start in range(0, len(coded.codes), _ROWS_AT_ONCE):
+        yield coded.rows(slice(start, start + _ROWS_AT_ONCE)).held_in(linear.form)
+
+
+def _rounded(name: str, linear: Linear, matrix: Tensor, rows: int) -> Iterator[Coded]:
+    width, form = linear.blocks[1] * GROUP, linear.form
     for start in range(0, rows, _ROWS_AT_ONCE):
-        chunk = _pad(matrix[start : start + _ROWS_AT_ONCE].float(), min(_ROWS_AT_ONCE, rows - start), width)
-        if not chunk.abs().max() <= torch.finfo(torch.float32 if form.name == "f32" else torch.float16).max:
-            raise IngotError(
-                f"The weights of {name} are not finite, or too large for {form.name}."
-                " Download the checkpoint again, or use --quantization none --precision f32."
-            )
-        yield pack(*quantize(chunk, form), form) if form.quantized else pack(chunk, None, form)
+        chunk = padded(matrix[start : start + _ROWS_AT_ONCE].float(), min(_ROWS_AT_ONCE, rows - start), width)
+        check_finite(name, chunk, form.name)
+        yield quantize(chunk, form) if form.quantized else Coded(chunk, None, form)
 
 
 def _in_panels(linear: SparseLinear, pieces: Pieces) -> Pieces:
-    """The codes and scales that the dense layout would hold."""
-    weights, all_scales = zip(*(unpack(*each, linear.form) for each in pieces), strict=True)
+    """The weights that the dense layout would hold."""
+    codes, scales = _whole([unpack(*each, linear.form).held_in(linear.stored_form) for each in pieces])
 
-    def parts(chunks: Sequence[Tensor]) -> Sequence[Tensor]:
-        whole = torch.cat(list(chunks))
+    def parts(whole: Tensor) -> Sequence[Tensor]:
         return (whole[0::2], whole[1::2]) if linear.gated else whole.split(list(linear.panels.parts))
 
-    return linear.panels.pack(parts(weights), parts(all_scales) if linear.form.quantized else None)
+    return linear.panels.pack(parts(codes), None if scales is None else parts(scales))
 
 
 def random_pieces(name: str, linear: Linear) -> Pieces:
     """Codes are drawn directly, which is far quicker than rounding. Outputs come out about as large as inputs."""
     form, (strips, groups), random = linear.form, linear.blocks, np.random.default_rng(list(name.encode()))
-    spread, step = (groups * GROUP) ** -0.5, _ROWS_AT_ONCE // STRIP
-    for blocks in ((min(step, strips - start), groups) for start in range(0, strips, step)):
-        codes = torch.from_numpy(random.integers(-127, 128, (*blocks, *form.block_shape), np.int8))
-        if form.quantized:
-            scales = random.choice([-spread, spread], (*blocks, STRIP)) / (18 if form.levels else 73)
-            yield codes.view(form.dtype), torch.from_numpy(scales).half()
-        else:
-            yield (codes * (spread / 73)).to(form.dtype), None
+    middle, step = np.mean(form.values) if form.zero else 0, _ROWS_AT_ONCE // STRIP
+    scale = (groups * GROUP * np.mean((np.array(form.values) - middle) ** 2)) ** -0.5
+    for count in (min(step, strips - start) for start in range(0, strips, step)):
+        codes = torch.from_numpy(random.integers(-127, 128, (count, groups, *form.block_shape), np.int8))
+        if not form.quantized:
+            yield (codes * float(scale)).to(form.dtype), None
+            continue
+        scales = random.choice([-scale, scale], (count, form.scale_rows(groups), STRIP))
+        if form.zero:
+            scales[:, 1::2] = middle if form.zero == Zero.POINT else -middle * scales[:, ::2]
+        yield codes.view(form.dtype), torch.from_numpy(scales).half()

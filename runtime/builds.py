@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from runtime.hardware import DRIVERS, find_device, parse_address
 from runtime.layout import MOST_TENANTS
 from runtime.manifest import MANIFEST_FILE, MODULE_FILE, THRESHOLDS_FILE, WEIGHTS_FILES, Manifest, thresholds_file
 
-QUANTIZATIONS = ("int4", "int8", "none")
+QUANTIZATIONS = ("auto", "int4", "int8", "none")
 PRECISIONS = ("f16", "f32")
 REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
 
@@ -30,13 +31,21 @@ def whole_number(lowest: int, highest: int, noun: str = "a whole number") -> Cal
     return parse
 
 
+def _bits(text: str) -> float:
+    if not re.fullmatch(r"\d{1,2}(\.\d+)?", text, re.ASCII) or not 1 <= float(text) <= 16:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 16, such as 3.5")
+    return float(text)
+
+
 def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     """The options that `python -m aot.export` and every `ingot` command share. Each is None unless given."""
     add = parser.add_argument_group("export options").add_argument
     return [
         add("--backend", choices=DRIVERS, help="default: cpu"),
         add("--target", help="what to build for, such as aarch64, sm_80 or gfx1100 (default: what is here)"),
-        add("--quantization", choices=QUANTIZATIONS, help="default: int4"),
+        add("--quantization", choices=QUANTIZATIONS, help="auto, the default, is int4 or a checkpoint's own codes"),
+        add("--bits", type=_bits, metavar="X", help="bits per weight in all, spent where they lower the error most"),
+        add("--calibration", metavar="FILE|auto|none", help="text to round the weights on; auto: the model writes it"),
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
         add("--tenants", type=whole_number(0, MOST_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
         add("--draft", metavar="PATH|ID|auto", help="an EAGLE head; auto is the one in model_map.yaml (default: none)"),
@@ -55,12 +64,16 @@ def is_build(model: str) -> bool:
 def find_build(model: str, device: str | None, options: Mapping[str, Any], **how: Any) -> Path:
     """A build to run here. `options` are the export's, None if not chosen; the rest are `export`'s arguments."""
     given = {name: value for name, value in options.items() if value not in (None, "host")}
+    if given.get("quantization") == "auto":
+        del given["quantization"]
     if is_build(model):
         manifest = Manifest.load(folder := Path(model).expanduser())
         for name, value in given.items():
             actual = getattr(manifest, name, value)
             if name == "draft" and actual:  # A build records only the head's name.
                 actual = value if value == "auto" or Path(value).name == Path(actual.name).name else actual.name
+            if name == "calibration":  # And only the file's.
+                value, actual = Path(value).name, actual or "none"
             if name == "thresholds":
                 _check_thresholds(folder, manifest, thresholds_file(Path(value)))
             elif value != actual:

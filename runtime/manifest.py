@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,17 @@ _REPLACE = "Copy the build afresh, or export the model again."
 # A layer's cache is `[pages, 2 * kv_heads, PAGE, head_dim]`, keys before values, flattened to rows of `head_dim`.
 # Neighbouring slots of one head are neighbours in memory, and no stride depends on the capacity.
 PAGE = 32
+MIXED = "mixed"  # The quantization of a build whose Linears each have their own format: chosen, or a checkpoint's.
 
 
 def weight_format(quantization: str, precision: str) -> str:
-    """The name of the format that the layers' weights are stored in."""
+    """The name of the format that the layers' weights are stored in, or MIXED."""
     return precision if quantization == "none" else quantization
+
+
+def usual_format(quantization: str, precision: str) -> str:
+    """That of a Linear for which nothing else is chosen, such as a draft head's."""
+    return "int4" if quantization == MIXED else weight_format(quantization, precision)
 
 
 def table_format(quantization: str, precision: str) -> str:
@@ -122,6 +128,11 @@ class Manifest:
     base: Base | None = None  # If it has room for any.
     draft: DraftHead | None = None
     thresholds: Thresholds | None = None
+    calibration: str | None = None  # The name of the text's file, or auto.
+    bits: float | None = None  # The budget that was given,
+    bits_per_weight: float | None = None  # and what the weight file has in all.
+    imported: str | None = None  # The kind of checkpoint, if it was quantized already.
+    formats: dict[str, str] = field(default_factory=dict)  # Of each Linear that has another than the usual.
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False
@@ -173,11 +184,16 @@ class Manifest:
         return table_format(self.quantization, self.precision)
 
     @property
+    def weights_label(self) -> str:
+        is_mixed = self.quantization == MIXED
+        kind = f"{self.bits_per_weight or 0:.2f} bits" if is_mixed else weight_format(self.quantization, self.precision)
+        return "calibrated " * bool(self.calibration) + kind + f" from {self.imported}" * bool(self.imported)
+
+    @property
     def label(self) -> str:
         """How front ends name this build."""
-        weights = weight_format(self.quantization, self.precision)
         warning = ", RANDOM WEIGHTS: for benchmarks only" if self.random_weights else ""
         room = f", room for {self.tenants} tenant{'s' * (self.tenants > 1)}" if self.tenants else ""
         draft = f", draft head {self.draft.name}" if self.draft else ""
         sparse = ", sparse" if self.thresholds else ""
-        return f"{self.model} ({weights}, {self.backend} {self.target}{sparse}{room}{draft}{warning})"
+        return f"{self.model} ({self.weights_label}, {self.backend} {self.target}{sparse}{room}{draft}{warning})"

@@ -42,12 +42,14 @@ EXTRA_ISAS = {"emulated-vnni": replace(ISAS["avx512vnni"], dot=EmulatedVnni)}
 class Compiled:
     """`function(*tensors) -> tensors`, for any number of tokens and for one. Axes named in `dynamic` may vary."""
 
-    def __init__(self, function, examples, dynamic, flags, folder):
+    def __init__(self, function, examples, dynamic, flags, folder, entries=("many", "one")):
         self._folder, self._outputs = folder, len(function(*examples))
         dims = {name: torch.export.Dim(name) for name in dynamic if name}
         one = [each[:1] if name == "tokens" else each for each, name in zip(examples, dynamic, strict=True)]
         programs = aot.FxProgramsBuilder(torch.nn.Module())
         for entry, tensors, fixed in [("many", examples, None), ("one", one, "tokens")]:
+            if entry not in entries:
+                continue
             shapes = [None if name in (None, fixed) else {0: dims[name]} for name in dynamic]
             with aot.extend_aot_decompositions(from_current=False):
                 programs.export_program(

@@ -6,18 +6,20 @@ from itertools import product
 import pytest
 import torch
 
-from aot.formats import FORMATS, Format, pack
+from aot.formats import FORMATS, Zero, pack
 from aot.kernels.cpu.isa import ISAS
 from aot.kernels.heads import Heads
 from aot.ops.attention import attention
+from aot.ops.inputs import embed
 from aot.ops.linear import linear
 from runtime.layout import GROUP
 from runtime.manifest import PAGE, Column
 from tests.targets import EXTRA_ISAS, VARIANTS, Compiled
 
-# A table as wide as int8 takes other instructions on AVX2 than our own does. This is llama.cpp's IQ4_NL.
-WIDE = Format("wide", torch.uint8, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
-FORMS = [*FORMATS.values(), WIDE]
+FORMS = [FORMATS[name] for name in ("int4", "int8", "f16", "f32")]
+# Between them: each width, with a table and without, both kinds of zeros, and each length of a run of 16-bit sums.
+OTHERS = ("int1", "int1_zero128", "int2", "int3", "int3_zero64", "int4_wide", "int5_offset32", "int6_zero32")
+OTHER_FORMS = [FORMATS[name] for name in (*OTHERS, "int2_zero128", "int5", "int8_zero128")]
 ROWS, GROUPS = 96, 3
 HEADS = [(Heads(6, 2, 64), torch.float16), (Heads(5, 1, 10, 1e-6), torch.float32), (Heads(8, 1, 32), torch.float16)]
 SLOTS = 8 * PAGE
@@ -26,7 +28,6 @@ SLOTS = 8 * PAGE
 @pytest.fixture(scope="module", autouse=True)
 def _registered():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(FORMATS, WIDE.name, WIDE)
         for name, isa in EXTRA_ISAS.items():
             patch.setitem(ISAS, name, isa)
         yield
@@ -42,21 +43,29 @@ def linears(lowering, x, addend, gains, bias, *packed):
     return outputs
 
 
-def linear_inputs(tokens):
-    """Activations that int8 holds exactly, so only f32 rounding is left. The first ones make the largest sums."""
+def activations(tokens, groups):
+    """Int8 holds them exactly, so only f32 rounding is left. The first ones make the largest sums."""
     torch.manual_seed(tokens)
-    x = torch.randint(-127, 128, (tokens, GROUPS, GROUP)).float()
+    x = torch.randint(-127, 128, (tokens, groups, GROUP)).float()
     x[..., 0], x[0, 0], x[0, 1], x[1:2, 2] = 127, 127, -127, 0
-    x *= torch.rand(tokens, GROUPS, 1) / 127
-    tensors = [x.flatten(1), torch.randn(tokens, ROWS), (torch.rand(GROUPS) + 0.5).repeat_interleave(GROUP)]
-    tensors.append(torch.randn(ROWS))
-    for form in FORMS:
-        low, high = (0, 15) if form.levels else (-127, 127)
-        codes = torch.randint(low, high + 1, (ROWS, GROUPS * GROUP))
-        codes[0], codes[1] = low, high
-        packed = pack(codes, torch.randn(ROWS, GROUPS) / 300, form) if form.quantized else pack(codes / 300, None, form)
-        tensors += [each for each in packed if each is not None]
-    return tensors
+    return (x * (torch.rand(tokens, groups, 1) / 127)).flatten(1)
+
+
+def random_weights(form, groups):
+    low, high = (0, 2**form.bits - 1) if form.levels else (-128, 127)
+    codes = torch.randint(low, high + 1, (ROWS, groups * GROUP))
+    codes[0], codes[1] = low, high
+    if not form.quantized:
+        return pack(codes / 300, None, form)[:1]
+    scales = torch.randn(ROWS, form.scale_rows(groups)) / 300
+    scales[:, 1::2] *= 900 if form.zero == Zero.POINT else 1
+    return pack(codes, scales, form)
+
+
+def linear_inputs(tokens):
+    tensors = [activations(tokens, GROUPS), torch.randn(tokens, ROWS)]
+    tensors += [(torch.rand(GROUPS) + 0.5).repeat_interleave(GROUP), torch.randn(ROWS)]
+    return tensors + [each for form in FORMS for each in random_weights(form, GROUPS)]
 
 
 def attentions(lowering, table, read_slots, gains, *operands):
@@ -90,7 +99,7 @@ def attention_inputs(tokens):
 
 
 OPS = {
-    "linear": (linears, linear_inputs, ["tokens", "tokens", *[None] * 10]),
+    "linear": (linears, linear_inputs, ["tokens", "tokens", *[None] * 8]),
     "attention": (
         attentions,
         attention_inputs,
@@ -121,6 +130,26 @@ def test_against_the_reference(compiled, op, name):
             # A new key may round to the neighbouring f16, which also moves what reads it a little.
             tolerance = 1e-5 if op == "linear" else 1e-3 if expected.dtype == torch.float16 else 2e-4
             torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", [each for each in VARIANTS if each != "armv8.0"])  # Its lowering is x86-64's.
+def test_the_other_widths(name, tmp_path):
+    """Tiles of tokens unpack as one token does, and take most of the compiler's time. So two targets run those."""
+    target, counts = VARIANTS[name], (1, 15) if name in ("x86-64-v3", "vulkan") else (1,)
+
+    def products(x, table, *packed):
+        matrices = list(zip(packed[::2], packed[1::2], OTHER_FORMS, strict=True))
+        rows = [embed(table, weight, scales, form.name, target.lowering) for weight, scales, form in matrices]
+        return [linear(x, *each, target.lowering) for each in matrices] + rows
+
+    def inputs(tokens):
+        tensors = [activations(tokens, 8), torch.randint(ROWS, (tokens, len(Column))).int()]
+        return tensors + [each for form in OTHER_FORMS for each in random_weights(form, 8)]
+
+    dynamic, flags = ["tokens"] * 2 + [None] * 2 * len(OTHER_FORMS), [*target.flags, "--verify=false"]
+    compiled = Compiled(products, inputs(5), dynamic, flags, tmp_path, ("one", "many")[: len(counts)])
+    for tensors in map(inputs, counts):
+        torch.testing.assert_close(compiled.run(target, tensors), products(*tensors), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(

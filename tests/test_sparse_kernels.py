@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aot import panels as layout
-from aot.formats import F16, FORMATS, INT4, INT8, dequantize, pack, unpack
+from aot.formats import F16, FORMATS, INT4, dequantize, pack, unpack
 from aot.kernels.cpu.isa import ISAS
 from aot.ops.sparse import sparse_linear
-from aot.panels import Panels
+from aot.panels import Panels, for_panels
 from runtime.layout import GROUP
 from runtime.sparsity import IS_SPARSE, TALLY_WIDTH
 from tests.targets import EXTRA_ISAS, VARIANTS, Compiled
@@ -17,7 +17,7 @@ from tests.targets import EXTRA_ISAS, VARIANTS, Compiled
 GROUPS, ROWS, PADDING = 11, 704, 7
 CASES = [
     (Panels(INT4, (ROWS, ROWS), GROUPS), "swiglu"),
-    (Panels(INT8, (ROWS - 30, 10, 20), GROUPS), "follow"),
+    (Panels(FORMATS["int8_offset32"], (ROWS - 30, 10, 20), GROUPS), "follow"),
     (Panels(F16, (ROWS // 2, ROWS // 2), GROUPS), "alternate"),
 ]
 
@@ -30,7 +30,7 @@ def random_parts(panels):
         each[0], each[1:2] = low, high
     if not panels.form.quantized:
         return [(each / 900).to(panels.form.dtype) for each in codes], None
-    scales = [(torch.randn(rows, panels.groups) / 900).half() for rows in panels.parts]
+    scales = [(torch.randn(rows, panels.scale_rows) / 900).half() for rows in panels.parts]
     return [each.to(panels.form.dtype) for each in codes], scales
 
 
@@ -77,7 +77,7 @@ def inputs(tokens, poisoned=False):
 def test_against_the_reference(name, tmp_path, monkeypatch):
     for extra, isa in EXTRA_ISAS.items():
         monkeypatch.setitem(ISAS, extra, isa)
-    monkeypatch.setattr(layout, "_MOST_LINES", {"int4": 4, "int8": 6, "f16": 6})
+    monkeypatch.setattr(layout, "_MOST_LINES", {4: 4, 8: 6, 16: 6})
     monkeypatch.setattr(layout, "_FEWEST_GROUPS", 5)
     assert [(len(each.panels), each.stretches) for each, _ in CASES] == [(4, 2)] * 3
     target, dynamic = VARIANTS[name], ["tokens"] * 3 + [None] * 13
@@ -98,7 +98,9 @@ def test_against_the_reference(name, tmp_path, monkeypatch):
 
 
 @given(
-    st.sampled_from(list(FORMATS.values())), st.lists(st.integers(1, 130), min_size=1, max_size=3), st.integers(1, 3)
+    st.sampled_from([each for each in FORMATS.values() if for_panels(each) == each]),
+    st.lists(st.integers(1, 130), min_size=1, max_size=3),
+    st.integers(1, 3),
 )
 def test_panels_hold_what_the_dense_layout_does(form, strips, groups):
     panels = Panels(form, tuple(16 * each for each in strips), groups)

@@ -270,5 +270,5 @@ def test_a_tenants_table_is_packed_as_the_builder_packs_the_bases(name, strips, 
     rows = torch.from_numpy(
         random.normal(size=(16 * strips, 32 * groups)) * random.choice([0, 1e-7, 1, 100], (16 * strips, 1))
     ).float()
-    expected = pack(*quantize(rows, form), form) if form.quantized else pack(rows, None, form)[:1]
+    expected = pack(*quantize(rows, form)) if form.quantized else pack(rows, None, form)[:1]
     assert [each.tobytes() for each in pack_table(rows.numpy(), name)] == [each.numpy().tobytes() for each in expected]

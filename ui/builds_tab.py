@@ -10,7 +10,6 @@ from aot.catalog import read_rows
 from aot.progress import readable_size
 from runtime import IngotError, hardware
 from runtime.builds import PRECISIONS, QUANTIZATIONS, export, flags
-from runtime.manifest import weight_format
 from ui import markup
 from ui.jobs import Job
 from ui.page import QUIET, Updates, actions
@@ -88,6 +87,6 @@ def _row(build: upkeep.CachedBuild) -> tuple[list[str], str]:
     remove = markup.button("Remove", "remove", name, confirm=f"Remove {manifest.label if manifest else name}?")
     if not manifest:
         return [name, "", "", "", size, build.state], remove
-    weights = weight_format(manifest.quantization, manifest.precision) + ", RANDOM" * manifest.random_weights
+    weights = manifest.weights_label + ", RANDOM" * manifest.random_weights
     texts = [manifest.model, weights, manifest.backend, manifest.target, size, build.state]
     return texts, markup.button("Chat", "chat", name) * bool(manifest.text.chat_template) + remove

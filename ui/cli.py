@@ -18,7 +18,7 @@ from runtime.errors import reported
 from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
-from ui import calibration, deltas, drafts, inventory, terminal
+from ui import calibration, deltas, drafts, inventory, perplexity, terminal
 
 if TYPE_CHECKING:
     from ui.models import Models
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         name: str, run: Callable[[argparse.Namespace], None], default: str | None = None
     ) -> argparse.ArgumentParser:
         each = inventory.add_command(commands, name, run)
-        meaning = "a build's folder, a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder"
+        meaning = "a build's folder, a row of model_map.yaml, a Hugging Face id, a checkpoint's folder or a GGUF file"
         if default:
             each.add_argument(
                 "model", metavar="MODEL", nargs="?", default=default, help=f"{meaning} (default: {default})"
@@ -120,6 +120,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--prompt-tokens", type=_positive, default=128, metavar="N", help="default: 128")
     bench.add_argument("--new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
     bench.add_argument("--json", action="store_true", help="print one JSON object")
+
+    perplexity.add_options(command("perplexity", _perplexity))
 
     ui = command("ui", _ui, DEFAULT_MODEL)
     ui.set_defaults(model=None)  # The page then opens at once, and the model can be picked before any is built.
@@ -233,6 +235,11 @@ def _chat(options: argparse.Namespace) -> None:
 def _bench(options: argparse.Namespace) -> None:
     """Measure prefill and decode speed."""
     terminal.bench(_engine(options), options.tenant, options.prompt_tokens, options.new_tokens, options.json)
+
+
+def _perplexity(options: argparse.Namespace) -> None:
+    """Measure how far a build is from the float model."""
+    perplexity.run(options, lambda: _engine(options))
 
 
 def _ui(options: argparse.Namespace) -> None:

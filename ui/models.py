@@ -14,7 +14,7 @@ from aot.store import BUILDS, artifacts_folder
 from runtime import Engine, IngotError, hardware
 from runtime.builds import QUANTIZATIONS, find_build, is_build
 from runtime.child import Watcher
-from runtime.manifest import Manifest
+from runtime.manifest import MIXED, Manifest
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class Models:
         engine_options: Mapping[str, Any],
         tenant: str | None = None,
     ) -> None:
-        """Deltas, a draft head and thresholds among the options, and the `tenant` that chats, are `model`'s alone."""
+        """Deltas, a head, thresholds, bits, calibration and the `tenant` that chats are `model`'s alone."""
         self._tenant, self.tenants = tenant, list(engine_options.get("deltas") or ())
         self._export_options, self._engine_options = export_options, engine_options
         self.artifacts = artifacts_folder(export_options.get("artifacts"))
         device = engine_options.get("device") or export_options.get("backend") or "cpu"
-        self.first = self.settle(Choice(model, device, export_options.get("quantization") or "int4"))
+        self.first = self.settle(Choice(model, device, export_options.get("quantization") or "auto"))
         self._engines = WeakValueDictionary[Choice, Engine]()
         self._latest: Engine | None = None
         self._lock = threading.Lock()
@@ -71,7 +71,10 @@ class Models:
         if folder := self.built(model):
             manifest = Manifest.load(folder)
             device = device if backend == manifest.backend else manifest.backend
-            backend, quantization = manifest.backend, manifest.quantization
+            backend, quantization = (
+                manifest.backend,
+                "auto" if manifest.quantization == MIXED else manifest.quantization,
+            )
         elif not os.path.isdir(model):
             model = next((name for name, row in read_rows().items() if row.hf_model_name == model), model)
         return Choice(model, hardware.find_device(backend, device).address, quantization)
@@ -82,6 +85,8 @@ class Models:
             options["target"] = None
         if choice.model != self.first.model:
             options["tenants"] = options["draft"] = options["thresholds"] = None
+        if choice.model != self.first.model or choice.quantization != self.first.quantization:
+            options["bits"] = options["calibration"] = None
         return self.built(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
 
     def tenant(self, engine: Engine) -> str | None:

@@ -44,7 +44,11 @@ class Shell:
             "open": ("[NAME]", "List the saved chats, or reopen one", self._open),
             "model": ("[MODEL]", "List the models, or go on with another", self._model),
             "device": ("[DEVICE]", "List the devices, or go on with another", self._device),
-            "quantization": ("int4|int8|none", "Go on with other weights", lambda text: self._use(quantization=text)),
+            "quantization": (
+                "auto|int4|int8|none",
+                "Go on with other weights",
+                lambda text: self._use(quantization=text),
+            ),
             "builds": ("", "List the cached builds", lambda _: inventory.print_builds(chat.models.artifacts)),
             "help": ("", "Show this list", self._help),
             "quit": ("", "Leave", lambda _: sys.exit()),

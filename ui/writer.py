@@ -8,14 +8,14 @@ from runtime.builds import QUANTIZATIONS, find_build, whole_number
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add, meaning = parser.add_argument, "of the build that writes the text (default: %(default)s)"
-    add("--quantization", choices=QUANTIZATIONS, default="int4", help=meaning)
+    add("--quantization", choices=QUANTIZATIONS, default="auto", help=meaning)
     add("--device", help="where that build runs (default: cpu)")
     add("--threads", type=whole_number(1, 4096), metavar="N", help="at most this many (default: one per core)")
     add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)")
 
 
 def build(options: argparse.Namespace) -> Path:
-    chosen = {"quantization": options.quantization, "artifacts": options.artifacts}
+    chosen = {"quantization": options.quantization, "calibration": "none", "artifacts": options.artifacts}
     return find_build(options.model, options.device, chosen)
 
 

@@ -8,16 +8,13 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from aot.network import Network, Past
+from aot.passages import cut
 from aot.progress import counter
-from runtime.errors import IngotError
-from runtime.files import read_text
 from runtime.manifest import TextSettings
 from runtime.quoting import encode
 from runtime.template import REPLY_MARK, ChatTemplate, exchange
 
 PASSAGE = 128  # Tokens.
-FEWEST_PASSAGES = 4
-_MOST_CHARACTERS = 1_000_000  # Of a file. They hold more passages than distilling takes.
 _CACHE_BYTES = 2**31  # For the keys and values of the passages that are written at once.
 
 
@@ -26,18 +23,8 @@ class Passages(NamedTuple):
     start: int  # Logits before this place are of an opening that all share, and do not count.
 
 
-def from_file(path: Path, tokenizer: Tokenizer | None, most: int, length: int = PASSAGE) -> Passages:
-    """Spread evenly over it."""
-    text = read_text(path)[:_MOST_CHARACTERS]
-    if not tokenizer:
-        raise IngotError(f"There is no tokenizer to read {path} with. Use --calibration auto.")
-    opening, tokens = encode(tokenizer, "", add_special=True)[:1], encode(tokenizer, text)
-    if (count := len(tokens) // length) < FEWEST_PASSAGES:
-        raise IngotError(
-            f"{path} has {len(tokens)} tokens. Give at least {FEWEST_PASSAGES * length}, or use --calibration auto."
-        )
-    starts = (number * count // min(count, most) * length for number in range(min(count, most)))
-    return Passages(torch.tensor([opening + tokens[at : at + length] for at in starts]), 0)
+def from_file(path: Path, tokenizer: Tokenizer | None, most: int) -> Passages:
+    return Passages(cut(path, tokenizer, most, PASSAGE), 0)
 
 
 @torch.no_grad()

@@ -15,6 +15,7 @@ from aot.delta.signs import compressed, pack_signs
 from aot.delta.tokenizing import has_tokenizer, write_text
 from aot.delta.writing import write_tensors
 from aot.network import Network, Tensors
+from aot.passages import FEWEST_PASSAGES
 from aot.progress import counter, say, stopwatch
 from aot.tokenizer import read_text_settings, read_tokenizer
 from runtime.errors import IngotError
@@ -49,7 +50,7 @@ def create(
     text = write_text(tuned.folder, tuned.row, base.folder, draft)
     tokenizer, calibration_text = _tokenizing(base, text, draft)
     trained = min(steps * PASSAGES_PER_STEP, _MOST_TRAINED)
-    count = trained + min(_MOST_HELD_OUT, max(trained // 4, calibration.FEWEST_PASSAGES))
+    count = trained + min(_MOST_HELD_OUT, max(trained // 4, FEWEST_PASSAGES))
     passages = calibration.from_file(text_file, tokenizer, count) if text_file else None
     if passages and (largest := int(passages.tokens.max())) >= tuned.config.vocab_size:
         raise IngotError(f"The tokenizer gives token {largest}, which {finetuned} lacks. Does it belong to the model?")

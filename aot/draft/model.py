@@ -23,9 +23,9 @@ class DraftModel(Decoder):
     def __init__(self, head: Head, quantization: str, precision: str, lowering: str) -> None:
         super().__init__(head.config, quantization, precision, lowering, has_first_norm=False)
         hidden = head.config.hidden_size
-        self.fc_token = Linear(hidden, hidden, self.form, lowering, bias=head.has_bias)
-        self.fc_state = Linear(hidden, hidden, self.form, lowering)
-        self.lm_head = Table(replace(head.config, vocab_size=len(head.vocabulary)), self.form, lowering)
+        self.fc_token = Linear(hidden, hidden, self.usual, lowering, bias=head.has_bias)
+        self.fc_state = Linear(hidden, hidden, self.usual, lowering)
+        self.lm_head = Table(replace(head.config, vocab_size=len(head.vocabulary)), self.usual, lowering)
 
     def forward(
         self, table: Tensor, read_slots: Tensor, wanted: Tensor, caches: list[Tensor], states: Tensor

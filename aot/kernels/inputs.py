@@ -7,7 +7,9 @@ import math
 
 from aot.formats import Format
 from aot.kernels.arena import Arena
+from aot.kernels.codes import choose, read_word, weights_of
 from aot.kernels.dispatch import Dim, Function, Kernel
+from aot.kernels.vectors import Buffer, Value
 from runtime.layout import GROUP, STRIP, Field
 from runtime.manifest import Column
 
@@ -15,11 +17,11 @@ from runtime.manifest import Column
 def embed(
     kind: type[Kernel], form: Format, tokens: Dim, strips: int, groups: int, has_tenants: bool = False
 ) -> Function:
-    """`(table, weight, then any of scales, tenants and arena) -> x`: each token's row of an int8 or float matrix."""
-    kernel, width, (pieces, _, run) = kind(), groups * GROUP, form.block_shape
+    """`(table, weight, then any of scales, tenants and arena) -> x`: each token's row of the matrix."""
+    kernel, width = kind(), groups * GROUP
     table = kernel.input("i32", tokens, len(Column))
     weight = kernel.input("i8" if form.quantized else form.name, strips, groups, *form.block_shape)
-    scales = kernel.input("f16", strips, groups, STRIP) if form.quantized else None
+    scales = kernel.input("f16", strips, form.scale_rows(groups), STRIP) if form.quantized else None
     x, (_, token, _) = kernel.output("f32", tokens, width), kernel.workgroup(1, tokens)
     row = table.load(token * len(Column) + Column.TOKEN).to("index")
     matrices = [(kernel.index(1), weight, scales)]
@@ -28,11 +30,25 @@ def embed(
     for is_its, weight, scales in matrices:
         with kernel.spread(is_its * width) as column:
             block, within = row // STRIP * groups + column.index // GROUP, column.index % GROUP
-            value = weight.load(((block * pieces + within // run) * STRIP + row % STRIP) * run + within % run).to("f32")
+            value = _level(weight.after(block * math.prod(form.block_shape)), form, row % STRIP, within)
             if scales:
-                value *= scales.load(block * STRIP + row % STRIP).to("f32")
+                first = block // form.span * form.numbers
+                numbers = [scales.load((first + i) * STRIP + row % STRIP).to("f32") for i in range(form.numbers)]
+                value = weights_of(value, numbers, form)
             x.store(token * width + column.index, value)
     return kernel.finish("embed")
+
+
+def _level(block: Buffer, form: Format, row: Value, column: Value) -> Value:
+    run = form.block_shape[2]
+
+    def load(vector: Value) -> Value:
+        return block.load((vector * STRIP + row) * run + column % run)
+
+    if not form.levels:
+        return load(column // run).to("f32")
+    code = read_word(form.places, column // run, lambda vector: load(vector).to("i32")) & 255
+    return choose(code, form.levels).to("f32")
 
 
 def own_head_gains(kind: type[Kernel], tokens: Dim, dim: int) -> Function:
@@ -43,6 +59,16 @@ def own_head_gains(kind: type[Kernel], tokens: Dim, dim: int) -> Function:
     with kernel.spread(2 * dim) as column:
         out.store(token * (2 * dim) + column.index, arena.load(token, Field.HEAD_GAINS, gains, column.index))
     return kernel.finish("own_head_gains")
+
+
+def reorder(kind: type[Kernel], tokens: Dim, width: int) -> Function:
+    """`(x, order) -> x[:, order]`."""
+    kernel = kind()
+    x, order, y = kernel.input("f32", tokens, width), kernel.input("i32", width), kernel.output("f32", tokens, width)
+    _, token, _ = kernel.workgroup(1, tokens)
+    with kernel.spread(width) as column:
+        y.store(token * width + column.index, x.load(token * width + order.load(column.index).to("index")))
+    return kernel.finish("reorder")
 
 
 def rotations(kind: type[Kernel], tokens: Dim, pairs: int) -> Function:

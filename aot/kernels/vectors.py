@@ -73,6 +73,12 @@ class Value:
     def __rshift__(self, other: Value | int) -> Value:
         return self.apply("arith.shrui", other)
 
+    def __lshift__(self, other: Value | int) -> Value:
+        return self.apply("arith.shli", other)
+
+    def __or__(self, other: Value | int) -> Value:
+        return self.apply("arith.ori", other)
+
     def max(self, other: Value | float) -> Value:
         """On floats this is one instruction everywhere, and gives `self` if either side is NaN."""
         if self.element[0] == "f":

@@ -1,4 +1,4 @@
-"""What feeds the layers: the tokens' embeddings, their RoPE angles, and the choice of wanted rows."""
+"""What feeds the layers: the tokens' embeddings, their RoPE angles, and the choice of rows and of columns."""
 
 import math
 from itertools import chain
@@ -88,4 +88,23 @@ class _Pick(CustomOp):
         builder.yield_results(*call(builder, function, *builder.arg_bindings[:2]))
 
 
-embed, rotations, pick = (CustomOp.register(each, library=LIBRARY) for each in (_Embed, _Rotations, _Pick))
+class _Reorder(CustomOp):
+    signature = "reorder(Tensor x, Tensor order, str lowering) -> (Tensor)"
+
+    def select(self, selection: Any) -> None:
+        specialize(x := selection.arg_tensor(0), selection.arg_tensor(1))
+        selection.attr_str(2)
+        returns(selection, torch.float32, *x.t.shape)
+
+    def eager_execute(self, x: Tensor, order: Tensor, _: str) -> Tensor:
+        return x[:, order.long()]
+
+    def generate(self, selection: Any, builder: Any) -> None:
+        x = selection.arg_descs[0].t
+        function = kernels.reorder(kernel_kind(selection), token_count(x), x.shape[1])
+        builder.yield_results(*call(builder, function, *builder.arg_bindings[:2]))
+
+
+embed, rotations, pick, reorder = (
+    CustomOp.register(each, library=LIBRARY) for each in (_Embed, _Rotations, _Pick, _Reorder)
+)

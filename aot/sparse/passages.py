@@ -1,35 +1,30 @@
 """The passages that thresholds are calibrated and judged on: from a file, or written by the model itself."""
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from aot.config import ModelConfig
-from aot.delta import calibration
-from aot.draft.writing import STREAMS, Writer
+from aot.passages import check_tokens, cut, write
 from aot.progress import counter
 from aot.sparse.calibration import Passage
 from aot.tokenizer import read_tokenizer
-from runtime.engine import Engine
 from runtime.errors import IngotError, first_line
 
 LENGTH = 256  # Tokens in a passage, at most.
 JUDGED = 8
-_CACHE_BYTES = 2**30  # For the keys and values of the passages that are written at once.
 
 
 def from_file(path: Path, folder: Path, config: ModelConfig, most: int) -> list[Passage]:
     """Plain text, or token ids in a .npy file. `folder` is the checkpoint's."""
     length = _length(config)
     if path.suffix.lower() == ".npy":
-        rows = _token_ids(path)[:most, :length].tolist()
+        rows = torch.from_numpy(np.array(_token_ids(path)[:most, :length], np.int64))
     else:
-        rows = calibration.from_file(path, read_tokenizer(folder), most, length).tokens[:, :length].tolist()
-    if strays := [token for row in rows for token in row if not 0 <= token < config.vocab_size]:
-        raise IngotError(f"{path} has the token {strays[0]}, but the model's run from 0 to {config.vocab_size - 1}.")
-    return _plain(rows)
+        rows = cut(path, read_tokenizer(folder), most, length)[:, :length]
+    return _plain(check_tokens(rows, path, config).tolist())
 
 
 def at_random(config: ModelConfig, count: int) -> list[Passage]:
@@ -38,14 +33,9 @@ def at_random(config: ModelConfig, count: int) -> list[Passage]:
 
 
 def written(build: Path, config: ModelConfig, count: int, device: str | None, threads: int | None) -> list[Passage]:
-    """A chat model writes both sides of its chats."""
-    length = _length(config)
-    each_stream = length * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    streams = min(max(_CACHE_BYTES // each_stream, 1), STREAMS)
-    engine = Engine(build, device=device, threads=threads, cache_slots=streams * length, window=length)
-    writer, passages = Writer(engine, 0, streams), list[Passage]()
+    passages = list[Passage]()
     with counter("Writing calibration text", count) as progress:
-        for ended in writer.run(islice(writer.scripts(None), count), lambda: False):
+        for ended in write(build, config, count, _length(config), device, threads):
             passages += [Passage(each.tokens.tolist(), each.reply_start) for each in ended if each.reply_start]
             progress.update(len(ended))
     if not passages:

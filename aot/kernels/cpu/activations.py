@@ -1,14 +1,14 @@
 """The CPU kernels that ready a Linear's input: any RMSNorm, any pruning, and int8 rounding if weights are quantized.
 
-Each group of 32 rounded activations is a record of i32 words: eight of int8 values, the f32 scale, and whatever
-corrections the instruction set asks for.
+Each group of 32 rounded activations is a record of i32 words: eight of int8 values, the f32 scale, whatever
+corrections the instruction set asks for, and, if the weights have zeros, the f32 that those are multiplied by.
 """
 
 from functools import cache, partial
 
-from aot.formats import Format
+from aot.formats import WORDS, Format, Zero
 from aot.kernels.arena import Arena
-from aot.kernels.cpu.isa import WORDS, Dot, Isa
+from aot.kernels.cpu.isa import Dot, Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.sparse import Rule
 from aot.kernels.vectors import Buffer, Index, Value
@@ -22,7 +22,7 @@ ROUNDER_BITS = 0x4B400000
 
 
 def record_words(dot: Dot) -> int:
-    return WORDS + 1 + dot.correction_words
+    return WORDS + 1 + dot.correction_words + bool(dot.form.zero)
 
 
 @cache
@@ -106,5 +106,8 @@ def _store_record(out: Buffer, at: Index, values: Value, dot: Dot) -> None:
     peak = (values.view("i32") & 0x7FFFFFFF).largest().view("f32").max(1e-30)
     rounded = nearest(values * (peak.like(127) / peak))
     out.store(at, rounded.to("i8").view("i32"))
-    for i, word in enumerate([(peak * (1 / 127)).view("i32"), *dot.corrections(rounded)]):
+    words = [(scale := peak * (1 / 127)).view("i32"), *dot.corrections(rounded)]
+    if dot.form.zero:
+        words.append((rounded.sum().to("f32") * (-1 if dot.form.zero == Zero.POINT else scale)).view("i32"))
+    for i, word in enumerate(words):
         out.store(at + WORDS + i, word)

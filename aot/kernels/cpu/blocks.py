@@ -6,37 +6,53 @@
 from collections.abc import Sequence
 from itertools import product
 
+from aot.formats import WORDS, Zero
 from aot.kernels.cpu.activations import record_words
-from aot.kernels.cpu.isa import WORDS, Dot, Record, Weights
-from aot.kernels.vectors import Buffer, Value, largest_divisor
+from aot.kernels.cpu.isa import Dot, Record, Weights
+from aot.kernels.vectors import Buffer, Index, Value, largest_divisor
 from runtime.layout import GROUP, STRIP
 
 Values = Sequence[Value]
+Buffers = Sequence[Buffer]
 
 
 def add_quantized(
-    dot: Dot, weights: Sequence[Weights], scales: Buffer, rows: Values, x: Buffer, inputs: Values, sums: Values
+    dot: Dot, weights: Sequence[Weights], scales: Buffers, rows: Values, x: Buffer, inputs: Values, sums: Values
 ) -> list[Value]:
-    """`weights` has each run of rows' unpacked vectors, and `scales` starts at the block's."""
+    """`weights` has each run of rows' unpacked vectors. `scales` starts at the block's, and then at any zeros."""
     lanes = sums[0].lanes
-
-    def record(number: Value) -> Record:
-        return lambda j: x.load(number * record_words(dot) + j).splat(lanes)
-
     added, size = list[Value](), largest_divisor(len(inputs), dot.team)
     for first in range(0, len(inputs), size):
-        team = [record(number) for number in inputs[first : first + size]]
-        exact, loaded = iter(dot.sums(weights, team)), [scales.load(row, lanes).to("f32") for row in rows]
+        team = [record(dot, x, number, lanes) for number in inputs[first : first + size]]
+        exact, loaded = iter(dot.sums(weights, team)), [load_scales(scales, row, lanes) for row in rows]
         for token in team:
-            factor = token(WORDS).view("f32")
-            for scale in loaded:
-                added.append(dot.pin(add_scaled(next(exact), scale, factor, sums[len(added)])))
+            factors = load_factors(dot, token)
+            for numbers in loaded:
+                added.append(dot.pin(add_scaled(dot, next(exact), numbers, factors, sums[len(added)])))
     return added
 
 
-def add_scaled(exact: Value, scale: Value, factor: Value, sums: Value) -> Value:
-    """A group's integer sums, by the weights' scale and the activations'."""
-    return exact.to("f32").fma(scale.to("f32") * factor, sums)
+def record(dot: Dot, x: Buffer, number: Value, lanes: int) -> Record:
+    return lambda j: x.load(number * record_words(dot) + j).splat(lanes)
+
+
+def load_scales(scales: Buffers, row: Index, lanes: int) -> list[Value]:
+    return [each.load(row, lanes).to("f32") for each in scales]
+
+
+def load_factors(dot: Dot, token: Record) -> list[Value]:
+    """What the activations have for the weights' scales, and for any zeros."""
+    return [token(j).view("f32") for j in (WORDS, record_words(dot) - 1)[: dot.form.numbers]]
+
+
+def add_scaled(dot: Dot, exact: Value, numbers: Values, factors: Values, sums: Value) -> Value:
+    """Adds a group's integer sums."""
+    whole = exact.to("f32")
+    if dot.form.zero == Zero.POINT:
+        whole = numbers[1].fma(factors[1], whole)
+    elif dot.form.zero:
+        sums = numbers[1].fma(factors[1], sums)
+    return whole.fma(numbers[0] * factors[0], sums)
 
 
 def add_float(weight: Buffer, rows: Values, x: Buffer, inputs: Values, sums: Values) -> list[Value]:

@@ -17,7 +17,6 @@ from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.vectors import Buffer, Value, joined, largest_divisor, total
 from runtime.layout import GROUP, STRIP, Field
 
-PLANES = {"int4": 1, "int8": 2, "f16": 2, "f32": 4}  # So that a delta adds less error than the base's weights have.
 BLOCK = STRIP * GROUP // 8  # Bytes of signs, and of the tables for either nibble of them.
 STRIPS = GROUP // STRIP  # That share each load of a table. Rows are padded to a multiple of these.
 _LONGEST_SPAN = 16
@@ -26,10 +25,15 @@ _OFFSET = 32  # Added to each entry, so that the sum of four is not negative.
 _RADIX = 62
 
 
+def _planes(form: Format) -> int:
+    """So that a delta adds less error than the base's weights have."""
+    return 1 if form.bits <= 4 else 2 if form.bits <= 16 else 4
+
+
 @cache
 def prepare(form: Format, tokens: Dim, groups: int) -> Function:
     """`(x, tenants, arena) -> tables, their scales, x reduced by DOWN`. A token gets only what its tenant needs."""
-    kernel, planes, width, span = Kernel(), PLANES[form.name], groups * GROUP, largest_divisor(groups, _LONGEST_SPAN)
+    kernel, planes, width, span = Kernel(), _planes(form), groups * GROUP, largest_divisor(groups, _LONGEST_SPAN)
     x, arena = kernel.input("f32", tokens, width), Arena(kernel, tokens, ("f32", 0))
     tables, scales = kernel.output("i8", tokens, groups, planes, 2, BLOCK), kernel.output("f32", tokens, groups // span)
     reduced = kernel.output("f32", tokens, REDUCED_WIDTH)
@@ -81,7 +85,7 @@ class Delta:
     """A matmul's part. Declares the operands `tenants, arena`, and then the results of `prepare`."""
 
     def __init__(self, kernel: Kernel, isa: Isa, form: Format, tokens: Dim, groups: int) -> None:
-        self._kernel, self._dot, self._groups, self._planes = kernel, isa.dot(form), groups, PLANES[form.name]
+        self._kernel, self._dot, self._groups, self._planes = kernel, isa.dot(form), groups, _planes(form)
         self._register, self._span = isa.lanes * 4, largest_divisor(groups, _LONGEST_SPAN)
         self.arena = Arena(kernel, tokens, ("f32", 0), ("i8", 0))
         self._tables = kernel.input("i8", tokens, groups, self._planes, 2, BLOCK)

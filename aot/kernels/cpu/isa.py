@@ -5,14 +5,14 @@ Integer sums are exact, so every `Dot` gives the same result; they differ only i
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
-from aot.formats import Format
-from aot.kernels.vectors import BITS, Value, total
-from runtime.layout import GROUP
+from aot.formats import WORDS, Format, Place
+from aot.kernels.vectors import BITS, Value, joined, total
 
 Record = Callable[[int], Value]  # Loads one of a token's words for a group, into every lane.
 Weights = Sequence[Value] | Mapping[int, Value]  # A vector for each of those words of activations.
-WORDS = GROUP // 4  # Of activations. The scale comes next, and then the corrections.
 
 
 class Dot:
@@ -23,25 +23,42 @@ class Dot:
     """
 
     offset = 0  # Added to every weight, for instructions that want one side unsigned.
-    correction_words = 0  # Stored with each group of activations, to take the offset out again.
     team = 1  # Tokens that `sums` takes at once. If more than one, it is given all of a strip's rows.
     run = WORDS  # Words whose products are added up before `widen`.
 
     def __init__(self, form: Format) -> None:
-        self.levels = form.levels
+        self.form = form
 
-    def unpack(self, packed: Value) -> list[Value]:
-        """The weight vectors in a vector of stored bytes, offset included."""
-        if not self.levels:
-            return [packed + _as_int8(self.offset)]
-        tables = packed.code.table(
-            [_as_int8(level + self.offset) for level in self.levels] * (packed.lanes // 16), "i8"
-        )
-        return [self.look_up(tables, codes) for codes in self.nibbles(packed)]
+    @property
+    def correction_words(self) -> int:
+        """Stored with each group of activations, to take the offset out again."""
+        return WORDS // self.run if self.offset else 0
+
+    def unpack(self, packed: Sequence[Value]) -> list[Value]:
+        """The weight vectors in a block's vectors, or in its first few. The offset is included."""
+        form = self.form
+        if not form.levels:
+            return [each + _as_int8(self.offset) for each in packed]
+        if form.bits == 3:  # A fourth vector of nibbles, from the spare bits.
+            spare = (_moved(each, 3 - bit) & 0x11 << bit for bit, each in enumerate(packed))
+            packed, words = [*packed, reduce(or_, spare)], [[Place(j // 2, j % 2 * 4, 3, 0)] for j in range(WORDS)]
+        else:
+            words = form.places[: WORDS * len(packed) // form.bits]
+        return [self._weights(packed, places) for places in words]
+
+    def _weights(self, packed: Sequence[Value], places: Sequence[Place]) -> Value:
+        levels = self.form.levels
+        if self.form.is_even:
+            parts = (_moved(packed[vector], start - at) & 2**count - 1 << at for vector, start, count, at in places)
+            return reduce(or_, parts) + (levels[0] + self.offset)
+        ((vector, start, _, _),) = places  # Codes that share a nibble have a table each, and so need no more shifts.
+        table = [_as_int8(levels[(nibble >> start % 4) % len(levels)] + self.offset) for nibble in range(16)]
+        nibbles = self.nibbles(packed[vector])[start // 4]
+        return self.look_up(nibbles.code.table(table * (nibbles.lanes // 16), "i8"), nibbles)
 
     @staticmethod
     def nibbles(packed: Value) -> tuple[Value, Value]:
-        return packed & 15, (packed.view("i16") >> 4).view("i8") & 15  # x86 has no byte shift.
+        return packed & 15, _moved(packed, 4) & 15
 
     def look_up(self, tables: Value, codes: Value) -> Value:
         """Each 16 codes pick from the 16 entries in the same lanes of `tables`."""
@@ -89,6 +106,12 @@ def _widen(narrow: Value, element: str, bits: int) -> list[Value]:
     return [wide.apply("arith.shli", bits).apply("arith.shrsi", bits), wide.apply("arith.shrsi", bits)]
 
 
+def _moved(packed: Value, down: int) -> Value:
+    """x86 has no byte shift, so a neighbour's bits come in. Mask them."""
+    pairs = packed.view("i16")
+    return packed if not down else (pairs >> down if down > 0 else pairs << -down).view("i8")
+
+
 def _as_int8(number: int) -> int:
     return (number + 128) % 256 - 128
 
@@ -114,11 +137,12 @@ class X86(Dot):
 
 
 class Vnni(X86):
-    offset = 128
-    correction_words = 1
+    def __init__(self, form: Format) -> None:
+        super().__init__(form)
+        self.offset = -form.values[0]
 
     def corrections(self, activations: Value) -> list[Value]:
-        return [activations.sum() * -self.offset]
+        return [activations.sum() * -self.offset] * self.correction_words
 
     def add(self, sums: Value, weight: Value, word: Value) -> Value:
         return sums.code.intrinsic("x86.avx512.vpdpbusd.512", "i32", 16, sums, weight, word)
@@ -172,29 +196,29 @@ class Pairs(X86):
 
 
 class NarrowPairs(Pairs):
-    """For weights within +-32: ten multiplying instructions a group instead of sixteen.
+    """For weights within +-64. Within +-32 it takes ten multiplying instructions a group instead of sixteen.
 
-    Eight true products fit 16 bits (8 * 32 * 127), so half a group is summed before widening. The offset products
-    may wrap on the way, and the correction, wrapped alike, brings the sum back.
+    Eight such products fit 16 bits (8 * 32 * 127), so half a group is summed before widening; within +-16, all of it.
+    The offset products may wrap on the way, and the correction, wrapped alike, brings the sum back.
     """
 
-    offset = 32
-    correction_words = 2
-    run = WORDS // 2
+    def __init__(self, form: Format) -> None:
+        super().__init__(form)
+        self.offset = -form.values[0]
+        self.run = max(each for each in (2, 4, 8) if each * _largest(form) <= 128)
 
     def corrections(self, activations: Value) -> list[Value]:
-        pairs = total(activations.deinterleave())
-        halves = [total(half.split(4)) for half in pairs.split(2)]
-        words = (halves[0].join(halves[1]) * -self.offset).to("i16").view("i32")
-        return [words.lane(0), words.lane(1)]
+        runs = total(activations.deinterleave()).split(WORDS // self.run)
+        words = (joined([total(each.split(self.run)) for each in runs]) * -self.offset).to("i16").view("i32")
+        return [words.lane(each) for each in range(self.correction_words)]
 
     def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
-        halves = []
-        for half in range(2):
-            corrections = [self.begin(record, half) for record in records]
-            sums = self._accumulate(rows, records, range(4 * half, 4 * half + 4), corrections)
-            halves.append([self.widen(each) for each in sums])
-        return [first + second for first, second in zip(*halves, strict=True)]
+        runs = []
+        for run, first in enumerate(range(0, WORDS, self.run)):
+            corrections = [self.begin(record, run) for record in records if self.offset]
+            sums = self._accumulate(rows, records, range(first, first + self.run), corrections)
+            runs.append([self.widen(each) for each in sums])
+        return [total(each) for each in zip(*runs, strict=True)]
 
     def product(self, weight: Value, word: Value) -> Value:
         return self.multiply(weight, word)
@@ -206,9 +230,12 @@ class NarrowPairs(Pairs):
         return self.add_pairs(sums)
 
 
+def _largest(form: Format) -> int:
+    return max(map(abs, form.values))
+
+
 def _pairs(form: Format) -> Dot:
-    narrow = form.levels and max(map(abs, form.levels)) <= NarrowPairs.offset
-    return NarrowPairs(form) if narrow else Pairs(form)
+    return NarrowPairs(form) if _largest(form) <= 64 else Pairs(form)
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ class _Matmul:
         elif form.quantized:
             self.x = kernel.input("i32", tokens, groups, record_words(self.dot))
             self.weight = kernel.input("i8", strips, groups, *form.block_shape)
-            self.scales = kernel.input("f16", strips, groups, STRIP)
+            self.scales = kernel.input("f16", strips, form.scale_rows(groups), STRIP)
         else:
             self.x = kernel.input("f32", tokens, groups * GROUP)
             self.weight = kernel.input(form.name, strips, groups, *form.block_shape)
@@ -160,7 +160,7 @@ class _Matmul:
         for offset in range(0, size, CACHE_LINE // itemsize):
             self.weight.prefetch(ahead * size + offset)
         if self.scales:
-            self.scales.prefetch(ahead * STRIP)
+            self.scales.prefetch(ahead // self.form.span * (self.form.numbers * STRIP))
 
     def _add_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
         lanes, vectors, scales = self.isa.lanes, self.form.block_shape[0], self.scales
@@ -169,10 +169,11 @@ class _Matmul:
 
         def unpacked(row: Value) -> list[Value]:
             packed = [self.weight.load(((block * vectors + j) * STRIP + row) * 4, lanes * 4) for j in range(vectors)]
-            return [each for vector in packed for each in self.dot.unpack(vector)]
+            return self.dot.unpack(packed)
 
-        weights = [unpacked(row) for row in rows]
-        return blocks.add_quantized(self.dot, weights, scales.after(block * STRIP), rows, self.x, inputs, sums)
+        weights, first = [unpacked(row) for row in rows], block // self.form.span * self.form.numbers
+        numbers = [scales.after((first + i) * STRIP) for i in range(self.form.numbers)]
+        return blocks.add_quantized(self.dot, weights, numbers, rows, self.x, inputs, sums)
 
     def store(self, sums: Value, tokens: Values, row: Value) -> None:
         """`sums` holds the same run of rows for one token after another."""

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from functools import cache
 from itertools import product
 
+from aot.formats import WORDS
 from aot.kernels.cpu import blocks
 from aot.kernels.cpu.activations import record_words
 from aot.kernels.cpu.blocks import Values
-from aot.kernels.cpu.isa import WORDS, Isa
+from aot.kernels.cpu.isa import Isa
 from aot.kernels.cpu.matmul import TOKENS_PER_WORKGROUP
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.sparse import find_panel, stretch_groups
@@ -51,14 +52,14 @@ class _Product:
             else kernel.input("f32", tokens, groups * GROUP)
         )
         weight = kernel.input("i8" if is_quantized else self.form.name, panels.items)
-        scales = kernel.input("f16", panels.groups * panels.rows) if is_quantized else None
+        scales = kernel.input("f16", panels.scale_rows * panels.rows) if is_quantized else None
         sums = kernel.output("f32", tokens, panels.stretches, panels.rows)
         share, self.first, self.last = kernel.workgroup(count * panels.stretches, tokens, TOKENS_PER_WORKGROUP)
         self.part, first_line, self.lines = find_panel(panels, list(range(count)), share // panels.stretches)
         self.start, self.end = stretch_groups(panels, stretch := share % panels.stretches)
         self.rows, self.run = self.lines * panels.line_rows, self.lines * panels.line_items
         self.weight = weight.after(first_line * (panels.width * panels.line_items))
-        self.scales = scales and scales.after(first_line * (panels.groups * panels.line_rows))
+        self.scales = scales and scales.after(first_line * (panels.scale_rows * panels.line_rows))
         self._sums = sums.after(stretch * panels.rows + first_line * panels.line_rows)
         with kernel.loop(self.first, self.last) as token, kernel.loop(0, self.rows, STRIP) as row:
             self.sums(token.index).store(row.index, kernel.constant(0, "f32", STRIP))
@@ -73,11 +74,16 @@ class _Product:
         """Of a token's group in `x`."""
         return (token * len(self.panels.parts) + self.part) * self.panels.groups + group
 
+    def scales_of(self, group: Value, row: Value) -> list[Buffer]:
+        """And then any zeros."""
+        assert self.scales
+        return [self.scales.after((group * self.form.numbers + i) * self.rows + row) for i in range(self.form.numbers)]
+
     def unpacked(self, registers: Values) -> list[Value]:
         """From a register of each of four inputs, a weight vector for each of a line's strips."""
         a, b, c, d = registers
         pairs = zip(_interleaved(a, b, 1), _interleaved(c, d, 1), strict=True)
-        vectors = [self.dot.unpack(each) for low, high in pairs for each in _interleaved(low, high, 2)]
+        vectors = [self.dot.unpack([each]) for low, high in pairs for each in _interleaved(low, high, 2)]
         return [each for nibble in zip(*vectors, strict=True) for each in nibble]
 
 
@@ -163,10 +169,9 @@ class _Skipping(_Product):
 
     def _add_quantized(self, group: Value, count: Value, row: Value, read: Read) -> None:
         kernel, dot, lanes, strips = self.kernel, self.dot, self.isa.lanes, self.panels.line_rows // STRIP
-        assert self.scales
-        scales, sums = self.scales.after(group * self.rows + row), self.sums(self.first).after(row)
-        for offset in range(0, self.panels.line_rows, LINE // 2):
-            scales.prefetch(_SCALES_AHEAD + offset)
+        scales, sums = self.scales_of(group, row), self.sums(self.first).after(row)
+        for stored, offset in product(scales, range(0, self.panels.line_rows, LINE // 2)):
+            stored.prefetch(_SCALES_AHEAD + offset)
 
         def record(j: int) -> Value:
             return self._records.load(group % 2 * _LIST + j).splat(lanes)
@@ -182,9 +187,10 @@ class _Skipping(_Product):
                     parts = inner.carried
                 outer.carried = [whole + dot.widen(part) for whole, part in zip(exact, parts, strict=True)]
             exact = outer.carried
-        factor = self.x.load(self.number(self.first, group) * self.group_words + WORDS).splat(lanes).view("f32")
+        factors = blocks.load_factors(dot, blocks.record(dot, self.x, self.number(self.first, group), lanes))
         for at, each in zip(range(0, self.panels.line_rows, STRIP), exact, strict=True):
-            sums.store(at, blocks.add_scaled(each, scales.load(at, lanes), factor, sums.load(at, lanes)))
+            numbers = blocks.load_scales(scales, at, lanes)
+            sums.store(at, blocks.add_scaled(dot, each, numbers, factors, sums.load(at, lanes)))
 
     def _add_floats(self, group: Value, count: Value, row: Value, read: Read) -> None:
         kernel, rows, sums = self.kernel, self.panels.line_rows, self.sums(self.first)
@@ -261,8 +267,9 @@ class _Sharing(_Product):
             )
             places = [at // STRIP * (GROUP * STRIP) + (at + row) % STRIP * size for at in rows]
             if self.scales:
-                scales = self.scales.after((group + each.index) * self.rows + first_row)
-                scales.prefetch(count * self.rows)
+                scales = self.scales_of(group + each.index, first_row)
+                for numbers in scales:
+                    numbers.prefetch(count * self.form.numbers * self.rows)
                 weights = [_Loads(block.after(at), lanes * 4) for at in places]
                 each.carried = blocks.add_quantized(self.dot, weights, scales, rows, self.x, inputs, each.carried)
             else:

@@ -9,6 +9,7 @@ from functools import cache
 
 from aot.formats import Format
 from aot.kernels.arena import Arena
+from aot.kernels.codes import read_word, weights_of
 from aot.kernels.dispatch import Dim, Function
 from aot.kernels.fusion import Fusion, swiglu
 from aot.kernels.gpu.delta import Delta
@@ -17,6 +18,7 @@ from aot.kernels.vectors import Buffer, Index, Value, total
 from runtime.layout import GROUP, STRIP, Field, head_strips
 
 TILE = 8  # Tokens that share one decoding of the weights. Their partial sums fill the shared memory.
+_PIECES = GROUP // PIECE
 
 
 @cache
@@ -51,15 +53,15 @@ class _Matmul:
         self.x = kernel.input("f32", tokens, groups * GROUP, unit=("f32", QUAD))
         if fusion.base and form.quantized:
             self.weight = kernel.input("i8", strips, groups, *form.block_shape, unit=("i32", QUAD))
-            self.scales = kernel.input("f16", strips, groups, STRIP, unit=("f16", QUAD))
+            self.scales = kernel.input("f16", strips, form.scale_rows(groups), STRIP, unit=("f16", QUAD))
         elif fusion.base:
             self.weight = kernel.input(form.name, strips, groups, *form.block_shape, unit=(form.name, QUAD))
         self.bias, self.addend, self.y = fusion.operands(kernel, tokens, self.rows)
         self.gated, self.delta = fusion.gated, Delta(kernel, tokens, self.pieces) if fusion.delta else None
-        self.shared = kernel.shared("f32", tile * SLICES * STRIP)  # First int4's levels, then the partial sums.
+        self.shared = kernel.shared("f32", tile * SLICES * STRIP)  # First any levels, then the partial sums.
         self.strip, self.first, self.last = kernel.workgroup(out_strips, tokens, tile)
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]  # If part-filled, it repeats its last.
-        kernel.share_table(self.shared, form.levels)
+        kernel.share_table(self.shared, form)
 
     def store(self, sums: list[Value]) -> None:
         self._share_sums(sums)
@@ -89,20 +91,28 @@ class _Matmul:
 
     def _columns(self, piece: Value, quad: Value) -> list[Value]:
         """The weights of four rows, as an f32 vector for each of a piece's inputs."""
-        loads = self.form.block_shape[0] * PIECE // GROUP
-        stored = [self.weight.load((piece * loads + i) * QUADS + quad) for i in range(loads)]
+        form, block = self.form, piece // _PIECES
+        if form.levels:
+            # A thread always has the same piece of a group, so the compiler finds the places once, before the loop.
+            number, vectors = self.kernel.thread // QUADS % _PIECES, self.weight.after(block * form.bits * QUADS + quad)
+            words = [read_word(form.places[i::2], number, lambda at: vectors.load(at * QUADS)) for i in (0, 1)]
+            codes = [each >> 8 * byte & 255 for each in words for byte in range(4)]
+            levels = [self.kernel.levels(self.shared, form, each) for each in codes]
+        else:
+            loads = form.block_shape[0] // _PIECES
+            stored = [self.weight.load((piece * loads + i) * QUADS + quad) for i in range(loads)]
+            if form.quantized:
+                stored = [(each << 24 - 8 * byte).apply("arith.shrsi", 24) for each in stored for byte in range(4)]
+            levels = [each.to("f32") for each in stored]
         if not self.scales:
-            return [each.to("f32") for each in stored]
-        scales = self.scales.load(piece // (GROUP // PIECE) * QUADS + quad).to("f32")
-        if self.form.levels:
-            codes = [stored[0] >> 8 * byte + 4 * nibble & 15 for nibble in (0, 1) for byte in range(4)]
-            return [self.shared.gather(each) * scales for each in codes]
-        raised = [words.apply("arith.shli", 24 - 8 * byte) for words in stored for byte in range(4)]
-        return [each.apply("arith.shrsi", 24).to("f32") * scales for each in raised]
+            return levels
+        first = block // form.span * form.numbers
+        numbers = [self.scales.load((first + i) * QUADS + quad).to("f32") for i in range(form.numbers)]
+        return [weights_of(each, numbers, form) for each in levels]
 
     def _share_sums(self, sums: list[Value]) -> None:
         kernel = self.kernel
-        if self.form.levels:
+        if not self.form.is_even:
             kernel.barrier()  # Until here, another thread may still need the levels.
         for token, quad in enumerate(sums):
             kernel.share(self.shared.after(kernel.index(token * SLICES * STRIP)), quad)

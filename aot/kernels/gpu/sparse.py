@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from aot.kernels.codes import weights_of
 from aot.kernels.dispatch import Dim, Function
 from aot.kernels.gpu.matmul import TILE
 from aot.kernels.gpu.norm import inverse_rms
@@ -63,16 +64,16 @@ class _Product:
         else:
             self.weight = kernel.input(self.form.name, panels.items, unit=(self.form.name, QUAD))
         is_scaled = self.form.quantized
-        self.scales = kernel.input("f16", panels.groups * panels.rows, unit=("f16", QUAD)) if is_scaled else None
+        self.scales = kernel.input("f16", panels.scale_rows * panels.rows, unit=("f16", QUAD)) if is_scaled else None
         self.sums = kernel.output("f32", tokens, panels.stretches, panels.rows)
-        self.shared = kernel.shared("f32", tile * THREADS * QUAD)  # First int4's levels, then the partial sums.
+        self.shared = kernel.shared("f32", tile * THREADS * QUAD)  # First any levels, then the partial sums.
         share, self.first, self.last = kernel.workgroup(
             panels.rows // panels.line_rows * panels.stretches, tokens, tile
         )
         self.line, self.stretch = share // panels.stretches, share % panels.stretches
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]
         self.quads, self.nibbles = panels.line_items // QUAD, panels.line_rows // panels.line_items
-        kernel.share_table(self.shared, self.form.levels)
+        kernel.share_table(self.shared, self.form)
 
     def multiply(self) -> list[Value]:
         """This thread's part of four rows' sums, for each token, and then in int4 of four more."""
@@ -86,8 +87,13 @@ class _Product:
         with kernel.loop(
             start * GROUP + kernel.thread // quads * PIECE, end * GROUP, THREADS // quads * PIECE, zeros
         ) as piece:
-            row = (first_line * panels.groups + piece.index // GROUP * lines + line) * (self.nibbles * quads) + quad
-            scales = [self.scales.load(row + i * quads).to("f32") for i in range(self.nibbles) if self.scales]
+            first = first_line * panels.scale_rows + piece.index // GROUP * self.form.numbers * lines + line
+            rows = [(first + lines * i) * (self.nibbles * quads) + quad for i in range(self.form.numbers)]
+            scales = [
+                [self.scales.load(row + i * quads).to("f32") for row in rows]
+                for i in range(self.nibbles)
+                if self.scales
+            ]
             for at in (piece.index + i for i in range(PIECE)):
                 values = [x.load(at) for x in xs]
                 is_used = total([each.apply("math.absf") for each in values]).is_not_zero()
@@ -96,13 +102,15 @@ class _Product:
                 piece.carried = [a.fma(b, each) for (a, b), each in zip(terms, piece.carried, strict=True)]
         return piece.carried
 
-    def _decoded(self, stored: Value, scales: list[Value]) -> list[Value]:
+    def _decoded(self, stored: Value, scales: list[list[Value]]) -> list[Value]:
         if not scales:
             return [stored.to("f32")]
         words, shifts = stored.splat(QUAD), self.kernel.table(range(0, 32, 8), "i32")
         if self.form.levels:
-            return [self.shared.gather(words >> shifts + 4 * i & 15) * each for i, each in enumerate(scales)]
-        return [words.apply("arith.shli", shifts.like(24) - shifts).apply("arith.shrsi", 24).to("f32") * scales[0]]
+            levels = [self.kernel.levels(self.shared, self.form, words >> shifts + 4 * i & 15) for i in (0, 1)]
+        else:
+            levels = [(words << shifts.like(24) - shifts).apply("arith.shrsi", 24).to("f32")]
+        return [weights_of(each, numbers, self.form) for each, numbers in zip(levels, scales, strict=True)]
 
     def store(self, sums: list[Value]) -> None:
         kernel, panels, rows = self.kernel, self.panels, self.quads * QUAD

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 
+from aot.formats import Format
 from aot.kernels.dispatch import Kernel
 from aot.kernels.vectors import Buffer, Index, Loop, Value
 from runtime.layout import STRIP
@@ -35,12 +36,18 @@ class GpuKernel(Kernel):
         for row in range(QUAD):
             shared.store(self.thread * QUAD + row, quad.lane(row))
 
-    def share_table(self, shared: Buffer, levels: tuple[int, ...]) -> None:
-        if levels:
+    def share_table(self, shared: Buffer, form: Format) -> None:
+        """For `levels`."""
+        if not form.is_even:
             with self.spread(1):
-                for code, level in enumerate(levels):
+                for code, level in enumerate(form.levels):
                     shared.store(code, self.constant(level, "f32"))
             self.barrier()
+
+    @staticmethod
+    def levels(shared: Buffer, form: Format, codes: Value) -> Value:
+        """As f32."""
+        return (codes + form.levels[0]).to("f32") if form.is_even else shared.gather(codes)
 
     def barrier(self) -> None:
         """Every thread must reach it, so it cannot stand inside `spread`."""

@@ -1,0 +1,104 @@
+"""Rounds every layer's Linears on calibration text, and keeps their codes in a folder of the cache.
+
+Each Linear is rounded on the inputs that the rounded ones before it give. Its matrix is first moved part of the way to
+the one that would give the float model's outputs from those, so that it makes up for their errors as well as its own.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from aot.formats import Format, pack
+from aot.gptq.allocation import Budget
+from aot.gptq.journal import Journal, Results
+from aot.gptq.layers import Stop, through_layer
+from aot.gptq.rounding import Hessian, round_matrix
+from aot.gptq.survey import survey
+from aot.model import Model, Plan, Storage
+from aot.network import Tensors
+from aot.quantize import quantize
+from aot.weights import Packed, padded
+from runtime.files import read_json
+from runtime.layout import EMBEDDING, GROUP, STRIP, round_up
+
+_CODES, _PLAN_FILE = "codes", "plan.json"
+_SHARE_MADE_UP = 0.5  # Of the earlier errors. All of them would fit the calibration text too closely.
+_TOKENS_AT_ONCE = 2048
+
+
+class Calibration:
+    """A finished one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.plan = {name: Storage(form) for name, form in read_json(folder / _PLAN_FILE).items()}
+
+    def packed(self, name: str) -> Packed | None:
+        """The embedding and the head are rounded plainly."""
+        if not name.startswith("layers."):
+            return None
+        layer = Journal(self.folder).read(f"{_CODES}.{name.split('.')[1]}")
+        return layer[f"{name}.weight"], layer[f"{name}.scales"]
+
+
+@torch.no_grad()
+def calibrate(
+    new_model: Callable[[Plan], Model],
+    tensors: Tensors,
+    text: Callable[[], Tensor],
+    budget: Budget | None,
+    folder: Path,
+) -> None:
+    """`text` gives `[passages, tokens]`. What `folder` holds of an earlier try is not done again."""
+    journal, config, plan = Journal(folder), new_model({}).config, dict[str, Storage]()
+    tokens = journal.once("text", lambda: {"tokens": text()})["tokens"]
+    if budget:
+        losses = journal.once("survey", lambda: survey(config, tensors, tokens, budget.choices, journal))
+        plan |= budget.spend({name: each.tolist() for name, each in losses.items()})
+    linears = new_model(plan).named_linears
+
+    def embedded() -> Tensor:
+        rows = tensors[EMBEDDING][tokens.flatten()].float()
+        rounded = quantize(padded(rows, len(rows), round_up(rows.shape[1], GROUP)), linears["embed_tokens"].form)
+        return torch.stack([rows, rounded.matrix()[:, : rows.shape[1]]]).unflatten(1, tokens.shape)
+
+    def round_layer(number: int, states: Tensor) -> tuple[Tensor, Results]:
+        results = Results()
+
+        def visit(stop: Stop) -> Tensor:
+            matrix, (weight, scales) = _round(stop, linears[stop.name].form, linears[stop.name].blocks[0] * STRIP)
+            assert scales is not None
+            results.update({f"{stop.name}.weight": weight, f"{stop.name}.scales": scales})
+            return matrix
+
+        through_layer(config, tensors, number, states, visit)
+        return states, results
+
+    journal.walk(_CODES, "Calibrating", range(config.num_hidden_layers), embedded, round_layer)
+    kept = {journal.path(f"{_CODES}.{number}") for number in range(config.num_hidden_layers)}
+    for path in set(folder.iterdir()) - kept:
+        path.unlink()
+    (folder / _PLAN_FILE).write_text(json.dumps({name: each.form for name, each in plan.items()}))
+
+
+def _round(stop: Stop, form: Format, padded_rows: int) -> tuple[Tensor, Packed]:
+    hessian, (rows, width) = Hessian(stop.inputs[1]), stop.matrix.shape
+    target = hessian.fit(_missed(stop)).mul_(_SHARE_MADE_UP)
+    target[:, :width] += stop.matrix
+    coded = round_matrix(padded(target, padded_rows, target.shape[1]), hessian, form)
+    return coded.matrix()[:rows, :width], pack(*coded)
+
+
+def _missed(stop: Stop) -> Tensor:
+    """The mean products of the rounded stream's inputs with what the float matrix would leave it short by."""
+    (exact, rounded), total = stop.inputs, torch.zeros(())
+    for start in range(0, len(exact), _TOKENS_AT_ONCE):
+        some = slice(start, start + _TOKENS_AT_ONCE)
+        gap = exact[some] - rounded[some]
+        if stop.residual is not None:
+            gap = torch.addmm(stop.residual[0, some] - stop.residual[1, some], gap, stop.matrix.T)
+        total = torch.addmm(total, rounded[some].T, gap, alpha=1 / len(exact))
+    return total @ stop.matrix.T if stop.residual is None else total  # Those have more outputs than inputs.

@@ -1,0 +1,42 @@
+"""The passages that weights are calibrated on. All have one length."""
+
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from aot import passages
+from aot.config import ModelConfig
+from aot.progress import counter, say
+from runtime.errors import IngotError
+
+LENGTH = 512
+_MOST_TRIES = 64  # Chats for each passage.
+
+
+def _size(config: ModelConfig) -> tuple[int, int]:
+    """Passages, and the tokens in each. A wide model has more correlations to estimate."""
+    return 16 if config.intermediate_size <= 4096 else 32, min(LENGTH, config.max_position_embeddings)
+
+
+def from_file(path: Path, tokenizer: Tokenizer | None, config: ModelConfig) -> Tensor:
+    count, length = _size(config)
+    tokens = passages.check_tokens(passages.cut(path, tokenizer, count, length)[:, :length], path, config)
+    if len(tokens) < count:
+        say(f"warning: {path} gives {tokens.numel():,} tokens. {count * length:,} would calibrate better.")
+    return tokens
+
+
+def written(build: Path, config: ModelConfig) -> Tensor:
+    """A passage starts with a chat, and as many more follow as it has room for."""
+    (count, length), rows, row = _size(config), list[list[int]](), list[int]()
+    with counter("Writing calibration text", count, unit="passage") as progress:
+        for ended in passages.write(build, config, count * _MOST_TRIES, length):
+            for each in ended:
+                if len(row := row + each.tokens.tolist()) >= length:
+                    rows, row = [*rows, row[:length]], []
+                    progress.update()
+                if len(rows) == count:
+                    return torch.tensor(rows)
+    raise IngotError("The model ends every reply at once. Give --calibration a text file.")

@@ -1,0 +1,1 @@
+"""Checkpoints that are quantized already: GGUF files, and GPTQ and AWQ safetensors."""

@@ -1,0 +1,52 @@
+"""The text that every calibration reads: cut from a file, or written by a build of the model."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from aot.config import ModelConfig
+from aot.draft.corpus import Passage
+from aot.draft.writing import STREAMS, Writer
+from runtime.engine import Engine
+from runtime.errors import IngotError
+from runtime.files import read_text
+from runtime.quoting import encode
+
+FEWEST_PASSAGES = 4
+MOST_CHARACTERS = 1_000_000  # Of a file. They hold more passages than any calibration takes.
+_CACHE_BYTES = 2**30  # For the keys and values of the passages that are written at once.
+
+
+def cut(path: Path, tokenizer: Tokenizer | None, most: int, length: int) -> Tensor:
+    """`[passages, tokens]`, spread evenly over the file. Any token that opens a text is added to each."""
+    text = read_text(path)[:MOST_CHARACTERS]
+    if not tokenizer:
+        raise IngotError(f"There is no tokenizer to read {path} with. Use --calibration auto.")
+    opening, tokens = encode(tokenizer, "", add_special=True)[:1], encode(tokenizer, text)
+    if (count := len(tokens) // length) < FEWEST_PASSAGES:
+        raise IngotError(
+            f"{path} has {len(tokens)} tokens. Give at least {FEWEST_PASSAGES * length}, or use --calibration auto."
+        )
+    starts = (number * count // min(count, most) * length for number in range(min(count, most)))
+    return torch.tensor([opening + tokens[at : at + length] for at in starts])
+
+
+def check_tokens(tokens: Tensor, path: Path, config: ModelConfig) -> Tensor:
+    if len(strays := tokens[(tokens < 0) | (tokens >= config.vocab_size)]):
+        raise IngotError(f"{path} has the token {strays[0]}, but the model's run from 0 to {config.vocab_size - 1}.")
+    return tokens
+
+
+def write(
+    build: Path, config: ModelConfig, count: int, length: int, device: str | None = None, threads: int | None = None
+) -> Iterator[list[Passage]]:
+    """For each step, the passages that it ended. A chat model writes both sides of its chats."""
+    each_stream = length * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    streams = min(max(_CACHE_BYTES // each_stream, 1), STREAMS)
+    engine = Engine(build, device=device, threads=threads, cache_slots=streams * length, window=length)
+    writer = Writer(engine, 0, streams)
+    return writer.run(islice(writer.scripts(None), count), lambda: False)

@@ -1,0 +1,95 @@
+"""Settles how each of a build's Linears is stored: as usual, as its checkpoint has it, or as a calibration finds."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aot import keys, room, store
+from aot.config import ModelConfig
+from aot.gptq import text
+from aot.gptq.allocation import Budget, even_losses
+from aot.gptq.calibration import Calibration, calibrate
+from aot.imports.keeping import keeping_plan
+from aot.model import USUAL, Model, Plan
+from aot.progress import say
+from aot.request import AUTO, Request
+from aot.source import Source
+from aot.tensors import Stored
+from aot.tokenizer import read_text_settings, read_tokenizer
+from runtime.manifest import MIXED
+
+_CODE = [
+    *("aot/gptq/*.py", "aot/imports/*.py", "aot/draft/openings.py", "aot/draft/writing.py"),
+    *(f"aot/{name}.py" for name in ("checkpoint", "formats", "network", "passages", "quantize", "weights")),
+]
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    calibration: Calibration | None = None
+
+
+def new_model(request: Request, config: ModelConfig, plan: Plan = USUAL) -> Model:
+    with torch.device("meta"):
+        return Model(
+            config, request.quantization, request.precision, request.target.lowering, request.rules(config), plan
+        )
+
+
+def make_plan(request: Request, source: Source, config: ModelConfig, writer: Callable[[], Path]) -> Planned:
+    """`writer` gives a build of the model that runs here."""
+    if request.calibration:
+        calibration = _calibrated(request, source, config, writer)
+        return Planned(calibration.plan, calibration)
+    if budget := _budget(request, config):
+        return Planned(budget.spend(even_losses(budget, new_model(request, config))))
+    if source.quantized_as and not request.random_weights:
+        keeps_all = request.quantization == MIXED
+        return Planned(keeping_plan(new_model(request, config), source.checkpoint(), keeps_all, bool(request.tenants)))
+    return Planned({})
+
+
+def tell_shares(model: Model) -> None:
+    counts = Counter[str]()
+    for each in model.linears:
+        counts[each.form.name] += each.weight_count
+    shares = ", ".join(f"{count / counts.total():.0%} {name}" for name, count in counts.most_common())
+    say(f"The weights are {shares}: {model.bits_per_weight:.2f} bits each in all.")
+
+
+def _budget(request: Request, config: ModelConfig) -> Budget | None:
+    """A tenant's own tables are always int8. Without calibration nothing tells what fewer bits would cost."""
+    pins_tables = bool(request.tenants or not request.calibration)
+    return Budget(partial(new_model, request, config), request.bits, pins_tables) if request.bits else None
+
+
+def _calibrated(request: Request, source: Source, config: ModelConfig, writer: Callable[[], Path]) -> Calibration:
+    """Its codes serve every backend and layout."""
+    tokenizer, tokens = read_tokenizer(source.folder), None
+    if request.calibration == AUTO:
+        words: object = (tokenizer and tokenizer.to_str(), read_text_settings(source.folder, tokenizer, request.row))
+    else:
+        words = (tokens := text.from_file(Path(str(request.calibration)), tokenizer, config)).tolist()
+    _budget(request, config)  # Refuses too small a one before the download.
+
+    def passages() -> Tensor:
+        return text.written(writer(), config) if tokens is None else tokens
+
+    def make(folder: Path) -> None:
+        room.check_disk(new_model(request, config), folder, source, copies=2)
+        checkpoint = source.checkpoint()
+        is_tied = config.tie_word_embeddings and not checkpoint.has_own_head(config.vocab_size, config.hidden_size)
+        settled = replace(config, tie_word_embeddings=is_tied)
+        say("Calibrating is done once. If it is stopped it goes on where it was, and --calibration none skips it.")
+        models, tensors = partial(new_model, request, settled), Stored(settled, checkpoint)
+        calibrate(models, tensors, passages, _budget(request, settled), folder)
+
+    limits = request.bits and (request.bits, bool(request.tenants), list(request.rules(config)))
+    key = keys.key(source.identity, config, words, request.quantization, limits, keys.code_version(*_CODE))
+    return Calibration(store.part(request.artifacts / "calibrations" / key, make, resumes=True))
