@@ -1,15 +1,13 @@
 """The text that every calibration reads: cut from a file, or written by a build of the model."""
 
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
 from aot.config import ModelConfig
-from aot.draft.corpus import Passage
 from aot.draft.writing import STREAMS, Writer
 from runtime.engine import Engine
 from runtime.errors import IngotError
@@ -41,12 +39,10 @@ def check_tokens(tokens: Tensor, path: Path, config: ModelConfig) -> Tensor:
     return tokens
 
 
-def write(
-    build: Path, config: ModelConfig, count: int, length: int, device: str | None = None, threads: int | None = None
-) -> Iterator[list[Passage]]:
-    """For each step, the passages that it ended. A chat model writes both sides of its chats."""
+def start_writer(
+    build: Path, config: ModelConfig, length: int, most_streams: int = STREAMS, **engine_options: Any
+) -> Writer:
+    """For passages of up to `length` tokens."""
     each_stream = length * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    streams = min(max(_CACHE_BYTES // each_stream, 1), STREAMS)
-    engine = Engine(build, device=device, threads=threads, cache_slots=streams * length, window=length)
-    writer = Writer(engine, 0, streams)
-    return writer.run(islice(writer.scripts(None), count), lambda: False)
+    streams = min(max(_CACHE_BYTES // each_stream, 1), most_streams)
+    return Writer(Engine(build, cache_slots=streams * length, window=length, **engine_options), 0, streams)

@@ -47,6 +47,26 @@ def nearest(weights: Tensor, numbers: Tensor, form: Format) -> Tensor:
     return (values.round_().clamp_(lowest, form.values[-1]) - (lowest if form.levels else 0)).to(form.dtype)
 
 
+class Rounder:
+    """`nearest` for one column after another, in as few calls as can be: each costs more than its arithmetic."""
+
+    def __init__(self, scales: Tensor, form: Format) -> None:
+        """`[runs, out, form.numbers]`."""
+        numbers, picks = scales.float().contiguous(), _nearest(form.values)
+        offsets, steps = scaled(torch.zeros(()), numbers, form), numbers[..., 0].contiguous()
+        slopes = _divide(torch.tensor(2.0), steps)
+        self._runs = list(zip(256 - offsets * slopes, slopes, offsets, steps, strict=True))
+        self._codes = picks if form.levels else (picks.short() - 128).to(form.dtype)
+        self._values = values_of(self._codes, form)
+
+    def round(self, column: Tensor, run: int, codes: Tensor) -> Tensor:
+        """Fills `codes`, and gives the weights that they stand for."""
+        start, slope, offset, step = self._runs[run]
+        bins = torch.addcmul(start, column, slope).clamp_(0, 511).int()
+        torch.index_select(self._codes, 0, bins, out=codes)
+        return torch.addcmul(offset, self._values.index_select(0, bins), step)
+
+
 def _rows_at_once(matrix: Tensor) -> int:
     return max(1, _WEIGHTS_AT_ONCE // matrix.shape[1])
 

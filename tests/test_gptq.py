@@ -59,7 +59,7 @@ def correlated(width):
     return torch.randn(4000, 24) @ torch.randn(24, width) + torch.randn(4000, width) * torch.rand(width)
 
 
-@pytest.mark.parametrize("name", ["int2", "int4", "int3_zero128", "int4_offset32"])
+@pytest.mark.parametrize("name", ["int2", "int4", "int3_zero128", "int4_offset32", "int8"])
 def test_rounding_is_the_papers(name):
     """Its update, with an inverse that is worked out afresh for each input."""
     hessian, matrix, form = Hessian(inputs := correlated(256)), torch.randn(16, 256), FORMATS[name]

@@ -50,6 +50,13 @@ class Writer:
         random.Random(0).shuffle(scripts)
         return iter(scripts[self._done :])
 
+    def prose(self) -> Script:
+        """Text that goes on freely from one common token. It varies far more than the model's chats do."""
+        prompts = self._engine.prompts
+        opening = encode(prompts.tokenizer, "", add_special=True)[:1] if prompts.tokenizer else []
+        first = self._random.randrange(max(prompts.vocab_size // 4, 1))
+        yield self._drawing([*opening, first], _LONGEST_REPLY, temperature=1, min_p=0.005)
+
     def run(self, scripts: Iterator[Script], is_enough: Callable[[], bool]) -> Iterator[list[Passage]]:
         """For each step, the passages that it ended. Once there is enough, the others end where they are."""
         scheduler, running = self._engine.scheduler, dict[Drawing, Script]()

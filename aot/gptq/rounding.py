@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from aot.formats import Coded, Format, scaled, values_of
-from aot.quantize import nearest, search_scales
+from aot.formats import Coded, Format
+from aot.quantize import Rounder, search_scales
 from aot.weights import padded
 from runtime.layout import GROUP, round_up
 
@@ -42,18 +42,15 @@ def round_matrix(matrix: Tensor, hessian: Hessian, form: Format) -> Coded:
     """Scales are fixed first. So the inputs can be taken from the largest down, and still be stored in their order."""
     costs, order, factor = hessian.costs, hessian.rising.tolist(), hessian.factor
     scales = search_scales(matrix, form, costs / costs.mean())
-    numbers, pivots = scales.float().transpose(0, 1).contiguous(), factor.diagonal()
+    rounder, pivots = Rounder(scales.transpose(0, 1), form), factor.diagonal()
     errors = matrix.T[hessian.rising]  # A row holds an input's weights until they are rounded.
     codes = torch.empty(errors.shape, dtype=form.dtype)
     for end in range(len(order), 0, -_BLOCK):
         start = max(end - _BLOCK, 0)
-        block = factor[start:, start:end].T / pivots[start:end, None]
-        wanted = errors[start:end] + block[:, end - start :] @ errors[end:]
-        for at in reversed(range(start, end)):
-            column = torch.addmv(
-                wanted[at - start], errors[at + 1 : end].T, block[at - start, at - start + 1 : end - start]
-            )
-            own = numbers[order[at] // (form.span * GROUP)]
-            codes[order[at]] = chosen = nearest(column, own, form)
-            errors[at] -= scaled(values_of(chosen, form), own, form)
+        shares, own = factor[start:, start:end].T / pivots[start:end, None], errors[start:end]
+        wanted = torch.addmm(own, shares[:, len(own) :], errors[end:])
+        for at in reversed(range(len(own))):
+            column = wanted[at].addmv_(own[at + 1 :].T, shares[at, at + 1 : len(own)])
+            place = order[start + at]
+            own[at].sub_(rounder.round(column, place // (form.span * GROUP), codes[place]))
     return Coded(codes.T, scales.flatten(1), form)

@@ -1,5 +1,6 @@
 """The passages that weights are calibrated on. All have one length."""
 
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from aot.progress import counter, say
 from runtime.errors import IngotError
 
 LENGTH = 512
-_MOST_TRIES = 64  # Chats for each passage.
+_MOST_TRIES = 64  # Texts for each passage.
 
 
 def _size(config: ModelConfig) -> tuple[int, int]:
@@ -29,10 +30,12 @@ def from_file(path: Path, tokenizer: Tokenizer | None, config: ModelConfig) -> T
 
 
 def written(build: Path, config: ModelConfig) -> Tensor:
-    """A passage starts with a chat, and as many more follow as it has room for."""
+    """Chats and prose take turns. A passage starts with one, and as many more follow as it has room for."""
     (count, length), rows, row = _size(config), list[list[int]](), list[int]()
+    writer = passages.start_writer(build, config, length, count // 2)
+    scripts = (each for chat in writer.scripts(None) for each in (chat, writer.prose()))
     with counter("Writing calibration text", count, unit="passage") as progress:
-        for ended in passages.write(build, config, count * _MOST_TRIES, length):
+        for ended in writer.run(islice(scripts, count * _MOST_TRIES), lambda: False):
             for each in ended:
                 if len(row := row + each.tokens.tolist()) >= length:
                     rows, row = [*rows, row[:length]], []

@@ -1,13 +1,14 @@
 """The passages that thresholds are calibrated and judged on: from a file, or written by the model itself."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from aot.config import ModelConfig
-from aot.passages import check_tokens, cut, write
+from aot.passages import check_tokens, cut, start_writer
 from aot.progress import counter
 from aot.sparse.calibration import Passage
 from aot.tokenizer import read_tokenizer
@@ -33,9 +34,10 @@ def at_random(config: ModelConfig, count: int) -> list[Passage]:
 
 
 def written(build: Path, config: ModelConfig, count: int, device: str | None, threads: int | None) -> list[Passage]:
-    passages = list[Passage]()
+    """A chat model writes both sides of its chats."""
+    writer, passages = start_writer(build, config, _length(config), device=device, threads=threads), list[Passage]()
     with counter("Writing calibration text", count) as progress:
-        for ended in write(build, config, count, _length(config), device, threads):
+        for ended in writer.run(islice(writer.scripts(None), count), lambda: False):
             passages += [Passage(each.tokens.tolist(), each.reply_start) for each in ended if each.reply_start]
             progress.update(len(ended))
     if not passages:
