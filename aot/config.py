@@ -63,7 +63,9 @@ def read_config(folder: Path, name: str | None = None) -> ModelConfig:
     """Errors call the model `name`, if one is given, since a download's folder means little to its user."""
     path, name = folder / "config.json", name or str(folder)
     if not path.is_file():
-        raise IngotError(f"{name} has no config.json. Give the folder of a Hugging Face checkpoint, or of a build.")
+        raise IngotError(
+            f"{name} has no config.json. Give the folder of a Hugging Face checkpoint or a build, or a GGUF file."
+        )
     return parse_config(read_json(path), name)
 
 

@@ -44,6 +44,8 @@ def new_model(request: Request, config: ModelConfig, plan: Plan = USUAL) -> Mode
 
 def make_plan(request: Request, source: Source, config: ModelConfig, writer: Callable[[], Path]) -> Planned:
     """`writer` gives a build of the model that runs here."""
+    if source.quantized_as and not request.random_weights and (request.calibration or request.bits):
+        say(f"warning: {source.name} is quantized already, and rounding it again adds error. Prefer its float weights.")
     if request.calibration:
         calibration = _calibrated(request, source, config, writer)
         return Planned(calibration.plan, calibration)

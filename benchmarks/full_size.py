@@ -26,9 +26,10 @@ SHARDS = 3
 PROMPT_TOKENS, NEW_TOKENS = 300, 32
 
 
-def write_checkpoint(shape: str, folder: Path) -> None:
+def write_checkpoint(shape: str, folder: Path, layers: int | None = None) -> None:
     """Random weights, under the names and shapes that transformers gives them."""
     config = AutoConfig.for_model("llama", max_position_embeddings=4096, **SHAPES[shape])
+    config.num_hidden_layers = layers or config.num_hidden_layers
     config.save_pretrained(folder)
     with torch.device("meta"):
         sizes = [(name, each.shape) for name, each in AutoModelForCausalLM.from_config(config).named_parameters()]

@@ -41,10 +41,9 @@ class LanguageModel:
             "precision": _spelled("precision", precision, PRECISIONS),
             "external_weights": _spelled("external_weights", external_weights, WEIGHTS_FILES),
         }
-        if is_build(model):
-            if quantization == "int4":  # The default must not refuse a build of another kind.
-                del options["quantization"]
-        elif options["quantization"] == "none" and parse_address(device or "cpu")[0] == "cpu":
+        if quantization == "int4":  # The default must not refuse a build, or round a checkpoint, of another kind.
+            del options["quantization"]
+        elif options["quantization"] == "none" and not is_build(model) and parse_address(device or "cpu")[0] == "cpu":
             options["precision"] = options["precision"] or "f32"
         self.build_folder = find_build(model, device, options, token=hf_auth_token)
         engine = Engine(self.build_folder, device=device, window="auto" if streaming_llm and window is None else window)

@@ -147,7 +147,7 @@ def test_a_session_refuses_bad_input_and_goes_on(one_layer_build):
     [
         ({}, "Unknown model 'lama'"),
         ({"device": "tpu"}, "no device 'tpu'"),
-        ({"quantization": "int3"}, "one of int4, int8, none"),
+        ({"quantization": "int3"}, "one of auto, int4, int8, none"),
         ({"precision": "bf16"}, "one of f16, f32"),
         ({"external_weights": "gguf"}, "one of irpa, safetensors"),
     ],

@@ -1,5 +1,7 @@
 """A real model, downloaded from Hugging Face, against transformers."""
 
+import shutil
+
 import numpy as np
 import pydantic
 import pytest
@@ -7,14 +9,16 @@ import torch
 import transformers
 
 from aot.backends import GPU_BACKENDS
-from benchmarks.quality import Yardstick
+from benchmarks.quality import Yardstick, compiled, in_transformers
 from runtime import Engine, Sampling
-from tests.conftest import EXACT, export, need_device, shared
+from tests.conftest import EXACT, GREEDY, export, need_device, run, shared
+from tests.packing import save_gguf
 from tests.serving import serving
 from tests.tuning import create
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE = "HuggingFaceTB/SmolLM2-135M"
+PLAIN = "--calibration=none"
 
 pytestmark = pytest.mark.download
 
@@ -36,7 +40,9 @@ def test_a_short_answer():
     question, greedy = [{"role": "user", "content": "What is the capital of France?"}], Sampling(temperature=0)
     exact = Engine(export(MODEL, *EXACT)).chat(question, greedy, max_tokens=20).finish()
     assert (exact.text, exact.finish_reason) == ("The capital of France is Paris.", "stop")
-    assert Engine(export("smollm2_135m")).chat(question, greedy, max_tokens=20).finish().text.startswith(exact.text)
+    assert (
+        Engine(export("smollm2_135m", PLAIN)).chat(question, greedy, max_tokens=20).finish().text.startswith(exact.text)
+    )
 
 
 def test_the_openai_client_gets_an_answer_and_then_json():
@@ -44,7 +50,7 @@ def test_the_openai_client_gets_an_answer_and_then_json():
         capital: str
 
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    with serving(export("smollm2_135m")) as server:
+    with serving(export("smollm2_135m", PLAIN)) as server:
         chunks = server.chat(messages, temperature=0, stop=".", stream=True)
         assert "".join(each.choices[0].delta.content or "" for each in chunks) == "The capital of France is Paris"
         answer = server.client.chat.completions.parse(
@@ -58,7 +64,11 @@ def test_the_openai_client_gets_an_answer_and_then_json():
 def test_a_gpu_answers_in_int4(backend):
     need_device(backend)
     messages = [{"role": "system", "content": "Help."}, {"role": "user", "content": "What is the capital of France?"}]
-    reply = Engine(export(MODEL, "--backend", backend)).chat(messages, Sampling(temperature=0), max_tokens=6).finish()
+    reply = (
+        Engine(export(MODEL, PLAIN, "--backend", backend))
+        .chat(messages, Sampling(temperature=0), max_tokens=6)
+        .finish()
+    )
     assert reply.text == "The capital of France is Paris"
 
 
@@ -91,5 +101,35 @@ def yardstick():
 
 @pytest.mark.parametrize(("quantization", "most"), [("int4", 0.16), ("int8", 0.005)])
 def test_mean_kl(yardstick, quantization, most):
-    _, divergence = yardstick.score(Engine(export(MODEL, "--quantization", quantization)))
+    _, divergence = yardstick.score(compiled(Engine(export(MODEL, PLAIN, "--quantization", quantization))))
     assert 0 < divergence <= most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "bits", "most"), [((), 5.36, 0.045), (("--bits=6.17",), 6.17, 0.032)])
+def test_mean_kl_when_calibrated(yardstick, tmp_path, options, bits, most):
+    """The yardstick reads the text's first 4,096 tokens, and calibration only later articles."""
+    (tmp_path / "later.txt").write_bytes(shared("data/wikitext2-valid.txt").read_text("utf-8")[60_000:].encode())
+    engine = Engine(export(MODEL, "--calibration", tmp_path / "later.txt", *options))
+    assert engine.manifest.bits_per_weight <= bits
+    assert yardstick.score(compiled(engine))[1] <= most
+
+
+@pytest.mark.slow
+def test_a_file_that_llama_cpp_quantized(tmp_path):
+    if not shutil.which("llama-quantize"):
+        pytest.skip("needs llama.cpp's llama-quantize on the path")
+    model, theirs = (
+        each.from_pretrained(MODEL) for each in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    files = [tmp_path / name for name in ("floats.gguf", "quantized.gguf")]
+    save_gguf(model.float(), theirs.backend_tokenizer, files[0], lambda _: "F16", theirs.chat_template, "smollm")
+    run(["llama-quantize", *files, "Q4_K_M"], check=True)
+    engine, question = Engine(export(files[1])), [{"role": "user", "content": "What is the capital of France?"}]
+    assert engine.chat(question, GREEDY, max_tokens=20).finish().text.startswith("The capital of France is Paris.")
+    text = "In 1851, the lighthouse keeper's 12 cats climbed   the stairs.\n\nThey found a naïve 🦙 there."
+    assert (tokens := engine.prompts.tokenizer.encode(text).ids) == theirs(text).input_ids
+    expected = in_transformers(tmp_path, gguf_file=files[1].name)(torch.tensor(tokens))
+    np.testing.assert_allclose(Engine(export(files[1], *EXACT)).logits(tokens), expected, rtol=0, atol=1e-3)
+    p, q = (torch.distributions.Categorical(logits=torch.as_tensor(each)) for each in (expected, engine.logits(tokens)))
+    assert torch.distributions.kl_divergence(p, q).mean() < 0.005

@@ -149,7 +149,7 @@ def pick(page, label, option):
 
 @pytest.mark.download
 def test_the_command_on_a_real_model(visit):
-    with command("smollm2_135m", "--window=96") as address:
+    with command("smollm2_135m", "--calibration=none", "--window=96") as address:
         first, second = pages = visit(address), visit(address)
         for page in pages:
             page.get_by_role("button", name="Settings").click()

@@ -50,7 +50,9 @@ def solve(losses: Sequence[Sequence[float]], sizes: Sequence[Sequence[int]], bud
     Otherwise they are rounded up to such steps.
     """
     extras = [np.array(each) - min(each) for each in sizes]
-    spare = min(budget - sum(map(min, sizes)), sum(int(each.max()) for each in extras))
+    best, spare = [int(np.argmin(each)) for each in losses], budget - sum(map(min, sizes))
+    if sum(each[at] for each, at in zip(extras, best, strict=True)) <= spare:
+        return best
     step = max(math.gcd(*np.concatenate(extras).tolist()), -(-spare // _MOST_STEPS), 1)
     steps, least, picks = [-(-each // step) for each in extras], np.zeros(spare // step + 1), []
     for own_losses, own_steps in zip(losses, steps, strict=True):  # `least[n]` is the least loss within n steps.
