@@ -74,13 +74,13 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a text file, such as WikiText-2's test split")
     parser.add_argument("--questions", type=Path, help="MT-Bench's, to score on chats too")
     parser.add_argument("--calibration", type=Path, help="another text file, such as the validation split")
-    parser.add_argument("--bits", nargs="+", default=[], help="budgets to try with that")
+    parser.add_argument("--bits", nargs="+", default=[], help="budgets to try with each calibration")
     parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="files of the same model")
     parser.add_argument("--model", default="smollm2_135m", help="default: %(default)s")
     options = parser.parse_args()
-    calibrated = f"--calibration={options.calibration or 'auto'}"
-    settings = [["--quantization=int8"], ["--calibration=none"], ["--calibration=auto"], [calibrated]]
-    settings += [[calibrated, f"--bits={each}"] for each in options.bits]
+    settings, budgets = [["--quantization=int8"], ["--calibration=none"]], [[f"--bits={n}"] for n in options.bits]
+    for source in filter(None, ("auto", options.calibration)):
+        settings += [[f"--calibration={source}", *budget] for budget in ([], *budgets)]
     with reported():
         texts = [read_text(options.text)]
         if options.questions:
@@ -94,7 +94,7 @@ def main() -> None:
 
         print("| Weights | Bits | Perplexity | Mean KL | On chats | Export, s |", "| --- " * 6 + "|", sep="\n")
         print(f"| transformers | 32 | {yardsticks[0].perplexity:.2f} | | | |")
-        for flags in dict.fromkeys(map(tuple, settings)):
+        for flags in settings:
             start, folder = time.perf_counter(), export(options.model, flags)
             seconds, engine = f"{time.perf_counter() - start:.0f}", Engine(folder)
             report(" ".join(flags), engine.manifest.bits_per_weight or 0, compiled(engine), seconds)
