@@ -16,7 +16,11 @@ from runtime.template import exchange
 
 ANSWER_TOKENS = 64
 QUESTIONS = 20
-_OPTIONS = {"f32": ["--quantization=none", "--precision=f32"], "int8": ["--quantization=int8"], "int4": []}
+_OPTIONS = {
+    "f32": ["--quantization=none", "--precision=f32"],
+    "int8": ["--quantization=int8", "--calibration=none"],
+    "int4": ["--calibration=none"],
+}
 
 
 class Answers:

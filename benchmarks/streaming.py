@@ -113,7 +113,7 @@ def main() -> None:
     with reported():
         if options.tokens < (least := STRETCHES * (options.window + SCORED + TIMED)):
             raise IngotError(f"Every stretch must follow a full window. Give --tokens {least} or more.")
-        text, build = read_text(options.text), export(options.model)
+        text, build = read_text(options.text), export(options.model, ["--calibration=none"])
         if len(tokens := Engine(build).prompts.text(text, add_special=True)) <= options.tokens:
             raise IngotError(f"The text has {len(tokens)} tokens. Give one with more than {options.tokens}.")
         report(measure(build, tokens[: options.tokens + 1], options.window), options.plot)
