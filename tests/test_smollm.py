@@ -128,7 +128,8 @@ def test_a_file_that_llama_cpp_quantized(tmp_path):
     engine, question = Engine(export(files[1])), [{"role": "user", "content": "What is the capital of France?"}]
     assert engine.chat(question, GREEDY, max_tokens=20).finish().text.startswith("The capital of France is Paris.")
     text = "In 1851, the lighthouse keeper's 12 cats climbed   the stairs.\n\nThey found a naïve 🦙 there."
-    assert (tokens := engine.prompts.tokenizer.encode(text).ids) == theirs(text).input_ids
+    tokens = engine.prompts.tokenizer.encode(text).ids
+    assert tokens == theirs(text).input_ids
     expected = in_transformers(tmp_path, gguf_file=files[1].name)(torch.tensor(tokens))
     np.testing.assert_allclose(Engine(export(files[1], *EXACT)).logits(tokens), expected, rtol=0, atol=1e-3)
     p, q = (torch.distributions.Categorical(logits=torch.as_tensor(each)) for each in (expected, engine.logits(tokens)))
