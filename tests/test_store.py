@@ -107,7 +107,7 @@ def test_only_the_damaged_part_is_made_again(llama_build, llama_copy, monkeypatc
 
 @pytest.mark.parametrize(("fault", "message"), [(KeyboardInterrupt, "130"), (OSError(28, "No space left"), "No space")])
 def test_a_failed_export_leaves_nothing(llama_copy, tmp_path, monkeypatch, fault, message):
-    def fail(_, __, path):
+    def fail(_, __, path, packed):
         path.write_bytes(b"half")
         raise fault
 
