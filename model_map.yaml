@@ -7,6 +7,7 @@ smollm2_135m:
 
 smollm2_360m:
   hf_model_name: HuggingFaceTB/SmolLM2-360M-Instruct
+  calibration: auto
 
 smollm2_1.7b:
   hf_model_name: HuggingFaceTB/SmolLM2-1.7B-Instruct

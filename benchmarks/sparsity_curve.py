@@ -27,6 +27,7 @@ from runtime.template import exchange
 
 LEVELS = (0.25, 0.4, 0.55, 0.7)  # Of `down`. The others keep their usual proportion to it.
 FORMATS = {"f16": "none", "int4": "int4"}
+_PLAIN = "--calibration=none"
 _PASSAGES, _EVERY, _NEW_TOKENS, _ROUNDS = 16, 4, 64, 7
 _GREEDY = Sampling(temperature=0)
 
@@ -42,7 +43,7 @@ def calibrated(model: str) -> list[Path]:
     opened, folder = Opened(model), scratch_folder() / "thresholds" / Path(model).name
     files = [folder / f"{level}.json" for level in LEVELS]
     if not all(each.exists() for each in files):
-        text = passages.written(export(model), opened.config, _PASSAGES, None, None)
+        text = passages.written(export(model, [_PLAIN]), opened.config, _PASSAGES, None, None)
         for level, file in zip(LEVELS, files, strict=True):
             targets, weights = scaled(parse_targets(USUAL), level), tensors.Stored(opened.config, opened.checkpoint)
             thresholds.save(calibrate(opened.config, weights, text, text[:1], targets).rules, targets, file)
@@ -56,7 +57,7 @@ def predictions(engine: Engine, chats: list[tuple[list[int], int]]) -> Tensor:
 
 
 def measure(model: str, questions: list[str]) -> dict[str, list[Point]]:
-    options = [[], *([f"--thresholds={each}"] for each in calibrated(model))]
+    options = [[_PLAIN], *([_PLAIN, f"--thresholds={each}"] for each in calibrated(model))]
     builds = {
         name: [export(model, [f"--quantization={form}", *each]) for each in options] for name, form in FORMATS.items()
     }

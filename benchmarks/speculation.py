@@ -95,7 +95,7 @@ def main() -> None:
                 ways[f"eagle, {size} tokens"] = draft, fixed
         engines = {
             name: Engine(
-                find_build(options.model, options.device, {"draft": head}),
+                find_build(options.model, options.device, {"draft": head, "calibration": "none"}),
                 device=options.device,
                 threads=options.threads,
                 speculation=speculation,
