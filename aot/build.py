@@ -1,6 +1,7 @@
 """Makes a build. Weights, MLIR and vmfb are cached apart, each under a key of only what shapes it."""
 
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,10 @@ from aot.catalog import short_name
 from aot.config import ModelConfig
 from aot.draft.head import Head
 from aot.draft.model import DraftCheckpoint, DraftModel
+from aot.experts import picture
 from aot.imports.keeping import report
 from aot.model import USUAL, Plan
-from aot.planning import Planned, make_plan, new_model, tell_shares
+from aot.planning import Planned, expert_widths, make_plan, new_model, tell_shares
 from aot.progress import say, stopwatch
 from aot.request import Request
 from aot.source import Source
@@ -31,6 +33,7 @@ from runtime.manifest import (
     ANSWER_FILE,
     DRAFT_FILES,
     MODULE_FILE,
+    PRUNING_FILE,
     RULES_FILE,
     THRESHOLDS_FILE,
     TOKENIZER_FILE,
@@ -44,7 +47,7 @@ from runtime.manifest import (
 _MLIR_FILE = "model.mlir"
 _ORIGIN_FILE = "origin.json"
 _MODEL_CODE = [
-    *("aot/formats.py", "aot/panels.py", "aot/**/model.py", "aot/ops/*.py"),
+    *("aot/formats.py", "aot/panels.py", "aot/**/model.py", "aot/linears.py", "aot/banks.py", "aot/ops/*.py"),
     *("runtime/layout.py", "runtime/manifest.py", "runtime/sparsity.py"),
 ]
 _WEIGHTS_CODE = [
@@ -72,15 +75,22 @@ def build(
     model, (mlir, vmfb) = new_model(request, config, plan), module(request, config, plan)
     parts = [weights, mlir, vmfb, *parts, *([calibration.folder] if calibration else [])]
     imported = None if request.random_weights else source.quantized_as
-    if imported and not calibration:
+    if imported and not (calibration or request.sets_expert_bits):
         report(model, source.checkpoint())
     if plan:
         tell_shares(model)
+    if plan and (widths := expert_widths(model)):
+        picture.save(widths, folder)
+        say(picture.as_text(widths, sys.stderr.isatty()))
     for path in (weights / request.weights_file, weights / ANSWER_FILE, vmfb / MODULE_FILE):
         store.link(path, folder)
     if thresholds := request.thresholds:
         (folder / THRESHOLDS_FILE).write_text(thresholds.text, encoding="utf-8")
-        write_rules(model, request.rules(config), weights / request.weights_file, folder / RULES_FILE)
+    if pruning := request.pruning:
+        (folder / PRUNING_FILE).write_text(pruning.text, encoding="utf-8")
+    if model.has_tally:
+        rules = (request.rules(config), pruning.rules if pruning else ())
+        write_rules(model, *rules, weights / request.weights_file, folder / RULES_FILE)
     if tokenizer:
         tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
     Manifest(
@@ -111,13 +121,19 @@ def build(
         bits_per_weight=round(model.bits_per_weight, 4),
         imported=imported,
         formats={name: each.form.name for name, each in model.named_linears.items() if name in plan},
+        expert_bits=request.expert_bits,
+        expert_allocation=request.expert_allocation and Path(request.expert_allocation).name,
+        skipping=pruning.skipping(config) if pruning else None,
     ).save(folder)
 
 
 def module(request: Request, config: ModelConfig, plan: Plan = USUAL) -> tuple[Path, Path]:
     """The entries that hold the MLIR and the vmfb."""
     has_tenants = bool(request.tenants)
-    variant, model = (has_tenants, list(request.rules(config)), plan), new_model(request, config, plan)
+    variant, model = (
+        (has_tenants, list(request.rules(config)), plan, bool(request.pruning)),
+        new_model(request, config, plan),
+    )
     return _compiled(request, config, variant, MODULE_FILE, lambda to: trace(model, to, has_tenants))
 
 

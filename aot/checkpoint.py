@@ -27,6 +27,8 @@ class Origin(NamedTuple):
 class Checkpoint:
     """Of floats. Those in `aot/imports/` are quantized: they give floats too, and also their codes."""
 
+    has_f16_tables = False  # Beside codes. Then they stay so, since rounding an embedding can change a token's experts.
+
     def __init__(self, files: dict[Path, list[str]]) -> None:
         self._folder = next(iter(files)).parent
         self._last_pickle: dict[Path, dict[str, Tensor]] = {}

@@ -19,6 +19,10 @@ _QWEN_DEFAULTS = {
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "mixtral": {
+        **{"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": None},
+        **{"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2},
+    },
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
 }
@@ -38,6 +42,8 @@ _PACKINGS: dict[str, dict[str, tuple[str, ...]]] = {
     "awq": {"version": ("gemm",), "zero_point": ("true",)},
 }
 _WIDEST_HEAD = 256  # The kernels keep a head in one workgroup's threads, or on a CPU's stack.
+_MISTRALS = ("mistral", "mixtral")
+_MOST_EXPERTS, _MOST_CHOSEN = 128, 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,8 @@ class ModelConfig:
     max_position_embeddings: int
     sliding_window: int | None
     rope_frequencies: tuple[float, ...]  # Radians per position.
+    num_local_experts: int = 0  # 0 in a dense model, and otherwise at least 2.
+    num_experts_per_tok: int = 0
 
 
 def read_config(folder: Path, name: str | None = None) -> ModelConfig:
@@ -93,7 +101,7 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
     kind = str(given.get("model_type"))
     if kind not in _DEFAULTS:
         raise ValueError(
-            f"the architecture {kind!r} (model_type) is not supported. Use a Llama, Mistral or Qwen model."
+            f"the architecture {kind!r} (model_type) is not supported. Use a Llama, Mistral, Mixtral or Qwen model."
         )
     if "CausalLM" not in str(given.get("architectures") or "CausalLM"):
         raise ValueError(f"architectures = {given['architectures']!r} does not write text. Use a ...ForCausalLM model.")
@@ -105,8 +113,9 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
         raise ValueError(
             f"rope_scaling or rope_parameters is {rope!r}. Give one set of settings for all layers, or null."
         )
+    experts = _experts(fields) if kind == "mixtral" else {}
     for name, only in _ONLY_VALUES.items():
-        if (value := (fields | rope).get(name)) not in (None, only):
+        if (value := (fields | rope).get(name)) not in (None, only) and name not in experts:
             raise ValueError(f"{name} = {value!r} is not supported. Use a model with {name} = {only!r}.")
     hidden, heads = _number(fields, "hidden_size"), _number(fields, "num_attention_heads")
     kv_heads, head_dim = _number(fields, "num_key_value_heads", heads), _number(fields, "head_dim", hidden // heads)
@@ -114,8 +123,8 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
         raise ValueError(f"num_key_value_heads is {kv_heads}, but must divide num_attention_heads, {heads}.")
     if head_dim % 2 or head_dim > _WIDEST_HEAD:
         raise ValueError(f"head_dim is {head_dim}, but must be even and at most {_WIDEST_HEAD}.")
-    if (bias := _flag(fields, "attention_bias")) and kind == "mistral":
-        raise ValueError("attention_bias = True is not supported in a Mistral. Use a model without it.")
+    if (bias := _flag(fields, "attention_bias")) and kind in _MISTRALS:
+        raise ValueError(f"attention_bias = True is not supported in a {kind.title()}. Use a model without it.")
     return ModelConfig(
         vocab_size=_number(fields, "vocab_size"),
         hidden_size=hidden,
@@ -132,7 +141,17 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
         max_position_embeddings=_number(fields, "max_position_embeddings"),
         sliding_window=_window(fields, kind),
         rope_frequencies=_rope_frequencies({"rope_theta": fields["rope_theta"]} | rope, head_dim),
+        **experts,
     )
+
+
+def _experts(fields: dict[str, Any]) -> dict[str, int]:
+    count, chosen = _number(fields, "num_local_experts"), _number(fields, "num_experts_per_tok")
+    if not 2 <= count <= _MOST_EXPERTS:
+        raise ValueError(f"num_local_experts is {count}. Use a model with 2 to {_MOST_EXPERTS} experts.")
+    if chosen > (most := min(count, _MOST_CHOSEN)):
+        raise ValueError(f"num_experts_per_tok is {chosen}. Set it to {most} or fewer.")
+    return {"num_local_experts": count, "num_experts_per_tok": chosen}
 
 
 def _check_packing(settings: dict[str, Any]) -> None:
@@ -148,14 +167,14 @@ def _check_packing(settings: dict[str, Any]) -> None:
 
 def _window(fields: dict[str, Any], kind: str) -> int | None:
     """The step gives every layer the same slots to read, so the layers must agree."""
-    has_window = kind == "mistral" or (kind != "llama" and _flag(fields, "use_sliding_window"))
+    has_window = kind in _MISTRALS or (kind != "llama" and _flag(fields, "use_sliding_window"))
     window = _number(fields, "sliding_window") if has_window and fields["sliding_window"] is not None else None
     if types := fields.get("layer_types"):
         kinds = set(map(str, types)) if isinstance(types, list) else set()
         if kinds != {"full_attention"} and (kinds != {"sliding_attention"} or not window):
             raise ValueError("layer_types is supported only if all layers are full_attention, or all have the window.")
         return window if kinds == {"sliding_attention"} else None
-    if not window or kind == "mistral" or fields["max_window_layers"] == 0:
+    if not window or kind in _MISTRALS or fields["max_window_layers"] == 0:
         return window
     if _number(fields, "max_window_layers") < _number(fields, "num_hidden_layers"):
         raise ValueError(

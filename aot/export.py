@@ -1,4 +1,4 @@
-"""Compile a Llama, Mistral or Qwen model to a build. The last line of stdout is the build's folder."""
+"""Compile a Llama, Mistral, Mixtral or Qwen model to a build. The last line of stdout is the build's folder."""
 
 import argparse
 import os
@@ -10,7 +10,8 @@ from pathlib import Path
 from aot import store
 from aot.backends import check_target, choose_target, runs_here
 from aot.catalog import Row, find_draft, find_row
-from aot.config import read_config
+from aot.config import ModelConfig, read_config
+from aot.experts.pruning import PruningFile
 from aot.progress import say
 from aot.request import AUTO, Request
 from aot.sparse.thresholds import ThresholdsFile
@@ -39,24 +40,34 @@ def export(request: Request, keeping: Request | None = None) -> Path:
     request = keeping if keeping and source.quantized_as else request
     if request.thresholds:
         request.thresholds.check(config, source.name)
+    if request.pruning:
+        request.pruning.check(config, source.name)
+    if request.sets_expert_bits and not config.num_local_experts:
+        raise IngotError(f"{source.name} has no experts to give bits to. For a dense model, use --bits.")
     head = Head.open(request.draft, config) if request.draft else None
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning, torch's threads crawl if any core is in use.
     from aot.build import build
 
     with store.holding(request.artifacts):
         folder = request.build_folder(source.revision)
-        make = partial(build, request, source, config, head, partial(_writer, request))
+        make = partial(build, request, source, config, head, partial(_writer, request, config))
         store.obtain(folder, lambda entry: bool(_verified(entry)), make)
         say(f"Built {Manifest.load(folder).label}")
     return folder
 
 
-def _writer(request: Request) -> Path:
+def _writer(request: Request, config: ModelConfig) -> Path:
     """A plain build that runs here. If it is for the same target, the calibrated one needs no other module."""
+    from aot.planning import new_model
+
     target = request.target
     if not runs_here(target) or all(each.is_software for each in hardware.devices(target.backend)):
         target = choose_target("cpu", None)[0]
     plain = Request(request.row, target, "int4", request.precision, False, request.artifacts)
+    if request.sets_expert_bits and sum(new_model(plain, config).sizes.values()) > hardware.host_memory():
+        say("warning: in int4 the model does not fit in memory, so a coarser one writes. Prefer --calibration FILE.")
+        widths = {"expert_bits": request.expert_bits, "expert_allocation": request.expert_allocation}
+        return export(replace(plain, quantization=MIXED, **widths))  # type: ignore[arg-type]
     return export(plain, replace(plain, quantization=MIXED))
 
 
@@ -91,19 +102,28 @@ def main(arguments: list[str] | None = None) -> None:
         request = Request(
             row, target, *weights, artifacts, kind, options.tenants, draft, thresholds, calibration, options.bits
         )
-        is_asked = options.quantization != AUTO or options.bits or options.calibration not in (None, "none")
+        request = replace(
+            request,
+            expert_bits=options.expert_bits,
+            expert_allocation=options.expert_allocation and str(options.expert_allocation.expanduser().resolve()),
+            pruning=options.prune_experts and PruningFile.read(options.prune_experts),
+        )
+        is_asked = options.quantization != AUTO or quantization == MIXED or options.calibration not in (None, "none")
         keeps = not (is_asked or options.random_weights)
         print(export(request, replace(request, quantization=MIXED, calibration=None) if keeps else None))
 
 
 def _rounding(options: argparse.Namespace, row: Row) -> tuple[str, str | None]:
     """The quantization of a float checkpoint, and any calibration."""
-    if options.bits and options.quantization != AUTO:
-        raise IngotError("--bits chooses each Linear's format itself. Leave it or --quantization out.")
-    quantization = MIXED if options.bits else "int4" if options.quantization == AUTO else options.quantization
+    for_experts = "--expert-allocation" if options.expert_allocation else options.expert_bits and "--expert-bits"
+    if options.bits and for_experts:
+        raise IngotError(f"--bits chooses the experts' formats too. Leave it or {for_experts} out.")
+    if (budget := "--bits" if options.bits else for_experts) and options.quantization != AUTO:
+        raise IngotError(f"{budget} chooses each Linear's format itself. Leave it or --quantization out.")
+    quantization = MIXED if budget else "int4" if options.quantization == AUTO else options.quantization
     has_weights, given = not options.random_weights, options.calibration
     if given is None and has_weights and quantization in ("int4", MIXED):
-        given = row.calibration or (AUTO if options.bits else None)
+        given = row.calibration or (AUTO if budget else None)
     if given in (None, "none"):
         return quantization, None
     if quantization == "none" or not has_weights:

@@ -13,7 +13,7 @@ Four neighbouring inputs are a word. Input `4j + i` of row `r` is in the bytes `
 In a format with zeros there are twice as many scales: each run's are followed by its zeros.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -134,6 +134,18 @@ FORMATS = {each.name: each for each in (*OWN, *_LLAMA_CPP, *_with_zeros(), F16, 
 def smallest_holding(forms: Collection[Format], choices: Collection[Format] = FORMATS.values()) -> Format | None:
     fitting = (each for each in choices if each.quantized and all(map(each.holds, forms)))
     return min(fitting, key=lambda each: each.bits_per_weight, default=None)
+
+
+def mixes_in_bank(form: Format) -> bool:
+    """Such formats all read activations that are rounded and stored alike, on every instruction set."""
+    return form.zero == Zero.POINT and bool(form.levels)
+
+
+def for_bank(forms: Sequence[Format]) -> list[Format]:
+    """What a bank of experts holds these in."""
+    if len(set(forms)) == 1 or all(map(mixes_in_bank, forms)):
+        return list(forms)
+    return [smallest_holding(forms) or INT8] * len(forms)
 
 
 class Coded(NamedTuple):

@@ -1,42 +1,24 @@
-"""The one model: a stateless step of Llama, Mistral or Qwen. Its tensors are placeholders that `weights.py` fills.
+"""The one model: a stateless step of Llama, Mistral, Mixtral or Qwen, made of the Linears in `linears.py`."""
 
-Widths are padded with zeros to a multiple of the weight group, so no kernel has an edge case. Projections of one
-input are one Linear.
-"""
-
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict
 from enum import IntEnum, auto
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from aot.banks import new_linear
 from aot.config import ModelConfig
-from aot.formats import FORMATS
+from aot.formats import F32, FORMATS
 from aot.kernels.heads import Heads
-from aot.kernels.sparse import Joining
-from aot.ops import inputs, tenants
+from aot.linears import Linear, Own, RMSNorm, Storage, Table, Tally
+from aot.ops import experts, inputs, tenants
 from aot.ops.attention import attention
-from aot.ops.linear import Norm, linear, normalized
-from aot.ops.sparse import sparse_linear
-from aot.panels import Panels, for_panels
-from runtime.layout import GROUP, STRIP, Projections, projections, round_up
+from runtime.layout import ROUTER, banks, projections
 from runtime.manifest import table_format, usual_format
-from runtime.sparsity import FIRST_COUNT, KINDS, kind_of
 
-Own = tuple[Tensor, ...]  # Each token's tenant, and a Linear's arena. Empty in a build without tenants.
-
-
-class Storage(NamedTuple):
-    """Of a Linear's matrix."""
-
-    form: str
-    is_reordered: bool = False  # Its columns are in an order of their own, which the inputs are put into.
-
-
-Plan = Mapping[str, Storage]  # By the names of the Linears that are not stored in the build's usual way.
+Plan = Mapping[str, Storage]  # By the names of the matrices that are not stored in the build's usual way.
 USUAL: Plan = {}
 
 
@@ -48,146 +30,54 @@ class Rows(IntEnum):
     WANTED = auto()
 
 
-@dataclass
-class Tally:
-    """Each sparse Linear replaces the rows, which `runtime/sparsity.py` describes."""
-
-    rows: Tensor
-
-
-def is_rule(name: str) -> bool:
-    """Whether a parameter comes from the thresholds rather than the checkpoint."""
-    return name.endswith((".rules", ".constants"))
-
-
-class RMSNorm(nn.Module):
-    weight: Tensor
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.epsilon, self.width = config.rms_norm_eps, config.hidden_size
-        self.register_buffer("weight", torch.empty(round_up(self.width, GROUP)))
-
-    def operands(self) -> Norm:
-        return self.weight, self.epsilon, self.width
-
-    def forward(self, x: Tensor, own: Own, lowering: str) -> Tensor:
-        """Without tenants, a Linear after it can do this in passing."""
-        if not own:
-            return normalized(x, *self.operands(), lowering)
-        return tenants.own_norm(x, self.weight, *own, self.epsilon, self.width, lowering)
-
-
-class Linear(nn.Module):
-    weight: Tensor
-    scales: Tensor | None
-    bias: Tensor | None
-    order: Tensor | None
-
-    def __init__(
-        self, inputs: int, outputs: int, storage: Storage, lowering: str, bias: bool = False, gated: bool = False
-    ) -> None:
-        super().__init__()
-        self.form = self.stored_form = form = FORMATS[storage.form]
-        self.lowering, self.gated, self.weight_count = lowering, gated, inputs * outputs * (2 if gated else 1)
-        self.blocks = blocks = (
-            round_up(outputs, GROUP) * (2 if gated else 1) // STRIP,
-            round_up(inputs, GROUP) // GROUP,
-        )
-        self.register_buffer("weight", torch.empty(*blocks, *form.block_shape, dtype=form.dtype))
-        scales = torch.empty(blocks[0], form.scale_rows(blocks[1]), STRIP, dtype=torch.float16)
-        self.register_buffer("scales", scales if form.quantized else None)
-        self.register_buffer("bias", torch.empty(blocks[0] * STRIP) if bias else None)
-        self.register_buffer("order", torch.empty(inputs, dtype=torch.int32) if storage.is_reordered else None)
-
-    def forward(
-        self, x: Tensor, own: Own, norm: RMSNorm | None = None, addend: Tensor | None = None, tally: Tally | None = None
-    ) -> Tensor:
-        if norm and (own or self.order is not None):
-            x, norm = norm(x, own, self.lowering), None
-        ordered = x if self.order is None else inputs.reorder(x, self.order, self.lowering)
-        if not own:
-            return self._base(ordered, norm, addend, tally, is_all=True)
-        weights: tuple[Tensor | None, ...] = (self.weight, self.scales)
-        if self.order is not None or isinstance(self, SparseLinear):  # A delta sees every input, in its own order.
-            weights, addend = (None, None), self._base(ordered, None, addend, tally, is_all=False)
-        return tenants.delta_linear(
-            x, *weights, self.bias, addend, *own, int(self.gated), self.form.name, self.lowering
-        )
-
-    def _base(self, x: Tensor, norm: RMSNorm | None, addend: Tensor | None, _: Tally | None, is_all: bool) -> Tensor:
-        """Unless it `is_all`, the bias and the gate are left for after a tenant's delta."""
-        operands = (norm.operands() if norm else None, self.bias if is_all else None, addend, self.gated and is_all)
-        return linear(x, self.weight, self.scales, self.form, self.lowering, *operands)
-
-
-class SparseLinear(Linear):
-    """It has a mode and a threshold for each projection."""
-
-    rules: Tensor
-    constants: Tensor
-
-    def __init__(self, shape: Projections, storage: Storage, lowering: str) -> None:
-        super().__init__(shape.inputs, shape.outputs, storage, lowering, shape.has_bias, shape.is_gated)
-        self.stored_form = form = for_panels(self.form)
-        (strips, groups), rows = self.blocks, list(shape.rows.values())
-        parts = [strips * STRIP // 2] * 2 if self.gated else [*rows[:-1], strips * STRIP - sum(rows[:-1])]
-        self.panels = panels = Panels(form, tuple(parts), groups)
-        self._width, self._column = shape.inputs, FIRST_COUNT + KINDS.index(kind_of(next(iter(shape.rows))))
-        self.weight = torch.empty(panels.items, dtype=form.dtype)
-        self.scales = torch.empty(panels.scale_rows * panels.rows, dtype=torch.float16) if form.quantized else None
-        self.register_buffer("rules", torch.empty(len(parts), 2))
-        self.register_buffer("constants", torch.empty(panels.rows))
-
-    def _base(
-        self, x: Tensor, norm: RMSNorm | None, addend: Tensor | None, tally: Tally | None, is_all: bool
-    ) -> Tensor:
-        assert tally
-        gains, epsilon, _ = norm.operands() if norm else (None, 0.0, 0)
-        joining = Joining.FOLLOW if not self.gated else Joining.SWIGLU if is_all else Joining.ALTERNATE
-        tensors = (
-            self.rules,
-            tally.rows,
-            self.weight,
-            self.constants,
-            self.scales,
-            gains,
-            self.bias if is_all else None,
-        )
-        shape = (self._width, self._column, " ".join(map(str, self.panels.parts)), joining.value)
-        y, tally.rows = sparse_linear(x, *tensors, addend, epsilon, *shape, self.stored_form.name, self.lowering)
-        return y
-
-
-class Table(Linear):
-    """The embedding, the head, or both. A tenant replaces one rather than adding to it."""
-
-    def __init__(self, config: ModelConfig, storage: Storage, lowering: str) -> None:
-        super().__init__(config.hidden_size, config.vocab_size, storage, lowering)
-
-    def embed(self, table: Tensor, own: Own) -> Tensor:
-        op = tenants.own_embed if own else inputs.embed
-        return op(table, self.weight, self.scales, *own, self.form.name, self.lowering)
-
-    def logits(self, x: Tensor, own: Own) -> Tensor:
-        if not own:
-            return self(x, own)
-        return tenants.own_head(x, self.weight, self.scales, *own, self.form.name, self.lowering)
-
-
 class Layer(nn.Module):
     qk_norm: Tensor | None
+    rules: Tensor | None  # The ratio and the magnitude under which experts are skipped.
 
-    def __init__(self, config: ModelConfig, plan: Plan, lowering: str, has_norm: bool, sparse: list[str]) -> None:
+    def __init__(
+        self, config: ModelConfig, plan: Plan, lowering: str, has_norm: bool, sparse: list[str], skips: bool
+    ) -> None:
+        """`plan` has all of the layer's matrices."""
         super().__init__()
+        self.config, self.lowering = config, lowering
         self.input_layernorm, self.post_attention_layernorm = RMSNorm(config) if has_norm else None, RMSNorm(config)
         self.register_buffer("qk_norm", torch.empty(2, config.head_dim) if config.qk_norm else None)
-        self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj = (
-            SparseLinear(each, plan[name], lowering)
-            if name in sparse
-            else Linear(each.inputs, each.outputs, plan[name], lowering, each.has_bias, each.is_gated)
-            for name, each in projections(asdict(config)).items()
+        self.register_buffer("rules", torch.empty(2) if skips else None)
+        linears = {}
+        for kind, shapes in banks(asdict(config)).items():
+            own = [name for name in plan if name.partition(".")[0] == kind]
+            # A router is tiny, and the least error in it can send a token to another expert.
+            wanted = [Storage(F32.name) if kind == ROUTER else plan[name] for name in own]
+            linears[kind] = new_linear(shapes, wanted, any(name in sparse for name in own), lowering)
+        self.qkv_proj, self.o_proj, self.router = linears["qkv_proj"], linears["o_proj"], linears.get(ROUTER)
+        self.gate_up_proj, self.down_proj = linears["gate_up_proj"], linears["down_proj"]
+
+    def feed_forward(self, x: Tensor, own: Callable[[Linear], Own], tally: Tally | None) -> Tensor:
+        """Added to `x`."""
+        if self.router:
+            return self._mixture(x, self.router, own, tally)
+        inner = self.gate_up_proj(x, own(self.gate_up_proj), norm=self.post_attention_layernorm, tally=tally)
+        return self.down_proj(inner, own(self.down_proj), addend=x, tally=tally)
+
+    def _mixture(self, x: Tensor, router: Linear, own: Callable[[Linear], Own], tally: Tally | None) -> Tensor:
+        """Each token gets a row for each expert that it chooses, and the banks take the rows sorted by expert."""
+        count, lowering, tenancy = self.config.num_local_experts, self.lowering, own(router)
+        normed = self.post_attention_layernorm(x, tenancy, lowering)
+        rule = (normed, self.rules, tally.rows) if tally and self.rules is not None else (None, None, None)
+        choices, weights = experts.choose(
+            router(normed, tenancy), *rule, count, self.config.num_experts_per_tok, lowering
         )
+        routes = experts.Routes(*experts.sort_choices(choices, count, lowering))
+        owners = experts.owners(tenancy[0], routes.sources, routes.experts, count, lowering) if tenancy else None
+        y, counted = (
+            inputs.pick(normed, routes.sources, lowering),
+            tally and Tally(inputs.pick(tally.rows, routes.sources, lowering)),
+        )
+        for bank in (self.gate_up_proj, self.down_proj):
+            y = bank(y, (owners, own(bank)[1]) if tenancy else (), tally=counted, routes=routes)
+        if tally and counted:
+            tally.rows = experts.count_up(tally.rows, counted.rows, routes.places, choices, count, lowering)
+        return experts.combine(x, y, routes.places, weights, lowering)
 
 
 class Decoder(nn.Module):
@@ -204,10 +94,11 @@ class Decoder(nn.Module):
         has_first_norm: bool = True,
         sparse: Collection[str] = (),
         plan: Plan = USUAL,
+        skips: bool = False,
     ) -> None:
-        """`sparse` names the Linears that have thresholds."""
+        """`sparse` names the matrices that have thresholds. If it `skips`, experts are pruned."""
         super().__init__()
-        self.is_sparse, kinds = bool(sparse), projections(asdict(config))
+        self.has_tally, kinds = bool(sparse) or skips, projections(asdict(config))
         self.config, self.lowering, self.cache_dtype = config, lowering, FORMATS[precision].dtype
         epsilon = config.rms_norm_eps if config.qk_norm else 0.0
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim, epsilon)
@@ -220,6 +111,7 @@ class Decoder(nn.Module):
                 lowering,
                 has_first_norm or number > 0,
                 [each for each in kinds if f"layers.{number}.{each}" in sparse],
+                skips,
             )
             for number in range(config.num_hidden_layers)
         )
@@ -227,12 +119,17 @@ class Decoder(nn.Module):
 
     @property
     def named_linears(self) -> dict[str, Linear]:
-        return {name: each for name, each in self.named_modules() if isinstance(each, Linear)}
+        """One for each matrix, so a bank's members stand in its place."""
+        named = dict[str, Linear]()
+        for name, each in self.named_modules():
+            if isinstance(each, Linear):
+                named |= each.matrices(name)
+        return named
 
     @property
     def linears(self) -> list[Linear]:
-        """In the order of their arenas."""
-        return list(self.named_linears.values())
+        """Those that are called, in the order of their arenas."""
+        return [each for each in self.modules() if isinstance(each, Linear)]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -242,7 +139,7 @@ class Decoder(nn.Module):
     @property
     def bits_per_weight(self) -> float:
         """In all: with scales, norms and padding, over the matrices' weights."""
-        return 8 * sum(self.sizes.values()) / sum(each.weight_count for each in self.linears)
+        return 8 * sum(self.sizes.values()) / sum(each.weight_count for each in self.named_linears.values())
 
     def own(self, linear: Linear, tenancy: Sequence[Tensor], rows: Rows) -> Own:
         return (tenancy[rows], tenancy[len(Rows) + self.linears.index(linear)]) if tenancy else ()
@@ -277,8 +174,7 @@ class Decoder(nn.Module):
                 if tally:
                     tally.rows = self.pick(tally.rows, finished)
             x = layer.o_proj(mixed, own(layer.o_proj), addend=x, tally=tally)
-            inner = layer.gate_up_proj(x, own(layer.gate_up_proj), norm=layer.post_attention_layernorm, tally=tally)
-            x = layer.down_proj(inner, own(layer.down_proj), addend=x, tally=tally)
+            x = layer.feed_forward(x, own, tally)
         return x, updated
 
 
@@ -291,8 +187,9 @@ class Model(Decoder):
         lowering: str,
         sparse: Collection[str] = (),
         plan: Plan = USUAL,
+        skips: bool = False,
     ) -> None:
-        super().__init__(config, quantization, precision, lowering, sparse=sparse, plan=plan)
+        super().__init__(config, quantization, precision, lowering, sparse=sparse, plan=plan, skips=skips)
         self.norm, head = RMSNorm(config), plan.get("lm_head", self.usual_table)
         self.lm_head = None if config.tie_word_embeddings else Table(config, head, lowering)
 
@@ -310,7 +207,7 @@ class Model(Decoder):
 
         The states and the tally are of the `finished` rows of `table`, and the logits of the `wanted` rows of those.
         `tenancy` is empty, or the tenants of each of `Rows`, and then an arena for each Linear in order.
-        `tally` is empty unless the model is sparse.
+        `tally` is empty unless the model prunes inputs or experts.
         """
         counted = Tally(*tally) if tally else None
         x = self.embed_tokens.embed(table, self.own(self.embed_tokens, tenancy, Rows.ALL))

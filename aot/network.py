@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from aot.config import ModelConfig
-from runtime.layout import EMBEDDING, FINAL_NORM, HEAD
+from runtime.layout import EMBEDDING, FINAL_NORM, HEAD, MIXTURE
 
 Tensors = Mapping[str, Tensor]
 Past = dict[str, tuple[Tensor, Tensor]]  # Each layer's keys and values, `[rows, heads, tokens, head_dim]`.
@@ -22,6 +22,7 @@ class Network:
         self, config: ModelConfig, tensors: Tensors, product: Callable[[str, Tensor], Tensor] | None = None
     ) -> None:
         self.config, self.tensors = config, tensors
+        self.routed: Tensor | None = None  # While an expert is at work, which of the flattened tokens it has.
         self._product = product or (lambda name, x: x @ tensors[f"{name}.weight"].float().T)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -41,10 +42,39 @@ class Network:
         normed = self.norm(f"{layer}.input_layernorm.weight", x) if has_norm else x
         x = x + self.linear(f"{layer}.self_attn.o_proj", self.attended(f"{layer}.self_attn", normed, past))
         normed = self.norm(f"{layer}.post_attention_layernorm.weight", x)
+        if self.config.num_local_experts:
+            return x + self.mixture(number, normed)
         return x + self.linear(f"{layer}.mlp.down_proj", self.gated(f"{layer}.mlp", normed))
 
     def gated(self, name: str, x: Tensor) -> Tensor:
-        return functional.silu(self.linear(f"{name}.gate_proj", x)) * self.linear(f"{name}.up_proj", x)
+        """Of a dense block, or of an expert."""
+        gate, up = ("w1", "w3") if self.config.num_local_experts else ("gate_proj", "up_proj")
+        return functional.silu(self.linear(f"{name}.{gate}", x)) * self.linear(f"{name}.{up}", x)
+
+    def mixture(self, number: int, x: Tensor) -> Tensor:
+        """`x` is `[rows, tokens, hidden]`."""
+        y = torch.zeros_like(flat := x.flatten(0, 1))
+        for expert, (tokens, weights) in self.shares(*self.route(number, flat)).items():
+            self.routed = tokens
+            y = y.index_add(0, tokens, self.expert(number, expert, flat[tokens]) * weights)
+        self.routed = None
+        return y.view_as(x)
+
+    def route(self, number: int, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's chances for its chosen experts, the highest first, and which those are."""
+        logits = self.linear(f"model.layers.{number}.{MIXTURE}.gate", x)
+        return logits.softmax(-1).topk(self.config.num_experts_per_tok)
+
+    @staticmethod
+    def shares(chances: Tensor, choices: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
+        """For each expert that has any, its tokens, and its weight for each, `[tokens, 1]`."""
+        weights = chances / chances.sum(1, keepdim=True)
+        places = {expert: torch.where(choices == expert) for expert in choices.unique().tolist()}
+        return {expert: (tokens, weights[tokens, ranks, None]) for expert, (tokens, ranks) in places.items()}
+
+    def expert(self, number: int, expert: int, x: Tensor) -> Tensor:
+        name = f"model.layers.{number}.{MIXTURE}.experts.{expert}"
+        return self.linear(f"{name}.w2", self.gated(name, x))
 
     def norm(self, name: str, x: Tensor) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], self.tensors[name].float(), self.config.rms_norm_eps)

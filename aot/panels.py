@@ -32,10 +32,10 @@ _ENOUGH_SHARES = 8
 _FEWEST_GROUPS = 32  # In a stretch. Each stretch's sums are written out and read again.
 
 
-def for_panels(form: Format) -> Format:
-    """The smallest format that has panels and holds this one."""
+def for_panels(*forms: Format) -> Format:
+    """The smallest format that has panels and holds these."""
     choices = [each for each in FORMATS.values() if each.bits in _MOST_LINES and each.span == 1]
-    held = form if form in choices else smallest_holding([form], choices)
+    held = forms[0] if set(forms) == {forms[0]} and forms[0] in choices else smallest_holding(forms, choices)
     assert held
     return held
 

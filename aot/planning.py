@@ -12,6 +12,9 @@ from torch import Tensor
 
 from aot import keys, room, store
 from aot.config import ModelConfig
+from aot.experts.allocation import evenly, layer_budget
+from aot.experts.files import read_widths
+from aot.experts.statistics import layer_plan
 from aot.gptq import text
 from aot.gptq.allocation import Budget, even_losses
 from aot.gptq.calibration import Calibration, calibrate
@@ -25,7 +28,14 @@ from aot.tokenizer import read_text_settings, read_tokenizer
 from runtime.manifest import MIXED
 
 _CODE = [
-    *("aot/gptq/*.py", "aot/imports/*.py", "aot/draft/openings.py", "aot/draft/writing.py"),
+    *(
+        "aot/gptq/*.py",
+        "aot/experts/allocation.py",
+        "aot/experts/statistics.py",
+        "aot/imports/*.py",
+        "aot/draft/openings.py",
+        "aot/draft/writing.py",
+    ),
     *(f"aot/{name}.py" for name in ("checkpoint", "formats", "network", "passages", "quantize", "weights")),
 ]
 
@@ -37,18 +47,20 @@ class Planned(NamedTuple):
 
 def new_model(request: Request, config: ModelConfig, plan: Plan = USUAL) -> Model:
     with torch.device("meta"):
-        return Model(
-            config, request.quantization, request.precision, request.target.lowering, request.rules(config), plan
-        )
+        settings = (request.quantization, request.precision, request.target.lowering)
+        return Model(config, *settings, request.rules(config), plan, bool(request.pruning))
 
 
 def make_plan(request: Request, source: Source, config: ModelConfig, writer: Callable[[], Path]) -> Planned:
     """`writer` gives a build of the model that runs here."""
-    if source.quantized_as and not request.random_weights and (request.calibration or request.bits):
+    is_rounded = request.calibration or request.bits or request.sets_expert_bits
+    if source.quantized_as and not request.random_weights and is_rounded:
         say(f"warning: {source.name} is quantized already, and rounding it again adds error. Prefer its float weights.")
     if request.calibration:
         calibration = _calibrated(request, source, config, writer)
         return Planned(calibration.plan, calibration)
+    if request.sets_expert_bits:
+        return Planned(_experts_plan(request, config))
     if budget := _budget(request, config):
         return Planned(budget.spend(even_losses(budget, new_model(request, config))))
     if source.quantized_as and not request.random_weights:
@@ -59,10 +71,27 @@ def make_plan(request: Request, source: Source, config: ModelConfig, writer: Cal
 
 def tell_shares(model: Model) -> None:
     counts = Counter[str]()
-    for each in model.linears:
+    for each in model.named_linears.values():
         counts[each.form.name] += each.weight_count
     shares = ", ".join(f"{count / counts.total():.0%} {name}" for name, count in counts.most_common())
     say(f"The weights are {shares}: {model.bits_per_weight:.2f} bits each in all.")
+
+
+def expert_widths(model: Model) -> list[list[int]] | None:
+    """For each layer and expert, if each expert has one."""
+    widths = [[each.form.bits for each in bank.members] for bank in model.linears if bank.members]
+    return widths[::2] if widths and widths[::2] == widths[1::2] else None
+
+
+def _experts_plan(request: Request, config: ModelConfig) -> Plan:
+    """As an allocation has it, or else as evenly as can be."""
+    if request.expert_allocation:
+        widths = read_widths(Path(request.expert_allocation), config, request.expert_bits)
+    else:
+        count = config.num_local_experts
+        budget = layer_budget(request.expert_bits or 0, count)
+        widths = [evenly(number, count, budget) for number in range(config.num_hidden_layers)]
+    return {name: each for number, own in enumerate(widths) for name, each in layer_plan(config, number, own).items()}
 
 
 def _budget(request: Request, config: ModelConfig) -> Budget | None:
@@ -74,6 +103,8 @@ def _budget(request: Request, config: ModelConfig) -> Budget | None:
 def _calibrated(request: Request, source: Source, config: ModelConfig, writer: Callable[[], Path]) -> Calibration:
     """Its codes serve every backend and layout."""
     tokenizer, tokens = read_tokenizer(source.folder), None
+    given = _experts_plan(request, config) if request.sets_expert_bits else USUAL
+    expert_bits = None if request.expert_allocation else request.expert_bits
     if request.calibration == AUTO:
         words: object = (tokenizer and tokenizer.to_str(), read_text_settings(source.folder, tokenizer, request.row))
     else:
@@ -84,14 +115,16 @@ def _calibrated(request: Request, source: Source, config: ModelConfig, writer: C
         return text.written(writer(), config) if tokens is None else tokens
 
     def make(folder: Path) -> None:
-        room.check_disk(new_model(request, config), folder, source, copies=2)
+        room.check_disk(new_model(request, config, given), folder, source, copies=2)
         checkpoint = source.checkpoint()
         is_tied = config.tie_word_embeddings and not checkpoint.has_own_head(config.vocab_size, config.hidden_size)
         settled = replace(config, tie_word_embeddings=is_tied)
         say("Calibrating is done once. If it is stopped it goes on where it was, and --calibration none skips it.")
         models, tensors = partial(new_model, request, settled), Stored(settled, checkpoint)
-        calibrate(models, tensors, passages, _budget(request, settled), folder)
+        calibrate(models, tensors, passages, _budget(request, settled) or given, expert_bits, folder)
 
     limits = request.bits and (request.bits, bool(request.tenants), list(request.rules(config)))
-    key = keys.key(source.identity, config, words, request.quantization, limits, keys.code_version(*_CODE))
+    key = keys.key(
+        source.identity, config, words, request.quantization, limits, given, expert_bits, keys.code_version(*_CODE)
+    )
     return Calibration(store.part(request.artifacts / "calibrations" / key, make, resumes=True))

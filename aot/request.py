@@ -10,6 +10,7 @@ from aot import keys
 from aot.backends import Target
 from aot.catalog import Row
 from aot.config import ModelConfig
+from aot.experts.pruning import PruningFile
 from aot.sparse.thresholds import Rule, ThresholdsFile
 from aot.store import BUILDS
 from runtime.digests import file_state
@@ -33,6 +34,13 @@ class Request:
     thresholds: ThresholdsFile | None = None
     calibration: str | None = None  # An absolute path, or AUTO.
     bits: float | None = None
+    expert_bits: float | None = None
+    expert_allocation: str | None = None  # An absolute path.
+    pruning: PruningFile | None = None
+
+    @property
+    def sets_expert_bits(self) -> bool:
+        return bool(self.expert_bits or self.expert_allocation)
 
     def rules(self, config: ModelConfig) -> dict[str, list[Rule]]:
         """Only their names shape the weights and the module."""
@@ -55,10 +63,13 @@ class Request:
 
     @cached_property
     def _stem(self) -> str:
-        paths = [Path(each or "") for each in (self.row.hf_model_name, self.draft, self.calibration)]
+        paths = [
+            Path(each or "") for each in (self.row.hf_model_name, self.draft, self.calibration, self.expert_allocation)
+        ]
         state = [_state(each) for each in paths if each.is_absolute()]
         options = [self.quantization, self.precision, self.random_weights, self.weights_file, self.tenants, self.draft]
         options += [self.thresholds and self.thresholds.text, self.calibration, self.bits]
+        options += [self.expert_bits, self.expert_allocation, self.pruning and self.pruning.text]
         key, name = keys.key(self.row, state, self.target, options, keys.builder()), paths[0].name[:80]
         name, weights = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII), weight_format(self.quantization, self.precision)
         return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{key}"
@@ -66,6 +77,6 @@ class Request:
 
 def _state(path: Path) -> object:
     if path.is_dir():
-        return keys.folder_state(path, (".json", ".jinja", ".safetensors", ".bin"))
+        return keys.folder_state(path, (".json", ".jinja", ".safetensors", ".bin", ".pt", ".pkl"))
     split = re.search(r"-of-\d+\.gguf$", path.name)
     return keys.folder_state(path.parent, [split[0]]) if split else file_state(path)

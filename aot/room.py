@@ -38,7 +38,7 @@ def check_disk(model: Decoder, folder: Path, source: Source | None, copies: int 
             " Make room (`ingot cache list` shows what is kept), or give --artifacts a folder on another disk."
         )
     if source and source.revision:
-        blocks = (math.prod(each.blocks) for each in model.linears)
+        blocks = (math.prod(each.blocks) for each in model.named_linears.values())
         download = 2 * STRIP * GROUP * sum(blocks) - sum(path.stat().st_size for path in source.folder.iterdir())
         shared = folder.stat().st_dev == source.folder.stat().st_dev
         if download > (left := shutil.disk_usage(source.folder).free - needed * shared):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # These take seconds to import, which a refusal should not.
     from aot.imports.gguf_file import GgufFile
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+MCMOE_FILE = "qmodel.pt"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "quantize_config.json", "chat_template.jinja", TOOL_TEMPLATE_FILE),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -54,7 +55,7 @@ class Source:
             return self.name, [file_state(path) for path in self.gguf.paths]
         return (
             self.name,
-            self.revision or folder_state(self.folder, (".safetensors", ".bin", ".index.json")),
+            self.revision or folder_state(self.folder, (".safetensors", ".bin", ".pt", ".index.json")),
             self._packing,
         )
 
@@ -62,6 +63,8 @@ class Source:
     def quantized_as(self) -> str | None:
         if self.gguf:
             return "GGUF" if self.gguf.is_quantized else None
+        if self._is_mcmoe:
+            return "MC-MoE"
         return str(self._packing["quant_method"]).upper() if self._packing else None
 
     def checkpoint(self) -> Checkpoint:
@@ -69,11 +72,19 @@ class Source:
             from aot.imports.gguf_weights import GgufCheckpoint
 
             return GgufCheckpoint(self.gguf)
-        from aot.imports.packed import Checkpoint, PackedCheckpoint
+        from aot.checkpoint import Checkpoint
+        from aot.imports import mcmoe, packed, stacked
 
-        return (
-            PackedCheckpoint(self.weight_files(), self._packing) if self._packing else Checkpoint(self.weight_files())
-        )
+        if self._is_mcmoe:
+            return mcmoe.McMoeCheckpoint(self.folder / MCMOE_FILE)
+        if self._packing:
+            return packed.PackedCheckpoint(self.weight_files(), self._packing)
+        is_mixtral = read_json(self.folder / "config.json").get("model_type") == "mixtral"
+        return (stacked.StackedCheckpoint if is_mixtral else Checkpoint)(self.weight_files())
+
+    @property
+    def _is_mcmoe(self) -> bool:
+        return (self.folder / MCMOE_FILE).is_file()
 
     @property
     def _packing(self) -> dict[str, Any]:

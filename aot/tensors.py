@@ -9,7 +9,7 @@ from torch import Tensor
 from aot.checkpoint import Checkpoint
 from aot.config import ModelConfig
 from aot.formats import dequantize
-from aot.model import Linear, Model
+from aot.model import Model
 from aot.weights import random_pieces
 from runtime.layout import EMBEDDING, FINAL_NORM, HEAD, layer_tensors, projections
 
@@ -49,7 +49,7 @@ class Random(_Lazy):
     def __init__(self, config: ModelConfig, quantization: str) -> None:
         super().__init__(config)
         with torch.device("meta"):
-            self._model = Model(config, "int4" if quantization == "auto" else quantization, "f16", "")
+            self._linears = Model(config, "int4" if quantization == "auto" else quantization, "f16", "").named_linears
         self._last: dict[str, Tensor] = {}  # A Linear's projections are asked for one after another.
         whole, head = slice(config.vocab_size), "embed_tokens" if config.tie_word_embeddings else "lm_head"
         self._places = {EMBEDDING: ("embed_tokens", whole), HEAD: (head, whole)}
@@ -66,7 +66,6 @@ class Random(_Lazy):
         whole, rows = self._places[name]
         if whole not in self._last:
             self._last.clear()
-            linear = self._model.get_submodule(whole)
-            assert isinstance(linear, Linear)
+            linear = self._linears[whole]
             self._last[whole] = torch.cat([dequantize(*each, linear.form) for each in random_pieces(whole, linear)])
         return self._last[whole][rows, : shape[1]].contiguous()

@@ -23,7 +23,7 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
         step = _step_arguments(model, list(zip(sizes, shapes, strict=True)))
         tenancy = [_indices(each) for each in (*sizes, *[64] * arenas) if arenas]
         varying = [*shapes, *(_varying(f"words{number}") for number in range(arenas))] if arenas else []
-        tally = [torch.empty(sizes[0], TALLY_WIDTH, device="meta")] * model.is_sparse
+        tally = [torch.empty(sizes[0], TALLY_WIDTH, device="meta")] * model.has_tally
         entries[name] = [*step, (tenancy, varying), (tally, shapes[: len(tally)])]
     _export(model, entries, path)
 

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from aot import archive
+from aot.banks import Bank
 from aot.checkpoint import Checkpoint, Origin
 from aot.config import ModelConfig
 from aot.formats import Coded, Format, Zero, pack, unpack
-from aot.model import Decoder, Layer, Linear, RMSNorm, SparseLinear, is_rule
+from aot.linears import Linear, RMSNorm, SparseLinear, is_rule
+from aot.model import Decoder, Layer
 from aot.progress import bar
 from aot.quantize import quantize
 from runtime.errors import IngotError
@@ -62,6 +64,13 @@ def _pieces(
             return iter([packed])
         return _from_checkpoint(name, linear, config, checkpoint)
 
+    def order(name: str, linear: Linear) -> Tensor:
+        """An expert may have its inputs as they come, beside others that do not."""
+        assert checkpoint
+        part, (_, inputs) = next(iter(sources(name, config, checkpoint).items()))
+        origin = None if linear.order is None else checkpoint.origin(part)
+        return torch.tensor(origin.order if origin else range(inputs), dtype=torch.int32)
+
     for name, module in model.named_modules():
         if isinstance(module, RMSNorm):
             yield f"{name}.weight", padded(gains(name, module.width), *module.weight.shape)
@@ -72,20 +81,27 @@ def _pieces(
             if module.bias is not None:
                 bias = _assemble(name, "bias", config, checkpoint).float() if checkpoint else torch.zeros(0)
                 yield f"{name}.bias", padded(bias, *module.bias.shape)
-            if module.order is not None:
-                origin = checkpoint.origin(next(iter(sources(name, config, checkpoint)))) if checkpoint else None
-                assert origin
-                yield f"{name}.order", torch.tensor(origin.order, dtype=torch.int32)
-            pieces = matrix(name, module)
-            for weight, scales in _in_panels(module, pieces) if isinstance(module, SparseLinear) else pieces:
-                yield f"{name}.weight", weight
-                if scales is not None:
-                    yield f"{name}.scales", scales
+            if isinstance(module, Bank):
+                yield f"{name}.places", module.directory()[1]
+            for own_name, own in module.matrices(name).items():
+                if module.order is not None:
+                    yield f"{name}.order", order(own_name, own)
+                pieces = matrix(own_name, own)
+                for weight, scales in _in_panels(own, pieces) if isinstance(own, SparseLinear) else pieces:
+                    yield f"{name}.weight", weight
+                    if scales is not None:
+                        yield f"{name}.scales", scales
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A matrix's layer, if it is in one, and its name there."""
+    *layer, kind = name.split(".", 2)
+    return ".".join(layer), kind
 
 
 def sources(name: str, config: ModelConfig, checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
     """The checkpoint's matrices that make one of the model's Linears, with their shapes."""
-    layer, _, kind = name.rpartition(".")
+    layer, kind = _split(name)
     if not layer:
         table = checkpoint.table_name(HEAD if name == "lm_head" else EMBEDDING, config)
         return {table: (config.vocab_size, config.hidden_size)}
@@ -101,7 +117,7 @@ def join_rows(parts: Sequence[Tensor], is_gated: bool) -> Tensor:
 
 def _assemble(name: str, tensor: str, config: ModelConfig, checkpoint: Checkpoint) -> Tensor:
     """The weight or the bias of one of our Linears, put together from the checkpoint's."""
-    layer, _, kind = name.rpartition(".")
+    layer, kind = _split(name)
     if not layer:
         return checkpoint.outer(f"{name}.{tensor}", config)
     linear = projections(asdict(config))[kind]

@@ -12,7 +12,7 @@ from aot.catalog import Row
 from aot.config import read_config
 from aot.export import export
 from aot.formats import FORMATS
-from aot.model import Storage
+from aot.linears import Storage
 from aot.planning import Planned, new_model
 from aot.request import Request
 from benchmarks.rounds import in_step, ratio

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.manifest import Column
-from runtime.sparsity import IS_SPARSE, TALLY_WIDTH
+from runtime.sparsity import IS_SPARSE, MAY_SKIP, TALLY_WIDTH, Skipping
 
 
 class Branch(NamedTuple):
@@ -73,11 +73,11 @@ class Batch:
     tenants: Sequence[int] = ()  # The key of each row's. If empty, all are the base's.
     generated: Sequence[int] = ()  # Rows of the table.
 
-    @property
-    def tally(self) -> NDArray[np.float32]:
+    def tally(self, skipping: Skipping | None) -> NDArray[np.float32]:
         """Before anything is counted."""
         tally = np.zeros((len(self.table), TALLY_WIDTH), np.float32)
         tally[list(self.generated), IS_SPARSE] = 1
+        tally[:, MAY_SKIP] = self.table[:, Column.POSITION] >= skipping.protected_tokens if skipping else 0
         return tally
 
     @staticmethod

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,20 @@ from runtime.errors import IngotError
 from runtime.files import read_text
 from runtime.hardware import DRIVERS, find_device, parse_address
 from runtime.layout import MOST_TENANTS
-from runtime.manifest import MANIFEST_FILE, MODULE_FILE, THRESHOLDS_FILE, WEIGHTS_FILES, Manifest, thresholds_file
+from runtime.manifest import (
+    MANIFEST_FILE,
+    MODULE_FILE,
+    PRUNING_FILE,
+    THRESHOLDS_FILE,
+    WEIGHTS_FILES,
+    Manifest,
+    rules_file,
+)
 
 QUANTIZATIONS = ("auto", "int4", "int8", "none")
 PRECISIONS = ("f16", "f32")
 REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
+_RULES = {"thresholds": (THRESHOLDS_FILE, "thresholds"), "prune_experts": (PRUNING_FILE, "rules")}
 
 
 def whole_number(lowest: int, highest: int, noun: str = "a whole number") -> Callable[[str], int]:
@@ -31,25 +41,29 @@ def whole_number(lowest: int, highest: int, noun: str = "a whole number") -> Cal
     return parse
 
 
-def _bits(text: str) -> float:
-    if not re.fullmatch(r"\d{1,2}(\.\d+)?", text, re.ASCII) or not 1 <= float(text) <= 16:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 16, such as 3.5")
+def _bits(highest: int, example: float, text: str) -> float:
+    if not re.fullmatch(r"\d{1,2}(\.\d+)?", text, re.ASCII) or not 1 <= float(text) <= highest:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {highest}, such as {example}")
     return float(text)
 
 
 def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     """The options that `python -m aot.export` and every `ingot` command share. Each is None unless given."""
     add = parser.add_argument_group("export options").add_argument
+    bits, expert_bits = partial(_bits, 16, 3.5), partial(_bits, 3, 2.5)
     return [
         add("--backend", choices=DRIVERS, help="default: cpu"),
         add("--target", help="what to build for, such as aarch64, sm_80 or gfx1100 (default: what is here)"),
         add("--quantization", choices=QUANTIZATIONS, help="auto, the default, is int4 or a checkpoint's own codes"),
-        add("--bits", type=_bits, metavar="X", help="bits per weight in all, spent where they lower the error most"),
+        add("--bits", type=bits, metavar="X", help="bits per weight in all, spent where they lower the error most"),
+        add("--expert-bits", type=expert_bits, metavar="X", help="a Mixtral's experts get 1 to 3 bits, X on average"),
+        add("--expert-allocation", type=Path, metavar="PATH", help="their widths, or MC-MoE's statistics for them"),
         add("--calibration", metavar="FILE|auto|none", help="text to round the weights on; auto: the model writes it"),
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
         add("--tenants", type=whole_number(0, MOST_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
         add("--draft", metavar="PATH|ID|auto", help="an EAGLE head; auto is the one in model_map.yaml (default: none)"),
         add("--thresholds", type=Path, metavar="FILE", help="from `ingot calibrate`: decode faster, and less exactly"),
+        add("--prune-experts", type=Path, metavar="FILE", help="from `ingot experts calibrate`: faster, less exact"),
         add("--external-weights", choices=WEIGHTS_FILES, help="the kind of weight file (default: irpa)"),
         add("--random-weights", action="store_true", default=None, help="for benchmarks: needs only config.json"),
         add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)"),
@@ -72,10 +86,10 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
             actual = getattr(manifest, name, value)
             if name == "draft" and actual:  # A build records only the head's name.
                 actual = value if value == "auto" or Path(value).name == Path(actual.name).name else actual.name
-            if name == "calibration":  # And only the file's.
+            if name in ("calibration", "expert_allocation"):  # And only the file's.
                 value, actual = Path(value).name, actual or "none"
-            if name == "thresholds":
-                _check_thresholds(folder, manifest, thresholds_file(Path(value)))
+            if name in _RULES:
+                _check_rules(folder, manifest, Path(value), *_RULES[name])
             elif value != actual:
                 raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
         return folder
@@ -86,9 +100,10 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
     return export(model, flags(given), **how)
 
 
-def _check_thresholds(folder: Path, manifest: Manifest, given: Path) -> None:
-    if not (manifest.thresholds and given.is_file() and read_text(given) == read_text(folder / THRESHOLDS_FILE)):
-        raise IngotError(f"{folder} was not built with the thresholds in {given}. To use them, name the model instead.")
+def _check_rules(folder: Path, manifest: Manifest, given: Path, name: str, noun: str) -> None:
+    given = rules_file(given, name)
+    if not (name in manifest.files and given.is_file() and read_text(given) == read_text(folder / name)):
+        raise IngotError(f"{folder} was not built with the {noun} in {given}. To use them, name the model instead.")
 
 
 def flags(options: Mapping[str, Any]) -> list[str]:

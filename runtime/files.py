@@ -1,6 +1,7 @@
 """Reads the text files that people write or edit, however their editor saved them."""
 
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,20 @@ def read_text(path: Path) -> str:
         raise IngotError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
+def write_whole(path: Path, text: str) -> None:
+    """The file appears whole, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        (draft := Path(scratch, path.name)).write_text(text, encoding="utf-8")
+        draft.replace(path)
+
+
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     try:
         fields = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise IngotError(f"{path} is not valid JSON ({error}). Correct it or download it again.") from error
     if not isinstance(fields, dict):
         raise IngotError(f"{path} must hold a JSON object. Correct it or download it again.")

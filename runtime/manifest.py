@@ -10,7 +10,7 @@ from typing import Any
 from runtime.digests import Digest, find_fault
 from runtime.errors import IngotError
 from runtime.hardware import DRIVERS
-from runtime.sparsity import Thresholds
+from runtime.sparsity import Skipping, Thresholds
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -20,7 +20,9 @@ TOKENIZER_FILE = "tokenizer.json"
 ANSWER_FILE = "answer.json"
 DRAFT_FILES = ("draft.vmfb", "draft.irpa", "draft.json")  # The module, its weights, and the tokens that it can guess.
 THRESHOLDS_FILE = "calibrated_thresholds.json"  # As it was given,
-RULES_FILE = "rules.irpa"  # and as the module reads it.
+PRUNING_FILE = "expert_pruning.json"  # likewise,
+RULES_FILE = "rules.irpa"  # and both as the module reads them.
+ALLOCATION_FILE, PICTURE_FILE = "expert_bits.json", "expert_bits.svg"
 DRAFT_ENTRY = "run_draft"
 PARAMETER_SCOPE = "model"
 _REPLACE = "Copy the build afresh, or export the model again."
@@ -46,10 +48,10 @@ def table_format(quantization: str, precision: str) -> str:
     return precision if quantization == "none" else "int8"
 
 
-def thresholds_file(given: Path) -> Path:
-    """Wherever thresholds are named, a folder stands for the file of the usual name in it."""
+def rules_file(given: Path, usual_name: str = THRESHOLDS_FILE) -> Path:
+    """Wherever thresholds or pruning rules are named, a folder stands for the file of the usual name in it."""
     path = given.expanduser()
-    return path / THRESHOLDS_FILE if path.is_dir() else path
+    return path / usual_name if path.is_dir() else path
 
 
 def _checksum(fields: dict[str, object]) -> str:
@@ -133,6 +135,9 @@ class Manifest:
     bits_per_weight: float | None = None  # and what the weight file has in all.
     imported: str | None = None  # The kind of checkpoint, if it was quantized already.
     formats: dict[str, str] = field(default_factory=dict)  # Of each Linear that has another than the usual.
+    expert_bits: float | None = None  # The budget that was given,
+    expert_allocation: str | None = None  # and the name of the file or folder.
+    skipping: Skipping | None = None
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False
@@ -157,6 +162,7 @@ class Manifest:
             fields |= {"shape": Shape(**fields["shape"]), "text": TextSettings(**fields["text"])}
             fields["base"] = Base(**fields["base"]) if fields.get("base") else None
             fields["thresholds"] = Thresholds(**fields["thresholds"]) if fields.get("thresholds") else None
+            fields["skipping"] = Skipping(**fields["skipping"]) if fields.get("skipping") else None
             if draft := fields.get("draft"):
                 fields["draft"] = DraftHead(**draft | {"shape": Shape(**draft["shape"])})
             manifest = cls(**fields, checksum=checksum, is_unchanged=stated == checksum)
@@ -195,5 +201,5 @@ class Manifest:
         warning = ", RANDOM WEIGHTS: for benchmarks only" if self.random_weights else ""
         room = f", room for {self.tenants} tenant{'s' * (self.tenants > 1)}" if self.tenants else ""
         draft = f", draft head {self.draft.name}" if self.draft else ""
-        sparse = ", sparse" if self.thresholds else ""
+        sparse = ", sparse" * bool(self.thresholds) + ", experts pruned" * bool(self.skipping)
         return f"{self.model} ({self.weights_label}, {self.backend} {self.target}{sparse}{room}{draft}{warning})"

@@ -46,6 +46,11 @@ class Reply:
         return self._scheduler.sparsity(self.request)
 
     @property
+    def experts_skipped(self) -> float | None:
+        """In a build that prunes experts, the share of them that the reply's steps did not run."""
+        return self._scheduler.experts_skipped(self.request)
+
+    @property
     def cached_tokens(self) -> int:
         return self.request.cached or 0
 

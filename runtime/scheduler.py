@@ -50,6 +50,9 @@ class Scheduler:
     def sparsity(self, request: Request) -> Sparsity | None:
         return Sparsity.of(request.tally.tolist(), self._step.thresholds)
 
+    def experts_skipped(self, request: Request) -> float | None:
+        return self._step.skipping.share(request.tally.tolist()) if self._step.skipping else None
+
     def new_sequence(self, tenant: int = BASE, has_owner: bool = True) -> CachedSequence:
         return CachedSequence(self._pool, self._limits.sinks(), has_owner, tenant)
 

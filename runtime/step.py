@@ -14,6 +14,7 @@ from runtime.layout import GROUP, arena_count, round_up
 from runtime.manifest import MODULE_FILE, RULES_FILE, WEIGHTS_FILES, Column, Manifest
 from runtime.module import REBUILD, Module
 from runtime.receipts import remembered
+from runtime.sparsity import Skipping
 from runtime.tenants.arenas import BASE, Arenas
 
 
@@ -32,7 +33,8 @@ class Step:
         self._folder, self._manifest, self._device = folder, manifest, device
         self.states: States | None = None
         self.thresholds = manifest.thresholds
-        self.tally: NDArray[np.float32] | None = None  # With thresholds, that of the last call's wanted rows.
+        self.skipping: Skipping | None = None  # The known answer has every expert.
+        self.tally: NDArray[np.float32] | None = None  # If the build prunes, that of the last call's wanted rows.
         weights = [
             folder / each for each in (WEIGHTS_FILES[manifest.external_weights], RULES_FILE) if each in manifest.files
         ]
@@ -43,6 +45,7 @@ class Step:
         )
         hardware = device.hardware
         remembered(self._check_answer, manifest.checksum, hardware.name, hardware.details, version("iree-base-runtime"))
+        self.skipping = manifest.skipping
 
     def keep_states(self) -> States:
         """Of every token that is read from now on."""
@@ -72,7 +75,7 @@ class Step:
         owners = map(device.upload_usual, (tenants, tenants[rows[0]], tenants[wanted]) if arenas else ())
         indices = [device.upload(batch.table), device.upload(batch.read_slots), *map(device.upload_usual, rows)]
         entry = "run_forward" if len(batch.table) == len(wanted) == 1 else "run_initialize"
-        flags = [device.upload_usual(batch.tally)] if self.thresholds else []
+        flags = [device.upload_usual(batch.tally(self.skipping))] if RULES_FILE in self._manifest.files else []
         logits, states, *tally = self._module.call(entry, indices, [*owners, *(each.view for each in arenas), *flags])
         if tally:
             self.tally = device.download(*tally)[rows[1][: len(batch.wanted)]]
@@ -87,7 +90,7 @@ class Step:
             f"{self._folder}, built for {manifest.target}, fails its known answer on {self._device.hardware.name}."
         )
         try:
-            error, allowed = answer.error(self, manifest.shape.sliding_window), answer.tolerance_for(manifest)
+            error = answer.error(self, manifest.shape.sliding_window, allowed := answer.tolerance_for(manifest))
         except IngotError as fault:
             raise IngotError(f"{failure} {fault}") from fault
         if error > allowed:

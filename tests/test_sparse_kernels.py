@@ -46,7 +46,7 @@ def linears(lowering, x, tally, addend, gains, bias, *operands):
         scales = next(operands) if panels.form.quantized else None
         extras = (None, bias, addend) if joining == "follow" else (gains if joining == "swiglu" else None, None, None)
         shape = (panels.width - PADDING, column, " ".join(map(str, panels.parts)), joining, panels.form.name, lowering)
-        y, tally = sparse_linear(x, rules, tally, weight, constants, scales, *extras, 1e-5, *shape)
+        y, tally = sparse_linear(x, rules, tally, weight, constants, scales, *extras, None, None, 1e-5, *shape)
         outputs.append(y)
     return [*outputs, tally]
 

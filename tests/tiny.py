@@ -31,6 +31,7 @@ CONFIGS = {
     "qwen2": dict(model_type="qwen2", hidden_size=64, intermediate_size=96, sliding_window=8, **_HEADS),
     # It has q and k norms, and here a bias on o too.
     "qwen3": dict(model_type="qwen3", hidden_size=48, intermediate_size=64, head_dim=24, attention_bias=True, **_HEADS),
+    "mixtral": dict(model_type="mixtral", hidden_size=64, intermediate_size=96, num_local_experts=8, **_HEADS),
     # No width is a multiple of a weight group or a vector.
     "odd": dict(
         model_type="llama",

@@ -1,4 +1,4 @@
-"""Run a Llama, Mistral or Qwen model, compiling it first if it is not in the cache."""
+"""Run a Llama, Mistral, Mixtral or Qwen model, compiling it first if it is not in the cache."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from runtime.errors import reported
 from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
-from ui import calibration, deltas, drafts, inventory, perplexity, terminal
+from ui import calibration, deltas, drafts, experts, inventory, perplexity, terminal
 
 if TYPE_CHECKING:
     from ui.models import Models
@@ -141,6 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     deltas.add_commands(commands)
     drafts.add_commands(commands)
     calibration.add_commands(commands)
+    experts.add_commands(commands)
     inventory.add_commands(commands)
     return parser
 

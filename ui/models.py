@@ -34,7 +34,7 @@ class Models:
         engine_options: Mapping[str, Any],
         tenant: str | None = None,
     ) -> None:
-        """Deltas, a head, thresholds, bits, calibration and the `tenant` that chats are `model`'s alone."""
+        """Deltas, a head, pruning, bits, calibration and the `tenant` that chats are `model`'s alone."""
         self._tenant, self.tenants = tenant, list(engine_options.get("deltas") or ())
         self._export_options, self._engine_options = export_options, engine_options
         self.artifacts = artifacts_folder(export_options.get("artifacts"))
@@ -84,9 +84,9 @@ class Models:
         if choice.device != self.first.device:
             options["target"] = None
         if choice.model != self.first.model:
-            options["tenants"] = options["draft"] = options["thresholds"] = None
+            options["tenants"] = options["draft"] = options["thresholds"] = options["prune_experts"] = None
         if choice.model != self.first.model or choice.quantization != self.first.quantization:
-            options["bits"] = options["calibration"] = None
+            options["bits"] = options["calibration"] = options["expert_bits"] = options["expert_allocation"] = None
         return self.built(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
 
     def tenant(self, engine: Engine) -> str | None:

@@ -20,6 +20,8 @@ def speed(reply: Reply) -> str:
         parts += [f"{decoded / reply.steps:.2f} tokens per step"] * (decoded > reply.steps)
     if sparsity := reply.sparsity:
         parts.append(f"sparsity {sparsity.overall:.0%}")
+    if (skipped := reply.experts_skipped) is not None:
+        parts.append(f"{skipped:.0%} of experts skipped")
     return ", ".join(parts + ["cut off at the token limit"] * (reply.finish_reason == "length"))
 
 

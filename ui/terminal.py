@@ -53,7 +53,8 @@ def print_json(reply: Reply, engine: Engine) -> None:
 
 def _remarks(reply: Reply, engine: Engine) -> dict[str, Any]:
     sparsity = {"sparsity": reply.sparsity and asdict(reply.sparsity)} if engine.manifest.thresholds else {}
-    return {"random_weights": engine.manifest.random_weights, **sparsity}
+    skipped = {"experts_skipped": reply.experts_skipped} if engine.manifest.skipping else {}
+    return {"random_weights": engine.manifest.random_weights, **sparsity, **skipped}
 
 
 def bench(engine: Engine, tenant: str | None, prompt_tokens: int, new_tokens: int, as_json: bool) -> None:
@@ -73,3 +74,5 @@ def bench(engine: Engine, tenant: str | None, prompt_tokens: int, new_tokens: in
         print(f"decode of {new_tokens} tokens: {decode:.1f} tokens/s")
         if sparsity := replies[-1].sparsity:
             print(f"sparsity reached: {sparsity}")
+        if (skipped := replies[-1].experts_skipped) is not None:
+            print(f"experts skipped: {skipped:.1%}")

@@ -1,6 +1,5 @@
 """Reads a LoRA adapter as PEFT saves it. Each pair is kept in f32 as it is, so nothing is lost."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from aot.checkpoint import Checkpoint
+from aot.imports.stacked import STACKS
 from runtime.errors import IngotError
 from runtime.files import read_json
-from runtime.layout import EMBEDDING, HEAD
+from runtime.layout import EMBEDDING, HEAD, MIXTURE
 from runtime.tenants.delta import Description
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -26,21 +26,30 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
     if not (file := next((each for name in _WEIGHT_FILES if (each := path.parent / name).is_file()), None)):
         raise IngotError(f"{path.parent} has no {_WEIGHT_FILES[0]}. Copy the adapter's whole folder.")
     checkpoint = Checkpoint({file: []})
-    tensors = {
-        name.removeprefix("base_model.model.").replace(".base_layer", ""): checkpoint.stored(name)
-        for name in checkpoint
-    }
+    tensors = {_renamed(name, config): checkpoint.stored(name) for name in checkpoint}
     for name in list(tensors):
         if found := re.fullmatch(r"(.+)\.lora_(A\.weight|embedding_A)", name):
             down, up = tensors.pop(name).float(), tensors.pop(f"{found[1]}.lora_{found[2].replace('A', 'B')}", None)
             if up is None or (down.ndim, up.ndim) != (2, 2) or not 0 < len(down) == up.shape[1]:
                 raise IngotError(f"{name} in {file} has no partner that fits it. Copy the adapter again.")
-            _add_pair(tensors, found[1], down, up.float() * _scale(config, found[1], len(down), path), file)
+            if ".experts." in found[1] and found[1].rpartition(".")[2] in STACKS:
+                _add_stack(tensors, found[1], down, up.float(), config, path)
+            else:
+                _add_pair(tensors, found[1], down, up.float() * _scale(config, found[1], len(down), path), file)
     if stray := next((name for name in tensors if "lora_" in name or "trainable_tokens" in name), None):
         raise IngotError(f"{file} holds {stray}, which plain LoRA has no place for. {_MERGE}")
     if not tensors:
         raise IngotError(f"{file} holds no tensors. Save the adapter again.")
-    return tensors, _describe(config)
+    return {
+        re.sub(r"\.mlp(?=\.(gate|experts)\.)", f".{MIXTURE}", name): each for name, each in tensors.items()
+    }, _describe(config)
+
+
+def _renamed(name: str, config: dict[str, Any]) -> str:
+    """PEFT wraps a Mixtral's experts once for each stack that it adapts, with `gate_up_proj` innermost."""
+    is_inner = ".base_layer." in name or "down_proj" not in str(config.get("target_parameters"))
+    name = name.removeprefix("base_model.model.").replace(".base_layer", "")
+    return name.replace(".experts.lora_", f".experts.{'gate_up_proj' if is_inner else 'down_proj'}.lora_")
 
 
 def _check_method(config: dict[str, Any], path: Path) -> None:
@@ -51,16 +60,34 @@ def _check_method(config: dict[str, Any], path: Path) -> None:
         raise IngotError(f"{path}: {unsupported[0]} = {config[unsupported[0]]!r} is not plain LoRA. {_MERGE}")
 
 
-def _scale(config: dict[str, Any], module: str, rank: int, path: Path) -> float:
+def _setting(config: dict[str, Any], module: str, usual: str, by_pattern: str, path: Path) -> float:
     try:
-        patterns = (config.get("alpha_pattern") or {}).items()
-        alphas = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
-        alpha = alphas[0] if alphas else config.get("lora_alpha", 8)
-        return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+        patterns = (config.get(by_pattern) or {}).items()
+        own = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+        return float((own[0] if own else config.get(usual, 8)) / 1)
     except (TypeError, AttributeError, re.error) as error:
-        raise IngotError(
-            f"{path}: lora_alpha or alpha_pattern is not as PEFT writes it ({error}). Correct it."
-        ) from error
+        raise IngotError(f"{path}: {usual} or {by_pattern} is not as PEFT writes it ({error}). Correct it.") from error
+
+
+def _scale(config: dict[str, Any], module: str, rank: int, path: Path) -> float:
+    return _setting(config, module, "lora_alpha", "alpha_pattern", path) / rank ** (
+        0.5 if config.get("use_rslora") else 1
+    )
+
+
+def _add_stack(
+    tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor, config: dict[str, Any], path: Path
+) -> None:
+    """One pair for all experts: `down` is `[experts * rank, in]`, and `up` is `[out, rank * experts]`."""
+    (stem, _, stack), rank = module.rpartition("."), _setting(config, module, "r", "rank_pattern", path)
+    if not rank >= 1 or rank % 1 or len(down) % rank:
+        raise IngotError(f"{path}: the rank {rank:g} does not fit the weights of {module}. Copy the adapter again.")
+    ups = up.unflatten(1, (int(rank), -1)).unbind(2)
+    for expert, (own_down, own_up) in enumerate(zip(down.split(int(rank)), ups, strict=True)):
+        for part, rows in zip(STACKS[stack], own_up.tensor_split(len(STACKS[stack])), strict=True):
+            _add_pair(
+                tensors, f"{stem}.{expert}.{part}", own_down, rows * _scale(config, module, int(rank), path), path
+            )
 
 
 def _add_pair(tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor, file: Path) -> None:

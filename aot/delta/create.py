@@ -19,7 +19,7 @@ from aot.passages import FEWEST_PASSAGES
 from aot.progress import counter, say, stopwatch
 from aot.tokenizer import read_text_settings, read_tokenizer
 from runtime.errors import IngotError
-from runtime.layout import EMBEDDING, FINAL_NORM, HEAD, layer_tensors
+from runtime.layout import EMBEDDING, FINAL_NORM, HEAD, is_router, layer_tensors
 from runtime.manifest import TextSettings
 from runtime.tenants.delta import Description
 from runtime.tenants.fit import check_likeness, check_settings, check_vocab_size
@@ -75,6 +75,9 @@ def create(
     whole = {name: each for name, each in finetune.tensors.items() if not (name == HEAD and is_tied)}
     kept = {name: each for name, each in whole.items() if name.removesuffix(".weight") not in masks}
     kept |= {f"{name}.{kind}": each[name] for name in masks for kind, each in [("mask", masks), ("coeff", scales)]}
+    for name in filter(is_router, layer_tensors(settings)[0]):  # One bit would misroute, so a pair holds it exactly.
+        difference = kept.pop(f"{name}.weight").float() - original.tensors[f"{name}.weight"].float()
+        kept |= {f"{name}.A": difference.T, f"{name}.B": torch.eye(len(difference))}
     write_tensors(kept, draft)
     description = Description(base.base.name, base.base.fingerprint, settings | {"tie_word_embeddings": is_tied}, text)
     size = sum(each.nbytes for each in whole.values())
@@ -105,7 +108,8 @@ def read_network(model: origin.Opened) -> Network:
 
 
 def _compress(base: Network, finetune: Network) -> tuple[Tensors, Tensors]:
-    names, masks, scales = layer_tensors(asdict(base.config))[0], {}, dict[str, Tensor]()
+    names = [name for name in layer_tensors(asdict(base.config))[0] if not is_router(name)]
+    masks, scales = {}, dict[str, Tensor]()
     with counter("Taking signs", len(names)) as progress:
         for name in names:
             difference = finetune.tensors[f"{name}.weight"].float() - base.tensors[f"{name}.weight"].float()

@@ -45,6 +45,8 @@ def compressed(finetune: Network, base: Network, masks: Tensors, scales: Tensors
     rows = {name: shape[0] for name, shape in layer_tensors(asdict(finetune.config))[0].items()}
 
     def product(name: str, x: Tensor) -> Tensor:
+        if name not in masks:  # A router.
+            return x @ finetune.tensors[f"{name}.weight"].float().T
         y: Tensor = _Compressed.apply(x, scales[name].expand(rows[name]), base.tensors[f"{name}.weight"], masks[name])
         return y
 

@@ -150,5 +150,7 @@ def _head_config(target: ModelConfig) -> ModelConfig:
         o_bias=False,
         qk_norm=False,
         sliding_window=None,
+        num_local_experts=0,
+        num_experts_per_tok=0,
         rope_frequencies=tuple(ROPE_THETA ** (-i / width) for i in range(0, width, 2)),
     )

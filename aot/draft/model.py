@@ -8,7 +8,8 @@ from torch import Tensor
 from aot.checkpoint import Checkpoint
 from aot.config import ModelConfig
 from aot.draft.head import Head
-from aot.model import Decoder, Linear, Table
+from aot.linears import Linear, Table
+from aot.model import Decoder
 from aot.progress import say
 from runtime.errors import IngotError
 from runtime.layout import EMBEDDING, HEAD

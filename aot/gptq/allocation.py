@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
 
-from aot.formats import FORMATS, INT8, OWN, Format
+from aot.formats import FORMATS, INT8, OWN, Format, mixes_in_bank
 from aot.gptq.survey import relative_errors
-from aot.model import Model, Plan, Storage, Table
+from aot.linears import Storage, Table
+from aot.model import Model, Plan
 from runtime.errors import IngotError
 
 Losses = Mapping[str, Sequence[float]]  # For each Linear, one for each of its choices.
 
 _CHOICES = (*OWN, *(FORMATS[f"int{bits}_zero128"] for bits in (1, 2, 3, 4)))
+_EXPERT_CHOICES = tuple(filter(mixes_in_bank, FORMATS.values()))
 _FEWEST_TABLE_BITS = 4  # Calibration text says nothing of the rare tokens.
 _MOST_STEPS = 200_000
 
@@ -22,17 +25,25 @@ class Budget:
     def __init__(self, new_model: Callable[[Plan], Model], bits: float, pins_tables: bool) -> None:
         """`bits` is per weight and in all, as `Model.bits_per_weight` counts. Pinned tables are int8."""
         usual = new_model({})
-        self.choices: dict[str, list[Format]] = {name: [] for name in usual.named_linears}
-        self._sizes: dict[str, list[int]] = {name: [] for name in usual.named_linears}
-        for form in _CHOICES:
+        linears = {name: each for name, each in usual.named_linears.items() if each.form.quantized}  # Not routers.
+        experts = {name for name in linears if name.rpartition(".")[2].isdecimal()}
+        self.choices: dict[str, list[Format]] = {name: [] for name in linears}
+        self._sizes: dict[str, list[int]] = {name: [] for name in linears}
+        for form in dict.fromkeys((*_CHOICES, *(_EXPERT_CHOICES if experts else ()))):
             for name, linear in new_model(dict.fromkeys(self.choices, Storage(form.name))).named_linears.items():
                 suits_table = form == INT8 or (not pins_tables and form in OWN and form.bits >= _FEWEST_TABLE_BITS)
                 fits = linear.stored_form == form and not linear.blocks[1] % form.span
-                if fits and (suits_table or not isinstance(linear, Table)):
+                if (
+                    fits
+                    and form in (_EXPERT_CHOICES if name in experts else _CHOICES)
+                    and (suits_table or not isinstance(linear, Table))
+                ):
                     self.choices[name].append(form)
                     self._sizes[name].append(sum(each.nbytes for each in linear.buffers()))
-        weights = sum(each.weight_count for each in usual.linears)
-        others = sum(usual.sizes.values()) - sum(each.nbytes for linear in usual.linears for each in linear.buffers())
+        weights = sum(each.weight_count for each in usual.named_linears.values())
+        others = sum(usual.sizes.values()) - sum(
+            each.nbytes for linear in linears.values() for each in linear.buffers()
+        )
         self._bytes = int(bits * weights / 8) - others
         if (least := sum(map(min, self._sizes.values()))) > self._bytes:
             fewest = math.ceil(800 * (least + others) / weights) / 100
@@ -71,8 +82,6 @@ def solve(losses: Sequence[Sequence[float]], sizes: Sequence[Sequence[int]], bud
 def even_losses(budget: Budget, model: Model) -> Losses:
     """Without calibration, every weight counts alike, and is taken to be normally distributed."""
     sample = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    errors = dict(zip(_CHOICES, relative_errors(sample, _CHOICES).tolist(), strict=True))
-    return {
-        name: [errors[form] * linear.weight_count for form in budget.choices[name]]
-        for name, linear in model.named_linears.items()
-    }
+    forms, linears = list(dict.fromkeys(chain(*budget.choices.values()))), model.named_linears
+    errors = dict(zip(forms, relative_errors(sample, forms).tolist(), strict=True))
+    return {name: [errors[form] * linears[name].weight_count for form in own] for name, own in budget.choices.items()}

@@ -11,20 +11,24 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from aot.config import ModelConfig
+from aot.experts import allocation
+from aot.experts.statistics import gather, layer_plan
 from aot.formats import Format, pack
 from aot.gptq.allocation import Budget
 from aot.gptq.journal import Journal, Results
 from aot.gptq.layers import Stop, through_layer
 from aot.gptq.rounding import Hessian, round_matrix
 from aot.gptq.survey import survey
-from aot.model import Model, Plan, Storage
-from aot.network import Tensors
+from aot.linears import Storage
+from aot.model import Model, Plan
+from aot.network import Network, Tensors
 from aot.quantize import quantize
 from aot.weights import Packed, padded
 from runtime.files import read_json
-from runtime.layout import EMBEDDING, GROUP, STRIP, round_up
+from runtime.layout import EMBEDDING, GROUP, ROUTER, STRIP, round_up
 
-_CODES, _PLAN_FILE = "codes", "plan.json"
+_CODES, _WIDTHS, _PLAN_FILE = "codes", "widths", "plan.json"
 _SHARE_MADE_UP = 0.5  # Of the earlier errors. All of them would fit the calibration text too closely.
 _TOKENS_AT_ONCE = 2048
 
@@ -37,10 +41,10 @@ class Calibration:
         self.plan = {name: Storage(form) for name, form in read_json(folder / _PLAN_FILE).items()}
 
     def packed(self, name: str) -> Packed | None:
-        """The embedding and the head are rounded plainly."""
-        if not name.startswith("layers."):
+        """The embedding and the head are rounded plainly, and a router not at all."""
+        if not name.startswith("layers.") or name.endswith(ROUTER):
             return None
-        layer = Journal(self.folder).read(f"{_CODES}.{name.split('.')[1]}")
+        layer = Journal(self.folder).read(f"{_CODES}.{name.split('.')[1]}", f"{name}.")
         return layer[f"{name}.weight"], layer[f"{name}.scales"]
 
 
@@ -49,15 +53,17 @@ def calibrate(
     new_model: Callable[[Plan], Model],
     tensors: Tensors,
     text: Callable[[], Tensor],
-    budget: Budget | None,
+    formats: Budget | Plan,
+    expert_bits: float | None,
     folder: Path,
 ) -> None:
-    """`text` gives `[passages, tokens]`. What `folder` holds of an earlier try is not done again."""
-    journal, config, plan = Journal(folder), new_model({}).config, dict[str, Storage]()
+    """`text` gives `[passages, tokens]`. What `folder` holds of an earlier try is not done again.
+
+    With `expert_bits`, each layer's experts get their widths just before they are rounded.
+    """
+    journal, config = Journal(folder), new_model({}).config
     tokens = journal.once("text", lambda: {"tokens": text()})["tokens"]
-    if budget:
-        losses = journal.once("survey", lambda: survey(config, tensors, tokens, budget.choices, journal))
-        plan |= budget.spend({name: each.tolist() for name, each in losses.items()})
+    plan = dict(_spent(formats, config, tensors, tokens, journal) if isinstance(formats, Budget) else formats)
     linears = new_model(plan).named_linears
 
     def embedded() -> Tensor:
@@ -68,20 +74,33 @@ def calibrate(
     def round_layer(number: int, states: Tensor) -> tuple[Tensor, Results]:
         results = Results()
 
+        def allocate(x: Tensor) -> None:
+            budget = allocation.layer_budget(expert_bits or 0, config.num_local_experts)
+            widths = allocation.by_error(gather(Network(config, tensors), number, x), budget)
+            results[_WIDTHS] = torch.tensor(widths)
+            linears.update(new_model({**plan, **layer_plan(config, number, widths)}).named_linears)
+
         def visit(stop: Stop) -> Tensor:
             matrix, (weight, scales) = _round(stop, linears[stop.name].form, linears[stop.name].blocks[0] * STRIP)
             assert scales is not None
             results.update({f"{stop.name}.weight": weight, f"{stop.name}.scales": scales})
             return matrix
 
-        through_layer(config, tensors, number, states, visit)
+        through_layer(config, tensors, number, states, visit, allocate if expert_bits else None)
         return states, results
 
     journal.walk(_CODES, "Calibrating", range(config.num_hidden_layers), embedded, round_layer)
+    for number in range(config.num_hidden_layers if expert_bits else 0):
+        plan |= layer_plan(config, number, journal.read(f"{_CODES}.{number}", _WIDTHS)[_WIDTHS].tolist())
     kept = {journal.path(f"{_CODES}.{number}") for number in range(config.num_hidden_layers)}
     for path in set(folder.iterdir()) - kept:
         path.unlink()
     (folder / _PLAN_FILE).write_text(json.dumps({name: each.form for name, each in plan.items()}))
+
+
+def _spent(budget: Budget, config: ModelConfig, tensors: Tensors, tokens: Tensor, journal: Journal) -> Plan:
+    losses = journal.once("survey", lambda: survey(config, tensors, tokens, budget.choices, journal))
+    return budget.spend({name: each.tolist() for name, each in losses.items()})
 
 
 def _round(stop: Stop, form: Format, padded_rows: int) -> tuple[Tensor, Packed]:
@@ -95,10 +114,12 @@ def _round(stop: Stop, form: Format, padded_rows: int) -> tuple[Tensor, Packed]:
 def _missed(stop: Stop) -> Tensor:
     """The mean products of the rounded stream's inputs with what the float matrix would leave it short by."""
     (exact, rounded), total = stop.inputs, torch.zeros(())
+    is_widening = len(stop.matrix) > stop.matrix.shape[1] and stop.residual is None  # If so, multiplying later is less.
     for start in range(0, len(exact), _TOKENS_AT_ONCE):
         some = slice(start, start + _TOKENS_AT_ONCE)
         gap = exact[some] - rounded[some]
+        gap = gap if is_widening else gap @ stop.matrix.T
         if stop.residual is not None:
-            gap = torch.addmm(stop.residual[0, some] - stop.residual[1, some], gap, stop.matrix.T)
+            gap += stop.residual[0, some] - stop.residual[1, some]
         total = torch.addmm(total, rounded[some].T, gap, alpha=1 / len(exact))
-    return total @ stop.matrix.T if stop.residual is None else total  # Those have more outputs than inputs.
+    return total @ stop.matrix.T if is_widening else total

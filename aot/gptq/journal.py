@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from aot.progress import counter, say
@@ -23,8 +23,9 @@ class Journal:
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
-    def read(self, name: str) -> Results:
-        return load_file(self.path(name))
+    def read(self, name: str, prefix: str = "") -> Results:
+        with safe_open(self.path(name), "pt") as file:
+            return {key: file.get_tensor(key) for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118  No dict.
 
     def once(self, name: str, make: Callable[[], Results]) -> Results:
         if not self.path(name).exists():

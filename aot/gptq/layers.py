@@ -14,9 +14,10 @@ from torch import Tensor
 
 from aot.config import ModelConfig
 from aot.network import Network, Tensors
+from aot.ops.linear import swiglu
 from aot.weights import check_finite, join_rows
 from runtime.errors import IngotError
-from runtime.layout import Projections, projections
+from runtime.layout import ROUTER, Projections, projections
 
 
 class Stop(NamedTuple):
@@ -27,9 +28,14 @@ class Stop(NamedTuple):
 
 
 def through_layer(
-    config: ModelConfig, tensors: Tensors, number: int, states: Tensor, visit: Callable[[Stop], Tensor]
+    config: ModelConfig,
+    tensors: Tensors,
+    number: int,
+    states: Tensor,
+    visit: Callable[[Stop], Tensor],
+    before_experts: Callable[[Tensor], None] | None = None,
 ) -> None:
-    """Updates `states`, `[streams, passages, tokens, hidden]`."""
+    """Updates `states`, `[streams, passages, tokens, hidden]`. `before_experts` gets the last stream's inputs."""
     layer, plain, inputs = f"model.layers.{number}", Network(config, tensors), states
 
     def for_each(networks: list[Network], work: Callable[[Network, Tensor], Tensor], out: Tensor | None) -> Tensor:
@@ -44,14 +50,9 @@ def through_layer(
         return made
 
     def run(kind: str, linear: Projections) -> Tensor:
-        name, parts = f"layers.{number}.{kind}", [f"{layer}.{part}" for part in linear.rows]
-        matrix = join_rows([tensors[f"{part}.weight"] for part in parts], linear.is_gated).float()
-        check_finite(name, matrix)
-        if not torch.stack(inputs.aminmax()).isfinite().all():
-            raise IngotError(f"The inputs of {name} are not finite. Download the checkpoint again.")
-        stop = Stop(name, matrix, inputs.flatten(1, 2), None if linear.norm else states.flatten(1, 2))
-        networks = []
-        for each in [matrix, visit(stop)][-len(states) :]:
+        parts, networks = [f"{layer}.{part}" for part in linear.rows], []
+        stop = _stop(plain, number, kind, inputs.flatten(1, 2), None if linear.norm else states.flatten(1, 2))
+        for each in [stop.matrix, visit(stop)][-len(states) :]:
             split = (each[0::2], each[1::2]) if linear.is_gated else each.split(list(linear.rows.values()))
             own = {f"{part}.weight": rows for part, rows in zip(parts, split, strict=True)}
             networks.append(Network(config, ChainMap(own, tensors)))  # type: ignore[arg-type]
@@ -63,4 +64,34 @@ def through_layer(
     for kind, linear in projections(asdict(config)).items():
         if linear.norm:
             inputs = plain.norm(f"{layer}.{linear.norm}.weight", states)
+        if kind == ROUTER:
+            if before_experts:
+                before_experts(_stop(plain, number, kind, inputs.flatten(1, 2)).inputs[-1])
+            return _through_experts(plain, number, states.flatten(1, 2), inputs.flatten(1, 2), visit)
         inputs = run(kind, linear)
+
+
+def _stop(network: Network, number: int, kind: str, inputs: Tensor, residual: Tensor | None = None) -> Stop:
+    name, linear = f"layers.{number}.{kind}", projections(asdict(network.config))[kind]
+    parts = [network.tensors[f"model.layers.{number}.{part}.weight"] for part in linear.rows]
+    check_finite(name, matrix := join_rows(parts, linear.is_gated).float())
+    if not torch.stack(inputs.aminmax()).isfinite().all():
+        raise IngotError(f"The inputs of {name} are not finite. Download the checkpoint again.")
+    return Stop(name, matrix, inputs, residual)
+
+
+def _through_experts(network: Network, number: int, states: Tensor, x: Tensor, visit: Callable[[Stop], Tensor]) -> None:
+    """An expert stops with the tokens that the last stream sends it, each scaled by how much it weighs for them."""
+    shares = network.shares(*network.route(number, x[-1]))
+    unused = torch.zeros(1, dtype=torch.long), torch.zeros(1, 1)  # With no input to go by, it is rounded plainly.
+    for stream in range(len(states) - 1):
+        states[stream] += network.mixture(number, x[stream, None])[0]
+    for expert in range(network.config.num_local_experts):
+        tokens, weights = shares.get(expert, unused)
+        y, emphasis = x[:, tokens], weights / weights.square().mean().sqrt().clamp(min=1e-30)
+        for kind, finish in {"gate_up_proj": swiglu, "down_proj": lambda y: y}.items():
+            stop = _stop(network, number, f"{kind}.{expert}", y * emphasis)
+            matrices = [stop.matrix, visit(stop)][-len(states) :]
+            y = torch.stack([finish(own @ matrix.T) for own, matrix in zip(y, matrices, strict=True)])
+            del stop, matrices
+        states[-1].index_add_(0, tokens, y[-1] * weights)

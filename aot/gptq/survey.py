@@ -51,7 +51,7 @@ def survey(config: ModelConfig, tensors: Tensors, tokens: Tensor, choices: Choic
     def down(number: int, gradients: Tensor) -> tuple[Tensor, Results]:
         errors = journal.read(f"errors.{number}")
         gradients, weights = _back_through(config, tensors, number, errors["inputs"], gradients)
-        return gradients, {name: errors[name] * each for name, each in weights.items()}
+        return gradients, {name: errors[name] * each for name, each in weights.items() if name in choices}
 
     last = journal.walk("errors", "Measuring errors", layers, lambda: tensors[EMBEDDING][tokens].float()[None], up)
     head = journal.once("head", lambda: _at_head(config, tensors, last[0, :_TRACED], choices))
@@ -107,5 +107,6 @@ def _back_through(
         first, *others = torch.autograd.grad(y, [x, *outputs.values()], after[None])
         before.append(first)
         for name, each in zip(outputs, others, strict=True):
-            weights[linears[name]] = weights[linears[name]] + each.square().sum((0, 1)) @ matrices[name].square().sum(1)
+            added = each.square().flatten(0, -2).sum(0) @ matrices[name].square().sum(1)
+            weights[linears[name]] = weights[linears[name]] + added
     return torch.cat(before), weights

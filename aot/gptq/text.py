@@ -17,8 +17,9 @@ _MOST_TRIES = 64  # Texts for each passage.
 
 
 def _size(config: ModelConfig) -> tuple[int, int]:
-    """Passages, and the tokens in each. A wide model has more correlations to estimate."""
-    return 16 if config.intermediate_size <= 4096 else 32, min(LENGTH, config.max_position_embeddings)
+    """Passages, and the tokens in each. A wide model has more correlations to estimate, and an expert gets few."""
+    count = 16 if config.intermediate_size <= 4096 else 32
+    return count * (2 if config.num_local_experts else 1), min(LENGTH, config.max_position_embeddings)
 
 
 def from_file(path: Path, tokenizer: Tokenizer | None, config: ModelConfig) -> Tensor:

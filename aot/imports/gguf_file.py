@@ -16,13 +16,14 @@ from aot.imports.gguf_tokenizer import write_tokenizer
 from runtime.errors import IngotError, first_line
 
 FLOATS = ("F32", "F16", "BF16")
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's files say llama.
+_ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's and Mixtral's files say llama.
 _SETTINGS = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
     "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
@@ -76,14 +77,15 @@ class GgufFile:
     @cached_property
     def config(self) -> dict[str, Any]:
         if (kind := self.get("general.architecture", str)) not in _ARCHITECTURES:
-            raise IngotError(f"{self.path} has the architecture {kind!r}. Use a Llama, Mistral or Qwen model.")
+            raise IngotError(f"{self.path} has the architecture {kind!r}. Use a Llama, Mistral, Mixtral or Qwen model.")
         if "token_embd.weight" not in self.tensors:
             raise IngotError(f"{self.path} has no token_embd.weight. Give a whole model, not an adapter or vocabulary.")
         fields = {name: value for key, name in _SETTINGS.items() if (value := self.get(f"{kind}.{key}", int | float))}
+        fields.setdefault("rope_theta", 10000.0)  # llama.cpp's for every model.
         fields.setdefault("num_key_value_heads", heads := fields.get("num_attention_heads", 1))
         dim = fields.setdefault("head_dim", fields.get("hidden_size", 0) // heads)
         return fields | {
-            "model_type": kind,
+            "model_type": "mixtral" if kind == "llama" and fields.get("num_local_experts", 0) > 1 else kind,
             "vocab_size": int(self.tensors["token_embd.weight"].shape[-1]),
             "tie_word_embeddings": "output.weight" not in self.tensors,
             "attention_bias": "blk.0.attn_output.bias" in self.tensors,

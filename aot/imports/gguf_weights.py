@@ -1,7 +1,10 @@
 """A GGUF file's tensors, under a Hugging Face checkpoint's names and in its order of rows."""
 
 import re
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -12,7 +15,7 @@ from aot.checkpoint import Checkpoint, Origin
 from aot.formats import FORMATS, Coded, Format
 from aot.imports.gguf_file import FLOATS, GgufFile
 from runtime.errors import IngotError
-from runtime.layout import GROUP
+from runtime.layout import GROUP, MIXTURE
 
 _NAMES = {
     "token_embd": "model.embed_tokens",
@@ -24,7 +27,9 @@ _NAMES = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    "ffn_gate_inp": f"{MIXTURE}.gate",
 }
+_OF_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 _ONE, _NOUGHT = b"\x00\x3c", b"\x00\x00"  # In f16.
 _K_UNITS = _ONE + _NOUGHT + bytes([1] * 4 + [0] * 4 + [1] * 4)
 # Our format for a type's codes, and the start of a block whose scales are all 1. The library then gives its levels.
@@ -45,7 +50,7 @@ _ROWS_AT_ONCE = 256
 class GgufCheckpoint(Checkpoint):
     def __init__(self, file: GgufFile) -> None:
         self._file = file
-        self._tensors = {_renamed(name): each for name, each in file.tensors.items() if name != "rope_freqs.weight"}
+        self._tensors = dict(chain(*(_named(*each) for each in file.tensors.items() if each[0] != "rope_freqs.weight")))
         super().__init__({file.path: []})
 
     def origin(self, name: str) -> Origin | None:
@@ -82,10 +87,22 @@ class GgufCheckpoint(Checkpoint):
     def _rows(self, name: str) -> np.ndarray:
         """A copy. llama.cpp's Llama turns neighbouring numbers of a head together, and ours turns its two halves."""
         data, config = self._tensors[name].data, self._file.config
-        is_paired = config["model_type"] == "llama" and re.search(r"\.[qk]_proj\.", name)
+        is_paired = config["model_type"] in ("llama", "mixtral") and re.search(r"\.[qk]_proj\.", name)
         if not is_paired or len(data) % config["head_dim"]:
             return np.array(data)
         return data[np.arange(len(data)).reshape(-1, config["head_dim"] // 2, 2).swapaxes(1, 2).flatten()]
+
+
+def _named(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
+    """A file stacks a layer's experts, or if it is an early one, numbers them."""
+    if not (match := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down)(?:_exps|\.(\d+))\.weight", name)):
+        yield _renamed(name), tensor
+        return
+    for expert, data in [(match[3], tensor.data)] if match[3] else enumerate(tensor.data):
+        yield (
+            f"model.layers.{match[1]}.{MIXTURE}.experts.{expert}.{_OF_EXPERTS[match[2]]}.weight",
+            tensor._replace(data=data),
+        )
 
 
 def _renamed(name: str) -> str:

@@ -4,12 +4,13 @@ import math
 from collections import Counter
 
 from aot.checkpoint import Checkpoint, Origin
-from aot.formats import FORMATS, INT4, INT8, Format, smallest_holding
-from aot.model import Model, Plan, Storage, Table
+from aot.formats import F16, FORMATS, INT4, INT8, Format, smallest_holding
+from aot.linears import Storage, Table
+from aot.model import Model, Plan
 from aot.progress import say
 from aot.quantize import quantize
 from aot.weights import kept_format, padded, sources
-from runtime.layout import GROUP, round_up
+from runtime.layout import GROUP, is_router, round_up
 
 _SAMPLED_ROWS = 64
 _MOST_OVERHEAD = 1  # Bits per weight that a file spends on scales.
@@ -20,6 +21,8 @@ def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tena
     plan = {}
     for name, linear in model.named_linears.items():
         origins = [checkpoint.origin(part) for part in sources(name, model.config, checkpoint)]
+        if keeps_all and not has_tenants and checkpoint.has_f16_tables and isinstance(linear, Table):
+            plan[name] = Storage(F16.name)
         if not any(origins) or not linear.form.quantized:
             continue
         if not keeps_all and any(not each or each.bits > linear.form.bits + _MOST_OVERHEAD for each in origins):
@@ -45,6 +48,8 @@ def report(model: Model, checkpoint: Checkpoint) -> None:
     counts, lines = Counter[tuple[str, str]](), dict[tuple[str, str], str]()
     for name, linear in model.named_linears.items():
         for part, shape in sources(name, model.config, checkpoint).items():
+            if is_router(part.removesuffix(".weight")):
+                continue
             origin, form = checkpoint.origin(part), linear.stored_form
             counts[key := (origin.label if origin else "Floats", form.name)] += math.prod(shape)
             if key in lines:
@@ -53,7 +58,8 @@ def report(model: Model, checkpoint: Checkpoint) -> None:
                 f" for the file's {origin.bits:.3g}" if origin else ""
             )
             if kept_format(origin, linear) or not form.quantized:
-                lines[key] = f"{'codes kept in' if form.quantized else 'widened to'} {form.name}, {size}"
+                fate = "codes kept in" if form.quantized else "widened to" if origin else "kept as"
+                lines[key] = f"{fate} {form.name}, {size}"
             else:
                 rows = checkpoint.read(part, *shape)[:: -(-shape[0] // _SAMPLED_ROWS)].float()
                 rows = padded(rows, len(rows), round_up(shape[1], GROUP))

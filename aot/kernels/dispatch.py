@@ -52,10 +52,19 @@ class Kernel(Code):
         self._inputs: list[Operand] = []
         self._results: list[Operand] = []
         self._bound: dict[str, Operand] = {}  # By the name of its buffer.
-        self._grid: tuple[int, Dim, int] = (1, 1, 1)
+        self._grid: tuple[int, Dim, int, int] = (1, 1, 1, 0)
+        self._multiples: dict[str, str] = {}  # The code that makes each such size.
 
     def size(self, dim: Dim) -> Index:
         return dim if isinstance(dim, int) else Value(self, f"%{dim}", "index")
+
+    def times(self, dim: Dim, factor: int) -> Dim:
+        """A size for a result, which no argument has."""
+        if isinstance(dim, int):
+            return dim * factor
+        name = f"{dim}_by_{factor}"
+        self._multiples[name] = f"%{name} = affine.apply affine_map<()[size] -> (size * {factor})>()[%{dim}]"
+        return name
 
     def input(self, element: str, *shape: Dim, unit: Unit | None = None) -> Buffer:
         """With a `unit`, the tensor's bytes are seen as an array of those."""
@@ -72,9 +81,12 @@ class Kernel(Code):
         """An argument that is also a result, in the same memory."""
         return self._bind(element, shape, self._inputs, self._results)
 
-    def workgroup(self, columns: int, rows: Dim, rows_each: int = 1) -> tuple[Value, Value, Value]:
-        """Spread the body over a grid. Gives this workgroup's column, first row, and the row after its last."""
-        self._grid = (columns, rows, rows_each)
+    def workgroup(self, columns: int, rows: Dim, rows_each: int = 1, spare_rows: int = 0) -> tuple[Value, Value, Value]:
+        """Spread the body over a grid. Gives this workgroup's column, first row, and the row after its last.
+
+        The grid has `spare_rows` more than those need.
+        """
+        self._grid = (columns, rows, rows_each, spare_rows)
         axes = (self.column_axis, 1 - self.column_axis)
         column, row = (self.emit(f"stream.dispatch.workgroup.id[{axis}] : index", "index") for axis in axes)
         first = self.index(0) if rows == 1 else row * rows_each
@@ -102,13 +114,13 @@ class Kernel(Code):
         return Buffer(self, self.emit(text, element).name, element, memref, lanes)
 
     def finish(self, stem: str) -> Function:
-        inputs, results, (columns, rows, rows_each) = self._inputs, self._results, self._grid
+        inputs, results, (columns, rows, rows_each, spare) = self._inputs, self._results, self._grid
         sizes = {
             dim: f"%{dim} = tensor.dim {operand.name}, %axis{axis} : {operand.type}"
             for operand in inputs
             for axis, dim in enumerate(operand.shape)
             if isinstance(dim, str)
-        }
+        } | self._multiples
         parameters = [f"{each.name}: !stream.binding" for each in inputs] + [f"%{dim}: index" for dim in sizes]
         parameters += [f"{each.name}: !stream.binding" for each in results if each not in inputs]
         arguments = ", ".join([each.name for each in inputs] + [f"%{dim}" for dim in sizes])
@@ -125,7 +137,7 @@ class Kernel(Code):
 stream.executable private @NAME_executable {{
   stream.executable.export public @NAME_kernel workgroups(%rows: index) -> (index, index, index) {{
     %count{self.column_axis} = arith.constant {columns} : index
-    %count{1 - self.column_axis} = affine.apply affine_map<()[rows] -> (rows ceildiv {rows_each})>()[%rows]
+    %count{1 - self.column_axis} = affine.apply affine_map<()[rows] -> (rows ceildiv {rows_each} + {spare})>()[%rows]
     %count2 = arith.constant 1 : index
     stream.return %count0, %count1, %count2 : index, index, index
   }}

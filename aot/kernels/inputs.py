@@ -1,4 +1,4 @@
-"""The small kernels that feed the layers. They work a number at a time, so one source serves CPUs and GPUs.
+"""The small kernels that feed the layers. One source serves CPUs and GPUs.
 
 IREE 3.14 could generate these, but it indexes with i64, which Vulkan does not promise.
 """
@@ -9,6 +9,7 @@ from aot.formats import Format
 from aot.kernels.arena import Arena
 from aot.kernels.codes import choose, read_word, weights_of
 from aot.kernels.dispatch import Dim, Function, Kernel
+from aot.kernels.runs import Runs
 from aot.kernels.vectors import Buffer, Value
 from runtime.layout import GROUP, STRIP, Field
 from runtime.manifest import Column
@@ -61,11 +62,12 @@ def own_head_gains(kind: type[Kernel], tokens: Dim, dim: int) -> Function:
     return kernel.finish("own_head_gains")
 
 
-def reorder(kind: type[Kernel], tokens: Dim, width: int) -> Function:
-    """`(x, order) -> x[:, order]`."""
+def reorder(kind: type[Kernel], tokens: Dim, width: int, experts: int) -> Function:
+    """`(x, order, any runs) -> x[:, order]`."""
     kernel = kind()
-    x, order, y = kernel.input("f32", tokens, width), kernel.input("i32", width), kernel.output("f32", tokens, width)
-    _, token, _ = kernel.workgroup(1, tokens)
+    x, orders = kernel.input("f32", tokens, width), kernel.input("i32", (experts or 1) * width)
+    y, token = kernel.output("f32", tokens, width), (runs := Runs(kernel, tokens, experts)).row()
+    order = runs.own(orders, width)
     with kernel.spread(width) as column:
         y.store(token * width + column.index, x.load(token * width + order.load(column.index).to("index")))
     return kernel.finish("reorder")
@@ -91,6 +93,7 @@ def pick(kind: type[Kernel], tokens: Dim, rows: Dim, width: int) -> Function:
     kernel = kind()
     x, wanted, y = kernel.input("f32", tokens, width), kernel.input("i32", rows), kernel.output("f32", rows, width)
     _, row, _ = kernel.workgroup(1, rows)
-    with kernel.spread(width) as column:
-        y.store(row * width + column.index, x.load(wanted.load(row).to("index") * width + column.index))
+    source, lanes = x.after(wanted.load(row).to("index") * width), math.gcd(GROUP, width) if kind is Kernel else 0
+    with kernel.spread(width // (lanes or 1)) as each:
+        y.store(row * width + (column := each.index * (lanes or 1)), source.load(column, lanes))
     return kernel.finish("pick")

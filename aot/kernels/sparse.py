@@ -5,6 +5,7 @@ from math import gcd
 
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import swiglu
+from aot.kernels.runs import Runs
 from aot.kernels.vectors import Buffer, Index, Value, joined, total
 from aot.panels import Panels
 from runtime.layout import STRIP
@@ -51,14 +52,20 @@ def stretch_groups(panels: Panels, stretch: Value) -> tuple[Value, Value]:
     return first, last
 
 
-def join(kind: type[Kernel], panels: Panels, tokens: Dim, how: Joining, has_bias: bool, has_addend: bool) -> Function:
-    """`(sums, tally, constants, then any of bias and addend) -> y`. The constants are added for sparse tokens alone."""
+def join(
+    kind: type[Kernel], panels: Panels, tokens: Dim, how: Joining, has_bias: bool, has_addend: bool, experts: int
+) -> Function:
+    """`(sums, tally, constants, then any of bias, addend and runs) -> y`. Only sparse tokens get the constants."""
     kernel, starts, is_paired = kind(), panels.starts, how != Joining.FOLLOW
     width = panels.parts[0] if how == Joining.SWIGLU else sum(panels.parts)
     sums, tally = kernel.input("f32", tokens, panels.stretches, panels.rows), kernel.input("f32", tokens, TALLY_WIDTH)
-    constants, bias = kernel.input("f32", panels.rows), kernel.input("f32", width) if has_bias else None
+    constants, bias = (
+        kernel.input("f32", (experts or 1) * panels.rows),
+        kernel.input("f32", width) if has_bias else None,
+    )
     addend, y = kernel.input("f32", tokens, width) if has_addend else None, kernel.output("f32", tokens, width)
-    (_, token, _), lanes = kernel.workgroup(1, tokens), gcd(STRIP, *panels.parts) if kind is Kernel else 0
+    token = (runs := Runs(kernel, tokens, experts)).row()
+    constants, lanes = runs.own(constants, panels.rows), gcd(STRIP, *panels.parts) if kind is Kernel else 0
     is_sparse, step = tally.load(token * TALLY_WIDTH + IS_SPARSE), lanes or 1
 
     def summed(row: Value) -> Value:

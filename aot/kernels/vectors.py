@@ -104,6 +104,10 @@ class Value:
         comparison = "arith.cmpf une" if self.element[0] == "f" else "arith.cmpi ne"
         return self.code.emit(f"{comparison}, {self.name}, {self.like(0).name} : {self.type}", "i1", self.lanes)
 
+    def equals(self, other: Value | int) -> Value:
+        """Of integers."""
+        return self.code.emit(f"arith.cmpi eq, {self.name}, {self.like(other).name} : {self.type}", "i1", self.lanes)
+
     def select(self, if_true: Value, if_false: Value | float) -> Value:
         operands = f"{self.name}, {if_true.name}, {if_true.like(if_false).name}"
         return self.code.emit(f"arith.select {operands} : {self.type}, {if_true.type}", if_true.element, if_true.lanes)

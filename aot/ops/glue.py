@@ -42,6 +42,11 @@ def bound(selection: KernelSelection, builder: KernelBuilder, count: int) -> lis
     return [[given.pop(0)] if hasattr(each, "t") else [] for each in selection.arg_descs[:count]]
 
 
+def expert_count(starts: Any) -> int:
+    """From the description of an op's `starts`, which is None outside a bank."""
+    return len(starts.t) - 1 if hasattr(starts, "t") else 0
+
+
 def specialize(*tensors: Any) -> None:
     """Compile for every size that the trace knows; the others stay dynamic."""
     for tensor in filter(None, tensors):

@@ -13,7 +13,7 @@ from aot.formats import FORMATS, dequantize
 from aot.kernels import inputs as kernels
 from aot.kernels.dispatch import Kernel
 from aot.kernels.gpu.workgroup import GpuKernel
-from aot.ops.glue import LIBRARY, bound, call, returns, specialize, token_count
+from aot.ops.glue import LIBRARY, bound, call, expert_count, returns, specialize, token_count
 from runtime.layout import GROUP, STRIP
 from runtime.manifest import Column
 
@@ -89,20 +89,25 @@ class _Pick(CustomOp):
 
 
 class _Reorder(CustomOp):
-    signature = "reorder(Tensor x, Tensor order, str lowering) -> (Tensor)"
+    """In a bank, `order` has one expert's after another's."""
+
+    signature = "reorder(Tensor x, Tensor order, Tensor? experts, Tensor? starts, str lowering) -> (Tensor)"
 
     def select(self, selection: Any) -> None:
-        specialize(x := selection.arg_tensor(0), selection.arg_tensor(1))
-        selection.attr_str(2)
+        specialize(x := selection.arg_tensor(0), selection.arg_tensor(1), *map(selection.arg_optional_tensor, (2, 3)))
+        selection.attr_str(4)
         returns(selection, torch.float32, *x.t.shape)
 
-    def eager_execute(self, x: Tensor, order: Tensor, _: str) -> Tensor:
-        return x[:, order.long()]
+    def eager_execute(self, x: Tensor, order: Tensor, experts: Tensor | None, *_: Any) -> Tensor:
+        orders = order.long().view(-1, x.shape[1])
+        return x[:, orders[0]] if experts is None else x.gather(1, orders[experts.clamp(max=len(orders) - 1)])
 
     def generate(self, selection: Any, builder: Any) -> None:
         x = selection.arg_descs[0].t
-        function = kernels.reorder(kernel_kind(selection), token_count(x), x.shape[1])
-        builder.yield_results(*call(builder, function, *builder.arg_bindings[:2]))
+        function = kernels.reorder(
+            kernel_kind(selection), token_count(x), x.shape[1], expert_count(selection.arg_descs[3])
+        )
+        builder.yield_results(*call(builder, function, *chain(*bound(selection, builder, 4))))
 
 
 embed, rotations, pick, reorder = (

@@ -14,7 +14,8 @@ from aot.kernels.cpu import sparse as cpu
 from aot.kernels.cpu.isa import ISAS
 from aot.kernels.gpu import sparse as gpu
 from aot.kernels.sparse import Joining
-from aot.ops.glue import LIBRARY, bound, call, returns, specialize, token_count
+from aot.ops.experts import runs
+from aot.ops.glue import LIBRARY, bound, call, expert_count, returns, specialize, token_count
 from aot.ops.inputs import kernel_kind
 from aot.ops.linear import rms_norm, swiglu
 from aot.panels import Panels
@@ -26,30 +27,46 @@ def _panels(x: Tensor, parts: str, form: str) -> Panels:
     return Panels(FORMATS[form], tuple(map(int, parts.split())), x.shape[1] // GROUP)
 
 
+def _outputs(x: Tensor, parts: str, joining: str, form: str) -> int:
+    return sum(_panels(x, parts, form).parts) // (2 if joining == Joining.SWIGLU else 1)
+
+
 class _SparseLinear(CustomOp):
     """Gives `y` and the tally, to which each part's pruned inputs are added from column `column` on.
 
     `rules` has each part's mode and threshold, and `constants` each row's sum of weights times its mode. A sparse token
     gets `pruned(norm(x) - mode) @ W.T + constants`, and a dense one `norm(x) @ W.T`. The parts' rows, of which `parts`
     spells the counts, are then joined, and the bias and the addend added. `width` leaves out the padding of `x`.
+
+    With `experts` and `starts` it is a bank, whose rules, weight, constants and scales are each expert's in turn.
     """
 
     signature = (
         "sparse_linear(Tensor x, Tensor rules, Tensor tally, Tensor weight, Tensor constants, Tensor? scales,"
-        " Tensor? gains, Tensor? bias, Tensor? addend, float epsilon, int width, int column, str parts, str joining,"
-        " str form, str lowering) -> (Tensor, Tensor)"
+        " Tensor? gains, Tensor? bias, Tensor? addend, Tensor? experts, Tensor? starts, float epsilon, int width,"
+        " int column, str parts, str joining, str form, str lowering) -> (Tensor, Tensor)"
     )
 
     def select(self, selection: Any) -> None:
         x, _, tally, *_ = tensors = [selection.arg_tensor(i) for i in range(5)]
-        specialize(*tensors, *(selection.arg_optional_tensor(i) for i in range(5, 9)))
-        selection.attr_float(9), selection.attr_int(10), selection.attr_int(11)
-        parts, joining, form, _ = (selection.attr_str(i).v for i in range(12, 16))
-        rows = sum(_panels(x.t, parts, form).parts)
-        returns(selection, torch.float32, x.t.shape[0], rows // 2 if joining == Joining.SWIGLU else rows)
+        specialize(*tensors, *(selection.arg_optional_tensor(i) for i in range(5, 11)))
+        selection.attr_float(11), selection.attr_int(12), selection.attr_int(13)
+        parts, joining, form, _ = (selection.attr_str(i).v for i in range(14, 18))
+        returns(selection, torch.float32, x.t.shape[0], _outputs(x.t, parts, joining, form))
         returns(selection, torch.float32, *tally.t.shape)
 
     def eager_execute(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        (x, rules, tally, *held), starts, settings = arguments[:6], arguments[10], arguments[11:]
+        if starts is None:
+            return self._one_matrix(*arguments[:9], *settings)
+        y, counted = torch.zeros(len(x), _outputs(x, *settings[3:6])), tally.clone()
+        for expert, rows in runs(starts):
+            own_rules, *own = (each if each is None else each.chunk(len(starts) - 1)[expert] for each in (rules, *held))
+            y[rows], counted[rows] = self._one_matrix(x[rows], own_rules, tally[rows], *own, *[None] * 3, *settings)
+        return y, counted
+
+    @staticmethod
+    def _one_matrix(*arguments: Any) -> tuple[Tensor, Tensor]:
         """The reference masks, and then multiplies densely."""
         x, rules, tally, weight, constants, scales, gains, bias, addend = arguments[:9]
         epsilon, width, column, parts, joining, form, _ = arguments[9:]
@@ -68,18 +85,20 @@ class _SparseLinear(CustomOp):
         return y + sum(each for each in (bias, addend) if each is not None), tally
 
     def generate(self, selection: Any, builder: Any) -> None:
-        epsilon, width, column, parts, joining, form, lowering = (each.v for each in selection.arg_descs[9:])
-        x, rules, tally, weight, constants, scales, gains, bias, addend = bound(selection, builder, 9)
+        epsilon, width, column, parts, joining, form, lowering = (each.v for each in selection.arg_descs[11:])
+        x, rules, tally, weight, constants, scales, gains, bias, addend, experts, starts = bound(selection, builder, 11)
+        count, routes = expert_count(selection.arg_descs[10]), [*experts, *starts]
         tokens, panels = token_count(selection.arg_descs[0].t), _panels(selection.arg_descs[0].t, parts, form)
-        pruning = (panels, tokens, epsilon if gains else None, width, column)
+        pruning = (panels, tokens, epsilon if gains else None, width, column, count)
         if lowering == GPU:
-            prune, multiply = gpu.prune(*pruning), gpu.multiply(panels, tokens)
+            prune, multiply = gpu.prune(*pruning), gpu.multiply(panels, tokens, count)
         else:
-            prune, multiply = activations.prune(ISAS[lowering], *pruning), cpu.multiply(ISAS[lowering], panels, tokens)
-        join = shared.join(kernel_kind(selection), panels, tokens, Joining(joining), bool(bias), bool(addend))
-        inputs, counted = call(builder, prune, *x, *rules, *tally, *gains)
-        sums = call(builder, multiply, inputs, *weight, *scales)
-        builder.yield_results(*call(builder, join, *sums, *tally, *constants, *bias, *addend), counted)
+            isa = ISAS[lowering]
+            prune, multiply = activations.prune(isa, *pruning), cpu.multiply(isa, panels, tokens, count)
+        join = shared.join(kernel_kind(selection), panels, tokens, Joining(joining), bool(bias), bool(addend), count)
+        inputs, counted = call(builder, prune, *x, *rules, *tally, *gains, *routes)
+        sums = call(builder, multiply, inputs, *weight, *scales, *routes)
+        builder.yield_results(*call(builder, join, *sums, *tally, *constants, *bias, *addend, *routes), counted)
 
 
 sparse_linear = CustomOp.register(_SparseLinear, library=LIBRARY)

@@ -21,6 +21,7 @@ from runtime.sparsity import Sparsity, kind_of
 
 _LEVELS = 100  # The search tries the highest of the sparsities in hundredths,
 _HIGHEST_LEVEL = 95  # up to this.
+_TOKENS_AT_ONCE = 512
 _USUAL_POWER = 4  # KL grows about as this power of the sparsity.
 
 
@@ -46,37 +47,51 @@ def calibrate(
 
     One batch holds `passages`, pruned everywhere, and `judged` twice: pruned as a reply is, and dense.
     """
-    rows, first = [*passages, *judged, *judged], len(passages)
-    tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(each.tokens) for each in rows], batch_first=True)
-    lengths = [len(each.tokens) for each in rows]
-    starts = [0] * first + [each.prompt_length for each in judged] + lengths[first + len(judged) :]
+    (tokens, is_real), first = padded_tokens([*passages, *judged, *judged]), len(passages)
+    starts = torch.tensor([0] * first + [each.prompt_length for each in judged] + [tokens.shape[1]] * len(judged))
+    is_sparse, is_sampled = torch.arange(tokens.shape[1]) >= starts[:, None], torch.arange(len(tokens))[:, None] < first
+    marks = torch.stack([is_real, is_real & is_sparse, is_real & is_sampled]).flatten(1)
     rules, pruned = Rules(), Counter[str]()
 
     def product(name: str, x: Tensor) -> Tensor:
-        weight, kind = tensors[f"{name}.weight"].float(), kind_of(name)
+        """An expert that no passage reaches gets no rule."""
+        weight, kind, flat = tensors[f"{name}.weight"].float(), kind_of(name), x.flatten(0, -2)
+        real, sparse, sampled = marks if network.routed is None else marks[:, network.routed]
         if not torch.stack(x.aminmax()).isfinite().all():
             raise IngotError(f"The inputs of {name} are not finite. Download the checkpoint again.")
-        if kind in targets:
-            rules[name] = find_rule(torch.cat([x[row, : lengths[row]] for row in range(first)]), weight, targets[kind])
-        y = torch.zeros(*tokens.shape, len(weight))
-        for row, (start, length) in enumerate(zip(starts, lengths, strict=True)):
-            inputs = x[row, :length].clone()
+        if kind in targets and sampled.any():
+            rules[name] = find_rule(flat[sampled], weight, targets[kind])
+        y = torch.zeros(len(flat), len(weight))
+        for rows in real.nonzero()[:, 0].split(_TOKENS_AT_ONCE):
+            inputs = flat[rows]
             if rule := rules.get(name):
-                inputs[start:].masked_fill_(mask := is_pruned(inputs[start:], rule), rule.mode)
-                pruned[kind] += int(mask.sum()) * (row >= first)
-            torch.matmul(inputs, weight.T, out=y[row, :length])
+                inputs.masked_fill_(mask := is_pruned(inputs, rule) & sparse[rows, None], rule.mode)
+                pruned[kind] += int(mask[~sampled[rows]].sum())
+            y[rows] = inputs @ weight.T
         progress.update()
-        return y
+        return y.unflatten(0, x.shape[:-1])
 
+    network = Network(config, tensors, product)
     with counter("Calibrating", len(layer_tensors(asdict(config))[0])) as progress:
-        sparse, dense = Network(config, tensors, product).states(tokens)[first:].chunk(2)
+        kl, agreement = compare(tensors, judged, *network.states(tokens)[first:].chunk(2))
+    count = sum(len(each.tokens) - each.prompt_length for each in judged)
+    return Outcome(targets, rules, Sparsity.of_counts(pruned, count, extent(rules, config)), kl, agreement)
+
+
+def padded_tokens(passages: Sequence[Passage]) -> tuple[Tensor, Tensor]:
+    """`[passages, tokens]`, and which of those are not padding."""
+    tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(each.tokens) for each in passages], batch_first=True)
+    return tokens, torch.arange(tokens.shape[1]) < torch.tensor([[len(each.tokens)] for each in passages])
+
+
+def compare(tensors: Tensors, judged: Sequence[Passage], pruned: Tensor, whole: Tensor) -> tuple[float, float]:
+    """From the passages' states: the mean KL after their prompts, and how often the likeliest token is the same."""
     head, count, kl, agreed = tensors[HEAD].float(), 0, 0.0, 0
-    for passage, *states in zip(judged, sparse, dense, strict=True):
+    for passage, *states in zip(judged, pruned, whole, strict=True):
         ours, theirs = ((each[passage.prompt_length : len(passage.tokens)] @ head.T).log_softmax(1) for each in states)
         kl += float((theirs.exp() * (theirs - ours)).sum())
         count, agreed = count + len(ours), agreed + int((ours.argmax(1) == theirs.argmax(1)).sum())
-    reached = Sparsity.of_counts(pruned, count, extent(rules, config))
-    return Outcome(targets, rules, reached, max(kl / count, 0), agreed / count)
+    return max(kl / count, 0), agreed / count
 
 
 def within(budget: float, targets: Targets, attempt: Callable[[Targets], Outcome]) -> Outcome:

@@ -2,25 +2,40 @@
 thresholds for the same Linears need neither new weights nor a new module.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from aot import archive
-from aot.model import Model, SparseLinear
-from aot.sparse.thresholds import Rule
+from aot.linears import SparseLinear
+from aot.model import Model
+from aot.sparse.thresholds import KEEP_ALL, Rule
 
 
-def write_rules(model: Model, rules: dict[str, list[Rule]], weights: Path, path: Path) -> None:
-    """A constant is from the weights as they are stored, so that a pruned input acts exactly as its mode would."""
-    tensors = {}
-    for name, own in rules.items():
-        linear = model.get_submodule(name)
-        assert isinstance(linear, SparseLinear)
-        tensors[f"{name}.rules"], constants = torch.tensor(own, dtype=torch.float32), torch.zeros(linear.panels.rows)
+def write_rules(
+    model: Model, rules: dict[str, list[Rule]], skipping: Sequence[Sequence[float]], weights: Path, path: Path
+) -> None:
+    """`skipping` has each layer's rule for its experts, or is empty."""
+    tensors = {
+        f"layers.{number}.rules": torch.tensor(each, dtype=torch.float32) for number, each in enumerate(skipping)
+    }
+    for name, linear in model.named_modules():
+        if isinstance(linear, SparseLinear):
+            own = [rules.get(each, [KEEP_ALL] * len(linear.panels.parts)) for each in linear.matrices(name)]
+            tensors[f"{name}.rules"] = torch.tensor(own, dtype=torch.float32)
+            tensors[f"{name}.constants"] = _constants(name, linear, own, weights)
+    archive.write(tensors, tensors.items(), path)
+
+
+def _constants(name: str, linear: SparseLinear, rules: list[list[Rule]], weights: Path) -> Tensor:
+    """For each of its matrices. They are from the weights as stored, so that a pruned input acts as its mode would."""
+    constants = torch.zeros(len(rules), linear.panels.rows)
+    for number, own in enumerate(rules):
         if any(each.mode for each in own):
             stored = archive.Mapped(weights).read(dict(linear.named_buffers(name)))
-            matrices = linear.panels.matrices(stored[f"{name}.weight"], stored.get(f"{name}.scales"))
-            constants = torch.cat([each.sum(0) * own[part].mode for part, each in matrices])
-        tensors[f"{name}.constants"] = constants
-    archive.write(tensors, tensors.items(), path)
+            parts = {key: each.view(len(rules), -1)[number] for key, each in stored.items()}
+            matrices = linear.panels.matrices(parts[f"{name}.weight"], parts.get(f"{name}.scales"))
+            constants[number] = torch.cat([each.sum(0) * own[part].mode for part, each in matrices])
+    return constants

@@ -1,7 +1,6 @@
 """`calibrated_thresholds.json`, as SCAP writes it. Reading one needs no torch, so a refusal is quick."""
 
 import json
-import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -11,9 +10,9 @@ from typing import Any, NamedTuple
 from aot.config import ModelConfig
 from aot.sparse.targets import Targets
 from runtime.errors import IngotError
-from runtime.files import read_text
-from runtime.layout import layer_tensors, projections
-from runtime.manifest import THRESHOLDS_FILE, thresholds_file
+from runtime.files import read_text, write_whole
+from runtime.layout import MIXTURE, is_router, layer_tensors, projections
+from runtime.manifest import rules_file
 from runtime.sparsity import KINDS, Thresholds, kind_of
 
 FORMAT_VERSION = 1  # In SCAP's files every key is a layer, so only a later version will state its number.
@@ -39,7 +38,7 @@ class ThresholdsFile:
 
     @staticmethod
     def read(path: Path) -> "ThresholdsFile":
-        path = thresholds_file(path)
+        path = rules_file(path)
         if not path.is_file():
             raise IngotError(f"There is no file {path}. `ingot calibrate` makes thresholds.")
         if path.stat().st_size > MOST_BYTES:
@@ -54,6 +53,8 @@ class ThresholdsFile:
 
     def check(self, config: ModelConfig, model: str) -> None:
         matrices = layer_tensors(asdict(config))[0]
+        if router := next((name for name in self.rules if name in matrices and is_router(name)), None):
+            raise IngotError(f"{self.path} names {router}, a router, whose inputs are never pruned. Remove that entry.")
         if missing := [name for name in self.rules if name not in matrices]:
             raise IngotError(
                 f"{self.path} names {missing[0]!r:.100}, which {model} does not have: its projections run from"
@@ -61,7 +62,7 @@ class ThresholdsFile:
             )
 
     def by_linear(self, config: ModelConfig) -> dict[str, list[Rule]]:
-        """For each of our Linears that has any rule, one for each of its projections."""
+        """For each of our matrices that has any rule, one for each of its projections."""
         found = {
             f"layers.{number}.{name}": [self.rules.get(f"model.layers.{number}.{part}", KEEP_ALL) for part in each.rows]
             for number in range(config.num_hidden_layers)
@@ -71,24 +72,22 @@ class ThresholdsFile:
 
 
 def extent(rules: Rules, config: ModelConfig) -> Thresholds:
-    matrices, inputs, rows = layer_tensors(asdict(config))[0], Counter[str](), dict[str, int]()
+    """A token is taken to reach each expert equally often."""
+    matrices, inputs, rows = layer_tensors(asdict(config))[0], dict[str, float](), dict[str, int]()
     for name in rules:
         rows[kind_of(name)], width = matrices[name]
-        inputs[kind_of(name)] += width
+        reached = width * config.num_experts_per_tok / config.num_local_experts if MIXTURE in name else width
+        inputs[kind_of(name)] = inputs.get(kind_of(name), 0) + reached
     return Thresholds({kind: inputs[kind] for kind in KINDS if kind in inputs}, rows)
 
 
 def save(rules: Rules, targets: Targets, path: Path) -> None:
-    """The file appears whole."""
     entries = {}
     for name, rule in rules.items():
         method, sparsity = targets[kind_of(name)]
         entries[name] = {"module_name": name, "demode_method": method, **rule._asdict()}
         entries[name] |= {"target_sparsity": sparsity, "hook_type": "pre_hook"}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        (draft := Path(scratch, THRESHOLDS_FILE)).write_text(json.dumps(entries, indent=2) + "\n", encoding="utf-8")
-        draft.replace(path)
+    write_whole(path, json.dumps(entries, indent=2) + "\n")
 
 
 def _parsed(text: str, path: Path) -> Any:

@@ -36,7 +36,7 @@ class Packed(NamedTuple):
 
 
 def directory(parts: Mapping[int, Packed]) -> NDArray[np.int32]:
-    """For these parts, by their tenants' numbers, to follow it in order. It is long enough for a kernel's idle load."""
+    """For these parts, by their rows in it, to follow it in order. It is long enough for a kernel's idle load."""
     start = round_up((max(parts, default=BASE) + 1) * len(Field), GROUP)
     words = np.zeros(start, np.int32)
     for number, part in parts.items():
@@ -59,7 +59,7 @@ class Arenas:
 
     def __init__(self, device: Device, linears: int, vocab_size: int) -> None:
         self._device, self._seats = device, {BASE: _Seat(BASE, vocab_size)}
-        self._parts: list[dict[int, Packed]] = [{} for _ in range(linears)]
+        self._parts: list[dict[int, list[Packed]]] = [{} for _ in range(linears)]
         self.current = [device.join([directory({})])[0] for _ in range(linears)]
 
     def seat(self, key: int) -> _Seat:
@@ -71,18 +71,21 @@ class Arenas:
         """No step may be reading it. Its memory is freed by the next `update`."""
         del self._seats[key]
 
-    def update(self, added: Mapping[int, tuple[int, Iterator[Record]]]) -> None:
+    def update(self, added: Mapping[int, tuple[int, Iterator[list[Record]]]]) -> None:
         """Takes each new tenant's vocabulary size and records. For one thread at a time."""
         kept = {each.number for each in self._seats.values()}
         numbers = dict(zip(added, (each for each in count() if each not in kept), strict=False))
         self._device.enter()
         for place, old in enumerate(self._parts):
             parts = {number: part for number, part in old.items() if number in kept}
-            parts |= {numbers[key]: Packed.of(next(records)) for key, (_, records) in added.items()}
+            parts |= {numbers[key]: [*map(Packed.of, next(records))] for key, (_, records) in added.items()}
             self._replace(place, parts)
         self._seats.update({key: _Seat(numbers[key], vocab_size) for key, (vocab_size, _) in added.items()})
 
-    def _replace(self, place: int, parts: dict[int, Packed]) -> None:
+    def _replace(self, place: int, owned: dict[int, list[Packed]]) -> None:
+        parts = {
+            (number - 1) * len(own) + row: each for number, own in owned.items() for row, each in enumerate(own, 1)
+        }
         most = 2**33 if self._device.is_cpu else 2**31  # Offsets are i32, and on a GPU those of bytes too.
         if (size := 4 * sum(len(each.words) for each in parts.values())) >= most - 2**20:
             raise IngotError(
@@ -95,6 +98,5 @@ class Arenas:
             message = f"{self._device.hardware.name} has no room for the tenants ({first_line(error)}). Load fewer."
             raise IngotError(message) from error
         self.current[place] = arena
-        self._parts[place] = {
-            number: Packed(words, parts[number].fields) for number, words in zip(parts, placed, strict=True)
-        }
+        moved = (Packed(words, each.fields) for each, words in zip(parts.values(), placed, strict=True))
+        self._parts[place] = {number: [next(moved) for _ in own] for number, own in owned.items()}

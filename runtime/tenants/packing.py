@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.errors import IngotError
-from runtime.layout import EMBEDDING, FINAL_NORM, GROUP, STRIP, Field, Projections, projections, round_up
+from runtime.layout import EMBEDDING, FINAL_NORM, GROUP, STRIP, Field, Projections, banks, round_up
 from runtime.manifest import Base
 from runtime.tenants.delta import Delta
 from runtime.tenants.fit import head_name
@@ -18,8 +18,8 @@ Record = dict[Field, Array | int]  # Fields that are the same object are stored 
 _ROWS_AT_ONCE = 64 * STRIP
 
 
-def records(delta: Delta, base: Base, table_format: str) -> Iterator[Record]:
-    """For each arena in order. The delta must have passed `check_fit`."""
+def records(delta: Delta, base: Base, table_format: str) -> Iterator[list[Record]]:
+    """For each arena in order: one, or one for each expert. The delta must have passed `check_fit`."""
     config, head = base.config, head_name(delta, base)
     embedding = _table(delta, EMBEDDING, table_format) if EMBEDDING in delta.shapes else []
     first: Record = dict(zip((Field.EMBEDDING, Field.EMBEDDING_SCALES), embedding, strict=False))
@@ -30,12 +30,12 @@ def records(delta: Delta, base: Base, table_format: str) -> Iterator[Record]:
         last[Field.HEAD_STRIPS] = len(arrays[0])
     if FINAL_NORM in delta.shapes:
         last[Field.GAINS] = _padded(delta.read(FINAL_NORM), GROUP)
-    yield first | last if config["tie_word_embeddings"] else first
+    yield [first | last if config["tie_word_embeddings"] else first]
     for layer in range(config["num_hidden_layers"]):
-        for each in projections(config).values():
-            yield _linear(delta, f"model.layers.{layer}", each)
+        for bank in banks(config).values():
+            yield [_linear(delta, f"model.layers.{layer}", each) for each in bank]
     if not config["tie_word_embeddings"]:
-        yield last
+        yield [last]
 
 
 def _padded(array: Array, *multiples: int) -> Array:

@@ -10,6 +10,7 @@ from aot.formats import WORDS, Format, Zero
 from aot.kernels.arena import Arena
 from aot.kernels.cpu.isa import Dot, Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
+from aot.kernels.runs import Runs
 from aot.kernels.sparse import Rule
 from aot.kernels.vectors import Buffer, Index, Value
 from aot.panels import Panels
@@ -52,16 +53,19 @@ def prepare(
 
 
 @cache
-def prune(isa: Isa, panels: Panels, tokens: Dim, epsilon: float | None, true_width: int, first_column: int) -> Function:
-    """`(x, rules, tally, gains if there is an epsilon) -> records or floats for each part, tally`."""
+def prune(
+    isa: Isa, panels: Panels, tokens: Dim, epsilon: float | None, true_width: int, first_column: int, experts: int
+) -> Function:
+    """`(x, rules, tally, gains if there is an epsilon, any runs) -> records or floats for each part, tally`."""
     kernel, dot, width, parts = Kernel(), isa.dot(panels.form), panels.width, len(panels.parts)
-    x, rules = kernel.input("f32", tokens, width), kernel.input("f32", parts, 2)
+    x, rules = kernel.input("f32", tokens, width), kernel.input("f32", (experts or 1) * parts, 2)
     tally, gains = kernel.input("f32", tokens, TALLY_WIDTH), None if epsilon is None else kernel.input("f32", width)
     out, counted = (
         _output(kernel, panels.form, dot, tokens, parts * panels.groups),
         kernel.output("f32", tokens, TALLY_WIDTH),
     )
-    _, token, _ = kernel.workgroup(1, tokens)
+    token = (runs := Runs(kernel, tokens, experts)).row()
+    rules = runs.own(rules, parts * 2)
     factor = None if epsilon is None else _inverse_rms(x, token * width, width, epsilon, true_width)
     counted.store(token * TALLY_WIDTH, tally.load(token * TALLY_WIDTH, TALLY_WIDTH))
     with kernel.loop(0, parts) as part:

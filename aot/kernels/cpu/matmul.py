@@ -17,6 +17,7 @@ from aot.kernels.cpu.delta import BLOCK, STRIPS, Delta
 from aot.kernels.cpu.isa import Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import Fusion, swiglu
+from aot.kernels.runs import Runs, held_shapes
 from aot.kernels.vectors import Buffer, Value, joined
 from runtime.layout import GROUP, STRIP, Field, head_strips
 
@@ -90,43 +91,69 @@ def own_head(isa: Isa, form: Format, tokens: Dim, strips: int, groups: int) -> F
     return kernel.finish(f"own_head_{form.name}")
 
 
+@cache
+def bank_matmul(
+    isa: Isa, forms: tuple[Format, ...], experts: int, rows: Dim, strips: int, groups: int, gated: bool
+) -> Function:
+    """`(prepared x, weight, scales if any, experts, starts, places) -> y`, as `aot/ops/experts.py` describes them."""
+    matmul = _Matmul(isa, forms[0], rows, strips, groups, Fusion(False, False, gated), strips, experts)
+    places, steps = (
+        matmul.kernel.input("i32", experts, 3),
+        (strips * groups * math.prod(forms[0].block_shape[1:]), strips * STRIP),
+    )
+    for held in matmul.runs.matrices(forms, (matmul.weight, matmul.scales), places, steps):
+        with matmul.kernel.loop(*matmul.strips) as strip:
+            matmul.reading(*held).multiply_all(strip.index, matmul.store)
+    return matmul.kernel.finish("bank_matmul")
+
+
 class _Matmul:
     scales: Buffer | None = None
 
     def __init__(
-        self, isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion, out_strips: int
+        self,
+        isa: Isa,
+        form: Format,
+        tokens: Dim,
+        strips: int,
+        groups: int,
+        fusion: Fusion,
+        out_strips: int,
+        experts: int = 0,
     ) -> None:
         self.kernel = kernel = Kernel()
         self.isa, self.form, self.dot = isa, form, isa.dot(form)
-        self.tiles = [1] if tokens == 1 else [isa.tile >> shift for shift in range(isa.tile.bit_length())]
-        if tokens != 1 and form.quantized and self.dot.team > 1:
-            # Teams of three beat those of four, two and one by up to 15%. Each tile takes time to compile, so a build
-            # gets the one that it needs most: for a batch of tenants, or for a token and two guesses.
-            self.tiles = sorted([*self.tiles, 6 if fusion.delta else 3], reverse=True)
         self.rows, self.groups, self.gated = out_strips * STRIP, groups, fusion.gated
+        weight_shape, scales_shape = held_shapes(form, strips, groups, experts)
         if not fusion.base:
             self.x = kernel.input("f32", tokens, groups * GROUP)
         elif form.quantized:
             self.x = kernel.input("i32", tokens, groups, record_words(self.dot))
-            self.weight = kernel.input("i8", strips, groups, *form.block_shape)
-            self.scales = kernel.input("f16", strips, form.scale_rows(groups), STRIP)
+            self.weight, self.scales = kernel.input("i8", *weight_shape), kernel.input("f16", *scales_shape)
         else:
             self.x = kernel.input("f32", tokens, groups * GROUP)
-            self.weight = kernel.input(form.name, strips, groups, *form.block_shape)
+            self.weight = kernel.input(form.name, *weight_shape)
         self.bias, self.addend, self.y = fusion.operands(kernel, tokens, self.rows)
         self.delta = Delta(kernel, isa, form, tokens, groups) if fusion.delta else None
+        self.runs = Runs(kernel, tokens, experts)
 
+        self.tiles = [1] if self.runs.is_single else [isa.tile >> shift for shift in range(isa.tile.bit_length())]
+        if not self.runs.is_single and form.quantized and self.dot.team > 1:
+            # Teams of three beat those of four, two and one by up to 15%. Each tile takes time to compile, so a build
+            # gets the one that it needs most: for a batch of tenants, or for a token and two guesses.
+            self.tiles = sorted([*self.tiles, 6 if fusion.delta else 3], reverse=True)
         size = strips * groups * math.prod(form.block_shape) * form.dtype.itemsize
         shares = min(strips, MOST_WORKGROUPS, 2 ** max(1, (size // BYTES_PER_WORKGROUP).bit_length() - 1))
-        share, self.first, self.last = kernel.workgroup(shares, tokens, TOKENS_PER_WORKGROUP)
+        share, self.first, self.last = self.runs.workgroup(shares, TOKENS_PER_WORKGROUP)
         unit = STRIPS if fusion.delta else 1
         start, end = (each * (out_strips // unit) // shares * unit for each in (share, share + 1))
         self.strips = start, end
 
-    def reading(self, weight: Buffer, scales: Buffer | None) -> "_Matmul":
+    def reading(self, weight: Buffer, scales: Buffer | None, form: Format | None = None) -> "_Matmul":
         """The same, on another matrix."""
         other = copy(self)
-        other.weight, other.scales = weight, scales
+        other.weight, other.scales, other.form = weight, scales, form or self.form
+        other.dot = self.isa.dot(other.form)
         return other
 
     def multiply_all(self, strip: Value, store: Store) -> None:

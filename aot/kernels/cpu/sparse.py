@@ -14,6 +14,7 @@ from aot.kernels.cpu.blocks import Values
 from aot.kernels.cpu.isa import Isa
 from aot.kernels.cpu.matmul import TOKENS_PER_WORKGROUP
 from aot.kernels.dispatch import Dim, Function, Kernel
+from aot.kernels.runs import Runs
 from aot.kernels.sparse import find_panel, stretch_groups
 from aot.kernels.vectors import Buffer, Index, Value
 from aot.panels import LINE, Panels
@@ -30,17 +31,18 @@ _GROUPS_AT_ONCE = 4  # For many tokens. Unpacked, a line of them is 16 KB.
 
 
 @cache
-def multiply(isa: Isa, panels: Panels, tokens: Dim) -> Function:
-    """`(prepared x for each part, weight, scales if any) -> sums [tokens, stretches, rows]`."""
-    writer = (_Skipping if tokens == 1 else _Sharing)(isa, panels, tokens)
-    writer.write()
+def multiply(isa: Isa, panels: Panels, tokens: Dim, experts: int) -> Function:
+    """`(prepared x for each part, weight, scales if any, any runs) -> sums [tokens, stretches, rows]`."""
+    writer = (_Skipping if isinstance(tokens, int) else _Sharing)(isa, panels, tokens, experts)
+    with writer.runs.at_work():
+        writer.write()
     return writer.kernel.finish(f"sparse_{panels.form.name}")
 
 
 class _Product:
     """A workgroup takes one stretch of one panel. Its sums stay in the result, and grow there."""
 
-    def __init__(self, isa: Isa, panels: Panels, tokens: Dim) -> None:
+    def __init__(self, isa: Isa, panels: Panels, tokens: Dim, experts: int) -> None:
         self.kernel = kernel = Kernel()
         self.isa, self.panels, self.form, self.dot = isa, panels, panels.form, isa.dot(panels.form)
         is_quantized, count = self.form.quantized, len(panels.panels)
@@ -51,10 +53,13 @@ class _Product:
             if is_quantized
             else kernel.input("f32", tokens, groups * GROUP)
         )
-        weight = kernel.input("i8" if is_quantized else self.form.name, panels.items)
-        scales = kernel.input("f16", panels.scale_rows * panels.rows) if is_quantized else None
+        matrices, numbers = experts or 1, panels.scale_rows * panels.rows
+        weight = kernel.input("i8" if is_quantized else self.form.name, matrices * panels.items)
+        scales = kernel.input("f16", matrices * numbers) if is_quantized else None
+        self.runs = runs = Runs(kernel, tokens, experts)
         sums = kernel.output("f32", tokens, panels.stretches, panels.rows)
-        share, self.first, self.last = kernel.workgroup(count * panels.stretches, tokens, TOKENS_PER_WORKGROUP)
+        share, self.first, self.last = runs.workgroup(count * panels.stretches, TOKENS_PER_WORKGROUP)
+        weight, scales = runs.own(weight, panels.items), scales and runs.own(scales, numbers)
         self.part, first_line, self.lines = find_panel(panels, list(range(count)), share // panels.stretches)
         self.start, self.end = stretch_groups(panels, stretch := share % panels.stretches)
         self.rows, self.run = self.lines * panels.line_rows, self.lines * panels.line_items
@@ -103,8 +108,8 @@ class _Skipping(_Product):
     Two groups' lists are kept, so that the next one's first lines can be prefetched.
     """
 
-    def __init__(self, isa: Isa, panels: Panels, tokens: Dim) -> None:
-        super().__init__(isa, panels, tokens)
+    def __init__(self, isa: Isa, panels: Panels, tokens: Dim, experts: int) -> None:
+        super().__init__(isa, panels, tokens, experts)
         kernel, element = self.kernel, "i8" if self.form.quantized else "f32"
         self._inputs = kernel.alias(self.x, (element, 0))
         self._places, self._values = kernel.scratch("i32", 2, _LIST), kernel.scratch(element, 2, _LIST)
@@ -211,8 +216,8 @@ class _Sharing(_Product):
     Many tokens' sums outgrow the nearest cache, so they take several groups between loading and storing them.
     """
 
-    def __init__(self, isa: Isa, panels: Panels, tokens: Dim) -> None:
-        super().__init__(isa, panels, tokens)
+    def __init__(self, isa: Isa, panels: Panels, tokens: Dim, experts: int) -> None:
+        super().__init__(isa, panels, tokens, experts)
         self._span = min(2 * isa.lanes, panels.line_rows)  # Rows that share each load of an activation.
         largest = _REGISTERS_OF_SUMS * isa.lanes // self._span
         self._tiles = [largest >> shift for shift in range(largest.bit_length())]

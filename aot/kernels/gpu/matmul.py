@@ -14,6 +14,7 @@ from aot.kernels.dispatch import Dim, Function
 from aot.kernels.fusion import Fusion, swiglu
 from aot.kernels.gpu.delta import Delta
 from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, SLICES, GpuKernel
+from aot.kernels.runs import Runs, held_shapes
 from aot.kernels.vectors import Buffer, Index, Value, total
 from runtime.layout import GROUP, STRIP, Field, head_strips
 
@@ -25,6 +26,7 @@ _PIECES = GROUP // PIECE
 def matmul(form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> Function:
     """`(x, weight, then any of scales, bias, addend and a delta's operands) -> y`."""
     matmul = _Matmul(form, tokens, strips, groups, fusion, strips, 1 if tokens == 1 else TILE)
+    matmul.kernel.share_table(matmul.shared, form)
     zeros = [matmul.kernel.constant(0, "f32", QUAD)] * len(matmul.tile)
     matmul.store(matmul.multiply(matmul.pieces) if fusion.base else zeros)
     return matmul.kernel.finish(f"matmul_{form.name}")
@@ -35,6 +37,7 @@ def own_head(form: Format, tokens: Dim, strips: int, groups: int) -> Function:
     """`(x, weight, scales if any, tenants, arena) -> logits`, each token's from its tenant's head."""
     matmul, parts = _Matmul(form, tokens, strips, groups, Fusion(False, False, False), head_strips(strips), 1), []
     arena, token = Arena.beside(matmul.kernel, tokens, matmul.weight, matmul.scales), matmul.first
+    matmul.kernel.share_table(matmul.shared, form)
     for count, weight, scales in arena.heads(token, (matmul.weight, matmul.scales), strips):
         pieces = matmul.strip.below(count).select(token.like(matmul.pieces), 0)
         parts += matmul.reading(weight, scales).multiply(pieces)
@@ -42,26 +45,48 @@ def own_head(form: Format, tokens: Dim, strips: int, groups: int) -> Function:
     return matmul.kernel.finish(f"own_head_{form.name}")
 
 
+@cache
+def bank_matmul(forms: tuple[Format, ...], experts: int, rows: Dim, strips: int, groups: int, gated: bool) -> Function:
+    """`(x, weight, scales if any, experts, starts, places) -> y`, as `aot/ops/experts.py` describes them."""
+    fusion, tile = Fusion(False, False, gated), 1 if isinstance(rows, int) else TILE
+    matmul = _Matmul(forms[0], rows, strips, groups, fusion, strips, tile, experts)
+    places, steps = matmul.kernel.input("i32", experts, 3), (strips * groups * QUADS, strips * QUADS)
+    for held in matmul.runs.matrices(forms, (matmul.weight, matmul.scales), places, steps):
+        own = matmul.reading(*held)
+        own.kernel.share_table(own.shared, own.form)
+        own.store(own.multiply(own.pieces))
+    return matmul.kernel.finish("bank_matmul")
+
+
 class _Matmul:
     scales: Buffer | None = None
 
     def __init__(
-        self, form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion, out_strips: int, tile: int
+        self,
+        form: Format,
+        tokens: Dim,
+        strips: int,
+        groups: int,
+        fusion: Fusion,
+        out_strips: int,
+        tile: int,
+        experts: int = 0,
     ) -> None:
         self.kernel = kernel = GpuKernel()
         self.form, self.rows, self.pieces = form, out_strips * STRIP, groups * GROUP // PIECE
         self.x = kernel.input("f32", tokens, groups * GROUP, unit=("f32", QUAD))
+        weight_shape, scales_shape = held_shapes(form, strips, groups, experts)
         if fusion.base and form.quantized:
-            self.weight = kernel.input("i8", strips, groups, *form.block_shape, unit=("i32", QUAD))
-            self.scales = kernel.input("f16", strips, form.scale_rows(groups), STRIP, unit=("f16", QUAD))
+            self.weight = kernel.input("i8", *weight_shape, unit=("i32", QUAD))
+            self.scales = kernel.input("f16", *scales_shape, unit=("f16", QUAD))
         elif fusion.base:
-            self.weight = kernel.input(form.name, strips, groups, *form.block_shape, unit=(form.name, QUAD))
+            self.weight = kernel.input(form.name, *weight_shape, unit=(form.name, QUAD))
         self.bias, self.addend, self.y = fusion.operands(kernel, tokens, self.rows)
         self.gated, self.delta = fusion.gated, Delta(kernel, tokens, self.pieces) if fusion.delta else None
         self.shared = kernel.shared("f32", tile * SLICES * STRIP)  # First any levels, then the partial sums.
-        self.strip, self.first, self.last = kernel.workgroup(out_strips, tokens, tile)
+        self.runs = Runs(kernel, tokens, experts)
+        self.strip, self.first, self.last = self.runs.workgroup(out_strips, tile)
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]  # If part-filled, it repeats its last.
-        kernel.share_table(self.shared, form)
 
     def store(self, sums: list[Value]) -> None:
         self._share_sums(sums)
@@ -71,10 +96,10 @@ class _Matmul:
             value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if self.gated else self._sum(token, row)
             self.y.store(self._place(token, row) // step, value)
 
-    def reading(self, weight: Buffer, scales: Buffer | None) -> "_Matmul":
+    def reading(self, weight: Buffer, scales: Buffer | None, form: Format | None = None) -> "_Matmul":
         """The same, on another matrix."""
         other = copy(self)
-        other.weight, other.scales = weight, scales
+        other.weight, other.scales, other.form = weight, scales, form or self.form
         return other
 
     def multiply(self, pieces: Index) -> list[Value]:

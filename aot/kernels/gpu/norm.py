@@ -24,10 +24,7 @@ def normalize(tokens: Dim, width: int, epsilon: float, true_width: int, has_tena
 
 
 def inverse_rms(kernel: GpuKernel, x: Buffer, width: int, epsilon: float, true_width: int) -> Value:
-    squares = kernel.shared("f32", THREADS)
     with kernel.loop(kernel.thread, width, THREADS, [kernel.constant(0, "f32")]) as column:
         value = x.load(column.index)
         column.carried = [value.fma(value, column.carried[0])]
-    squares.store(kernel.thread, column.carried[0])
-    kernel.barrier()
-    return squares.total(0, THREADS).inverse_rms(true_width, epsilon)
+    return kernel.sum(column.carried[0]).inverse_rms(true_width, epsilon)

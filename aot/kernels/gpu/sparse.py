@@ -7,6 +7,7 @@ from aot.kernels.dispatch import Dim, Function
 from aot.kernels.gpu.matmul import TILE
 from aot.kernels.gpu.norm import inverse_rms
 from aot.kernels.gpu.workgroup import PIECE, QUAD, THREADS, GpuKernel
+from aot.kernels.runs import Runs
 from aot.kernels.sparse import Rule, find_panel, stretch_groups
 from aot.kernels.vectors import Value, total
 from aot.panels import Panels
@@ -15,13 +16,16 @@ from runtime.sparsity import TALLY_WIDTH
 
 
 @cache
-def prune(panels: Panels, tokens: Dim, epsilon: float | None, true_width: int, first_column: int) -> Function:
-    """`(x, rules, tally, gains if there is an epsilon) -> x for each part, tally`."""
+def prune(
+    panels: Panels, tokens: Dim, epsilon: float | None, true_width: int, first_column: int, experts: int
+) -> Function:
+    """`(x, rules, tally, gains if there is an epsilon, any runs) -> x for each part, tally`."""
     kernel, width, parts = GpuKernel(), panels.width, len(panels.parts)
-    x, rules = kernel.input("f32", tokens, width), kernel.input("f32", parts, 2)
+    x, rules = kernel.input("f32", tokens, width), kernel.input("f32", (experts or 1) * parts, 2)
     tally, gains = kernel.input("f32", tokens, TALLY_WIDTH), None if epsilon is None else kernel.input("f32", width)
     out, counted = kernel.output("f32", tokens, parts, width), kernel.output("f32", tokens, TALLY_WIDTH)
-    counts, (_, token, _) = kernel.shared("f32", parts * THREADS), kernel.workgroup(1, tokens)
+    counts, token = kernel.shared("f32", parts * THREADS), (runs := Runs(kernel, tokens, experts)).row()
+    rules = runs.own(rules, parts * 2)
     factor = None if epsilon is None else inverse_rms(kernel, x.after(token * width), width, epsilon, true_width)
     for part in range(parts):
         rule = Rule(rules, tally, token, part)
@@ -41,10 +45,11 @@ def prune(panels: Panels, tokens: Dim, epsilon: float | None, true_width: int, f
 
 
 @cache
-def multiply(panels: Panels, tokens: Dim) -> Function:
-    """`(x for each part, weight, scales if any) -> sums [tokens, stretches, rows]`."""
-    product = _Product(panels, tokens)
-    product.store(product.multiply())
+def multiply(panels: Panels, tokens: Dim, experts: int) -> Function:
+    """`(x for each part, weight, scales if any, any runs) -> sums [tokens, stretches, rows]`."""
+    product = _Product(panels, tokens, experts)
+    with product.runs.at_work():
+        product.store(product.multiply())
     return product.kernel.finish(f"sparse_{panels.form.name}")
 
 
@@ -55,21 +60,21 @@ class _Product:
     A branch would keep its loads from overlapping.
     """
 
-    def __init__(self, panels: Panels, tokens: Dim) -> None:
+    def __init__(self, panels: Panels, tokens: Dim, experts: int) -> None:
         self.kernel = kernel = GpuKernel()
-        self.panels, self.form, tile = panels, panels.form, 1 if tokens == 1 else TILE
+        self.panels, self.form, matrices, numbers = panels, panels.form, experts or 1, panels.scale_rows * panels.rows
         self.x = kernel.input("f32", tokens, len(panels.parts), panels.width)
         if self.form.quantized:
-            self.weight = kernel.input("i8", panels.items, unit=("i32", 0))
+            weight = kernel.input("i8", matrices * panels.items, unit=("i32", 0))
         else:
-            self.weight = kernel.input(self.form.name, panels.items, unit=(self.form.name, QUAD))
-        is_scaled = self.form.quantized
-        self.scales = kernel.input("f16", panels.scale_rows * panels.rows, unit=("f16", QUAD)) if is_scaled else None
+            weight = kernel.input(self.form.name, matrices * panels.items, unit=(self.form.name, QUAD))
+        scales = kernel.input("f16", matrices * numbers, unit=("f16", QUAD)) if self.form.quantized else None
+        self.runs = runs = Runs(kernel, tokens, experts)
+        tile = 1 if runs.is_single else TILE
         self.sums = kernel.output("f32", tokens, panels.stretches, panels.rows)
         self.shared = kernel.shared("f32", tile * THREADS * QUAD)  # First any levels, then the partial sums.
-        share, self.first, self.last = kernel.workgroup(
-            panels.rows // panels.line_rows * panels.stretches, tokens, tile
-        )
+        share, self.first, self.last = runs.workgroup(panels.rows // panels.line_rows * panels.stretches, tile)
+        self.weight, self.scales = runs.own(weight, panels.items // QUAD), scales and runs.own(scales, numbers // QUAD)
         self.line, self.stretch = share // panels.stretches, share % panels.stretches
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]
         self.quads, self.nibbles = panels.line_items // QUAD, panels.line_rows // panels.line_items

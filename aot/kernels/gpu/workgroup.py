@@ -49,6 +49,13 @@ class GpuKernel(Kernel):
         """As f32."""
         return (codes + form.levels[0]).to("f32") if form.is_even else shared.gather(codes)
 
+    def sum(self, value: Value) -> Value:
+        """Of all the threads' f32 values. Every thread must reach it."""
+        values = self.shared("f32", THREADS)
+        values.store(self.thread, value)
+        self.barrier()
+        return values.total(0, THREADS)
+
     def barrier(self) -> None:
         """Every thread must reach it, so it cannot stand inside `spread`."""
         self.lines.append("gpu.barrier")
