@@ -80,7 +80,7 @@ def build(
     if plan:
         tell_shares(model)
     if plan and (widths := expert_widths(model)):
-        picture.save(widths, folder)
+        picture.save(widths, calibration.statistics(config) if calibration else [], folder)
         say(picture.as_text(widths, sys.stderr.isatty()))
     for path in (weights / request.weights_file, weights / ANSWER_FILE, vmfb / MODULE_FILE):
         store.link(path, folder)
@@ -123,6 +123,7 @@ def build(
         formats={name: each.form.name for name, each in model.named_linears.items() if name in plan},
         expert_bits=request.expert_bits,
         expert_allocation=request.expert_allocation and Path(request.expert_allocation).name,
+        expert_rule=request.expert_rule,
         skipping=pruning.skipping(config) if pruning else None,
     ).save(folder)
 

@@ -66,8 +66,8 @@ def _writer(request: Request, config: ModelConfig) -> Path:
     plain = Request(request.row, target, "int4", request.precision, False, request.artifacts)
     if request.sets_expert_bits and sum(new_model(plain, config).sizes.values()) > hardware.host_memory():
         say("warning: in int4 the model does not fit in memory, so a coarser one writes. Prefer --calibration FILE.")
-        widths = {"expert_bits": request.expert_bits, "expert_allocation": request.expert_allocation}
-        return export(replace(plain, quantization=MIXED, **widths))  # type: ignore[arg-type]
+        widths = {name: getattr(request, name) for name in ("expert_bits", "expert_allocation", "expert_rule")}
+        return export(replace(plain, quantization=MIXED, **widths))
     return export(plain, replace(plain, quantization=MIXED))
 
 
@@ -102,10 +102,12 @@ def main(arguments: list[str] | None = None) -> None:
         request = Request(
             row, target, *weights, artifacts, kind, options.tenants, draft, thresholds, calibration, options.bits
         )
+        usual_rule = "mcmoe" if options.expert_allocation else "error"
         request = replace(
             request,
             expert_bits=options.expert_bits,
             expert_allocation=options.expert_allocation and str(options.expert_allocation.expanduser().resolve()),
+            expert_rule=options.expert_rule or (usual_rule if options.expert_bits else None),
             pruning=options.prune_experts and PruningFile.read(options.prune_experts),
         )
         is_asked = options.quantization != AUTO or quantization == MIXED or options.calibration not in (None, "none")
@@ -116,6 +118,8 @@ def main(arguments: list[str] | None = None) -> None:
 def _rounding(options: argparse.Namespace, row: Row) -> tuple[str, str | None]:
     """The quantization of a float checkpoint, and any calibration."""
     for_experts = "--expert-allocation" if options.expert_allocation else options.expert_bits and "--expert-bits"
+    if options.expert_rule and not options.expert_bits:
+        raise IngotError("--expert-rule tells how to spend --expert-bits. Give that too, or leave it out.")
     if options.bits and for_experts:
         raise IngotError(f"--bits chooses the experts' formats too. Leave it or {for_experts} out.")
     if (budget := "--bits" if options.bits else for_experts) and options.quantization != AUTO:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aot import keys, room, store
 from aot.config import ModelConfig
-from aot.experts.allocation import evenly, layer_budget
+from aot.experts.allocation import evenly
 from aot.experts.files import read_widths
 from aot.experts.statistics import layer_plan
 from aot.gptq import text
@@ -85,12 +85,12 @@ def expert_widths(model: Model) -> list[list[int]] | None:
 
 def _experts_plan(request: Request, config: ModelConfig) -> Plan:
     """As an allocation has it, or else as evenly as can be."""
+    budget = request.expert_budget(config)
     if request.expert_allocation:
-        widths = read_widths(Path(request.expert_allocation), config, request.expert_bits)
+        widths = read_widths(Path(request.expert_allocation), config, budget)
     else:
-        count = config.num_local_experts
-        budget = layer_budget(request.expert_bits or 0, count)
-        widths = [evenly(number, count, budget) for number in range(config.num_hidden_layers)]
+        assert budget
+        widths = [evenly(number, config.num_local_experts, budget.bits) for number in range(config.num_hidden_layers)]
     return {name: each for number, own in enumerate(widths) for name, each in layer_plan(config, number, own).items()}
 
 
@@ -104,7 +104,7 @@ def _calibrated(request: Request, source: Source, config: ModelConfig, writer: C
     """Its codes serve every backend and layout."""
     tokenizer, tokens = read_tokenizer(source.folder), None
     given = _experts_plan(request, config) if request.sets_expert_bits else USUAL
-    expert_bits = None if request.expert_allocation else request.expert_bits
+    for_experts = None if request.expert_allocation else request.expert_budget(config)
     if request.calibration == AUTO:
         words: object = (tokenizer and tokenizer.to_str(), read_text_settings(source.folder, tokenizer, request.row))
     else:
@@ -121,10 +121,10 @@ def _calibrated(request: Request, source: Source, config: ModelConfig, writer: C
         settled = replace(config, tie_word_embeddings=is_tied)
         say("Calibrating is done once. If it is stopped it goes on where it was, and --calibration none skips it.")
         models, tensors = partial(new_model, request, settled), Stored(settled, checkpoint)
-        calibrate(models, tensors, passages, _budget(request, settled) or given, expert_bits, folder)
+        calibrate(models, tensors, passages, _budget(request, settled) or given, for_experts, folder)
 
     limits = request.bits and (request.bits, bool(request.tenants), list(request.rules(config)))
     key = keys.key(
-        source.identity, config, words, request.quantization, limits, given, expert_bits, keys.code_version(*_CODE)
+        source.identity, config, words, request.quantization, limits, given, for_experts, keys.code_version(*_CODE)
     )
     return Calibration(store.part(request.artifacts / "calibrations" / key, make, resumes=True))

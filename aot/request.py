@@ -10,6 +10,7 @@ from aot import keys
 from aot.backends import Target
 from aot.catalog import Row
 from aot.config import ModelConfig
+from aot.experts.allocation import ExpertBudget, layer_budget
 from aot.experts.pruning import PruningFile
 from aot.sparse.thresholds import Rule, ThresholdsFile
 from aot.store import BUILDS
@@ -36,11 +37,16 @@ class Request:
     bits: float | None = None
     expert_bits: float | None = None
     expert_allocation: str | None = None  # An absolute path.
+    expert_rule: str | None = None
     pruning: PruningFile | None = None
 
     @property
     def sets_expert_bits(self) -> bool:
         return bool(self.expert_bits or self.expert_allocation)
+
+    def expert_budget(self, config: ModelConfig) -> ExpertBudget | None:
+        rule = self.expert_rule or "error"
+        return layer_budget(self.expert_bits, config.num_local_experts, rule) if self.expert_bits else None
 
     def rules(self, config: ModelConfig) -> dict[str, list[Rule]]:
         """Only their names shape the weights and the module."""
@@ -69,7 +75,7 @@ class Request:
         state = [_state(each) for each in paths if each.is_absolute()]
         options = [self.quantization, self.precision, self.random_weights, self.weights_file, self.tenants, self.draft]
         options += [self.thresholds and self.thresholds.text, self.calibration, self.bits]
-        options += [self.expert_bits, self.expert_allocation, self.pruning and self.pruning.text]
+        options += [self.expert_bits, self.expert_allocation, self.expert_rule, self.pruning and self.pruning.text]
         key, name = keys.key(self.row, state, self.target, options, keys.builder()), paths[0].name[:80]
         name, weights = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII), weight_format(self.quantization, self.precision)
         return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{key}"

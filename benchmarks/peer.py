@@ -1,4 +1,4 @@
-"""llama.cpp on a random Q4_0 model, driven through its C interface so that its Python wrapper costs it nothing."""
+"""llama.cpp on a random model, driven through its C interface so that its Python wrapper costs it nothing."""
 
 import time
 from pathlib import Path
@@ -14,27 +14,31 @@ from benchmarks.shapes import SHAPES, scratch_folder
 Kind = gguf.GGMLQuantizationType
 
 
-def random_model(shape: str) -> Path:
-    if not (path := scratch_folder() / f"{shape}-{key(SHAPES[shape])}.gguf").exists():
-        _write_gguf(SHAPES[shape], path)
+def random_model(shape: str, config: dict[str, Any] | None = None, kind: str = "Q4_0") -> Path:
+    """Any `config` stands for that of the shape."""
+    config = config or SHAPES[shape]
+    if not (path := scratch_folder() / f"{shape}-{kind}-{key(config)}.gguf").exists():
+        _write_gguf(config, path, Kind[kind])
     return path
 
 
-def _write_gguf(config: dict[str, Any], path: Path) -> None:
-    """Tensor types are those `llama-quantize` picks for Q4_0: the head is Q6_K, or Q8_0 if its width forbids that."""
+def _write_gguf(config: dict[str, Any], path: Path, kind: Any) -> None:
+    """As `llama-quantize` picks for Q4_0, the head is Q6_K, or Q8_0 if its width forbids that. The rest is all `kind`."""
     hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     head = Kind.Q8_0 if hidden % 256 else Kind.Q6_K
-    matrices = {"token_embd": (vocabulary, hidden, head if config["tie_word_embeddings"] else Kind.Q4_0)}
+    experts = config.get("num_local_experts", 0)
+    matrices = {"token_embd": (vocabulary, hidden, head if config["tie_word_embeddings"] else kind)}
     if not config["tie_word_embeddings"]:
         matrices["output"] = (vocabulary, hidden, head)
     norms = ["output_norm"]
     shapes = {"attn_q": (hidden, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)}
-    shapes |= {"attn_output": (hidden, hidden), "ffn_gate": (inner, hidden), "ffn_up": (inner, hidden)}
-    shapes |= {"ffn_down": (hidden, inner)}
+    shapes["attn_output"] = (hidden, hidden)
+    for part, (rows, width) in {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}.items():
+        shapes[f"ffn_{part}_exps" if experts else f"ffn_{part}"] = (rows * (experts or 1), width)
     for layer in range(config["num_hidden_layers"]):
         norms += [f"blk.{layer}.attn_norm", f"blk.{layer}.ffn_norm"]
-        matrices |= {f"blk.{layer}.{name}": (*shape, Kind.Q4_0) for name, shape in shapes.items()}
+        matrices |= {f"blk.{layer}.{name}": (*shape, kind) for name, shape in shapes.items()}
 
     draft = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(draft, "llama")
@@ -49,9 +53,16 @@ def _write_gguf(config: dict[str, Any], path: Path) -> None:
     writer.add_tokenizer_model("none")
     for name in norms:
         writer.add_tensor(f"{name}.weight", np.ones(hidden, np.float32))
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        for layer in range(config["num_hidden_layers"]):
+            router = np.random.default_rng(layer).standard_normal((experts, hidden), np.float32) / hidden**0.5
+            writer.add_tensor(f"blk.{layer}.ffn_gate_inp.weight", router)
     samples = {matrix: _random_blocks(*matrix) for matrix in set(matrices.values())}
     for name, matrix in matrices.items():
-        writer.add_tensor(f"{name}.weight", samples[matrix], raw_dtype=matrix[2])
+        data = samples[matrix].reshape(experts, matrix[0] // experts, -1) if name.endswith("_exps") else samples[matrix]
+        writer.add_tensor(f"{name}.weight", data, raw_dtype=matrix[2])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -63,8 +74,9 @@ def _random_blocks(rows: int, width: int, kind: Any) -> np.ndarray:
     """Random codes under small scales of either sign, so that activations stay ordinary numbers."""
     (weights, size), random = gguf.GGML_QUANT_SIZES[kind], np.random.default_rng(0)
     blocks = random.integers(256, size=(rows, width // weights, size), dtype=np.uint8)
-    scale = 1e-4 if kind != Kind.Q4_0 else 0.2 / width**0.5
-    blocks.view(np.float16)[..., -1 if kind == Kind.Q6_K else 0] = random.choice([-scale, scale], blocks.shape[:2])
+    scale = {Kind.Q4_0: 0.2 / width**0.5, Kind.Q2_K: 0.05 / width**0.5}.get(kind, 1e-4)
+    for place in {Kind.Q6_K: [-1], Kind.Q2_K: [-2, -1]}.get(kind, [0]):
+        blocks.view(np.float16)[..., place] = random.choice([-scale, scale], blocks.shape[:2])
     return blocks.reshape(rows, -1)
 
 

@@ -23,6 +23,10 @@ SHAPES: dict[str, dict[str, Any]] = {
         ("7b", (32, 4096, 11008, 32, 32), 32000, False),  # Llama-2-7B
     ]
 }
+MIXTRAL = dict(zip(_FIELDS, (32, 4096, 14336, 32, 8), strict=True)) | {
+    "vocab_size": 32000,
+    "tie_word_embeddings": False,
+}
 
 
 def scratch_folder() -> Path:
@@ -35,9 +39,14 @@ def random_build(shape: str, *options: str) -> Path:
 
 
 def config_folder(shape: str, layers: int | None = None) -> Path:
-    config = scratch_folder() / (f"{shape}-{layers}" if layers else shape) / "config.json"
     fields = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
-    text = json.dumps({"model_type": "llama", "max_position_embeddings": 8192, **fields})
+    return saved_config(f"{shape}-{layers}" if layers else shape, fields)
+
+
+def saved_config(name: str, fields: dict[str, Any]) -> Path:
+    """Gives its folder."""
+    config, kind = scratch_folder() / name / "config.json", "mixtral" if "num_local_experts" in fields else "llama"
+    text = json.dumps({"model_type": kind, "max_position_embeddings": 8192, **fields})
     if not config.exists() or config.read_text() != text:
         config.parent.mkdir(parents=True, exist_ok=True)
         config.write_text(text)

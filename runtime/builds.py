@@ -25,6 +25,7 @@ from runtime.manifest import (
 )
 
 QUANTIZATIONS = ("auto", "int4", "int8", "none")
+EXPERT_RULES = ("error", "mcmoe")
 PRECISIONS = ("f16", "f32")
 REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
 _RULES = {"thresholds": (THRESHOLDS_FILE, "thresholds"), "prune_experts": (PRUNING_FILE, "rules")}
@@ -58,6 +59,11 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
         add("--bits", type=bits, metavar="X", help="bits per weight in all, spent where they lower the error most"),
         add("--expert-bits", type=expert_bits, metavar="X", help="a Mixtral's experts get 1 to 3 bits, X on average"),
         add("--expert-allocation", type=Path, metavar="PATH", help="their widths, or MC-MoE's statistics for them"),
+        add(
+            "--expert-rule",
+            choices=EXPERT_RULES,
+            help="how --expert-bits is spent (default: error, or mcmoe for its files)",
+        ),
         add("--calibration", metavar="FILE|auto|none", help="text to round the weights on; auto: the model writes it"),
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
         add("--tenants", type=whole_number(0, MOST_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),

@@ -137,6 +137,7 @@ class Manifest:
     formats: dict[str, str] = field(default_factory=dict)  # Of each Linear that has another than the usual.
     expert_bits: float | None = None  # The budget that was given,
     expert_allocation: str | None = None  # and the name of the file or folder.
+    expert_rule: str | None = None  # By which the budget was spent.
     skipping: Skipping | None = None
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""

@@ -86,7 +86,7 @@ class Models:
         if choice.model != self.first.model:
             options["tenants"] = options["draft"] = options["thresholds"] = options["prune_experts"] = None
         if choice.model != self.first.model or choice.quantization != self.first.quantization:
-            options["bits"] = options["calibration"] = options["expert_bits"] = options["expert_allocation"] = None
+            options |= dict.fromkeys(["bits", "calibration", "expert_bits", "expert_allocation", "expert_rule"])
         return self.built(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
 
     def tenant(self, engine: Engine) -> str | None:

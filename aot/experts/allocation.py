@@ -18,16 +18,25 @@ class Statistics(NamedTuple):
     loss: Sequence[Sequence[float]]  # For each of WIDTHS, the norm of what rounding it alone changes in the output.
 
 
-def layer_budget(mean_bits: float, experts: int) -> int:
-    return math.floor(mean_bits * experts + 1e-9)
+class ExpertBudget(NamedTuple):
+    bits: int  # Of one layer's experts together.
+    rule: str
+
+    def spend(self, statistics: Statistics) -> list[int]:
+        return RULES[self.rule](statistics, self.bits)
+
+
+def layer_budget(mean_bits: float, experts: int, rule: str) -> ExpertBudget:
+    budget, least = math.floor(mean_bits * experts + 1e-9), experts + 3
+    if RULES[rule] is as_published and budget < least:
+        fewest = math.ceil(100 * least / experts) / 100
+        raise IngotError(f"For {experts} experts, MC-MoE's rule needs --expert-bits {fewest:g}. Give that or more.")
+    return ExpertBudget(budget, rule)
 
 
 def as_published(statistics: Statistics, budget: int) -> list[int]:
     """MC-MoE's rule, which keeps at least one expert at 3 bits and one at 2."""
     frequencies, weights, losses = statistics
-    if budget < (least := len(losses) + 3):
-        fewest = math.ceil(100 * least / len(losses)) / 100
-        raise IngotError(f"MC-MoE's rule needs --expert-bits {fewest:g} or more for {len(losses)} experts. Give that.")
     counts, sums = sum(frequencies) or 1, sum(weights) or 1
     costs = [
         [(frequency / counts) ** _FREQUENCY_POWER * (weight / sums) ** _WEIGHT_POWER * each for each in loss]
@@ -37,7 +46,11 @@ def as_published(statistics: Statistics, budget: int) -> list[int]:
 
 
 def by_error(statistics: Statistics, budget: int) -> list[int]:
+    """The least squared error in the layer's output. A loss already grows with its expert's frequency and weight."""
     return cheapest([[each**2 for each in loss] for loss in statistics.loss], budget)
+
+
+RULES = {"error": by_error, "mcmoe": as_published}
 
 
 def cheapest(costs: Sequence[Sequence[float]], budget: int, needed: frozenset[int] = frozenset()) -> list[int]:

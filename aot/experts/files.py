@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from aot.config import ModelConfig
-from aot.experts.allocation import WIDTHS, Statistics, as_published, layer_budget
+from aot.experts.allocation import WIDTHS, ExpertBudget, Statistics
+from aot.experts.picture import FORMAT_VERSION
 from runtime.errors import IngotError, first_line
 from runtime.files import read_json
 
-FORMAT_VERSION = 1
 MOST_BYTES = 10_000_000
 STATISTICS_FILES = ("experts_act_frequency.pkl", "experts_act_weight.pkl", "experts_quant_loss.pkl")
 _GIVEN_WIDTHS = (1, 2, 3, 4, 5, 6)
@@ -93,16 +93,15 @@ def read_statistics(folder: Path, config: ModelConfig) -> list[Statistics]:
     return [Statistics(*each) for each in zip(*tables, strict=True)]
 
 
-def read_widths(path: Path, config: ModelConfig, mean_bits: float | None) -> list[list[int]]:
-    """For each layer and expert. A folder holds statistics, for which `mean_bits` is spent."""
-    if path.is_dir() != bool(mean_bits):
+def read_widths(path: Path, config: ModelConfig, budget: ExpertBudget | None) -> list[list[int]]:
+    """For each layer and expert. A folder holds statistics, for which the budget is spent."""
+    if path.exists() and path.is_dir() != bool(budget):
         advice = (
             "is a folder of statistics. Add --expert-bits" if path.is_dir() else "sets the bits. Drop --expert-bits"
         )
         raise IngotError(f"{path} {advice}.")
-    if mean_bits:
-        budget = layer_budget(mean_bits, config.num_local_experts)
-        return [as_published(each, budget) for each in read_statistics(path, config)]
+    if budget and path.is_dir():
+        return list(map(budget.spend, read_statistics(path, config)))
     widths = _table(path, config)
     if strays := {each for layer in widths for each in layer}.difference(_GIVEN_WIDTHS):
         raise IngotError(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 
+from aot.experts.allocation import Statistics
 from runtime.manifest import ALLOCATION_FILE, PICTURE_FILE
 
 Widths = Sequence[Sequence[int]]  # For each layer and expert.
@@ -47,7 +48,9 @@ def as_svg(widths: Widths) -> str:
     return "\n".join([opening, f"<title>{title(widths)}</title>", f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
 
 
-def save(widths: Widths, folder: Path) -> None:
-    rows = ",\n".join(f"    {json.dumps(each)}" for each in widths)
-    (folder / ALLOCATION_FILE).write_text(f'{{\n  "format_version": {FORMAT_VERSION},\n  "bits": [\n{rows}\n  ]\n}}\n')
+def save(widths: Widths, statistics: Sequence[Statistics], folder: Path) -> None:
+    """A line for each layer, so that the widths are easy to edit."""
+    tables = {"bits": widths} | dict(zip(Statistics._fields, zip(*statistics, strict=True), strict=False))
+    fields = [f'"{name}": [\n  ' + ",\n  ".join(map(json.dumps, each)) + "\n]" for name, each in tables.items()]
+    (folder / ALLOCATION_FILE).write_text(f'{{"format_version": {FORMAT_VERSION}, {", ".join(fields)}}}\n')
     (folder / PICTURE_FILE).write_text(as_svg(widths))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from aot.config import ModelConfig
-from aot.experts import allocation
+from aot.experts.allocation import ExpertBudget, Statistics
 from aot.experts.statistics import gather, layer_plan
 from aot.formats import Format, pack
 from aot.gptq.allocation import Budget
@@ -28,7 +28,7 @@ from aot.weights import Packed, padded
 from runtime.files import read_json
 from runtime.layout import EMBEDDING, GROUP, ROUTER, STRIP, round_up
 
-_CODES, _WIDTHS, _PLAN_FILE = "codes", "widths", "plan.json"
+_CODES, _FOUND, _PLAN_FILE = "codes", "statistics", "plan.json"
 _SHARE_MADE_UP = 0.5  # Of the earlier errors. All of them would fit the calibration text too closely.
 _TOKENS_AT_ONCE = 2048
 
@@ -39,6 +39,10 @@ class Calibration:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.plan = {name: Storage(form) for name, form in read_json(folder / _PLAN_FILE).items()}
+
+    def statistics(self, config: ModelConfig) -> list[Statistics]:
+        """Of each layer's experts, if they were gathered."""
+        return _statistics(Journal(self.folder), config)
 
     def packed(self, name: str) -> Packed | None:
         """The embedding and the head are rounded plainly, and a router not at all."""
@@ -54,12 +58,12 @@ def calibrate(
     tensors: Tensors,
     text: Callable[[], Tensor],
     formats: Budget | Plan,
-    expert_bits: float | None,
+    for_experts: ExpertBudget | None,
     folder: Path,
 ) -> None:
     """`text` gives `[passages, tokens]`. What `folder` holds of an earlier try is not done again.
 
-    With `expert_bits`, each layer's experts get their widths just before they are rounded.
+    With a budget `for_experts`, each layer's experts get their widths just before they are rounded.
     """
     journal, config = Journal(folder), new_model({}).config
     tokens = journal.once("text", lambda: {"tokens": text()})["tokens"]
@@ -75,9 +79,14 @@ def calibrate(
         results = Results()
 
         def allocate(x: Tensor) -> None:
-            budget = allocation.layer_budget(expert_bits or 0, config.num_local_experts)
-            widths = allocation.by_error(gather(Network(config, tensors), number, x), budget)
-            results[_WIDTHS] = torch.tensor(widths)
+            assert for_experts
+            widths = for_experts.spend(statistics := gather(Network(config, tensors), number, x))
+            results.update(
+                {
+                    f"{_FOUND}.{name}": torch.tensor(each, dtype=torch.float64)
+                    for name, each in statistics._asdict().items()
+                }
+            )
             linears.update(new_model({**plan, **layer_plan(config, number, widths)}).named_linears)
 
         def visit(stop: Stop) -> Tensor:
@@ -86,16 +95,22 @@ def calibrate(
             results.update({f"{stop.name}.weight": weight, f"{stop.name}.scales": scales})
             return matrix
 
-        through_layer(config, tensors, number, states, visit, allocate if expert_bits else None)
+        through_layer(config, tensors, number, states, visit, allocate if for_experts else None)
         return states, results
 
     journal.walk(_CODES, "Calibrating", range(config.num_hidden_layers), embedded, round_layer)
-    for number in range(config.num_hidden_layers if expert_bits else 0):
-        plan |= layer_plan(config, number, journal.read(f"{_CODES}.{number}", _WIDTHS)[_WIDTHS].tolist())
+    if for_experts:
+        for number, each in enumerate(_statistics(journal, config)):
+            plan |= layer_plan(config, number, for_experts.spend(each))
     kept = {journal.path(f"{_CODES}.{number}") for number in range(config.num_hidden_layers)}
     for path in set(folder.iterdir()) - kept:
         path.unlink()
     (folder / _PLAN_FILE).write_text(json.dumps({name: each.form for name, each in plan.items()}))
+
+
+def _statistics(journal: Journal, config: ModelConfig) -> list[Statistics]:
+    layers = (journal.read(f"{_CODES}.{number}", _FOUND) for number in range(config.num_hidden_layers))
+    return [Statistics(*(each[f"{_FOUND}.{name}"].tolist() for name in Statistics._fields)) for each in layers if each]
 
 
 def _spent(budget: Budget, config: ModelConfig, tensors: Tensors, tokens: Tensor, journal: Journal) -> Plan:
