@@ -106,13 +106,19 @@ def main(arguments: list[str] | None = None) -> None:
         request = replace(
             request,
             expert_bits=options.expert_bits,
-            expert_allocation=options.expert_allocation and str(options.expert_allocation.expanduser().resolve()),
+            expert_allocation=options.expert_allocation and _allocation(options.expert_allocation),
             expert_rule=options.expert_rule or (usual_rule if options.expert_bits else None),
             pruning=options.prune_experts and PruningFile.read(options.prune_experts),
         )
         is_asked = options.quantization != AUTO or quantization == MIXED or options.calibration not in (None, "none")
         keeps = not (is_asked or options.random_weights)
         print(export(request, replace(request, quantization=MIXED, calibration=None) if keeps else None))
+
+
+def _allocation(given: Path) -> str:
+    if not given.expanduser().exists():
+        raise IngotError(f"There is no file {given}. Give --expert-allocation MC-MoE's files, or a build's own.")
+    return str(given.expanduser().resolve())
 
 
 def _rounding(options: argparse.Namespace, row: Row) -> tuple[str, str | None]:

@@ -1,4 +1,4 @@
-"""Compare ways to spend the same bits on experts, on models from `benchmarks.small_mixtral`. Each is a compiled build."""
+"""Compare ways to spend the same bits on experts, on models from `benchmarks.small_mixtral`."""
 
 import argparse
 import random

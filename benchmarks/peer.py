@@ -23,7 +23,7 @@ def random_model(shape: str, config: dict[str, Any] | None = None, kind: str = "
 
 
 def _write_gguf(config: dict[str, Any], path: Path, kind: Any) -> None:
-    """As `llama-quantize` picks for Q4_0, the head is Q6_K, or Q8_0 if its width forbids that. The rest is all `kind`."""
+    """As `llama-quantize` picks for Q4_0, the head is Q6_K, or Q8_0 if its width forbids that. The rest is `kind`."""
     hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     head = Kind.Q8_0 if hidden % 256 else Kind.Q6_K

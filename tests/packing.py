@@ -1,6 +1,7 @@
 """Quantized checkpoints, as llama.cpp's converter, AutoGPTQ and AutoAWQ write them."""
 
 import json
+import re
 from copy import deepcopy
 
 import gguf
@@ -37,8 +38,15 @@ def blocks(matrix, kind):
 
 def save_gguf(model, tokenizer, path, kind_of, template=tiny.TEMPLATE, rule="gpt-2", edit=None, **options):
     """`kind_of` gives a matrix's type from its GGUF name. `edit` may add to the writer. Options are the writer's."""
-    config, names = model.config, gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, model.config.num_hidden_layers)
-    writer, dim = gguf.GGUFWriter(path, config.model_type, **options), model.model.layers[0].self_attn.head_dim
+    config, names = (
+        model.config,
+        gguf.get_tensor_name_map(
+            gguf.MODEL_ARCH.LLAMA if model.config.model_type == "mixtral" else gguf.MODEL_ARCH.QWEN3,
+            model.config.num_hidden_layers,
+        ),
+    )
+    architecture = "llama" if config.model_type == "mixtral" else config.model_type
+    writer, dim = gguf.GGUFWriter(path, architecture, **options), model.model.layers[0].self_attn.head_dim
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -51,8 +59,18 @@ def save_gguf(model, tokenizer, path, kind_of, template=tiny.TEMPLATE, rule="gpt
     writer.add_key_length(dim)
     _add_tokenizer(writer, tokenizer, config, rule)
     writer.add_chat_template(template)
+    if config.model_type == "mixtral":
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
     for name, each in model.named_parameters():
-        if config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+        if stack := re.fullmatch(r"model.layers.(\d+).mlp.experts.(\w+)_proj", name):
+            for part, rows in zip(parts := stack[2].split("_"), each.detach().chunk(len(parts), 1), strict=True):
+                kind = kind_of(own := f"blk.{stack[1]}.ffn_{part}_exps.weight")
+                writer.add_tensor(
+                    own, np.stack([blocks(matrix.numpy(), kind) for matrix in rows]), raw_dtype=Kind[kind]
+                )
+            continue
+        if architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
             each = each.unflatten(0, (-1, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
         name, data = names.get_name(name, (".weight", ".bias")), each.detach().numpy()
         kind = kind_of(name) if data.ndim == 2 else "F32"

@@ -113,7 +113,7 @@ def test_the_order_within_a_word(tmp_path, method, word, row):
     assert (matrix[:, 0] if row else matrix[0, :8] + 1).tolist() == list(range(8))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mixtral"])
 def test_an_unquantized_file_is_its_checkpoint(checkpoint, tmp_path, name):
     source, original = Source.open(str(gguf_file(tmp_path, lambda _: "F32", name))), Source.open(str(checkpoint(name)))
     ours, theirs = (vars(read_config(each.folder)) for each in (source, original))
@@ -213,7 +213,7 @@ def test_the_default_keeps_codes_that_int4_would_round(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "advice"),
     [
-        (lambda writer: writer.add_expert_count(8), "num_local_experts = 8 is not supported"),
+        (lambda writer: writer.add_expert_count(200), "num_local_experts is 200"),
         (lambda writer: writer.add_tokenizer_pre("novel"), "by the rule 'novel'"),
         (lambda writer: writer.add_tokenizer_model("bert"), "tokenizer of type 'bert'"),
         (lambda writer: writer.add_string("general.architecture", "gemma3"), "the architecture 'gemma3'"),

@@ -21,6 +21,7 @@ CONFIGS = [
     "Llama-3.2-1B-Instruct",
     "Mistral-7B-v0.1",
     "Mistral-Nemo-Instruct-2407",
+    "Mixtral-8x7B",
     "TinyLlama-1.1B-Chat-v1.0",
 ]
 TARGETS = [("cpu", None), ("vulkan", None), ("cuda", "sm_80"), ("rocm", "gfx1100"), ("rocm", "gfx942")]

@@ -75,7 +75,7 @@ def test_published_configs_read_as_in_transformers(name):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2'.*Use a Llama, Mistral or Qwen"),
+        ({"model_type": "gpt2"}, "'gpt2'.*Use a Llama, Mistral, Mixtral or Qwen"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"model_type": "mistral", "attention_bias": True}, "attention_bias"),

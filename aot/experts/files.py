@@ -51,7 +51,7 @@ class _Restricted(pickle.Unpickler):
 
 def _load(path: Path) -> Any:
     if not path.is_file():
-        raise IngotError(f"There is no file {path}. Give --expert-allocation MC-MoE's files, or a build's own.")
+        raise IngotError(f"There is no file {path}. A folder of statistics needs {', '.join(STATISTICS_FILES)}.")
     if path.stat().st_size > MOST_BYTES:
         raise IngotError(f"{path} is larger than {MOST_BYTES // 10**6} MB, so it is not an allocation. {_OTHER}")
     if path.suffix.lower() == ".json":
@@ -95,12 +95,12 @@ def read_statistics(folder: Path, config: ModelConfig) -> list[Statistics]:
 
 def read_widths(path: Path, config: ModelConfig, budget: ExpertBudget | None) -> list[list[int]]:
     """For each layer and expert. A folder holds statistics, for which the budget is spent."""
-    if path.exists() and path.is_dir() != bool(budget):
+    if path.is_dir() != bool(budget):
         advice = (
             "is a folder of statistics. Add --expert-bits" if path.is_dir() else "sets the bits. Drop --expert-bits"
         )
         raise IngotError(f"{path} {advice}.")
-    if budget and path.is_dir():
+    if budget:
         return list(map(budget.spend, read_statistics(path, config)))
     widths = _table(path, config)
     if strays := {each for layer in widths for each in layer}.difference(_GIVEN_WIDTHS):
