@@ -1,4 +1,4 @@
-# Models known by name. Any other Llama, Mistral or Qwen works by its Hugging Face id or folder, without a row.
+# Models known by name. Any other Llama, Mistral, Mixtral or Qwen works by its Hugging Face id or folder.
 # Only hf_model_name is required; docs/models.md describes the fields.
 
 smollm2_135m:
@@ -41,3 +41,7 @@ TinyPixel/small-llama2:
 
 mistral_7b:
   hf_model_name: mistralai/Mistral-7B-Instruct-v0.3
+
+mixtral_8x7b:
+  hf_model_name: mistralai/Mixtral-8x7B-Instruct-v0.1
+  draft: yuhuili/EAGLE-mixtral-instruct-8x7B

@@ -19,7 +19,7 @@ from runtime.layout import GROUP, STRIP
 
 Norm = tuple[Tensor, float, int]  # RMSNorm's weight, its epsilon, and the width without padding.
 
-_STRIPS_AT_ONCE = 16  # The reference never holds more of a matrix than this as floats.
+_BLOCKS_AT_ONCE = 1024  # The reference holds about so much of a matrix as floats.
 
 
 def linear(
@@ -43,7 +43,8 @@ def rms_norm(x: Tensor, gains: Tensor, epsilon: float, width: int) -> Tensor:
 
 
 def product(x: Tensor, weight: Tensor, scales: Tensor | None, form: str) -> Tensor:
-    parts = [slice(at, at + _STRIPS_AT_ONCE) for at in range(0, len(weight), _STRIPS_AT_ONCE)]
+    step = max(1, _BLOCKS_AT_ONCE // weight.shape[1])
+    parts = [slice(at, at + step) for at in range(0, len(weight), step)]
     matrices = (dequantize(weight[each], None if scales is None else scales[each], FORMATS[form]) for each in parts)
     return torch.cat([x @ each.T for each in matrices], 1)
 

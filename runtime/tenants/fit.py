@@ -107,6 +107,8 @@ def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
             together.append([f"{layer}.{part}.bias" for part in each.rows])
             together.append([f"{layer}.{norm}.weight" for norm in each.head_norms])
     for name, shape in shapes.items():
+        if name.removesuffix(".weight") in matrices:  # As BitDelta saves a Mixtral's experts.
+            raise IngotError(f"{delta.name} holds {name} whole, not as a delta. Make one with `ingot delta create`.")
         if shape != wanted.get(name):
             has = f"calls for {list(wanted[name])}" if name in wanted else "has no place for it"
             raise IngotError(f"{delta.name} holds {name} {list(shape)}, but {base.name} {has}. {_OTHER_BASE}")
