@@ -75,6 +75,10 @@ def tell_shares(model: Model) -> None:
         counts[each.form.name] += each.weight_count
     shares = ", ".join(f"{count / counts.total():.0%} {name}" for name, count in counts.most_common())
     say(f"The weights are {shares}: {model.bits_per_weight:.2f} bits each in all.")
+    if any(each.form.bits < 4 <= each.stored_form.bits for bank in model.linears for each in bank.members):
+        say(
+            "warning: thresholds widen experts to 5 bits a weight, and then gain no speed. Try --prune-experts instead."
+        )
 
 
 def expert_widths(model: Model) -> list[list[int]] | None:

@@ -13,16 +13,16 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks.full_size import write_checkpoint
 from benchmarks.memory import memory
-from benchmarks.shapes import SHAPES, scratch_folder
+from benchmarks.shapes import WITH_MIXTRAL, scratch_folder
 from runtime.errors import IngotError, reported
 from runtime.manifest import TOKENIZER_FILE
 
-_WORDS = 20_000
+_WORDS = 40_000
 
 
 def write_text(shape: str, folder: Path) -> Path:
     """And a tokenizer, in which each number is a token."""
-    words = list(map(str, range(SHAPES[shape]["vocab_size"])))
+    words = list(map(str, range(WITH_MIXTRAL[shape]["vocab_size"])))
     tokenizer = Tokenizer(models.WordLevel({word: int(word) for word in words}, "0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / TOKENIZER_FILE))
@@ -32,7 +32,7 @@ def write_text(shape: str, folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calibration", description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="7b", help="default: %(default)s")
+    parser.add_argument("--shape", choices=WITH_MIXTRAL, default="7b", help="default: %(default)s")
     parser.add_argument("--layers", type=int, default=3, help="default: %(default)s")
     options, others = parser.parse_known_args()  # The others are the export's.
     scratch_folder().mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from typing import Any
 from aot.experts import pruning
 from benchmarks.full_size import NEW_TOKENS, PROMPT_TOKENS, watch
 from benchmarks.rounds import in_step, interleave, ratio
-from benchmarks.shapes import MIXTRAL, SHAPES, saved_config, scratch_folder
+from benchmarks.shapes import MIXTRAL, WITH_MIXTRAL, saved_config, scratch_folder
 from runtime import Engine, Reply, Sampling
 from runtime.builds import export
 from runtime.errors import reported
@@ -24,7 +24,7 @@ _SAMPLING = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)  # So tha
 
 def _config(options: argparse.Namespace, experts: int = 8) -> dict[str, Any]:
     sizes = {"num_hidden_layers": options.layers, "vocab_size": _VOCABULARY, "tie_word_embeddings": False}
-    return SHAPES.get(options.shape, MIXTRAL) | sizes | {"num_local_experts": experts, "num_experts_per_tok": 2}
+    return WITH_MIXTRAL[options.shape] | sizes | {"num_local_experts": experts, "num_experts_per_tok": 2}
 
 
 def _engine(options: argparse.Namespace, *flags: str, experts: int = 8) -> Engine:
@@ -94,7 +94,7 @@ def peer(options: argparse.Namespace) -> None:
 
 def whole(_: argparse.Namespace) -> None:
     """Export and run all of Mixtral-8x7B at 2.5 bits. It needs 17 GB of disk, which it gives back. Linux only."""
-    model = saved_config("8x7b", MIXTRAL | {"num_local_experts": 8})
+    model = saved_config("8x7b", MIXTRAL)
     print("| Stage | Time | Private memory | With mapped files |", "| --- " * 4 + "|", sep="\n")
     with tempfile.TemporaryDirectory(dir=scratch_folder()) as cache:
         flags = ["--random-weights", "--expert-bits=2.5", f"--artifacts={cache}"]
@@ -111,7 +111,7 @@ def main() -> None:
     measurements = {each.__name__: each for each in (count, skipping, peer, whole)}
     meaning = " ".join(f"{name}: {each.__doc__}" for name, each in measurements.items())
     parser.add_argument("measurement", choices=measurements, help=meaning)
-    parser.add_argument("--shape", choices=["8x7b", *SHAPES], default="8x7b", help="its widths (default: %(default)s)")
+    parser.add_argument("--shape", choices=WITH_MIXTRAL, default="8x7b", help="its widths (default: %(default)s)")
     parser.add_argument("--target", default="host", help="a CPU's (default: this one's)")
     for name, default in {"layers": 4, "prompt-tokens": 128, "new-tokens": 64, "rounds": 5, "threads": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")

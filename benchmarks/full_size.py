@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from aot.progress import say
 from benchmarks.memory import memory
-from benchmarks.shapes import SHAPES, scratch_folder
+from benchmarks.shapes import SHAPES, WITH_MIXTRAL, model_type, scratch_folder
 from runtime.errors import IngotError, reported
 from runtime.manifest import WEIGHTS_FILES, Manifest
 
@@ -28,7 +28,7 @@ PROMPT_TOKENS, NEW_TOKENS = 300, 32
 
 def write_checkpoint(shape: str, folder: Path, layers: int | None = None) -> None:
     """Random weights, under the names and shapes that transformers gives them."""
-    config = AutoConfig.for_model("llama", max_position_embeddings=4096, **SHAPES[shape])
+    config = AutoConfig.for_model(model_type(fields := WITH_MIXTRAL[shape]), max_position_embeddings=4096, **fields)
     config.num_hidden_layers = layers or config.num_hidden_layers
     config.save_pretrained(folder)
     with torch.device("meta"):

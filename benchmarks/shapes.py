@@ -23,10 +23,8 @@ SHAPES: dict[str, dict[str, Any]] = {
         ("7b", (32, 4096, 11008, 32, 32), 32000, False),  # Llama-2-7B
     ]
 }
-MIXTRAL = dict(zip(_FIELDS, (32, 4096, 14336, 32, 8), strict=True)) | {
-    "vocab_size": 32000,
-    "tie_word_embeddings": False,
-}
+MIXTRAL = SHAPES["7b"] | {"intermediate_size": 14336, "num_key_value_heads": 8, "num_local_experts": 8}
+WITH_MIXTRAL = SHAPES | {"8x7b": MIXTRAL}
 
 
 def scratch_folder() -> Path:
@@ -43,10 +41,14 @@ def config_folder(shape: str, layers: int | None = None) -> Path:
     return saved_config(f"{shape}-{layers}" if layers else shape, fields)
 
 
+def model_type(fields: dict[str, Any]) -> str:
+    return "mixtral" if "num_local_experts" in fields else "llama"
+
+
 def saved_config(name: str, fields: dict[str, Any]) -> Path:
     """Gives its folder."""
-    config, kind = scratch_folder() / name / "config.json", "mixtral" if "num_local_experts" in fields else "llama"
-    text = json.dumps({"model_type": kind, "max_position_embeddings": 8192, **fields})
+    config = scratch_folder() / name / "config.json"
+    text = json.dumps({"model_type": model_type(fields), "max_position_embeddings": 8192, **fields})
     if not config.exists() or config.read_text() != text:
         config.parent.mkdir(parents=True, exist_ok=True)
         config.write_text(text)

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+from functools import partial
 from itertools import product
 from xml.etree import ElementTree
 
@@ -16,6 +17,10 @@ from hypothesis import strategies as st
 from aot.config import read_config
 from aot.experts import allocation, files
 from aot.experts.statistics import expert_format, gather
+from aot.formats import FORMATS
+from aot.gptq.allocation import Budget
+from aot.gptq.calibration import Calibration, calibrate
+from aot.model import Model
 from aot.network import Network
 from aot.origin import Opened
 from aot.quantize import quantize
@@ -25,7 +30,7 @@ from runtime import Engine, IngotError
 from runtime.builds import EXPERT_RULES
 from runtime.manifest import Manifest
 from tests import mixing, tiny
-from tests.conftest import EXACT, draw, export, export_error, need_device, shared
+from tests.conftest import EXACT, draw, export, export_error, need_device, random_tokens, shared
 from tests.tuning import ingot, ingot_error
 
 
@@ -229,8 +234,13 @@ def test_making_one(uneven, tmp_path, capsys):
     assert 1.5 * kl(build, *uneven) < min(kl(plain, *uneven), kl(other, *uneven))
 
 
-def test_a_budget_for_the_whole_model(uneven):
-    manifest = Manifest.load(export(uneven[0], "--bits=5", "--calibration", uneven[1]))
-    bits = [int(manifest.formats[f"layers.0.down_proj.{expert}"][3]) for expert in (0, 5, 7)]
+def test_a_budget_for_the_whole_model(uneven, tmp_path):
+    """The last passage repeats one token, and so leaves most experts unused."""
+    opened, tokens = Opened(str(uneven[0])), torch.tensor([random_tokens(200), [5] * 200])
+    new_model = partial(Model, opened.config, "mixed", "f16", "", ())
+    tensors, budget = Stored(opened.config, opened.checkpoint), Budget(new_model, 5, pins_tables=False)
+    calibrate(new_model, tensors, lambda: tokens, budget, None, tmp_path)
+    model = new_model(plan := Calibration(tmp_path).plan)
+    bits = [FORMATS[plan[f"layers.0.down_proj.{expert}"].form].bits for expert in (0, 5, 7)]
     assert bits[0] > bits[1] >= bits[2] == 1
-    assert 4.9 < manifest.bits_per_weight <= 5
+    assert 4.9 < model.bits_per_weight <= 5

@@ -42,11 +42,11 @@ class PruningFile:
         layers, protected = fields.pop("layers", None), fields.pop("protected_tokens", PROTECTED_TOKENS)
         if fields:
             raise IngotError(f"{path} has the unknown field {min(fields)!r:.40}. {_REMAKE}")
-        if type(protected) is not int or not 0 <= protected < 2**31:
+        if type(protected) not in (int, float) or not 0 <= protected < 2**31 or protected % 1:
             raise IngotError(f"In {path}, protected_tokens must be a whole number, 0 or more. {_REMAKE}")
         if not isinstance(layers, list):
             raise IngotError(f"In {path}, layers must be a list with an entry for each layer. {_REMAKE}")
-        return PruningFile(path, read_text(path), [_rule(*each, path) for each in enumerate(layers)], protected)
+        return PruningFile(path, read_text(path), [_rule(*each, path) for each in enumerate(layers)], int(protected))
 
     def check(self, config: ModelConfig, model: str) -> None:
         check_prunable(config, model)

@@ -102,6 +102,7 @@ def _back_through(
         return outputs[name]
 
     for passage, after in zip(inputs, gradients, strict=True):
+        outputs.clear()  # A passage may leave an expert unused.
         with torch.enable_grad():
             y = Network(config, tensors, product).layer(number, x := passage[None].clone().requires_grad_())
         first, *others = torch.autograd.grad(y, [x, *outputs.values()], after[None])
