@@ -8,6 +8,7 @@ from runtime.errors import IngotError
 
 WIDTHS = (1, 2, 3)
 _FREQUENCY_POWER, _WEIGHT_POWER = 1, 1.5  # Those of MC-MoE's published allocations.
+_ONE_BIT_FACTOR = 2  # Measured: a 1-bit expert adds more KL than its squared error tells. Any of 2 to 4 serves.
 
 
 class Statistics(NamedTuple):
@@ -47,7 +48,7 @@ def as_published(statistics: Statistics, budget: int) -> list[int]:
 
 def by_error(statistics: Statistics, budget: int) -> list[int]:
     """The least squared error in the layer's output. A loss already grows with its expert's frequency and weight."""
-    return cheapest([[each**2 for each in loss] for loss in statistics.loss], budget)
+    return cheapest([[_ONE_BIT_FACTOR * one**2, two**2, three**2] for one, two, three in statistics.loss], budget)
 
 
 RULES = {"error": by_error, "mcmoe": as_published}
