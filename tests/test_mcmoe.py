@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from xml.etree import ElementTree
@@ -14,6 +15,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from aot import export as exporting
+from aot.backends import choose_target
+from aot.catalog import Row
 from aot.config import read_config
 from aot.experts import allocation, files
 from aot.experts.statistics import expert_format, gather
@@ -24,9 +28,10 @@ from aot.model import Model
 from aot.network import Network
 from aot.origin import Opened
 from aot.quantize import quantize
+from aot.request import Request
 from aot.source import Source
 from aot.tensors import Stored
-from runtime import Engine, IngotError
+from runtime import Engine, IngotError, hardware
 from runtime.builds import EXPERT_RULES
 from runtime.manifest import Manifest
 from tests import mixing, tiny
@@ -244,3 +249,12 @@ def test_a_budget_for_the_whole_model(uneven, tmp_path):
     bits = [FORMATS[plan[f"layers.0.down_proj.{expert}"].form].bits for expert in (0, 5, 7)]
     assert bits[0] > bits[1] >= bits[2] == 1
     assert 4.9 < model.bits_per_weight <= 5
+
+
+@pytest.mark.parametrize(("memory", "expected"), [(10**9, ("int4", None)), (10**5, ("mixed", 2.5))])
+def test_the_build_that_writes_the_text_fits_in_memory(checkpoint, monkeypatch, memory, expected):
+    monkeypatch.setattr(hardware, "host_memory", lambda: memory)
+    monkeypatch.setattr(exporting, "export", lambda request, keeping=None: request)
+    request = Request(Row("any"), choose_target("cpu", None)[0], "mixed", "f16", False, None, expert_bits=2.5)
+    writer = exporting._writer(replace(request, calibration="auto"), read_config(checkpoint("mixtral")))
+    assert (writer.quantization, writer.expert_bits, writer.calibration) == (*expected, None)
