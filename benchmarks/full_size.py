@@ -28,7 +28,8 @@ PROMPT_TOKENS, NEW_TOKENS = 300, 32
 
 def write_checkpoint(shape: str, folder: Path, layers: int | None = None) -> None:
     """Random weights, under the names and shapes that transformers gives them."""
-    config = AutoConfig.for_model(model_type(fields := WITH_MIXTRAL[shape]), max_position_embeddings=4096, **fields)
+    fields = WITH_MIXTRAL[shape]
+    config = AutoConfig.for_model(model_type(fields), max_position_embeddings=4096, **fields)
     config.num_hidden_layers = layers or config.num_hidden_layers
     config.save_pretrained(folder)
     with torch.device("meta"):
