@@ -62,14 +62,18 @@ def test_bad_model_maps(tmp_path, text, cause):
         "Llama-3.2-1B-Instruct",
         "Mistral-7B-v0.1",
         "Mistral-Nemo-Instruct-2407",
+        "Mixtral-8x7B",
     ],
 )
 def test_published_configs_read_as_in_transformers(name):
     folder = shared(f"data/configs/{name}")
     ours, theirs = vars(read_config(folder)).copy(), transformers.AutoConfig.from_pretrained(folder)
-    assert ours.pop("rope_frequencies") == pytest.approx(LlamaRotaryEmbedding(theirs).inv_freq.tolist(), rel=1e-5)
+    frequencies = LlamaRotaryEmbedding(theirs).inv_freq.tolist()
+    assert ours.pop("rope_frequencies") == pytest.approx(frequencies, rel=1e-5)
+    assert ours.pop("head_dim") == 2 * len(frequencies)  # A Mixtral's config leaves it unset.
     assert not any(ours.pop(field) for field in ("qkv_bias", "o_bias", "qk_norm"))
-    assert ours == {field: getattr(theirs, field, None) for field in ours}
+    dense = {"num_local_experts": 0, "num_experts_per_tok": 0}
+    assert ours == {field: getattr(theirs, field, dense.get(field)) for field in ours}
 
 
 @pytest.mark.parametrize(
