@@ -27,3 +27,8 @@ lint: setup
 bench: setup
 	$(BIN)/pip install --no-binary llama-cpp-python -e ".[bench]"
 	$(BIN)/python -m benchmarks.speed
+
+# Another llama.cpp, for `python -m benchmarks.speed --races avx2`.
+.venv/avx2: | setup
+	CMAKE_ARGS="-DGGML_NATIVE=OFF $(foreach each,AVX AVX2 BMI2 F16C FMA,-DGGML_$(each)=ON)" \
+		$(BIN)/pip install --no-cache-dir --no-deps --no-binary llama-cpp-python --target $@ llama-cpp-python

@@ -10,7 +10,7 @@ from typing import Any
 
 from aot.experts import pruning
 from benchmarks.full_size import NEW_TOKENS, PROMPT_TOKENS, watch
-from benchmarks.rounds import in_step, interleave, ratio
+from benchmarks.rounds import Speeds, in_step, interleave, ratio
 from benchmarks.shapes import MIXTRAL, WITH_MIXTRAL, saved_config, scratch_folder
 from runtime import Engine, Reply, Sampling
 from runtime.builds import export
@@ -72,18 +72,23 @@ def skipping(options: argparse.Namespace) -> None:
 
 def peer(options: argparse.Namespace) -> None:
     """Speed against llama.cpp."""
-    from benchmarks.peer import Peer, describe, random_model
+    from benchmarks.peers.llama import Llama
+    from benchmarks.peers.models import random_model
 
-    sizes, prompt = (options.prompt_tokens, options.new_tokens), random_prompt(_VOCABULARY, options.prompt_tokens)
+    sizes, seeds = (options.prompt_tokens, options.new_tokens), iter(range(10**6))
+
+    def measure_peer(peer: Llama) -> Speeds:
+        return peer.measure(random_prompt(_VOCABULARY, options.prompt_tokens, next(seeds)), options.new_tokens)
+
     engines = {f"{bits} bits": _engine(options, f"--expert-bits={bits}") for bits in (2.5, 3)}
     contenders = {name: partial(measure, each, *sizes, _SAMPLING) for name, each in engines.items()}
     for kind in ("Q4_0", "Q2_K"):
         path = random_model(options.shape, _config(options), kind)
         for flash in (False, True):
-            loaded = Peer(path, options.threads, 1024, flash)
-            contenders[f"{kind}{', flash attention' * flash}"] = partial(loaded.measure, prompt, options.new_tokens)
+            loaded = Llama(path, options.threads, 1024, flash)
+            contenders[f"{kind}{', flash attention' * flash}"] = partial(measure_peer, loaded)
     results = {name: list(zip(*each, strict=True)) for name, each in interleave(contenders, options.rounds).items()}
-    print(describe())
+    print(loaded.description)
     print("| Build | Prefill, ms a layer | Ours at 2.5 bits over it | Decode, ms a layer | Ours over it |")
     print("| --- " * 5 + "|")
     for name, stages in results.items():

@@ -1,13 +1,18 @@
 """Interleaved timing. A machine's speed drifts, so only contenders of one round are compared."""
 
+from __future__ import annotations
+
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
+from typing import TYPE_CHECKING
 
-from runtime import Reply
 from runtime.speed import speeds
+
+if TYPE_CHECKING:
+    from runtime import Reply
 
 Speeds = tuple[float, float]  # Prefill and decode tokens per second.
 

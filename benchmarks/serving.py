@@ -72,10 +72,11 @@ def compare_streams(client: Client, options: argparse.Namespace) -> None:
 
     runtimes: dict[str, Callable[[int], Speeds]] = {"Ingot": ours}
     if options.peer:
-        from benchmarks.peer import BatchPeer, random_model
+        from benchmarks.peers.llama import BatchedLlama
+        from benchmarks.peers.models import random_model
 
         for flash in ("on", "off"):
-            peer = BatchPeer(random_model(options.shape), options.threads, options.streams, flash == "on")
+            peer = BatchedLlama(random_model(options.shape), options.threads, options.streams, flash == "on")
             name = f"llama.cpp, flash attention {flash}"
             runtimes[name] = partial(peer.measure, client.new_prompt(PROMPT_TOKENS), NEW_TOKENS)
     counts = (1, options.streams)

@@ -1,54 +1,122 @@
-"""Time Ingot int4 against a natively compiled llama.cpp Q4_0, whole models, interleaved, and print the ratios."""
+"""Time whole int4 models against llama.cpp and OpenVINO GenAI, in turns, and print the ratios."""
 
 import argparse
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
 from statistics import median
+from typing import Any
 
-from benchmarks.rounds import interleave, ratio
-from benchmarks.shapes import SHAPES, random_build
-from runtime import Engine, IngotError, Sampling
+from benchmarks.contenders import Apart, Ingot, llama
+from benchmarks.peers.openvino import OpenVino
+from benchmarks.rounds import Speeds, interleave, ratio
+from benchmarks.shapes import SHAPES, random_build, scratch_folder
+from benchmarks.speed_plot import Row, plot
+from runtime import IngotError
 from runtime.errors import reported
-from runtime.speed import measure, random_prompt
+from runtime.speed import random_prompt
+
+LONG_CONTEXT = 4096
+Makers = Mapping[str, Callable[[], Any]]
 
 
-def compare(shape: str, options: argparse.Namespace) -> list[str]:
-    from benchmarks.peer import Peer, random_model
+def _llamas(path: Path, threads: int, context: int) -> Makers:
+    return {f"llama.cpp, flash {each}": partial(llama, path, threads, context, each == "on") for each in ("on", "off")}
 
-    config, path = SHAPES[shape], random_model(shape)
-    engine = Engine(random_build(shape), threads=options.threads)
-    prompt = random_prompt(config["vocab_size"], options.prompt_tokens)
-    context = options.prompt_tokens + options.new_tokens
-    contenders = {"ingot": partial(measure, engine, len(prompt), options.new_tokens, Sampling(temperature=0))}
-    for flash in ("on", "off"):
-        peer = Peer(path, options.threads, context, flash == "on")
-        contenders[f"flash attention {flash}"] = partial(peer.measure, prompt, options.new_tokens)
-    results, lines = interleave(contenders, options.rounds), []
-    for i, stage in enumerate(("prefill", "decode")):
-        speeds = {name: [each[i] for each in rounds] for name, rounds in results.items()}
-        ours = speeds.pop("ingot")
-        best = max(speeds, key=lambda name: median(speeds[name]))
-        cells = [shape, stage, f"{median(ours):.1f}", f"{median(speeds[best]):.1f}, {best}", ratio(ours, speeds[best])]
-        lines.append(f"| {' | '.join(cells)} |")
-    return lines
+
+def _peers(path: Path, threads: int, context: int) -> Makers:
+    """With f32 as its precision, OpenVINO rounds activations to int8. It picks bf16 where the processor has that."""
+    settings = {"default": {}, "f32": {"INFERENCE_PRECISION_HINT": "f32"}}
+    return {
+        **_llamas(path, threads, context),
+        **{f"OpenVINO, {name}": partial(OpenVino, path, threads, each) for name, each in settings.items()},
+    }
+
+
+def _race(engines: Mapping[str, Apart], prompts: Callable[[int], list[int]], options: argparse.Namespace) -> Any:
+    """`prompts` gives each round's."""
+
+    def contender(engine: Apart) -> Callable[[], Speeds]:
+        rounds = count()
+        return lambda: engine.measure(prompts(next(rounds)), options.new_tokens)
+
+    return interleave({name: contender(each) for name, each in engines.items()}, options.rounds)
+
+
+def _rows(shape: str, stages: Mapping[str, int], results: Mapping[str, list[Speeds]]) -> Iterator[Row]:
+    for stage, place in stages.items():
+        speeds = {name: [each[place] for each in rounds] for name, rounds in results.items()}
+        ours = speeds.pop("Ingot")
+        yield from (Row(shape, stage, name, ours, theirs) for name, theirs in speeds.items())
+
+
+def _short(shape: str, path: Path, options: argparse.Namespace, is_avx2: bool = False) -> Iterator[Row]:
+    sizes = (options.threads, options.prompt_tokens + options.new_tokens)
+    build = random_build(shape, *["--target=x86-64-v3"] * is_avx2)
+    makers = {"Ingot": partial(Ingot, build, *sizes), **(_llamas if is_avx2 else _peers)(path, *sizes)}
+    environment = {"LLAMA_CPP_LIB_PATH": str(options.avx2_library.resolve())} if is_avx2 else {}
+    with ExitStack() as stack:
+        engines = {name: stack.enter_context(closing(Apart(make, environment))) for name, make in makers.items()}
+        if is_avx2 and any("AVX512" in each.description for each in engines.values()):
+            raise IngotError(f"The llama.cpp in {options.avx2_library} uses AVX-512. `make .venv/avx2` omits it.")
+        results = _race(engines, partial(random_prompt, SHAPES[shape]["vocab_size"], options.prompt_tokens), options)
+        for name, each in engines.items():
+            peak = f"{each.peak() / 1e6:.0f} MB at its peak, of which Python had {each.interpreter / 1e6:.0f} at first"
+            print(f"{shape}, {name}: {peak}. {each.description}", flush=True)
+    suffix = ", AVX2" * is_avx2
+    return _rows(shape, {f"prefill{suffix}": 0, f"decode{suffix}": 1}, results)
+
+
+def _long(shape: str, path: Path, options: argparse.Namespace) -> Iterator[Row]:
+    """Each reads the prompt once. Their caches would not all fit in memory, so Ingot meets one peer at a time."""
+    sizes = (options.threads, LONG_CONTEXT + options.new_tokens)
+    prompt = random_prompt(SHAPES[shape]["vocab_size"], LONG_CONTEXT)
+    with closing(Apart(partial(Ingot, random_build(shape), *sizes), {})) as ours:
+        for name, make in _peers(path, *sizes).items():
+            with closing(Apart(make, {})) as peer:
+                results = _race({"Ingot": ours, name: peer}, lambda _: prompt, options)
+            yield from _rows(shape, {f"decode at {LONG_CONTEXT:,}": 1}, results)
+
+
+def _saved(path: Path, new: list[Row]) -> list[Row]:
+    """Rows of earlier runs stay until the same ones are measured again."""
+    old = [Row(*each) for each in json.loads(path.read_text())] if path.exists() else []
+    rows = list({each[:3]: each for each in (*old, *new)}.values())
+    path.write_text(json.dumps(rows))
+    return rows
 
 
 def main() -> None:
+    races: dict[str, Any] = {"short": _short, "long": _long, "avx2": partial(_short, is_avx2=True)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    for name, default in {"threads": 2, "prompt-tokens": 128, "new-tokens": 64, "rounds": 5}.items():
+    parser.add_argument("--races", nargs="*", choices=races, default=["short"], help="default: short")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["135m", "1.1b", "7b"])
+    parser.add_argument("--avx2-library", type=Path, default=Path(".venv/avx2/llama_cpp/lib"), metavar="DIR")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the latest figures of every race")
+    for name, default in {"threads": 2, "prompt-tokens": 512, "new-tokens": 64, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     with reported():
-        if not (find_spec("llama_cpp") and find_spec("gguf")):
-            raise IngotError('llama.cpp is not installed. Run `make bench`, or `pip install -e ".[bench]"`.')
-        from benchmarks.peer import describe
+        if not (find_spec("llama_cpp") and find_spec("openvino_genai")):
+            raise IngotError('The peers are not installed. Run `make bench`, or `pip install -e ".[bench]"`.')
+        if "avx2" in options.races and not options.avx2_library.is_dir():
+            raise IngotError(f"There is no llama.cpp in {options.avx2_library}. `make .venv/avx2` compiles one.")
+        from benchmarks.peers.models import random_model
 
-        lines = [line for shape in options.shapes for line in compare(shape, options)]
-        print(describe())
-        print(f"{options.threads} threads, {options.prompt_tokens} prompt tokens, {options.new_tokens} new")
-        print("| Shape | Stage | Ingot, tokens/s | llama.cpp at its better setting | Ratio (range) |")
-        print("| --- " * 5 + "|", *lines, sep="\n")
+        rows, file = list[Row](), scratch_folder() / "speed.json"
+        for shape in options.shapes:
+            for race in options.races:
+                _saved(file, rows := [*rows, *races[race](shape, random_model(shape), options)])
+        print("| Shape | Stage | Peer | Ingot, tokens/s | The peer | Ratio (range) |", "| --- " * 6 + "|", sep="\n")
+        for *names, ours, theirs in rows:
+            cells = [*map(str, names), f"{median(ours):.1f}", f"{median(theirs):.1f}", ratio(ours, theirs)]
+            print(f"| {' | '.join(cells)} |")
+        if options.plot:
+            plot(_saved(file, []), options.plot)
 
 
 if __name__ == "__main__":

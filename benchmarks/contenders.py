@@ -1,0 +1,66 @@
+"""Each engine runs in a process of its own, so that none shares a thread pool and each has its own peak of memory."""
+
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from benchmarks.memory import memory
+from benchmarks.rounds import Speeds
+
+
+class Ingot:
+    def __init__(self, build: Path, threads: int, context: int) -> None:
+        from runtime import Engine
+
+        self._engine = Engine(build, threads=threads, cache_slots=context)
+        self.description = self._engine.manifest.label
+
+    def measure(self, prompt: list[int], new_tokens: int) -> Speeds:
+        """It does not read a repeated prompt again."""
+        from runtime import Sampling
+        from runtime.speculation.settings import OFF
+        from runtime.speed import speeds
+
+        options: dict[str, Any] = {"max_tokens": new_tokens + 1, "ignore_eos": True, "speculation": OFF}
+        return speeds(self._engine.generate(prompt, Sampling(temperature=0), **options).finish())
+
+
+def llama(*arguments: Any) -> Any:
+    from benchmarks.peers.llama import Llama
+
+    return Llama(*arguments)
+
+
+_held: list[Any] = []  # In a child, its engine.
+
+
+def _start(make: Callable[[], Any], environment: Mapping[str, str]) -> tuple[int, int, str]:
+    os.environ.update(environment)
+    before = memory(os.getpid(), "VmRSS")
+    _held.append(make())
+    return os.getpid(), before, _held[0].description
+
+
+def _measure(prompt: list[int], new_tokens: int) -> Speeds:
+    return _held[0].measure(prompt, new_tokens)
+
+
+class Apart:
+    """`interpreter` is the bytes that Python held before the engine was imported."""
+
+    def __init__(self, make: Callable[[], Any], environment: Mapping[str, str]) -> None:
+        self._pool = ProcessPoolExecutor(1, get_context("spawn"))
+        self._process, self.interpreter, self.description = self._pool.submit(_start, make, environment).result()
+
+    def measure(self, prompt: list[int], new_tokens: int) -> Speeds:
+        return self._pool.submit(_measure, prompt, new_tokens).result()
+
+    def peak(self) -> int:
+        """Resident bytes, with mapped files."""
+        return memory(self._process, "VmHWM")
+
+    def close(self) -> None:
+        self._pool.shutdown()
