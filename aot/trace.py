@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 from iree.turbine import aot
 
+from aot.backends import GPU
 from aot.model import Decoder, Model
 from runtime.layout import GROUP, round_up
-from runtime.manifest import DRAFT_ENTRY, PAGE, PARAMETER_SCOPE, Column
+from runtime.manifest import DRAFT_ENTRY, NOMINAL_LENGTH, PARAMETER_SCOPE, Column
 from runtime.sparsity import TALLY_WIDTH
 
 Shapes = dict[int, object] | None  # The axes of an argument that may vary.
@@ -46,13 +47,14 @@ def _indices(*shape: int) -> torch.Tensor:
 def _step_arguments(model: Decoder, rows: list[tuple[int, Shapes]]) -> list[tuple[object, object]]:
     """The table, the slots to read, each choice of rows and the caches: an example of each, and how it may vary."""
     (tokens, any_tokens), *choices = rows
-    shape, count = (2 * model.heads.keys * PAGE, model.heads.dim), len(model.layers)
+    shape, count = (NOMINAL_LENGTH, model.heads.dim), len(model.layers)
+    slots, cache_rows = (_varying(each) if model.lowering == GPU else None for each in ("slots", "rows"))
     caches = [torch.empty(shape, dtype=model.cache_dtype, device="meta") for _ in range(count)]
     return [
         (_indices(tokens, len(Column)), any_tokens),
-        (_indices(7), _varying("slots")),
+        (_indices(NOMINAL_LENGTH), slots),
         *((_indices(size), shapes) for size, shapes in choices),
-        (caches, [_varying("rows")] * count),
+        (caches, [cache_rows] * count),
     ]
 
 

@@ -73,6 +73,11 @@ class Batch:
     tenants: Sequence[int] = ()  # The key of each row's. If empty, all are the base's.
     generated: Sequence[int] = ()  # Rows of the table.
 
+    @property
+    def owners(self) -> Sequence[int]:
+        """The key of each row's tenant."""
+        return self.tenants or [0] * len(self.table)
+
     def tally(self, skipping: Skipping | None) -> NDArray[np.float32]:
         """Before anything is counted."""
         tally = np.zeros((len(self.table), TALLY_WIDTH), np.float32)
@@ -102,10 +107,10 @@ class Batch:
         table, tenants = np.array(rows, np.int32), tenants if any(tenants) else []
         return Batch(table, slots, np.array(wanted, np.int32), tenants, generated)
 
-    def check(self, vocab_sizes: NDArray[np.int32], capacity: int) -> None:
+    def check(self, vocab_sizes: Sequence[int], capacity: int) -> None:
         """The compiled step checks nothing: a wrong index corrupts memory or kills the process.
 
-        `vocab_sizes` has that of each row's tenant.
+        `vocab_sizes` has that of each row's tenant. Most batches are a row or two, for which NumPy is the slower way.
         """
         table, slots, wanted = arrays = self.table, self.read_slots, self.wanted
         if any(each.dtype != np.int32 or not each.flags.c_contiguous for each in arrays):
@@ -114,15 +119,17 @@ class Batch:
             raise ValueError("A batch's arrays have the wrong shape.")
         if len(vocab_sizes) != len(table):
             raise ValueError("A batch needs a tenant for each token.")
-        if min(table.min(), slots.min(), wanted.min(initial=0)) < 0:
-            raise ValueError("A batch holds a negative index.")
-        token, _, write, start, length, tail_start, tail_length, sinks = table.T.astype(np.int64)
-        for name, broken in {
-            "token": (token >= vocab_sizes).any(),
-            "slot": max(write.max(), slots.max()) >= capacity,
-            "stretch": np.maximum(start + length, tail_start + tail_length).max() > len(slots) or not length.all(),
-            "count of sinks": (sinks > length).any(),
-            "wanted row": wanted.max(initial=0) >= len(table),
-        }.items():
-            if broken:
-                raise ValueError(f"A batch holds a {name} that is out of range.")
+        if slots.view(np.uint32).max() >= capacity:  # Seen so, a negative one is huge.
+            raise _out_of_range("slot")
+        if not all(0 <= each < len(table) for each in wanted.tolist()):
+            raise _out_of_range("wanted row")
+        for row, vocab_size in zip(table.tolist(), vocab_sizes, strict=True):
+            token, _, write, start, length, tail_start, tail_length, sinks = row
+            if min(row) < 0 or token >= vocab_size or write >= capacity:
+                raise _out_of_range("token, position or slot")
+            if not length or sinks > length or max(start + length, tail_start + tail_length) > len(slots):
+                raise _out_of_range("stretch")
+
+
+def _out_of_range(name: str) -> ValueError:
+    return ValueError(f"A batch holds a {name} that is out of range.")

@@ -6,7 +6,6 @@ import mmap
 import re
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -19,10 +18,12 @@ from numpy.typing import NDArray
 from runtime import cpu
 from runtime.errors import IngotError, first_line
 from runtime.hardware import DRIVERS, Hardware, find_device
-from runtime.manifest import Manifest
+from runtime.manifest import NOMINAL_LENGTH, Manifest
+from runtime.memory import HUGE_PAGE, reserve
 
-_ELEMENTS = {"f16": (rt.HalElementType.FLOAT_16, 2), "f32": (rt.HalElementType.FLOAT_32, 4)}
-_MOST_USUAL = 256
+ELEMENTS = {"f16": (rt.HalElementType.FLOAT_16, 2), "f32": (rt.HalElementType.FLOAT_32, 4)}
+_PLACE, _FLOATS = (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT), np.dtype(np.float32)
+_CACHE_IN_SMALL_PAGES = 2 * HUGE_PAGE  # Of each layer's. A short text would otherwise take far more than it uses.
 
 _lock = threading.Lock()
 _opened: tuple[int | None, rt.HalDevice] | None = None  # IREE reads its thread flags once in a process.
@@ -40,20 +41,19 @@ class _Span:
         return self.stop - self.start
 
 
+Array = NDArray[np.int32] | NDArray[np.float32]
 Words = NDArray[np.int32] | _Span
 
 
-class Joined(NamedTuple):
+def _element(array: Array) -> rt.HalElementType:
+    return rt.HalElementType.INT_32 if array.dtype == np.int32 else rt.HalElementType.FLOAT_32
+
+
+class Resident(NamedTuple):
+    """An array on the device."""
+
     view: rt.HalBufferView
     buffer: rt.HalBuffer  # Host memory lives as long as this object. The view does not keep it.
-
-
-def _map_words(count: int) -> NDArray[np.int32]:
-    """Unlike the C library's, this memory goes back to the system once it is freed. Large pages read faster."""
-    memory = mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.int32)
 
 
 def _check_target(manifest: Manifest, hardware: Hardware) -> None:
@@ -70,12 +70,15 @@ def _check_target(manifest: Manifest, hardware: Hardware) -> None:
         raise IngotError(f"This build is for {built}, and {fault}. Export the model on this machine, without --target.")
 
 
+def worker_flags(threads: int | None) -> list[str]:
+    """A limit keeps workers pinned to cores, which an exact count does not. Spinning spans the short barriers."""
+    return ["--task_worker_spin_us=50", *([f"--task_topology_max_group_count={min(threads, 64)}"] if threads else [])]
+
+
 def _open_cpu(threads: int | None) -> rt.HalDevice:
     global _opened
     if _opened is None:
-        # A limit keeps workers pinned to cores, which an exact count does not. Spinning spans the short barriers.
-        limit = [f"--task_topology_max_group_count={min(threads, 64)}"] if threads else []
-        rt.flags.parse_flags("--task_worker_spin_us=50", *limit)
+        rt.flags.parse_flags(*worker_flags(threads))
         _opened = threads, rt.get_device(DRIVERS["cpu"])
     if threads not in (None, _opened[0]):
         raise IngotError(f"The first Engine fixed this process's threads. Start a new process to use {threads}.")
@@ -110,7 +113,6 @@ class Device:
         self.hardware = find_device(manifest.backend, name)
         self.is_cpu = manifest.backend == "cpu"
         self._staging: rt.HalBuffer | None = None
-        self._usual: dict[tuple[int, bytes], rt.HalBufferView] = {}
         _check_target(manifest, self.hardware)
         with _lock:
             self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware)
@@ -121,41 +123,38 @@ class Device:
         if self._bind:
             self._bind()
 
-    def allocate(self, shape: tuple[int, int], precision: str) -> rt.HalBufferView:
-        """Uninitialised, so on a CPU the operating system commits its pages only as they are written."""
-        element, size = _ELEMENTS[precision]
+    def allocate_cache(self, shape: tuple[int, int], precision: str) -> Resident:
+        """On a CPU, its pages are committed only as they are written."""
+        element, size = ELEMENTS[precision]
         size *= shape[0] * shape[1]
-        buffer = self.hal.allocator.allocate_buffer(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, size)
-        return rt.HalBufferView(buffer, shape, element)
+        if self.is_cpu:
+            buffer, shape = self.share(reserve(size, _CACHE_IN_SMALL_PAGES)), (NOMINAL_LENGTH, shape[1])
+        else:
+            buffer = self.hal.allocator.allocate_buffer(*_PLACE, size)
+        return Resident(rt.HalBufferView(buffer, shape, element), buffer)
+
+    def share(self, memory: mmap.mmap) -> rt.HalBuffer:
+        """With a CPU's kernels."""
+        return self.hal.allocator.import_host_allocation(memory, *map(int, _PLACE))
 
     def not_empty(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
         """A choice of a batch's rows that the device takes. GPU drivers refuse empty buffers and grids."""
         return rows if self.is_cpu or len(rows) else np.zeros(1, np.int32)
 
-    def upload(self, array: NDArray[np.int32] | NDArray[np.float32]) -> rt.HalBufferView:
-        place = (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.hal)
-        element = rt.HalElementType.INT_32 if array.dtype == np.int32 else rt.HalElementType.FLOAT_32
-        return self.hal.allocator.allocate_buffer_copy(*place, array, element)
+    def upload(self, array: Array) -> rt.HalBufferView:
+        return self.hal.allocator.allocate_buffer_copy(*_PLACE, self.hal, array, _element(array))
 
-    def upload_usual(self, rows: NDArray[np.int32] | NDArray[np.float32]) -> rt.HalBufferView:
-        """For an array that most steps have alike. On a GPU, each upload waits for a transfer of its own."""
-        if (key := (rows.ndim, rows.tobytes())) not in self._usual:
-            if len(self._usual) >= _MOST_USUAL:
-                self._usual.clear()
-            self._usual[key] = self.upload(rows)
-        return self._usual[key]
-
-    def join(self, pieces: Sequence[Words]) -> tuple[Joined, list[Words]]:
+    def join(self, pieces: Sequence[Words]) -> tuple[Resident, list[Words]]:
         """One new array on the device, and where each piece is in it, for a later `join` to copy from."""
         ends = list(accumulate(map(len, pieces), initial=0))
-        place, spans = (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT), list(pairwise(ends))
+        spans = list(pairwise(ends))
         if self.is_cpu:
-            words = _map_words(ends[-1])
+            words = np.frombuffer(memory := reserve(4 * ends[-1]), np.int32)
             np.concatenate([np.asarray(each) for each in pieces], out=words)
-            buffer = self.hal.allocator.import_host_allocation(words, *map(int, place))
+            buffer = self.share(memory)
             placed: list[Words] = [words[start:stop] for start, stop in spans]
         else:
-            buffer, commands = self.hal.allocator.allocate_buffer(*place, 4 * ends[-1]), rt.HalCommandBuffer(self.hal)
+            buffer, commands = self.hal.allocator.allocate_buffer(*_PLACE, 4 * ends[-1]), rt.HalCommandBuffer(self.hal)
             for piece, start in zip(pieces, ends, strict=False):
                 if len(piece):
                     source = (
@@ -165,11 +164,12 @@ class Device:
             commands.end()
             self._run(partial(self.hal.queue_execute, commands))
             placed = [_Span(buffer, *each) for each in spans]
-        return Joined(rt.HalBufferView(buffer, [ends[-1]], rt.HalElementType.INT_32), buffer), placed
+        return Resident(rt.HalBufferView(buffer, [ends[-1]], rt.HalElementType.INT_32), buffer), placed
 
     def download(self, view: rt.HalBufferView) -> NDArray[np.float32]:
-        buffer = view.get_buffer() if self.is_cpu else self._staged(view.get_buffer())
-        return buffer.map().asarray(view.shape, np.dtype(np.float32)).copy()
+        if self.is_cpu:
+            return view.get_buffer().map().asarray(view.shape, _FLOATS)
+        return self._staged(view.get_buffer()).map().asarray(view.shape, _FLOATS).copy()
 
     def _staged(self, source: rt.HalBuffer) -> rt.HalBuffer:
         """A copy in memory that the host can map. Such memory is slow to get, so it is kept for the next step."""
@@ -184,3 +184,27 @@ class Device:
         done = self.hal.create_semaphore(0)
         enqueue([(done, 0)], [(done, 1)])
         done.wait(1)
+
+
+class Inlet:
+    """Carries one argument to call after call. On a CPU, any `nominal` length stands for the array's own."""
+
+    def __init__(self, device: Device, nominal: int = 0) -> None:
+        self._device, self._nominal = device, nominal
+        self._memory: mmap.mmap | None = None
+        self._key: object = None
+
+    def put(self, array: Array) -> rt.HalBufferView:
+        """Gives the last call's view again if it can. On a GPU, each upload waits for a transfer of its own."""
+        device, contents = self._device, array.tobytes()
+        if not device.is_cpu:
+            if self._key != (key := (array.shape, contents)):
+                self._view, self._key = device.upload(array), key
+            return self._view
+        if self._memory is None or len(self._memory) < len(contents):
+            memory = mmap.mmap(-1, 2 * len(contents) + mmap.PAGESIZE, mmap.MAP_PRIVATE)
+            self._buffer, self._memory, self._key = device.share(memory), memory, None
+        self._memory[: len(contents)] = contents
+        if self._key != (shape := (self._nominal,) if self._nominal else array.shape):
+            self._view, self._key = rt.HalBufferView(self._buffer, shape, _element(array)), shape
+        return self._view

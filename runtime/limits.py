@@ -1,12 +1,10 @@
 """How many tokens an engine holds, and what StreamingLLM keeps of a text that is longer."""
 
-import os
-from contextlib import suppress
 from numbers import Integral
-from pathlib import Path
 from typing import Literal
 
 from runtime.errors import IngotError, PromptTooLong
+from runtime.hardware import host_memory
 from runtime.manifest import Manifest
 
 PREFILL_CHUNK = 256  # Tokens per call. It bounds the step's temporary memory and does not change any result.
@@ -18,15 +16,6 @@ SMALLEST_WINDOW = 2 * SINKS
 USUAL_WINDOW = 4096
 
 Window = int | Literal["auto"] | None
-
-
-def _affordable_slots(manifest: Manifest) -> int:
-    """How many fit in a quarter of the memory that this machine or container has."""
-    memory, shape = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), manifest.shape
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    itemsize = 2 if manifest.precision == "f16" else 4
-    return memory // 4 // (2 * shape.layers * shape.kv_heads * shape.head_dim * itemsize)
 
 
 class Limits:
@@ -45,7 +34,7 @@ class Limits:
         self._has_sinks = bool(size and size <= (sliding or size))
         self.window = int(min(size, sliding or size)) if size else None
         self.reach = self.window or sliding  # The most tokens that one token attends to.
-        affordable, one = _affordable_slots(manifest), self.window or self._context
+        affordable, one = host_memory() // 4 // manifest.slot_bytes, self.window or self._context
         if is_cpu:
             usual = max(one, min(4 * one, affordable))
         else:

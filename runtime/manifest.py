@@ -30,6 +30,9 @@ _REPLACE = "Copy the build afresh, or export the model again."
 # A layer's cache is `[pages, 2 * kv_heads, PAGE, head_dim]`, keys before values, flattened to rows of `head_dim`.
 # Neighbouring slots of one head are neighbours in memory, and no stride depends on the capacity.
 PAGE = 32
+# A CPU's step is told that its caches and `read_slots` have this length, and reads on through their real one. With no
+# size that varies, IREE records a decode step's commands once and not at every call.
+NOMINAL_LENGTH = 2
 MIXED = "mixed"  # The quantization of a build whose Linears each have their own format: chosen, or a checkpoint's.
 
 
@@ -185,6 +188,12 @@ class Manifest:
     def external_weights(self) -> str:
         """The kind of file that the weights are in."""
         return next((kind for kind, name in WEIGHTS_FILES.items() if name in self.files), "irpa")
+
+    @property
+    def slot_bytes(self) -> int:
+        """What a token takes in the cache."""
+        shape = self.shape
+        return 2 * shape.layers * shape.kv_heads * shape.head_dim * (2 if self.precision == "f16" else 4)
 
     @property
     def table_format(self) -> str:

@@ -1,17 +1,23 @@
 """A compiled module on a device, with its weights and a cache for each of its layers."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import iree.runtime as rt
+import numpy as np
+from numpy.typing import NDArray
 
-from runtime.device import Device
+from runtime.batch import Batch
+from runtime.cpu import call_politely
+from runtime.device import Array, Device, Inlet, Resident
 from runtime.errors import IREE_ERRORS, IngotError, first_line
 from runtime.layout import round_up
-from runtime.manifest import PAGE, PARAMETER_SCOPE, Shape
+from runtime.manifest import NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE, Shape
+from runtime.memory import load_parameters
 
 REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
+
+Argument = Array | Resident
 
 
 class Module:
@@ -28,10 +34,8 @@ class Module:
         slots: int,
     ) -> None:
         self._device, self.capacity = device, round_up(slots, PAGE)
-        with self._explained(f"cannot load {path}"):
-            instance, index = rt.VmInstance(), rt.ParameterIndex()
-            for each in weights:
-                index.load(str(each))
+        try:
+            instance, index = rt.VmInstance(), load_parameters(weights, device.is_cpu, looked_up(parameters))
             found = {name: entry.length for name, entry in index.items()}
             for name, size in parameters.items():
                 if found.get(name) != size:  # IREE takes a parameter that is too long without a word.
@@ -42,46 +46,59 @@ class Module:
             self._module = rt.VmModule.mmap(instance, str(path))
             provider = rt.create_io_parameters_module(instance, index.create_provider(scope=PARAMETER_SCOPE))
             self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, device.hal), self._module])
+        except IREE_ERRORS as error:
+            raise self._explained(f"cannot load {path}", error) from error
+        self._entries = {name: self._module.lookup_function(name) for name in self._module.function_names}
         self._caches = self._allocate(shape, precision, slots)
-
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Around a call, with its uploads and downloads."""
-        with self._explained("failed in a step"):
-            self._device.enter()
-            yield
+        self._slots, self._inlets = Inlet(device, NOMINAL_LENGTH), list[Inlet]()
+        self._views, self._inputs = list[rt.HalBufferView](), rt.VmVariantList(0)
 
     def call(
-        self, entry: str, before: Iterable[rt.HalBufferView], after: Iterable[rt.HalBufferView]
-    ) -> list[rt.HalBufferView]:
-        """The caches stand between these arguments. Gives the results before the caches."""
-        arguments = [*(each.ref for each in before), *self._caches, *(each.ref for each in after)]
-        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(3 + len(self._caches))
-        for each in arguments:
-            inputs.push_ref(each)
-        self._context.invoke(self._module.lookup_function(entry), inputs, outputs)
-        count = len(outputs) - len(self._caches)
-        self._caches = [outputs.get_as_ref(i) for i in range(count, len(outputs))]
-        return [outputs.get_as_object(i, rt.HalBufferView) for i in range(count)]
+        self, entry: str, batch: Batch, before: Sequence[Argument], after: Sequence[Argument], wanted: Sequence[int]
+    ) -> list[NDArray[np.float32]]:
+        """The batch's table and slots come first, and the caches stand between the other arguments.
 
-    def _allocate(self, shape: Shape, precision: str, slots: int) -> list[rt.VmRef]:
+        Gives the results that have the `wanted` numbers. The batch must have been checked.
+        """
+        device, arguments = self._device, [batch.table, *before, *after]
+        self._inlets += [Inlet(device) for _ in arguments[len(self._inlets) :]]
+        try:
+            device.enter()
+            views = [
+                each.view if isinstance(each, Resident) else inlet.put(each)
+                for each, inlet in zip(arguments, self._inlets, strict=False)
+            ]
+            views.insert(1, self._slots.put(batch.read_slots))
+            if views != self._views:  # In plain decoding on a CPU, only their contents change.
+                self._inputs, split = rt.VmVariantList(len(views) + len(self._caches)), 2 + len(before)
+                for view in (*views[:split], *(each.view for each in self._caches), *views[split:]):
+                    self._inputs.push_ref(view.ref)
+                self._views = views
+            outputs = rt.VmVariantList(3 + len(self._caches))
+            call_politely(self._context.invoke, self._entries[entry], self._inputs, outputs)
+            return [device.download(outputs.get_as_object(number, rt.HalBufferView)) for number in wanted]
+        except IREE_ERRORS as error:
+            raise self._explained("failed in a step", error) from error
+
+    def _allocate(self, shape: Shape, precision: str, slots: int) -> list[Resident]:
         size = (self.capacity * 2 * shape.kv_heads, shape.head_dim)
         too_large = IngotError(f"A cache of {slots} slots does not fit in memory. Ask for fewer with --cache-slots.")
         # The kernels number cache rows in i32, and on a GPU bytes too.
         if size[0] * (1 if self._device.is_cpu else 4 * size[1]) >= 2**31:
             raise too_large
         try:
-            return [self._device.allocate(size, precision).ref for _ in range(shape.layers)]
-        except IREE_ERRORS as error:
+            return [self._device.allocate_cache(size, precision) for _ in range(shape.layers)]
+        except (*IREE_ERRORS, OSError) as error:
             raise too_large from error
 
-    @contextmanager
-    def _explained(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except IREE_ERRORS as error:
-            if "RESOURCE_EXHAUSTED" in str(error):
-                advice = "It is out of memory: ask for fewer --cache-slots, or use int4 or a smaller model."
-            else:
-                advice = REBUILD
-            raise IngotError(f"{self._device.hardware.name} {what} ({first_line(error)}). {advice}") from error
+    def _explained(self, what: str, error: Exception) -> IngotError:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            advice = "It is out of memory: ask for fewer --cache-slots, or use int4 or a smaller model."
+        else:
+            advice = REBUILD
+        return IngotError(f"{self._device.hardware.name} {what} ({first_line(error)}). {advice}")
+
+
+def looked_up(parameters: dict[str, int]) -> list[str]:
+    """Those of which a step reads only its tokens' rows: the embedding's, unless that is also the head."""
+    return [name for name in parameters if name.startswith("embed_tokens.") and "lm_head.weight" in parameters]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from math import inf
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from runtime.errors import IngotError
 
+_RUN = 256  # Tokens. A draw picks a run first, as a running sum over the whole vocabulary is slow.
 _RANGES: dict[str, tuple[Any, float, float]] = {
     "temperature": (Real, 0, 100),
     "top_k": (Integral, 0, 2**31 - 1),
@@ -70,7 +72,7 @@ class Constraint(Protocol):
 
 
 class Sampler:
-    """One reply's sampling state. It uses one random number per token, so a seed fixes the reply."""
+    """One reply's sampling state. It draws only for the tokens that it gives, so a seed fixes the reply."""
 
     def __init__(
         self,
@@ -82,34 +84,45 @@ class Sampler:
         self.settings, self._random = settings, np.random.default_rng(settings.seed)
         self._seen, self._counts = set(prompt), Counter[int]()
         self._bias, self._constraint = bias, constraint
+        penalties = (settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty)
+        self._adjusts = bool(bias or constraint or any(penalties))
 
     def draw(self, logits: NDArray[np.float32]) -> int:
-        tokens, weights = self.candidates(logits)
-        totals = np.cumsum(weights, dtype=np.float64)
-        token = int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+        token = int(self._adjusted(logits).argmax()) if is_greedy(self.settings) else self._sample(*self.weigh(logits))
         self._seen.add(token)
         self._counts[token] += 1
         if self._constraint:
             self._constraint.accept(token)
         return token
 
-    def candidates(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-        """The tokens that may be drawn, and their relative weights."""
-        settings, logits = self.settings, self._penalize(logits)
-        if self._constraint:
-            logits[~self._constraint.allowed()] = -np.inf
-        if is_greedy(settings):
-            return logits.argmax(0, keepdims=True), np.ones(1, np.float32)
-        weights = np.exp((logits - logits.max()) * (1 / settings.temperature))
+    def weigh(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.float32], float]:
+        """Each token's weight, of which the largest is 1, and the weight that top-p keeps."""
+        settings, logits = self.settings, self._adjusted(logits)
+        weights = logits - logits.max()
+        np.exp(np.multiply(weights, 1 / settings.temperature, out=weights), out=weights)
         if 0 < settings.top_k < len(weights):
-            weights[logits < np.partition(logits, -settings.top_k)[-settings.top_k]] = 0
-        floor = settings.min_p
-        if settings.top_p < 1:
-            floor = max(floor, _nucleus_floor(weights, settings.top_p))
-        tokens = np.flatnonzero(weights >= floor if floor else weights)
-        return tokens, weights[tokens]
+            weights *= logits >= np.partition(logits, -settings.top_k)[-settings.top_k]
+        nucleus = settings.top_p * float(weights.sum()) if settings.top_p < 1 else inf
+        if settings.min_p:
+            weights *= weights >= settings.min_p
+        return weights, nucleus
 
-    def _penalize(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    def _sample(self, weights: NDArray[np.float32], nucleus: float) -> int:
+        """Nothing is sorted. A token outside the nucleus rules out all that are no likelier, and we draw again."""
+        while True:
+            start = _RUN * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)))
+            token = start + self._pick(weights[start : start + _RUN])
+            if (likelier := likelier_if_outside(weights, token, nucleus)) is None:
+                return token
+            weights = likelier
+
+    def _pick(self, weights: NDArray[np.float32]) -> int:
+        totals = weights.cumsum(dtype=np.float64)
+        return int(totals.searchsorted((1 - self._random.random()) * totals[-1]))
+
+    def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        if not self._adjusts:
+            return logits
         settings, logits = self.settings, logits.copy()
         if self._bias:
             logits[list(self._bias)] += list(self._bias.values())
@@ -120,12 +133,14 @@ class Sampler:
             counts = np.fromiter(self._counts.values(), np.float32)
             drawn = np.fromiter(self._counts, np.intp)
             logits[drawn] -= settings.presence_penalty + settings.frequency_penalty * counts
+        if self._constraint:
+            logits[~self._constraint.allowed()] = -inf
         return logits
 
 
-def _nucleus_floor(weights: NDArray[np.float32], top_p: float) -> float:
-    """The least weight that top-p keeps. Weights too small to be in the nucleus even all together are not sorted."""
-    total = float(weights.sum())
-    falling = np.sort(weights[weights >= (1 - top_p) * total / len(weights) / 2])[::-1]
-    last = np.searchsorted(np.cumsum(falling, dtype=np.float64), top_p * total)
-    return float(falling[min(int(last), len(falling) - 1)])
+def likelier_if_outside(weights: NDArray[np.float32], token: int, nucleus: float) -> NDArray[np.float32] | None:
+    """The weights of the likelier tokens alone, if those already fill the nucleus."""
+    if nucleus == inf or weights[token] == 1:
+        return None
+    likelier = weights * (weights > weights[token])
+    return likelier if likelier.sum() >= nucleus else None

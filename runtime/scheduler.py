@@ -259,7 +259,7 @@ class Scheduler:
     def _take(self, request: Request, run: Run, logits: NDArray[np.float32], first: int, tree: Tree | None) -> None:
         """A guess that is then drawn joins the sequence, and its logits are taken as those of a step of its own.
 
-        So each token is drawn from the same logits, with the same random number, as if nothing had been guessed.
+        So each token is drawn from the same logits, with the same random numbers, as if nothing had been guessed.
         The run's logits start at row `first`.
         """
         guesses, row = tree.guesses(tree.root) if tree else {}, first

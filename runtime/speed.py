@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from runtime.reply import Reply
 
 
-def random_prompt(vocab_size: int, length: int) -> list[int]:
-    return np.random.default_rng(0).integers(vocab_size, size=length).tolist()
+def random_prompt(vocab_size: int, length: int, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(vocab_size, size=length).tolist()
 
 
 def measure(

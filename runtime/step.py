@@ -1,6 +1,9 @@
 """The model's compiled step."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from importlib.metadata import version
+from math import inf
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +15,15 @@ from runtime.device import Device
 from runtime.errors import IngotError
 from runtime.layout import GROUP, arena_count, round_up
 from runtime.manifest import MODULE_FILE, RULES_FILE, WEIGHTS_FILES, Column, Manifest
-from runtime.module import REBUILD, Module
+from runtime.module import REBUILD, Argument, Module
 from runtime.receipts import remembered
 from runtime.sparsity import Skipping
-from runtime.tenants.arenas import BASE, Arenas
+from runtime.tenants.arenas import Arenas
+
+
+@lru_cache
+def _first(count: int) -> NDArray[np.int32]:
+    return np.arange(count, dtype=np.int32)
 
 
 class States:
@@ -30,15 +38,15 @@ class Step:
     """Not safe for two threads at once. The manifest must have been verified; the known answer is checked here."""
 
     def __init__(self, folder: Path, manifest: Manifest, device: Device, capacity: int) -> None:
-        self._folder, self._manifest, self._device = folder, manifest, device
+        self.folder, self._manifest, self._device = folder, manifest, device
         self.states: States | None = None
         self.thresholds = manifest.thresholds
         self.skipping: Skipping | None = None  # The known answer has every expert.
         self.tally: NDArray[np.float32] | None = None  # If the build prunes, that of the last call's wanted rows.
-        weights = [
+        self.weights = [
             folder / each for each in (WEIGHTS_FILES[manifest.external_weights], RULES_FILE) if each in manifest.files
         ]
-        files = (folder / MODULE_FILE, weights)
+        files = (folder / MODULE_FILE, self.weights)
         self._module = Module(*files, manifest.parameters, manifest.shape, manifest.precision, device, capacity)
         self.arenas = Arenas(
             device, arena_count(manifest.base.config) if manifest.base else 0, manifest.shape.vocab_size
@@ -54,41 +62,43 @@ class Step:
 
     def __call__(self, batch: Batch) -> NDArray[np.float32]:
         """Write the batch's tokens to the cache, and give logits `[wanted rows, the largest vocabulary among them]`."""
-        seats = [self.arenas.seat(each) for each in batch.tenants] or [self.arenas.seat(BASE)] * len(batch.table)
-        numbers, vocab_sizes = np.array(seats, np.int32).reshape(-1, 2).T.copy()
+        seats = [self.arenas.seat(each) for each in batch.owners]
+        numbers, vocab_sizes = zip(*seats, strict=True) if seats else ((), ())
         batch.check(vocab_sizes, self._module.capacity)
-        with self._module.stepping():
-            logits = self._invoke(batch, numbers)[: len(batch.wanted), : vocab_sizes.max()]
-        if not np.isfinite(logits).all():
+        logits = self._invoke(batch, numbers)[: len(batch.wanted), : max(vocab_sizes)]
+        if logits.size and not -inf < logits.min() <= logits.max() < inf:
             overflow = "f16 may have overflowed: export with --precision f32."
             advice = overflow if self._manifest.precision == "f16" else REBUILD
             raise IngotError(f"The model's output is not finite. {advice}")
         return logits
 
-    def _invoke(self, batch: Batch, tenants: NDArray[np.int32]) -> NDArray[np.float32]:
-        device, wanted = self._device, self._device.not_empty(batch.wanted)
-        if self.states:
-            rows = (np.arange(len(batch.table), dtype=np.int32), wanted)
-        else:
-            rows = (wanted, np.arange(len(wanted), dtype=np.int32))
-        arenas = list(self.arenas.current)  # Held until the call ends, as another thread may replace them.
-        owners = map(device.upload_usual, (tenants, tenants[rows[0]], tenants[wanted]) if arenas else ())
-        indices = [device.upload(batch.table), device.upload(batch.read_slots), *map(device.upload_usual, rows)]
-        entry = "run_forward" if len(batch.table) == len(wanted) == 1 else "run_initialize"
-        flags = [device.upload_usual(batch.tally(self.skipping))] if RULES_FILE in self._manifest.files else []
-        logits, states, *tally = self._module.call(entry, indices, [*owners, *(each.view for each in arenas), *flags])
-        if tally:
-            self.tally = device.download(*tally)[rows[1][: len(batch.wanted)]]
+    def arguments(self, batch: Batch, tenants: Sequence[int]) -> tuple[str, list[Argument], list[Argument]]:
+        """The entry point, and what it takes before the caches and after them. `tenants` has each row's number."""
+        wanted = self._device.not_empty(batch.wanted)
+        finished, wanted = (_first(len(batch.table)), wanted) if self.states else (wanted, _first(len(wanted)))
+        after = list[Argument]()
+        if arenas := self.arenas.current:  # Another thread may replace them, so the copy keeps them for the call.
+            owners = np.array(tenants, np.int32)
+            after = [owners, owners[finished], owners[finished][wanted], *arenas]
+        if RULES_FILE in self._manifest.files:
+            after.append(batch.tally(self.skipping))
+        return "run_forward" if len(batch.table) == len(wanted) == 1 else "run_initialize", [finished, wanted], after
+
+    def _invoke(self, batch: Batch, tenants: Sequence[int]) -> NDArray[np.float32]:
+        entry, before, after = self.arguments(batch, tenants)
+        has_tally = RULES_FILE in self._manifest.files
+        results = [0] + [1] * bool(self.states) + [2] * has_tally
+        logits, *others = self._module.call(entry, batch, before, after, results)
         if self.states:
             written = batch.table[:, Column.WRITE_SLOT]
-            self.states.rows[written], self.states.is_drafted[written] = device.download(states), False
-        return device.download(logits)
+            self.states.rows[written], self.states.is_drafted[written] = others[0], False
+        if has_tally:
+            self.tally = others[-1][batch.wanted] if self.states else others[-1][: len(batch.wanted)]
+        return logits
 
     def _check_answer(self) -> str:
-        answer, manifest = KnownAnswer.load(self._folder), self._manifest
-        failure = (
-            f"{self._folder}, built for {manifest.target}, fails its known answer on {self._device.hardware.name}."
-        )
+        answer, manifest = KnownAnswer.load(self.folder), self._manifest
+        failure = f"{self.folder}, built for {manifest.target}, fails its known answer on {self._device.hardware.name}."
         try:
             error = answer.error(self, manifest.shape.sliding_window, allowed := answer.tolerance_for(manifest))
         except IngotError as fault:

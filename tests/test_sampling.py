@@ -10,12 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime import IngotError, Sampling
-from runtime.sampling import Sampler
+from runtime.sampling import Sampler, likelier_if_outside
 
 
 def probabilities(sampler, logits):
-    tokens, weights = sampler.candidates(logits)
-    return np.bincount(tokens, weights / weights.sum(), len(logits))
+    weights, nucleus = sampler.weigh(logits)
+    kept = weights * [likelier_if_outside(weights, token, nucleus) is None for token in range(len(logits))]
+    return kept / kept.sum()
 
 
 @given(
@@ -40,10 +41,18 @@ def test_same_distribution_as_transformers(seed, **settings):
     np.testing.assert_allclose(actual, scores.softmax(-1)[0], atol=1e-4)
 
 
-def test_draws_follow_the_distribution():
-    expected, sampler = np.array([0.5, 0.3, 0.2, 1e-30]), Sampler(Sampling(temperature=1, top_p=1, seed=0), [])
-    draws = [sampler.draw(np.log(expected, dtype=np.float32)) for _ in range(5000)]
-    np.testing.assert_allclose(np.bincount(draws, minlength=4) / 5000, expected, atol=0.02)
+@pytest.mark.parametrize("top_p", [1, 0.9, 0.3, 0])
+def test_draws_follow_the_distribution(top_p):
+    """The likely tokens are in several runs, and at their ends. The unlikely ones hold over a third of the weight."""
+    logits, sampler = (
+        np.random.default_rng(0).normal(0, 1, 700).astype(np.float32),
+        Sampler(Sampling(temperature=1, top_p=top_p, seed=0), []),
+    )
+    logits[[0, 255, 256, 400, 699]] = 6, 5.5, 6.2, 5, 6.1
+    expected = transformers.TopPLogitsWarper(top_p)(None, torch.tensor(logits)[None]).softmax(-1)[0].numpy()
+    counts = np.bincount([sampler.draw(logits) for _ in range(20_000)], minlength=700)
+    assert not counts[expected == 0].any()
+    np.testing.assert_allclose(counts.cumsum() / 20_000, expected.cumsum(), atol=0.02)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from runtime.errors import reported
 from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
-from ui import calibration, deltas, drafts, experts, inventory, perplexity, terminal
+from ui import bench, calibration, deltas, drafts, experts, inventory, perplexity, terminal
 
 if TYPE_CHECKING:
     from ui.models import Models
@@ -116,10 +116,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_window(chat, "auto")
     _add_reply_options(chat)
 
-    bench = command("bench", _bench)
-    bench.add_argument("--prompt-tokens", type=_positive, default=128, metavar="N", help="default: 128")
-    bench.add_argument("--new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
-    bench.add_argument("--json", action="store_true", help="print one JSON object")
+    timing = command("bench", _bench)
+    timing.add_argument("--prompt-tokens", type=_positive, default=128, metavar="N", help="default: 128")
+    timing.add_argument("--new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
+    timing.add_argument("--profile", action="store_true", help="also time each kernel, the host and the memory")
+    timing.add_argument("--json", action="store_true", help="print one JSON object")
 
     perplexity.add_options(command("perplexity", _perplexity))
 
@@ -235,7 +236,7 @@ def _chat(options: argparse.Namespace) -> None:
 
 def _bench(options: argparse.Namespace) -> None:
     """Measure prefill and decode speed."""
-    terminal.bench(_engine(options), options.tenant, options.prompt_tokens, options.new_tokens, options.json)
+    bench.run(_engine(options), options)
 
 
 def _perplexity(options: argparse.Namespace) -> None:

@@ -8,18 +8,13 @@ import re
 import sys
 from contextlib import closing
 from dataclasses import asdict
-from statistics import median
 from typing import TYPE_CHECKING, Any, TextIO
-
-from runtime import Sampling
-from runtime.speed import measure, reply_to_time, speeds
 
 if TYPE_CHECKING:
     from runtime import Engine, Reply
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _JSON_FIELDS = ("text", "token_ids", "finish_reason", "prompt_tokens", "steps", "prefill_seconds", "decode_seconds")
-_BENCH_ROUNDS = 3
 
 
 def printable(text: str, file: TextIO | None = None) -> str:
@@ -48,31 +43,10 @@ def stream(reply: Reply, engine: Engine, tenant: str | None) -> None:
 
 def print_json(reply: Reply, engine: Engine) -> None:
     fields = {name: getattr(reply, name) for name in _JSON_FIELDS}
-    print(json.dumps(fields | _remarks(reply, engine)))
+    print(json.dumps(fields | remarks(reply, engine)))
 
 
-def _remarks(reply: Reply, engine: Engine) -> dict[str, Any]:
+def remarks(reply: Reply, engine: Engine) -> dict[str, Any]:
     sparsity = {"sparsity": reply.sparsity and asdict(reply.sparsity)} if engine.manifest.thresholds else {}
     skipped = {"experts_skipped": reply.experts_skipped} if engine.manifest.skipping else {}
     return {"random_weights": engine.manifest.random_weights, **sparsity, **skipped}
-
-
-def bench(engine: Engine, tenant: str | None, prompt_tokens: int, new_tokens: int, as_json: bool) -> None:
-    sampling = Sampling(seed=0)
-    measure(engine, 1, 1, sampling, tenant)  # Brings the weights into memory.
-    replies = [
-        reply_to_time(engine, prompt_tokens, new_tokens, sampling, tenant, engine.speculation).finish()
-        for _ in range(_BENCH_ROUNDS)
-    ]
-    prefill, decode = map(median, zip(*map(speeds, replies), strict=True))
-    if as_json:
-        fields = {"prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}
-        print(json.dumps(fields | _remarks(replies[-1], engine)))
-    else:
-        print(engine.manifest.label)
-        print(f"prefill of {prompt_tokens} tokens: {prefill:.1f} tokens/s")
-        print(f"decode of {new_tokens} tokens: {decode:.1f} tokens/s")
-        if sparsity := replies[-1].sparsity:
-            print(f"sparsity reached: {sparsity}")
-        if (skipped := replies[-1].experts_skipped) is not None:
-            print(f"experts skipped: {skipped:.1%}")

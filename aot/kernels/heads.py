@@ -71,6 +71,10 @@ class Reading:
         self.count = self._length + operands.field(token, Column.TAIL_LENGTH)
         self.sinks = operands.field(token, Column.SINKS)
 
+    def stretch_end(self, rank: Value) -> Value:
+        """The rank after the last of the stretch that holds this one."""
+        return rank.below(self._length).select(self._length, self.count)
+
     def place(self, rank: Value) -> Value:
         """In `read_slots`."""
         return rank.below(self._length).select(self._start + rank, self._tail + rank - self._length)

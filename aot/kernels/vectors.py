@@ -12,6 +12,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 BITS = {"i8": 8, "i16": 16, "i32": 32, "f16": 16, "f32": 32}
+ROUNDER = 1.5 * 2**23  # Adding this to a small float leaves the nearest integer in the low bits.
+LOG2_E = math.log2(math.e)
+_EXP2_SERIES = (
+    0.00132647274,
+    0.00967151297,
+    0.0555073375,
+    0.240222421,
+    0.693146978,
+    1,
+)  # Fitted from -1/2 to 1/2, the highest power first.
 
 
 def type_of(element: str, lanes: int) -> str:
@@ -95,6 +105,15 @@ class Value:
         """RMSNorm's factor, from the sum of `count` squares."""
         root = (self / count + epsilon).apply("math.sqrt")
         return root.like(1) / root
+
+    def exp2(self) -> Value:
+        """Within 2e-7, in half the instructions of MLIR's. It is exactly 1 at 0, and 0 from -127 down."""
+        bounded = self.like(126).below(self).select(self.like(126), self).max(-127)
+        shifted = bounded + (ROUNDER + 127)
+        fraction, power = bounded - (shifted - (ROUNDER + 127)), self.like(_EXP2_SERIES[0])
+        for term in _EXP2_SERIES[1:]:
+            power = power.fma(fraction, self.like(term))
+        return power * (shifted.view("i32") << 23).view("f32")
 
     def below(self, other: Value | float) -> Value:
         comparison = "arith.cmpf olt" if self.element[0] == "f" else "arith.cmpi slt"
@@ -226,8 +245,10 @@ class Buffer:
         operands = f"{value.name}, {self._place(offset)}"
         self.code.lines.append(f"vector.store {operands}, {value.type}" if value.lanes else f"memref.store {operands}")
 
-    def prefetch(self, offset: Index) -> None:
-        self.code.lines.append(f"memref.prefetch {self._element(offset)}, read, locality<3>, data : {self.type}")
+    def prefetch(self, offset: Index, level: int = 1) -> None:
+        """Into that level of cache. The second can await more lines at once than the first."""
+        place = self._element(offset)
+        self.code.lines.append(f"memref.prefetch {place}, read, locality<{4 - level}>, data : {self.type}")
 
     def pointer(self, offset: Index) -> Pointer:
         """For a CPU's innermost loop, where LLVM would add up the parts of an address again for each access."""
@@ -291,7 +312,8 @@ class Code:
         return self.emit(f"arith.constant {literal} : {type_of(element, lanes)}", element, lanes)
 
     def table(self, numbers: Sequence[float], element: str) -> Value:
-        text = f"arith.constant dense<{list(numbers)}> : {type_of(element, len(numbers))}"
+        literals = ", ".join(_literal(each, element) for each in numbers)
+        text = f"arith.constant dense<[{literals}]> : {type_of(element, len(numbers))}"
         return self.emit(text, element, len(numbers))
 
     def index(self, number: Index) -> Value:

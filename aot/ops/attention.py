@@ -83,11 +83,12 @@ class _SlotAttention(CustomOp):
     )
 
     def select(self, selection: Any) -> None:
-        qkv, _, _, cache, _ = tensors = [selection.arg_tensor(i) for i in (0, 1, 2, 4, 5)]
-        specialize(*tensors, selection.arg_optional_tensor(3))
+        qkv, rotations, table, cache, _ = (selection.arg_tensor(i) for i in (0, 1, 2, 4, 5))
+        specialize(qkv, rotations, table, selection.arg_optional_tensor(3))
+        cache.specialize_dims(1)  # Its length, like that of the slots, may be only nominal.
         heads = Heads(selection.attr_int(6).v, selection.attr_int(7).v, cache.t.shape[1])
         selection.attr_float(8), selection.attr_str(9)
-        returns(selection, cache.t.dtype, *cache.t.shape)
+        selection.return_new_tensor(list(cache.t.shape), cache.t.dtype).specialize_dims(1)
         returns(selection, torch.float32, qkv.t.shape[0], heads.out_width)
 
     def eager_execute(self, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -108,7 +109,8 @@ class _SlotAttention(CustomOp):
         else:
             write, attend = cpu.write(ISAS[lowering], *variant), cpu.attend(ISAS[lowering], *variant)
         if tokens == 1 and lowering != GPU:
-            cache, mixed = call(builder, attend, *inputs, cache, read_slots)
+            cache, parts = call(builder, attend, *inputs, cache, read_slots)
+            (mixed,) = call(builder, cpu.merge(ISAS[lowering], variant[0]), parts)
         else:
             (cache,) = call(builder, write, *inputs, cache)
             (mixed,) = call(builder, attend, *inputs, cache, read_slots)

@@ -63,12 +63,11 @@ class Head:
         runs, states = zip(*parts, strict=True)
         batch, device = Batch.causal(runs, self._reach), self._device
         batch.table[batch.table[:, Column.TOKEN] >= self._vocab_size, Column.TOKEN] = 0  # A tenant's own tokens.
-        batch.check(np.full(len(batch.table), self._vocab_size, np.int32), self._module.capacity)
-        with self._module.stepping():
-            wanted = device.upload_usual(device.not_empty(batch.wanted))
-            indices = [device.upload(batch.table), device.upload(batch.read_slots), wanted]
-            outputs = self._module.call(DRAFT_ENTRY, indices, [device.upload(np.concatenate(states))])
-            logits, estimates = (device.download(each)[: len(batch.wanted)] for each in outputs)
+        batch.check([self._vocab_size] * len(batch.table), self._module.capacity)
+        outputs = self._module.call(
+            DRAFT_ENTRY, batch, [device.not_empty(batch.wanted)], [np.concatenate(states)], (0, 1)
+        )
+        logits, estimates = (each[: len(batch.wanted)] for each in outputs)
         for run in runs:
             self._states.is_drafted[run.slots[len(run.slots) - len(run.tokens) :]] = True
         return logits[:, : len(self.tokens)], estimates

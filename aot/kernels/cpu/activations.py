@@ -12,13 +12,12 @@ from aot.kernels.cpu.isa import Dot, Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.runs import Runs
 from aot.kernels.sparse import Rule
-from aot.kernels.vectors import Buffer, Index, Value
+from aot.kernels.vectors import ROUNDER, Buffer, Index, Value
 from aot.panels import Panels
 from runtime.layout import GROUP, Field
 from runtime.sparsity import TALLY_WIDTH
 
 ROWS_PER_WORKGROUP = 2
-ROUNDER = 1.5 * 2**23  # Adding this to a small float leaves the nearest integer in the low bits.
 ROUNDER_BITS = 0x4B400000
 
 

@@ -24,6 +24,7 @@ class Dot:
 
     offset = 0  # Added to every weight, for instructions that want one side unsigned.
     team = 1  # Tokens that `sums` takes at once. If more than one, it is given all of a strip's rows.
+    odd_tiles: tuple[int, ...] = ()  # Counts of tokens that are worth a tile, beside the powers of two.
     run = WORDS  # Words whose products are added up before `widen`.
 
     def __init__(self, form: Format) -> None:
@@ -135,14 +136,38 @@ class X86(Dot):
     def look_up(self, tables: Value, codes: Value) -> Value:
         return _x86("pshuf.b", "pshuf.b", "i8", tables, codes)
 
+    def product(self, weight: Value, word: Value) -> Value:
+        return self.add(word.view("i32").like(0), weight, word)
+
+    def _accumulate(
+        self, rows: Sequence[Weights], records: Sequence[Record], words: range, starts: Sequence[Value]
+    ) -> list[Value]:
+        """The products over these words, in the order of `sums`. `starts` has a first term for each token, or none.
+
+        The tokens take turns, since each one's next step waits for its last.
+        """
+        sums = dict(enumerate(start for start in starts for _ in rows))
+        for j in words:
+            for token, record in enumerate(records):
+                word = record(j).view("i8")
+                for at, weights in enumerate(rows, token * len(rows)):
+                    sums[at] = self.add(sums[at], weights[j], word) if at in sums else self.product(weights[j], word)
+        return list(sums.values())
+
 
 class Vnni(X86):
+    team = 8
+    odd_tiles = (3, 5, 6, 7)  # Up to about six tokens wait for memory, so a second pass over a strip is a pure loss.
+
     def __init__(self, form: Format) -> None:
         super().__init__(form)
         self.offset = -form.values[0]
 
     def corrections(self, activations: Value) -> list[Value]:
         return [activations.sum() * -self.offset] * self.correction_words
+
+    def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
+        return self._accumulate(rows, records, range(WORDS), [self.begin(each, 0) for each in records])
 
     def add(self, sums: Value, weight: Value, word: Value) -> Value:
         return sums.code.intrinsic("x86.avx512.vpdpbusd.512", "i32", 16, sums, weight, word)
@@ -155,6 +180,7 @@ class Pairs(X86):
     """
 
     team = 4  # With AVX2's two registers of rows, that is eight sums, and each word that is loaded serves two.
+    odd_tiles = (3,)  # A token and two guesses. Teams of three beat those of four, two and one by up to 15%.
 
     def pin(self, value: Value) -> Value:
         """LLVM would turn running sums into trees, which do not fit 16 registers. It cannot see through assembly."""
@@ -173,18 +199,6 @@ class Pairs(X86):
         else:  # AVX-512 has no `psignb`.
             signed = weight.below(0).select(word.like(0) - word, word)
         return self.add_pairs(self.multiply(weight.apply("math.absi"), signed))
-
-    def _accumulate(
-        self, rows: Sequence[Weights], records: Sequence[Record], words: range, starts: Sequence[Value]
-    ) -> list[Value]:
-        """The products over these words, in the order of `sums`. `starts` has a first term for each token, or none."""
-        sums = dict(enumerate(start for start in starts for _ in rows))
-        for j in words:
-            for token, record in enumerate(records):
-                word = record(j).view("i8")
-                for at, weights in enumerate(rows, token * len(rows)):
-                    sums[at] = self.add(sums[at], weights[j], word) if at in sums else self.product(weights[j], word)
-        return list(sums.values())
 
     @staticmethod
     def multiply(unsigned: Value, signed: Value) -> Value:

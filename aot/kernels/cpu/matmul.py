@@ -24,11 +24,11 @@ from runtime.layout import GROUP, STRIP, Field, head_strips
 Store = Callable[[Value, Values, Value], None]  # Takes what `_Matmul.store` does.
 
 TOKENS_PER_WORKGROUP = 64
-BYTES_PER_WORKGROUP = 128 * 1024  # At least, so that a small matrix is not cut finer than the scheduler is worth.
-MOST_WORKGROUPS = 64
+BYTES_PER_WORKGROUP = 16 * 1024  # At least, so that a small matrix is not cut finer than the scheduler is worth.
+MOST_WORKGROUPS = 512  # A worker takes eight at a time, unless that would leave another without any.
 STRIPS_AT_ONCE = 4
 CACHE_LINE = 64
-PREFETCH_BYTES = 4096  # A page ahead, since hardware prefetchers stop at page boundaries.
+PREFETCH_BYTES = 4096  # Hardware prefetchers stop at every 4 KB.
 
 
 @cache
@@ -47,7 +47,7 @@ def matmul(isa: Isa, form: Format, tokens: Dim, strips: int, groups: int, fusion
     else:
         with matmul.kernel.loop(*matmul.strips) as strip:
             matmul.multiply_all(strip.index, matmul.store)
-    return matmul.kernel.finish(f"matmul_{form.name}")
+    return matmul.kernel.finish(f"matmul_{form.name}_{strips * STRIP}x{groups * GROUP}")
 
 
 def _multiply_with_deltas(matmul: "_Matmul", delta: Delta) -> None:
@@ -138,10 +138,9 @@ class _Matmul:
         self.runs = Runs(kernel, tokens, experts)
 
         self.tiles = [1] if self.runs.is_single else [isa.tile >> shift for shift in range(isa.tile.bit_length())]
-        if not self.runs.is_single and form.quantized and self.dot.team > 1:
-            # Teams of three beat those of four, two and one by up to 15%. Each tile takes time to compile, so a build
-            # gets the one that it needs most: for a batch of tenants, or for a token and two guesses.
-            self.tiles = sorted([*self.tiles, 6 if fusion.delta else 3], reverse=True)
+        if not self.runs.is_single and form.quantized and self.dot.odd_tiles:
+            # Each tile takes time to compile, so a build gets only those that it needs most.
+            self.tiles = sorted([*self.tiles, *([6] if fusion.delta else self.dot.odd_tiles)], reverse=True)
         size = strips * groups * math.prod(form.block_shape) * form.dtype.itemsize
         shares = min(strips, MOST_WORKGROUPS, 2 ** max(1, (size // BYTES_PER_WORKGROUP).bit_length() - 1))
         share, self.first, self.last = self.runs.workgroup(shares, TOKENS_PER_WORKGROUP)
@@ -185,9 +184,9 @@ class _Matmul:
         size, itemsize = math.prod(self.form.block_shape), self.form.dtype.itemsize
         ahead = block + PREFETCH_BYTES // (size * itemsize)
         for offset in range(0, size, CACHE_LINE // itemsize):
-            self.weight.prefetch(ahead * size + offset)
+            self.weight.prefetch(ahead * size + offset, 2)
         if self.scales:
-            self.scales.prefetch(ahead // self.form.span * (self.form.numbers * STRIP))
+            self.scales.prefetch(ahead // self.form.span * (self.form.numbers * STRIP), 2)
 
     def _add_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
         lanes, vectors, scales = self.isa.lanes, self.form.block_shape[0], self.scales

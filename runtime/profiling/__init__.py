@@ -1,0 +1,1 @@
+"""What `ingot bench --profile` measures."""
