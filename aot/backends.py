@@ -28,6 +28,7 @@ def _cpu(name: str, lowering: str, machine: str, llvm_cpu: str, features: tuple[
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={machine}-unknown-unknown-eabi-elf",
         f"--iree-llvmcpu-target-cpu={llvm_cpu}",
+        "--iree-llvmcpu-stack-allocation-limit=131072",  # All that a worker has. Attention takes up to 90 KB.
         f"--iree-llvmcpu-target-cpu-features={','.join('+' + each for each in features)}",
     )
     return Target("cpu", name, lowering, flags, machine, features)

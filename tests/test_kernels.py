@@ -90,6 +90,9 @@ def attention_inputs(tokens):
     table[0, Column.LENGTH] = 150
     table[::2, Column.SINKS] = table[::2, Column.LENGTH] // 2
     table[:, Column.TAIL_START], table[:, Column.TAIL_LENGTH] = old, torch.arange(tokens) + 1
+    if tokens > 16:  # A tile of a prompt, across the end of a block.
+        table[:16, Column.START :] = 0
+        table[:16, Column.START], table[:16, Column.LENGTH] = 3, torch.arange(121, 137)
     tensors = [table, read_slots, torch.rand(2, 10) + 0.5]
     for heads, dtype in HEADS:
         angles = torch.rand(tokens, 2, heads.dim // 2) * 6
@@ -123,7 +126,7 @@ def compiled(tmp_path_factory):
 @pytest.mark.parametrize(("op", "name"), list(product(OPS, VARIANTS)))
 def test_against_the_reference(compiled, op, name):
     function, inputs, _ = OPS[op]
-    for tokens in (1, 15, 79 if op == "linear" else 21):
+    for tokens in (1, 15, 79 if op == "linear" else 37):
         tensors = inputs(tokens)
         outputs = compiled(op, name).run(VARIANTS[name], tensors)
         for actual, expected in zip(outputs, function("generic", *tensors), strict=True):

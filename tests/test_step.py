@@ -30,12 +30,13 @@ def step(request, checkpoint):
     return open_step(export(checkpoint("llama"), *request.param))
 
 
-@pytest.mark.parametrize("chunk", [1, 3, 7, 64])
+@pytest.mark.parametrize("chunk", [1, 3, 5, 6, 7, 27, 64])
 def test_chunking_changes_no_bit(step, chunk):
-    tokens = random_tokens(150)
-    whole = read(step, tokens, range(150))
-    slots = range(200, 350)
-    parts = [read(step, tokens[at : at + chunk], slots[: at + chunk]) for at in range(0, 150, chunk)]
+    """There are more blocks of keys than attention has parts, and only the larger chunks fill its tiles."""
+    tokens = random_tokens(340)
+    whole = read(step, tokens, range(340))
+    slots = range(170, 510)
+    parts = [read(step, tokens[at : at + chunk], slots[: at + chunk]) for at in range(0, 340, chunk)]
     np.testing.assert_array_equal(np.concatenate(parts), whole)
 
 

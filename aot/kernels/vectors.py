@@ -325,7 +325,7 @@ class Code:
         return self.emit(text, element, lanes)
 
     def scratch(self, element: str, *shape: int) -> Buffer:
-        """Stack memory. Ask for it outside any loop; IREE allows a kernel 32 KB."""
+        """Stack memory. Ask for it outside any loop; a worker has 128 KB."""
         memref = f"memref<{math.prod(shape)}x{element}>"
         return Buffer(self, self.emit(f"memref.alloca() alignment = 64 : {memref}", element).name, element, memref)
 
@@ -366,6 +366,15 @@ def total(values: Sequence[Value]) -> Value:
 def joined(vectors: Sequence[Value]) -> Value:
     half = len(vectors) // 2
     return joined(vectors[:half]).join(joined(vectors[half:])) if half else vectors[0]
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Of a square."""
+    half = len(rows) // 2
+    picks = [[start + lane // 2 + lane % 2 * len(rows) for lane in range(len(rows))] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [a.shuffle(each, b) for a, b in zip(rows[:half], rows[half:], strict=True) for each in picks]
+    return list(rows)
 
 
 def largest_divisor(number: int, limit: int) -> int:

@@ -11,6 +11,8 @@ from operator import or_
 from aot.formats import WORDS, Format, Place
 from aot.kernels.vectors import BITS, Value, joined, total
 
+CACHE_LINE = 64
+
 Record = Callable[[int], Value]  # Loads one of a token's words for a group, into every lane.
 Weights = Sequence[Value] | Mapping[int, Value]  # A vector for each of those words of activations.
 

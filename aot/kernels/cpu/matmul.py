@@ -14,7 +14,7 @@ from aot.kernels.cpu import blocks
 from aot.kernels.cpu.activations import record_words
 from aot.kernels.cpu.blocks import Values
 from aot.kernels.cpu.delta import BLOCK, STRIPS, Delta
-from aot.kernels.cpu.isa import Isa
+from aot.kernels.cpu.isa import CACHE_LINE, Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import Fusion, swiglu
 from aot.kernels.runs import Runs, held_shapes
@@ -27,7 +27,6 @@ TOKENS_PER_WORKGROUP = 64
 BYTES_PER_WORKGROUP = 16 * 1024  # At least, so that a small matrix is not cut finer than the scheduler is worth.
 MOST_WORKGROUPS = 512  # A worker takes eight at a time, unless that would leave another without any.
 STRIPS_AT_ONCE = 4
-CACHE_LINE = 64
 PREFETCH_BYTES = 4096  # Hardware prefetchers stop at every 4 KB.
 
 
