@@ -35,6 +35,8 @@ class Speculator:
         """The nodes that are to be checked get slots from the loan. If the cache is short of them, trees shrink."""
         has_prompt = any(len(run.tokens) > 1 for run in runs.values())
         drafts = [draft for request, run in runs.items() if (draft := self._begin(request, run, has_prompt))]
+        if not drafts:
+            return {}
         measured = [each for each in drafts if each.settings.is_measured]
         fixed = [each for each in drafts if not each.settings.is_measured]
         rows = len(runs) + sum(each.settings.total_token - 1 for each in fixed)
