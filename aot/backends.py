@@ -67,7 +67,7 @@ def _vulkan(target: str) -> list[str]:
 
 
 def _cuda(target: str) -> list[str]:
-    if re.fullmatch(r"sm_\d+", target) and (number := int(target[3:])) > 60 and number not in _KNOWN_SM:
+    if re.fullmatch(r"sm_\d+", target) and (number := int(target[3:])) not in _KNOWN_SM:
         target = f"sm_{min(number // 10 * 10, 80)}"  # The build holds PTX, which a later GPU's driver compiles.
     return ["cuda", f"--iree-cuda-target={target}"]
 

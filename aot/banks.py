@@ -7,7 +7,8 @@ from torch import Tensor
 
 from aot.formats import FORMATS, for_bank
 from aot.linears import Linear, RMSNorm, SparseLinear, Storage, Tally
-from aot.ops.experts import Routes, bank_linear, directory
+from aot.ops.experts import bank_linear, directory
+from aot.ops.routing import Routes
 from runtime.layout import Projections
 
 

@@ -53,7 +53,8 @@ _MODEL_CODE = [
 _WEIGHTS_CODE = [
     *_MODEL_CODE,
     "aot/imports/*.py",
-    *(f"*/{name}.py" for name in ("answer", "archive", "checkpoint", "origin", "quantize", "weights")),
+    *(f"aot/{name}.py" for name in ("answer", "archive", "checkpoint", "matrices", "origin", "quantize", "weights")),
+    *("runtime/answer.py", "runtime/batch.py"),
 ]
 _MODULE_CODE = [*_MODEL_CODE, "aot/trace.py", "aot/kernels/**/*.py"]
 

@@ -25,7 +25,7 @@ class Origin(NamedTuple):
 
 
 class Checkpoint:
-    """Of floats. Those in `aot/imports/` are quantized: they give floats too, and also their codes."""
+    """Of floats. The quantized ones in `aot/imports/` give floats too, and also their codes."""
 
     has_f16_tables = False  # Beside codes. Then they stay so, since rounding an embedding can change a token's experts.
 

@@ -66,6 +66,11 @@ class ModelConfig:
     num_local_experts: int = 0  # 0 in a dense model, and otherwise at least 2.
     num_experts_per_tok: int = 0
 
+    @property
+    def cached_numbers(self) -> int:
+        """In a token's keys and values."""
+        return 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
+
 
 def read_config(folder: Path, name: str | None = None) -> ModelConfig:
     """Errors call the model `name`, if one is given, since a download's folder means little to its user."""
@@ -106,7 +111,7 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
     if "CausalLM" not in str(given.get("architectures") or "CausalLM"):
         raise ValueError(f"architectures = {given['architectures']!r} does not write text. Use a ...ForCausalLM model.")
     if packing := given.get("quantization_config"):
-        _check_packing(packing if isinstance(packing, dict) else {})
+        check_packing(packing if isinstance(packing, dict) else {})
     fields = _COMMON_DEFAULTS | _DEFAULTS[kind] | given
     rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
     if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
@@ -154,7 +159,7 @@ def _experts(fields: dict[str, Any]) -> dict[str, int]:
     return {"num_local_experts": count, "num_experts_per_tok": chosen}
 
 
-def _check_packing(settings: dict[str, Any]) -> None:
+def check_packing(settings: dict[str, Any]) -> None:
     method = str(settings.get("quant_method")).lower()
     if method not in _PACKINGS:
         raise ValueError(f"quantization_config has the method {method!r}. Use GPTQ, AWQ, GGUF or float weights.")

@@ -16,7 +16,7 @@ from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.files import read_text
 from runtime.layout import HEAD
-from runtime.quoting import encode
+from runtime.quoting import encode, text_start
 
 _TOKENS_AT_ONCE = 4096  # Each such batch reads the float model's weights once.
 
@@ -35,7 +35,7 @@ def read_chunks(path: Path, engine: Engine, most: int, length: int) -> Tensor:
     """From the file's start. Any token that opens a text takes each chunk's first place."""
     if not (tokenizer := engine.prompts.tokenizer):
         raise IngotError(f"{engine.manifest.model} has no tokenizer to read {path} with. Use a model that has one.")
-    opening = encode(tokenizer, "", add_special=True)[:1]
+    opening = text_start(tokenizer)
     tokens = opening + encode(tokenizer, read_text(path)[:MOST_CHARACTERS])
     if not (count := min(most, len(tokens) // length)):
         raise IngotError(f"{path} has {len(tokens)} tokens. Give at least {length}, or a smaller --context.")

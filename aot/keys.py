@@ -30,7 +30,7 @@ def builder() -> dict[str, str]:
     """The toolchain, and all of our own code that has a part in a build."""
     return toolchain() | {
         "ingot": code_version(
-            "aot/**/*.py", *(f"runtime/{name}.py" for name in ("answer", "layout", "manifest", "sparsity"))
+            "aot/**/*.py", *(f"runtime/{name}.py" for name in ("answer", "batch", "layout", "manifest", "sparsity"))
         )
     }
 

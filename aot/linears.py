@@ -15,8 +15,8 @@ from aot.config import ModelConfig
 from aot.formats import FORMATS, Format
 from aot.kernels.sparse import Joining
 from aot.ops import inputs, tenants
-from aot.ops.experts import Routes
 from aot.ops.linear import Norm, linear, normalized
+from aot.ops.routing import Routes
 from aot.ops.sparse import sparse_linear
 from aot.panels import Panels, for_panels
 from runtime.layout import GROUP, STRIP, Projections, round_up

@@ -13,7 +13,7 @@ from aot.config import ModelConfig
 from aot.formats import F32, FORMATS
 from aot.kernels.heads import Heads
 from aot.linears import Linear, Own, RMSNorm, Storage, Table, Tally
-from aot.ops import experts, inputs, tenants
+from aot.ops import inputs, routing, tenants
 from aot.ops.attention import attention
 from runtime.layout import ROUTER, banks, projections
 from runtime.manifest import table_format, usual_format
@@ -64,11 +64,11 @@ class Layer(nn.Module):
         count, lowering, tenancy = self.config.num_local_experts, self.lowering, own(router)
         normed = self.post_attention_layernorm(x, tenancy, lowering)
         rule = (normed, self.rules, tally.rows) if tally and self.rules is not None else (None, None, None)
-        choices, weights = experts.choose(
+        choices, weights = routing.choose(
             router(normed, tenancy), *rule, count, self.config.num_experts_per_tok, lowering
         )
-        routes = experts.Routes(*experts.sort_choices(choices, count, lowering))
-        owners = experts.owners(tenancy[0], routes.sources, routes.experts, count, lowering) if tenancy else None
+        routes = routing.Routes(*routing.sort_choices(choices, count, lowering))
+        owners = routing.owners(tenancy[0], routes.sources, routes.experts, count, lowering) if tenancy else None
         y, counted = (
             inputs.pick(normed, routes.sources, lowering),
             tally and Tally(inputs.pick(tally.rows, routes.sources, lowering)),
@@ -76,8 +76,8 @@ class Layer(nn.Module):
         for bank in (self.gate_up_proj, self.down_proj):
             y = bank(y, (owners, own(bank)[1]) if tenancy else (), tally=counted, routes=routes)
         if tally and counted:
-            tally.rows = experts.count_up(tally.rows, counted.rows, routes.places, choices, count, lowering)
-        return experts.combine(x, y, routes.places, weights, lowering)
+            tally.rows = routing.count_up(tally.rows, counted.rows, routes.places, choices, count, lowering)
+        return routing.combine(x, y, routes.places, weights, lowering)
 
 
 class Decoder(nn.Module):

@@ -1,7 +1,6 @@
 """The model in plain torch, for what needs gradients or activations: calibration, deltas and draft heads.
 
-Nothing that a user is served comes from it. Weights stay in their files and are widened a matrix at a time, so no
-model is held as floats.
+Nothing that a user is served comes from it. Weights stay as they are given, and are widened to f32 a matrix at a time.
 """
 
 from collections.abc import Callable, Mapping

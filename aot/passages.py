@@ -8,11 +8,11 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from aot.config import ModelConfig
-from aot.draft.writing import STREAMS, Writer
+from aot.writing import STREAMS, Writer
 from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.files import read_text
-from runtime.quoting import encode
+from runtime.quoting import encode, text_start
 
 FEWEST_PASSAGES = 4
 MOST_CHARACTERS = 1_000_000  # Of a file. They hold more passages than any calibration takes.
@@ -24,7 +24,7 @@ def cut(path: Path, tokenizer: Tokenizer | None, most: int, length: int) -> Tens
     text = read_text(path)[:MOST_CHARACTERS]
     if not tokenizer:
         raise IngotError(f"There is no tokenizer to read {path} with. Use --calibration auto.")
-    opening, tokens = encode(tokenizer, "", add_special=True)[:1], encode(tokenizer, text)
+    opening, tokens = text_start(tokenizer), encode(tokenizer, text)
     if (count := len(tokens) // length) < FEWEST_PASSAGES:
         raise IngotError(
             f"{path} has {len(tokens)} tokens. Give at least {FEWEST_PASSAGES * length}, or use --calibration auto."
@@ -43,6 +43,6 @@ def start_writer(
     build: Path, config: ModelConfig, length: int, most_streams: int = STREAMS, **engine_options: Any
 ) -> Writer:
     """For passages of up to `length` tokens."""
-    each_stream = length * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    each_stream = length * 2 * config.cached_numbers
     streams = min(max(_CACHE_BYTES // each_stream, 1), most_streams)
     return Writer(Engine(build, cache_slots=streams * length, window=length, **engine_options), 0, streams)

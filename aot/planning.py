@@ -28,15 +28,10 @@ from aot.tokenizer import read_text_settings, read_tokenizer
 from runtime.manifest import MIXED
 
 _CODE = [
-    *(
-        "aot/gptq/*.py",
-        "aot/experts/allocation.py",
-        "aot/experts/statistics.py",
-        "aot/imports/*.py",
-        "aot/draft/openings.py",
-        "aot/draft/writing.py",
-    ),
-    *(f"aot/{name}.py" for name in ("checkpoint", "formats", "network", "passages", "quantize", "weights")),
+    *("aot/gptq/*.py", "aot/imports/*.py", "aot/experts/allocation.py", "aot/experts/statistics.py"),
+    *(f"aot/{name}.py" for name in ("checkpoint", "formats", "matrices", "network", "openings", "passages")),
+    *(f"aot/{name}.py" for name in ("ops/linear", "quantize", "tensors", "weights", "writing")),
+    "runtime/layout.py",
 ]
 
 

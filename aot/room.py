@@ -21,7 +21,7 @@ def check_memory(model: Decoder, target: Target, max_tokens: int) -> None:
     device = next(iter(hardware.devices(target.backend)), None)
     memory, owner = (device.memory, device.address) if device and device.memory else (hardware.host_memory(), "cpu")
     tokens = min(max_tokens, _USUAL_CONTEXT)
-    cache = tokens * len(model.layers) * 2 * model.heads.keys * model.heads.dim * model.cache_dtype.itemsize
+    cache = tokens * model.config.cached_numbers * model.cache_dtype.itemsize
     if (needed := sum(model.sizes.values()) + cache) > memory:
         say(
             f"warning: with a cache of {tokens} tokens this build needs {readable_size(needed)} of memory to run,"

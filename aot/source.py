@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 
+from aot.config import check_packing
 from aot.keys import TOOL_TEMPLATE_FILE, folder_state
 from runtime.digests import file_state
 from runtime.errors import IngotError
@@ -91,8 +92,12 @@ class Source:
         """AutoGPTQ once kept its settings in a file of their own."""
         if settings := read_json(self.folder / "config.json").get("quantization_config"):
             return dict(settings)
-        settings = read_json(self.folder / "quantize_config.json", optional=True)
-        return settings and settings | {"quant_method": "gptq"}
+        if settings := read_json(path := self.folder / "quantize_config.json", optional=True):
+            try:
+                check_packing(settings := settings | {"quant_method": "gptq"})
+            except ValueError as error:
+                raise IngotError(f"{path}: {error}") from error
+        return settings
 
     def weight_files(self) -> dict[Path, list[str]]:
         """Each file, with the tensors that an index says it holds."""

@@ -37,7 +37,7 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     named = read_json(folder / "special_tokens_map.json", optional=True) | {k: v for k, v in settings.items() if v}
     special = {
-        name: token["content"] if isinstance(token, dict) else token
+        name: _text(token.get("content") if isinstance(token, dict) else token, folder, name)
         for name in ("bos_token", "eos_token", "unk_token", "pad_token")
         if (token := named.get(name))
     }
@@ -53,12 +53,18 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
     return TextSettings(_template(folder, settings) or row.chat_template, special, sorted(stops), row.system_prompt)
 
 
+def _text(value: object, folder: Path, name: str) -> str:
+    if not isinstance(value, str):
+        raise IngotError(f"The tokenizer's settings in {folder} have a damaged {name}. Download them again.")
+    return value
+
+
 def _template(folder: Path, settings: dict[str, Any]) -> str | None:
     """Some models have a second template for chats with tools. The two become one."""
     given = settings.get("chat_template")
-    named: dict[str, Any] = (
-        {each["name"]: each["template"] for each in given} if isinstance(given, list) else {"default": given}
-    )
+    entries = given if isinstance(given, list) else [{"name": "default", "template": given}] * bool(given)
+    pairs = ([isinstance(each, dict) and each.get(field) for field in ("name", "template")] for each in entries)
+    named = {_text(name, folder, "chat_template"): _text(text, folder, "chat_template") for name, text in pairs}
     for name, file in [("default", "chat_template.jinja"), ("tool_use", TOOL_TEMPLATE_FILE)]:
         if (folder / file).is_file():
             named[name] = read_text(folder / file)

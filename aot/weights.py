@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,12 @@ from aot.checkpoint import Checkpoint, Origin
 from aot.config import ModelConfig
 from aot.formats import Coded, Format, Zero, pack, unpack
 from aot.linears import Linear, RMSNorm, SparseLinear, is_rule
+from aot.matrices import Packed, check_finite, join_rows, padded, split_rows
 from aot.model import Decoder, Layer
 from aot.progress import bar
 from aot.quantize import quantize
-from runtime.errors import IngotError
 from runtime.layout import EMBEDDING, GROUP, HEAD, STRIP, projections
 
-Packed = tuple[Tensor, Tensor | None]  # A Linear's weight and scales, or those of some of its strips.
 Pieces = Iterator[Packed]
 Calibrated = Callable[[str], Packed | None]  # By the name of a Linear.
 
@@ -109,12 +109,6 @@ def sources(name: str, config: ModelConfig, checkpoint: Checkpoint) -> dict[str,
     return {f"model.{layer}.{part}.weight": (rows, linear.inputs) for part, rows in linear.rows.items()}
 
 
-def join_rows(parts: Sequence[Tensor], is_gated: bool) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    return torch.stack(list(parts), 1).flatten(0, 1) if is_gated else torch.cat(list(parts))
-
-
 def _assemble(name: str, tensor: str, config: ModelConfig, checkpoint: Checkpoint) -> Tensor:
     """The weight or the bias of one of our Linears, put together from the checkpoint's."""
     layer, kind = _split(name)
@@ -126,24 +120,11 @@ def _assemble(name: str, tensor: str, config: ModelConfig, checkpoint: Checkpoin
     return join_rows(parts, linear.is_gated)
 
 
-def padded(tensor: Tensor, *shape: int) -> Tensor:
-    gaps = [gap for size, wanted in zip(tensor.shape, shape, strict=True) for gap in (wanted - size, 0)]
-    return torch.nn.functional.pad(tensor, gaps[::-1])
-
-
 def kept_format(origin: Origin | None, linear: Linear) -> Format | None:
     """That of these codes, if the Linear takes them as they are."""
     if not (origin and origin.form and linear.form.quantized and linear.form.holds(origin.form)):
         return None
     return origin.form if bool(origin.order) == (linear.order is not None) else None
-
-
-def check_finite(name: str, weights: Tensor, kind: str = "f16") -> None:
-    if not weights.abs().max() <= torch.finfo(torch.float32 if kind == "f32" else torch.float16).max:
-        raise IngotError(
-            f"The weights of {name} are not finite, or too large for {kind}."
-            " Download the checkpoint again, or use --quantization none --precision f32."
-        )
 
 
 def _from_checkpoint(name: str, linear: Linear, config: ModelConfig, checkpoint: Checkpoint) -> Pieces:
@@ -186,10 +167,7 @@ def _rounded(name: str, linear: Linear, matrix: Tensor, rows: int) -> Iterator[C
 def _in_panels(linear: SparseLinear, pieces: Pieces) -> Pieces:
     """The weights that the dense layout would hold."""
     codes, scales = _whole([unpack(*each, linear.form).held_in(linear.stored_form) for each in pieces])
-
-    def parts(whole: Tensor) -> Sequence[Tensor]:
-        return (whole[0::2], whole[1::2]) if linear.gated else whole.split(list(linear.panels.parts))
-
+    parts = partial(split_rows, counts=linear.panels.parts, is_gated=linear.gated)
     return linear.panels.pack(parts(codes), None if scales is None else parts(scales))
 
 

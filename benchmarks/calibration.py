@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from benchmarks.full_size import write_checkpoint
+from benchmarks.checkpoint import write_checkpoint
 from benchmarks.memory import memory
 from benchmarks.shapes import WITH_MIXTRAL, scratch_folder
 from runtime.errors import IngotError, reported

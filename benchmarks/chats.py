@@ -1,16 +1,16 @@
-"""Answer MT-Bench's questions greedily with a real model, in turn with llama.cpp's Q4_0, and compare tokens per second."""
+"""Answer MT-Bench's questions greedily with a real model, in turn with llama.cpp's Q4_0, and compare speeds."""
 
 import argparse
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import quantiles
 
 import numpy as np
 
 from aot.progress import counter
 from benchmarks.questions import read_questions
+from benchmarks.rounds import in_turn
 from runtime import Engine, IngotError, Sampling, Speculation
 from runtime.builds import find_build
 from runtime.errors import reported
@@ -32,7 +32,7 @@ def _race(contenders: dict[str, Callable[[list[int]], Answer]], prompts: list[li
         each(prompts[0][:-1])
     with counter("Questions", len(prompts)) as progress:
         for number, prompt in enumerate(prompts):
-            for name in names[number % len(names) :] + names[: number % len(names)]:
+            for name in in_turn(names, number):
                 time.sleep(0.05)  # Lets the last contender's threads stop spinning.
                 answers[name].append(contenders[name](prompt))
             if len({tuple(each[-1][0]) for name, each in answers.items() if name.startswith("Ingot")}) > 1:
@@ -54,7 +54,7 @@ def _print(answers: dict[str, list[Answer]]) -> None:
     )
     for name, own in rows.items():
         pairs = ((a, b) for a, b in zip(own, rows[peer], strict=True) if a[0] and b[0])
-        low, _, high = quantiles(a[0] / a[2] * b[2] / b[0] for a, b in pairs)
+        low, high = np.quantile([a[0] / a[2] * b[2] / b[0] for a, b in pairs], [0.25, 0.75])
         decode = f"{speeds[name]:.1f} | {speeds[name] / speeds[peer]:.2f} ({low:.2f} to {high:.2f})"
         print(f"| {name} | {own[:, 0].sum():,.0f} | {decode} | {whole[name]:.1f} | {whole[name] / whole[peer]:.2f} |")
 

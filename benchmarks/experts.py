@@ -9,7 +9,8 @@ from statistics import mean, median
 from typing import Any
 
 from aot.experts import pruning
-from benchmarks.full_size import NEW_TOKENS, PROMPT_TOKENS, watch
+from benchmarks.full_size import NEW_TOKENS, PROMPT_TOKENS
+from benchmarks.memory import watch
 from benchmarks.rounds import Speeds, in_step, interleave, ratio
 from benchmarks.shapes import MIXTRAL, WITH_MIXTRAL, saved_config, scratch_folder
 from runtime import Engine, Reply, Sampling

@@ -1,7 +1,13 @@
-"""A process's memory, as Linux reports it."""
+"""The memory of processes, as Linux reports it."""
 
 import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
+
+from runtime.errors import IngotError
 
 
 def memory(process: int, field: str) -> int:
@@ -9,3 +15,19 @@ def memory(process: int, field: str) -> int:
     own = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
     children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
     return (int(own[1]) * 1024 if own else 0) + sum(memory(int(each), field) for each in children)
+
+
+def watch(label: str, *arguments: object) -> tuple[str, int]:
+    """Run Python and print a row. Gives its output, and the most memory that it and its children had resident."""
+    began, private, resident = time.perf_counter(), 0, 0
+    with subprocess.Popen([sys.executable, "-m", *map(str, arguments)], stdout=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            with suppress(OSError):
+                private = max(private, memory(process.pid, "RssAnon"))
+                resident = max(resident, memory(process.pid, "VmHWM"))
+            time.sleep(0.05)
+        output, _ = process.communicate()
+    if process.returncode:
+        raise IngotError(f"{label} failed. Its own message is above.")
+    print(f"| {label} | {time.perf_counter() - began:.0f} s | {private / 1e9:.2f} GB | {resident / 1e9:.2f} GB |")
+    return output.strip(), resident

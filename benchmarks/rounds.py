@@ -17,11 +17,16 @@ if TYPE_CHECKING:
 Speeds = tuple[float, float]  # Prefill and decode tokens per second.
 
 
+def in_turn(names: list[str], number: int) -> list[str]:
+    """Each round starts with a different contender."""
+    return names[number % len(names) :] + names[: number % len(names)]
+
+
 def interleave(contenders: Mapping[str, Callable[[], Speeds]], rounds: int) -> dict[str, list[Speeds]]:
-    """The first round only warms up, and each round starts with a different contender."""
+    """The first round only warms up."""
     names, results = list(contenders), {name: list[Speeds]() for name in contenders}
     for number in range(rounds + 1):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
+        for name in in_turn(names, number):
             time.sleep(0.2)  # Lets the last contender's threads stop spinning.
             _note(number, name, result := contenders[name]())
             if number:
@@ -39,7 +44,7 @@ def in_step(contenders: Mapping[str, Callable[[], Reply]], rounds: int) -> dict[
     """For small differences between builds: their replies take turns token by token, so all meet the same drift."""
     names, results = list(contenders), {name: list[Reply]() for name in contenders}
     for number in range(rounds + 1):
-        replies = {name: contenders[name]() for name in names[number % len(names) :] + names[: number % len(names)]}
+        replies = {name: contenders[name]() for name in in_turn(names, number)}
         for _ in zip_longest(*(each.pieces() for each in replies.values())):
             pass
         for name, reply in replies.items():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from aot.progress import counter
 from benchmarks.questions import read_questions
+from benchmarks.rounds import in_turn
 from runtime import Engine, IngotError, Reply, Sampling, Speculation
 from runtime.builds import find_build
 from runtime.errors import reported
@@ -59,7 +60,7 @@ def compare(name: str, engines: dict[str, Engine], prompts: list[str], temperatu
     with counter(name, len(prompts)) as progress:
         for number, prompt in enumerate(prompts):
             sampling, answers = Sampling(temperature=temperature, seed=number), set()
-            for each in names[number % len(names) :] + names[: number % len(names)]:
+            for each in in_turn(names, number):
                 reply = engines[each].chat(exchange(prompt), sampling, max_tokens=most, reuse_prefix=False).finish()
                 totals[each].add(reply)
                 answers.add(tuple(reply.token_ids))

@@ -1,10 +1,8 @@
-"""What this machine's processor can run, and how a thread shares it with IREE's workers."""
+"""What this machine's processor can run."""
 
-import os
 import platform
 import subprocess
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import distribution
 
@@ -29,21 +27,3 @@ def features() -> frozenset[str]:
 def lacks(wanted_machine: str | None, wanted_features: Iterable[str]) -> set[str]:
     """What this processor is missing to run such code; empty if it can."""
     return {str(wanted_machine)} if wanted_machine != machine() else set(wanted_features) - features()
-
-
-def call_politely(function: Callable[..., object], *arguments: object) -> None:
-    """As a batch thread, which Linux never lets push another off its core on waking.
-
-    In IREE 3.14, a caller that does so to the worker that woke it spins until its time slice ends, waiting for that
-    very worker. With a worker on each core, that costs a millisecond for each call.
-    """
-    is_changed = False
-    try:
-        with suppress(AttributeError, OSError):
-            if is_changed := os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        function(*arguments)
-    finally:
-        if is_changed:
-            with suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -3,9 +3,11 @@
 import ctypes
 import logging
 import mmap
+import os
 import re
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -23,6 +25,7 @@ from runtime.memory import HUGE_PAGE, reserve
 
 ELEMENTS = {"f16": (rt.HalElementType.FLOAT_16, 2), "f32": (rt.HalElementType.FLOAT_32, 4)}
 _PLACE, _FLOATS = (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT), np.dtype(np.float32)
+_MOST_UPLOADED = 64
 _CACHE_IN_SMALL_PAGES = 2 * HUGE_PAGE  # Of each layer's. A short text would otherwise take far more than it uses.
 
 _lock = threading.Lock()
@@ -193,14 +196,17 @@ class Inlet:
         self._device, self._nominal = device, nominal
         self._memory: mmap.mmap | None = None
         self._key: object = None
+        self._uploaded: dict[object, rt.HalBufferView] = {}
 
     def put(self, array: Array) -> rt.HalBufferView:
-        """Gives the last call's view again if it can. On a GPU, each upload waits for a transfer of its own."""
+        """Gives an earlier call's view again if it can. On a GPU, each upload waits for a transfer of its own."""
         device, contents = self._device, array.tobytes()
         if not device.is_cpu:
-            if self._key != (key := (array.shape, contents)):
-                self._view, self._key = device.upload(array), key
-            return self._view
+            if (key := (array.shape, contents)) not in self._uploaded:
+                if len(self._uploaded) >= _MOST_UPLOADED or len(contents) > mmap.PAGESIZE:
+                    self._uploaded.clear()
+                self._uploaded[key] = device.upload(array)
+            return self._uploaded[key]
         if self._memory is None or len(self._memory) < len(contents):
             memory = mmap.mmap(-1, 2 * len(contents) + mmap.PAGESIZE, mmap.MAP_PRIVATE)
             self._buffer, self._memory, self._key = device.share(memory), memory, None
@@ -208,3 +214,21 @@ class Inlet:
         if self._key != (shape := (self._nominal,) if self._nominal else array.shape):
             self._view, self._key = rt.HalBufferView(self._buffer, shape, _element(array)), shape
         return self._view
+
+
+def call_politely(function: Callable[..., object], *arguments: object) -> None:
+    """As a batch thread, which Linux never lets push another off its core on waking.
+
+    In IREE 3.14, a caller that does so to the worker that woke it spins until its time slice ends, waiting for that
+    very worker. With a worker on each core, that costs a millisecond for each call.
+    """
+    is_changed = False
+    try:
+        with suppress(AttributeError, OSError):
+            if is_changed := os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        function(*arguments)
+    finally:
+        if is_changed:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

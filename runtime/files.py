@@ -18,6 +18,11 @@ def read_text(path: Path) -> str:
         raise IngotError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
+def check_size(path: Path, most_bytes: int, consequence: str) -> None:
+    if path.is_file() and path.stat().st_size > most_bytes:
+        raise IngotError(f"{path} is larger than {most_bytes // 10**6} MB, {consequence}")
+
+
 def write_whole(path: Path, text: str) -> None:
     """The file appears whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -84,6 +84,10 @@ class Shape:
     sliding_window: int | None
     hidden_size: int
 
+    def of_cache(self, slots: int) -> tuple[int, int]:
+        """Of one layer's, for whole pages of slots."""
+        return slots * 2 * self.kv_heads, self.head_dim
+
 
 @dataclass(frozen=True)
 class TextSettings:
@@ -188,6 +192,11 @@ class Manifest:
     def external_weights(self) -> str:
         """The kind of file that the weights are in."""
         return next((kind for kind, name in WEIGHTS_FILES.items() if name in self.files), "irpa")
+
+    @property
+    def has_tally(self) -> bool:
+        """Whether the step prunes inputs or experts, and counts them."""
+        return RULES_FILE in self.files
 
     @property
     def slot_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """A compiled module on a device, with its weights and a cache for each of its layers."""
 
+import errno
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.batch import Batch
-from runtime.cpu import call_politely
-from runtime.device import Array, Device, Inlet, Resident
+from runtime.device import Array, Device, Inlet, Resident, call_politely
 from runtime.errors import IREE_ERRORS, IngotError, first_line
 from runtime.layout import round_up
 from runtime.manifest import NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE, Shape
@@ -46,7 +46,7 @@ class Module:
             self._module = rt.VmModule.mmap(instance, str(path))
             provider = rt.create_io_parameters_module(instance, index.create_provider(scope=PARAMETER_SCOPE))
             self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, device.hal), self._module])
-        except IREE_ERRORS as error:
+        except (*IREE_ERRORS, OSError) as error:
             raise self._explained(f"cannot load {path}", error) from error
         self._entries = {name: self._module.lookup_function(name) for name in self._module.function_names}
         self._caches = self._allocate(shape, precision, slots)
@@ -75,13 +75,17 @@ class Module:
                     self._inputs.push_ref(view.ref)
                 self._views = views
             outputs = rt.VmVariantList(3 + len(self._caches))
-            call_politely(self._context.invoke, self._entries[entry], self._inputs, outputs)
+            if device.is_cpu:
+                call_politely(self._context.invoke, self._entries[entry], self._inputs, outputs)
+            else:  # Its views must not outlive the call, or they would keep removed tenants in memory.
+                inputs, self._inputs, self._views = self._inputs, rt.VmVariantList(0), []
+                self._context.invoke(self._entries[entry], inputs, outputs)
             return [device.download(outputs.get_as_object(number, rt.HalBufferView)) for number in wanted]
-        except IREE_ERRORS as error:
+        except (*IREE_ERRORS, OSError) as error:
             raise self._explained("failed in a step", error) from error
 
     def _allocate(self, shape: Shape, precision: str, slots: int) -> list[Resident]:
-        size = (self.capacity * 2 * shape.kv_heads, shape.head_dim)
+        size = shape.of_cache(self.capacity)
         too_large = IngotError(f"A cache of {slots} slots does not fit in memory. Ask for fewer with --cache-slots.")
         # The kernels number cache rows in i32, and on a GPU bytes too.
         if size[0] * (1 if self._device.is_cpu else 4 * size[1]) >= 2**31:
@@ -92,7 +96,7 @@ class Module:
             raise too_large from error
 
     def _explained(self, what: str, error: Exception) -> IngotError:
-        if "RESOURCE_EXHAUSTED" in str(error):
+        if "RESOURCE_EXHAUSTED" in str(error) or getattr(error, "errno", None) == errno.ENOMEM:
             advice = "It is out of memory: ask for fewer --cache-slots, or use int4 or a smaller model."
         else:
             advice = REBUILD

@@ -27,6 +27,11 @@ def encode(tokenizer: Tokenizer, text: str, add_special: bool = False) -> list[i
     return tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
 
 
+def text_start(tokenizer: Tokenizer) -> list[int]:
+    """Any token that opens a plain text."""
+    return encode(tokenizer, "", add_special=True)[:1]
+
+
 class Quoting:
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
         self._tokenizer, added = tokenizer, tokenizer.get_added_tokens_decoder()

@@ -72,7 +72,7 @@ class Constraint(Protocol):
 
 
 class Sampler:
-    """One reply's sampling state. It draws only for the tokens that it gives, so a seed fixes the reply."""
+    """One reply's sampling state. A seed fixes the reply."""
 
     def __init__(
         self,

@@ -80,13 +80,13 @@ class Step:
         if arenas := self.arenas.current:  # Another thread may replace them, so the copy keeps them for the call.
             owners = np.array(tenants, np.int32)
             after = [owners, owners[finished], owners[finished][wanted], *arenas]
-        if RULES_FILE in self._manifest.files:
+        if self._manifest.has_tally:
             after.append(batch.tally(self.skipping))
         return "run_forward" if len(batch.table) == len(wanted) == 1 else "run_initialize", [finished, wanted], after
 
     def _invoke(self, batch: Batch, tenants: Sequence[int]) -> NDArray[np.float32]:
         entry, before, after = self.arguments(batch, tenants)
-        has_tally = RULES_FILE in self._manifest.files
+        has_tally = self._manifest.has_tally
         results = [0] + [1] * bool(self.states) + [2] * has_tally
         logits, *others = self._module.call(entry, batch, before, after, results)
         if self.states:

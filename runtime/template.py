@@ -93,6 +93,10 @@ class ChatTemplate:
             return min(self._fitted(messages, tools), self._fitted(messages[1:], tools), key=len)
         return self._fitted(messages, tools)
 
+    def before_question(self) -> str:
+        """A chat's text up to the user's first word."""
+        return self.render(exchange(REPLY_MARK)).partition(REPLY_MARK)[0]
+
     def render_turns(self, messages: Sequence[Message], tools: Tools = None) -> str:
         """Without the model's system prompt, which some templates would move to the last turn."""
         _check(messages)

@@ -13,7 +13,7 @@ from aot.draft.corpus import Corpus
 from aot.draft.learner import Learner
 from aot.draft.texts import read_training_text
 from aot.draft.workshop import workshop
-from aot.draft.writing import Writer
+from aot.writing import Writer
 from runtime import Engine, IngotError, Speculation
 from runtime.batch import Run
 from runtime.template import exchange

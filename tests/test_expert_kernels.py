@@ -6,7 +6,7 @@ import torch
 from aot.formats import FORMATS, for_bank, mixes_in_bank, pack
 from aot.kernels.cpu.activations import record_words
 from aot.kernels.cpu.isa import ISAS
-from aot.ops import experts, inputs
+from aot.ops import experts, inputs, routing
 from runtime.layout import GROUP, STRIP
 from runtime.sparsity import MAY_SKIP, TALLY_WIDTH
 from tests.targets import VARIANTS, Compiled
@@ -17,15 +17,15 @@ NAMES, PLACES = experts.directory(FORMS, GROUPS)
 
 
 def mixture(lowering, x, logits, tally, tenants, addend, rule, places, weight, scales):
-    choices, weights = experts.choose(logits, x, rule, tally, COUNT, CHOSEN, lowering)
-    routes = experts.Routes(*experts.sort_choices(choices, COUNT, lowering))
+    choices, weights = routing.choose(logits, x, rule, tally, COUNT, CHOSEN, lowering)
+    routes = routing.Routes(*routing.sort_choices(choices, COUNT, lowering))
     rows = inputs.pick(x, routes.sources, lowering)
     y = experts.bank_linear(rows, routes.experts, routes.starts, places, weight, scales, STRIPS, 0, NAMES, lowering)
     counted = inputs.pick(tally, routes.sources, lowering)
     return [
-        experts.combine(addend, y, routes.places, weights, lowering),
-        experts.count_up(tally, counted, routes.places, choices, COUNT, lowering),
-        experts.owners(tenants, routes.sources, routes.experts, COUNT, lowering),
+        routing.combine(addend, y, routes.places, weights, lowering),
+        routing.count_up(tally, counted, routes.places, choices, COUNT, lowering),
+        routing.owners(tenants, routes.sources, routes.experts, COUNT, lowering),
         choices,
         *routes,
     ]

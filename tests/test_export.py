@@ -127,3 +127,12 @@ def test_a_pickle_is_never_run(llama_copy, tmp_path):
     torch.save({"lm_head.weight": MakesAFolder()}, llama_copy / "pytorch_model.bin")
     assert "more than plain tensors" in export_error(llama_copy)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"eos_token": {"id": 2}}, {"bos_token": 1}, {"chat_template": [{"template": ""}]}, {"chat_template": [1]}],
+)
+def test_damaged_tokenizer_settings_are_named(llama_copy, damage):
+    tiny.edit_json(llama_copy / "tokenizer_config.json", **damage)
+    assert f"damaged {next(iter(damage))}" in export_error(llama_copy)

@@ -16,10 +16,11 @@ from aot.config import read_config
 from aot.formats import dequantize
 from aot.imports.keeping import keeping_plan
 from aot.imports.packed import PackedCheckpoint
+from aot.matrices import join_rows
 from aot.model import Model
 from aot.source import Source
 from aot.tokenizer import read_tokenizer
-from aot.weights import join_rows, sources, write_weights
+from aot.weights import sources, write_weights
 from runtime import Engine, IngotError
 from runtime.manifest import Manifest
 from tests import tiny, tuning
@@ -260,3 +261,12 @@ def test_refused_checkpoints(tmp_path):
     for wrong in ({"quant_method": "bitsandbytes"}, {"quant_method": "awq", "version": "gemv"}):
         tiny.edit_json(folder / "config.json", quantization_config=wrong)
         assert repr(list(wrong.values())[-1]) in export_error(folder)
+
+
+def test_settings_in_a_file_of_their_own_are_checked_and_read_in_any_case(tmp_path):
+    reference = save_packed(tiny.random_model("llama", **WIDE), tmp_path, "gptq_v2", 4, 32)
+    tiny.edit_json(tmp_path / "config.json", drop=["quantization_config"])
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "checkpoint_format": "GPTQ_V2"}')
+    assert imported(tmp_path, reference, tmp_path)["layers.0.o_proj"] == ("int4_zero32", 0)
+    tiny.edit_json(tmp_path / "quantize_config.json", checkpoint_format="marlin")
+    assert "checkpoint_format = 'marlin'" in export_error(tmp_path)

@@ -62,7 +62,7 @@ def _print_profile(found: Profile) -> None:
     if not (found.memory_bytes_per_second and found.decode_kernels and found.prefill_kernels):
         print("Kernels and memory are timed only on a CPU.")
         return
-    reached = "how much a token reads depends on the text"
+    reached = "experts, thresholds, tenants or guesses make the bytes read vary"
     if found.bytes_per_token:
         reached = f"a token reads {found.bytes_per_token / 1e6:.1f} MB, at {found.bandwidth_share:.0%} of that"
     print(f"memory bandwidth: {found.memory_bytes_per_second / 1e9:.1f} GB/s; {reached}")

@@ -17,12 +17,12 @@ from runtime.builds import whole_number
 from runtime.manifest import THRESHOLDS_FILE, rules_file
 from runtime.sparsity import KINDS
 from ui import writer
-from ui.inventory import add_command, positive_number
+from ui.commands import add_command, positive_number
 from ui.terminal import printable
 
 if TYPE_CHECKING:
+    from aot.judging import Passage
     from aot.network import Tensors
-    from aot.sparse.calibration import Passage
 
 USUAL_PASSAGES, MOST_PASSAGES = 32, 256
 

@@ -19,6 +19,7 @@ from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
 from ui import bench, calibration, deltas, drafts, experts, inventory, perplexity, terminal
+from ui.commands import add_command, export_options
 
 if TYPE_CHECKING:
     from ui.models import Models
@@ -80,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(
         name: str, run: Callable[[argparse.Namespace], None], default: str | None = None
     ) -> argparse.ArgumentParser:
-        each = inventory.add_command(commands, name, run)
+        each = add_command(commands, name, run)
         meaning = "a build's folder, a row of model_map.yaml, a Hugging Face id, a checkpoint's folder or a GGUF file"
         if default:
             each.add_argument(
@@ -147,10 +148,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _export_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {action.dest: getattr(options, action.dest) for action in options.export_options}
-
-
 def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
     names = ("device", "threads", "cache_slots", "window", "deltas", "speculation")
     return {name: getattr(options, name) for name in names}
@@ -159,7 +156,7 @@ def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
 def _build(options: argparse.Namespace) -> Path:
     with ThreadPoolExecutor(1) as background:  # Importing the engine takes as long as finding a cached build.
         background.submit(lambda: runtime.Engine)
-        return find_build(options.model, options.device, _export_options(options))
+        return find_build(options.model, options.device, export_options(options))
 
 
 def _engine(options: argparse.Namespace) -> runtime.Engine:
@@ -176,7 +173,7 @@ def _models(options: argparse.Namespace) -> Models:
 
     if folder and options.device:  # A chat would move to the build's own device without a word.
         find_device(Manifest.load(folder).backend, options.device)
-    models = Models(options.model or DEFAULT_MODEL, _export_options(options), _engine_options(options), options.tenant)
+    models = Models(options.model or DEFAULT_MODEL, export_options(options), _engine_options(options), options.tenant)
     if folder:
         models.load(models.first, folder)
     return models

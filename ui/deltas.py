@@ -15,7 +15,7 @@ from runtime.errors import IngotError
 from runtime.files import read_json
 from runtime.layout import MOST_TENANTS
 from runtime.tenants.templates import find_format
-from ui.inventory import add_command, output_folder, print_table
+from ui.commands import add_command, output_folder, print_table
 from ui.terminal import printable
 
 if TYPE_CHECKING:  # NumPy must not hold up `--help`, nor the search for a cached build.

@@ -12,7 +12,7 @@ import runtime
 from runtime.builds import is_build, whole_number
 from runtime.speculation.settings import MEASURED, METHODS, Speculation
 from ui import writer
-from ui.inventory import add_command, output_folder, positive_number
+from ui.commands import add_command, output_folder, positive_number
 from ui.terminal import printable, tell
 
 USUAL_MINUTES, USUAL_VOCABULARY = 90, 8192
@@ -63,8 +63,8 @@ def _train(options: argparse.Namespace) -> None:
     check_place(output, options.force)
     text = read_training_text(options.text.expanduser()) if options.text else None
     from aot.draft.training import train
-    from aot.draft.writing import LONGEST, STREAMS
     from aot.origin import Opened
+    from aot.writing import LONGEST, STREAMS
 
     def open_engine() -> runtime.Engine:
         build = writer.build(options)

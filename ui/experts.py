@@ -12,7 +12,7 @@ from runtime.builds import add_export_options, export, flags, is_build, whole_nu
 from runtime.files import read_json
 from runtime.manifest import ALLOCATION_FILE, PICTURE_FILE, PRUNING_FILE, Manifest
 from ui import calibration
-from ui.inventory import add_command
+from ui.commands import add_command, export_options
 from ui.terminal import printable
 
 
@@ -51,7 +51,7 @@ def _share(text: str) -> float:
 
 def _show(options: argparse.Namespace) -> None:
     """Show how many bits each expert has, and where a picture of that is."""
-    chosen = {action.dest: getattr(options, action.dest) for action in options.export_options}
+    chosen = export_options(options)
     folder = Path(options.model).expanduser() if is_build(options.model) else export(options.model, flags(chosen))
     (manifest := Manifest.load(folder)).verify(folder)
     if ALLOCATION_FILE not in manifest.files:

@@ -2,10 +2,6 @@
 
 import argparse
 import json
-import math
-import os
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +10,8 @@ from aot.backends import choose_target
 from aot.progress import readable_size
 from aot.store import artifacts_folder
 from runtime import hardware
+from ui.commands import add_command, print_table
 from ui.terminal import printable
-
-
-def add_command(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
-    parser.set_defaults(run=run)
-    return parser
-
-
-def positive_number(text: str) -> float:
-    if not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text, re.ASCII) or not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-    return float(text)
-
-
-def output_folder(given: Path | None, source: str | Path, kind: str) -> Path:
-    """By default, the source's name with the kind as its ending."""
-    name = re.sub(r"[^\w.-]+", "_", os.path.basename(os.path.abspath(source)))
-    return Path(given or f"{name}.{kind}").expanduser().resolve()
 
 
 def add_commands(commands: Any) -> None:
@@ -49,12 +28,6 @@ def add_commands(commands: Any) -> None:
     for each in (cache, listing, remove, prune):
         default = None if each is cache else argparse.SUPPRESS
         each.add_argument("--artifacts", type=Path, metavar="DIR", default=default, help="also INGOT_ARTIFACTS")
-
-
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
 
 
 def _devices(options: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from aot.passages import cut
 from aot.progress import counter
 from runtime.manifest import TextSettings
 from runtime.quoting import encode
-from runtime.template import REPLY_MARK, ChatTemplate, exchange
+from runtime.template import ChatTemplate
 
 PASSAGE = 128  # Tokens.
 _CACHE_BYTES = 2**31  # For the keys and values of the passages that are written at once.
@@ -31,7 +31,7 @@ def from_file(path: Path, tokenizer: Tokenizer | None, most: int) -> Passages:
 def written(model: Network, tokenizer: Tokenizer | None, text: TextSettings, count: int) -> Passages:
     """A chat model is given its template up to the user's first word, and then writes both sides of a chat."""
     config, opening, random = model.config, _opening(tokenizer, text), torch.Generator().manual_seed(0)
-    each_row = 8 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * (len(opening) + PASSAGE)
+    each_row = 4 * config.cached_numbers * (len(opening) + PASSAGE)
     batches, done = torch.tensor([opening] * count).split(max(1, _CACHE_BYTES // each_row)), []
     with counter("Writing calibration text", len(batches) * PASSAGE) as progress:
         for batch in batches:
@@ -48,5 +48,5 @@ def written(model: Network, tokenizer: Tokenizer | None, text: TextSettings, cou
 def _opening(tokenizer: Tokenizer | None, text: TextSettings) -> list[int]:
     if not tokenizer:
         return [0]
-    chat = ChatTemplate(text).render(exchange(REPLY_MARK)).partition(REPLY_MARK)[0] if text.chat_template else ""
+    chat = ChatTemplate(text).before_question() if text.chat_template else ""
     return encode(tokenizer, chat.rstrip(" "), add_special=not chat) or text.stop_tokens[:1] or [0]

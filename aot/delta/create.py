@@ -17,9 +17,10 @@ from aot.delta.writing import write_tensors
 from aot.network import Network, Tensors
 from aot.passages import FEWEST_PASSAGES
 from aot.progress import counter, say, stopwatch
+from aot.tensors import Stored
 from aot.tokenizer import read_text_settings, read_tokenizer
 from runtime.errors import IngotError
-from runtime.layout import EMBEDDING, FINAL_NORM, HEAD, is_router, layer_tensors
+from runtime.layout import EMBEDDING, HEAD, is_router, layer_tensors
 from runtime.manifest import TextSettings
 from runtime.tenants.delta import Description
 from runtime.tenants.fit import check_likeness, check_settings, check_vocab_size
@@ -94,14 +95,10 @@ def _tokenizing(base: origin.Opened, text: TextSettings | None, draft: Path) -> 
 
 def read_network(model: origin.Opened) -> Network:
     config, checkpoint = model.config, model.checkpoint
-    matrices, vectors = layer_tensors(asdict(config))
-    tensors = {f"{name}.weight": checkpoint.read(f"{name}.weight", *shape) for name, shape in matrices.items()}
-    tensors |= {
-        name: checkpoint.read(name, size) for name, size in (vectors | {FINAL_NORM: config.hidden_size}).items()
-    }
+    tensors = dict(Stored(config, checkpoint))
     checkpoint.check_all_read()
-    embedding, head = checkpoint.table(EMBEDDING, config), checkpoint.table(HEAD, config)
-    tensors |= {EMBEDDING: embedding, HEAD: embedding if torch.equal(head, embedding) else head}
+    if torch.equal(tensors[HEAD], tensors[EMBEDDING]):
+        tensors[HEAD] = tensors[EMBEDDING]
     if broken := next((name for name, each in tensors.items() if not each.isfinite().all()), None):
         raise IngotError(f"{broken} of {model.row.model} is not finite. Download the checkpoint again.")
     return Network(config, tensors)

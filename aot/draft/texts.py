@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.errors import IngotError
-from runtime.files import read_text
+from runtime.files import check_size, read_text
 from runtime.template import Message, exchange
 
 Text = str | list[list[Message]]
@@ -17,8 +17,7 @@ _FORMS = 'Give {"messages": [{"role": "user", "content": "..."}]}, {"prompt": ".
 
 def read_training_text(path: Path) -> Text:
     """A .jsonl file has a chat on each line, and a .json file a list of them. Any other is plain text."""
-    if path.is_file() and path.stat().st_size > MOST_BYTES:
-        raise IngotError(f"{path} is larger than {MOST_BYTES // 10**6} MB, which no run would read. Give a part of it.")
+    check_size(path, MOST_BYTES, "which no run would read. Give a part of it.")
     if not (text := read_text(path)).strip():
         raise IngotError(f"{path} is empty. Give a file with text, or leave out --text.")
     if (suffix := path.suffix.lower()) == ".jsonl":

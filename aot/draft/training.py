@@ -16,9 +16,9 @@ from aot.draft.learner import Learner
 from aot.draft.learning import learn
 from aot.draft.texts import Text
 from aot.draft.workshop import workshop
-from aot.draft.writing import LONGEST, Writer
 from aot.origin import Opened
 from aot.progress import clock, say
+from aot.writing import LONGEST, Writer
 from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.hardware import host_memory

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from aot.config import ModelConfig
 from aot.experts.pruning import LARGEST, PROTECTED_TOKENS, Rule
+from aot.judging import Passage, compare, padded_tokens
 from aot.network import Network, Tensors
 from aot.progress import counter, stopwatch
-from aot.sparse.calibration import Passage, compare, padded_tokens
 from runtime.errors import IngotError
 
 

@@ -14,7 +14,7 @@ from aot.config import ModelConfig
 from aot.experts.allocation import WIDTHS, ExpertBudget, Statistics
 from aot.experts.picture import FORMAT_VERSION
 from runtime.errors import IngotError, first_line
-from runtime.files import read_json
+from runtime.files import check_size, read_json
 
 MOST_BYTES = 10_000_000
 STATISTICS_FILES = ("experts_act_frequency.pkl", "experts_act_weight.pkl", "experts_quant_loss.pkl")
@@ -52,8 +52,7 @@ class _Restricted(pickle.Unpickler):
 def _load(path: Path) -> Any:
     if not path.is_file():
         raise IngotError(f"There is no file {path}. A folder of statistics needs {', '.join(STATISTICS_FILES)}.")
-    if path.stat().st_size > MOST_BYTES:
-        raise IngotError(f"{path} is larger than {MOST_BYTES // 10**6} MB, so it is not an allocation. {_OTHER}")
+    check_size(path, MOST_BYTES, f"so it is not an allocation. {_OTHER}")
     if path.suffix.lower() == ".json":
         if (version := (fields := read_json(path)).get("format_version")) != FORMAT_VERSION:
             raise IngotError(f"{path} has format {version!r:.40}, not {FORMAT_VERSION}. Correct it, or upgrade Ingot.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from aot.config import ModelConfig
 from runtime.errors import IngotError
-from runtime.files import read_json, read_text, write_whole
+from runtime.files import check_size, read_json, read_text, write_whole
 from runtime.manifest import PRUNING_FILE, rules_file
 from runtime.sparsity import Skipping
 
@@ -34,8 +34,7 @@ class PruningFile:
     def read(path: Path) -> "PruningFile":
         if not (path := rules_file(path, PRUNING_FILE)).is_file():
             raise IngotError(f"There is no file {path}. `ingot experts calibrate MODEL` makes {PRUNING_FILE}.")
-        if path.stat().st_size > MOST_BYTES:
-            raise IngotError(f"{path} is larger than {MOST_BYTES // 10**6} MB, so it is not {PRUNING_FILE}. {_REMAKE}")
+        check_size(path, MOST_BYTES, f"so it is not {PRUNING_FILE}. {_REMAKE}")
         fields = read_json(path)
         if (version := fields.pop("format_version", None)) != FORMAT_VERSION:
             raise IngotError(f"{path} has format {version!r:.40}, not {FORMAT_VERSION}. Correct it, or upgrade Ingot.")

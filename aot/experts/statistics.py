@@ -12,10 +12,9 @@ from aot.config import ModelConfig
 from aot.experts.allocation import WIDTHS, Statistics
 from aot.formats import FORMATS, Format
 from aot.linears import Storage
+from aot.matrices import check_finite, rounded
 from aot.model import Plan
 from aot.network import Network
-from aot.quantize import quantize
-from aot.weights import check_finite, padded
 from runtime.layout import GROUP, banks, round_up
 
 _KINDS = ("gate_up_proj", "down_proj")
@@ -52,5 +51,4 @@ def gather(network: Network, number: int, x: Tensor) -> Statistics:
 
 def _rounded(name: str, matrix: Tensor, bits: int) -> Tensor:
     check_finite(name, matrix := matrix.float())
-    rows, inputs = matrix.shape
-    return quantize(padded(matrix, rows, round_up(inputs, GROUP)), expert_format(bits, inputs)).matrix()[:, :inputs]
+    return rounded(matrix, expert_format(bits, matrix.shape[1]))

@@ -21,12 +21,11 @@ from aot.gptq.layers import Stop, through_layer
 from aot.gptq.rounding import Hessian, round_matrix
 from aot.gptq.survey import survey
 from aot.linears import Storage
+from aot.matrices import Packed, padded, rounded
 from aot.model import Model, Plan
 from aot.network import Network, Tensors
-from aot.quantize import quantize
-from aot.weights import Packed, padded
 from runtime.files import read_json
-from runtime.layout import EMBEDDING, GROUP, ROUTER, STRIP, round_up
+from runtime.layout import EMBEDDING, ROUTER, STRIP
 
 _CODES, _FOUND, _PLAN_FILE = "codes", "statistics", "plan.json"
 _SHARE_MADE_UP = 0.5  # Of the earlier errors. All of them would fit the calibration text too closely.
@@ -72,8 +71,7 @@ def calibrate(
 
     def embedded() -> Tensor:
         rows = tensors[EMBEDDING][tokens.flatten()].float()
-        rounded = quantize(padded(rows, len(rows), round_up(rows.shape[1], GROUP)), linears["embed_tokens"].form)
-        return torch.stack([rows, rounded.matrix()[:, : rows.shape[1]]]).unflatten(1, tokens.shape)
+        return torch.stack([rows, rounded(rows, linears["embed_tokens"].form)]).unflatten(1, tokens.shape)
 
     def round_layer(number: int, states: Tensor) -> tuple[Tensor, Results]:
         results = Results()

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from aot.config import ModelConfig
+from aot.matrices import check_finite, join_rows, split_rows
 from aot.network import Network, Tensors
 from aot.ops.linear import swiglu
-from aot.weights import check_finite, join_rows
 from runtime.errors import IngotError
 from runtime.layout import ROUTER, Projections, projections
 
@@ -53,7 +53,7 @@ def through_layer(
         parts, networks = [f"{layer}.{part}" for part in linear.rows], []
         stop = _stop(plain, number, kind, inputs.flatten(1, 2), None if linear.norm else states.flatten(1, 2))
         for each in [stop.matrix, visit(stop)][-len(states) :]:
-            split = (each[0::2], each[1::2]) if linear.is_gated else each.split(list(linear.rows.values()))
+            split = split_rows(each, list(linear.rows.values()), linear.is_gated)
             own = {f"{part}.weight": rows for part, rows in zip(parts, split, strict=True)}
             networks.append(Network(config, ChainMap(own, tensors)))  # type: ignore[arg-type]
         if not linear.norm:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from aot.formats import Coded, Format
+from aot.matrices import padded
 from aot.quantize import Rounder, search_scales
-from aot.weights import padded
 from runtime.layout import GROUP, round_up
 
 _DAMPING = 0.03  # Of the inputs' mean energy. With less, the codes fit the calibration text too closely,

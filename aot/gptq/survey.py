@@ -15,9 +15,9 @@ from aot.formats import Format
 from aot.gptq.journal import Journal, Results
 from aot.gptq.layers import Stop, through_layer
 from aot.gptq.rounding import Hessian
+from aot.matrices import padded
 from aot.network import Network, Tensors
 from aot.quantize import quantize
-from aot.weights import padded
 from runtime.layout import EMBEDDING, FINAL_NORM, GROUP, HEAD, projections, round_up
 
 Choices = Mapping[str, Sequence[Format]]  # By the name of a Linear.

@@ -1,1 +1,1 @@
-"""Checkpoints that are quantized already: GGUF files, and GPTQ and AWQ safetensors."""
+"""Checkpoints in other layouts: GGUF, GPTQ, AWQ, MC-MoE's, and floats with stacked experts."""

@@ -6,11 +6,11 @@ from collections import Counter
 from aot.checkpoint import Checkpoint, Origin
 from aot.formats import F16, FORMATS, INT4, INT8, Format, smallest_holding
 from aot.linears import Storage, Table
+from aot.matrices import rounded
 from aot.model import Model, Plan
 from aot.progress import say
-from aot.quantize import quantize
-from aot.weights import kept_format, padded, sources
-from runtime.layout import GROUP, is_router, round_up
+from aot.weights import kept_format, sources
+from runtime.layout import is_router
 
 _SAMPLED_ROWS = 64
 _MOST_OVERHEAD = 1  # Bits per weight that a file spends on scales.
@@ -62,8 +62,7 @@ def report(model: Model, checkpoint: Checkpoint) -> None:
                 lines[key] = f"{fate} {form.name}, {size}"
             else:
                 rows = checkpoint.read(part, *shape)[:: -(-shape[0] // _SAMPLED_ROWS)].float()
-                rows = padded(rows, len(rows), round_up(shape[1], GROUP))
-                error = (quantize(rows, linear.form).matrix() - rows).norm() / rows.norm().clamp(min=1e-30)
+                error = (rounded(rows, linear.form) - rows).norm() / rows.norm().clamp(min=1e-30)
                 lines[key] = f"rounded to {form.name}, {size}, which adds an error of {error:.1%}"
     for key, count in counts.most_common():
         say(f"{key[0]}, {count / counts.total():.0%} of the weights: {lines[key]}.")

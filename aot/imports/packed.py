@@ -28,7 +28,8 @@ class PackedCheckpoint(Checkpoint):
     def __init__(self, files: dict[Path, list[str]], settings: dict[str, Any]) -> None:
         super().__init__(files)
         self._is_awq = str(settings["quant_method"]).lower() == "awq"
-        self._zero_gap = int(not self._is_awq and settings.get("checkpoint_format") != "gptq_v2")  # Stored less one.
+        is_v2 = str(settings.get("checkpoint_format")).lower() == "gptq_v2"
+        self._zero_gap = int(not (self._is_awq or is_v2))  # Stored less one.
         self._stems = {f"{stem}weight": stem for name in self if (stem := name.removesuffix("qweight")) != name}
         for name, stem in self._stems.items():
             self._files[name] = self._files[f"{stem}qweight"]

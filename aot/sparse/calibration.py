@@ -4,30 +4,25 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from aot.config import ModelConfig
+from aot.judging import Passage, compare, padded_tokens
 from aot.network import Network, Tensors
 from aot.progress import counter, say
 from aot.sparse.modes import find_rule, is_pruned
 from aot.sparse.targets import Targets, scaled, spelled
 from aot.sparse.thresholds import Rules, extent
 from runtime.errors import IngotError
-from runtime.layout import HEAD, layer_tensors
+from runtime.layout import layer_tensors
 from runtime.sparsity import Sparsity, kind_of
 
 _LEVELS = 100  # The search tries the highest of the sparsities in hundredths,
 _HIGHEST_LEVEL = 95  # up to this.
 _TOKENS_AT_ONCE = 512
 _USUAL_POWER = 4  # KL grows about as this power of the sparsity.
-
-
-class Passage(NamedTuple):
-    tokens: Sequence[int]
-    prompt_length: int  # When it is judged, these tokens are dense.
 
 
 @dataclass(frozen=True)
@@ -76,22 +71,6 @@ def calibrate(
         kl, agreement = compare(tensors, judged, *network.states(tokens)[first:].chunk(2))
     count = sum(len(each.tokens) - each.prompt_length for each in judged)
     return Outcome(targets, rules, Sparsity.of_counts(pruned, count, extent(rules, config)), kl, agreement)
-
-
-def padded_tokens(passages: Sequence[Passage]) -> tuple[Tensor, Tensor]:
-    """`[passages, tokens]`, and which of those are not padding."""
-    tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(each.tokens) for each in passages], batch_first=True)
-    return tokens, torch.arange(tokens.shape[1]) < torch.tensor([[len(each.tokens)] for each in passages])
-
-
-def compare(tensors: Tensors, judged: Sequence[Passage], pruned: Tensor, whole: Tensor) -> tuple[float, float]:
-    """From the passages' states: the mean KL after their prompts, and how often the likeliest token is the same."""
-    head, count, kl, agreed = tensors[HEAD].float(), 0, 0.0, 0
-    for passage, *states in zip(judged, pruned, whole, strict=True):
-        ours, theirs = ((each[passage.prompt_length : len(passage.tokens)] @ head.T).log_softmax(1) for each in states)
-        kl += float((theirs.exp() * (theirs - ours)).sum())
-        count, agreed = count + len(ours), agreed + int((ours.argmax(1) == theirs.argmax(1)).sum())
-    return max(kl / count, 0), agreed / count
 
 
 def within(budget: float, targets: Targets, attempt: Callable[[Targets], Outcome]) -> Outcome:

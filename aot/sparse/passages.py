@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from aot.config import ModelConfig
+from aot.judging import Passage
 from aot.passages import check_tokens, cut, start_writer
 from aot.progress import counter
-from aot.sparse.calibration import Passage
 from aot.tokenizer import read_tokenizer
 from runtime.errors import IngotError, first_line
 

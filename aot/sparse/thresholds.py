@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from aot.config import ModelConfig
 from aot.sparse.targets import Targets
 from runtime.errors import IngotError
-from runtime.files import read_text, write_whole
+from runtime.files import check_size, read_text, write_whole
 from runtime.layout import MIXTURE, is_router, layer_tensors, projections
 from runtime.manifest import rules_file
 from runtime.sparsity import KINDS, Thresholds, kind_of
@@ -41,8 +41,7 @@ class ThresholdsFile:
         path = rules_file(path)
         if not path.is_file():
             raise IngotError(f"There is no file {path}. `ingot calibrate` makes thresholds.")
-        if path.stat().st_size > MOST_BYTES:
-            raise IngotError(f"{path} is larger than {MOST_BYTES // 10**6} MB, so it is not a file of thresholds.")
+        check_size(path, MOST_BYTES, "so it is not a file of thresholds.")
         entries = _parsed(text := read_text(path), path)
         version = entries.pop("format_version", FORMAT_VERSION) if isinstance(entries, dict) else FORMAT_VERSION
         if version != FORMAT_VERSION:

@@ -20,7 +20,8 @@ class Bandwidth:
         for start in range(0, len(memory), 2**20):  # No two pages are alike, or a hypervisor might merge them.
             piece = memory[start : start + 2**20]
             piece[:] = np.arange(start, start + len(piece))
-        self._parts = np.array_split(memory.view(np.uint8), threads or os.cpu_count() or 1)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._parts = np.array_split(memory.view(np.uint8), min(threads or cores, cores))
 
     def measure(self) -> float:
         """In bytes a second: the best of three passes, in which each thread reads a part from start to end."""

@@ -20,7 +20,7 @@ from runtime.device import ELEMENTS, Resident, worker_flags
 from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.layout import round_up
-from runtime.manifest import MODULE_FILE, NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE, RULES_FILE
+from runtime.manifest import MODULE_FILE, NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE
 
 _ASSEMBLY = """vm.module @replay version 0
 vm.type i32
@@ -60,7 +60,7 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
     """The slowest first, in the median step. The cache holds zeros, which changes no kernel's work."""
     step, manifest, shape = engine.step, engine.manifest, engine.manifest.shape
     entry, before, after = step.arguments(batch, [step.arenas.seat(each).number for each in batch.owners])
-    rows = round_up(len(batch.read_slots), PAGE) * 2 * shape.kv_heads
+    rows, width = shape.of_cache(round_up(len(batch.read_slots), PAGE))
     with TemporaryDirectory() as name:
         folder, inputs = Path(name), []
         for number, each in enumerate([batch.table, batch.read_slots, *before, *after]):
@@ -68,10 +68,10 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
             np.save(folder / f"{number}.npy", array)
             inputs.append(f"@{number}.npy")
         first = 2 + len(before)
-        inputs[first:first] = [f"{rows}x{shape.head_dim}x{manifest.precision}=0"] * shape.layers
+        inputs[first:first] = [f"{rows}x{width}x{manifest.precision}=0"] * shape.layers
         nominal = dict.fromkeys(range(first, first + shape.layers), ELEMENTS[manifest.precision][0])
-        results = 2 + (RULES_FILE in manifest.files) + shape.layers
-        text = _caller(entry, len(inputs), results, {1: rt.HalElementType.INT_32} | nominal, shape.head_dim)
+        results = 2 + manifest.has_tally + shape.layers
+        text = _caller(entry, len(inputs), results, {1: rt.HalElementType.INT_32} | nominal, width)
         (folder / "replay.vmasm").write_text(text)
         _run(folder, "iree-as-module", "--output=replay.vmfb", "replay.vmasm")
         _run(

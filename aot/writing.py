@@ -1,4 +1,4 @@
-"""Runs the engine over a head's training text, and keeps the model's state at each token.
+"""Runs the engine to write or read text for a calibration or a draft head, and keeps its state at each token.
 
 A script makes one passage. It is a generator of requests, each of which is finished before it goes on.
 """
@@ -10,16 +10,16 @@ from itertools import count, islice
 import numpy as np
 
 from aot.draft.corpus import Passage
-from aot.draft.openings import OPENINGS
 from aot.draft.texts import Text
+from aot.openings import OPENINGS
 from aot.progress import say
 from runtime.engine import Engine
 from runtime.errors import IngotError
-from runtime.quoting import encode
+from runtime.quoting import encode, text_start
 from runtime.request import Drawing, Prompt
 from runtime.sampling import Sampling
 from runtime.speculation.settings import OFF
-from runtime.template import REPLY_MARK, Message, exchange
+from runtime.template import Message, exchange
 
 STREAMS = 32
 LONGEST, SHORTEST = 512, 8  # Tokens in a passage.
@@ -53,7 +53,7 @@ class Writer:
     def prose(self) -> Script:
         """Text that goes on freely from one common token. It varies far more than the model's chats do."""
         prompts = self._engine.prompts
-        opening = encode(prompts.tokenizer, "", add_special=True)[:1] if prompts.tokenizer else []
+        opening = text_start(prompts.tokenizer) if prompts.tokenizer else []
         first = self._random.randrange(max(prompts.vocab_size // 4, 1))
         yield self._drawing([*opening, first], _LONGEST_REPLY, temperature=1, min_p=0.005)
 
@@ -90,7 +90,7 @@ class Writer:
         elif not prompts.settings.chat_template:
             yield self._drawing(prompts.text(words or "The", add_special=True), _LONGEST_REPLY)
         else:
-            head = prompts.template.render(exchange(REPLY_MARK)).partition(REPLY_MARK)[0]
+            head = prompts.template.before_question()
             start = encode(prompts.tokenizer, (head + words).rstrip(" ")) or [0]
             yield (asking := self._drawing(start, _LONGEST_QUESTION, temperature=1, min_p=0.03))
             question = words + prompts.tokenizer.decode(asking.tokens[len(start) :].tolist())

@@ -1,0 +1,41 @@
+"""What the `ingot` subcommands share."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ui.terminal import printable
+
+
+def add_command(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def positive_number(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text, re.ASCII) or not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return float(text)
+
+
+def output_folder(given: Path | None, source: str | Path, kind: str) -> Path:
+    """By default, the source's name with the kind as its ending."""
+    name = re.sub(r"[^\w.-]+", "_", os.path.basename(os.path.abspath(source)))
+    return Path(given or f"{name}.{kind}").expanduser().resolve()
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+
+
+def export_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {action.dest: getattr(options, action.dest) for action in options.export_options}
