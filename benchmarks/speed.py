@@ -29,12 +29,8 @@ def _llamas(path: Path, threads: int, context: int) -> Makers:
 
 
 def _peers(path: Path, threads: int, context: int) -> Makers:
-    """With f32 as its precision, OpenVINO rounds activations to int8. It picks bf16 where the processor has that."""
-    settings = {"default": {}, "f32": {"INFERENCE_PRECISION_HINT": "f32"}}
-    return {
-        **_llamas(path, threads, context),
-        **{f"OpenVINO, {name}": partial(OpenVino, path, threads, each) for name, each in settings.items()},
-    }
+    """OpenVINO comes first, since it takes much more memory to load than to run."""
+    return {"OpenVINO GenAI": partial(OpenVino, path, threads), **_llamas(path, threads, context)}
 
 
 def _race(engines: Mapping[str, Apart], prompts: Callable[[int], list[int]], options: argparse.Namespace) -> Any:
@@ -57,7 +53,7 @@ def _rows(shape: str, stages: Mapping[str, int], results: Mapping[str, list[Spee
 def _short(shape: str, path: Path, options: argparse.Namespace, is_avx2: bool = False) -> Iterator[Row]:
     sizes = (options.threads, options.prompt_tokens + options.new_tokens)
     build = random_build(shape, *["--target=x86-64-v3"] * is_avx2)
-    makers = {"Ingot": partial(Ingot, build, *sizes), **(_llamas if is_avx2 else _peers)(path, *sizes)}
+    makers: Makers = {**(_llamas if is_avx2 else _peers)(path, *sizes), "Ingot": partial(Ingot, build, *sizes)}
     environment = {"LLAMA_CPP_LIB_PATH": str(options.avx2_library.resolve())} if is_avx2 else {}
     with ExitStack() as stack:
         engines = {name: stack.enter_context(closing(Apart(make, environment))) for name, make in makers.items()}

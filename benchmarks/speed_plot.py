@@ -10,7 +10,7 @@ from benchmarks.shapes import SHAPES
 class Row(NamedTuple):
     shape: str
     stage: str
-    peer: str  # Its name, a comma, and its setting.
+    peer: str  # Its name, and then any setting after a comma.
     ours: list[float]  # Tokens per second, in each round.
     theirs: list[float]
 

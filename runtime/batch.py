@@ -125,8 +125,10 @@ class Batch:
             raise _out_of_range("wanted row")
         for row, vocab_size in zip(table.tolist(), vocab_sizes, strict=True):
             token, _, write, start, length, tail_start, tail_length, sinks = row
-            if min(row) < 0 or token >= vocab_size or write >= capacity:
-                raise _out_of_range("token, position or slot")
+            if min(row) < 0 or write >= capacity:
+                raise _out_of_range("number")
+            if token >= vocab_size:
+                raise _out_of_range("token")
             if not length or sinks > length or max(start + length, tail_start + tail_length) > len(slots):
                 raise _out_of_range("stretch")
 

@@ -30,6 +30,7 @@ def _registered():
     with pytest.MonkeyPatch.context() as patch:
         for name, isa in EXTRA_ISAS.items():
             patch.setitem(ISAS, name, isa)
+        patch.setattr("aot.kernels.cpu.matmul.SMALLEST_WITH_ODD_TILES", 0)
         yield
 
 
@@ -126,7 +127,7 @@ def compiled(tmp_path_factory):
 @pytest.mark.parametrize(("op", "name"), list(product(OPS, VARIANTS)))
 def test_against_the_reference(compiled, op, name):
     function, inputs, _ = OPS[op]
-    for tokens in (1, 15, 79 if op == "linear" else 37):
+    for tokens in (1, 11, 13, 14, 79) if op == "linear" else (1, 15, 37):
         tensors = inputs(tokens)
         outputs = compiled(op, name).run(VARIANTS[name], tensors)
         for actual, expected in zip(outputs, function("generic", *tensors), strict=True):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from aot.formats import INT4
+from aot.formats import INT4, INT8
 from aot.quantize import quantize
 from runtime import Engine, Sampling, Speculation
 from runtime.request import Prompt
@@ -47,10 +47,16 @@ def family(tmp_path_factory):
     @cache
     def make(name):
         base, folder = tiny.random_model(name), tmp_path_factory.mktemp(name)
+        finetune = tuning.tuned(base, 1)
+        if name == "mixtral":  # Rounding sends a few tokens to another expert, which here would move all later ones.
+            for model in (base, finetune):
+                model.model.layers[0].mlp.experts.down_proj.data /= 4
         for key, each in base.model.layers.named_parameters():
             if "_proj" in key:
                 each.data = quantize(each.data.flatten(0, -2), INT4).matrix().view(each.shape)
-        tuning.save_delta(tiny.save(base, folder / "base"), finetune := tuning.tuned(base, 1), folder / "delta")
+        for each in (table.weight for model in (base, finetune) for table in (model.model.embed_tokens, model.lm_head)):
+            each.data = quantize(each.data, INT8).matrix()
+        tuning.save_delta(tiny.save(base, folder / "base"), finetune, folder / "delta")
         pruning.save_thresholds(folder / "thresholds.json", RULES[name])
         return base, (mixing if name == "mixtral" else tuning).compressed(base, finetune), folder
 
@@ -84,6 +90,11 @@ def reference_logits(features, model, base, folder, tokens):
     return pruning.pruned_logits(base, thresholds, tokens, PROMPT, model)[0]
 
 
+def errors(features, model, base, folder, text, scores):
+    logits = reference_logits(features, model, base, folder, text[:-1])[PROMPT - 1 :]
+    return (logits.log_softmax(1)[range(NEW), text[PROMPT:]] - torch.tensor(scores)).abs()
+
+
 def open_engine(backend, features, folder):
     options = [*(() if "int4" in features else EXACT), "--backend", backend, *["--tenants=1"] * ("tenants" in features)]
     options += ["--thresholds", folder / "thresholds.json"] * ("sparsity" in features)
@@ -92,7 +103,7 @@ def open_engine(backend, features, folder):
     return Engine(export(folder / "base", *options), window=WINDOW if "eviction" in features else None, deltas=deltas)
 
 
-@pytest.mark.parametrize(("backend", "features"), cases())
+@pytest.mark.parametrize(("backend", "features"), list(cases()))
 def test_together(family, monkeypatch, backend, features):
     need_device(backend)
     base, finetune, folder = family("mixtral" if "mixtral" in features else "llama")
@@ -128,10 +139,11 @@ def test_together(family, monkeypatch, backend, features):
     assert [each.token_ids for each in tested] == [each.token_ids for each in plain]
     np.testing.assert_allclose(scores, plain_scores, rtol=0, atol=0 if backend == "cpu" else 2e-3)
     for tenant, text, own in zip(tenants, texts, scores, strict=True):
-        logits = reference_logits(features, finetune if tenant else base, base, folder, text[:-1])[PROMPT - 1 :]
-        errors = (logits.log_softmax(1)[range(NEW), text[PROMPT:]] - torch.tensor(own)).abs()
-        # Rounding sends a few tokens over a threshold, or to another expert.
-        assert errors.median() < 0.1 if "int4" in features else errors.max() < 2e-4
+        models = (finetune if tenant else base, base)
+        found = errors(features, *models, folder, text, own)
+        assert found.median() < 0.1 if "int4" in features else found.max() < 2e-4
+        for each in {*features} & {"sparsity", "eviction"}:
+            assert found.median() < errors({*features} - {each}, *models, folder, text, own).median()
     took_effect = {
         "int4": engine.manifest.quantization == "int4",
         "tenants": bool(engine.tenants),

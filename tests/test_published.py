@@ -3,6 +3,7 @@
 import re
 import subprocess
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from iree.compiler.tools.binaries import find_tool
@@ -33,8 +34,14 @@ def compiled(name, target, artifacts):
         return build.module(Request(Row(name), target, "int4", "f16", True, artifacts), config)
 
 
-@pytest.mark.parametrize(("backend", "target"), TARGETS)
-@pytest.mark.parametrize("name", CONFIGS)
+def cases():
+    """The configs take the targets in turn. The two that the README exports take all, and any other pair is slow."""
+    for (row, name), (column, target) in product(enumerate(CONFIGS), enumerate(TARGETS)):
+        is_usual = name in ("Llama-2-7b", "Mixtral-8x7B") or row % len(TARGETS) == column
+        yield pytest.param(name, *target, marks=[] if is_usual else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("name", "backend", "target"), list(cases()))
 def test_it_compiles(name, backend, target, artifacts):
     module = (compiled(name, choose_target(backend, target)[0], artifacts)[1] / "model.vmfb").read_bytes()
     assert b"matmul_int4" in module

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from runtime import Engine, IngotError, Sampling, limits
 from runtime.hardware import DRIVERS
-from runtime.manifest import Column
+from runtime.manifest import Column, Manifest
 from runtime.step import Step
 from tests.conftest import EXACT, GREEDY, draw, export, need_device, random_tokens
 from tests.tiny import continuation
@@ -102,7 +102,7 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end(llama_build)
 
 
 def test_idle_sequences_keep_to_a_share_of_memory_that_one_prompt_may_exceed(llama_build, monkeypatch):
-    monkeypatch.setattr(limits, "_affordable_slots", lambda _: 100)
+    monkeypatch.setattr(limits, "host_memory", lambda: 4 * 100 * Manifest.load(llama_build).slot_bytes)
     engine = Engine(llama_build)
     for seed in range(10):
         cached(engine, random_tokens(40, seed))

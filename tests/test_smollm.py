@@ -72,6 +72,7 @@ def test_a_gpu_answers_in_int4(backend):
     assert reply.text == "The capital of France is Paris"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_a_gpu_gives_the_cpus_logits_in_f32(backend):
     need_device(backend)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from aot.kernels.dispatch import Dim, Kernel
-from aot.kernels.vectors import LOG2_E, Buffer, Value
+from aot.kernels.vectors import Buffer, Value
 
 
 @dataclass(frozen=True)
@@ -24,4 +24,4 @@ class Fusion:
 
 
 def swiglu(gate: Value, up: Value) -> Value:
-    return gate / ((gate * -LOG2_E).exp2() + 1) * up
+    return gate / (gate.code.exp(gate * -1) + 1) * up

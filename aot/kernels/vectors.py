@@ -107,7 +107,7 @@ class Value:
         return root.like(1) / root
 
     def exp2(self) -> Value:
-        """Within 2e-7, in half the instructions of MLIR's. It is exactly 1 at 0, and 0 from -127 down."""
+        """For CPUs. Within 2e-7, in half the instructions of MLIR's. It is exactly 1 at 0, and 0 from -127 down."""
         bounded = self.like(126).below(self).select(self.like(126), self).max(-127)
         shifted = bounded + (ROUNDER + 127)
         fraction, power = bounded - (shifted - (ROUNDER + 127)), self.like(_EXP2_SERIES[0])
@@ -318,6 +318,9 @@ class Code:
 
     def index(self, number: Index) -> Value:
         return number if isinstance(number, Value) else self.constant(number, "index")
+
+    def exp(self, value: Value) -> Value:
+        return (value * LOG2_E).exp2()
 
     def intrinsic(self, name: str, element: str, lanes: int, *operands: Value) -> Value:
         names, types = ", ".join(each.name for each in operands), ", ".join(each.type for each in operands)

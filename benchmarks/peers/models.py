@@ -64,7 +64,8 @@ def _tensors(config: dict[str, Any], kind: Any) -> Iterator[Tensor]:
     if not is_tied:
         yield Tensor("output.weight", (table, hidden), head)
     experts = config.get("num_local_experts", 0)
-    floats = {"attn_norm": (hidden,), "ffn_norm": (hidden,)} | ({"ffn_gate_inp": (experts, hidden)} if experts else {})
+    floats: dict[str, tuple[int, ...]] = {"attn_norm": (hidden,), "ffn_norm": (hidden,)}
+    floats |= {"ffn_gate_inp": (experts, hidden)} if experts else {}
     matrices: dict[str, tuple[int, ...]] = {
         f"attn_{part}": (rows, hidden) for part, rows in {"q": hidden, "k": keys, "v": keys, "output": hidden}.items()
     }

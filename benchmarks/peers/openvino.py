@@ -8,16 +8,14 @@ import numpy as np
 
 
 class OpenVino:
-    def __init__(self, path: Path, threads: int, properties: dict[str, str]) -> None:
+    def __init__(self, path: Path, threads: int) -> None:
         os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # Otherwise, importing it sends a usage report.
         import openvino
         import openvino_genai
 
         with TemporaryDirectory() as empty:
             no_tokenizer = openvino_genai.Tokenizer(empty)
-        self._pipeline = openvino_genai.LLMPipeline(
-            str(path), no_tokenizer, "CPU", INFERENCE_NUM_THREADS=threads, **properties
-        )
+        self._pipeline = openvino_genai.LLMPipeline(str(path), no_tokenizer, "CPU", INFERENCE_NUM_THREADS=threads)
         self._tensor, self._settings = openvino.Tensor, openvino_genai.GenerationConfig
         self.description = f"OpenVINO GenAI {openvino_genai.__version__}"
 

@@ -53,7 +53,8 @@ class Tile:
         is_full = (self.first + (lanes - 1)).below(kernel.size(tokens))
         start, length = (layer.field(self.first, each) for each in (Column.START, Column.LENGTH))
         with kernel.loop(0, is_full.select(kernel.index(lanes), 0), carry=[is_full]) as each:
-            wanted = {Column.START: start, Column.LENGTH: length + each.index, Column.TAIL_LENGTH: 0, Column.SINKS: 0}
+            wanted: dict[Column, Index] = {Column.START: start, Column.LENGTH: length + each.index}
+            wanted |= {Column.TAIL_LENGTH: 0, Column.SINKS: 0}
             for column, value in wanted.items():
                 each.carried = [each.carried[0] & layer.field(self.first + each.index, column).equals(value)]
         (self.is_plain,), self._counts = each.carried, kernel.table(range(lanes), "i32") + length.to("i32")

@@ -26,6 +26,7 @@ Store = Callable[[Value, Values, Value], None]  # Takes what `_Matmul.store` doe
 TOKENS_PER_WORKGROUP = 64
 BYTES_PER_WORKGROUP = 16 * 1024  # At least, so that a small matrix is not cut finer than the scheduler is worth.
 MOST_WORKGROUPS = 512  # A worker takes eight at a time, unless that would leave another without any.
+SMALLEST_WITH_ODD_TILES = 128 * 1024
 STRIPS_AT_ONCE = 4
 PREFETCH_BYTES = 4096  # Hardware prefetchers stop at every 4 KB.
 
@@ -136,11 +137,11 @@ class _Matmul:
         self.delta = Delta(kernel, isa, form, tokens, groups) if fusion.delta else None
         self.runs = Runs(kernel, tokens, experts)
 
-        self.tiles = [1] if self.runs.is_single else [isa.tile >> shift for shift in range(isa.tile.bit_length())]
-        if not self.runs.is_single and form.quantized and self.dot.odd_tiles:
-            # Each tile takes time to compile, so a build gets only those that it needs most.
-            self.tiles = sorted([*self.tiles, *([6] if fusion.delta else self.dot.odd_tiles)], reverse=True)
         size = strips * groups * math.prod(form.block_shape) * form.dtype.itemsize
+        self.tiles = [1] if self.runs.is_single else [isa.tile >> shift for shift in range(isa.tile.bit_length())]
+        if not self.runs.is_single and form.quantized and self.dot.odd_tiles and size >= SMALLEST_WITH_ODD_TILES:
+            # Each tile takes time to compile, so a build gets only those that it needs most. Six is for tenants.
+            self.tiles = sorted([*self.tiles, *([6] if fusion.delta else self.dot.odd_tiles)], reverse=True)
         shares = min(strips, MOST_WORKGROUPS, 2 ** max(1, (size // BYTES_PER_WORKGROUP).bit_length() - 1))
         share, self.first, self.last = self.runs.workgroup(shares, TOKENS_PER_WORKGROUP)
         unit = STRIPS if fusion.delta else 1

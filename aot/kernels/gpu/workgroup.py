@@ -56,6 +56,10 @@ class GpuKernel(Kernel):
         self.barrier()
         return values.total(0, THREADS)
 
+    def exp(self, value: Value) -> Value:
+        """A GPU's compiler may reorder sums, which undoes the rounding that `exp2` relies on."""
+        return value.apply("math.exp")
+
     def barrier(self) -> None:
         """Every thread must reach it, so it cannot stand inside `spread`."""
         self.lines.append("gpu.barrier")
