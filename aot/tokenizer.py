@@ -1,5 +1,6 @@
 """Gathers a checkpoint's tokenizer, chat template and stop tokens from the several files that may hold them."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,8 @@ def _template(folder: Path, settings: dict[str, Any]) -> str | None:
     given = settings.get("chat_template")
     entries = given if isinstance(given, list) else [{"name": "default", "template": given}] * bool(given)
     pairs = ([isinstance(each, dict) and each.get(field) for field in ("name", "template")] for each in entries)
-    named = {_text(name, folder, "chat_template"): _text(text, folder, "chat_template") for name, text in pairs}
+    read = partial(_text, folder=folder, name="chat_template")
+    named = {read(name): read(text) for name, text in pairs if text is not None}
     for name, file in [("default", "chat_template.jinja"), ("tool_use", TOOL_TEMPLATE_FILE)]:
         if (folder / file).is_file():
             named[name] = read_text(folder / file)
