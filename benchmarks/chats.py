@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("questions", type=Path, help="MT-Bench's question.jsonl")
     parser.add_argument("--model", default="smollm2_360m", help="default: %(default)s")
     parser.add_argument("--draft", help="its head (default: none)")
+    parser.add_argument("--flash", nargs="+", choices=("on", "off"), default=("on", "off"), help="default: both")
     for flag, default in {"threads": 2, "new-tokens": 256, "every": 1}.items():
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
@@ -79,7 +80,7 @@ def main() -> None:
         questions = read_questions(options.questions)[:: options.every]
         prompts = [engine.prompts.chat(exchange(each)) for each in questions]
         path, context = converted(options.model), max(map(len, prompts)) + options.new_tokens
-        for flash in ("on", "off"):
+        for flash in options.flash:
             peer = Llama(path, options.threads, context, flash == "on")
             limits = {"most": options.new_tokens, "stop_tokens": engine.prompts.settings.stop_tokens}
             contenders[f"llama.cpp, flash attention {flash}"] = partial(peer.answer, **limits)

@@ -24,13 +24,13 @@ LONG_CONTEXT = 4096
 Makers = Mapping[str, Callable[[], Any]]
 
 
-def _llamas(path: Path, threads: int, context: int) -> Makers:
-    return {f"llama.cpp, flash {each}": partial(llama, path, threads, context, each == "on") for each in ("on", "off")}
+def _llamas(path: Path, threads: int, context: int, flash: list[str]) -> Makers:
+    return {f"llama.cpp, flash {each}": partial(llama, path, threads, context, each == "on") for each in flash}
 
 
-def _peers(path: Path, threads: int, context: int) -> Makers:
+def _peers(path: Path, threads: int, context: int, flash: list[str]) -> Makers:
     """OpenVINO comes first, since it takes much more memory to load than to run."""
-    return {"OpenVINO GenAI": partial(OpenVino, path, threads), **_llamas(path, threads, context)}
+    return {"OpenVINO GenAI": partial(OpenVino, path, threads), **_llamas(path, threads, context, flash)}
 
 
 def _race(engines: Mapping[str, Apart], prompts: Callable[[int], list[int]], options: argparse.Namespace) -> Any:
@@ -53,7 +53,10 @@ def _rows(shape: str, stages: Mapping[str, int], results: Mapping[str, list[Spee
 def _short(shape: str, path: Path, options: argparse.Namespace, is_avx2: bool = False) -> Iterator[Row]:
     sizes = (options.threads, options.prompt_tokens + options.new_tokens)
     build = random_build(shape, *["--target=x86-64-v3"] * is_avx2)
-    makers: Makers = {**(_llamas if is_avx2 else _peers)(path, *sizes), "Ingot": partial(Ingot, build, *sizes)}
+    makers: Makers = {
+        **(_llamas if is_avx2 else _peers)(path, *sizes, options.flash),
+        "Ingot": partial(Ingot, build, *sizes),
+    }
     environment = {"LLAMA_CPP_LIB_PATH": str(options.avx2_library.resolve())} if is_avx2 else {}
     with ExitStack() as stack:
         engines = {name: stack.enter_context(closing(Apart(make, environment))) for name, make in makers.items()}
@@ -72,7 +75,7 @@ def _long(shape: str, path: Path, options: argparse.Namespace) -> Iterator[Row]:
     sizes = (options.threads, LONG_CONTEXT + options.new_tokens)
     prompt = random_prompt(SHAPES[shape]["vocab_size"], LONG_CONTEXT)
     with closing(Apart(partial(Ingot, random_build(shape), *sizes), {})) as ours:
-        for name, make in _peers(path, *sizes).items():
+        for name, make in _peers(path, *sizes, options.flash).items():
             with closing(Apart(make, {})) as peer:
                 results = _race({"Ingot": ours, name: peer}, lambda _: prompt, options)
             yield from _rows(shape, {f"decode at {LONG_CONTEXT:,}": 1}, results)
@@ -92,6 +95,7 @@ def main() -> None:
     parser.add_argument("--races", nargs="*", choices=races, default=["short"], help="default: short")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["135m", "1.1b", "7b"])
     parser.add_argument("--avx2-library", type=Path, default=Path(".venv/avx2/llama_cpp/lib"), metavar="DIR")
+    parser.add_argument("--flash", nargs="+", choices=("on", "off"), default=["on", "off"], help="default: both")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the latest figures of every race")
     for name, default in {"threads": 2, "prompt-tokens": 512, "new-tokens": 64, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")

@@ -13,6 +13,7 @@ from runtime.hardware import host_memory
 
 HUGE_PAGE = 2**21
 SMALLEST_COPIED = 8 * HUGE_PAGE
+_TOKENS_HELD = 64
 _LARGEST_SHARE = 0.3  # Of the machine's memory. Larger weights stay mapped, so that the system can page them.
 
 _copies = WeakValueDictionary[object, mmap.mmap]()
@@ -39,19 +40,32 @@ def should_copy(size: int) -> bool:
     return fits and environ.get("INGOT_MAP_WEIGHTS") != "1" and _has_huge_pages()
 
 
-def load_parameters(files: Sequence[Path], is_cpu: bool, seldom_read: Collection[str]) -> rt.ParameterIndex:
-    """Those that are `seldom_read` always stay mapped, so that only the pages in use take memory."""
-    index = rt.ParameterIndex()
-    for path in files:
-        (mapped := rt.ParameterIndex()).load(str(path))
-        places = {name: (*entry.file_storage, entry.length) for name, entry in mapped.items()}
-        if is_cpu and should_copy(path.stat().st_size):
-            spans = {name: (start, length) for name, (_, start, length) in places.items() if name not in seldom_read}
-            handle = rt.FileHandle.wrap_memory(_copy(path, tuple(spans.values())))
-            places |= {name: (handle, *span) for name, span in spans.items()}
-        for name, (handle, start, length) in places.items():
-            index.add_from_file_handle(name, handle, length, offset=start)
-    return index
+class Parameters:
+    """Those that are `seldom_read` always stay mapped, and give their pages back after a few tokens."""
+
+    def __init__(self, files: Sequence[Path], is_cpu: bool, seldom_read: Collection[str]) -> None:
+        self.index, self._views, self._tokens = rt.ParameterIndex(), list[mmap.mmap](), 0
+        for path in files:
+            (mapped := rt.ParameterIndex()).load(str(path))
+            places = {name: (*entry.file_storage, entry.length) for name, entry in mapped.items()}
+            if is_cpu and should_copy(path.stat().st_size):
+                spans = {name: place[1:] for name, place in places.items()}
+                copy = _copy(path, tuple(span for name, span in spans.items() if name not in seldom_read))
+                with path.open("rb") as file:
+                    view = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._views += [view] * bool(seldom_read)
+                held, viewed = map(rt.FileHandle.wrap_memory, (copy, view))
+                places = {name: (viewed if name in seldom_read else held, *span) for name, span in spans.items()}
+            for name, (handle, start, length) in places.items():
+                self.index.add_from_file_handle(name, handle, length, offset=start)
+
+    def note_read(self, tokens: int) -> None:
+        """Linux maps far more than a token's row, so a few hundred tokens would make the whole embedding resident."""
+        self._tokens += tokens
+        if self._tokens >= _TOKENS_HELD:
+            self._tokens = 0
+            for view in self._views:
+                view.madvise(mmap.MADV_DONTNEED)
 
 
 def _copy(path: Path, spans: tuple[tuple[int, int], ...]) -> mmap.mmap:

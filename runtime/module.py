@@ -13,7 +13,7 @@ from runtime.device import Array, Device, Inlet, Resident, call_politely
 from runtime.errors import IREE_ERRORS, IngotError, first_line
 from runtime.layout import round_up
 from runtime.manifest import NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE, Shape
-from runtime.memory import load_parameters
+from runtime.memory import Parameters
 
 REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
 
@@ -35,7 +35,8 @@ class Module:
     ) -> None:
         self._device, self.capacity = device, round_up(slots, PAGE)
         try:
-            instance, index = rt.VmInstance(), load_parameters(weights, device.is_cpu, looked_up(parameters))
+            self._parameters = Parameters(weights, device.is_cpu, looked_up(parameters))
+            instance, index = rt.VmInstance(), self._parameters.index
             found = {name: entry.length for name, entry in index.items()}
             for name, size in parameters.items():
                 if found.get(name) != size:  # IREE takes a parameter that is too long without a word.
@@ -77,6 +78,7 @@ class Module:
             outputs = rt.VmVariantList(3 + len(self._caches))
             if device.is_cpu:
                 call_politely(self._context.invoke, self._entries[entry], self._inputs, outputs)
+                self._parameters.note_read(len(batch.table))
             else:  # Its views must not outlive the call, or they would keep removed tenants in memory.
                 inputs, self._inputs, self._views = self._inputs, rt.VmVariantList(0), []
                 self._context.invoke(self._entries[entry], inputs, outputs)

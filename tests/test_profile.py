@@ -68,13 +68,13 @@ def test_a_decode_steps_commands_are_recorded_once(llama_build, artifacts):
 @on_linux
 @pytest.mark.parametrize(("setting", "is_copied"), [("", True), ("1", False)])
 def test_weights_in_huge_pages_are_held_once_and_give_the_same_logits(llama_build, monkeypatch, setting, is_copied):
-    expected, reserve, copies = Engine(llama_build).logits(random_tokens(9)), memory.reserve, []
+    expected, reserve, copies = Engine(llama_build).logits(random_tokens(70)), memory.reserve, []
     monkeypatch.setattr(memory, "SMALLEST_COPIED", 0)
     monkeypatch.setattr(memory, "_has_huge_pages", lambda: True)
     monkeypatch.setattr(memory, "reserve", lambda size: copies.append(size) or reserve(size))
     monkeypatch.setenv("INGOT_MAP_WEIGHTS", setting)
-    for engine in [Engine(llama_build), Engine(llama_build)]:
-        np.testing.assert_array_equal(engine.logits(random_tokens(9)), expected)
+    for engine in [Engine(llama_build), Engine(llama_build)] * 2:  # Between turns, it gives the embedding back.
+        np.testing.assert_array_equal(engine.logits(random_tokens(70)), expected)
     assert copies == [Path(llama_build, "weights.irpa").stat().st_size] * is_copied
     assert not memory.should_copy(memory.host_memory() // 2)
 
