@@ -15,6 +15,10 @@ class Row(NamedTuple):
     theirs: list[float]
 
     @property
+    def engine(self) -> str:
+        return self.peer.partition(",")[0]
+
+    @property
     def ratios(self) -> list[float]:
         return [a / b for a, b in zip(self.ours, self.theirs, strict=True)]
 
@@ -24,12 +28,12 @@ def plot(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     stages, shapes = sorted({each.stage for each in rows}), [s for s in SHAPES if s in {each.shape for each in rows}]
-    peers = sorted({each.peer.partition(",")[0] for each in rows}, key=str.lower)
+    peers = sorted({each.engine for each in rows}, key=str.lower)
     figure = Figure(figsize=(2.3 * len(stages) + 0.6, 3.3), dpi=100, layout="constrained")
     for axes, stage in zip(figure.subplots(1, len(stages), sharey=True, squeeze=False)[0], stages, strict=True):
         for number, peer in enumerate(peers):
             for place, shape in enumerate(shapes):
-                found = [each.ratios for each in rows if each[:2] == (shape, stage) and each.peer.startswith(peer)]
+                found = [each.ratios for each in rows if (*each[:2], each.engine) == (shape, stage, peer)]
                 if ratios := min(found, key=median, default=None):
                     x, height = place + 0.4 * (number - (len(peers) - 1) / 2), median(ratios)
                     whisker = [[height - min(ratios)], [max(ratios) - height]]

@@ -8,12 +8,17 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import iree.runtime as rt
+import numpy as np
+from numpy.typing import NDArray
 
 from runtime.hardware import host_memory
+from runtime.layout import STRIP
+from runtime.manifest import Column
 
 HUGE_PAGE = 2**21
 SMALLEST_COPIED = 8 * HUGE_PAGE
-_TOKENS_HELD = 64
+_STRIPS_HELD = 64
+_POPULATE_WRITE = 23  # Linux's advice, which Python does not name.
 _LARGEST_SHARE = 0.3  # Of the machine's memory. Larger weights stay mapped, so that the system can page them.
 
 _copies = WeakValueDictionary[object, mmap.mmap]()
@@ -40,32 +45,56 @@ def should_copy(size: int) -> bool:
     return fits and environ.get("INGOT_MAP_WEIGHTS") != "1" and _has_huge_pages()
 
 
-class Parameters:
-    """Those that are `seldom_read` always stay mapped, and give their pages back after a few tokens."""
+class _Rows:
+    """A mapped matrix of which a step reads a few strips.
 
-    def __init__(self, files: Sequence[Path], is_cpu: bool, seldom_read: Collection[str]) -> None:
-        self.index, self._views, self._tokens = rt.ParameterIndex(), list[mmap.mmap](), 0
+    Linux maps up to a huge page of a file around each read, so one prompt would make all of it resident. A page that is
+    asked for as if to be written is copied alone. One that nobody asked for still reads the same.
+    """
+
+    def __init__(self, path: Path, start: int, length: int, rows: int) -> None:
+        self.start, self._strip_size = start % mmap.ALLOCATIONGRANULARITY, length // -(-rows // STRIP)
+        with path.open("rb") as file:
+            self.view = mmap.mmap(
+                file.fileno(), self.start + length, access=mmap.ACCESS_COPY, offset=start - self.start
+            )
+        self._held = set[int]()
+
+    def fetch(self, strips: set[int]) -> None:
+        if len(self._held) > _STRIPS_HELD:
+            self.view.madvise(mmap.MADV_DONTNEED)
+            self._held.clear()
+        with suppress(OSError):  # Before Linux 5.14.
+            for strip in strips - self._held:
+                page, within = divmod(self.start + strip * self._strip_size, mmap.PAGESIZE)
+                self.view.madvise(_POPULATE_WRITE, page * mmap.PAGESIZE, within + self._strip_size)
+        self._held |= strips
+
+
+class Parameters:
+    """Those that are `looked_up` have a row for each token of the vocabulary, and are never copied whole."""
+
+    def __init__(self, files: Sequence[Path], is_cpu: bool, looked_up: Collection[str], vocab_size: int) -> None:
+        self.index, self._looked_up = rt.ParameterIndex(), list[_Rows]()
         for path in files:
             (mapped := rt.ParameterIndex()).load(str(path))
             places = {name: (*entry.file_storage, entry.length) for name, entry in mapped.items()}
             if is_cpu and should_copy(path.stat().st_size):
                 spans = {name: place[1:] for name, place in places.items()}
-                copy = _copy(path, tuple(span for name, span in spans.items() if name not in seldom_read))
-                with path.open("rb") as file:
-                    view = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                self._views += [view] * bool(seldom_read)
-                held, viewed = map(rt.FileHandle.wrap_memory, (copy, view))
-                places = {name: (viewed if name in seldom_read else held, *span) for name, span in spans.items()}
+                copy = _copy(path, tuple(span for name, span in spans.items() if name not in looked_up))
+                held = rt.FileHandle.wrap_memory(copy)
+                places = {name: (held, *span) for name, span in spans.items()}
+                for name in spans.keys() & looked_up:
+                    start, length = spans[name]
+                    self._looked_up.append(rows := _Rows(path, start, length, vocab_size))
+                    places[name] = (rt.FileHandle.wrap_memory(rows.view), rows.start, length)
             for name, (handle, start, length) in places.items():
                 self.index.add_from_file_handle(name, handle, length, offset=start)
 
-    def note_read(self, tokens: int) -> None:
-        """Linux maps far more than a token's row, so a few hundred tokens would make the whole embedding resident."""
-        self._tokens += tokens
-        if self._tokens >= _TOKENS_HELD:
-            self._tokens = 0
-            for view in self._views:
-                view.madvise(mmap.MADV_DONTNEED)
+    def fetch_rows(self, table: NDArray[np.int32]) -> None:
+        """Those of a step's tokens."""
+        for each in self._looked_up:
+            each.fetch({token // STRIP for token in table[:, Column.TOKEN].tolist()})
 
 
 def _copy(path: Path, spans: tuple[tuple[int, int], ...]) -> mmap.mmap:

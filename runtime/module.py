@@ -35,7 +35,7 @@ class Module:
     ) -> None:
         self._device, self.capacity = device, round_up(slots, PAGE)
         try:
-            self._parameters = Parameters(weights, device.is_cpu, looked_up(parameters))
+            self._parameters = Parameters(weights, device.is_cpu, looked_up(parameters), shape.vocab_size)
             instance, index = rt.VmInstance(), self._parameters.index
             found = {name: entry.length for name, entry in index.items()}
             for name, size in parameters.items():
@@ -77,8 +77,8 @@ class Module:
                 self._views = views
             outputs = rt.VmVariantList(3 + len(self._caches))
             if device.is_cpu:
+                self._parameters.fetch_rows(batch.table)
                 call_politely(self._context.invoke, self._entries[entry], self._inputs, outputs)
-                self._parameters.note_read(len(batch.table))
             else:  # Its views must not outlive the call, or they would keep removed tenants in memory.
                 inputs, self._inputs, self._views = self._inputs, rt.VmVariantList(0), []
                 self._context.invoke(self._entries[entry], inputs, outputs)

@@ -1,6 +1,7 @@
 """`ingot bench --profile`, and how the runtime holds weights and calls the step."""
 
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -73,10 +74,24 @@ def test_weights_in_huge_pages_are_held_once_and_give_the_same_logits(llama_buil
     monkeypatch.setattr(memory, "_has_huge_pages", lambda: True)
     monkeypatch.setattr(memory, "reserve", lambda size: copies.append(size) or reserve(size))
     monkeypatch.setenv("INGOT_MAP_WEIGHTS", setting)
-    for engine in [Engine(llama_build), Engine(llama_build)] * 2:  # Between turns, it gives the embedding back.
+    for engine in [Engine(llama_build), Engine(llama_build)] * 2:
         np.testing.assert_array_equal(engine.logits(random_tokens(70)), expected)
     assert copies == [Path(llama_build, "weights.irpa").stat().st_size] * is_copied
     assert not memory.should_copy(memory.host_memory() // 2)
+
+
+@on_linux
+def test_a_long_text_keeps_only_a_few_rows_of_the_embedding_resident(tmp_path):
+    rng, start, size, path = np.random.default_rng(0), 4160, 16 * 1000, tmp_path / "weights"
+    path.write_bytes(data := rng.bytes(start + 2000 * size))
+    rows = memory._Rows(path, start, 2000 * size, 2000 * 16 - 3)
+    for _ in range(40):
+        rows.fetch(strips := {1999, *rng.integers(0, 2000, 10).tolist()})
+        for at in (each * size for each in strips):
+            assert rows.view[rows.start + at : rows.start + at + size] == data[start + at : start + at + size]
+    resident = Path("/proc/self/smaps").read_text().partition(str(path))[2].partition("Rss:")[2].split()[0]
+    assert 0 < int(resident) * 1024 < 80 * (size + 2 * mmap.PAGESIZE)
+    assert rows.view[rows.start :] == data[start:]
 
 
 @on_linux
