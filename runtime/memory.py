@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.hardware import host_memory
-from runtime.layout import STRIP
+from runtime.layout import STRIP, round_up
 from runtime.manifest import Column
 
 HUGE_PAGE = 2**21
@@ -53,7 +53,8 @@ class _Rows:
     """
 
     def __init__(self, path: Path, start: int, length: int, rows: int) -> None:
-        self.start, self._strip_size = start % mmap.ALLOCATIONGRANULARITY, length // -(-rows // STRIP)
+        self._strips = range(round_up(rows, STRIP) // STRIP)
+        self.start, self._strip_size = start % mmap.ALLOCATIONGRANULARITY, length // len(self._strips)
         with path.open("rb") as file:
             self.view = mmap.mmap(
                 file.fileno(), self.start + length, access=mmap.ACCESS_COPY, offset=start - self.start
@@ -61,6 +62,8 @@ class _Rows:
         self._held = set[int]()
 
     def fetch(self, strips: set[int]) -> None:
+        """Any past its end are a tenant's own."""
+        strips = {each for each in strips if each in self._strips}
         if len(self._held) > _STRIPS_HELD:
             self.view.madvise(mmap.MADV_DONTNEED)
             self._held.clear()

@@ -89,6 +89,7 @@ def test_a_long_text_keeps_only_a_few_rows_of_the_embedding_resident(tmp_path):
         rows.fetch(strips := {1999, *rng.integers(0, 2000, 10).tolist()})
         for at in (each * size for each in strips):
             assert rows.view[rows.start + at : rows.start + at + size] == data[start + at : start + at + size]
+    rows.fetch({2000, 2003})  # A tenant's added tokens lie past the base's rows.
     resident = Path("/proc/self/smaps").read_text().partition(str(path))[2].partition("Rss:")[2].split()[0]
     assert 0 < int(resident) * 1024 < 80 * (size + 2 * mmap.PAGESIZE)
     assert rows.view[rows.start :] == data[start:]
