@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runtime import disk
 from runtime.errors import IREE_ERRORS, IngotError, first_line
 
 _ALIGNMENT = 64  # IREE silently copies a tensor that is less aligned, where it would otherwise map it.
@@ -60,6 +61,7 @@ def _create_irpa(tensors: dict[str, Tensor], path: Path) -> None:
     try:
         blank.create_archive_file(str(path))
     except IREE_ERRORS as error:
+        disk.check_room(path.parent)
         raise IngotError(f"Cannot write {path} ({first_line(error)}). Is the disk full?") from error
 
 

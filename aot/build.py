@@ -1,6 +1,7 @@
 """Makes a build. Weights, MLIR and vmfb are cached apart, each under a key of only what shapes it."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,7 +28,9 @@ from aot.sparse.thresholds import extent
 from aot.tokenizer import read_text_settings, read_tokenizer
 from aot.trace import trace, trace_draft
 from aot.weights import write_weights
+from runtime import disk
 from runtime.digests import digest_files
+from runtime.errors import OTHER_TEMP, IngotError
 from runtime.files import read_json
 from runtime.manifest import (
     ANSWER_FILE,
@@ -149,7 +152,11 @@ def _compiled(
     def make_vmfb(folder: Path) -> None:
         source = store.part(mlir, make_mlir) / _MLIR_FILE
         with stopwatch(f"Compiling for {request.target.backend} {request.target.name}"):
-            compile_module(source, folder / name, flags)
+            try:
+                compile_module(source, folder / name, flags)
+            except IngotError:
+                _check_temp()
+                raise
 
     # These three reach the step as data, so they do not shape the module.
     shape = replace(config, rope_frequencies=(), sliding_window=None, max_position_embeddings=0)
@@ -158,6 +165,12 @@ def _compiled(
     # Verifying the compiler's own work after each pass doubles its time. The tests of the kernels do it instead.
     flags = ["--verify=false", *request.target.flags, *request.row.compile_flags]
     return mlir, store.part(request.artifacts / "vmfb" / keys.key(mlir.name, flags), make_vmfb)
+
+
+def _check_temp() -> None:
+    """The compiler links in the temporary folder. If that is full, it tells only of a bad object file."""
+    with disk.writing(temp := Path(os.environ.get("TMPDIR") or "/tmp"), OTHER_TEMP):
+        disk.check_room(temp)
 
 
 def _add_head(

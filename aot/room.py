@@ -8,6 +8,7 @@ from aot.backends import Target
 from aot.model import Decoder
 from aot.progress import readable_size, say
 from aot.source import Source
+from aot.store import MORE_ROOM
 from runtime import hardware
 from runtime.errors import IngotError
 from runtime.layout import GROUP, STRIP
@@ -35,7 +36,7 @@ def check_disk(model: Decoder, folder: Path, source: Source | None, copies: int 
     if needed > free:
         raise IngotError(
             f"This build needs {readable_size(needed)} of disk, and the cache's has {readable_size(free)} free."
-            " Make room (`ingot cache list` shows what is kept), or give --artifacts a folder on another disk."
+            f" {MORE_ROOM}"
         )
     if source and source.revision:
         blocks = (math.prod(each.blocks) for each in model.named_linears.values())

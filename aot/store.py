@@ -6,6 +6,7 @@ The locks are the operating system's, so a killed export holds none. Their order
 import fcntl
 import json
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from platformdirs import user_cache_path
 
 from aot.catalog import INSTALLED, MODEL_MAP
 from aot.progress import say
+from runtime import disk
 from runtime.digests import digest_files, find_fault
 from runtime.errors import IngotError
 
@@ -24,6 +26,7 @@ BUILDS, LOCKS = "builds", "locks"
 PARTS = ("calibrations", "weights", "mlir", "vmfb")
 DRAFT_MARK = ".partial-"  # After an entry's name, in a folder that is being made or removed.
 _DIGESTS_FILE = "digests.json"
+MORE_ROOM = "Make room (`ingot cache list` shows what is kept), or give --artifacts a folder on another disk."
 
 
 def artifacts_folder(given: Path | None) -> Path:
@@ -34,13 +37,14 @@ def artifacts_folder(given: Path | None) -> Path:
 @contextmanager
 def holding(artifacts: Path, alone: bool = False) -> Iterator[None]:
     """Exports share the cache. Whatever removes entries must hold it alone."""
-    (artifacts / LOCKS).mkdir(parents=True, exist_ok=True)
-    with (artifacts / LOCKS / "cache.lock").open("a+") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
-        except BlockingIOError:
-            raise IngotError(f"An export is using {artifacts}. Try again when it has ended.") from None
-        yield
+    with disk.writing(artifacts, MORE_ROOM):
+        (artifacts / LOCKS).mkdir(parents=True, exist_ok=True)
+        with (artifacts / LOCKS / "cache.lock").open("a+") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+            except BlockingIOError:
+                raise IngotError(f"An export is using {artifacts}. Try again when it has ended.") from None
+            yield
 
 
 def obtain(entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path], None], resumes: bool = False) -> Path:
@@ -76,10 +80,16 @@ def part(entry: Path, make: Callable[[Path], None], resumes: bool = False) -> Pa
 
 
 def discard(entry: Path) -> None:
-    """It vanishes at once, so nobody sees half of it. A process that has its files open can go on."""
+    """It vanishes at once, so nobody sees half of it. A process that has its files open can go on.
+
+    It makes no folder on the way, since a full disk would refuse that.
+    """
     if os.path.lexists(entry):
-        with _scratch(entry) as place:
-            entry.rename(place)
+        gone = entry.rename(entry.with_name(f"{entry.name}{DRAFT_MARK}{secrets.token_hex(4)}"))
+        if gone.is_dir() and not gone.is_symlink():
+            shutil.rmtree(gone)
+        else:
+            gone.unlink()
 
 
 def link(source: Path, folder: Path) -> None:

@@ -3,9 +3,7 @@
 import os
 import re
 import select
-import signal
 import subprocess
-import tempfile
 import termios
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -17,43 +15,50 @@ _CURSOR_MOVES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def run(command: Sequence[str], environment: Mapping[str, str], watch: Watcher | None) -> tuple[int, str]:
-    """Gives the exit status and stdout."""
+    """Gives the exit status and stdout. That is a pipe, so that a child can still tell of a full disk."""
     with ExitStack() as stack:
-        output, screen, stderr = stack.enter_context(tempfile.TemporaryFile()), None, None
+        screen, stderr = None, None
         if watch:  # Progress bars, the downloader's too, are live only in a terminal.
             screen, stderr = os.openpty()
             stack.callback(os.close, screen)
             termios.tcsetwinsize(stderr, (24, 200))
         try:
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=stderr, env=environment)
+            child = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=stderr, env=environment
+            )
         finally:
             if stderr is not None:
                 os.close(stderr)
+        assert child.stdout
+        stack.enter_context(child.stdout)
         stack.callback(_end, child)
-        if watch and screen is not None:
-            _follow(screen, watch)
-        status = child.wait()
-        output.seek(0)
-        return status, os.fsdecode(output.read())
+        output = _follow(screen, child.stdout.fileno(), watch) if watch and screen is not None else b""
+        output += child.stdout.read()
+        return child.wait(), os.fsdecode(output)
 
 
-def _follow(screen: int, watch: Watcher) -> None:
+def _follow(screen: int, stdout: int, watch: Watcher) -> bytes:
+    """Gives what came on stdout meanwhile, since a full pipe would stall the child."""
+    output, sources = b"", [screen, stdout]
     while True:
-        drawn = b""
-        if select.select([screen], [], [], 0.2)[0]:
+        drawn, ready = b"", select.select(sources, [], [], 0.2)[0]
+        if stdout in ready:
+            output += (more := os.read(stdout, 65536))
+            sources = sources if more else [screen]
+        if screen in ready:
             with suppress(OSError):  # How Linux says that the child has gone.
                 drawn = os.read(screen, 65536)
             if not drawn:
-                return
+                return output
         for line in re.split(rb"[\r\n]+", _CURSOR_MOVES.sub(b"", drawn)):
             watch(line.decode(errors="replace").strip())
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:
-    """An interrupt lets it end its own children and tidy up."""
+    """SIGTERM lets it end its own children and tidy up. In a background job, it would ignore an interrupt."""
     with suppress(subprocess.TimeoutExpired):
-        child.wait(0.25)  # Ctrl-C has reached it already, and a second one would cut the tidying short.
-    child.send_signal(signal.SIGINT)
+        child.wait(0.25)  # Ctrl-C may have reached it already.
+    child.terminate()
     with suppress(subprocess.TimeoutExpired):
         child.wait(3)
     child.kill()

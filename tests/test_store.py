@@ -105,7 +105,7 @@ def test_only_the_damaged_part_is_made_again(llama_build, llama_copy, monkeypatc
     Manifest.load(folder).verify(folder)
 
 
-@pytest.mark.parametrize(("fault", "message"), [(KeyboardInterrupt, "130"), (OSError(28, "No space left"), "No space")])
+@pytest.mark.parametrize(("fault", "message"), [(KeyboardInterrupt, "130"), (OSError(28, "No space left"), "is full")])
 def test_a_failed_export_leaves_nothing(llama_copy, tmp_path, monkeypatch, fault, message):
     def fail(_, __, path, packed):
         path.write_bytes(b"half")

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from aot import store
+from runtime import disk
 from runtime.errors import IngotError
 from runtime.manifest import TOKENIZER_FILE
 from runtime.tenants.delta import DELTA_FILE, TENSORS_FILE
@@ -20,13 +21,14 @@ from runtime.tenants.delta import DELTA_FILE, TENSORS_FILE
 def drafting(output: Path, force: bool) -> Iterator[Path]:
     """An empty folder, which takes the place of `output` if all goes well. A bad place is refused before any work."""
     _check_place(output, force)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=output.name[:100] + store.DRAFT_MARK, dir=output.parent) as scratch:
-        (draft := Path(scratch, "delta")).mkdir()
-        yield draft
-        _check_place(output, force)
-        store.discard(output)
-        draft.rename(output)
+    with disk.writing(output, disk.OTHER_OUTPUT):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=output.name[:100] + store.DRAFT_MARK, dir=output.parent) as scratch:
+            (draft := Path(scratch, "delta")).mkdir()
+            yield draft
+            _check_place(output, force)
+            store.discard(output)
+            draft.rename(output)
 
 
 def _check_place(output: Path, force: bool) -> None:

@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from aot.draft.head import DESCRIPTION_FILE, FORMAT_VERSION, WEIGHTS_FILE
+from runtime import disk
 from runtime.errors import IngotError
 from runtime.files import read_json
 
 WORK_FOLDER, _PLAN_FILE = "unfinished", "plan.json"
 _HEAD_FILES = (WEIGHTS_FILE, DESCRIPTION_FILE, "config.json")  # The last marks a head as whole.
+_GO_ON = "Make room, and run the command again to go on."
 
 
 def check_place(output: Path, force: bool) -> None:
@@ -34,7 +36,7 @@ def workshop(output: Path, plan: dict[str, object], force: bool) -> Iterator[Pat
     check_place(output, force)
     (work := output / WORK_FOLDER).mkdir(parents=True, exist_ok=True)
     plan = {"format_version": FORMAT_VERSION, **plan}
-    with (work / _PLAN_FILE).open("a+", encoding="utf-8") as file:
+    with disk.writing(output, _GO_ON), (work / _PLAN_FILE).open("a+", encoding="utf-8") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
