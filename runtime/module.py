@@ -83,7 +83,7 @@ class Module:
                 inputs, self._inputs, self._views = self._inputs, rt.VmVariantList(0), []
                 self._context.invoke(self._entries[entry], inputs, outputs)
             return [device.download(outputs.get_as_object(number, rt.HalBufferView)) for number in wanted]
-        except (*IREE_ERRORS, OSError) as error:
+        except (*IREE_ERRORS, OSError, MemoryError) as error:
             raise self._explained("failed in a step", error) from error
 
     def _allocate(self, shape: Shape, precision: str, slots: int) -> list[Resident]:
@@ -98,11 +98,13 @@ class Module:
             raise too_large from error
 
     def _explained(self, what: str, error: Exception) -> IngotError:
-        if "RESOURCE_EXHAUSTED" in str(error) or getattr(error, "errno", None) == errno.ENOMEM:
+        is_refused = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+        if is_refused or "RESOURCE_EXHAUSTED" in str(error):
             advice = "It is out of memory: ask for fewer --cache-slots, or use int4 or a smaller model."
         else:
             advice = REBUILD
-        return IngotError(f"{self._device.hardware.name} {what} ({first_line(error)}). {advice}")
+        cause = first_line(error) or type(error).__name__
+        return IngotError(f"{self._device.hardware.name} {what} ({cause}). {advice}")
 
 
 def looked_up(parameters: dict[str, int]) -> list[str]:

@@ -235,7 +235,7 @@ class Scheduler:
             logits = self._step(batch := Batch.causal(whole, self._limits.reach))
         except Exception as error:
             if len(requests) == 1 and not trees:
-                requests[0].fail(error)
+                requests[0].fail(_explained(error))
             else:  # A fault such as an overflow must not end other requests, nor this one if only a guess has it.
                 for request in requests:
                     self._call(runs, [request], {})
@@ -250,7 +250,7 @@ class Scheduler:
             try:
                 self._take(request, run, logits[:, :vocab_size], first, trees.get(request))
             except Exception as error:
-                request.fail(error)
+                request.fail(_explained(error))
             except BaseException:
                 request.fail(IngotError("The reply was interrupted, in the thread that ran its step. Ask again."))
                 raise
@@ -277,6 +277,12 @@ class Scheduler:
                 request.sequence.adopt(node.token, node.path[-1])
             self.accepted += 1
             guesses, row = tree.guesses(node), first + tree.rows[node]
+
+
+def _explained(error: Exception) -> Exception:
+    if isinstance(error, MemoryError):
+        return IngotError("The machine ran out of memory in a step. Free some, or ask for fewer --cache-slots.")
+    return error
 
 
 def _shares(unread: list[int], budget: int) -> list[int]:
