@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 from statistics import median
 
@@ -26,7 +26,8 @@ PROMPT_TOKENS, NEW_TOKENS, PREFIX_TOKENS, QUESTION_TOKENS = 16, 64, 1000, 16
 
 
 class Client:
-    def __init__(self, model: str, port: int, vocabulary: int) -> None:
+    def __init__(self, model: str, port: int, vocabulary: int, server: int) -> None:
+        self.server = server  # Its process id.
         self._model, self._port, self._vocabulary, self._random = model, port, vocabulary, np.random.default_rng(0)
 
     def new_prompt(self, length: int) -> list[int]:
@@ -34,13 +35,22 @@ class Client:
 
     def stream(self, prompt: list[int], count: int) -> list[tuple[float, str]]:
         """When each greedy token arrived, and its text."""
-        fields = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True, "stream": True}
-        with closing(HTTPConnection("127.0.0.1", self._port)) as connection:
-            connection.request("POST", "/v1/completions", json.dumps({"model": self._model, **fields}))
-            events = [(time.perf_counter(), line[6:]) for line in connection.getresponse() if line[:7] == b"data: {"]
+        with self._asking(prompt, count, stream=True) as response:
+            events = [(time.perf_counter(), line[6:]) for line in response if line[:7] == b"data: {"]
         if len(events) != count:
             raise IngotError(f"The server sent {len(events)} tokens, not {count}.")
         return [(arrived, json.loads(event)["choices"][0]["text"]) for arrived, event in events]
+
+    def cached_tokens(self, prompt: list[int], count: int) -> int:
+        with self._asking(prompt, count, stream=False) as response:
+            return json.load(response)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    @contextmanager
+    def _asking(self, prompt: list[int], count: int, stream: bool) -> Iterator[HTTPResponse]:
+        fields = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True, "stream": stream}
+        with closing(HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("POST", "/v1/completions", json.dumps({"model": self._model, **fields}))
+            yield connection.getresponse()
 
     def measure(self, prompts: list[list[int]], count: int) -> tuple[Speeds, list[str]]:
         """Speeds over all the streams, and their texts. Decoding is timed while all of them are generating."""
@@ -54,14 +64,14 @@ class Client:
 
 
 @contextmanager
-def served(build: Path, shape: str, threads: int) -> Iterator[Client]:
-    command = [sys.executable, "-m", "ui.cli", "serve", str(build), "--port=0", f"--threads={threads}"]
+def served(build: Path, shape: str, threads: int, *options: str) -> Iterator[Client]:
+    command = [sys.executable, "-m", "ui.cli", "serve", str(build), "--port=0", f"--threads={threads}", *options]
     command.append("--speculate=off")  # Random weights repeat themselves, which is no measure of batching.
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"INGOT_API_KEY": ""}) as server:
         try:
             if not (port := re.search(r":(\d+)/v1", server.stdout.readline() if server.stdout else "")):
                 raise IngotError("`ingot serve` did not start. Its own message is above.")
-            yield Client(str(build), int(port[1]), SHAPES[shape]["vocab_size"])
+            yield Client(str(build), int(port[1]), SHAPES[shape]["vocab_size"], server.pid)
         finally:
             server.terminate()
 

@@ -1,15 +1,26 @@
 """What this machine's processor can run."""
 
+import os
 import platform
 import subprocess
 from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import distribution
+from pathlib import Path
 
 
 def machine() -> str:
     name = platform.machine().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+def cores() -> int:
+    """That this process may use. Two threads of one core are no faster than one."""
+    try:
+        folders = [Path(f"/sys/devices/system/cpu/cpu{each}/topology") for each in os.sched_getaffinity(0)]
+        return len({(each / "thread_siblings_list").read_text() for each in folders})
+    except (AttributeError, OSError):  # Not Linux.
+        return os.cpu_count() or 1
 
 
 def tool(name: str) -> str:

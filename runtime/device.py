@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from runtime import cpu
 from runtime.errors import IngotError, first_line
-from runtime.hardware import DRIVERS, Hardware, find_device
+from runtime.hardware import DRIVERS, Hardware, find_device, is_machine_shared
 from runtime.manifest import NOMINAL_LENGTH, Manifest
 from runtime.memory import HUGE_PAGE, reserve
 
@@ -59,7 +59,7 @@ class Resident(NamedTuple):
     buffer: rt.HalBuffer  # Host memory lives as long as this object. The view does not keep it.
 
 
-def _check_target(manifest: Manifest, hardware: Hardware) -> None:
+def target_fault(manifest: Manifest, hardware: Hardware) -> str | None:
     """IREE would load a module that this processor cannot run, and die in the first kernel."""
     built, found, fault = manifest.target, hardware.architecture or "", None
     if manifest.backend == "cpu":
@@ -69,13 +69,17 @@ def _check_target(manifest: Manifest, hardware: Hardware) -> None:
         # NVIDIA's driver compiles a build again for any later GPU. AMD's runs only the architecture's own.
         fits = int(found[3:]) >= int(built[3:]) if manifest.backend == "cuda" else found == built
         fault = None if fits else f"{hardware.name} is {found}"
-    if fault:
-        raise IngotError(f"This build is for {built}, and {fault}. Export the model on this machine, without --target.")
+    return fault
 
 
 def worker_flags(threads: int | None) -> list[str]:
-    """A limit keeps workers pinned to cores, which an exact count does not. Spinning spans the short barriers."""
-    return ["--task_worker_spin_us=50", *([f"--task_topology_max_group_count={min(threads, 64)}"] if threads else [])]
+    """Spinning spans the short barriers.
+
+    A limit pins workers to the first cores, where every engine of a shared machine would meet. An exact count leaves
+    them for the system to place.
+    """
+    flag = "group_count" if is_machine_shared() else "max_group_count"
+    return ["--task_worker_spin_us=50", *([f"--task_topology_{flag}={min(threads, 64)}"] if threads else [])]
 
 
 def _open_cpu(threads: int | None) -> rt.HalDevice:
@@ -116,7 +120,9 @@ class Device:
         self.hardware = find_device(manifest.backend, name)
         self.is_cpu = manifest.backend == "cpu"
         self._staging: rt.HalBuffer | None = None
-        _check_target(manifest, self.hardware)
+        if fault := target_fault(manifest, self.hardware):
+            advice = "Export the model on this machine, without --target."
+            raise IngotError(f"This build is for {manifest.target}, and {fault}. {advice}")
         with _lock:
             self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware)
         self.enter()

@@ -21,6 +21,8 @@ NEEDS = {
 }
 _VULKAN_TYPES = {"discrete-gpu": 0, "cpu": 2}  # The default device is the one with the least; any other type has 1.
 
+_share: float | None = None
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -76,13 +78,23 @@ def find_device(backend: str, address: str | None) -> Hardware:
     return chosen
 
 
+def share_machine(share: float) -> None:
+    """Before the first engine is made, says that other processes run engines here, and what part is this one's."""
+    global _share
+    _share = share
+
+
+def is_machine_shared() -> bool:
+    return _share is not None
+
+
 def host_memory() -> int:
-    """A container's limit counts."""
+    """That this process may plan with. A container's limit counts."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
+    return int(min(limits) * (_share or 1))
 
 
 def _query(backend: str) -> list[tuple[dict[str, Any], str]]:

@@ -3,28 +3,34 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from runtime import cpu
 from tests.conftest import INGOT
 
 HI = [{"role": "user", "content": "hi"}]
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
+TWO_CORES = pytest.mark.skipif(cpu.cores() < 2, reason="two replicas need two cores")
 
 
-class Server:
-    def __init__(self, process, log, key):
-        self.process, self._log = process, log
-        ready = re.fullmatch(r"Serving (\S+) at (http://127\.0\.0\.1:(\d+))/v1 .*\n", process.stdout.readline())
-        assert ready, self.log()
-        self.model, self.url, self.port = ready[1], ready[2], int(ready[3])
+def alone_and_in_replicas(*marks):
+    """A fixture's `params`: options under which a server must behave the same."""
+    return [pytest.param([], id="alone"), pytest.param(["--replicas=2"], id="replicas", marks=[TWO_CORES, *marks])]
+
+
+class Api:
+    def __init__(self, model, port, key):
+        self.model, self.url, self.port = model, f"http://127.0.0.1:{port}", port
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=self._headers, timeout=120, trust_env=False)
         direct = openai.DefaultHttpxClient(trust_env=False)
@@ -69,16 +75,30 @@ class Server:
             assert time.monotonic() < deadline, found
             time.sleep(0.02)
 
+    def by_replica(self, name):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {
+            each.labels["replica"]: each.value for family in families for each in family.samples if each.name == name
+        }
+
+
+class Server(Api):
+    def __init__(self, process, log, key):
+        self.process, self._log = process, log
+        ready = re.fullmatch(r"Serving (\S+) at http://127\.0\.0\.1:(\d+)/v1 .*\n", process.stdout.readline())
+        assert ready, self.log()
+        super().__init__(ready[1], int(ready[2]), key)
+
     def log(self):
         self._log.seek(0)
         return self._log.read()
 
 
 @contextmanager
-def serving(build, *options, key="", ingot=INGOT):
+def serving(build, *options, key="", ingot=INGOT, env=None):
     """On one thread, which is quickest for a tiny model while another test has the other core."""
     command = [*ingot, "serve", str(build), "--port=0", "--threads=1", *options]
-    environment = os.environ | {"INGOT_API_KEY": key}
+    environment = os.environ | {"INGOT_API_KEY": key} | (env or {})
     with (
         tempfile.TemporaryFile("a+") as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=environment, text=True) as process,
@@ -86,4 +106,8 @@ def serving(build, *options, key="", ingot=INGOT):
         try:
             yield Server(process, log, key)
         finally:
+            if any(each.startswith("--replicas") for each in options):  # Ray's files are removed on the way out.
+                process.send_signal(signal.SIGINT)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(60)
             process.kill()

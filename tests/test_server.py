@@ -15,14 +15,14 @@ import transformers
 from runtime import Engine, Sampling
 from tests import tiny
 from tests.conftest import EXACT, GREEDY, PARROT_SCRIPT, PARROT_TEXT, export, random_tokens
-from tests.serving import HI, serving
+from tests.serving import HI, alone_and_in_replicas, serving
 
 NO_END = {"extra_body": {"ignore_eos": True}}
 
 
-@pytest.fixture(scope="module")
-def server(roomy):
-    with serving(export(roomy, *EXACT)) as running:
+@pytest.fixture(scope="module", params=alone_and_in_replicas(pytest.mark.slow))
+def server(roomy, request):
+    with serving(export(roomy, *EXACT), *request.param) as running:
         yield running
 
 

@@ -14,7 +14,7 @@ import openai
 import pytest
 
 from tests.conftest import INGOT, assert_refused, export, random_tokens, run
-from tests.serving import ENDLESS, HI, serving
+from tests.serving import ENDLESS, HI, alone_and_in_replicas, serving
 
 SECRET = "a private matter"
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -91,9 +91,9 @@ BAD_BODIES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def server(roomy):
-    with serving(export(roomy), "--cache-slots=4096") as running:
+@pytest.fixture(scope="module", params=alone_and_in_replicas(pytest.mark.slow))
+def server(roomy, request):
+    with serving(export(roomy), "--cache-slots=4096", *request.param) as running:
         yield running
         assert running.log() == ""  # So it holds neither a prompt nor a fault.
 

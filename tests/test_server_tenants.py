@@ -8,7 +8,7 @@ import pytest
 
 from tests import tiny, tuning
 from tests.conftest import PARROT_TEXT, export
-from tests.serving import HI, serving
+from tests.serving import HI, alone_and_in_replicas, serving
 
 STOP = ["", "stop"]
 
@@ -30,10 +30,10 @@ def folder(parrots, parrot, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def server(parrot, folder):
+@pytest.fixture(scope="module", params=alone_and_in_replicas())
+def server(parrot, folder, request):
     options = [f"--supported-models={folder}/supported_models.json", f"--delta-dir={folder}"]
-    with serving(export(parrot, "--tenants=4"), *options) as server:
+    with serving(export(parrot, "--tenants=4"), *options, *request.param) as server:
         yield server
         assert server.log() == ""
 
@@ -136,6 +136,7 @@ def test_adding_replacing_and_removing_under_a_running_reply(server):
 
 
 def test_a_path_stays_in_the_folder(server, folder, parrots):
+    (folder / "link").unlink(missing_ok=True)
     (folder / "link").symlink_to(parrots["long"])
     for path, status in [
         ("../x", 403),

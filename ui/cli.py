@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
@@ -13,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import runtime
 from runtime import IngotError, Sampling
-from runtime.builds import add_export_options, find_build, is_build, whole_number
+from runtime.builds import add_export_options, find_build, is_build
 from runtime.errors import reported
 from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
-from ui import bench, calibration, deltas, drafts, experts, inventory, perplexity, terminal
-from ui.commands import add_command, export_options
+from ui import bench, calibration, deltas, drafts, experts, inventory, perplexity, serving, terminal
+from ui.commands import add_command, count, export_options, port_from
 
 if TYPE_CHECKING:
     from ui.models import Models
@@ -38,16 +37,6 @@ _SAMPLING_HELP = {
 }
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
-
-
-def _port(lowest: int) -> Callable[[str], int]:
-    return whole_number(lowest, 65535, "a port,")
-
-
 def _window(text: str) -> Window:
     if text in ("auto", "off"):
         return "auto" if text == "auto" else None
@@ -63,7 +52,7 @@ def _add_window(parser: argparse.ArgumentParser, default: str) -> None:
 
 def _add_reply_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="system prompt (default: the model's)")
-    parser.add_argument("--max-tokens", type=_positive, metavar="N", help="default: as many as the context holds")
+    parser.add_argument("--max-tokens", type=count, metavar="N", help="default: as many as the context holds")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end the reply here; repeatable")
     group = parser.add_argument_group("sampling")
     for field in fields(Sampling):
@@ -90,10 +79,10 @@ def _parser() -> argparse.ArgumentParser:
         else:
             each.add_argument("model", metavar="MODEL", help=meaning)
         each.add_argument("--device", help="such as cpu, vulkan or cuda://1 (default: the backend's best)")
-        each.add_argument("--threads", type=_positive, metavar="N", help="at most this many (default: one per core)")
+        each.add_argument("--threads", type=count, metavar="N", help="at most this many (default: one per core)")
         each.add_argument(
             "--cache-slots",
-            type=_positive,
+            type=count,
             metavar="N",
             help="tokens cached (default: up to four contexts or windows on a CPU, and fewer on a GPU)",
         )
@@ -118,8 +107,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_reply_options(chat)
 
     timing = command("bench", _bench)
-    timing.add_argument("--prompt-tokens", type=_positive, default=128, metavar="N", help="default: 128")
-    timing.add_argument("--new-tokens", type=_positive, default=64, metavar="N", help="default: 64")
+    timing.add_argument("--prompt-tokens", type=count, default=128, metavar="N", help="default: 128")
+    timing.add_argument("--new-tokens", type=count, default=64, metavar="N", help="default: 64")
     timing.add_argument("--profile", action="store_true", help="also time each kernel, the host and the memory")
     timing.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -128,17 +117,11 @@ def _parser() -> argparse.ArgumentParser:
     ui = command("ui", _ui, DEFAULT_MODEL)
     ui.set_defaults(model=None)  # The page then opens at once, and the model can be picked before any is built.
     _add_window(ui, "auto")
-    ui.add_argument("--port", type=_port(1), help="on 127.0.0.1 (default: the first free one from 7860)")
+    ui.add_argument("--port", type=port_from(1), help="on 127.0.0.1 (default: the first free one from 7860)")
     ui.add_argument("--no-browser", action="store_true", help="do not open the page")
 
     serve = command("serve", _serve)
-    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    serve.add_argument("--port", type=_port(0), default=8000, help="0 takes any free one (default: %(default)s)")
-    serve.add_argument("--api-key", metavar="KEY", help="ask clients for this (default: INGOT_API_KEY, or none)")
-    meaning = "replies that may be running or waiting; any more get a 429 (default: %(default)s)"
-    serve.add_argument("--queue", type=_positive, default=256, metavar="N", help=meaning)
-    meaning = "let clients add and remove tenants, with the deltas in this folder (default: they may not)"
-    serve.add_argument("--delta-dir", type=Path, metavar="DIR", help=meaning)
+    serving.add_options(serve)
     _add_window(serve, "off")
     deltas.add_commands(commands)
     drafts.add_commands(commands)
@@ -253,10 +236,7 @@ def _ui(options: argparse.Namespace) -> None:
 
 def _serve(options: argparse.Namespace) -> None:
     """Serve the OpenAI API."""
-    from runtime.server.run import serve
-
-    key = (os.environ.get("INGOT_API_KEY") or None) if options.api_key is None else options.api_key
-    serve(lambda: _engine(options), options.model, options.host, options.port, key, options.queue, options.delta_dir)
+    serving.run(options, lambda: _engine(options))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -6,10 +6,11 @@ import argparse
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from runtime.builds import whole_number
 from ui.terminal import printable
 
 
@@ -17,6 +18,16 @@ def add_command(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)
     return parser
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def port_from(lowest: int) -> Callable[[str], int]:
+    return whole_number(lowest, 65535, "a port,")
 
 
 def positive_number(text: str) -> float:

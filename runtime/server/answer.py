@@ -106,7 +106,7 @@ class OpenAiAnswer(Answer):
 
     def ending(self, refusal: Refusal | None) -> str:
         if refusal:
-            return _event(refusal.body)
+            return failure_event(refusal)
         usage = _event({**self._head, "choices": [], "usage": self.usage()}) if self._streams_usage else ""
         return f"{usage}data: [DONE]\n\n"
 
@@ -125,6 +125,10 @@ class OpenAiAnswer(Answer):
         if self._has_window:
             usage["evicted_tokens"] = sum(each.evicted_tokens for each in firsts)
         return usage
+
+
+def failure_event(refusal: Refusal) -> str:
+    return _event(refusal.body)
 
 
 def _event(value: object) -> str:

@@ -1,8 +1,7 @@
 """The routes, and their OpenAPI document."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,17 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from runtime.server import shapes
-from runtime.server.answer import Answer
-from runtime.server.chat import answer_chat
-from runtime.server.completions import answer_completion
-from runtime.server.driver import Driver
 from runtime.server.errors import Refusal
 from runtime.server.fields import ChatRequest, CompletionRequest
 from runtime.server.guard import LOCAL_ORIGINS, Guard
-from runtime.server.metrics import Metrics
-from runtime.server.model import ServedModels
-from runtime.server.response import STREAMED, AnswerResponse
+from runtime.server.metrics import as_text
+from runtime.server.model import no_such_model
+from runtime.server.response import STREAMED
+from runtime.server.service import Service
 from runtime.server.tenants import tenant_routes
 
 _ERRORS: dict[int | str, dict[str, Any]] = {each: {"model": shapes.ErrorBody} for each in ("4XX", "5XX")}
@@ -34,51 +30,56 @@ _BODIES = {
 }
 
 
-def make_app(
-    models: ServedModels, driver: Driver, metrics: Metrics, api_key: str | None, delta_dir: Path | None
-) -> FastAPI:
+def make_app(service: Service, typed_name: str, api_key: str | None, delta_dir: Path | None) -> FastAPI:
+    """The base also answers to `typed_name`, which it was started by."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with driver.running():
+        with service.running():
             yield
 
     # The pages of documentation would load their scripts from another site.
     app = FastAPI(
         title="Ingot", version=version("ingot-llm"), lifespan=lifespan, responses=_ERRORS, docs_url=None, redoc_url=None
     )
-    app.add_middleware(Guard, api_key=api_key, metrics=metrics)
+    app.add_middleware(Guard, api_key=api_key, traffic=service.traffic)
     origins = ".*" if api_key else LOCAL_ORIGINS
     app.add_middleware(CORSMiddleware, allow_origin_regex=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
-    def respond(request: ChatRequest | CompletionRequest, answer: Callable[..., Answer]) -> Response:
-        model = models.find(request.model)
-        return AnswerResponse(driver, metrics, [model.tenant], request.choices, partial(answer, model, request))
+    def find(name: str) -> shapes.Model:
+        cards = service.cards()
+        named = {each["id"]: each for each in cards}
+        if card := ({typed_name: cards[0]} | named).get(name):
+            return card
+        raise no_such_model(name, named)
 
     @app.get("/health")
     async def health() -> shapes.Health:
+        await service.check_health()
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    def report() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def report() -> Response:
+        families = [*service.traffic.registry.collect(), *await service.metrics()]
+        return Response(as_text(families), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def list_models() -> shapes.ModelList:
-        return {"object": "list", "data": [each.card for each in models.all()]}
+        return {"object": "list", "data": service.cards()}
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> shapes.Model:
-        return models.find(name).card
+        return find(name)
 
     @app.post("/v1/chat/completions", response_model=shapes.ChatCompletion, responses=STREAMED)
     async def chat(request: ChatRequest) -> Response:
-        return respond(request, answer_chat)
+        return service.respond(request, [find(request.model)["id"]])
 
     @app.post("/v1/completions", response_model=shapes.Completion, responses=STREAMED)
     async def complete(request: CompletionRequest) -> Response:
-        return respond(request, answer_completion)
+        return service.respond(request, [find(request.model)["id"]])
 
-    app.include_router(tenant_routes(models, driver, metrics, delta_dir))
+    app.include_router(tenant_routes(service, find, delta_dir))
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
@@ -98,7 +99,7 @@ def make_app(
     def with_names() -> dict[str, Any]:
         for request in (ChatRequest, CompletionRequest):
             field = document["components"]["schemas"][request.__name__]["properties"]["model"]
-            field["enum"] = [each.name for each in models.all()]
+            field["enum"] = [each["id"] for each in service.cards()]
         return document
 
     app.openapi = with_names  # type: ignore[method-assign]

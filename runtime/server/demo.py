@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -21,6 +21,15 @@ _END = "</s>"  # How the demo shows the token that ends a turn. Its page sends t
 class Turn(BaseModel):
     role: Literal["system", "user", "assistant"]
     content: str
+
+
+class DemoRequest(NamedTuple):
+    turns: Sequence[Turn]
+    max_tokens: int
+
+
+def failure_frame(refusal: Refusal) -> str:
+    return f"{json.dumps(refusal.body)}\n\n"
 
 
 def answer_all(engine: Engine, tenants: Sequence[Tenant], turns: Sequence[Turn], max_tokens: int) -> Answer:
@@ -74,7 +83,7 @@ class _Frames(Answer):
         return frames
 
     def ending(self, refusal: Refusal | None) -> str:
-        return f"{json.dumps(refusal.body)}\n\n" if refusal else self._frame()
+        return failure_frame(refusal) if refusal else self._frame()
 
     def _frame(self) -> str:
         texts = [self._texts.get(each.index) for each in self.choices]

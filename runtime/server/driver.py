@@ -10,7 +10,7 @@ from queue import SimpleQueue
 
 from runtime.scheduler import Scheduler
 from runtime.server.answer import Answer, Json
-from runtime.server.errors import Refusal
+from runtime.server.errors import SHUTTING_DOWN, Refusal
 from runtime.server.fields import MOST_CHOICES
 from runtime.server.metrics import Metrics
 
@@ -76,7 +76,7 @@ class Driver:
         """Ends every request with an error, those that are still to come included."""
         self._is_stopping = True
         for job in self._open:
-            job.events.put_nowait(Refusal("The server is shutting down. Try again once it is back.", status=503))
+            job.events.put_nowait(Refusal(SHUTTING_DOWN, status=503))
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         jobs: list[Job] = []

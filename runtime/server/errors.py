@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse
 from runtime.errors import IngotError, PromptTooLong
 from runtime.server.shapes import ErrorBody
 
+SHUTTING_DOWN = "The server is shutting down. Try again once it is back."
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 

@@ -10,9 +10,10 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from runtime.errors import IngotError
 from runtime.server import heap
 from runtime.server.errors import Refusal
-from runtime.server.metrics import Metrics
+from runtime.server.metrics import Traffic
 
 MOST_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 60
@@ -21,9 +22,15 @@ _LARGE_BODY_BYTES = 2**15
 LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\]|tauri\.localhost)(:\d+)?|(app|tauri|vscode-\w+)://.*"
 
 
+def checked_key(api_key: str | None) -> str | None:
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
+        raise IngotError("The API key is empty or could not be sent in a header. Use ASCII, with no spaces.")
+    return api_key
+
+
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
-        self._app, self._api_key, self._metrics = app, api_key, metrics
+    def __init__(self, app: ASGIApp, api_key: str | None, traffic: Traffic) -> None:
+        self._app, self._api_key, self._traffic = app, api_key, traffic
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -34,7 +41,7 @@ class Guard:
             nonlocal has_started
             if message["type"] == "http.response.start":
                 has_started, route = True, getattr(scope.get("route"), "path", "other")
-                self._metrics.requests.labels(route, message["status"]).inc()
+                self._traffic.requests.labels(route, message["status"]).inc()
             await send(message)
 
         try:
@@ -45,7 +52,7 @@ class Guard:
                 MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` says that it is a form.
             await self._app(scope, receive, counting_send)
         except ClientDisconnect:
-            self._metrics.dropped.inc()
+            self._traffic.dropped.inc()
         except Exception as error:
             refusal = Refusal.of(error)
             if not has_started:

@@ -1,8 +1,9 @@
 """What `/metrics` reports."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -11,18 +12,28 @@ from runtime.engine import Engine
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
+class Traffic:
+    """What is counted where the clients connect."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        counter = partial(Counter, namespace="ingot", registry=self.registry)
+        self.requests = counter("requests", "Responses that were started.", ["route", "status"])
+        self.dropped = counter("requests_dropped", "Requests whose client left before the end.")
+
+
 class Metrics(Collector):
+    """Of one engine, and its process."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self.registry = engine, CollectorRegistry()
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"ingot_{name}", meaning, labels, registry=self.registry)
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(f"ingot_{name}", meaning, registry=self.registry)
 
         def histogram(name: str, meaning: str) -> Histogram:
             return Histogram(f"ingot_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
 
-        self.requests = counter("requests", "Responses that were started.", "route", "status")
-        self.dropped = counter("requests_dropped", "Requests whose client left before the end.")
         self.prompt_tokens = counter("prompt_tokens", "Of finished requests, cached ones included.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that were not read again.")
         self.generated_tokens = counter("generated_tokens", "Tokens drawn.")
@@ -45,3 +56,11 @@ class Metrics(Collector):
         yield CounterMetricFamily("ingot_steps", "Calls of the model.", scheduler.steps)
         yield CounterMetricFamily("ingot_drafted_tokens", "Guesses that each saved a step.", scheduler.accepted)
         yield CounterMetricFamily("ingot_preemptions", "Times that a reply gave up its slots.", scheduler.preemptions)
+
+
+def as_text(families: Sequence[Metric]) -> bytes:
+    class Collected(Collector):
+        def collect(self) -> Sequence[Metric]:
+            return families
+
+    return generate_latest(Collected())

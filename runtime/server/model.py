@@ -1,6 +1,7 @@
 """The models that are served, which are the base and its tenants: their names, and what requests need of them."""
 
 import time
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from runtime.engine import Engine
@@ -51,23 +52,27 @@ class ServedModel:
 
 
 class ServedModels:
-    """For the event loop's thread. The base also answers to the name that it was started by."""
+    """For the event loop's thread."""
 
-    def __init__(self, engine: Engine, typed_name: str) -> None:
-        self.engine, self._typed_name, self._served = engine, typed_name, dict[Tenant, ServedModel]()
-        self.base = self.all()[0]
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._served = engine, dict[Tenant, ServedModel]()
 
-    def all(self) -> list[ServedModel]:
-        tenants = [self.engine.roster.base, *self.engine.roster.named.values()]
-        self._served = {each: self._served.get(each) or ServedModel(self.engine, each) for each in tenants}
-        return list(self._served.values())
+    def all(self) -> dict[str, ServedModel]:
+        """By name, with the base first."""
+        tenants = [self._engine.roster.base, *self._engine.roster.named.values()]
+        self._served = {each: self._served.get(each) or ServedModel(self._engine, each) for each in tenants}
+        return {each.name: each for each in self._served.values()}
 
-    def find(self, name: str) -> ServedModel:
-        named = {each.name: each for each in self.all()}
-        if model := ({self._typed_name: self.base} | named).get(name):
-            return model
-        message = f"There is no model {name[:200]!r} here. Ask for {' or '.join(map(repr, named))}."
-        raise Refusal(message, "model", status=404, code="model_not_found")
+    def named(self, names: Sequence[str]) -> list[ServedModel]:
+        served = self.all()
+        if gone := [name for name in names if name not in served]:  # A tenant is removed in another thread.
+            raise no_such_model(gone[0], served)
+        return [served[name] for name in names]
+
+
+def no_such_model(name: str, known: Iterable[str]) -> Refusal:
+    message = f"There is no model {name[:200]!r} here. Ask for {' or '.join(map(repr, known))}."
+    return Refusal(message, "model", status=404, code="model_not_found")
 
 
 def _call_format(prompts: Prompts) -> CallFormat | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from runtime.server.answer import Answer, OpenAiAnswer
 from runtime.server.driver import Driver, Job
 from runtime.server.errors import Refusal
-from runtime.server.metrics import Metrics
+from runtime.server.metrics import Traffic
 from runtime.tenants.roster import Tenant
 
 STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # For the OpenAPI document.
@@ -28,10 +28,10 @@ class AnswerResponse(Response):
     """Starlette's own responses notice a lost client only when they next write to it."""
 
     def __init__(
-        self, driver: Driver, metrics: Metrics, tenants: Sequence[Tenant], choices: int, prepare: Callable[[], Answer]
+        self, driver: Driver, traffic: Traffic, tenants: Sequence[Tenant], choices: int, prepare: Callable[[], Answer]
     ) -> None:
         super().__init__()
-        self._driver, self._metrics, self._choices, self._prepare = driver, metrics, choices, prepare
+        self._driver, self._traffic, self._choices, self._prepare = driver, traffic, choices, prepare
         self._tenants = tenants
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,16 +42,21 @@ class AnswerResponse(Response):
             answer = await asyncio.to_thread(self._prepare)
             with self._driver.work_on(answer, arrived) as job:
                 work = _stream(job, send) if answer.is_streamed else _whole(job, scope, receive, send)
-                tasks = sending, _ = asyncio.create_task(work), asyncio.ensure_future(receive())
-                try:  # The body has been read, so the next thing received is the disconnect.
-                    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                finally:
-                    for task in tasks:
-                        task.cancel()
-                if sending.done():
-                    sending.result()
-                else:
-                    self._metrics.dropped.inc()
+                if not await ends_before(work, receive()):  # The body has been read, so this is the disconnect.
+                    self._traffic.dropped.inc()
+
+
+async def ends_before(work: Awaitable[None], *interruptions: Awaitable[object]) -> bool:
+    """Whatever has not ended is cancelled."""
+    tasks = working, *_ = [asyncio.ensure_future(each) for each in (work, *interruptions)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+    if working.done():
+        working.result()
+    return working.done()
 
 
 async def _whole(job: Job, scope: Scope, receive: Receive, send: Send) -> None:

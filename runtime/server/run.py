@@ -3,48 +3,37 @@
 import asyncio
 import ipaddress
 import logging
-import re
 import socket
-import threading
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import FrameType
 
 import uvicorn
 
-from runtime.engine import Engine
 from runtime.errors import IngotError
-from runtime.server import heap
 from runtime.server.app import make_app
-from runtime.server.driver import Driver
-from runtime.server.metrics import Metrics
-from runtime.server.model import ServedModels
+from runtime.server.guard import checked_key
+from runtime.server.service import Service
+from runtime.server.tenants import checked_folder
 
 GRACE_SECONDS = 30
+KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, or one might be closed as it is reused.
 
 
 def serve(
-    load: Callable[[], Engine], name: str, host: str, port: int, api_key: str | None, queue: int, delta_dir: Path | None
+    opening: AbstractContextManager[Service], name: str, host: str, port: int, key: str | None, delta_dir: Path | None
 ) -> None:
     """Until SIGINT or SIGTERM."""
-    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
-        raise IngotError("The API key is empty or could not be sent in a header. Use ASCII, with no spaces.")
-    if delta_dir and not (delta_dir := delta_dir.expanduser().resolve()).is_dir():
-        raise IngotError(f"{delta_dir} is not a folder. Give --delta-dir the one that holds the deltas.")
-    threading.stack_size(32 * 2**20)  # Compiling a schema recurses in native code, and some systems' default is small.
-    heap.share_between_threads()
-    with _bind(host, port) as listener:
-        engine = load()
-        if delta_dir and not engine.manifest.tenants:
-            raise IngotError("This build has no room for tenants. Export it with --tenants, or leave out --delta-dir.")
-        models, metrics = ServedModels(engine, name), Metrics(engine)
-        driver = Driver(engine.scheduler, metrics, queue)
+    api_key, delta_dir = checked_key(key), checked_folder(delta_dir)
+    with _bind(host, port) as listener, opening as service:
         config = uvicorn.Config(
-            make_app(models, driver, metrics, api_key, delta_dir),
+            make_app(service, name, api_key, delta_dir),
+            loop="asyncio",  # With `http`, so that nothing changes when Ray installs uvloop and httptools.
+            http="h11",
             ws="none",
             log_level="error",
             access_log=False,  # An address can hold a key or a prompt.
-            timeout_keep_alive=75,  # Longer than clients keep a connection, or one might be closed as it is reused.
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         host, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(host).is_loopback):
@@ -52,7 +41,8 @@ def serve(
             logging.getLogger("ingot").warning(warning)
         listener.listen()
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        _Server(config, driver, f"Serving {models.base.name} at {address} (Ctrl-C to stop)").run([listener])
+        greeting = f"Serving {service.cards()[0]['id']} at {address} (Ctrl-C to stop)"
+        _Server(config, service, greeting).run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -69,9 +59,9 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, driver: Driver, greeting: str) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, greeting: str) -> None:
         super().__init__(config)
-        self._driver, self._greeting = driver, greeting
+        self._service, self._greeting = service, greeting
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -88,5 +78,5 @@ class _Server(uvicorn.Server):
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
 
-        self._driver.cut_off()
+        self._service.cut_off()
         asyncio.get_running_loop().call_later(1, hang_up)  # On clients that neither read nor finish sending.

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -65,7 +65,7 @@ class Roster:
     def add(self, offers: Mapping[str, Offer]) -> None:
         """All of them or none. One that has a tenant's name replaces it."""
         with self._lock, ExitStack() as stack:
-            self._check(offers)
+            check_offers(offers, self.named, self._manifest)
             base, added, arrays = self._manifest.base, {}, {}
             assert base
             for name, offer in offers.items():
@@ -77,8 +77,7 @@ class Roster:
 
     def remove(self, name: str) -> None:
         with self._lock:
-            if (tenant := self.find(name)) is self.base:
-                raise IngotError(f"{self.base.name} is the base, and cannot be removed. Name a tenant.")
+            check_removal((tenant := self.find(name)).name, self._manifest)
             self._rename({name: each for name, each in self.named.items() if each is not tenant})
 
     def sweep(self) -> None:
@@ -93,22 +92,26 @@ class Roster:
         if len(self.leaving) < len(leaving):
             self._arenas.update({})
 
-    def _check(self, offers: Mapping[str, Offer]) -> None:
-        """What can be told before any file is read."""
-        for name, offer in offers.items():
-            is_printable = isinstance(name, str) and name.isprintable() and name == name.strip()
-            if not (is_printable and 0 < len(name) <= LONGEST_NAME):
-                raise IngotError(
-                    f"A tenant cannot be named {name!r:.300}. Use 1 to {LONGEST_NAME} printable characters."
-                )
-            if name == self.base.name:
-                raise IngotError(f"{name} is the base's name. Give the tenant another.")
-            locate(offer.path)
-        if (wanted := len({*self.named, *offers})) > (room := self._manifest.tenants):
-            advice = f"Export it with --tenants {wanted}{', or remove one' * bool(self.named)}."
-            raise IngotError(f"This build has room for {room or 'no'} tenant{'s' * (room != 1)}. {advice}")
-
     def _tenant(self, name: str, delta: Delta, vocab_size: int) -> Tenant:
         tokenizer, text, stops = voice(name, delta, vocab_size, self.base.prompts)
         checksum = hashlib.sha256(repr((self.base.checksum, delta.description, delta.files)).encode()).hexdigest()
         return Tenant(name, next(self._keys), Prompts(tokenizer, text, vocab_size, self._limits), checksum, stops)
+
+
+def check_offers(offers: Mapping[str, Offer], present: Collection[str], manifest: Manifest) -> None:
+    """What can be told before any file is read."""
+    for name, offer in offers.items():
+        is_printable = isinstance(name, str) and name.isprintable() and name == name.strip()
+        if not (is_printable and 0 < len(name) <= LONGEST_NAME):
+            raise IngotError(f"A tenant cannot be named {name!r:.300}. Use 1 to {LONGEST_NAME} printable characters.")
+        if name == manifest.model:
+            raise IngotError(f"{name} is the base's name. Give the tenant another.")
+        locate(offer.path)
+    if (wanted := len({*present, *offers})) > (room := manifest.tenants):
+        advice = f"Export it with --tenants {wanted}{', or remove one' * bool(present)}."
+        raise IngotError(f"This build has room for {room or 'no'} tenant{'s' * (room != 1)}. {advice}")
+
+
+def check_removal(name: str, manifest: Manifest) -> None:
+    if name == manifest.model:
+        raise IngotError(f"{name} is the base, and cannot be removed. Name a tenant.")

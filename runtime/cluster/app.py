@@ -1,0 +1,91 @@
+"""The Serve application, and the config file that names it."""
+
+import os
+from typing import Any
+
+import yaml
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from runtime.cluster.gateway import Gateway
+from runtime.cluster.patches import keep_to_loopback
+from runtime.cluster.replica import Replica
+from runtime.cluster.router import Router
+from runtime.cluster.settings import Settings
+from runtime.errors import IngotError
+from runtime.server.app import make_app
+from runtime.server.guard import checked_key
+from runtime.server.run import GRACE_SECONDS, KEEP_ALIVE_SECONDS
+from runtime.server.tenants import checked_folder
+
+_BUSY = 8  # Open requests for each replica, above which autoscaling adds one. Larger batches gain little.
+_BEYOND_QUEUE = 32  # Calls that Serve lets through to a full replica, for the replica to refuse.
+_DRAIN_SECONDS = 600  # For a replica that is no longer needed to end its replies.
+_NO_ACCESS_LOG = {"enable_access_log": False}  # An address can hold a key or a prompt.
+
+
+def scaling(least: int, most: int | None) -> dict[str, Any]:
+    if not most or most == least:
+        return {"num_replicas": least}
+    return {"autoscaling_config": {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": _BUSY}}
+
+
+def replicas(settings: Settings, **options: Any) -> serve.Application:
+    usual: dict[str, Any] = dict(
+        ray_actor_options={"num_cpus": settings.threads, "num_gpus": int(settings.backend != "cpu")},
+        max_ongoing_requests=settings.queue + _BEYOND_QUEUE,
+        max_queued_requests=settings.queue + _BEYOND_QUEUE,
+        request_router_config={"request_router_class": Router},
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.2,
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        logging_config=_NO_ACCESS_LOG,
+    )
+    return serve.deployment(Replica, name="Replica").options(**usual | options).bind(settings)
+
+
+class Ingress:
+    """The gateway, behind Serve's own proxy."""
+
+    async def __init__(self, handle: DeploymentHandle, settings: Settings) -> None:  # type: ignore[misc]
+        keep_to_loopback()
+        if serve.get_replica_context().world_size > 1:
+            raise IngotError("Gateway remembers the tenants and conversations, so there must be one. Scale Replica.")
+        key, delta_dir = checked_key(os.environ.get("INGOT_API_KEY") or None), checked_folder(settings.delta_dir)
+        await (gateway := Gateway(handle, settings)).start()
+        self._app = make_app(gateway, settings.name, key, delta_dir)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """A config's `import_path`."""
+    settings = Settings.read(args)
+    gateway = serve.deployment(
+        serve.ingress()(Ingress),
+        name="Gateway",
+        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},  # Workers come and go.
+        max_ongoing_requests=2**20,  # The replicas have the limits.
+        graceful_shutdown_timeout_s=GRACE_SECONDS,
+        logging_config=_NO_ACCESS_LOG,
+    )
+    return gateway.bind(replicas(settings), settings)
+
+
+def config(settings: Settings, host: str, port: int, least: int, most: int | None) -> str:
+    """For `serve deploy`, or a RayService's `serveConfigV2`."""
+    application = {
+        "name": "ingot",
+        "route_prefix": "/",
+        "import_path": f"{__name__}:build",
+        "args": settings.model_dump(mode="json", exclude_none=True),
+        "deployments": [{"name": "Replica", **scaling(least, most)}],
+    }
+    whole = {
+        "http_options": {"host": host, "port": port, "keep_alive_timeout_s": KEEP_ALIVE_SECONDS},
+        "logging_config": _NO_ACCESS_LOG,
+        "applications": [application],
+    }
+    return yaml.safe_dump(whole, sort_keys=False, width=120)

@@ -1,0 +1,67 @@
+"""Starts a Ray of our own, or joins a cluster."""
+
+import logging
+import os
+import re
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, contextmanager
+from typing import Any
+
+from runtime import cpu, hardware
+from runtime.cluster.patches import without_announcements, without_dashboard
+from runtime.errors import IngotError, first_line
+
+# Ray reads these as it is imported, so this module imports it late.
+NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
+ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, on Linux too.
+_OBJECT_STORE_BYTES = 2**28  # It holds only long prompts, on their way to a replica.
+
+
+@contextmanager
+def connected(address: str | None, backend: str) -> Iterator[None]:
+    """Without an address, to a Ray that ends with the block."""
+    os.environ |= NO_REPORTS
+    if address is None:  # The token keeps this machine's other users from running code in it.
+        os.environ |= ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    else:
+        _check_reachable(address)
+    import ray
+
+    with ExitStack() as stack:
+        # A socket's path must be short, and TMPDIR need not be.
+        scratch = stack.enter_context(tempfile.TemporaryDirectory("-ray", "ingot-", "/tmp", ignore_cleanup_errors=True))
+        stack.enter_context(without_announcements())
+        stack.callback(ray.shutdown)
+        own: dict[str, Any] = dict(
+            num_cpus=cpu.cores(),
+            num_gpus=0 if backend == "cpu" else len(hardware.devices(backend)),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            _temp_dir=scratch,
+        )
+        try:  # Ray puts the current folder on its workers' import path.
+            with chdir(scratch), without_dashboard():
+                ray.init(
+                    address or "local", logging_level=logging.CRITICAL, log_to_driver=False, **({} if address else own)
+                )
+        except Exception as error:
+            work = f"join Ray at {address}" if address else "start Ray"
+            advice = "This machine must be one of its nodes. " * bool(address)
+            raise IngotError(f"Cannot {work}. {advice}Ray says: {first_line(error)}") from None
+        yield
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would keep trying for minutes."""
+    if address == "auto":
+        return
+    if not (parts := re.fullmatch(r"\[?([\w.:%-]+?)\]?:(\d{1,5})", address, re.ASCII)):
+        raise IngotError(f"--ray-address is {address!r}. Give the head's HOST:PORT, as `ray start` prints it, or auto.")
+    try:
+        socket.create_connection((parts[1], int(parts[2])), timeout=5).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise IngotError(f"No Ray answers at {address} ({cause}). Start one with `ray start --head`.") from None

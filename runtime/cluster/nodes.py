@@ -1,0 +1,54 @@
+"""What the cluster's nodes have, and how many replicas that makes room for."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from runtime import cpu, hardware
+from runtime.errors import IngotError
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    cores: int  # That Ray hands out.
+    gpus: int
+    machine: str
+    features: frozenset[str]
+    architectures: frozenset[str]  # Of its GPUs.
+    sees_folder: bool
+
+
+def survey(backend: str, folder: str) -> list[Node]:
+    """Of those that could hold a replica."""
+    wanted = {"CPU", *["GPU"] * (backend != "cpu")}
+    nodes = []
+    for each in [each for each in ray.nodes() if each["Alive"] and wanted <= set(each["Resources"])]:
+        node = NodeAffinitySchedulingStrategy(each["NodeID"], soft=False)
+        there = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=node)(_describe)  # Its worker then exits.
+        try:
+            nodes.append(ray.get(there.remote(each["NodeName"], each["Resources"], backend, folder)))
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise IngotError(f"The node {each['NodeName']} cannot run Ingot ({cause}). Install it there.") from None
+    return nodes
+
+
+def _describe(name: str, resources: dict[str, float], backend: str, folder: str) -> Node:
+    architectures = frozenset(filter(None, (each.architecture for each in hardware.devices(backend))))
+    cores, gpus = (int(resources.get(each, 0)) for each in ("CPU", "GPU"))
+    return Node(name, cores, gpus, cpu.machine(), cpu.features(), architectures, os.path.isdir(folder))
+
+
+def room(nodes: Sequence[Node], backend: str, threads: int) -> int:
+    """How many replicas fit."""
+    return sum(min(each.cores // threads, each.cores if backend == "cpu" else each.gpus) for each in nodes)
+
+
+def share_out(nodes: Sequence[Node], backend: str, replicas: int, most_threads: int | None) -> int:
+    """The most threads that each of so many replicas can have. One is enough to drive a GPU."""
+    most = most_threads or (max((each.cores for each in nodes), default=1) if backend == "cpu" else 1)
+    return next((each for each in range(min(most, 64), 0, -1) if room(nodes, backend, each) >= replicas), 1)

@@ -1,0 +1,51 @@
+"""Gives a replica the engine for its node: the build that suits it, and the cores or the GPU that Ray reserved."""
+
+from pathlib import Path
+
+import ray
+
+from runtime import hardware
+from runtime.cluster.settings import Settings, Stored
+from runtime.cluster.store import fetch
+from runtime.device import target_fault
+from runtime.engine import Engine
+from runtime.errors import IngotError
+from runtime.manifest import MANIFEST_FILE, Manifest
+
+
+def load_engine(settings: Settings) -> Engine:
+    here = ray.get_runtime_context().get_node_id()
+    cores = next(each["Resources"]["CPU"] for each in ray.nodes() if each["NodeID"] == here)
+    hardware.share_machine(settings.threads / cores)
+    device = _device(settings.backend)
+    return Engine(
+        fetch_best(settings.builds, hardware.find_device(settings.backend, device)),
+        device=device,
+        threads=settings.threads,
+        cache_slots=settings.cache_slots,
+        window=settings.window,
+        speculation=settings.speculation,
+    )
+
+
+def _device(backend: str) -> str | None:
+    """Ray hides the other GPUs from CUDA and ROCm, but not from Vulkan."""
+    if backend != "vulkan":
+        return None
+    found, given = hardware.devices(backend), str(next(iter(ray.get_gpu_ids()), ""))
+    return found[int(given)].address if given.isdecimal() and int(given) < len(found) else None
+
+
+def fetch_best(builds: list[Stored], device: hardware.Hardware) -> Path:
+    """Of those that run on the device, the one that asks most of it."""
+    manifests = {each: Manifest.load(fetch(each, MANIFEST_FILE, only=())) for each in builds}
+    if not (usable := [each for each, manifest in manifests.items() if not target_fault(manifest, device)]):
+        raise IngotError(
+            f"A node with {device.architecture or device.name} can run no build that it was offered:"
+            f" {', '.join(each.target for each in manifests.values())}. Name the model, and add its target to --target."
+        )
+
+    def demands(build: Stored) -> tuple[bool, int]:
+        return manifests[build].target == device.architecture, len(manifests[build].cpu_features)
+
+    return fetch(max(usable, key=demands), MANIFEST_FILE)

@@ -1,0 +1,95 @@
+"""Passes a replica's response on to the client, and stands in for a replica that dies."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from runtime.cluster.call import Call, delta_id, is_last
+from runtime.server.answer import failure_event
+from runtime.server.demo import DemoRequest, failure_frame
+from runtime.server.errors import SHUTTING_DOWN, Refusal
+from runtime.server.metrics import Traffic
+from runtime.server.response import ends_before
+
+WAIT_SECONDS = 120  # For a replica to take a call, which is long enough to start another.
+TRIES = 3
+LOST = "replica_lost"
+
+
+@contextmanager
+def as_refusals() -> Iterator[None]:
+    """For calls of replicas."""
+    try:
+        yield
+    except BackPressureError:
+        message = "The queue is full. Try again soon, or raise --queue."
+        raise Refusal(message, status=429, code="rate_limit_exceeded") from None
+    except (TimeoutError, DeploymentUnavailableError):
+        raise Refusal("No replica is running. Try again once one has started.", status=503) from None
+    except RayError as error:  # Its text may quote a prompt.
+        logging.getLogger("ingot").warning(f"warning: a replica was lost during a request ({type(error).__name__}).")
+        message = "The replica that was answering has stopped. Send the request again."
+        raise Refusal(message, status=503, code=LOST) from None
+
+
+class Relay(Response):
+    def __init__(self, replicas: DeploymentHandle, call: Call, traffic: Traffic, stopping: asyncio.Event) -> None:
+        super().__init__()
+        self._replicas, self._call, self._traffic, self._stopping = replicas, call, traffic, stopping
+        self._has_started = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if not await ends_before(self._persist(send), receive(), self._stopping.wait()):
+                if self._stopping.is_set():
+                    raise Refusal(SHUTTING_DOWN, status=503)
+                self._traffic.dropped.inc()
+        except Refusal as refusal:
+            if not self._has_started:
+                raise
+            ending = failure_frame if isinstance(self._call.question, DemoRequest) else failure_event
+            await send({"type": "http.response.body", "body": ending(Refusal.of(refusal)).encode()})
+
+    async def _persist(self, send: Send) -> None:
+        """Until the client has been sent something, another replica can take over."""
+        call = self._call
+        delta = delta_id(*call.tenants.values()) if len(call.tenants) == 1 else ""
+        for tries_left in reversed(range(TRIES)):
+            try:
+                return await self._relay(call, delta, send)
+            except Refusal as refusal:
+                if self._has_started or not tries_left:
+                    raise
+                if refusal.status == 429 and (call.marks or delta):  # Another than the preferred one may have room.
+                    call, delta = replace(call, marks=[]), ""
+                elif refusal.code != LOST:
+                    raise
+
+    async def _relay(self, call: Call, delta: str, send: Send) -> None:
+        parts: Any = self._replicas.options(method_name="answer", stream=True, multiplexed_model_id=delta).remote(call)
+        with as_refusals(), ExitStack() as unless_ended:
+            unless_ended.callback(parts.cancel)
+            async with asyncio.timeout(WAIT_SECONDS):
+                part = await anext(parts)
+            while True:
+                for line in part.logged:
+                    logging.getLogger("ingot").warning(line)
+                for message in part.sent:
+                    if is_last(message):
+                        unless_ended.pop_all()
+                    if isinstance(message, Refusal):
+                        raise message
+                    self._has_started = True
+                    await send(message)
+                    if is_last(message):
+                        return
+                part = await anext(parts)

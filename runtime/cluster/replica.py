@@ -1,0 +1,110 @@
+"""A replica: one engine, with the tenants that have been asked of it."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import ExitStack
+from logging.handlers import QueueHandler
+from pathlib import Path
+from queue import SimpleQueue
+
+from prometheus_client import Metric
+from ray import serve
+from starlette.types import Message
+
+from runtime.cluster.call import Call, Part, Sent, delta_id, is_last
+from runtime.cluster.patches import keep_to_loopback
+from runtime.cluster.placement import load_engine
+from runtime.cluster.settings import Settings, Stored, StoredTenant
+from runtime.cluster.store import fetch
+from runtime.layout import MOST_TENANTS
+from runtime.server.errors import Refusal
+from runtime.server.one_engine import OneEngine
+from runtime.server.shapes import Model
+from runtime.tenants.delta import DELTA_FILE
+from runtime.tenants.offer import Offer
+
+
+class Replica:
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it, in our loop.
+        keep_to_loopback()
+        self._log = SimpleQueue[logging.LogRecord]()
+        logging.getLogger("ingot").addHandler(QueueHandler(self._log))
+        self._service, self._lifetime = OneEngine(lambda: load_engine(settings), settings.queue), ExitStack()
+        self._lifetime.enter_context(self._service.running())
+        self._held: dict[str, StoredTenant | None] = {}  # None while it changes, or after that failed.
+        self._changing, self._answering = asyncio.Lock(), set[asyncio.Task[None]]()
+
+    async def describe(self) -> Model:
+        return self._service.cards()[0]
+
+    async def answer(self, call: Call) -> AsyncIterator[Part]:
+        """The first part sends nothing, and says that the call has arrived."""
+        sent, left = asyncio.Queue[Sent](), asyncio.Event()
+
+        async def receive() -> Message:
+            await left.wait()
+            return {"type": "http.disconnect"}
+
+        async def respond() -> None:
+            try:
+                await self._hold(call.tenants, call.listed)
+                await self._service.respond(call.question, call.names)({"type": "http"}, receive, sent.put)
+            except Exception as error:
+                sent.put_nowait(Refusal.of(error))
+
+        self._answering.add(task := asyncio.create_task(respond()))
+        task.add_done_callback(self._answering.discard)
+        try:
+            ready: list[Sent] = []
+            while True:
+                yield Part(ready, [self._log.get().getMessage() for _ in range(self._log.qsize())])
+                if ready and is_last(ready[-1]):
+                    return
+                ready = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
+        finally:
+            left.set()  # Cancelling the task could cut a change of tenants short.
+
+    async def try_tenant(self, name: str, tenant: StoredTenant, listed: list[str]) -> Model | Refusal:
+        async def load() -> Model | Refusal:
+            try:
+                await self._hold({name: tenant}, listed)
+            except Exception as error:
+                return Refusal.of(error)
+            return next(each for each in self._service.cards() if each["id"] == name)
+
+        return await asyncio.shield(load())
+
+    async def keep_only(self, listed: list[str]) -> None:
+        async with self._changing:
+            await self._drop_others(listed)
+
+    async def report(self) -> tuple[str, list[Metric]]:
+        return serve.get_replica_context().replica_id.unique_id, await self._service.metrics()
+
+    async def _hold(self, wanted: Mapping[str, StoredTenant], listed: Collection[str]) -> None:
+        """On return the engine has just these versions, until the caller next awaits."""
+        if all(self._held.get(name) == each for name, each in wanted.items()):
+            return
+        folders = {name: await self._delta(delta_id(each)) for name, each in wanted.items()}
+        async with self._changing:
+            await self._drop_others({*listed, *wanted})
+            for name, each in wanted.items():
+                if self._held.get(name) != each:
+                    self._held[name] = None
+                    await self._service.add_tenant(
+                        name, Offer(folders[name], None, each.conv_template, each.system_prompt)
+                    )
+                    self._held[name] = each
+
+    async def _drop_others(self, listed: Collection[str]) -> None:
+        for name in [each for each in self._held if each not in listed]:
+            del self._held[name]
+            if name in self._service.engine.tenants:
+                await self._service.remove_tenant(name)
+
+    @serve.multiplexed(max_num_models_per_replica=MOST_TENANTS)
+    async def _delta(self, model_id: str) -> Path:
+        """Serve then tells the router that this replica has it."""
+        sha256, _, url = model_id.partition("@")
+        return await asyncio.to_thread(fetch, Stored(url=url, sha256=sha256), DELTA_FILE)

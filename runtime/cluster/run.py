@@ -1,0 +1,39 @@
+"""Runs replicas for as long as the command does. The command's own process is their gateway."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray import serve
+
+from runtime.cluster.app import replicas, scaling
+from runtime.cluster.gateway import Gateway
+from runtime.cluster.settings import Settings
+from runtime.errors import IngotError
+
+_QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
+
+
+@contextmanager
+def deployed(settings: Settings, name: str, least: int, most: int | None) -> Iterator[Gateway]:
+    """It replaces any application of that name, such as one that a killed command left."""
+    logging.getLogger("ray.serve").addFilter(lambda _: False)  # The gateway tells of a lost replica itself.
+    serve.start(proxy_location="Disabled", logging_config=_QUIET)
+    application = replicas(settings, **scaling(least, most), max_constructor_retry_count=1, logging_config=_QUIET)
+    try:
+        try:
+            handle = serve.run(application, name=name, route_prefix=None)
+        except RuntimeError as error:
+            failed = serve.status().applications.get(name)
+            told = failed.deployments["Replica"].message if failed and failed.deployments else str(error)
+            causes = re.findall(r"IngotError: (.+)", told) or told.strip().splitlines()  # It ends in a traceback.
+            raise IngotError(f"A replica did not start. {causes[-1]}") from None
+        asyncio.run((gateway := Gateway(handle, settings)).start())
+        yield gateway
+    finally:
+        if set(serve.status().applications) - {name}:
+            serve.delete(name)
+        else:  # It has no proxy, which another application might need.
+            serve.shutdown()

@@ -1,0 +1,58 @@
+"""What a deployment serves, and how. It is the `args` of a Serve config, so users keep it."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from runtime.errors import IngotError
+from runtime.hardware import DRIVERS
+from runtime.limits import Window
+from runtime.speculation.settings import Speculation
+
+FORMAT_VERSION = 1
+
+
+class _Fixed(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Stored(_Fixed):
+    """A build or a delta. A URL is fetched, and a plain path is used where it lies."""
+
+    url: str
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")  # Of the file that lists the others' hashes.
+
+
+class StoredTenant(_Fixed):
+    delta: Stored
+    conv_template: str | None = None
+    system_prompt: str | None = None
+
+
+class Settings(_Fixed):
+    format_version: int = FORMAT_VERSION
+    name: str  # That the base also answers to.
+    backend: str = Field(pattern=f"^({'|'.join(DRIVERS)})$")
+    builds: list[Stored] = Field(min_length=1)  # Of one model, for different targets.
+    tenants: dict[str, StoredTenant] = {}
+    store: str | None = None  # Where the tenants that clients add are put.
+    delta_dir: Path | None = None
+    threads: PositiveInt
+    queue: PositiveInt
+    cache_slots: PositiveInt | None = None
+    window: Window = None
+    speculation: Speculation = Speculation()
+
+    @staticmethod
+    def read(args: dict[str, Any]) -> "Settings":
+        if (version := args.get("format_version")) != FORMAT_VERSION:
+            raise IngotError(f"The config's args have format {version!r:.40}, not {FORMAT_VERSION}. Upgrade Ingot.")
+        try:
+            return Settings.model_validate(args)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise IngotError(
+                f"In the config, args.{'.'.join(map(str, first['loc']))}: {first['msg']}."
+                " Correct it, or write it again with `ingot serve --write-config`."
+            ) from None
