@@ -1,17 +1,20 @@
 """`model_map.yaml`: models known by name, and the settings that their checkpoints do not state."""
 
+import os
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from runtime.errors import IngotError
-from runtime.files import read_text
+from runtime.files import BadFile, check_size, read_text
 
 _PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (_PACKAGE / "model_map.yaml").exists()  # A wheel carries the map inside this package.
 MODEL_MAP = (_PACKAGE if INSTALLED else _PACKAGE.parent) / "model_map.yaml"
+_MOST_BYTES, _DEEPEST = 1_000_000, 100
+_MOST_EXPANDED, _NODE_SIZE = 10_000_000, 100  # In characters, with each alias written out.
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ _FIELDS: dict[str, tuple[type, str]] = {
     "hf_model_name": (str, "a Hugging Face id"),
     "compile_flags": (str, "a list of flags"),
     "stop_token": (int, "a token id or a list of them"),
-    "max_tokens": (int, "a positive whole number"),
+    "max_tokens": (int, "a positive whole number below 2**31"),
     "system_prompt": (str, "text"),
     "chat_template": (str, "text"),
     "draft": (str, "a Hugging Face id or a folder"),
@@ -51,27 +54,49 @@ _FIELDS: dict[str, tuple[type, str]] = {
 }
 
 
+class _Loader(yaml.SafeLoader):
+    """A few aliases of aliases would take all memory once they are merged or printed."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        waiting, size = [(node, 0)], 0
+        while waiting:
+            each, depth = waiting.pop()
+            if isinstance(each, yaml.ScalarNode):
+                size += len(each.value)
+                if b"\0" in each.value.encode() or (each.tag.endswith((":int", ":float")) and len(each.value) > 100):
+                    raise ValueError(f"line {each.start_mark.line + 1} has a null character, or too long a number")
+            else:
+                inner = chain(*each.value) if isinstance(each, yaml.MappingNode) else each.value
+                waiting += [(child, depth + 1) for child in inner]
+                size += _NODE_SIZE * len(each.value)
+            if size > _MOST_EXPANDED or depth > _DEEPEST:
+                raise ValueError("it is nested too deeply, or its aliases repeat too much")
+        return super().construct_document(node)
+
+
 def read_rows(path: Path = MODEL_MAP) -> dict[str, Row]:
+    check_size(path, _MOST_BYTES, "which is too much for a model map. Remove some rows.")
+    text = read_text(path)
     try:
-        rows = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        raise IngotError(f"{path} is not valid YAML: {error}") from error
+        rows = yaml.load(text, _Loader)
+    except Exception as error:  # A date or a tagged value can make the library raise anything.
+        raise BadFile(f"{path} is not valid YAML: {error}") from error
     if not isinstance(rows, dict):
-        raise IngotError(f"{path} must map each model's name to its fields.")
+        raise BadFile(f"{path} must map each model's name to its fields.")
     return {str(name): _row(fields, f"{path}, row {name}") for name, fields in rows.items()}
 
 
 def _row(given: Any, where: str) -> Row:
     if not isinstance(given, dict) or not given.get("hf_model_name"):
-        raise IngotError(f"{where}: add an hf_model_name.")
+        raise BadFile(f"{where}: add an hf_model_name.")
     fields = {name: value for name, value in given.items() if value is not None}
     for name, value in fields.items():
         if name not in _FIELDS:
-            raise IngotError(f"{where}: there is no field {name!r}. The fields are {', '.join(_FIELDS)}.")
+            raise BadFile(f"{where}: there is no field {name!r}. The fields are {', '.join(_FIELDS)}.")
         (kind, meaning), is_list = _FIELDS[name], name in ("compile_flags", "stop_token")
         items = value if is_list and isinstance(value, list) else [value]
-        if any(type(item) is not kind for item in items) or (name == "max_tokens" and value < 1):
-            raise IngotError(f"{where}: {name} is {value!r}, but must be {meaning}.")
+        if any(type(item) is not kind for item in items) or (name == "max_tokens" and not 0 < value < 2**31):
+            raise BadFile(f"{where}: {name} is {value!r}, but must be {meaning}.")
         fields[name] = items if is_list else value
     return Row(**fields)
 
@@ -80,15 +105,15 @@ def find_draft(draft: str, row: Row) -> str:
     """An absolute path, or a Hugging Face id."""
     if draft == "auto":
         if not row.draft:
-            raise IngotError(
+            raise BadFile(
                 f"model_map.yaml names no draft head for {row.model}. Give --draft a folder or a Hugging Face id."
                 " `ingot draft train` makes a head, and --speculate ngram needs none."
             )
         draft = row.draft
-    if draft and (folder := Path(draft).expanduser()).is_dir():
-        return str(folder.resolve())
-    if not _is_hub_id(draft) or Path(draft).is_file():
-        raise IngotError(f"There is no draft head {draft!r}. Give its folder, a Hugging Face id (owner/name), or auto.")
+    if os.path.isdir(folder := os.path.expanduser(draft)):
+        return os.path.realpath(folder)
+    if not _is_hub_id(draft) or os.path.isfile(draft):
+        raise BadFile(f"There is no draft head {draft!r}. Give its folder, a Hugging Face id (owner/name), or auto.")
     return draft
 
 
@@ -101,18 +126,19 @@ def find_row(model: str) -> Row:
     rows = read_rows()
     if model in rows:
         return rows[model]
-    if model and (folder := Path(model).expanduser()).is_dir():
-        return Row(str(folder.resolve()))
-    if (path := Path(model).expanduser()).is_file():
+    path = Path(os.path.expanduser(model))  # Unlike Path's methods, these raise nothing for a name that is no path.
+    if model and os.path.isdir(path):
+        return Row(str(path.resolve()))
+    if os.path.isfile(path):
         with path.open("rb") as file:  # Ollama's files have no ending, and a download's may be a link.
             if file.read(4) == b"GGUF":
                 return Row(str(path.parent.resolve() / path.name))
-        raise IngotError(f"{model} is a file, but not GGUF. Give the folder of a checkpoint, with its config.json.")
+        raise BadFile(f"{model} is a file, but not GGUF. Give the folder of a checkpoint, with its config.json.")
     if model.lower().endswith(".gguf"):
-        raise IngotError(f"There is no file {model}. Download it first, and give its path.")
+        raise BadFile(f"There is no file {model}. Download it first, and give its path.")
     if not _is_hub_id(model):
         known = ", ".join(rows)
-        raise IngotError(
+        raise BadFile(
             f"Unknown model {model!r}. Give a folder, a GGUF file, a Hugging Face id (owner/name), or one of: {known}."
         )
     return next((row for row in rows.values() if row.hf_model_name == model), Row(model))

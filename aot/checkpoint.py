@@ -11,8 +11,11 @@ from torch import Tensor
 
 from aot.config import ModelConfig
 from aot.formats import Coded, Format
-from runtime.errors import IngotError
+from aot.pickles import check_saved, plain_tensors
+from runtime.files import BadFile
 from runtime.layout import EMBEDDING, HEAD
+
+FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class Origin(NamedTuple):
@@ -36,7 +39,7 @@ class Checkpoint:
         self._files = {name: path for path, names in held.items() for name in names}
         for path, listed in files.items():
             if missing := set(listed).difference(held[path]):
-                raise IngotError(f"{path} lacks {min(missing)}, which the index says is in it. Download it again.")
+                raise BadFile(f"{path} lacks {min(missing)}, which the index says is in it. Download it again.")
             self._files |= dict.fromkeys(listed, path)
         self._unread = {name for name in self._files if ".layers." in f".{name}" and not name.endswith(".inv_freq")}
 
@@ -49,7 +52,7 @@ class Checkpoint:
     def stored(self, name: str) -> Tensor:
         """A tensor of any shape and type."""
         if name not in self._files:
-            raise IngotError(f"The checkpoint in {self._folder} has no tensor {name}. Does config.json belong to it?")
+            raise BadFile(f"The checkpoint in {self._folder} has no tensor {name}. Does config.json belong to it?")
         self.pass_over(name)
         return self._load(name)
 
@@ -83,7 +86,7 @@ class Checkpoint:
         """The tensor in its stored type."""
         tensor, path = self.stored(name), self._files[name]
         if tuple(tensor.shape) != shape or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise IngotError(
+            raise BadFile(
                 f"{name} in {path} is {tensor.dtype} {list(tensor.shape)}, but config.json calls for"
                 f" f32, f16 or bf16 {list(shape)}. Does config.json belong to these weights?"
             )
@@ -109,7 +112,7 @@ class Checkpoint:
     def check_all_read(self) -> None:
         """A layer's tensor that the model has no place for would leave it writing plausible, wrong text."""
         if self._unread:
-            raise IngotError(
+            raise BadFile(
                 f"The checkpoint in {self._folder} holds {min(self._unread)}, which its config.json has no place for."
                 " Does config.json belong to it?"
             )
@@ -126,8 +129,9 @@ class Checkpoint:
     def _names(self, path: Path) -> list[str]:
         try:
             if path.suffix != ".safetensors":
-                return [name for name, each in self._unpickle(path).items() if isinstance(each, Tensor)]
+                check_saved(path)
+                return list(plain_tensors(self._unpickle(path), path))
             with safe_open(path, "pt") as file:
                 return list(file.keys())
         except Exception as error:  # A foreign file can make the unpickler raise anything.
-            raise IngotError(f"{path} is damaged, or holds more than plain tensors. Download it again.") from error
+            raise BadFile(f"{path} is damaged, or holds more than plain tensors. Download it again.") from error

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import IngotError
-from runtime.files import read_json
+from runtime.files import BadFile, read_json
 
 # What transformers assumes when a field is absent.
 _COMMON_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}
@@ -43,7 +42,11 @@ _PACKINGS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 _WIDEST_HEAD = 256  # The kernels keep a head in one workgroup's threads, or on a CPU's stack.
 _MISTRALS = ("mistral", "mixtral")
-_MOST_EXPERTS, _MOST_CHOSEN = 128, 8
+MOST_EXPERTS, _MOST_CHOSEN = 128, 8
+# Far beyond any model's. The builder walks every layer, and multiplies the widths, before it sees a tensor.
+_LARGEST = {"num_hidden_layers": 1024, "num_attention_heads": 4096, "vocab_size": 2**22}
+_LARGEST |= dict.fromkeys(["hidden_size", "intermediate_size"], 2**20)
+_LARGEST_COUNT, _LARGEST_REAL, _FASTEST_TURN = 2**31 - 1, 1e30, 1e6
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def read_config(folder: Path, name: str | None = None) -> ModelConfig:
     """Errors call the model `name`, if one is given, since a download's folder means little to its user."""
     path, name = folder / "config.json", name or str(folder)
     if not path.is_file():
-        raise IngotError(
+        raise BadFile(
             f"{name} has no config.json. Give the folder of a Hugging Face checkpoint or a build, or a GGUF file."
         )
     return parse_config(read_json(path), name)
@@ -86,13 +89,15 @@ def parse_config(fields: dict[str, Any], name: str) -> ModelConfig:
     try:
         return _parse(fields)
     except ValueError as error:
-        raise IngotError(f"config.json of {name}: {error}") from error
+        raise BadFile(f"config.json of {name}: {error}") from error
 
 
 def _number(fields: dict[str, Any], name: str, default: int | None = None, whole: bool = True) -> Any:
     value = default if fields.get(name) is None else fields[name]
     if value is None or type(value) not in (int, float) or not 0 < value < math.inf or (whole and value % 1):
         raise ValueError(f"{name} is {value!r}. Set it to a positive {'whole ' * whole}number.")
+    if value > (most := _LARGEST.get(name, _LARGEST_COUNT) if whole else _LARGEST_REAL) or value < 1 / most:
+        raise ValueError(f"{name} is {value!r}. Set it to a number from {1 if whole else 1 / most:g} to {most}.")
     return int(value) if whole else float(value)
 
 
@@ -130,6 +135,9 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
         raise ValueError(f"head_dim is {head_dim}, but must be even and at most {_WIDEST_HEAD}.")
     if (bias := _flag(fields, "attention_bias")) and kind in _MISTRALS:
         raise ValueError(f"attention_bias = True is not supported in a {kind.title()}. Use a model without it.")
+    frequencies = _rope_frequencies({"rope_theta": fields["rope_theta"]} | rope, head_dim)
+    if max(frequencies) > _FASTEST_TURN:
+        raise ValueError("rope_theta or RoPE's scaling factor is nearly 0. Correct it.")
     return ModelConfig(
         vocab_size=_number(fields, "vocab_size"),
         hidden_size=hidden,
@@ -145,15 +153,15 @@ def _parse(given: dict[str, Any]) -> ModelConfig:
         qk_norm=kind == "qwen3",
         max_position_embeddings=_number(fields, "max_position_embeddings"),
         sliding_window=_window(fields, kind),
-        rope_frequencies=_rope_frequencies({"rope_theta": fields["rope_theta"]} | rope, head_dim),
+        rope_frequencies=frequencies,
         **experts,
     )
 
 
 def _experts(fields: dict[str, Any]) -> dict[str, int]:
     count, chosen = _number(fields, "num_local_experts"), _number(fields, "num_experts_per_tok")
-    if not 2 <= count <= _MOST_EXPERTS:
-        raise ValueError(f"num_local_experts is {count}. Use a model with 2 to {_MOST_EXPERTS} experts.")
+    if not 2 <= count <= MOST_EXPERTS:
+        raise ValueError(f"num_local_experts is {count}. Use a model with 2 to {MOST_EXPERTS} experts.")
     if chosen > (most := min(count, _MOST_CHOSEN)):
         raise ValueError(f"num_experts_per_tok is {chosen}. Set it to {most} or fewer.")
     return {"num_local_experts": count, "num_experts_per_tok": chosen}

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
 from aot.config import check_packing
 from aot.keys import TOOL_TEMPLATE_FILE, folder_state
+from runtime import disk
 from runtime.digests import file_state
-from runtime.errors import IngotError
-from runtime.files import read_json
+from runtime.errors import OTHER_TEMP, DiskFull, IngotError
+from runtime.files import BadFile, read_json
 
 if TYPE_CHECKING:  # These take seconds to import, which a refusal should not.
     from aot.checkpoint import Checkpoint
@@ -42,7 +44,8 @@ class Source:
         if Path(name).is_absolute() and Path(name).is_file():
             from aot.imports.gguf_file import GgufFile
 
-            return Source(name, (file := GgufFile(Path(name))).write_settings(), None, file)
+            with disk.writing(Path(tempfile.gettempdir()), OTHER_TEMP):
+                return Source(name, (file := GgufFile(Path(name))).write_settings(), None, file)
         if Path(name).is_absolute():
             return Source(name, Path(name), None)
         with _explained(name):
@@ -96,7 +99,7 @@ class Source:
             try:
                 check_packing(settings := settings | {"quant_method": "gptq"})
             except ValueError as error:
-                raise IngotError(f"{path}: {error}") from error
+                raise BadFile(f"{path}: {error}") from error
         return settings
 
     def weight_files(self) -> dict[Path, list[str]]:
@@ -115,8 +118,9 @@ class Source:
         if not places or not isinstance(places, dict):
             raise IngotError(f"{index} has no weight_map. Download it again.")
         for name in sorted(set(map(str, places.values()))):
-            if Path(name).name != name or not (shard := self._fetch(name)):
-                raise IngotError(f"{index} lists the shard {name}, which is not beside it. Download it again.")
+            is_name = Path(name).name == name and name.isprintable() and len(name.encode()) < 256
+            if not (is_name and (shard := self._fetch(name))):
+                raise BadFile(f"{index} lists the shard {name}, which is not beside it. Download it again.")
             shards[shard] = [tensor for tensor, place in places.items() if place == name]
         return shards
 
@@ -132,7 +136,10 @@ def _explained(name: str) -> Iterator[None]:
     """Our own words replace the client's, which are long and can quote request headers."""
     page, log_in = f"https://huggingface.co/{name}", "run `hf auth login` or set HF_TOKEN"
     try:
-        yield
+        with disk.writing(Path(constants.HF_HUB_CACHE), "Make room, or set HF_HOME to a folder on another disk."):
+            yield
+    except DiskFull:
+        raise
     except errors.HFValidationError:
         raise IngotError(f"Unknown model {name!r}: it is neither a folder nor a valid Hugging Face id.") from None
     except Exception as error:

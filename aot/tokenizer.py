@@ -9,8 +9,7 @@ from tokenizers import Tokenizer
 from aot.catalog import Row
 from aot.keys import TOOL_TEMPLATE_FILE
 from aot.progress import say
-from runtime.errors import IngotError
-from runtime.files import read_json, read_text
+from runtime.files import BadFile, read_json, read_text
 from runtime.manifest import TOKENIZER_FILE, TextSettings
 
 
@@ -18,7 +17,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     path = folder / TOKENIZER_FILE
     if not path.is_file():
         if any((folder / name).exists() for name in ("tokenizer.model", "tokenizer_config.json", "vocab.json")):
-            raise IngotError(
+            raise BadFile(
                 f"{folder} has no {TOKENIZER_FILE}. transformers can write one from other tokenizer files:"
                 " AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
             )
@@ -28,7 +27,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
-        raise IngotError(f"{path} is damaged ({error}). Download it again.") from error
+        raise BadFile(f"{path} is damaged ({error}). Download it again.") from error
     tokenizer.no_truncation()  # Some files keep their training settings, which would cut or pad a prompt silently.
     tokenizer.no_padding()
     return tokenizer
@@ -46,8 +45,8 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
     for path in (folder / "config.json", folder / "generation_config.json"):
         ids = read_json(path, optional=True).get("eos_token_id")
         for each in ids if isinstance(ids, list) else [] if ids is None else [ids]:
-            if not isinstance(each, int):
-                raise IngotError(f"{path}: eos_token_id is {ids!r}. Set it to a token id or a list of them.")
+            if type(each) is not int:
+                raise BadFile(f"{path}: eos_token_id is {ids!r}. Set it to a token id or a list of them.")
             stops.add(each)
     if tokenizer and (end := tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
         stops.add(end)
@@ -56,7 +55,7 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
 
 def _text(value: object, folder: Path, name: str) -> str:
     if not isinstance(value, str):
-        raise IngotError(f"The tokenizer's settings in {folder} have a damaged {name}. Download them again.")
+        raise BadFile(f"The tokenizer's settings in {folder} have a damaged {name}. Download them again.")
     return value
 
 

@@ -1,11 +1,26 @@
 """Reads the text files that people write or edit, however their editor saved them."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from runtime import disk
 from runtime.errors import IngotError
+
+_MOST_JSON_BYTES = 32_000_000  # The index of a checkpoint with 100,000 tensors has 10 MB.
+_DEEPEST = 64
+_KEPT_START, _KEPT_END = 700, 300
+
+
+class BadFile(IngotError):
+    """A reader's refusal. What it quotes of the file may be of any length, and need not be valid text."""
+
+    def __init__(self, message: str) -> None:
+        message = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "?", message)  # The others stand for a path's bytes.
+        is_long = len(message) > _KEPT_START + _KEPT_END
+        super().__init__(f"{message[:_KEPT_START]} ... {message[-_KEPT_END:]}" if is_long else message)
 
 
 def read_text(path: Path) -> str:
@@ -26,17 +41,31 @@ def check_size(path: Path, most_bytes: int, consequence: str) -> None:
 def write_whole(path: Path, text: str) -> None:
     """The file appears whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    with disk.writing(path, disk.OTHER_OUTPUT), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         (draft := Path(scratch, path.name)).write_text(text, encoding="utf-8")
         draft.replace(path)
+
+
+def parse_json(text: str | bytes, **options: Any) -> Any:
+    """Raises ValueError. What it gives is shallow enough to be compared, printed and saved."""
+    try:
+        level = [value := json.loads(text, **options)]
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    for _ in range(_DEEPEST):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := [each for items in inner for each in items]):
+            return value
+    raise ValueError("it is nested too deeply")
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
+    check_size(path, _MOST_JSON_BYTES, "which is too much for a JSON file. Correct it or download it again.")
     try:
-        fields = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
+        fields = parse_json(read_text(path))
+    except ValueError as error:
         raise IngotError(f"{path} is not valid JSON ({error}). Correct it or download it again.") from error
     if not isinstance(fields, dict):
         raise IngotError(f"{path} must hold a JSON object. Correct it or download it again.")

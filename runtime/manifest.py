@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 from runtime.digests import Digest, find_fault
-from runtime.errors import IngotError
+from runtime.files import BadFile, check_size, parse_json
 from runtime.hardware import DRIVERS
+from runtime.records import restore
 from runtime.sparsity import Skipping, Thresholds
 
 FORMAT_VERSION = 1
@@ -25,6 +27,7 @@ RULES_FILE = "rules.irpa"  # and both as the module reads them.
 ALLOCATION_FILE, PICTURE_FILE = "expert_bits.json", "expert_bits.svg"
 DRAFT_ENTRY = "run_draft"
 PARAMETER_SCOPE = "model"
+_MOST_BYTES = 32_000_000
 _REPLACE = "Copy the build afresh, or export the model again."
 
 # A layer's cache is `[pages, 2 * kv_heads, PAGE, head_dim]`, keys before values, flattened to rows of `head_dim`.
@@ -161,32 +164,29 @@ class Manifest:
         """Good for telling what a build is and what it needs. Nothing may run before `verify`."""
         path = folder / MANIFEST_FILE
         if not path.is_file():
-            raise IngotError(f"{folder} is not a build: it has no {MANIFEST_FILE}. `python -m aot.export` makes one.")
+            raise BadFile(f"{folder} is not a build: it has no {MANIFEST_FILE}. `python -m aot.export` makes one.")
+        check_size(path, _MOST_BYTES, f"so it is damaged, or not Ingot's. {_REPLACE}")
         try:
-            fields = json.loads(path.read_bytes())
+            fields = parse_json(path.read_bytes())
             stated, checksum = fields.pop("checksum", None), _checksum(fields)
             if (version := fields.pop("format_version")) != FORMAT_VERSION:
-                raise IngotError(f"{path} has build format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
-            fields |= {"shape": Shape(**fields["shape"]), "text": TextSettings(**fields["text"])}
-            fields["base"] = Base(**fields["base"]) if fields.get("base") else None
-            fields["thresholds"] = Thresholds(**fields["thresholds"]) if fields.get("thresholds") else None
-            fields["skipping"] = Skipping(**fields["skipping"]) if fields.get("skipping") else None
-            if draft := fields.get("draft"):
-                fields["draft"] = DraftHead(**draft | {"shape": Shape(**draft["shape"])})
-            manifest = cls(**fields, checksum=checksum, is_unchanged=stated == checksum)
-            names = [manifest.model, manifest.target, manifest.machine or "", *manifest.cpu_features, *manifest.parts]
-            if manifest.backend not in DRIVERS or not all(isinstance(name, str) for name in names):
+                raise BadFile(f"{path} has build format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
+            manifest: Manifest = restore(cls, fields | {"checksum": checksum, "is_unchanged": stated == checksum})
+            names = [manifest.target, manifest.machine or "", *manifest.cpu_features]
+            if manifest.backend not in DRIVERS or not all(name.isprintable() and len(name) <= 100 for name in names):
                 raise ValueError("it names no known target")
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise IngotError(f"{path} is damaged, or not Ingot's ({error}). {_REPLACE}") from error
+            if not all(re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII) for name in manifest.files):
+                raise ValueError("it lists a file that no build has")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise BadFile(f"{path} is damaged, or not Ingot's ({error}). {_REPLACE}") from error
         return manifest
 
     def verify(self, folder: Path) -> None:
         """Refuse a build unless it is, to the bit, what the export made."""
         if not self.is_unchanged:
-            raise IngotError(f"{folder / MANIFEST_FILE} has been changed since it was built. {_REPLACE}")
+            raise BadFile(f"{folder / MANIFEST_FILE} has been changed since it was built. {_REPLACE}")
         if fault := find_fault(folder, self.files):
-            raise IngotError(f"{fault}: it is not the file that this {MANIFEST_FILE} was built with. {_REPLACE}")
+            raise BadFile(f"{fault}: it is not the file that this {MANIFEST_FILE} was built with. {_REPLACE}")
 
     @property
     def external_weights(self) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from aot.progress import readable_size
 from runtime.builds import is_build, whole_number
 from runtime.errors import IngotError
-from runtime.files import read_json
+from runtime.files import BadFile, read_json
 from runtime.layout import MOST_TENANTS
 from runtime.tenants.templates import find_format
 from ui.commands import add_command, output_folder, print_table
@@ -76,10 +76,10 @@ def read_supported_models(file: Path) -> dict[str, Offer]:
     found = {}
     for name, entry in read_json(file).items():
         if not (isinstance(entry, dict) and entry.get("path")):
-            raise IngotError(f'{file}: {name} has no path. Give it as "{name}": {{"path": "path/to/diff.pt"}}.')
+            raise BadFile(f'{file}: {name} has no path. Give it as "{name}": {{"path": "path/to/diff.pt"}}.')
         for field, value in entry.items():
             if field not in _LISTED_FIELDS or not isinstance(value, str | None):
-                raise IngotError(
+                raise BadFile(
                     f"{file}: {name} cannot have {field} = {value!r}. Give text for {', '.join(_LISTED_FIELDS)}."
                 )
         tokenizer = placed(name) if os.path.isdir(placed(name)) else name if "/" in name else None

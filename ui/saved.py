@@ -12,7 +12,7 @@ from typing import Any
 from platformdirs import user_data_path
 
 from runtime import IngotError
-from runtime.files import read_text
+from runtime.files import parse_json, read_text
 from runtime.template import exchange
 
 FORMAT_VERSION = 1
@@ -34,16 +34,16 @@ class SavedChat:
     @staticmethod
     def from_json(text: str, source: object) -> "SavedChat":
         try:
-            fields = json.loads(text)
+            fields = parse_json(text)
             if not isinstance(fields, dict) or "format_version" not in fields:
                 raise ValueError("it has no format_version")
             if (version := fields["format_version"]) != FORMAT_VERSION:
-                raise IngotError(f"{source} has chat format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
+                raise IngotError(f"{source} has chat format {version!r:.40}, not {FORMAT_VERSION}. Upgrade Ingot.")
             if not all(isinstance(fields.get(name), str | None) for name in ("system", "model")):
                 raise ValueError("its system and model must be text or null")
             chat = SavedChat(fields.get("system"), _turns(fields.get("messages")), fields.get("model"))
             chat.to_json().encode()  # JSON can spell half a character.
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise IngotError(f"{source} is not a saved chat ({error}). Correct it, or open another.") from error
         return chat
 

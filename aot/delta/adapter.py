@@ -1,21 +1,26 @@
 """Reads a LoRA adapter as PEFT saves it. Each pair is kept in f32 as it is, so nothing is lost."""
 
 import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from aot.checkpoint import Checkpoint
+from aot.checkpoint import FLOAT_TYPES, Checkpoint
+from aot.config import MOST_EXPERTS
 from aot.imports.stacked import STACKS
-from runtime.errors import IngotError
-from runtime.files import read_json
+from runtime.files import BadFile, read_json
 from runtime.layout import EMBEDDING, HEAD, MIXTURE
 from runtime.tenants.delta import Description
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _OTHER_METHODS = ("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens")
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_PATTERN_SECONDS = 5.0
 _MERGE = "Merge it into its base with PEFT, and use `ingot delta create`."
 
 
@@ -24,22 +29,24 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
     config = read_json(path)
     _check_method(config, path)
     if not (file := next((each for name in _WEIGHT_FILES if (each := path.parent / name).is_file()), None)):
-        raise IngotError(f"{path.parent} has no {_WEIGHT_FILES[0]}. Copy the adapter's whole folder.")
+        raise BadFile(f"{path.parent} has no {_WEIGHT_FILES[0]}. Copy the adapter's whole folder.")
     checkpoint = Checkpoint({file: []})
     tensors = {_renamed(name, config): checkpoint.stored(name) for name in checkpoint}
+    if odd := next((name for name, each in tensors.items() if each.dtype not in FLOAT_TYPES or not each.numel()), None):
+        raise BadFile(f"{odd} in {file} is not a plain tensor of floats. Save the adapter again.")
     for name in list(tensors):
         if found := re.fullmatch(r"(.+)\.lora_(A\.weight|embedding_A)", name):
             down, up = tensors.pop(name).float(), tensors.pop(f"{found[1]}.lora_{found[2].replace('A', 'B')}", None)
             if up is None or (down.ndim, up.ndim) != (2, 2) or not 0 < len(down) == up.shape[1]:
-                raise IngotError(f"{name} in {file} has no partner that fits it. Copy the adapter again.")
+                raise BadFile(f"{name} in {file} has no partner that fits it. Copy the adapter again.")
             if ".experts." in found[1] and found[1].rpartition(".")[2] in STACKS:
                 _add_stack(tensors, found[1], down, up.float(), config, path)
             else:
                 _add_pair(tensors, found[1], down, up.float() * _scale(config, found[1], len(down), path), file)
     if stray := next((name for name in tensors if "lora_" in name or "trainable_tokens" in name), None):
-        raise IngotError(f"{file} holds {stray}, which plain LoRA has no place for. {_MERGE}")
+        raise BadFile(f"{file} holds {stray}, which plain LoRA has no place for. {_MERGE}")
     if not tensors:
-        raise IngotError(f"{file} holds no tensors. Save the adapter again.")
+        raise BadFile(f"{file} holds no tensors. Save the adapter again.")
     return {
         re.sub(r"\.mlp(?=\.(gate|experts)\.)", f".{MIXTURE}", name): each for name, each in tensors.items()
     }, _describe(config)
@@ -57,16 +64,36 @@ def _check_method(config: dict[str, Any], path: Path) -> None:
     unsupported += ["peft_type"] * (str(config.get("peft_type", "LORA")).upper() != "LORA")
     unsupported += ["init_lora_weights"] * str(config.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE)
     if unsupported:
-        raise IngotError(f"{path}: {unsupported[0]} = {config[unsupported[0]]!r} is not plain LoRA. {_MERGE}")
+        raise BadFile(f"{path}: {unsupported[0]} = {config[unsupported[0]]!r} is not plain LoRA. {_MERGE}")
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """A short pattern can backtrack for years. Only a signal stops `re`, and only the main thread gets signals."""
+
+    def stop(*_: object) -> None:
+        raise TimeoutError("a pattern takes too long to match")
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGALRM, stop)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)
 
 
 def _setting(config: dict[str, Any], module: str, usual: str, by_pattern: str, path: Path) -> float:
     try:
         patterns = (config.get(by_pattern) or {}).items()
-        own = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+        with _time_limit(_PATTERN_SECONDS):
+            own = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
         return float((own[0] if own else config.get(usual, 8)) / 1)
-    except (TypeError, AttributeError, re.error) as error:
-        raise IngotError(f"{path}: {usual} or {by_pattern} is not as PEFT writes it ({error}). Correct it.") from error
+    except (TypeError, AttributeError, ValueError, OverflowError, RecursionError, TimeoutError, re.error) as error:
+        raise BadFile(f"{path}: {usual} or {by_pattern} is not as PEFT writes it ({error}). Correct it.") from error
 
 
 def _scale(config: dict[str, Any], module: str, rank: int, path: Path) -> float:
@@ -80,8 +107,8 @@ def _add_stack(
 ) -> None:
     """One pair for all experts: `down` is `[experts * rank, in]`, and `up` is `[out, rank * experts]`."""
     (stem, _, stack), rank = module.rpartition("."), _setting(config, module, "r", "rank_pattern", path)
-    if not rank >= 1 or rank % 1 or len(down) % rank:
-        raise IngotError(f"{path}: the rank {rank:g} does not fit the weights of {module}. Copy the adapter again.")
+    if not rank >= 1 or rank % 1 or len(down) % rank or len(down) > rank * MOST_EXPERTS:
+        raise BadFile(f"{path}: the rank {rank:g} does not fit the weights of {module}. Copy the adapter again.")
     ups = up.unflatten(1, (int(rank), -1)).unbind(2)
     for expert, (own_down, own_up) in enumerate(zip(down.split(int(rank)), ups, strict=True)):
         for part, rows in zip(STACKS[stack], own_up.tensor_split(len(STACKS[stack])), strict=True):
@@ -95,10 +122,10 @@ def _add_pair(tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor,
     if (name := f"{module}.weight") not in (EMBEDDING, HEAD):
         tensors |= {f"{module}.A": down.T, f"{module}.B": up.T}
         return
-    change = up @ down if name == HEAD else (up @ down).T
-    if name not in tensors or tensors[name].shape != change.shape:
-        raise IngotError(f"{file} adapts {module}, but lacks its weights. Save it with save_embedding_layers=True.")
-    tensors[name] = tensors[name].float() + change
+    left, right = (up, down) if name == HEAD else (down.T, up.T)
+    if name not in tensors or tensors[name].shape != (len(left), right.shape[1]):
+        raise BadFile(f"{file} adapts {module}, but lacks its weights. Save it with save_embedding_layers=True.")
+    tensors[name] = tensors[name].float() + left @ right
 
 
 def _describe(config: dict[str, Any]) -> Description:

@@ -1,5 +1,6 @@
 """Makes a delta of a file that another program wrote: BitDelta's `diff.pt`, or a LoRA adapter."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,29 +10,30 @@ from torch import Tensor
 
 from aot import origin
 from aot.catalog import Row, find_row
+from aot.checkpoint import FLOAT_TYPES
 from aot.config import read_config
 from aot.delta.adapter import read_adapter
 from aot.delta.tokenizing import has_tokenizer, write_text
 from aot.delta.writing import write_tensors
+from aot.pickles import check_saved, plain_tensors
 from aot.progress import say
 from aot.source import Source
 from runtime.errors import IngotError
+from runtime.files import BadFile
 from runtime.tenants.delta import DELTA_FILE, Delta, Description
 from runtime.tenants.fit import check_fit
 from runtime.tenants.offer import ADAPTER_FILE
 
 Tokenizing = tuple[Path, Row]  # The folder of a tokenizer, and its model's row.
 
-_TYPES = (torch.int32, torch.float64, torch.float32, torch.float16, torch.bfloat16)
-
 
 def import_delta(file: Path, base_model: str | None, tokenizer: str | None, draft: Path) -> Description:
     """Ties it to its base."""
     if file.name == DELTA_FILE:
-        raise IngotError(f"{file.parent} is an Ingot delta already. Give it to --delta as it is.")
+        raise BadFile(f"{file.parent} is an Ingot delta already. Give it to --delta as it is.")
     description = write_foreign(file, draft)
     if not (base_model := base_model or description.base_name):
-        raise IngotError(f"{file} does not say what it was tuned from. Name that model with --base.")
+        raise BadFile(f"{file} does not say what it was tuned from. Name that model with --base.")
     opened = origin.Opened(base_model)
     text = write_text(*(_tokenizer_of(tokenizer) if tokenizer else _beside(file)), opened.folder, draft)
     replace(description, text=text).save(draft)
@@ -47,8 +49,8 @@ def write_foreign(file: Path, draft: Path) -> Description:
         config = origin.settings(read_config(file.parent)) if (file.parent / "config.json").is_file() else None
         tensors, description = _read_original(file), Description(config=config)
     for name, each in tensors.items():
-        if each.dtype not in _TYPES or each.layout != torch.strided or each.is_meta:
-            raise IngotError(f"{name} in {file} is not a plain tensor of floats or int32. Save it again as one.")
+        if each.dtype not in (torch.int32, *FLOAT_TYPES) or name == "__metadata__":  # That name is the format's own.
+            raise BadFile(f"{name} in {file} is not a plain tensor of floats or int32. Save it again as one.")
     write_tensors(
         {name: each.float() if each.dtype == torch.float64 else each for name, each in tensors.items()}, draft
     )
@@ -57,7 +59,7 @@ def write_foreign(file: Path, draft: Path) -> Description:
 
 def local_fingerprint(named: str | None) -> str | None:
     """Of the base that an adapter names, if that is a folder here. Otherwise its name is the only clue."""
-    if named and Path(named).is_absolute() and (Path(named) / "config.json").is_file():
+    if named and Path(named).is_absolute() and os.path.isfile(Path(named, "config.json")):
         with suppress(IngotError):
             return origin.Opened(named).base.fingerprint
     return None
@@ -80,18 +82,18 @@ def _beside(file: Path) -> Tokenizing:
 def _tokenizer_of(model: str) -> Tokenizing:
     folder = Source.open((row := find_row(model)).hf_model_name).folder
     if not has_tokenizer(folder):
-        raise IngotError(f"{model} has no tokenizer. Name the fine-tune, or a folder with its tokenizer.json.")
+        raise BadFile(f"{model} has no tokenizer. Name the fine-tune, or a folder with its tokenizer.json.")
     return folder, row
 
 
 def _read_original(file: Path) -> dict[str, Tensor]:
     try:
-        tensors = torch.load(file, map_location="cpu", weights_only=True)
-        kept = {name: each.detach() for name, each in tensors.items() if not name.endswith(".inv_freq")}
+        check_saved(file)
+        held = torch.load(file, map_location="cpu", weights_only=True)
+        tensors = plain_tensors(held, file)
+        kept = {name: tensors[name] for name in held if not name.endswith(".inv_freq")}
     except Exception as error:  # A foreign file can make the unpickler raise anything.
-        raise IngotError(f"{file} is damaged, or holds more than plain tensors. Copy it again.") from error
+        raise BadFile(f"{file} is damaged, or holds more than plain tensors. Copy it again.") from error
     if not any(name.endswith((".mask", ".A")) for name in kept):
-        raise IngotError(
-            f"{file} is not a BitDelta file: it has no masks. For a whole model, use `ingot delta create`."
-        )
+        raise BadFile(f"{file} is not a BitDelta file: it has no masks. For a whole model, use `ingot delta create`.")
     return kept

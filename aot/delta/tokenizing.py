@@ -7,8 +7,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from aot.catalog import Row
 from aot.tokenizer import read_text_settings, read_tokenizer
-from runtime.errors import IngotError
-from runtime.files import read_json
+from runtime.files import BadFile, read_json
 from runtime.manifest import TOKENIZER_FILE, TextSettings
 
 _ADDED_FILE, _SETTINGS_FILE = "added_tokens.json", "tokenizer_config.json"
@@ -47,6 +46,6 @@ def _add_tokens(tokenizer: Tokenizer, folder: Path) -> None:
                     [AddedToken(each["content"], **{name: each[name] for name in _FLAGS if name in each})]
                 )
             if tokenizer.token_to_id(each["content"]) != token:
-                raise IngotError(f"The tokenizer in {folder} is more than its base's with added tokens. {advice}")
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise IngotError(f"The added tokens in {folder} cannot be read ({error}). {advice}") from error
+                raise BadFile(f"The tokenizer in {folder} is more than its base's with added tokens. {advice}")
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        raise BadFile(f"The added tokens in {folder} cannot be read ({error}). {advice}") from error

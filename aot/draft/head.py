@@ -7,8 +7,7 @@ from typing import Any
 
 from aot.config import ModelConfig, parse_config
 from aot.source import Source
-from runtime.errors import IngotError
-from runtime.files import read_json
+from runtime.files import BadFile, read_json
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE, WEIGHTS_FILE = "ingot.json", "pytorch_model.bin"  # Every version of the original reads this kind.
@@ -31,13 +30,13 @@ class Description:
             return Description()
         fields = read_json(path)
         if (version := fields.get("format_version")) != FORMAT_VERSION:
-            raise IngotError(f"{path} has draft format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
+            raise BadFile(f"{path} has draft format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
         if (tokens := fields.get("vocabulary")) is not None and not (
             isinstance(tokens, list)
             and all(type(each) is int and 0 <= each < vocab_size for each in tokens)
             and len(set(tokens)) == len(tokens) > 0
         ):
-            raise IngotError(f"{path}: vocabulary must list distinct ids below {vocab_size}. Set it to null for all.")
+            raise BadFile(f"{path}: vocabulary must list distinct ids below {vocab_size}. Set it to null for all.")
         return Description(tokens, fields.get("training") or {})
 
 
@@ -53,14 +52,14 @@ class Head:
         """`name` is an absolute path or a Hugging Face id. The weights are not fetched yet."""
         source = Source.open(name, DESCRIPTION_FILE)
         if not (path := source.folder / "config.json").is_file():
-            raise IngotError(f"{name} has no config.json. Give --draft an EAGLE head's folder, once it is trained.")
+            raise BadFile(f"{name} has no config.json. Give --draft an EAGLE head's folder, once it is trained.")
         fields = read_json(path)
         if "draft_vocab_size" in fields:
-            raise IngotError(f"{name} is an EAGLE-3 head, which is not supported. Use one for EAGLE-1 or EAGLE-2.")
+            raise BadFile(f"{name} is an EAGLE-3 head, which is not supported. Use one for EAGLE-1 or EAGLE-2.")
         config = parse_config(fields | _AS_LLAMA, name)
         for size in ("hidden_size", "vocab_size"):
             if (own := getattr(config, size)) != (needed := getattr(target, size)):
-                raise IngotError(
+                raise BadFile(
                     f"The draft head {name} has {size} {own}, but the model has {needed}. Use a head that was made"
                     " for this model, or make one with `ingot draft train`."
                 )

@@ -1,9 +1,7 @@
 """Reads the experts' widths from a build's `expert_bits.json`, or from the pickles that MC-MoE writes."""
 
 import io
-import math
 import pickle
-import pickletools
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -13,24 +11,28 @@ import torch
 from aot.config import ModelConfig
 from aot.experts.allocation import WIDTHS, ExpertBudget, Statistics
 from aot.experts.picture import FORMAT_VERSION
-from runtime.errors import IngotError, first_line
-from runtime.files import check_size, read_json
+from aot.pickles import check_old_format, check_pickle
+from runtime.errors import first_line
+from runtime.files import BadFile, check_size, read_json
 
 MOST_BYTES = 10_000_000
 STATISTICS_FILES = ("experts_act_frequency.pkl", "experts_act_weight.pkl", "experts_quant_loss.pkl")
+_LONGEST_TENSOR = 1024  # It has a number for each layer, expert or width.
 _GIVEN_WIDTHS = (1, 2, 3, 4, 5, 6)
 _OTHER = "Use one that was made for this model, or give --expert-bits alone."
 
 
 def _storage(saved: bytes) -> Any:
     """Torch's own function for this would unpickle the bytes freely."""
+    check_old_format(io.BytesIO(saved), len(saved))
     return torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
 
 
 def _numbers(storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Any:
-    if len(shape) > 1 or not 0 < math.prod(shape) <= MOST_BYTES:
+    if len(shape) > 1 or not all(0 < each <= _LONGEST_TENSOR for each in shape):
         raise ValueError("a tensor in it is not a list of numbers")
-    return torch._utils._rebuild_tensor(storage, offset, shape, strides).tolist()
+    tensor = torch._utils._rebuild_tensor(storage, offset, shape, strides)
+    return tensor if shape else tensor.item()
 
 
 _ALLOWED = {
@@ -41,7 +43,7 @@ _ALLOWED = {
 
 
 class _Restricted(pickle.Unpickler):
-    """It makes only containers and numbers. Tensors become lists."""
+    """It makes only containers, numbers and short tensors."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
@@ -51,33 +53,33 @@ class _Restricted(pickle.Unpickler):
 
 def _load(path: Path) -> Any:
     if not path.is_file():
-        raise IngotError(f"There is no file {path}. A folder of statistics needs {', '.join(STATISTICS_FILES)}.")
+        raise BadFile(f"There is no file {path}. A folder of statistics needs {', '.join(STATISTICS_FILES)}.")
     check_size(path, MOST_BYTES, f"so it is not an allocation. {_OTHER}")
     if path.suffix.lower() == ".json":
         if (version := (fields := read_json(path)).get("format_version")) != FORMAT_VERSION:
-            raise IngotError(f"{path} has format {version!r:.40}, not {FORMAT_VERSION}. Correct it, or upgrade Ingot.")
+            raise BadFile(f"{path} has format {version!r:.40}, not {FORMAT_VERSION}. Correct it, or upgrade Ingot.")
         return fields.get("bits")
     data = path.read_bytes()
-    try:  # The unpickler would make room for any length or index that a damaged file states.
-        if any("PUT" in code.name and int(number or 0) > len(data) for code, number, _ in pickletools.genops(data)):
-            raise ValueError("it is damaged")
+    try:
+        check_pickle(data, len(data))
         return _Restricted(io.BytesIO(data)).load()
     except Exception as error:  # A foreign file can make the unpickler raise anything.
-        raise IngotError(f"Cannot read {path} ({first_line(error)}). Give a file as MC-MoE writes it.") from error
+        raise BadFile(f"Cannot read {path} ({first_line(error)}). Give a file as MC-MoE writes it.") from error
 
 
 def _table(path: Path, config: ModelConfig, has_widths: bool = False) -> list[list[Any]]:
     """A number for each layer and expert, or one for each of WIDTHS."""
 
     def items(held: Any, keys: range | tuple[int, ...], noun: str) -> list[Any]:
+        held = held.tolist() if torch.is_tensor(held) else held
         held = dict(enumerate(held)) if isinstance(held, list) else held
         if not isinstance(held, dict) or not held.keys() >= set(keys) or (noun != "widths" and len(held) > len(keys)):
-            raise IngotError(f"{path} does not have an entry for each of the model's {len(keys)} {noun}. {_OTHER}")
+            raise BadFile(f"{path} does not have an entry for each of the model's {len(keys)} {noun}. {_OTHER}")
         return [held[each] for each in keys]
 
     def number(value: Any) -> Any:
         if type(value) not in (int, float) or not 0 <= value < 1e100:
-            raise IngotError(f"{path} holds something other than a finite number, 0 or more, for an expert. {_OTHER}")
+            raise BadFile(f"{path} holds something other than a finite number, 0 or more, for an expert. {_OTHER}")
         return value
 
     def entry(value: Any) -> Any:
@@ -98,12 +100,10 @@ def read_widths(path: Path, config: ModelConfig, budget: ExpertBudget | None) ->
         advice = (
             "is a folder of statistics. Add --expert-bits" if path.is_dir() else "sets the bits. Drop --expert-bits"
         )
-        raise IngotError(f"{path} {advice}.")
+        raise BadFile(f"{path} {advice}.")
     if budget:
         return list(map(budget.spend, read_statistics(path, config)))
     widths = _table(path, config)
     if strays := {each for layer in widths for each in layer}.difference(_GIVEN_WIDTHS):
-        raise IngotError(
-            f"{path} gives an expert {min(strays):g} bits. Use whole numbers from 1 to {_GIVEN_WIDTHS[-1]}."
-        )
+        raise BadFile(f"{path} gives an expert {min(strays):g} bits. Use whole numbers from 1 to {_GIVEN_WIDTHS[-1]}.")
     return [list(map(int, each)) for each in widths]

@@ -13,7 +13,8 @@ import gguf
 import numpy as np
 
 from aot.imports.gguf_tokenizer import write_tokenizer
-from runtime.errors import IngotError, first_line
+from runtime.errors import first_line
+from runtime.files import BadFile
 
 FLOATS = ("F32", "F16", "BF16")
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's and Mixtral's files say llama.
@@ -30,6 +31,7 @@ _SETTINGS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "rope.freq_base": "rope_theta",
 }
+_MOST_DIVISORS = 1024
 _MOST_READS = 4_000_000  # A vocabulary of 256,000 tokens with its merges takes about half of these.
 
 
@@ -46,6 +48,16 @@ class _Reader(gguf.GGUFReader):
             raise ValueError("it is cut short")
         return np.frombuffer(self.data, dtype, int(count), offset)
 
+    def check_tensors(self) -> None:
+        """A damaged shape, type or offset would give plausible, wrong weights."""
+        end = int(self.data_offset)
+        for each in sorted(self.tensors, key=lambda each: each.data_offset):
+            if each.data_offset < end or each.data_offset % int(self.alignment):
+                raise ValueError(f"{each.name} is out of place")
+            if not (each.data.size and len(each.shape) >= (1 if each.tensor_type.name in FLOATS else 2)):
+                raise ValueError(f"{each.name} has the shape {each.shape.tolist()}")
+            end = each.data_offset + each.n_bytes
+
 
 class GgufFile:
     def __init__(self, path: Path) -> None:
@@ -54,7 +66,7 @@ class GgufFile:
         self._fields, self.paths = first.fields, [path]
         if (count := self.get("split.count", int, 1)) > 1:
             if not (match := re.fullmatch(rf"(.*-)00001(-of-{count:05}\.gguf)", path.name)):
-                raise IngotError(f"{path} is one of {count} files. Give the one named ...-00001-of-{count:05}.gguf.")
+                raise BadFile(f"{path} is one of {count} files. Give the one named ...-00001-of-{count:05}.gguf.")
             self.paths += [path.with_name(f"{match[1]}{number:05}{match[2]}") for number in range(2, count + 1)]
         self.tensors = {each.name: each for file in (first, *map(_open, self.paths[1:])) for each in file.tensors}
 
@@ -68,7 +80,7 @@ class GgufFile:
                 return value
         except (ValueError, IndexError):
             pass
-        raise IngotError(f"{self.path} is damaged: its {key} cannot be read. Download it again.")
+        raise BadFile(f"{self.path} is damaged: its {key} cannot be read. Download it again.")
 
     @property
     def is_quantized(self) -> bool:
@@ -77,9 +89,9 @@ class GgufFile:
     @cached_property
     def config(self) -> dict[str, Any]:
         if (kind := self.get("general.architecture", str)) not in _ARCHITECTURES:
-            raise IngotError(f"{self.path} has the architecture {kind!r}. Use a Llama, Mistral, Mixtral or Qwen model.")
+            raise BadFile(f"{self.path} has the architecture {kind!r}. Use a Llama, Mistral, Mixtral or Qwen model.")
         if "token_embd.weight" not in self.tensors:
-            raise IngotError(f"{self.path} has no token_embd.weight. Give a whole model, not an adapter or vocabulary.")
+            raise BadFile(f"{self.path} has no token_embd.weight. Give a whole model, not an adapter or vocabulary.")
         fields = {name: value for key, name in _SETTINGS.items() if (value := self.get(f"{kind}.{key}", int | float))}
         fields.setdefault("rope_theta", 10000.0)  # llama.cpp's for every model.
         fields.setdefault("num_key_value_heads", heads := fields.get("num_attention_heads", 1))
@@ -95,7 +107,8 @@ class GgufFile:
 
     def _rope_scaling(self, kind: str) -> dict[str, Any] | None:
         if "rope_freqs.weight" in self.tensors:  # Llama 3's rule, worked out for each frequency.
-            return {"rope_type": "divisors", "divisors": self.tensors["rope_freqs.weight"].data.tolist()}
+            divisors = self.tensors["rope_freqs.weight"].data
+            return {"rope_type": "divisors", "divisors": divisors.tolist() if divisors.size <= _MOST_DIVISORS else None}
         factor = self.get(f"{kind}.rope.scaling.factor", float) or self.get(f"{kind}.rope.scale_linear", float)
         method = self.get(f"{kind}.rope.scaling.type", str, "linear")
         return {"rope_type": method, "factor": factor} if factor and method != "none" else None
@@ -111,8 +124,9 @@ class GgufFile:
 
 def _open(path: Path) -> _Reader:
     if not path.is_file():
-        raise IngotError(f"{path} is missing. Put all of the model's files in one folder.")
+        raise BadFile(f"{path} is missing. Put all of the model's files in one folder.")
     try:
-        return _Reader(path)
+        (reader := _Reader(path)).check_tensors()
     except Exception as error:  # A foreign header can make the library raise anything.
-        raise IngotError(f"Cannot read {path} as GGUF ({first_line(error)}). Download it again.") from error
+        raise BadFile(f"Cannot read {path} as GGUF ({first_line(error)}). Download it again.") from error
+    return reader

@@ -6,6 +6,7 @@ transformers has converters too, but they do not follow the file's rule for cutt
 from __future__ import annotations
 
 import json
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 
 from runtime.errors import IngotError, first_line
+from runtime.files import BadFile
 from runtime.manifest import TOKENIZER_FILE
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ def write_tokenizer(file: GgufFile, folder: Path) -> None:
     if (model := file.get("tokenizer.ggml.model", str, "none")) in ("none", "no_vocab"):
         return
     if model not in ("llama", "gpt2"):
-        raise IngotError(f"{file.path} has a tokenizer of type {model!r}. Use the model's Hugging Face checkpoint.")
+        raise BadFile(f"{file.path} has a tokenizer of type {model!r}. Use the model's Hugging Face checkpoint.")
     tokens = file.get("tokenizer.ggml.tokens", list, [], of=str)
     ids = {each: file.get(f"tokenizer.ggml.{each}_token_id", int, -1) for each in (*_NAMED.values(), "eot", "eom")}
     named = {name: tokens[ids[key]] for name, key in _NAMED.items() if 0 <= ids[key] < len(tokens)}
@@ -48,9 +50,7 @@ def write_tokenizer(file: GgufFile, folder: Path) -> None:
     except IngotError:
         raise
     except Exception as error:  # The library raises nothing narrower.
-        raise IngotError(
-            f"The tokenizer in {file.path} is damaged ({first_line(error)}). Download it again."
-        ) from error
+        raise BadFile(f"The tokenizer in {file.path} is damaged ({first_line(error)}). Download it again.") from error
     types = dict(zip(tokens, file.get("tokenizer.ggml.token_type", list, [], of=int), strict=False))
     added = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     special = {token: kind != TokenType.USER_DEFINED for token, kind in types.items() if token and kind in added}
@@ -73,7 +73,8 @@ def _sentence_piece(file: GgufFile, tokens: list[str], unknown: str | None) -> T
     """It joins first the pair whose piece has the highest score, which a list of merges in that order does too."""
     numbers, scores = {each: at for at, each in enumerate(tokens)}, file.get("tokenizer.ggml.scores", list, of=float)
     ranked = sorted(numbers, key=lambda piece: -scores[numbers[piece]])
-    cuts = ((piece[:at], piece[at:]) for piece in ranked for at in range(1, len(piece)))
+    lengths = sorted(set(map(len, numbers)))  # To try every cut of a long piece would take hours.
+    cuts = ((piece[:at], piece[at:]) for piece in ranked for at in takewhile(len(piece).__gt__, lengths) if at)
     merges = [(left, right) for left, right in cuts if left in numbers and right in numbers]
     tokenizer = Tokenizer(BPE(numbers, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     spaces = int(file.get("tokenizer.ggml.add_space_prefix", bool, True))
@@ -85,7 +86,7 @@ def _sentence_piece(file: GgufFile, tokens: list[str], unknown: str | None) -> T
 
 def _bytes(file: GgufFile, tokens: list[str]) -> Tokenizer:
     if (rule := file.get("tokenizer.ggml.pre", str)) not in _PATTERNS:
-        raise IngotError(
+        raise BadFile(
             f"{file.path} cuts text into words by the rule {rule!r}, which is not one of {', '.join(_PATTERNS)}."
             " Use a newer GGUF file of the model, or its Hugging Face checkpoint."
         )

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from aot.checkpoint import Checkpoint, Origin
+from aot.config import MOST_EXPERTS
 from aot.formats import FORMATS, Coded, Format
 from aot.imports.gguf_file import FLOATS, GgufFile
-from runtime.errors import IngotError
+from runtime.files import BadFile
 from runtime.layout import GROUP, MIXTURE
 
 _NAMES = {
@@ -69,7 +70,7 @@ class GgufCheckpoint(Checkpoint):
         try:
             return torch.from_numpy(gguf.dequantize(rows, kind))
         except NotImplementedError:
-            raise IngotError(f"{self._file.path} has {kind.name} weights. Use a file such as its Q4_K_M.") from None
+            raise BadFile(f"{self._file.path} has {kind.name} weights. Use a file such as its Q4_K_M.") from None
 
     def _coded(self, name: str, form: Format) -> Coded:
         kind, rows, codes, scales = self._tensors[name].tensor_type, self._rows(name), [], []
@@ -88,9 +89,9 @@ class GgufCheckpoint(Checkpoint):
         """A copy. llama.cpp's Llama turns neighbouring numbers of a head together, and ours turns its two halves."""
         data, config = self._tensors[name].data, self._file.config
         is_paired = config["model_type"] in ("llama", "mixtral") and re.search(r"\.[qk]_proj\.", name)
-        if not is_paired or len(data) % config["head_dim"]:
+        if not is_paired or len(data) % (dim := int(config["head_dim"])):
             return np.array(data)
-        return data[np.arange(len(data)).reshape(-1, config["head_dim"] // 2, 2).swapaxes(1, 2).flatten()]
+        return data[np.arange(len(data)).reshape(-1, dim // 2, 2).swapaxes(1, 2).flatten()]
 
 
 def _named(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
@@ -98,6 +99,8 @@ def _named(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
     if not (match := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down)(?:_exps|\.(\d+))\.weight", name)):
         yield _renamed(name), tensor
         return
+    if not match[3] and (tensor.data.ndim != 3 or len(tensor.data) > MOST_EXPERTS):
+        raise BadFile(f"The GGUF file's {name} is not a stack of up to {MOST_EXPERTS} experts. Download it again.")
     for expert, data in [(match[3], tensor.data)] if match[3] else enumerate(tensor.data):
         yield (
             f"model.layers.{match[1]}.{MIXTURE}.experts.{expert}.{_OF_EXPERTS[match[2]]}.weight",

@@ -5,15 +5,17 @@ many slabs as a word has room for, and a word of `W_q` holds one code of each sl
 """
 
 import math
+import reprlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from aot.checkpoint import Checkpoint, Origin
+from aot.checkpoint import FLOAT_TYPES, Checkpoint, Origin
 from aot.formats import FORMATS, Coded, Format
-from runtime.errors import IngotError
+from aot.pickles import check_saved, plain_tensors
+from runtime.files import BadFile
 from runtime.layout import GROUP
 
 # A word's type, the bits that each code takes in it, and the codes' own bits.
@@ -50,13 +52,16 @@ class McMoeCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         self._path, self._tensors = path, dict[str, Tensor | _Packed]()
         try:
+            check_saved(path)
             modules = {name: dict(each) for name, each in self._unpickle(path).items()}
+            named = {".".join([module, key]): each for module in modules for key, each in modules[module].items()}
+            self._tensors |= plain_tensors(named, path)
         except Exception as error:  # A foreign file can make the unpickler raise anything.
-            raise IngotError(f"{path} is damaged, or holds more than MC-MoE saves. Copy it again.") from error
+            raise BadFile(f"{path} is damaged, or holds more than MC-MoE saves. Copy it again.") from error
         for module, fields in modules.items():
             if "W_q" in fields:
-                self._tensors[f"{module}.weight"] = self._checked(module, fields.pop("W_q"), fields.get("meta"))
-            self._tensors |= {f"{module}.{key}": each.detach() for key, each in fields.items() if torch.is_tensor(each)}
+                self._tensors.setdefault(f"{module}.weight", self._checked(module, fields["W_q"], fields.get("meta")))
+                self._tensors.pop(f"{module}.W_q", None)
         super().__init__({path: []})
 
     def origin(self, name: str) -> Origin | None:
@@ -85,21 +90,23 @@ class McMoeCheckpoint(Checkpoint):
     def _checked(self, module: str, words: Any, meta: Any) -> _Packed:
         try:
             if option := next((each for each in _UNREAD_OPTIONS if meta.get(each)), meta["axis"] != 1 and "axis"):
-                raise IngotError(
-                    f"{module} in {self._path} has {option} = {meta[option]!r:.40}, which is not supported."
+                raise BadFile(
+                    f"{module} in {self._path} has {option} = {reprlib.repr(meta[option])}, which is not supported."
                     " Save the model with MC-MoE's own settings, or give its float weights --expert-bits."
                 )
             (dtype, room, widths), (rows, inputs) = _PACKINGS[meta["packing"]], map(int, meta["shape"])
-            scales, zeros, size = meta["scale"].detach(), meta["zero"].detach(), words.shape[1]
+            tensors, size = plain_tensors(meta, self._path), words.shape[1]
+            scales, zeros = tensors["scale"], tensors["zero"]
             slabs = 8 * dtype.itemsize // room
             if (
                 meta["nbits"] in widths
                 and min(rows, inputs) > 0
                 and (words.dtype, words.shape) == (dtype, (-(-len(scales) // slabs), size))
                 and scales.shape == zeros.shape == (rows * inputs / size, 1)
-                and scales.is_floating_point()
+                and scales.dtype in FLOAT_TYPES
+                and not zeros.is_complex()
             ):
                 return _Packed(words, scales, zeros, int(meta["nbits"]), room, (rows, inputs))
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError):
             pass
-        raise IngotError(f"The codes of {module} in {self._path} do not fit their meta. Copy the file again.")
+        raise BadFile(f"The codes of {module} in {self._path} do not fit their meta. Copy the file again.")

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aot.checkpoint import Checkpoint, Origin
+from aot.checkpoint import FLOAT_TYPES, Checkpoint, Origin
 from aot.formats import FORMATS, Coded, Format
-from runtime.errors import IngotError
+from runtime.files import BadFile
 from runtime.layout import GROUP
 
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
@@ -77,7 +77,7 @@ class PackedCheckpoint(Checkpoint):
     def _layout(self, name: str) -> tuple[int, Tensor]:
         """The bits, and each input's group. The shapes tell them, also where projections differ."""
         (words, zeros, scales), listed = self._stored_parts(name), f"{self._stems[name]}g_idx"
-        are_words = words.dtype == zeros.dtype == torch.int32 and scales.is_floating_point()
+        are_words = words.dtype == zeros.dtype == torch.int32 and scales.dtype in FLOAT_TYPES
         if are_words and all(each.ndim == 2 and each.numel() for each in (words, zeros, scales)):
             count, rows = scales.shape
             bits = 32 * zeros.shape[1] // rows
@@ -90,7 +90,7 @@ class PackedCheckpoint(Checkpoint):
                 and 0 <= groups.min() <= groups.max() < count
             ):
                 return bits, groups
-        raise IngotError(
+        raise BadFile(
             f"The tensors of {self._stems[name][:-1]} in {self._files[name]} do not fit one another."
             " Download it again, or use the model's float weights."
         )

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from aot.checkpoint import Checkpoint
+from aot.config import MOST_EXPERTS
 from runtime.layout import MIXTURE
 
 STACKS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
@@ -26,7 +27,7 @@ class StackedCheckpoint(Checkpoint):
                 self._places[name] = stored, None
                 continue
             rows = shape[1] // len(STACKS[last])
-            for expert in range(shape[0] if rows * shape[2] else 0):
+            for expert in range(shape[0] if rows * shape[2] and shape[0] <= MOST_EXPERTS else 0):
                 for at, part in enumerate(STACKS[last]):
                     self._places[f"{stem}.{expert}.{part}.weight"] = stored, (expert, slice(at * rows, (at + 1) * rows))
         for name, (stored, _) in self._places.items():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from aot.config import ModelConfig
 from aot.sparse.targets import Targets
 from runtime.errors import IngotError
-from runtime.files import check_size, read_text, write_whole
+from runtime.files import check_size, parse_json, read_text, write_whole
 from runtime.layout import MIXTURE, is_router, layer_tensors, projections
 from runtime.manifest import rules_file
 from runtime.sparsity import KINDS, Thresholds, kind_of
@@ -96,11 +96,10 @@ def _parsed(text: str, path: Path) -> Any:
         return dict(pairs)
 
     try:
-        return json.loads(text, object_pairs_hook=once_each)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise IngotError(f"{path} is not valid JSON ({error}). {_REMAKE}") from error
+        return parse_json(text, object_pairs_hook=once_each)
     except ValueError as error:
-        raise IngotError(f"{path} holds a number of thousands of digits. {_REMAKE}") from error
+        fault = "holds a number of thousands of digits" if "digits" in str(error) else f"is not valid JSON ({error})"
+        raise IngotError(f"{path} {fault}. {_REMAKE}") from error
 
 
 def _rule(name: str, fields: Any, path: Path) -> Rule:

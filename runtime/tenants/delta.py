@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from runtime.digests import Digest, digest_files, find_fault
-from runtime.errors import IngotError
-from runtime.files import read_json
+from runtime.files import BadFile, read_json
 from runtime.manifest import TOKENIZER_FILE, TextSettings
+from runtime.records import restore
 
 FORMAT_VERSION = 1
 DELTA_FILE = "delta.json"
@@ -52,18 +52,17 @@ class Delta:
         path = folder / DELTA_FILE
         fields = read_json(path)
         if (version := fields.pop("format_version", None)) != FORMAT_VERSION:
-            raise IngotError(f"{path} has delta format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
+            raise BadFile(f"{path} has delta format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
         try:
-            files, text = fields.pop("files"), fields.pop("text")
-            description = Description(**fields, text=TextSettings(**text) if text else None)
-            _check_types(description)
-            if set(files) != {TENSORS_FILE, *[TOKENIZER_FILE] * bool(text)}:
+            files = restore(dict[str, Digest], fields.pop("files"), "files")
+            description = restore(Description, fields)
+            if set(files) != {TENSORS_FILE, *[TOKENIZER_FILE] * bool(fields["text"])}:
                 raise ValueError("it lists the wrong files")
             fault = find_fault(folder, files)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise IngotError(f"{path} is damaged, or not Ingot's ({error}). {_REPLACE}") from error
+            raise BadFile(f"{path} is damaged, or not Ingot's ({error}). {_REPLACE}") from error
         if fault:
-            raise IngotError(f"{fault}: it is not the file that this {DELTA_FILE} was made with. {_REPLACE}")
+            raise BadFile(f"{fault}: it is not the file that this {DELTA_FILE} was made with. {_REPLACE}")
         return Delta(folder, name or str(folder), description, files)
 
     @cached_property
@@ -72,10 +71,10 @@ class Delta:
             with safe_open(self.folder / TENSORS_FILE, "np") as file:
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  It is not a dict.
         except SafetensorError as error:
-            raise IngotError(f"{self.folder / TENSORS_FILE} is damaged. {_REPLACE}") from error
+            raise BadFile(f"{self.folder / TENSORS_FILE} is damaged. {_REPLACE}") from error
         for name, each in slices.items():
             if each.get_dtype() not in (("I32",) if name.endswith(".mask") else ("F32", "F16", "BF16")):
-                raise IngotError(f"{name} in {self.name} is {each.get_dtype()}. Masks are int32, and the rest floats.")
+                raise BadFile(f"{name} in {self.name} is {each.get_dtype()}. Masks are int32, and the rest floats.")
         return {name: tuple(each.get_shape()) for name, each in slices.items()}
 
     def read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
@@ -83,19 +82,5 @@ class Delta:
         with safe_open(self.folder / TENSORS_FILE, "np") as file:
             tensor: NDArray[Any] = file.get_slice(name)[rows] if rows else file.get_tensor(name)
         if tensor.dtype != np.int32 and not np.isfinite(tensor := tensor.astype(np.float32)).all():
-            raise IngotError(f"{name} in {self.name} is not finite. {_REPLACE}")
+            raise BadFile(f"{name} in {self.name} is not finite. {_REPLACE}")
         return tensor
-
-
-def _check_types(description: Description) -> None:
-    """People edit the system prompt and the template by hand."""
-    text = description.text or TextSettings(None, {}, [], None)
-    texts = [description.base_name, description.base_fingerprint, description.conv_template, description.system_prompt]
-    texts += [text.chat_template, text.system_prompt, *text.special_tokens.values()]
-    is_right = all(isinstance(each, str | None) for each in texts) and isinstance(description.config, dict | None)
-    if (
-        not is_right
-        or not isinstance(text.stop_tokens, list)
-        or any(type(each) is not int for each in text.stop_tokens)
-    ):
-        raise TypeError("a field has the wrong type")

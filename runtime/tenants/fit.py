@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from runtime.errors import IngotError
+from runtime.files import BadFile
 from runtime.layout import EMBEDDING, EXTRA_TOKENS, FINAL_NORM, GROUP, HEAD, MOST_RANK, layer_tensors, projections
 from runtime.manifest import Base
 from runtime.tenants.delta import Delta
@@ -29,14 +29,14 @@ def check_settings(name: str, config: Mapping[str, Any], base: Base) -> None:
         if setting not in _FREE_SETTINGS and (own := config.get(setting, value)) != value:
             is_rope = setting == "rope_frequencies"
             told = "other RoPE settings than" if is_rope else f"{setting} {own}, but it is {value} in"
-            raise IngotError(f"{name} has {told} {base.name}. {_OTHER_BASE} If that is this one, export it on its own.")
+            raise BadFile(f"{name} has {told} {base.name}. {_OTHER_BASE} If that is this one, export it on its own.")
 
 
 def check_likeness(name: str, sample: ArrayLike, base: Base) -> None:
     """For what records no base. This tells an unrelated model, but not another fine-tune of the right one."""
     own, usual = np.ravel(sample), (base.sample or [])[: np.size(sample)]
     if usual and own @ usual < _LEAST_LIKENESS * np.linalg.norm(own) * np.linalg.norm(usual):
-        raise IngotError(f"{name} was not tuned from {base.name}: their embeddings are unrelated. {_OTHER_BASE}")
+        raise BadFile(f"{name} was not tuned from {base.name}: their embeddings are unrelated. {_OTHER_BASE}")
 
 
 def check_fit(delta: Delta, base: Base) -> int:
@@ -44,7 +44,7 @@ def check_fit(delta: Delta, base: Base) -> int:
     description = delta.description
     if base.fingerprint and description.base_fingerprint not in (None, base.fingerprint):
         other = "other weights" if description.base_name == base.name else base.name
-        raise IngotError(f"{delta.name} was made for the base {description.base_name}, not for {other}. {_OTHER_BASE}")
+        raise BadFile(f"{delta.name} was made for the base {description.base_name}, not for {other}. {_OTHER_BASE}")
     if description.config:
         check_settings(delta.name, description.config, base)
     vocab_size = _vocab_size(delta, base)
@@ -56,8 +56,10 @@ def check_fit(delta: Delta, base: Base) -> int:
 
 
 def check_vocab_size(name: str, size: int, base: Base) -> None:
-    if not 0 < size <= (usual := base.config["vocab_size"]) + EXTRA_TOKENS:
-        raise IngotError(
+    if not size:
+        raise BadFile(f"{name} has an embedding of no tokens. Save it again.")
+    if size > (usual := base.config["vocab_size"]) + EXTRA_TOKENS:
+        raise BadFile(
             f"{name} has {size} tokens and {base.name} has {usual}, but a tenant may add at most {EXTRA_TOKENS}."
             " Export the fine-tune on its own."
         )
@@ -77,9 +79,7 @@ def _length(delta: Delta, name: str | None, absent: int) -> int:
 def _vocab_size(delta: Delta, base: Base) -> int:
     embedding, head = (_length(delta, each, base.config["vocab_size"]) for each in (EMBEDDING, head_name(delta, base)))
     if embedding != head:
-        raise IngotError(
-            f"{delta.name} has an embedding of {embedding} tokens, but a head of {head}. Save both with it."
-        )
+        raise BadFile(f"{delta.name} has an embedding of {embedding} tokens, but a head of {head}. Save both with it.")
     check_vocab_size(delta.name, head, base)
     return head
 
@@ -92,7 +92,7 @@ def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
     together = [[f"{name}.mask" for name in matrices] + [f"{name}.coeff" for name in matrices]]
     for name, (rows, inputs) in matrices.items():
         if (rank := _length(delta, f"{name}.B", 1) or 1) > MOST_RANK:
-            raise IngotError(
+            raise BadFile(
                 f"{name} in {delta.name} has rank {rank}, and a tenant's may be {MOST_RANK}."
                 " Merge the adapter into its base, and use `ingot delta create`."
             )
@@ -108,10 +108,10 @@ def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
             together.append([f"{layer}.{norm}.weight" for norm in each.head_norms])
     for name, shape in shapes.items():
         if name.removesuffix(".weight") in matrices:  # As BitDelta saves a Mixtral's experts.
-            raise IngotError(f"{delta.name} holds {name} whole, not as a delta. Make one with `ingot delta create`.")
+            raise BadFile(f"{delta.name} holds {name} whole, not as a delta. Make one with `ingot delta create`.")
         if shape != wanted.get(name):
             has = f"calls for {list(wanted[name])}" if name in wanted else "has no place for it"
-            raise IngotError(f"{delta.name} holds {name} {list(shape)}, but {base.name} {has}. {_OTHER_BASE}")
+            raise BadFile(f"{delta.name} holds {name} {list(shape)}, but {base.name} {has}. {_OTHER_BASE}")
     for names in together:
         if (missing := [each for each in names if each not in shapes]) and missing != names:
-            raise IngotError(f"{delta.name} lacks {missing[0]}, which {base.name} calls for. {_OTHER_BASE}")
+            raise BadFile(f"{delta.name} lacks {missing[0]}, which {base.name} calls for. {_OTHER_BASE}")

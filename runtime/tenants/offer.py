@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runtime.builds import flags, run_builder
-from runtime.errors import IngotError
+from runtime.files import BadFile
 from runtime.manifest import Manifest
 from runtime.tenants.delta import DELTA_FILE, TENSORS_FILE, Delta
 
@@ -27,10 +27,10 @@ def locate(given: str | os.PathLike[str]) -> Path:
         if os.fspath(given) and os.path.isfile(folder / name):
             return folder / name
     if os.path.isfile(folder / TENSORS_FILE):
-        raise IngotError(f"{folder / DELTA_FILE} is missing. Copy the delta's whole folder.")
+        raise BadFile(f"{folder / DELTA_FILE} is missing. Copy the delta's whole folder.")
     if os.path.isfile(folder / "config.json"):
-        raise IngotError(f"{folder} is a whole model. `ingot delta create` makes a delta of it.")
-    raise IngotError(
+        raise BadFile(f"{folder} is a whole model. `ingot delta create` makes a delta of it.")
+    raise BadFile(
         f"There is no delta at {os.fspath(given)!r}. Give a folder from `ingot delta`, a BitDelta {ORIGINAL_FILE} or"
         " its folder, or the folder of a LoRA adapter."
     )
@@ -70,5 +70,5 @@ def _check_named_base(delta: Delta, manifest: Manifest) -> None:
     told = f"{delta.name} was trained on {named}, and this build is of {manifest.model}."
     advice = "If they are the same model, say so with `ingot delta import --base`."
     if manifest.revision and named.count("/") == 1 and named[0] not in "./~":
-        raise IngotError(f"{told} {advice}")
+        raise BadFile(f"{told} {advice}")
     logging.getLogger("ingot").warning(f"warning: {told} {advice}")

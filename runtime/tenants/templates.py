@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from runtime.errors import IngotError
+from runtime.files import BadFile
 
 
 class Format(NamedTuple):
@@ -65,4 +65,4 @@ def find_format(name: str) -> Format:
     if found := next((each for each in FORMATS if any(mark in name.lower() for mark in each.marks)), None):
         return found
     known = ", ".join(each.marks[0] for each in FORMATS)
-    raise IngotError(f"There is no conv_template {name!r}. Give one of {known}, or none for the tokenizer's own.")
+    raise BadFile(f"There is no conv_template {name!r}. Give one of {known}, or none for the tokenizer's own.")

@@ -22,7 +22,10 @@ class Voice(NamedTuple):
 def voice(name: str, delta: Delta, vocab_size: int, base: Prompts) -> Voice:
     description, tokenizer, text, stops = delta.description, base.tokenizer, base.settings, tuple[str, ...]()
     if own := description.text:
-        tokenizer = load_tokenizer(delta.folder / TOKENIZER_FILE)
+        try:
+            tokenizer = load_tokenizer(delta.folder / TOKENIZER_FILE)
+        except ValueError as error:
+            raise IngotError(f"The {TOKENIZER_FILE} of {delta.name} is damaged. Make the delta again.") from error
         if text.chat_template and own.chat_template in (None, text.chat_template):  # Its turns end as the base's do.
             stop_tokens = sorted({*own.stop_tokens, *text.stop_tokens})
             own = TextSettings(
