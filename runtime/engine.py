@@ -128,6 +128,8 @@ class Engine:
         self.chat_prompt(self.roster.find(tenant), [*system, *exchange("Hello")])
 
     def chat_prompt(self, tenant: Tenant, messages: Sequence[Message], tools: Tools = None) -> Prompt:
+        if self.window:
+            tenant.prompts.check_system(messages)
         tokens = tenant.prompts.chat(messages, tools)
         system_length = tenant.prompts.system_length(messages, tools, tokens) if self.window else 0
         return Prompt(tokens, self.limits.sinks(system_length))

@@ -48,14 +48,14 @@ class Limits:
         self.max_tokens = min(self._context, self.slots)
         self.per_sequence = self.window or self.max_tokens  # The most slots that one holds between calls.
 
-    def sinks(self, system_tokens: int = 0) -> int:
+    def sinks(self, system_tokens: int = 0, is_part: bool = False) -> int:
         """How many of a text's first tokens are never evicted."""
         if not (self.window and self._has_sinks):
             return 0
         if system_tokens > (most := self.window * 3 // 4):
             raise IngotError(
-                f"The system prompt takes {system_tokens} tokens, but a window of {self.window} can keep {most}."
-                " Shorten it, or raise --window."
+                f"The system prompt takes {'over ' * is_part}{system_tokens} tokens, but a window of {self.window} can"
+                f" keep {most}. Shorten it, or raise --window."
             )
         return max(SINKS, system_tokens)
 

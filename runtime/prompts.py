@@ -11,12 +11,18 @@ from runtime.cache import common_length
 from runtime.errors import IngotError
 from runtime.limits import Limits
 from runtime.manifest import TOKENIZER_FILE, Manifest, TextSettings
-from runtime.quoting import Quoting, encode
+from runtime.quoting import Quoting, encode, without_word_cache
 from runtime.template import REPLY_MARK, ChatTemplate, Message, Tools, exchange
+
+_BROKEN_WORD = 64  # Tokens at the end of a text's start, which the whole text may not have.
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
-    return Tokenizer.from_buffer(path.read_bytes())
+    return without_word_cache(Tokenizer.from_buffer(path.read_bytes()))
+
+
+def _enough_characters(limits: Limits) -> int:
+    return 100_000 + 8 * limits.max_tokens
 
 
 class Prompts:
@@ -45,6 +51,12 @@ class Prompts:
 
     def chat(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
         return self._rendered(self.template.render(self._quoted(messages), self._quoting.quote(tools)))
+
+    def check_system(self, messages: Sequence[Message]) -> None:
+        """A window takes a text of any length, but not as a system prompt. So a huge one is refused on its start."""
+        text = messages[0].get("content") if messages and messages[0].get("role") == "system" else None
+        if (limits := self._limits) and isinstance(text, str) and len(text) > (cut := _enough_characters(limits)):
+            limits.sinks(len(self.text(text[:cut])) - _BROKEN_WORD, is_part=True)
 
     def system_length(self, messages: Sequence[Message], tools: Tools, tokens: Sequence[int]) -> int:
         """How many of a conversation's `tokens` come before the user's first word, whoever wrote that part."""
@@ -101,8 +113,8 @@ class Prompts:
             text.encode()
         except UnicodeEncodeError as error:
             raise IngotError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
-        if (limits := self._limits) and not limits.window and len(text) > (cut := 100_000 + 8 * limits.max_tokens):
-            limits.room(len(tokenize(text[:cut])) - 64, is_part=True)  # The last tokens may be those of a broken word.
+        if (limits := self._limits) and not limits.window and len(text) > (cut := _enough_characters(limits)):
+            limits.room(len(tokenize(text[:cut])) - _BROKEN_WORD, is_part=True)
         return self.checked(tokenize(text) if text else [])
 
     @cached_property

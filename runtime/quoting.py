@@ -8,6 +8,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +26,13 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 def encode(tokenizer: Tokenizer, text: str, add_special: bool = False) -> list[int]:
     """Unlike `Tokenizer.encode`, this lets other threads run."""
     return tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
+
+
+def without_word_cache(tokenizer: Tokenizer) -> Tokenizer:
+    """In tokenizers 0.23, each thread keeps about 5 MB of the words that a tokenizer has read, even once it is gone."""
+    with suppress(AttributeError):  # Not every kind of model has such a cache.
+        tokenizer.model._resize_cache(0)
+    return tokenizer
 
 
 def text_start(tokenizer: Tokenizer) -> list[int]:
@@ -79,6 +87,6 @@ def _reading_as_text(tokenizer: Tokenizer, tokens: Collection[int]) -> Tokenizer
     fields = json.loads(tokenizer.to_str())
     for each in fields["added_tokens"]:
         each["special"] = each["id"] in tokens
-    copy = Tokenizer.from_str(json.dumps(fields))
+    copy = without_word_cache(Tokenizer.from_str(json.dumps(fields)))
     copy.encode_special_tokens = True
     return copy

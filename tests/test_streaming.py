@@ -95,3 +95,8 @@ def test_a_reply_outgrows_the_context_only_if_asked(llama_build):
 def test_bad_windows(llama_build, options, cause):
     with pytest.raises(IngotError, match=cause):
         Engine(llama_build, **options).check_chat(opening("Be as brief as you can."))
+
+
+def test_a_huge_system_prompt_is_refused_on_its_start(llama_build):
+    with pytest.raises(IngotError, match=r"takes over \d{5,6} tokens, but a window of 64 can keep 48"):
+        Engine(llama_build, window=64).check_chat(opening("Be brief. " * 400_000))
