@@ -55,8 +55,11 @@ def saved_config(name: str, fields: dict[str, Any]) -> Path:
     return config.parent
 
 
-def random_delta(base: Base, folder: Path) -> Path:
-    """With signs for every projection, and an embedding, norms and a head of its own."""
+def random_delta(base: Base, folder: Path, only_signs: bool = False) -> Path:
+    """With signs for every projection, and an embedding, norms and a head of its own.
+
+    With `only_signs` it has the base's, so a real model still writes text.
+    """
     random, (matrices, vectors), config = np.random.default_rng(0), layer_tensors(base.config), base.config
     tensors: dict[str, Any] = {name: np.ones(size, np.float16) for name, size in vectors.items()}
     tensors[FINAL_NORM] = np.ones(hidden := config["hidden_size"], np.float16)
@@ -67,6 +70,8 @@ def random_delta(base: Base, folder: Path) -> Path:
         tensors[name] = (random.standard_normal((config["vocab_size"], hidden), np.float32) * hidden**-0.5).astype(
             np.float16
         )
+    if only_signs:
+        tensors = {name: each for name, each in tensors.items() if name.endswith((".mask", ".coeff"))}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / TENSORS_FILE)
     Description().save(folder)

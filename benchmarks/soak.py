@@ -1,0 +1,138 @@
+"""Send `ingot serve` mixed requests for a long time. It fails on any 5xx or wrong answer, or if memory grows.
+
+Other options go to `ingot serve`. Memory is read from /proc, so this needs Linux.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from statistics import linear_regression, median
+
+from benchmarks.memory import memory
+from benchmarks.shapes import random_delta
+from benchmarks.traffic import RESIDENT, VISITOR, Client
+from runtime.builds import export
+from runtime.errors import IngotError, reported
+from runtime.manifest import Manifest
+
+PERIODS, WARM_UP = 15, 3  # The run is cut into periods, of which the first few fill the caches.
+MOST_GROWTH = 0.02  # Of the private memory, from the warm-up to the end.
+_SAMPLE_SECONDS = 0.25
+_SERVING = ("--window=256", "--cache-slots=512")  # Pages are committed as they are written, so a small cache.
+_COUNTERS = ("steps", "drafted_tokens", "cached_tokens", "preemptions", "requests_dropped")
+
+
+@contextmanager
+def served(build: Path, options: list[str]) -> Iterator[tuple[subprocess.Popen[str], int]]:
+    """The server, and its port."""
+    base = Manifest.load(build).base
+    assert base
+    with tempfile.TemporaryDirectory() as deltas:
+        for name in (RESIDENT, VISITOR):
+            random_delta(base, Path(deltas, name), only_signs=True)
+        tenants = [f"--delta-dir={deltas}", f"--delta={RESIDENT}={Path(deltas, RESIDENT)}"]
+        command = [sys.executable, "-m", "ui.cli", "serve", str(build), "--port=0", *_SERVING, *tenants, *options]
+        environment = os.environ | {"INGOT_API_KEY": ""}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+            try:
+                if not (port := re.search(r":(\d+)/v1", server.stdout.readline() if server.stdout else "")):
+                    raise IngotError("`ingot serve` did not start. Its own message is above.")
+                yield server, int(port[1])
+            finally:
+                server.terminate()
+
+
+def watch(server: subprocess.Popen[str], minutes: float) -> list[float]:
+    """Prints a row for each period, and gives each one's least private memory, in MB.
+
+    A leak raises that floor. A tenant's visit or a long prompt raises only the peak.
+    """
+    print("| Minute | Private MB: least | median | most | Resident MB: median |\n| --- | --- | --- | --- | --- |")
+    began, floors = time.monotonic(), []
+    for minute in (minutes * (period + 1) / PERIODS for period in range(PERIODS)):
+        private, resident = list[float](), list[float]()
+        while not resident or time.monotonic() < began + 60 * minute:
+            if server.poll() is not None:
+                raise IngotError(f"The server ended by itself, with status {server.returncode}.")
+            with suppress(OSError):  # One of its children has just ended.
+                private.append(memory(server.pid, "RssAnon") / 1e6)
+                resident.append(memory(server.pid, "VmRSS") / 1e6)
+            time.sleep(_SAMPLE_SECONDS)
+        floors.append(min(private))
+        sizes = (min(private), median(private), max(private), median(resident))
+        print(f"| {minute:.3g} | {' | '.join(f'{each:.1f}' for each in sizes)} |", flush=True)
+    return floors
+
+
+def tell_growth(floors: list[float], minutes: float) -> list[str]:
+    """Gives any fault."""
+    warm = floors[WARM_UP:]
+    slope = linear_regression(range(len(warm)), warm).slope
+    growth = slope * (len(warm) - 1) / median(warm)
+    print(f"After the warm-up, the least private memory changes by {slope * PERIODS / minutes:+.3f} MB a minute:")
+    print(f"{growth:+.2%} in all, where {MOST_GROWTH:.0%} is allowed.")
+    return ["memory grew"] * (growth > MOST_GROWTH)
+
+
+def tell_requests(clients: list[Client]) -> list[str]:
+    """Gives any faults."""
+    for name in ("kinds", "statuses"):
+        counts = sum((getattr(each, name) for each in clients), Counter[object]())
+        print(f"{name.title()}: {', '.join(f'{key}: {count}' for key, count in counts.most_common())}")
+    print(f"Tokens received: {sum(each.tokens for each in clients)}")
+    print(f"Error events in streams: {sum(each.stream_errors for each in clients)}")
+    faults = sum((each.faults for each in clients), Counter[str]())
+    return [f"{fault} ({count} times)" for fault, count in faults.most_common(10)]
+
+
+def tell_counters(port: int) -> None:
+    """They show that the mix reached speculation, reuse and a full cache."""
+    with closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/metrics")
+        text = connection.getresponse().read().decode()
+    for name in _COUNTERS:
+        values = re.findall(rf"^ingot_{name}_total\S* (\S+)$", text, re.MULTILINE)
+        print(f"ingot_{name}_total: {sum(map(float, values)):.0f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    parser.add_argument("--minutes", type=float, default=30, help="default: %(default)s")
+    parser.add_argument("--clients", type=int, default=8, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    options, serving = parser.parse_known_args()
+    with reported():
+        build = export(options.model, ["--calibration=none", "--tenants=256"])
+        with served(build, serving) as (server, port):
+            stop, hosting = threading.Event(), threading.Lock()
+            clients = [Client(str(build), port, f"{options.seed} {each}", hosting) for each in range(options.clients)]
+            with ThreadPoolExecutor(len(clients)) as pool:
+                try:
+                    runs = [pool.submit(each.run, stop) for each in clients]
+                    floors = watch(server, options.minutes)
+                finally:
+                    stop.set()
+            for each in runs:
+                each.result()
+            faults = tell_requests(clients) + tell_growth(floors, options.minutes)
+            tell_counters(port)
+        if server.returncode:
+            faults.append(f"after SIGTERM the server's status was {server.returncode}")
+        if faults:
+            raise IngotError("\n  ".join(["The soak failed:", *faults]))
+
+
+if __name__ == "__main__":
+    main()
