@@ -142,6 +142,14 @@ def save(page, chats, name):
     return saved.read(chats / f"{name}.json")
 
 
+@contextmanager
+def frames_held(page):
+    """As on a busy machine, the page's scripts get their next frame only after the user has acted."""
+    page.evaluate("() => { [held, draw] = [[], requestAnimationFrame]; requestAnimationFrame = f => held.push(f) }")
+    yield
+    page.evaluate("() => { requestAnimationFrame = draw; held.forEach(each => each(performance.now())) }")
+
+
 def pick(page, label, option):
     page.get_by_label(label, exact=True).click()
     page.get_by_role("option", name=option, exact=True).click()
@@ -216,8 +224,9 @@ def test_stop_resend_retry_edit_and_clear(serve, parrot_build, visit, stutter, c
     stutter.clear()
     say(page, "你好 🦙", "one")
     assert save(page, chats, "stopped").turns == [("one", stopped), ("你好 🦙", PARROT_TEXT)]
-    page.get_by_role("button", name="Settings").click()
-    page.get_by_label("Longest reply").fill("2")
+    with frames_held(page):
+        page.get_by_role("button", name="Settings").click()
+        page.get_by_label("Longest reply").fill("2")
     page.get_by_label("Retry").click()
     expect(answers(page)).to_have_text([stopped, "abc<E"])
     page.get_by_role("button", name="Edit", exact=True).first.click()

@@ -28,6 +28,7 @@ def create_app(models: Models) -> gr.Blocks:
                 builds = BuildsTab(visits, tabs, chat.model)
         first.select(chat.refresh, None, chat.model, **page.QUIET)
         second.select(lambda: builds.listing(), None, builds.table, **page.QUIET)
+        chat.fold_settings(app)
         chat.survive_reloads(app)
         app.unload(visits.leave)
     return app

@@ -74,7 +74,9 @@ class ChatLayout:
 
     def _lay_out_settings(self) -> None:
         usual = Sampling()
-        with gr.Accordion("Settings", open=False):
+        # Gradio 6.34 makes a closed accordion's fields when it is first opened, and resets them a frame later, which
+        # loses what was typed meanwhile. So this one starts open and unseen, and is folded once the page has loaded.
+        with gr.Accordion("Settings", open=True, elem_classes=["unfolded"]) as self._settings_panel:
             self._settings: dict[str, Any] = {
                 "system": gr.Textbox("", label="System prompt", placeholder="The model's own; or type none", lines=2),
                 "temperature": gr.Slider(0, 2, usual.temperature, step=0.05, label="Temperature"),

@@ -71,6 +71,9 @@ class ChatTab(ChatLayout):
         self._snapshot.change(None, self._snapshot, js=f"text => ({store})('ingot-chat', text)")
         gr.on([each.change for each in kept], None, kept, js=f"(...now) => ({store})({key}, JSON.stringify(now))")
 
+    def fold_settings(self, app: gr.Blocks) -> None:
+        app.load(None, None, self._settings_panel, js=f"() => ({json.dumps(gr.update(open=False, elem_classes=[]))})")
+
     def refresh(self) -> Any:
         return gr.update(choices=self._models.names())
 
