@@ -62,7 +62,7 @@ def deployed(options: argparse.Namespace) -> Iterator[Service]:
             threads = nodes.share_out(found, backend, most, options.threads)
         settings = _settings(options, builds or _builds(options, found), threads, scratch)
         if (room := nodes.room(found, backend, threads)) < options.replicas:
-            tell(f"warning: the cluster has room for {room} of these replicas. Waiting for more nodes.")
+            tell(f"warning: the cluster has room for {room} of these replicas. Add nodes, or ask for fewer.")
         name = f"ingot-{socket.gethostname()}-{options.port or Path(scratch).name}"
         with run.deployed(settings, name, options.replicas, options.max_replicas) as gateway:
             yield gateway

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import secrets
+import signal
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -42,6 +43,7 @@ def connected(address: str | None, backend: str) -> Iterator[None]:
             include_dashboard=False,
             _temp_dir=scratch,
         )
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:  # Ray puts the current folder on its workers' import path.
             with chdir(scratch), without_dashboard():
                 ray.init(
@@ -51,6 +53,7 @@ def connected(address: str | None, backend: str) -> Iterator[None]:
             work = f"join Ray at {address}" if address else "start Ray"
             advice = "This machine must be one of its nodes. " * bool(address)
             raise IngotError(f"Cannot {work}. {advice}Ray says: {first_line(error)}") from None
+        signal.signal(signal.SIGTERM, on_sigterm)
         yield
 
 

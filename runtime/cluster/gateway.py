@@ -67,7 +67,11 @@ class Gateway:
             await self._ask_all("keep_only", list(self._tenants))
 
     async def check_health(self) -> None:
-        await self._ask(self._replicas.describe.remote(), _ANSWER_SECONDS)
+        try:
+            await self._ask(self._replicas.describe.remote(), _ANSWER_SECONDS)
+        except Refusal:  # That may have gone to one that has just died.
+            if not await self._ask_all("describe"):
+                raise
 
     async def metrics(self) -> list[Metric]:
         reports, families = await self._ask_all("report"), dict[str, Metric]()

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from runtime import cpu, hardware
 from runtime.errors import IngotError
+
+_ANSWER_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,14 @@ def survey(backend: str, folder: str) -> list[Node]:
     wanted = {"CPU", *["GPU"] * (backend != "cpu")}
     nodes = []
     for each in [each for each in ray.nodes() if each["Alive"] and wanted <= set(each["Resources"])]:
-        node = NodeAffinitySchedulingStrategy(each["NodeID"], soft=False)
-        there = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=node)(_describe)  # Its worker then exits.
+        there = ray.remote(num_cpus=0, max_calls=1, label_selector={"ray.io/node-id": each["NodeID"]})(_describe)
         try:
-            nodes.append(ray.get(there.remote(each["NodeName"], each["Resources"], backend, folder)))
+            nodes.append(
+                ray.get(there.remote(each["NodeName"], each["Resources"], backend, folder), timeout=_ANSWER_SECONDS)
+            )
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
-            raise IngotError(f"The node {each['NodeName']} cannot run Ingot ({cause}). Install it there.") from None
+            raise IngotError(f"The node {each['NodeName']} did not run Ingot ({cause}). Is it installed?") from None
     return nodes
 
 

@@ -49,6 +49,9 @@ class Replica:
         async def respond() -> None:
             try:
                 await self._hold(call.tenants, call.listed)
+            except Exception as error:  # They have loaded once, so this is no fault of the client's.
+                return sent.put_nowait(Refusal.of(error, 503))
+            try:
                 await self._service.respond(call.question, call.names)({"type": "http"}, receive, sent.put)
             except Exception as error:
                 sent.put_nowait(Refusal.of(error))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ from runtime.cluster.settings import Settings
 from runtime.errors import IngotError
 
 _QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
+_SLOW = "Still waiting for replicas. They may be fetching the build, or the cores may be taken: see `ray status`."
 
 
 @contextmanager
@@ -22,6 +24,7 @@ def deployed(settings: Settings, name: str, least: int, most: int | None) -> Ite
     logging.getLogger("ray.serve").addFilter(lambda _: False)  # The gateway tells of a lost replica itself.
     serve.start(proxy_location="Disabled", logging_config=_QUIET)
     application = replicas(settings, **scaling(least, most), max_constructor_retry_count=1, logging_config=_QUIET)
+    (patience := threading.Timer(60, logging.getLogger("ingot").warning, [_SLOW])).start()
     try:
         try:
             handle = serve.run(application, name=name, route_prefix=None)
@@ -30,6 +33,8 @@ def deployed(settings: Settings, name: str, least: int, most: int | None) -> Ite
             told = failed.deployments["Replica"].message if failed and failed.deployments else str(error)
             causes = re.findall(r"IngotError: (.+)", told) or told.strip().splitlines()  # It ends in a traceback.
             raise IngotError(f"A replica did not start. {causes[-1]}") from None
+        finally:
+            patience.cancel()
         asyncio.run((gateway := Gateway(handle, settings)).start())
         yield gateway
     finally:

@@ -42,9 +42,11 @@ def publish(folder: Path, index: str, store: str) -> Stored:
     url = f"{store.rstrip('/')}/{sha256[:32]}"
     with _failing(f"Cannot copy {folder} to {store}"):
         files, there = fsspec.url_to_fs(url)
+        if url.startswith("file://"):  # For an object store, this would make a bucket of any misspelt name.
+            files.makedirs(there, exist_ok=True)
         for name in names:
             if not (files.exists(copy := f"{there}/{name}") and files.size(copy) == (folder / name).stat().st_size):
-                with (folder / name).open("rb") as source, fsspec.open(f"{url}/{name}", "wb", expand=False) as target:
+                with (folder / name).open("rb") as source, files.open(copy, "wb") as target:
                     shutil.copyfileobj(source, target, _CHUNK)
     return Stored(url=url, sha256=sha256)
 
