@@ -71,6 +71,7 @@ FINDINGS = {
     "half a character": (FLOATS, ("pytorch_model.bin.index.json", "weight_map", "\ud800"), "part.bin", "lacks"),
     "true as a token": (PACKED, ("config.json", "eos_token_id"), True, "eos_token_id"),
     "overlap": (GGUFS, (*GGUF_TENSORS, "output.weight", 2), 0, "out of place"),
+    "no vocabulary": (GGUFS, (*GGUF_FIELDS, "tokenizer.ggml.tokens"), GONE, "has no tokens"),
     "no rows": (GGUFS, (*GGUF_TENSORS, "blk.0.attn_q.weight", 0), [32, 0], "has the shape"),
     "one axis": (GGUFS, (*GGUF_TENSORS, "blk.0.attn_q.weight", 0), [32], "has the shape"),
     "no tokens": (

@@ -42,7 +42,8 @@ def write_tokenizer(file: GgufFile, folder: Path) -> None:
         return
     if model not in ("llama", "gpt2"):
         raise BadFile(f"{file.path} has a tokenizer of type {model!r}. Use the model's Hugging Face checkpoint.")
-    tokens = file.get("tokenizer.ggml.tokens", list, [], of=str)
+    if not (tokens := file.get("tokenizer.ggml.tokens", list, of=str)):
+        raise BadFile(f"The tokenizer in {file.path} has no tokens. Download it again.")
     ids = {each: file.get(f"tokenizer.ggml.{each}_token_id", int, -1) for each in (*_NAMED.values(), "eot", "eom")}
     named = {name: tokens[ids[key]] for name, key in _NAMED.items() if 0 <= ids[key] < len(tokens)}
     try:
