@@ -18,6 +18,7 @@ from aot.sparse.thresholds import ThresholdsFile
 from runtime import hardware
 from runtime.builds import REFUSE_ON_STDOUT, add_export_options
 from runtime.errors import IngotError, reported
+from runtime.files import user_path
 from runtime.manifest import MIXED, WEIGHTS_FILES, Manifest
 
 
@@ -116,9 +117,9 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _allocation(given: Path) -> str:
-    if not given.expanduser().exists():
+    if not user_path(given).exists():
         raise IngotError(f"There is no file {given}. Give --expert-allocation MC-MoE's files, or a build's own.")
-    return str(given.expanduser().resolve())
+    return str(user_path(given).resolve())
 
 
 def _rounding(options: argparse.Namespace, row: Row) -> tuple[str, str | None]:
@@ -139,9 +140,9 @@ def _rounding(options: argparse.Namespace, row: Row) -> tuple[str, str | None]:
     if quantization == "none" or not has_weights:
         other = "--quantization none" if has_weights else "--random-weights"
         raise IngotError(f"With {other} there is nothing to calibrate. Leave it or --calibration out.")
-    if given != AUTO and not Path(given).expanduser().is_file():
+    if given != AUTO and not user_path(given).is_file():
         raise IngotError(f"There is no file {given}. Give --calibration a text file, auto or none.")
-    return quantization, given if given == AUTO else str(Path(given).expanduser().resolve())
+    return quantization, given if given == AUTO else str(user_path(given).resolve())
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from aot.progress import say
 from runtime import disk
 from runtime.digests import digest_files, find_fault
 from runtime.errors import IngotError
+from runtime.files import user_path
 
 BUILDS, LOCKS = "builds", "locks"
 PARTS = ("calibrations", "weights", "mlir", "vmfb")
@@ -31,7 +32,7 @@ MORE_ROOM = "Make room (`ingot cache list` shows what is kept), or give --artifa
 
 def artifacts_folder(given: Path | None) -> Path:
     default = user_cache_path("ingot") if INSTALLED else MODEL_MAP.parent / "artifacts"
-    return Path(given or os.environ.get("INGOT_ARTIFACTS") or default).expanduser().resolve()
+    return user_path(given or os.environ.get("INGOT_ARTIFACTS") or default).resolve()
 
 
 @contextmanager

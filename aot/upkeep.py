@@ -10,6 +10,7 @@ from aot import keys, store
 from aot.catalog import find_row
 from runtime.digests import find_fault
 from runtime.errors import IngotError
+from runtime.files import user_path
 from runtime.manifest import Manifest
 
 
@@ -62,7 +63,7 @@ def total_size(artifacts: Path) -> int:
 
 def find(artifacts: Path, name: str) -> list[CachedBuild]:
     """The build with this name or folder, or every build of this model."""
-    known, place = builds(artifacts), Path(name).expanduser().resolve()
+    known, place = builds(artifacts), user_path(name).resolve()
     if found := [each for each in known if name == each.folder.name or place == each.folder]:
         return found
     models = {name}

@@ -11,7 +11,7 @@ from typing import Any
 
 from runtime import child
 from runtime.errors import IngotError
-from runtime.files import read_text
+from runtime.files import read_text, user_path
 from runtime.hardware import DRIVERS, find_device, parse_address
 from runtime.layout import MOST_TENANTS
 from runtime.manifest import (
@@ -87,7 +87,7 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
     if given.get("quantization") == "auto":
         del given["quantization"]
     if is_build(model):
-        manifest = Manifest.load(folder := Path(model).expanduser())
+        manifest = Manifest.load(folder := user_path(model))
         for name, value in given.items():
             actual = getattr(manifest, name, value)
             if name == "draft" and actual:  # A build records only the head's name.

@@ -67,7 +67,7 @@ def target_fault(manifest: Manifest, hardware: Hardware) -> str | None:
             fault = f"this processor lacks {', '.join(sorted(missing))}"
     elif found and re.fullmatch(r"sm_\d+|gfx\w+", built):
         # NVIDIA's driver compiles a build again for any later GPU. AMD's runs only the architecture's own.
-        fits = int(found[3:]) >= int(built[3:]) if manifest.backend == "cuda" else found == built
+        fits = int(found[3:]) >= int(built[3:]) if found[:3] == built[:3] == "sm_" else found == built
         fault = None if fits else f"{hardware.name} is {found}"
     return fault
 

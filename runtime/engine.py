@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from runtime.cache import CachedSequence
 from runtime.device import Device
 from runtime.errors import IngotError
+from runtime.files import user_path
 from runtime.limits import Limits, Window
 from runtime.manifest import Manifest
 from runtime.prompts import Prompts
@@ -43,7 +43,7 @@ class Engine:
         deltas: Mapping[str, str | os.PathLike[str] | Offer] | None = None,
         speculation: Speculation | None = None,
     ) -> None:
-        folder = Path(build_folder).expanduser()
+        folder = user_path(build_folder)
         self.manifest = manifest = Manifest.load(folder)
         opened = Device(manifest, device, threads)
         manifest.verify(folder)

@@ -1,6 +1,7 @@
 """Reads the text files that people write or edit, however their editor saved them."""
 
 import json
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -21,6 +22,11 @@ class BadFile(IngotError):
         message = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "?", message)  # The others stand for a path's bytes.
         is_long = len(message) > _KEPT_START + _KEPT_END
         super().__init__(f"{message[:_KEPT_START]} ... {message[-_KEPT_END:]}" if is_long else message)
+
+
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. For a user that does not exist, `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(given))
 
 
 def read_text(path: Path) -> str:

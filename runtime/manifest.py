@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.digests import Digest, find_fault
-from runtime.files import BadFile, check_size, parse_json
+from runtime.files import BadFile, check_size, parse_json, user_path
 from runtime.hardware import DRIVERS
 from runtime.records import restore
 from runtime.sparsity import Skipping, Thresholds
@@ -56,7 +56,7 @@ def table_format(quantization: str, precision: str) -> str:
 
 def rules_file(given: Path, usual_name: str = THRESHOLDS_FILE) -> Path:
     """Wherever thresholds or pruning rules are named, a folder stands for the file of the usual name in it."""
-    path = given.expanduser()
+    path = user_path(given)
     return path / usual_name if path.is_dir() else path
 
 

@@ -13,6 +13,7 @@ from tests.fuzzing import GONE, ODD, raw, torch_saved
 from tests.test_fuzz_deltas import ADAPTERS, DOWN, LISTS, ORIGINALS, OWN, WRAPPED, signed_tensors
 from tests.test_fuzz_imports import DENSE, FLOATS, GGUFS, HEADS, MCMOE, PACKED
 from tests.test_fuzz_settings import ALLOCATIONS, CHATS, MAPS, MODELS, THRESHOLDS, YAML_ODD, manifest_reader
+from ui.cli import main
 
 DEEP_KEY = b"\x80\x02}K\x01" + b"\x85" * 500_000 + b"K\x01s."  # A dict whose key is a tuple in a tuple in a tuple...
 WIDE_KEY = b"\x80\x02}K\x01" + b"q\x00h\x00\x86" * 60 + b"K\x01s."  # And one that holds each twice.
@@ -114,3 +115,9 @@ def test_a_manifest_with_a_fitting_checksum_is_refused(tmp_path, place, value):
 def test_a_long_token_is_read_in_time():
     tokens = ["<unk>", "<s>", "</s>", "a", "b", "ab", "a" * 2**20]
     assert GGUFS.outcome((*GGUF_FIELDS, "tokenizer.ggml.tokens"), tokens) == "read"
+
+
+@pytest.mark.parametrize("option", ["--calibration", "--thresholds", "--delta-dir", "--supported-models"])
+def test_a_path_in_the_home_of_nobody(checkpoint, option):
+    with pytest.raises(SystemExit, match="~nobody-at-all"):
+        main(["serve", str(checkpoint("llama")), "--port=0", f"{option}=~nobody-at-all/x"])

@@ -14,6 +14,7 @@ from aot.sparse import thresholds
 from aot.sparse.targets import METHODS, USUAL, parse_targets, spelled
 from runtime import IngotError
 from runtime.builds import whole_number
+from runtime.files import user_path
 from runtime.manifest import THRESHOLDS_FILE, rules_file
 from runtime.sparsity import KINDS
 from ui import writer
@@ -51,7 +52,7 @@ def add_options(parser: argparse.ArgumentParser, output: str) -> None:
 
 def checked_place(options: argparse.Namespace, usual_name: str) -> Path:
     """Of the output, before the long work."""
-    path = rules_file(options.output.expanduser().resolve(), usual_name)
+    path = rules_file(user_path(options.output).resolve(), usual_name)
     if path.exists() and not (options.force and path.is_file()):
         raise IngotError(f"{path} is there already. Give --force to replace a file, or -o for another place.")
     nearest = next(each for each in path.parents if each.exists())
@@ -66,7 +67,7 @@ class Sample:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._text = (
             options,
-            None if options.calibration == "auto" else Path(options.calibration).expanduser(),
+            None if options.calibration == "auto" else user_path(options.calibration),
         )
         if self._text and not self._text.is_file():
             raise IngotError(f"There is no file {self._text}. Give --calibration a text file, or auto.")

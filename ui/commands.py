@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.builds import whole_number
+from runtime.files import user_path
 from ui.terminal import printable
 
 
@@ -39,7 +40,7 @@ def positive_number(text: str) -> float:
 def output_folder(given: Path | None, source: str | Path, kind: str) -> Path:
     """By default, the source's name with the kind as its ending."""
     name = re.sub(r"[^\w.-]+", "_", os.path.basename(os.path.abspath(source)))
-    return Path(given or f"{name}.{kind}").expanduser().resolve()
+    return user_path(given or f"{name}.{kind}").resolve()
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from aot.progress import readable_size
 from runtime.builds import is_build, whole_number
 from runtime.errors import IngotError
-from runtime.files import BadFile, read_json
+from runtime.files import BadFile, read_json, user_path
 from runtime.layout import MOST_TENANTS
 from runtime.tenants.templates import find_format
 from ui.commands import add_command, output_folder, print_table
@@ -52,7 +52,7 @@ def _offers(options: argparse.Namespace) -> dict[str, Offer]:
         return {}
     from runtime.tenants.offer import Offer, locate
 
-    found = read_supported_models(options.supported_models.expanduser()) if options.supported_models else {}
+    found = read_supported_models(user_path(options.supported_models)) if options.supported_models else {}
     for each in options.delta:
         name, _, path = each.partition("=")
         if not (name and path):
@@ -129,7 +129,7 @@ def _create(options: argparse.Namespace) -> None:
     """Compress a fine-tune to one bit for each weight, and distil its scales."""
     output, text_file = (
         _output(options, options.finetune),
-        None if options.calibration == "auto" else Path(options.calibration).expanduser(),
+        None if options.calibration == "auto" else user_path(options.calibration),
     )
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As in an export.
     from aot.delta.create import create

@@ -10,6 +10,7 @@ from typing import Any
 
 import runtime
 from runtime.builds import is_build, whole_number
+from runtime.files import user_path
 from runtime.speculation.settings import MEASURED, METHODS, Speculation
 from ui import writer
 from ui.commands import add_command, output_folder, positive_number
@@ -61,7 +62,7 @@ def _train(options: argparse.Namespace) -> None:
 
     output = output_folder(options.output, options.model, "draft")
     check_place(output, options.force)
-    text = read_training_text(options.text.expanduser()) if options.text else None
+    text = read_training_text(user_path(options.text)) if options.text else None
     from aot.draft.training import train
     from aot.origin import Opened
     from aot.writing import LONGEST, STREAMS

@@ -3,13 +3,12 @@
 import argparse
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
 from aot.experts import picture, pruning
 from runtime import IngotError
 from runtime.builds import add_export_options, export, flags, is_build, whole_number
-from runtime.files import read_json
+from runtime.files import read_json, user_path
 from runtime.manifest import ALLOCATION_FILE, PICTURE_FILE, PRUNING_FILE, Manifest
 from ui import calibration
 from ui.commands import add_command, export_options
@@ -52,7 +51,7 @@ def _share(text: str) -> float:
 def _show(options: argparse.Namespace) -> None:
     """Show how many bits each expert has, and where a picture of that is."""
     chosen = export_options(options)
-    folder = Path(options.model).expanduser() if is_build(options.model) else export(options.model, flags(chosen))
+    folder = user_path(options.model) if is_build(options.model) else export(options.model, flags(chosen))
     (manifest := Manifest.load(folder)).verify(folder)
     if ALLOCATION_FILE not in manifest.files:
         raise IngotError(f"{manifest.label} has no width for each expert. Export a Mixtral with --expert-bits.")

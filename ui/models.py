@@ -14,6 +14,7 @@ from aot.store import BUILDS, artifacts_folder
 from runtime import Engine, IngotError, hardware
 from runtime.builds import QUANTIZATIONS, find_build, is_build
 from runtime.child import Watcher
+from runtime.files import user_path
 from runtime.manifest import MIXED, Manifest
 
 
@@ -58,7 +59,7 @@ class Models:
     def built(self, model: str) -> Path | None:
         """The build's folder, if this names a build rather than a model."""
         places = (model, str(self.artifacts / BUILDS / model))
-        return next((Path(each).expanduser() for each in places if is_build(each)), None)
+        return next((user_path(each) for each in places if is_build(each)), None)
 
     def settle(self, choice: Choice) -> Choice:
         """In one spelling. A build decides its own backend and quantization."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from runtime import IngotError
 from runtime.builds import is_build, whole_number
+from runtime.files import user_path
 from runtime.manifest import Manifest
 from ui import writer
 from ui.terminal import printable
@@ -29,7 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
-    if not (text := options.text.expanduser()).is_file():
+    if not (text := user_path(options.text)).is_file():
         raise IngotError(f"There is no file {text}. Give a text file after the model.")
     if options.random_weights or options.tenant:
         raise IngotError("Random weights and tenants have no float model to compare with. Name a model of its own.")
@@ -62,6 +63,6 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
 def _source(model: str) -> str:
     if not is_build(model):
         return model
-    if not (manifest := Manifest.load(Path(model).expanduser())).revision:
+    if not (manifest := Manifest.load(user_path(model))).revision:
         raise IngotError(f"A build does not record where {manifest.model} is. Give its path with --reference.")
     return manifest.model

@@ -18,7 +18,7 @@ from runtime.cluster.deltas import publish_tenant
 from runtime.cluster.settings import Settings
 from runtime.cluster.store import in_place, publish, store_url
 from runtime.errors import IngotError
-from runtime.files import write_whole
+from runtime.files import user_path, write_whole
 from runtime.limits import Limits
 from runtime.manifest import MANIFEST_FILE, Manifest
 from runtime.server.service import Service
@@ -73,7 +73,7 @@ def write_config(options: argparse.Namespace) -> None:
 
     settings = _settings(options, _builds(options, []), options.threads or 1, options.store)
     write_whole(
-        options.write_config.expanduser(),
+        user_path(options.write_config),
         config(settings, options.host, options.port, options.replicas, options.max_replicas),
     )
     print(options.write_config)
@@ -81,7 +81,7 @@ def write_config(options: argparse.Namespace) -> None:
 
 def _backend(options: argparse.Namespace) -> str:
     if is_build(options.model):
-        return Manifest.load(Path(options.model).expanduser()).backend
+        return Manifest.load(user_path(options.model)).backend
     return options.backend or hardware.parse_address(options.device or "cpu")[0]
 
 

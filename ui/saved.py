@@ -12,7 +12,7 @@ from typing import Any
 from platformdirs import user_data_path
 
 from runtime import IngotError
-from runtime.files import parse_json, read_text
+from runtime.files import parse_json, read_text, user_path
 from runtime.template import exchange
 
 FORMAT_VERSION = 1
@@ -62,7 +62,7 @@ def _turns(messages: Any) -> list[tuple[str, str]]:
 
 
 def folder() -> Path:
-    return Path(os.environ.get("INGOT_CHATS") or user_data_path("ingot") / "chats").expanduser()
+    return user_path(os.environ.get("INGOT_CHATS") or user_data_path("ingot") / "chats")
 
 
 def names() -> list[str]:

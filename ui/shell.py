@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime import IngotError, Sampling
+from runtime.files import user_path
 from ui import inventory, saved, status
 from ui.chat import Chat, spelled, system_prompt
 from ui.terminal import printable, tell
@@ -27,7 +28,7 @@ _KEYS = f"Ctrl-C stops a reply, and Ctrl-D leaves. Put {_FENCE} around a message
 
 
 def chat_file(name: str) -> Path:
-    return Path(name).expanduser().absolute() if name.endswith(".json") else saved.place(name)
+    return user_path(name).absolute() if name.endswith(".json") else saved.place(name)
 
 
 class Shell:

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Body, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from runtime.errors import IngotError
+from runtime.files import user_path
 from runtime.manifest import Manifest
 from runtime.server import shapes
 from runtime.server.demo import MOST_NEW_TOKENS, DemoRequest, Turn
@@ -29,7 +30,7 @@ class TenantRequest(BaseModel):
 
 
 def checked_folder(delta_dir: Path | None) -> Path | None:
-    if delta_dir and not (delta_dir := delta_dir.expanduser().resolve()).is_dir():
+    if delta_dir and not (delta_dir := user_path(delta_dir).resolve()).is_dir():
         raise IngotError(f"{delta_dir} is not a folder. Give --delta-dir the one that holds the deltas.")
     return delta_dir
 

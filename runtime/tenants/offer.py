@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runtime.builds import flags, run_builder
-from runtime.files import BadFile
+from runtime.files import BadFile, user_path
 from runtime.manifest import Manifest
 from runtime.tenants.delta import DELTA_FILE, TENSORS_FILE, Delta
 
@@ -19,7 +19,7 @@ ADAPTER_FILE = "adapter_config.json"
 
 def locate(given: str | os.PathLike[str]) -> Path:
     """The file that tells what kind of delta this is."""
-    path = Path(os.path.expanduser(given))
+    path = user_path(given)
     if os.path.isfile(path) and path.suffix not in (".json", ".safetensors") and not path.name.startswith("adapter_"):
         return path
     folder = path.parent if os.path.isfile(path) else path
