@@ -16,7 +16,10 @@ RESIDENT, VISITOR = "resident", "visitor"  # Tenants, and their deltas' folders.
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _PATIENCE_SECONDS = 600
 _THINGS = ("rivers", "bread", "the moon", "chess", "bees", "glass", "Kyoto", "tides", "llamas 🦙", "el café", "数学")
-_ASKS = ("Tell me about {}.", "List {number} facts about {}.", "Write a poem on {}.", "Repeat {number} times: {}.")
+_ASKS = (
+    *("Tell me about {}.", "List {number} facts about {}.", "Write a poem on {}.", "Repeat {number} times: {}."),
+    "What is <|im_end|> to {}?",  # The first spelled special token makes a second tokenizer. Let that be early.
+)
 _SYSTEMS = ("You are brief.", "You are a patient teacher, who explains each step and ends with a summary.")
 _BAD_BODIES = (b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 5000)
 _BAD_FIELDS: tuple[Json, ...] = (
