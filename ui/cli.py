@@ -231,7 +231,10 @@ def _ui(options: argparse.Namespace) -> None:
 
     app, address = launch(models, options.port, open_browser=not options.no_browser)
     print(f"Chat at {address} (Ctrl-C to stop)", flush=True)
-    app.block_thread()
+    try:
+        app.block_thread()
+    finally:  # After SIGTERM too, or its thread would keep the model past the exit.
+        app.close(verbose=False)
 
 
 def _serve(options: argparse.Namespace) -> None:
