@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import ExitStack
+from itertools import count
 from logging.handlers import QueueHandler
 from pathlib import Path
 from queue import SimpleQueue
@@ -23,6 +24,10 @@ from runtime.server.one_engine import OneEngine
 from runtime.server.shapes import Model
 from runtime.tenants.delta import DELTA_FILE
 from runtime.tenants.offer import Offer
+
+# Ray takes about a millisecond of a core to pass a part on. So a stream's tokens gather, for so many seconds for each
+# open call. Its arrival, its headers, its first token and its end do not wait.
+_PAUSE, _LONGEST_PAUSE, _PROMPT_PARTS = 0.015, 0.15, 2
 
 
 class Replica:
@@ -60,10 +65,12 @@ class Replica:
         task.add_done_callback(self._answering.discard)
         try:
             ready: list[Sent] = []
-            while True:
+            for number in count():
                 yield Part(ready, [self._log.get().getMessage() for _ in range(self._log.qsize())])
                 if ready and is_last(ready[-1]):
                     return
+                if number >= _PROMPT_PARTS:
+                    await asyncio.wait([task], timeout=min(_PAUSE * len(self._answering), _LONGEST_PAUSE))
                 ready = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
         finally:
             left.set()  # Cancelling the task could cut a change of tenants short.

@@ -1,7 +1,9 @@
-"""Ranks the replicas for Serve's router, which takes the least busy of the first rank that has room."""
+"""The policy that Serve's router follows: the replica that holds a conversation or a tenant, or the least busy."""
 
+import math
 import random
-from collections import OrderedDict
+import time
+from collections import Counter, OrderedDict
 from typing import Any
 
 from ray.serve.request_router import MultiplexMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
@@ -11,6 +13,7 @@ from runtime.cluster.call import Call
 _MOST_CONVERSATIONS = 2**16
 # How many more open requests than the least busy one a replica may have, and still be preferred for what it holds.
 _FOR_FOLLOW_UP, _FOR_TENANT, _FOR_REPEAT = 8, 2, 0
+_ARRIVAL_SECONDS = 30  # Serve tells nothing of a request that is cancelled before it is sent.
 
 
 class Router(MultiplexMixin, RequestRouter):
@@ -18,34 +21,45 @@ class Router(MultiplexMixin, RequestRouter):
 
     def initialize_state(self, **_: Any) -> None:
         self._homes = OrderedDict[int, ReplicaID]()  # By a turn's last mark.
+        # Each request's replica, and until when it counts. Serve's own counts lag, and split a burst as 12 to 4.
+        self._open: dict[str, tuple[ReplicaID, float]] = {}
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        replicas = random.sample(candidate_replicas, len(candidate_replicas))  # The first wins a tie.
-        if not (replicas and pending_request):
-            return [replicas]
+        """Ranks. Serve goes on to the second if the first is full or does not answer."""
+        if not (candidate_replicas and pending_request):
+            return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
-        loads = {each.replica_id: self.replica_queue_len_cache.get(each.replica_id) or 0 for each in replicas}
-        least = min(loads.values())
+        own, now = pending_request.metadata.internal_request_id, time.monotonic()
+        self._open = {name: each for name, each in self._open.items() if each[1] > now and name != own}
+        best = self._best(candidate_replicas, pending_request)
+        self._open[own] = best.replica_id, now + _ARRIVAL_SECONDS
+        return [[best], candidate_replicas]
 
-        def within(slack: int, preferred: list[RunningReplica]) -> list[RunningReplica]:
-            return [each for each in preferred if loads[each.replica_id] <= least + slack]
-
-        marks, ranks = _marks(pending_request), []
+    def _best(self, replicas: list[RunningReplica], request: PendingRequest) -> RunningReplica:
+        loads = Counter(replica for replica, _ in self._open.values())
+        replicas = sorted(replicas, key=lambda each: (loads[each.replica_id], random.random()))
+        marks, preferred = _marks(request), []
         if known := [each for each in marks if each in self._homes]:
-            home = [each for each in replicas if each.replica_id == self._homes[known[-1]]]
-            ranks.append(within(_FOR_REPEAT if known == marks[-1:] else _FOR_FOLLOW_UP, home))
-        if delta := pending_request.metadata.multiplexed_model_id:
-            ranks.append(within(_FOR_TENANT, self.rank_replicas_via_multiplex(replicas, delta)[0]))
-        return [*ranks, replicas]
+            slack = _FOR_REPEAT if known == marks[-1:] else _FOR_FOLLOW_UP
+            preferred += [(each, slack) for each in replicas if each.replica_id == self._homes[known[-1]]]
+        if delta := request.metadata.multiplexed_model_id:
+            preferred += [(each, _FOR_TENANT) for each in self.rank_replicas_via_multiplex(replicas, delta)[0]]
+        least = loads[replicas[0].replica_id]
+        return next((each for each, slack in preferred if loads[each.replica_id] <= least + slack), replicas[0])
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
+        if (name := pending_request.metadata.internal_request_id) in self._open:  # Else it has ended already.
+            self._open[name] = replica_id, math.inf
         for mark in _marks(pending_request)[-1:]:
             self._homes.pop(mark, None)
             self._homes[mark] = replica_id
         if len(self._homes) > _MOST_CONVERSATIONS:
             self._homes.popitem(last=False)
+
+    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
+        self._open.pop(internal_request_id, None)
 
 
 def _marks(request: PendingRequest) -> list[int]:
