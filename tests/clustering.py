@@ -123,10 +123,13 @@ def asking(api, prompt, clients=3):
             each.join()
 
 
-def endless_streams(api, count):
-    """Their prompts differ, so each goes to the least busy replica."""
-    messages = [[{"role": "user", "content": secrets.token_hex(4)}] for _ in range(count)]
-    return [api.chat(each, stream=True, extra_body=ENDLESS) for each in messages]
+def endless_streams(api):
+    """Enough that every replica has one."""
+    streams = []
+    while not (streams and all(api.by_replica("ingot_replies_running").values())):
+        streams.append(api.chat([{"role": "user", "content": str(len(streams))}], stream=True, extra_body=ENDLESS))
+        api.wait_for(replies_running=len(streams))
+    return streams
 
 
 def ending_of(stream):

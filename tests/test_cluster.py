@@ -47,7 +47,8 @@ def engine(build, delta):
 @pytest.fixture(scope="module")
 def server(build, delta):
     with serving(build, "--replicas=2", "--queue=64", f"--delta-dir={delta.parent}", key="open-sesame") as server:
-        assert server.http.put("/v1/tenants/tuned", json={"path": delta.name}).status_code == 200
+        added = server.http.put("/v1/tenants/tuned", json={"path": delta.name})
+        assert added.status_code == 200, added.text
         yield server
 
 
@@ -142,17 +143,33 @@ def test_full_queues_refuse_and_lost_clients_free_them(server):
     server.wait_for(cache_slots_in_use=0, replies_running=0, replies_waiting=0, requests_dropped_total=2)
 
 
+def test_a_burst_is_split_evenly_even_after_clients_have_left(server):
+    with ExitStack() as connections:  # These go to one replica, which a router that went on counting them would avoid.
+        for number in range(1, 7):
+            connections.enter_context(server.open(prompt=[9] * 16 * number, stream=number % 2 == 0, n=4, **ENDLESS))
+            server.wait_for_replies(4 * number)
+    server.wait_for(replies_running=0, replies_waiting=0)
+    before = server.by_replica("ingot_first_token_seconds_count")
+    with ExitStack() as connections:
+        for seed in range(16):
+            connections.enter_context(server.open(prompt=random_tokens(20, 200 + seed), n=2, **ENDLESS))
+        server.wait_for(first_token_seconds_count=sum(before.values()) + 16)
+    after = server.by_replica("ingot_first_token_seconds_count")
+    assert [after[each] - before[each] for each in after] == [8, 8]
+    server.wait_for(replies_running=0, replies_waiting=0)
+
+
 def test_a_killed_replica_ends_only_its_own_streams_and_is_replaced(server):
     def as_tenant():
         return server.post("completions", model="tuned", prompt="hi", temperature=0).json()["choices"]
 
     expected, tenants = server.complete("hi", temperature=0, max_tokens=48).choices[0].text, as_tenant()
     before, (victim, survivor) = set(server.by_replica("ingot_steps_total")), replicas_under(server.process)
-    streams = endless_streams(server, 2)
+    streams = endless_streams(server)
     with asking(server, "hi") as answers:
         wait_until(lambda: len(answers) > 3)
         kill([victim])
-        assert sorted(map(ending_of, streams), key=str) == [LOST, "length"]
+        assert set(map(ending_of, streams)) == {LOST, "length"}
     assert set(answers) == {expected}
 
     wait_until(lambda: len(set(server.by_replica("ingot_steps_total")) | before) == 3)

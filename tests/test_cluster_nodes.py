@@ -34,11 +34,11 @@ def test_two_nodes_serve_one_endpoint_and_survive_the_workers_death(cluster, roo
         weights = (export(roomy) / "weights.irpa").read_bytes()
         assert [each.read_bytes() == weights for each in cluster.folder.glob("*/ingot/fetched/*/*.irpa")] == [True] * 2
         expected = server.complete("hi", temperature=0, max_tokens=48).choices[0].text
-        streams = endless_streams(server, 2)
+        streams = endless_streams(server)
         with asking(server, "hi") as answers:
             wait_until(lambda: len(answers) > 3)
             kill(family(cluster.nodes[1]))
-            assert sorted(map(ending_of, streams), key=str) == [LOST, "length"]
+            assert set(map(ending_of, streams)) == {LOST, "length"}
         assert (set(answers), server.metric("ingot_replicas")) == ({expected}, 1)
 
         cluster.start_node("replacement")

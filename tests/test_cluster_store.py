@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -18,9 +19,11 @@ from runtime.cluster.placement import fetch_best
 from runtime.cluster.settings import Settings
 from runtime.cluster.store import fetch, in_place, publish, store_url
 from runtime.manifest import MANIFEST_FILE, Manifest
-from tests.conftest import ROOT, draw, export
+from tests.conftest import ROOT, draw
 from ui import replicas
 from ui.cli import main
+
+FOREIGN = "x86-64" if cpu.machine() == "aarch64" else "aarch64"
 
 
 @pytest.fixture(autouse=True)
@@ -96,29 +99,42 @@ def test_a_store_that_cannot_be_used(url, advice):
         store_url(url)
 
 
-def test_a_config_has_a_build_for_each_target_and_a_node_takes_its_best(checkpoint, llama_build, tmp_path):
-    own = Manifest.load(llama_build).target
-    foreign, plain = ("x86-64", "armv8.0") if cpu.machine() == "aarch64" else ("aarch64", "x86-64")
-    options = ["--replicas=2", "--max-replicas=5", "--threads=3", f"--store={tmp_path}/store", "--window=64"]
-    options += [f"--target={foreign},{plain}, {own}", f"--write-config={tmp_path}/serve.yaml"]
-    for target in (foreign, plain):
-        export(checkpoint("llama"), f"--target={target}")
-    main(["serve", str(checkpoint("llama")), *options])
-    (application,) = ServeDeploySchema.model_validate(
-        yaml.safe_load((tmp_path / "serve.yaml").read_text())
-    ).applications
+def test_a_node_takes_the_best_build_that_it_can_run(llama_build, tmp_path):
+    def offered(name):
+        """Only its manifest is that target's."""
+        folder, target = shutil.copytree(llama_build, tmp_path / name), CPU_TARGETS[name]
+        fields = {"target": name, "machine": target.machine, "cpu_features": list(target.features)}
+        replace(Manifest.load(folder), **fields).save(folder)
+        return publish(folder, MANIFEST_FILE, store_url(f"{tmp_path}/store"))
+
+    builds, here = {name: offered(name) for name in reversed(CPU_TARGETS)}, hardware.find_device("cpu", None)
+    assert Manifest.load(fetch_best(list(builds.values()), here)).target == Manifest.load(llama_build).target
+    assert len(list(tmp_path.glob("node/ingot/fetched/*/weights.irpa"))) == 1
+    with pytest.raises(IngotError, match=f"offered: {FOREIGN}"):
+        fetch_best([builds[FOREIGN]], here)
+
+
+def written(model, folder, *options):
+    """The application of a config, as Serve reads it."""
+    main(["serve", str(model), "--threads=3", f"--store={folder}", f"--write-config={folder}/serve.yaml", *options])
+    return ServeDeploySchema.model_validate(yaml.safe_load((folder / "serve.yaml").read_text())).applications[0]
+
+
+def test_a_config_holds_the_commands_options(llama_build, tmp_path):
+    application = written(llama_build, tmp_path, "--replicas=2", "--max-replicas=5", "--window=64")
     bounds, settings = application.deployments[0].autoscaling_config, Settings.read(application.args)
     assert (bounds["min_replicas"], bounds["max_replicas"], settings.threads, settings.window) == (2, 5, 3, 64)
-
-    here = hardware.find_device("cpu", None)
-    assert contents(fetch_best(settings.builds, here)) == contents(llama_build)
-    assert len(list(tmp_path.glob("node/ingot/fetched/*/weights.irpa"))) == 1
-    with pytest.raises(IngotError, match=f"offered: {foreign}"):
-        fetch_best(settings.builds[:1], here)
-
+    assert contents(fetch(*settings.builds, MANIFEST_FILE)) == contents(llama_build)
     for change, advice in [({"format_version": 2}, "Upgrade"), ({"threads": 0}, "args.threads"), ({"x": 1}, "args.x")]:
         with pytest.raises(IngotError, match=advice):
             Settings.read(application.args | change)
+
+
+@pytest.mark.slow
+def test_a_config_has_a_build_for_each_target(checkpoint, tmp_path):
+    application = written(checkpoint("llama"), tmp_path, "--replicas=1", "--target=aarch64, x86-64")
+    folders = [fetch(each, MANIFEST_FILE) for each in Settings.read(application.args).builds]
+    assert [Manifest.load(each).target for each in folders] == ["aarch64", "x86-64"]
 
 
 def test_the_manuals_rayservice_holds_a_config_that_serve_and_ingot_accept():

@@ -64,8 +64,11 @@ def deployed(options: argparse.Namespace) -> Iterator[Service]:
         if (room := nodes.room(found, backend, threads)) < options.replicas:
             tell(f"warning: the cluster has room for {room} of these replicas. Add nodes, or ask for fewer.")
         name = f"ingot-{socket.gethostname()}-{options.port or Path(scratch).name}"
-        with run.deployed(settings, name, options.replicas, options.max_replicas) as gateway:
-            yield gateway
+        try:
+            yield run.deploy(settings, name, options.replicas, options.max_replicas)
+        finally:
+            if options.ray_address:
+                run.withdraw(name)
 
 
 def write_config(options: argparse.Namespace) -> None:

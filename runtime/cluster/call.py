@@ -26,6 +26,7 @@ class Call:
     tenants: dict[str, StoredTenant]  # Those of them that are not the base.
     listed: list[str]  # Every tenant's name. A replica drops any other.
     marks: list[int]  # For the router.
+    is_large: bool = False
 
 
 class Part(NamedTuple):

@@ -17,6 +17,7 @@ from runtime.cluster.call import Call, delta_id, is_last
 from runtime.server.answer import failure_event
 from runtime.server.demo import DemoRequest, failure_frame
 from runtime.server.errors import SHUTTING_DOWN, Refusal
+from runtime.server.guard import HAS_LARGE_BODY
 from runtime.server.metrics import Traffic
 from runtime.server.response import ends_before
 
@@ -48,6 +49,7 @@ class Relay(Response):
         self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._call = replace(self._call, is_large=scope.get(HAS_LARGE_BODY, False))
         try:
             if not await ends_before(self._persist(send), receive(), self._stopping.wait()):
                 if self._stopping.is_set():

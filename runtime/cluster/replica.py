@@ -19,6 +19,7 @@ from runtime.cluster.placement import load_engine
 from runtime.cluster.settings import Settings, Stored, StoredTenant
 from runtime.cluster.store import fetch
 from runtime.layout import MOST_TENANTS
+from runtime.server import heap
 from runtime.server.errors import Refusal
 from runtime.server.one_engine import OneEngine
 from runtime.server.shapes import Model
@@ -63,6 +64,8 @@ class Replica:
 
         self._answering.add(task := asyncio.create_task(respond()))
         task.add_done_callback(self._answering.discard)
+        if call.is_large:
+            task.add_done_callback(lambda _: heap.trim())
         try:
             ready: list[Sent] = []
             for number in count():

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 from platformdirs import user_cache_path
 
 from runtime.cluster.settings import Stored
@@ -42,7 +43,7 @@ def publish(folder: Path, index: str, store: str) -> Stored:
     url = f"{store.rstrip('/')}/{sha256[:32]}"
     with _failing(f"Cannot copy {folder} to {store}"):
         files, there = fsspec.url_to_fs(url)
-        if url.startswith("file://"):  # For an object store, this would make a bucket of any misspelt name.
+        if isinstance(files, LocalFileSystem):  # An object store would make a bucket of any misspelt name.
             files.makedirs(there, exist_ok=True)
         for name in names:
             if not (files.exists(copy := f"{there}/{name}") and files.size(copy) == (folder / name).stat().st_size):

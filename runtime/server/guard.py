@@ -18,6 +18,7 @@ from runtime.server.metrics import Traffic
 MOST_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 60
 _LARGE_BODY_BYTES = 2**15
+HAS_LARGE_BODY = "ingot.has_large_body"  # In a scope. Whichever process reads such a request trims its heap afterwards.
 # Pages of this machine, and desktop apps, which have schemes of their own.
 LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\]|tauri\.localhost)(:\d+)?|(app|tauri|vscode-\w+)://.*"
 
@@ -35,7 +36,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        has_started, body = False, b""
+        has_started = False
 
         async def counting_send(message: Message) -> None:
             nonlocal has_started
@@ -48,7 +49,7 @@ class Guard:
             self._check_sender(scope["path"], Headers(scope=scope))
             if scope["method"] in ("POST", "PUT"):
                 body = await _json_body(Request(scope, receive))
-                receive = _replaying(body, receive)
+                receive, scope[HAS_LARGE_BODY] = _replaying(body, receive), len(body) > _LARGE_BODY_BYTES
                 MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` says that it is a form.
             await self._app(scope, receive, counting_send)
         except ClientDisconnect:
@@ -57,7 +58,7 @@ class Guard:
             refusal = Refusal.of(error)
             if not has_started:
                 await refusal.response()(scope, receive, counting_send)
-        if len(body) > _LARGE_BODY_BYTES:
+        if scope.get(HAS_LARGE_BODY):
             asyncio.get_running_loop().call_soon(heap.trim)
 
     def _check_sender(self, path: str, headers: Headers) -> None:
