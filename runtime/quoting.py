@@ -84,9 +84,11 @@ class Quoting:
 
 
 def _reading_as_text(tokenizer: Tokenizer, tokens: Collection[int]) -> Tokenizer:
-    fields = json.loads(tokenizer.to_str())
-    for each in fields["added_tokens"]:
-        each["special"] = each["id"] in tokens
-    copy = without_word_cache(Tokenizer.from_str(json.dumps(fields)))
+    text = tokenizer.to_str()
+    # Only this list is parsed. The vocabulary would take over 10 MB of small objects, whose pages Python may then keep.
+    start = text.index("[", text.index('"added_tokens":'))
+    added, end = json.JSONDecoder().raw_decode(text, start)
+    marked = json.dumps([each | {"special": each["id"] in tokens} for each in added])
+    copy = without_word_cache(Tokenizer.from_str(text[:start] + marked + text[end:]))
     copy.encode_special_tokens = True
     return copy

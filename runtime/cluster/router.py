@@ -10,9 +10,9 @@ from ray.serve.request_router import MultiplexMixin, PendingRequest, ReplicaID, 
 
 from runtime.cluster.call import Call
 
-_MOST_CONVERSATIONS = 2**16
+_MOST_MARKS = 2**16
 # How many more open requests than the least busy one a replica may have, and still be preferred for what it holds.
-_FOR_FOLLOW_UP, _FOR_TENANT, _FOR_REPEAT = 8, 2, 0
+_FOR_FOLLOW_UP, _FOR_TENANT, _FOR_SAME_START = 8, 2, 0
 _ARRIVAL_SECONDS = 30  # Serve tells nothing of a request that is cancelled before it is sent.
 
 
@@ -20,7 +20,7 @@ class Router(MultiplexMixin, RequestRouter):
     """Serve's own policies each know one thing: a tenant's replicas, or a hash that is blind to the load."""
 
     def initialize_state(self, **_: Any) -> None:
-        self._homes = OrderedDict[int, ReplicaID]()  # By a turn's last mark.
+        self._homes = OrderedDict[int, tuple[ReplicaID, bool]]()  # By a mark, with whether a turn ended there.
         # Each request's replica, and until when it counts. Serve's own counts lag, and split a burst as 12 to 4.
         self._open: dict[str, tuple[ReplicaID, float]] = {}
 
@@ -42,8 +42,9 @@ class Router(MultiplexMixin, RequestRouter):
         replicas = sorted(replicas, key=lambda each: (loads[each.replica_id], random.random()))
         marks, preferred = _marks(request), []
         if known := [each for each in marks if each in self._homes]:
-            slack = _FOR_REPEAT if known == marks[-1:] else _FOR_FOLLOW_UP
-            preferred += [(each, slack) for each in replicas if each.replica_id == self._homes[known[-1]]]
+            home, is_end = self._homes[known[-1]]
+            slack = _FOR_FOLLOW_UP if is_end and known[-1] != marks[-1] else _FOR_SAME_START
+            preferred += [(each, slack) for each in replicas if each.replica_id == home]
         if delta := request.metadata.multiplexed_model_id:
             preferred += [(each, _FOR_TENANT) for each in self.rank_replicas_via_multiplex(replicas, delta)[0]]
         least = loads[replicas[0].replica_id]
@@ -52,10 +53,11 @@ class Router(MultiplexMixin, RequestRouter):
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
         if (name := pending_request.metadata.internal_request_id) in self._open:  # Else it has ended already.
             self._open[name] = replica_id, math.inf
-        for mark in _marks(pending_request)[-1:]:
-            self._homes.pop(mark, None)
-            self._homes[mark] = replica_id
-        if len(self._homes) > _MOST_CONVERSATIONS:
+        if marks := _marks(pending_request):
+            for mark in (marks[(len(marks) - 1) // 2], marks[-1]):  # A middle one finds a shared document.
+                self._homes.pop(mark, None)
+                self._homes[mark] = replica_id, mark == marks[-1]
+        while len(self._homes) > _MOST_MARKS:
             self._homes.popitem(last=False)
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
