@@ -85,13 +85,14 @@ class Relay(Response):
             while True:
                 for line in part.logged:
                     logging.getLogger("ingot").warning(line)
+                if has_ended := bool(part.sent) and is_last(part.sent[-1]):
+                    await anext(parts, None)  # So that the router hears of the end before the client's next request.
+                    unless_ended.pop_all()
                 for message in part.sent:
-                    if is_last(message):
-                        unless_ended.pop_all()
                     if isinstance(message, Refusal):
                         raise message
                     self._has_started = True
                     await send(message)
-                    if is_last(message):
-                        return
+                if has_ended:
+                    return
                 part = await anext(parts)
