@@ -64,16 +64,23 @@ class Client:
 
 
 @contextmanager
-def served(build: Path, shape: str, threads: int, *options: str) -> Iterator[Client]:
-    command = [sys.executable, "-m", "ui.cli", "serve", str(build), "--port=0", f"--threads={threads}", *options]
-    command.append("--speculate=off")  # Random weights repeat themselves, which is no measure of batching.
+def started(build: Path, *options: str) -> Iterator[tuple[subprocess.Popen[str], int]]:
+    """`ingot serve`, and its port."""
+    command = [sys.executable, "-m", "ui.cli", "serve", str(build), "--port=0", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"INGOT_API_KEY": ""}) as server:
         try:
             if not (port := re.search(r":(\d+)/v1", server.stdout.readline() if server.stdout else "")):
                 raise IngotError("`ingot serve` did not start. Its own message is above.")
-            yield Client(str(build), int(port[1]), SHAPES[shape]["vocab_size"], server.pid)
+            yield server, int(port[1])
         finally:
             server.terminate()
+
+
+@contextmanager
+def served(build: Path, shape: str, threads: int, *options: str) -> Iterator[Client]:
+    """Without speculation, since random weights repeat themselves, which is no measure of batching."""
+    with started(build, f"--threads={threads}", *options, "--speculate=off") as (server, port):
+        yield Client(str(build), port, SHAPES[shape]["vocab_size"], server.pid)
 
 
 def compare_streams(client: Client, options: argparse.Namespace) -> None:

@@ -4,10 +4,8 @@ Other options go to `ingot serve`. Memory is read from /proc, so this needs Linu
 """
 
 import argparse
-import os
 import re
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -20,6 +18,7 @@ from pathlib import Path
 from statistics import linear_regression, median
 
 from benchmarks.memory import memory
+from benchmarks.serving import started
 from benchmarks.shapes import random_delta
 from benchmarks.traffic import RESIDENT, VISITOR, Client
 from runtime.builds import export
@@ -42,15 +41,8 @@ def served(build: Path, options: list[str]) -> Iterator[tuple[subprocess.Popen[s
         for name in (RESIDENT, VISITOR):
             random_delta(base, Path(deltas, name), only_signs=True)
         tenants = [f"--delta-dir={deltas}", f"--delta={RESIDENT}={Path(deltas, RESIDENT)}"]
-        command = [sys.executable, "-m", "ui.cli", "serve", str(build), "--port=0", *_SERVING, *tenants, *options]
-        environment = os.environ | {"INGOT_API_KEY": ""}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
-            try:
-                if not (port := re.search(r":(\d+)/v1", server.stdout.readline() if server.stdout else "")):
-                    raise IngotError("`ingot serve` did not start. Its own message is above.")
-                yield server, int(port[1])
-            finally:
-                server.terminate()
+        with started(build, *_SERVING, *tenants, *options) as running:
+            yield running
 
 
 def watch(server: subprocess.Popen[str], minutes: float) -> list[float]:

@@ -22,7 +22,7 @@ def file_state(path: Path) -> tuple[int, int, int]:
 
 
 def digest_files(folder: Path) -> dict[str, Digest]:
-    return {path.name: Digest(size=path.stat().st_size, sha256=_sha256(path)) for path in sorted(folder.iterdir())}
+    return {path.name: Digest(size=path.stat().st_size, sha256=file_sha256(path)) for path in sorted(folder.iterdir())}
 
 
 def find_fault(folder: Path, digests: dict[str, Digest], sizes_only: bool = False) -> str | None:
@@ -32,12 +32,12 @@ def find_fault(folder: Path, digests: dict[str, Digest], sizes_only: bool = Fals
             return f"{path} is missing"
         if (size := path.stat().st_size) != digest["size"]:
             return f"{path} has {size} bytes instead of {digest['size']}"
-        if not sizes_only and _sha256(path) != digest["sha256"]:
+        if not sizes_only and file_sha256(path) != digest["sha256"]:
             return f"{path} has other contents"
     return None
 
 
-def _sha256(path: Path) -> str:
+def file_sha256(path: Path) -> str:
     """A large file is read again only once it has been touched."""
     if (status := path.stat()).st_size <= _QUICK_TO_HASH:
         return _read_sha256(path)

@@ -15,8 +15,9 @@ from fsspec.implementations.local import LocalFileSystem
 from platformdirs import user_cache_path
 
 from runtime.cluster.settings import Stored
-from runtime.digests import Digest, find_fault
+from runtime.digests import Digest, file_sha256, find_fault
 from runtime.errors import IngotError, first_line
+from runtime.files import user_path
 
 _LARGEST_INDEX = 64 * 2**20
 _CHUNK = 16 * 2**20
@@ -24,7 +25,7 @@ _CHUNK = 16 * 2**20
 
 def store_url(given: str) -> str:
     if "://" not in given:
-        return f"file://{os.path.abspath(os.path.expanduser(given))}"
+        return f"file://{os.path.abspath(user_path(given))}"
     if (parts := urlsplit(given)).password or parts.query:
         raise IngotError("The store's URL holds a secret, which every node would see. Put it in their environment.")
     with _failing(f"Cannot use the store {given}"):
@@ -34,12 +35,12 @@ def store_url(given: str) -> str:
 
 def in_place(folder: Path, index: str) -> Stored:
     """`index` is the name of the file that lists the others' hashes."""
-    return Stored(url=os.path.abspath(folder), sha256=hashlib.sha256((folder / index).read_bytes()).hexdigest())
+    return Stored(url=os.path.abspath(folder), sha256=file_sha256(folder / index))
 
 
 def publish(folder: Path, index: str, store: str) -> Stored:
     """Only the files that the store lacks are copied. The index is the last."""
-    sha256, names = in_place(folder, index).sha256, [*json.loads((folder / index).read_bytes())["files"], index]
+    sha256, names = file_sha256(folder / index), [*json.loads((folder / index).read_bytes())["files"], index]
     url = f"{store.rstrip('/')}/{sha256[:32]}"
     with _failing(f"Cannot copy {folder} to {store}"):
         files, there = fsspec.url_to_fs(url)
@@ -65,7 +66,7 @@ def fetch(stored: Stored, index: str, only: Collection[str] | None = None) -> Pa
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # The replicas of a node share one copy.
-            if not ((folder / index).is_file() and in_place(folder, index).sha256 == stored.sha256):
+            if not ((folder / index).is_file() and file_sha256(folder / index) == stored.sha256):
                 _download(stored, folder / index, stored.sha256, _LARGEST_INDEX)
             listed: dict[str, Digest] = json.loads((folder / index).read_bytes())["files"]
             for name, digest in listed.items():
