@@ -8,7 +8,9 @@ from typing import Any
 
 import yaml
 
+from runtime.errors import IngotError
 from runtime.files import BadFile, check_size, read_text
+from runtime.sampling_ranges import check_defaults
 
 _PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (_PACKAGE / "model_map.yaml").exists()  # A wheel carries the map inside this package.
@@ -27,6 +29,7 @@ class Row:
     chat_template: str | None = None
     draft: str | None = None
     calibration: str | None = None
+    sampling: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_local(self) -> bool:
@@ -51,6 +54,7 @@ _FIELDS: dict[str, tuple[type, str]] = {
     "chat_template": (str, "text"),
     "draft": (str, "a Hugging Face id or a folder"),
     "calibration": (str, "auto, or a text file's path"),
+    "sampling": (dict, "settings and their values, such as {temperature: 0.6}"),
 }
 
 
@@ -98,6 +102,10 @@ def _row(given: Any, where: str) -> Row:
         if any(type(item) is not kind for item in items) or (name == "max_tokens" and not 0 < value < 2**31):
             raise BadFile(f"{where}: {name} is {value!r}, but must be {meaning}.")
         fields[name] = items if is_list else value
+    try:
+        check_defaults(fields.get("sampling", {}))
+    except IngotError as error:
+        raise BadFile(f"{where}: in sampling, {error}") from None
     return Row(**fields)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from aot.catalog import Row
+from aot.generation_config import read_sampling
 from aot.keys import TOOL_TEMPLATE_FILE
 from aot.progress import say
 from runtime.files import BadFile, read_json, read_text
@@ -50,7 +51,8 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
             stops.add(each)
     if tokenizer and (end := tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
         stops.add(end)
-    return TextSettings(_template(folder, settings) or row.chat_template, special, sorted(stops), row.system_prompt)
+    template = _template(folder, settings) or row.chat_template
+    return TextSettings(template, special, sorted(stops), row.system_prompt, read_sampling(folder) | row.sampling)
 
 
 def _text(value: object, folder: Path, name: str) -> str:

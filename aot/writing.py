@@ -5,6 +5,7 @@ A script makes one passage. It is a generator of requests, each of which is fini
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import count, islice
 
 import numpy as np
@@ -17,7 +18,7 @@ from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.quoting import encode, text_start
 from runtime.request import Drawing, Prompt
-from runtime.sampling import Sampling
+from runtime.sampling import UNFILTERED
 from runtime.speculation.settings import OFF
 from runtime.template import Message, exchange
 
@@ -122,6 +123,6 @@ class Writer:
 
     def _drawing(self, tokens: Sequence[int], most: int, temperature: float = 0.6, min_p: float = 0.1) -> Drawing:
         engine, kept = self._engine, list(tokens[: self._longest])
-        sampling = Sampling(temperature=temperature, top_p=1, min_p=min_p, seed=self._random.getrandbits(63))
+        sampling = replace(UNFILTERED, temperature=temperature, min_p=min_p, seed=self._random.getrandbits(63))
         limit, base = min(most, self._longest - len(kept) + 1), engine.roster.base
         return engine.reply(base, Prompt(kept, 0), sampling, max_tokens=limit, speculation=OFF).request

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +15,7 @@ from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.prompts import Prompts
 from runtime.reply import Reply
-from runtime.sampling import Sampling
+from runtime.sampling import UNFILTERED
 from runtime.session import token_row
 from runtime.speculation.settings import MEASURED, OFF, Speculation
 
@@ -102,7 +103,7 @@ class EaModel:
         prompt = token_row(input_ids)
         if len(prompt) >= max_length:
             raise IngotError(f"The prompt has {len(prompt)} tokens, and max_length is {max_length}. Raise it.")
-        sampling = Sampling(temperature=temperature, top_p=top_p or 1, top_k=int(top_k), seed=seed)
+        sampling = replace(UNFILTERED, temperature=temperature, top_p=top_p or 1, top_k=int(top_k), seed=seed)
         most = min(max_new_tokens, max_length - len(prompt))
         return self._engine.generate(prompt, sampling, max_tokens=most, speculation=speculation), log
 

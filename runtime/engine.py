@@ -163,10 +163,11 @@ class Engine:
         if bias:
             prompts.checked(bias)
         stop += () if ignore_eos else tenant.stops
+        params = (sampling or Sampling()).resolve(prompts.settings.sampling)
         request = Drawing(
             prompt,
             sequence or self.scheduler.new_sequence(tenant.key, has_owner=False),
-            Sampler(sampling or Sampling(), prompt.tokens[-(self.window or 0) :], bias, constraint),
+            Sampler(params, prompt.tokens[-(self.window or 0) :], bias, constraint),
             limit=(max_tokens or room) if self.window else min(max_tokens or room, room),
             stop_tokens=() if ignore_eos else prompts.settings.stop_tokens,
             reuse=reuse_prefix,

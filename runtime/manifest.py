@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from runtime.digests import Digest, find_fault
+from runtime.errors import IngotError
 from runtime.files import BadFile, check_size, parse_json, user_path
 from runtime.hardware import DRIVERS
 from runtime.records import restore
+from runtime.sampling_ranges import check_defaults
 from runtime.sparsity import Skipping, Thresholds
 
 FORMAT_VERSION = 1
@@ -98,6 +100,13 @@ class TextSettings:
     special_tokens: dict[str, str]  # What the template may name, such as `bos_token`.
     stop_tokens: list[int]
     system_prompt: str | None
+    sampling: dict[str, float] = field(default_factory=dict)  # The model's defaults, by the names of `Sampling`.
+
+    def __post_init__(self) -> None:
+        try:
+            check_defaults(self.sampling)
+        except IngotError as error:  # The readers of manifests and deltas name the file.
+            raise ValueError(str(error).removesuffix(".")) from None
 
 
 @dataclass(frozen=True)

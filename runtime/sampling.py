@@ -4,29 +4,19 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import inf
-from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.errors import IngotError
+from runtime.sampling_ranges import check_setting
 
 _RUN = 256  # Tokens. A draw picks a run first, as a running sum over the whole vocabulary is slow.
-_RANGES: dict[str, tuple[Any, float, float]] = {
-    "temperature": (Real, 0, 100),
-    "top_k": (Integral, 0, 2**31 - 1),
-    "top_p": (Real, 0, 1),
-    "min_p": (Real, 0, 1),
-    "repetition_penalty": (Real, 0.01, 100),
-    "presence_penalty": (Real, -2, 2),
-    "frequency_penalty": (Real, -2, 2),
-    "seed": (Integral, 0, 2**64 - 1),
-}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingParams(NamedTuple):
+    """A value for every sampling setting. The defaults are for a model that states none."""
+
     temperature: float = 0.7  # 0 is greedy.
     top_k: int = 0  # 0 is off.
     top_p: float = 0.95
@@ -36,15 +26,40 @@ class Sampling:
     frequency_penalty: float = 0.0
     seed: int | None = None
 
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The sampling settings that a caller names. Any that is None takes the model's default."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+
     def __post_init__(self) -> None:
-        for name, (kind, low, high) in _RANGES.items():
-            value = getattr(self, name)
-            if not (isinstance(value, kind) and low <= value <= high) and (name, value) != ("seed", None):
-                meaning = "a whole number" if kind is Integral else "a number"
-                raise IngotError(f"{name} is {value!r}, but must be {meaning} from {low} to {high}.")
+        for name, value in self.named.items():
+            check_setting(name, value)
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def resolve(self, defaults: Mapping[str, float]) -> SamplingParams:
+        """Fill in the settings that are not named from a model's `defaults`, and the rest from Ingot's."""
+        return SamplingParams(**{**defaults, **self.named})
 
 
-def is_greedy(settings: Sampling) -> bool:
+# The model's own probabilities. Every setting is named, so none of its defaults applies.
+UNFILTERED = Sampling(
+    temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0
+)
+
+
+def is_greedy(settings: SamplingParams) -> bool:
     return settings.temperature <= 1e-5
 
 
@@ -76,7 +91,7 @@ class Sampler:
 
     def __init__(
         self,
-        settings: Sampling,
+        settings: SamplingParams,
         prompt: Iterable[int],
         bias: Mapping[int, float] | None = None,
         constraint: Constraint | None = None,

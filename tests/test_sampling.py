@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime import IngotError, Sampling
-from runtime.sampling import Sampler, likelier_if_outside
+from runtime.sampling import Sampler, SamplingParams, likelier_if_outside
 
 
 def probabilities(sampler, logits):
@@ -37,7 +37,7 @@ def test_same_distribution_as_transformers(seed, **settings):
         transformers.MinPLogitsWarper(settings["min_p"]),
     ]
     scores = transformers.LogitsProcessorList(processors)(torch.tensor([prompt]), torch.tensor(logits)[None])
-    actual = probabilities(Sampler(Sampling(**settings), prompt), logits)
+    actual = probabilities(Sampler(SamplingParams(**settings), prompt), logits)
     np.testing.assert_allclose(actual, scores.softmax(-1)[0], atol=1e-4)
 
 
@@ -46,7 +46,7 @@ def test_draws_follow_the_distribution(top_p):
     """The likely tokens are in several runs, and at their ends. The unlikely ones hold over a third of the weight."""
     logits, sampler = (
         np.random.default_rng(0).normal(0, 1, 700).astype(np.float32),
-        Sampler(Sampling(temperature=1, top_p=top_p, seed=0), []),
+        Sampler(SamplingParams(temperature=1, top_p=top_p, seed=0), []),
     )
     logits[[0, 255, 256, 400, 699]] = 6, 5.5, 6.2, 5, 6.1
     expected = transformers.TopPLogitsWarper(top_p)(None, torch.tensor(logits)[None]).softmax(-1)[0].numpy()
@@ -64,7 +64,7 @@ def test_draws_follow_the_distribution(top_p):
     ],
 )
 def test_openai_penalties_count_only_the_reply(penalty, expected):
-    sampler = Sampler(Sampling(temperature=0, **penalty), prompt=[0, 0, 0])
+    sampler = Sampler(SamplingParams(temperature=0, **penalty), prompt=[0, 0, 0])
     assert [sampler.draw(np.array([3, 2, 0], np.float32)) for _ in expected] == expected
 
 
@@ -77,7 +77,7 @@ def test_openai_penalties_count_only_the_reply(penalty, expected):
         ("temperature", "hot"),
         ("top_k", 1.5),
         ("top_p", 1.1),
-        ("top_p", None),
+        ("top_p", "0.5"),
         ("min_p", -0.1),
         ("repetition_penalty", 0),
         ("presence_penalty", 3),

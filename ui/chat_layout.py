@@ -4,8 +4,8 @@ from typing import Any
 
 import gradio as gr
 
-from runtime import Sampling
 from runtime.builds import QUANTIZATIONS
+from runtime.sampling import SamplingParams
 from ui.models import Models, devices
 from ui.page import actions
 
@@ -73,7 +73,7 @@ class ChatLayout:
         self._label = gr.HTML(elem_id="label", padding=False)
 
     def _lay_out_settings(self) -> None:
-        usual = Sampling()
+        usual = SamplingParams()
         # Gradio 6.34 makes a closed accordion's fields when it is first opened, and resets them a frame later, which
         # loses what was typed meanwhile. So this one starts open and unseen, and is folded once the page has loaded.
         with gr.Accordion("Settings", open=True, elem_classes=["unfolded"]) as self._settings_panel:

@@ -17,6 +17,7 @@ from runtime.errors import reported
 from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
+from runtime.sampling import SamplingParams
 from ui import bench, calibration, deltas, drafts, experts, inventory, perplexity, serving, terminal
 from ui.commands import add_command, count, export_options, port_from
 
@@ -55,11 +56,10 @@ def _add_reply_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-tokens", type=count, metavar="N", help="default: as many as the context holds")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end the reply here; repeatable")
     group = parser.add_argument_group("sampling")
-    for field in fields(Sampling):
-        kind, meaning = float if field.type is float else int, f"{_SAMPLING_HELP[field.name]} (default: %(default)s)"
-        group.add_argument(
-            f"--{field.name.replace('_', '-')}", type=kind, default=field.default, metavar="X", help=meaning
-        )
+    for name, usual in SamplingParams()._asdict().items():
+        kind = float if isinstance(usual, float) else int
+        default = "" if usual is None else f" (default: the model's, or {usual})"
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="X", help=_SAMPLING_HELP[name] + default)
 
 
 def _parser() -> argparse.ArgumentParser:

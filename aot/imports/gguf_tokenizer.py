@@ -32,6 +32,7 @@ _PATTERNS = {  # By the rule's name. Those without are GPT-2's.
     **dict.fromkeys(("gpt-2", "smollm")),
 }
 # A file names one token that ends a text, and llama.cpp knows a chat's others by their spelling.
+_SAMPLING = dict(temp="temperature", top_k="top_k", top_p="top_p", min_p="min_p", penalty_repeat="repetition_penalty")
 _ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
@@ -67,7 +68,13 @@ def write_tokenizer(file: GgufFile, folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(named | {"chat_template": templates}))
     stops = [ids[each] for each in ("eos", "eot", "eom") if 0 <= ids[each] < len(tokens)]
     stops += [tokens.index(each) for each in _ENDINGS if special.get(each)]
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops, **_sampling(file)}))
+
+
+def _sampling(file: GgufFile) -> dict[str, float]:
+    """Return the settings that llama.cpp's converter kept. They are f32, so 0.6 comes back as 0.6000000238."""
+    stated = {name: file.get(f"general.sampling.{key}", int | float) for key, name in _SAMPLING.items()}
+    return {name: round(value, 6) for name, value in stated.items() if value is not None}
 
 
 def _sentence_piece(file: GgufFile, tokens: list[str], unknown: str | None) -> Tokenizer:

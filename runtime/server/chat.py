@@ -35,7 +35,7 @@ def answer_chat(model: ServedModel, request: ChatRequest) -> Answer:
         reply = engine.reply(
             model.tenant,
             prompt,
-            request.sampling(index),
+            request.sampling(index, model.prompts.settings.sampling),
             max_tokens=model.most_tokens(request.max_completion_tokens or request.max_tokens),
             spelled=spelled,
             constraint=grammar.copy() if grammar else None,

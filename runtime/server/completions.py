@@ -36,7 +36,7 @@ def answer_completion(model: ServedModel, request: CompletionRequest) -> Answer:
             reply = engine.reply(
                 model.tenant,
                 Prompt(tokens, engine.limits.sinks()),
-                request.sampling(number),
+                request.sampling(number, model.prompts.settings.sampling),
                 max_tokens=max_tokens,
                 continued=tokens,
                 logprobs=request.logprobs,

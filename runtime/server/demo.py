@@ -3,18 +3,20 @@
 import json
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
 from runtime.engine import Engine
 from runtime.errors import IngotError
-from runtime.sampling import Sampling
+from runtime.sampling import UNFILTERED
 from runtime.server.answer import Answer, Choice, Json
 from runtime.server.errors import Refusal
 from runtime.tenants.roster import Tenant
 
 MOST_NEW_TOKENS = 4096  # Each frame repeats all the text so far.
+_GREEDY = replace(UNFILTERED, temperature=0)
 _END = "</s>"  # How the demo shows the token that ends a turn. Its page sends that back with the chat.
 
 
@@ -46,7 +48,7 @@ def answer_all(engine: Engine, tenants: Sequence[Tenant], turns: Sequence[Turn],
         try:
             prompt = engine.chat_prompt(tenant, messages)
             spelled = tenant.prompts.need_tokenizer().get_added_tokens_decoder()
-            reply = engine.reply(tenant, prompt, Sampling(temperature=0), max_tokens=max_tokens, spelled=spelled)
+            reply = engine.reply(tenant, prompt, _GREEDY, max_tokens=max_tokens, spelled=spelled)
         except IngotError as error:
             raise type(error)(f"{tenant.name}: {error}") from None
         return _TenantChoice(index, reply)

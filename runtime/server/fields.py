@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from runtime.sampling import Sampling
+from runtime.sampling import UNFILTERED, Sampling
 
 MOST_CHOICES = 64  # In one request, over all its prompts.
 MOST_MESSAGES = 10_000
@@ -81,18 +81,19 @@ class Common(_Strict):
     def choices(self) -> int:
         return self.per_prompt
 
-    def sampling(self, choice: int) -> Sampling:
-        """The API's defaults leave the model's probabilities as they are."""
-        return Sampling(
-            temperature=1 if self.temperature is None else self.temperature,
-            top_p=1 if self.top_p is None else self.top_p,
-            top_k=max(self.top_k or 0, 0),
-            min_p=self.min_p or 0,
-            repetition_penalty=self.repetition_penalty or self.repeat_penalty or 1,
-            presence_penalty=self.presence_penalty or 0,
-            frequency_penalty=self.frequency_penalty or 0,
+    def sampling(self, choice: int, defaults: Mapping[str, float]) -> Sampling:
+        """Return the request's settings over the model's `defaults`. Those that neither states filter nothing."""
+        asked = Sampling(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k and max(self.top_k, 0),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty or self.repeat_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
             seed=None if self.seed is None else (self.seed + choice) % 2**64,
         )
+        return Sampling(**{**UNFILTERED.named, **defaults, **asked.named})
 
     def reply_options(self) -> Mapping[str, Any]:
         bias = {int(token): value for token, value in (self.logit_bias or {}).items()}

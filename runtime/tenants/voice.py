@@ -28,10 +28,9 @@ def voice(name: str, delta: Delta, vocab_size: int, base: Prompts) -> Voice:
             raise IngotError(f"The {TOKENIZER_FILE} of {delta.name} is damaged. Make the delta again.") from error
         if text.chat_template and own.chat_template in (None, text.chat_template):  # Its turns end as the base's do.
             stop_tokens = sorted({*own.stop_tokens, *text.stop_tokens})
-            own = TextSettings(
-                text.chat_template, own.special_tokens, stop_tokens, own.system_prompt or text.system_prompt
-            )
-        text = own
+            system_prompt = own.system_prompt or text.system_prompt
+            own = replace(own, chat_template=text.chat_template, stop_tokens=stop_tokens, system_prompt=system_prompt)
+        text = replace(own, sampling=own.sampling or text.sampling)
     elif tokenizer and vocab_size > base.vocab_size:
         raise IngotError(
             f"{delta.name} has {vocab_size} tokens and the base has {base.vocab_size}, but it comes without a"
