@@ -36,7 +36,7 @@ def read_chunks(path: Path, engine: Engine, most: int, length: int) -> Tensor:
     if not (tokenizer := engine.prompts.tokenizer):
         raise IngotError(f"{engine.manifest.model} has no tokenizer to read {path} with. Use a model that has one.")
     opening = text_start(tokenizer)
-    tokens = opening + encode(tokenizer, read_text(path)[:MOST_CHARACTERS])
+    tokens = opening + encode(tokenizer, read_text(path, MOST_CHARACTERS))
     if not (count := min(most, len(tokens) // length)):
         raise IngotError(f"{path} has {len(tokens)} tokens. Give at least {length}, or a smaller --context.")
     chunks = torch.tensor(tokens[: count * length]).view(count, length)

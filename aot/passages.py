@@ -21,7 +21,7 @@ _CACHE_BYTES = 2**30  # For the keys and values of the passages that are written
 
 def cut(path: Path, tokenizer: Tokenizer | None, most: int, length: int) -> Tensor:
     """`[passages, tokens]`, spread evenly over the file. Any token that opens a text is added to each."""
-    text = read_text(path)[:MOST_CHARACTERS]
+    text = read_text(path, MOST_CHARACTERS)
     if not tokenizer:
         raise IngotError(f"There is no tokenizer to read {path} with. Use --calibration auto.")
     opening, tokens = text_start(tokenizer), encode(tokenizer, text)

@@ -1,5 +1,7 @@
 """Reads the text files that people write or edit, however their editor saved them."""
 
+import codecs
+import io
 import json
 import os
 import re
@@ -29,14 +31,31 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(given))
 
 
-def read_text(path: Path) -> str:
+def decode_text(data: bytes, name: str) -> str:
+    """Return the text in `data`, with Unix line endings. `name` is what errors call it."""
+    return _decoded(io.BufferedReader(io.BytesIO(data)), name, None)
+
+
+def read_text(path: Path, most_characters: int | None = None) -> str:
+    """Return a file's text as `decode_text` would, or only its start, without reading the rest."""
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        with path.open("rb") as file:
+            return _decoded(file, str(path), most_characters)
     except OSError as error:
         raise IngotError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _decoded(file: io.BufferedReader, name: str, most_characters: int | None) -> str:
+    """Text is UTF-8, unless it starts with the byte-order mark of UTF-16."""
+    encoding = "utf-16" if file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    try:
+        with io.TextIOWrapper(file, encoding) as reader:
+            text = reader.read(most_characters)
     except UnicodeDecodeError as error:
-        raise IngotError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        raise IngotError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
+    if "\0" in text:
+        raise IngotError(f"{name} is not UTF-8 text: it has NUL characters. Save it as UTF-8.")
+    return text
 
 
 def check_size(path: Path, most_bytes: int, consequence: str) -> None:
