@@ -11,6 +11,7 @@ from runtime.digests import file_state
 _ROOT = Path(__file__).resolve().parent.parent
 KEY_PATTERN = "[0-9a-f]{16}"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"  # The one file of a checkpoint that is in a subfolder.
+SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # They stand in for a missing tokenizer.json.
 
 
 def key(*inputs: object) -> str:

@@ -83,6 +83,8 @@ class Request:
 
 def _state(path: Path) -> object:
     if path.is_dir():
-        return keys.folder_state(path, (".json", ".jinja", ".safetensors", ".bin", ".pt", ".pkl"))
+        return keys.folder_state(
+            path, (".json", ".jinja", ".safetensors", ".bin", ".pt", ".pkl", *keys.SLOW_TOKENIZER_FILES)
+        )
     split = re.search(r"-of-\d+\.gguf$", path.name)
     return keys.folder_state(path.parent, [split[0]]) if split else file_state(path)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
 from aot.config import check_packing
-from aot.keys import TOOL_TEMPLATE_FILE, folder_state
+from aot.keys import SLOW_TOKENIZER_FILES, TOOL_TEMPLATE_FILE, folder_state
 from runtime import disk
 from runtime.digests import file_state
 from runtime.errors import OTHER_TEMP, DiskFull, IngotError
@@ -23,12 +23,16 @@ if TYPE_CHECKING:  # These take seconds to import, which a refusal should not.
     from aot.imports.gguf_file import GgufFile
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_INDEX = ".index.json"
 MCMOE_FILE = "qmodel.pt"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "quantize_config.json", "chat_template.jinja", TOOL_TEMPLATE_FILE),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *(f"{name}.index.json" for name in _WEIGHT_FILES),
 ]
+
+
+class _Unreachable(IngotError):
+    """The hub could not be asked for a file, so it may or may not have one."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,9 @@ class Source:
             return Source(name, Path(name), None)
         with _explained(name):
             folder = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, *more_files]))
+            if not (folder / "tokenizer.json").is_file():
+                # The client warns if nothing matches, so one file that every model has is named too.
+                snapshot_download(name, revision=folder.name, allow_patterns=["config.json", *SLOW_TOKENIZER_FILES])
         return Source(name, folder, folder.name)
 
     @property
@@ -59,7 +66,7 @@ class Source:
             return self.name, [file_state(path) for path in self.gguf.paths]
         return (
             self.name,
-            self.revision or folder_state(self.folder, (".safetensors", ".bin", ".pt", ".index.json")),
+            self.revision or folder_state(self.folder, (".safetensors", ".bin", ".pt", _INDEX)),
             self._packing,
         )
 
@@ -103,13 +110,21 @@ class Source:
         return settings
 
     def weight_files(self) -> dict[Path, list[str]]:
-        """Each file, with the tensors that an index says it holds."""
-        for name in _WEIGHT_FILES:
-            if (index := self.folder / f"{name}.index.json").is_file() and not (self.folder / name).is_file():
-                return self._shards(index)
-            if single := self._fetch(name):
-                return {single: []}
-        raise IngotError(
+        """Each file, with the tensors that an index says it holds.
+
+        The order is transformers': safetensors before pickles, and a single file before an index. Once the hub proves
+        to be out of reach, the first kind that is wholly downloaded is taken.
+        """
+        unreachable = None
+        for name in (each + ending for each in _WEIGHT_FILES for ending in ("", _INDEX)):
+            if unreachable and not (self.folder / name).is_file():
+                continue
+            try:
+                if path := self._fetch(name):
+                    return self._shards(path) if name.endswith(_INDEX) else {path: []}
+            except _Unreachable as error:
+                unreachable = error
+        raise unreachable or IngotError(
             f"{self.name} has no {' or '.join(_WEIGHT_FILES)}. To benchmark a config alone, add --random-weights."
         )
 
@@ -157,4 +172,6 @@ def _explained(name: str) -> Iterator[None]:
         else:
             cause = f"HTTP {status}" if status else type(reply or error).__name__
             message = f"Cannot download {name} ({cause}). Check the network and HF_HUB_OFFLINE, or give a local folder."
+            if isinstance(error, errors.LocalEntryNotFoundError):
+                raise _Unreachable(message) from None
         raise IngotError(message) from None

@@ -10,8 +10,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file
 
-from runtime import Engine
+from aot.source import Source
+from runtime import Engine, IngotError
 from runtime.manifest import Manifest
 from tests import tiny
 from tests.conftest import INGOT, run
@@ -62,7 +66,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(parrot, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in parrot.iterdir()}
-        server.files |= {"pytorch_model.bin": b"a second copy", "modeling.py": b"code"}
+        server.files |= {"pytorch_model.bin": b"a second copy", "modeling.py": b"code", "merges.txt": b"a b"}
         server.fetched, server.revision = set(), "1" * 40
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -98,7 +102,7 @@ def test_a_token_opens_a_gated_model_and_is_not_kept(hub, parrot_build, artifact
     command = [*INGOT, "generate", "owner/gated", "hi", "--max-tokens=1"]
     first = run(command, hub.env | {"HF_TOKEN": TOKEN})
     assert first.stdout == "ab\n", first.stderr
-    assert hub.fetched == hub.files.keys() - {"pytorch_model.bin", "modeling.py"}
+    assert hub.fetched == hub.files.keys() - {"pytorch_model.bin", "modeling.py", "merges.txt"}
     stored = [path for path in [*tmp_path.rglob("*"), *artifacts.glob("builds/gated-*/*")] if path.is_file()]
     assert not any(TOKEN.encode() in data for data in [first.stderr.encode(), *(path.read_bytes() for path in stored)])
 
@@ -125,3 +129,46 @@ def test_a_build_follows_the_revision_that_was_downloaded(hub, llama_build, chec
     assert "consolidated.safetensors" not in hub.fetched
     shutil.rmtree(tmp_path / "hub")
     assert run(command, hub.env | {"HF_HUB_OFFLINE": "1"}).stdout == second
+
+
+@pytest.fixture
+def open_source(hub, monkeypatch):
+    """Opens the stand-in's model in this process."""
+    endpoint = hub.env["HF_ENDPOINT"]
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    return lambda: Source.open("owner/gated")
+
+
+def test_the_other_tokenizer_files_come_when_there_is_no_tokenizer_json(hub, open_source):
+    others = dict.fromkeys(["tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"], b"{}")
+    hub.files |= others
+    del hub.files["tokenizer.json"]
+    assert others.keys() <= {path.name for path in open_source().folder.iterdir()}
+
+
+@pytest.mark.parametrize("layout", ["one pickle", "pickled shards", "safetensors shards"])
+def test_a_downloaded_model_opens_offline(hub, open_source, llama_copy, monkeypatch, layout):
+    tensors = load_file(llama_copy / "model.safetensors")
+    if layout == "one pickle":
+        torch.save(tensors, llama_copy / "pytorch_model.bin")
+        (llama_copy / "model.safetensors").unlink()
+    else:
+        tiny.reshard(llama_copy, "bin" if layout == "pickled shards" else "safetensors")
+    hub.files = {path.name: path.read_bytes() for path in llama_copy.iterdir()}
+    files = open_source().weight_files()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(open_source().checkpoint().stored("lm_head.weight"), tensors["lm_head.weight"])
+    min(files).unlink()
+    with pytest.raises(IngotError, match="Check the network"):
+        open_source().checkpoint()
+
+
+def test_a_stale_index_beside_the_weights_is_passed_over(hub, open_source):
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
+    assert [path.name for path in open_source().weight_files()] == ["model.safetensors"]
