@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from aot import archive, keys, origin, room, store
+from aot import archive, keys, origin, provenance, room, store
 from aot.answer import compute_answer
 from aot.backends import compile_module
 from aot.catalog import short_name
@@ -56,6 +56,7 @@ _MODEL_CODE = [
 _WEIGHTS_CODE = [
     *_MODEL_CODE,
     "aot/imports/*.py",
+    "aot/gptq/calibration.py",  # It reads a calibration's codes.
     *(f"aot/{name}.py" for name in ("answer", "archive", "checkpoint", "matrices", "origin", "quantize", "weights")),
     *("runtime/answer.py", "runtime/batch.py"),
 ]
@@ -130,6 +131,7 @@ def build(
         expert_rule=request.expert_rule,
         skipping=pruning.skipping(config) if pruning else None,
     ).save(folder)
+    provenance.add(request.build_folder(source.revision), source.name)
 
 
 def module(request: Request, config: ModelConfig, plan: Plan = USUAL) -> tuple[Path, Path]:

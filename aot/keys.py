@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from runtime.digests import file_state
+from runtime.errors import IngotError
 
 _ROOT = Path(__file__).resolve().parent.parent
 KEY_PATTERN = "[0-9a-f]{16}"
@@ -19,8 +20,11 @@ def key(*inputs: object) -> str:
 
 
 def code_version(*patterns: str) -> str:
-    """Changes whenever one of our source files that match does."""
-    return key([path.read_bytes() for pattern in patterns for path in sorted(_ROOT.glob(pattern))])
+    """Changes whenever one of our source files that match does. It is for stages that are cheap to repeat."""
+    matches = {pattern: sorted(_ROOT.glob(pattern)) for pattern in patterns}
+    if missing := [pattern for pattern, paths in matches.items() if not paths]:
+        raise IngotError(f"No file in {_ROOT} matches {missing[0]}, which shapes a build. Install Ingot again.")
+    return key([path.read_bytes() for paths in matches.values() for path in paths])
 
 
 def toolchain() -> dict[str, str]:

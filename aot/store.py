@@ -3,6 +3,7 @@
 The locks are the operating system's, so a killed export holds none. Their order is: the cache, a build, its parts.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from glob import escape
 from pathlib import Path
+from typing import TextIO
 
 from platformdirs import user_cache_path
 
@@ -23,9 +25,10 @@ from runtime.digests import digest_files, find_fault
 from runtime.errors import IngotError
 from runtime.files import user_path
 
-BUILDS, LOCKS = "builds", "locks"
-PARTS = ("calibrations", "weights", "mlir", "vmfb")
+BUILDS, CALIBRATIONS, LOCKS = "builds", "calibrations", "locks"
+PARTS = (CALIBRATIONS, "weights", "mlir", "vmfb")
 DRAFT_MARK = ".partial-"  # After an entry's name, in a folder that is being made or removed.
+UNFINISHED_MARK = f"{DRAFT_MARK}kept"  # Likewise, in one whose making goes on after a stop.
 _DIGESTS_FILE = "digests.json"
 MORE_ROOM = "Make room (`ingot cache list` shows what is kept), or give --artifacts a folder on another disk."
 
@@ -38,14 +41,12 @@ def artifacts_folder(given: Path | None) -> Path:
 @contextmanager
 def holding(artifacts: Path, alone: bool = False) -> Iterator[None]:
     """Exports share the cache. Whatever removes entries must hold it alone."""
-    with disk.writing(artifacts, MORE_ROOM):
-        (artifacts / LOCKS).mkdir(parents=True, exist_ok=True)
-        with (artifacts / LOCKS / "cache.lock").open("a+") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
-            except BlockingIOError:
-                raise IngotError(f"An export is using {artifacts}. Try again when it has ended.") from None
-            yield
+    with disk.writing(artifacts, MORE_ROOM), _open_cache_lock(artifacts, alone) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+        except BlockingIOError:
+            raise IngotError(f"An export is using {artifacts}. Try again when it has ended.") from None
+        yield
 
 
 def obtain(entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path], None], resumes: bool = False) -> Path:
@@ -53,8 +54,8 @@ def obtain(entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path],
 
     The folder is empty, unless it `resumes`: then it holds what an earlier try left.
     """
-    kept = entry.with_name(f"{entry.name}{DRAFT_MARK}kept")
-    with _lock(entry):
+    kept = unfinished(entry)
+    with locked(entry):
         for draft in set(entry.parent.glob(f"{escape(entry.name)}{DRAFT_MARK}*")) - {kept}:  # A killed export's.
             shutil.rmtree(draft, ignore_errors=True)
         if entry.exists() and is_whole(entry):
@@ -80,6 +81,11 @@ def part(entry: Path, make: Callable[[Path], None], resumes: bool = False) -> Pa
     return obtain(entry, _is_whole_part, make_with_digests, resumes)
 
 
+def unfinished(entry: Path) -> Path:
+    """Return the folder that holds the progress of an entry whose making resumes."""
+    return entry.with_name(entry.name + UNFINISHED_MARK)
+
+
 def discard(entry: Path) -> None:
     """It vanishes at once, so nobody sees half of it. A process that has its files open can go on.
 
@@ -101,6 +107,21 @@ def link(source: Path, folder: Path) -> None:
         shutil.copyfile(source, folder / source.name)
 
 
+def _open_cache_lock(artifacts: Path, is_removing: bool) -> TextIO:
+    try:
+        (artifacts / LOCKS).mkdir(parents=True, exist_ok=True)
+        return (artifacts / LOCKS / "cache.lock").open("a+")
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+            raise
+        way_out = (
+            "Nothing was removed."
+            if is_removing
+            else "It has no such build. Name a build's folder (`ingot cache list`), or give --artifacts another cache."
+        )
+        raise IngotError(f"Cannot write in the cache {artifacts} ({error.strerror}). {way_out}") from error
+
+
 def _is_whole_part(entry: Path) -> bool:
     try:
         digests = json.loads((entry / _DIGESTS_FILE).read_bytes())
@@ -118,7 +139,8 @@ def _scratch(entry: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _lock(entry: Path) -> Iterator[None]:
+def locked(entry: Path) -> Iterator[None]:
+    """Hold an entry's lock, waiting for any other export that is making it."""
     with (entry.parent.parent / LOCKS / f"{entry.name}.lock").open("a+") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -188,8 +188,6 @@ def test_a_budget_is_kept_and_a_stopped_calibration_goes_on(checkpoint, texts, t
     assert done == [0, 1, 1]
     assert "1 of 2 layers were done before" in capsys.readouterr().err
     assert (resumed / "weights.irpa").read_bytes() == (whole / "weights.irpa").read_bytes()
-    ingot("cache", "remove", resumed, "--artifacts", tmp_path)
-    assert not list((tmp_path / "calibrations").iterdir())
 
 
 def test_a_budget_leaves_a_tenants_tables_and_sparse_linears_formats_that_they_have(checkpoint):

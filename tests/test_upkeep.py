@@ -34,7 +34,7 @@ def ingot_cache(capsys):
 
 
 def entries(folder):
-    return {path.relative_to(folder).as_posix() for path in folder.glob("*/*") if path.parent.name != "locks"}
+    return {path.relative_to(folder).as_posix() for path in folder.glob("*/*") if path.is_dir()}
 
 
 def kept_for(*builds):

@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +13,12 @@ from aot.backends import choose_target
 from aot.progress import readable_size
 from aot.store import artifacts_folder
 from runtime import hardware
+from runtime.builds import flags
 from ui.commands import add_command, print_table
 from ui.terminal import printable
+
+BUILD_HEADINGS = ("Model", "Weights", "Backend", "Target", "Options", "Size", "State", "Saved", "Build")
+_HEADINGS = ("SIZE", "STATE", "SAVED", "MODEL", "OPTIONS")
 
 
 def add_commands(commands: Any) -> None:
@@ -20,7 +27,10 @@ def add_commands(commands: Any) -> None:
     actions = cache.add_subparsers(required=True, metavar="ACTION")
     listing, remove, prune = (add_command(actions, name, run) for name, run in _CACHE_ACTIONS.items())
     remove.add_argument(
-        "names", nargs="+", metavar="NAME", help="a build's name or folder, or a model for all its builds"
+        "names",
+        nargs="+",
+        metavar="NAME",
+        help="a build or calibration as listed, or a model's path or id for all its own",
     )
     prune.add_argument("--outdated", action="store_true", help="also builds that another version of Ingot made")
     for each in (devices, listing):
@@ -62,49 +72,117 @@ def print_devices(as_json: bool = False) -> None:
 
 
 def _list(options: argparse.Namespace) -> None:
-    """List the cached builds and their sizes."""
+    """List the cached builds and calibrations, and their sizes."""
     print_builds(artifacts_folder(options.artifacts), options.json)
 
 
 def print_builds(artifacts: Path, as_json: bool = False) -> None:
-    builds, total = upkeep.builds(artifacts), upkeep.total_size(artifacts)
-    listed: list[dict[str, Any]] = [
-        {"name": each.folder.name, "folder": str(each.folder), "size": upkeep.size([each.folder]), "state": each.state}
-        | {field: getattr(each.manifest, field, None) for field in ("model", "backend", "target", "random_weights")}
-        for each in builds
-    ]
-    spare = upkeep.size(upkeep.leftovers(artifacts))
+    builds, calibrations = upkeep.builds(artifacts), upkeep.calibrations(artifacts)
+    total, spare = upkeep.total_size(artifacts), upkeep.size(upkeep.leftovers(artifacts))
     if as_json:
-        print(json.dumps({"builds": listed, "size": total, "prunable_size": spare}))
+        listed = {"builds": list(map(_as_json, builds)), "calibrations": list(map(_as_json, calibrations))}
+        print(json.dumps(listed | {"size": total, "prunable_size": spare}))
         return
-    rows = [
-        (each["name"], readable_size(each["size"]), each["state"], build.manifest.label if build.manifest else "")
-        for each, build in zip(listed, builds, strict=True)
-    ]
-    print_table([("BUILD", "SIZE", "STATE", "MODEL"), *rows] if rows else [("No builds.",)])
+    print_table([("BUILD", *_HEADINGS), *map(_line, builds)] if builds else [("No builds.",)])
+    if calibrations:
+        print()
+        print_table([("CALIBRATION", *_HEADINGS), *map(_line, calibrations)])
     print(printable(f"{artifacts} holds {readable_size(total)}. Builds share files, and each is counted once."))
     if spare:
         print(f"`ingot cache prune` would free {readable_size(spare)}.")
 
 
+def build_cells(build: upkeep.CachedBuild) -> list[str]:
+    """Return a build's row for the Builds tab, under BUILD_HEADINGS."""
+    name, size, state, saved, model, options = _line(build)
+    weights = backend = target = ""
+    if manifest := build.manifest:
+        weights = manifest.weights_label + ", RANDOM" * manifest.random_weights
+        backend, target = manifest.backend, manifest.target
+    return [model, weights, backend, target, options, size, state, saved, name]
+
+
+def remove_entries(artifacts: Path, names: Sequence[str]) -> list[str]:
+    """Remove what the names stand for, and return the lines that say what was removed and what was kept."""
+    doomed, kept = upkeep.find(artifacts, names)
+    return _free(artifacts, doomed, kept, with_leftovers=False)
+
+
 def _remove(options: argparse.Namespace) -> None:
-    """Remove builds, and the cached parts that only they use."""
-    artifacts = artifacts_folder(options.artifacts)
-    doomed = {each.folder: each for name in options.names for each in upkeep.find(artifacts, name)}
-    _free(artifacts, list(doomed.values()), with_leftovers=False)
+    """Remove builds or calibrations, or all those of a model."""
+    for line in remove_entries(artifacts_folder(options.artifacts), options.names):
+        print(printable(line))
 
 
 def _prune(options: argparse.Namespace) -> None:
-    """Remove damaged builds, what killed exports left, and the cached parts that no build uses."""
+    """Remove damaged builds, what killed exports left, and the parts that no build uses. Calibrations are kept."""
     artifacts, states = artifacts_folder(options.artifacts), {"damaged", "outdated" if options.outdated else ""}
-    _free(artifacts, [each for each in upkeep.builds(artifacts) if each.state in states], with_leftovers=True)
+    doomed = [each for each in upkeep.builds(artifacts) if each.state in states]
+    for line in _free(artifacts, doomed, upkeep.calibrations(artifacts), with_leftovers=True):
+        print(printable(line))
 
 
-def _free(artifacts: Path, doomed: list[upkeep.CachedBuild], with_leftovers: bool) -> None:
+def _free(
+    artifacts: Path, doomed: Sequence[upkeep.Entry], kept: Sequence[upkeep.CachedCalibration], with_leftovers: bool
+) -> list[str]:
+    lines = [f"Removed {_described(each)}" for each in doomed]
+    leftovers = upkeep.leftovers(artifacts) if with_leftovers else []
+    lines += [f"Removed the unused {path.relative_to(artifacts)}" for path in leftovers]
     freed = upkeep.remove(artifacts, doomed, with_leftovers)
-    for each in doomed:
-        print(printable(f"Removed {each.folder.name}"))
-    print(f"Freed {readable_size(freed)}.")
+    lines += [f"Kept {_described(each)}. `ingot cache remove {each.name}` removes it." for each in kept]
+    return [*lines, f"Freed {readable_size(freed)}."]
+
+
+def _described(entry: upkeep.Entry) -> str:
+    if isinstance(entry, upkeep.CachedBuild):
+        return entry.name
+    size = readable_size(upkeep.size([entry.folder]))
+    return f"the {entry.state} calibration {entry.name} ({size}) of {_model(entry)}"
+
+
+def _line(entry: upkeep.Entry) -> tuple[str, ...]:
+    """Return an entry's name, and its cells under _HEADINGS."""
+    saved = ""
+    with suppress(OSError):  # An export is renaming it.
+        saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.folder.stat().st_mtime))
+    return entry.name, readable_size(upkeep.size([entry.folder])), entry.state, saved, _model(entry), _options(entry)
+
+
+def _model(entry: upkeep.Entry) -> str:
+    if isinstance(entry, upkeep.CachedBuild):
+        return entry.source or (f"{entry.manifest.model} (path not recorded)" if entry.manifest else "")
+    return ", ".join(sorted(filter(None, entry.sources)) or entry.builds) or "an unrecorded model"
+
+
+def _options(entry: upkeep.Entry) -> str:
+    """Return the export's options, apart from defaults and those that are in a build's name."""
+    if isinstance(entry, upkeep.CachedCalibration):
+        return entry.options
+    if not (manifest := entry.manifest):
+        return ""
+    names = ("bits", "expert_bits", "expert_allocation", "expert_rule", "calibration", "tenants", "random_weights")
+    options = {name: getattr(manifest, name) for name in names} | {
+        "precision": manifest.precision != "f16" and manifest.precision,
+        "external_weights": manifest.external_weights != "irpa" and manifest.external_weights,
+        "draft": manifest.draft and manifest.draft.name,
+        "thresholds": bool(manifest.thresholds),
+        "prune_experts": bool(manifest.skipping),
+    }
+    return " ".join(flags({name: value or None for name, value in options.items()}))
+
+
+def _as_json(entry: upkeep.Entry) -> dict[str, Any]:
+    fields = {
+        "name": entry.name,
+        "folder": str(entry.folder),
+        "size": upkeep.size([entry.folder]),
+        "state": entry.state,
+        "options": _options(entry),
+    }
+    if isinstance(entry, upkeep.CachedCalibration):
+        return fields | {"sources": sorted(filter(None, entry.sources)), "builds": entry.builds}
+    stated = {name: getattr(entry.manifest, name, None) for name in ("model", "backend", "target", "random_weights")}
+    return fields | stated | {"source": entry.source}
 
 
 _CACHE_ACTIONS = {"list": _list, "remove": _remove, "prune": _prune}
