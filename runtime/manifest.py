@@ -117,6 +117,7 @@ class Base:
     config: dict[str, Any]  # As `aot.config` reduces it.
     fingerprint: str | None  # Of the weights, unless they are random.
     sample: list[float] | None  # Of the embedding, likewise.
+    tables_fingerprint: str | None = None  # Of the embedding, head, norms and biases. Builds of 0.1.0 have none.
 
 
 @dataclass(frozen=True)
