@@ -6,10 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
+import httpx
 import openai
 import psutil
 
@@ -83,14 +85,22 @@ class Cluster:
         return node
 
     @contextmanager
-    def running(self, config, log):
+    def running(self, config, api, log):
+        """Ray's own `serve run` reads the file. The block starts once `api` answers."""
+
+        def is_ready():
+            assert process.poll() is None, log.read_text()
+            with suppress(httpx.TransportError):
+                return api.http.get("/health").status_code == 200
+
         command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", "-a", self.address, config]
         with (
             log.open("w") as output,
             subprocess.Popen(command, env=os.environ | self.env, stdout=output, stderr=output) as process,
         ):
             try:
-                yield process
+                wait_until(is_ready)
+                yield
             finally:
                 process.send_signal(signal.SIGINT)
 
@@ -99,6 +109,16 @@ class Cluster:
             if node.poll() is None:
                 kill(family(node))
             node.wait()
+
+
+@contextmanager
+def empty_cluster(folder):
+    """Ray's sockets need a short path."""
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short,
+        closing(Cluster(folder, short)) as cluster,
+    ):
+        yield cluster
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,7 @@ from runtime.step import Step
 from tests import tiny, tuning
 
 ROOT = Path(__file__).resolve().parent.parent
+RELEASE = "076ca57750c3c8ed3899bd2ba7602cfe74671749"
 EXACT = ("--quantization=none", "--precision=f32")
 GREEDY = Sampling(temperature=0)
 INGOT = [sys.executable, "-m", "ui.cli"]
@@ -51,6 +53,7 @@ def pytest_collection_modifyitems(items):
 
     order = [
         "test_smollm",
+        "test_release",
         "test_kernels",
         "test_tenant_kernels",
         "test_sparse_kernels",
@@ -119,6 +122,18 @@ def artifacts(tmp_path_factory, worker_id):
         patch.setenv("INGOT_CHATS", str(folder.with_name("chats")))
         patch.setenv("XDG_CACHE_HOME", str(folder.with_name("user-cache")))
         yield folder
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A folder with the release's packages."""
+    command = ["git", "-C", ROOT, "archive", RELEASE, "aot", "runtime", "ui", "model_map.yaml"]
+    if not shutil.which("git") or (archive := subprocess.run(command, capture_output=True)).returncode:
+        pytest.skip(f"needs git, and the release's commit {RELEASE[:7]} in this clone's history")
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return folder
 
 
 @pytest.fixture

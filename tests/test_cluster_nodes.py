@@ -1,15 +1,23 @@
 """Ray nodes that were started separately, with `ingot serve --ray-address` and with a Serve config."""
 
 import sys
-import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-import httpx
 import pytest
 import yaml
 
 from runtime import cpu
-from tests.clustering import LOST, Cluster, asking, ending_of, endless_streams, family, free_port, kill, wait_until
+from tests.clustering import (
+    LOST,
+    asking,
+    empty_cluster,
+    ending_of,
+    endless_streams,
+    family,
+    free_port,
+    kill,
+    wait_until,
+)
 from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, run
 from tests.serving import ENDLESS, HI, Api, serving
 
@@ -18,14 +26,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has cluster
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short:
-        cluster = Cluster(tmp_path_factory.mktemp("nodes"), short)
-        try:
-            cluster.start_node("head", INGOT_API_KEY="open-sesame")
-            cluster.start_node("worker")
-            yield cluster
-        finally:
-            cluster.close()
+    with empty_cluster(tmp_path_factory.mktemp("nodes")) as cluster:
+        cluster.start_node("head", INGOT_API_KEY="open-sesame")
+        cluster.start_node("worker")
+        yield cluster
 
 
 def test_two_nodes_serve_one_endpoint_and_survive_the_workers_death(cluster, roomy, tmp_path):
@@ -60,15 +64,9 @@ def configured(cluster, model, folder, *options):
     assert "open-sesame" not in file.read_text()
     api = Api(str(model), port, "open-sesame")
 
-    def is_ready():
-        assert process.poll() is None, (folder / "log").read_text()
-        with suppress(httpx.TransportError):
-            return api.http.get("/health").status_code == 200
-
     # Both nodes would listen on one port.
     file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | {"proxy_location": "HeadOnly"}))
-    with cluster.running(file, folder / "log") as process:
-        wait_until(is_ready)
+    with cluster.running(file, api, folder / "log"):
         yield api
 
 
