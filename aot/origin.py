@@ -1,6 +1,7 @@
 """What tells one base model from another, so that a delta is never put on the wrong one."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -13,11 +14,12 @@ from aot.config import ModelConfig, read_config
 from aot.source import Source
 from runtime.builds import is_build
 from runtime.errors import IngotError
-from runtime.layout import EMBEDDING, layer_tensors
+from runtime.layout import EMBEDDING, FINAL_NORM, HEAD, layer_tensors
 from runtime.manifest import Base
 from runtime.tenants.fit import sample_places
 
 _HASHED = 4096  # Of each matrix's weights. Tuning moves nearly all of them, and reading them all takes minutes.
+_AT_ONCE = 2**22  # Weights of a table that are rounded together.
 
 
 class Opened:
@@ -51,15 +53,33 @@ def sample(embedding: Tensor, config: dict[str, Any]) -> list[float]:
 
 
 def marks(checkpoint: Checkpoint | None, config: ModelConfig) -> dict[str, Any]:
-    """The `fingerprint` and the `sample` of a `Base`. Stored deltas hold the first, so its method must never change."""
+    """Return the fingerprints and the `sample` of a `Base`. Deltas store the former, so neither method may change."""
     if checkpoint is None:
         return {"fingerprint": None, "sample": None}
-    digest, embedding = hashlib.sha256(), checkpoint.table(EMBEDDING, config)
+    matrices, vectors = layer_tensors(asdict(config))
+    embedding = checkpoint.table(EMBEDDING, config)
 
-    def add(matrix: Tensor) -> None:  # Rounded both ways, so that a copy in another float type is the same model.
-        digest.update(matrix.flatten()[:_HASHED].bfloat16().half().numpy().tobytes())
+    def starts() -> Iterator[Tensor]:
+        yield embedding.flatten()[:_HASHED]
+        for name, shape in matrices.items():
+            yield checkpoint.read(f"{name}.weight", *shape).flatten()[:_HASHED]
 
-    add(embedding)
-    for name, shape in layer_tensors(asdict(config))[0].items():
-        add(checkpoint.read(f"{name}.weight", *shape))
-    return {"fingerprint": digest.hexdigest(), "sample": sample(embedding, asdict(config))}
+    def tables() -> Iterator[Tensor]:  # These are hashed whole, since tuning may move only a few tokens' rows.
+        yield from embedding.flatten().split(_AT_ONCE)
+        yield from checkpoint.table(HEAD, config).flatten().split(_AT_ONCE)
+        for name, size in (vectors | {FINAL_NORM: config.hidden_size}).items():
+            yield checkpoint.read(name, size)
+
+    return {
+        "fingerprint": _digest(starts()),
+        "tables_fingerprint": _digest(tables()),
+        "sample": sample(embedding, asdict(config)),
+    }
+
+
+def _digest(weights: Iterable[Tensor]) -> str:
+    """Hash the weights, rounded both ways so that a copy in another float type is the same model."""
+    digest = hashlib.sha256()
+    for each in weights:
+        digest.update(each.bfloat16().half().numpy().tobytes())
+    return digest.hexdigest()

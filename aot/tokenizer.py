@@ -8,21 +8,40 @@ from tokenizers import Tokenizer
 
 from aot.catalog import Row
 from aot.generation_config import read_sampling
+from aot.imports.sentence_piece import SENTENCE_PIECE_FILE, read_sentence_piece
 from aot.keys import TOOL_TEMPLATE_FILE
 from aot.progress import say
+from aot.tokenizer_config import SETTINGS_FILE, TokenizerConfig
 from runtime.files import BadFile, read_json, read_text
 from runtime.manifest import TOKENIZER_FILE, TextSettings
+from runtime.vocabulary import check_vocabulary
+
+
+def has_vocabulary(folder: Path) -> bool:
+    """Whether the folder has a file that a whole tokenizer can be read from."""
+    return any((folder / name).is_file() for name in (TOKENIZER_FILE, SENTENCE_PIECE_FILE))
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
-    path = folder / TOKENIZER_FILE
-    if not path.is_file():
-        if any((folder / name).exists() for name in ("tokenizer.model", "tokenizer_config.json", "vocab.json")):
-            raise BadFile(
-                f"{folder} has no {TOKENIZER_FILE}. transformers can write one from other tokenizer files:"
-                " AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-            )
+    """Return a tokenizer that gives the ids that transformers does for this folder, or None if it has none."""
+    if not has_vocabulary(folder):
+        _refuse_other_files(folder)
         say(f"{folder} has no tokenizer, so the build will take only token ids.")
+        return None
+    config = TokenizerConfig(folder)
+    tokenizer = read_tokenizer_file(folder)
+    is_converted = tokenizer is None
+    if tokenizer is None:
+        spellings = {token: each.content for token, each in config.listed_tokens().items()}
+        tokenizer = read_sentence_piece(folder / SENTENCE_PIECE_FILE, config.settings, spellings)
+    config.apply_class(tokenizer)
+    config.add_tokens(tokenizer, match_raw_text=is_converted)
+    return tokenizer
+
+
+def read_tokenizer_file(folder: Path) -> Tokenizer | None:
+    """Return the folder's tokenizer.json as it is, without what the files beside it change."""
+    if not (path := folder / TOKENIZER_FILE).is_file():
         return None
     text = read_text(path)
     try:
@@ -34,14 +53,23 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     return tokenizer
 
 
+def _refuse_other_files(folder: Path) -> None:
+    if all((folder / name).is_file() for name in ("vocab.json", "merges.txt")):
+        raise BadFile(
+            f"{folder} has no {TOKENIZER_FILE}. transformers can write one from its vocab.json and merges.txt: in a"
+            " copy of the model's folder, run AutoTokenizer.from_pretrained('.').save_pretrained('.')."
+        )
+    if any((folder / name).exists() for name in (SETTINGS_FILE, "vocab.json")):
+        raise BadFile(
+            f"{folder} has no {TOKENIZER_FILE} or {SENTENCE_PIECE_FILE}. Put one in a copy of the model's folder:"
+            " its own, or that of the model that it was tuned from."
+        )
+
+
 def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> TextSettings:
-    settings = read_json(folder / "tokenizer_config.json", optional=True)
-    named = read_json(folder / "special_tokens_map.json", optional=True) | {k: v for k, v in settings.items() if v}
-    special = {
-        name: _text(token.get("content") if isinstance(token, dict) else token, folder, name)
-        for name in ("bos_token", "eos_token", "unk_token", "pad_token")
-        if (token := named.get(name))
-    }
+    """Return the folder's template, stop tokens and sampling. A tokenizer that does not fit its model is refused."""
+    config = TokenizerConfig(folder)
+    special = {name: each.content for name, each in config.named_tokens(tokenizer).items()}
     stops = set(row.stop_token)
     for path in (folder / "config.json", folder / "generation_config.json"):
         ids = read_json(path, optional=True).get("eos_token_id")
@@ -51,8 +79,12 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
             stops.add(each)
     if tokenizer and (end := tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
         stops.add(end)
-    template = _template(folder, settings) or row.chat_template
-    return TextSettings(template, special, sorted(stops), row.system_prompt, read_sampling(folder) | row.sampling)
+    template = _template(folder, config.settings) or row.chat_template
+    text = TextSettings(template, special, sorted(stops), row.system_prompt, read_sampling(folder) | row.sampling)
+    vocab_size = read_json(folder / "config.json", optional=True).get("vocab_size")
+    if tokenizer and isinstance(vocab_size, int):
+        check_vocabulary(row.hf_model_name, tokenizer, text, vocab_size)
+    return text
 
 
 def _text(value: object, folder: Path, name: str) -> str:

@@ -49,6 +49,7 @@ class Quoting:
         tags = {token: each for token, each in added.items() if each.content[0] in "<[" and each.content in template}
         self._tokens: dict[int, AddedToken] = special | tags
         self._special, self._all = (any_of(each.content for each in some.values()) for some in (special, self._tokens))
+        self._longest = 1 + max((len(each.content) for each in self._tokens.values()), default=0)
         self._mark = secrets.token_hex(8)
         self._stand_ins = {each.content: f"{self._mark}{token}x" for token, each in self._tokens.items()}
 
@@ -68,8 +69,25 @@ class Quoting:
         if self._mark not in rendered:
             return encode(self._tokenizer, rendered)
         tokenizer, swaps, tokens = self._second
-        text = any_of(swaps).sub(lambda found: swaps[found[0]], rendered)
+        as_text = self._unmatched(rendered)
+        text = any_of(swaps).sub(lambda found: found[0] if found.end() in as_text else swaps[found[0]], rendered)
         return [tokens.get(each, each) for each in encode(tokenizer, text)]
+
+    def _unmatched(self, rendered: str) -> set[int]:
+        """Return the end of each spelling by the template that the tokenizer reads as text, not as its token.
+
+        A `normalized` token may match only after a space. Its secret name would then reach the model as text.
+        """
+        fussy = {each.content: token for token, each in self._tokens.items() if each.normalized or each.single_word}
+        ends = set()
+        for found in self._all.finditer(rendered) if fussy else ():
+            if found[0] in fussy:
+                before = rendered[max(0, found.start() - self._longest) : found.start()]
+                around = before + rendered[found.start() : found.end() + 1]
+                counts = [encode(self._tokenizer, each).count(fussy[found[0]]) for each in (before, around)]
+                if counts[0] == counts[1]:
+                    ends.add(found.end())
+        return ends
 
     @cached_property
     def _second(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:

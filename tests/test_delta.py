@@ -10,17 +10,19 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from aot import origin
 from aot.delta.create import read_network
 from aot.delta.signs import compressed, pack_signs, unpack_signs
 from runtime import Engine, IngotError
 from runtime.manifest import Manifest, TextSettings
-from runtime.prompts import load_tokenizer
+from runtime.prompts import Prompts, load_tokenizer
 from runtime.template import ChatTemplate, exchange, opening
-from runtime.tenants.offer import Offer
+from runtime.tenants.delta import Delta, Description
+from runtime.tenants.fit import check_fit
 from runtime.tenants.templates import find_format
+from runtime.tenants.voice import voice
 from tests import tiny, tuning
 from tests.conftest import GREEDY, export, random_tokens, shared
 from tests.tuning import create, ingot, ingot_error
@@ -54,8 +56,10 @@ def test_the_plain_delta_is_the_originals(tmp_path):
         torch.load(folder / "tenant_a/diff_untrained.pt", weights_only=True),
     )
     assert ours.keys() == theirs.keys()
-    # Stored deltas hold this, so every later version must arrive at it.
-    assert json.loads((tmp_path / "delta.json").read_text())["base_fingerprint"].startswith("b2fbfffbf5dd2497")
+    # Stored deltas hold these, so every later version must arrive at them.
+    stored = json.loads((tmp_path / "delta.json").read_text())
+    assert stored["base_fingerprint"].startswith("b2fbfffbf5dd2497")
+    assert stored["base_tables_fingerprint"].startswith("b28c7e7590a349c0")
     for name, each in theirs.items():  # The original subtracts in bfloat16.
         torch.testing.assert_close(ours[name], each.detach(), rtol=2e-3 * name.endswith(".coeff"), atol=0)
 
@@ -190,49 +194,93 @@ def test_added_tokens_need_their_tokenizer(pair, build, tmp_path):
         engine.add_tenant("bare", tmp_path / "bare")
 
 
-@pytest.mark.parametrize("dropped", [["tokenizer.json"], ["tokenizer.json", "tokenizer_config.json"]])
+@pytest.mark.parametrize(
+    "dropped", [["tokenizer.json"], ["tokenizer.*"], ["tokenizer.json", "tokenizer_config.json"], ["tokenizer*"]]
+)
 def test_a_tokenizer_that_only_lists_its_added_tokens_extends_the_bases(tmp_path, dropped):
     folder = shared("fixtures/bitdelta")
     shutil.copytree(folder / "tenant_b", tmp_path / "bare", ignore=shutil.ignore_patterns(*dropped))
     ingot("delta", "import", tmp_path / "bare", "--base", folder / "base", "-o", tmp_path / "out")
-    text = "<|im_start|>user\nHi there<|im_end|> </s>"
-    ours, theirs = (
-        load_tokenizer(each / "tokenizer.json").encode(text).ids for each in (tmp_path / "out", folder / "tenant_b")
-    )
-    assert ours == theirs
-
-
-def save_adapter(folder, **settings):
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
-    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
-    tensors = {name.format("A"): torch.ones(2, 64), name.format("B"): torch.ones(32, 2)}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    return folder
+    text = "<|im_start|>user\nHi there<|im_end|>\n</s>"
+    theirs = transformers.AutoTokenizer.from_pretrained(folder / "tenant_b")
+    assert load_tokenizer(tmp_path / "out/tokenizer.json").encode(text).ids == theirs.encode(text)
 
 
 @pytest.mark.parametrize(
-    ("settings", "advice"),
+    ("name", "tensor"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"peft_type": "IA3"}, "IA3"),
-        ({"init_lora_weights": "pissa"}, "pissa"),
-        ({"lora_alpha": "x"}, "lora_alpha"),
+        ("llama", "lm_head.weight"),
+        ("llama", "model.embed_tokens.weight"),
+        ("llama", "model.norm.weight"),
+        ("llama", "model.layers.1.post_attention_layernorm.weight"),
+        ("qwen3", "model.layers.1.self_attn.k_norm.weight"),
+        ("qwen3", "model.layers.0.self_attn.o_proj.bias"),
     ],
 )
-def test_an_adapter_that_is_not_plain_lora_is_refused(pair, tmp_path, settings, advice):
-    save_adapter(tmp_path, **settings)
-    assert advice in ingot_error("delta", "import", tmp_path, "--base", pair[0], "-o", tmp_path / "out")
+def test_a_base_that_differs_only_outside_its_projections_is_another(checkpoint, tmp_path, name, tensor):
+    model = tiny.random_model(name)
+    model.get_parameter(tensor).data[-1] += 1
+    other = origin.Opened(str(tiny.save(model, tmp_path / "other"))).base
+    delta = Delta(tmp_path, "it", Description().tied_to(origin.Opened(str(checkpoint(name))).base), {})
+    with pytest.raises(IngotError, match="not for other"):
+        check_fit(delta, other)
 
 
-def test_an_adapter_is_held_to_the_base_that_it_names(pair, build, tmp_path):
-    engine, on_hub = Engine(build), replace(Manifest.load(build), model="owner/Model", revision="0" * 40)
+@pytest.mark.parametrize("is_old_delta", [False, True])
+@pytest.mark.parametrize("is_old_build", [False, True])
+def test_a_delta_or_a_build_with_only_the_first_fingerprint_still_fits(
+    pair, build, tmp_path, is_old_delta, is_old_build
+):
+    folder = shutil.copytree(pair[2], tmp_path / "delta")
+    tiny.edit_json(folder / "delta.json", drop=["base_tables_fingerprint"] * is_old_delta)
+    base, other = Manifest.load(build).base, origin.Opened(str(pair[1])).base
+    assert base.tables_fingerprint
+    if is_old_build:
+        base, other = (replace(each, tables_fingerprint=None) for each in (base, other))
+    assert check_fit(Delta.open(folder), base) == 400
     with pytest.raises(IngotError, match="made for the base"):
-        engine.add_tenant("a", save_adapter(tmp_path, base_model_name_or_path=str(pair[1])))
-    offer = Offer(save_adapter(tmp_path, base_model_name_or_path="owner/Model-Instruct"))
-    with pytest.raises(IngotError, match="trained on owner/Model-Instruct"), offer.opened(build, on_hub):
-        pass
-    engine.add_tenant("a", tmp_path)  # A folder's name says nothing.
-    assert (engine.logits([5], tenant="a") != engine.logits([5])).any()
+        check_fit(Delta.open(folder), other)
+    assert str(pair[0].parent) not in (build / "manifest.json").read_text() + (folder / "delta.json").read_text()
+
+
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+@pytest.mark.parametrize("action", ["create", "import", "import with another's tokenizer"])
+def test_a_fine_tunes_own_generation_config_reaches_its_tenant(pair, build, tmp_path, action, has_tokenizer):
+    left_out = [] if has_tokenizer else ["tokenizer*", "*.jinja"]
+    folder = shutil.copytree(pair[1], tmp_path / "tuned", ignore=shutil.ignore_patterns(*left_out))
+    tiny.edit_json(folder / "generation_config.json", do_sample=True, top_k=1, temperature=1.5, eos_token_id=7)
+    if action == "create":
+        create(pair[0], folder, tmp_path / "delta", "--steps=0")
+    else:
+        shutil.copy(pair[3] / "diff.pt", folder)
+        options = ["--tokenizer", pair[0]] * (action != "import")
+        ingot("delta", "import", folder, "--base", pair[0], "-o", tmp_path / "delta", *options)
+    engine = Engine(build, deltas={"own": tmp_path / "delta"})
+    settings = engine.roster.find("own").prompts.settings
+    assert settings.sampling == {"temperature": 1.5, "top_k": 1}
+    assert settings.stop_tokens == [2, 7]
+    assert engine.prompts.settings.sampling == {}
+    by_default, greedy = (
+        engine.chat(exchange("hi"), each, max_tokens=12, ignore_eos=True, tenant="own").finish().token_ids
+        for each in (None, GREEDY)
+    )
+    assert by_default == greedy
+    assert engine.roster.find("own").prompts.chat(exchange("hi")) == engine.prompts.chat(exchange("hi"))
+
+
+def test_a_tenant_that_states_no_sampling_takes_its_bases(pair, build):
+    manifest = Manifest.load(build)
+    base = Prompts.of_build(build, replace(manifest, text=replace(manifest.text, sampling={"top_p": 0.5})))
+    assert voice("it", Delta.open(pair[2]), 400, base).text.sampling == {"top_p": 0.5}
+
+
+def test_a_tenants_tokenizer_must_fit_its_embedding(pair, build, tmp_path):
+    folder = shutil.copytree(pair[3], tmp_path / "tuned")
+    transformers.LlamaTokenizer().save_pretrained(folder)
+    words = ["delta", "import", folder, "--base", pair[0], "-o", tmp_path / "out"]
+    assert "has 3 tokens, but the model has 400" in ingot_error(*words)
+    with pytest.raises(IngotError, match="has 3 tokens, but the model has 400"):
+        Engine(build, deltas={"a": folder})
 
 
 def test_a_damaged_delta_is_refused_and_changes_nothing(pair, build, tmp_path):

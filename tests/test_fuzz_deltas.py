@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,13 +12,13 @@ from tokenizers import Tokenizer, models
 
 from aot import origin
 from aot.config import parse_config
-from aot.delta.importing import local_fingerprint, write_foreign
+from aot.delta.importing import tied_to_named_folder, write_foreign
 from runtime.digests import digest_files
 from runtime.layout import EMBEDDING, FINAL_NORM, HEAD, Field, layer_tensors
 from runtime.manifest import Base, TextSettings
 from runtime.tenants.delta import Delta, Description
 from runtime.tenants.fit import check_fit
-from runtime.tenants.offer import _check_named_base, locate
+from runtime.tenants.offer import _check_origin, locate
 from runtime.tenants.packing import records
 from runtime.tenants.voice import voice
 from tests import tiny
@@ -29,7 +29,7 @@ from ui.deltas import read_supported_models
 SETTINGS = origin.settings(parse_config(CONFIG, "base"))
 BASE = Base("base", SETTINGS, "abc", origin.sample(DENSE[EMBEDDING], SETTINGS))
 TEXT = TextSettings(tiny.TEMPLATE, {"bos_token": "a"}, [2], None)
-TOKENIZER = Tokenizer(models.BPE({"a": 0}, []))
+TOKENIZER = Tokenizer(models.BPE({letter: number for number, letter in enumerate("abcdefghijklmnop")}, []))
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -45,7 +45,6 @@ def signed_tensors():
 def added(folder):
     """As a tenant is. Gives what its kernels would read."""
     delta = Delta.open(folder)
-    _check_named_base(delta, SimpleNamespace(model="base", revision="0"))
     size = check_fit(delta, BASE)
     spoken = voice("it", delta, size, SimpleNamespace(tokenizer=TOKENIZER, settings=TEXT, vocab_size=16))
     return [each for (each,) in records(delta, BASE, "int8")], spoken.text
@@ -104,8 +103,8 @@ def test_our_deltas():
 
 def read_foreign(folder):
     (draft := folder.with_name("draft")).mkdir()
-    description = write_foreign(locate(folder), draft)
-    replace(description, base_fingerprint=local_fingerprint(description.base_name)).save(draft)
+    tied_to_named_folder(write_foreign(file := locate(folder), draft), file).save(draft)
+    _check_origin(Delta.open(draft), file, SimpleNamespace(model="owner/base", revision="0", random_weights=False))
     return added(draft)[0]
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from aot import archive
+from aot.catalog import Row
 from aot.config import read_config
 from aot.formats import dequantize
 from aot.imports.keeping import keeping_plan
@@ -19,7 +20,7 @@ from aot.imports.packed import PackedCheckpoint
 from aot.matrices import join_rows
 from aot.model import Model
 from aot.source import Source
-from aot.tokenizer import read_tokenizer
+from aot.tokenizer import read_text_settings, read_tokenizer
 from aot.weights import sources, write_weights
 from runtime import Engine, IngotError
 from runtime.manifest import Manifest
@@ -147,6 +148,24 @@ def test_the_tokenizer_is_the_originals(tmp_path, original, rule):
         assert ours.decode(ids, False) == theirs.decode(ids, False)
 
     check()
+
+
+def test_the_sampling_settings_that_a_file_recommends(tmp_path):
+    def edit(writer):
+        writer.add_sampling_temp(0.6)
+        writer.add_sampling_top_k(20)
+        writer.add_sampling_top_p(0.95)
+        writer.add_sampling_min_p(0.05)
+        writer.add_sampling_penalty_repeat(1.1)
+
+    def sampling(edit, **row):
+        folder = Source.open(str(gguf_file(tmp_path, lambda _: "F16", edit=edit))).folder
+        return read_text_settings(folder, read_tokenizer(folder), Row("it", sampling=row)).sampling
+
+    stated = dict(temperature=0.6, top_k=20, top_p=0.95, min_p=0.05, repetition_penalty=1.1)
+    assert sampling(edit) == stated
+    assert sampling(edit, temperature=0.2) == stated | {"temperature": 0.2}
+    assert sampling(None) == {}
 
 
 MIX = {"attn_q": "Q4_1", "attn_k": "Q4_1", "attn_v": "Q8_0", "attn_output": "IQ4_NL", "output": "Q8_0"}

@@ -101,7 +101,7 @@ def add_commands(commands: Any) -> None:
     create.add_argument("--steps", type=whole_number(0, 100_000), default=USUAL_STEPS, metavar="N", help=meaning)
     importing.add_argument("path", metavar="PATH", help="a diff.pt or its folder, or a LoRA adapter's folder")
     importing.add_argument(
-        "--base", metavar="MODEL", help="the model that was tuned (default: the one an adapter names)"
+        "--base", metavar="MODEL", help="the model that you know was tuned (default: the one an adapter names)"
     )
     importing.add_argument("--tokenizer", metavar="MODEL", help="default: the one beside PATH, or else the base's")
     for each in (create, importing):

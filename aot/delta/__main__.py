@@ -18,12 +18,12 @@ def main() -> None:
     parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     with reported(sys.stdout if options.refuse_on_stdout else None):
-        from aot.delta.importing import listed_tokenizer, local_fingerprint, write_foreign
-        from aot.delta.tokenizing import write_text
+        from aot.delta.importing import listed_tokenizer, tied_to_named_folder, write_foreign, write_foreign_text
 
-        description = write_foreign(options.source, options.output)
-        text = write_text(*listed_tokenizer(options.source, options.tokenizer), options.build, options.output)
-        replace(description, base_fingerprint=local_fingerprint(description.base_name), text=text).save(options.output)
+        source, output = options.source, options.output
+        description = tied_to_named_folder(write_foreign(source, output), source)
+        text = write_foreign_text(source, listed_tokenizer(source, options.tokenizer), options.build, output)
+        replace(description, text=text).save(output)
 
 
 if __name__ == "__main__":

@@ -12,22 +12,20 @@ from torch import Tensor
 
 from aot.checkpoint import FLOAT_TYPES, Checkpoint
 from aot.config import MOST_EXPERTS
+from aot.delta.adapter_config import MERGE, check_plain_lora, named_base
 from aot.imports.stacked import STACKS
 from runtime.files import BadFile, read_json
 from runtime.layout import EMBEDDING, HEAD, MIXTURE
 from runtime.tenants.delta import Description
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_OTHER_METHODS = ("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens")
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _PATTERN_SECONDS = 5.0
-_MERGE = "Merge it into its base with PEFT, and use `ingot delta create`."
 
 
 def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
     """`path` is its `adapter_config.json`."""
     config = read_json(path)
-    _check_method(config, path)
+    check_plain_lora(config, path)
     if not (file := next((each for name in _WEIGHT_FILES if (each := path.parent / name).is_file()), None)):
         raise BadFile(f"{path.parent} has no {_WEIGHT_FILES[0]}. Copy the adapter's whole folder.")
     checkpoint = Checkpoint({file: []})
@@ -44,7 +42,7 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
             else:
                 _add_pair(tensors, found[1], down, up.float() * _scale(config, found[1], len(down), path), file)
     if stray := next((name for name in tensors if "lora_" in name or "trainable_tokens" in name), None):
-        raise BadFile(f"{file} holds {stray}, which plain LoRA has no place for. {_MERGE}")
+        raise BadFile(f"{file} holds {stray}, which plain LoRA has no place for. {MERGE}")
     if not tensors:
         raise BadFile(f"{file} holds no tensors. Save the adapter again.")
     return {
@@ -57,14 +55,6 @@ def _renamed(name: str, config: dict[str, Any]) -> str:
     is_inner = ".base_layer." in name or "down_proj" not in str(config.get("target_parameters"))
     name = name.removeprefix("base_model.model.").replace(".base_layer", "")
     return name.replace(".experts.lora_", f".experts.{'gate_up_proj' if is_inner else 'down_proj'}.lora_")
-
-
-def _check_method(config: dict[str, Any], path: Path) -> None:
-    unsupported = [name for name in _OTHER_METHODS if config.get(name)]
-    unsupported += ["peft_type"] * (str(config.get("peft_type", "LORA")).upper() != "LORA")
-    unsupported += ["init_lora_weights"] * str(config.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE)
-    if unsupported:
-        raise BadFile(f"{path}: {unsupported[0]} = {config[unsupported[0]]!r} is not plain LoRA. {_MERGE}")
 
 
 @contextmanager
@@ -131,5 +121,4 @@ def _add_pair(tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor,
 def _describe(config: dict[str, Any]) -> Description:
     """PEFT leaves a tied base's head alone when it changes the embedding, unless it is told otherwise."""
     settings = None if config.get("ensure_weight_tying") else {"tie_word_embeddings": False}
-    named = config.get("base_model_name_or_path")
-    return Description(named if named and isinstance(named, str) else None, config=settings)
+    return Description(named_base(config), config=settings)

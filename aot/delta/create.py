@@ -1,6 +1,6 @@
 """Compresses a fine-tune to the signs of its difference from its base, and their scales."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -80,17 +80,18 @@ def create(
         difference = kept.pop(f"{name}.weight").float() - original.tensors[f"{name}.weight"].float()
         kept |= {f"{name}.A": difference.T, f"{name}.B": torch.eye(len(difference))}
     write_tensors(kept, draft)
-    description = Description(base.base.name, base.base.fingerprint, settings | {"tie_word_embeddings": is_tied}, text)
+    description = Description(config=settings | {"tie_word_embeddings": is_tied}, text=text).tied_to(base.base)
     size = sum(each.nbytes for each in whole.values())
     return description, Report(size, held_out.tokens[:, held_out.start :].numel(), base_kl, plain_kl, distilled_kl)
 
 
 def _tokenizing(base: origin.Opened, text: TextSettings | None, draft: Path) -> tuple[Tokenizer | None, TextSettings]:
     """The fine-tune's, or else the base's."""
-    if text:
+    if text and has_tokenizer(draft):
         return read_tokenizer(draft), text
     tokenizer = read_tokenizer(base.folder) if has_tokenizer(base.folder) else None
-    return tokenizer, read_text_settings(base.folder, tokenizer, base.row)
+    usual = read_text_settings(base.folder, tokenizer, base.row)
+    return tokenizer, replace(usual, chat_template=text.chat_template) if text and text.chat_template else usual
 
 
 def read_network(model: origin.Opened) -> Network:

@@ -1,6 +1,7 @@
 """Makes a delta of a file that another program wrote: BitDelta's `diff.pt`, or a LoRA adapter."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +14,20 @@ from aot.catalog import Row, find_row
 from aot.checkpoint import FLOAT_TYPES
 from aot.config import read_config
 from aot.delta.adapter import read_adapter
+from aot.delta.adapter_config import named_folder
 from aot.delta.tokenizing import has_tokenizer, write_text
 from aot.delta.writing import write_tensors
 from aot.pickles import check_saved, plain_tensors
 from aot.progress import say
 from aot.source import Source
+from aot.tokenizer import read_text_settings, read_tokenizer_file
 from runtime.errors import IngotError
 from runtime.files import BadFile
+from runtime.manifest import TextSettings
 from runtime.tenants.delta import DELTA_FILE, Delta, Description
 from runtime.tenants.fit import check_fit
 from runtime.tenants.offer import ADAPTER_FILE
+from runtime.vocabulary import check_vocabulary
 
 Tokenizing = tuple[Path, Row]  # The folder of a tokenizer, and its model's row.
 
@@ -32,13 +37,34 @@ def import_delta(file: Path, base_model: str | None, tokenizer: str | None, draf
     if file.name == DELTA_FILE:
         raise BadFile(f"{file.parent} is an Ingot delta already. Give it to --delta as it is.")
     description = write_foreign(file, draft)
-    if not (base_model := base_model or description.base_name):
-        raise BadFile(f"{file} does not say what it was tuned from. Name that model with --base.")
-    opened = origin.Opened(base_model)
-    text = write_text(*(_tokenizer_of(tokenizer) if tokenizer else _beside(file)), opened.folder, draft)
+    opened = origin.Opened(base_model or _named_model(description.base_name, file))
+    text = write_foreign_text(file, _tokenizer_of(tokenizer) if tokenizer else _beside(file), opened.folder, draft)
     replace(description, text=text).save(draft)
-    check_fit(Delta.open(draft, str(file)), base := opened.base)
-    return replace(description, base_name=base.name, base_fingerprint=base.fingerprint, text=text)
+    vocab_size = check_fit(Delta.open(draft, str(file)), opened.base)
+    if text and (own := read_tokenizer_file(draft)):
+        check_vocabulary(str(file), own, text, vocab_size)
+    return replace(description, text=text).tied_to(opened.base)
+
+
+def _named_model(named: str | None, file: Path) -> str:
+    """Return the base that an adapter names, unless the name could stand for other weights here."""
+    if not named:
+        raise BadFile(f"{file} does not say what it was tuned from. Name that model with --base.")
+    if folder := named_folder(named, file):
+        return folder
+    if os.path.exists(named) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", named):
+        raise BadFile(f"{file} was trained on {named}, which cannot be identified here. Name that model with --base.")
+    return named
+
+
+def write_foreign_text(file: Path, tokenizing: Tokenizing, base_folder: Path, draft: Path) -> TextSettings | None:
+    """Write the tokenizer and return its settings, with any generation config that is beside the file."""
+    text = write_text(*tokenizing, base_folder, draft)
+    if not text or tokenizing[0] == file.parent:
+        return text
+    own = read_text_settings(file.parent, None, Row(file.parent.name))
+    stop_tokens = sorted({*text.stop_tokens, *own.stop_tokens})
+    return replace(text, sampling=own.sampling or text.sampling, stop_tokens=stop_tokens)
 
 
 def write_foreign(file: Path, draft: Path) -> Description:
@@ -57,12 +83,12 @@ def write_foreign(file: Path, draft: Path) -> Description:
     return description
 
 
-def local_fingerprint(named: str | None) -> str | None:
-    """Of the base that an adapter names, if that is a folder here. Otherwise its name is the only clue."""
-    if named and Path(named).is_absolute() and os.path.isfile(Path(named, "config.json")):
+def tied_to_named_folder(description: Description, file: Path) -> Description:
+    """Record the fingerprints of the base that an adapter names, if that is a folder here."""
+    if folder := named_folder(description.base_name, file):
         with suppress(IngotError):
-            return origin.Opened(named).base.fingerprint
-    return None
+            return description.tied_to(origin.Opened(folder).base)
+    return description
 
 
 def listed_tokenizer(file: Path, model: str | None) -> Tokenizing:

@@ -1,30 +1,31 @@
 """A fine-tune's tokenizer and template, as a delta keeps them."""
 
 from pathlib import Path
-from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from aot.catalog import Row
-from aot.tokenizer import read_text_settings, read_tokenizer
-from runtime.files import BadFile, read_json
+from aot.tokenizer import has_vocabulary, read_text_settings, read_tokenizer
+from aot.tokenizer_config import ADDED_FILE, SETTINGS_FILE, TokenizerConfig
+from runtime.files import BadFile
 from runtime.manifest import TOKENIZER_FILE, TextSettings
 
-_ADDED_FILE, _SETTINGS_FILE = "added_tokens.json", "tokenizer_config.json"
-_FLAGS = ("lstrip", "rstrip", "normalized", "single_word", "special")
+_NO_SETTINGS = TextSettings(None, {}, [], None)
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (TOKENIZER_FILE, _SETTINGS_FILE, _ADDED_FILE))
+    return has_vocabulary(folder) or any((folder / name).is_file() for name in (SETTINGS_FILE, ADDED_FILE))
 
 
 def write_text(folder: Path, row: Row, base_folder: Path, draft: Path) -> TextSettings | None:
-    """Of the tokenizer in `folder`, if it has one."""
+    """Write the tokenizer in `folder`, if it has one. Return its template, stop tokens and sampling, if it has any."""
     if not has_tokenizer(folder):
-        return None
-    is_whole = (folder / TOKENIZER_FILE).is_file() or not (base_folder / TOKENIZER_FILE).is_file()
+        text = read_text_settings(folder, None, row)
+        return None if text == _NO_SETTINGS else text
+    is_whole = has_vocabulary(folder) or not has_vocabulary(base_folder)
     tokenizer = read_tokenizer(folder if is_whole else base_folder)
-    assert tokenizer
+    if not tokenizer:
+        raise BadFile(f"{folder} adds tokens, but its base has no tokenizer. Put its {TOKENIZER_FILE} beside it.")
     if not is_whole:
         _add_tokens(tokenizer, folder)
     tokenizer.save(str(draft / TOKENIZER_FILE), pretty=False)
@@ -32,20 +33,11 @@ def write_text(folder: Path, row: Row, base_folder: Path, draft: Path) -> TextSe
 
 
 def _add_tokens(tokenizer: Tokenizer, folder: Path) -> None:
-    """Many fine-tunes have only SentencePiece's file, which is their base's, and a list of the tokens that they add."""
-    advice = (
-        f"Have transformers write its {TOKENIZER_FILE}: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-    )
-    listed, settings = (read_json(folder / name, optional=True) for name in (_ADDED_FILE, _SETTINGS_FILE))
-    try:
-        added: dict[int, Any] = {int(token): {"content": content, "special": True} for content, token in listed.items()}
-        added |= {int(token): each for token, each in (settings.get("added_tokens_decoder") or {}).items()}
-        for token, each in sorted(added.items()):
-            if tokenizer.token_to_id(each["content"]) is None:
-                tokenizer.add_tokens(
-                    [AddedToken(each["content"], **{name: each[name] for name in _FLAGS if name in each})]
-                )
-            if tokenizer.token_to_id(each["content"]) != token:
-                raise BadFile(f"The tokenizer in {folder} is more than its base's with added tokens. {advice}")
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
-        raise BadFile(f"The added tokens in {folder} cannot be read ({error}). {advice}") from error
+    """Extend the base's tokenizer, for a fine-tune that has only a list of the tokens that it adds."""
+    config = TokenizerConfig(folder)
+    config.add_tokens(tokenizer, match_raw_text=True)
+    if any(tokenizer.token_to_id(each.content) != token for token, each in config.listed_tokens().items()):
+        raise BadFile(
+            f"The tokenizer in {folder} is more than its base's with added tokens. Put its {TOKENIZER_FILE} or"
+            " tokenizer.model there."
+        )

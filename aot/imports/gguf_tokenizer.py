@@ -6,7 +6,6 @@ transformers has converters too, but they do not follow the file's rule for cutt
 from __future__ import annotations
 
 import json
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +13,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
 
+from aot.imports.sentence_piece import merges_by_score, piece_decoder
 from runtime.errors import IngotError, first_line
 from runtime.files import BadFile
 from runtime.manifest import TOKENIZER_FILE
@@ -31,8 +31,8 @@ _PATTERNS = {  # By the rule's name. Those without are GPT-2's.
     "tekken": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}",
     **dict.fromkeys(("gpt-2", "smollm")),
 }
-# A file names one token that ends a text, and llama.cpp knows a chat's others by their spelling.
 _SAMPLING = dict(temp="temperature", top_k="top_k", top_p="top_p", min_p="min_p", penalty_repeat="repetition_penalty")
+# A file names one token that ends a text, and llama.cpp knows a chat's others by their spelling.
 _ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
@@ -40,6 +40,7 @@ _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 def write_tokenizer(file: GgufFile, folder: Path) -> None:
     """With its template and stop tokens, if the file has one."""
     if (model := file.get("tokenizer.ggml.model", str, "none")) in ("none", "no_vocab"):
+        (folder / "generation_config.json").write_text(json.dumps(_sampling(file)))
         return
     if model not in ("llama", "gpt2"):
         raise BadFile(f"{file.path} has a tokenizer of type {model!r}. Use the model's Hugging Face checkpoint.")
@@ -78,17 +79,12 @@ def _sampling(file: GgufFile) -> dict[str, float]:
 
 
 def _sentence_piece(file: GgufFile, tokens: list[str], unknown: str | None) -> Tokenizer:
-    """It joins first the pair whose piece has the highest score, which a list of merges in that order does too."""
     numbers, scores = {each: at for at, each in enumerate(tokens)}, file.get("tokenizer.ggml.scores", list, of=float)
-    ranked = sorted(numbers, key=lambda piece: -scores[numbers[piece]])
-    lengths = sorted(set(map(len, numbers)))  # To try every cut of a long piece would take hours.
-    cuts = ((piece[:at], piece[at:]) for piece in ranked for at in takewhile(len(piece).__gt__, lengths) if at)
-    merges = [(left, right) for left, right in cuts if left in numbers and right in numbers]
+    merges = merges_by_score(numbers, scores)
     tokenizer = Tokenizer(BPE(numbers, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     spaces = int(file.get("tokenizer.ggml.add_space_prefix", bool, True))
     tokenizer.normalizer = normalizers.Sequence([*[normalizers.Prepend("▁")] * spaces, normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", spaces, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.decoder = piece_decoder(bool(spaces))
     return tokenizer
 
 

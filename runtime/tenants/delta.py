@@ -1,7 +1,7 @@
 """A stored delta: a folder with `delta.json`, the tensors under BitDelta's names, and maybe a tokenizer."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from runtime.digests import Digest, digest_files, find_fault
 from runtime.files import BadFile, read_json
-from runtime.manifest import TOKENIZER_FILE, TextSettings
+from runtime.manifest import TOKENIZER_FILE, Base, TextSettings
 from runtime.records import restore
 
 FORMAT_VERSION = 1
@@ -29,9 +29,19 @@ class Description:
     base_name: str | None = None
     base_fingerprint: str | None = None  # None until `ingot delta` has seen the base.
     config: dict[str, Any] | None = None  # The fine-tune's, as `aot.config` reduces it.
-    text: TextSettings | None = None  # Along with a tokenizer. Without, the base's serve.
+    text: TextSettings | None = None  # What it leaves unsaid is the base's.
     conv_template: str | None = None  # FastChat's name for a prompt format, which replaces the chat template.
     system_prompt: str | None = None
+    base_tables_fingerprint: str | None = None  # Deltas of 0.1.0 have none.
+
+    def tied_to(self, base: Base) -> "Description":
+        """Return a copy that only this base will take."""
+        return replace(
+            self,
+            base_name=base.name,
+            base_fingerprint=base.fingerprint,
+            base_tables_fingerprint=base.tables_fingerprint,
+        )
 
     def save(self, folder: Path) -> None:
         """Last, since it lists the other files."""
@@ -56,7 +66,7 @@ class Delta:
         try:
             files = restore(dict[str, Digest], fields.pop("files"), "files")
             description = restore(Description, fields)
-            if set(files) != {TENSORS_FILE, *[TOKENIZER_FILE] * bool(fields["text"])}:
+            if set(files) not in ({TENSORS_FILE}, {TENSORS_FILE, *[TOKENIZER_FILE] * bool(fields["text"])}):
                 raise ValueError("it lists the wrong files")
             fault = find_fault(folder, files)
         except (ValueError, KeyError, TypeError, AttributeError) as error:

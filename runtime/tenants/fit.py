@@ -42,7 +42,11 @@ def check_likeness(name: str, sample: ArrayLike, base: Base) -> None:
 def check_fit(delta: Delta, base: Base) -> int:
     """Gives the tenant's vocabulary size."""
     description = delta.description
-    if base.fingerprint and description.base_fingerprint not in (None, base.fingerprint):
+    pairs = [
+        (description.base_fingerprint, base.fingerprint),
+        (description.base_tables_fingerprint, base.tables_fingerprint),
+    ]
+    if any(own and usual and own != usual for own, usual in pairs):
         other = "other weights" if description.base_name == base.name else base.name
         raise BadFile(f"{delta.name} was made for the base {description.base_name}, not for {other}. {_OTHER_BASE}")
     if description.config:

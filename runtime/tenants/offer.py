@@ -1,6 +1,5 @@
 """What a user offers as a tenant: our own delta, or a file that the builder must first convert to one."""
 
-import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from runtime.builds import flags, run_builder
 from runtime.files import BadFile, user_path
+from runtime.layout import EMBEDDING
 from runtime.manifest import Manifest
 from runtime.tenants.delta import DELTA_FILE, TENSORS_FILE, Delta
 
@@ -52,7 +52,7 @@ class Offer:
             options = flags({"source": file, "output": folder, "build": build, "tokenizer": self.tokenizer})
             run_builder("aot.delta", options, f"conversion of {file}")
             delta = Delta.open(Path(folder), os.fspath(self.path))
-            _check_named_base(delta, manifest)
+            _check_origin(delta, file, manifest)
             yield self._overriding(delta)
 
     def _overriding(self, delta: Delta) -> Delta:
@@ -62,13 +62,18 @@ class Offer:
         return replace(delta, description=changed)
 
 
-def _check_named_base(delta: Delta, manifest: Manifest) -> None:
-    """An adapter only names its base. Copies go under other owners, and a folder may have any name."""
+def _check_origin(delta: Delta, file: Path, manifest: Manifest) -> None:
+    """Refuse a converted file that has nothing to tie it to the build's weights. A folder's name proves nothing."""
     named = delta.description.base_name
-    if not named or delta.description.base_fingerprint or Path(named).name.lower() == Path(manifest.model).name.lower():
+    if delta.description.base_fingerprint or manifest.random_weights:
         return
-    told = f"{delta.name} was trained on {named}, and this build is of {manifest.model}."
-    advice = "If they are the same model, say so with `ingot delta import --base`."
-    if manifest.revision and named.count("/") == 1 and named[0] not in "./~":
-        raise BadFile(f"{told} {advice}")
-    logging.getLogger("ingot").warning(f"warning: {told} {advice}")
+    if file.name != ADAPTER_FILE and EMBEDDING in delta.shapes:  # `check_fit` compares that with the base's.
+        return
+    hub_names = (manifest.model.lower(), f"{manifest.model}@{manifest.revision}".lower()) if manifest.revision else ()
+    if named and named.lower() in hub_names:
+        return
+    origin = f"was trained on {named}, which cannot be shown to be" if named else "does not say that it was tuned from"
+    raise BadFile(
+        f"{delta.name} {origin} this build's {manifest.model}. If that is its base, say so with"
+        " `ingot delta import PATH --base MODEL`, and load the result."
+    )

@@ -11,6 +11,7 @@ from runtime.manifest import TOKENIZER_FILE, TextSettings
 from runtime.prompts import Prompts, load_tokenizer
 from runtime.tenants.delta import Delta
 from runtime.tenants.templates import Format, find_format
+from runtime.vocabulary import check_vocabulary
 
 
 class Voice(NamedTuple):
@@ -21,16 +22,14 @@ class Voice(NamedTuple):
 
 def voice(name: str, delta: Delta, vocab_size: int, base: Prompts) -> Voice:
     description, tokenizer, text, stops = delta.description, base.tokenizer, base.settings, tuple[str, ...]()
-    if own := description.text:
+    has_own_tokenizer = TOKENIZER_FILE in delta.files
+    if description.text:
+        text = _inherited(description.text, text, has_own_tokenizer)
+    if has_own_tokenizer:
         try:
             tokenizer = load_tokenizer(delta.folder / TOKENIZER_FILE)
         except ValueError as error:
             raise IngotError(f"The {TOKENIZER_FILE} of {delta.name} is damaged. Make the delta again.") from error
-        if text.chat_template and own.chat_template in (None, text.chat_template):  # Its turns end as the base's do.
-            stop_tokens = sorted({*own.stop_tokens, *text.stop_tokens})
-            system_prompt = own.system_prompt or text.system_prompt
-            own = replace(own, chat_template=text.chat_template, stop_tokens=stop_tokens, system_prompt=system_prompt)
-        text = replace(own, sampling=own.sampling or text.sampling)
     elif tokenizer and vocab_size > base.vocab_size:
         raise IngotError(
             f"{delta.name} has {vocab_size} tokens and the base has {base.vocab_size}, but it comes without a"
@@ -44,7 +43,21 @@ def voice(name: str, delta: Delta, vocab_size: int, base: Prompts) -> Voice:
             stops = (form.stop,)
     if description.system_prompt is not None:
         text = replace(text, system_prompt=description.system_prompt)
+    if tokenizer and (has_own_tokenizer or vocab_size != base.vocab_size):
+        check_vocabulary(delta.name, tokenizer, text, vocab_size)
     return Voice(tokenizer, text, stops)
+
+
+def _inherited(own: TextSettings, base: TextSettings, has_own_tokenizer: bool) -> TextSettings:
+    """Return a fine-tune's settings, with its base's wherever it states none."""
+    own = replace(own, sampling=own.sampling or base.sampling)
+    shares_template = bool(base.chat_template) and own.chat_template in (None, base.chat_template)
+    if shares_template:
+        own = replace(own, chat_template=base.chat_template, system_prompt=own.system_prompt or base.system_prompt)
+    if shares_template or not has_own_tokenizer:  # Its turns end as the base's do.
+        stop_tokens = sorted({*own.stop_tokens, *base.stop_tokens})
+        own = replace(own, stop_tokens=stop_tokens, special_tokens=base.special_tokens | own.special_tokens)
+    return own
 
 
 def _format(name: str, delta: Delta) -> Format | None:
