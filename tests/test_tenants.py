@@ -128,6 +128,11 @@ def test_signs_and_a_lora_in_one_batch_against_transformers(checkpoint, tmp_path
         ("qwen3", dict(target_modules=["embed_tokens", "lm_head", "gate_proj"])),
         ("odd", dict(target_modules=["q_proj"], modules_to_save=["embed_tokens"])),
         ("odd", dict(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])),
+        ("odd", dict(target_modules=["q_proj"], modules_to_save=["embed_tokens"], ensure_weight_tying=True)),
+        ("odd", dict(target_modules=["q_proj"], modules_to_save=["lm_head"], ensure_weight_tying=True)),
+        ("odd", dict(target_modules=["q_proj", "embed_tokens"], ensure_weight_tying=True)),
+        ("odd", dict(target_modules=["q_proj", "embed_tokens"])),
+        ("odd", dict(target_modules=["q_proj", "lm_head"])),
     ],
 )
 def test_each_kind_of_adapter_against_peft(checkpoint, tmp_path, name, settings):
