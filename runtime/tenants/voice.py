@@ -51,12 +51,13 @@ def voice(name: str, delta: Delta, vocab_size: int, base: Prompts) -> Voice:
 def _inherited(own: TextSettings, base: TextSettings, has_own_tokenizer: bool) -> TextSettings:
     """Return a fine-tune's settings, with its base's wherever it states none."""
     own = replace(own, sampling=own.sampling or base.sampling)
+    if not (own.chat_template and has_own_tokenizer):  # A template may name tokens that only the base states.
+        own = replace(own, special_tokens=base.special_tokens | own.special_tokens)
     shares_template = bool(base.chat_template) and own.chat_template in (None, base.chat_template)
     if shares_template:
         own = replace(own, chat_template=base.chat_template, system_prompt=own.system_prompt or base.system_prompt)
     if shares_template or not has_own_tokenizer:  # Its turns end as the base's do.
-        stop_tokens = sorted({*own.stop_tokens, *base.stop_tokens})
-        own = replace(own, stop_tokens=stop_tokens, special_tokens=base.special_tokens | own.special_tokens)
+        own = replace(own, stop_tokens=sorted({*own.stop_tokens, *base.stop_tokens}))
     return own
 
 
