@@ -55,6 +55,7 @@ def everything(checkpoint, model, tmp_path_factory):
         r=3, lora_alpha=2, target_modules=["v_proj", "gate", "w1", "w2", "w3"], init_lora_weights=False
     )
     (adapted := peft.get_peft_model(deepcopy(model), settings)).save_pretrained(folder / "lora")
+    tiny.edit_json(folder / "lora/adapter_config.json", base_model_name_or_path=str(checkpoint("mixtral")))
     models = {None: model, "signs": mixing.compressed(model, finetune), "lora": adapted.merge_and_unload()}
     return files, {name: folder / name for name in ("signs", "lora")}, models
 
