@@ -1,13 +1,17 @@
 """Proves that a folder's files are the ones that were put there."""
 
 import hashlib
+import os
 from functools import partial
+from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import TypedDict
 
 from runtime.receipts import remembered
 
 _QUICK_TO_HASH = 32 * 2**20
+
+_hashed = dict[object, str]()  # Spares a second reading where no receipt can be kept.
 
 
 class Digest(TypedDict):
@@ -17,8 +21,7 @@ class Digest(TypedDict):
 
 def file_state(path: Path) -> tuple[int, int, int]:
     """Changes with the contents, and costs nothing to read. A copy can keep a file's mtime, but not its ctime."""
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _state(path.stat())
 
 
 def digest_files(folder: Path) -> dict[str, Digest]:
@@ -38,12 +41,25 @@ def find_fault(folder: Path, digests: dict[str, Digest], sizes_only: bool = Fals
 
 
 def file_sha256(path: Path) -> str:
-    """A large file is read again only once it has been touched."""
-    if (status := path.stat()).st_size <= _QUICK_TO_HASH:
-        return _read_sha256(path)
-    return remembered(partial(_read_sha256, path), "sha256", status.st_dev, status.st_ino, file_state(path))
-
-
-def _read_sha256(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return opened_sha256(file)
+
+
+def opened_sha256(file: BufferedReader | FileIO) -> str:
+    """Return the hash of a whole file. A large one is read again only once it has been touched."""
+    status = os.fstat(file.fileno())
+    if status.st_size <= _QUICK_TO_HASH:
+        return _read_sha256(file)
+    facts = (status.st_dev, status.st_ino, _state(status))
+    if facts not in _hashed:
+        _hashed[facts] = remembered(partial(_read_sha256, file), "sha256", *facts)
+    return _hashed[facts]
+
+
+def _state(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _read_sha256(file: BufferedReader | FileIO) -> str:
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,7 @@
 """A compiled module on a device, with its weights and a cache for each of its layers."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import iree.runtime as rt
@@ -9,24 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.batch import Batch
+from runtime.build_file import BuildFile
 from runtime.device import Array, Device, Inlet, Resident, call_politely
+from runtime.digests import Digest
 from runtime.errors import IREE_ERRORS, IngotError, first_line
 from runtime.layout import round_up
 from runtime.manifest import NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE, Shape
 from runtime.memory import Parameters
 
 REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
+_EMBEDDING = ("embed_tokens.weight", "embed_tokens.scales")
 
 Argument = Array | Resident
 
 
 class Module:
-    """Not safe for two threads at once. `parameters` has the bytes of each that the module reads."""
+    """Not safe for two threads at once. `digests` are the manifest's, and `parameters` has the bytes of each."""
 
     def __init__(
         self,
         path: Path,
         weights: Sequence[Path],
+        digests: Mapping[str, Digest],
         parameters: dict[str, int],
         shape: Shape,
         precision: str,
@@ -35,7 +39,8 @@ class Module:
     ) -> None:
         self._device, self.capacity = device, round_up(slots, PAGE)
         try:
-            self._parameters = Parameters(weights, device.is_cpu, looked_up(parameters), shape.vocab_size)
+            code, *files = (BuildFile(each, digests[each.name]) for each in (path, *weights))
+            self._parameters = Parameters(files, device.is_cpu, looked_up(parameters), shape.vocab_size)
             instance, index = rt.VmInstance(), self._parameters.index
             found = {name: entry.length for name, entry in index.items()}
             for name, size in parameters.items():
@@ -44,9 +49,11 @@ class Module:
                         f"{weights[0]} has {found.get(name, 0)} bytes of {name}, but {path.name} reads"
                         f" {size}. Remove the build and export the model again."
                     )
-            self._module = rt.VmModule.mmap(instance, str(path))
+            self._module = _read_module(instance, code)
             provider = rt.create_io_parameters_module(instance, index.create_provider(scope=PARAMETER_SCOPE))
-            self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, device.hal), self._module])
+            modules = [provider, rt.create_hal_module(instance, device.hal), self._module]
+            with self._parameters.unchanged():
+                self._context = rt.VmContext(instance, modules)
         except (*IREE_ERRORS, OSError) as error:
             raise self._explained(f"cannot load {path}", error) from error
         self._entries = {name: self._module.lookup_function(name) for name in self._module.function_names}
@@ -76,12 +83,13 @@ class Module:
                     self._inputs.push_ref(view.ref)
                 self._views = views
             outputs = rt.VmVariantList(3 + len(self._caches))
-            if device.is_cpu:
-                self._parameters.fetch_rows(batch.table)
-                call_politely(self._context.invoke, self._entries[entry], self._inputs, outputs)
-            else:  # Its views must not outlive the call, or they would keep removed tenants in memory.
-                inputs, self._inputs, self._views = self._inputs, rt.VmVariantList(0), []
-                self._context.invoke(self._entries[entry], inputs, outputs)
+            with self._parameters.unchanged():
+                if device.is_cpu:
+                    self._parameters.fetch_rows(batch.table)
+                    call_politely(self._context.invoke, self._entries[entry], self._inputs, outputs)
+                else:  # Its views must not outlive the call, or they would keep removed tenants in memory.
+                    inputs, self._inputs, self._views = self._inputs, rt.VmVariantList(0), []
+                    self._context.invoke(self._entries[entry], inputs, outputs)
             return [device.download(outputs.get_as_object(number, rt.HalBufferView)) for number in wanted]
         except (*IREE_ERRORS, OSError, MemoryError) as error:
             raise self._explained("failed in a step", error) from error
@@ -107,6 +115,15 @@ class Module:
         return IngotError(f"{self._device.hardware.name} {what} ({cause}). {advice}")
 
 
+def _read_module(instance: rt.VmInstance, file: BuildFile) -> rt.VmModule:
+    """Load a vmfb from a copy in memory. It is small, and IREE would map it only if it could write to it."""
+    code = bytearray(file.size)
+    file.check()
+    file.read_into(memoryview(code), 0)
+    file.check()
+    return rt.VmModule.copy_buffer(instance, code)
+
+
 def looked_up(parameters: dict[str, int]) -> list[str]:
     """Those of which a step reads only its tokens' rows: the embedding's, unless that is also the head."""
-    return [name for name in parameters if name.startswith("embed_tokens.") and "lm_head.weight" in parameters]
+    return [name for name in parameters if name in _EMBEDDING and "lm_head.weight" in parameters]

@@ -46,7 +46,7 @@ class Step:
         self.weights = [
             folder / each for each in (WEIGHTS_FILES[manifest.external_weights], RULES_FILE) if each in manifest.files
         ]
-        files = (folder / MODULE_FILE, self.weights)
+        files = (folder / MODULE_FILE, self.weights, manifest.files)
         self._module = Module(*files, manifest.parameters, manifest.shape, manifest.precision, device, capacity)
         self.arenas = Arenas(
             device, arena_count(manifest.base.config) if manifest.base else 0, manifest.shape.vocab_size

@@ -54,9 +54,9 @@ def test_a_large_file_is_hashed_again_only_when_touched(build_copy, parrot_build
     """The other model's weights have the same size, and here the same modification time too."""
     read, read_sha256, path = [], digests._read_sha256, build_copy / "weights.irpa"
     monkeypatch.setattr(digests, "_QUICK_TO_HASH", 0)
-    monkeypatch.setattr(digests, "_read_sha256", lambda each: read.append(each) or read_sha256(each))
+    monkeypatch.setattr(digests, "_read_sha256", lambda each: read.append(each.name) or read_sha256(each))
     Engine(build_copy), Engine(build_copy)
-    assert read.count(path) == 1
+    assert read.count(str(path)) == 1
     status = path.stat()
     shutil.copyfile(parrot_build / path.name, path)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

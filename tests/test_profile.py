@@ -1,5 +1,6 @@
 """`ingot bench --profile`, and how the runtime holds weights and calls the step."""
 
+import ctypes
 import json
 import mmap
 import os
@@ -13,7 +14,9 @@ from iree.compiler.tools.binaries import find_tool
 
 from aot.backends import choose_target
 from runtime import Engine, memory
+from runtime.build_file import BuildFile
 from runtime.device import call_politely
+from runtime.digests import digest_files
 from runtime.manifest import Manifest
 from tests.conftest import export, need_device, random_tokens
 from tests.pruning import save_thresholds
@@ -70,13 +73,15 @@ def test_a_decode_steps_commands_are_recorded_once(llama_build, artifacts):
 @pytest.mark.parametrize(("setting", "is_copied"), [("", True), ("1", False)])
 def test_weights_in_huge_pages_are_held_once_and_give_the_same_logits(llama_build, monkeypatch, setting, is_copied):
     expected, reserve, copies = Engine(llama_build).logits(random_tokens(70)), memory.reserve, []
-    monkeypatch.setattr(memory, "SMALLEST_COPIED", 0)
+    monkeypatch.setattr(memory, "_SMALLEST_IN_HUGE_PAGES", 0)
     monkeypatch.setattr(memory, "_has_huge_pages", lambda: True)
-    monkeypatch.setattr(memory, "reserve", lambda size: copies.append(size) or reserve(size))
+    monkeypatch.setattr(
+        memory, "reserve", lambda size, small_until: copies.append(size - small_until) or reserve(size, small_until)
+    )
     monkeypatch.setenv("INGOT_MAP_WEIGHTS", setting)
     for engine in [Engine(llama_build), Engine(llama_build)] * 2:
         np.testing.assert_array_equal(engine.logits(random_tokens(70)), expected)
-    assert copies == [Path(llama_build, "weights.irpa").stat().st_size] * is_copied
+    assert list(filter(None, copies)) == [Path(llama_build, "weights.irpa").stat().st_size] * is_copied
     assert not memory.should_copy(memory.host_memory() // 2)
 
 
@@ -84,15 +89,16 @@ def test_weights_in_huge_pages_are_held_once_and_give_the_same_logits(llama_buil
 def test_a_long_text_keeps_only_a_few_rows_of_the_embedding_resident(tmp_path):
     rng, start, size, path = np.random.default_rng(0), 4160, 16 * 1000, tmp_path / "weights"
     path.write_bytes(data := rng.bytes(start + 2000 * size))
-    rows = memory._Rows(path, start, 2000 * size, 2000 * 16 - 3)
+    rows = memory._Rows(BuildFile(path, digest_files(tmp_path)[path.name]), start, 2000 * size, 2000 * 16 - 3)
     for _ in range(40):
         rows.fetch(strips := {1999, *rng.integers(0, 2000, 10).tolist()})
         for at in (each * size for each in strips):
-            assert rows.view[rows.start + at : rows.start + at + size] == data[start + at : start + at + size]
-    rows.fetch({2000, 2003})  # A tenant's added tokens lie past the base's rows.
-    resident = Path("/proc/self/smaps").read_text().partition(str(path))[2].partition("Rss:")[2].split()[0]
-    assert 0 < int(resident) * 1024 < 80 * (size + 2 * mmap.PAGESIZE)
-    assert rows.view[rows.start :] == data[start:]
+            assert rows.memory[at : at + size] == data[start + at : start + at + size]
+    rows.fetch({1999, 2000, 2003})  # A tenant's added tokens lie past the base's rows.
+    pages = np.zeros(-(-len(rows.memory) // mmap.PAGESIZE), np.uint8)
+    address = np.frombuffer(rows.memory, np.uint8).ctypes.data_as(ctypes.c_void_p)
+    assert ctypes.CDLL(None).mincore(address, ctypes.c_size_t(len(rows.memory)), pages.ctypes) == 0
+    assert 0 < np.count_nonzero(pages) * mmap.PAGESIZE < 80 * (size + 2 * mmap.PAGESIZE)
 
 
 @on_linux

@@ -31,7 +31,14 @@ class Head:
         shape, self._device, self._states = manifest.draft.shape, device, states
         module, weights, vocabulary = (folder / each for each in DRAFT_FILES)
         self._module = Module(
-            module, [weights], manifest.draft.parameters, shape, manifest.precision, device, len(states.rows)
+            module,
+            [weights],
+            manifest.files,
+            manifest.draft.parameters,
+            shape,
+            manifest.precision,
+            device,
+            len(states.rows),
         )
         self._vocab_size, self.tokens = manifest.shape.vocab_size, np.array(read_json(vocabulary)["tokens"])
         self._reach = max(shape.sliding_window or 0, _SHORTEST_REACH)
