@@ -1,7 +1,10 @@
 """Targets, and the compiler call. A target says which lowering the ops take, and how the compiler is told of it."""
 
+import os
 import re
+import shlex
 import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +13,7 @@ from runtime import cpu, hardware
 from runtime.errors import IngotError
 
 GPU = "gpu"  # A lowering is this, or a key of `kernels.cpu.isa.ISAS`.
+_LINKER_FLAG = "--iree-llvmcpu-embedded-linker-path"
 
 
 @dataclass(frozen=True)
@@ -148,7 +152,7 @@ def check_target(target: Target) -> None:
 
 
 def compile_module(source: Path, output: Path, flags: Sequence[str]) -> None:
-    if (result := _compile(str(source), str(output), flags)).returncode:
+    if (result := _compile(str(source.absolute()), str(output.absolute()), flags)).returncode:
         lines = "\n".join(line[:300] for line in result.stderr.decode(errors="replace").splitlines()[:6])
         said = f"It said:\n{lines}" if lines else "It was killed: is there enough free memory?"
         raise IngotError(f"The compiler failed. Check --target, and any compile_flags in model_map.yaml. {said}")
@@ -157,4 +161,19 @@ def compile_module(source: Path, output: Path, flags: Sequence[str]) -> None:
 def _compile(source: str, output: str, flags: Sequence[str], text: bytes = b"") -> subprocess.CompletedProcess[bytes]:
     from iree.compiler.tools.binaries import find_tool  # A cache hit must not pay for this import.
 
-    return subprocess.run([find_tool("iree-compile"), source, "-o", output, *flags], input=text, capture_output=True)
+    compiler = os.path.abspath(find_tool("iree-compile"))
+    command = [compiler, source, "-o", output, *flags]
+    # IREE 3.14 starts its linker through a shell, and quotes neither the linker's path nor those of its scratch files.
+    linker = str(Path(compiler).with_name("iree-lld"))
+    if shlex.quote(linker) != linker and not any(flag.startswith(_LINKER_FLAG) for flag in flags):
+        command.append(f"{_LINKER_FLAG}={shlex.quote(linker)}")
+    temp, folder = str(temp_folder()), None
+    if shlex.quote(temp) != temp:
+        temp, folder = ".", temp
+    return subprocess.run(command, input=text, capture_output=True, cwd=folder, env=os.environ | {"TMPDIR": temp})
+
+
+def temp_folder() -> Path:
+    """Return the folder that the compiler links in."""
+    given = os.environ.get("TMPDIR", "")
+    return Path(given if os.path.isdir(given) and os.access(given, os.W_OK) else tempfile.gettempdir())

@@ -1,7 +1,6 @@
 """Makes a build. Weights, MLIR and vmfb are cached apart, each under a key of only what shapes it."""
 
 import json
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +10,7 @@ import torch
 
 from aot import archive, keys, origin, provenance, room, store
 from aot.answer import compute_answer
-from aot.backends import compile_module
+from aot.backends import compile_module, temp_folder
 from aot.catalog import short_name
 from aot.config import ModelConfig
 from aot.draft.head import Head
@@ -171,7 +170,7 @@ def _compiled(
 
 def _check_temp() -> None:
     """The compiler links in the temporary folder. If that is full, it tells only of a bad object file."""
-    with disk.writing(temp := Path(os.environ.get("TMPDIR") or "/tmp"), OTHER_TEMP):
+    with disk.writing(temp := temp_folder(), OTHER_TEMP):
         disk.check_room(temp)
 
 

@@ -15,7 +15,7 @@ from aot.experts.pruning import PruningFile
 from aot.progress import say
 from aot.request import AUTO, Request
 from aot.sparse.thresholds import ThresholdsFile
-from runtime import hardware
+from runtime import cpu, hardware
 from runtime.builds import REFUSE_ON_STDOUT, add_export_options
 from runtime.errors import IngotError, reported
 from runtime.files import user_path
@@ -90,6 +90,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
     parser.set_defaults(backend="cpu", quantization=AUTO, precision="f16", external_weights="irpa", tenants=0)
     options = parser.parse_args(arguments)
+    cpu.keep_to_quota()
     with reported(sys.stdout if options.refuse_on_stdout else None):
         row, (target, remark) = find_row(options.model), choose_target(options.backend, options.target)
         if remark:

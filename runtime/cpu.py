@@ -1,5 +1,6 @@
 """What this machine's processor can run."""
 
+import math
 import os
 import platform
 import subprocess
@@ -8,6 +9,8 @@ from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
+from runtime import cgroups
+
 
 def machine() -> str:
     name = platform.machine().lower()
@@ -15,7 +18,24 @@ def machine() -> str:
 
 
 def cores() -> int:
-    """That this process may use. Two threads of one core are no faster than one."""
+    """Return how many cores this process can keep busy."""
+    return quota() or _visible_cores()
+
+
+def quota() -> int | None:
+    """Return a container's CPU quota in whole cores, or None unless that is fewer than the process can see."""
+    share = cgroups.cpu_quota()
+    return math.ceil(share) if share and math.ceil(share) < _visible_cores() else None
+
+
+def keep_to_quota() -> None:
+    """Hold the threads of torch and NumPy to a container's CPU quota. Call it before either is imported."""
+    if most := quota():
+        os.environ.setdefault("OMP_NUM_THREADS", str(most))
+
+
+def _visible_cores() -> int:
+    """Count the cores that this process may run on. Two threads of one core are no faster than one."""
     try:
         folders = [Path(f"/sys/devices/system/cpu/cpu{each}/topology") for each in os.sched_getaffinity(0)]
         return len({(each / "thread_siblings_list").read_text() for each in folders})

@@ -76,9 +76,11 @@ def worker_flags(threads: int | None) -> list[str]:
     """Spinning spans the short barriers.
 
     A limit pins workers to the first cores, where every engine of a shared machine would meet. An exact count leaves
-    them for the system to place.
+    them for the system to place. A CPU quota means such a machine, and workers beyond it would only be throttled.
     """
-    flag = "group_count" if is_machine_shared() else "max_group_count"
+    quota = cpu.quota()
+    threads = min(threads or quota, quota) if quota else threads
+    flag = "group_count" if quota or is_machine_shared() else "max_group_count"
     return ["--task_worker_spin_us=50", *([f"--task_topology_{flag}={min(threads, 64)}"] if threads else [])]
 
 

@@ -2,12 +2,10 @@
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from runtime import cpu
+from runtime import cgroups, cpu
 from runtime.errors import IngotError
 
 DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "rocm": "hip", "cuda": "cuda", "metal": "metal"}  # IREE's names.
@@ -89,12 +87,14 @@ def is_machine_shared() -> bool:
 
 
 def host_memory() -> int:
-    """That this process may plan with. A container's limit counts."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return int(min(limits) * (_share or 1))
+    """Return the bytes that this process may plan with: its share of `whole_memory`."""
+    return int(whole_memory() * (_share or 1))
+
+
+def whole_memory() -> int:
+    """Return the machine's memory in bytes, or a container's limit if that is less."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(installed, cgroups.memory_limit() or installed)
 
 
 def _query(backend: str) -> list[tuple[dict[str, Any], str]]:

@@ -4,7 +4,7 @@ from numbers import Integral
 from typing import Literal
 
 from runtime.errors import IngotError, PromptTooLong
-from runtime.hardware import host_memory
+from runtime.hardware import host_memory, whole_memory
 from runtime.manifest import Manifest
 
 PREFILL_CHUNK = 256  # Tokens per call. It bounds the step's temporary memory and does not change any result.
@@ -34,8 +34,10 @@ class Limits:
         self._has_sinks = bool(size and size <= (sliding or size))
         self.window = int(min(size, sliding or size)) if size else None
         self.reach = self.window or sliding  # The most tokens that one token attends to.
-        affordable, one = host_memory() // 4 // manifest.slot_bytes, self.window or self._context
+        affordable = host_memory() // 4 // manifest.slot_bytes
         if is_cpu:
+            # A context that memory cannot hold is cut down, so that a long prompt is refused and kills nothing.
+            one = self.window or min(self._context, max(whole_memory() // 2 // manifest.slot_bytes, 1))
             usual = max(one, min(4 * one, affordable))
         else:
             usual = 2 * self.window if self.window else min(self._context, GPU_SLOTS)

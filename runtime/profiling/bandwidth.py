@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from runtime import cpu
 from runtime.hardware import host_memory
 from runtime.manifest import Manifest
 from runtime.memory import reserve
@@ -21,7 +22,7 @@ class Bandwidth:
             piece = memory[start : start + 2**20]
             piece[:] = np.arange(start, start + len(piece))
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._parts = np.array_split(memory.view(np.uint8), min(threads or cores, cores))
+        self._parts = np.array_split(memory.view(np.uint8), min(threads or cores, cpu.quota() or cores))
 
     def measure(self) -> float:
         """In bytes a second: the best of three passes, in which each thread reads a part from start to end."""

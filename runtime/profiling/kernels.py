@@ -63,7 +63,9 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
     rows, width = shape.of_cache(round_up(len(batch.read_slots), PAGE))
     with TemporaryDirectory() as name:
         folder, inputs = Path(name), []
-        for number, each in enumerate([batch.table, batch.read_slots, *before, *after]):
+        (folder / "build").symlink_to(step.folder.resolve())  # The tool would take an @ in its path for a separator.
+        slots = np.resize(batch.read_slots, max(len(batch.read_slots), NOMINAL_LENGTH))
+        for number, each in enumerate([batch.table, slots, *before, *after]):
             array = each.buffer.map().asarray(each.view.shape, np.dtype("i4")) if isinstance(each, Resident) else each
             np.save(folder / f"{number}.npy", array)
             inputs.append(f"@{number}.npy")
@@ -77,8 +79,8 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
         _run(
             folder,
             "iree-benchmark-module",
-            *("--device=local-task", *worker_flags(threads), f"--module={step.folder.resolve() / MODULE_FILE}"),
-            *(f"--parameters={PARAMETER_SCOPE}={each.resolve()}" for each in step.weights),
+            *("--device=local-task", *worker_flags(threads), f"--module=build/{MODULE_FILE}"),
+            *(f"--parameters={PARAMETER_SCOPE}=build/{each.name}" for each in step.weights),
             *("--module=replay.vmfb", "--function=step", *(f"--input={each}" for each in inputs)),
             f"--benchmark_min_time={repeats}x",
             *("--device_profiling_mode=host-execution,executable-metadata", "--device_profiling_output=profile"),
