@@ -10,14 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aot import keys, room, store
+from aot import provenance, room, store
 from aot.config import ModelConfig
 from aot.experts.allocation import evenly
 from aot.experts.files import read_widths
 from aot.experts.statistics import layer_plan
-from aot.gptq import text
+from aot.gptq import keying, migration, text
 from aot.gptq.allocation import Budget, even_losses
 from aot.gptq.calibration import Calibration, calibrate
+from aot.gptq.journal import Journal
 from aot.imports.keeping import keeping_plan
 from aot.model import USUAL, Model, Plan
 from aot.progress import say
@@ -25,14 +26,8 @@ from aot.request import AUTO, Request
 from aot.source import Source
 from aot.tensors import Stored
 from aot.tokenizer import read_text_settings, read_tokenizer
+from runtime.builds import flags
 from runtime.manifest import MIXED
-
-_CODE = [
-    *("aot/gptq/*.py", "aot/imports/*.py", "aot/experts/allocation.py", "aot/experts/statistics.py"),
-    *(f"aot/{name}.py" for name in ("checkpoint", "formats", "matrices", "network", "openings", "passages")),
-    *(f"aot/{name}.py" for name in ("ops/linear", "quantize", "tensors", "weights", "writing")),
-    "runtime/layout.py",
-]
 
 
 class Planned(NamedTuple):
@@ -101,29 +96,46 @@ def _budget(request: Request, config: ModelConfig) -> Budget | None:
 
 def _calibrated(request: Request, source: Source, config: ModelConfig, writer: Callable[[], Path]) -> Calibration:
     """Its codes serve every backend and layout."""
-    tokenizer, tokens = read_tokenizer(source.folder), None
-    given = _experts_plan(request, config) if request.sets_expert_bits else USUAL
-    for_experts = None if request.expert_allocation else request.expert_budget(config)
-    if request.calibration == AUTO:
-        words: object = (tokenizer and tokenizer.to_str(), read_text_settings(source.folder, tokenizer, request.row))
+    tokenizer = read_tokenizer(source.folder)
+    file = None if request.calibration == AUTO else Path(str(request.calibration))
+    tokens = text.from_file(file, tokenizer, config) if file else None
+    if tokens is None:
+        words = keying.writer_inputs(tokenizer, read_text_settings(source.folder, tokenizer, request.row))
     else:
-        words = (tokens := text.from_file(Path(str(request.calibration)), tokenizer, config)).tolist()
+        words = tokens.tolist()
+    rounding = keying.Rounding(
+        request.quantization,
+        limits=(request.bits, bool(request.tenants), list(request.rules(config))) if request.bits else None,
+        given=_experts_plan(request, config) if request.sets_expert_bits else USUAL,
+        for_experts=None if request.expert_allocation else request.expert_budget(config),
+    )
     _budget(request, config)  # Refuses too small a one before the download.
-
-    def passages() -> Tensor:
-        return text.written(writer(), config) if tokens is None else tokens
+    check_disk = partial(room.check_disk, new_model(request, config, rounding.given), source=source, copies=2)
+    weights = keying.HashedWeights(source, partial(check_disk, request.artifacts))
 
     def make(folder: Path) -> None:
-        room.check_disk(new_model(request, config, given), folder, source, copies=2)
+        check_disk(folder)
         checkpoint = source.checkpoint()
         is_tied = config.tie_word_embeddings and not checkpoint.has_own_head(config.vocab_size, config.hidden_size)
         settled = replace(config, tie_word_embeddings=is_tied)
+        journal = Journal(folder, weights.check_unchanged)
+
+        def passages() -> Tensor:
+            return text.written(writer(), config, journal) if tokens is None else tokens
+
         say("Calibrating is done once. If it is stopped it goes on where it was, and --calibration none skips it.")
         models, tensors = partial(new_model, request, settled), Stored(settled, checkpoint)
-        calibrate(models, tensors, passages, _budget(request, settled) or given, for_experts, folder)
+        calibrate(models, tensors, passages, _budget(request, settled) or rounding.given, rounding.for_experts, journal)
 
-    limits = request.bits and (request.bits, bool(request.tenants), list(request.rules(config)))
-    key = keys.key(
-        source.identity, config, words, request.quantization, limits, given, for_experts, keys.code_version(*_CODE)
-    )
-    return Calibration(store.part(request.artifacts / "calibrations" / key, make, resumes=True))
+    entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, config, words, rounding)
+    with store.locked(entry):
+        migration.adopt(entry, source, config, request.row, file, rounding)
+        provenance.add(entry, source.name, _calibration_options(request))
+    return Calibration(store.part(entry, make, resumes=True))
+
+
+def _calibration_options(request: Request) -> str:
+    """Return the options that `ingot cache list` shows beside a calibration."""
+    names = ("calibration", "bits", "expert_bits", "expert_allocation", "expert_rule")
+    options = {name: getattr(request, name) for name in names}
+    return " ".join(flags(options | {"quantization": None if request.quantization == MIXED else request.quantization}))

@@ -32,7 +32,8 @@ def check_memory(model: Decoder, target: Target, max_tokens: int) -> None:
 
 def check_disk(model: Decoder, folder: Path, source: Source | None, copies: int = 1) -> None:
     """The packed weights' size is certain, so too little room for them is a refusal. A download's is an estimate."""
-    needed, free = copies * sum(model.sizes.values()) + _SPARE, shutil.disk_usage(folder).free
+    saved = sum(path.stat().st_size for path in folder.glob("*.safetensors"))  # By a calibration that was stopped.
+    needed, free = copies * sum(model.sizes.values()) + _SPARE - saved, shutil.disk_usage(folder).free
     if needed > free:
         raise IngotError(
             f"This build needs {readable_size(needed)} of disk, and the cache's has {readable_size(free)} free."

@@ -67,7 +67,7 @@ class Source:
         return (
             self.name,
             self.revision or folder_state(self.folder, (".safetensors", ".bin", ".pt", _INDEX)),
-            self._packing,
+            self.packing,
         )
 
     @property
@@ -76,7 +76,7 @@ class Source:
             return "GGUF" if self.gguf.is_quantized else None
         if self._is_mcmoe:
             return "MC-MoE"
-        return str(self._packing["quant_method"]).upper() if self._packing else None
+        return str(self.packing["quant_method"]).upper() if self.packing else None
 
     def checkpoint(self) -> Checkpoint:
         if self.gguf:
@@ -88,8 +88,8 @@ class Source:
 
         if self._is_mcmoe:
             return mcmoe.McMoeCheckpoint(self.folder / MCMOE_FILE)
-        if self._packing:
-            return packed.PackedCheckpoint(self.weight_files(), self._packing)
+        if self.packing:
+            return packed.PackedCheckpoint(self.weight_files(), self.packing)
         is_mixtral = read_json(self.folder / "config.json").get("model_type") == "mixtral"
         return (stacked.StackedCheckpoint if is_mixtral else Checkpoint)(self.weight_files())
 
@@ -98,8 +98,8 @@ class Source:
         return (self.folder / MCMOE_FILE).is_file()
 
     @property
-    def _packing(self) -> dict[str, Any]:
-        """AutoGPTQ once kept its settings in a file of their own."""
+    def packing(self) -> dict[str, Any]:
+        """The settings of a GPTQ or AWQ checkpoint. AutoGPTQ once kept them in a file of their own."""
         if settings := read_json(self.folder / "config.json").get("quantization_config"):
             return dict(settings)
         if settings := read_json(path := self.folder / "quantize_config.json", optional=True):
@@ -108,6 +108,12 @@ class Source:
             except ValueError as error:
                 raise BadFile(f"{path}: {error}") from error
         return settings
+
+    def weight_paths(self) -> list[Path]:
+        """Return the files that `checkpoint` reads, downloading them first if need be."""
+        if self.gguf:
+            return self.gguf.paths
+        return [self.folder / MCMOE_FILE] if self._is_mcmoe else list(self.weight_files())
 
     def weight_files(self) -> dict[Path, list[str]]:
         """Each file, with the tensors that an index says it holds.

@@ -105,8 +105,8 @@ def total_size(artifacts: Path) -> int:
     return size([*_build_folders(artifacts), *_parts(artifacts), *_drafts(artifacts)])
 
 
-def find(artifacts: Path, names: Sequence[str]) -> tuple[list[Entry], list[CachedCalibration]]:
-    """Return the entries that the names stand for, and the calibrations that belong with those but were not named.
+def find(artifacts: Path, names: Sequence[str]) -> tuple[list[Entry], list[Entry]]:
+    """Return the entries that the names stand for, and those that may belong with them but were not named.
 
     A model stands for its builds, and for the calibrations that no other model asked for.
     """
@@ -126,7 +126,8 @@ def find(artifacts: Path, names: Sequence[str]) -> tuple[list[Entry], list[Cache
     named += [each for each in calibrated if each.sources <= models]
     doomed = list({each.folder: each for each in named}.values())
     gone = {each.name for each in doomed}
-    related = [each for each in calibrated if each.sources & models or gone.intersection(each.builds)]
+    related: list[Entry] = [each for each in calibrated if each.sources & models or gone.intersection(each.builds)]
+    related += [each for last_name in sorted(set(map(short_name, models))) for each in _unrecorded(last_name, known)]
     return doomed, [each for each in related if each.name not in gone]
 
 

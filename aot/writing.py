@@ -39,6 +39,10 @@ class Writer:
         self._streams = streams
         self._states, self._longest = engine.step.keep_states(), min(LONGEST, engine.limits.per_sequence)
 
+    def seed(self, seed: int) -> None:
+        """Restart its random choices. With another seed it writes other passages."""
+        self._random.seed(seed)
+
     def scripts(self, text: Text | None) -> Iterator[Script]:
         """The user's text is shuffled, so that a run which ends early has read some of every part."""
         if text is None:

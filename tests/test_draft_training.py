@@ -19,6 +19,7 @@ from runtime.batch import Run
 from runtime.template import exchange
 from tests import tiny
 from tests.conftest import EXACT, GREEDY, export
+from tests.releases import run_released
 from tests.tuning import ingot, ingot_error
 
 PUBLISHED = {"embed_tokens.weight", "fc.weight", "fc.bias", "layers.0.post_attention_layernorm.weight"}
@@ -99,6 +100,36 @@ def test_it_goes_on_after_an_interruption_in_either_stage(checkpoint, tmp_path, 
     assert "another model" in ingot_error("draft", "train", checkpoint("qwen2"), "-o", tmp_path)
     assert train(model, tmp_path, minutes=0.1)["text_tokens"] == written.tokens
     assert not work.exists()
+
+
+# Stops after three steps of learning. Random passages stand for the model's own, so that nothing is compiled.
+RELEASED_TRAINING = """
+import sys
+from pathlib import Path
+import numpy as np
+from aot.draft import training
+from aot.draft.corpus import Passage
+from aot.draft.learner import Learner
+from aot.draft.texts import read_training_text
+from aot.origin import Opened
+
+model, text, output = sys.argv[1:]
+random, steps, loss = np.random.default_rng(0), [], Learner.loss
+passages = [Passage(random.integers(400, size=40), random.normal(size=(40, 64)).astype("f2"), 9) for _ in range(8)]
+training._write = lambda _, __, corpus, *___: corpus.add(passages, 1.0)
+Learner.loss = lambda *given: sys.exit(0) if len(steps) == 3 else steps.append(1) or loss(*given)
+training.train(Opened(model), lambda: None, read_training_text(Path(text)), 600, 0, Path(output), False)
+"""
+
+
+def test_it_goes_on_with_a_run_that_the_release_began(released, llama_copy, tmp_path, monkeypatch):
+    (text := tmp_path / "text.txt").write_text(" ".join(tiny.CORPUS), encoding="utf-8")
+    run_released(released, "-c", RELEASED_TRAINING, llama_copy, text, tmp_path / "head")
+    (llama_copy / "model.safetensors").chmod(0o600)
+    interrupt(monkeypatch, Learner, "loss", 2)
+    with pytest.raises(SystemExit, match="130"):
+        train(llama_copy, tmp_path / "head", "--text", text)
+    assert load_file(tmp_path / "head/unfinished/learner.safetensors")["progress"][0] == 5
 
 
 def test_the_states_are_the_models_own(checkpoint):

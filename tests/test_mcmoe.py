@@ -24,6 +24,7 @@ from aot.experts.statistics import expert_format, gather
 from aot.formats import FORMATS
 from aot.gptq.allocation import Budget
 from aot.gptq.calibration import Calibration, calibrate
+from aot.gptq.journal import Journal
 from aot.model import Model
 from aot.network import Network
 from aot.origin import Opened
@@ -244,7 +245,7 @@ def test_a_budget_for_the_whole_model(uneven, tmp_path):
     opened, tokens = Opened(str(uneven[0])), torch.tensor([random_tokens(200), [5] * 200])
     new_model = partial(Model, opened.config, "mixed", "f16", "", ())
     tensors, budget = Stored(opened.config, opened.checkpoint), Budget(new_model, 5, pins_tables=False)
-    calibrate(new_model, tensors, lambda: tokens, budget, None, tmp_path)
+    calibrate(new_model, tensors, lambda: tokens, budget, None, Journal(tmp_path))
     model = new_model(plan := Calibration(tmp_path).plan)
     bits = [FORMATS[plan[f"layers.0.down_proj.{expert}"].form].bits for expert in (0, 5, 7)]
     assert bits[0] > bits[1] >= bits[2] == 1

@@ -12,11 +12,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aot import build, keys, room
+from aot.backends import choose_target
+from aot.catalog import Row
 from aot.config import read_config
 from aot.model import Model
+from aot.request import Request
 from aot.source import Source
 from benchmarks.shapes import SHAPES
-from runtime import Engine
+from runtime import Engine, IngotError
 from runtime.manifest import Manifest
 from tests import exporters, tiny
 from tests.conftest import EXACT, ROOT, export, export_error, run
@@ -79,6 +82,25 @@ def test_each_change_remakes_just_what_it_shapes(llama_copy, tmp_path, stages, m
     for name, expected in [("kernels/gpu/norm.py", "mlir vmfb"), ("quantize.py", "weights"), ("tokenizer.py", "")]:
         (source / "aot" / name).write_text("changed")
         assert remade() == expected
+
+
+def test_a_key_cannot_cover_source_that_is_not_there():
+    with pytest.raises(IngotError, match=r"matches aot/moved/\*\.py"):
+        keys.code_version("aot/keys.py", "aot/moved/*.py")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"])
+def test_every_tokenizer_file_is_part_of_a_builds_name(llama_copy, artifacts, name):
+    def folder():
+        return Request(
+            Row(str(llama_copy)), choose_target("cpu", None)[0], "int4", "f16", False, artifacts
+        ).cached_folder()
+
+    before = folder()
+    (llama_copy / "notes.txt").touch()
+    assert folder() == before
+    (llama_copy / name).touch()
+    assert folder() != before
 
 
 def test_new_weights_are_noticed_under_the_old_size_and_time(llama_build, llama_copy, monkeypatch):

@@ -123,13 +123,15 @@ def _prune(options: argparse.Namespace) -> None:
 
 
 def _free(
-    artifacts: Path, doomed: Sequence[upkeep.Entry], kept: Sequence[upkeep.CachedCalibration], with_leftovers: bool
+    artifacts: Path, doomed: Sequence[upkeep.Entry], kept: Sequence[upkeep.Entry], with_leftovers: bool
 ) -> list[str]:
     lines = [f"Removed {_described(each)}" for each in doomed]
     leftovers = upkeep.leftovers(artifacts) if with_leftovers else []
     lines += [f"Removed the unused {path.relative_to(artifacts)}" for path in leftovers]
     freed = upkeep.remove(artifacts, doomed, with_leftovers)
-    lines += [f"Kept {_described(each)}. `ingot cache remove {each.name}` removes it." for each in kept]
+    for each in kept:
+        reason = ", whose model's path is not recorded" if isinstance(each, upkeep.CachedBuild) else ""
+        lines.append(f"Kept {_described(each)}{reason}. `ingot cache remove {each.name}` removes it.")
     return [*lines, f"Freed {readable_size(freed)}."]
 
 

@@ -1,5 +1,6 @@
 """A head's training text with the model's states, on disk in shards that appear whole."""
 
+import os
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,6 +27,8 @@ def save_whole(tensors: dict[str, NDArray[np.generic]], path: Path) -> None:
         save_file(tensors, partial := path.with_suffix(".partial"))
     except SafetensorError as error:
         raise IngotError(f"Cannot write {path} ({error}). Make room, and run the command again to go on.") from error
+    with partial.open("rb") as file:  # Or a power cut could leave neither the old state nor the new.
+        os.fsync(file.fileno())
     partial.replace(path)
 
 

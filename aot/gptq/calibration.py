@@ -58,13 +58,32 @@ def calibrate(
     text: Callable[[], Tensor],
     formats: Budget | Plan,
     for_experts: ExpertBudget | None,
-    folder: Path,
+    journal: Journal,
 ) -> None:
-    """`text` gives `[passages, tokens]`. What `folder` holds of an earlier try is not done again.
+    """`text` gives `[passages, tokens]`. What the journal holds of an earlier try is not done again.
 
     With a budget `for_experts`, each layer's experts get their widths just before they are rounded.
     """
-    journal, config = Journal(folder), new_model({}).config
+    plan_file = journal.folder / _PLAN_FILE
+    if not plan_file.exists():  # It marks the work as done, so it is saved before the progress is deleted.
+        plan = _round_layers(new_model, tensors, text, formats, for_experts, journal)
+        draft = plan_file.with_suffix(".partial")
+        draft.write_text(json.dumps({name: each.form for name, each in plan.items()}))
+        draft.replace(plan_file)
+    for path in set(journal.folder.iterdir()) - {plan_file, *journal.folder.glob(f"{_CODES}.*.safetensors")}:
+        path.unlink()
+
+
+def _round_layers(
+    new_model: Callable[[Plan], Model],
+    tensors: Tensors,
+    text: Callable[[], Tensor],
+    formats: Budget | Plan,
+    for_experts: ExpertBudget | None,
+    journal: Journal,
+) -> Plan:
+    """Save each layer's codes in the journal, and return the formats that they are in."""
+    config = new_model({}).config
     tokens = journal.once("text", lambda: {"tokens": text()})["tokens"]
     plan = dict(_spent(formats, config, tensors, tokens, journal) if isinstance(formats, Budget) else formats)
     linears = new_model(plan).named_linears
@@ -100,10 +119,7 @@ def calibrate(
     if for_experts:
         for number, each in enumerate(_statistics(journal, config)):
             plan |= layer_plan(config, number, for_experts.spend(each))
-    kept = {journal.path(f"{_CODES}.{number}") for number in range(config.num_hidden_layers)}
-    for path in set(folder.iterdir()) - kept:
-        path.unlink()
-    (folder / _PLAN_FILE).write_text(json.dumps({name: each.form for name, each in plan.items()}))
+    return plan
 
 
 def _statistics(journal: Journal, config: ModelConfig) -> list[Statistics]:

@@ -17,8 +17,10 @@ Step = Callable[[int, Tensor], tuple[Tensor, Results]]  # From a layer's number 
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, check_inputs: Callable[[], None] = lambda: None) -> None:
+        """`check_inputs` is called before anything is saved, and raises if it must not be."""
         self.folder = folder
+        self._check_inputs = check_inputs
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
@@ -29,7 +31,7 @@ class Journal:
 
     def once(self, name: str, make: Callable[[], Results]) -> Results:
         if not self.path(name).exists():
-            self._write(name, make())
+            self.write(name, make())
         return self.read(name)
 
     def walk(self, stage: str, label: str, layers: Sequence[int], start: Callable[[], Tensor], step: Step) -> Tensor:
@@ -41,13 +43,14 @@ class Journal:
         with counter(label, len(layers), done, "layer") as progress:
             for count, number in enumerate(layers[done:], done + 1):
                 states, results = step(number, states)
-                self._write(f"{stage}.{number}", results)
-                self._write(stage, {"states": states, "done": torch.tensor(count)})
+                self.write(f"{stage}.{number}", results)
+                self.write(stage, {"states": states, "done": torch.tensor(count)})
                 del results
                 progress.update()
         return states
 
-    def _write(self, name: str, tensors: Results) -> None:
+    def write(self, name: str, tensors: Results) -> None:
+        self._check_inputs()
         draft = self.folder / "draft"
         try:
             save_file({key: each.contiguous() for key, each in tensors.items()}, draft)
