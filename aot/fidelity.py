@@ -16,7 +16,7 @@ from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.files import read_text
 from runtime.layout import HEAD
-from runtime.quoting import encode, text_start
+from runtime.tokenizing import encode, text_start
 
 _TOKENS_AT_ONCE = 4096  # Each such batch reads the float model's weights once.
 

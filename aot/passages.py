@@ -12,7 +12,7 @@ from aot.writing import STREAMS, Writer
 from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.files import read_text
-from runtime.quoting import encode, text_start
+from runtime.tokenizing import encode, text_start
 
 FEWEST_PASSAGES = 4
 MOST_CHARACTERS = 1_000_000  # Of a file. They hold more passages than any calibration takes.

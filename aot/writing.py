@@ -16,11 +16,11 @@ from aot.openings import OPENINGS
 from aot.progress import say
 from runtime.engine import Engine
 from runtime.errors import IngotError
-from runtime.quoting import encode, text_start
 from runtime.request import Drawing, Prompt
 from runtime.sampling import UNFILTERED
 from runtime.speculation.settings import OFF
 from runtime.template import Message, exchange
+from runtime.tokenizing import encode, text_start
 
 STREAMS = 32
 LONGEST, SHORTEST = 512, 8  # Tokens in a passage.

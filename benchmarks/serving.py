@@ -67,7 +67,8 @@ class Client:
 def started(build: Path, *options: str) -> Iterator[tuple[subprocess.Popen[str], int]]:
     """`ingot serve`, and its port."""
     command = [sys.executable, "-m", "ui.cli", "serve", str(build), "--port=0", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"INGOT_API_KEY": ""}) as server:
+    keyless = {name: value for name, value in os.environ.items() if name != "INGOT_API_KEY"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=keyless) as server:
         try:
             if not (port := re.search(r":(\d+)/v1", server.stdout.readline() if server.stdout else "")):
                 raise IngotError("`ingot serve` did not start. Its own message is above.")

@@ -8,6 +8,8 @@ import numpy as np
 
 from runtime.errors import IngotError
 
+SHARED_BLOCK = 32  # Tokens. Within a scope, a prompt that only starts like another shares a multiple of this.
+
 
 class SlotPool:
     """Reference-counted slots. The lowest free one goes first, so sequences stay contiguous and memory untouched."""
@@ -52,9 +54,13 @@ class SlotPool:
 class CachedSequence:
     """Tokens that the model has read. The first `sinks` and a run of the last have slots; any between are evicted."""
 
-    def __init__(self, pool: SlotPool, sinks: int = 0, has_owner: bool = True, tenant: int = 0) -> None:
+    def __init__(
+        self, pool: SlotPool, sinks: int = 0, has_owner: bool = True, tenant: int = 0, scope: str | None = None
+    ) -> None:
         self._pool = pool
         self.tenant = tenant  # The key of the weights that read it. Its slots mean nothing to any others.
+        self.scope = scope  # Of the clients that may share it. None is the program's own, which keeps no secrets.
+        self.ends: set[int] = set()  # Lengths at which a prompt or a reply ended. Only a scope needs them.
         self.has_owner = has_owner  # Whether it outlasts a request, as a conversation's does.
         self.sinks = sinks  # It may be changed only while nothing is evicted.
         self.tokens, self.slots = array("i"), array("i")
@@ -85,6 +91,23 @@ class CachedSequence:
         self._drop(slice(self._held_of(length), None))
         del self.tokens[length:]
 
+    def may_share(self, other: "CachedSequence") -> bool:
+        return self.tenant == other.tenant and self.scope == other.scope
+
+    def mark_end(self, length: int) -> None:
+        if self.scope is not None:
+            self.ends.add(length)
+
+    def shareable(self, matched: int) -> int:
+        """Return how many tokens another prompt may share, when its first `matched` are this sequence's.
+
+        A client sees how much of its prompt was cached. If that were exact, it could guess another client's text a
+        token at a time. So a scope shares only whole blocks, whole prompts and whole replies.
+        """
+        if self.scope is None:
+            return matched
+        return max([matched - matched % SHARED_BLOCK, *(end for end in self.ends if end <= matched)])
+
     def reusable(self, tokens: Sequence[int], sinks: int, needed: int) -> int:
         """How much of `tokens` need not be read again, if going back must leave `needed` recent ones in the cache."""
         common = common_length(self.tokens, tokens)
@@ -93,10 +116,11 @@ class CachedSequence:
 
     def become(self, source: "CachedSequence", length: int) -> None:
         """Hold the first `length` tokens of `source` and no others, in the same slots."""
-        assert source.tenant == self.tenant
+        assert self.may_share(source)
         if source is not self:
             self.truncate(0)
             self.sinks, self.tokens, self.slots = source.sinks, source.tokens[:length], source.slots_of(length)
+            self.ends = {end for end in source.ends if end <= length}
             self._pool.share(self.slots)
         self.truncate(length)
 

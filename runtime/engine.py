@@ -147,6 +147,7 @@ class Engine:
         reuse_prefix: bool = True,
         speculation: Speculation | None = None,
         sequence: CachedSequence | None = None,  # A conversation's own.
+        scope: str | None = None,  # Of a server's client. It shares the cache only within that.
         continued: Sequence[int] = (),  # The prompt, if the reply's text is to join on to it.
         spelled: Collection[int] = (),  # Special tokens that the text spells out.
         bias: Mapping[int, float] | None = None,
@@ -166,7 +167,7 @@ class Engine:
         params = (sampling or Sampling()).resolve(prompts.settings.sampling)
         request = Drawing(
             prompt,
-            sequence or self.scheduler.new_sequence(tenant.key, has_owner=False),
+            sequence or self.scheduler.new_sequence(tenant.key, has_owner=False, scope=scope),
             Sampler(params, prompt.tokens[-(self.window or 0) :], bias, constraint),
             limit=(max_tokens or room) if self.window else min(max_tokens or room, room),
             stop_tokens=() if ignore_eos else prompts.settings.stop_tokens,
@@ -191,9 +192,10 @@ class Engine:
     def _notice(self, prompts: Prompts, prompt: Prompt) -> str | None:
         """What of the new text is evicted before the reply has begun."""
         recent = self.limits.recent(prompt.sinks)
-        if not (dropped := prompt.tokens[max(prompt.sinks, prompt.start) : -recent]):
+        first, end = max(prompt.sinks, prompt.start), len(prompt.tokens) - recent
+        if first >= end:
             return None
         return (
             f"The prompt has {len(prompt.tokens) - prompt.start} tokens, and the window holds {self.window}."
-            f" It dropped {len(dropped)}{prompts.quote(dropped)}, so the reply sees the last {recent}."
+            f" It dropped {end - first}{prompts.quote(prompt.tokens, first, end)}, so the reply sees the last {recent}."
         )

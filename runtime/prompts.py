@@ -11,8 +11,10 @@ from runtime.cache import common_length
 from runtime.errors import IngotError
 from runtime.limits import Limits
 from runtime.manifest import TOKENIZER_FILE, Manifest, TextSettings
-from runtime.quoting import Quoting, encode, without_word_cache
+from runtime.quoting import Quoting
 from runtime.template import REPLY_MARK, ChatTemplate, Message, Tools, exchange
+from runtime.tokenizing import encode, without_word_cache
+from runtime.vocabulary import is_too_small
 
 _BROKEN_WORD = 64  # Tokens at the end of a text's start, which the whole text may not have.
 
@@ -30,6 +32,13 @@ class Prompts:
         self, tokenizer: Tokenizer | None, settings: TextSettings, vocab_size: int, limits: Limits | None = None
     ) -> None:
         self.tokenizer, self.settings, self.vocab_size, self._limits = tokenizer, settings, vocab_size, limits
+        self._no_text = "This build has no tokenizer. Give token ids (--token-ids), or use `ingot bench`."
+        if tokenizer and is_too_small(tokenizer, vocab_size):  # Its replies would be empty. Token ids still work.
+            self.tokenizer = None
+            self._no_text = (
+                f"This build's tokenizer has {tokenizer.get_vocab_size()} tokens, but its model has {vocab_size}."
+                " Export it again with the model's own tokenizer.json or tokenizer.model, or give token ids."
+            )
 
     @staticmethod
     def of_build(folder: Path, manifest: Manifest, limits: Limits | None = None) -> "Prompts":
@@ -79,11 +88,11 @@ class Prompts:
         (head, tail), whole = self._around_answer, self._rendered(self._turns("Hi", text, "Hi"))
         return whole[common_length(head, whole) : -len(tail)]
 
-    def quote(self, tokens: Sequence[int]) -> str:
-        """The start and the end of these tokens, to show a user which they are."""
+    def quote(self, tokens: Sequence[int], first: int, end: int) -> str:
+        """The start and the end of `tokens[first:end]`, to show a user which they are."""
         if self.tokenizer is None:
             return ""
-        ends = [tokens] if len(tokens) <= 16 else [tokens[:8], tokens[-8:]]
+        ends = [tokens[first:end]] if end - first <= 16 else [tokens[first : first + 8], tokens[end - 8 : end]]
         words = " ... ".join(self.tokenizer.decode(each).strip("\ufffd") for each in ends)
         return f' ("{" ".join(words.split())}")'
 
@@ -94,7 +103,7 @@ class Prompts:
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise IngotError("This build has no tokenizer. Give token ids (--token-ids), or use `ingot bench`.")
+            raise IngotError(self._no_text)
         return self.tokenizer
 
     def _quoted(self, messages: Sequence[Message]) -> list[Message]:
@@ -115,7 +124,9 @@ class Prompts:
             raise IngotError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
         if (limits := self._limits) and not limits.window and len(text) > (cut := _enough_characters(limits)):
             limits.room(len(tokenize(text[:cut])) - _BROKEN_WORD, is_part=True)
-        return self.checked(tokenize(text) if text else [])
+        tokens = tokenize(text) if text else []
+        self.checked([max(tokens)] if tokens else [])
+        return tokens
 
     @cached_property
     def _around_answer(self) -> tuple[list[int], list[int]]:

@@ -8,7 +8,6 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -16,28 +15,12 @@ from tokenizers import AddedToken, Tokenizer
 
 from runtime.manifest import TextSettings
 from runtime.template import Message
+from runtime.tokenizing import encode, without_word_cache
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """The longest wins, as in a tokenizer."""
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
-
-
-def encode(tokenizer: Tokenizer, text: str, add_special: bool = False) -> list[int]:
-    """Unlike `Tokenizer.encode`, this lets other threads run."""
-    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
-
-
-def without_word_cache(tokenizer: Tokenizer) -> Tokenizer:
-    """In tokenizers 0.23, each thread keeps about 5 MB of the words that a tokenizer has read, even once it is gone."""
-    with suppress(AttributeError):  # Not every kind of model has such a cache.
-        tokenizer.model._resize_cache(0)
-    return tokenizer
-
-
-def text_start(tokenizer: Tokenizer) -> list[int]:
-    """Any token that opens a plain text."""
-    return encode(tokenizer, "", add_special=True)[:1]
 
 
 class Quoting:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from runtime.batch import Run
 from runtime.cache import CachedSequence
-from runtime.sampling import Sampler, Score, score
+from runtime.logprobs import Score, ScoreList, score
+from runtime.sampling import Sampler
 from runtime.sparsity import TALLY_WIDTH
 from runtime.speculation.ngram import Copier
 from runtime.speculation.settings import Speculation
@@ -53,6 +54,10 @@ class Request:
         self.cached: int | None = None  # How much of the prompt was in the cache when it was first admitted.
         self.error: Exception | None = None
         self.is_running = self.is_over = False
+        self.group: object = None  # The same for requests that were submitted together, such as `n` choices.
+        self.leader: tuple[Request, int] | None = (
+            None  # It waits for that request to read so many tokens, to share them.
+        )
         self._turn_start, self._wanted_from, self._gap_end, self._read = prompt.start, wanted_from, 0, 0
 
     @property
@@ -60,9 +65,9 @@ class Request:
         return False
 
     @property
-    def known(self) -> "array[int]":
-        """The start of `tokens` that need not be read if the cache has it."""
-        return self.tokens[: min(self._wanted_from, len(self.tokens) - 1)]
+    def most_reused(self) -> int:
+        """How many of the first `tokens` need not be read if the cache has them."""
+        return min(self._wanted_from, len(self.tokens) - 1)
 
     @property
     def unread(self) -> int:
@@ -80,6 +85,7 @@ class Request:
     def start(self, recent: int) -> None:
         """Its sequence holds a start of the tokens. A conversation never reads more of its history than one window."""
         self.sequence.sinks, self.is_running, self._gap_end = self.sinks, True, 0
+        self.sequence.mark_end(self.prompt_length)
         first_seen = min(self._turn_start, len(self.tokens) - recent)
         if first_seen > max(self.sinks, len(self.sequence.tokens) + 1):  # A reply's last token is always still unread.
             self.sequence.truncate(self.sinks)
@@ -155,7 +161,7 @@ class Drawing(Request):
         self.limit, self.stop_tokens = limit, stop_tokens
         self.drawn = deque[Progress]()  # Those that nobody has come for yet.
         self.scores_prompt = score_prompt
-        self.prompt_scores: list[Score] = []  # From its second token on.
+        self.prompt_scores = ScoreList()  # From its second token on.
         self._sampler, self._logprobs = sampler, logprobs
         self.speculation, self.copier, self.temperature = speculation, Copier(), sampler.settings.temperature
 

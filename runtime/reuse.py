@@ -1,12 +1,14 @@
 """Sequences that no request is using. They keep their slots, in case a prompt starts alike, until others need them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable
 from threading import Condition
 
-from runtime.cache import CachedSequence, SlotPool
+from runtime.cache import CachedSequence, SlotPool, common_length
 from runtime.manifest import PAGE
+from runtime.request import Request
 
 MOST_IDLE = 256  # Each new prompt is compared with all of them.
+MOST_IDLE_TOKENS = 2**22  # Evicted and shared tokens take no slot of their own, but each sequence lists them.
 
 
 class IdleSequences:
@@ -15,15 +17,25 @@ class IdleSequences:
     def __init__(self, pool: SlotPool) -> None:
         self._pool = pool
         self._sequences: dict[CachedSequence, None] = {}  # Oldest first.
+        self.pinned: dict[CachedSequence, object] = {}  # These give way to nothing. Each has the group that needs it.
 
     def add(self, sequence: CachedSequence) -> None:
         self.remove(sequence)
         for other in [each for each in self._sequences if _replaces(sequence, each)]:
+            sequence.ends |= other.ends
             self.clear(other)
         if sequence.slots:
             self._sequences[sequence] = None
-        if len(self._sequences) > MOST_IDLE:
+        while len(self._sequences) > MOST_IDLE or self._has_too_many_tokens():
             self.clear(next(iter(self._sequences)))
+
+    def unpin(self, sequence: CachedSequence) -> None:
+        del self.pinned[sequence]
+        self.add(sequence)
+
+    def unpin_except(self, groups: Container[object]) -> None:
+        for sequence in [each for each, group in self.pinned.items() if group not in groups]:
+            self.unpin(sequence)
 
     def remove(self, sequence: CachedSequence) -> None:
         self._sequences.pop(sequence, None)
@@ -47,18 +59,26 @@ class IdleSequences:
                 oldest.truncate(length)
 
     def longest_match(
-        self, tenant: int, tokens: Sequence[int], sinks: int, recent: int, others: Iterable[CachedSequence]
+        self, request: Request, recent: int, others: Iterable[CachedSequence]
     ) -> tuple[CachedSequence | None, int]:
         """Of the idle sequences and `others`, the one that saves most reading and changes no result, and how much."""
-        best, longest = None, 0
-        for each in [each for each in (*others, *reversed(self._sequences)) if each.tenant == tenant]:
-            if len(each.tokens) > longest and each.tokens[longest : longest + 1] == tokens[longest : longest + 1]:
-                length = each.reusable(tokens, sinks, recent - 1)
-                if each.has_owner and each.evicted:  # Its owner may have gone on with less than a window.
-                    length = min(length, each.sinks)
-                if length > longest:
-                    best, longest = each, length
+        best, longest, tokens = None, 0, request.tokens
+        for each in filter(request.sequence.may_share, (*others, *self.pinned, *reversed(self._sequences))):
+            if longest >= request.most_reused:
+                break
+            if len(each.tokens) <= longest or each.tokens[longest] != tokens[longest]:
+                continue
+            shareable = min(each.shareable(common_length(each.tokens, tokens)), request.most_reused)
+            length = each.reusable(tokens[:shareable], request.sinks, recent - 1)
+            if each.has_owner and each.evicted:  # Its owner may have gone on with less than a window.
+                length = min(length, each.sinks)
+            if length > longest:
+                best, longest = each, length
         return best, longest
+
+    def _has_too_many_tokens(self) -> bool:
+        """The newest stays, however long it is."""
+        return len(self._sequences) > 1 and sum(len(each.tokens) for each in self._sequences) > MOST_IDLE_TOKENS
 
 
 class Loan:
@@ -86,4 +106,4 @@ class Loan:
 def _replaces(new: CachedSequence, old: CachedSequence) -> bool:
     """Whether `new` serves the prompts that `old` would."""
     is_alike = not (old.has_owner or new.has_owner) and bool(old.evicted) == bool(new.evicted)
-    return is_alike and old.tenant == new.tenant and old.tokens == new.tokens[: len(old.tokens)]
+    return is_alike and old.may_share(new) and old.tokens == new.tokens[: len(old.tokens)]

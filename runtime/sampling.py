@@ -63,22 +63,6 @@ def is_greedy(settings: SamplingParams) -> bool:
     return settings.temperature <= 1e-5
 
 
-class Score(NamedTuple):
-    """The model's own log-probabilities, before any setting has changed them."""
-
-    token: int
-    logprob: float
-    likeliest: list[tuple[int, float]]
-
-
-def score(logits: NDArray[np.float32], token: int, count: int) -> Score:
-    shifted = logits - logits.max()
-    logprobs, count = shifted - np.log(np.exp(shifted).sum()), min(count, len(logits))
-    likeliest = sorted(np.argpartition(logprobs, -count)[-count:].tolist() if count else [])
-    likeliest.sort(key=lambda each: -logprobs[each])
-    return Score(token, float(logprobs[token]), [(each, float(logprobs[each])) for each in likeliest])
-
-
 class Constraint(Protocol):
     def allowed(self) -> NDArray[np.bool_]:
         """Of each token, whether it may come next."""
@@ -97,14 +81,14 @@ class Sampler:
         constraint: Constraint | None = None,
     ) -> None:
         self.settings, self._random = settings, np.random.default_rng(settings.seed)
-        self._seen, self._counts = set(prompt), Counter[int]()
+        self._prompt = np.unique(np.fromiter(prompt if settings.repetition_penalty != 1 else (), np.int32))
+        self._counts = Counter[int]()  # Of the tokens that it has drawn.
         self._bias, self._constraint = bias, constraint
         penalties = (settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty)
         self._adjusts = bool(bias or constraint or any(penalties))
 
     def draw(self, logits: NDArray[np.float32]) -> int:
         token = int(self._adjusted(logits).argmax()) if is_greedy(self.settings) else self._sample(*self.weigh(logits))
-        self._seen.add(token)
         self._counts[token] += 1
         if self._constraint:
             self._constraint.accept(token)
@@ -142,7 +126,7 @@ class Sampler:
         if self._bias:
             logits[list(self._bias)] += list(self._bias.values())
         if (penalty := settings.repetition_penalty) != 1:
-            seen = np.fromiter(self._seen, np.intp)
+            seen = np.concatenate([self._prompt, np.fromiter(self._counts, np.int32)])
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if settings.presence_penalty or settings.frequency_penalty:
             counts = np.fromiter(self._counts.values(), np.float32)

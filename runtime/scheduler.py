@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from runtime.batch import Batch, Run
 from runtime.cache import CachedSequence, SlotPool, common_length
 from runtime.errors import IngotError
+from runtime.fairness import fair_ranks, token_shares
 from runtime.limits import MOST_RUNNING, PREFILL_CHUNK, Limits
 from runtime.request import Reading, Request
 from runtime.reuse import IdleSequences, Loan
@@ -53,8 +54,8 @@ class Scheduler:
     def experts_skipped(self, request: Request) -> float | None:
         return self._step.skipping.share(request.tally.tolist()) if self._step.skipping else None
 
-    def new_sequence(self, tenant: int = BASE, has_owner: bool = True) -> CachedSequence:
-        return CachedSequence(self._pool, self._limits.sinks(), has_owner, tenant)
+    def new_sequence(self, tenant: int = BASE, has_owner: bool = True, scope: str | None = None) -> CachedSequence:
+        return CachedSequence(self._pool, self._limits.sinks(), has_owner, tenant, scope)
 
     def forget(self, tenant: int) -> bool:
         """Drops a tenant from the step and the cache, unless a request is using it. Gives whether it did."""
@@ -91,6 +92,10 @@ class Scheduler:
         return np.concatenate(request.logits)
 
     def submit(self, requests: Sequence[Request]) -> None:
+        """Add requests as one group, such as a client's `n` choices. Groups share the batch and the cache evenly."""
+        group = object()
+        for request in requests:
+            request.group = group
         with self._lock:
             self._requests += requests
             if requests and not self._is_stepping:
@@ -131,53 +136,66 @@ class Scheduler:
             if not self._is_stepping:
                 self._retire()
             running = [each for each in self._requests if each.is_running]
-            in_use = int(self._slots_of(running).sum())
+            in_use = int(self._slots_of([each.sequence for each in running]).sum())
             return Load(len(running), len(self._requests) - len(running), in_use, self._pool.used - in_use)
 
     def _retire(self) -> None:
         for request in [each for each in self._requests if each.is_over]:
             self._requests.remove(request)
             if request.is_running and request.leaves_sequence_idle:
+                request.sequence.mark_end(len(request.sequence.tokens))
                 self._idle.add(request.sequence)
+            request.leader = None
+        if self._idle.pinned:
+            self._idle.unpin_except({each.group for each in self._requests})
 
     def _admit(self) -> list[Request]:
-        """Starts waiting requests in their order, for as long as their prompts fit. Gives all that can take a step."""
+        """Start waiting requests in a fair order, for as long as their prompts fit. Return those that take a step."""
         self._retire()
-        awake = [each for each in self._requests if not each.is_paused]
-        running, has_room = [each for each in awake if each.is_running], True
-        for place, request in enumerate(awake):
+        ranks = fair_ranks(each for each in self._requests if not each.is_paused)
+        running, has_room = [each for each in ranks if each.is_running], True
+        for place, (request, rank) in enumerate(ranks.items()):
             if request.is_running:
                 continue
             has_room = has_room and place < MOST_RUNNING
             if has_room and self._is_behind(request, running):
                 continue
-            if has_room := has_room and self._start(request, running):
+            # Those of a higher rank are preempted for it if need be.
+            if has_room := has_room and self._start(request, [each for each in running if ranks[each] <= rank]):
                 running.append(request)
             else:
                 request.note()
-        return [each for each in awake if each.is_running]
+        return [each for each in ranks if each.is_running][:MOST_RUNNING]
 
     @staticmethod
     def _is_behind(request: Request, running: list[Request]) -> bool:
         """Whether another is about to read a start of its prompt, which the two can then share."""
-        return request.reuse and any(
-            common_length(each.tokens, request.known) - len(each.sequence.tokens) >= _WORTH_WAITING
-            for each in running
-            if each.unread >= _WORTH_WAITING and each.sequence.tenant == request.sequence.tenant
-        )
+        if request.leader:  # Comparing long prompts again at each step would cost more than the steps.
+            leader, length = request.leader
+            if leader in running and len(leader.sequence.tokens) < length:
+                return True
+            request.leader = None
+        for each in running if request.reuse else ():
+            if each.unread >= _WORTH_WAITING and each.sequence.may_share(request.sequence):
+                length = min(each.sequence.shareable(common_length(each.tokens, request.tokens)), request.most_reused)
+                if length - len(each.sequence.tokens) >= _WORTH_WAITING:
+                    request.leader = each, length
+                    return True
+        return False
 
     def _start(self, request: Request, running: list[Request]) -> bool:
-        """With the longest start of its tokens that the cache holds, unless the rest would not fit."""
-        limits, known, sinks = self._limits, request.known, request.sinks
+        """With the longest start of its tokens that the cache holds, unless the rest would not fit beside `running`."""
+        limits, sinks = self._limits, request.sinks
         recent, source = limits.recent(sinks), request.sequence
-        length = source.reusable(known, sinks, request.needed(recent))
+        length = source.reusable(request.tokens[: request.most_reused], sinks, request.needed(recent))
         if request.reuse:
             started = [each.sequence for each in self._requests if each.is_running]
-            other, shared = self._idle.longest_match(source.tenant, known, sinks, recent, started)
+            other, shared = self._idle.longest_match(request, recent, started)
             if other and shared > length:
                 source, length = other, shared
         if running:
-            taken, slots = self._slots_of(running), source.slots_of(length)
+            taken = self._slots_of([*(each.sequence for each in running), *self._idle.pinned])
+            slots = source.slots_of(length)
             taken[slots] = True
             wanted = sum(min(len(each.tokens), limits.per_sequence) for each in [*running, request])
             held = sum(len(each.sequence.slots) for each in running) + len(slots)
@@ -188,11 +206,27 @@ class Scheduler:
         request.start(recent)
         return True
 
-    def _slots_of(self, requests: list[Request]) -> NDArray[np.bool_]:
+    def _slots_of(self, sequences: list[CachedSequence]) -> NDArray[np.bool_]:
         taken = np.zeros(self._pool.capacity, np.bool_)
-        for each in requests:
-            taken[each.sequence.slots[:]] = True
+        for each in sequences:
+            taken[each.slots[:]] = True
         return taken
+
+    def _pin_prompt(self, request: Request) -> None:
+        """Keep the window at the end of a prompt that has just been read, for the other choices of its group.
+
+        The request's own window moves on. A choice that starts late or is preempted would read the whole prompt again.
+        """
+        with self._lock:
+            sequence, group = request.sequence, request.group
+            choices = sum(
+                each.group is group and each.prompt_length == request.prompt_length for each in self._requests
+            )
+            pinned = (each for each, needed_by in self._idle.pinned.items() if needed_by is group)
+            if request.reuse and choices > 1 and not any(each.tokens == sequence.tokens for each in pinned):
+                copy = self.new_sequence(sequence.tenant, has_owner=False, scope=sequence.scope)
+                copy.become(sequence, len(sequence.tokens))
+                self._idle.pinned[copy] = group
 
     def _plan(self, runs: dict[Request, Run], expects_more: bool) -> None:
         requests = self._admit()
@@ -200,15 +234,18 @@ class Scheduler:
         for request in requests:
             request.cross_gap()
         budget = self._limits.shared_chunk if expects_more or len(requests) > 1 else PREFILL_CHUNK
-        shares = _shares([each.unread for each in requests], budget)
+        shares = token_shares(requests, budget)
         for place, (request, count) in enumerate(zip(requests, shares, strict=True)):
             if count and request.is_running:
                 if self._limits.window:
                     request.sequence.evict(self._limits.window - 1)
                 if count := self._make_room(count, [*paused, *requests[:place:-1]]):
                     runs[request] = request.next_run(count)
-        if requests and not runs:  # Nothing will end and free a slot: sequences that their owners hold have them all.
-            requests[0].fail(self._pool.full)
+        if requests and not runs:
+            if self._idle.pinned:
+                self._idle.unpin(next(reversed(self._idle.pinned)))
+            else:  # Nothing will end and free a slot: sequences that their owners hold have them all.
+                requests[0].fail(self._pool.full)
 
     def _make_room(self, count: int, others: list[Request]) -> int:
         """For up to `count` tokens. Idle sequences give way first, and then `others`, in their order."""
@@ -266,6 +303,8 @@ class Scheduler:
         while True:
             if self._limits.window:
                 self.evict(request.sequence, self._limits.window)
+                if request.sequence.evicted and len(request.sequence.tokens) == request.prompt_length:
+                    self._pin_prompt(request)
             if self._step.tally is not None:
                 request.tally = request.tally + self._step.tally[row : row + run.wanted].sum(0)
             request.take(run, logits[row : row + run.wanted], guesses)
@@ -283,19 +322,3 @@ def _explained(error: Exception) -> Exception:
     if isinstance(error, MemoryError):
         return IngotError("The machine ran out of memory in a step. Free some, or ask for fewer --cache-slots.")
     return error
-
-
-def _shares(unread: list[int], budget: int) -> list[int]:
-    """How many tokens each request reads in a step.
-
-    One that is drawing always reads its token. Prompts share the budget: half is the oldest's, so that it ends, and
-    the rest goes to the shortest first, so that a long one holds up no other.
-    """
-    shares = [int(count == 1) for count in unread]
-    if prompts := [number for number, count in enumerate(unread) if count > 1]:
-        shares[prompts[0]] = min(unread[prompts[0]], budget // 2)
-        budget -= shares[prompts[0]]
-    for number in sorted(prompts, key=unread.__getitem__):
-        more = min(unread[number] - shares[number], budget)
-        shares[number], budget = shares[number] + more, budget - more
-    return shares

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 
 
 class Detokenizer:
@@ -19,27 +20,38 @@ class Detokenizer:
         # Of the context, only one whole token is needed: enough to keep a continuation's leading space.
         self._shown = [token for token in context[-64:] if self._visible(token) and self._complete([token])][-1:]
         self._held: list[int] = []
+        self._withheld = 0  # How many characters at the end of `_shown` have not been given out.
 
     def push(self, token: int) -> str:
         if not self._visible(token):
             return ""
         self._held.append(token)
-        return self.flush() if self._complete(self._held) else ""
+        if self._complete(self._held):
+            return self.flush()
+        if len(self._held) < 2 * _LONGEST_CHARACTER or self._is_byte(token):
+            return ""
+        # The text keeps ending in broken UTF-8. Only its last character can still change, so give out the rest.
+        text = self.flush()
+        self._shown, self._withheld = self._shown[-_LONGEST_CHARACTER:], 1
+        return text[:-1]
 
     def flush(self) -> str:
         before, after = (
             self._tokenizer.decode(each, skip_special_tokens=False) for each in (self._shown, self._shown + self._held)
         )
-        self._shown, self._held = self._held, []
-        return after[len(before) :]
+        text = after[len(before) - self._withheld :]
+        self._shown, self._held, self._withheld = self._held, [], 0
+        return text
 
     def _visible(self, token: int) -> bool:
         return token not in self._hidden and self._tokenizer.id_to_token(token) is not None
 
     def _complete(self, tokens: list[int]) -> bool:
         """SentencePiece decodes a run of byte tokens as one, so a run is complete only once it has ended."""
-        in_run = _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(tokens[-1]) or "")
-        return not in_run and not self._tokenizer.decode(tokens).endswith("\ufffd")
+        return not self._is_byte(tokens[-1]) and not self._tokenizer.decode(tokens).endswith("\ufffd")
+
+    def _is_byte(self, token: int) -> bool:
+        return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))
 
 
 def safe_length(text: str, marks: Sequence[str]) -> int:

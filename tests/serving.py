@@ -98,7 +98,8 @@ class Server(Api):
 def serving(build, *options, key="", ingot=INGOT, env=None):
     """On one thread, which is quickest for a tiny model while another test has the other core."""
     command = [*ingot, "serve", str(build), "--port=0", "--threads=1", *options]
-    environment = os.environ | {"INGOT_API_KEY": key} | (env or {})
+    environment = {name: value for name, value in os.environ.items() if name != "INGOT_API_KEY"}
+    environment |= ({"INGOT_API_KEY": key} if key else {}) | (env or {})
     with (
         tempfile.TemporaryFile("a+") as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=environment, text=True) as process,

@@ -171,7 +171,7 @@ def test_several_prompts_as_text_or_tokens(server, tokenizer):
 def test_a_repeated_prefix_is_cached_and_changes_nothing(server, roomy):
     prefix, engine = random_tokens(1000), Engine(export(roomy, *EXACT))
     answers = [server.complete([*prefix, last], temperature=0, **NO_END) for last in (5, 6, 5)]
-    assert [each.usage.prompt_tokens_details.cached_tokens for each in answers] == [0, 1000, 1000]
+    assert [each.usage.prompt_tokens_details.cached_tokens for each in answers] == [0, 992, 1000]
     assert answers[0].choices == answers[2].choices
     assert answers[1].choices[0].text == engine.generate([*prefix, 6], GREEDY, max_tokens=16).finish().text
 

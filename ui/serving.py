@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -42,7 +41,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
     from runtime.server.run import serve
 
-    key = (os.environ.get("INGOT_API_KEY") or None) if options.api_key is None else options.api_key
     if options.replicas is None:
         for name in ("max_replicas", "ray_address", "store", "write_config"):
             if getattr(options, name) is not None:
@@ -57,7 +55,7 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
         if options.write_config:
             return replicas.write_config(options)
         opening = replicas.deployed(options)
-    serve(opening, options.model, options.host, options.port, key, options.delta_dir)
+    serve(opening, options.model, options.host, options.port, options.api_key, options.delta_dir)
 
 
 @contextmanager

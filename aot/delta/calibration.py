@@ -11,8 +11,8 @@ from aot.network import Network, Past
 from aot.passages import cut
 from aot.progress import counter
 from runtime.manifest import TextSettings
-from runtime.quoting import encode
 from runtime.template import ChatTemplate
+from runtime.tokenizing import encode
 
 PASSAGE = 128  # Tokens.
 _CACHE_BYTES = 2**31  # For the keys and values of the passages that are written at once.

@@ -1,6 +1,5 @@
 """The Serve application, and the config file that names it."""
 
-import os
 from typing import Any
 
 import yaml
@@ -15,8 +14,9 @@ from runtime.cluster.router import Router
 from runtime.cluster.settings import Settings
 from runtime.errors import IngotError
 from runtime.server.app import make_app
+from runtime.server.connections import KEEP_ALIVE_SECONDS
 from runtime.server.guard import checked_key
-from runtime.server.run import GRACE_SECONDS, KEEP_ALIVE_SECONDS
+from runtime.server.run import GRACE_SECONDS
 from runtime.server.tenants import checked_folder
 
 _BUSY = 8  # Open requests for each replica, above which autoscaling adds one. Larger batches gain little.
@@ -52,7 +52,7 @@ class Ingress:
         keep_to_loopback()
         if serve.get_replica_context().world_size > 1:
             raise IngotError("Gateway remembers the tenants and conversations, so there must be one. Scale Replica.")
-        key, delta_dir = checked_key(os.environ.get("INGOT_API_KEY") or None), checked_folder(settings.delta_dir)
+        key, delta_dir = checked_key(), checked_folder(settings.delta_dir)
         await (gateway := Gateway(handle, settings)).start()
         self._app = make_app(gateway, settings.name, key, delta_dir)
 

@@ -1,20 +1,18 @@
 """What the gateway and a replica send each other."""
 
-import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from starlette.types import Message
 
+from runtime.cluster.marks import Marks
 from runtime.cluster.settings import StoredTenant
-from runtime.server.demo import DemoRequest
 from runtime.server.errors import Refusal
-from runtime.server.fields import ChatRequest
 from runtime.server.service import Question
 
-_BLOCK = 16  # Characters or token ids.
-_MOST_MARKS = 1024
+# A replica sends no more than this ahead of what the gateway says that it has passed on. Ray would queue any amount.
+MOST_UNACKNOWLEDGED = 2**19
 
 Sent = Message | Refusal  # A replica raises nothing, since Serve would log its text, which may quote a prompt.
 
@@ -25,8 +23,10 @@ class Call:
     names: list[str]  # Of the models that are to answer.
     tenants: dict[str, StoredTenant]  # Those of them that are not the base.
     listed: list[str]  # Every tenant's name. A replica drops any other.
-    marks: list[int]  # For the router.
-    is_large: bool = False
+    scope: str  # Within which it may share cached prompts.
+    marks: Marks | None  # For the router.
+    held: int = 0  # The bytes that its body and the question take.
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
 class Part(NamedTuple):
@@ -43,18 +43,3 @@ def is_last(sent: Sent) -> bool:
 def delta_id(tenant: StoredTenant) -> str:
     """What Serve multiplexes by."""
     return f"{tenant.delta.sha256}@{tenant.delta.url}"
-
-
-def marks(question: Question, names: Iterable[str]) -> list[int]:
-    """A checksum for each start of the conversation, the whole of it last.
-
-    So a turn's last mark is among the marks of the turn that follows. A false match costs only a cache miss.
-    """
-    if isinstance(question, ChatRequest | DemoRequest):
-        turns = question.turns if isinstance(question, DemoRequest) else question.messages
-        pieces = [repr((each.role, each.content)) for each in turns]
-    else:
-        prompt = question.prompts[0]
-        pieces = [repr(prompt[end - _BLOCK : end]) for end in range(_BLOCK, len(prompt) + 1, _BLOCK)]
-    total = zlib.crc32(repr(list(names)).encode())
-    return [total := zlib.crc32(each.encode(), total) for each in pieces][-_MOST_MARKS:]

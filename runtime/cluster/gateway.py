@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from prometheus_client import Metric
@@ -10,12 +10,14 @@ from prometheus_client.core import GaugeMetricFamily
 from ray.serve.handle import DeploymentHandle
 from starlette.responses import Response
 
-from runtime.cluster.call import Call, delta_id, marks
+from runtime.cluster.call import Call, delta_id
 from runtime.cluster.deltas import publish_tenant
-from runtime.cluster.relay import WAIT_SECONDS, Relay, as_refusals
+from runtime.cluster.marks import marks
+from runtime.cluster.relay import ANSWER_SECONDS, WAIT_SECONDS, Relay, as_refusals, ask_all
 from runtime.cluster.settings import Settings, StoredTenant
 from runtime.cluster.store import fetch
 from runtime.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
+from runtime.server.budget import MemoryBudget
 from runtime.server.errors import Refusal
 from runtime.server.metrics import Traffic
 from runtime.server.service import Question
@@ -23,12 +25,11 @@ from runtime.server.shapes import Model
 from runtime.tenants.offer import Offer
 from runtime.tenants.roster import check_offers, check_removal
 
-_ANSWER_SECONDS = 3  # For a replica to say how it is.
-
 
 class Gateway:
     def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
         self.traffic, self._replicas, self._settings = Traffic(), replicas, settings
+        self.budget = MemoryBudget()
         self._build = fetch(settings.builds[0], MANIFEST_FILE, only=[TOKENIZER_FILE])
         self._manifest = Manifest.load(self._build)
         self._cards: dict[str, Model] = {}
@@ -47,9 +48,9 @@ class Gateway:
     def cards(self) -> list[Model]:
         return list(self._cards.values())
 
-    def respond(self, question: Question, names: Sequence[str]) -> Response:
+    def respond(self, question: Question, names: Sequence[str], scope: str) -> Response:
         tenants = {name: self._tenants[name] for name in names if name in self._tenants}
-        call = Call(question, list(names), tenants, list(self._tenants), marks(question, names))
+        call = Call(question, list(names), tenants, list(self._tenants), scope, marks(question, names, scope))
         return Relay(self._replicas, call, self.traffic, self._stopping)
 
     async def add_tenant(self, name: str, offer: Offer) -> Model:
@@ -64,17 +65,17 @@ class Gateway:
         async with self._changing:
             self._tenants.pop(name, None)
             self._cards.pop(name, None)
-            await self._ask_all("keep_only", list(self._tenants))
+            await ask_all(self._replicas, "keep_only", list(self._tenants))
 
     async def check_health(self) -> None:
         try:
-            await self._ask(self._replicas.describe.remote(), _ANSWER_SECONDS)
+            await self._ask(self._replicas.describe.remote(), ANSWER_SECONDS)
         except Refusal:  # That may have gone to one that has just died.
-            if not await self._ask_all("describe"):
+            if not await ask_all(self._replicas, "describe"):
                 raise
 
     async def metrics(self) -> list[Metric]:
-        reports, families = await self._ask_all("report"), dict[str, Metric]()
+        reports, families = await ask_all(self._replicas, "report"), dict[str, Metric]()
         for replica, its_families in reports:
             for each in its_families:
                 family = families.setdefault(each.name, Metric(each.name, each.documentation, each.type))
@@ -100,11 +101,3 @@ class Gateway:
         if isinstance(answer, Refusal):
             raise answer
         return answer
-
-    async def _ask_all(self, method: str, *arguments: object) -> list[Any]:
-        """What those that are alive say. In its async form, Serve would give up on all of them for one that is not."""
-        with suppress(Refusal), as_refusals():
-            asked = self._replicas.broadcast(method, *arguments)
-            answers = await asyncio.to_thread(asked.results, timeout_s=_ANSWER_SECONDS, return_exceptions=True)
-            return [each for each in answers if not isinstance(each, Exception)]
-        return []

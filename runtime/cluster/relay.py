@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +13,16 @@ from ray.serve.handle import DeploymentHandle
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from runtime.cluster.call import Call, delta_id, is_last
+from runtime.cluster.call import MOST_UNACKNOWLEDGED, Call, delta_id, is_last
 from runtime.server.answer import failure_event
+from runtime.server.budget import HOLD
 from runtime.server.demo import DemoRequest, failure_frame
 from runtime.server.errors import SHUTTING_DOWN, Refusal
-from runtime.server.guard import HAS_LARGE_BODY
 from runtime.server.metrics import Traffic
 from runtime.server.response import ends_before
 
 WAIT_SECONDS = 120  # For a replica to take a call, which is long enough to start another.
+ANSWER_SECONDS = 3  # For a replica to say how it is.
 TRIES = 3
 LOST = "replica_lost"
 
@@ -42,14 +43,24 @@ def as_refusals() -> Iterator[None]:
         raise Refusal(message, status=503, code=LOST) from None
 
 
+async def ask_all(replicas: DeploymentHandle, method: str, *arguments: object) -> list[Any]:
+    """What those that are alive say. In its async form, Serve would give up on all of them for one that is not."""
+    with suppress(Refusal), as_refusals():
+        asked = replicas.broadcast(method, *arguments)
+        answers = await asyncio.to_thread(asked.results, timeout_s=ANSWER_SECONDS, return_exceptions=True)
+        return [each for each in answers if not isinstance(each, Exception)]
+    return []
+
+
 class Relay(Response):
     def __init__(self, replicas: DeploymentHandle, call: Call, traffic: Traffic, stopping: asyncio.Event) -> None:
         super().__init__()
         self._replicas, self._call, self._traffic, self._stopping = replicas, call, traffic, stopping
         self._has_started = False
+        self._passed_on = self._acknowledged = 0  # Bytes.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._call = replace(self._call, is_large=scope.get(HAS_LARGE_BODY, False))
+        self._call = replace(self._call, held=scope[HOLD].size)
         try:
             if not await ends_before(self._persist(send), receive(), self._stopping.wait()):
                 if self._stopping.is_set():
@@ -58,7 +69,10 @@ class Relay(Response):
         except Refusal as refusal:
             if not self._has_started:
                 raise
-            ending = failure_frame if isinstance(self._call.question, DemoRequest) else failure_event
+            question = self._call.question
+            if not (isinstance(question, DemoRequest) or question.stream):
+                return  # The connection closes in mid-body, which no client takes for an answer.
+            ending = failure_frame if isinstance(question, DemoRequest) else failure_event
             await send({"type": "http.response.body", "body": ending(Refusal.of(refusal)).encode()})
 
     async def _persist(self, send: Send) -> None:
@@ -72,7 +86,7 @@ class Relay(Response):
                 if self._has_started or not tries_left:
                     raise
                 if refusal.status == 429 and (call.marks or delta):  # Another than the preferred one may have room.
-                    call, delta = replace(call, marks=[]), ""
+                    call, delta = replace(call, marks=None), ""
                 elif refusal.code != LOST:
                     raise
 
@@ -93,6 +107,14 @@ class Relay(Response):
                         raise message
                     self._has_started = True
                     await send(message)
+                    self._passed_on += len(message.get("body", b""))
                 if has_ended:
                     return
+                await self._acknowledge()
                 part = await anext(parts)
+
+    async def _acknowledge(self) -> None:
+        """Let the replica send more. Serve cannot address one replica, so all are told."""
+        if self._passed_on - self._acknowledged >= MOST_UNACKNOWLEDGED // 2:
+            self._acknowledged = self._passed_on
+            await ask_all(self._replicas, "acknowledge", self._call.id, self._passed_on)

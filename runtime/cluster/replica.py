@@ -13,13 +13,14 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message
 
-from runtime.cluster.call import Call, Part, Sent, delta_id, is_last
+from runtime.cluster.call import MOST_UNACKNOWLEDGED, Call, Part, Sent, delta_id, is_last
 from runtime.cluster.patches import keep_to_loopback
 from runtime.cluster.placement import load_engine
 from runtime.cluster.settings import Settings, Stored, StoredTenant
 from runtime.cluster.store import fetch
 from runtime.layout import MOST_TENANTS
-from runtime.server import heap
+from runtime.server.budget import HOLD
+from runtime.server.connections import STALL_SECONDS
 from runtime.server.errors import Refusal
 from runtime.server.one_engine import OneEngine
 from runtime.server.shapes import Model
@@ -31,6 +32,29 @@ from runtime.tenants.offer import Offer
 _PAUSE, _LONGEST_PAUSE, _PROMPT_PARTS = 0.015, 0.15, 2
 
 
+class _Outbox:
+    """The messages of one answer that wait for the gateway. `send` waits while its client is far behind."""
+
+    def __init__(self) -> None:
+        self.queue = asyncio.Queue[Sent]()
+        self._sent = self._acknowledged = 0  # Bytes.
+        self._has_moved = asyncio.Event()
+
+    async def send(self, message: Message) -> None:
+        while self._sent - self._acknowledged > MOST_UNACKNOWLEDGED:
+            self._has_moved.clear()
+            try:
+                await asyncio.wait_for(self._has_moved.wait(), STALL_SECONDS)
+            except TimeoutError:  # A replica that is being scaled away hears nothing, and must still end its replies.
+                self._acknowledged = self._sent
+        self._sent += len(message.get("body", b""))
+        self.queue.put_nowait(message)
+
+    def acknowledge(self, size: int) -> None:
+        self._acknowledged = max(self._acknowledged, size)
+        self._has_moved.set()
+
+
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it, in our loop.
         keep_to_loopback()
@@ -40,13 +64,15 @@ class Replica:
         self._lifetime.enter_context(self._service.running())
         self._held: dict[str, StoredTenant | None] = {}  # None while it changes, or after that failed.
         self._changing, self._answering = asyncio.Lock(), set[asyncio.Task[None]]()
+        self._outboxes: dict[str, _Outbox] = {}  # By the id of each open call.
 
     async def describe(self) -> Model:
         return self._service.cards()[0]
 
     async def answer(self, call: Call) -> AsyncIterator[Part]:
         """The first part sends nothing, and says that the call has arrived."""
-        sent, left = asyncio.Queue[Sent](), asyncio.Event()
+        outbox = self._outboxes[call.id] = _Outbox()
+        sent, left = outbox.queue, asyncio.Event()
 
         async def receive() -> Message:
             await left.wait()
@@ -58,14 +84,15 @@ class Replica:
             except Exception as error:  # They have loaded once, so this is no fault of the client's.
                 return sent.put_nowait(Refusal.of(error, 503))
             try:
-                await self._service.respond(call.question, call.names)({"type": "http"}, receive, sent.put)
+                with self._service.budget.hold() as hold:
+                    hold.add(call.held)
+                    response = self._service.respond(call.question, call.names, call.scope)
+                    await response({"type": "http", HOLD: hold}, receive, outbox.send)
             except Exception as error:
                 sent.put_nowait(Refusal.of(error))
 
         self._answering.add(task := asyncio.create_task(respond()))
         task.add_done_callback(self._answering.discard)
-        if call.is_large:
-            task.add_done_callback(lambda _: heap.trim())
         try:
             ready: list[Sent] = []
             for number in count():
@@ -77,6 +104,12 @@ class Replica:
                 ready = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
         finally:
             left.set()  # Cancelling the task could cut a change of tenants short.
+            self._outboxes.pop(call.id, None)
+
+    async def acknowledge(self, call_id: str, size: int) -> None:
+        """The gateway has passed on so many bytes of that call's answer, if this replica has it."""
+        if outbox := self._outboxes.get(call_id):
+            outbox.acknowledge(size)
 
     async def try_tenant(self, name: str, tenant: StoredTenant, listed: list[str]) -> Model | Refusal:
         async def load() -> Model | Refusal:

@@ -9,6 +9,7 @@ from typing import Any
 from ray.serve.request_router import MultiplexMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from runtime.cluster.call import Call
+from runtime.cluster.marks import Marks
 
 _MOST_MARKS = 2**16
 # How many more open requests than the least busy one a replica may have, and still be preferred for what it holds.
@@ -41,9 +42,9 @@ class Router(MultiplexMixin, RequestRouter):
         loads = Counter(replica for replica, _ in self._open.values())
         replicas = sorted(replicas, key=lambda each: (loads[each.replica_id], random.random()))
         marks, preferred = _marks(request), []
-        if known := [each for each in marks if each in self._homes]:
+        if marks and (known := [each for each in marks.starts if each in self._homes]):
             home, is_end = self._homes[known[-1]]
-            slack = _FOR_FOLLOW_UP if is_end and known[-1] != marks[-1] else _FOR_SAME_START
+            slack = _FOR_FOLLOW_UP if is_end and known[-1] != marks.whole else _FOR_SAME_START
             preferred += [(each, slack) for each in replicas if each.replica_id == home]
         if delta := request.metadata.multiplexed_model_id:
             preferred += [(each, _FOR_TENANT) for each in self.rank_replicas_via_multiplex(replicas, delta)[0]]
@@ -54,9 +55,9 @@ class Router(MultiplexMixin, RequestRouter):
         if (name := pending_request.metadata.internal_request_id) in self._open:  # Else it has ended already.
             self._open[name] = replica_id, math.inf
         if marks := _marks(pending_request):
-            for mark in (marks[(len(marks) - 1) // 2], marks[-1]):  # A middle one finds a shared document.
+            for mark in filter(None, (marks.middle, marks.whole)):
                 self._homes.pop(mark, None)
-                self._homes[mark] = replica_id, mark == marks[-1]
+                self._homes[mark] = replica_id, mark == marks.whole
         while len(self._homes) > _MOST_MARKS:
             self._homes.popitem(last=False)
 
@@ -64,5 +65,5 @@ class Router(MultiplexMixin, RequestRouter):
         self._open.pop(internal_request_id, None)
 
 
-def _marks(request: PendingRequest) -> list[int]:
-    return next((each.marks for each in request.args if isinstance(each, Call)), [])
+def _marks(request: PendingRequest) -> Marks | None:
+    return next((each.marks for each in request.args if isinstance(each, Call)), None)

@@ -1,20 +1,34 @@
 """An answer is choices that grow a token at a time. Chat completions and plain ones share a way to send them."""
 
-import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from runtime.logprobs import ScoreList
 from runtime.reply import Reply
-from runtime.sampling import Score
 from runtime.server.errors import Refusal
 from runtime.server.fields import Common
+from runtime.server.lazy_json import ASCII, json_pieces
 from runtime.server.model import ServedModel
 from runtime.server.shapes import Usage
 
-Json = Mapping[str, Any]
+Json = Mapping[str, Any]  # As `json_pieces` takes it.
+
+_CHOICE_BYTES = 32_000  # Its objects, and the parts of a stream that may wait for the client.
+_PROMPT_TOKEN_BYTES = 12  # Its id in the request and in the sequence, and its slot.
+_TOKEN_BYTES = 200  # A generated one is also in the reply's lists and in its text.
+
+
+def choice_bytes(prompt_tokens: int) -> int:
+    """Estimate the memory of one choice before it has generated anything."""
+    return _CHOICE_BYTES + _PROMPT_TOKEN_BYTES * prompt_tokens
+
+
+def score_bytes(top_logprobs: int | None) -> int:
+    """Return what a `ScoreList` takes for each token."""
+    return 0 if top_logprobs is None else 8 * (1 + top_logprobs)
 
 
 class Choice(ABC):
@@ -34,6 +48,7 @@ class Answer(ABC):
     """`opening`, `written` and `ending` give the text of its stream."""
 
     keep_alive = ":\n\n"
+    token_bytes = _TOKEN_BYTES  # The memory that each generated token adds.
 
     def __init__(self, choices: Sequence[Choice], is_streamed: bool, per_prompt: int = 1) -> None:
         self.choices, self.is_streamed = choices, is_streamed
@@ -48,7 +63,7 @@ class Answer(ABC):
         return ""
 
     @abstractmethod
-    def written(self, part: Json) -> str: ...
+    def written(self, part: Json) -> Iterator[str]: ...
 
     @abstractmethod
     def ending(self, refusal: Refusal | None) -> str: ...
@@ -61,9 +76,11 @@ class Answer(ABC):
 class OpenAiChoice(Choice):
     """Each of its parts is an entry of a chunk's `choices`."""
 
-    def __init__(self, index: int, reply: Reply) -> None:
+    def __init__(self, index: int, reply: Reply, is_streamed: bool) -> None:
         super().__init__(index, reply)
-        self._unsent: list[Score] = []
+        self._is_streamed = is_streamed
+        self._unsent = ScoreList()
+        self._all_scores = ScoreList()  # Unless it is streamed.
 
     def first_parts(self) -> list[Json]:
         return []
@@ -72,14 +89,16 @@ class OpenAiChoice(Choice):
     def whole(self) -> Json:
         """Its entry of `choices`, once it has ended."""
 
-    def _scores(self, piece: str) -> list[Score]:
+    def _scores(self, piece: str) -> ScoreList | None:
         """Of the tokens that this piece is the text of. A stop token or string has no text, and so no score."""
         reply = self.reply
         if (score := reply.progress and reply.progress.score) and score.token not in reply.request.stop_tokens:
             self._unsent.append(score)
-        if not (piece or (reply.finish_reason and reply.spoken_tokens is not None)):
-            return []
-        scores, self._unsent = self._unsent, []
+        if not (self._unsent and (piece or (reply.finish_reason and reply.spoken_tokens is not None))):
+            return None
+        scores, self._unsent = self._unsent, ScoreList()
+        if not self._is_streamed:
+            self._all_scores.extend(scores)
         return scores
 
 
@@ -88,6 +107,7 @@ class OpenAiAnswer(Answer):
 
     def __init__(self, model: ServedModel, request: Common, choices: Sequence[OpenAiChoice], is_chat: bool) -> None:
         super().__init__(choices, bool(request.stream), request.per_prompt)
+        self.token_bytes += score_bytes(request.top_count)
         self._has_window = bool(model.engine.window)
         self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._head = {
@@ -99,10 +119,15 @@ class OpenAiAnswer(Answer):
         }
 
     def opening(self) -> str:
-        return "".join(self.written(part) for choice in self.choices for part in choice.first_parts())
+        parts = (part for choice in self.choices for part in choice.first_parts())
+        return "".join(piece for part in parts for piece in self.written(part))
 
-    def written(self, part: Json) -> str:
-        return _event({**self._head, "choices": [part], **({"usage": None} if self._streams_usage else {})})
+    def written(self, part: Json) -> Iterator[str]:
+        yield "data: "
+        yield from json_pieces(
+            {**self._head, "choices": [part], **({"usage": None} if self._streams_usage else {})}, ASCII
+        )
+        yield "\n\n"
 
     def ending(self, refusal: Refusal | None) -> str:
         if refusal:
@@ -111,7 +136,7 @@ class OpenAiAnswer(Answer):
         return f"{usage}data: [DONE]\n\n"
 
     def whole(self) -> Json:
-        return {**self._head, "choices": [each.whole() for each in self.choices], "usage": self.usage()}
+        return {**self._head, "choices": (each.whole() for each in self.choices), "usage": self.usage()}
 
     def usage(self) -> Usage:
         firsts = self.firsts
@@ -132,4 +157,4 @@ def failure_event(refusal: Refusal) -> str:
 
 
 def _event(value: object) -> str:
-    return f"data: {json.dumps(value, separators=(',', ':'))}\n\n"
+    return f"data: {ASCII.encode(value)}\n\n"

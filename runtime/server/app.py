@@ -19,6 +19,7 @@ from runtime.server.guard import LOCAL_ORIGINS, Guard
 from runtime.server.metrics import as_text
 from runtime.server.model import no_such_model
 from runtime.server.response import STREAMED
+from runtime.server.scopes import cache_scope
 from runtime.server.service import Service
 from runtime.server.tenants import tenant_routes
 
@@ -30,8 +31,8 @@ _BODIES = {
 }
 
 
-def make_app(service: Service, typed_name: str, api_key: str | None, delta_dir: Path | None) -> FastAPI:
-    """The base also answers to `typed_name`, which it was started by."""
+def make_app(service: Service, typed_name: str, api_key: str | None, delta_dir: Path | None, host: str = "") -> FastAPI:
+    """The base also answers to `typed_name`, which it was started by. `host` is the name that it listens on."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -42,7 +43,7 @@ def make_app(service: Service, typed_name: str, api_key: str | None, delta_dir: 
     app = FastAPI(
         title="Ingot", version=version("ingot-llm"), lifespan=lifespan, responses=_ERRORS, docs_url=None, redoc_url=None
     )
-    app.add_middleware(Guard, api_key=api_key, traffic=service.traffic)
+    app.add_middleware(Guard, api_key=api_key, host=host, traffic=service.traffic, budget=service.budget)
     origins = ".*" if api_key else LOCAL_ORIGINS
     app.add_middleware(CORSMiddleware, allow_origin_regex=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
@@ -72,12 +73,12 @@ def make_app(service: Service, typed_name: str, api_key: str | None, delta_dir: 
         return find(name)
 
     @app.post("/v1/chat/completions", response_model=shapes.ChatCompletion, responses=STREAMED)
-    async def chat(request: ChatRequest) -> Response:
-        return service.respond(request, [find(request.model)["id"]])
+    async def chat(request: ChatRequest, http: Request) -> Response:
+        return service.respond(request, [find(request.model)["id"]], cache_scope(http.headers, request))
 
     @app.post("/v1/completions", response_model=shapes.Completion, responses=STREAMED)
-    async def complete(request: CompletionRequest) -> Response:
-        return service.respond(request, [find(request.model)["id"]])
+    async def complete(request: CompletionRequest, http: Request) -> Response:
+        return service.respond(request, [find(request.model)["id"]], cache_scope(http.headers, request))
 
     app.include_router(tenant_routes(service, find, delta_dir))
 

@@ -4,20 +4,21 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
+from runtime.logprobs import Score, ScoreList
 from runtime.reply import Reply
-from runtime.sampling import Score
-from runtime.server.answer import Answer, Json, OpenAiAnswer, OpenAiChoice
+from runtime.server.answer import Answer, Json, OpenAiAnswer, OpenAiChoice, choice_bytes
+from runtime.server.budget import Hold
 from runtime.server.call_parser import CallParser, Part
 from runtime.server.errors import Refusal
 from runtime.server.fields import ChatRequest
 from runtime.server.grammar import Grammar, Vocabulary
 from runtime.server.messages import NO_PARAMETERS, template_messages, template_tools
 from runtime.server.model import ServedModel
-from runtime.server.schemas import json_rule
-from runtime.server.shapes import ChatChoice, ChatLogprobs, ReplyMessage, TokenLogprob, ToolCall, TopLogprob
+from runtime.server.schemas import ANY_OBJECT, json_rule, loose_rule
+from runtime.server.shapes import ReplyMessage, TokenLogprob, ToolCall, TopLogprob
 
 
-def answer_chat(model: ServedModel, request: ChatRequest) -> Answer:
+def answer_chat(model: ServedModel, request: ChatRequest, scope: str, hold: Hold) -> Answer:
     """Refuses whatever can be refused before any work."""
     if request.top_logprobs and not request.logprobs:
         raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -30,6 +31,8 @@ def answer_chat(model: ServedModel, request: ChatRequest) -> Answer:
     )
     spelled = form.named_tokens(model.vocabulary) if form and names else []
     vocabulary = model.vocabulary if request.logprobs else None
+    options = request.reply_options()
+    hold.add(request.choices * (choice_bytes(len(prompt.tokens)) + (grammar.copy_bytes if grammar else 0)))
 
     def choice(index: int) -> _ChatChoice:
         reply = engine.reply(
@@ -39,11 +42,12 @@ def answer_chat(model: ServedModel, request: ChatRequest) -> Answer:
             max_tokens=model.most_tokens(request.max_completion_tokens or request.max_tokens),
             spelled=spelled,
             constraint=grammar.copy() if grammar else None,
-            logprobs=(request.top_logprobs or 0) if request.logprobs else None,
-            **request.reply_options(),
+            logprobs=request.top_count,
+            scope=scope,
+            **options,
         )
         parser = CallParser(form, names, must_call) if form and names else None
-        return _ChatChoice(index, reply, parser, vocabulary)
+        return _ChatChoice(index, reply, bool(request.stream), parser, vocabulary)
 
     return OpenAiAnswer(model, request, [choice(index) for index in range(request.choices)], is_chat=True)
 
@@ -55,13 +59,23 @@ def _grammar(model: ServedModel, request: ChatRequest, names: Sequence[str], mus
     if request.ignore_eos or not model.prompts.settings.stop_tokens:
         raise Refusal("Tools and response_format need a stop token to end on. Leave them out, or ignore_eos.")
     if names or must_call:
-        arguments = _argument_rules(request, names)
-        lark = model.call_format.grammar(
-            model.vocabulary, arguments, request.may_call_several, None if must_call else content
-        )
-    else:
-        lark = f"start: {model.vocabulary.lead}content\ncontent: {content}"
-    return Grammar.compile(lark, model.vocabulary)
+        return _tools_grammar(model, request, names, None if must_call else content)
+    return Grammar.compile(f"start: {model.vocabulary.lead}content\ncontent: {content}", model.vocabulary)
+
+
+def _tools_grammar(model: ServedModel, request: ChatRequest, names: Sequence[str], otherwise: str | None) -> Grammar:
+    """Schemas that are too much together hold only the strict tools. The others then take any object."""
+
+    def compiled(rules: dict[str, str]) -> Grammar:
+        lark = model.call_format.grammar(model.vocabulary, rules, request.may_call_several, otherwise)
+        return Grammar.compile(lark, model.vocabulary)
+
+    rules = _argument_rules(request, names)
+    try:
+        return compiled(rules)
+    except Refusal:
+        strict = {each.function.name for each in request.tools or () if each.function.strict}
+        return compiled({name: rule if name in strict else ANY_OBJECT for name, rule in rules.items()})
 
 
 def _content_rule(request: ChatRequest) -> str:
@@ -89,7 +103,8 @@ def _argument_rules(request: ChatRequest, names: Sequence[str]) -> dict[str, str
         if schema.get("type", "object") != "object":
             raise Refusal(f'{param}.parameters must have the type "object".', f"{param}.parameters")
         if function.name in names:
-            rules[function.name] = json_rule({**schema, "type": "object"}, f"{param}.parameters", bool(function.strict))
+            schema = {**schema, "type": "object"}
+            rules[function.name] = json_rule(schema, f"{param}.parameters") if function.strict else loose_rule(schema)
     if not names or set(names) - seen:
         raise Refusal("tool_choice asks for a tool that is not in tools. Add it there.", "tool_choice")
     return rules
@@ -98,12 +113,13 @@ def _argument_rules(request: ChatRequest, names: Sequence[str]) -> dict[str, str
 class _ChatChoice(OpenAiChoice):
     """It has logprobs if it is given a vocabulary to spell their tokens with."""
 
-    def __init__(self, index: int, reply: Reply, parser: CallParser | None, vocabulary: Vocabulary | None) -> None:
-        super().__init__(index, reply)
+    def __init__(
+        self, index: int, reply: Reply, is_streamed: bool, parser: CallParser | None, vocabulary: Vocabulary | None
+    ) -> None:
+        super().__init__(index, reply, is_streamed)
         self._parser, self._vocabulary = parser, vocabulary
         self._content: list[str] = []
         self._calls: list[ToolCall] = []
-        self._logprobs: list[TokenLogprob] = []
 
     def first_parts(self) -> list[Json]:
         return [self._part({"role": "assistant", "content": ""})]
@@ -112,18 +128,17 @@ class _ChatChoice(OpenAiChoice):
         is_last = bool(self.reply.finish_reason)
         found = self._parser.push(piece, is_last) if self._parser else [Part("content", piece)]
         parts = [self._part(self._delta(each)) for each in found if each.text]
-        if self._vocabulary and (entries := [_entry(each, self._vocabulary) for each in self._scores(piece)]):
-            self._logprobs += entries
+        if self._vocabulary and (scores := self._scores(piece)):
             parts = parts or [self._part({})]
-            parts[0]["logprobs"] = _logprobs(entries)
+            parts[0]["logprobs"] = _logprobs(scores, self._vocabulary)
         return [*parts, *[self._part({}, self._finish_reason)] * is_last]
 
-    def whole(self) -> ChatChoice:
+    def whole(self) -> Json:
         content = "".join(self._content)
         message: ReplyMessage = {"role": "assistant", "content": content, "refusal": None}
         if self._calls:
             message["content"], message["tool_calls"] = content or None, self._calls
-        logprobs = _logprobs(self._logprobs) if self._vocabulary else None
+        logprobs = _logprobs(self._all_scores, self._vocabulary) if self._vocabulary else None
         return {"index": self.index, "message": message, "logprobs": logprobs, "finish_reason": self._finish_reason}
 
     @property
@@ -158,5 +173,5 @@ def _entry(score: Score, vocabulary: Vocabulary) -> TokenLogprob:
     return {**described(score.token, score.logprob), "top_logprobs": [described(*each) for each in score.likeliest]}
 
 
-def _logprobs(entries: list[TokenLogprob]) -> ChatLogprobs:
-    return {"content": entries, "refusal": None}
+def _logprobs(scores: ScoreList, vocabulary: Vocabulary) -> Json:
+    return {"content": (_entry(each, vocabulary) for each in scores), "refusal": None}

@@ -1,23 +1,24 @@
 """`/v1/completions`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import sys
+from collections.abc import Iterator
+from itertools import accumulate, chain
 
 from tokenizers import Tokenizer
 
+from runtime.logprobs import Score, ScoreList
 from runtime.reply import Reply
 from runtime.request import Prompt
-from runtime.sampling import Score
-from runtime.server.answer import Answer, Json, OpenAiAnswer, OpenAiChoice
+from runtime.server.answer import Answer, Json, OpenAiAnswer, OpenAiChoice, choice_bytes, score_bytes
+from runtime.server.budget import Hold
 from runtime.server.errors import Refusal
 from runtime.server.fields import CompletionRequest
 from runtime.server.model import ServedModel
-from runtime.server.shapes import TextChoice, TextLogprobs
 
 _USUAL_TOKENS = 16  # The API's default.
 
 
-def answer_completion(model: ServedModel, request: CompletionRequest) -> Answer:
+def answer_completion(model: ServedModel, request: CompletionRequest, scope: str, hold: Hold) -> Answer:
     """Refuses whatever can be refused before any work."""
     engine, choices = model.engine, list[OpenAiChoice]()
     if (request.best_of or 1) > request.per_prompt:
@@ -28,10 +29,16 @@ def answer_completion(model: ServedModel, request: CompletionRequest) -> Answer:
         _ = model.vocabulary  # It takes a moment to make, which must not be spent between two steps.
     # With max_tokens at 0, the one token that is drawn is not shown.
     max_tokens = model.most_tokens(_USUAL_TOKENS if request.max_tokens is None else max(request.max_tokens, 1))
+    options = request.reply_options()
     for given in request.prompts:
         is_text = isinstance(given, str)
         tokens = model.prompts.text(given, add_special=True) if is_text else model.prompts.checked(given)
-        text = given if is_text else _text_of(tokens, model.prompts.tokenizer)
+        hold.add(request.per_prompt * choice_bytes(len(tokens)))
+        text = given
+        if not is_text:  # Only an echo and the offsets of logprobs need it.
+            text = _text_of(tokens, model.prompts.tokenizer) if request.echo or request.logprobs is not None else ""
+        if request.echo:
+            hold.add(request.per_prompt * (sys.getsizeof(text) + len(tokens) * score_bytes(request.logprobs)))
         for number in range(request.per_prompt):
             reply = engine.reply(
                 model.tenant,
@@ -41,7 +48,8 @@ def answer_completion(model: ServedModel, request: CompletionRequest) -> Answer:
                 continued=tokens,
                 logprobs=request.logprobs,
                 score_prompt=bool(request.echo) and request.logprobs is not None,
-                **request.reply_options(),
+                scope=scope,
+                **options,
             )
             choices.append(_TextChoice(len(choices), reply, model, request, text))
     return OpenAiAnswer(model, request, choices, is_chat=False)
@@ -51,22 +59,15 @@ def _text_of(tokens: list[int], tokenizer: Tokenizer | None) -> str:
     return tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer else "".join(f"{each}," for each in tokens)
 
 
-class _Entry(NamedTuple):
-    token: str
-    logprob: float | None
-    likeliest: dict[str, float] | None
-    offset: int
-
-
 class _TextChoice(OpenAiChoice):
     """A build without a tokenizer writes token ids, as `ingot generate` does."""
 
     def __init__(self, index: int, reply: Reply, model: ServedModel, request: CompletionRequest, prompt: str) -> None:
-        super().__init__(index, reply)
+        super().__init__(index, reply, bool(request.stream))
         self._model, self._request, self._tokenizer = model, request, model.prompts.tokenizer
-        self._prompt, self._offset, self._is_silent = prompt, len(prompt), request.max_tokens == 0
-        self._pieces: list[str] = []
-        self._entries: list[_Entry] = []
+        self._prompt, self._is_silent = prompt, request.max_tokens == 0
+        self._offset = len(prompt)  # In the text, of the next token that gets a logprob.
+        self._pieces: list[str] = []  # Unless it is streamed.
 
     @property
     def generated(self) -> int:
@@ -76,46 +77,53 @@ class _TextChoice(OpenAiChoice):
         reply, is_first = self.reply, len(self.reply.token_ids) == 1
         if not self._tokenizer:
             piece = f"{',' * (not is_first)}{reply.token_ids[-1]}"
-        piece, scores = ("", []) if self._is_silent else (piece, self._scores(piece))
-        entries = self._prompt_entries() if is_first and reply.request.scores_prompt else []
-        entries += [self._entry(each.token, each) for each in scores]
-        if is_first and self._request.echo:
-            piece = self._prompt + piece
-        self._pieces.append(piece)
-        self._entries += entries
-        return [self._part(piece, entries)] if piece or entries or reply.finish_reason else []
+        piece, scores = ("", None) if self._is_silent else (piece, self._scores(piece))
+        if not self._is_streamed:
+            self._pieces.append(piece)
+            return []
+        echoes = is_first and bool(self._request.echo)
+        if not (piece or scores or echoes or reply.finish_reason):
+            return []
+        part = self._part(piece, scores or ScoreList(), echoes)
+        self._offset += sum(map(self._length, scores.tokens)) if scores else 0
+        return [part]
 
-    def whole(self) -> TextChoice:
-        return self._part("".join(self._pieces), self._entries)
+    def whole(self) -> Json:
+        return self._part("".join(self._pieces), self._all_scores, bool(self._request.echo))
 
-    def _part(self, text: str, entries: Sequence[_Entry]) -> TextChoice:
-        logprobs: TextLogprobs = {
-            "tokens": [each.token for each in entries],
-            "token_logprobs": [each.logprob for each in entries],
-            "top_logprobs": [each.likeliest for each in entries],
-            "text_offset": [each.offset for each in entries],
-        }
+    def _part(self, text: str, scores: ScoreList, echoes: bool) -> Json:
         return {
             "index": self.index,
-            "text": text,
-            "logprobs": None if self._request.logprobs is None else logprobs,
+            "text": self._prompt + text if echoes else text,
+            "logprobs": None if self._request.logprobs is None else self._logprobs(scores, echoes),
             "finish_reason": "length" if self._is_silent else self.reply.finish_reason,
         }
 
-    def _prompt_entries(self) -> list[_Entry]:
-        """Offsets are counted back from its end, since the tokenizer may have put a token or a space in front."""
-        request = self.reply.request
-        tokens = request.tokens[: request.prompt_length]
-        self._offset -= sum(map(self._length, tokens))
-        return [self._entry(*each) for each in zip(tokens, [None, *request.prompt_scores], strict=True)]
+    def _logprobs(self, scores: ScoreList, echoes: bool) -> Json:
+        request, start = self.reply.request, self._offset
+        prompt = request.tokens[: request.prompt_length if echoes else 0]
 
-    def _entry(self, token: int, score: Score | None) -> _Entry:
-        offset, self._offset = max(self._offset, 0), self._offset + self._length(token)
+        def each_score() -> Iterator[Score | None]:  # Nothing comes before a prompt's first token to score it.
+            return chain([None], request.prompt_scores, scores) if echoes else iter(scores)
+
+        def offsets() -> Iterator[int]:
+            """The prompt's are counted back from its end, as the tokenizer may have put a token or a space in front."""
+            lengths = map(self._length, (prompt + scores.tokens)[:-1])
+            if prompt or scores:
+                yield from (
+                    max(each, 0) for each in accumulate(lengths, initial=start - sum(map(self._length, prompt)))
+                )
+
+        return {
+            "tokens": map(self._model.vocabulary.spelling, chain(prompt, scores.tokens)),
+            "token_logprobs": (each and each.logprob for each in each_score()),
+            "top_logprobs": (each and self._top_logprobs(each) for each in each_score()),
+            "text_offset": offsets(),
+        }
+
+    def _top_logprobs(self, score: Score) -> dict[str, float]:
         spelling = self._model.vocabulary.spelling
-        if not score:
-            return _Entry(spelling(token), None, None, offset)
-        likeliest = {spelling(each): logprob for each, logprob in [*score.likeliest, (token, score.logprob)]}
-        return _Entry(spelling(token), score.logprob, likeliest, offset)
+        return {spelling(token): logprob for token, logprob in [*score.likeliest, (score.token, score.logprob)]}
 
     def _length(self, token: int) -> int:
         """How many characters start in it."""

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.sampling import UNFILTERED
-from runtime.server.answer import Answer, Choice, Json
+from runtime.server.answer import Answer, Choice, Json, choice_bytes
+from runtime.server.budget import Hold
 from runtime.server.errors import Refusal
 from runtime.tenants.roster import Tenant
 
@@ -34,7 +35,8 @@ def failure_frame(refusal: Refusal) -> str:
     return f"{json.dumps(refusal.body)}\n\n"
 
 
-def answer_all(engine: Engine, tenants: Sequence[Tenant], turns: Sequence[Turn], max_tokens: int) -> Answer:
+def answer_all(engine: Engine, tenants: Sequence[Tenant], request: DemoRequest, scope: str, hold: Hold) -> Answer:
+    turns, max_tokens = request
     if turns[-1].role != "user":
         raise Refusal("The last message must be the user's. Add one for the tenants to answer.")
     messages = [{"role": "system", "content": each.content} for each in turns if each.role == "system"][-1:]
@@ -48,7 +50,10 @@ def answer_all(engine: Engine, tenants: Sequence[Tenant], turns: Sequence[Turn],
         try:
             prompt = engine.chat_prompt(tenant, messages)
             spelled = tenant.prompts.need_tokenizer().get_added_tokens_decoder()
-            reply = engine.reply(tenant, prompt, _GREEDY, max_tokens=max_tokens, spelled=spelled)
+            hold.add(choice_bytes(len(prompt.tokens)))
+            reply = engine.reply(tenant, prompt, _GREEDY, max_tokens=max_tokens, spelled=spelled, scope=scope)
+        except Refusal:
+            raise
         except IngotError as error:
             raise type(error)(f"{tenant.name}: {error}") from None
         return _TenantChoice(index, reply)
@@ -72,17 +77,15 @@ class _Frames(Answer):
         self._unsent = [deque[Json]() for _ in choices]
         self._texts = {each.index: "" for each in choices}  # Of those that have not stopped.
 
-    def written(self, part: Json) -> str:
+    def written(self, part: Json) -> Iterator[str]:
         self._unsent[part["index"]].append(part)
-        frames = ""
         while self._texts and all(self._unsent[index] for index in self._texts):
             parts = [self._unsent[index].popleft() for index in self._texts]
             self._texts = {each["index"]: self._texts[each["index"]] + each["piece"] for each in parts}
-            frames += self._frame()
+            yield self._frame()
             for each in parts:
                 if each["is_last"]:
                     del self._texts[each["index"]]
-        return frames
 
     def ending(self, refusal: Refusal | None) -> str:
         return failure_frame(refusal) if refusal else self._frame()

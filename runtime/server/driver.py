@@ -10,6 +10,7 @@ from queue import SimpleQueue
 
 from runtime.scheduler import Scheduler
 from runtime.server.answer import Answer, Json
+from runtime.server.budget import Hold
 from runtime.server.errors import SHUTTING_DOWN, Refusal
 from runtime.server.fields import MOST_CHOICES
 from runtime.server.metrics import Metrics
@@ -17,13 +18,24 @@ from runtime.server.metrics import Metrics
 Event = Json | Refusal | None  # A part of a stream, or an ending: a failure, or None.
 
 
+_WAKE = "wake"  # In the inbox: a job has room for more, or has been abandoned.
+
+
 @dataclass(eq=False)
 class Job:
     answer: Answer
+    hold: Hold
     arrived: float
     events: asyncio.Queue[Event] = field(default_factory=asyncio.Queue)
+    made: int = 0  # Counts of events. The steps' thread writes this one,
+    sent: int = 0  # and the event loop this.
     has_tokens: bool = False
     is_abandoned: bool = False
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether its client is behind. Its tokens are then left with the scheduler, which pauses its replies."""
+        return not self.is_abandoned and self.made - self.sent > 32 + 4 * len(self.answer.choices)
 
 
 class Driver:
@@ -33,7 +45,7 @@ class Driver:
         self._scheduler, self._metrics, self._most_replies = scheduler, metrics, most_replies
         self._replies, self._is_stopping = 0, False
         self._open: set[Job] = set()
-        self._inbox = SimpleQueue[Job | None]()
+        self._inbox = SimpleQueue[Job | str | None]()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -59,9 +71,9 @@ class Driver:
             self._replies -= count
 
     @contextmanager
-    def work_on(self, answer: Answer, arrived: float) -> Iterator[Job]:
+    def work_on(self, answer: Answer, hold: Hold, arrived: float) -> Iterator[Job]:
         """Leaving the block ends the work within a step."""
-        self._open.add(job := Job(answer, arrived))
+        self._open.add(job := Job(answer, hold, arrived))
         self._inbox.put(job)
         if self._is_stopping:
             self.cut_off()
@@ -71,6 +83,12 @@ class Driver:
             self._open.remove(job)
             job.is_abandoned = True
             answer.close()
+            self._inbox.put(_WAKE)
+
+    def note_sent(self, job: Job, count: int) -> None:
+        """So many more of the job's events have gone to its client."""
+        job.sent += count
+        self._inbox.put(_WAKE)
 
     def cut_off(self) -> None:
         """Ends every request with an error, those that are still to come included."""
@@ -80,28 +98,37 @@ class Driver:
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         jobs: list[Job] = []
-        while True:
-            requests = []
-            while not (jobs and self._inbox.empty()):
-                if not (job := self._inbox.get()):
-                    return
-                jobs.append(job)
-                requests += [each.reply.request for each in job.answer.choices]
+        while (arrivals := self._arrivals(jobs)) is not None:
+            jobs += arrivals
             try:
-                self._scheduler.submit(requests)
+                for job in arrivals:
+                    self._scheduler.submit([each.reply.request for each in job.answer.choices])
                 self._scheduler.step(expects_more=True)
                 news = [(job, self._news(job)) for job in jobs]
             except Exception as error:
                 news = [(job, [Refusal.of(error, 500)]) for job in jobs]
-            jobs = [job for job, events in news if not (job.is_abandoned or (events and _is_ending(events[-1])))]
+            jobs = [job for job, events in news if not (job.is_abandoned or (events and is_ending(events[-1])))]
             if news := [(job, events) for job, events in news if events]:
                 loop.call_soon_threadsafe(_deliver, news)
 
+    def _arrivals(self, jobs: list[Job]) -> list[Job] | None:
+        """Wait until there is work to do, and return the new jobs. None means that the server is stopping."""
+        arrivals: list[Job] = []
+        while not self._inbox.empty() or (not arrivals and all(each.is_backed_up for each in jobs)):
+            if (item := self._inbox.get()) is None:
+                return None
+            if isinstance(item, Job):
+                arrivals.append(item)
+        return arrivals
+
     def _news(self, job: Job) -> list[Event]:
+        if job.is_backed_up:
+            return []
         answer, metrics, events = job.answer, self._metrics, list[Event]()
         try:
             for choice in answer.choices:
                 while choice.reply.has_news:
+                    job.hold.add(answer.token_bytes)
                     parts = choice.parts(choice.reply.next_piece())
                     events += parts if answer.is_streamed else []
                     metrics.generated_tokens.inc()
@@ -110,6 +137,7 @@ class Driver:
                         metrics.first_token.observe(time.monotonic() - job.arrived)
         except Exception as error:
             return [*events, Refusal.of(error, 500)]
+        job.made += len(events)
         if not answer.is_finished:
             return events
         metrics.prompt_tokens.inc(sum(each.prompt_tokens for each in answer.firsts))
@@ -118,7 +146,7 @@ class Driver:
         return [*events, None]
 
 
-def _is_ending(event: Event) -> bool:
+def is_ending(event: Event) -> bool:
     return event is None or isinstance(event, Refusal)
 
 

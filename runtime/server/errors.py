@@ -30,6 +30,8 @@ class Refusal(IngotError):
         if isinstance(error, IngotError):
             code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
             return Refusal(str(error), status=status, code=code)
+        if isinstance(error, MemoryError):
+            return Refusal("The server ran out of memory. Try again soon, or give it more.", status=503)
         # The exception's own message is left out, since it may quote a prompt.
         frames = "".join(traceback.format_tb(trace))
         logging.getLogger("ingot").error(f"error: a request failed with {type(error).__name__} at\n{frames}")

@@ -1,4 +1,7 @@
-"""What a request may hold. A field that is not here is refused, since ignoring it might change the answer."""
+"""What a request may hold. A setting that is not here is refused, since ignoring it might change the answer.
+
+Clients also keep notes of their own on messages and tools, such as an id or a time. Those are ignored.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -39,11 +42,17 @@ Bias = Annotated[
     dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(json_schema_extra={"additionalProperties": False})
 ]
 Harmless = Annotated[Any, Field(description="Accepted, and without effect. It would not change the answer.")]
+Scoping = Annotated[Any, Field(description="Requests share cached prompts only if this is the same in both.")]
 Unsupported = Annotated[None, Field(description="Refused unless null.")]
+Unused = Annotated[None, BeforeValidator(lambda value: value or None), Field(description="Refused unless empty.")]
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class _Lenient(BaseModel):
+    model_config = ConfigDict(extra="ignore", strict=True)
 
 
 class StreamOptions(_Strict):
@@ -63,15 +72,27 @@ class Common(_Strict):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Bias | None = None
-    user: Harmless = None
+    user: Scoping = None
+    safety_identifier: Scoping = None
+    prompt_cache_key: Scoping = None
+    prompt_cache_options: Harmless = None
+    prompt_cache_retention: Harmless = None
+    metadata: Harmless = None
+    service_tier: Harmless = None
+    store: Harmless = None
     # Other local servers have these, and so do their clients.
     top_k: TopK | None = None
     min_p: Share | None = None
     repetition_penalty: Factor | None = None
     repeat_penalty: Factor | None = None
     ignore_eos: bool | None = None
-    cache_prompt: Harmless = None
+    cache_salt: Scoping = None
+    cache_prompt: bool | None = None
     keep_alive: Harmless = None
+    id: Harmless = None
+    chat_id: Harmless = None
+    request_id: Harmless = None
+    session_id: Harmless = None
 
     @property
     def per_prompt(self) -> int:
@@ -80,6 +101,11 @@ class Common(_Strict):
     @property
     def choices(self) -> int:
         return self.per_prompt
+
+    @property
+    def top_count(self) -> int | None:
+        """How many of the likeliest tokens come with each logprob. None if no logprobs are wanted."""
+        raise NotImplementedError
 
     def sampling(self, choice: int, defaults: Mapping[str, float]) -> Sampling:
         """Return the request's settings over the model's `defaults`. Those that neither states filter nothing."""
@@ -119,34 +145,36 @@ class CompletionRequest(Common):
     def choices(self) -> int:
         return len(self.prompts) * self.per_prompt
 
+    @property
+    def top_count(self) -> int | None:
+        return self.logprobs
+
 
 def _only_text(part: object) -> object:
     if isinstance(part, dict) and part.get("type") in ("image_url", "input_audio", "file"):
         raise ValueError(f"the model reads only text. Leave out the {part['type']} part")
+    if isinstance(part, dict) and part.get("type") == "refusal":  # What the assistant said, like any other text.
+        return {"type": "text", "text": part.get("refusal")}
     return part
 
 
-class _TextPart(_Strict):
+class _TextPart(_Lenient):
     type: Literal["text"]
     text: str
-    prompt_cache_breakpoint: Harmless = None
-    cache_control: Harmless = None
 
 
-class PastFunction(_Strict):
+class PastFunction(_Lenient):
     name: str
     arguments: str
-    parsed_arguments: Harmless = None
 
 
-class PastCall(_Strict):
+class PastCall(_Lenient):
     id: str
     type: Literal["function"] | None = None
     function: PastFunction
-    index: Harmless = None
 
 
-class Message(_Strict):
+class Message(_Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Items[Annotated[_TextPart, BeforeValidator(_only_text)]] | str | None = None
     name: str | None = None
@@ -154,11 +182,17 @@ class Message(_Strict):
     tool_call_id: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    # Clients send these back with a reply.
-    annotations: Harmless = None
-    parsed: Harmless = None
-    audio: Unsupported = None
-    function_call: Unsupported = None
+    # Under these names, other APIs take more for the model to read, or a reply for it to continue.
+    attachments: Unused = None
+    audio: Unused = None
+    documents: Unused = None
+    experimental_attachments: Unused = None
+    files: Unused = None
+    function_call: Unused = None
+    images: Unused = None
+    partial: Unused = None
+    prefix: Unused = None
+    videos: Unused = None
 
 
 class Function(_Strict):
@@ -166,9 +200,10 @@ class Function(_Strict):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    cache_control: Harmless = None
 
 
-class Tool(_Strict):
+class Tool(_Lenient):
     type: Literal["function"]
     function: Function
 
@@ -216,20 +251,17 @@ class ChatRequest(Common):
     parallel_tool_calls: bool | None = None
     modalities: Items[Literal["text"]] | None = None
     verbosity: Literal["medium"] | None = None
-    metadata: Harmless = None
     prediction: Harmless = None
-    prompt_cache_key: Harmless = None
-    prompt_cache_options: Harmless = None
-    prompt_cache_retention: Harmless = None
-    safety_identifier: Harmless = None
-    service_tier: Harmless = None
-    store: Harmless = None
     audio: Unsupported = None
     function_call: Unsupported = None
     functions: Unsupported = None
     moderation: Unsupported = None
     reasoning_effort: Unsupported = None
     web_search_options: Unsupported = None
+
+    @property
+    def top_count(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None
 
     def callable_tools(self) -> tuple[list[str], bool]:
         """The names of those that the reply may call, and whether it must call one."""

@@ -13,7 +13,8 @@ from runtime.errors import first_line
 from runtime.quoting import any_of
 from runtime.server.errors import Refusal
 
-LIMITS = LLParserLimits(verbose_errors=False)
+# Each optional property that may come next takes four items, and a schema's 100,000 characters can list 10,000.
+LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
 
 
 class Vocabulary:
@@ -65,17 +66,19 @@ class Vocabulary:
 class Grammar:
     """One reply's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, size: int) -> None:
+    def __init__(self, matcher: LLMatcher, size: int, copy_bytes: int) -> None:
         self._matcher, self._size = matcher, size
+        self.copy_bytes = copy_bytes  # An estimate of the memory that each copy takes.
 
     @staticmethod
     def compile(lark: str, vocabulary: Vocabulary) -> "Grammar":
-        grammar = Grammar(LLMatcher(vocabulary.tokens, lark, log_level=0, limits=LIMITS), vocabulary.size)
+        matcher = LLMatcher(vocabulary.tokens, lark, log_level=0, limits=LIMITS)
+        grammar = Grammar(matcher, vocabulary.size, 100_000 + 50 * len(lark))
         grammar.allowed()  # Refuses one that nothing satisfies.
         return grammar
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._size)
+        return Grammar(self._matcher.deep_copy(), self._size, self.copy_bytes)
 
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)

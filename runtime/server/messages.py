@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +16,22 @@ NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 def template_messages(messages: Sequence[fields.Message]) -> list[Message]:
-    names = {call.id: call.function.name for each in messages for call in each.tool_calls or ()}
-    return [_message(each, f"messages[{number}]", names) for number, each in enumerate(messages)]
+    """A tool's result takes its name from the nearest earlier call with its id, since some clients reuse ids."""
+    turns: list[Message] = []
+    unanswered: dict[str | None, deque[str]] = {}  # The functions' names, by id. The last stays for any further result.
+    for number, message in enumerate(messages):
+        turn = _message(message, param := f"messages[{number}]")
+        calls = defaultdict[str | None, deque[str]](deque)
+        for call in message.tool_calls or ():
+            calls[call.id].append(call.function.name)
+        unanswered |= calls
+        if message.role == "tool":
+            if not (names := unanswered.get(message.tool_call_id)):
+                raise Refusal(f"{param} must have the tool_call_id of an assistant's call.", f"{param}.tool_call_id")
+            turn["tool_call_id"] = _short_id(str(message.tool_call_id))
+            turn["name"] = names.popleft() if len(names) > 1 else names[0]
+        turns.append(turn)
+    return turns
 
 
 def template_tools(tools: Sequence[fields.Tool]) -> Tools:
@@ -28,7 +43,7 @@ def template_tools(tools: Sequence[fields.Tool]) -> Tools:
     return [{"type": "function", "function": each} for each in functions]
 
 
-def _message(message: fields.Message, param: str, names: dict[str, str]) -> Message:
+def _message(message: fields.Message, param: str) -> dict[str, Any]:
     content, role = message.content, "system" if message.role == "developer" else message.role
     if content is None and role != "assistant":
         raise Refusal(f"{param} has no content. Give it some text.", f"{param}.content")
@@ -49,10 +64,6 @@ def _message(message: fields.Message, param: str, names: dict[str, str]) -> Mess
             }
             for call in message.tool_calls
         ]
-    if role == "tool":
-        if message.tool_call_id not in names:
-            raise Refusal(f"{param} must have the tool_call_id of an assistant's call.", f"{param}.tool_call_id")
-        turn |= {"tool_call_id": _short_id(message.tool_call_id), "name": names[message.tool_call_id]}
     return turn
 
 

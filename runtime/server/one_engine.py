@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from prometheus_client import Metric
@@ -11,6 +12,7 @@ from starlette.responses import Response
 from runtime.engine import Engine
 from runtime.server import heap
 from runtime.server.answer import Answer
+from runtime.server.budget import Hold, MemoryBudget
 from runtime.server.chat import answer_chat
 from runtime.server.completions import answer_completion
 from runtime.server.demo import DemoRequest, answer_all
@@ -34,22 +36,28 @@ class OneEngine:
         self.traffic, self._metrics, self._models = Traffic(), Metrics(engine), ServedModels(engine)
         self._driver = Driver(engine.scheduler, self._metrics, queue)
         self.running, self.cut_off = self._driver.running, self._driver.cut_off
+        self.budget = MemoryBudget()
+        # Preparing a long prompt takes many times what it then holds. So they take turns, and hold up no short one.
+        self._for_large = ThreadPoolExecutor(1, "large")
         self._changing = asyncio.Lock()
         self._sweeping: asyncio.Task[None] | None = None
 
     def cards(self) -> list[Model]:
         return [each.card for each in self._models.all().values()]
 
-    def respond(self, question: Question, names: Sequence[str]) -> Response:
+    def respond(self, question: Question, names: Sequence[str], scope: str) -> Response:
         models = self._models.named(names)
         tenants = [each.tenant for each in models]
 
-        def prepare() -> Answer:
+        def answer(hold: Hold) -> Answer:
             if isinstance(question, DemoRequest):
-                return answer_all(self.engine, tenants, *question)
+                return answer_all(self.engine, tenants, question, scope, hold)
             if isinstance(question, ChatRequest):
-                return answer_chat(models[0], question)
-            return answer_completion(models[0], question)
+                return answer_chat(models[0], question, scope, hold)
+            return answer_completion(models[0], question, scope, hold)
+
+        def prepare(hold: Hold) -> Awaitable[Answer]:
+            return asyncio.get_running_loop().run_in_executor(self._for_large if hold.is_large else None, answer, hold)
 
         choices = len(tenants) if isinstance(question, DemoRequest) else question.choices
         return AnswerResponse(self._driver, self.traffic, tenants, choices, prepare)

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import socket
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
@@ -12,12 +13,12 @@ import uvicorn
 
 from runtime.errors import IngotError
 from runtime.server.app import make_app
+from runtime.server.connections import KEEP_ALIVE_SECONDS, MOST_CONNECTIONS, Connection, accept, most_connections
 from runtime.server.guard import checked_key
 from runtime.server.service import Service
 from runtime.server.tenants import checked_folder
 
 GRACE_SECONDS = 30
-KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, or one might be closed as it is reused.
 
 
 def serve(
@@ -27,7 +28,7 @@ def serve(
     api_key, delta_dir = checked_key(key), checked_folder(delta_dir)
     with _bind(host, port) as listener, opening as service:
         config = uvicorn.Config(
-            make_app(service, name, api_key, delta_dir),
+            make_app(service, name, api_key, delta_dir, host),
             loop="asyncio",  # With `http`, so that nothing changes when Ray installs uvloop and httptools.
             http="h11",
             ws="none",
@@ -39,7 +40,7 @@ def serve(
         if not (api_key or ipaddress.ip_address(host).is_loopback):
             warning = "warning: anyone who can reach this port can use the model. Set INGOT_API_KEY to ask for a key."
             logging.getLogger("ingot").warning(warning)
-        listener.listen()
+        listener.listen(MOST_CONNECTIONS)
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         greeting = f"Serving {service.cards()[0]['id']} at {address} (Ctrl-C to stop)"
         _Server(config, service, greeting).run([listener])
@@ -64,8 +65,25 @@ class _Server(uvicorn.Server):
         self._service, self._greeting = service, greeting
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        assert sockets
+        await super().startup([])
+        self._most = most_connections()
+        new = partial(Connection, self.config, self.server_state, self.lifespan.state)
+        self._accepting = asyncio.create_task(accept(sockets[0], new, self.server_state.connections, self._most))
         print(self._greeting, flush=True)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:  # Twice a second.
+            connections = list(self.server_state.connections)
+            for each in connections:
+                assert isinstance(each, Connection)
+                each.drop_if_stuck(is_crowded=len(connections) >= self._most)
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal gives the replies that have begun time to end. A second one ends them now."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from llguidance import LLMatcher
@@ -19,21 +20,70 @@ MOST_PATTERN = 1000
 
 _WHITE_SPACE = r"( |\n[ \t]{0,32})"  # Given a free hand, a small model can write it without end.
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
+_LISTING = {"properties", "required"}
 _OPENING = {"additionalProperties", "minProperties", "patternProperties", "unevaluatedProperties"}
 
 
-def json_rule(schema: Mapping[str, Any], param: str, is_strict: bool = True) -> str:
-    """Unless it is strict, keywords that cannot be enforced are left to the model."""
+def json_rule(schema: Mapping[str, Any], param: str) -> str:
+    """Return the rule for a schema that must be kept to. Refuse one that cannot be enforced."""
     _check_size(schema, param)
-    if not any("allOf" in each for _, each in _objects(schema)):
-        schema = _closed(schema)
+    return _checked_rule(schema, param, is_strict=True)
+
+
+def loose_rule(schema: Mapping[str, Any]) -> str:
+    """Return the rule for the arguments of a tool that is not strict. What cannot be enforced is left to the model."""
+    with suppress(Refusal):
+        _check_size(schema, "")
+        return _checked_rule(schema, "", is_strict=False)
+    with suppress(Refusal):
+        _check_size(schema := _without_bad_patterns(schema), "")
+        return _checked_rule(schema, "", is_strict=False)
+    return ANY_OBJECT
+
+
+def _rule(schema: Mapping[str, Any], is_strict: bool) -> str:
     options = {"whitespace_pattern": _WHITE_SPACE, "lenient": not is_strict, "coerce_one_of": not is_strict}
-    rule = f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+ANY_OBJECT = _rule({"type": "object"}, is_strict=True)
+
+
+def _checked_rule(schema: Mapping[str, Any], param: str, is_strict: bool) -> str:
+    if not any(_is_composed(each) for _, each in _objects(schema)):
+        schema = _closed(schema)
+    rule = _rule(schema, is_strict)
     is_error, errors = LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=LIMITS)
     if is_error:
         cause = first_line(re.sub(r".*compile JSON schema: ", "", errors[0]))
         raise Refusal(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
     return rule
+
+
+def _without_bad_patterns(value: Any) -> Any:
+    """Drop each `pattern` that llguidance cannot take, such as one with a look-ahead or a back-reference."""
+    if isinstance(value, list):
+        return [_without_bad_patterns(each) for each in value]
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        key: each if key in ("const", "enum") else _without_bad_patterns(each)
+        for key, each in value.items()
+        if not (key == "pattern" and isinstance(each, str) and _is_bad_pattern(each))
+    }
+
+
+def _is_bad_pattern(pattern: str) -> bool:
+    if len(pattern) > MOST_PATTERN:
+        return True
+    rule = _rule({"type": "string", "pattern": pattern}, is_strict=True)
+    return LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=LIMITS)[0]
+
+
+def _is_composed(schema: Mapping[str, Any]) -> bool:
+    """Whether an object's properties may come from several schemas. Closing one would then bar the others'."""
+    combining = _COMBINING & schema.keys()
+    return "allOf" in schema or len(combining) > 1 or bool(combining and (_LISTING | _OPENING) & schema.keys())
 
 
 def _check_size(schema: Mapping[str, Any], param: str) -> None:

@@ -7,6 +7,7 @@ from typing import Protocol
 from prometheus_client import Metric
 from starlette.responses import Response
 
+from runtime.server.budget import MemoryBudget
 from runtime.server.demo import DemoRequest
 from runtime.server.fields import ChatRequest, CompletionRequest
 from runtime.server.metrics import Traffic
@@ -20,14 +21,15 @@ class Service(Protocol):
     """Its methods are for the event loop's thread."""
 
     traffic: Traffic
+    budget: MemoryBudget
 
     def running(self) -> AbstractContextManager[None]: ...
 
     def cards(self) -> list[Model]:
         """The base's, and then each tenant's."""
 
-    def respond(self, question: Question, names: Sequence[str]) -> Response:
-        """`names` are ids of cards. Only a `DemoRequest` has more than one."""
+    def respond(self, question: Question, names: Sequence[str], scope: str) -> Response:
+        """`names` are ids of cards. Only a `DemoRequest` has more than one. `scope` is the `cache_scope`."""
 
     async def add_tenant(self, name: str, offer: Offer) -> Model: ...
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
-from fastapi import APIRouter, Body, Query, Response
+from fastapi import APIRouter, Body, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from runtime.errors import IngotError
@@ -16,6 +16,7 @@ from runtime.server.demo import MOST_NEW_TOKENS, DemoRequest, Turn
 from runtime.server.errors import Refusal
 from runtime.server.fields import MOST_CHOICES, MOST_MESSAGES
 from runtime.server.response import STREAMED
+from runtime.server.scopes import cache_scope
 from runtime.server.service import Service
 from runtime.tenants.offer import Offer
 
@@ -57,6 +58,7 @@ def tenant_routes(service: Service, find: Callable[[str], shapes.Model], delta_d
 
     @routes.post("/generate", response_class=Response, responses=STREAMED)
     async def generate(
+        http: Request,
         messages: Annotated[list[Turn], Body(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)],
         max_new_tokens: Annotated[int, Query(ge=1, le=MOST_NEW_TOKENS)] = 16,
     ) -> Response:
@@ -64,7 +66,7 @@ def tenant_routes(service: Service, find: Callable[[str], shapes.Model], delta_d
         if not 0 < len(tenants) <= MOST_CHOICES:
             advice = "Ask each by name in /v1/chat/completions" if tenants else "Start it with --delta NAME=PATH"
             raise Refusal(f"This route asks 1 to {MOST_CHOICES} tenants, and the server has {len(tenants)}. {advice}.")
-        return service.respond(DemoRequest(messages, max_new_tokens), tenants)
+        return service.respond(DemoRequest(messages, max_new_tokens), tenants, cache_scope(http.headers))
 
     @routes.put("/v1/tenants/{name:path}")
     async def put_tenant(name: str, request: TenantRequest) -> shapes.Model:

@@ -16,7 +16,7 @@ class Copier:
 
     def guesses(self, tokens: Sequence[int]) -> Iterator[tuple[int, int]]:
         """Each token, with the length of the match before it. A match that runs into the end repeats."""
-        new = "".join([chr(each % sys.maxunicode) for each in tokens[self._known :]])
+        new = "".join([chr(each % sys.maxunicode) for each in tokens[max(self._known, len(tokens) - _REACH) :]])
         text = self._text = (self._text + new)[-_REACH:]
         self._known, length, end = len(tokens), 0, len(text) - 1
         while length < LONGEST_MATCH and (found := text.rfind(text[-length - 1 :], 0, end)) >= 0:

@@ -1,0 +1,75 @@
+"""One limit on the memory that all open requests hold together: their bodies, prompts and replies."""
+
+import asyncio
+import resource
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from runtime.hardware import host_memory
+from runtime.server import heap
+from runtime.server.errors import Refusal
+
+MOST_BYTES = 512 * 2**20
+HOLD = "ingot.hold"  # The key of a request's `Hold` in its ASGI scope.
+_LARGE = 2**20  # Requests that hold more leave a quarter of the budget to the others.
+_WORTH_TRIMMING = 2**17
+
+
+def usual_budget() -> int:
+    """Return a quarter of the memory that this process may use, or MOST_BYTES if that is less."""
+    caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    memory = min([host_memory(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+    return min(memory // 4, MOST_BYTES)
+
+
+class MemoryBudget:
+    def __init__(self, total: int | None = None) -> None:
+        self.total = total or usual_budget()
+        self.used = 0
+        self.lock = threading.Lock()
+
+    @contextmanager
+    def hold(self) -> Iterator["Hold"]:
+        """Open one request's account, on the event loop. All that it holds is given back at the end of the block."""
+        hold = Hold(self)
+        try:
+            yield hold
+        finally:
+            with self.lock:
+                self.used -= hold.size
+                hold.is_open = False
+            if hold.size > _WORTH_TRIMMING:
+                asyncio.get_running_loop().call_soon(heap.trim)
+
+
+class Hold:
+    """The estimated bytes of one request. Any thread may add to it, before it allocates them."""
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget = budget
+        self.size = 0
+        self.is_open = True
+
+    @property
+    def is_large(self) -> bool:
+        return self.size > _LARGE
+
+    def add(self, size: int) -> None:
+        budget, wanted = self._budget, self.size + size
+        most = budget.total * 3 // 4 if wanted > _LARGE else budget.total
+        if wanted > most:
+            raise Refusal(
+                f"The request needs over {most // 10**6} MB, which is all that this server lets one hold. Shorten the"
+                " prompt, or lower n, max_tokens or the number of logprobs.",
+                status=413,
+                code="request_too_large",
+            )
+        with budget.lock:
+            if not self.is_open:  # Its client has left, and another thread has not yet noticed.
+                raise Refusal("The request has ended.")
+            if budget.used + size > most:
+                message = "Other requests hold the server's memory. Try again soon."
+                raise Refusal(message, status=429, code="rate_limit_exceeded")
+            budget.used += size
+            self.size += size
