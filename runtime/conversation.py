@@ -63,6 +63,11 @@ class Conversation:
         """How front ends name who answers."""
         return f"{self.tenant.name} on " * (self.tenant is not self.engine.roster.base) + self.engine.manifest.label
 
+    @property
+    def sampling_defaults(self) -> dict[str, float]:
+        """The settings that the model or tenant recommends, as `Sampling.resolve` takes them."""
+        return self.tenant.prompts.settings.sampling
+
     def check(self, system: str | None) -> None:
         self.engine.check_chat(opening(system), self.tenant.name)
 

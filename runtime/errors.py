@@ -1,8 +1,10 @@
 """The one exception that is meant for a user's eyes, and how commands show it."""
 
 import errno
+import mmap
 import os
 import re
+import resource
 import signal
 import sys
 import threading
@@ -13,6 +15,13 @@ from typing import NoReturn, TextIO
 IREE_ERRORS = (ValueError, RuntimeError, IndexError)  # What IREE's bindings turn its statuses into.
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 OTHER_TEMP = "Make room, or set TMPDIR to a folder on another disk."
+# How the loader, Python's threads, C++, torch and IREE say that they got no memory.
+_NO_MEMORY = re.compile(
+    r"failed to map segment|cannot map zero-fill|can't start new thread|bad_alloc|can(no|')t allocate memory"
+    r"|out of memory",
+    re.IGNORECASE,
+)
+_NEAR_LIMIT = 128 * 2**20  # Bytes. A thread's heap asks for this much at once.
 
 
 class IngotError(Exception):
@@ -46,15 +55,19 @@ def reported(to_parent: TextIO | None = None) -> Iterator[None]:
             to_parent.buffer.write(os.fsencode(str(message)))
         sys.exit(1 if to_parent else f"error: {message}")
 
+    _open_closed_streams()
+    no_memory = _no_memory_message()  # Made while there is memory for it.
     try:
         with _unwinding_on_sigterm():
             yield
-    except BrokenPipeError:  # The reader has left, as `head` does. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader has left, as `head` does.
         sys.exit(141)
     except IngotError as error:
         refuse(error)
     except OSError as error:
+        if _NO_MEMORY.search(str(error)):
+            refuse(no_memory)
         if error.errno in FULL_DISK:
             refuse(DiskFull(error.filename or "the output", "Make room, and run the command again."))
         refuse(f"{error.strerror}. {OTHER_TEMP}" if "No usable temporary directory" in str(error) else error)
@@ -65,6 +78,62 @@ def reported(to_parent: TextIO | None = None) -> Iterator[None]:
     except _Terminated:
         print("Stopped by SIGTERM.", end="" if to_parent else "\n", file=to_parent or sys.stderr)
         sys.exit(143)
+    except SystemExit:
+        raise
+    except BaseException as error:  # Rust's panics are no Exception.
+        if _is_lack_of_memory(error):
+            refuse(no_memory)
+        raise
+    finally:
+        _drop_unwritable_output()
+
+
+def _open_closed_streams() -> None:
+    """Put the null device in place of a closed stdin, stdout or stderr.
+
+    Otherwise the next file to be opened would take its descriptor, and get what libraries and children print.
+    """
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)  # The lowest free one, which is the stream's own.
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode, encoding="utf-8", errors="replace", closefd=False))
+
+
+def _drop_unwritable_output() -> None:
+    """Discard what is buffered for a stream that has failed, or Python would complain of it again at exit."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _memory_limits() -> dict[str, int]:
+    """Return the limits in bytes that this process has, by their option of `ulimit`."""
+    limits = {"-v": resource.getrlimit(resource.RLIMIT_AS)[0], "-d": resource.getrlimit(resource.RLIMIT_DATA)[0]}
+    return {option: size for option, size in limits.items() if size != resource.RLIM_INFINITY}
+
+
+def _no_memory_message() -> str:
+    for option, size in _memory_limits().items():
+        return f"There is not enough memory: `ulimit {option}` allows {size // 10**6} MB. Raise that limit."
+    return "There is not enough memory. Free some, or use a smaller model."
+
+
+def _is_lack_of_memory(error: BaseException | None) -> bool:
+    """Tell whether an error or one of its causes came of that. Close to a limit, libraries fail in any way at all."""
+    while error:
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            return True
+        error = error.__cause__ or error.__context__
+    if not _memory_limits():
+        return False
+    try:
+        mmap.mmap(-1, _NEAR_LIMIT, mmap.MAP_PRIVATE).close()
+    except (OSError, MemoryError):
+        return True
+    return False
 
 
 @contextmanager

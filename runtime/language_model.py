@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from runtime.builds import PRECISIONS, QUANTIZATIONS, find_build, is_build
@@ -12,10 +13,12 @@ from runtime.engine import Engine
 from runtime.errors import IngotError
 from runtime.hardware import parse_address
 from runtime.manifest import WEIGHTS_FILES
-from runtime.sampling import Sampling
+from runtime.sampling import UNFILTERED, Sampling
 from runtime.session import Session
 
 History = Sequence[Sequence[str | None]]
+
+_GREEDY = replace(UNFILTERED, temperature=0)  # As SHARK-Studio decodes, with none of the model's penalties.
 
 
 class LanguageModel:
@@ -57,7 +60,7 @@ class LanguageModel:
         if not isinstance(prompt, str):
             *earlier, (prompt, _) = _pairs(prompt)
             self._conversation.restore(earlier)
-        reply = self._conversation.say(prompt, sampling or Sampling(temperature=0), **options)
+        reply = self._conversation.say(prompt, sampling or _GREEDY, **options)
         if reply.notice:
             logging.getLogger("ingot").warning(f"warning: {reply.notice}")
         spent = 0.0

@@ -38,7 +38,10 @@ def reply_to_time(
     tenant: str | None = None,
     speculation: Speculation = OFF,
 ) -> Reply:
-    """To a random prompt, with no prefix reuse."""
+    """Return a reply to a random prompt, with no prefix reuse.
+
+    A setting that is not named takes Ingot's default and never the model's, so that every model samples alike.
+    """
     if prompt_tokens + new_tokens > engine.max_tokens:
         raise IngotError(
             f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the limit of {engine.max_tokens}."
@@ -48,7 +51,7 @@ def reply_to_time(
     # The first token drawn belongs to the prefill.
     return engine.generate(
         prompt,
-        sampling,
+        Sampling(**sampling.resolve({})._asdict()),
         max_tokens=new_tokens + 1,
         ignore_eos=True,
         reuse_prefix=False,

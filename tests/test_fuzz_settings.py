@@ -241,7 +241,7 @@ def check_chat(folder, chat):
     stated, said = loaded(folder / "chat.json"), [text for turn in chat.turns for text in turn]
     assert (chat.system, chat.model) == (stated.get("system"), stated.get("model"))
     assert said == [each["content"] for each in stated["messages"]] + [""] * (len(stated["messages"]) % 2)
-    assert saved.read(saved.write(chat, folder / "chat.json", replace=False)) == chat
+    assert saved.read(saved.write(chat, folder / "chat.json")) == chat
 
 
 CHAT = json.loads(saved.SavedChat("Be brief.", [("Hi\r\n", "é🦙"), ("And?", "")], "a/b").to_json())

@@ -153,7 +153,7 @@ def test_a_bad_chat_is_refused(change, cause):
 @pytest.mark.parametrize("name", ["../../up", "/etc/x", "..", "a\0b", "🦙" * 200, "<b>"])
 def test_any_name_stays_in_the_folder_and_replaces_nothing(chats, name):
     one, two = (saved.SavedChat(None, [(text, "")]) for text in ("one", "two"))
-    first, second = (saved.write(each, saved.place(name), replace=False) for each in (one, two))
+    first, second = (saved.write(each, saved.place(name)) for each in (one, two))
     assert sorted(chats.iterdir()) == sorted([first, second])
     assert [saved.read(saved.place(each.stem)) for each in (first, second)] == [one, two]
     assert first.stat().st_mode & 0o077 == 0

@@ -10,12 +10,10 @@ from aot.catalog import read_rows
 from aot.progress import readable_size
 from runtime import IngotError, hardware
 from runtime.builds import PRECISIONS, QUANTIZATIONS, export, flags
-from ui import markup
+from ui import inventory, markup
 from ui.jobs import Job
-from ui.page import QUIET, Updates, actions
+from ui.page import QUIET, Updates, actions, typed_dropdown
 from ui.visit import Visits
-
-_HEADINGS = ("Model", "Weights", "Backend", "Target", "Size", "State")
 
 
 class BuildsTab:
@@ -25,7 +23,7 @@ class BuildsTab:
         self.table = actions("builds", within="builds")
         gr.HTML("<h3>Build another</h3>", padding=False)
         with gr.Row():
-            model = gr.Dropdown(list(read_rows()), label="Model to build", allow_custom_value=True, scale=2)
+            model = typed_dropdown(list(read_rows()), label="Model to build", scale=2)
             options = [
                 gr.Dropdown(list(hardware.DRIVERS), label="Backend", min_width=120),
                 gr.Textbox("", label="Target", placeholder="What is here", min_width=120),
@@ -45,7 +43,11 @@ class BuildsTab:
         rows = [_row(each) for each in upkeep.builds(self._artifacts)]
         total = readable_size(upkeep.total_size(self._artifacts))
         summary = markup.note(f"{self._artifacts} holds {total}. Builds share files, and each is counted once.")
-        return (markup.table(_HEADINGS, rows) if rows else markup.note("No builds yet.")) + summary + message
+        return (
+            (markup.table(inventory.BUILD_HEADINGS, rows) if rows else markup.note("No builds yet."))
+            + summary
+            + message
+        )
 
     def _build(
         self, request: gr.Request, model: str | None, backend: str, target: str, quantization: str, precision: str
@@ -73,20 +75,14 @@ class BuildsTab:
         if event.action == "chat":
             return {self._tabs: gr.Tabs(selected="chat"), self._picker: event.value}
         try:
-            doomed = [each for each in upkeep.builds(self._artifacts) if each.folder.name == event.value]
-            message = markup.note(
-                f"Freed {readable_size(upkeep.remove(self._artifacts, doomed, with_leftovers=False))}."
-            )
+            message = markup.note(" ".join(inventory.remove_entries(self._artifacts, [event.value])))
         except (IngotError, OSError) as error:
             message = markup.note(str(error), "error")
         return {self.table: self.listing(message)}
 
 
 def _row(build: upkeep.CachedBuild) -> tuple[list[str], str]:
-    name, manifest, size = build.folder.name, build.manifest, readable_size(upkeep.size([build.folder]))
-    remove = markup.button("Remove", "remove", name, confirm=f"Remove {manifest.label if manifest else name}?")
-    if not manifest:
-        return [name, "", "", "", size, build.state], remove
-    weights = manifest.weights_label + ", RANDOM" * manifest.random_weights
-    texts = [manifest.model, weights, manifest.backend, manifest.target, size, build.state]
-    return texts, markup.button("Chat", "chat", name) * bool(manifest.text.chat_template) + remove
+    cells = inventory.build_cells(build)
+    remove = markup.button("Remove", "remove", build.name, confirm=f"Remove {build.name}, of {cells[0]}?")
+    can_chat = bool(build.manifest and build.manifest.text.chat_template)
+    return cells, markup.button("Chat", "chat", build.name) * can_chat + remove

@@ -1,6 +1,9 @@
 """One person's chat, in a terminal or a browser. It can move between models, and to and from a file."""
 
+import threading
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from runtime import IngotError
 from runtime.child import Watcher
@@ -18,13 +21,22 @@ def spelled(system: str | None) -> str:
     return "" if system is None else system or "none"
 
 
+class Saving(NamedTuple):
+    """Where a chat was saved."""
+
+    file: Path
+    remark: str  # Why that is not the file that was asked for, if it is not.
+
+
 class Chat:
     def __init__(self, models: Models) -> None:
         self.models, self.choice = models, models.first
         self.system: str | None = None
         self.conversation: Conversation | None = None  # While a model is loaded for it.
-        self.file: Path | None = None  # The one that saving may replace.
         self._turns: list[tuple[str, str]] = []  # While none is.
+        self._file: Path | None = None  # The one that it was opened from or last saved to,
+        self._on_disk: saved.SavedChat | None = None  # and what that held at the time.
+        self._lock = threading.Lock()  # A page may save while another of its events opens or clears the chat.
 
     @property
     def turns(self) -> list[tuple[str, str]]:
@@ -35,18 +47,49 @@ class Chat:
     def contents(self) -> saved.SavedChat:
         return saved.SavedChat(self.system, self.turns, self.choice.model)
 
-    def ready(self, choice: Choice | None = None, watch: Watcher | None = None) -> Conversation:
-        """The conversation on this model, which is built and loaded if need be. On failure the last choice stands."""
-        choice = self.models.settle(choice) if choice and choice != self.choice else self.choice
-        if not self.conversation or choice != self.choice:
-            if not (engine := self.models.loaded(choice)):
-                folder = self.models.build(choice, watch)
-                self.release()
-                engine = self.models.load(choice, folder)
+    @property
+    def label(self) -> str:
+        """Who answers, or "" while no model is loaded."""
+        if not (conversation := self.conversation):
+            return ""
+        tenant = self.models.named_tenant
+        is_absent = tenant and not conversation.engine.tenants
+        return conversation.label + (f", without {tenant}, which is a fine-tune of another model" if is_absent else "")
+
+    def take_system_field(self, typed: str) -> None:
+        """Set the system prompt from the page's field. An opened chat's stays exact until the field is edited."""
+        if typed != spelled(self.system):
+            self.system = system_prompt(typed)
+
+    def ready(self, choice: Choice | None = None, watch: Watcher | None = None, afresh: bool = False) -> Conversation:
+        """Return the conversation on this model, which is built and loaded if need be.
+
+        With `afresh` or another choice, the model is as its files are now. On failure the last choice stands.
+        """
+        models = self.models
+        if choice and (afresh or choice != self.choice):
+            choice = models.settle(choice)
+        choice = choice or self.choice
+        engine = None
+        if choice == self.choice and not afresh:
+            engine = self.conversation.engine if self.conversation else models.loaded(choice)
+        if not engine:
+            folder = models.build(choice, watch)
+            if not models.has_loaded(choice, folder):
+                self.release()  # Two models may not fit at once.
+            engine = models.load(choice, folder)
+        if not (self.conversation and self.conversation.engine is engine):
             self.release()
-            self.choice, self.conversation = choice, Conversation(engine, None, self._turns, self.models.tenant(engine))
-        self.conversation.system = self.system
+            self.conversation = Conversation(engine, None, self._turns, models.tenant(engine))
+        self.choice, self.conversation.system = choice, self.system
         return self.conversation
+
+    def resume(self, choice: Choice) -> None:
+        """Go on with this model if it is loaded already, as a page does when it opens."""
+        with suppress(IngotError):
+            if not self.conversation and self.models.loaded(choice := self.models.settle(choice)):
+                self.choice = choice
+                self.ready()
 
     def release(self) -> None:
         """Let go of the model. The turns stay."""
@@ -58,18 +101,30 @@ class Chat:
         self.restore(saved.SavedChat(self.system, []))
 
     def restore(self, contents: saved.SavedChat, file: Path | None = None) -> None:
-        self.system, self._turns, self.file = contents.system, contents.turns, file
-        if self.conversation:
-            self.conversation.restore(contents.turns)
-            self.conversation.close()
+        with self._lock:
+            self.system, self._turns = contents.system, contents.turns
+            self._file, self._on_disk = file, contents
+            if self.conversation:
+                self.conversation.restore(contents.turns)
+                self.conversation.close()
 
     def open(self, file: Path) -> None:
         self.restore(saved.read(file), file)
 
-    def save(self, file: Path | None = None) -> Path:
-        """By default, where it was last saved or else under its first words. It never replaces another chat."""
-        if not self.turns:
-            raise IngotError("The chat is empty. Send a message, then save it.")
-        file = file or self.file or saved.place(self.turns[0][0])
-        self.file = saved.write(self.contents, file, replace=file == self.file)
-        return self.file
+    def save(self, file: Path | None = None) -> Saving:
+        """Save the chat, by default where it was last saved or else under its first words.
+
+        It replaces only its own file, and only if nobody else has written to that since.
+        """
+        with self._lock:
+            contents = self.contents
+            if not contents.turns:
+                raise IngotError("The chat is empty. Send a message, then save it.")
+            wanted = file or self._file or saved.place(contents.turns[0][0])
+            is_own = wanted == self._file
+            written = saved.write(contents, wanted, replaces=self._on_disk if is_own else None)
+            self._file, self._on_disk = written, contents
+        if written == wanted:
+            return Saving(written, "")
+        cause = "has been changed from elsewhere" if is_own else "is another chat's name"
+        return Saving(written, f"“{wanted.stem}” {cause}, so both are kept.")

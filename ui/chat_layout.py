@@ -1,13 +1,11 @@
 """The Chat tab's components. `chat_tab.py` gives them their events."""
 
-from typing import Any
-
 import gradio as gr
 
 from runtime.builds import QUANTIZATIONS
-from runtime.sampling import SamplingParams
 from ui.models import Models, devices
-from ui.page import actions
+from ui.page import actions, typed_dropdown
+from ui.sampling_sliders import SamplingSliders
 
 
 class ChatLayout:
@@ -47,12 +45,11 @@ class ChatLayout:
     def _lay_out_pickers(self) -> None:
         first = self._models.first
         with gr.Group():
-            self.model = gr.Dropdown(
+            self.model = typed_dropdown(
                 self._models.names(),
                 value=first.model,
                 label="Model",
                 info="Or type a Hugging Face id or a folder",
-                allow_custom_value=True,
             )
             addresses = [
                 ("cpu" if each.backend == "cpu" else f"{each.address} {each.name}", each.address) for each in devices()
@@ -73,22 +70,15 @@ class ChatLayout:
         self._label = gr.HTML(elem_id="label", padding=False)
 
     def _lay_out_settings(self) -> None:
-        usual = SamplingParams()
         # Gradio 6.34 makes a closed accordion's fields when it is first opened, and resets them a frame later, which
         # loses what was typed meanwhile. So this one starts open and unseen, and is folded once the page has loaded.
         with gr.Accordion("Settings", open=True, elem_classes=["unfolded"]) as self._settings_panel:
-            self._settings: dict[str, Any] = {
-                "system": gr.Textbox("", label="System prompt", placeholder="The model's own; or type none", lines=2),
-                "temperature": gr.Slider(0, 2, usual.temperature, step=0.05, label="Temperature"),
-                "top_p": gr.Slider(0, 1, usual.top_p, step=0.01, label="Top-p"),
-                "top_k": gr.Slider(0, 200, usual.top_k, step=1, label="Top-k"),
-                "min_p": gr.Slider(0, 1, usual.min_p, step=0.01, label="Min-p"),
-                "repetition_penalty": gr.Slider(1, 2, usual.repetition_penalty, step=0.01, label="Repetition penalty"),
-                "max_tokens": gr.Number(
-                    0, precision=0, label="Longest reply", info="In tokens; 0 is the model's context"
-                ),
-                "seed": gr.Number(-1, precision=0, label="Seed", info="-1 is a new one for each reply"),
-            }
+            self._system = gr.Textbox("", label="System prompt", placeholder="The model's own; or type none", lines=2)
+            self._sampling = SamplingSliders()
+            self._max_tokens = gr.Number(
+                0, precision=0, label="Longest reply", info="In tokens; 0 is the model's context"
+            )
+            self._seed = gr.Number(-1, precision=0, label="Seed", info="-1 is a new one for each reply")
             self._tint = gr.Checkbox(label="Tint drafted tokens", info="Those that were guessed, and so saved a step")
 
     def _lay_out_saved(self) -> None:
@@ -96,7 +86,7 @@ class ChatLayout:
             with gr.Row(equal_height=True):
                 self._name = gr.Textbox(label="Name", placeholder="Name this chat", max_lines=1, container=False)
                 self._save = gr.Button("Save", size="md", scale=0, min_width=80)
-            self._saved = gr.Dropdown([], value=None, label="Saved chat", allow_custom_value=True)
+            self._saved = typed_dropdown([], value=None, label="Saved chat")
             with gr.Row():
                 self._open = gr.Button("Open", size="md", min_width=80)
                 self._delete = gr.Button("Delete", size="md", min_width=80)

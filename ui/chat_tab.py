@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 from uuid import uuid4
 
@@ -15,7 +14,8 @@ from ui.chat import spelled
 from ui.chat_layout import ChatLayout
 from ui.jobs import Job
 from ui.models import Choice
-from ui.page import QUIET, Updates, Values
+from ui.page import QUIET, Updates, Values, script
+from ui.sampling_sliders import defaults_text
 from ui.visit import TURNS_AT_ONCE, Visit, Visits
 
 Handler = Callable[[Visit, Values], Iterator[Updates]]
@@ -26,9 +26,11 @@ class ChatTab(ChatLayout):
         super().__init__(visits.models)
         self._visits = visits
         self._pickers = [self.model, self.device, self.quantization]
-        fields = [self._snapshot, self._box, self._name, self._saved, *self._pickers, *self._settings.values()]
-        self._inputs: set[Any] = {*fields, self._tint}
-        self._outputs: list[Any] = [self._chat, self._status, self._label, self._saving, *fields]
+        self._settings = [self._system, *self._sampling.chosen.values(), self._max_tokens, self._seed, self._tint]
+        fields = [self._snapshot, self._box, self._name, self._saved, self._system, *self._pickers]
+        self._inputs: set[Any] = {*fields, *self._settings}
+        shown = [self._chat, self._status, self._label, self._saving, self._sampling.defaults]
+        self._outputs: list[Any] = [*shown, *fields]
         for event, handler in [
             (self._box.submit, self._send),
             (self._chat.retry, self._retry),
@@ -43,7 +45,8 @@ class ChatTab(ChatLayout):
             self._on(event, handler)
         self._status.click(self._act, self._snapshot, self._outputs, **QUIET)
         self._box.stop(self._stop, **QUIET)
-        self.model.change(self._follow_model, self._pickers, self._pickers[1:], trigger_mode="always_last", **QUIET)
+        picked = [self.model.change, self.device.change]
+        gr.on(picked, self._follow_model, self._pickers, self._pickers[1:], trigger_mode="always_last", **QUIET)
         confirm = "name => name && confirm(`Delete the saved chat “${name}”?`) ? name : null"
         self._delete.click(self._delete_chat, self._saved, [self._saved, self._saving], js=confirm, **QUIET)
         self._saved.focus(lambda: gr.update(choices=saved.names()), None, self._saved, **QUIET)
@@ -62,14 +65,23 @@ class ChatTab(ChatLayout):
         return visit
 
     def survive_reloads(self, app: gr.Blocks) -> None:
-        """A tab keeps its chat in sessionStorage. Its settings too, but only until the server is started again."""
-        kept, key = [*self._pickers, *self._settings.values(), self._tint], json.dumps(f"ingot-settings-{uuid4()}")
-        settings = f"JSON.parse(sessionStorage.getItem({key})) ?? now"
-        recall = f"(...now) => [sessionStorage.getItem('ingot-chat') ?? '', ...({settings})]"
+        """A tab keeps its chat and settings in sessionStorage. Its pickers too, until the server is started again."""
+        groups: dict[str, list[Any]] = {"ingot-settings": self._settings, f"ingot-pickers-{uuid4()}": self._pickers}
+        kept = [each for group in groups.values() for each in group]
+        sizes = json.dumps({key: len(group) for key, group in groups.items()})
+        recall = f"""(...now) => [
+            sessionStorage.getItem("ingot-chat") ?? "",
+            ...Object.entries({sizes}).flatMap(([key, size]) => {{
+                const usual = now.splice(0, size), stored = JSON.parse(sessionStorage.getItem(key));
+                return stored?.length === size ? stored : usual;
+            }}),
+        ]"""
         self._on(app.load(None, kept, [self._snapshot, *kept], js=recall).then, self._arrive)
-        store = "(key, text) => { try { sessionStorage.setItem(key, text) } catch { sessionStorage.removeItem(key) } }"
+        store = script("store.js")
         self._snapshot.change(None, self._snapshot, js=f"text => ({store})('ingot-chat', text)")
-        gr.on([each.change for each in kept], None, kept, js=f"(...now) => ({store})({key}, JSON.stringify(now))")
+        for key, group in groups.items():
+            changes = [each.change for each in group]
+            gr.on(changes, None, group, js=f"(...now) => ({store})('{key}', JSON.stringify(now))")
 
     def fold_settings(self, app: gr.Blocks) -> None:
         app.load(None, None, self._settings_panel, js=f"() => ({json.dumps(gr.update(open=False, elem_classes=[]))})")
@@ -78,32 +90,53 @@ class ChatTab(ChatLayout):
         return gr.update(choices=self._models.names())
 
     def _frame(self, visit: Visit) -> Updates:
-        return {self._chat: visit.bubbles(), self._status: visit.status(), self._label: visit.label()}
+        frame = {self._chat: visit.bubbles(), self._status: visit.status(), self._label: visit.label()}
+        conversation = visit.chat.conversation
+        return frame | {self._sampling.defaults: defaults_text(conversation.sampling_defaults if conversation else {})}
 
     def _redraw(self, visit: Visit, _: Values) -> Iterator[Updates]:
-        yield self._frame(visit)
+        return self._draw(visit)
 
     def _run(self, visit: Visit, work: Callable[[Job], object], sent: bool = False) -> Iterator[Updates]:
-        """A message that was `sent` leaves the box only once it has been accepted."""
-        job, last = visit.chatting.start(work), None
-        for _ in chain(job.frames(), [None]):
-            state = busy, accepted = visit.chatting.is_busy, visit.accepted is job
+        job = visit.chatting.start(work)
+        yield from self._draw(visit, job, sent)
+
+    def _draw(self, visit: Visit, job: Job | None = None, sent: bool = False) -> Iterator[Updates]:
+        """Draw the chat while a job runs. A message that was `sent` leaves the box only once it has been accepted.
+
+        Events overlap, as New chat does with a reply, and the page shows whichever frame came last. So an event ends
+        only on a frame that was still true after it had been sent.
+        """
+        drawn = None
+
+        def frame() -> Updates:
+            nonlocal drawn, sent
+            stage = visit.stage()
             updates = self._frame(visit)
-            if state != last or not job.is_running:  # The box is left alone otherwise, as the user may be typing.
-                updates[self._box] = gr.update(submit_btn=not busy and "Send", stop_btn=busy and "Stop")
-                if sent and accepted:
+            if stage != drawn:  # The box is left alone otherwise, as the user may be typing.
+                updates[self._box] = gr.update(
+                    submit_btn=not stage.is_busy and "Send", stop_btn=stage.is_busy and "Stop"
+                )
+                if sent and stage.accepted is job:
                     updates[self._box]["value"], sent = "", False
                 updates[self._snapshot] = visit.chat.contents.to_json()
-            last = state
-            yield updates
+            drawn = stage
+            return updates
+
+        for _ in job.frames() if job else ():
+            yield frame()
+        while visit.stage() != drawn:
+            yield frame()
+        yield {self._chat: gr.skip()}  # Gradio sends an event's last output once more when the event ends.
 
     def _choice(self, values: Values) -> Choice:
         return Choice(*(values[each] or "" for each in self._pickers))
 
     def _ask(self, visit: Visit, values: Values, question: str, turn: int | None) -> Callable[[Job], None]:
-        settings = {name: values[each] for name, each in self._settings.items()}
-        settings["seed"] = None if settings["seed"] == -1 else settings["seed"]
-        return lambda job: visit.say(job, question, turn, self._choice(values), settings)
+        system, seed = values[self._system] or "", values[self._seed]
+        settings = self._sampling.named(values) | {"seed": None if seed == -1 else seed}
+        max_tokens = values[self._max_tokens] or None
+        return lambda job: visit.say(job, question, turn, self._choice(values), system, settings, max_tokens)
 
     def _send(self, visit: Visit, values: Values) -> Iterator[Updates]:
         return self._run(visit, self._ask(visit, values, values[self._box], visit.editing), sent=True)
@@ -115,47 +148,51 @@ class ChatTab(ChatLayout):
     def _stop(self, request: gr.Request) -> None:
         self._visits.of(request).chatting.stop()
 
-    def _act(self, snapshot: str | None, request: gr.Request, event: gr.EventData) -> Updates:
+    def _act(self, snapshot: str | None, request: gr.Request, event: gr.EventData) -> Iterator[Updates]:
         visit = self._visit(request, snapshot)
         if event.action == "earlier":
             visit.shown += TURNS_AT_ONCE
-            return self._frame(visit)
-        turns = {str(number): number for number in range(len(visit.chat.turns))}
-        visit.editing = turn = turns.get(event.value) if event.action == "edit" else None
-        return self._frame(visit) | {self._box: "" if turn is None else visit.chat.turns[turn][0]}
+        else:
+            turns = {str(number): question for number, (question, _) in enumerate(visit.chat.turns)}
+            question = turns.get(event.value) if event.action == "edit" else None
+            visit.editing = None if question is None else int(event.value)
+            yield {self._box: question or ""}
+        yield from self._draw(visit)
 
     def _clear(self, visit: Visit, _: Values) -> Iterator[Updates]:
         visit.editing = None
-        yield from self._run(visit, lambda _: visit.chat.clear())
         yield {self._name: "", self._saving: ""}
+        yield from self._run(visit, lambda _: visit.chat.clear())
 
     def _load_model(self, visit: Visit, values: Values) -> Iterator[Updates]:
-        return self._run(visit, lambda job: visit.load(job, self._choice(values)))
+        return self._run(visit, lambda job: visit.load(job, self._choice(values), afresh=True))
 
     def _arrive(self, visit: Visit, values: Values) -> Iterator[Updates]:
-        system = {} if visit.chat.system is None else {self._settings["system"]: spelled(visit.chat.system)}
-        yield system | {self._saved: gr.update(choices=saved.names()), self.model: self.refresh()}
+        yield {self._saved: gr.update(choices=saved.names()), self.model: self.refresh()}
         if not visit.chatting.job:  # Else a quick user has sent a message already.
-            is_loaded = bool(self._models.loaded(choice := self._choice(values)))
-            yield from self._run(visit, lambda job: visit.load(job, choice) if is_loaded else None)
+            yield from self._run(visit, lambda _: visit.chat.resume(self._choice(values)))
 
     def _follow_model(self, model: str | None, device: str, quantization: str) -> tuple[Any, Any]:
         """A build shows its own device and quantization. What is wrong with a choice is told when it is loaded."""
-        if model and self._models.built(model):
+        if model and self._models.built(model.strip()):
             with suppress(IngotError):
                 fixed = self._models.settle(Choice(model, device, quantization))
+                if fixed.device != device:
+                    gr.Info(f"This build runs on {fixed.device}. For another device, pick the model itself.")
                 return fixed.device, gr.update(value=fixed.quantization, interactive=False)
         return gr.skip(), gr.update(interactive=True)
 
     def _save_chat(self, visit: Visit, values: Values) -> Iterator[Updates]:
         try:
             name = values[self._name].strip()
-            name = visit.chat.save(saved.place(name) if name else None).stem
+            visit.chat.take_system_field(values[self._system] or "")
+            file, remark = visit.chat.save(saved.place(name) if name else None)
         except IngotError as error:
             yield {self._saving: markup.note(str(error), "error")}
         else:
-            listed = gr.update(choices=saved.names(), value=name)
-            yield {self._name: name, self._saved: listed, self._saving: markup.note(f"Saved as “{name}”.")}
+            listed = gr.update(choices=saved.names(), value=file.stem)
+            told = markup.note(f"Saved as “{file.stem}”. {remark}".strip(), "warning" if remark else "note")
+            yield {self._name: file.stem, self._saved: listed, self._saving: told}
 
     def _open_chat(self, visit: Visit, values: Values) -> Iterator[Updates]:
         try:
@@ -166,8 +203,9 @@ class ChatTab(ChatLayout):
             yield {self._saving: markup.note(str(error), "error")}
         else:
             visit.editing = None
-            yield {self._settings["system"]: spelled(contents.system), self._name: file.stem, self._saving: ""}
-            yield from self._run(visit, lambda _: visit.chat.restore(contents, file))
+            job = visit.chatting.start(lambda _: visit.chat.restore(contents, file))
+            yield {self._system: spelled(contents.system), self._name: file.stem, self._saving: ""}
+            yield from self._draw(visit, job)
 
     def _delete_chat(self, name: str | None) -> tuple[Any, Any]:
         if name not in saved.names():

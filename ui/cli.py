@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
+import os
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import runtime
-from runtime import IngotError, Sampling
+from runtime import IngotError, cpu
 from runtime.builds import add_export_options, find_build, is_build
 from runtime.errors import reported
 from runtime.hardware import find_device
 from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
 from runtime.manifest import Manifest
-from runtime.sampling import SamplingParams
-from ui import bench, calibration, deltas, drafts, experts, inventory, perplexity, serving, terminal
+from ui import calibration, deltas, drafts, experts, inventory, perplexity, serving, terminal
 from ui.commands import add_command, count, export_options, port_from
+from ui.prompt_input import read_prompt
 
+# Nothing above imports NumPy or IREE. Those load inside `main`, which explains it if there is no memory for them.
 if TYPE_CHECKING:
     from ui.models import Models
 
@@ -52,6 +56,8 @@ def _add_window(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def _add_reply_options(parser: argparse.ArgumentParser) -> None:
+    from runtime.sampling import SamplingParams
+
     parser.add_argument("--system", metavar="TEXT", help="system prompt (default: the model's)")
     parser.add_argument("--max-tokens", type=count, metavar="N", help="default: as many as the context holds")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end the reply here; repeatable")
@@ -92,7 +98,10 @@ def _parser() -> argparse.ArgumentParser:
         return each
 
     generate = command("generate", _generate)
-    generate.add_argument("prompt", metavar="PROMPT", help="a user's turn")
+    prompt = generate.add_argument("prompt", metavar="[PROMPT]", help="a user's turn; any piped text follows it")
+    prompt.required = False  # With nargs="?", argparse would not find a PROMPT that comes after an option.
+    meaning = "add this file's text to the prompt; repeatable. Here or as PROMPT, - is standard input"
+    generate.add_argument("-f", "--file", action="append", default=[], metavar="FILE", help=meaning)
     kind = generate.add_mutually_exclusive_group()
     kind.add_argument("--raw", action="store_true", help="PROMPT is plain text to continue")
     kind.add_argument("--token-ids", action="store_true", help="PROMPT is comma-separated token ids")
@@ -162,17 +171,18 @@ def _models(options: argparse.Namespace) -> Models:
     return models
 
 
-def _sampling(options: argparse.Namespace) -> Sampling:
-    return Sampling(**{field.name: getattr(options, field.name) for field in fields(Sampling)})
+def _sampling(options: argparse.Namespace) -> runtime.Sampling:
+    return runtime.Sampling(**{field.name: getattr(options, field.name) for field in fields(runtime.Sampling)})
 
 
 def _generate(options: argparse.Namespace) -> None:
     """Answer one prompt."""
-    prompt, sampling = options.prompt, _sampling(options)
-    if not prompt or not (options.raw or prompt.strip()):
-        raise IngotError('The prompt is empty. Give some text, as in: ingot generate MODEL "Hello"')
+    sampling = _sampling(options)
     if options.system is not None and (options.raw or options.token_ids):
         raise IngotError("--system needs the chat template, which --raw and --token-ids skip. Leave one of them out.")
+    prompt: Any = read_prompt(options.prompt, options.file)
+    if not prompt or not (options.raw or prompt.strip()):
+        raise IngotError('The prompt is empty. Give some text, as in: ingot generate MODEL "Hello"')
     if options.token_ids:
         try:
             prompt = [int(each) for each in prompt.replace(",", " ").split()]
@@ -216,6 +226,8 @@ def _chat(options: argparse.Namespace) -> None:
 
 def _bench(options: argparse.Namespace) -> None:
     """Measure prefill and decode speed."""
+    from ui import bench
+
     bench.run(_engine(options), options)
 
 
@@ -227,14 +239,25 @@ def _perplexity(options: argparse.Namespace) -> None:
 def _ui(options: argparse.Namespace) -> None:
     """Chat in the browser."""
     models = _models(options)
-    from ui.app import launch  # Gradio takes seconds to import.
+    with _without_proxies():
+        from ui import access, app  # Gradio takes seconds to import.
 
-    app, address = launch(models, options.port, open_browser=not options.no_browser)
-    print(f"Chat at {address} (Ctrl-C to stop)", flush=True)
+    with app.serving(models, options.port) as address, ExitStack() as stack, suppress(KeyboardInterrupt):
+        if not options.no_browser:
+            stack.enter_context(access.opened_in_browser(address))
+        print(f"Chat at {address} (Ctrl-C to stop)", flush=True)
+        while True:
+            time.sleep(1)
+
+
+@contextmanager
+def _without_proxies() -> Iterator[None]:
+    """Hide the proxy variables. Gradio makes HTTP clients on import, which we never use, and a SOCKS proxy fails it."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.lower().endswith("_proxy")}
     try:
-        app.block_thread()
-    finally:  # After SIGTERM too, or its thread would keep the model past the exit.
-        app.close(verbose=False)
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def _serve(options: argparse.Namespace) -> None:
@@ -243,8 +266,9 @@ def _serve(options: argparse.Namespace) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    options = _parser().parse_args(arguments)
     with reported():
+        cpu.keep_to_quota()
+        options = _parser().parse_args(arguments)
         if "delta" in options:
             deltas.settle(options)
             drafts.settle(options)

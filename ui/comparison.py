@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from runtime import Engine, IngotError, Reply, Sampling
+from runtime.sampling import UNFILTERED, SamplingParams, is_greedy
 from runtime.template import exchange, opening
 from ui import markup, status
 from ui.jobs import Job
@@ -16,13 +17,22 @@ class _Column:
     name: str
     reply: Reply | None = None
     remark: str = ""
+    sampling: str = ""  # The settings that it answers with.
+    stopwatch: status.Stopwatch = field(default_factory=status.Stopwatch)
 
     def html(self, is_running: bool) -> str:
         if not (reply := self.reply):
             return markup.column(self.name, "", markup.note(self.remark, "error"))
         ending = {"length": "cut at the limit", None: "" if is_running else "stopped"}.get(reply.finish_reason)
-        notes = ", ".join(filter(None, [ending, status.speed(reply), self.remark]))
+        notes = ", ".join(filter(None, [ending, status.speed(reply, self.stopwatch), self.sampling, self.remark]))
         return markup.column(self.name, reply.text or ("…" if is_running else ""), markup.note(notes))
+
+
+def _described(params: SamplingParams) -> str:
+    """Name the temperature, and every other setting that has an effect."""
+    others = [name for name, off in UNFILTERED.named.items() if name != "temperature" and getattr(params, name) != off]
+    names = ["temperature", *(name for name in others if name.endswith("penalty") or not is_greedy(params))]
+    return ", ".join(f"{name} {getattr(params, name):g}" for name in names)
 
 
 class Comparison:
@@ -43,17 +53,20 @@ class Comparison:
 
         def ask(name: str) -> _Column:
             try:
-                if engine.roster.find(name).prompts.settings.chat_template:
+                settings = engine.roster.find(name).prompts.settings
+                used = _described(sampling.resolve(settings.sampling))
+                if settings.chat_template:
                     reply = engine.chat([*opening(system), *exchange(question)], sampling, max_tokens=most, tenant=name)
-                    return _Column(name, reply, reply.notice or "")
+                    return _Column(name, reply, reply.notice or "", used)
                 reply = engine.generate(question, sampling, max_tokens=most, tenant=name)
-                return _Column(name, reply, "continuing plain text, as it has no chat template")
+                return _Column(name, reply, "continuing plain text, as it has no chat template", used)
             except IngotError as error:
                 return _Column(name, None, str(error))
 
         self._columns = list(map(ask, names))
         with ExitStack() as stack:
-            streams = [stack.enter_context(closing(each.reply.pieces())) for each in self._columns if each.reply]
+            timed = (each.stopwatch.pieces(each.reply) for each in self._columns if each.reply)
+            streams = [stack.enter_context(closing(each)) for each in timed]
             for _ in zip_longest(*streams):
                 job.report()
 

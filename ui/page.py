@@ -18,7 +18,15 @@ def style() -> str:
     return files("ui").joinpath("page.css").read_text(encoding="utf-8") + markup.code_colours()
 
 
+def script(name: str) -> str:
+    return files("ui").joinpath(name).read_text(encoding="utf-8")
+
+
+def typed_dropdown(choices: list[str], **options: Any) -> gr.Dropdown:
+    """Return a dropdown that also takes any typed text, exactly. `dropdowns.js` sees to that."""
+    return gr.Dropdown(choices, allow_custom_value=True, elem_classes=["typed"], **options)
+
+
 def actions(name: str, within: str) -> gr.HTML:
     """HTML whose `click` event has the `action` and `value` of any `markup.button` in the element `within`."""
-    script = files("ui").joinpath("page.js").read_text(encoding="utf-8")
-    return gr.HTML(elem_id=name, padding=False, js_on_load=f"const within = '#{within}';\n{script}")
+    return gr.HTML(elem_id=name, padding=False, js_on_load=f"const within = '#{within}';\n{script('page.js')}")

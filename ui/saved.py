@@ -1,9 +1,12 @@
 """Chats on disk. The terminal and the browser share them."""
 
+import fcntl
 import json
 import os
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -62,13 +65,23 @@ def _turns(messages: Any) -> list[tuple[str, str]]:
 
 
 def folder() -> Path:
-    return user_path(os.environ.get("INGOT_CHATS") or user_data_path("ingot") / "chats")
+    """Return the folder of chats. Ingot's own is closed to other accounts, since a chat's name is its first words."""
+    if given := os.environ.get("INGOT_CHATS"):
+        return user_path(given)
+    own = user_data_path("ingot") / "chats"
+    with suppress(OSError):
+        own.chmod(0o700)
+    return own
 
 
 def names() -> list[str]:
     """The newest comes first."""
-    files = (path for path in folder().glob("*.json") if path.is_file())
-    return [path.stem for path in sorted(files, key=lambda path: -path.stat().st_mtime)]
+    times = {}
+    for path in folder().glob("*.json"):
+        with suppress(FileNotFoundError):  # Another tab has just deleted it.
+            if path.is_file():
+                times[path.stem] = path.stat().st_mtime
+    return sorted(times, key=lambda name: -times[name])
 
 
 def place(name: str) -> Path:
@@ -87,16 +100,49 @@ def read(path: Path) -> SavedChat:
     return SavedChat.from_json(read_text(path), path)
 
 
-def write(chat: SavedChat, path: Path, replace: bool) -> Path:
-    """Gives the file, which has a number added if another is in the way and may not be replaced."""
-    if len(data := chat.to_json().encode()) > LARGEST:
+def write(chat: SavedChat, path: Path, replaces: SavedChat | None = None) -> Path:
+    """Save a chat, and return its file.
+
+    A file at `path` is replaced only if it holds exactly `replaces`. Otherwise the new file's name gets a number.
+    """
+    try:
+        data = chat.to_json().encode()
+    except UnicodeEncodeError as error:
+        raise IngotError("The chat holds bytes that are not text. Correct its system prompt, and save it.") from error
+    if len(data) > LARGEST:
         raise IngotError(f"This chat has {len(data)} bytes, but one that is saved may have {LARGEST}. Start another.")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             (draft := Path(scratch, "chat")).touch(0o600)
-            draft.write_bytes(data)
-            places = (path.with_stem(f"{path.stem} ({number})") if number > 1 else path for number in count(1))
-            return draft.replace(next(each for each in places if replace or not os.path.lexists(each)))
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            with _locked(path.parent):
+                return draft.replace(path if replaces and _holds(path, replaces) else _unused(path))
     except OSError as error:
         raise IngotError(f"Cannot save to {path} ({error.strerror}). INGOT_CHATS can name another folder.") from error
+
+
+def _holds(path: Path, chat: SavedChat) -> bool:
+    try:
+        return read(path) == chat
+    except (IngotError, FileNotFoundError):
+        return False
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_stem(f"{path.stem} ({number})") if number > 1 else path for number in count(1))
+    return next(each for each in numbered if not os.path.lexists(each))
+
+
+@contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    """Keep other threads and processes from saving here between our look at a file and our replacing it."""
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class Shell:
             "clear": ("", "Start a new chat", lambda _: chat.clear()),
             "history": ("", "Show the chat, and what has been evicted", self._history),
             "system": ("[TEXT]", "Show or set the system prompt, or give default or none", self._system),
-            "set": ("[NAME VALUE]", "Show or change the sampling settings", self._set),
+            "set": ("[NAME VALUE]", "Show or change the sampling settings; default is the model's own", self._set),
             "save": ("[NAME]", "Save the chat under a name, or to a path that ends in .json", self._save),
             "open": ("[NAME]", "List the saved chats, or reopen one", self._open),
             "model": ("[MODEL]", "List the models, or go on with another", self._model),
@@ -62,7 +62,7 @@ class Shell:
         if readline and sys.stdin.isatty() and "libedit" not in (readline.__doc__ or ""):
             readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines stay one message.
         self._chat.ready().check(self._chat.system)
-        tell(f"{self._chat.ready().label}\n/help lists the commands. {_KEYS}")
+        tell(f"{self._chat.label}\n/help lists the commands. {_KEYS}")
         if self._chat.turns:
             self._history("")
         while True:
@@ -136,22 +136,29 @@ class Shell:
         tell(f"System prompt: {spelled(self._chat.system) or 'default'}")
 
     def _set(self, text: str) -> None:
-        settings = asdict(self._sampling) | {"max_tokens": self._limits.get("max_tokens")}
         if text:
             name, _, value = text.partition(" ")
-            if (name := name.lstrip("-").replace("-", "_")) not in settings:
-                raise IngotError(f"There is no setting {name!r}. The settings are {', '.join(settings)}.")
-            settings[name] = number = _number(value.strip())
-            if name != "max_tokens":
-                self._sampling = replace(self._sampling, **{name: number})
-            elif number is None or (isinstance(number, int) and number >= 1):
-                self._limits[name] = number
-            else:
-                raise IngotError(f"max_tokens is {number!r}, but must be a whole number, at least 1, or none.")
+            self._change_setting(name.lstrip("-").replace("-", "_"), _number(value.strip()))
+        effective = self._sampling.resolve(self._chat.ready().sampling_defaults)
+        settings = effective._asdict() | {"max_tokens": self._limits.get("max_tokens")}
         tell(", ".join(f"{name} {str(value).lower()}" for name, value in settings.items()))
 
+    def _change_setting(self, name: str, value: Any) -> None:
+        names = [*(each.name for each in fields(Sampling)), "max_tokens"]
+        if name not in names:
+            raise IngotError(f"There is no setting {name!r}. The settings are {', '.join(names)}.")
+        if name != "max_tokens":
+            self._sampling = replace(self._sampling, **{name: value})
+        elif value is None or (isinstance(value, int) and value >= 1):
+            self._limits[name] = value
+        else:
+            raise IngotError(f"max_tokens is {value!r}, but must be a whole number, at least 1, or none.")
+
     def _save(self, name: str) -> None:
-        tell(f"Saved to {self._chat.save(chat_file(name) if name else None)}")
+        file, remark = self._chat.save(chat_file(name) if name else None)
+        if remark:
+            tell(remark)
+        tell(f"Saved to {file}")
 
     def _open(self, name: str) -> None:
         if name:
@@ -170,7 +177,8 @@ class Shell:
         wanted, models = replace(self._chat.choice, **change), self._chat.models
         if "model" not in change and models.built(wanted.model):
             raise IngotError(f"{wanted.model} is a build, which fixes that. Name its model with /model first.")
-        tell(self._chat.ready(wanted).label)
+        self._chat.ready(wanted, afresh=True)
+        tell(self._chat.label)
 
     def _help(self, _: str) -> None:
         lines = [f"{f'/{name} {usage}':30}{meaning}" for name, (usage, meaning, _) in self._commands.items()]
@@ -199,7 +207,7 @@ def _number(text: str) -> Any:
     for kind in (int, float):
         with suppress(ValueError):
             return kind(text)
-    return None if text == "none" else text
+    return None if text in ("none", "default") else text
 
 
 def _drawing() -> AbstractContextManager[Callable[[str], None]]:

@@ -1,14 +1,15 @@
 """What the server keeps for one open page: its chat, and the work that it has started."""
 
+import threading
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import gradio as gr
 
 from runtime import IngotError, Sampling
 from runtime.conversation import Conversation
 from ui import markup, saved, status
-from ui.chat import Chat, system_prompt
+from ui.chat import Chat
 from ui.jobs import Job, Worker
 from ui.models import Choice, Models
 
@@ -23,6 +24,14 @@ def check_message(question: str) -> None:
         raise IngotError(f"The message has {len(question):,} characters. Send at most {_LONGEST_MESSAGE:,}.")
 
 
+class Stage(NamedTuple):
+    """How far a page's chat has got, apart from the text of a reply in progress."""
+
+    job: Job | None
+    is_busy: bool
+    accepted: Job | None
+
+
 class Visit:
     """Only the jobs of `chatting` change the chat, so no two threads do."""
 
@@ -33,30 +42,44 @@ class Visit:
         self.accepted: Job | None = None  # The last job whose message became a turn.
         self.shown = TURNS_AT_ONCE
         self.tints = False  # Whether replies show which tokens were guessed.
-        self._is_new = True
+        self._stopwatch = status.Stopwatch()  # Of the last reply.
+        self._is_new, self._recovering = True, threading.Lock()
 
     def recover(self, snapshot: str) -> None:
         """The page has its own copy of the chat, which outlasts a reload, a lost connection and the server itself."""
-        if self._is_new:
-            self._is_new = False
-            with suppress(IngotError):
+        with self._recovering, suppress(IngotError):
+            if self._is_new:
+                self._is_new = False
                 self.chat.restore(saved.SavedChat.from_json(snapshot, "The page"))
 
-    def say(self, job: Job, question: str, turn: int | None, choice: Choice, settings: dict[str, Any]) -> None:
+    def stage(self) -> Stage:
+        job = self.chatting.job
+        return Stage(job, bool(job and job.is_running), self.accepted)
+
+    def say(
+        self,
+        job: Job,
+        question: str,
+        turn: int | None,
+        choice: Choice,
+        system: str,
+        settings: dict[str, Any],
+        max_tokens: int | None,
+    ) -> None:
         check_message(question)
-        self.chat.system = system_prompt(settings.pop("system"))
-        max_tokens, sampling = settings.pop("max_tokens") or None, Sampling(**settings)
+        self.chat.take_system_field(system)
+        sampling = Sampling(**settings)
         conversation = self.load(job, choice)
         with closing(conversation.say(question, sampling, turn=turn, max_tokens=max_tokens)) as reply:
+            self._stopwatch = stopwatch = status.Stopwatch()
             self.accepted, self.editing = job, None
             job.warnings += filter(None, [reply.notice])
-            for _ in reply.pieces():
+            for _ in stopwatch.pieces(reply):
                 job.report()
 
-    def load(self, job: Job, choice: Choice) -> Conversation:
-        if not self.chat.models.loaded(choice):
-            job.report(f"Loading {choice.model}")
-        conversation = self.chat.ready(choice, job.report)
+    def load(self, job: Job, choice: Choice, afresh: bool = False) -> Conversation:
+        job.report(f"Loading {choice.model}")
+        conversation = self.chat.ready(choice, job.report, afresh)
         job.activity = ""
         return conversation
 
@@ -78,15 +101,15 @@ class Visit:
             parts.append(f'<div class="editing">{markup.note(text)}{markup.button("Cancel", "cancel")}</div>')
         parts.append(markup.progress(job))
         if conversation := chat.conversation:
-            speed = status.speed(reply) if (reply := conversation.reply) else ""
+            speed = status.speed(reply, self._stopwatch) if (reply := conversation.reply) else ""
             if job and job.was_stopped:
                 speed = ", ".join(filter(None, ["stopped", speed]))
             parts.append(f'<div class="meters">{markup.gauge(status.Gauge.of(conversation))}{markup.note(speed)}</div>')
         return "".join(parts)
 
     def label(self) -> str:
-        if conversation := self.chat.conversation:
-            return markup.note(f"Loaded: {conversation.label}")
+        if label := self.chat.label:
+            return markup.note(f"Loaded: {label}")
         return markup.note("Not loaded yet. The first message downloads and builds the model if need be.")
 
 
