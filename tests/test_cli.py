@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -118,3 +119,47 @@ def test_a_port_out_of_range_is_a_wrong_flag(command, port, lowest):
     result = run([*INGOT, command, "nothing", "--port", port])
     assert result.returncode == 2
     assert f"is not a port, from {lowest} to 65535" in result.stderr
+
+
+def test_piped_text_and_files_join_the_prompt(llama_build, tmp_path):
+    (file := tmp_path / "my notes.txt").write_text("The lazy dog, é", encoding="utf-8-sig")
+    engine = Engine(llama_build)
+    for arguments, piped, meant in [
+        (["Summarize:"], "The quick fox", "Summarize:\n\nThe quick fox"),
+        (["-"], "The quick fox", "The quick fox"),
+        ([], "\ufeffThe quick fox", "The quick fox"),
+        (["-f", file, "Summarize:"], "", "Summarize:\n\nThe lazy dog, é"),
+    ]:
+        result = ingot("generate", llama_build, *arguments, "--json", "--temperature=0", "--max-tokens=8", input=piped)
+        expected = engine.chat([{"role": "user", "content": meant}], Sampling(temperature=0), max_tokens=8).finish()
+        printed = json.loads(result.stdout)
+        assert (printed["prompt_tokens"], printed["token_ids"]) == (expected.prompt_tokens, expected.token_ids)
+    assert_refused(ingot("generate", llama_build, "-f", tmp_path / "absent.txt"), "absent.txt")
+
+
+def test_a_silent_pipe_is_waited_for_only_if_it_was_asked_for(parrot_build):
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with (
+        subprocess.Popen([*INGOT, "generate", parrot_build, "hi"], encoding="utf-8", **streams) as unasked,
+        subprocess.Popen([*INGOT, "generate", parrot_build, "-"], encoding="utf-8", **streams) as asked,
+    ):
+        assert (unasked.wait(60), unasked.stdout.read()) == (0, PARROT_TEXT + "\n")
+        assert "nothing came on standard input" in unasked.stderr.read()
+        assert "Waiting for the end of standard input" in asked.stderr.readline()
+        assert asked.communicate("hi", 60)[0] == PARROT_TEXT + "\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(("redirection", "status"), [(">&-", 0), ("<&- >&- 2>&-", 0), (">/dev/full", 1)])
+def test_a_stream_that_is_closed_or_full_gives_no_traceback(parrot_build, redirection, status):
+    for command in (["generate", parrot_build, "hi"], ["devices"]):
+        result = run(["sh", "-c", f'exec "$@" {redirection}', "sh", *INGOT, *command])
+        assert (result.returncode, result.stderr.count("\n")) == (status, status), result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps a process's memory as Linux does")
+@pytest.mark.parametrize("limit", ["-v 60000", "-v 100000", "-v 300000", "-d 30000", "-d 70000"])
+def test_too_little_memory_gives_no_traceback(parrot_build, limit):
+    result = run(["sh", "-c", f'ulimit {limit}; exec "$@"', "sh", *INGOT, "generate", parrot_build, "hi"])
+    assert "Traceback" not in result.stderr
+    assert (result.stdout == PARROT_TEXT + "\n") if result.returncode == 0 else ("memory" in result.stderr.lower())

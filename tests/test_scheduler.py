@@ -83,6 +83,45 @@ def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt(llama_build, 
     assert (len(short.token_ids), long.request.progress.read) == (1, 22 + 4 * 32)
 
 
+def submit_choices(engine, prompt, count, max_tokens):
+    """Replies of one request, as the server hands them in."""
+    options = {"max_tokens": max_tokens, "ignore_eos": True}
+    replies = [engine.generate(prompt, Sampling(temperature=1, seed=each), **options) for each in range(count)]
+    engine.scheduler.submit([each.request for each in replies])
+    return replies
+
+
+def step_and_read(engine, replies):
+    engine.scheduler.step(expects_more=True)
+    for reply in replies:
+        while reply.has_news:
+            reply.next_piece()
+
+
+@pytest.mark.parametrize("cache_slots", [40_000, 200], ids=["a full batch", "a full cache"])
+def test_many_choices_do_not_hold_up_another_request(llama_build, alone, calls, cache_slots):
+    engine = Engine(llama_build, cache_slots=cache_slots)
+    crowd = submit_choices(engine, random_tokens(5), 64, 150) + submit_choices(engine, random_tokens(5, 1), 64, 150)
+    for _ in range(10):
+        step_and_read(engine, crowd)
+    (single,) = submit_choices(engine, prompt := random_tokens(10, 2), 1, 3)
+    for _ in range(3):
+        step_and_read(engine, [*crowd, single])
+    assert single.token_ids == alone(prompt, 3, Sampling(temperature=1, seed=0))
+    first, second = (sum(len(each.token_ids) for each in half) for half in (crowd[:64], crowd[64:]))
+    assert second > first / 2
+
+
+def test_choices_in_a_window_read_their_long_prompt_once(llama_build, alone, calls):
+    engine, prompt = Engine(llama_build, window=64), random_tokens(3000)
+    replies = submit_choices(engine, prompt, 64, 40)
+    while not all(each.finish_reason for each in replies):
+        step_and_read(engine, replies)
+    assert sum(calls) < 3000 + 2 * 64 * 40
+    assert replies[-1].token_ids == alone(prompt, 40, Sampling(temperature=1, seed=63), 64)
+    assert engine.scheduler.load()[:3] == (0, 0, 0)
+
+
 def test_a_prefix_is_read_once_for_prompts_that_come_together(llama_build, alone, calls):
     engine, prompts = Engine(llama_build), [random_tokens(300) + [3 + each] * 5 for each in range(4)]
     begun = [begin(engine, prompt, 3) for prompt in prompts]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from types import SimpleNamespace
 
@@ -14,6 +15,8 @@ from runtime import Engine, IngotError
 from runtime.conversation import Conversation
 from tests.conftest import GREEDY, INGOT, PARROT_TEXT, run
 from ui import saved, screen
+from ui.chat import Chat
+from ui.models import Models
 
 # Every later version must open this.
 VERSION_1 = """{
@@ -157,3 +160,33 @@ def test_any_name_stays_in_the_folder_and_replaces_nothing(chats, name):
     assert sorted(chats.iterdir()) == sorted([first, second])
     assert [saved.read(saved.place(each.stem)) for each in (first, second)] == [one, two]
     assert first.stat().st_mode & 0o077 == 0
+
+
+def opened(build, file, added):
+    """A chat that has read the file, and then got one more turn."""
+    (chat := Chat(Models(str(build), {}, {}))).open(file)
+    chat.ready().say(added, GREEDY).finish()
+    return chat
+
+
+def questions_by_name(chats):
+    return {path.stem: [question for question, _ in turns(path)] for path in chats.iterdir()}
+
+
+def test_chats_that_grew_from_one_file_are_all_kept(parrot_build, chats):
+    file = saved.write(saved.SavedChat(None, [("Start", "Yes")]), chats / "trip.json")
+    rivals = [opened(parrot_build, file, each) for each in "ABCD"]
+    with ThreadPoolExecutor(4) as pool:
+        savings = list(pool.map(Chat.save, rivals))
+    assert sorted(questions_by_name(chats).values()) == [["Start", each] for each in "ABCD"]
+    assert sum("has been changed from elsewhere" in each.remark for each in savings) == 3
+    assert [each.save() for each in rivals] == [(each.file, "") for each in savings]
+
+
+def test_a_chat_whose_file_was_deleted_leaves_the_names_new_owner_alone(parrot_build, chats):
+    file = saved.write(saved.SavedChat(None, [("Start", "Yes")]), chats / "trip.json")
+    chat = opened(parrot_build, file, "More")
+    file.unlink()
+    saved.write(saved.SavedChat(None, [("Unrelated", "Yes")]), file)
+    chat.save()
+    assert questions_by_name(chats) == {"trip": ["Unrelated"], "trip (2)": ["Start", "More"]}

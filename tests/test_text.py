@@ -62,3 +62,20 @@ def test_stop_strings_do_not_depend_on_the_pieces(pieces, stops):
 
 def test_a_false_start_is_released_at_once():
     assert list(map(StopFilter(["<END>"]).push, ["a<E", "N", "x"])) == ["a", "", "<ENx"]
+
+
+@each_tokenizer
+def test_a_reply_that_repeats_an_invalid_byte_takes_linear_time(tokenizer):
+    class Counting:
+        decoded = 0
+
+        def __getattr__(self, name):
+            return getattr(tokenizer, name)
+
+        def decode(self, tokens, **options):
+            self.decoded += len(tokens)
+            return tokenizer.decode(tokens, **options)
+
+    tokens = [encode(tokenizer, "🦙")[-1]] * 2000 + encode(tokenizer, "🦙 a")
+    assert "".join(stream(counting := Counting(), tokens)) == tokenizer.decode(tokens)
+    assert counting.decoded < 20 * len(tokens)

@@ -14,6 +14,7 @@ from aot.catalog import Row
 from aot.delta.tokenizing import write_text
 from aot.tokenizer import read_text_settings, read_tokenizer
 from runtime import Engine, IngotError
+from runtime.manifest import Manifest
 from runtime.prompts import Prompts, load_tokenizer
 from runtime.template import exchange
 from tests import tiny
@@ -145,6 +146,14 @@ def test_a_model_with_only_a_sentencepiece_file_exports(llama_copy):
 def test_the_tokenizer_that_transformers_makes_of_nothing_is_refused(llama_copy):
     transformers.LlamaTokenizer().save_pretrained(llama_copy)
     assert "has 3 tokens, but the model has 400" in export_error(llama_copy)
+
+
+def test_a_build_with_such_a_tokenizer_takes_only_token_ids(llama_build, tmp_path):
+    transformers.LlamaTokenizer().save_pretrained(tmp_path)
+    prompts = Prompts.of_build(tmp_path, Manifest.load(llama_build))
+    with pytest.raises(IngotError, match=r"has 3 tokens, but its model has 400\. Export it again"):
+        prompts.chat(exchange("hi"))
+    assert prompts.checked([5, 399]) == [5, 399]
 
 
 @pytest.mark.parametrize(

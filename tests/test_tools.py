@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jsonschema
 import openai
 import pytest
 import transformers
@@ -13,7 +14,9 @@ from tokenizers import AddedToken
 from runtime.manifest import TextSettings
 from runtime.server.call_format import CallFormat
 from runtime.server.call_parser import CallParser
+from runtime.server.fields import ChatRequest
 from runtime.server.grammar import Grammar, Vocabulary
+from runtime.server.messages import template_messages
 from runtime.server.schemas import json_rule
 from runtime.template import ChatTemplate
 from runtime.text import Detokenizer
@@ -196,3 +199,67 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(ser
     assert served[0].chat(tools=[{"type": "function", "function": function}], max_tokens=1).choices
     with pytest.raises(openai.BadRequestError, match=r"tools\[0\].function.parameters cannot be enforced"):
         served[0].chat(tools=[{"type": "function", "function": function | {"strict": True}}])
+
+
+EMAIL = {"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)[\w.]+@[a-z]+\.[a-z]{2,}$"}  # With look-aheads, as zod's has.
+FLAG = {"type": "boolean"}
+BESIDE_A_REF = {
+    "$defs": {"city": CITY},
+    "$ref": "#/$defs/city",
+    "properties": {"hot": FLAG},
+    "required": ["hot"],
+}
+MANY_OPTIONAL = {"type": "object", "properties": {f"p{each}": FLAG for each in range(998)}}
+
+
+def arguments_for(served, parameters, strict):
+    server, tokenizer = served
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": strict}}]
+    ending = dict.fromkeys(tokenizer.convert_tokens_to_ids(['"', "}"]), 30)
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": ending, "seed": 0}
+    return json.loads(server.chat(tools=tools, **options).choices[0].message.tool_calls[0].function.arguments)
+
+
+def test_a_pattern_that_cannot_be_enforced_leaves_the_rest_of_the_schema_in_force(served):
+    schema = CITY | {"properties": CITY["properties"] | {"to": EMAIL}, "required": ["city", "to"]}
+    arguments = arguments_for(served, schema, strict=False)
+    assert (arguments["city"] in ("Oslo", "Zürich"), type(arguments["to"])) == (True, str)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_required_properties_beside_a_ref(served, strict):
+    jsonschema.validate(arguments_for(served, BESIDE_A_REF, strict), BESIDE_A_REF)
+
+
+def test_998_optional_properties(served):
+    server, tokenizer = served
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": MANY_OPTIONAL}}
+    bias = {tokenizer.convert_tokens_to_ids('"'): 30, tokenizer.convert_tokens_to_ids("9"): 20}
+    answer = json.loads(server.chat(response_format=wanted, logit_bias=bias, seed=0).choices[0].message.content)
+    assert answer
+    jsonschema.validate(answer, MANY_OPTIONAL | {"additionalProperties": False})
+
+
+def past_call(name):
+    return {"role": "assistant", "tool_calls": [{"id": "call_0", "function": {"name": name, "arguments": "{}"}}]}
+
+
+RESULT = {"role": "tool", "tool_call_id": "call_0", "content": "Snow."}
+
+
+def test_a_reused_id_names_the_nearest_call():
+    request = ChatRequest(model="", messages=[*HI, past_call("get"), RESULT, past_call("get-time"), RESULT])
+    assert [each["name"] for each in template_messages(request.messages)[2::2]] == ["get", "get-time"]
+
+
+def test_histories_that_openai_takes(served):
+    server, system = served[0], {"role": "system", "content": "Always answer in verse. " * 4}
+
+    def length(*messages):
+        return server.chat(list(messages), tools=TOOLS, max_tokens=1).usage.prompt_tokens
+
+    greeting = {"role": "assistant", "content": "How can I help you today?"}
+    assert length(greeting, *HI) > length(*HI) + 10
+    assert length(*HI, *HI) > length(*HI)
+    assert length(system, *HI, past_call("get"), RESULT) > length(*HI, past_call("get"), RESULT) + 40
+    assert length(HI[0] | {"id": "msg-1", "timestamp": 1, "images": []}) == length(*HI)
