@@ -24,6 +24,14 @@ _NO_TENANTS = (
 )
 
 
+def _temperature(typed: str) -> float | None:
+    """Read the text field. Gradio's field for numbers cannot start empty."""
+    try:
+        return float(typed) if typed.strip() else None
+    except ValueError:
+        raise IngotError("The temperature is not a number. Type one, such as 0.7, or leave it empty.") from None
+
+
 class CompareTab:
     def __init__(self, visits: Visits, tab: gr.Tab) -> None:
         self._visits, self._models = visits, visits.models
@@ -37,7 +45,7 @@ class CompareTab:
         )
         with gr.Row():
             system = gr.Textbox("", label="System prompt for all", placeholder="Each one's own; or type none", scale=2)
-            self._temperature = gr.Number(None, step=0.05, label="Temperature for all", placeholder=_OWN)
+            self._temperature = gr.Textbox("", label="Temperature for all", placeholder=_OWN)
             most = gr.Number(_USUAL_TOKENS, precision=0, label="Longest answer, in tokens")
         self._answers = actions("answers", within="answers")
         inputs = [self._box, names, system, self._temperature, most]
@@ -59,7 +67,7 @@ class CompareTab:
         question: str,
         names: list[str],
         system: str,
-        temperature: float | None,
+        temperature: str,
         most: int | None,
     ) -> Iterator[Updates]:
         models, comparison = self._models, Comparison()
@@ -70,7 +78,7 @@ class CompareTab:
                 raise IngotError("Nobody is picked. Tick at least one under “Who answers”.")
             engine = models.loaded(models.first) or models.load(models.first, models.build(models.first, job.report))
             # With the same random numbers for all, a difference between the answers is the models' own.
-            sampling = Sampling(temperature=temperature, seed=secrets.randbits(64))
+            sampling = Sampling(temperature=_temperature(temperature), seed=secrets.randbits(64))
             picked = [
                 engine.roster.base.name if each == _BASE else each for each in (_BASE, *models.tenants) if each in names
             ]

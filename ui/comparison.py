@@ -23,7 +23,7 @@ class _Column:
     def html(self, is_running: bool) -> str:
         if not (reply := self.reply):
             return markup.column(self.name, "", markup.note(self.remark, "error"))
-        ending = {"length": "cut at the limit", None: "" if is_running else "stopped"}.get(reply.finish_reason)
+        ending = "" if is_running or reply.finish_reason else "stopped"
         notes = ", ".join(filter(None, [ending, status.speed(reply, self.stopwatch), self.sampling, self.remark]))
         return markup.column(self.name, reply.text or ("…" if is_running else ""), markup.note(notes))
 

@@ -26,33 +26,33 @@ def defaults_text(defaults: Mapping[str, float]) -> str:
 
 
 class SamplingSliders:
-    """The sliders only show values. A reply gets those in `chosen`, where a setting is null until the user moves it.
+    """The sliders only show values. A reply gets those in `chosen`, where a setting is empty until the user moves it.
 
     The browser keeps the two in step by itself, so a model that ends loading cannot undo a change made meanwhile.
     """
 
     def __init__(self) -> None:
         self.defaults = gr.Textbox(visible="hidden")
-        self.chosen = {name: gr.Number(None, visible="hidden") for name in _SLIDERS}
+        self.chosen = {name: gr.Textbox("", visible="hidden") for name in _SLIDERS}  # An empty Number becomes 0.
         self._sliders = {name: self._slider(name) for name in _SLIDERS}
         reset = gr.Button("Use the model's sampling", size="sm")
         chosen = list(self.chosen.values())
-        forget = reset.click(None, None, chosen, js=f"() => {json.dumps([None] * len(chosen))}")
+        forget = reset.click(None, None, chosen, js=f"() => {json.dumps([''] * len(chosen))}")
         for name, slider in self._sliders.items():
             for event in (self.defaults.change, forget.then):
                 event(None, [self.chosen[name], self.defaults], slider, js=_show(name))
 
     def named(self, values: Values) -> dict[str, Any]:
         """Return the settings as `Sampling` takes them."""
-        return {name: values[each] for name, each in self.chosen.items()}
+        return {name: json.loads(values[each] or "null") for name, each in self.chosen.items()}
 
     def _slider(self, name: str) -> gr.Slider:
         label, lowest, highest, step = _SLIDERS[name]
         usual, chosen = getattr(Sampling().resolve({}), name), self.chosen[name]
         slider = gr.Slider(lowest, highest, usual, step=step, label=label, buttons=[], interactive=True)
-        slider.input(None, slider, chosen, js="value => value ?? 0")
+        slider.input(None, slider, chosen, js="value => `${value ?? 0}`")
         # Gradio moves a typed number into the slider's range when the field is left, and counts that as no input.
-        slider.change(None, [slider, chosen], chosen, js="(value, chosen) => chosen === null ? null : value ?? 0")
+        slider.change(None, [slider, chosen], chosen, js="(value, chosen) => chosen && `${value ?? 0}`")
         return slider
 
 
@@ -61,6 +61,6 @@ def _show(name: str) -> str:
     _, lowest, highest, _ = _SLIDERS[name]
     return f"""(chosen, defaults) => {{
         if (!defaults) return {{ __type__: "update" }};
-        const value = chosen ?? JSON.parse(defaults).{name};
+        const value = chosen ? Number(chosen) : JSON.parse(defaults).{name};
         return {{ __type__: "update", value, minimum: Math.min({lowest}, value), maximum: Math.max({highest}, value) }};
     }}"""
