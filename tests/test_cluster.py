@@ -4,8 +4,10 @@ import ipaddress
 import random
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.client import HTTPResponse
 
 import httpx
 import openai
@@ -157,6 +159,24 @@ def test_a_burst_is_split_evenly_even_after_clients_have_left(server):
     after = server.by_replica("ingot_first_token_seconds_count")
     assert [after[each] - before[each] for each in after] == [8, 8]
     server.wait_for(replies_running=0, replies_waiting=0)
+
+
+def test_an_unread_stream_pauses_its_replica_and_goes_on_when_it_is_read(server):
+    def generated():
+        return server.metric("ingot_generated_tokens_total") - before
+
+    def has_paused():
+        count = generated()
+        time.sleep(1)
+        return count == generated() > 0
+
+    before = server.metric("ingot_generated_tokens_total")
+    with server.open(prompt="hi", n=4, logprobs=20, stream=True, max_tokens=1500, ignore_eos=True) as connection:
+        wait_until(has_paused)
+        assert generated() < 3000
+        (response := HTTPResponse(connection)).begin()
+        assert response.read().endswith(b"data: [DONE]\n\n")
+    assert generated() == 6000
 
 
 def test_a_killed_replica_ends_only_its_own_streams_and_is_replaced(server):

@@ -3,12 +3,13 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from runtime import IngotError, tokenizing
 from tests import tiny
 
 PARTS = [*"ab c.\n\té🦙鬱1", "  ", "\n\n", "\r\n", "The quick", " brown fox", "</s>", "<s>", "'s", " " * 70, "=" * 40]
+IN_THREES = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # As Llama 3's.
 
 
 def texts(count, length):
@@ -34,8 +35,13 @@ def test_pieces_give_the_ids_of_the_whole(short_pieces, kind):
 
 
 @pytest.mark.download
-def test_a_published_tokenizer(short_pieces):
-    assert_as_whole(Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+@pytest.mark.parametrize("rule", [None, IN_THREES], ids=["its own word rule", "digits in threes"])
+def test_a_published_tokenizer(short_pieces, rule):
+    tokenizer = Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    if rule:
+        steps = [pre_tokenizers.Split(Regex(rule), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    assert_as_whole(tokenizer)
 
 
 def test_a_text_with_no_break_is_taken_whole_up_to_a_limit():

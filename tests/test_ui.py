@@ -360,6 +360,7 @@ def test_picking_building_and_removing(serve, parrot, parrot_build, artifacts, v
     pick(page, "Quantization", "int8")
     send(page, "one")
     expect(page.locator("#status progress")).to_be_visible()
+    expect(answers(page)).to_have_count(1, timeout=120_000)
     expect_questions(page, "one")
     expect(page.locator("#label")).to_contain_text("(int8, cpu")
 
@@ -590,6 +591,7 @@ def test_two_tabs_save_one_chat_and_enter_takes_the_typed_name(serve, parrot_bui
     expect(first.get_by_label("Model", exact=True)).to_have_value("smollm2_1")
     first.get_by_label("Saved chat", exact=True).fill("")
     first.keyboard.type("reloa")
+    expect(first.get_by_role("option", name="reloaded")).to_be_visible()
     first.keyboard.press("ArrowDown")
     first.keyboard.press("Enter")
     expect(first.get_by_label("Saved chat", exact=True)).to_have_value("reloaded")
