@@ -49,7 +49,9 @@ def pytest_collection_modifyitems(items):
     def group(item):
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         opens_vulkan = item.get_closest_marker("vulkan") or (backend == "vulkan" and item.path.stem != "test_published")
-        return "vulkan" if opens_vulkan else item.path.stem
+        if opens_vulkan:
+            return "vulkan"
+        return "ui" if item.path.parent.name == "ui" else item.path.stem  # The app's tests share a browser.
 
     order = [
         "test_smollm",
@@ -57,7 +59,7 @@ def pytest_collection_modifyitems(items):
         "test_kernels",
         "test_tenant_kernels",
         "test_sparse_kernels",
-        "test_ui",
+        "ui",
         "others",
         "vulkan",
         "test_published",
