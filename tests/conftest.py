@@ -38,35 +38,35 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def _group(item):
+    """The tests of a group run in one worker. It is usually a file."""
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if item.get_closest_marker("vulkan") or (backend == "vulkan" and item.path.stem != "test_published"):
+        return "vulkan"
+    return "ui" if item.path.parent.name == "ui" else item.path.stem  # The app's tests share a browser.
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A worker takes a file at a time, the longest first.
+    """A worker takes a group at a time, the longest first.
 
     Lavapipe keeps two threads spinning for as long as the process that opened it lives. So the tests that do are a
-    group of their own, and come last, beside a file that only compiles.
+    group of their own, and come last, beside files that mostly compile and together take as long.
     """
-
-    def group(item):
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        opens_vulkan = item.get_closest_marker("vulkan") or (backend == "vulkan" and item.path.stem != "test_published")
-        if opens_vulkan:
-            return "vulkan"
-        return "ui" if item.path.parent.name == "ui" else item.path.stem  # The app's tests share a browser.
-
     order = [
         "test_smollm",
         "test_release",
-        "test_kernels",
         "test_tenant_kernels",
         "test_sparse_kernels",
         "ui",
         "others",
         "vulkan",
+        "test_kernels",
         "test_published",
     ]
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group(item)))
-    items.sort(key=lambda item: order.index(group(item) if group(item) in order else "others"))
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    items.sort(key=lambda item: order.index(_group(item) if _group(item) in order else "others"))
 
 
 def shared(path):

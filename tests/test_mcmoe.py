@@ -62,7 +62,7 @@ def test_the_originals_model_dequantized(original, tmp_path):
     assert expected["protected_tokens"].tolist() == [[102, 103]] * 2, "it protects the prompt's end, and we cannot"
 
 
-@pytest.mark.parametrize("backend", ["cpu", "vulkan"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
 def test_the_originals_model_with_its_codes(original, backend):
     """A CPU rounds activations, which sends a few tokens to another expert."""
     need_device(backend)

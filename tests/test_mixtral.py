@@ -170,7 +170,7 @@ def test_one_try_of_the_known_answer_is_enough_and_none_is_not(checkpoint):
     assert error(others) > answer.tolerance
 
 
-@pytest.mark.parametrize("backend", ["cpu", "vulkan"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
 def test_tenants_thresholds_and_skipping_together(checkpoint, everything, backend):
     need_device(backend)
     engine, (files, _, models) = with_everything(checkpoint, everything, *EXACT, "--backend", backend), everything

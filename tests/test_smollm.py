@@ -100,7 +100,9 @@ def yardstick():
     return Yardstick(MODEL, shared("data/wikitext2-valid.txt").read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize(("quantization", "most"), [("int4", 0.16), ("int8", 0.005)])
+@pytest.mark.parametrize(
+    ("quantization", "most"), [("int4", 0.16), pytest.param("int8", 0.005, marks=pytest.mark.slow)]
+)
 def test_mean_kl(yardstick, quantization, most):
     _, divergence = yardstick.score(compiled(Engine(export(MODEL, PLAIN, "--quantization", quantization))))
     assert 0 < divergence <= most
