@@ -17,6 +17,7 @@ from tests.conftest import GREEDY, INGOT, PARROT_TEXT, run
 from ui import saved, screen
 from ui.chat import Chat
 from ui.models import Models
+from ui.shell import chat_file
 
 # Every later version must open this.
 VERSION_1 = """{
@@ -190,3 +191,8 @@ def test_a_chat_whose_file_was_deleted_leaves_the_names_new_owner_alone(parrot_b
     saved.write(saved.SavedChat(None, [("Unrelated", "Yes")]), file)
     chat.save()
     assert questions_by_name(chats) == {"trip": ["Unrelated"], "trip (2)": ["Start", "More"]}
+
+
+@pytest.mark.parametrize("name", ["chat.json", "CHAT.JSON"])
+def test_a_name_that_ends_in_json_is_a_path(tmp_path, name):
+    assert chat_file(str(tmp_path / name)) == tmp_path / name

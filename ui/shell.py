@@ -28,7 +28,7 @@ _KEYS = f"Ctrl-C stops a reply, and Ctrl-D leaves. Put {_FENCE} around a message
 
 
 def chat_file(name: str) -> Path:
-    return user_path(name).absolute() if name.endswith(".json") else saved.place(name)
+    return user_path(name).absolute() if name.lower().endswith(".json") else saved.place(name)
 
 
 class Shell:
