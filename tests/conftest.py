@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from huggingface_hub.constants import HF_HOME
 
 from aot.export import main
 from runtime import Engine, Sampling, hardware
+from runtime.device import _open_gpu
 from runtime.speculation.speculator import Speculator
 from runtime.step import Step
 from tests import tiny, tuning
@@ -67,6 +69,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group(item)))
     items.sort(key=lambda item: order.index(_group(item) if _group(item) in order else "others"))
+
+
+@pytest.fixture(autouse=True)
+def _lavapipe_yields(request):
+    """Opens lavapipe in a thread of the lowest priority, so that its spinning does not slow the other worker.
+
+    On Linux a priority belongs to a thread, and the threads that it starts inherit it.
+    """
+    if _group(request.node) == "vulkan" and sys.platform == "linux":
+        with ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,)) as pool:
+            list(pool.map(_open_gpu, [each for each in hardware.devices("vulkan") if each.is_software]))
 
 
 def shared(path):
