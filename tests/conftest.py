@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tarfile
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -20,7 +19,6 @@ from huggingface_hub.constants import HF_HOME
 
 from aot.export import main
 from runtime import Engine, Sampling, hardware
-from runtime.device import _open_gpu
 from runtime.speculation.speculator import Speculator
 from runtime.step import Step
 from tests import tiny, tuning
@@ -40,46 +38,35 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def _group(item):
-    """The tests of a group run in one worker. It is usually a file."""
-    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    if item.get_closest_marker("vulkan") or (backend == "vulkan" and item.path.stem != "test_published"):
-        return "vulkan"
-    return "ui" if item.path.parent.name == "ui" else item.path.stem  # The app's tests share a browser.
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A worker takes a group at a time, the longest first.
+    """A worker takes a file at a time, the longest first.
 
     Lavapipe keeps two threads spinning for as long as the process that opened it lives. So the tests that do are a
-    group of their own, and come last, beside files that mostly compile and together take as long.
+    group of their own, and come last, beside a file that only compiles.
     """
+
+    def group(item):
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        opens_vulkan = item.get_closest_marker("vulkan") or (backend == "vulkan" and item.path.stem != "test_published")
+        if opens_vulkan:
+            return "vulkan"
+        return "ui" if item.path.parent.name == "ui" else item.path.stem  # The app's tests share a browser.
+
     order = [
         "test_smollm",
         "test_release",
+        "test_kernels",
         "test_tenant_kernels",
         "test_sparse_kernels",
         "ui",
         "others",
         "vulkan",
-        "test_kernels",
         "test_published",
     ]
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(_group(item)))
-    items.sort(key=lambda item: order.index(_group(item) if _group(item) in order else "others"))
-
-
-@pytest.fixture(autouse=True)
-def _lavapipe_yields(request):
-    """Opens lavapipe in a thread of the lowest priority, so that its spinning does not slow the other worker.
-
-    On Linux a priority belongs to a thread, and the threads that it starts inherit it.
-    """
-    if _group(request.node) == "vulkan" and sys.platform == "linux":
-        with ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,)) as pool:
-            list(pool.map(_open_gpu, [each for each in hardware.devices("vulkan") if each.is_software]))
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    items.sort(key=lambda item: order.index(group(item) if group(item) in order else "others"))
 
 
 def shared(path):
