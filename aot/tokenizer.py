@@ -1,8 +1,6 @@
 """Gathers a checkpoint's tokenizer, chat template and stop tokens from the several files that may hold them."""
 
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -79,7 +77,7 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
             stops.add(each)
     if tokenizer and (end := tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
         stops.add(end)
-    template = _template(folder, config.settings) or row.chat_template
+    template = _template(config) or row.chat_template
     text = TextSettings(template, special, sorted(stops), row.system_prompt, read_sampling(folder) | row.sampling)
     vocab_size = read_json(folder / "config.json", optional=True).get("vocab_size")
     if tokenizer and isinstance(vocab_size, int):
@@ -87,18 +85,17 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
     return text
 
 
-def _text(value: object, folder: Path, name: str) -> str:
-    if not isinstance(value, str):
-        raise BadFile(f"The tokenizer's settings in {folder} have a damaged {name}. Download them again.")
-    return value
-
-
-def _template(folder: Path, settings: dict[str, Any]) -> str | None:
+def _template(config: TokenizerConfig) -> str | None:
     """Some models have a second template for chats with tools. The two become one."""
-    given = settings.get("chat_template")
+
+    def read(value: object) -> str:
+        if not isinstance(value, str):
+            raise config.damaged("chat_template")
+        return value
+
+    folder, given = config.folder, config.settings.get("chat_template")
     entries = given if isinstance(given, list) else [{"name": "default", "template": given}] * bool(given)
     pairs = ([isinstance(each, dict) and each.get(field) for field in ("name", "template")] for each in entries)
-    read = partial(_text, folder=folder, name="chat_template")
     named = {read(name): read(text) for name, text in pairs if text is not None}
     for name, file in [("default", "chat_template.jinja"), ("tool_use", TOOL_TEMPLATE_FILE)]:
         if (folder / file).is_file():

@@ -109,14 +109,14 @@ def _drop_unwritable_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _memory_limits() -> dict[str, int]:
+def memory_limits() -> dict[str, int]:
     """Return the limits in bytes that this process has, by their option of `ulimit`."""
     limits = {"-v": resource.getrlimit(resource.RLIMIT_AS)[0], "-d": resource.getrlimit(resource.RLIMIT_DATA)[0]}
     return {option: size for option, size in limits.items() if size != resource.RLIM_INFINITY}
 
 
 def _no_memory_message() -> str:
-    for option, size in _memory_limits().items():
+    for option, size in memory_limits().items():
         return f"There is not enough memory: `ulimit {option}` allows {size // 10**6} MB. Raise that limit."
     return "There is not enough memory. Free some, or use a smaller model."
 
@@ -127,7 +127,7 @@ def _is_lack_of_memory(error: BaseException | None) -> bool:
         if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
             return True
         error = error.__cause__ or error.__context__
-    if not _memory_limits():
+    if not memory_limits():
         return False
     try:
         mmap.mmap(-1, _NEAR_LIMIT, mmap.MAP_PRIVATE).close()

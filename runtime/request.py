@@ -55,9 +55,8 @@ class Request:
         self.error: Exception | None = None
         self.is_running = self.is_over = False
         self.group: object = None  # The same for requests that were submitted together, such as `n` choices.
-        self.leader: tuple[Request, int] | None = (
-            None  # It waits for that request to read so many tokens, to share them.
-        )
+        # It waits for that request to read so many tokens, to share them.
+        self.leader: tuple[Request, int] | None = None
         self._turn_start, self._wanted_from, self._gap_end, self._read = prompt.start, wanted_from, 0, 0
 
     @property

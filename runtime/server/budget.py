@@ -1,11 +1,11 @@
 """One limit on the memory that all open requests hold together: their bodies, prompts and replies."""
 
 import asyncio
-import resource
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from runtime.errors import memory_limits
 from runtime.hardware import host_memory
 from runtime.server import heap
 from runtime.server.errors import Refusal
@@ -18,8 +18,7 @@ _WORTH_TRIMMING = 2**17
 
 def usual_budget() -> int:
     """Return a quarter of the memory that this process may use, or MOST_BYTES if that is less."""
-    caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    memory = min([host_memory(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+    memory = min([host_memory(), *memory_limits().values()])
     return min(memory // 4, MOST_BYTES)
 
 
