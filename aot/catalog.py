@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from runtime.errors import IngotError
-from runtime.files import BadFile, check_size, read_text
-from runtime.sampling_ranges import check_defaults
+from runtime.format.sampling_ranges import check_defaults
+from runtime.system.errors import IngotError
+from runtime.system.files import BadFile, check_size, read_text
 
 _PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (_PACKAGE / "model_map.yaml").exists()  # A wheel carries the map inside this package.

@@ -7,19 +7,19 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from aot import store
-from aot.backends import check_target, choose_target, runs_here
+from aot.architectures.config import ModelConfig, read_config
+from aot.build.request import AUTO, Request
+from aot.cache import store
 from aot.catalog import Row, find_draft, find_row
-from aot.config import ModelConfig, read_config
-from aot.experts.pruning import PruningFile
+from aot.methods.experts.pruning import PruningFile
+from aot.methods.sparse.thresholds import ThresholdsFile
 from aot.progress import say
-from aot.request import AUTO, Request
-from aot.sparse.thresholds import ThresholdsFile
-from runtime import cpu, hardware
-from runtime.builds import REFUSE_ON_STDOUT, add_export_options
-from runtime.errors import IngotError, reported
-from runtime.files import user_path
-from runtime.manifest import MIXED, WEIGHTS_FILES, Manifest
+from aot.targets import check_target, choose_target, runs_here
+from runtime.format.builds import REFUSE_ON_STDOUT, add_export_options
+from runtime.format.manifest import MIXED, WEIGHTS_FILES, Manifest
+from runtime.system import cpu, hardware
+from runtime.system.errors import IngotError, reported
+from runtime.system.files import user_path
 
 
 def export(request: Request, keeping: Request | None = None) -> Path:
@@ -33,8 +33,8 @@ def export(request: Request, keeping: Request | None = None) -> Path:
                 return folder
     check_target(request.target)
     # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
-    from aot.draft.head import Head
-    from aot.source import Source
+    from aot.checkpoint.source import Source
+    from aot.methods.draft.head import Head
 
     source = Source.open(request.row.hf_model_name)
     config = read_config(source.folder, source.name)
@@ -47,7 +47,7 @@ def export(request: Request, keeping: Request | None = None) -> Path:
         raise IngotError(f"{source.name} has no experts to give bits to. For a dense model, use --bits.")
     head = Head.open(request.draft, config) if request.draft else None
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning, torch's threads crawl if any core is in use.
-    from aot.build import build
+    from aot.build.pipeline import build
 
     with store.holding(request.artifacts):
         folder = request.build_folder(source.revision)
@@ -59,7 +59,7 @@ def export(request: Request, keeping: Request | None = None) -> Path:
 
 def _writer(request: Request, config: ModelConfig) -> Path:
     """A plain build that runs here. If it is for the same target, the calibrated one needs no other module."""
-    from aot.planning import new_model
+    from aot.build.planning import new_model
 
     target = request.target
     if not runs_here(target) or all(each.is_software for each in hardware.devices(target.backend)):

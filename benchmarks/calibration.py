@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from benchmarks.checkpoint import write_checkpoint
 from benchmarks.memory import memory
 from benchmarks.shapes import WITH_MIXTRAL, scratch_folder
-from runtime.errors import IngotError, reported
-from runtime.manifest import TOKENIZER_FILE
+from runtime.format.manifest import TOKENIZER_FILE
+from runtime.system.errors import IngotError, reported
 
 _WORDS = 40_000
 

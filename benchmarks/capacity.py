@@ -7,8 +7,8 @@ from statistics import median
 from benchmarks.rounds import interleave, ratio
 from benchmarks.shapes import SHAPES, random_build
 from runtime import Engine, Sampling
-from runtime.errors import reported
-from runtime.speed import measure
+from runtime.bench.speed import measure
+from runtime.system.errors import reported
 
 
 def main() -> None:

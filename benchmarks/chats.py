@@ -12,9 +12,9 @@ from aot.progress import counter
 from benchmarks.questions import read_questions
 from benchmarks.rounds import in_turn
 from runtime import Engine, IngotError, Sampling, Speculation
-from runtime.builds import find_build
-from runtime.errors import reported
-from runtime.template import exchange
+from runtime.format.builds import find_build
+from runtime.system.errors import reported
+from runtime.text.template import exchange
 
 Answer = tuple[list[int], float, float]  # Its tokens, the seconds until the first, and those for the rest.
 

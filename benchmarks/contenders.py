@@ -21,8 +21,8 @@ class Ingot:
     def measure(self, prompt: list[int], new_tokens: int) -> Speeds:
         """It does not read a repeated prompt again."""
         from runtime import Sampling
-        from runtime.speculation.settings import OFF
-        from runtime.speed import speeds
+        from runtime.bench.speed import speeds
+        from runtime.scheduler.speculation.settings import OFF
 
         options: dict[str, Any] = {"max_tokens": new_tokens + 1, "ignore_eos": True, "speculation": OFF}
         return speeds(self._engine.generate(prompt, Sampling(temperature=0), **options).finish())

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from aot.catalog import find_row
 from benchmarks.questions import read_questions
 from runtime import Engine
-from runtime.builds import export
-from runtime.errors import reported
-from runtime.template import exchange
+from runtime.format.builds import export
+from runtime.system.errors import reported
+from runtime.text.template import exchange
 
 ANSWER_TOKENS = 64
 QUESTIONS = 20

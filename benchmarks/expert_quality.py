@@ -5,15 +5,15 @@ import random
 from pathlib import Path
 from statistics import mean
 
-from aot import fidelity
-from aot.experts import picture
-from aot.experts.allocation import WIDTHS
-from aot.origin import Opened
+from aot.calibration import fidelity
+from aot.checkpoint.origin import Opened
+from aot.methods.experts import picture
+from aot.methods.experts.allocation import WIDTHS
 from benchmarks.shapes import scratch_folder
 from runtime import Engine
-from runtime.builds import export
-from runtime.errors import reported
-from runtime.manifest import ALLOCATION_FILE
+from runtime.format.builds import export
+from runtime.format.manifest import ALLOCATION_FILE
+from runtime.system.errors import reported
 
 _CHUNKS, _LENGTH = 64, 256
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from aot.experts import pruning
+from aot.methods.experts import pruning
 from benchmarks.full_size import NEW_TOKENS, PROMPT_TOKENS
 from benchmarks.memory import watch
 from benchmarks.rounds import Speeds, in_step, interleave, ratio
 from benchmarks.shapes import MIXTRAL, WITH_MIXTRAL, saved_config, scratch_folder
 from runtime import Engine, Reply, Sampling
-from runtime.builds import export
-from runtime.errors import reported
-from runtime.manifest import Manifest
-from runtime.speed import measure, random_prompt, reply_to_time, speeds
+from runtime.bench.speed import measure, random_prompt, reply_to_time, speeds
+from runtime.format.builds import export
+from runtime.format.manifest import Manifest
+from runtime.system.errors import reported
 
 _VOCABULARY = 512
 _SAMPLING = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)  # So that tokens, and routes, vary.

@@ -11,8 +11,8 @@ from aot.progress import say
 from benchmarks.checkpoint import write_checkpoint
 from benchmarks.memory import watch
 from benchmarks.shapes import SHAPES, scratch_folder
-from runtime.errors import reported
-from runtime.manifest import WEIGHTS_FILES, Manifest
+from runtime.format.manifest import WEIGHTS_FILES, Manifest
+from runtime.system.errors import reported
 
 PROMPT_TOKENS, NEW_TOKENS = 300, 32
 

@@ -10,13 +10,14 @@ from statistics import median
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from aot.backends import GPU_BACKENDS
+from aot.targets import GPU_BACKENDS
 from benchmarks.rounds import Speeds, interleave, ratio
 from benchmarks.shapes import SHAPES, random_build
-from runtime import Engine, IngotError, Sampling, hardware
-from runtime.batch import Batch, Run
-from runtime.errors import reported
-from runtime.speed import measure, random_prompt
+from runtime import Engine, IngotError, Sampling
+from runtime.bench.speed import measure, random_prompt
+from runtime.format.batch import Batch, Run
+from runtime.system import hardware
+from runtime.system.errors import reported
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
 ROWS = (1, 2, 8, 16, 64)

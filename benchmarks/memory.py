@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from runtime.errors import IngotError
+from runtime.system.errors import IngotError
 
 
 def memory(process: int, field: str) -> int:

@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from aot.catalog import find_row
 from benchmarks.questions import read_questions
 from runtime import Engine, IngotError, Sampling
-from runtime.builds import export
-from runtime.errors import reported
-from runtime.files import read_text
-from runtime.template import exchange
+from runtime.format.builds import export
+from runtime.system.errors import reported
+from runtime.system.files import read_text
+from runtime.text.template import exchange
 
 CHUNK = 512
 CHUNKS = 8

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from runtime.files import read_text
+from runtime.system.files import read_text
 
 
 def read_questions(path: Path) -> list[str]:

@@ -12,7 +12,7 @@ from benchmarks.rounds import in_turn, ratio
 from benchmarks.serving import Client, served
 from benchmarks.shapes import SHAPES, random_build
 from runtime import IngotError
-from runtime.errors import reported
+from runtime.system.errors import reported
 
 TOKENS, TURNS = 64, 4  # Of a prompt and of a reply; and of a conversation.
 TWO = "2 replicas"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
-from runtime.speed import speeds
+from runtime.bench.speed import speeds
 
 if TYPE_CHECKING:
     from runtime import Reply

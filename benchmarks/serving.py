@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.rounds import Speeds, interleave, ratio
 from benchmarks.shapes import SHAPES, random_build
 from runtime import IngotError
-from runtime.errors import reported
+from runtime.system.errors import reported
 
 PROMPT_TOKENS, NEW_TOKENS, PREFIX_TOKENS, QUESTION_TOKENS = 16, 64, 1000, 16
 

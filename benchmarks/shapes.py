@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from aot.store import artifacts_folder
-from runtime.builds import export
-from runtime.layout import EMBEDDING, FINAL_NORM, GROUP, HEAD, layer_tensors
-from runtime.manifest import Base
-from runtime.tenants.delta import TENSORS_FILE, Description
+from aot.cache.store import artifacts_folder
+from runtime.format.builds import export
+from runtime.format.delta import TENSORS_FILE, Description
+from runtime.format.layout import EMBEDDING, FINAL_NORM, GROUP, HEAD, layer_tensors
+from runtime.format.manifest import Base
 
 _FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SHAPES: dict[str, dict[str, Any]] = {

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from aot.progress import counter
-from runtime.errors import reported
-from runtime.files import read_text
+from runtime.system.errors import reported
+from runtime.system.files import read_text
 
 _SHAPE = dict(num_hidden_layers=4, hidden_size=128, intermediate_size=256, num_attention_heads=4, num_key_value_heads=2)
 _BALANCING = 0.02  # Mixtral-8x7B's weight for the loss that spreads tokens over the experts.

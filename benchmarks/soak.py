@@ -21,9 +21,9 @@ from benchmarks.memory import memory
 from benchmarks.serving import started
 from benchmarks.shapes import random_delta
 from benchmarks.traffic import RESIDENT, VISITOR, Client
-from runtime.builds import export
-from runtime.errors import IngotError, reported
-from runtime.manifest import Manifest
+from runtime.format.builds import export
+from runtime.format.manifest import Manifest
+from runtime.system.errors import IngotError, reported
 
 PERIODS, WARM_UP = 15, 3  # The run is cut into periods, of which the first few fill the caches.
 MOST_GROWTH = 0.02  # Of the private memory, from the warm-up to the end.

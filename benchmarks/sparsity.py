@@ -12,10 +12,10 @@ from timeit import timeit
 from benchmarks.rounds import in_step, ratio
 from benchmarks.shapes import SHAPES, config_folder
 from runtime import Engine, IngotError, Sampling
-from runtime.batch import Batch, Run
-from runtime.builds import QUANTIZATIONS, export
-from runtime.errors import reported
-from runtime.speed import reply_to_time, speeds
+from runtime.bench.speed import reply_to_time, speeds
+from runtime.format.batch import Batch, Run
+from runtime.format.builds import QUANTIZATIONS, export
+from runtime.system.errors import reported
 
 PROMPT_TOKENS = 128
 _SAMPLING = Sampling(seed=0)

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aot import tensors
-from aot.origin import Opened
-from aot.sparse import passages, thresholds
-from aot.sparse.calibration import calibrate
-from aot.sparse.targets import USUAL, parse_targets, scaled
+from aot.checkpoint.origin import Opened
+from aot.methods.sparse import passages, thresholds
+from aot.methods.sparse.calibration import calibrate
+from aot.methods.sparse.targets import USUAL, parse_targets, scaled
+from aot.model import tensors
 from benchmarks.questions import read_questions
 from benchmarks.rounds import in_step, ratio
 from benchmarks.shapes import scratch_folder
 from runtime import Engine, IngotError, Sampling
-from runtime.builds import export
-from runtime.errors import reported
-from runtime.speculation.settings import OFF
-from runtime.speed import speeds
-from runtime.template import exchange
+from runtime.bench.speed import speeds
+from runtime.format.builds import export
+from runtime.scheduler.speculation.settings import OFF
+from runtime.system.errors import reported
+from runtime.text.template import exchange
 
 LEVELS = (0.25, 0.4, 0.55, 0.7)  # Of `down`. The others keep their usual proportion to it.
 FORMATS = {"f16": "none", "int4": "int4"}

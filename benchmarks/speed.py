@@ -17,8 +17,8 @@ from benchmarks.rounds import Speeds, interleave, ratio
 from benchmarks.shapes import SHAPES, random_build, scratch_folder
 from benchmarks.speed_plot import Row, plot
 from runtime import IngotError
-from runtime.errors import reported
-from runtime.speed import random_prompt
+from runtime.bench.speed import random_prompt
+from runtime.system.errors import reported
 
 LONG_CONTEXT = 4096
 Makers = Mapping[str, Callable[[], Any]]

@@ -8,8 +8,8 @@ import time
 from statistics import median
 
 from runtime import IngotError
-from runtime.builds import export
-from runtime.errors import reported
+from runtime.format.builds import export
+from runtime.system.errors import reported
 from ui.cli import DEFAULT_MODEL
 
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from benchmarks.memory import memory
 from runtime import Engine, IngotError
-from runtime.builds import export
-from runtime.cache import CachedSequence
-from runtime.errors import reported
-from runtime.files import read_text
+from runtime.format.builds import export
+from runtime.scheduler.kv_cache import CachedSequence
+from runtime.system.errors import reported
+from runtime.system.files import read_text
 
 STRETCHES = 100
 SCORED = 64  # Tokens in a stretch.

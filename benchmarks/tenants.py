@@ -15,9 +15,9 @@ from benchmarks.memory import memory
 from benchmarks.rounds import Speeds, interleave, ratio
 from benchmarks.shapes import SHAPES, random_build, random_delta, scratch_folder
 from runtime import Engine, Sampling
-from runtime.errors import reported
-from runtime.speculation.settings import OFF
-from runtime.speed import measure, random_prompt
+from runtime.bench.speed import measure, random_prompt
+from runtime.scheduler.speculation.settings import OFF
+from runtime.system.errors import reported
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 64
 _SAMPLING = Sampling(seed=0)

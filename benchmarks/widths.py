@@ -6,28 +6,28 @@ from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
-from aot import build
-from aot.backends import choose_target
+from aot.architectures.config import read_config
+from aot.build import pipeline
+from aot.build.planning import Planned, new_model
+from aot.build.request import Request
 from aot.catalog import Row
-from aot.config import read_config
 from aot.export import export
-from aot.formats import FORMATS
-from aot.linears import Storage
-from aot.planning import Planned, new_model
-from aot.request import Request
+from aot.model.linears import Storage
+from aot.quant.formats import FORMATS
+from aot.targets import choose_target
 from benchmarks.rounds import in_step, ratio
 from benchmarks.shapes import SHAPES, config_folder, scratch_folder
 from runtime import Engine, Sampling
-from runtime.errors import reported
-from runtime.manifest import MIXED
-from runtime.speed import reply_to_time, speeds
+from runtime.bench.speed import reply_to_time, speeds
+from runtime.format.manifest import MIXED
+from runtime.system.errors import reported
 
 
 def uniform_build(model: Path, form: str, target: str | None) -> Path:
     """No option asks for one format throughout, so the plan is put in its place. Each format has a cache of its own."""
     request = Request(Row(str(model)), choose_target("cpu", target)[0], MIXED, "f16", True, scratch_folder() / form)
     names = [name for name in new_model(request, read_config(model)).named_linears if name.startswith("layers.")]
-    with patch.object(build, "make_plan", return_value=Planned(dict.fromkeys(names, Storage(form)))):
+    with patch.object(pipeline, "make_plan", return_value=Planned(dict.fromkeys(names, Storage(form)))):
         return export(request)
 
 

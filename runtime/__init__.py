@@ -4,23 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from runtime.ea_model import EaModel
-    from runtime.engine import Engine
-    from runtime.errors import IngotError
-    from runtime.language_model import LanguageModel
-    from runtime.reply import Reply
-    from runtime.sampling import Sampling
-    from runtime.speculation.settings import Speculation
+    from runtime.compat.ea_model import EaModel
+    from runtime.compat.language_model import LanguageModel
+    from runtime.engine.engine import Engine
+    from runtime.engine.reply import Reply
+    from runtime.scheduler.sampling import Sampling
+    from runtime.scheduler.speculation.settings import Speculation
+    from runtime.system.errors import IngotError
 
 __all__ = ["EaModel", "Engine", "IngotError", "LanguageModel", "Reply", "Sampling", "Speculation"]
 _MODULES = {
-    "EaModel": "ea_model",
-    "Engine": "engine",
-    "IngotError": "errors",
-    "LanguageModel": "language_model",
-    "Reply": "reply",
-    "Sampling": "sampling",
-    "Speculation": "speculation.settings",
+    "EaModel": "compat.ea_model",
+    "Engine": "engine.engine",
+    "IngotError": "system.errors",
+    "LanguageModel": "compat.language_model",
+    "Reply": "engine.reply",
+    "Sampling": "scheduler.sampling",
+    "Speculation": "scheduler.speculation.settings",
 }
 
 

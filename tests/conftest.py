@@ -18,10 +18,11 @@ import torch
 from huggingface_hub.constants import HF_HOME
 
 from aot.export import main
-from runtime import Engine, Sampling, hardware
-from runtime.speculation.speculator import Speculator
-from runtime.step import Step
-from tests import tiny, tuning
+from runtime import Engine, Sampling
+from runtime.executor.step import Step
+from runtime.scheduler.speculation.speculator import Speculator
+from runtime.system import hardware
+from tests.support import tiny, tuning
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASE = "076ca57750c3c8ed3899bd2ba7602cfe74671749"
@@ -51,7 +52,7 @@ def pytest_collection_modifyitems(items):
         opens_vulkan = item.get_closest_marker("vulkan") or (backend == "vulkan" and item.path.stem != "test_published")
         if opens_vulkan:
             return "vulkan"
-        return "ui" if item.path.parent.name == "ui" else item.path.stem  # The app's tests share a browser.
+        return "ui" if item.path.parent.name == "web" else item.path.stem  # The app's tests share a browser.
 
     order = [
         "test_smollm",

@@ -14,19 +14,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import runtime
-from runtime import IngotError, cpu
-from runtime.builds import add_export_options, find_build, is_build
-from runtime.errors import reported
-from runtime.hardware import find_device
-from runtime.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
-from runtime.manifest import Manifest
-from ui import calibration, deltas, drafts, experts, inventory, perplexity, serving, terminal
-from ui.commands import add_command, count, export_options, port_from
-from ui.prompt_input import read_prompt
+from runtime import IngotError
+from runtime.format.builds import add_export_options, find_build, is_build
+from runtime.format.manifest import Manifest
+from runtime.scheduler.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
+from runtime.system import cpu
+from runtime.system.errors import reported
+from runtime.system.hardware import find_device
+from ui.commands import calibration, deltas, drafts, experts, inventory, perplexity, serving
+from ui.commands.common import add_command, count, export_options, port_from
+from ui.commands.prompt_input import read_prompt
+from ui.terminal import output
 
 # Nothing above imports NumPy or IREE. Those load inside `main`, which explains it if there is no memory for them.
 if TYPE_CHECKING:
-    from ui.models import Models
+    from ui.chat.models import Models
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -56,7 +58,7 @@ def _add_window(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def _add_reply_options(parser: argparse.ArgumentParser) -> None:
-    from runtime.sampling import SamplingParams
+    from runtime.scheduler.sampling import SamplingParams
 
     parser.add_argument("--system", metavar="TEXT", help="system prompt (default: the model's)")
     parser.add_argument("--max-tokens", type=count, metavar="N", help="default: as many as the context holds")
@@ -154,14 +156,14 @@ def _build(options: argparse.Namespace) -> Path:
 def _engine(options: argparse.Namespace) -> runtime.Engine:
     engine = runtime.Engine(_build(options), **_engine_options(options))
     if engine.manifest.random_weights and is_build(options.model):
-        terminal.tell(engine.manifest.label)
+        output.tell(engine.manifest.label)
     return engine
 
 
 def _models(options: argparse.Namespace) -> Models:
     """With the model loaded, if one is named."""
     folder = None if options.model is None else _build(options)
-    from ui.models import Models
+    from ui.chat.models import Models
 
     if folder and options.device:  # A chat would move to the build's own device without a word.
         find_device(Manifest.load(folder).backend, options.device)
@@ -190,7 +192,7 @@ def _generate(options: argparse.Namespace) -> None:
             raise IngotError("With --token-ids, the prompt must be whole numbers, as in 1,15,42.") from None
     engine = _engine(options)
     if options.deltas and not options.tenant:
-        terminal.tell("The base answers. Pick a tenant with --tenant.", faint=True)
+        output.tell("The base answers. Pick a tenant with --tenant.", faint=True)
     limits = {
         "tenant": options.tenant,
         "max_tokens": options.max_tokens,
@@ -200,21 +202,22 @@ def _generate(options: argparse.Namespace) -> None:
     if options.raw or options.token_ids:
         reply = engine.generate(prompt, sampling, **limits)
     else:
-        from runtime.template import exchange, opening
+        from runtime.text.template import exchange, opening
 
         reply = engine.chat([*opening(options.system), *exchange(prompt)], sampling, **limits)
     if reply.notice:
-        terminal.tell(f"warning: {reply.notice}")
+        output.tell(f"warning: {reply.notice}")
     if options.json:
-        terminal.print_json(reply.finish(), engine)
+        output.print_json(reply.finish(), engine)
     else:
-        terminal.stream(reply, engine, options.tenant)
+        output.stream(reply, engine, options.tenant)
 
 
 def _chat(options: argparse.Namespace) -> None:
     """Chat in the terminal."""
-    from ui import saved, shell
-    from ui.chat import Chat
+    from ui.chat import saved
+    from ui.chat.session import Chat
+    from ui.terminal import shell
 
     sampling, file = _sampling(options), shell.chat_file(options.open) if options.open else None
     contents = saved.read(file) if file else saved.SavedChat(None, [])
@@ -226,7 +229,7 @@ def _chat(options: argparse.Namespace) -> None:
 
 def _bench(options: argparse.Namespace) -> None:
     """Measure prefill and decode speed."""
-    from ui import bench
+    from ui.commands import bench
 
     bench.run(_engine(options), options)
 
@@ -240,7 +243,10 @@ def _ui(options: argparse.Namespace) -> None:
     """Chat in the browser."""
     models = _models(options)
     with _without_proxies():
-        from ui import access, app  # Gradio takes seconds to import.
+        from ui.web import (
+            access,
+            app,  # Gradio takes seconds to import.
+        )
 
     with app.serving(models, options.port) as address, ExitStack() as stack, suppress(KeyboardInterrupt):
         if not options.no_browser:

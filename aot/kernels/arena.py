@@ -1,8 +1,8 @@
-"""A kernel's way into the arena of a Linear, which `runtime/layout.py` describes."""
+"""A kernel's way into the arena of a Linear, which `runtime/format/layout.py` describes."""
 
 from aot.kernels.dispatch import Dim, Kernel, Unit
 from aot.kernels.vectors import BITS, Buffer, Index, Value
-from runtime.layout import MOST_RANK, Field
+from runtime.format.layout import MOST_RANK, Field
 
 REDUCED_WIDTH = 3 * MOST_RANK  # Of a token's product with DOWN. Only its first RANK numbers are written.
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
-from aot.formats import Format, Place, Zero, in_each_byte
 from aot.kernels.vectors import Value, total
+from aot.quant.formats import Format, Place, Zero, in_each_byte
 
 
 def choose(number: Value, choices: Sequence[int]) -> Value:

@@ -5,8 +5,8 @@ from functools import partial
 
 from aot.kernels.dispatch import Dim, Kernel
 from aot.kernels.vectors import Value
-from runtime.layout import GROUP, round_up
-from runtime.manifest import PAGE, Column
+from runtime.format.layout import GROUP, round_up
+from runtime.format.manifest import PAGE, Column
 
 NEVER = -1e30  # The score of a key that is not seen.
 

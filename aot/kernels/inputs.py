@@ -5,14 +5,14 @@ IREE 3.14 could generate these, but it indexes with i64, which Vulkan does not p
 
 import math
 
-from aot.formats import Format
 from aot.kernels.arena import Arena
 from aot.kernels.codes import choose, read_word, weights_of
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.runs import Runs
 from aot.kernels.vectors import Buffer, Value
-from runtime.layout import GROUP, STRIP, Field
-from runtime.manifest import Column
+from aot.quant.formats import Format
+from runtime.format.layout import GROUP, STRIP, Field
+from runtime.format.manifest import Column
 
 
 def embed(

@@ -6,8 +6,8 @@ from operator import and_
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.gpu.workgroup import THREADS, GpuKernel
 from aot.kernels.vectors import Buffer, Value, total
-from runtime.layout import GROUP, round_up
-from runtime.sparsity import MAY_SKIP, SKIPPED, TALLY_WIDTH
+from runtime.format.layout import GROUP, round_up
+from runtime.format.sparsity import MAY_SKIP, SKIPPED, TALLY_WIDTH
 
 
 @cache

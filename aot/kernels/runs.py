@@ -7,10 +7,10 @@ skips come last, as if of one more expert, and nothing is computed for them.
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from aot.formats import Format
 from aot.kernels.dispatch import Dim, Kernel
 from aot.kernels.vectors import Buffer, Value
-from runtime.layout import STRIP
+from aot.quant.formats import Format
+from runtime.format.layout import STRIP
 
 
 def held_shapes(form: Format, strips: int, groups: int, experts: int) -> tuple[tuple[Dim, ...], tuple[Dim, ...]]:

@@ -7,9 +7,9 @@ from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import swiglu
 from aot.kernels.runs import Runs
 from aot.kernels.vectors import Buffer, Index, Value, joined, total
-from aot.panels import Panels
-from runtime.layout import STRIP
-from runtime.sparsity import IS_SPARSE, TALLY_WIDTH
+from aot.quant.panels import Panels
+from runtime.format.layout import STRIP
+from runtime.format.sparsity import IS_SPARSE, TALLY_WIDTH
 
 
 class Joining(StrEnum):

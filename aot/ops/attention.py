@@ -10,14 +10,14 @@ import torch
 from iree.turbine.runtime.op_reg import CustomOp
 from torch import Tensor
 
-from aot.backends import GPU
 from aot.kernels.cpu import attention as cpu
 from aot.kernels.cpu.isa import ISAS
 from aot.kernels.gpu import attention as gpu
 from aot.kernels.heads import NEVER, Heads
 from aot.ops.glue import LIBRARY, bound, call, returns, specialize, token_count
 from aot.ops.linear import rms_norm
-from runtime.manifest import PAGE, Column
+from aot.targets import GPU
+from runtime.format.manifest import PAGE, Column
 
 
 def attention(
@@ -34,7 +34,8 @@ def attention(
 
     `qkv` is f32 `[T, heads.in_width]`. `gains` is f32 `[2, head_dim]`, for queries then keys, if heads have a norm;
     it may have a first axis for the tokens.
-    `rotations` is described in `inputs.py`, and `table` and `cache` in `runtime.manifest`. `read_slots` is i32 `[S]`.
+    `rotations` is described in `inputs.py`, and `table` and `cache` in `runtime.format.manifest`.
+    `read_slots` is i32 `[S]`.
     """
     shape = (heads.queries, heads.keys, heads.norm_epsilon)
     return slot_attention(qkv, rotations, table, gains, cache, read_slots, *shape, lowering)

@@ -9,15 +9,15 @@ import torch
 from iree.turbine.runtime.op_reg import CustomOp
 from torch import Tensor
 
-from aot.backends import GPU
-from aot.formats import FORMATS, Format
 from aot.kernels.cpu import activations
 from aot.kernels.cpu import matmul as cpu
 from aot.kernels.cpu.isa import ISAS
 from aot.kernels.gpu import matmul as gpu
 from aot.ops.glue import LIBRARY, bound, call, returns, specialize, token_count
 from aot.ops.linear import product, swiglu
-from runtime.layout import GROUP, STRIP
+from aot.quant.formats import FORMATS, Format
+from aot.targets import GPU
+from runtime.format.layout import GROUP, STRIP
 
 
 def runs(starts: Tensor) -> Iterator[tuple[int, slice]]:

@@ -8,14 +8,14 @@ import torch
 from iree.turbine.runtime.op_reg import CustomOp
 from torch import Tensor
 
-from aot.backends import GPU
-from aot.formats import FORMATS, dequantize
 from aot.kernels import inputs as kernels
 from aot.kernels.dispatch import Kernel
 from aot.kernels.gpu.workgroup import GpuKernel
 from aot.ops.glue import LIBRARY, bound, call, expert_count, returns, specialize, token_count
-from runtime.layout import GROUP, STRIP
-from runtime.manifest import Column
+from aot.quant.formats import FORMATS, dequantize
+from aot.targets import GPU
+from runtime.format.layout import GROUP, STRIP
+from runtime.format.manifest import Column
 
 
 def kernel_kind(selection: Any) -> type[Kernel]:

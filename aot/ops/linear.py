@@ -6,8 +6,6 @@ import torch
 from iree.turbine.runtime.op_reg import CustomOp
 from torch import Tensor
 
-from aot.backends import GPU
-from aot.formats import F32, FORMATS, Format, dequantize
 from aot.kernels.cpu import activations
 from aot.kernels.cpu import matmul as cpu
 from aot.kernels.cpu.isa import ISAS
@@ -15,7 +13,9 @@ from aot.kernels.fusion import Fusion
 from aot.kernels.gpu import matmul as gpu
 from aot.kernels.gpu.norm import normalize
 from aot.ops.glue import LIBRARY, bound, call, returns, specialize, token_count
-from runtime.layout import GROUP, STRIP
+from aot.quant.formats import F32, FORMATS, Format, dequantize
+from aot.targets import GPU
+from runtime.format.layout import GROUP, STRIP
 
 Norm = tuple[Tensor, float, int]  # RMSNorm's weight, its epsilon, and the width without padding.
 

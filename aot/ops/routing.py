@@ -11,7 +11,7 @@ from torch import Tensor
 from aot.kernels import routing as kernels
 from aot.ops.glue import LIBRARY, bound, call, returns, specialize, token_count
 from aot.ops.inputs import kernel_kind
-from runtime.sparsity import MAY_SKIP, SKIPPED
+from runtime.format.sparsity import MAY_SKIP, SKIPPED
 
 
 class Routes(NamedTuple):

@@ -1,4 +1,4 @@
-"""A Linear that skips its small inputs (SCAP), on weights that `aot/panels.py` lays out."""
+"""A Linear that skips its small inputs (SCAP), on weights that `aot/quant/panels.py` lays out."""
 
 from typing import Any
 
@@ -6,8 +6,6 @@ import torch
 from iree.turbine.runtime.op_reg import CustomOp
 from torch import Tensor
 
-from aot.backends import GPU
-from aot.formats import FORMATS
 from aot.kernels import sparse as shared
 from aot.kernels.cpu import activations
 from aot.kernels.cpu import sparse as cpu
@@ -18,9 +16,11 @@ from aot.ops.experts import runs
 from aot.ops.glue import LIBRARY, bound, call, expert_count, returns, specialize, token_count
 from aot.ops.inputs import kernel_kind
 from aot.ops.linear import rms_norm, swiglu
-from aot.panels import Panels
-from runtime.layout import GROUP
-from runtime.sparsity import IS_SPARSE
+from aot.quant.formats import FORMATS
+from aot.quant.panels import Panels
+from aot.targets import GPU
+from runtime.format.layout import GROUP
+from runtime.format.sparsity import IS_SPARSE
 
 
 def _panels(x: Tensor, parts: str, form: str) -> Panels:

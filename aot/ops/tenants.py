@@ -1,6 +1,6 @@
 """The ops of a build with tenants. Each token takes from a Linear's arena what its tenant has in place of the base's.
 
-`tenants` is i32 `[T]`, each token's number in the arena's directory. `runtime/layout.py` describes an arena.
+`tenants` is i32 `[T]`, each token's number in the arena's directory. `runtime/format/layout.py` describes an arena.
 """
 
 import math
@@ -12,8 +12,6 @@ import torch
 from iree.turbine.runtime.op_reg import CustomOp
 from torch import Tensor
 
-from aot.backends import GPU
-from aot.formats import F32, FORMATS, Format
 from aot.kernels import inputs as input_kernels
 from aot.kernels.cpu import activations
 from aot.kernels.cpu import delta as cpu_delta
@@ -26,8 +24,10 @@ from aot.kernels.gpu.norm import normalize
 from aot.ops.glue import LIBRARY, bound, call, returns, specialize, token_count
 from aot.ops.inputs import kernel_kind, rows_of
 from aot.ops.linear import product, rms_norm, swiglu
-from runtime.layout import GROUP, STRIP, Field, head_strips
-from runtime.manifest import Column
+from aot.quant.formats import F32, FORMATS, Format
+from aot.targets import GPU
+from runtime.format.layout import GROUP, STRIP, Field, head_strips
+from runtime.format.manifest import Column
 
 
 class _Own(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-from aot.keys import key
+from aot.cache.keys import key
 from benchmarks.shapes import SHAPES, scratch_folder
 
 Kind = gguf.GGMLQuantizationType
@@ -33,7 +33,7 @@ def random_model(shape: str, config: dict[str, Any] | None = None, kind: str = "
 
 def converted(model: str) -> Path:
     """A plain Llama checkpoint in Q4_0, rounded by the `gguf` library. Its head must be one that takes Q8_0."""
-    from aot.origin import Opened
+    from aot.checkpoint.origin import Opened
 
     opened = Opened(model)
     config, names = (

@@ -12,12 +12,12 @@ from runtime.cluster.patches import keep_to_loopback
 from runtime.cluster.replica import Replica
 from runtime.cluster.router import Router
 from runtime.cluster.settings import Settings
-from runtime.errors import IngotError
 from runtime.server.app import make_app
 from runtime.server.connections import KEEP_ALIVE_SECONDS
 from runtime.server.guard import checked_key
 from runtime.server.run import GRACE_SECONDS
 from runtime.server.tenants import checked_folder
+from runtime.system.errors import IngotError
 
 _BUSY = 8  # Open requests for each replica, above which autoscaling adds one. Larger batches gain little.
 _BEYOND_QUEUE = 32  # Calls that Serve lets through to a full replica, for the replica to refuse.

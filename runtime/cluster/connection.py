@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager
 from typing import Any
 
-from runtime import cpu, hardware
 from runtime.cluster.patches import without_announcements, without_dashboard
-from runtime.errors import IngotError, first_line
+from runtime.system import cpu, hardware
+from runtime.system.errors import IngotError, first_line
 
 # Ray reads these as it is imported, so this module imports it late.
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}

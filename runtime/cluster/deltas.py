@@ -4,10 +4,10 @@ from pathlib import Path
 
 from runtime.cluster.settings import StoredTenant
 from runtime.cluster.store import publish
-from runtime.manifest import Manifest
-from runtime.tenants.delta import DELTA_FILE
-from runtime.tenants.fit import check_fit
-from runtime.tenants.offer import Offer
+from runtime.format.delta import DELTA_FILE
+from runtime.format.delta_check import check_fit
+from runtime.format.delta_source import Offer
+from runtime.format.manifest import Manifest
 
 
 def publish_tenant(offer: Offer, build: Path, store: str) -> StoredTenant:

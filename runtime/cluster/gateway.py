@@ -16,14 +16,14 @@ from runtime.cluster.marks import marks
 from runtime.cluster.relay import ANSWER_SECONDS, WAIT_SECONDS, Relay, as_refusals, ask_all
 from runtime.cluster.settings import Settings, StoredTenant
 from runtime.cluster.store import fetch
-from runtime.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
+from runtime.engine.tenant_registry import check_offers, check_removal
+from runtime.format.delta_source import Offer
+from runtime.format.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
 from runtime.server.budget import MemoryBudget
 from runtime.server.errors import Refusal
 from runtime.server.metrics import Traffic
 from runtime.server.service import Question
 from runtime.server.shapes import Model
-from runtime.tenants.offer import Offer
-from runtime.tenants.roster import check_offers, check_removal
 
 
 class Gateway:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from runtime.cache import SHARED_BLOCK
+from runtime.scheduler.kv_cache import SHARED_BLOCK
 from runtime.server.demo import DemoRequest
 from runtime.server.fields import ChatRequest
 from runtime.server.service import Question

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import ray
 
-from runtime import cpu, hardware
-from runtime.errors import IngotError
+from runtime.system import cpu, hardware
+from runtime.system.errors import IngotError
 
 _ANSWER_SECONDS = 120
 

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import ray
 
-from runtime import hardware
 from runtime.cluster.settings import Settings, Stored
 from runtime.cluster.store import fetch
-from runtime.device import target_fault
-from runtime.engine import Engine
-from runtime.errors import IngotError
-from runtime.manifest import MANIFEST_FILE, Manifest
+from runtime.engine.engine import Engine
+from runtime.executor.device import target_fault
+from runtime.format.manifest import MANIFEST_FILE, Manifest
+from runtime.system import hardware
+from runtime.system.errors import IngotError
 
 
 def load_engine(settings: Settings) -> Engine:

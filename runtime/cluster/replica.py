@@ -18,14 +18,14 @@ from runtime.cluster.patches import keep_to_loopback
 from runtime.cluster.placement import load_engine
 from runtime.cluster.settings import Settings, Stored, StoredTenant
 from runtime.cluster.store import fetch
-from runtime.layout import MOST_TENANTS
+from runtime.format.delta import DELTA_FILE
+from runtime.format.delta_source import Offer
+from runtime.format.layout import MOST_TENANTS
 from runtime.server.budget import HOLD
 from runtime.server.connections import STALL_SECONDS
 from runtime.server.errors import Refusal
 from runtime.server.one_engine import OneEngine
 from runtime.server.shapes import Model
-from runtime.tenants.delta import DELTA_FILE
-from runtime.tenants.offer import Offer
 
 # Ray takes about a millisecond of a core to pass a part on. So a stream's tokens gather, for so many seconds for each
 # open call. Its arrival, its headers, its first token and its end do not wait.

@@ -10,7 +10,7 @@ from ray import serve
 from runtime.cluster.app import replicas, scaling
 from runtime.cluster.gateway import Gateway
 from runtime.cluster.settings import Settings
-from runtime.errors import IngotError
+from runtime.system.errors import IngotError
 
 _QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
 _SLOW = "Still waiting for replicas. They may be fetching the build, or the cores may be taken: see `ray status`."

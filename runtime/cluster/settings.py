@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from runtime.errors import IngotError
-from runtime.hardware import DRIVERS
-from runtime.limits import Window
-from runtime.speculation.settings import Speculation
+from runtime.scheduler.limits import Window
+from runtime.scheduler.speculation.settings import Speculation
+from runtime.system.errors import IngotError
+from runtime.system.hardware import DRIVERS
 
 FORMAT_VERSION = 1
 

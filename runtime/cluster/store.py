@@ -15,9 +15,9 @@ from fsspec.implementations.local import LocalFileSystem
 from platformdirs import user_cache_path
 
 from runtime.cluster.settings import Stored
-from runtime.digests import Digest, file_sha256, find_fault
-from runtime.errors import IngotError, first_line
-from runtime.files import user_path
+from runtime.system.digests import Digest, file_sha256, find_fault
+from runtime.system.errors import IngotError, first_line
+from runtime.system.files import user_path
 
 _LARGEST_INDEX = 64 * 2**20
 _CHUNK = 16 * 2**20

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from runtime.logprobs import ScoreList
-from runtime.reply import Reply
+from runtime.engine.reply import Reply
+from runtime.scheduler.logprobs import ScoreList
 from runtime.server.errors import Refusal
 from runtime.server.fields import Common
 from runtime.server.lazy_json import ASCII, json_pieces

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runtime.errors import memory_limits
-from runtime.hardware import host_memory
 from runtime.server import heap
 from runtime.server.errors import Refusal
+from runtime.system.errors import memory_limits
+from runtime.system.hardware import host_memory
 
 MOST_BYTES = 512 * 2**20
 HOLD = "ingot.hold"  # The key of a request's `Hold` in its ASGI scope.

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from runtime.cache import common_length
-from runtime.errors import IngotError
-from runtime.quoting import any_of
+from runtime.scheduler.kv_cache import common_length
 from runtime.server.grammar import Vocabulary
-from runtime.template import REPLY_MARK, ChatTemplate, Message, exchange
+from runtime.system.errors import IngotError
+from runtime.text.quoting import any_of
+from runtime.text.template import REPLY_MARK, ChatTemplate, Message, exchange
 
 _NAME, _ID, _ARGUMENTS = "probe_function", "a1B2c3D4e", {"probe_key": "probe_value"}
 _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from runtime.quoting import any_of
 from runtime.server.call_format import CallFormat
-from runtime.text import safe_length
+from runtime.text.detokenizer import safe_length
+from runtime.text.quoting import any_of
 
 
 class Part(NamedTuple):

@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from runtime.logprobs import Score, ScoreList
-from runtime.reply import Reply
+from runtime.engine.reply import Reply
+from runtime.scheduler.logprobs import Score, ScoreList
 from runtime.server.answer import Answer, Json, OpenAiAnswer, OpenAiChoice, choice_bytes
 from runtime.server.budget import Hold
 from runtime.server.call_parser import CallParser, Part

@@ -6,9 +6,9 @@ from itertools import accumulate, chain
 
 from tokenizers import Tokenizer
 
-from runtime.logprobs import Score, ScoreList
-from runtime.reply import Reply
-from runtime.request import Prompt
+from runtime.engine.reply import Reply
+from runtime.scheduler.logprobs import Score, ScoreList
+from runtime.scheduler.request import Prompt
 from runtime.server.answer import Answer, Json, OpenAiAnswer, OpenAiChoice, choice_bytes, score_bytes
 from runtime.server.budget import Hold
 from runtime.server.errors import Refusal

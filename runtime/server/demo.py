@@ -8,13 +8,13 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from runtime.engine import Engine
-from runtime.errors import IngotError
-from runtime.sampling import UNFILTERED
+from runtime.engine.engine import Engine
+from runtime.engine.tenant_registry import Tenant
+from runtime.scheduler.sampling import UNFILTERED
 from runtime.server.answer import Answer, Choice, Json, choice_bytes
 from runtime.server.budget import Hold
 from runtime.server.errors import Refusal
-from runtime.tenants.roster import Tenant
+from runtime.system.errors import IngotError
 
 MOST_NEW_TOKENS = 4096  # Each frame repeats all the text so far.
 _GREEDY = replace(UNFILTERED, temperature=0)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from runtime.scheduler import Scheduler
+from runtime.scheduler.scheduler import Scheduler
 from runtime.server.answer import Answer, Json
 from runtime.server.budget import Hold
 from runtime.server.errors import SHUTTING_DOWN, Refusal

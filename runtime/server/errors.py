@@ -8,8 +8,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from runtime.errors import IngotError, PromptTooLong
 from runtime.server.shapes import ErrorBody
+from runtime.system.errors import IngotError, PromptTooLong
 
 SHUTTING_DOWN = "The server is shutting down. Try again once it is back."
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from runtime.sampling import UNFILTERED, Sampling
+from runtime.scheduler.sampling import UNFILTERED, Sampling
 
 MOST_CHOICES = 64  # In one request, over all its prompts.
 MOST_MESSAGES = 10_000

@@ -9,9 +9,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from runtime.errors import first_line
-from runtime.quoting import any_of
 from runtime.server.errors import Refusal
+from runtime.system.errors import first_line
+from runtime.text.quoting import any_of
 
 # Each optional property that may come next takes four items, and a schema's 100,000 characters can list 10,000.
 LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)

@@ -13,11 +13,11 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from runtime.errors import IngotError
 from runtime.server.budget import HOLD, Hold, MemoryBudget
 from runtime.server.errors import Refusal
 from runtime.server.metrics import Traffic
 from runtime.server.scopes import bearer_key
+from runtime.system.errors import IngotError
 
 MOST_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 60

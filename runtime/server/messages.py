@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from runtime.server import fields
 from runtime.server.errors import Refusal
-from runtime.template import Message, Tools
+from runtime.text.template import Message, Tools
 
 NO_PARAMETERS = {"type": "object", "properties": {}}
 

@@ -4,14 +4,14 @@ import time
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from runtime.engine import Engine
-from runtime.errors import IngotError
-from runtime.prompts import Prompts
+from runtime.engine.engine import Engine
+from runtime.engine.prompts import Prompts
+from runtime.engine.tenant_registry import Tenant
 from runtime.server.call_format import CallFormat
 from runtime.server.errors import Refusal
 from runtime.server.grammar import Vocabulary
 from runtime.server.shapes import Model
-from runtime.tenants.roster import Tenant
+from runtime.system.errors import IngotError
 
 LONGEST_REPLY = 32_768  # Tokens, unless the model's context is longer.
 

@@ -9,7 +9,8 @@ from functools import partial
 from prometheus_client import Metric
 from starlette.responses import Response
 
-from runtime.engine import Engine
+from runtime.engine.engine import Engine
+from runtime.format.delta_source import Offer
 from runtime.server import heap
 from runtime.server.answer import Answer
 from runtime.server.budget import Hold, MemoryBudget
@@ -23,7 +24,6 @@ from runtime.server.model import ServedModels
 from runtime.server.response import AnswerResponse
 from runtime.server.service import Question
 from runtime.server.shapes import Model
-from runtime.tenants.offer import Offer
 
 _SWEEP_SECONDS = 0.5
 

@@ -10,13 +10,13 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from runtime.engine.tenant_registry import Tenant
 from runtime.server.answer import Answer, OpenAiAnswer
 from runtime.server.budget import HOLD, Hold
 from runtime.server.driver import Driver, Event, Job, is_ending
 from runtime.server.errors import Refusal
 from runtime.server.lazy_json import COMPACT, json_pieces
 from runtime.server.metrics import Traffic
-from runtime.tenants.roster import Tenant
 
 STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # For the OpenAPI document.
 _KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent while a long prompt is read.

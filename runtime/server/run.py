@@ -11,12 +11,12 @@ from types import FrameType
 
 import uvicorn
 
-from runtime.errors import IngotError
 from runtime.server.app import make_app
 from runtime.server.connections import KEEP_ALIVE_SECONDS, MOST_CONNECTIONS, Connection, accept, most_connections
 from runtime.server.guard import checked_key
 from runtime.server.service import Service
 from runtime.server.tenants import checked_folder
+from runtime.system.errors import IngotError
 
 GRACE_SECONDS = 30
 

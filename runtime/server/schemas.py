@@ -8,9 +8,9 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from runtime.errors import first_line
 from runtime.server.errors import Refusal
 from runtime.server.grammar import LIMITS
+from runtime.system.errors import first_line
 
 MOST_DEPTH = 48  # Of JSON, in which a nested object's schema takes two levels.
 MOST_CHARACTERS = 100_000

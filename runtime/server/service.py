@@ -7,12 +7,12 @@ from typing import Protocol
 from prometheus_client import Metric
 from starlette.responses import Response
 
+from runtime.format.delta_source import Offer
 from runtime.server.budget import MemoryBudget
 from runtime.server.demo import DemoRequest
 from runtime.server.fields import ChatRequest, CompletionRequest
 from runtime.server.metrics import Traffic
 from runtime.server.shapes import Model
-from runtime.tenants.offer import Offer
 
 Question = ChatRequest | CompletionRequest | DemoRequest
 

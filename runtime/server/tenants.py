@@ -8,9 +8,8 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from runtime.errors import IngotError
-from runtime.files import user_path
-from runtime.manifest import Manifest
+from runtime.format.delta_source import Offer
+from runtime.format.manifest import Manifest
 from runtime.server import shapes
 from runtime.server.demo import MOST_NEW_TOKENS, DemoRequest, Turn
 from runtime.server.errors import Refusal
@@ -18,7 +17,8 @@ from runtime.server.fields import MOST_CHOICES, MOST_MESSAGES
 from runtime.server.response import STREAMED
 from runtime.server.scopes import cache_scope
 from runtime.server.service import Service
-from runtime.tenants.offer import Offer
+from runtime.system.errors import IngotError
+from runtime.system.files import user_path
 
 
 class TenantRequest(BaseModel):

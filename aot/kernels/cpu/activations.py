@@ -6,16 +6,16 @@ corrections the instruction set asks for, and, if the weights have zeros, the f3
 
 from functools import cache, partial
 
-from aot.formats import WORDS, Format, Zero
 from aot.kernels.arena import Arena
 from aot.kernels.cpu.isa import Dot, Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.runs import Runs
 from aot.kernels.sparse import Rule
 from aot.kernels.vectors import ROUNDER, Buffer, Index, Value
-from aot.panels import Panels
-from runtime.layout import GROUP, Field
-from runtime.sparsity import TALLY_WIDTH
+from aot.quant.formats import WORDS, Format, Zero
+from aot.quant.panels import Panels
+from runtime.format.layout import GROUP, Field
+from runtime.format.sparsity import TALLY_WIDTH
 
 ROWS_PER_WORKGROUP = 2
 ROUNDER_BITS = 0x4B400000

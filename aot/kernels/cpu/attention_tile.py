@@ -13,7 +13,7 @@ from aot.kernels.cpu.softmax import BLOCK, merging, part_count, team_size
 from aot.kernels.dispatch import Dim
 from aot.kernels.heads import NEVER, Heads, Reading
 from aot.kernels.vectors import Buffer, Index, Value, largest_divisor, total, transposed
-from runtime.manifest import Column
+from runtime.format.manifest import Column
 
 _WIDEST = 256  # Of the heads that are at work together, which bounds the stack.
 _UNSEEN = 2 * NEVER  # Its weight is 0 even in a block of which a token sees nothing.

@@ -6,11 +6,11 @@
 from collections.abc import Sequence
 from itertools import product
 
-from aot.formats import WORDS, Zero
 from aot.kernels.cpu.activations import record_words
 from aot.kernels.cpu.isa import Dot, Record, Weights
 from aot.kernels.vectors import Buffer, Index, Value, largest_divisor
-from runtime.layout import GROUP, STRIP
+from aot.quant.formats import WORDS, Zero
+from runtime.format.layout import GROUP, STRIP
 
 Values = Sequence[Value]
 Buffers = Sequence[Buffer]

@@ -9,13 +9,13 @@ plane of tables holds what the last rounded away, and divides the error by 62.
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from aot.formats import Format
 from aot.kernels.arena import REDUCED_WIDTH, Arena
 from aot.kernels.cpu.activations import ROWS_PER_WORKGROUP, nearest
 from aot.kernels.cpu.isa import Isa
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.vectors import Buffer, Value, joined, largest_divisor, total
-from runtime.layout import GROUP, STRIP, Field
+from aot.quant.formats import Format
+from runtime.format.layout import GROUP, STRIP, Field
 
 BLOCK = STRIP * GROUP // 8  # Bytes of signs, and of the tables for either nibble of them.
 STRIPS = GROUP // STRIP  # That share each load of a table. Rows are padded to a multiple of these.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
-from aot.formats import WORDS, Format, Place
 from aot.kernels.vectors import BITS, Value, joined, total
+from aot.quant.formats import WORDS, Format, Place
 
 CACHE_LINE = 64
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from copy import copy
 from functools import cache
 
-from aot.formats import Format
 from aot.kernels.arena import Arena
 from aot.kernels.cpu import blocks
 from aot.kernels.cpu.activations import record_words
@@ -19,7 +18,8 @@ from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.fusion import Fusion, swiglu
 from aot.kernels.runs import Runs, held_shapes
 from aot.kernels.vectors import Buffer, Value, joined
-from runtime.layout import GROUP, STRIP, Field, head_strips
+from aot.quant.formats import Format
+from runtime.format.layout import GROUP, STRIP, Field, head_strips
 
 Store = Callable[[Value, Values, Value], None]  # Takes what `_Matmul.store` does.
 

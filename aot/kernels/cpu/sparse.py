@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import cache
 from itertools import product
 
-from aot.formats import WORDS
 from aot.kernels.cpu import blocks
 from aot.kernels.cpu.activations import record_words
 from aot.kernels.cpu.blocks import Values
@@ -17,8 +16,9 @@ from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.runs import Runs
 from aot.kernels.sparse import find_panel, stretch_groups
 from aot.kernels.vectors import Buffer, Index, Value
-from aot.panels import LINE, Panels
-from runtime.layout import GROUP, STRIP
+from aot.quant.formats import WORDS
+from aot.quant.panels import LINE, Panels
+from runtime.format.layout import GROUP, STRIP
 
 Read = Callable[[int], list[Value]]  # From the number of four survivors to their weights in a column.
 

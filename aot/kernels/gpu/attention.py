@@ -12,7 +12,7 @@ from aot.kernels.dispatch import Dim, Function
 from aot.kernels.gpu.workgroup import QUAD, THREADS, GpuKernel
 from aot.kernels.heads import NEVER, Heads, Operands, Reading
 from aot.kernels.vectors import Buffer, Index, Value
-from runtime.manifest import PAGE
+from runtime.format.manifest import PAGE
 
 
 @cache

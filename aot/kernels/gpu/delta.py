@@ -6,7 +6,7 @@ from aot.kernels.arena import REDUCED_WIDTH, Arena
 from aot.kernels.dispatch import Dim, Function
 from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, SLICES, THREADS, GpuKernel
 from aot.kernels.vectors import Buffer, Value
-from runtime.layout import STRIP, Field
+from runtime.format.layout import STRIP, Field
 
 _QUADS = ("f32", QUAD)
 

@@ -7,7 +7,6 @@ int4 is one 16-byte load, and neighbouring threads take neighbouring bytes. Its 
 from copy import copy
 from functools import cache
 
-from aot.formats import Format
 from aot.kernels.arena import Arena
 from aot.kernels.codes import read_word, weights_of
 from aot.kernels.dispatch import Dim, Function
@@ -16,7 +15,8 @@ from aot.kernels.gpu.delta import Delta
 from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, SLICES, GpuKernel
 from aot.kernels.runs import Runs, held_shapes
 from aot.kernels.vectors import Buffer, Index, Value, total
-from runtime.layout import GROUP, STRIP, Field, head_strips
+from aot.quant.formats import Format
+from runtime.format.layout import GROUP, STRIP, Field, head_strips
 
 TILE = 8  # Tokens that share one decoding of the weights. Their partial sums fill the shared memory.
 _PIECES = GROUP // PIECE

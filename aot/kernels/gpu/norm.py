@@ -6,7 +6,7 @@ from aot.kernels.arena import Arena
 from aot.kernels.dispatch import Dim, Function
 from aot.kernels.gpu.workgroup import THREADS, GpuKernel
 from aot.kernels.vectors import Buffer, Value
-from runtime.layout import Field
+from runtime.format.layout import Field
 
 
 @cache

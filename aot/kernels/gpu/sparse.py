@@ -10,9 +10,9 @@ from aot.kernels.gpu.workgroup import PIECE, QUAD, THREADS, GpuKernel
 from aot.kernels.runs import Runs
 from aot.kernels.sparse import Rule, find_panel, stretch_groups
 from aot.kernels.vectors import Value, total
-from aot.panels import Panels
-from runtime.layout import GROUP
-from runtime.sparsity import TALLY_WIDTH
+from aot.quant.panels import Panels
+from runtime.format.layout import GROUP
+from runtime.format.sparsity import TALLY_WIDTH
 
 
 @cache

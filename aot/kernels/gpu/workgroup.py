@@ -2,10 +2,10 @@
 
 from contextlib import AbstractContextManager
 
-from aot.formats import Format
 from aot.kernels.dispatch import Kernel
 from aot.kernels.vectors import Buffer, Index, Loop, Value
-from runtime.layout import STRIP
+from aot.quant.formats import Format
+from runtime.format.layout import STRIP
 
 THREADS = 128  # This and 16 KB of shared memory are what every Vulkan device has.
 QUAD = 4  # The widest vector of SPIR-V. Of 32-bit lanes, it is also the widest load of any GPU.

@@ -1,0 +1,1 @@
+"""The model families, each of which turns a `config.json` into a `ModelSpec`."""

@@ -1,0 +1,142 @@
+"""Settles how each of a build's Linears is stored: as usual, as its checkpoint has it, or as a calibration finds."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aot.architectures.config import ModelConfig
+from aot.build import resources
+from aot.build.request import AUTO, Request
+from aot.cache import provenance, store
+from aot.checkpoint.source import Source
+from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
+from aot.methods.experts.allocation import evenly
+from aot.methods.experts.files import read_widths
+from aot.methods.experts.statistics import layer_plan
+from aot.methods.gptq import keying, migration, text
+from aot.methods.gptq.allocation import Budget, even_losses
+from aot.methods.gptq.calibration import Calibration, calibrate
+from aot.methods.gptq.journal import Journal
+from aot.model.decoder import USUAL, Model, Plan
+from aot.model.imported_formats import keeping_plan
+from aot.model.tensors import Stored
+from aot.progress import say
+from runtime.format.builds import flags
+from runtime.format.manifest import MIXED
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    calibration: Calibration | None = None
+
+
+def new_model(request: Request, config: ModelConfig, plan: Plan = USUAL) -> Model:
+    with torch.device("meta"):
+        settings = (request.quantization, request.precision, request.target.lowering)
+        return Model(config, *settings, request.rules(config), plan, bool(request.pruning))
+
+
+def make_plan(request: Request, source: Source, config: ModelConfig, writer: Callable[[], Path]) -> Planned:
+    """`writer` gives a build of the model that runs here."""
+    is_rounded = request.calibration or request.bits or request.sets_expert_bits
+    if source.quantized_as and not request.random_weights and is_rounded:
+        say(f"warning: {source.name} is quantized already, and rounding it again adds error. Prefer its float weights.")
+    if request.calibration:
+        calibration = _calibrated(request, source, config, writer)
+        return Planned(calibration.plan, calibration)
+    if request.sets_expert_bits:
+        return Planned(_experts_plan(request, config))
+    if budget := _budget(request, config):
+        return Planned(budget.spend(even_losses(budget, new_model(request, config))))
+    if source.quantized_as and not request.random_weights:
+        keeps_all = request.quantization == MIXED
+        return Planned(keeping_plan(new_model(request, config), source.checkpoint(), keeps_all, bool(request.tenants)))
+    return Planned({})
+
+
+def tell_shares(model: Model) -> None:
+    counts = Counter[str]()
+    for each in model.named_linears.values():
+        counts[each.form.name] += each.weight_count
+    shares = ", ".join(f"{count / counts.total():.0%} {name}" for name, count in counts.most_common())
+    say(f"The weights are {shares}: {model.bits_per_weight:.2f} bits each in all.")
+    if any(each.form.bits < 4 <= each.stored_form.bits for bank in model.linears for each in bank.members):
+        say(
+            "warning: thresholds widen experts to 5 bits a weight, and then gain no speed. Try --prune-experts instead."
+        )
+
+
+def expert_widths(model: Model) -> list[list[int]] | None:
+    """For each layer and expert, if each expert has one."""
+    widths = [[each.form.bits for each in bank.members] for bank in model.linears if bank.members]
+    return widths[::2] if widths and widths[::2] == widths[1::2] else None
+
+
+def _experts_plan(request: Request, config: ModelConfig) -> Plan:
+    """As an allocation has it, or else as evenly as can be."""
+    budget = request.expert_budget(config)
+    if request.expert_allocation:
+        widths = read_widths(Path(request.expert_allocation), config, budget)
+    else:
+        assert budget
+        widths = [evenly(number, config.num_local_experts, budget.bits) for number in range(config.num_hidden_layers)]
+    return {name: each for number, own in enumerate(widths) for name, each in layer_plan(config, number, own).items()}
+
+
+def _budget(request: Request, config: ModelConfig) -> Budget | None:
+    """A tenant's own tables are always int8. Without calibration nothing tells what fewer bits would cost."""
+    pins_tables = bool(request.tenants or not request.calibration)
+    return Budget(partial(new_model, request, config), request.bits, pins_tables) if request.bits else None
+
+
+def _calibrated(request: Request, source: Source, config: ModelConfig, writer: Callable[[], Path]) -> Calibration:
+    """Its codes serve every backend and layout."""
+    tokenizer = read_tokenizer(source.folder)
+    file = None if request.calibration == AUTO else Path(str(request.calibration))
+    tokens = text.from_file(file, tokenizer, config) if file else None
+    if tokens is None:
+        words = keying.writer_inputs(tokenizer, read_text_settings(source.folder, tokenizer, request.row))
+    else:
+        words = tokens.tolist()
+    rounding = keying.Rounding(
+        request.quantization,
+        limits=(request.bits, bool(request.tenants), list(request.rules(config))) if request.bits else None,
+        given=_experts_plan(request, config) if request.sets_expert_bits else USUAL,
+        for_experts=None if request.expert_allocation else request.expert_budget(config),
+    )
+    _budget(request, config)  # Refuses too small a one before the download.
+    check_disk = partial(resources.check_disk, new_model(request, config, rounding.given), source=source, copies=2)
+    weights = keying.HashedWeights(source, partial(check_disk, request.artifacts))
+
+    def make(folder: Path) -> None:
+        check_disk(folder)
+        checkpoint = source.checkpoint()
+        is_tied = config.tie_word_embeddings and not checkpoint.has_own_head(config.vocab_size, config.hidden_size)
+        settled = replace(config, tie_word_embeddings=is_tied)
+        journal = Journal(folder, weights.check_unchanged)
+
+        def passages() -> Tensor:
+            return text.written(writer(), config, journal) if tokens is None else tokens
+
+        say("Calibrating is done once. If it is stopped it goes on where it was, and --calibration none skips it.")
+        models, tensors = partial(new_model, request, settled), Stored(settled, checkpoint)
+        calibrate(models, tensors, passages, _budget(request, settled) or rounding.given, rounding.for_experts, journal)
+
+    entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, config, words, rounding)
+    with store.locked(entry):
+        migration.adopt(entry, source, config, request.row, file, rounding)
+        provenance.add(entry, source.name, _calibration_options(request))
+    return Calibration(store.part(entry, make, resumes=True))
+
+
+def _calibration_options(request: Request) -> str:
+    """Return the options that `ingot cache list` shows beside a calibration."""
+    names = ("calibration", "bits", "expert_bits", "expert_allocation", "expert_rule")
+    options = {name: getattr(request, name) for name in names}
+    return " ".join(flags(options | {"quantization": None if request.quantization == MIXED else request.quantization}))

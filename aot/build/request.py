@@ -1,0 +1,90 @@
+"""What an export was asked for. It names its build without the network or torch, so a cache hit is quick."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from aot.architectures.config import ModelConfig
+from aot.cache import keys
+from aot.cache.store import BUILDS
+from aot.catalog import Row
+from aot.methods.experts.allocation import ExpertBudget, layer_budget
+from aot.methods.experts.pruning import PruningFile
+from aot.methods.sparse.thresholds import Rule, ThresholdsFile
+from aot.targets import Target
+from runtime.format.manifest import WEIGHTS_FILES, weight_format
+from runtime.system.digests import file_state
+
+AUTO = "auto"
+_REVISION_DIGITS = 10
+
+
+@dataclass(frozen=True)
+class Request:
+    row: Row
+    target: Target
+    quantization: str
+    precision: str
+    random_weights: bool
+    artifacts: Path
+    weights_file: str = WEIGHTS_FILES["irpa"]
+    tenants: int = 0
+    draft: str | None = None  # An absolute path, or a Hugging Face id.
+    thresholds: ThresholdsFile | None = None
+    calibration: str | None = None  # An absolute path, or AUTO.
+    bits: float | None = None
+    expert_bits: float | None = None
+    expert_allocation: str | None = None  # An absolute path.
+    expert_rule: str | None = None
+    pruning: PruningFile | None = None
+
+    @property
+    def sets_expert_bits(self) -> bool:
+        return bool(self.expert_bits or self.expert_allocation)
+
+    def expert_budget(self, config: ModelConfig) -> ExpertBudget | None:
+        rule = self.expert_rule or "error"
+        return layer_budget(self.expert_bits, config.num_local_experts, rule) if self.expert_bits else None
+
+    def rules(self, config: ModelConfig) -> dict[str, list[Rule]]:
+        """Only their names shape the weights and the module."""
+        return self.thresholds.by_linear(config) if self.thresholds else {}
+
+    def build_folder(self, revision: str | None) -> Path:
+        return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)
+
+    def cached_folder(self) -> Path | None:
+        """For a hub model, that of the revision which was last downloaded here, or else the newest that was built."""
+        if self.row.is_local:
+            return self.build_folder(None)
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        with suppress(OSError, ValueError):
+            last = Path(HF_HUB_CACHE, f"models--{self.row.model.replace('/', '--')}", "refs", "main")
+            return self.build_folder(last.read_text().strip())
+        built = (self.artifacts / BUILDS).glob(f"{self._stem}-{'?' * _REVISION_DIGITS}")
+        return max(built, key=lambda folder: folder.stat().st_mtime, default=None)
+
+    @cached_property
+    def _stem(self) -> str:
+        paths = [
+            Path(each or "") for each in (self.row.hf_model_name, self.draft, self.calibration, self.expert_allocation)
+        ]
+        state = [_state(each) for each in paths if each.is_absolute()]
+        options = [self.quantization, self.precision, self.random_weights, self.weights_file, self.tenants, self.draft]
+        options += [self.thresholds and self.thresholds.text, self.calibration, self.bits]
+        options += [self.expert_bits, self.expert_allocation, self.expert_rule, self.pruning and self.pruning.text]
+        key, name = keys.key(self.row, state, self.target, options, keys.builder()), paths[0].name[:80]
+        name, weights = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII), weight_format(self.quantization, self.precision)
+        return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{key}"
+
+
+def _state(path: Path) -> object:
+    if path.is_dir():
+        return keys.folder_state(
+            path, (".json", ".jinja", ".safetensors", ".bin", ".pt", ".pkl", *keys.SLOW_TOKENIZER_FILES)
+        )
+    split = re.search(r"-of-\d+\.gguf$", path.name)
+    return keys.folder_state(path.parent, [split[0]]) if split else file_state(path)

@@ -1,0 +1,50 @@
+"""Tells, before the long work starts, if a build will not fit on the disk or in memory."""
+
+import math
+import shutil
+from pathlib import Path
+
+from aot.cache.store import MORE_ROOM
+from aot.checkpoint.source import Source
+from aot.model.decoder import Decoder
+from aot.progress import readable_size, say
+from aot.targets import Target
+from runtime.format.layout import GROUP, STRIP
+from runtime.system import hardware
+from runtime.system.errors import IngotError
+
+_USUAL_CONTEXT = 4096
+_SPARE = 50 * 2**20  # For the MLIR, the vmfb and the tokenizer.
+
+
+def check_memory(model: Decoder, target: Target, max_tokens: int) -> None:
+    """Only a warning, since the build may be for another machine."""
+    device = next(iter(hardware.devices(target.backend)), None)
+    memory, owner = (device.memory, device.address) if device and device.memory else (hardware.host_memory(), "cpu")
+    tokens = min(max_tokens, _USUAL_CONTEXT)
+    cache = tokens * model.config.cached_numbers * model.cache_dtype.itemsize
+    if (needed := sum(model.sizes.values()) + cache) > memory:
+        say(
+            f"warning: with a cache of {tokens} tokens this build needs {readable_size(needed)} of memory to run,"
+            f" and {owner} here has {readable_size(memory)}. Use int4, a smaller model, or fewer --cache-slots."
+        )
+
+
+def check_disk(model: Decoder, folder: Path, source: Source | None, copies: int = 1) -> None:
+    """The packed weights' size is certain, so too little room for them is a refusal. A download's is an estimate."""
+    saved = sum(path.stat().st_size for path in folder.glob("*.safetensors"))  # By a calibration that was stopped.
+    needed, free = copies * sum(model.sizes.values()) + _SPARE - saved, shutil.disk_usage(folder).free
+    if needed > free:
+        raise IngotError(
+            f"This build needs {readable_size(needed)} of disk, and the cache's has {readable_size(free)} free."
+            f" {MORE_ROOM}"
+        )
+    if source and source.revision:
+        blocks = (math.prod(each.blocks) for each in model.named_linears.values())
+        download = 2 * STRIP * GROUP * sum(blocks) - sum(path.stat().st_size for path in source.folder.iterdir())
+        shared = folder.stat().st_dev == source.folder.stat().st_dev
+        if download > (left := shutil.disk_usage(source.folder).free - needed * shared):
+            say(
+                f"warning: the download is about {readable_size(download)}, and only {readable_size(left)} of disk is"
+                " left for it. Make room, or set HF_HOME to a folder on another disk."
+            )

@@ -1,0 +1,1 @@
+"""The artifact cache: its keys, its entries, and freeing its space."""

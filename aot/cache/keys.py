@@ -1,0 +1,43 @@
+"""Names for the cache's entries, made from all that shapes them."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+
+from runtime.system.digests import file_state
+from runtime.system.errors import IngotError
+
+_ROOT = Path(__file__).resolve().parents[2]
+KEY_PATTERN = "[0-9a-f]{16}"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"  # The one file of a checkpoint that is in a subfolder.
+SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # They stand in for a missing tokenizer.json.
+
+
+def key(*inputs: object) -> str:
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def code_version(*packages: str) -> str:
+    """Return a hash of the source in packages such as "aot/model", to key a stage that is cheap to repeat."""
+    sources = {package: sorted((_ROOT / package).rglob("*.py")) for package in packages}
+    if missing := [package for package, paths in sources.items() if not paths]:
+        raise IngotError(f"{_ROOT / missing[0]} is missing, and it shapes a build. Install Ingot again.")
+    return key([path.read_bytes() for paths in sources.values() for path in paths])
+
+
+def toolchain() -> dict[str, str]:
+    return {name: version(name) for name in ("iree-base-compiler", "iree-turbine", "torch")}
+
+
+def builder() -> dict[str, str]:
+    """The toolchain, and all of our own code that has a part in a build."""
+    return toolchain() | {"ingot": code_version("aot", "runtime/format")}
+
+
+def folder_state(folder: Path, endings: Iterable[str]) -> list[tuple[str, tuple[int, int, int]]]:
+    """Stands for the contents of a checkpoint's files without reading gigabytes."""
+    paths = [*folder.iterdir(), folder / TOOL_TEMPLATE_FILE]
+    files = (path for path in paths if path.name.endswith(tuple(endings)) and path.is_file())
+    return sorted((path.name, file_state(path)) for path in files)

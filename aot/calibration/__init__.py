@@ -1,0 +1,1 @@
+"""The text that calibrations read, and how their results are evaluated."""

@@ -1,0 +1,183 @@
+"""Where a checkpoint is: a folder or GGUF file of the user's, or a Hugging Face download of only the files needed."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+
+from aot.architectures.config import check_packing
+from aot.cache.keys import SLOW_TOKENIZER_FILES, TOOL_TEMPLATE_FILE, folder_state
+from runtime.system import disk
+from runtime.system.digests import file_state
+from runtime.system.errors import OTHER_TEMP, DiskFull, IngotError
+from runtime.system.files import BadFile, read_json
+
+if TYPE_CHECKING:  # These take seconds to import, which a refusal should not.
+    from aot.checkpoint.gguf_file import GgufFile
+    from aot.checkpoint.reader import Checkpoint
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_INDEX = ".index.json"
+MCMOE_FILE = "qmodel.pt"
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "quantize_config.json", "chat_template.jinja", TOOL_TEMPLATE_FILE),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+]
+
+
+class _Unreachable(IngotError):
+    """The hub could not be asked for a file, so it may or may not have one."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    revision: str | None  # None for a user's own.
+    gguf: GgufFile | None = None  # If so, the folder restates its settings.
+
+    @staticmethod
+    def open(name: str, *more_files: str) -> Source:
+        """Fetch all but the weights, so that a model can be refused before the long download."""
+        if Path(name).is_absolute() and Path(name).is_file():
+            from aot.checkpoint.gguf_file import GgufFile
+
+            with disk.writing(Path(tempfile.gettempdir()), OTHER_TEMP):
+                return Source(name, (file := GgufFile(Path(name))).write_settings(), None, file)
+        if Path(name).is_absolute():
+            return Source(name, Path(name), None)
+        with _explained(name):
+            folder = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, *more_files]))
+            if not (folder / "tokenizer.json").is_file():
+                # The client warns if nothing matches, so one file that every model has is named too.
+                snapshot_download(name, revision=folder.name, allow_patterns=["config.json", *SLOW_TOKENIZER_FILES])
+        return Source(name, folder, folder.name)
+
+    @property
+    def identity(self) -> object:
+        """Of the weights alone, so that a new template or tokenizer does not have them packed again."""
+        if self.gguf:
+            return self.name, [file_state(path) for path in self.gguf.paths]
+        return (
+            self.name,
+            self.revision or folder_state(self.folder, (".safetensors", ".bin", ".pt", _INDEX)),
+            self.packing,
+        )
+
+    @property
+    def quantized_as(self) -> str | None:
+        if self.gguf:
+            return "GGUF" if self.gguf.is_quantized else None
+        if self._is_mcmoe:
+            return "MC-MoE"
+        return str(self.packing["quant_method"]).upper() if self.packing else None
+
+    def checkpoint(self) -> Checkpoint:
+        if self.gguf:
+            from aot.checkpoint.gguf_weights import GgufCheckpoint
+
+            return GgufCheckpoint(self.gguf)
+        from aot.checkpoint import mcmoe, packed, stacked
+        from aot.checkpoint.reader import Checkpoint
+
+        if self._is_mcmoe:
+            return mcmoe.McMoeCheckpoint(self.folder / MCMOE_FILE)
+        if self.packing:
+            return packed.PackedCheckpoint(self.weight_files(), self.packing)
+        is_mixtral = read_json(self.folder / "config.json").get("model_type") == "mixtral"
+        return (stacked.StackedCheckpoint if is_mixtral else Checkpoint)(self.weight_files())
+
+    @property
+    def _is_mcmoe(self) -> bool:
+        return (self.folder / MCMOE_FILE).is_file()
+
+    @property
+    def packing(self) -> dict[str, Any]:
+        """The settings of a GPTQ or AWQ checkpoint. AutoGPTQ once kept them in a file of their own."""
+        if settings := read_json(self.folder / "config.json").get("quantization_config"):
+            return dict(settings)
+        if settings := read_json(path := self.folder / "quantize_config.json", optional=True):
+            try:
+                check_packing(settings := settings | {"quant_method": "gptq"})
+            except ValueError as error:
+                raise BadFile(f"{path}: {error}") from error
+        return settings
+
+    def weight_paths(self) -> list[Path]:
+        """Return the files that `checkpoint` reads, downloading them first if need be."""
+        if self.gguf:
+            return self.gguf.paths
+        return [self.folder / MCMOE_FILE] if self._is_mcmoe else list(self.weight_files())
+
+    def weight_files(self) -> dict[Path, list[str]]:
+        """Each file, with the tensors that an index says it holds.
+
+        The order is transformers': safetensors before pickles, and a single file before an index. Once the hub proves
+        to be out of reach, the first kind that is wholly downloaded is taken.
+        """
+        unreachable = None
+        for name in (each + ending for each in _WEIGHT_FILES for ending in ("", _INDEX)):
+            if unreachable and not (self.folder / name).is_file():
+                continue
+            try:
+                if path := self._fetch(name):
+                    return self._shards(path) if name.endswith(_INDEX) else {path: []}
+            except _Unreachable as error:
+                unreachable = error
+        raise unreachable or IngotError(
+            f"{self.name} has no {' or '.join(_WEIGHT_FILES)}. To benchmark a config alone, add --random-weights."
+        )
+
+    def _shards(self, index: Path) -> dict[Path, list[str]]:
+        places, shards = read_json(index).get("weight_map"), {}
+        if not places or not isinstance(places, dict):
+            raise IngotError(f"{index} has no weight_map. Download it again.")
+        for name in sorted(set(map(str, places.values()))):
+            is_name = Path(name).name == name and name.isprintable() and len(name.encode()) < 256
+            if not (is_name and (shard := self._fetch(name))):
+                raise BadFile(f"{index} lists the shard {name}, which is not beside it. Download it again.")
+            shards[shard] = [tensor for tensor, place in places.items() if place == name]
+        return shards
+
+    def _fetch(self, name: str) -> Path | None:
+        if self.revision and not (self.folder / name).is_file():
+            with _explained(self.name), suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(self.name, name, revision=self.revision)
+        return self.folder / name if (self.folder / name).is_file() else None
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Our own words replace the client's, which are long and can quote request headers."""
+    page, log_in = f"https://huggingface.co/{name}", "run `hf auth login` or set HF_TOKEN"
+    try:
+        with disk.writing(Path(constants.HF_HUB_CACHE), "Make room, or set HF_HOME to a folder on another disk."):
+            yield
+    except DiskFull:
+        raise
+    except errors.HFValidationError:
+        raise IngotError(f"Unknown model {name!r}: it is neither a folder nor a valid Hugging Face id.") from None
+    except Exception as error:
+        reply = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        status = reply.response.status_code if isinstance(reply, errors.HfHubHTTPError) else None
+        if isinstance(reply, errors.GatedRepoError):
+            message = f"{name} is gated. Accept its licence at {page}, then {log_in}."
+        elif status in (401, 403, 404):
+            message = (
+                f"Hugging Face does not offer {name} (HTTP {status}). Check the spelling. If the model is gated or"
+                f" private, ask for access at {page}, then {log_in}."
+            )
+        elif isinstance(error, OSError) and error.filename:
+            raise  # The disk's fault, not the network's.
+        else:
+            cause = f"HTTP {status}" if status else type(reply or error).__name__
+            message = f"Cannot download {name} ({cause}). Check the network and HF_HUB_OFFLINE, or give a local folder."
+            if isinstance(error, errors.LocalEntryNotFoundError):
+                raise _Unreachable(message) from None
+        raise IngotError(message) from None

@@ -1,0 +1,35 @@
+"""Converts a BitDelta file or a LoRA adapter for the runtime, which cannot import torch. Users run `ingot delta`."""
+
+import argparse
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from runtime.format.builds import REFUSE_ON_STDOUT
+from runtime.system.errors import reported
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m aot.delta", description=__doc__)
+    parser.add_argument("--source", type=Path, required=True)
+    parser.add_argument("--output", type=Path, required=True, help="an empty folder")
+    parser.add_argument("--build", type=Path, required=True, help="the base's, for its tokenizer")
+    parser.add_argument("--tokenizer", metavar="MODEL", help="for a source that has none beside it")
+    parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    with reported(sys.stdout if options.refuse_on_stdout else None):
+        from aot.methods.delta.importing import (
+            listed_tokenizer,
+            tied_to_named_folder,
+            write_foreign,
+            write_foreign_text,
+        )
+
+        source, output = options.source, options.output
+        description = tied_to_named_folder(write_foreign(source, output), source)
+        text = write_foreign_text(source, listed_tokenizer(source, options.tokenizer), options.build, output)
+        replace(description, text=text).save(output)
+
+
+if __name__ == "__main__":
+    main()

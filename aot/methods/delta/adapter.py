@@ -1,0 +1,124 @@
+"""Reads a LoRA adapter as PEFT saves it. Each pair is kept in f32 as it is, so nothing is lost."""
+
+import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from aot.architectures.config import MOST_EXPERTS
+from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint
+from aot.checkpoint.stacked import STACKS
+from aot.methods.delta.adapter_config import MERGE, check_plain_lora, named_base
+from runtime.format.delta import Description
+from runtime.format.layout import EMBEDDING, HEAD, MIXTURE
+from runtime.system.files import BadFile, read_json
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_PATTERN_SECONDS = 5.0
+
+
+def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
+    """`path` is its `adapter_config.json`."""
+    config = read_json(path)
+    check_plain_lora(config, path)
+    if not (file := next((each for name in _WEIGHT_FILES if (each := path.parent / name).is_file()), None)):
+        raise BadFile(f"{path.parent} has no {_WEIGHT_FILES[0]}. Copy the adapter's whole folder.")
+    checkpoint = Checkpoint({file: []})
+    tensors = {_renamed(name, config): checkpoint.stored(name) for name in checkpoint}
+    if odd := next((name for name, each in tensors.items() if each.dtype not in FLOAT_TYPES or not each.numel()), None):
+        raise BadFile(f"{odd} in {file} is not a plain tensor of floats. Save the adapter again.")
+    for name in list(tensors):
+        if found := re.fullmatch(r"(.+)\.lora_(A\.weight|embedding_A)", name):
+            down, up = tensors.pop(name).float(), tensors.pop(f"{found[1]}.lora_{found[2].replace('A', 'B')}", None)
+            if up is None or (down.ndim, up.ndim) != (2, 2) or not 0 < len(down) == up.shape[1]:
+                raise BadFile(f"{name} in {file} has no partner that fits it. Copy the adapter again.")
+            if ".experts." in found[1] and found[1].rpartition(".")[2] in STACKS:
+                _add_stack(tensors, found[1], down, up.float(), config, path)
+            else:
+                _add_pair(tensors, found[1], down, up.float() * _scale(config, found[1], len(down), path), file)
+    if stray := next((name for name in tensors if "lora_" in name or "trainable_tokens" in name), None):
+        raise BadFile(f"{file} holds {stray}, which plain LoRA has no place for. {MERGE}")
+    if not tensors:
+        raise BadFile(f"{file} holds no tensors. Save the adapter again.")
+    return {
+        re.sub(r"\.mlp(?=\.(gate|experts)\.)", f".{MIXTURE}", name): each for name, each in tensors.items()
+    }, _describe(config)
+
+
+def _renamed(name: str, config: dict[str, Any]) -> str:
+    """PEFT wraps a Mixtral's experts once for each stack that it adapts, with `gate_up_proj` innermost."""
+    is_inner = ".base_layer." in name or "down_proj" not in str(config.get("target_parameters"))
+    name = name.removeprefix("base_model.model.").replace(".base_layer", "")
+    return name.replace(".experts.lora_", f".experts.{'gate_up_proj' if is_inner else 'down_proj'}.lora_")
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """A short pattern can backtrack for years. Only a signal stops `re`, and only the main thread gets signals."""
+
+    def stop(*_: object) -> None:
+        raise TimeoutError("a pattern takes too long to match")
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGALRM, stop)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)
+
+
+def _setting(config: dict[str, Any], module: str, usual: str, by_pattern: str, path: Path) -> float:
+    try:
+        patterns = (config.get(by_pattern) or {}).items()
+        with _time_limit(_PATTERN_SECONDS):
+            own = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+        return float((own[0] if own else config.get(usual, 8)) / 1)
+    except (TypeError, AttributeError, ValueError, OverflowError, RecursionError, TimeoutError, re.error) as error:
+        raise BadFile(f"{path}: {usual} or {by_pattern} is not as PEFT writes it ({error}). Correct it.") from error
+
+
+def _scale(config: dict[str, Any], module: str, rank: int, path: Path) -> float:
+    return _setting(config, module, "lora_alpha", "alpha_pattern", path) / rank ** (
+        0.5 if config.get("use_rslora") else 1
+    )
+
+
+def _add_stack(
+    tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor, config: dict[str, Any], path: Path
+) -> None:
+    """One pair for all experts: `down` is `[experts * rank, in]`, and `up` is `[out, rank * experts]`."""
+    (stem, _, stack), rank = module.rpartition("."), _setting(config, module, "r", "rank_pattern", path)
+    if not rank >= 1 or rank % 1 or len(down) % rank or len(down) > rank * MOST_EXPERTS:
+        raise BadFile(f"{path}: the rank {rank:g} does not fit the weights of {module}. Copy the adapter again.")
+    ups = up.unflatten(1, (int(rank), -1)).unbind(2)
+    for expert, (own_down, own_up) in enumerate(zip(down.split(int(rank)), ups, strict=True)):
+        for part, rows in zip(STACKS[stack], own_up.tensor_split(len(STACKS[stack])), strict=True):
+            _add_pair(
+                tensors, f"{stem}.{expert}.{part}", own_down, rows * _scale(config, module, int(rank), path), path
+            )
+
+
+def _add_pair(tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor, file: Path) -> None:
+    """A tenant replaces an embedding or a head rather than adding to it. PEFT saves the base's beside such a pair."""
+    if (name := f"{module}.weight") not in (EMBEDDING, HEAD):
+        tensors |= {f"{module}.A": down.T, f"{module}.B": up.T}
+        return
+    left, right = (up, down) if name == HEAD else (down.T, up.T)
+    if name not in tensors or tensors[name].shape != (len(left), right.shape[1]):
+        raise BadFile(f"{file} adapts {module}, but lacks its weights. Save it with save_embedding_layers=True.")
+    tensors[name] = tensors[name].float() + left @ right
+
+
+def _describe(config: dict[str, Any]) -> Description:
+    """PEFT leaves a tied base's head alone when it changes the embedding, unless it is told otherwise."""
+    settings = None if config.get("ensure_weight_tying") else {"tie_word_embeddings": False}
+    return Description(named_base(config), config=settings)

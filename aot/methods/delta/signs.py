@@ -1,0 +1,53 @@
+"""A delta's signs in torch: packing them, and a model that adds them to its base's weights."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from aot.model.reference import Network, Tensors
+from runtime.format.layout import GROUP, layer_tensors
+
+_BYTE_SIGNS = (torch.arange(256)[:, None] >> torch.arange(8) & 1) * 2.0 - 1
+
+
+def pack_signs(difference: Tensor) -> Tensor:
+    """`[rows, inputs]` to BitDelta's mask, int32 `[inputs / 32, rows]`. Zero counts as positive."""
+    bits = functional.pad(difference >= 0, (0, -difference.shape[1] % GROUP)).unflatten(1, (-1, 8)).to(torch.uint8)
+    return (bits << torch.arange(8, dtype=torch.uint8)).sum(-1, dtype=torch.uint8).view(torch.int32).T
+
+
+def unpack_signs(mask: Tensor, inputs: int) -> Tensor:
+    packed = mask.T.contiguous().view(torch.uint8)
+    return _BYTE_SIGNS.index_select(0, packed.flatten().int()).view(len(packed), -1)[:, :inputs]
+
+
+class _Compressed(torch.autograd.Function):
+    """`x @ (weight + scales * signs).T`."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, scales: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
+        context.save_for_backward(x, scales, weight, mask)
+        return x @ unpack_signs(mask, x.shape[-1]).mul_(scales[:, None]).add_(weight).T
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        (x, scales, weight, mask), (gradient,) = context.saved_tensors, gradients
+        signs = unpack_signs(mask, x.shape[-1])
+        by_row = (x @ signs.T).mul_(gradient).flatten(0, -2).sum(0)
+        return gradient @ signs.mul_(scales[:, None]).add_(weight), by_row, None, None
+
+
+def compressed(finetune: Network, base: Network, masks: Tensors, scales: Tensors) -> Network:
+    """The fine-tune with the base's projections, plus signs. `scales` is read at each call."""
+    rows = {name: shape[0] for name, shape in layer_tensors(asdict(finetune.config))[0].items()}
+
+    def product(name: str, x: Tensor) -> Tensor:
+        if name not in masks:  # A router.
+            return x @ finetune.tensors[f"{name}.weight"].float().T
+        y: Tensor = _Compressed.apply(x, scales[name].expand(rows[name]), base.tensors[f"{name}.weight"], masks[name])
+        return y
+
+    return Network(finetune.config, finetune.tensors, product)

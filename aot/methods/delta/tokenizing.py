@@ -1,0 +1,43 @@
+"""A fine-tune's tokenizer and template, as a delta keeps them."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from aot.catalog import Row
+from aot.checkpoint.tokenizer import has_vocabulary, read_text_settings, read_tokenizer
+from aot.checkpoint.tokenizer_config import ADDED_FILE, SETTINGS_FILE, TokenizerConfig
+from runtime.format.manifest import TOKENIZER_FILE, TextSettings
+from runtime.system.files import BadFile
+
+_NO_SETTINGS = TextSettings(None, {}, [], None)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return has_vocabulary(folder) or any((folder / name).is_file() for name in (SETTINGS_FILE, ADDED_FILE))
+
+
+def write_text(folder: Path, row: Row, base_folder: Path, draft: Path) -> TextSettings | None:
+    """Write the tokenizer in `folder`, if it has one. Return its template, stop tokens and sampling, if it has any."""
+    if not has_tokenizer(folder):
+        text = read_text_settings(folder, None, row)
+        return None if text == _NO_SETTINGS else text
+    is_whole = has_vocabulary(folder) or not has_vocabulary(base_folder)
+    tokenizer = read_tokenizer(folder if is_whole else base_folder)
+    if not tokenizer:
+        raise BadFile(f"{folder} adds tokens, but its base has no tokenizer. Put its {TOKENIZER_FILE} beside it.")
+    if not is_whole:
+        _add_tokens(tokenizer, folder)
+    tokenizer.save(str(draft / TOKENIZER_FILE), pretty=False)
+    return read_text_settings(folder, tokenizer, row)
+
+
+def _add_tokens(tokenizer: Tokenizer, folder: Path) -> None:
+    """Extend the base's tokenizer, for a fine-tune that has only a list of the tokens that it adds."""
+    config = TokenizerConfig(folder)
+    config.add_tokens(tokenizer, match_raw_text=True)
+    if any(tokenizer.token_to_id(each.content) != token for token, each in config.listed_tokens().items()):
+        raise BadFile(
+            f"The tokenizer in {folder} is more than its base's with added tokens. Put its {TOKENIZER_FILE} or"
+            " tokenizer.model there."
+        )

@@ -1,0 +1,156 @@
+"""A head in plain torch, while it learns."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from aot.architectures.config import ModelConfig
+from aot.calibration.generation import Passage
+from aot.model.reference import Network
+from runtime.format.layout import GROUP, layer_tensors, round_up
+from runtime.scheduler.kv_cache import common_length
+
+ROPE_THETA = 10000.0
+_STATE_WEIGHT = 3.0
+_RATES = {True: 1e-3, False: 2e-4}  # At a width of 1,024: the MLP's, whose input is normalised, and the others'.
+_NOISE = 0.2  # On the states that it reads, in their standard deviations.
+_RIDGE, _RIDGE_TOKENS = 0.05, 60_000
+_COMMON, _SAMPLED = 1536, 768  # Tokens that a step scores, beside those of its text.
+
+
+def has_bfloat16() -> bool:
+    """Whether the processor multiplies in it, which makes learning several times faster."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+class Learner:
+    """Its `fc` reads standardised inputs, which `published` folds into the weights."""
+
+    def __init__(self, target: ModelConfig, embedding: Tensor, head: Tensor, passages: Sequence[Passage]) -> None:
+        self._embedding, self._head, self._random = embedding, head, torch.Generator().manual_seed(0)
+        self.config = _head_config(target)
+        # The start that all passages share, such as a system prompt, is read but not learnt.
+        first = passages[0].tokens.tolist()
+        self._start = min(common_length(first, each.tokens[:-3].tolist()) for each in passages) or 1
+        counts = np.bincount(np.concatenate([each.tokens for each in passages]), minlength=target.vocab_size)
+        self.commonest = torch.from_numpy(np.argsort(-counts, kind="stable"))
+        self.weights = self._fit_fc(passages) | self._fresh_layer()
+        self._network = Network(self.config, {name: each.requires_grad_() for name, each in self.weights.items()})
+
+    def groups(self) -> list[dict[str, Any]]:
+        """For an optimiser: each weight, and its highest learning rate."""
+        scale = min(1024 / self.config.hidden_size, 8)
+        return [
+            {"params": [each], "peak": scale * _RATES["mlp" in name or "norm" in name]}
+            for name, each in self.weights.items()
+        ]
+
+    def loss(self, passages: Sequence[Passage]) -> Tensor:
+        """The published one, with more weight on the tokens. Passages are cut to the shortest.
+
+        The whole vocabulary would be most of the work, and two distributions agree if they do on every sample of it.
+        """
+        length = min(len(each.tokens) for each in passages)
+        tokens = torch.from_numpy(np.stack([each.tokens[:length] for each in passages])).long()
+        states = torch.from_numpy(np.stack([each.states[:length] for each in passages])).float()
+        noise = torch.randn(states[:, 1:].shape, generator=self._random) * (_NOISE * self._spread.chunk(2)[1])
+        true, others = states[:, self._start :].flatten(0, 1), self.commonest[: 16 * _SAMPLED]
+        sampled = others[torch.randint(len(others), (_SAMPLED,), generator=self._random)]
+        head = self._head[torch.cat([self.commonest[:_COMMON], sampled, tokens.flatten()]).unique()].float()
+        with torch.autocast("cpu", enabled=has_bfloat16()):
+            estimates = self._estimate(tokens[:, 1:], states[:, :-1] + noise)[:, self._start - 1 :].flatten(0, 1)
+            wrong_tokens = functional.cross_entropy(estimates @ head.T, (true @ head.T).float().softmax(-1))
+        return wrong_tokens + _STATE_WEIGHT * functional.smooth_l1_loss(estimates, true)
+
+    @torch.no_grad()
+    def acceptance(self, passages: Sequence[Passage], vocabulary: list[int]) -> tuple[float, float, int]:
+        """How often its first guess is the model's likeliest token, from the model's state and from its own estimate.
+
+        Then how many tokens that counts: those of the replies, where the model wrote any.
+        """
+        head, tokens_of, hits, total = self._head.float(), torch.tensor(vocabulary), np.zeros(2), 0
+        own = head[tokens_of]
+        for passage in passages:
+            tokens, states = torch.from_numpy(passage.tokens).long(), torch.from_numpy(passage.states).float()
+            first = self._estimate(tokens[None, 1:], states[None, :-1])
+            second = self._estimate(tokens[None, 2:], first[:, :-1])
+            wanted = (states[max(passage.reply_start, self._start, 2) :] @ head.T).argmax(1)
+            for level, (estimates,) in enumerate((first, second)):
+                guesses = tokens_of[(estimates[len(estimates) - len(wanted) :] @ own.T).argmax(1)]
+                hits[level] += int((guesses == wanted).sum())
+            total += len(wanted)
+        return hits[0] / max(total, 1), hits[1] / max(total, 1), total
+
+    def published(self, context: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Its config.json, and its tensors."""
+        tensors = {name.removeprefix("model."): each.detach() for name, each in self.weights.items()}
+        tensors["fc.weight"] = tensors["fc.weight"] / self._spread
+        tensors["fc.bias"] = tensors["fc.bias"] - tensors["fc.weight"] @ self._mean
+        sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+        config = {name: getattr(self.config, name) for name in (*sizes, "num_hidden_layers", "rms_norm_eps")}
+        config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu", "bias": True}
+        config |= {"rope_theta": ROPE_THETA, "max_position_embeddings": context, "torch_dtype": "float16"}
+        config |= {"head_dim": self.config.head_dim, "tie_word_embeddings": False}
+        return config, {
+            name: each.half() for name, each in (tensors | {"embed_tokens.weight": self._embedding}).items()
+        }
+
+    def _estimate(self, tokens: Tensor, states: Tensor) -> Tensor:
+        inputs = (self._joined(tokens, states) - self._mean) / self._spread
+        x = functional.linear(inputs, self.weights["fc.weight"], self.weights["fc.bias"])
+        return self._network.decode(x.float(), {}, has_first_norm=False)
+
+    def _joined(self, tokens: Tensor, states: Tensor) -> Tensor:
+        return torch.cat([self._embedding[tokens].float(), states.float()], -1)
+
+    def _fit_fc(self, passages: Sequence[Passage]) -> dict[str, Tensor]:
+        """By ridge regression. States vary ten thousand times more in some directions than others, which slows Adam."""
+        hidden, count = self.config.hidden_size, 0
+        gram, sums = torch.zeros(2 * hidden, 3 * hidden), torch.zeros(3 * hidden)
+        for passage in passages:
+            tokens, states = torch.from_numpy(passage.tokens).long(), torch.from_numpy(passage.states).float()
+            rows = torch.cat([self._joined(tokens[1:], states[:-1]), states[1:]], 1)[self._start - 1 :]
+            gram.addmm_(rows[:, : 2 * hidden].T, rows)
+            sums += rows.sum(0)
+            if (count := count + len(rows)) >= _RIDGE_TOKENS:
+                break
+        self._mean, bias = (sums / count).split(2 * hidden)
+        inputs, crossed = (gram / count - torch.outer(self._mean, sums / count)).split(2 * hidden, 1)
+        spreads = inputs.diagonal().clamp(min=1e-12).sqrt().view(2, hidden)
+        self._spread = spreads.maximum(spreads.mean(1, keepdim=True) / 4).flatten()  # Some hardly vary.
+        correlations = inputs / torch.outer(self._spread, self._spread) + _RIDGE * torch.eye(2 * hidden)
+        weight = torch.linalg.solve(correlations, crossed / self._spread[:, None]).T
+        return {"fc.weight": weight.contiguous(), "fc.bias": bias.clone()}
+
+    def _fresh_layer(self) -> dict[str, Tensor]:
+        """It adds nothing at first."""
+        matrices, hidden = layer_tensors(asdict(self.config))[0], self.config.hidden_size
+        weights = {"model.layers.0.post_attention_layernorm.weight": torch.ones(hidden)}
+        for name, shape in matrices.items():
+            spread = 0 if name.endswith(("o_proj", "down_proj")) else (0.6 if "mlp" in name else 0.3) / hidden**0.5
+            weights[f"{name}.weight"] = torch.randn(shape, generator=self._random) * spread
+        return weights
+
+
+def _head_config(target: ModelConfig) -> ModelConfig:
+    """One plain Llama layer, with heads as the original's loader expects them. A narrow MLP learns faster in hours."""
+    width, rest = divmod(target.hidden_size, target.num_attention_heads)
+    width = target.head_dim if rest or width % 2 else width
+    return replace(
+        target,
+        num_hidden_layers=1,
+        intermediate_size=round_up(target.hidden_size * 2, GROUP),
+        head_dim=width,
+        qkv_bias=False,
+        o_bias=False,
+        qk_norm=False,
+        sliding_window=None,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        rope_frequencies=tuple(ROPE_THETA ** (-i / width) for i in range(0, width, 2)),
+    )

@@ -1,0 +1,82 @@
+"""The weight file's two containers. Each is made empty, with room for every tensor, and then filled in place."""
+
+import json
+import mmap
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+import torch
+from torch import Tensor
+
+from runtime.system import disk
+from runtime.system.errors import IREE_ERRORS, IngotError, first_line
+
+_ALIGNMENT = 64  # IREE silently copies a tensor that is less aligned, where it would otherwise map it.
+_DTYPES = {torch.uint8: "U8", torch.int8: "I8", torch.int32: "I32", torch.float16: "F16", torch.float32: "F32"}
+
+
+def write(tensors: dict[str, Tensor], pieces: Iterable[tuple[str, Tensor]], path: Path) -> None:
+    """`tensors` gives shapes and types, and `pieces` each one's bytes in order. The suffix picks the container."""
+    (_create_safetensors if path.suffix == ".safetensors" else _create_irpa)(tensors, path)
+    offsets = places(path)
+    with path.open("r+b") as file:
+        for name, piece in pieces:
+            file.seek(offsets[name])
+            offsets[name] += file.write(piece.contiguous().numpy().data)
+
+
+def places(path: Path) -> dict[str, int]:
+    """Where each tensor starts in the file."""
+    written = rt.ParameterIndex()
+    written.load(str(path), format=path.suffix[1:])
+    return {name: entry.file_storage[1] for name, entry in written.items()}
+
+
+class Mapped:
+    """Gives tensors that are the file's own bytes."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self.memory, self._places = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), places(path)
+
+    def read(self, likes: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Those that it holds."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Torch has no read-only tensors.
+            return {
+                name: torch.frombuffer(self.memory, dtype=each.dtype, count=each.numel(), offset=at).view(each.shape)
+                for name, each in likes.items()
+                if (at := self._places.get(name)) is not None
+            }
+
+
+def _create_irpa(tensors: dict[str, Tensor], path: Path) -> None:
+    """IREE writes an archive only whole, so have it write zeros, which take no memory."""
+    blank, zeros = rt.ParameterIndex(), np.zeros(max(each.nbytes for each in tensors.values()), np.uint8)
+    for name, tensor in tensors.items():
+        blank.add_buffer(name, zeros[: tensor.nbytes])
+    try:
+        blank.create_archive_file(str(path))
+    except IREE_ERRORS as error:
+        disk.check_room(path.parent)
+        raise IngotError(f"Cannot write {path} ({first_line(error)}). Is the disk full?") from error
+
+
+def _create_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """The safetensors library aligns to only 8 bytes. The format allows no gaps, so padding is a tensor too."""
+    entries: dict[str, dict[str, Any]] = {}
+    end = 0
+    for name, tensor in tensors.items():
+        padding = torch.empty(-tensor.nbytes % _ALIGNMENT, dtype=torch.uint8)
+        for key, each in [(name, tensor), (f"{name}.padding", padding)]:
+            if each.nbytes:
+                span = [end, end := end + each.nbytes]
+                entries[key] = {"dtype": _DTYPES[each.dtype], "shape": list(each.shape), "data_offsets": span}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-(8 + len(header)) % _ALIGNMENT)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)

@@ -1,0 +1,68 @@
+"""Chooses the formats that keep a quantized checkpoint's codes, and tells what becomes of those that cannot be kept."""
+
+import math
+from collections import Counter
+
+from aot.checkpoint.reader import Checkpoint, Origin
+from aot.model.decoder import Model, Plan
+from aot.model.linears import Storage, Table
+from aot.model.weights import kept_format, sources
+from aot.progress import say
+from aot.quant.formats import F16, FORMATS, INT4, INT8, Format, smallest_holding
+from aot.quant.matrices import rounded
+from runtime.format.layout import is_router
+
+_SAMPLED_ROWS = 64
+_MOST_OVERHEAD = 1  # Bits per weight that a file spends on scales.
+
+
+def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tenants: bool) -> Plan:
+    """Unless it `keeps_all`, only what is no wider than `model` would make it: rounding that again could only lose."""
+    plan = {}
+    for name, linear in model.named_linears.items():
+        origins = [checkpoint.origin(part) for part in sources(name, model.config, checkpoint)]
+        if keeps_all and not has_tenants and checkpoint.has_f16_tables and isinstance(linear, Table):
+            plan[name] = Storage(F16.name)
+        if not any(origins) or not linear.form.quantized:
+            continue
+        if not keeps_all and any(not each or each.bits > linear.form.bits + _MOST_OVERHEAD for each in origins):
+            continue
+        orders, is_table = {each and each.order for each in origins}, isinstance(linear, Table)
+        if (is_table and (has_tenants or any(orders))) or len(orders) > 1:  # A tenant's own tables are always int8.
+            plan[name] = Storage(INT8.name)
+        else:
+            form = smallest_holding([*map(_fitting, origins)]) or INT8
+            plan[name] = Storage(form.name, any(orders))
+    return plan
+
+
+def _fitting(origin: Origin | None) -> Format:
+    """Codes that no format holds get about two bits more, so that rounding again adds little to their error."""
+    if not origin or origin.form:
+        return origin.form if origin and origin.form else INT8
+    return next((each for each in (INT4, FORMATS["int5"]) if each.bits_per_weight >= origin.bits + 1.2), INT8)
+
+
+def report(model: Model, checkpoint: Checkpoint) -> None:
+    """A line for each kind of codes and what it becomes. An error is measured on some rows of the first such matrix."""
+    counts, lines = Counter[tuple[str, str]](), dict[tuple[str, str], str]()
+    for name, linear in model.named_linears.items():
+        for part, shape in sources(name, model.config, checkpoint).items():
+            if is_router(part.removesuffix(".weight")):
+                continue
+            origin, form = checkpoint.origin(part), linear.stored_form
+            counts[key := (origin.label if origin else "Floats", form.name)] += math.prod(shape)
+            if key in lines:
+                continue
+            size = f"{form.bits_per_weight:.3g} bits a weight" + (
+                f" for the file's {origin.bits:.3g}" if origin else ""
+            )
+            if kept_format(origin, linear) or not form.quantized:
+                fate = "codes kept in" if form.quantized else "widened to" if origin else "kept as"
+                lines[key] = f"{fate} {form.name}, {size}"
+            else:
+                rows = checkpoint.read(part, *shape)[:: -(-shape[0] // _SAMPLED_ROWS)].float()
+                error = (rounded(rows, linear.form) - rows).norm() / rows.norm().clamp(min=1e-30)
+                lines[key] = f"rounded to {form.name}, {size}, which adds an error of {error:.1%}"
+    for key, count in counts.most_common():
+        say(f"{key[0]}, {count / counts.total():.0%} of the weights: {lines[key]}.")

@@ -1,0 +1,90 @@
+"""Computes a build's known answer, by running the ops' torch references on the packed weights."""
+
+import mmap
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aot.model import archive
+from aot.model.decoder import Model
+from aot.model.linears import Linear, Own, is_rule
+from aot.ops.linear import rms_norm
+from runtime.format.batch import Batch, Run
+from runtime.format.known_answer import KnownAnswer, root_mean_square
+from runtime.format.layout import GROUP, round_up
+from runtime.format.manifest import PAGE
+from runtime.format.sparsity import TALLY_WIDTH
+from runtime.system.errors import IngotError
+
+_TOKENS = 9  # A whole tile as a prompt, then one to decode.
+_ROUTED_TOKENS, _ROUTED_TRIES = 5, 15  # With experts. That most keep their routes here, and none on a device, is rare.
+_COLUMNS = 64
+_MARGIN = 5
+_FLOOR = 0.01  # Of the logits' size.
+
+
+def compute_answer(model: Model, weights: Path) -> KnownAnswer:
+    """Right kernels differ from the reference by rounding, and how far that carries depends on the model.
+
+    So one batch reads the tokens three times: exactly, with an f16 cache, and with int8 activations as well.
+    A tolerance is a multiple of such a reading's distance from the exact one, in the median try.
+    """
+    config, random = model.config, np.random.default_rng(0)
+    length, count = (_ROUTED_TOKENS, _ROUTED_TRIES) if config.num_local_experts else (_TOKENS, 1)
+    tries = random.integers(config.vocab_size, size=(count, length)).tolist()
+    runs = [Run(tokens, range(at * length, (at + 1) * length), length) for at, tokens in enumerate(tries * 3)]
+    batch = Batch.causal(runs, config.sliding_window)
+    caches = [
+        torch.zeros(2 * model.heads.keys * round_up(len(batch.table), PAGE), model.heads.dim) for _ in model.layers
+    ]
+    indices = map(torch.from_numpy, (batch.table, batch.read_slots, batch.wanted, batch.wanted))
+    tally = [torch.zeros(len(batch.table), TALLY_WIDTH)] * model.has_tally
+    logits = _loaded(model, weights, count * length)(*indices, caches, tally=tally)[0]
+    readings = logits[:, : config.vocab_size].unflatten(0, (3, count, length)).numpy()
+    if not np.isfinite(readings).all():
+        raise IngotError("The model's output is not finite, even in f32. Download the checkpoint again.")
+    columns = np.union1d(random.integers(config.vocab_size, size=_COLUMNS), readings[0, 0].argmax(1))
+    exact, *rounded = readings[..., columns]
+    worst = (np.median([max(map(root_mean_square, errors)) for errors in each - exact]) for each in rounded)
+    tolerance, int8_tolerance = (float(_MARGIN * each + _FLOOR * root_mean_square(exact)) for each in worst)
+    (tokens, expected), *spares = zip(tries, exact.tolist(), strict=True)
+    return KnownAnswer(tokens, columns.tolist(), expected, tolerance, int8_tolerance, spares)
+
+
+def _loaded(model: Model, weights: Path, rows: int) -> Model:
+    """A copy of the model whose tensors are the file's own bytes. Nothing is pruned, so no rule matters.
+
+    Each reading has so many rows.
+    """
+    model, file = deepcopy(model), archive.Mapped(weights)
+    rules = {name: torch.zeros(each.shape) for name, each in model.named_buffers() if is_rule(name)}
+    model.load_state_dict(rules | file.read(dict(model.named_buffers())), assign=True)
+    for linear in model.linears:
+        if linear.form.quantized:
+            linear.register_forward_pre_hook(partial(_round_to_int8, 2 * rows), with_kwargs=True)
+        linear.register_forward_hook(lambda *_: file.memory.madvise(mmap.MADV_DONTNEED))  # One matrix stays mapped.
+    for layer in model.layers:
+        layer.get_submodule("qkv_proj").register_forward_hook(partial(_round_to_f16, rows))
+    return model
+
+
+def _round_to_int8(
+    first: int, _: Linear, inputs: tuple[Tensor, Own], options: dict[str, Any]
+) -> tuple[tuple[Tensor, Own], Any]:
+    """The third reading's inputs, after the norm, as the CPU kernels do."""
+    (x, own), norm, routes = inputs, options.pop("norm", None), options.get("routes")
+    exact = (rms_norm(x, *norm.operands()) if norm else x).unflatten(1, (-1, GROUP))
+    step = exact.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    is_exact = (routes.sources if routes else torch.arange(len(x))) < first
+    return (exact.where(is_exact[:, None, None], (exact / step).round() * step).flatten(1), own), options
+
+
+def _round_to_f16(first: int, _: Linear, __: Any, qkv: Tensor) -> Tensor:
+    """The later two readings. They get f16's precision but not its range, so one answer serves either precision."""
+    fraction, exponent = torch.frexp(qkv[first:])
+    return torch.cat([qkv[:first], torch.ldexp(fraction.half().float(), exponent)])

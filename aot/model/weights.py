@@ -1,0 +1,187 @@
+"""Fills the model's tensors from a checkpoint and writes them to the weight file, one at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aot.architectures.config import ModelConfig
+from aot.checkpoint.reader import Checkpoint, Origin
+from aot.model import archive
+from aot.model.decoder import Decoder, Layer
+from aot.model.experts import Bank
+from aot.model.linears import Linear, RMSNorm, SparseLinear, is_rule
+from aot.progress import bar
+from aot.quant.formats import Coded, Format, Zero, pack, unpack
+from aot.quant.matrices import Packed, check_finite, join_rows, padded, split_rows
+from aot.quant.quantize import quantize
+from runtime.format.layout import EMBEDDING, GROUP, HEAD, STRIP, projections
+
+Pieces = Iterator[Packed]
+Calibrated = Callable[[str], Packed | None]  # By the name of a Linear.
+
+_ROWS_AT_ONCE = 64 * STRIP
+
+
+def write_weights(
+    model: Decoder, checkpoint: Checkpoint | None, path: Path, calibrated: Calibrated | None = None
+) -> None:
+    """Without a checkpoint the weights are random."""
+    tensors = {name: each for name, each in model.named_buffers() if not is_rule(name)}
+    with bar("Packing weights", sum(each.nbytes for each in tensors.values())) as progress:
+
+        def counted() -> Iterator[tuple[str, Tensor]]:
+            for name, piece in _pieces(model, checkpoint, calibrated):
+                yield name, piece
+                progress.update(piece.nbytes)
+
+        archive.write(tensors, counted(), path)
+    if checkpoint:
+        checkpoint.check_all_read()
+
+
+def _pieces(
+    model: Decoder, checkpoint: Checkpoint | None, calibrated: Calibrated | None
+) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor's bytes, in order; a large one comes in several pieces."""
+    config = model.config
+    turns = torch.tensor(config.rope_frequencies, dtype=torch.float64) / math.tau
+    yield "rope_turns", (turns * 2**32).round().long().int()
+
+    def gains(name: str, width: int) -> Tensor:
+        return checkpoint.read(f"model.{name}.weight", width).float() if checkpoint else torch.ones(width)
+
+    def matrix(name: str, linear: Linear) -> Pieces:
+        if not checkpoint:
+            return random_pieces(name, linear)
+        if calibrated and (packed := calibrated(name)):
+            checkpoint.pass_over(*sources(name, config, checkpoint))
+            return iter([packed])
+        return _from_checkpoint(name, linear, config, checkpoint)
+
+    def order(name: str, linear: Linear) -> Tensor:
+        """An expert may have its inputs as they come, beside others that do not."""
+        assert checkpoint
+        part, (_, inputs) = next(iter(sources(name, config, checkpoint).items()))
+        origin = None if linear.order is None else checkpoint.origin(part)
+        return torch.tensor(origin.order if origin else range(inputs), dtype=torch.int32)
+
+    for name, module in model.named_modules():
+        if isinstance(module, RMSNorm):
+            yield f"{name}.weight", padded(gains(name, module.width), *module.weight.shape)
+        elif isinstance(module, Layer) and module.qk_norm is not None:
+            for part in "qk":
+                yield f"{name}.qk_norm", gains(f"{name}.self_attn.{part}_norm", model.heads.dim)
+        elif isinstance(module, Linear):
+            if module.bias is not None:
+                bias = _assemble(name, "bias", config, checkpoint).float() if checkpoint else torch.zeros(0)
+                yield f"{name}.bias", padded(bias, *module.bias.shape)
+            if isinstance(module, Bank):
+                yield f"{name}.places", module.directory()[1]
+            for own_name, own in module.matrices(name).items():
+                if module.order is not None:
+                    yield f"{name}.order", order(own_name, own)
+                pieces = matrix(own_name, own)
+                for weight, scales in _in_panels(own, pieces) if isinstance(own, SparseLinear) else pieces:
+                    yield f"{name}.weight", weight
+                    if scales is not None:
+                        yield f"{name}.scales", scales
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A matrix's layer, if it is in one, and its name there."""
+    *layer, kind = name.split(".", 2)
+    return ".".join(layer), kind
+
+
+def sources(name: str, config: ModelConfig, checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
+    """The checkpoint's matrices that make one of the model's Linears, with their shapes."""
+    layer, kind = _split(name)
+    if not layer:
+        table = checkpoint.table_name(HEAD if name == "lm_head" else EMBEDDING, config)
+        return {table: (config.vocab_size, config.hidden_size)}
+    linear = projections(asdict(config))[kind]
+    return {f"model.{layer}.{part}.weight": (rows, linear.inputs) for part, rows in linear.rows.items()}
+
+
+def _assemble(name: str, tensor: str, config: ModelConfig, checkpoint: Checkpoint) -> Tensor:
+    """The weight or the bias of one of our Linears, put together from the checkpoint's."""
+    layer, kind = _split(name)
+    if not layer:
+        return checkpoint.outer(f"{name}.{tensor}", config)
+    linear = projections(asdict(config))[kind]
+    inputs = [linear.inputs] if tensor == "weight" else []
+    parts = [checkpoint.read(f"model.{layer}.{part}.{tensor}", rows, *inputs) for part, rows in linear.rows.items()]
+    return join_rows(parts, linear.is_gated)
+
+
+def kept_format(origin: Origin | None, linear: Linear) -> Format | None:
+    """That of these codes, if the Linear takes them as they are."""
+    if not (origin and origin.form and linear.form.quantized and linear.form.holds(origin.form)):
+        return None
+    return origin.form if bool(origin.order) == (linear.order is not None) else None
+
+
+def _from_checkpoint(name: str, linear: Linear, config: ModelConfig, checkpoint: Checkpoint) -> Pieces:
+    parts, form, rows = sources(name, config, checkpoint), linear.form, linear.blocks[0] * STRIP
+    kept = {part: own for part in parts if (own := kept_format(checkpoint.origin(part), linear))}
+    if not kept:
+        for each in _rounded(name, linear, _assemble(name, "weight", config, checkpoint), rows):
+            yield pack(*each)
+        return
+    joined = [
+        _whole([*_held(name, linear, checkpoint.coded(part, kept[part], *shape))])
+        if part in kept
+        else _whole([*_rounded(name, linear, checkpoint.read(part, *shape), shape[0])])
+        for part, shape in parts.items()
+    ]
+    codes, scales = (join_rows(each, linear.gated) for each in zip(*joined, strict=True))
+    yield pack(padded(codes, rows, codes.shape[1]), padded(scales, rows, scales.shape[1]), form)
+
+
+def _whole(chunks: Sequence[Coded]) -> Packed:
+    scales = [each.scales for each in chunks if each.scales is not None]
+    return torch.cat([each.codes for each in chunks]), torch.cat(scales) if scales else None
+
+
+def _held(name: str, linear: Linear, coded: Coded) -> Iterator[Coded]:
+    assert coded.scales is not None
+    check_finite(name, coded.scales)
+    for start in range(0, len(coded.codes), _ROWS_AT_ONCE):
+        yield coded.rows(slice(start, start + _ROWS_AT_ONCE)).held_in(linear.form)
+
+
+def _rounded(name: str, linear: Linear, matrix: Tensor, rows: int) -> Iterator[Coded]:
+    width, form = linear.blocks[1] * GROUP, linear.form
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        chunk = padded(matrix[start : start + _ROWS_AT_ONCE].float(), min(_ROWS_AT_ONCE, rows - start), width)
+        check_finite(name, chunk, form.name)
+        yield quantize(chunk, form) if form.quantized else Coded(chunk, None, form)
+
+
+def _in_panels(linear: SparseLinear, pieces: Pieces) -> Pieces:
+    """The weights that the dense layout would hold."""
+    codes, scales = _whole([unpack(*each, linear.form).held_in(linear.stored_form) for each in pieces])
+    parts = partial(split_rows, counts=linear.panels.parts, is_gated=linear.gated)
+    return linear.panels.pack(parts(codes), None if scales is None else parts(scales))
+
+
+def random_pieces(name: str, linear: Linear) -> Pieces:
+    """Codes are drawn directly, which is far quicker than rounding. Outputs come out about as large as inputs."""
+    form, (strips, groups), random = linear.form, linear.blocks, np.random.default_rng(list(name.encode()))
+    middle, step = np.mean(form.values) if form.zero else 0, _ROWS_AT_ONCE // STRIP
+    scale = (groups * GROUP * np.mean((np.array(form.values) - middle) ** 2)) ** -0.5
+    for count in (min(step, strips - start) for start in range(0, strips, step)):
+        codes = torch.from_numpy(random.integers(-127, 128, (count, groups, *form.block_shape), np.int8))
+        if not form.quantized:
+            yield (codes * float(scale)).to(form.dtype), None
+            continue
+        scales = random.choice([-scale, scale], (count, form.scale_rows(groups), STRIP))
+        if form.zero:
+            scales[:, 1::2] = middle if form.zero == Zero.POINT else -middle * scales[:, ::2]
+        yield codes.view(form.dtype), torch.from_numpy(scales).half()

@@ -1,0 +1,43 @@
+"""Small operations on the matrices of a checkpoint, for all that packs or calibrates them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from aot.quant.formats import Format
+from aot.quant.quantize import quantize
+from runtime.format.layout import GROUP, round_up
+from runtime.system.errors import IngotError
+
+Packed = tuple[Tensor, Tensor | None]  # A Linear's weight and scales, or those of some of its strips.
+
+
+def join_rows(parts: Sequence[Tensor], is_gated: bool) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return torch.stack(list(parts), 1).flatten(0, 1) if is_gated else torch.cat(list(parts))
+
+
+def padded(tensor: Tensor, *shape: int) -> Tensor:
+    gaps = [gap for size, wanted in zip(tensor.shape, shape, strict=True) for gap in (wanted - size, 0)]
+    return torch.nn.functional.pad(tensor, gaps[::-1])
+
+
+def check_finite(name: str, weights: Tensor, kind: str = "f16") -> None:
+    if not weights.abs().max() <= torch.finfo(torch.float32 if kind == "f32" else torch.float16).max:
+        raise IngotError(
+            f"The weights of {name} are not finite, or too large for {kind}."
+            " Download the checkpoint again, or use --quantization none --precision f32."
+        )
+
+
+def split_rows(whole: Tensor, counts: Sequence[int], is_gated: bool) -> Sequence[Tensor]:
+    """Undoes `join_rows`."""
+    return (whole[0::2], whole[1::2]) if is_gated else whole.split(list(counts))
+
+
+def rounded(matrix: Tensor, form: Format) -> Tensor:
+    """As f32, what the format leaves of a matrix of any width."""
+    rows, inputs = matrix.shape
+    return quantize(padded(matrix.float(), rows, round_up(inputs, GROUP)), form).matrix()[:, :inputs]

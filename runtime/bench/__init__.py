@@ -1,0 +1,1 @@
+"""Measures an engine's speed, and where a step's time goes."""

@@ -1,0 +1,138 @@
+"""Times each kernel of a CPU's step. IREE does that only in its own tools, so the step is replayed in one."""
+
+import json
+import os
+import re
+import subprocess
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import iree.runtime as rt
+import numpy as np
+
+from runtime.engine.engine import Engine
+from runtime.executor.device import ELEMENTS, Resident, worker_flags
+from runtime.format.batch import Batch
+from runtime.format.layout import round_up
+from runtime.format.manifest import MODULE_FILE, NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE
+from runtime.system.cpu import tool
+from runtime.system.errors import IngotError
+
+_ASSEMBLY = """vm.module @replay version 0
+vm.type i32
+vm.type i64
+vm.type !hal.buffer
+vm.type !hal.buffer_view
+vm.import @module.{entry} cconv "0{arguments}_{results}"
+vm.import @hal.buffer_view.buffer cconv "0r_r"
+vm.import @hal.buffer.length cconv "0r_I"
+vm.import @hal.buffer_view.create cconv "0rIIiiCID_r"
+vm.export @step
+vm.func @step({parameters}) -> () {{
+^bb0:
+  %i0 = vm.const.i32 1
+  %i2:3 = vm.const.i64.zero
+  %i4:5 = vm.const.i64 {length}
+  %i6:7 = vm.const.i64 {width}
+{views}
+  {outputs} = vm.call @module.{entry}({inputs})
+  vm.return
+}}
+"""
+_VIEW = """  %i1 = vm.const.i32 {element}
+  %r{spare} = vm.call @hal.buffer_view.buffer(%r{place})
+  %i8:9 = vm.call @hal.buffer.length(%r{spare})
+  %r{place} = vm.call.variadic @hal.buffer_view.create segments[{fixed}{rank}](%r{spare}, %i2, %i8, %i1, %i0, {shape})
+"""
+
+
+class KernelTime(NamedTuple):
+    name: str
+    calls: int  # In a step, as is the time.
+    seconds: float
+
+
+def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int) -> list[KernelTime]:
+    """The slowest first, in the median step. The cache holds zeros, which changes no kernel's work."""
+    step, manifest, shape = engine.step, engine.manifest, engine.manifest.shape
+    entry, before, after = step.arguments(batch, [step.arenas.seat(each).number for each in batch.owners])
+    rows, width = shape.of_cache(round_up(len(batch.read_slots), PAGE))
+    with TemporaryDirectory() as name:
+        folder, inputs = Path(name), []
+        (folder / "build").symlink_to(step.folder.resolve())  # The tool would take an @ in its path for a separator.
+        slots = np.resize(batch.read_slots, max(len(batch.read_slots), NOMINAL_LENGTH))
+        for number, each in enumerate([batch.table, slots, *before, *after]):
+            array = each.buffer.map().asarray(each.view.shape, np.dtype("i4")) if isinstance(each, Resident) else each
+            np.save(folder / f"{number}.npy", array)
+            inputs.append(f"@{number}.npy")
+        first = 2 + len(before)
+        inputs[first:first] = [f"{rows}x{width}x{manifest.precision}=0"] * shape.layers
+        nominal = dict.fromkeys(range(first, first + shape.layers), ELEMENTS[manifest.precision][0])
+        results = 2 + manifest.has_tally + shape.layers
+        text = _caller(entry, len(inputs), results, {1: rt.HalElementType.INT_32} | nominal, width)
+        (folder / "replay.vmasm").write_text(text)
+        _run(folder, "iree-as-module", "--output=replay.vmfb", "replay.vmasm")
+        _run(
+            folder,
+            "iree-benchmark-module",
+            *("--device=local-task", *worker_flags(threads), f"--module=build/{MODULE_FILE}"),
+            *(f"--parameters={PARAMETER_SCOPE}=build/{each.name}" for each in step.weights),
+            *("--module=replay.vmfb", "--function=step", *(f"--input={each}" for each in inputs)),
+            f"--benchmark_min_time={repeats}x",
+            *("--device_profiling_mode=host-execution,executable-metadata", "--device_profiling_output=profile"),
+        )
+        return _summary(_run(folder, "iree-profile", "dispatch", "--format=jsonl", "--dispatch_events", "profile"))
+
+
+def _caller(entry: str, count: int, results: int, nominal: Mapping[int, rt.HalElementType], width: int) -> str:
+    """A module that gives the step's arguments their nominal shapes, as the tools cannot. The slots are the second."""
+    views = (
+        _VIEW.format(
+            element=int(element),
+            place=place,
+            spare=count,
+            fixed="65535, " * 5,
+            rank=1 if place == 1 else 2,
+            shape="%i4" if place == 1 else "%i4, %i6",
+        )
+        for place, element in nominal.items()
+    )
+    return _ASSEMBLY.format(
+        entry=entry,
+        arguments="r" * count,
+        results="r" * results,
+        parameters=", ".join(f"%r{each}: !vm.ref<?>" for each in range(count)),
+        length=NOMINAL_LENGTH,
+        width=width,
+        views="".join(views),
+        outputs=", ".join(f"%r{count + each}" for each in range(results)),
+        inputs=", ".join(f"%r{each}" for each in range(count)),
+    )
+
+
+def _run(folder: Path, name: str, *arguments: str) -> str:
+    huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # As the engine's weights have.
+    result = subprocess.run(
+        [tool(name), *arguments], cwd=folder, env=os.environ | huge_pages, capture_output=True, text=True
+    )
+    if result.returncode:
+        said = result.stderr.strip().partition("\n")[0] or "it was killed, and needs memory for a copy of the weights"
+        raise IngotError(f"{name} could not time the kernels ({said}). Leave out --profile.")
+    return result.stdout
+
+
+def _summary(lines: str) -> list[KernelTime]:
+    steps, calls = defaultdict[int, Counter[str]](Counter), Counter[str]()
+    for event in map(json.loads, lines.splitlines()):
+        if event["type"] == "host_dispatch_event":
+            name = re.sub(r"_[0-9a-f]{8}_kernel$", "", event["key"])
+            steps[event["submission_id"]][name] += event["duration_ns"]
+            calls[name] += 1
+    times = {name: median(each[name] for each in steps.values()) / 1e9 for name in calls}
+    return sorted(
+        (KernelTime(name, calls[name] // len(steps), times[name]) for name in calls), key=lambda x: -x.seconds
+    )

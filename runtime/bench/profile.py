@@ -1,0 +1,69 @@
+"""Where a step's time goes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+
+from runtime.bench.bandwidth import Bandwidth, bytes_per_token
+from runtime.bench.kernels import KernelTime, time_kernels
+from runtime.bench.speed import random_prompt
+from runtime.engine.engine import Engine
+from runtime.engine.reply import Reply
+from runtime.format.batch import Batch, Run
+from runtime.scheduler.limits import PREFILL_CHUNK
+
+_ROUNDS = 5
+_REPLAY_SECONDS, _FEWEST_REPLAYS, _MOST_REPLAYS = 1.0, 3, 100
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Of decoding. A GPU has only the first two."""
+
+    seconds_per_token: float
+    host_seconds_per_token: float  # The calling thread's processor time: Python, sampling, and IREE's own calls.
+    memory_bytes_per_second: float | None = None
+    bytes_per_token: int | None = None
+    bandwidth_share: float | None = None
+    decode_kernels: list[KernelTime] | None = None
+    prefill_kernels: list[KernelTime] | None = None  # Of the prompt's last chunk.
+
+
+def decode_times(reply: Reply) -> tuple[float, float]:
+    """Finishes it. Gives the seconds for a token, and the host's share of them."""
+    pieces = reply.pieces()
+    while not reply.token_ids:
+        next(pieces)
+    began = time.thread_time()
+    for _ in pieces:
+        pass
+    count = len(reply.token_ids) - 1
+    return reply.decode_seconds / count, (time.thread_time() - began) / count
+
+
+def profile(engine: Engine, new_reply: Callable[[], Reply], threads: int | None, tenant: str | None) -> Profile:
+    """The bandwidth is measured before and after each reply, since on a shared host it drifts within seconds."""
+    if engine.manifest.backend != "cpu":
+        return Profile(*map(median, zip(*(decode_times(new_reply()) for _ in range(_ROUNDS)), strict=True)))
+    bandwidth, rounds = Bandwidth(threads), []
+    for _ in range(_ROUNDS):
+        before, times = bandwidth.measure(), decode_times(reply := new_reply())
+        rounds.append((*times, rate := (before + bandwidth.measure()) / 2, times[0] * rate))
+    del bandwidth
+    seconds, host, rate, readable = map(median, zip(*rounds, strict=True))
+    length, context = reply.prompt_tokens, reply.prompt_tokens + len(reply.token_ids) // 2
+    is_plain = tenant is None and not any(reply.drafted)
+    size, key = bytes_per_token(engine.manifest, context) if is_plain else None, engine.roster.find(tenant).key
+
+    def kernels(count: int, held: int, expected_seconds: float) -> list[KernelTime]:
+        tokens = random_prompt(engine.manifest.shape.vocab_size, count)
+        batch = Batch.causal(
+            [Run(tokens, range(held), 1, tenant=key, generated=int(held > length))], engine.limits.reach
+        )
+        repeats = min(max(round(_REPLAY_SECONDS / expected_seconds), _FEWEST_REPLAYS), _MOST_REPLAYS)
+        return time_kernels(engine, batch, threads, repeats)
+
+    chunk = min(length, PREFILL_CHUNK)
+    steps = kernels(1, context, seconds), kernels(chunk, length, reply.prefill_seconds * chunk / length)
+    return Profile(seconds, host, rate, size, size and size / readable, *steps)

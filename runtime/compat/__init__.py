@@ -1,0 +1,1 @@
+"""The interfaces of SHARK-Studio and EAGLE, on an engine."""

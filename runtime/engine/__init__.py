@@ -1,0 +1,1 @@
+"""The Python API: an engine, its replies, conversations and tenants."""

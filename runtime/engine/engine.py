@@ -1,0 +1,201 @@
+"""The engine: a loaded build, and the replies that it gives."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.engine.prompts import Prompts
+from runtime.engine.reply import Reply
+from runtime.engine.tenant_registry import Roster, Tenant
+from runtime.executor.device import Device
+from runtime.executor.step import Step
+from runtime.format.delta_source import Offer
+from runtime.format.manifest import Manifest
+from runtime.scheduler.kv_cache import CachedSequence
+from runtime.scheduler.limits import Limits, Window
+from runtime.scheduler.request import Drawing, Prompt
+from runtime.scheduler.sampling import Constraint, Sampler, Sampling
+from runtime.scheduler.scheduler import Scheduler
+from runtime.scheduler.speculation.eagle import Head
+from runtime.scheduler.speculation.settings import Speculation
+from runtime.scheduler.speculation.speculator import Speculator
+from runtime.system.errors import IngotError
+from runtime.system.files import user_path
+from runtime.text.detokenizer import Detokenizer
+from runtime.text.template import Message, Tools, exchange
+
+
+class Engine:
+    """Runs a build. Threads may share one; their replies are generated together, and share the cache."""
+
+    def __init__(
+        self,
+        build_folder: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        threads: int | None = None,
+        cache_slots: int | None = None,
+        window: Window = None,
+        deltas: Mapping[str, str | os.PathLike[str] | Offer] | None = None,
+        speculation: Speculation | None = None,
+    ) -> None:
+        folder = user_path(build_folder)
+        self.manifest = manifest = Manifest.load(folder)
+        opened = Device(manifest, device, threads)
+        manifest.verify(folder)
+        self.speculation = self._possible(speculation or Speculation())
+        self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window)
+        self.max_tokens, self.window = limits.max_tokens, limits.window
+        self.step = step = Step(folder, manifest, opened, limits.capacity)
+        head = Head(folder, manifest, opened, step.keep_states()) if manifest.draft else None
+        self.scheduler = Scheduler(step, limits, Speculator(limits, head, opened.is_cpu))
+        self.prompts = Prompts.of_build(folder, manifest, limits)
+        self.roster = Roster(folder, manifest, self.prompts, limits, self.scheduler, step.arenas)
+        if deltas:
+            self.roster.add({name: each if isinstance(each, Offer) else Offer(each) for name, each in deltas.items()})
+
+    @property
+    def tenants(self) -> list[str]:
+        return list(self.roster.named)
+
+    def add_tenant(self, name: str, delta: str | os.PathLike[str], *, system_prompt: str | None = None) -> None:
+        """In place of any that has this name. Replies that have begun end with the weights that they began with."""
+        self.roster.add({name: Offer(delta, system_prompt=system_prompt)})
+
+    def remove_tenant(self, name: str) -> None:
+        self.roster.remove(name)
+
+    def logits(self, token_ids: Iterable[int], *, tenant: str | None = None, generated: int = 0) -> NDArray[np.float32]:
+        """`[len(token_ids), vocabulary]`, as a prompt is read. Thresholds prune the last `generated`, as in a reply."""
+        found = self.roster.find(tenant)
+        tokens, sequence = found.prompts.checked(token_ids), self.scheduler.new_sequence(found.key)
+        self.limits.room(len(tokens))
+        if not (isinstance(generated, Integral) and 0 <= generated <= len(tokens)):
+            raise IngotError(f"generated is {generated!r}, but must be a whole number from 0 to {len(tokens)}.")
+        try:
+            return self.scheduler.read(sequence, tokens, len(tokens), generated)
+        finally:
+            self.scheduler.clear(sequence)
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        sampling: Sampling | None = None,
+        *,
+        tenant: str | None = None,
+        **options: Any,
+    ) -> Reply:
+        """The assistant's next turn. The options are `generate`'s."""
+        found = self.roster.find(tenant)
+        return self.reply(found, self.chat_prompt(found, messages), sampling, **options)
+
+    def generate(
+        self,
+        prompt: str | Iterable[int],
+        sampling: Sampling | None = None,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        reuse_prefix: bool = True,
+        tenant: str | None = None,
+        speculation: Speculation | None = None,
+    ) -> Reply:
+        """Continue plain text or token ids. Bad input is refused here; the work starts when the reply is read."""
+        found = self.roster.find(tenant)
+        if isinstance(prompt, str):
+            tokens = continued = found.prompts.text(prompt, add_special=True)
+        else:
+            tokens, continued = found.prompts.checked(prompt), []
+        return self.reply(
+            found,
+            Prompt(tokens, self.limits.sinks()),
+            sampling,
+            continued=continued,
+            max_tokens=max_tokens,
+            stop=stop,
+            ignore_eos=ignore_eos,
+            reuse_prefix=reuse_prefix,
+            speculation=speculation,
+        )
+
+    def check_chat(self, system: Sequence[Message] = (), tenant: str | None = None) -> None:
+        """Refuse now, before anyone has typed a message, if it cannot chat."""
+        self.chat_prompt(self.roster.find(tenant), [*system, *exchange("Hello")])
+
+    def chat_prompt(self, tenant: Tenant, messages: Sequence[Message], tools: Tools = None) -> Prompt:
+        if self.window:
+            tenant.prompts.check_system(messages)
+        tokens = tenant.prompts.chat(messages, tools)
+        system_length = tenant.prompts.system_length(messages, tools, tokens) if self.window else 0
+        return Prompt(tokens, self.limits.sinks(system_length))
+
+    def reply(
+        self,
+        tenant: Tenant,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        /,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        reuse_prefix: bool = True,
+        speculation: Speculation | None = None,
+        sequence: CachedSequence | None = None,  # A conversation's own.
+        scope: str | None = None,  # Of a server's client. It shares the cache only within that.
+        continued: Sequence[int] = (),  # The prompt, if the reply's text is to join on to it.
+        spelled: Collection[int] = (),  # Special tokens that the text spells out.
+        bias: Mapping[int, float] | None = None,
+        constraint: Constraint | None = None,
+        logprobs: int | None = None,
+        score_prompt: bool = False,
+    ) -> Reply:
+        room, stop = self.limits.room(len(prompt.tokens)), [stop] if isinstance(stop, str) else list(stop)
+        if max_tokens is not None and not (isinstance(max_tokens, Integral) and max_tokens >= 1):
+            raise IngotError(f"max_tokens is {max_tokens}, but must be a whole number, at least 1.")
+        if "" in stop:
+            raise IngotError("A stop string is empty, and would match at once. Leave it out.")
+        prompts = tenant.prompts
+        if bias:
+            prompts.checked(bias)
+        stop += () if ignore_eos else tenant.stops
+        params = (sampling or Sampling()).resolve(prompts.settings.sampling)
+        request = Drawing(
+            prompt,
+            sequence or self.scheduler.new_sequence(tenant.key, has_owner=False, scope=scope),
+            Sampler(params, prompt.tokens[-(self.window or 0) :], bias, constraint),
+            limit=(max_tokens or room) if self.window else min(max_tokens or room, room),
+            stop_tokens=() if ignore_eos else prompts.settings.stop_tokens,
+            reuse=reuse_prefix,
+            logprobs=logprobs,
+            score_prompt=score_prompt,
+            speculation=self._possible(speculation or self.speculation),
+        )
+        detokenizer = Detokenizer(prompts.tokenizer, continued, spelled) if prompts.tokenizer else None
+        return Reply(self.scheduler, request, self._notice(prompts, prompt), stop, detokenizer)
+
+    def _possible(self, speculation: Speculation) -> Speculation:
+        if not isinstance(speculation, Speculation):
+            raise IngotError(f'speculation is {speculation!r}. Give a Speculation, as in Speculation(method="off").')
+        if speculation.method == "eagle" and not self.manifest.draft:
+            raise IngotError(
+                "This build has no draft head. Export the model with --draft (`ingot draft train` makes a head),"
+                " or use --speculate ngram."
+            )
+        return speculation
+
+    def _notice(self, prompts: Prompts, prompt: Prompt) -> str | None:
+        """What of the new text is evicted before the reply has begun."""
+        recent = self.limits.recent(prompt.sinks)
+        first, end = max(prompt.sinks, prompt.start), len(prompt.tokens) - recent
+        if first >= end:
+            return None
+        return (
+            f"The prompt has {len(prompt.tokens) - prompt.start} tokens, and the window holds {self.window}."
+            f" It dropped {end - first}{prompts.quote(prompt.tokens, first, end)}, so the reply sees the last {recent}."
+        )

@@ -1,0 +1,1 @@
+"""Runs a build's compiled step on a device."""

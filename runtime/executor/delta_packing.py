@@ -1,0 +1,110 @@
+"""Lays a delta's tensors out as the kernels read them, for one Linear at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.format.delta import Delta
+from runtime.format.delta_check import head_name
+from runtime.format.layout import EMBEDDING, FINAL_NORM, GROUP, STRIP, Field, Projections, banks, round_up
+from runtime.format.manifest import Base
+from runtime.system.errors import IngotError
+
+Array = NDArray[Any]
+Record = dict[Field, Array | int]  # Fields that are the same object are stored once.
+
+_ROWS_AT_ONCE = 64 * STRIP
+
+
+def records(delta: Delta, base: Base, table_format: str) -> Iterator[list[Record]]:
+    """For each arena in order: one, or one for each expert. The delta must have passed `check_fit`."""
+    config, head = base.config, head_name(delta, base)
+    embedding = _table(delta, EMBEDDING, table_format) if EMBEDDING in delta.shapes else []
+    first: Record = dict(zip((Field.EMBEDDING, Field.EMBEDDING_SCALES), embedding, strict=False))
+    last: Record = {}
+    if head:
+        arrays = embedding if head == EMBEDDING else _table(delta, head, table_format)
+        last |= zip((Field.HEAD, Field.HEAD_SCALES), arrays, strict=False)
+        last[Field.HEAD_STRIPS] = len(arrays[0])
+    if FINAL_NORM in delta.shapes:
+        last[Field.GAINS] = _padded(delta.read(FINAL_NORM), GROUP)
+    yield [first | last if config["tie_word_embeddings"] else first]
+    for layer in range(config["num_hidden_layers"]):
+        for bank in banks(config).values():
+            yield [_linear(delta, f"model.layers.{layer}", each) for each in bank]
+    if not config["tie_word_embeddings"]:
+        yield [last]
+
+
+def _padded(array: Array, *multiples: int) -> Array:
+    return np.pad(array, [(0, -size % multiple) for size, multiple in zip(array.shape, multiples, strict=True)])
+
+
+def _strips(matrix: Array) -> Array:
+    """`[n, rows]` to `[rows / STRIP, n, STRIP]`."""
+    return np.ascontiguousarray(matrix.reshape(len(matrix), -1, STRIP).swapaxes(0, 1))
+
+
+def _linear(delta: Delta, layer: str, linear: Projections) -> Record:
+    parts, record = {f"{layer}.{part}": rows for part, rows in linear.rows.items()}, Record()
+    width = round_up(linear.inputs, GROUP)
+
+    def has(suffix: str) -> bool:
+        return any(f"{part}.{suffix}" in delta.shapes for part in parts)
+
+    def read(part: str, suffix: str, *absent: int, kind: type = np.float32) -> Array:
+        return delta.read(f"{part}.{suffix}") if f"{part}.{suffix}" in delta.shapes else np.zeros(absent, kind)
+
+    def joined(arrays: Sequence[Array]) -> Array:
+        """Along the last axis, which is the rows."""
+        whole = (
+            np.stack(arrays, -1).reshape(*arrays[0].shape[:-1], -1) if linear.is_gated else np.concatenate(arrays, -1)
+        )
+        return _padded(whole, *[1] * (whole.ndim - 1), GROUP * (2 if linear.is_gated else 1))
+
+    if (gains := f"{layer}.{linear.norm}.weight") in delta.shapes:
+        record[Field.GAINS] = _padded(delta.read(gains), GROUP)
+    if head_norms := [name for each in linear.head_norms if (name := f"{layer}.{each}.weight") in delta.shapes]:
+        record[Field.HEAD_GAINS] = np.stack([delta.read(each) for each in head_norms])
+    if has("bias"):
+        record[Field.BIAS] = joined([read(part, "bias") for part in parts])
+    if has("mask"):
+        words = _strips(
+            joined([read(part, "mask", width // GROUP, rows, kind=np.int32) for part, rows in parts.items()])
+        )
+        record[Field.SIGNS] = np.ascontiguousarray(words[..., None].view(np.uint8).swapaxes(2, 3))
+        record[Field.SIGN_SCALES] = joined([np.broadcast_to(read(part, "coeff"), rows) for part, rows in parts.items()])
+    if has("A"):  # The parts' ranks follow one another, and each part's rows are 0 at the others'.
+        down = _padded(np.concatenate([read(part, "A", linear.inputs, 0) for part in parts], 1), GROUP, STRIP)
+        ups, rank = [read(part, "B", 0, rows) for part, rows in parts.items()], down.shape[1]
+        starts = np.cumsum([0, *map(len, ups)])
+        up = joined(
+            [np.pad(each, [(at, rank - at - len(each)), (0, 0)]) for each, at in zip(ups, starts, strict=False)]
+        )
+        record |= {Field.RANK: rank, Field.DOWN: _strips(down), Field.UP: _strips(up)}
+    return record
+
+
+def _table(delta: Delta, name: str, form: str) -> list[Array]:
+    """An embedding or a head as `aot/quant/formats.py` describes it: the weights, and scales if they are int8."""
+    count, chunks = delta.shapes[name][0], []
+    for start in range(0, count, _ROWS_AT_ONCE):
+        rows = _padded(delta.read(name, slice(start, min(start + _ROWS_AT_ONCE, count))), STRIP, GROUP)
+        if form != "f32" and np.abs(rows).max() > np.finfo(np.float16).max:
+            raise IngotError(
+                f"{name} in {delta.name} is too large for {form}. Use --quantization none --precision f32."
+            )
+        chunks.append(pack_table(rows, form))
+    return [np.concatenate(each) for each in zip(*chunks, strict=True)]
+
+
+def pack_table(rows: Array, form: str) -> list[Array]:
+    blocks = rows.reshape(len(rows) // STRIP, STRIP, -1, GROUP)
+    if form != "int8":
+        return [blocks.transpose(0, 2, 3, 1).astype(np.float16 if form == "f16" else np.float32, order="C")]
+    scales = (np.abs(blocks).max(-1) / 127).astype(np.float16)
+    codes = (blocks / np.where(scales == 0, 1, scales.astype(np.float32))[..., None]).round().clip(-127, 127)
+    words = codes.astype(np.int8).view(np.int32)
+    return [np.ascontiguousarray(words.transpose(0, 2, 3, 1)), np.ascontiguousarray(scales.swapaxes(1, 2))]

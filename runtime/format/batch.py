@@ -1,0 +1,137 @@
+"""One call's worth of tokens as plain arrays, and the checks that keep a bad index away from the kernels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.format.manifest import Column
+from runtime.format.sparsity import IS_SPARSE, MAY_SKIP, TALLY_WIDTH, Skipping
+
+
+class Branch(NamedTuple):
+    """A token that might follow a sequence, directly or after other branches."""
+
+    token: int
+    path: Sequence[int]  # The slots of those, and then its own.
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive new tokens of one sequence, and then any branches, all of which need logits."""
+
+    tokens: Sequence[int]
+    slots: Sequence[int]  # All that the sequence holds, ending with those of the new tokens.
+    wanted: int  # How many of the last tokens need logits.
+    sinks: int = 0
+    evicted: int = 0  # How many tokens after the sinks have no slot any more.
+    tenant: int = 0  # Its key.
+    branches: Sequence[Branch] = ()
+    generated: int = 0  # How many of the last tokens the model wrote itself. Thresholds prune those, and the branches.
+
+
+class _Reads:
+    """A batch's slots to read, and each row's stretches of them, as in the table. `start` is where a run's begin."""
+
+    def __init__(self, window: int | None) -> None:
+        self.lists: list[Sequence[int]] = []
+        self._window, self._length, self._joined = window, 0, dict[tuple[int, int], int]()
+
+    def add(self, slots: Sequence[int]) -> int:
+        self.lists.append(slots)
+        self._length += len(slots)
+        return self._length - len(slots)
+
+    def of_token(self, run: Run, start: int, place: int) -> tuple[int, ...]:
+        (sinks, recent), end = self._seen(run, place), start + place + 1
+        return (start, sinks, end - recent, recent, sinks) if sinks else (end - recent, recent, 0, 0, 0)
+
+    def of_branch(self, run: Run, start: int, path: Sequence[int]) -> tuple[int, ...]:
+        """It sees what it would as the sequence's own token. Its tail is its path, so the rest is one stretch."""
+        sinks, recent = self._seen(run, len(run.slots) + len(path) - 1)
+        kept = recent - len(path)
+        if sinks and (start, kept) not in self._joined:
+            self._joined[start, kept] = self.add(run.slots[:sinks])
+            self.add(run.slots[len(run.slots) - kept :])
+        first = self._joined[start, kept] if sinks else start + len(run.slots) - kept
+        return first, sinks + kept, self.add(path), len(path), sinks
+
+    def _seen(self, run: Run, place: int) -> tuple[int, int]:
+        """How many sinks and recent tokens. Sinks count apart only once there is a gap after them."""
+        count = min(place + 1, self._window or place + 1)
+        sinks = run.sinks if count <= place + run.evicted else 0
+        return sinks, count - sinks
+
+
+@dataclass(frozen=True)
+class Batch:
+    table: NDArray[np.int32]  # [T, len(Column)]
+    read_slots: NDArray[np.int32]  # [S]
+    wanted: NDArray[np.int32]  # [R], rows of the table.
+    tenants: Sequence[int] = ()  # The key of each row's. If empty, all are the base's.
+    generated: Sequence[int] = ()  # Rows of the table.
+
+    @property
+    def owners(self) -> Sequence[int]:
+        """The key of each row's tenant."""
+        return self.tenants or [0] * len(self.table)
+
+    def tally(self, skipping: Skipping | None) -> NDArray[np.float32]:
+        """Before anything is counted."""
+        tally = np.zeros((len(self.table), TALLY_WIDTH), np.float32)
+        tally[list(self.generated), IS_SPARSE] = 1
+        tally[:, MAY_SKIP] = self.table[:, Column.POSITION] >= skipping.protected_tokens if skipping else 0
+        return tally
+
+    @staticmethod
+    def causal(runs: Iterable[Run], window: int | None = None) -> "Batch":
+        """Each token reads its own sequence up to itself, or `window` tokens of that: the sinks and the last ones."""
+        rows: list[tuple[int, ...]] = []
+        wanted: list[int] = []
+        tenants: list[int] = []
+        generated: list[int] = []
+        reads = _Reads(window)
+        for run in runs:
+            start = reads.add(run.slots)
+            for place, token in enumerate(run.tokens, len(run.slots) - len(run.tokens)):
+                rows.append((token, place + run.evicted, run.slots[place], *reads.of_token(run, start, place)))
+            for token, path in run.branches:
+                position = len(run.slots) + len(path) - 1 + run.evicted
+                rows.append((token, position, path[-1], *reads.of_branch(run, start, path)))
+            wanted += range(len(rows) - run.wanted - len(run.branches), len(rows))
+            generated += range(len(rows) - run.generated - len(run.branches), len(rows))
+            tenants += [run.tenant] * (len(rows) - len(tenants))
+        slots = np.concatenate(reads.lists, dtype=np.int32)
+        table, tenants = np.array(rows, np.int32), tenants if any(tenants) else []
+        return Batch(table, slots, np.array(wanted, np.int32), tenants, generated)
+
+    def check(self, vocab_sizes: Sequence[int], capacity: int) -> None:
+        """The compiled step checks nothing: a wrong index corrupts memory or kills the process.
+
+        `vocab_sizes` has that of each row's tenant. Most batches are a row or two, for which NumPy is the slower way.
+        """
+        table, slots, wanted = arrays = self.table, self.read_slots, self.wanted
+        if any(each.dtype != np.int32 or not each.flags.c_contiguous for each in arrays):
+            raise ValueError("A batch's arrays must be contiguous int32.")
+        if table.shape[1:] != (len(Column),) or (slots.ndim, wanted.ndim) != (1, 1) or not (table.size and slots.size):
+            raise ValueError("A batch's arrays have the wrong shape.")
+        if len(vocab_sizes) != len(table):
+            raise ValueError("A batch needs a tenant for each token.")
+        if slots.view(np.uint32).max() >= capacity:  # Seen so, a negative one is huge.
+            raise _out_of_range("slot")
+        if not all(0 <= each < len(table) for each in wanted.tolist()):
+            raise _out_of_range("wanted row")
+        for row, vocab_size in zip(table.tolist(), vocab_sizes, strict=True):
+            token, _, write, start, length, tail_start, tail_length, sinks = row
+            if min(row) < 0 or write >= capacity:
+                raise _out_of_range("number")
+            if token >= vocab_size:
+                raise _out_of_range("token")
+            if not length or sinks > length or max(start + length, tail_start + tail_length) > len(slots):
+                raise _out_of_range("stretch")
+
+
+def _out_of_range(name: str) -> ValueError:
+    return ValueError(f"A batch holds a {name} that is out of range.")

@@ -1,0 +1,144 @@
+"""From a model's name to its build. The builder runs as a child process, so this one never loads torch."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from runtime.format.layout import MOST_TENANTS
+from runtime.format.manifest import (
+    MANIFEST_FILE,
+    MODULE_FILE,
+    PRUNING_FILE,
+    THRESHOLDS_FILE,
+    WEIGHTS_FILES,
+    Manifest,
+    rules_file,
+)
+from runtime.system import child
+from runtime.system.errors import IngotError
+from runtime.system.files import read_text, user_path
+from runtime.system.hardware import DRIVERS, find_device, parse_address
+
+QUANTIZATIONS = ("auto", "int4", "int8", "none")
+EXPERT_RULES = ("error", "mcmoe")
+PRECISIONS = ("f16", "f32")
+REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
+_RULES = {"thresholds": (THRESHOLDS_FILE, "thresholds"), "prune_experts": (PRUNING_FILE, "rules")}
+
+
+def whole_number(lowest: int, highest: int, noun: str = "a whole number") -> Callable[[str], int]:
+    """An option's type."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not lowest <= int(text) <= highest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {lowest} to {highest}")
+        return int(text)
+
+    return parse
+
+
+def _bits(highest: int, example: float, text: str) -> float:
+    if not re.fullmatch(r"\d{1,2}(\.\d+)?", text, re.ASCII) or not 1 <= float(text) <= highest:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {highest}, such as {example}")
+    return float(text)
+
+
+def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    """The options that `python -m aot.export` and every `ingot` command share. Each is None unless given."""
+    add = parser.add_argument_group("export options").add_argument
+    bits, expert_bits = partial(_bits, 16, 3.5), partial(_bits, 3, 2.5)
+    return [
+        add("--backend", choices=DRIVERS, help="default: cpu"),
+        add("--target", help="what to build for, such as aarch64, sm_80 or gfx1100 (default: what is here)"),
+        add("--quantization", choices=QUANTIZATIONS, help="auto, the default, is int4 or a checkpoint's own codes"),
+        add("--bits", type=bits, metavar="X", help="bits per weight in all, spent where they lower the error most"),
+        add("--expert-bits", type=expert_bits, metavar="X", help="a Mixtral's experts get 1 to 3 bits, X on average"),
+        add("--expert-allocation", type=Path, metavar="PATH", help="their widths, or MC-MoE's statistics for them"),
+        add(
+            "--expert-rule",
+            choices=EXPERT_RULES,
+            help="how --expert-bits is spent (default: error, or mcmoe for its files)",
+        ),
+        add("--calibration", metavar="FILE|auto|none", help="text to round the weights on; auto: the model writes it"),
+        add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
+        add("--tenants", type=whole_number(0, MOST_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
+        add("--draft", metavar="PATH|ID|auto", help="an EAGLE head; auto is the one in model_map.yaml (default: none)"),
+        add("--thresholds", type=Path, metavar="FILE", help="from `ingot calibrate`: decode faster, and less exactly"),
+        add("--prune-experts", type=Path, metavar="FILE", help="from `ingot experts calibrate`: faster, less exact"),
+        add("--external-weights", choices=WEIGHTS_FILES, help="the kind of weight file (default: irpa)"),
+        add("--random-weights", action="store_true", default=None, help="for benchmarks: needs only config.json"),
+        add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)"),
+    ]
+
+
+def is_build(model: str) -> bool:
+    """Even one that has lost its manifest, so that the error names that."""
+    return any(os.path.isfile(os.path.join(os.path.expanduser(model), name)) for name in (MANIFEST_FILE, MODULE_FILE))
+
+
+def find_build(model: str, device: str | None, options: Mapping[str, Any], **how: Any) -> Path:
+    """A build to run here. `options` are the export's, None if not chosen; the rest are `export`'s arguments."""
+    given = {name: value for name, value in options.items() if value not in (None, "host")}
+    if given.get("quantization") == "auto":
+        del given["quantization"]
+    if is_build(model):
+        manifest = Manifest.load(folder := user_path(model))
+        for name, value in given.items():
+            actual = getattr(manifest, name, value)
+            if name == "draft" and actual:  # A build records only the head's name.
+                actual = value if value == "auto" or Path(value).name == Path(actual.name).name else actual.name
+            if name in ("calibration", "expert_allocation"):  # And only the file's.
+                value, actual = Path(value).name, actual or "none"
+            if name in _RULES:
+                _check_rules(folder, manifest, Path(value), *_RULES[name])
+            elif value != actual:
+                raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
+        return folder
+    # If the device is not here, say so before the build rather than after.
+    backend = given.setdefault("backend", parse_address(device or "cpu")[0])
+    if architecture := find_device(backend, device).architecture:
+        given.setdefault("target", architecture)
+    return export(model, flags(given), **how)
+
+
+def _check_rules(folder: Path, manifest: Manifest, given: Path, name: str, noun: str) -> None:
+    given = rules_file(given, name)
+    if not (name in manifest.files and given.is_file() and read_text(given) == read_text(folder / name)):
+        raise IngotError(f"{folder} was not built with the {noun} in {given}. To use them, name the model instead.")
+
+
+def flags(options: Mapping[str, Any]) -> list[str]:
+    named = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value is not None}
+    return [flag if value is True else f"{flag}={value}" for flag, value in named.items()]
+
+
+def export(
+    model: str, options: Sequence[str] = (), *, watch: child.Watcher | None = None, token: str | None = None
+) -> Path:
+    """The build's folder, made first if it is not in the cache. Progress goes to `watch`, or else to stderr."""
+    output = run_builder("aot.export", [f"--model={model}", *options], f"export of {model}", watch, token)
+    return Path(output.splitlines()[-1])
+
+
+def run_builder(
+    module: str, options: Sequence[str], work: str, watch: child.Watcher | None = None, token: str | None = None
+) -> str:
+    """Gives its stdout."""
+    # -P keeps the user's folder off the child's import path; it gets this copy of Ingot instead.
+    search = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    command = [sys.executable, "-P", "-m", module, REFUSE_ON_STDOUT, *options]
+    if any("\0" in each or len(each) > 4096 for each in command):
+        raise IngotError("The model's name or an option is too long, or holds a null character. Type it again.")
+    # Other users can read a command line, but not an environment.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)} | ({"HF_TOKEN": token} if token else {})
+    status, output = child.run(command, environment, watch)
+    if status < 0:
+        raise IngotError(f"The {work} was killed by signal {-status}. Is there enough free memory?")
+    if status:
+        raise IngotError(output or f"The {work} failed. `python -m {module}` will show why.")
+    return output

@@ -1,0 +1,130 @@
+"""Whether a delta belongs on a base. On another one it would write plausible, wrong text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from runtime.format.delta import Delta
+from runtime.format.layout import (
+    EMBEDDING,
+    EXTRA_TOKENS,
+    FINAL_NORM,
+    GROUP,
+    HEAD,
+    MOST_RANK,
+    layer_tensors,
+    projections,
+)
+from runtime.format.manifest import Base
+from runtime.system.files import BadFile
+
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 16
+_LEAST_LIKENESS = 0.3  # As a cosine. A fine-tune's is near 1, and an unrelated model's near 0.
+_FREE_SETTINGS = ("vocab_size", "tie_word_embeddings", "max_position_embeddings")
+_OTHER_BASE = "Use the model that it was tuned from."
+
+
+def sample_places(config: Mapping[str, Any], vocab_size: int) -> tuple[list[int], slice]:
+    """The rows and columns of the base's embedding that `Base.sample` holds, as far as one of this size has them."""
+    rows = np.linspace(0, config["vocab_size"], _SAMPLED_ROWS + 2)[1:-1].astype(int).tolist()
+    return [row for row in rows if row < vocab_size], slice(_SAMPLED_COLUMNS)
+
+
+def check_settings(name: str, config: Mapping[str, Any], base: Base) -> None:
+    """Tenants share the step, and with it everything that is not a weight."""
+    for setting, value in base.config.items():
+        if setting not in _FREE_SETTINGS and (own := config.get(setting, value)) != value:
+            is_rope = setting == "rope_frequencies"
+            told = "other RoPE settings than" if is_rope else f"{setting} {own}, but it is {value} in"
+            raise BadFile(f"{name} has {told} {base.name}. {_OTHER_BASE} If that is this one, export it on its own.")
+
+
+def check_likeness(name: str, sample: ArrayLike, base: Base) -> None:
+    """For what records no base. This tells an unrelated model, but not another fine-tune of the right one."""
+    own, usual = np.ravel(sample), (base.sample or [])[: np.size(sample)]
+    if usual and own @ usual < _LEAST_LIKENESS * np.linalg.norm(own) * np.linalg.norm(usual):
+        raise BadFile(f"{name} was not tuned from {base.name}: their embeddings are unrelated. {_OTHER_BASE}")
+
+
+def check_fit(delta: Delta, base: Base) -> int:
+    """Gives the tenant's vocabulary size."""
+    description = delta.description
+    pairs = [
+        (description.base_fingerprint, base.fingerprint),
+        (description.base_tables_fingerprint, base.tables_fingerprint),
+    ]
+    if any(own and usual and own != usual for own, usual in pairs):
+        other = "other weights" if description.base_name == base.name else base.name
+        raise BadFile(f"{delta.name} was made for the base {description.base_name}, not for {other}. {_OTHER_BASE}")
+    if description.config:
+        check_settings(delta.name, description.config, base)
+    vocab_size = _vocab_size(delta, base)
+    _check_shapes(delta, base, vocab_size)
+    if EMBEDDING in delta.shapes and not description.base_fingerprint:
+        rows, columns = sample_places(base.config, vocab_size)
+        check_likeness(delta.name, [delta.read(EMBEDDING, slice(row, row + 1))[0, columns] for row in rows], base)
+    return vocab_size
+
+
+def check_vocab_size(name: str, size: int, base: Base) -> None:
+    if not size:
+        raise BadFile(f"{name} has an embedding of no tokens. Save it again.")
+    if size > (usual := base.config["vocab_size"]) + EXTRA_TOKENS:
+        raise BadFile(
+            f"{name} has {size} tokens and {base.name} has {usual}, but a tenant may add at most {EXTRA_TOKENS}."
+            " Export the fine-tune on its own."
+        )
+
+
+def head_name(delta: Delta, base: Base) -> str | None:
+    """The tensor that is the tenant's head, or None if the base's is."""
+    is_tied = (delta.description.config or base.config).get("tie_word_embeddings")
+    return next((each for each in ([HEAD, EMBEDDING] if is_tied else [HEAD]) if each in delta.shapes), None)
+
+
+def _length(delta: Delta, name: str | None, absent: int) -> int:
+    """Of a tensor's first axis."""
+    return next(iter(delta.shapes[name]), 0) if name in delta.shapes else absent
+
+
+def _vocab_size(delta: Delta, base: Base) -> int:
+    embedding, head = (_length(delta, each, base.config["vocab_size"]) for each in (EMBEDDING, head_name(delta, base)))
+    if embedding != head:
+        raise BadFile(f"{delta.name} has an embedding of {embedding} tokens, but a head of {head}. Save both with it.")
+    check_vocab_size(delta.name, head, base)
+    return head
+
+
+def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
+    """The kernels trust these."""
+    hidden, shapes, (matrices, vectors) = base.config["hidden_size"], delta.shapes, layer_tensors(base.config)
+    wanted: dict[str, tuple[int, ...]] = {name: (size,) for name, size in vectors.items()}
+    wanted |= {EMBEDDING: (vocab_size, hidden), HEAD: (vocab_size, hidden), FINAL_NORM: (hidden,)}
+    together = [[f"{name}.mask" for name in matrices] + [f"{name}.coeff" for name in matrices]]
+    for name, (rows, inputs) in matrices.items():
+        if (rank := _length(delta, f"{name}.B", 1) or 1) > MOST_RANK:
+            raise BadFile(
+                f"{name} in {delta.name} has rank {rank}, and a tenant's may be {MOST_RANK}."
+                " Merge the adapter into its base, and use `ingot delta create`."
+            )
+        wanted[f"{name}.mask"] = (-(-inputs // GROUP), rows)
+        wanted[f"{name}.coeff"] = (rows,) if shapes.get(f"{name}.coeff") else ()
+        wanted |= {f"{name}.A": (inputs, rank), f"{name}.B": (rank, rows)}
+        together.append([f"{name}.A", f"{name}.B"])
+        if f"{name}.A" in shapes and f"{name}.mask" not in shapes:  # A pair may stand in for signs.
+            together[0] = [each for each in together[0] if not each.startswith(f"{name}.")]
+    for layer in (f"model.layers.{number}" for number in range(base.config["num_hidden_layers"])):
+        for each in projections(base.config).values():  # One array holds each of these groups.
+            together.append([f"{layer}.{part}.bias" for part in each.rows])
+            together.append([f"{layer}.{norm}.weight" for norm in each.head_norms])
+    for name, shape in shapes.items():
+        if name.removesuffix(".weight") in matrices:  # As BitDelta saves a Mixtral's experts.
+            raise BadFile(f"{delta.name} holds {name} whole, not as a delta. Make one with `ingot delta create`.")
+        if shape != wanted.get(name):
+            has = f"calls for {list(wanted[name])}" if name in wanted else "has no place for it"
+            raise BadFile(f"{delta.name} holds {name} {list(shape)}, but {base.name} {has}. {_OTHER_BASE}")
+    for names in together:
+        if (missing := [each for each in names if each not in shapes]) and missing != names:
+            raise BadFile(f"{delta.name} lacks {missing[0]}, which {base.name} calls for. {_OTHER_BASE}")

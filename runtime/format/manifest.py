@@ -1,0 +1,234 @@
+"""What a build holds and how its step is called: the contract between the builder and the runtime."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+from runtime.format.records import restore
+from runtime.format.sampling_ranges import check_defaults
+from runtime.format.sparsity import Skipping, Thresholds
+from runtime.system.digests import Digest, find_fault
+from runtime.system.errors import IngotError
+from runtime.system.files import BadFile, check_size, parse_json, user_path
+from runtime.system.hardware import DRIVERS
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+MODULE_FILE = "model.vmfb"
+WEIGHTS_FILES = {"irpa": "weights.irpa", "safetensors": "weights.safetensors"}  # A build has one of them.
+TOKENIZER_FILE = "tokenizer.json"
+ANSWER_FILE = "answer.json"
+DRAFT_FILES = ("draft.vmfb", "draft.irpa", "draft.json")  # The module, its weights, and the tokens that it can guess.
+THRESHOLDS_FILE = "calibrated_thresholds.json"  # As it was given,
+PRUNING_FILE = "expert_pruning.json"  # likewise,
+RULES_FILE = "rules.irpa"  # and both as the module reads them.
+ALLOCATION_FILE, PICTURE_FILE = "expert_bits.json", "expert_bits.svg"
+DRAFT_ENTRY = "run_draft"
+PARAMETER_SCOPE = "model"
+_MOST_BYTES = 32_000_000
+_REPLACE = "Copy the build afresh, or export the model again."
+
+# A layer's cache is `[pages, 2 * kv_heads, PAGE, head_dim]`, keys before values, flattened to rows of `head_dim`.
+# Neighbouring slots of one head are neighbours in memory, and no stride depends on the capacity.
+PAGE = 32
+# A CPU's step is told that its caches and `read_slots` have this length, and reads on through their real one. With no
+# size that varies, IREE records a decode step's commands once and not at every call.
+NOMINAL_LENGTH = 2
+MIXED = "mixed"  # The quantization of a build whose Linears each have their own format: chosen, or a checkpoint's.
+
+
+def weight_format(quantization: str, precision: str) -> str:
+    """The name of the format that the layers' weights are stored in, or MIXED."""
+    return precision if quantization == "none" else quantization
+
+
+def usual_format(quantization: str, precision: str) -> str:
+    """That of a Linear for which nothing else is chosen, such as a draft head's."""
+    return "int4" if quantization == MIXED else weight_format(quantization, precision)
+
+
+def table_format(quantization: str, precision: str) -> str:
+    """That of the embedding and the head. Their errors reach the logits undamped, so they get at least 8 bits."""
+    return precision if quantization == "none" else "int8"
+
+
+def rules_file(given: Path, usual_name: str = THRESHOLDS_FILE) -> Path:
+    """Wherever thresholds or pruning rules are named, a folder stands for the file of the usual name in it."""
+    path = user_path(given)
+    return path / usual_name if path.is_dir() else path
+
+
+def _checksum(fields: dict[str, object]) -> str:
+    """Of the fields as stored, so that it still holds when a later version knows more of them."""
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+class Column(IntEnum):
+    """The step's table has one i32 row per token. A token attends to two stretches of `read_slots`, itself last."""
+
+    TOKEN = 0
+    POSITION = 1  # Counts every earlier token of the sequence, evicted or not.
+    WRITE_SLOT = 2
+    START = 3
+    LENGTH = 4
+    TAIL_START = 5  # The tail is the recent tokens after an eviction, or a draft node's path from its root.
+    TAIL_LENGTH = 6
+    SINKS = 7  # The first slots read, which the token sees from its rank among what it reads, not from its position.
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    sliding_window: int | None
+    hidden_size: int
+
+    def of_cache(self, slots: int) -> tuple[int, int]:
+        """Of one layer's, for whole pages of slots."""
+        return slots * 2 * self.kv_heads, self.head_dim
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    chat_template: str | None
+    special_tokens: dict[str, str]  # What the template may name, such as `bos_token`.
+    stop_tokens: list[int]
+    system_prompt: str | None
+    sampling: dict[str, float] = field(default_factory=dict)  # The model's defaults, by the names of `Sampling`.
+
+    def __post_init__(self) -> None:
+        try:
+            check_defaults(self.sampling)
+        except IngotError as error:  # The readers of manifests and deltas name the file.
+            raise ValueError(str(error).removesuffix(".")) from None
+
+
+@dataclass(frozen=True)
+class Base:
+    """What a delta is checked against."""
+
+    name: str
+    config: dict[str, Any]  # As `aot.architectures.config` reduces it.
+    fingerprint: str | None  # Of the weights, unless they are random.
+    sample: list[float] | None  # Of the embedding, likewise.
+    tables_fingerprint: str | None = None  # Of the embedding, head, norms and biases. Builds of 0.1.0 have none.
+
+
+@dataclass(frozen=True)
+class DraftHead:
+    name: str
+    revision: str | None
+    shape: Shape  # Its window is the longest text that it was trained on.
+    parameters: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model: str
+    revision: str | None
+    random_weights: bool
+    quantization: str
+    precision: str
+    backend: str
+    target: str
+    machine: str | None  # With `cpu_features`, what a CPU must have.
+    cpu_features: list[str]
+    toolchain: dict[str, str]
+    parts: list[str]  # The entries of its cache that it was put together from. It runs without them.
+    max_tokens: int
+    shape: Shape
+    text: TextSettings
+    files: dict[str, Digest]
+    parameters: dict[str, int]  # The bytes of each that the module reads.
+    tenants: int = 0  # How many it has room for.
+    base: Base | None = None  # If it has room for any.
+    draft: DraftHead | None = None
+    thresholds: Thresholds | None = None
+    calibration: str | None = None  # The name of the text's file, or auto.
+    bits: float | None = None  # The budget that was given,
+    bits_per_weight: float | None = None  # and what the weight file has in all.
+    imported: str | None = None  # The kind of checkpoint, if it was quantized already.
+    formats: dict[str, str] = field(default_factory=dict)  # Of each Linear that has another than the usual.
+    expert_bits: float | None = None  # The budget that was given,
+    expert_allocation: str | None = None  # and the name of the file or folder.
+    expert_rule: str | None = None  # By which the budget was spent.
+    skipping: Skipping | None = None
+    # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
+    checksum: str = ""
+    is_unchanged: bool = False
+
+    def save(self, folder: Path) -> None:
+        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        del fields["checksum"], fields["is_unchanged"]
+        fields["checksum"] = _checksum(fields)
+        (folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        """Good for telling what a build is and what it needs. Nothing may run before `verify`."""
+        path = folder / MANIFEST_FILE
+        if not path.is_file():
+            raise BadFile(f"{folder} is not a build: it has no {MANIFEST_FILE}. `python -m aot.export` makes one.")
+        check_size(path, _MOST_BYTES, f"so it is damaged, or not Ingot's. {_REPLACE}")
+        try:
+            fields = parse_json(path.read_bytes())
+            stated, checksum = fields.pop("checksum", None), _checksum(fields)
+            if (version := fields.pop("format_version")) != FORMAT_VERSION:
+                raise BadFile(f"{path} has build format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
+            manifest: Manifest = restore(cls, fields | {"checksum": checksum, "is_unchanged": stated == checksum})
+            names = [manifest.target, manifest.machine or "", *manifest.cpu_features]
+            if manifest.backend not in DRIVERS or not all(name.isprintable() and len(name) <= 100 for name in names):
+                raise ValueError("it names no known target")
+            if not all(re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII) for name in manifest.files):
+                raise ValueError("it lists a file that no build has")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise BadFile(f"{path} is damaged, or not Ingot's ({error}). {_REPLACE}") from error
+        return manifest
+
+    def verify(self, folder: Path) -> None:
+        """Refuse a build unless it is, to the bit, what the export made."""
+        if not self.is_unchanged:
+            raise BadFile(f"{folder / MANIFEST_FILE} has been changed since it was built. {_REPLACE}")
+        if fault := find_fault(folder, self.files):
+            raise BadFile(f"{fault}: it is not the file that this {MANIFEST_FILE} was built with. {_REPLACE}")
+
+    @property
+    def external_weights(self) -> str:
+        """The kind of file that the weights are in."""
+        return next((kind for kind, name in WEIGHTS_FILES.items() if name in self.files), "irpa")
+
+    @property
+    def has_tally(self) -> bool:
+        """Whether the step prunes inputs or experts, and counts them."""
+        return RULES_FILE in self.files
+
+    @property
+    def slot_bytes(self) -> int:
+        """What a token takes in the cache."""
+        shape = self.shape
+        return 2 * shape.layers * shape.kv_heads * shape.head_dim * (2 if self.precision == "f16" else 4)
+
+    @property
+    def table_format(self) -> str:
+        return table_format(self.quantization, self.precision)
+
+    @property
+    def weights_label(self) -> str:
+        is_mixed = self.quantization == MIXED
+        kind = f"{self.bits_per_weight or 0:.2f} bits" if is_mixed else weight_format(self.quantization, self.precision)
+        return "calibrated " * bool(self.calibration) + kind + f" from {self.imported}" * bool(self.imported)
+
+    @property
+    def label(self) -> str:
+        """How front ends name this build."""
+        warning = ", RANDOM WEIGHTS: for benchmarks only" if self.random_weights else ""
+        room = f", room for {self.tenants} tenant{'s' * (self.tenants > 1)}" if self.tenants else ""
+        draft = f", draft head {self.draft.name}" if self.draft else ""
+        sparse = ", sparse" * bool(self.thresholds) + ", experts pruned" * bool(self.skipping)
+        return f"{self.model} ({self.weights_label}, {self.backend} {self.target}{sparse}{room}{draft}{warning})"

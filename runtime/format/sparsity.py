@@ -1,0 +1,67 @@
+"""How a step is told which tokens to prune, and tells how much of them it pruned.
+
+Both go in the tally, f32 `[tokens, TALLY_WIDTH]`. For thresholds it has a flag, and then a count of inputs over all
+layers for each of `KINDS`. For experts it has another flag, and a count of those that were skipped.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from runtime.format.layout import ROUTER, is_router
+
+KINDS = ("q", "k", "v", "o", "gate", "up", "down")  # Of projection, in the order of a layer's.
+IS_SPARSE, FIRST_COUNT = 0, 1
+MAY_SKIP, SKIPPED, TALLY_WIDTH = (FIRST_COUNT + len(KINDS) + each for each in range(3))
+_OF_EXPERTS = {"w1": "gate", "w3": "up", "w2": "down"}
+
+
+def kind_of(projection: str) -> str:
+    """From a name such as `model.layers.0.mlp.up_proj`."""
+    last = projection.rpartition(".")[2]
+    return ROUTER if is_router(projection) else _OF_EXPERTS.get(last, last.removesuffix("_proj"))
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """What a build's thresholds apply to, by kind of projection."""
+
+    inputs: dict[str, float]  # Of one token, over all layers that have a threshold for that kind.
+    rows: dict[str, int]  # The weights that one of those inputs has.
+
+
+@dataclass(frozen=True)
+class Skipping:
+    """Of a build that prunes experts."""
+
+    protected_tokens: int  # So many at the start of a sequence skip none.
+    choices: int  # Of experts, that a token makes in all layers.
+
+    def share(self, tally: Sequence[float]) -> float | None:
+        """Of their experts, that some tokens skipped. It is from the sum of their rows, less the first few."""
+        return tally[SKIPPED] / (tally[MAY_SKIP] * self.choices) if tally[MAY_SKIP] else None
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """The share of inputs that were pruned in each kind of projection, and the share of all their weights."""
+
+    kinds: dict[str, float]
+    overall: float
+
+    @staticmethod
+    def of(tally: Sequence[float], thresholds: Thresholds | None) -> "Sparsity | None":
+        """From the sum of some tokens' rows, if any of them was sparse."""
+        if not (thresholds and tally[IS_SPARSE]):
+            return None
+        return Sparsity.of_counts(
+            dict(zip(KINDS, tally[FIRST_COUNT:MAY_SKIP], strict=True)), tally[IS_SPARSE], thresholds
+        )
+
+    @staticmethod
+    def of_counts(pruned: Mapping[str, float], tokens: float, thresholds: Thresholds) -> "Sparsity":
+        inputs, rows = {kind: count * tokens for kind, count in thresholds.inputs.items()}, thresholds.rows
+        skipped, weights = (sum(counts[kind] * rows[kind] for kind in inputs) for counts in (pruned, inputs))
+        return Sparsity({kind: pruned[kind] / count for kind, count in inputs.items()}, skipped / weights)
+
+    def __str__(self) -> str:
+        return f"{self.overall:.1%} ({', '.join(f'{kind} {share:.1%}' for kind, share in self.kinds.items())})"

@@ -1,1 +1,0 @@
-"""What `ingot bench --profile` measures."""

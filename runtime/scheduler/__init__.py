@@ -1,0 +1,1 @@
+"""Continuous batching: requests, the KV cache's slots, prefix caching, sampling and speculative decoding."""

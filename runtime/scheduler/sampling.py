@@ -1,0 +1,145 @@
+"""From logits to a token: bias, penalties and a grammar, then temperature, top-k, top-p and min-p."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.format.sampling_ranges import check_setting
+
+_RUN = 256  # Tokens. A draw picks a run first, as a running sum over the whole vocabulary is slow.
+
+
+class SamplingParams(NamedTuple):
+    """A value for every sampling setting. The defaults are for a model that states none."""
+
+    temperature: float = 0.7  # 0 is greedy.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 0.95
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # On tokens of the prompt and the reply, as in transformers.
+    presence_penalty: float = 0.0  # These two count only the reply, as in OpenAI's API.
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The sampling settings that a caller names. Any that is None takes the model's default."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.named.items():
+            check_setting(name, value)
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def resolve(self, defaults: Mapping[str, float]) -> SamplingParams:
+        """Fill in the settings that are not named from a model's `defaults`, and the rest from Ingot's."""
+        return SamplingParams(**{**defaults, **self.named})
+
+
+# The model's own probabilities. Every setting is named, so none of its defaults applies.
+UNFILTERED = Sampling(
+    temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0
+)
+
+
+def is_greedy(settings: SamplingParams) -> bool:
+    return settings.temperature <= 1e-5
+
+
+class Constraint(Protocol):
+    def allowed(self) -> NDArray[np.bool_]:
+        """Of each token, whether it may come next."""
+
+    def accept(self, token: int) -> None: ...
+
+
+class Sampler:
+    """One reply's sampling state. A seed fixes the reply."""
+
+    def __init__(
+        self,
+        settings: SamplingParams,
+        prompt: Iterable[int],
+        bias: Mapping[int, float] | None = None,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.settings, self._random = settings, np.random.default_rng(settings.seed)
+        self._prompt = np.unique(np.fromiter(prompt if settings.repetition_penalty != 1 else (), np.int32))
+        self._counts = Counter[int]()  # Of the tokens that it has drawn.
+        self._bias, self._constraint = bias, constraint
+        penalties = (settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty)
+        self._adjusts = bool(bias or constraint or any(penalties))
+
+    def draw(self, logits: NDArray[np.float32]) -> int:
+        token = int(self._adjusted(logits).argmax()) if is_greedy(self.settings) else self._sample(*self.weigh(logits))
+        self._counts[token] += 1
+        if self._constraint:
+            self._constraint.accept(token)
+        return token
+
+    def weigh(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.float32], float]:
+        """Each token's weight, of which the largest is 1, and the weight that top-p keeps."""
+        settings, logits = self.settings, self._adjusted(logits)
+        weights = logits - logits.max()
+        np.exp(np.multiply(weights, 1 / settings.temperature, out=weights), out=weights)
+        if 0 < settings.top_k < len(weights):
+            weights *= logits >= np.partition(logits, -settings.top_k)[-settings.top_k]
+        nucleus = settings.top_p * float(weights.sum()) if settings.top_p < 1 else inf
+        if settings.min_p:
+            weights *= weights >= settings.min_p
+        return weights, nucleus
+
+    def _sample(self, weights: NDArray[np.float32], nucleus: float) -> int:
+        """Nothing is sorted. A token outside the nucleus rules out all that are no likelier, and we draw again."""
+        while True:
+            start = _RUN * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)))
+            token = start + self._pick(weights[start : start + _RUN])
+            if (likelier := likelier_if_outside(weights, token, nucleus)) is None:
+                return token
+            weights = likelier
+
+    def _pick(self, weights: NDArray[np.float32]) -> int:
+        totals = weights.cumsum(dtype=np.float64)
+        return int(totals.searchsorted((1 - self._random.random()) * totals[-1]))
+
+    def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        if not self._adjusts:
+            return logits
+        settings, logits = self.settings, logits.copy()
+        if self._bias:
+            logits[list(self._bias)] += list(self._bias.values())
+        if (penalty := settings.repetition_penalty) != 1:
+            seen = np.concatenate([self._prompt, np.fromiter(self._counts, np.int32)])
+            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        if settings.presence_penalty or settings.frequency_penalty:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            drawn = np.fromiter(self._counts, np.intp)
+            logits[drawn] -= settings.presence_penalty + settings.frequency_penalty * counts
+        if self._constraint:
+            logits[~self._constraint.allowed()] = -inf
+        return logits
+
+
+def likelier_if_outside(weights: NDArray[np.float32], token: int, nucleus: float) -> NDArray[np.float32] | None:
+    """The weights of the likelier tokens alone, if those already fill the nucleus."""
+    if nucleus == inf or weights[token] == 1:
+        return None
+    likelier = weights * (weights > weights[token])
+    return likelier if likelier.sum() >= nucleus else None

@@ -1,0 +1,60 @@
+"""What this machine's processor can run."""
+
+import math
+import os
+import platform
+import subprocess
+from collections.abc import Iterable
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+from runtime.system import cgroups
+
+
+def machine() -> str:
+    name = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+def cores() -> int:
+    """Return how many cores this process can keep busy."""
+    return quota() or _visible_cores()
+
+
+def quota() -> int | None:
+    """Return a container's CPU quota in whole cores, or None unless that is fewer than the process can see."""
+    share = cgroups.cpu_quota()
+    return math.ceil(share) if share and math.ceil(share) < _visible_cores() else None
+
+
+def keep_to_quota() -> None:
+    """Hold the threads of torch and NumPy to a container's CPU quota. Call it before either is imported."""
+    if most := quota():
+        os.environ.setdefault("OMP_NUM_THREADS", str(most))
+
+
+def _visible_cores() -> int:
+    """Count the cores that this process may run on. Two threads of one core are no faster than one."""
+    try:
+        folders = [Path(f"/sys/devices/system/cpu/cpu{each}/topology") for each in os.sched_getaffinity(0)]
+        return len({(each / "thread_siblings_list").read_text() for each in folders})
+    except (AttributeError, OSError):  # Not Linux.
+        return os.cpu_count() or 1
+
+
+def tool(name: str) -> str:
+    """The path of a program that comes with IREE's runtime."""
+    return str(distribution("iree-base-runtime").locate_file(f"iree/_runtime_libs/{name}"))
+
+
+@cache
+def features() -> frozenset[str]:
+    """In LLVM's names. IREE's own probe also knows what the operating system has switched off."""
+    words = subprocess.run([tool("iree-cpuinfo")], capture_output=True, text=True, check=True).stdout.split()
+    return frozenset(name for name, present in zip(words[::2], words[1::2], strict=True) if present == "1")
+
+
+def lacks(wanted_machine: str | None, wanted_features: Iterable[str]) -> set[str]:
+    """What this processor is missing to run such code; empty if it can."""
+    return {str(wanted_machine)} if wanted_machine != machine() else set(wanted_features) - features()

@@ -1,0 +1,128 @@
+"""Which devices this machine has, and which of them a build should run on."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from runtime.system import cgroups, cpu
+from runtime.system.errors import IngotError
+
+DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "rocm": "hip", "cuda": "cuda", "metal": "metal"}  # IREE's names.
+_BACKENDS = {name: backend for backend, driver in DRIVERS.items() for name in (backend, driver)}
+_BACKENDS |= dict.fromkeys(["cpu-task", "cpu-sync", "local-sync"], "cpu")  # SHARK-Studio's spellings.
+NEEDS = {
+    "vulkan": "a Vulkan 1.3 driver and its loader (on Debian, libvulkan1 and the GPU's driver)",
+    "rocm": "an AMD GPU and ROCm (libamdhip64.so)",
+    "cuda": "an NVIDIA GPU and its driver (libcuda.so)",
+    "metal": "macOS",
+}
+_VULKAN_TYPES = {"discrete-gpu": 0, "cpu": 2}  # The default device is the one with the least; any other type has 1.
+
+_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    backend: str
+    index: int
+    name: str
+    architecture: str | None = None  # Such as sm_86 or gfx1100.
+    memory: int | None = None  # In bytes, if the driver tells.
+    vulkan_type: str | None = None
+    details: str = ""  # Enough to tell a change of device or of driver.
+    handle: int = 0  # IREE's id of it.
+
+    @property
+    def address(self) -> str:
+        """As `--device` takes it."""
+        return "cpu" if self.backend == "cpu" else f"{self.backend}://{self.index}"
+
+    @property
+    def is_software(self) -> bool:
+        return self.vulkan_type == "cpu"
+
+
+def parse_address(address: str) -> tuple[str, int | None]:
+    """The backend, and the index if there is one. An address may follow a label, as in `Radeon => vulkan://0`."""
+    name, _, index = address.rpartition("=>")[2].strip().partition("://")
+    if name not in _BACKENDS or not re.fullmatch(r"[0-9]{0,6}", index):
+        raise IngotError(
+            f"There is no device {address!r}. Give one such as cpu or vulkan://0; `ingot devices` lists them."
+        )
+    return _BACKENDS[name], int(index) if index else None
+
+
+def devices(backend: str) -> list[Hardware]:
+    """The default comes first."""
+    if backend == "cpu":
+        return [Hardware("cpu", 0, cpu.machine(), memory=host_memory(), details=" ".join(sorted(cpu.features())))]
+    found = [_describe(backend, index, record, details) for index, (record, details) in enumerate(_query(backend))]
+    return sorted(found, key=lambda each: _VULKAN_TYPES.get(each.vulkan_type or "", 1))
+
+
+def find_device(backend: str, address: str | None) -> Hardware:
+    """Never one of another backend."""
+    wanted, index = parse_address(address or backend)
+    if wanted != backend:
+        raise IngotError(f"A build for {backend} cannot run on {address!r}. Export the model with --backend {wanted}.")
+    if not (found := devices(backend)):
+        raise IngotError(
+            f"This machine has no {backend} device: that needs {NEEDS[backend]}."
+            " `ingot devices` lists what is here, and --backend cpu runs anywhere."
+        )
+    if not (chosen := next((each for each in found if index in (None, each.index)), None)):
+        raise IngotError(f"There is no device {address!r}. This machine has {', '.join(e.address for e in found)}.")
+    return chosen
+
+
+def share_machine(share: float) -> None:
+    """Before the first engine is made, says that other processes run engines here, and what part is this one's."""
+    global _share
+    _share = share
+
+
+def is_machine_shared() -> bool:
+    return _share is not None
+
+
+def host_memory() -> int:
+    """Return the bytes that this process may plan with: its share of `whole_memory`."""
+    return int(whole_memory() * (_share or 1))
+
+
+def whole_memory() -> int:
+    """Return the machine's memory in bytes, or a container's limit if that is less."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(installed, cgroups.memory_limit() or installed)
+
+
+def _query(backend: str) -> list[tuple[dict[str, Any], str]]:
+    import iree.runtime as rt  # Finding a cached CPU build must not pay for this import.
+
+    try:
+        driver = rt.get_driver(DRIVERS[backend])
+        return [(each, driver.dump_device_info(each["device_id"])) for each in driver.query_available_devices()]
+    except (RuntimeError, ValueError):  # No such driver in this IREE, or no library for it to load.
+        return []
+
+
+def _describe(backend: str, index: int, record: dict[str, Any], details: str) -> Hardware:
+    """IREE tells a device's properties only as text."""
+
+    def find(pattern: str) -> str | None:
+        return match[1] if (match := re.search(pattern, details, re.MULTILINE)) else None
+
+    capability = find(r"gpu-compute-capability: (\d+\.\d)") if backend == "cuda" else None
+    sizes = [int(each) for each in re.findall(r"\] size=(\d+) flags=0x\w*[13]$", details, re.MULTILINE)]  # Local heaps.
+    sizes += [int(each) * 2**20 for each in re.findall(r"total-global-memory-size: (\d+) MB", details)]
+    return Hardware(
+        backend=backend,
+        index=index,
+        name=find(r"^name: (.+)") or record["name"],
+        architecture=f"sm_{capability.replace('.', '')}" if capability else find(r"gpu-arch-name: (gfx\w+)"),
+        memory=max(sizes, default=None),
+        vulkan_type=find(r"^type: (\S+)"),
+        details=f"{record['path']}\n{details}",
+        handle=record["device_id"],
+    )

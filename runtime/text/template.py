@@ -1,0 +1,253 @@
+"""Renders a conversation with the model's chat template, in a sandbox that is set up as transformers' is."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from runtime.format.manifest import TextSettings
+from runtime.system.errors import IngotError
+from runtime.text.histories import Message, Rewrite, rewritten
+
+Tools = Sequence[Mapping[str, Any]] | None
+REPLY_MARK = "Qz7Xj"  # Stands for a reply, to find where a template puts one.
+_TEXT_MARK = "7305918264"  # With a number, it stands for one text. Digits come through a template's filters unchanged.
+
+
+def opening(system_prompt: str | None) -> list[Message]:
+    return [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+
+
+def exchange(*texts: str) -> list[Message]:
+    """Messages by the user and the assistant in turn."""
+    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks replies for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Refused(IngotError):
+    """The template called `raise_exception`, or has no branch for a message's role."""
+
+    def __init__(self, reason: object) -> None:
+        super().__init__(f"The model's chat template refused this conversation: {reason}")
+
+
+class _Unprintable(jinja2.Undefined):
+    """An undefined name that a template may test for, but not print."""
+
+    __str__ = jinja2.Undefined._fail_with_undefined_error
+
+
+def _refuse(message: str) -> NoReturn:
+    raise _Refused(message)
+
+
+def _broken(error: Exception) -> IngotError:
+    return IngotError(f"The chat template is broken ({error}). Fix it, or use `ingot generate --raw`.")
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter would escape HTML.
+
+
+def _check(messages: Sequence[Message]) -> None:
+    for message in messages:
+        fields = [message.get(name) for name in ("role", "content")] if isinstance(message, Mapping) else [None]
+        if not all(isinstance(field, str) for field in fields):
+            raise IngotError('Give each message as {"role": "user", "content": "text"}.')
+        calls = message.get("tool_calls") or []
+        if not (isinstance(calls, list | tuple) and all(isinstance(each, Mapping) for each in calls)):
+            raise IngotError('Give tool_calls as [{"function": {"name": "f", "arguments": {}}}].')
+    if not messages or not (messages[-1]["content"].strip() or messages[-1]["role"] == "tool"):
+        raise IngotError("The prompt is empty. Write a message for the model to answer.")
+
+
+def _marked(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]:
+    """Return the messages with a mark in place of each text and called name, and the kind that each stands for."""
+    kinds: dict[str, str] = {}
+
+    def mark(kind: str) -> str:
+        text = f"{_TEXT_MARK}{len(kinds):08}"
+        kinds[text] = kind
+        return text
+
+    def marked_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        if isinstance(call.get("function"), Mapping):
+            return {**call, "function": marked_call(call["function"])}
+        return {**call, "name": mark("call")}
+
+    turns: list[Message] = []
+    for message in messages:
+        turn = dict(message)
+        if turn["content"].strip():
+            turn["content"] = mark("text with calls" if "tool_calls" in turn else turn["role"])
+        if turn.get("tool_calls"):
+            turn["tool_calls"] = [marked_call(each) for each in turn["tool_calls"]]
+        turns.append(turn)
+    return turns, kinds
+
+
+class ChatTemplate:
+    def __init__(self, settings: TextSettings) -> None:
+        if not settings.chat_template:
+            raise IngotError("This model has no chat template. Use an instruct model, or `ingot generate --raw`.")
+        self._source = settings.chat_template
+        self._special_tokens = settings.special_tokens
+        self._system_prompt = settings.system_prompt
+        self._template = self._compile(jinja2.Undefined)
+        self._is_system_branch_checked = False
+
+    def render(self, messages: Sequence[Message], tools: Tools = None) -> str:
+        """The prompt for the assistant's next turn, special tokens included."""
+        _check(messages)
+        if messages[0]["role"] != "system":
+            messages = [*opening(self._system_prompt or None), *messages]
+        elif not messages[0]["content"]:  # Some templates put a prompt of their own in place of a missing one.
+            prompts = [self._fitted(messages[1:], tools)]
+            with suppress(IngotError):
+                prompts.insert(0, self._fitted(messages, tools))
+            return min(prompts, key=len)
+        return self._fitted(messages, tools)
+
+    def before_question(self) -> str:
+        """A chat's text up to the user's first word."""
+        return self.render(exchange(REPLY_MARK)).partition(REPLY_MARK)[0]
+
+    def render_turns(self, messages: Sequence[Message], tools: Tools = None) -> str:
+        """Without the model's system prompt, which some templates would move to the last turn."""
+        _check(messages)
+        return self._render(messages, tools)
+
+    def _fitted(self, messages: Sequence[Message], tools: Tools) -> str:
+        """Render the conversation, with one more rewrite each time that the template refuses it or leaves text out."""
+        rewrites: set[Rewrite] = set()
+        turns = list(messages)
+        while True:
+            try:
+                prompt = self._render(turns, tools)
+            except IngotError as error:
+                fault = error
+                remedies = self._after_refusal(tools) if isinstance(error, _Refused) else iter([Rewrite.JOIN_RUNS])
+            else:
+                if not (missing := self._left_out(turns, tools)):
+                    return prompt
+                fault = IngotError(
+                    f"The model's chat template leaves out a message of this conversation ({min(missing)!r:.100})."
+                    " Send the conversation without it, or fix the template."
+                )
+                remedies = self._after_omission(missing, tools)
+            for remedy in remedies:
+                if (changed := rewritten(messages, {*rewrites, remedy})) != turns:
+                    rewrites.add(remedy)
+                    turns = changed
+                    break
+            else:
+                raise fault
+
+    def _after_refusal(self, tools: Tools) -> Iterator[Rewrite]:
+        """Yield what may help, mildest first. A refusal's words are the template's own, so short chats tell why."""
+        yield Rewrite.JOIN_RUNS
+        if not self._takes([*opening("S"), *exchange("U")], tools):
+            self._check_system_branch()
+            yield Rewrite.SYSTEM_IN_FIRST_QUESTION
+        yield Rewrite.LATER_SYSTEM_AS_USER
+        if "tool_calls" not in self._source:
+            yield Rewrite.TOOLS_AS_TEXT
+        if not (self._takes(exchange("U", "A", "V")[1:], tools) and self._takes(exchange("U") * 2, tools)):
+            yield Rewrite.ALTERNATE
+        yield Rewrite.ONE_CALL_A_TURN
+        yield Rewrite.SYSTEM_IN_FIRST_QUESTION
+
+    def _after_omission(self, missing: set[str], tools: Tools) -> Iterator[Rewrite]:
+        """Yield what may bring these kinds of text into the prompt."""
+        if "call" in missing and "tool_calls" in self._source:
+            yield Rewrite.ONE_CALL_A_TURN
+        if missing & {"call", "tool"}:
+            yield Rewrite.TOOLS_AS_TEXT
+        if "text with calls" in missing:
+            yield Rewrite.TEXT_BEFORE_CALLS
+        if "system" in missing:
+            self._check_system_branch()
+            yield Rewrite.LATER_SYSTEM_AS_USER
+            if self._takes([*opening("S"), *exchange("U")], tools) and self._puts_system_last(tools):
+                yield Rewrite.SYSTEM_IN_LAST_QUESTION
+            yield Rewrite.SYSTEM_IN_FIRST_QUESTION
+        yield Rewrite.JOIN_RUNS
+        yield Rewrite.ALTERNATE
+
+    def _left_out(self, messages: Sequence[Message], tools: Tools) -> set[str]:
+        """Return the kinds of text that the prompt lacks. Marks stand in, as a template may trim or escape text."""
+        turns, kinds = _marked(messages)
+        try:
+            found = set(re.findall(rf"{_TEXT_MARK}\d{{8}}", self._render(turns, tools)))
+        except IngotError:  # The template parses a text or looks up a name, so marks cannot stand in.
+            return set()
+        return {kind for mark, kind in kinds.items() if mark not in found}
+
+    def _takes(self, messages: Sequence[Message], tools: Tools) -> bool:
+        """Whether the template renders all of this conversation as it is."""
+        try:
+            self._render(messages, tools)
+        except IngotError:
+            return False
+        return not self._left_out(messages, tools)
+
+    def _puts_system_last(self, tools: Tools) -> bool:
+        prompt = self._render([*opening(_TEXT_MARK), *exchange("U", REPLY_MARK, "V")], tools)
+        return _TEXT_MARK in prompt.partition(REPLY_MARK)[2]
+
+    def _check_system_branch(self) -> None:
+        """Refuse a template that prints an undefined name for a system message alone. Jinja prints nothing for it."""
+        if self._is_system_branch_checked or "system" not in self._source:
+            return
+        strict = self._compile(_Unprintable)
+
+        def fault(messages: Sequence[Message]) -> Exception | None:
+            try:
+                strict.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            except Exception as error:
+                return None if isinstance(error, _Refused) else error
+            return None
+
+        probe = [*opening("S"), *exchange("U")]
+        if not self._takes(probe, None) and (error := fault(probe)) and not fault(probe[1:]):
+            raise _broken(error)
+        self._is_system_branch_checked = True
+
+    def _compile(self, undefined: type[jinja2.Undefined]) -> jinja2.Template:
+        extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=extensions, undefined=undefined
+        )
+        sandbox.filters["tojson"] = _to_json
+        names = {"raise_exception": _refuse, "strftime_now": lambda style: datetime.now().strftime(style)}
+        try:
+            return sandbox.from_string(self._source, names | self._special_tokens)
+        except jinja2.TemplateError as error:
+            raise _broken(error) from error
+
+    def _render(self, messages: Sequence[Message], tools: Tools) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=tools, documents=None)
+        except _Refused:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way.
+            roles = {each["role"] for each in messages} - {"user", "assistant"}
+            if any(role not in self._source for role in roles):  # It has no branch that could be at fault.
+                raise _Refused(error) from error
+            raise IngotError(f"The model's chat template failed on this conversation: {error}") from error

@@ -1,0 +1,174 @@
+"""Downloads, through the real client, from a stand-in for Hugging Face on loopback."""
+
+import hashlib
+import json
+import shutil
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file
+
+from aot.checkpoint.source import Source
+from runtime import Engine, IngotError
+from runtime.format.manifest import Manifest
+from tests.conftest import INGOT, run
+from tests.support import tiny
+
+TOKEN = "hf_made_up_for_this_test"
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Has one model, owner/gated. As on the real hub, its list of files is public and the files are not."""
+
+    def do_GET(self):
+        path, files = urlsplit(self.path).path, self.server.files
+        name = path.rpartition("/")[2]
+        if "/owner/gated" not in path:
+            self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            entries = [dict(type="file", path=each, size=len(files[each]), oid=self.digest(each)) for each in files]
+            self.answer(200, body=json.dumps(entries).encode())
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": each} for each in files]
+            self.answer(
+                200, body=json.dumps({"id": "owner/gated", "sha": self.server.revision, "siblings": siblings}).encode()
+            )
+        elif self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            self.answer(401, {"X-Error-Code": "GatedRepo"})
+        elif name not in files:
+            self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        else:
+            self.server.fetched.add(name)
+            self.answer(200, {"ETag": self.digest(name)}, files[name])
+
+    do_HEAD = do_GET
+
+    def digest(self, name):
+        return hashlib.sha1(b"blob %d\0" % len(self.server.files[name]) + self.server.files[name]).hexdigest()
+
+    def answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        usual = {"Content-Length": len(body), "X-Repo-Commit": self.server.revision}
+        for name, value in (usual | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+@pytest.fixture
+def hub(parrot, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {path.name: path.read_bytes() for path in parrot.iterdir()}
+        server.files |= {"pytorch_model.bin": b"a second copy", "modeling.py": b"code", "merges.txt": b"a b"}
+        server.fetched, server.revision = set(), "1" * 40
+        server.env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_TOKEN": "",
+            "NO_PROXY": "127.0.0.1",
+        }
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("model", "env", "advice"),
+    [
+        ("owner/gated", {}, "is gated. Accept its licence"),
+        ("owner/gated", {"HF_TOKEN": "hf_wrong"}, "HF_TOKEN"),
+        ("owner/misspelt", {}, "Check the spelling"),
+        ("owner/gated", {"HF_HUB_OFFLINE": "1"}, "Check the network"),
+    ],
+)
+def test_refusals(hub, model, env, advice):
+    result = run([sys.executable, "-m", "aot.export", "--model", model], hub.env | env)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert advice in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+    assert "hf_wrong" not in result.stderr
+
+
+def test_a_token_opens_a_gated_model_and_is_not_kept(hub, parrot_build, artifacts, tmp_path):
+    command = [*INGOT, "generate", "owner/gated", "hi", "--max-tokens=1"]
+    first = run(command, hub.env | {"HF_TOKEN": TOKEN})
+    assert first.stdout == "ab\n", first.stderr
+    assert hub.fetched == hub.files.keys() - {"pytorch_model.bin", "modeling.py", "merges.txt"}
+    stored = [path for path in [*tmp_path.rglob("*"), *artifacts.glob("builds/gated-*/*")] if path.is_file()]
+    assert not any(TOKEN.encode() in data for data in [first.stderr.encode(), *(path.read_bytes() for path in stored)])
+
+    hub.shutdown()
+    hub.server_close()
+    assert run(command, hub.env).stdout == "ab\n"
+
+
+def test_a_build_follows_the_revision_that_was_downloaded(hub, llama_build, checkpoint, tmp_path):
+    """The second revision is sharded, beside a copy of the weights that is not needed."""
+    environment, hub.revision = hub.env | {"HF_TOKEN": TOKEN}, "2" * 40
+    command = [sys.executable, "-m", "aot.export", "--model", "owner/gated"]
+    download = [Path(sys.executable).with_name("hf"), "download", "owner/gated", "config.json"]
+    run(download, environment, check=True)
+    first = run(command, environment).stdout
+    tiny.reshard(folder := shutil.copytree(checkpoint("llama"), tmp_path / "next"), "safetensors")
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"consolidated.safetensors": b"a copy"}
+    hub.revision = "3" * 40
+    assert run(command, environment).stdout == first
+    run(download, environment, check=True)
+    second = run(command, environment).stdout
+    assert [Manifest.load(Path(each.strip())).revision for each in (first, second)] == ["2" * 40, "3" * 40]
+    assert (Engine(second.strip()).logits([5, 6]) == Engine(llama_build).logits([5, 6])).all()
+    assert "consolidated.safetensors" not in hub.fetched
+    shutil.rmtree(tmp_path / "hub")
+    assert run(command, hub.env | {"HF_HUB_OFFLINE": "1"}).stdout == second
+
+
+@pytest.fixture
+def open_source(hub, monkeypatch):
+    """Opens the stand-in's model in this process."""
+    endpoint = hub.env["HF_ENDPOINT"]
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    return lambda: Source.open("owner/gated")
+
+
+def test_the_other_tokenizer_files_come_when_there_is_no_tokenizer_json(hub, open_source):
+    others = dict.fromkeys(["tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"], b"{}")
+    hub.files |= others
+    del hub.files["tokenizer.json"]
+    assert others.keys() <= {path.name for path in open_source().folder.iterdir()}
+
+
+@pytest.mark.parametrize("layout", ["one pickle", "pickled shards", "safetensors shards"])
+def test_a_downloaded_model_opens_offline(hub, open_source, llama_copy, monkeypatch, layout):
+    tensors = load_file(llama_copy / "model.safetensors")
+    if layout == "one pickle":
+        torch.save(tensors, llama_copy / "pytorch_model.bin")
+        (llama_copy / "model.safetensors").unlink()
+    else:
+        tiny.reshard(llama_copy, "bin" if layout == "pickled shards" else "safetensors")
+    hub.files = {path.name: path.read_bytes() for path in llama_copy.iterdir()}
+    files = open_source().weight_files()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(open_source().checkpoint().stored("lm_head.weight"), tensors["lm_head.weight"])
+    min(files).unlink()
+    with pytest.raises(IngotError, match="Check the network"):
+        open_source().checkpoint()
+
+
+def test_a_stale_index_beside_the_weights_is_passed_over(hub, open_source):
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
+    assert [path.name for path in open_source().weight_files()] == ["model.safetensors"]

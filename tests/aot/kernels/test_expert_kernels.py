@@ -1,0 +1,79 @@
+"""Each lowering of routing and of a bank against its torch reference."""
+
+import pytest
+import torch
+
+from aot.kernels.cpu.activations import record_words
+from aot.kernels.cpu.isa import ISAS
+from aot.ops import experts, inputs, routing
+from aot.quant.formats import FORMATS, for_bank, mixes_in_bank, pack
+from runtime.format.layout import GROUP, STRIP
+from runtime.format.sparsity import MAY_SKIP, TALLY_WIDTH
+from tests.support.targets import VARIANTS, Compiled
+
+FORMS = [FORMATS[f"int{each}"] for each in ("3_zero128", "1_zero64", "3_zero128", "1_zero64", "1_zero64")]
+COUNT, CHOSEN, STRIPS, GROUPS, UNUSED = len(FORMS), 3, 2, 4, 3
+NAMES, PLACES = experts.directory(FORMS, GROUPS)
+
+
+def mixture(lowering, x, logits, tally, tenants, addend, rule, places, weight, scales):
+    choices, weights = routing.choose(logits, x, rule, tally, COUNT, CHOSEN, lowering)
+    routes = routing.Routes(*routing.sort_choices(choices, COUNT, lowering))
+    rows = inputs.pick(x, routes.sources, lowering)
+    y = experts.bank_linear(rows, routes.experts, routes.starts, places, weight, scales, STRIPS, 0, NAMES, lowering)
+    counted = inputs.pick(tally, routes.sources, lowering)
+    return [
+        routing.combine(addend, y, routes.places, weights, lowering),
+        routing.count_up(tally, counted, routes.places, choices, COUNT, lowering),
+        routing.owners(tenants, routes.sources, routes.experts, COUNT, lowering),
+        choices,
+        *routes,
+    ]
+
+
+def operands(tokens):
+    """Int8 holds `x` exactly. Most tokens choose the first expert, and none another, whose scales are NaN."""
+    torch.manual_seed(0)
+    parts = []
+    for expert, form in enumerate(FORMS):
+        scales = torch.rand(STRIPS * STRIP, form.scale_rows(GROUPS)) * (torch.nan if expert == UNUSED else 1)
+        parts.append(pack(torch.randint(2**form.bits, (STRIPS * STRIP, GROUPS * GROUP)), scales, form))
+    x = torch.randint(-127, 128, (tokens, GROUPS, GROUP)).float()
+    x[..., 0] = 127
+    logits, tally = torch.randn(tokens, GROUP).round(decimals=1), torch.randint(2, (tokens, TALLY_WIDTH)).float()
+    logits[:, 0], logits[:, UNUSED], logits[:, COUNT:], tally[0, MAY_SKIP], x[0, :, 1:9] = 1, -9, 9, 1, 0
+    logits[0, :3] = torch.tensor([-5, 3, 3])
+    per_token = [x.flatten(1) / 128, logits, tally, torch.randint(3, (tokens,)).int(), torch.randn(tokens, 32)]
+    held = [torch.cat([each.flatten() for each in tensors]) for tensors in zip(*parts, strict=True)]
+    return [*per_token, torch.tensor([0.52, 66]), PLACES, *held]
+
+
+@pytest.mark.parametrize("name", [each for each in VARIANTS if each not in ("armv8.0", "x86-64-v4", "emulated-vnni")])
+def test_against_the_reference(name, tmp_path):
+    target, dynamic = VARIANTS[name], ["tokens"] * 5 + [None] * 4
+    flags = [*target.flags, f"--verify={int(name in ('x86-64-v3', 'vulkan'))}"]
+    compiled = Compiled(lambda *tensors: mixture(target.lowering, *tensors), operands(5), dynamic, flags, tmp_path)
+    for tokens in (1, 143):
+        outputs, expected = compiled.run(target, tensors := operands(tokens)), mixture("generic", *tensors)
+        torch.testing.assert_close(outputs, expected, rtol=2e-5, atol=2e-5)
+        assert expected[3][0].tolist() == [1, 2, COUNT], "a tie goes to the first, and the third is skipped"
+    assert expected[-2].diff().max() > 128, "an expert has several workgroups' worth"
+    if target.backend == "cpu":
+        for token in (0, 1, 142):
+            alone = compiled.run(target, [each[token : token + 1] for each in tensors[:5]] + tensors[5:])
+            assert torch.equal(alone[0][0], outputs[0][token])
+
+    tensors[1][:, :2] = torch.nan
+    y, _, _, choices, *_ = compiled.run(target, tensors)
+    assert y.isnan().all()
+    assert 0 <= choices.min() <= choices.max() <= COUNT
+
+
+def test_formats_that_share_a_bank_read_the_same_activations():
+    mixing = list(filter(mixes_in_bank, FORMATS.values()))
+    assert for_bank(mixing) == mixing
+    for isa in ISAS.values():
+        assert {(dot.correction_words, record_words(dot), dot.team) for dot in map(isa.dot, mixing)} == {
+            (0, 10, isa.dot(mixing[0]).team)
+        }
+    assert {each.name for each in for_bank([FORMATS["int4_even"], FORMATS["int5"]])} == {"int5"}

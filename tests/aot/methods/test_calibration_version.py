@@ -1,0 +1,105 @@
+"""Holds what `keying.VERSION` stands for. Stored calibrations are reused for as long as it stays the same.
+
+If the method's output changes on purpose, raise the version and record the new output here.
+"""
+
+import json
+from dataclasses import asdict
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from aot.architectures.config import parse_config
+from aot.checkpoint.source import Source
+from aot.methods.experts.allocation import ExpertBudget
+from aot.methods.gptq import keying, text
+from aot.methods.gptq.allocation import Budget
+from aot.methods.gptq.calibration import Calibration, calibrate
+from aot.methods.gptq.journal import Journal
+from aot.model.decoder import Model
+from aot.quant.formats import dequantize
+from aot.quant.matrices import join_rows
+from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD, layer_tensors, projections
+from runtime.format.manifest import TextSettings
+from tests.support import tiny
+
+SHAPE = dict(num_hidden_layers=2, vocab_size=128, hidden_size=128, intermediate_size=256, num_attention_heads=4)
+DENSE = parse_config(SHAPE | {"model_type": "llama"}, "dense")
+MIXTRAL = parse_config(
+    SHAPE | dict(model_type="mixtral", num_hidden_layers=1, num_key_value_heads=4, num_local_experts=4), "mixtral"
+)
+
+GOLDEN = {
+    1: {
+        "distances": [0.0971, 0.0937, 0.0984, 0.0948, 0.0969, 0.1020, 0.0958, 0.1471],
+        "formats": "int8 int5 int5 int6 int5 int3_zero128 int3_zero128 int4 int4 int6",
+        "widths": ["int3_zero128", "int1_zero128", "int3_zero128", "int1_zero128"],
+        "losses": [336.3, 125.7, 747.6, 107.4],
+        "keys": ["658b55e55fef9666", "fe12a436bfdf77a0", "98e6c48aba6896b9"],
+        "passages": [(16, 512), (32, 512)],
+    }
+}
+
+
+def calibrated(config, quantization, bits, for_experts, folder):
+    """The weights and tokens come from NumPy's legacy generator, whose numbers never change."""
+    random = np.random.RandomState(0)
+    matrices, vectors = layer_tensors(asdict(config))
+    shapes = {f"{name}.weight": shape for name, shape in matrices.items()} | dict.fromkeys(
+        [EMBEDDING, HEAD], (128, 128)
+    )
+    tensors = {
+        name: random.standard_normal(shape) * random.uniform(0.03, 0.2) for name, shape in sorted(shapes.items())
+    }
+    tensors |= {name: random.uniform(0.2, 2, 128) for name in sorted([*vectors, FINAL_NORM])}
+    tensors = {name: torch.from_numpy(each).float() for name, each in tensors.items()}
+    tokens = torch.from_numpy(random.zipf(1.3, (16, 128)) % 128)
+    new_model = partial(Model, config, quantization, "f16", "", ())
+    formats = Budget(new_model, bits, pins_tables=False) if bits else {}
+    calibrate(new_model, tensors, lambda: tokens, formats, for_experts, Journal(folder))
+    return Calibration(folder), new_model, tensors
+
+
+def test_the_codes(tmp_path):
+    """Codes differ a little between processors, so each Linear's distance from its floats stands for them."""
+    found, new_model, tensors = calibrated(DENSE, "int4", None, None, tmp_path)
+    distances = []
+    for layer in range(2):
+        for kind, linear in projections(asdict(DENSE)).items():
+            exact = join_rows([tensors[f"model.layers.{layer}.{each}.weight"] for each in linear.rows], linear.is_gated)
+            name = f"layers.{layer}.{kind}"
+            rounded = dequantize(*found.packed(name), new_model({}).named_linears[name].form)
+            distances.append(((rounded - exact).norm() / exact.norm()).item())
+    assert distances == pytest.approx(GOLDEN[keying.VERSION]["distances"], rel=0.02)
+
+
+def test_the_formats_that_a_budget_buys(tmp_path):
+    plan = calibrated(DENSE, "mixed", 5, None, tmp_path)[0].plan
+    assert " ".join(plan[name].form for name in sorted(plan)) == GOLDEN[keying.VERSION]["formats"]
+
+
+def test_the_experts_statistics_and_widths(tmp_path):
+    found = calibrated(MIXTRAL, "mixed", None, ExpertBudget(8, "error"), tmp_path)[0]
+    (statistics,) = found.statistics(MIXTRAL)
+    widths = [found.plan[f"layers.0.down_proj.{expert}"].form for expert in range(4)]
+    assert widths == GOLDEN[keying.VERSION]["widths"]
+    assert [each[1] for each in statistics.loss] == pytest.approx(GOLDEN[keying.VERSION]["losses"], rel=0.03)
+
+
+def test_the_keys(tmp_path):
+    """A key that changed by accident would leave every stored calibration unused."""
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE))
+    (tmp_path / "model.safetensors").write_bytes(b"weights")
+    weights = keying.HashedWeights(Source.open(str(tmp_path)), lambda: None).hash
+    own_text = keying.writer_inputs(tiny.sentencepiece_tokenizer(), TextSettings(tiny.TEMPLATE, {}, [2], "Be brief."))
+    found = [
+        keying.calibration_key(weights, DENSE, [[1, 2]], keying.Rounding("int4", None, {}, None)),
+        keying.calibration_key(weights, DENSE, own_text, keying.Rounding("mixed", (4.5, False, []), {}, None)),
+        keying.calibration_key(
+            weights, MIXTRAL, own_text, keying.Rounding("mixed", None, {}, ExpertBudget(8, "error"))
+        ),
+    ]
+    assert found == GOLDEN[keying.VERSION]["keys"]
+    assert [text.size(DENSE), text.size(MIXTRAL)] == GOLDEN[keying.VERSION]["passages"]

@@ -1,0 +1,67 @@
+"""Published models' shapes, cut to two layers, in int4. Compiled, not run."""
+
+import re
+import subprocess
+from dataclasses import replace
+from itertools import product
+
+import pytest
+from iree.compiler.tools.binaries import find_tool
+
+from aot.architectures.config import read_config
+from aot.build import pipeline
+from aot.build.request import Request
+from aot.cache import store
+from aot.catalog import Row
+from aot.targets import choose_target
+from tests.conftest import shared
+
+CONFIGS = [
+    "Llama-2-7b",
+    "Llama-2-7b-chat",
+    "Llama-3.1-8B-Instruct",
+    "Llama-3.2-1B-Instruct",
+    "Mistral-7B-v0.1",
+    "Mistral-Nemo-Instruct-2407",
+    "Mixtral-8x7B",
+    "TinyLlama-1.1B-Chat-v1.0",
+]
+TARGETS = [("cpu", None), ("vulkan", None), ("cuda", "sm_80"), ("rocm", "gfx1100"), ("rocm", "gfx942")]
+
+
+def compiled(name, target, artifacts):
+    config = replace(read_config(shared(f"data/configs/{name}")), num_hidden_layers=2)
+    with store.holding(artifacts):
+        return pipeline.module(Request(Row(name), target, "int4", "f16", True, artifacts), config)
+
+
+def cases():
+    """The configs take the targets in turn. The two that the README exports take all, and any other pair is slow."""
+    for (row, name), (column, target) in product(enumerate(CONFIGS), enumerate(TARGETS)):
+        is_usual = name in ("Llama-2-7b", "Mixtral-8x7B") or row % len(TARGETS) == column
+        yield pytest.param(name, *target, marks=[] if is_usual else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("name", "backend", "target"), list(cases()))
+def test_it_compiles(name, backend, target, artifacts):
+    module = (compiled(name, choose_target(backend, target)[0], artifacts)[1] / "model.vmfb").read_bytes()
+    assert b"matmul_int4" in module
+    assert (target or {"cpu": "embedded-elf", "vulkan": "vulkan-spirv"}[backend]).encode() in module
+
+
+def test_a_gpu_decode_step_is_spread_out_and_writes_no_matrix(artifacts):
+    target, _ = choose_target("cuda", "sm_80")
+    source = compiled("Llama-2-7b", target, artifacts)[0] / "model.mlir"
+    command = [find_tool("iree-compile"), source, *target.flags, "--compile-to=stream"]
+    program = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    step = program[program.index("util.func public @run_forward$async") :]
+
+    # A workgroup of 128 threads for every 16 rows of o and down, qkv, gate and up, and the head.
+    grids = re.findall(r"export public @matmul_\w+ workgroups.*?stream\.return %\w+, %c(\d+),", program, re.DOTALL)
+    assert sorted({16 * int(each) for each in grids}) == [4096, 3 * 4096, 2 * 11008, 32000]
+    assert set(re.findall(r"workgroup_size = \[(.*?)]", program)) == {"128, 1, 1"}
+    # All that the step allocates is the logits and a few rows of activations. The smallest matrix has 16M weights.
+    sizes = re.findall(r"stream\.resource\.alloca .*?resource<\w+>\{%(\w+)}", step)
+    assert sizes
+    assert sum(int(each.removeprefix("c")) for each in sizes) < 300_000
+    assert "stream.cmd.copy" not in program, "the KV cache must be updated in place"

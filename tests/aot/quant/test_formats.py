@@ -1,0 +1,106 @@
+"""The packers and the rounding."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from aot.quant.formats import FORMATS, INT4, OWN, Coded, Zero, dequantize, pack, smallest_holding
+from aot.quant.quantize import quantize
+from runtime.format.layout import GROUP, STRIP
+
+seeds, sizes = st.integers(0, 2**31), st.integers(1, 4)
+QUANTIZED = [each for each in FORMATS.values() if each.quantized]
+
+
+def levels_of(codes, form):
+    return torch.tensor(form.levels)[codes.long()].float() if form.levels else codes.float()
+
+
+def rounded(matrix, form):
+    return dequantize(*pack(*quantize(matrix, form)), form)
+
+
+def random_coded(form, strips, runs):
+    shape = (strips * STRIP, runs * form.span * GROUP)
+    codes = torch.randint(*((0, 2**form.bits) if form.levels else (-128, 128)), shape)
+    return Coded(codes, torch.randn(len(codes), runs * form.numbers).half() if form.quantized else None, form)
+
+
+def weights_of(levels, scales, form):
+    """`levels` may have further axes."""
+    runs = scales.float().view(len(scales), -1, form.numbers).repeat_interleave(form.span * GROUP, 1)
+    scale, zero = (runs[..., i].view(*runs.shape[:2], *[1] * (levels.ndim - 2)) for i in (0, -1))
+    return {Zero.NONE: levels * scale, Zero.POINT: (levels - zero) * scale, Zero.OFFSET: levels * scale + zero}[
+        form.zero
+    ]
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+@settings(max_examples=8)
+@given(sizes, sizes, seeds)
+def test_packing_loses_nothing_and_wastes_nothing(form, strips, runs, seed):
+    torch.manual_seed(seed)
+    codes, scales, _ = coded = random_coded(form, strips, runs)
+    expected = weights_of(levels_of(codes, form), scales, form) if form.quantized else codes.float()
+    assert torch.equal(dequantize(*(packed := pack(*coded)), form), expected)
+    assert 8 * sum(each.nbytes for each in packed if each is not None) == form.bits_per_weight * codes.numel()
+
+
+@given(st.sampled_from(QUANTIZED), st.sampled_from(QUANTIZED), seeds)
+def test_a_format_that_holds_two_others_changes_no_weight(first, second, seed):
+    torch.manual_seed(seed)
+    common = smallest_holding([first, second])
+    assert (common is None) == ({first.zero, second.zero} == {Zero.POINT, Zero.OFFSET})
+    for coded in (random_coded(each, 1, 2) for each in (first, second) if common):
+        assert torch.equal(dequantize(*pack(*coded.held_in(common)), common), coded.matrix())
+
+
+@given(st.integers(0, 31), st.integers(0, 63))
+def test_int4_layout_is_as_documented(row, column):
+    codes = torch.zeros(32, 64)
+    codes[row, column] = 9
+    weight, _ = pack(codes, None, INT4)
+    place = [row // 16, column // 32, column % 32 // 8, row % 16, column % 4]
+    assert weight.nonzero().tolist() == [place]
+    assert weight[*place] == (9 if column % 8 < 4 else 9 << 4)
+
+
+@given(st.sampled_from(QUANTIZED), st.floats(-2, 3), seeds)
+def test_each_weight_gets_its_nearest_level(form, magnitude, seed):
+    torch.manual_seed(seed)
+    matrix = torch.randn(STRIP, GROUP * form.span) ** 3 * 10 ** min(magnitude, 3 if form.bits > 3 else 2)
+    coded = quantize(matrix, form)
+    best = (weights_of(torch.tensor(form.values).view(1, 1, -1), coded.scales, form) - matrix[..., None]).abs().amin(-1)
+    assert ((coded.matrix() - matrix).abs() <= best + 1e-4 * coded.scales[:, :1].abs()).all()
+
+
+@pytest.mark.parametrize(
+    "form", [*OWN[:4], *(FORMATS[f"int{bits}_zero128"] for bits in (1, 2, 3, 4))], ids=lambda each: each.name
+)
+def test_normal_weights_are_rounded_as_well_as_one_table_for_all_could(form):
+    """The least squared errors of Max (1960), with uneven levels and with even ones."""
+    torch.manual_seed(0)
+    matrix, bounds = (
+        torch.randn(256, 256),
+        (0.3634, 0.1188, 0.0374, 0.0115) if form.zero else (0.3634, 0.1175, 0.0345, 0.0095),
+    )
+    assert (rounded(matrix, form) - matrix).square().mean() < bounds[form.bits - 1]
+
+
+def test_int4_beats_even_levels():
+    """Q4_0's rule, at the same size: the largest weight of a group becomes -8."""
+    torch.manual_seed(0)
+    matrix = torch.randn(1024, GROUP)
+    step = matrix.gather(1, matrix.abs().argmax(1, keepdim=True)) / -8
+    even = (matrix / step).round().clamp(-8, 7) * step
+    assert (rounded(matrix, INT4) - matrix).square().sum() < 0.85 * (even - matrix).square().sum()
+
+
+@pytest.mark.parametrize(
+    "form", [*OWN[1:], FORMATS["int2_zero32"], FORMATS["int8_offset32"]], ids=lambda each: each.name
+)
+@pytest.mark.parametrize("value", [0.0, 1e-30, -0.5, 65504.0])
+def test_constant_groups(form, value):
+    matrix = torch.full((STRIP, GROUP), value)
+    torch.testing.assert_close(rounded(matrix, form), matrix, rtol=1e-3, atol=1e-20)

@@ -1,0 +1,111 @@
+"""The files that people write: model_map.yaml and config.json."""
+
+import json
+
+import pytest
+import transformers
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from aot.architectures.config import read_config
+from aot.catalog import MODEL_MAP, Row, find_row, read_rows
+from runtime import IngotError
+from tests.conftest import shared
+from tests.support import tiny
+
+SAVED_AS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "blank lines": lambda text: f"\n\n{text}\n \n".encode(),
+}
+
+
+def test_rows_are_found_by_name_and_by_id():
+    assert find_row("llama2_7b") == find_row("meta-llama/Llama-2-7b-chat-hf")
+    assert (find_row("llama2_7b").stop_token, find_row("llama2_7b").max_tokens) == ([2], 4096)
+    assert find_row("TinyPixel/small-llama2").chat_template
+    assert find_row("Trelis/Llama-2-7b-chat-hf-function-calling-v2").system_prompt
+    assert find_row("owner/name") == Row("owner/name")
+
+
+@pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
+def test_files_as_editors_save_them(checkpoint, tmp_path, save):
+    for source in (MODEL_MAP, checkpoint("llama") / "config.json"):
+        (tmp_path / source.name).write_bytes(save(source.read_text(encoding="utf-8")))
+    assert read_rows(tmp_path / MODEL_MAP.name) == read_rows()
+    assert read_config(tmp_path) == read_config(checkpoint("llama"))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a: [", "not valid YAML"),
+        ("", "must map"),
+        ("a: {max_tokens: 5}", "row a: add an hf_model_name"),
+        ("a: {hf_model_name: x/y, stop_tokens: 2}", "no field 'stop_tokens'"),
+        ("a: {hf_model_name: x/y, stop_token: </s>}", "must be a token id"),
+        ("a: {hf_model_name: x/y, max_tokens: 0}", "must be a positive"),
+        ("a: !!python/name:os.getcwd", "not valid YAML"),
+    ],
+)
+def test_bad_model_maps(tmp_path, text, cause):
+    (tmp_path / "map.yaml").write_text(text)
+    with pytest.raises(IngotError, match=cause):
+        read_rows(tmp_path / "map.yaml")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Llama-2-7b-chat",
+        "Llama-3.1-8B-Instruct",
+        "Llama-3.2-1B-Instruct",
+        "Mistral-7B-v0.1",
+        "Mistral-Nemo-Instruct-2407",
+        "Mixtral-8x7B",
+    ],
+)
+def test_published_configs_read_as_in_transformers(name):
+    folder = shared(f"data/configs/{name}")
+    ours, theirs = vars(read_config(folder)).copy(), transformers.AutoConfig.from_pretrained(folder)
+    frequencies = LlamaRotaryEmbedding(theirs).inv_freq.tolist()
+    assert ours.pop("rope_frequencies") == pytest.approx(frequencies, rel=1e-5)
+    assert ours.pop("head_dim") == 2 * len(frequencies)  # A Mixtral's config leaves it unset.
+    assert not any(ours.pop(field) for field in ("qkv_bias", "o_bias", "qk_norm"))
+    dense = {"num_local_experts": 0, "num_experts_per_tok": 0}
+    assert ours == {field: getattr(theirs, field, dense.get(field)) for field in ours}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2'.*Use a Llama, Mistral, Mixtral or Qwen"),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "mistral", "attention_bias": True}, "attention_bias"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0"),
+        ({"is_causal": False}, "is_causal"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "max_window_layers"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "rope_parameters"),
+        ({"head_dim": 512}, "head_dim is 512"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": "64"}, "hidden_size is '64'"),
+        ({"vocab_size": None}, "vocab_size"),
+        ({"num_key_value_heads": 3}, "must divide"),
+    ],
+)
+def test_what_we_do_not_implement_is_refused_by_name(llama_copy, change, cause):
+    tiny.edit_json(llama_copy / "config.json", **change)
+    with pytest.raises(IngotError, match=cause):
+        read_config(llama_copy)
+
+
+@pytest.mark.parametrize("text", ["", "{", json.dumps([1])])
+def test_a_broken_config_is_named(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(IngotError, match=r"config\.json .*JSON"):
+        read_config(tmp_path)

@@ -1,0 +1,157 @@
+"""Every pair of features, and all at once, against transformers and against plain decoding on the same build."""
+
+from copy import deepcopy
+from functools import cache
+from itertools import combinations, zip_longest
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from aot.quant.formats import INT4, INT8
+from aot.quant.quantize import quantize
+from runtime import Engine, Sampling, Speculation
+from runtime.scheduler.request import Prompt
+from runtime.scheduler.speculation.settings import OFF
+from tests.conftest import EXACT, export, need_device, random_tokens
+from tests.support import mixing, pruning, tiny, tuning
+from tests.support.drafting import foresee, save_head
+
+OF_BUILDS = ("int4", "tenants", "sparsity", "mixtral")
+FEATURES = (*OF_BUILDS, "eviction", "batching", "reuse", "speculation")
+SHARED, PROMPT, NEW, WINDOW, SINKS = 18, 22, 24, 32, 4
+RULES = {
+    "llama": {"mlp.gate_proj": (0, 0.4), "mlp.up_proj": (0, 0.4), "mlp.down_proj": (0, 0.2)},
+    "mixtral": {
+        f"block_sparse_moe.experts.{expert}.{part}": rule
+        for expert in range(1, 8)
+        for part, rule in {"w1": (0.1, 0.3), "w3": (0, 0.4), "w2": (-0.05, 0.2)}.items()
+    },
+}
+
+
+def cases():
+    """Lavapipe takes up to a minute over each new build. Its pairs that need one also meet in the run with all."""
+    for backend in ("cpu", "vulkan"):
+        for features in (*combinations(FEATURES, 2), FEATURES):
+            is_slow = backend == "vulkan" and {*features} <= {*OF_BUILDS}
+            name = "all" if features == FEATURES else "+".join(features)
+            yield pytest.param(backend, features, id=f"{backend}-{name}", marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    """A base that int4 holds almost exactly, what a delta leaves of a fine-tune, and the folder of their files."""
+
+    @cache
+    def make(name):
+        base, folder = tiny.random_model(name), tmp_path_factory.mktemp(name)
+        finetune = tuning.tuned(base, 1)
+        if name == "mixtral":  # Rounding sends a few tokens to another expert, which here would move all later ones.
+            for model in (base, finetune):
+                model.model.layers[0].mlp.experts.down_proj.data /= 4
+        for key, each in base.model.layers.named_parameters():
+            if "_proj" in key:
+                each.data = quantize(each.data.flatten(0, -2), INT4).matrix().view(each.shape)
+        for each in (table.weight for model in (base, finetune) for table in (model.model.embed_tokens, model.lm_head)):
+            each.data = quantize(each.data, INT8).matrix()
+        tuning.save_delta(tiny.save(base, folder / "base"), finetune, folder / "delta")
+        pruning.save_thresholds(folder / "thresholds.json", RULES[name])
+        return base, (mixing if name == "mixtral" else tuning).compressed(base, finetune), folder
+
+    return make
+
+
+def in_a_window(model):
+    """A copy in which a token sees the sinks, as from its rank, and the last tokens."""
+    model, turns = deepcopy(model), model.model.rotary_emb.inv_freq
+
+    def attend(module, queries, keys, values, _, scaling, **__):
+        keys, values = (each.repeat_interleave(module.num_key_value_groups, 1) for each in (keys, values))
+        rows, columns = (places := torch.arange(keys.shape[2]))[:, None], places
+        angles, (a, b) = (WINDOW - 1 - rows).clamp(max=0) * turns, queries.chunk(2, -1)
+        ranked = torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
+        scores = torch.where(columns < SINKS, ranked @ keys.mT, queries @ keys.mT) * scaling
+        is_seen = (columns <= rows) & ((columns < SINKS) | (rows - columns < WINDOW - SINKS))
+        return (scores.where(is_seen, -torch.inf).softmax(-1) @ values).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("in_a_window", attend)
+    model.set_attn_implementation("in_a_window")
+    return model
+
+
+def reference_logits(features, model, base, folder, tokens):
+    model, thresholds = in_a_window(model) if "eviction" in features else model, folder / "thresholds.json"
+    if "sparsity" not in features:
+        return torch.tensor(tiny.logits(model, tokens))
+    if "mixtral" in features:
+        return torch.tensor(tiny.logits(mixing.sparse(model, base, thresholds, PROMPT)[0], tokens))
+    return pruning.pruned_logits(base, thresholds, tokens, PROMPT, model)[0]
+
+
+def errors(features, model, base, folder, text, scores):
+    logits = reference_logits(features, model, base, folder, text[:-1])[PROMPT - 1 :]
+    return (logits.log_softmax(1)[range(NEW), text[PROMPT:]] - torch.tensor(scores)).abs()
+
+
+def open_engine(backend, features, folder):
+    options = [*(() if "int4" in features else EXACT), "--backend", backend, *["--tenants=1"] * ("tenants" in features)]
+    options += ["--thresholds", folder / "thresholds.json"] * ("sparsity" in features)
+    options += ["--draft", save_head(folder / "head")] if features == FEATURES else []
+    deltas = {"tuned": folder / "delta"} if "tenants" in features else None
+    return Engine(export(folder / "base", *options), window=WINDOW if "eviction" in features else None, deltas=deltas)
+
+
+@pytest.mark.parametrize(("backend", "features"), list(cases()))
+def test_together(family, monkeypatch, backend, features):
+    need_device(backend)
+    base, finetune, folder = family("mixtral" if "mixtral" in features else "llama")
+    engine, tenants = open_engine(backend, features, folder), ["tuned" if "tenants" in features else None, None]
+    prompts = [random_tokens(SHARED) + random_tokens(PROMPT - SHARED, seed) for seed in (1, 2)]
+
+    def replies(speculation, reuse):
+        options = dict(max_tokens=NEW, ignore_eos=True, speculation=speculation, reuse_prefix=reuse, logprobs=0)
+        return [
+            engine.reply(engine.roster.find(tenant), Prompt(prompt, engine.limits.sinks()), Sampling(seed=0), **options)
+            for tenant, prompt in zip(tenants, prompts, strict=True)
+        ]
+
+    def read(together):
+        """The log-probability of each one's tokens."""
+        scores = [{} for _ in together]
+        for _ in zip_longest(*(each.pieces() for each in together)):
+            for reply, own in zip(together, scores, strict=True):
+                if reply.progress and reply.progress.score:
+                    own[len(reply.token_ids)] = reply.progress.score.logprob
+        return [list(each.values()) for each in scores]
+
+    plain = replies(OFF, reuse=False)
+    plain_scores = [read([each])[0] for each in plain]
+    texts = [prompt + each.token_ids for prompt, each in zip(prompts, plain, strict=True)]
+    foresee(monkeypatch, *texts, wrong=[PROMPT + 3, WINDOW + 2])
+    for tenant in tenants:  # Evicted texts are not shared, so the start is read once more.
+        engine.generate(prompts[0][:SHARED], max_tokens=1, tenant=tenant).finish()
+    tested = replies(Speculation(total_token=5) if "speculation" in features else OFF, "reuse" in features)
+    steps = engine.scheduler.steps
+    scores = read(tested) if "batching" in features else [read([each])[0] for each in tested]
+
+    assert [each.token_ids for each in tested] == [each.token_ids for each in plain]
+    np.testing.assert_allclose(scores, plain_scores, rtol=0, atol=0 if backend == "cpu" else 2e-3)
+    for tenant, text, own in zip(tenants, texts, scores, strict=True):
+        models = (finetune if tenant else base, base)
+        found = errors(features, *models, folder, text, own)
+        assert found.median() < 0.1 if "int4" in features else found.max() < 2e-4
+        for each in {*features} & {"sparsity", "eviction"}:
+            assert found.median() < errors({*features} - {each}, *models, folder, text, own).median()
+    took_effect = {
+        "int4": engine.manifest.quantization == "int4",
+        "tenants": bool(engine.tenants),
+        "sparsity": all(each.sparsity and min(each.sparsity.kinds.values()) > 0.05 for each in tested),
+        "mixtral": any(".router." in name for name in engine.manifest.parameters),
+        "eviction": all(each.evicted_tokens > 8 for each in tested),
+        "batching": engine.scheduler.steps - steps < sum(each.steps + 1 for each in tested),
+        "reuse": all(each.cached_tokens >= SHARED for each in tested),
+        "speculation": all(each.steps < NEW / 2 for each in tested),
+    }
+    assert {name for name, did in took_effect.items() if did} == {*features}

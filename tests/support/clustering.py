@@ -1,0 +1,160 @@
+"""Ray nodes on this machine's loopback, and a load to keep on them."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import closing, contextmanager, suppress
+
+import httpx
+import openai
+import psutil
+
+from runtime.cluster.connection import NO_REPORTS, ON_LOOPBACK
+from tests.support.serving import ENDLESS
+
+LOST = ("replica_lost", "The replica that was answering has stopped. Send the request again.")
+# `ray start` itself, less the process that would reach out of this machine. Ray would give a node that can join others
+# the machine's outside address.
+_RAY = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+from runtime.cluster.patches import without_dashboard
+ray_constants.ENABLE_RAY_CLUSTER, services.get_node_ip_address = True, lambda address=None: "127.0.0.1"
+with without_dashboard():
+    main()
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(is_so, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := is_so()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return found
+
+
+def family(process):
+    return [root := psutil.Process(process.pid), *root.children(recursive=True)]
+
+
+def replicas_under(process):
+    def is_replica(each):
+        with suppress(psutil.Error):
+            return "iree/_runtime_libs" in "".join(one.path for one in each.memory_maps())
+
+    return list(filter(is_replica, family(process)[1:]))
+
+
+def kill(processes):
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
+
+
+class Cluster:
+    """Each node has one core, and a cache folder of its own."""
+
+    def __init__(self, folder, ray_folder):
+        self.address, self.folder, self._ray_folder = f"127.0.0.1:{free_port()}", folder, ray_folder
+        self.env = NO_REPORTS | ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self.nodes = []
+
+    def start_node(self, name, **env):
+        head = ["--head", f"--port={self.address.partition(':')[2]}", "--include-dashboard=false"]
+        head += [f"--ray-client-server-port={free_port()}", f"--temp-dir={self._ray_folder}"]
+        ports = [f"--{each}-port=0" for each in ("min-worker", "max-worker", "dashboard-agent-listen")]
+        options = ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={2**27}", *ports]
+        options += [f"--address={self.address}"] if self.nodes else head
+        env = os.environ | self.env | {"XDG_CACHE_HOME": str(self.folder / name), "PYTHONUNBUFFERED": "1"} | env
+        with (log := self.folder / f"{name}.log").open("w") as output:
+            command = [sys.executable, "-c", _RAY, "start", "--block", *options]
+            self.nodes.append(node := subprocess.Popen(command, env=env, stdout=output, stderr=output))
+        wait_until(lambda: node.poll() is not None or "Ray runtime started" in log.read_text())
+        assert node.poll() is None, log.read_text()
+        return node
+
+    @contextmanager
+    def running(self, config, api, log):
+        """Ray's own `serve run` reads the file. The block starts once `api` answers."""
+
+        def is_ready():
+            assert process.poll() is None, log.read_text()
+            with suppress(httpx.TransportError):
+                return api.http.get("/health").status_code == 200
+
+        command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", "-a", self.address, config]
+        with (
+            log.open("w") as output,
+            subprocess.Popen(command, env=os.environ | self.env, stdout=output, stderr=output) as process,
+        ):
+            try:
+                wait_until(is_ready)
+                yield
+            finally:
+                process.send_signal(signal.SIGINT)
+
+    def close(self):
+        for node in self.nodes:
+            if node.poll() is None:
+                kill(family(node))
+            node.wait()
+
+
+@contextmanager
+def empty_cluster(folder):
+    """Ray's sockets need a short path."""
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short,
+        closing(Cluster(folder, short)) as cluster,
+    ):
+        yield cluster
+
+
+@contextmanager
+def asking(api, prompt, clients=3):
+    """Whole greedy answers, back to back. Gives the list of their texts, or of the errors that came instead."""
+    answers, is_over = [], threading.Event()
+
+    def ask():
+        while not is_over.is_set():
+            try:
+                answers.append(api.complete(prompt, temperature=0, max_tokens=48).choices[0].text)
+            except openai.OpenAIError as error:
+                answers.append(error)
+
+    for each in (threads := [threading.Thread(target=ask) for _ in range(clients)]):
+        each.start()
+    try:
+        yield answers
+    finally:
+        is_over.set()
+        for each in threads:
+            each.join()
+
+
+def endless_streams(api):
+    """Enough that every replica has one."""
+    streams = []
+    while not (streams and all(api.by_replica("ingot_replies_running").values())):
+        streams.append(api.chat([{"role": "user", "content": str(len(streams))}], stream=True, extra_body=ENDLESS))
+        api.wait_for(replies_running=len(streams))
+    return streams
+
+
+def ending_of(stream):
+    """The finish reason, or the error's code and message."""
+    try:
+        return list(stream)[-1].choices[0].finish_reason
+    except openai.APIError as error:
+        return error.code, error.message

@@ -1,0 +1,1 @@
+"""What the terminal's chat and the browser's share."""

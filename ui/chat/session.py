@@ -1,0 +1,130 @@
+"""One person's chat, in a terminal or a browser. It can move between models, and to and from a file."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from runtime import IngotError
+from runtime.engine.conversation import Conversation
+from runtime.system.child import Watcher
+from ui.chat import saved
+from ui.chat.models import Choice, Models
+
+
+def system_prompt(typed: str) -> str | None:
+    """None is the model's own, and "" is none at all."""
+    return {"": None, "default": None, "none": ""}.get(typed.strip(), typed.strip())
+
+
+def spelled(system: str | None) -> str:
+    return "" if system is None else system or "none"
+
+
+class Saving(NamedTuple):
+    """Where a chat was saved."""
+
+    file: Path
+    remark: str  # Why that is not the file that was asked for, if it is not.
+
+
+class Chat:
+    def __init__(self, models: Models) -> None:
+        self.models, self.choice = models, models.first
+        self.system: str | None = None
+        self.conversation: Conversation | None = None  # While a model is loaded for it.
+        self._turns: list[tuple[str, str]] = []  # While none is.
+        self._file: Path | None = None  # The one that it was opened from or last saved to,
+        self._on_disk: saved.SavedChat | None = None  # and what that held at the time.
+        self._lock = threading.Lock()  # A page may save while another of its events opens or clears the chat.
+
+    @property
+    def turns(self) -> list[tuple[str, str]]:
+        conversation = self.conversation
+        return conversation.turns if conversation else self._turns
+
+    @property
+    def contents(self) -> saved.SavedChat:
+        return saved.SavedChat(self.system, self.turns, self.choice.model)
+
+    @property
+    def label(self) -> str:
+        """Who answers, or "" while no model is loaded."""
+        if not (conversation := self.conversation):
+            return ""
+        tenant = self.models.named_tenant
+        is_absent = tenant and not conversation.engine.tenants
+        return conversation.label + (f", without {tenant}, which is a fine-tune of another model" if is_absent else "")
+
+    def take_system_field(self, typed: str) -> None:
+        """Set the system prompt from the page's field. An opened chat's stays exact until the field is edited."""
+        if typed != spelled(self.system):
+            self.system = system_prompt(typed)
+
+    def ready(self, choice: Choice | None = None, watch: Watcher | None = None, afresh: bool = False) -> Conversation:
+        """Return the conversation on this model, which is built and loaded if need be.
+
+        With `afresh` or another choice, the model is as its files are now. On failure the last choice stands.
+        """
+        models = self.models
+        if choice and (afresh or choice != self.choice):
+            choice = models.settle(choice)
+        choice = choice or self.choice
+        engine = None
+        if choice == self.choice and not afresh:
+            engine = self.conversation.engine if self.conversation else models.loaded(choice)
+        if not engine:
+            folder = models.build(choice, watch)
+            if not models.has_loaded(choice, folder):
+                self.release()  # Two models may not fit at once.
+            engine = models.load(choice, folder)
+        if not (self.conversation and self.conversation.engine is engine):
+            self.release()
+            self.conversation = Conversation(engine, None, self._turns, models.tenant(engine))
+        self.choice, self.conversation.system = choice, self.system
+        return self.conversation
+
+    def resume(self, choice: Choice) -> None:
+        """Go on with this model if it is loaded already, as a page does when it opens."""
+        with suppress(IngotError):
+            if not self.conversation and self.models.loaded(choice := self.models.settle(choice)):
+                self.choice = choice
+                self.ready()
+
+    def release(self) -> None:
+        """Let go of the model. The turns stay."""
+        if self.conversation:
+            self.conversation.close()
+            self._turns, self.conversation = self.conversation.turns, None
+
+    def clear(self) -> None:
+        self.restore(saved.SavedChat(self.system, []))
+
+    def restore(self, contents: saved.SavedChat, file: Path | None = None) -> None:
+        with self._lock:
+            self.system, self._turns = contents.system, contents.turns
+            self._file, self._on_disk = file, contents
+            if self.conversation:
+                self.conversation.restore(contents.turns)
+                self.conversation.close()
+
+    def open(self, file: Path) -> None:
+        self.restore(saved.read(file), file)
+
+    def save(self, file: Path | None = None) -> Saving:
+        """Save the chat, by default where it was last saved or else under its first words.
+
+        It replaces only its own file, and only if nobody else has written to that since.
+        """
+        with self._lock:
+            contents = self.contents
+            if not contents.turns:
+                raise IngotError("The chat is empty. Send a message, then save it.")
+            wanted = file or self._file or saved.place(contents.turns[0][0])
+            is_own = wanted == self._file
+            written = saved.write(contents, wanted, replaces=self._on_disk if is_own else None)
+            self._file, self._on_disk = written, contents
+        if written == wanted:
+            return Saving(written, "")
+        cause = "has been changed from elsewhere" if is_own else "is another chat's name"
+        return Saving(written, f"“{wanted.stem}” {cause}, so both are kept.")

@@ -1,0 +1,145 @@
+"""`ingot serve --replicas`: builds for every kind of node, and starts the replicas or writes a config for them."""
+
+from __future__ import annotations
+
+import argparse
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from aot.targets import CPU_TARGETS
+from runtime.cluster.connection import connected
+from runtime.cluster.deltas import publish_tenant
+from runtime.cluster.settings import Settings
+from runtime.cluster.store import in_place, publish, store_url
+from runtime.engine.tenant_registry import check_offers
+from runtime.format.builds import export, find_build, flags, is_build
+from runtime.format.manifest import MANIFEST_FILE, Manifest
+from runtime.scheduler.limits import Limits
+from runtime.server.service import Service
+from runtime.server.tenants import check_changeable
+from runtime.system import cpu, hardware
+from runtime.system.errors import IngotError
+from runtime.system.files import user_path, write_whole
+from ui.commands.common import export_options
+from ui.terminal.output import tell
+
+if TYPE_CHECKING:  # Ray must not be imported before `connected` has set it up.
+    from runtime.cluster.nodes import Node
+
+
+def check(options: argparse.Namespace) -> None:
+    """What can be told before any work."""
+    if options.max_replicas and options.max_replicas < options.replicas:
+        raise IngotError("--max-replicas is below --replicas, which is the least that run. Raise it.")
+    if options.device and hardware.parse_address(options.device)[1] is not None:
+        raise IngotError("Ray gives each replica its device. Leave the number out of --device.")
+    if options.write_config and (options.api_key or options.ray_address):
+        raise IngotError("A config holds neither --api-key nor --ray-address. Set INGOT_API_KEY on the cluster's head.")
+    if options.write_config and not (options.store and (options.threads or _backend(options) != "cpu")):
+        raise IngotError("--write-config needs --store, for nodes to fetch from, and --threads for each replica.")
+    options.store = options.store and store_url(options.store)
+
+
+@contextmanager
+def deployed(options: argparse.Namespace) -> Iterator[Service]:
+    backend, most = _backend(options), options.max_replicas or options.replicas
+    if not options.ray_address:
+        _check_room_here(backend, most)
+    builds = [] if options.ray_address else [find_build(options.model, options.device, export_options(options))]
+    with tempfile.TemporaryDirectory(prefix="ingot-") as scratch, connected(options.ray_address, backend):
+        from runtime.cluster import nodes, run
+
+        found = nodes.survey(backend, scratch)
+        if not options.store and (blind := [each.name for each in found if not each.sees_folder]):
+            raise IngotError(f"The node {blind[0]} is another machine. Give --store a place that every node can read.")
+        if options.ray_address:
+            threads = options.threads or nodes.share_out(found, backend, most, None)
+        else:
+            threads = nodes.share_out(found, backend, most, options.threads)
+        settings = _settings(options, builds or _builds(options, found), threads, scratch)
+        if (room := nodes.room(found, backend, threads)) < options.replicas:
+            tell(f"warning: the cluster has room for {room} of these replicas. Add nodes, or ask for fewer.")
+        name = f"ingot-{socket.gethostname()}-{options.port or Path(scratch).name}"
+        try:
+            yield run.deploy(settings, name, options.replicas, options.max_replicas)
+        finally:
+            if options.ray_address:
+                run.withdraw(name)
+
+
+def write_config(options: argparse.Namespace) -> None:
+    from runtime.cluster.app import config
+
+    settings = _settings(options, _builds(options, []), options.threads or 1, options.store)
+    write_whole(
+        user_path(options.write_config),
+        config(settings, options.host, options.port, options.replicas, options.max_replicas),
+    )
+    print(options.write_config)
+
+
+def _backend(options: argparse.Namespace) -> str:
+    if is_build(options.model):
+        return Manifest.load(user_path(options.model)).backend
+    return options.backend or hardware.parse_address(options.device or "cpu")[0]
+
+
+def _check_room_here(backend: str, replicas: int) -> None:
+    room, kind = (cpu.cores(), "core") if backend == "cpu" else (len(hardware.devices(backend)), f"{backend} device")
+    if replicas > room:
+        raise IngotError(
+            f"Each replica needs a {kind} of its own, and this machine has {room}."
+            " Ask for fewer, or give the --ray-address of a cluster."
+        )
+
+
+def _builds(options: argparse.Namespace, nodes: Sequence[Node]) -> list[Path]:
+    """They share their weights, so each further target costs only its compiling."""
+    given = export_options(options)
+    if is_build(options.model):
+        return [find_build(options.model, None, given)]
+    given["backend"] = _backend(options)
+    if options.target:
+        targets = [each.strip() for each in options.target.split(",")]
+    elif given["backend"] == "cpu":
+        targets = [best_target(each) for each in nodes]
+    else:
+        targets = [each for node in nodes for each in sorted(node.architectures)]
+    return [export(options.model, flags(given | {"target": each})) for each in dict.fromkeys(targets or ["host"])]
+
+
+def best_target(node: Node) -> str:
+    usable = (
+        each for each in CPU_TARGETS.values() if each.machine == node.machine and node.features >= {*each.features}
+    )
+    return next((each.name for each in usable), node.machine)
+
+
+def _settings(options: argparse.Namespace, builds: list[Path], threads: int, scratch: str) -> Settings:
+    """Fills the store. Without one, the builds stay where they are, and the deltas are copied to `scratch`."""
+    for each in builds:
+        (manifest := Manifest.load(each)).verify(each)
+    Limits(manifest, manifest.backend == "cpu", options.cache_slots, options.window)
+    check_offers(options.deltas, (), manifest)
+    if options.delta_dir:
+        check_changeable(manifest)
+    if manifest.random_weights and is_build(options.model):
+        tell(manifest.label)
+    store = options.store or scratch
+    if options.store:
+        tell(f"Copying to {store}", faint=True)
+    return Settings(
+        name=options.model,
+        backend=manifest.backend,
+        builds=[
+            publish(each, MANIFEST_FILE, store) if options.store else in_place(each, MANIFEST_FILE) for each in builds
+        ],
+        tenants={name: publish_tenant(offer, builds[0], store) for name, offer in options.deltas.items()},
+        store=store,
+        threads=threads,
+        **{name: getattr(options, name) for name in ("delta_dir", "queue", "cache_slots", "window", "speculation")},
+    )

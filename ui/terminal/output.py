@@ -1,0 +1,59 @@
+"""What the `ingot` commands print."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TextIO
+
+if TYPE_CHECKING:
+    from runtime import Engine, Reply
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_JSON_FIELDS = ("text", "token_ids", "finish_reason", "prompt_tokens", "steps", "prefill_seconds", "decode_seconds")
+
+
+def printable(text: str, file: TextIO | None = None) -> str:
+    """A model's text must not be able to command a terminal, nor to crash one that lacks its characters."""
+    if (file := file or sys.stdout).isatty():
+        text = _CONTROL_CHARACTERS.sub("", text)
+    encoding = file.encoding or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding)
+
+
+def tell(text: str, faint: bool = False) -> None:
+    """On stderr, which leaves stdout to the replies."""
+    text = printable(text, sys.stderr)
+    faint = faint and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    print(f"\x1b[2m{text}\x1b[0m" if faint else text, file=sys.stderr, flush=True)
+
+
+def stream(reply: Reply, engine: Engine, tenant: str | None) -> None:
+    with closing(reply):
+        for piece in reply:
+            print(printable(piece), end="", flush=True)
+    print("" if engine.roster.find(tenant).prompts.tokenizer else ",".join(map(str, reply.token_ids)), flush=True)
+    if not engine.window and (total := reply.prompt_tokens + len(reply.token_ids)) > engine.max_tokens:
+        tell(f"The reply stopped at {total} tokens, as the context holds {engine.max_tokens}. --window lets it go on.")
+
+
+def print_json(reply: Reply, engine: Engine) -> None:
+    fields = {name: getattr(reply, name) for name in _JSON_FIELDS}
+    print(json.dumps(fields | remarks(reply, engine)))
+
+
+def remarks(reply: Reply, engine: Engine) -> dict[str, Any]:
+    sparsity = {"sparsity": reply.sparsity and asdict(reply.sparsity)} if engine.manifest.thresholds else {}
+    skipped = {"experts_skipped": reply.experts_skipped} if engine.manifest.skipping else {}
+    return {"random_weights": engine.manifest.random_weights, **sparsity, **skipped}
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))

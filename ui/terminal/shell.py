@@ -1,0 +1,237 @@
+"""`ingot chat`: the chat in a terminal."""
+
+import io
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from runtime import IngotError, Sampling
+from runtime.system.files import user_path
+from ui.chat import saved, status
+from ui.chat.session import Chat, spelled, system_prompt
+from ui.terminal import inventory
+from ui.terminal.output import printable, tell
+
+try:
+    import readline
+except ImportError:  # Some builds of Python lack it.
+    readline = None  # type: ignore[assignment]
+
+_FENCE = '"""'
+_KEYS = f"Ctrl-C stops a reply, and Ctrl-D leaves. Put {_FENCE} around a message of several lines."
+
+
+def chat_file(name: str) -> Path:
+    return user_path(name).absolute() if name.lower().endswith(".json") else saved.place(name)
+
+
+class Shell:
+    def __init__(self, chat: Chat, sampling: Sampling, **limits: Any) -> None:
+        self._chat, self._sampling, self._limits = chat, sampling, limits
+        self._commands: dict[str, tuple[str, str, Callable[[str], None]]] = {
+            "retry": ("", "Answer the last message again", self._retry),
+            "edit": ("[N]", "Change your last message, or message N, and go on from there", self._edit),
+            "clear": ("", "Start a new chat", lambda _: chat.clear()),
+            "history": ("", "Show the chat, and what has been evicted", self._history),
+            "system": ("[TEXT]", "Show or set the system prompt, or give default or none", self._system),
+            "set": ("[NAME VALUE]", "Show or change the sampling settings; default is the model's own", self._set),
+            "save": ("[NAME]", "Save the chat under a name, or to a path that ends in .json", self._save),
+            "open": ("[NAME]", "List the saved chats, or reopen one", self._open),
+            "model": ("[MODEL]", "List the models, or go on with another", self._model),
+            "device": ("[DEVICE]", "List the devices, or go on with another", self._device),
+            "quantization": (
+                "auto|int4|int8|none",
+                "Go on with other weights",
+                lambda text: self._use(quantization=text),
+            ),
+            "builds": ("", "List the cached builds", lambda _: inventory.print_builds(chat.models.artifacts)),
+            "help": ("", "Show this list", self._help),
+            "quit": ("", "Leave", lambda _: sys.exit()),
+        }
+
+    def run(self) -> None:
+        if isinstance(sys.stdin, io.TextIOWrapper):  # A byte that is no text spoils its line, not the chat.
+            encoding = None if sys.stdin.isatty() else "utf-8-sig"
+            sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
+        if readline and sys.stdin.isatty() and "libedit" not in (readline.__doc__ or ""):
+            readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines stay one message.
+        self._chat.ready().check(self._chat.system)
+        tell(f"{self._chat.label}\n/help lists the commands. {_KEYS}")
+        if self._chat.turns:
+            self._history("")
+        while True:
+            try:
+                self._handle(_read_line("> "))
+            except EOFError:
+                if sys.stdin.isatty():
+                    tell("")
+                return
+            except BrokenPipeError:
+                raise
+            except (IngotError, OSError) as error:
+                tell(f"error: {error}")
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                tell("\nCtrl-D or /quit leaves.")
+
+    def _handle(self, line: str) -> None:
+        if command := re.fullmatch(r"/([a-z]+)(?:\s+(.*))?", line.strip(), re.DOTALL):
+            if command[1] not in self._commands:
+                raise IngotError(f"There is no command /{command[1]}. See /help, or put {_FENCE} around a message.")
+            self._commands[command[1]][2](command[2] or "")
+        elif message := _finish_message(line):
+            self._say(message)
+
+    def _say(self, question: str, turn: int | None = None) -> None:
+        conversation = self._chat.ready()
+        with (
+            _interrupts() as stop,
+            closing(conversation.say(question, self._sampling, turn=turn, **self._limits)) as reply,
+        ):
+            if reply.notice:
+                tell(f"warning: {reply.notice}")
+            with _drawing() as write:
+                for piece in reply.pieces():
+                    write(printable(piece))
+                    if stop.is_set():
+                        break
+        parts = ["stopped"] * (not reply.finish_reason) + [status.speed(reply), str(status.Gauge.of(conversation))]
+        tell(f"[{'; '.join(parts)}]", faint=True)
+
+    def _turn(self, number: str) -> int:
+        if not (count := len(self._chat.turns)):
+            raise IngotError("The chat is empty. Send a message first.")
+        if number and number not in map(str, range(1, count + 1)):
+            raise IngotError(f"There is no message {number!r}. Give a number from 1 to {count}; /history shows them.")
+        return int(number or count) - 1
+
+    def _retry(self, _: str) -> None:
+        turn = self._turn("")
+        self._say(self._chat.turns[turn][0], turn)
+
+    def _edit(self, number: str) -> None:
+        turn = self._turn(number)
+        if message := _finish_message(_read_line(f"edit {turn + 1}> ", self._chat.turns[turn][0])):
+            self._say(message, turn)
+
+    def _history(self, _: str) -> None:
+        conversation = self._chat.ready()
+        texts = (text for turn in conversation.turns for text in turn)
+        for number, (text, share) in enumerate(zip(texts, conversation.kept(), strict=True)):
+            fate = status.fate(share)
+            tell(f"{'' if number % 2 else f'{number // 2 + 1}> '}{fate and f'[{fate}] '}{text}", faint=not share)
+
+    def _system(self, text: str) -> None:
+        if text:
+            system = system_prompt(_finish_message(text))
+            self._chat.ready().check(system)
+            self._chat.system = system
+        tell(f"System prompt: {spelled(self._chat.system) or 'default'}")
+
+    def _set(self, text: str) -> None:
+        if text:
+            name, _, value = text.partition(" ")
+            self._change_setting(name.lstrip("-").replace("-", "_"), _number(value.strip()))
+        effective = self._sampling.resolve(self._chat.ready().sampling_defaults)
+        settings = effective._asdict() | {"max_tokens": self._limits.get("max_tokens")}
+        tell(", ".join(f"{name} {str(value).lower()}" for name, value in settings.items()))
+
+    def _change_setting(self, name: str, value: Any) -> None:
+        names = [*(each.name for each in fields(Sampling)), "max_tokens"]
+        if name not in names:
+            raise IngotError(f"There is no setting {name!r}. The settings are {', '.join(names)}.")
+        if name != "max_tokens":
+            self._sampling = replace(self._sampling, **{name: value})
+        elif value is None or (isinstance(value, int) and value >= 1):
+            self._limits[name] = value
+        else:
+            raise IngotError(f"max_tokens is {value!r}, but must be a whole number, at least 1, or none.")
+
+    def _save(self, name: str) -> None:
+        file, remark = self._chat.save(chat_file(name) if name else None)
+        if remark:
+            tell(remark)
+        tell(f"Saved to {file}")
+
+    def _open(self, name: str) -> None:
+        if name:
+            self._chat.open(chat_file(name))
+            self._history("")
+        else:
+            tell("\n".join(saved.names()) or "There are no saved chats.")
+
+    def _model(self, name: str) -> None:
+        self._use(model=name) if name else tell("\n".join(self._chat.models.names()))
+
+    def _device(self, name: str) -> None:
+        self._use(device=name) if name else inventory.print_devices()
+
+    def _use(self, **change: str) -> None:
+        wanted, models = replace(self._chat.choice, **change), self._chat.models
+        if "model" not in change and models.built(wanted.model):
+            raise IngotError(f"{wanted.model} is a build, which fixes that. Name its model with /model first.")
+        self._chat.ready(wanted, afresh=True)
+        tell(self._chat.label)
+
+    def _help(self, _: str) -> None:
+        lines = [f"{f'/{name} {usage}':30}{meaning}" for name, (usage, meaning, _) in self._commands.items()]
+        tell("\n".join([*lines, _KEYS]))
+
+
+def _read_line(prompt: str, draft: str = "") -> str:
+    if readline:
+        readline.set_startup_hook(lambda: readline.insert_text(printable(draft)))
+    return input(prompt if sys.stdin.isatty() else "")
+
+
+def _finish_message(line: str) -> str:
+    """The message that starts with this line."""
+    if not (text := line.lstrip()).startswith(_FENCE):
+        return text.rstrip()
+    text = text.removeprefix(_FENCE)
+    with suppress(EOFError):
+        while not text.rstrip().endswith(_FENCE):
+            text += "\n" + _read_line("... ")
+    return text.rstrip().removesuffix(_FENCE).rstrip().lstrip("\n")
+
+
+def _number(text: str) -> Any:
+    """What is no number stays text, for the setting to refuse."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return None if text in ("none", "default") else text
+
+
+def _drawing() -> AbstractContextManager[Callable[[str], None]]:
+    with suppress(ImportError):  # A machine that only runs builds may lack rich.
+        if sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR"):
+            from ui.terminal import screen
+
+            return screen.drawing()
+    return _plain()
+
+
+@contextmanager
+def _plain() -> Iterator[Callable[[str], None]]:
+    yield lambda piece: print(piece, end="", flush=True)
+    print(flush=True)
+
+
+@contextmanager
+def _interrupts() -> Iterator[threading.Event]:
+    """Ctrl-C only sets this, so that a reply stops between steps with all that it has shown."""
+    stop = threading.Event()
+    before = signal.signal(signal.SIGINT, lambda *_: stop.set())
+    try:
+        yield stop
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -1,0 +1,97 @@
+"""The Compare tab: one prompt goes to several tenants, and their answers stream side by side."""
+
+import secrets
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import gradio as gr
+
+from runtime import IngotError, Sampling
+from ui.chat.session import system_prompt
+from ui.web import markup
+from ui.web.comparison import Comparison
+from ui.web.jobs import Job
+from ui.web.page import QUIET, Updates, actions
+from ui.web.page_state import Visits, check_message
+
+_USUAL_TOKENS = 256
+_BASE = " "  # No tenant can have this name.
+_OWN = "Each one's own"
+_NO_TENANTS = (
+    "This tab sends one prompt to several fine-tunes of one base. Start Ingot with them:"
+    " ingot ui BASE --delta NAME=PATH --delta NAME=PATH. `ingot delta create` makes a delta of a fine-tune."
+)
+
+
+def _temperature(typed: str) -> float | None:
+    """Read the text field. Gradio's field for numbers cannot start empty."""
+    try:
+        return float(typed) if typed.strip() else None
+    except ValueError:
+        raise IngotError("The temperature is not a number. Type one, such as 0.7, or leave it empty.") from None
+
+
+class CompareTab:
+    def __init__(self, visits: Visits, tab: gr.Tab) -> None:
+        self._visits, self._models = visits, visits.models
+        if not (tenants := self._models.tenants):
+            gr.HTML(markup.note(_NO_TENANTS), padding=False)
+            return
+        choices = [("The base", _BASE), *((each, each) for each in tenants)]
+        names = gr.CheckboxGroup(choices, value=[_BASE] * (len(tenants) == 1) + tenants, label="Who answers")
+        self._box = gr.Textbox(
+            placeholder="Ask them all", label="Prompt", show_label=False, submit_btn="Compare", max_lines=8
+        )
+        with gr.Row():
+            system = gr.Textbox("", label="System prompt for all", placeholder="Each one's own; or type none", scale=2)
+            self._temperature = gr.Textbox("", label="Temperature for all", placeholder=_OWN)
+            most = gr.Number(_USUAL_TOKENS, precision=0, label="Longest answer, in tokens")
+        self._answers = actions("answers", within="answers")
+        inputs = [self._box, names, system, self._temperature, most]
+        self._box.submit(self._compare, inputs, [self._box, self._answers, self._temperature], **QUIET)
+        tab.select(self._own_temperatures, None, self._temperature, **QUIET)
+        self._box.stop(self._stop, **QUIET)
+
+    def _own_temperatures(self) -> Any:
+        """Show in the empty field the temperatures that the loaded base and tenants have by default."""
+        if not (engine := self._models.loaded(self._models.first)):
+            return gr.skip()
+        everyone = [engine.roster.base, *engine.roster.named.values()]
+        own = {Sampling().resolve(each.prompts.settings.sampling).temperature for each in everyone}
+        return gr.update(placeholder=f"{_OWN}: {', '.join(f'{each:g}' for each in sorted(own))}")
+
+    def _compare(
+        self,
+        request: gr.Request,
+        question: str,
+        names: list[str],
+        system: str,
+        temperature: str,
+        most: int | None,
+    ) -> Iterator[Updates]:
+        models, comparison = self._models, Comparison()
+
+        def work(job: Job) -> None:
+            check_message(question)
+            if not names:
+                raise IngotError("Nobody is picked. Tick at least one under “Who answers”.")
+            engine = models.loaded(models.first) or models.load(models.first, models.build(models.first, job.report))
+            # With the same random numbers for all, a difference between the answers is the models' own.
+            sampling = Sampling(temperature=_temperature(temperature), seed=secrets.randbits(64))
+            picked = [
+                engine.roster.base.name if each == _BASE else each for each in (_BASE, *models.tenants) if each in names
+            ]
+            comparison.run(job, engine, picked, question, system_prompt(system), sampling, most or _USUAL_TOKENS)
+
+        worker = self._visits.of(request).comparing
+        job = worker.start(work)
+        yield {self._box: gr.update(submit_btn=False, stop_btn="Stop")}
+        for _ in chain(job.frames(), [None]):
+            if worker.job is not job:  # A later prompt has the page now.
+                return
+            yield {self._answers: markup.progress(job) + comparison.html(job.is_running)}
+        yield {self._box: gr.update(submit_btn="Compare", stop_btn=False), self._temperature: self._own_temperatures()}
+
+    def _stop(self, request: gr.Request) -> None:
+        self._visits.of(request).comparing.stop()

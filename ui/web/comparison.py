@@ -1,0 +1,75 @@
+"""One prompt, answered by several tenants in the same steps of the model."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from runtime import Engine, IngotError, Reply, Sampling
+from runtime.scheduler.sampling import UNFILTERED, SamplingParams, is_greedy
+from runtime.text.template import exchange, opening
+from ui.chat import status
+from ui.web import markup
+from ui.web.jobs import Job
+
+
+@dataclass
+class _Column:
+    name: str
+    reply: Reply | None = None
+    remark: str = ""
+    sampling: str = ""  # The settings that it answers with.
+    stopwatch: status.Stopwatch = field(default_factory=status.Stopwatch)
+
+    def html(self, is_running: bool) -> str:
+        if not (reply := self.reply):
+            return markup.column(self.name, "", markup.note(self.remark, "error"))
+        ending = "" if is_running or reply.finish_reason else "stopped"
+        notes = ", ".join(filter(None, [ending, status.speed(reply, self.stopwatch), self.sampling, self.remark]))
+        return markup.column(self.name, reply.text or ("…" if is_running else ""), markup.note(notes))
+
+
+def _described(params: SamplingParams) -> str:
+    """Name the temperature, and every other setting that has an effect."""
+    others = [name for name, off in UNFILTERED.named.items() if name != "temperature" and getattr(params, name) != off]
+    names = ["temperature", *(name for name in others if name.endswith("penalty") or not is_greedy(params))]
+    return ", ".join(f"{name} {getattr(params, name):g}" for name in names)
+
+
+class Comparison:
+    def __init__(self) -> None:
+        self._columns: list[_Column] = []
+
+    def run(
+        self,
+        job: Job,
+        engine: Engine,
+        names: Sequence[str],
+        question: str,
+        system: str | None,
+        sampling: Sampling,
+        most: int,
+    ) -> None:
+        """A tenant that refuses the prompt says so in its own column."""
+
+        def ask(name: str) -> _Column:
+            try:
+                settings = engine.roster.find(name).prompts.settings
+                used = _described(sampling.resolve(settings.sampling))
+                if settings.chat_template:
+                    reply = engine.chat([*opening(system), *exchange(question)], sampling, max_tokens=most, tenant=name)
+                    return _Column(name, reply, reply.notice or "", used)
+                reply = engine.generate(question, sampling, max_tokens=most, tenant=name)
+                return _Column(name, reply, "continuing plain text, as it has no chat template", used)
+            except IngotError as error:
+                return _Column(name, None, str(error))
+
+        self._columns = list(map(ask, names))
+        with ExitStack() as stack:
+            timed = (each.stopwatch.pieces(each.reply) for each in self._columns if each.reply)
+            streams = [stack.enter_context(closing(each)) for each in timed]
+            for _ in zip_longest(*streams):
+                job.report()
+
+    def html(self, is_running: bool) -> str:
+        return f'<div class="columns">{"".join(each.html(is_running) for each in self._columns)}</div>'

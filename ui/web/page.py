@@ -1,0 +1,32 @@
+"""What the tabs share: how events are declared, and the buttons inside our own HTML."""
+
+from importlib.resources import files
+from typing import Any
+
+import gradio as gr
+
+from ui.web import markup
+
+Values = dict[Any, Any]  # By component.
+Updates = dict[Any, Any]
+
+# Each page has its own jobs, so no event needs to wait for another page's.
+QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
+
+
+def style() -> str:
+    return files("ui.web").joinpath("page.css").read_text(encoding="utf-8") + markup.code_colours()
+
+
+def script(name: str) -> str:
+    return files("ui.web").joinpath(name).read_text(encoding="utf-8")
+
+
+def typed_dropdown(choices: list[str], **options: Any) -> gr.Dropdown:
+    """Return a dropdown that also takes any typed text, exactly. `dropdowns.js` sees to that."""
+    return gr.Dropdown(choices, allow_custom_value=True, elem_classes=["typed"], **options)
+
+
+def actions(name: str, within: str) -> gr.HTML:
+    """HTML whose `click` event has the `action` and `value` of any `markup.button` in the element `within`."""
+    return gr.HTML(elem_id=name, padding=False, js_on_load=f"const within = '#{within}';\n{script('page.js')}")
