@@ -18,6 +18,11 @@ class Heads:
     dim: int
     norm_epsilon: float = 0.0  # If not 0, each query and key head goes through RMSNorm before RoPE, as in Qwen 3.
     has_own_gains: bool = False  # Whether that norm's gains are given for each token.
+    scale: float | None = None  # The factor on query-key products. None means `dim ** -0.5`.
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.dim**-0.5 if self.scale is None else self.scale
 
     @property
     def in_width(self) -> int:

@@ -37,7 +37,7 @@ def attention(
     `rotations` is described in `inputs.py`, and `table` and `cache` in `runtime.format.manifest`.
     `read_slots` is i32 `[S]`.
     """
-    shape = (heads.queries, heads.keys, heads.norm_epsilon)
+    shape = (heads.queries, heads.keys, heads.norm_epsilon, heads.softmax_scale)
     return slot_attention(qkv, rotations, table, gains, cache, read_slots, *shape, lowering)
 
 
@@ -60,7 +60,7 @@ def _reference(
         return (offsets >= 0) & (offsets < table[:, length, None])
 
     def score(rotation: Tensor) -> Tensor:
-        queries = _rotate(q, rotation).unflatten(1, (heads.keys, -1)) * heads.dim**-0.5
+        queries = _rotate(q, rotation).unflatten(1, (heads.keys, -1)) * heads.softmax_scale
         return torch.einsum("tkgd,skd->kgts", queries, keys)
 
     counts = [heads.queries, heads.keys, heads.keys]
@@ -80,7 +80,7 @@ def _reference(
 class _SlotAttention(CustomOp):
     signature = (
         "slot_attention(Tensor qkv, Tensor rotations, Tensor table, Tensor? gains, Tensor cache, Tensor read_slots,"
-        " int queries, int keys, float epsilon, str lowering) -> (Tensor, Tensor)"
+        " int queries, int keys, float epsilon, float scale, str lowering) -> (Tensor, Tensor)"
     )
 
     def select(self, selection: Any) -> None:
@@ -88,22 +88,21 @@ class _SlotAttention(CustomOp):
         specialize(qkv, rotations, table, selection.arg_optional_tensor(3))
         cache.specialize_dims(1)  # Its length, like that of the slots, may be only nominal.
         heads = Heads(selection.attr_int(6).v, selection.attr_int(7).v, cache.t.shape[1])
-        selection.attr_float(8), selection.attr_str(9)
+        selection.attr_float(8), selection.attr_float(9), selection.attr_str(10)
         selection.return_new_tensor(list(cache.t.shape), cache.t.dtype).specialize_dims(1)
         returns(selection, torch.float32, qkv.t.shape[0], heads.out_width)
 
     def eager_execute(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        qkv, rotations, table, gains, cache, read_slots, queries, keys, epsilon, _ = arguments
-        return _reference(
-            qkv, rotations, table, gains, cache, read_slots, Heads(queries, keys, cache.shape[1], epsilon)
-        )
+        qkv, rotations, table, gains, cache, read_slots, queries, keys, epsilon, scale, _ = arguments
+        heads = Heads(queries, keys, cache.shape[1], epsilon, scale=scale)
+        return _reference(qkv, rotations, table, gains, cache, read_slots, heads)
 
     def generate(self, selection: Any, builder: Any) -> None:
-        queries, keys, epsilon, lowering = (each.v for each in selection.arg_descs[6:])
+        queries, keys, epsilon, scale, lowering = (each.v for each in selection.arg_descs[6:])
         tokens, example = token_count(selection.arg_descs[0].t), selection.arg_descs[4].t
         precision = "f16" if example.dtype == torch.float16 else "f32"
         has_own_gains = bool(epsilon) and selection.arg_descs[3].t.ndim == 3
-        variant = (Heads(queries, keys, example.shape[1], epsilon, has_own_gains), tokens, precision)
+        variant = (Heads(queries, keys, example.shape[1], epsilon, has_own_gains, scale), tokens, precision)
         *inputs, cache, read_slots = (value for each in bound(selection, builder, 6) for value in each)
         if lowering == GPU:
             write, attend = gpu.write(*variant), gpu.attend(*variant)

@@ -35,7 +35,7 @@ class Layer(Operands):
 
     def query(self, token: Value, head: Value, rotation: Index) -> Value:
         """Scaled so that its products with keys are scores."""
-        return self.rotate(token, head, rotation) * (self.heads.dim**-0.5 * LOG2_E)
+        return self.rotate(token, head, rotation) * (self.heads.softmax_scale * LOG2_E)
 
     def find_rows(self, rows: Buffer, reading: Reading, head: Value, first: Value) -> None:
         """In the cache, of a block's keys. After the last key come repeats of it. A block past it is left as it is."""

@@ -88,7 +88,7 @@ class _Attention:
             key = self.layer.cache.load(row.to("index") * self.team + part.index).to("f32")
             for i in range(self.lanes):
                 part.carried = [key.lane(i).fma(self.queries.load(query + part.index * self.lanes + i), *part.carried)]
-        self.scores.store(kernel.thread, part.carried[0] * heads.dim**-0.5)
+        self.scores.store(kernel.thread, part.carried[0] * heads.softmax_scale)
         self.key_rows.store(kernel.thread, row)
 
     def _mix(self, size: Value, state: list[Value]) -> list[Value]:

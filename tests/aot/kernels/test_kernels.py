@@ -21,7 +21,11 @@ FORMS = [FORMATS[name] for name in ("int4", "int8", "f16", "f32")]
 OTHERS = ("int1", "int1_zero128", "int2", "int3", "int3_zero64", "int4_wide", "int5_offset32", "int6_zero32")
 OTHER_FORMS = [FORMATS[name] for name in (*OTHERS, "int2_zero128", "int5", "int8_zero128")]
 ROWS, GROUPS = 96, 3
-HEADS = [(Heads(6, 2, 64), torch.float16), (Heads(5, 1, 10, 1e-6), torch.float32), (Heads(8, 1, 32), torch.float16)]
+HEADS = [
+    (Heads(6, 2, 64), torch.float16),
+    (Heads(5, 1, 10, 1e-6), torch.float32),
+    (Heads(8, 1, 32, scale=1 / 16), torch.float16),
+]
 SLOTS = 8 * PAGE
 
 
@@ -134,6 +138,14 @@ def test_against_the_reference(compiled, op, name):
             # A new key may round to the neighbouring f16, which also moves what reads it a little.
             tolerance = 1e-5 if op == "linear" else 1e-3 if expected.dtype == torch.float16 else 2e-4
             torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_the_attention_scale_multiplies_query_key_products():
+    table, read_slots, _, qkv, rotations, cache = attention_inputs(5)[:6]
+    doubled = torch.cat([2 * qkv[:, : 6 * 64], qkv[:, 6 * 64 :]], 1)
+    scaled = attention(qkv, rotations, table, None, cache, read_slots, Heads(6, 2, 64, scale=1 / 4), "generic")
+    plain = attention(doubled, rotations, table, None, cache, read_slots, Heads(6, 2, 64), "generic")
+    torch.testing.assert_close(scaled, plain)
 
 
 @pytest.mark.parametrize("name", [each for each in VARIANTS if each != "armv8.0"])  # Its lowering is x86-64's.
