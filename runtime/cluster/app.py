@@ -11,28 +11,29 @@ from runtime.cluster.gateway import Gateway
 from runtime.cluster.patches import keep_to_loopback
 from runtime.cluster.replica import Replica
 from runtime.cluster.router import Router
-from runtime.cluster.settings import Settings
+from runtime.cluster.settings import ClusterSettings
 from runtime.server.app import make_app
 from runtime.server.connections import KEEP_ALIVE_SECONDS
-from runtime.server.guard import checked_key
+from runtime.server.guard import resolve_api_key
 from runtime.server.run import GRACE_SECONDS
-from runtime.server.tenants import checked_folder
+from runtime.server.tenants import resolve_delta_dir
 from runtime.system.errors import IngotError
 
-_BUSY = 8  # Open requests for each replica, above which autoscaling adds one. Larger batches gain little.
+_TARGET_REQUESTS = 8  # Open requests for each replica, above which autoscaling adds one. Larger batches gain little.
 _BEYOND_QUEUE = 32  # Calls that Serve lets through to a full replica, for the replica to refuse.
 _DRAIN_SECONDS = 600  # For a replica that is no longer needed to end its replies.
 _NO_ACCESS_LOG = {"enable_access_log": False}  # An address can hold a key or a prompt.
 
 
-def scaling(least: int, most: int | None) -> dict[str, Any]:
-    if not most or most == least:
-        return {"num_replicas": least}
-    return {"autoscaling_config": {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": _BUSY}}
+def scaling(minimum: int, maximum: int | None) -> dict[str, Any]:
+    if not maximum or maximum == minimum:
+        return {"num_replicas": minimum}
+    bounds = {"min_replicas": minimum, "max_replicas": maximum}
+    return {"autoscaling_config": {**bounds, "target_ongoing_requests": _TARGET_REQUESTS}}
 
 
-def replicas(settings: Settings, **options: Any) -> serve.Application:
-    usual: dict[str, Any] = dict(
+def replicas(settings: ClusterSettings, **options: Any) -> serve.Application:
+    defaults: dict[str, Any] = dict(
         ray_actor_options={"num_cpus": settings.threads, "num_gpus": int(settings.backend != "cpu")},
         max_ongoing_requests=settings.queue + _BEYOND_QUEUE,
         max_queued_requests=settings.queue + _BEYOND_QUEUE,
@@ -42,18 +43,19 @@ def replicas(settings: Settings, **options: Any) -> serve.Application:
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         logging_config=_NO_ACCESS_LOG,
     )
-    return serve.deployment(Replica, name="Replica").options(**usual | options).bind(settings)
+    return serve.deployment(Replica, name="Replica").options(**defaults | options).bind(settings)
 
 
 class Ingress:
     """The gateway, behind Serve's own proxy."""
 
-    async def __init__(self, handle: DeploymentHandle, settings: Settings) -> None:  # type: ignore[misc]
+    async def __init__(self, handle: DeploymentHandle, settings: ClusterSettings) -> None:  # type: ignore[misc]
         keep_to_loopback()
         if serve.get_replica_context().world_size > 1:
             raise IngotError("Gateway remembers the tenants and conversations, so there must be one. Scale Replica.")
-        key, delta_dir = checked_key(), checked_folder(settings.delta_dir)
-        await (gateway := Gateway(handle, settings)).start()
+        key, delta_dir = resolve_api_key(), resolve_delta_dir(settings.delta_dir)
+        gateway = Gateway(handle, settings)
+        await gateway.start()
         self._app = make_app(gateway, settings.name, key, delta_dir)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -61,8 +63,8 @@ class Ingress:
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """A config's `import_path`."""
-    settings = Settings.read(args)
+    """Return the application for a Serve config's `args`. Stored configs name this as their `import_path`."""
+    settings = ClusterSettings.read(args)
     gateway = serve.deployment(
         serve.ingress()(Ingress),
         name="Gateway",
@@ -74,14 +76,14 @@ def build(args: dict[str, Any]) -> serve.Application:
     return gateway.bind(replicas(settings), settings)
 
 
-def config(settings: Settings, host: str, port: int, least: int, most: int | None) -> str:
-    """For `serve deploy`, or a RayService's `serveConfigV2`."""
+def config(settings: ClusterSettings, host: str, port: int, minimum: int, maximum: int | None) -> str:
+    """Return the YAML for `serve deploy`, or a RayService's `serveConfigV2`."""
     application = {
         "name": "ingot",
         "route_prefix": "/",
         "import_path": f"{__name__}:build",
         "args": settings.model_dump(mode="json", exclude_none=True),
-        "deployments": [{"name": "Replica", **scaling(least, most)}],
+        "deployments": [{"name": "Replica", **scaling(minimum, maximum)}],
     }
     whole = {
         "http_options": {"host": host, "port": port, "keep_alive_timeout_s": KEEP_ALIVE_SECONDS},

@@ -4,42 +4,30 @@ import secrets
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from starlette.types import Message
-
-from runtime.cluster.marks import Marks
+from runtime.cluster.prefix_hashes import PrefixHashes
 from runtime.cluster.settings import StoredTenant
-from runtime.server.errors import Refusal
-from runtime.server.service import Question
+from runtime.server.errors import ApiError
+from runtime.server.protocol import Event, RequestGroup
 
-# A replica sends no more than this ahead of what the gateway says that it has passed on. Ray would queue any amount.
-MOST_UNACKNOWLEDGED = 2**19
-
-Sent = Message | Refusal  # A replica raises nothing, since Serve would log its text, which may quote a prompt.
+# A replica sends no more bytes than this ahead of what the gateway has acknowledged. Ray would queue any amount.
+MAX_UNACKNOWLEDGED = 2**19
 
 
 @dataclass(frozen=True)
-class Call:
-    question: Question
-    names: list[str]  # Of the models that are to answer.
-    tenants: dict[str, StoredTenant]  # Those of them that are not the base.
-    listed: list[str]  # Every tenant's name. A replica drops any other.
-    scope: str  # Within which it may share cached prompts.
-    marks: Marks | None  # For the router.
-    held: int = 0  # The bytes that its body and the question take.
+class GenerateCall:
+    group: RequestGroup
+    tenants: dict[str, StoredTenant]  # Those that the requests name.
+    all_tenants: list[str]  # A replica drops any other.
+    hashes: PrefixHashes | None  # For the router.
+    reserved: int  # The bytes that the requests take.
     id: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
-class Part(NamedTuple):
-    """Of a replica's answer: all that is ready."""
+class ReplicaOutput(NamedTuple):
+    """All that a replica has ready for a call."""
 
-    sent: list[Sent]
-    logged: list[str]  # Since its last part. People read the gateway's log.
-
-
-def is_last(sent: Sent) -> bool:
-    return isinstance(sent, Refusal) or (sent["type"] == "http.response.body" and not sent.get("more_body"))
-
-
-def delta_id(tenant: StoredTenant) -> str:
-    """What Serve multiplexes by."""
-    return f"{tenant.delta.sha256}@{tenant.delta.url}"
+    events: list[Event]
+    size: int  # Their estimated bytes.
+    log: list[str]  # The replica's lines since its last output. People read the gateway's log.
+    is_last: bool = False
+    error: ApiError | None = None  # A replica raises nothing, since Serve would log its text, which may quote a prompt.

@@ -18,12 +18,12 @@ from runtime.system.errors import IngotError, first_line
 # Ray reads these as it is imported, so this module imports it late.
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, on Linux too.
-_OBJECT_STORE_BYTES = 2**28  # It holds only long prompts, on their way to a replica.
+_OBJECT_STORE_BYTES = 2**28  # It holds only long prompts and large events, on their way.
 
 
 @contextmanager
 def connected(address: str | None, backend: str) -> Iterator[None]:
-    """Without an address, to a Ray that ends with the block."""
+    """Connect to the Ray cluster at `address`, or else to a private one that ends with the block."""
     os.environ |= NO_REPORTS
     if address is None:  # The token keeps this machine's other users from running code in it.
         os.environ |= ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -46,19 +46,18 @@ def connected(address: str | None, backend: str) -> Iterator[None]:
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:  # Ray puts the current folder on its workers' import path.
             with chdir(scratch), without_dashboard():
-                ray.init(
-                    address or "local", logging_level=logging.CRITICAL, log_to_driver=False, **({} if address else own)
-                )
+                options = {} if address else own
+                ray.init(address or "local", logging_level=logging.CRITICAL, log_to_driver=False, **options)
         except Exception as error:
             work = f"join Ray at {address}" if address else "start Ray"
-            advice = "This machine must be one of its nodes. " * bool(address)
+            advice = "This machine must be one of its nodes. " if address else ""
             raise IngotError(f"Cannot {work}. {advice}Ray says: {first_line(error)}") from None
         signal.signal(signal.SIGTERM, on_sigterm)
         yield
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would keep trying for minutes."""
+    """Fail at once if nothing listens there. Ray would keep trying for minutes."""
     if address == "auto":
         return
     if not (parts := re.fullmatch(r"\[?([\w.:%-]+?)\]?:(\d{1,5})", address, re.ASCII)):

@@ -9,7 +9,7 @@ import ray
 from runtime.system import cpu, hardware
 from runtime.system.errors import IngotError
 
-_ANSWER_SECONDS = 120
+_DESCRIBE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -20,19 +20,18 @@ class Node:
     machine: str
     features: frozenset[str]
     architectures: frozenset[str]  # Of its GPUs.
-    sees_folder: bool
+    shares_disk: bool
 
 
-def survey(backend: str, folder: str) -> list[Node]:
-    """Of those that could hold a replica."""
-    wanted = {"CPU", *["GPU"] * (backend != "cpu")}
+def list_nodes(backend: str, folder: str) -> list[Node]:
+    """Describe the live nodes that could hold a replica. One that has `folder` shares this machine's disk."""
+    wanted = {"CPU"} if backend == "cpu" else {"CPU", "GPU"}
     nodes = []
     for each in [each for each in ray.nodes() if each["Alive"] and wanted <= set(each["Resources"])]:
-        there = ray.remote(num_cpus=0, max_calls=1, label_selector={"ray.io/node-id": each["NodeID"]})(_describe)
+        task = ray.remote(num_cpus=0, max_calls=1, label_selector={"ray.io/node-id": each["NodeID"]})(_describe)
         try:
-            nodes.append(
-                ray.get(there.remote(each["NodeName"], each["Resources"], backend, folder), timeout=_ANSWER_SECONDS)
-            )
+            description = task.remote(each["NodeName"], each["Resources"], backend, folder)
+            nodes.append(ray.get(description, timeout=_DESCRIBE_SECONDS))
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise IngotError(f"The node {each['NodeName']} did not run Ingot ({cause}). Is it installed?") from None
@@ -45,12 +44,12 @@ def _describe(name: str, resources: dict[str, float], backend: str, folder: str)
     return Node(name, cores, gpus, cpu.machine(), cpu.features(), architectures, os.path.isdir(folder))
 
 
-def room(nodes: Sequence[Node], backend: str, threads: int) -> int:
-    """How many replicas fit."""
+def replica_capacity(nodes: Sequence[Node], backend: str, threads: int) -> int:
     return sum(min(each.cores // threads, each.cores if backend == "cpu" else each.gpus) for each in nodes)
 
 
-def share_out(nodes: Sequence[Node], backend: str, replicas: int, most_threads: int | None) -> int:
-    """The most threads that each of so many replicas can have. One is enough to drive a GPU."""
-    most = most_threads or (max((each.cores for each in nodes), default=1) if backend == "cpu" else 1)
-    return next((each for each in range(min(most, 64), 0, -1) if room(nodes, backend, each) >= replicas), 1)
+def threads_per_replica(nodes: Sequence[Node], backend: str, replicas: int, max_threads: int | None) -> int:
+    """Return the most threads that each of so many replicas can have. One is enough to drive a GPU."""
+    limit = max_threads or (max((each.cores for each in nodes), default=1) if backend == "cpu" else 1)
+    counts = range(min(limit, 64), 0, -1)
+    return next((threads for threads in counts if replica_capacity(nodes, backend, threads) >= replicas), 1)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import ray
 
-from runtime.cluster.settings import Settings, Stored
+from runtime.cluster.settings import ClusterSettings, StoredFolder
 from runtime.cluster.store import fetch
 from runtime.engine.engine import Engine
 from runtime.executor.device import target_fault
@@ -13,7 +13,7 @@ from runtime.system import hardware
 from runtime.system.errors import IngotError
 
 
-def load_engine(settings: Settings) -> Engine:
+def load_engine(settings: ClusterSettings) -> Engine:
     here = ray.get_runtime_context().get_node_id()
     cores = next(each["Resources"]["CPU"] for each in ray.nodes() if each["NodeID"] == here)
     hardware.share_machine(settings.threads / cores)
@@ -29,23 +29,25 @@ def load_engine(settings: Settings) -> Engine:
 
 
 def _device(backend: str) -> str | None:
-    """Ray hides the other GPUs from CUDA and ROCm, but not from Vulkan."""
+    """Return the address of the Vulkan GPU that Ray reserved. From CUDA and ROCm, Ray hides the others itself."""
     if backend != "vulkan":
         return None
-    found, given = hardware.devices(backend), str(next(iter(ray.get_gpu_ids()), ""))
+    found = hardware.devices(backend)
+    given = str(next(iter(ray.get_gpu_ids()), ""))
     return found[int(given)].address if given.isdecimal() and int(given) < len(found) else None
 
 
-def fetch_best(builds: list[Stored], device: hardware.Hardware) -> Path:
-    """Of those that run on the device, the one that asks most of it."""
+def fetch_best(builds: list[StoredFolder], device: hardware.Hardware) -> Path:
+    """Fetch the build that uses most of the device's features, of those that run on it."""
     manifests = {each: Manifest.load(fetch(each, MANIFEST_FILE, only=())) for each in builds}
-    if not (usable := [each for each, manifest in manifests.items() if not target_fault(manifest, device)]):
+    usable = [each for each, manifest in manifests.items() if not target_fault(manifest, device)]
+    if not usable:
         raise IngotError(
             f"A node with {device.architecture or device.name} can run no build that it was offered:"
             f" {', '.join(each.target for each in manifests.values())}. Name the model, and add its target to --target."
         )
 
-    def demands(build: Stored) -> tuple[bool, int]:
+    def demands(build: StoredFolder) -> tuple[bool, int]:
         return manifests[build].target == device.architecture, len(manifests[build].cpu_features)
 
     return fetch(max(usable, key=demands), MANIFEST_FILE)

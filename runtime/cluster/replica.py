@@ -1,9 +1,10 @@
-"""A replica: one engine, with the tenants that have been asked of it."""
+"""A replica: one engine, which loads each tenant when it is first asked for it."""
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from itertools import count
 from logging.handlers import QueueHandler
 from pathlib import Path
@@ -11,146 +12,175 @@ from queue import SimpleQueue
 
 from prometheus_client import Metric
 from ray import serve
-from starlette.types import Message
 
-from runtime.cluster.call import MOST_UNACKNOWLEDGED, Call, Part, Sent, delta_id, is_last
+from runtime.cluster.call import MAX_UNACKNOWLEDGED, GenerateCall, ReplicaOutput
 from runtime.cluster.patches import keep_to_loopback
 from runtime.cluster.placement import load_engine
-from runtime.cluster.settings import Settings, Stored, StoredTenant
+from runtime.cluster.settings import ClusterSettings, StoredFolder, StoredTenant
 from runtime.cluster.store import fetch
 from runtime.format.delta import DELTA_FILE
 from runtime.format.delta_source import Offer
 from runtime.format.layout import MOST_TENANTS
-from runtime.server.budget import HOLD
+from runtime.server.budget import MemoryBudget
 from runtime.server.connections import STALL_SECONDS
-from runtime.server.errors import Refusal
-from runtime.server.one_engine import OneEngine
-from runtime.server.shapes import Model
+from runtime.server.errors import ApiError
+from runtime.server.local import LocalService
+from runtime.server.protocol import Event, Finished, Logprobs, Started, ToolCallDelta
+from runtime.server.service import ModelCard
 
-# Ray takes about a millisecond of a core to pass a part on. So a stream's tokens gather, for so many seconds for each
-# open call. Its arrival, its headers, its first token and its end do not wait.
-_PAUSE, _LONGEST_PAUSE, _PROMPT_PARTS = 0.015, 0.15, 2
+# Ray takes about a millisecond of a core to pass an output on. So a stream's events gather, for so many seconds for
+# each open call. Its arrival, its start, its first token and its end do not wait.
+_PAUSE, _MAX_PAUSE, _UNPAUSED_OUTPUTS = 0.015, 0.15, 2
+
+
+def portable(event: Event) -> tuple[Event, int]:
+    """Return the event with its own tokens' bytes in place of the vocabulary, and an estimate of its memory."""
+    if isinstance(event, Started | Finished):
+        return event, 200
+    size = 200 + sys.getsizeof(event.arguments if isinstance(event, ToolCallDelta) else event.text)
+    if not event.logprobs:
+        return event, size
+    scores, bytes_of = event.logprobs
+    tokens = set(scores.tokens)
+    for _, _, top in scores:
+        tokens.update(token for token, _ in top)
+        size += 8 * (1 + len(top))
+    table = {token: bytes_of(token) for token in tokens}
+    return event._replace(logprobs=Logprobs(scores, table.__getitem__)), size + 100 * len(table)
 
 
 class _Outbox:
-    """The messages of one answer that wait for the gateway. `send` waits while its client is far behind."""
+    """The events of one call that wait for the gateway. `put` waits while the client is far behind."""
 
     def __init__(self) -> None:
-        self.queue = asyncio.Queue[Sent]()
-        self._sent = self._acknowledged = 0  # Bytes.
-        self._has_moved = asyncio.Event()
+        self.has_update = asyncio.Event()
+        self._events: list[Event] = []
+        self._produced = self._taken = self._acknowledged = 0  # Bytes.
+        self._has_room = asyncio.Event()
 
-    async def send(self, message: Message) -> None:
-        while self._sent - self._acknowledged > MOST_UNACKNOWLEDGED:
-            self._has_moved.clear()
-            try:
-                await asyncio.wait_for(self._has_moved.wait(), STALL_SECONDS)
-            except TimeoutError:  # A replica that is being scaled away hears nothing, and must still end its replies.
-                self._acknowledged = self._sent
-        self._sent += len(message.get("body", b""))
-        self.queue.put_nowait(message)
+    async def put(self, events: list[Event]) -> None:
+        for event, size in map(portable, events):
+            while self._produced - self._acknowledged > MAX_UNACKNOWLEDGED:
+                self._has_room.clear()
+                try:
+                    await asyncio.wait_for(self._has_room.wait(), STALL_SECONDS)
+                except TimeoutError:  # A replica that is being scaled away hears nothing, and must still finish.
+                    self._acknowledged = self._produced
+            self._events.append(event)
+            self._produced += size
+            self.has_update.set()
+        self.has_update.set()  # An empty list keeps the client's stream alive.
+
+    def take(self) -> tuple[list[Event], int]:
+        taken = self._events, self._produced - self._taken
+        self._events, self._taken = [], self._produced
+        self.has_update.clear()
+        return taken
 
     def acknowledge(self, size: int) -> None:
         self._acknowledged = max(self._acknowledged, size)
-        self._has_moved.set()
+        self._has_room.set()
 
 
 class Replica:
-    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it, in our loop.
+    async def __init__(self, settings: ClusterSettings) -> None:  # type: ignore[misc]  # Serve awaits it, in our loop.
         keep_to_loopback()
         self._log = SimpleQueue[logging.LogRecord]()
         logging.getLogger("ingot").addHandler(QueueHandler(self._log))
-        self._service, self._lifetime = OneEngine(lambda: load_engine(settings), settings.queue), ExitStack()
+        self._service = LocalService(lambda: load_engine(settings), settings.queue)
+        self._lifetime = ExitStack()
         self._lifetime.enter_context(self._service.running())
-        self._held: dict[str, StoredTenant | None] = {}  # None while it changes, or after that failed.
-        self._changing, self._answering = asyncio.Lock(), set[asyncio.Task[None]]()
+        self._budget = MemoryBudget()
+        self._loaded: dict[str, StoredTenant | None] = {}  # None while it changes, or after that failed.
+        self._tenants_lock = asyncio.Lock()
+        self._tasks: set[asyncio.Task[ApiError | None]] = set()
         self._outboxes: dict[str, _Outbox] = {}  # By the id of each open call.
 
-    async def describe(self) -> Model:
-        return self._service.cards()[0]
+    async def describe(self) -> ModelCard:
+        return self._service.model_cards()[0]
 
-    async def answer(self, call: Call) -> AsyncIterator[Part]:
-        """The first part sends nothing, and says that the call has arrived."""
+    async def generate(self, call: GenerateCall) -> AsyncIterator[ReplicaOutput]:
+        """Yield the call's outputs. The first is empty, and says that the call has arrived."""
         outbox = self._outboxes[call.id] = _Outbox()
-        sent, left = outbox.queue, asyncio.Event()
+        closed = asyncio.get_running_loop().create_future()
 
-        async def receive() -> Message:
-            await left.wait()
-            return {"type": "http.disconnect"}
-
-        async def respond() -> None:
+        async def fill_outbox() -> ApiError | None:
             try:
-                await self._hold(call.tenants, call.listed)
+                await self._load(call.tenants, call.all_tenants)
             except Exception as error:  # They have loaded once, so this is no fault of the client's.
-                return sent.put_nowait(Refusal.of(error, 503))
+                return ApiError.of(error, 503)
+            closed.add_done_callback(lambda _: task.cancel())  # Any sooner, it could cut a change of tenants short.
             try:
-                with self._service.budget.hold() as hold:
-                    hold.add(call.held)
-                    response = self._service.respond(call.question, call.names, call.scope)
-                    await response({"type": "http", HOLD: hold}, receive, outbox.send)
+                with self._budget.reserve() as reservation:
+                    reservation.add(call.reserved)
+                    async with aclosing(self._service.generate(call.group, reservation)) as batches:
+                        async for events in batches:
+                            await outbox.put(events)
             except Exception as error:
-                sent.put_nowait(Refusal.of(error))
+                return ApiError.of(error)
+            return None
 
-        self._answering.add(task := asyncio.create_task(respond()))
-        task.add_done_callback(self._answering.discard)
+        task = asyncio.create_task(fill_outbox())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: outbox.has_update.set())
         try:
-            ready: list[Sent] = []
             for number in count():
-                yield Part(ready, [self._log.get().getMessage() for _ in range(self._log.qsize())])
-                if ready and is_last(ready[-1]):
+                is_last = task.done()
+                log = [self._log.get().getMessage() for _ in range(self._log.qsize())]
+                yield ReplicaOutput(*outbox.take(), log, is_last, task.result() if is_last else None)
+                if is_last:
                     return
-                if number >= _PROMPT_PARTS:
-                    await asyncio.wait([task], timeout=min(_PAUSE * len(self._answering), _LONGEST_PAUSE))
-                ready = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
+                if number >= _UNPAUSED_OUTPUTS:
+                    await asyncio.wait([task], timeout=min(_PAUSE * len(self._tasks), _MAX_PAUSE))
+                await outbox.has_update.wait()
         finally:
-            left.set()  # Cancelling the task could cut a change of tenants short.
+            closed.set_result(None)
             self._outboxes.pop(call.id, None)
 
     async def acknowledge(self, call_id: str, size: int) -> None:
-        """The gateway has passed on so many bytes of that call's answer, if this replica has it."""
+        """Note that the gateway has consumed so many bytes of a call's events, if this replica has that call."""
         if outbox := self._outboxes.get(call_id):
             outbox.acknowledge(size)
 
-    async def try_tenant(self, name: str, tenant: StoredTenant, listed: list[str]) -> Model | Refusal:
-        async def load() -> Model | Refusal:
+    async def try_tenant(self, name: str, tenant: StoredTenant, all_tenants: list[str]) -> ModelCard | ApiError:
+        async def load() -> ModelCard | ApiError:
             try:
-                await self._hold({name: tenant}, listed)
+                await self._load({name: tenant}, all_tenants)
             except Exception as error:
-                return Refusal.of(error)
-            return next(each for each in self._service.cards() if each["id"] == name)
+                return ApiError.of(error)
+            return next(card for card in self._service.model_cards() if card.name == name)
 
         return await asyncio.shield(load())
 
-    async def keep_only(self, listed: list[str]) -> None:
-        async with self._changing:
-            await self._drop_others(listed)
+    async def keep_only(self, names: list[str]) -> None:
+        async with self._tenants_lock:
+            await self._drop_others(names)
 
     async def report(self) -> tuple[str, list[Metric]]:
         return serve.get_replica_context().replica_id.unique_id, await self._service.metrics()
 
-    async def _hold(self, wanted: Mapping[str, StoredTenant], listed: Collection[str]) -> None:
-        """On return the engine has just these versions, until the caller next awaits."""
-        if all(self._held.get(name) == each for name, each in wanted.items()):
+    async def _load(self, wanted: Mapping[str, StoredTenant], all_tenants: Collection[str]) -> None:
+        """Give the engine just these versions of the tenants. It keeps them at least until the caller next awaits."""
+        if all(self._loaded.get(name) == tenant for name, tenant in wanted.items()):
             return
-        folders = {name: await self._delta(delta_id(each)) for name, each in wanted.items()}
-        async with self._changing:
-            await self._drop_others({*listed, *wanted})
-            for name, each in wanted.items():
-                if self._held.get(name) != each:
-                    self._held[name] = None
-                    await self._service.add_tenant(
-                        name, Offer(folders[name], None, each.conv_template, each.system_prompt)
-                    )
-                    self._held[name] = each
+        folders = {name: await self._fetch_delta(tenant.delta_id) for name, tenant in wanted.items()}
+        async with self._tenants_lock:
+            await self._drop_others({*all_tenants, *wanted})
+            for name, tenant in wanted.items():
+                if self._loaded.get(name) != tenant:
+                    self._loaded[name] = None
+                    source = Offer(folders[name], None, tenant.conv_template, tenant.system_prompt)
+                    await self._service.add_tenant(name, source)
+                    self._loaded[name] = tenant
 
-    async def _drop_others(self, listed: Collection[str]) -> None:
-        for name in [each for each in self._held if each not in listed]:
-            del self._held[name]
+    async def _drop_others(self, kept: Collection[str]) -> None:
+        for name in [each for each in self._loaded if each not in kept]:
+            del self._loaded[name]
             if name in self._service.engine.tenants:
                 await self._service.remove_tenant(name)
 
-    @serve.multiplexed(max_num_models_per_replica=MOST_TENANTS)
-    async def _delta(self, model_id: str) -> Path:
-        """Serve then tells the router that this replica has it."""
-        sha256, _, url = model_id.partition("@")
-        return await asyncio.to_thread(fetch, Stored(url=url, sha256=sha256), DELTA_FILE)
+    @serve.multiplexed(max_num_models_per_replica=MOST_TENANTS)  # Serve then tells the router that this replica has it.
+    async def _fetch_delta(self, delta_id: str) -> Path:
+        sha256, _, url = delta_id.partition("@")
+        return await asyncio.to_thread(fetch, StoredFolder(url=url, sha256=sha256), DELTA_FILE)

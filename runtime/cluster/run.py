@@ -9,34 +9,36 @@ from ray import serve
 
 from runtime.cluster.app import replicas, scaling
 from runtime.cluster.gateway import Gateway
-from runtime.cluster.settings import Settings
+from runtime.cluster.settings import ClusterSettings
 from runtime.system.errors import IngotError
 
 _QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
 _SLOW = "Still waiting for replicas. They may be fetching the build, or the cores may be taken: see `ray status`."
 
 
-def deploy(settings: Settings, name: str, least: int, most: int | None) -> Gateway:
-    """It replaces any application of that name, such as one that a killed command left."""
+def deploy(settings: ClusterSettings, name: str, minimum: int, maximum: int | None) -> Gateway:
+    """Start the replicas and return their gateway. They replace any of that name that a killed command left."""
     logging.getLogger("ray.serve").addFilter(lambda _: False)  # The gateway tells of a lost replica itself.
     serve.start(proxy_location="Disabled", logging_config=_QUIET)
-    application = replicas(settings, **scaling(least, most), max_constructor_retry_count=1, logging_config=_QUIET)
-    (patience := threading.Timer(60, logging.getLogger("ingot").warning, [_SLOW])).start()
+    application = replicas(settings, **scaling(minimum, maximum), max_constructor_retry_count=1, logging_config=_QUIET)
+    slow_warning = threading.Timer(60, logging.getLogger("ingot").warning, [_SLOW])
+    slow_warning.start()
     try:
         handle = serve.run(application, name=name, route_prefix=None)
     except RuntimeError as error:
         failed = serve.status().applications.get(name)
-        told = failed.deployments["Replica"].message if failed and failed.deployments else str(error)
-        causes = re.findall(r"IngotError: (.+)", told) or told.strip().splitlines()  # It ends in a traceback.
+        message = failed.deployments["Replica"].message if failed and failed.deployments else str(error)
+        causes = re.findall(r"IngotError: (.+)", message) or message.strip().splitlines()  # It ends in a traceback.
         raise IngotError(f"A replica did not start. {causes[-1]}") from None
     finally:
-        patience.cancel()
-    asyncio.run((gateway := Gateway(handle, settings)).start())
+        slow_warning.cancel()
+    gateway = Gateway(handle, settings)
+    asyncio.run(gateway.start())
     return gateway
 
 
-def withdraw(name: str) -> None:
-    """From a cluster that goes on. A Serve that `deploy` started has no proxy, which a later application might need."""
+def undeploy(name: str) -> None:
+    """Remove the application. If it is the last, stop Serve too: ours has no proxy, which a later one might need."""
     if set(serve.status().applications) - {name}:
         serve.delete(name)
     else:

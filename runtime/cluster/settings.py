@@ -13,28 +13,33 @@ from runtime.system.hardware import DRIVERS
 FORMAT_VERSION = 1
 
 
-class _Fixed(BaseModel):
+class _Frozen(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class Stored(_Fixed):
+class StoredFolder(_Frozen):
     """A build or a delta. A URL is fetched, and a plain path is used where it lies."""
 
     url: str
     sha256: str = Field(pattern="^[0-9a-f]{64}$")  # Of the file that lists the others' hashes.
 
 
-class StoredTenant(_Fixed):
-    delta: Stored
+class StoredTenant(_Frozen):
+    delta: StoredFolder
     conv_template: str | None = None
     system_prompt: str | None = None
 
+    @property
+    def delta_id(self) -> str:
+        """The model id by which Serve multiplexes."""
+        return f"{self.delta.sha256}@{self.delta.url}"
 
-class Settings(_Fixed):
+
+class ClusterSettings(_Frozen):
     format_version: int = FORMAT_VERSION
-    name: str  # That the base also answers to.
+    name: str  # An alias of the base model.
     backend: str = Field(pattern=f"^({'|'.join(DRIVERS)})$")
-    builds: list[Stored] = Field(min_length=1)  # Of one model, for different targets.
+    builds: list[StoredFolder] = Field(min_length=1)  # Of one model, for different targets.
     tenants: dict[str, StoredTenant] = {}
     store: str | None = None  # Where the tenants that clients add are put.
     delta_dir: Path | None = None
@@ -45,11 +50,11 @@ class Settings(_Fixed):
     speculation: Speculation = Speculation()
 
     @staticmethod
-    def read(args: dict[str, Any]) -> "Settings":
+    def read(args: dict[str, Any]) -> "ClusterSettings":
         if (version := args.get("format_version")) != FORMAT_VERSION:
             raise IngotError(f"The config's args have format {version!r:.40}, not {FORMAT_VERSION}. Upgrade Ingot.")
         try:
-            return Settings.model_validate(args)
+            return ClusterSettings.model_validate(args)
         except ValidationError as error:
             first = error.errors()[0]
             raise IngotError(

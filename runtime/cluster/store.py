@@ -1,6 +1,5 @@
 """A shared folder or an object store, which holds plain copies of builds and deltas, and a node's copies of those."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -14,60 +13,79 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from platformdirs import user_cache_path
 
-from runtime.cluster.settings import Stored
+from runtime.cluster.settings import StoredFolder, StoredTenant
+from runtime.format.delta import DELTA_FILE
+from runtime.format.delta_check import check_fit
+from runtime.format.delta_source import Offer
+from runtime.format.manifest import Manifest
+from runtime.system.atomic import atomic_write, remove_partials
 from runtime.system.digests import Digest, file_sha256, find_fault
 from runtime.system.errors import IngotError, first_line
 from runtime.system.files import user_path
+from runtime.system.locks import file_lock
 
-_LARGEST_INDEX = 64 * 2**20
+_MAX_INDEX_BYTES = 64 * 2**20
 _CHUNK = 16 * 2**20
 
 
 def store_url(given: str) -> str:
     if "://" not in given:
         return f"file://{os.path.abspath(user_path(given))}"
-    if (parts := urlsplit(given)).password or parts.query:
+    parts = urlsplit(given)
+    if parts.password or parts.query:
         raise IngotError("The store's URL holds a secret, which every node would see. Put it in their environment.")
-    with _failing(f"Cannot use the store {given}"):
+    with _reporting(f"Cannot use the store {given}"):
         fsspec.get_filesystem_class(parts.scheme)
     return given
 
 
-def in_place(folder: Path, index: str) -> Stored:
-    """`index` is the name of the file that lists the others' hashes."""
-    return Stored(url=os.path.abspath(folder), sha256=file_sha256(folder / index))
+def in_place(folder: Path, index: str) -> StoredFolder:
+    """Refer to a folder where it lies. `index` is the name of the file that lists the others' hashes."""
+    return StoredFolder(url=os.path.abspath(folder), sha256=file_sha256(folder / index))
 
 
-def publish(folder: Path, index: str, store: str) -> Stored:
-    """Only the files that the store lacks are copied. The index is the last."""
-    sha256, names = file_sha256(folder / index), [*json.loads((folder / index).read_bytes())["files"], index]
+def publish(folder: Path, index: str, store: str) -> StoredFolder:
+    """Copy to the store the files that it lacks, the index last."""
+    sha256 = file_sha256(folder / index)
+    names = [*json.loads((folder / index).read_bytes())["files"], index]
     url = f"{store.rstrip('/')}/{sha256[:32]}"
-    with _failing(f"Cannot copy {folder} to {store}"):
+    with _reporting(f"Cannot copy {folder} to {store}"):
         files, there = fsspec.url_to_fs(url)
         if isinstance(files, LocalFileSystem):  # An object store would make a bucket of any misspelt name.
             files.makedirs(there, exist_ok=True)
         for name in names:
-            if not (files.exists(copy := f"{there}/{name}") and files.size(copy) == (folder / name).stat().st_size):
+            copy = f"{there}/{name}"
+            if not (files.exists(copy) and files.size(copy) == (folder / name).stat().st_size):
                 with (folder / name).open("rb") as source, files.open(copy, "wb") as target:
                     shutil.copyfileobj(source, target, _CHUNK)
-    return Stored(url=url, sha256=sha256)
+    return StoredFolder(url=url, sha256=sha256)
 
 
-def fetch(stored: Stored, index: str, only: Collection[str] | None = None) -> Path:
-    """A folder on this machine, with the index and all its files, or `only` some."""
+def publish_tenant(source: Offer, build: Path, store: str) -> StoredTenant:
+    """Publish a delta in our own format, so that replicas need no torch. It needs no weights of the build."""
+    manifest = Manifest.load(build)
+    with source.opened(build, manifest) as delta:
+        assert manifest.base
+        check_fit(delta, manifest.base)
+        stored = publish(delta.folder, DELTA_FILE, store)
+    return StoredTenant(delta=stored, conv_template=source.conv_template, system_prompt=source.system_prompt)
+
+
+def fetch(stored: StoredFolder, index: str, only: Collection[str] | None = None) -> Path:
+    """Return a folder on this machine, with the index and all its files, or `only` some."""
     if "://" not in stored.url:
-        if not (folder := Path(stored.url)).is_dir():
+        folder = Path(stored.url)
+        if not folder.is_dir():
             raise IngotError(f"This node has no folder {folder}. Give --store a place that every node can read.")
         if in_place(folder, index) != stored:
             raise IngotError(f"{folder} has changed since the server was started. Start it again.")
         return folder
     folder = user_cache_path("ingot") / "fetched" / stored.sha256[:32]
-    with _failing(f"Cannot copy {stored.url} to {folder}"):
+    with _reporting(f"Cannot copy {stored.url} to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # The replicas of a node share one copy.
+        with file_lock(folder / ".lock"):  # The replicas of a node share one copy.
             if not ((folder / index).is_file() and file_sha256(folder / index) == stored.sha256):
-                _download(stored, folder / index, stored.sha256, _LARGEST_INDEX)
+                _download(stored, folder / index, stored.sha256, _MAX_INDEX_BYTES)
             listed: dict[str, Digest] = json.loads((folder / index).read_bytes())["files"]
             for name, digest in listed.items():
                 if name != Path(name).name:
@@ -77,23 +95,20 @@ def fetch(stored: Stored, index: str, only: Collection[str] | None = None) -> Pa
     return folder
 
 
-def _download(stored: Stored, path: Path, sha256: str, most_bytes: int) -> None:
-    """The file appears only if it is the right one."""
-    url, part, seen = f"{stored.url}/{path.name}", path.with_name(".part"), hashlib.sha256()
-    try:
-        with fsspec.open(url, "rb", expand=False) as source, part.open("wb") as target:
-            while target.tell() <= most_bytes and (chunk := source.read(_CHUNK)):
-                seen.update(chunk)
-                target.write(chunk)
+def _download(stored: StoredFolder, path: Path, sha256: str, max_bytes: int) -> None:
+    """Download one file, under the folder's lock. It appears only if it has the right hash."""
+    url, seen = f"{stored.url}/{path.name}", hashlib.sha256()
+    remove_partials(path)
+    with atomic_write(path) as partial, fsspec.open(url, "rb", expand=False) as source, partial.open("wb") as target:
+        while target.tell() <= max_bytes and (chunk := source.read(_CHUNK)):
+            seen.update(chunk)
+            target.write(chunk)
         if seen.hexdigest() != sha256:
             raise IngotError(f"{url} is not the file that was put there. Delete it, and run `ingot serve` again.")
-        part.replace(path)
-    finally:
-        part.unlink(missing_ok=True)
 
 
 @contextmanager
-def _failing(work: str) -> Iterator[None]:
+def _reporting(work: str) -> Iterator[None]:
     try:
         yield
     except IngotError:

@@ -1,1 +1,1 @@
-"""`ingot serve`: an engine behind the OpenAI API."""
+"""`ingot serve`: an engine behind HTTP APIs. `protocol.py` says how the parts fit together."""

@@ -6,43 +6,42 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from runtime.server import heap
-from runtime.server.errors import Refusal
+from runtime.server.errors import ApiError
 from runtime.system.errors import memory_limits
 from runtime.system.hardware import host_memory
 
-MOST_BYTES = 512 * 2**20
-HOLD = "ingot.hold"  # The key of a request's `Hold` in its ASGI scope.
+MAX_BYTES = 512 * 2**20
 _LARGE = 2**20  # Requests that hold more leave a quarter of the budget to the others.
 _WORTH_TRIMMING = 2**17
 
 
-def usual_budget() -> int:
-    """Return a quarter of the memory that this process may use, or MOST_BYTES if that is less."""
+def default_budget() -> int:
+    """Return a quarter of the memory that this process may use, or MAX_BYTES if that is less."""
     memory = min([host_memory(), *memory_limits().values()])
-    return min(memory // 4, MOST_BYTES)
+    return min(memory // 4, MAX_BYTES)
 
 
 class MemoryBudget:
     def __init__(self, total: int | None = None) -> None:
-        self.total = total or usual_budget()
+        self.total = total or default_budget()
         self.used = 0
         self.lock = threading.Lock()
 
     @contextmanager
-    def hold(self) -> Iterator["Hold"]:
-        """Open one request's account, on the event loop. All that it holds is given back at the end of the block."""
-        hold = Hold(self)
+    def reserve(self) -> Iterator["Reservation"]:
+        """Open one request's reservation, on the event loop. All of it is given back at the end of the block."""
+        reservation = Reservation(self)
         try:
-            yield hold
+            yield reservation
         finally:
             with self.lock:
-                self.used -= hold.size
-                hold.is_open = False
-            if hold.size > _WORTH_TRIMMING:
+                self.used -= reservation.size
+                reservation.is_open = False
+            if reservation.size > _WORTH_TRIMMING:
                 asyncio.get_running_loop().call_soon(heap.trim)
 
 
-class Hold:
+class Reservation:
     """The estimated bytes of one request. Any thread may add to it, before it allocates them."""
 
     def __init__(self, budget: MemoryBudget) -> None:
@@ -56,19 +55,19 @@ class Hold:
 
     def add(self, size: int) -> None:
         budget, wanted = self._budget, self.size + size
-        most = budget.total * 3 // 4 if wanted > _LARGE else budget.total
-        if wanted > most:
-            raise Refusal(
-                f"The request needs over {most // 10**6} MB, which is all that this server lets one hold. Shorten the"
+        limit = budget.total * 3 // 4 if wanted > _LARGE else budget.total
+        if wanted > limit:
+            raise ApiError(
+                f"The request needs over {limit // 10**6} MB, which is all that this server lets one hold. Shorten the"
                 " prompt, or lower n, max_tokens or the number of logprobs.",
                 status=413,
                 code="request_too_large",
             )
         with budget.lock:
             if not self.is_open:  # Its client has left, and another thread has not yet noticed.
-                raise Refusal("The request has ended.")
-            if budget.used + size > most:
+                raise ApiError("The request has ended.")
+            if budget.used + size > limit:
                 message = "Other requests hold the server's memory. Try again soon."
-                raise Refusal(message, status=429, code="rate_limit_exceeded")
+                raise ApiError(message, status=429, code="rate_limit_exceeded")
             budget.used += size
             self.size += size

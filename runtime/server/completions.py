@@ -1,130 +1,76 @@
-"""`/v1/completions`."""
+"""Prepares a `CompletionRequest` for the engine."""
 
 import sys
-from collections.abc import Iterator
-from itertools import accumulate, chain
 
 from tokenizers import Tokenizer
 
 from runtime.engine.reply import Reply
-from runtime.scheduler.logprobs import Score, ScoreList
 from runtime.scheduler.request import Prompt
-from runtime.server.answer import Answer, Json, OpenAiAnswer, OpenAiChoice, choice_bytes, score_bytes
-from runtime.server.budget import Hold
-from runtime.server.errors import Refusal
-from runtime.server.fields import CompletionRequest
+from runtime.server.budget import Reservation
+from runtime.server.choice import Choice, choice_bytes, logprob_bytes
 from runtime.server.model import ServedModel
+from runtime.server.protocol import CompletionRequest, Event, Logprobs, PromptEcho, TextDelta, Usage
 
-_USUAL_TOKENS = 16  # The API's default.
 
-
-def answer_completion(model: ServedModel, request: CompletionRequest, scope: str, hold: Hold) -> Answer:
-    """Refuses whatever can be refused before any work."""
-    engine, choices = model.engine, list[OpenAiChoice]()
-    if (request.best_of or 1) > request.per_prompt:
-        raise Refusal("Ingot does not support best_of above n. Raise n, and pick by logprobs.", "best_of")
+def prepare_completion(
+    model: ServedModel, request: CompletionRequest, scope: str, reservation: Reservation
+) -> list[Choice]:
+    """Tokenize the prompt and return its choices. Whatever is wrong with the request is raised here."""
     if request.stop:
         model.prompts.need_tokenizer()
-    if request.logprobs is not None:
-        _ = model.vocabulary  # It takes a moment to make, which must not be spent between two steps.
-    # With max_tokens at 0, the one token that is drawn is not shown.
-    max_tokens = model.most_tokens(_USUAL_TOKENS if request.max_tokens is None else max(request.max_tokens, 1))
-    options = request.reply_options()
-    for given in request.prompts:
-        is_text = isinstance(given, str)
-        tokens = model.prompts.text(given, add_special=True) if is_text else model.prompts.checked(given)
-        hold.add(request.per_prompt * choice_bytes(len(tokens)))
-        text = given
-        if not is_text:  # Only an echo and the offsets of logprobs need it.
-            text = _text_of(tokens, model.prompts.tokenizer) if request.echo or request.logprobs is not None else ""
-        if request.echo:
-            hold.add(request.per_prompt * (sys.getsizeof(text) + len(tokens) * score_bytes(request.logprobs)))
-        for number in range(request.per_prompt):
-            reply = engine.reply(
-                model.tenant,
-                Prompt(tokens, engine.limits.sinks()),
-                request.sampling(number, model.prompts.settings.sampling),
-                max_tokens=max_tokens,
-                continued=tokens,
-                logprobs=request.logprobs,
-                score_prompt=bool(request.echo) and request.logprobs is not None,
-                scope=scope,
-                **options,
-            )
-            choices.append(_TextChoice(len(choices), reply, model, request, text))
-    return OpenAiAnswer(model, request, choices, is_chat=False)
+    if isinstance(request.prompt, str):
+        text = request.prompt
+        tokens = model.prompts.text(text, add_special=True)
+    else:
+        tokens = model.prompts.checked(request.prompt)
+        text = _decode(tokens, model.prompts.tokenizer) if request.echo or request.logprobs is not None else ""
+    reservation.add(request.n * choice_bytes(len(tokens)))
+    if request.echo:
+        reservation.add(request.n * (sys.getsizeof(text) + len(tokens) * logprob_bytes(request.logprobs)))
+    prompt = Prompt(tokens, model.engine.limits.sinks())
+    score_prompt = request.echo and request.logprobs is not None
+    choices: list[Choice] = []
+    for number in range(request.n):
+        reply = model.reply(request, number, prompt, scope=scope, continued=tokens, score_prompt=score_prompt)
+        choices.append(_CompletionChoice(model, request, reply, number == 0, text))
+    return choices
 
 
-def _text_of(tokens: list[int], tokenizer: Tokenizer | None) -> str:
+def _decode(tokens: list[int], tokenizer: Tokenizer | None) -> str:
     return tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer else "".join(f"{each}," for each in tokens)
 
 
-class _TextChoice(OpenAiChoice):
-    """A build without a tokenizer writes token ids, as `ingot generate` does."""
+class _CompletionChoice(Choice):
+    def __init__(
+        self, model: ServedModel, request: CompletionRequest, reply: Reply, is_first: bool, prompt: str
+    ) -> None:
+        super().__init__(model, request, reply, is_first)
+        self._echo, self._prompt = request.echo, prompt
+        self._is_hidden = request.max_tokens == 0  # The engine samples one token all the same.
+        self._has_started = False
 
-    def __init__(self, index: int, reply: Reply, model: ServedModel, request: CompletionRequest, prompt: str) -> None:
-        super().__init__(index, reply, bool(request.stream))
-        self._model, self._request, self._tokenizer = model, request, model.prompts.tokenizer
-        self._prompt, self._is_silent = prompt, request.max_tokens == 0
-        self._offset = len(prompt)  # In the text, of the next token that gets a logprob.
-        self._pieces: list[str] = []  # Unless it is streamed.
+    def usage(self) -> Usage:
+        return super().usage()._replace(completion_tokens=0) if self._is_hidden else super().usage()
 
-    @property
-    def generated(self) -> int:
-        return 0 if self._is_silent else super().generated
+    def _finish_reason(self) -> str:
+        return "length" if self._is_hidden else super()._finish_reason()
 
-    def parts(self, piece: str) -> list[Json]:
-        reply, is_first = self.reply, len(self.reply.token_ids) == 1
-        if not self._tokenizer:
-            piece = f"{',' * (not is_first)}{reply.token_ids[-1]}"
-        piece, scores = ("", None) if self._is_silent else (piece, self._scores(piece))
-        if not self._is_streamed:
-            self._pieces.append(piece)
-            return []
-        echoes = is_first and bool(self._request.echo)
-        if not (piece or scores or echoes or reply.finish_reason):
-            return []
-        part = self._part(piece, scores or ScoreList(), echoes)
-        self._offset += sum(map(self._length, scores.tokens)) if scores else 0
-        return [part]
+    def _deltas(self, index: int, text: str, logprobs: Logprobs | None, stream: bool) -> list[Event]:
+        if self._is_hidden:
+            text, logprobs = "", None
+        elif not self._model.prompts.tokenizer:  # It writes token ids, as `ingot generate` does.
+            tokens = self.reply.token_ids[-1:] if stream else self.reply.token_ids
+            text = ("," if self._has_started else "") + ",".join(map(str, tokens))
+        events: list[Event] = [TextDelta(index, text, bool(self.reply.finish_reason), logprobs)]
+        if not self._has_started and (self._echo or self._vocabulary):
+            events.insert(0, self._prompt_echo(index))
+        self._has_started = True
+        return events
 
-    def whole(self) -> Json:
-        return self._part("".join(self._pieces), self._all_scores, bool(self._request.echo))
-
-    def _part(self, text: str, scores: ScoreList, echoes: bool) -> Json:
-        return {
-            "index": self.index,
-            "text": self._prompt + text if echoes else text,
-            "logprobs": None if self._request.logprobs is None else self._logprobs(scores, echoes),
-            "finish_reason": "length" if self._is_silent else self.reply.finish_reason,
-        }
-
-    def _logprobs(self, scores: ScoreList, echoes: bool) -> Json:
-        request, start = self.reply.request, self._offset
-        prompt = request.tokens[: request.prompt_length if echoes else 0]
-
-        def each_score() -> Iterator[Score | None]:  # Nothing comes before a prompt's first token to score it.
-            return chain([None], request.prompt_scores, scores) if echoes else iter(scores)
-
-        def offsets() -> Iterator[int]:
-            """The prompt's are counted back from its end, as the tokenizer may have put a token or a space in front."""
-            lengths = map(self._length, (prompt + scores.tokens)[:-1])
-            if prompt or scores:
-                yield from (
-                    max(each, 0) for each in accumulate(lengths, initial=start - sum(map(self._length, prompt)))
-                )
-
-        return {
-            "tokens": map(self._model.vocabulary.spelling, chain(prompt, scores.tokens)),
-            "token_logprobs": (each and each.logprob for each in each_score()),
-            "top_logprobs": (each and self._top_logprobs(each) for each in each_score()),
-            "text_offset": offsets(),
-        }
-
-    def _top_logprobs(self, score: Score) -> dict[str, float]:
-        spelling = self._model.vocabulary.spelling
-        return {spelling(token): logprob for token, logprob in [*score.likeliest, (score.token, score.logprob)]}
-
-    def _length(self, token: int) -> int:
-        """How many characters start in it."""
-        return sum(byte & 0xC0 != 0x80 for byte in self._model.vocabulary.bytes_of(token))
+    def _prompt_echo(self, index: int) -> PromptEcho:
+        echo = PromptEcho(index, len(self._prompt), self._prompt if self._echo else "")
+        if not (self._echo and self._vocabulary):
+            return echo
+        request, bytes_of = self.reply.request, self._vocabulary.bytes_of
+        logprobs = Logprobs(request.prompt_scores, bytes_of)
+        return echo._replace(first_token=bytes_of(request.tokens[0]), logprobs=logprobs)

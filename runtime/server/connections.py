@@ -11,9 +11,9 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-MOST_CONNECTIONS = 4096
+MAX_CONNECTIONS = 4096
 KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, or one might be closed as it is reused.
-FIRST_REQUEST_SECONDS = 30  # For the headers of a new connection.
+FIRST_REQUEST_SECONDS = 30  # For the headers of a factory connection.
 STALL_SECONDS = 30  # For a client to read any of what waits for it.
 _CROWDED_SECONDS = 1  # How long a connection may be idle while no other can be accepted.
 _SPARE_FILES = 48  # Descriptors for all else that the server opens, such as a tenant's files.
@@ -46,35 +46,35 @@ class Connection(H11Protocol):
         elif now - self._drained_at > STALL_SECONDS:
             self.transport.abort()
         if self.cycle is None or self.cycle.response_complete:
-            patience = KEEP_ALIVE_SECONDS if self.cycle else FIRST_REQUEST_SECONDS
-            if now - self._idle_since > (_CROWDED_SECONDS if is_crowded else patience):
+            timeout = KEEP_ALIVE_SECONDS if self.cycle else FIRST_REQUEST_SECONDS
+            if now - self._idle_since > (_CROWDED_SECONDS if is_crowded else timeout):
                 self.transport.close()
 
 
-def most_connections() -> int:
+def max_connections() -> int:
     """Return how many connections this process has descriptors for, after raising its limit as far as it may."""
     in_use = len(os.listdir("/dev/fd")) + _SPARE_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = in_use + MOST_CONNECTIONS if hard == resource.RLIM_INFINITY else min(in_use + MOST_CONNECTIONS, hard)
+    wanted = in_use + MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(in_use + MAX_CONNECTIONS, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return max(wanted - in_use, 1)
 
 
 async def accept(
-    listener: socket.socket, new: Callable[[], Connection], open_now: Collection[object], most: int
+    listener: socket.socket, factory: Callable[[], Connection], connections: Collection[object], limit: int
 ) -> None:
-    """Accept connections until cancelled. Past `most`, clients wait in the listener's backlog.
+    """Accept connections until cancelled. Past `limit`, clients wait in the listener's backlog.
 
     asyncio's own loop would accept until it ran out of descriptors, and then log a traceback for each try.
     """
     loop = asyncio.get_running_loop()
     listener.setblocking(False)
     while True:
-        if len(open_now) < most:
+        if len(connections) < limit:
             with suppress(OSError):  # The client has left, or something else has taken the descriptors.
                 connection, _ = await loop.sock_accept(listener)
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-                await loop.connect_accepted_socket(new, connection)
+                await loop.connect_accepted_socket(factory, connection)
                 continue
         await asyncio.sleep(_PAUSE_SECONDS)

@@ -1,4 +1,4 @@
-"""Tokenizing a long prompt takes a hundred times its size, and glibc would keep that memory for good."""
+"""Tunes glibc's heap. Tokenizing a long prompt takes a hundred times its size, which glibc would keep for good."""
 
 import ctypes
 import platform
@@ -8,7 +8,7 @@ _M_ARENA_MAX = -8  # From malloc.h.
 
 
 def share_between_threads() -> None:
-    """Before any is started. Otherwise each keeps a heap of its own."""
+    """Make threads share one heap, instead of each keeping its own. Call it before any is started."""
     if _GLIBC:
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
 

@@ -11,12 +11,12 @@ def json_pieces(value: object, encoder: json.JSONEncoder) -> Iterator[str]:
     try:
         text = encoder.encode(value)
     except TypeError:  # It holds an iterator.
-        yield from _opened(value, encoder)
+        yield from _container_pieces(value, encoder)
     else:
         yield text
 
 
-def _opened(value: object, encoder: json.JSONEncoder) -> Iterator[str]:
+def _container_pieces(value: object, encoder: json.JSONEncoder) -> Iterator[str]:
     if isinstance(value, Mapping):
         yield "{"
         for number, (key, item) in enumerate(value.items()):

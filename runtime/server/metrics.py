@@ -12,8 +12,8 @@ from runtime.engine.engine import Engine
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
-class Traffic:
-    """What is counted where the clients connect."""
+class HttpMetrics:
+    """The counters of the process to which the clients connect."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
@@ -22,21 +22,21 @@ class Traffic:
         self.dropped = counter("requests_dropped", "Requests whose client left before the end.")
 
 
-class Metrics(Collector):
-    """Of one engine, and its process."""
+class EngineMetrics(Collector):
+    """The metrics of one engine and its process."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self.registry = engine, CollectorRegistry()
 
-        def counter(name: str, meaning: str) -> Counter:
-            return Counter(f"ingot_{name}", meaning, registry=self.registry)
+        def counter(name: str, description: str) -> Counter:
+            return Counter(f"ingot_{name}", description, registry=self.registry)
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"ingot_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
+        def histogram(name: str, description: str) -> Histogram:
+            return Histogram(f"ingot_{name}_seconds", description, buckets=_SECONDS, registry=self.registry)
 
         self.prompt_tokens = counter("prompt_tokens", "Of finished requests, cached ones included.")
-        self.cached_tokens = counter("cached_tokens", "Prompt tokens that were not read again.")
-        self.generated_tokens = counter("generated_tokens", "Tokens drawn.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that were found in the prefix cache.")
+        self.generated_tokens = counter("generated_tokens", "Tokens generated.")
         self.first_token = histogram("first_token", "From a request's arrival to its first token.")
         self.duration = histogram("request", "From a request's arrival to its last token.")
         ProcessCollector(registry=self.registry)
@@ -45,16 +45,16 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
         load = scheduler.load()
-        for name, meaning, value in [
-            ("replies_running", "Replies that are being read or generated.", load.running),
+        for name, description, value in [
+            ("replies_running", "Replies that are in prefill or decode.", load.running),
             ("replies_waiting", "Replies that wait for room.", load.waiting),
             ("cache_slots_in_use", "Held by running replies.", load.slots_in_use),
             ("cache_slots_idle", "Kept for reuse, until they are needed.", load.slots_idle),
             ("cache_slots", "The cache's capacity.", self._engine.limits.capacity),
         ]:
-            yield GaugeMetricFamily(f"ingot_{name}", meaning, value)
+            yield GaugeMetricFamily(f"ingot_{name}", description, value)
         yield CounterMetricFamily("ingot_steps", "Calls of the model.", scheduler.steps)
-        yield CounterMetricFamily("ingot_drafted_tokens", "Guesses that each saved a step.", scheduler.accepted)
+        yield CounterMetricFamily("ingot_drafted_tokens", "Draft tokens that were accepted.", scheduler.accepted)
         yield CounterMetricFamily("ingot_preemptions", "Times that a reply gave up its slots.", scheduler.preemptions)
 
 

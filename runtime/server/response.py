@@ -1,25 +1,24 @@
-"""Sends an answer, whole or as server-sent events, and gives it up as soon as the client leaves."""
+"""HTTP responses that generate what they send, whole or as a stream, and abort as soon as the client leaves."""
 
 import asyncio
-import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import aclosing
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from runtime.engine.tenant_registry import Tenant
-from runtime.server.answer import Answer, OpenAiAnswer
-from runtime.server.budget import HOLD, Hold
-from runtime.server.driver import Driver, Event, Job, is_ending
-from runtime.server.errors import Refusal
+from runtime.server.errors import ApiError
+from runtime.server.guard import RESERVATION, cache_scope
 from runtime.server.lazy_json import COMPACT, json_pieces
-from runtime.server.metrics import Traffic
+from runtime.server.protocol import ChatRequest, CompletionRequest, Event, RequestGroup
+from runtime.server.service import EventBatches, Service
 
 STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # For the OpenAPI document.
-_KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent while a long prompt is read.
 _CHUNK = 2**15  # Characters that are written before other requests get a turn.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -27,107 +26,107 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
+Requests = Sequence[ChatRequest | CompletionRequest]
 
-class AnswerResponse(Response):
-    """Starlette's own responses notice a lost client only when they next write to it."""
 
-    def __init__(
-        self,
-        driver: Driver,
-        traffic: Traffic,
-        tenants: Sequence[Tenant],
-        choices: int,
-        prepare: Callable[[Hold], Awaitable[Answer]],
-    ) -> None:
+class StreamRenderer(Protocol):
+    """A dialect's text for one stream. It does no I/O, and keeps only what one event must tell a later one."""
+
+    keep_alive: str
+
+    def render(self, event: Event) -> Iterable[str]: ...
+
+    def end(self, error: ApiError | None) -> str: ...
+
+
+class _GeneratedResponse(Response, ABC):
+    """A response that watches for a disconnect. Starlette's own notice one only when they next write."""
+
+    def __init__(self, service: Service, requests: Requests, stream: bool) -> None:
         super().__init__()
-        self._driver, self._traffic, self._choices, self._prepare = driver, traffic, choices, prepare
-        self._tenants = tenants
+        self._service, self._requests, self._stream = service, requests, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._driver.seats(self._choices), ExitStack() as holds:
-            for tenant in self._tenants:
-                holds.enter_context(tenant.held())
-            # The body has been read, so what is received next is the disconnect.
-            if not await ends_before(self._answer(scope, receive, send, holds), receive()):
-                self._traffic.dropped.inc()
+        group = RequestGroup(self._requests, cache_scope(Headers(scope=scope), self._requests[0]), self._stream)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send, holds: ExitStack) -> None:
-        arrived, hold = time.monotonic(), scope[HOLD]
-        answer = await self._prepare(hold)
-        job = holds.enter_context(self._driver.work_on(answer, hold, arrived))
-        await (self._stream(job, send) if answer.is_streamed else _whole(job, scope, receive, send))
+        async def respond() -> None:
+            async with aclosing(self._service.generate(group, scope[RESERVATION])) as batches:
+                await self._send(batches, send)
 
-    async def _stream(self, job: Job, send: Send) -> None:
-        answer = job.answer
+        if not await ends_before(respond(), receive()):  # The body has been read, so only a disconnect can come.
+            raise ClientDisconnect
+
+    @abstractmethod
+    async def _send(self, batches: EventBatches, send: Send) -> None: ...
+
+
+class StreamedResponse(_GeneratedResponse):
+    def __init__(self, service: Service, requests: Requests, renderer: StreamRenderer) -> None:
+        super().__init__(service, requests, stream=True)
+        self._renderer = renderer
+
+    async def _send(self, batches: EventBatches, send: Send) -> None:
+        events: list[Event] | None = await anext(batches)  # An error here still gets its own status.
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await _write(send, [answer.opening()])
-        while True:
-            try:
-                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                    events = [await job.events.get()]
-            except TimeoutError:
-                await _write(send, [answer.keep_alive])
-                continue
-            while not is_ending(events[-1]) and not job.events.empty():
-                events.append(job.events.get_nowait())
-            await _write(send, _chunks(_text_of(answer, events)), is_last=is_ending(events[-1]))
-            if is_ending(events[-1]):
-                return
-            self._driver.note_sent(job, len(events))
+        renderer, failure = self._renderer, None
+        try:
+            while events is not None:
+                pieces = chain.from_iterable(map(renderer.render, events)) if events else [renderer.keep_alive]
+                await _write(send, _chunks(pieces))
+                events = await anext(batches, None)
+        except ApiError as error:
+            failure = ApiError.of(error)
+        await send({"type": "http.response.body", "body": renderer.end(failure).encode()})
 
 
-async def ends_before(work: Awaitable[None], *interruptions: Awaitable[object]) -> bool:
-    """Whatever has not ended is cancelled."""
-    tasks = working, *_ = [asyncio.ensure_future(each) for each in (work, *interruptions)]
+class WholeResponse(_GeneratedResponse):
+    """A JSON response. `render` gets all the events, and may put iterators in place of long lists."""
+
+    def __init__(self, service: Service, requests: Requests, render: Callable[[list[Event]], object]) -> None:
+        super().__init__(service, requests, stream=False)
+        self._render = render
+
+    async def _send(self, batches: EventBatches, send: Send) -> None:
+        events = [event async for batch in batches for event in batch]
+        chunks = _chunks(json_pieces(self._render(events), COMPACT))
+        first, second = next(chunks), next(chunks, b"")
+        headers = [] if second else [(b"content-length", b"%d" % len(first))]
+        headers.append((b"content-type", b"application/json"))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if second:
+            await _write(send, chain([first, second], chunks))
+        await send({"type": "http.response.body", "body": b"" if second else first})
+
+
+async def ends_before(work: Awaitable[object], interruption: Awaitable[object]) -> bool:
+    """Run both until one ends, and cancel the other. Return whether `work` ended, or raise its error."""
+    working, waiting = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
     try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
+        working.cancel()
+        waiting.cancel()
     if working.done():
         working.result()
     return working.done()
 
 
-async def _whole(job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-    assert isinstance(job.answer, OpenAiAnswer)
-    ending = await job.events.get()
-    if isinstance(ending, Refusal):
-        return await ending.response()(scope, receive, send)
-    chunks = _chunks(json_pieces(job.answer.whole(), COMPACT))
-    first, second = next(chunks), next(chunks, None)
-    if second is None:
-        return await Response(first, media_type="application/json")(scope, receive, send)
-    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
-    await _write(send, chain([first, second], chunks), is_last=True)
-
-
-def _text_of(answer: Answer, events: Iterable[Event]) -> Iterator[str]:
-    for event in events:
-        if event is None or isinstance(event, Refusal):
-            yield answer.ending(event)
-        else:
-            yield from answer.written(event)
-
-
-def _chunks(pieces: Iterable[str]) -> Iterator[str]:
+def _chunks(pieces: Iterable[str]) -> Iterator[bytes]:
     """Join small pieces, so that each write is worth its cost."""
     gathered, size = [], 0
     for piece in pieces:
         gathered.append(piece)
         size += len(piece)
         if size >= _CHUNK:
-            yield "".join(gathered)
+            yield "".join(gathered).encode()
             gathered, size = [], 0
-    if gathered:
-        yield "".join(gathered)
+    if size:
+        yield "".join(gathered).encode()
 
 
-async def _write(send: Send, chunks: Iterable[str], is_last: bool = False) -> None:
-    """`send` waits while the client is behind. The next chunk is not made until then."""
+async def _write(send: Send, chunks: Iterable[bytes]) -> None:
+    """Send the chunks. `send` waits while the client is behind, and the next chunk is not made until then."""
     for number, chunk in enumerate(chunks):
         if number:
             await asyncio.sleep(0)
-        await send({"type": "http.response.body", "body": chunk.encode(), "more_body": True})
-    if is_last:
-        await send({"type": "http.response.body", "body": b""})
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})

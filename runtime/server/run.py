@@ -12,10 +12,10 @@ from types import FrameType
 import uvicorn
 
 from runtime.server.app import make_app
-from runtime.server.connections import KEEP_ALIVE_SECONDS, MOST_CONNECTIONS, Connection, accept, most_connections
-from runtime.server.guard import checked_key
+from runtime.server.connections import KEEP_ALIVE_SECONDS, MAX_CONNECTIONS, Connection, accept, max_connections
+from runtime.server.guard import resolve_api_key
 from runtime.server.service import Service
-from runtime.server.tenants import checked_folder
+from runtime.server.tenants import resolve_delta_dir
 from runtime.system.errors import IngotError
 
 GRACE_SECONDS = 30
@@ -24,8 +24,8 @@ GRACE_SECONDS = 30
 def serve(
     opening: AbstractContextManager[Service], name: str, host: str, port: int, key: str | None, delta_dir: Path | None
 ) -> None:
-    """Until SIGINT or SIGTERM."""
-    api_key, delta_dir = checked_key(key), checked_folder(delta_dir)
+    """Serve until SIGINT or SIGTERM. `opening` loads the service, once the options and the port are known good."""
+    api_key, delta_dir = resolve_api_key(key), resolve_delta_dir(delta_dir)
     with _bind(host, port) as listener, opening as service:
         config = uvicorn.Config(
             make_app(service, name, api_key, delta_dir, host),
@@ -40,14 +40,14 @@ def serve(
         if not (api_key or ipaddress.ip_address(host).is_loopback):
             warning = "warning: anyone who can reach this port can use the model. Set INGOT_API_KEY to ask for a key."
             logging.getLogger("ingot").warning(warning)
-        listener.listen(MOST_CONNECTIONS)
+        listener.listen(MAX_CONNECTIONS)
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        greeting = f"Serving {service.cards()[0]['id']} at {address} (Ctrl-C to stop)"
+        greeting = f"Serving {service.model_cards()[0].name} at {address} (Ctrl-C to stop)"
         _Server(config, service, greeting).run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model is loaded, so that a taken port is told at once. Connections are refused until it is ready."""
+    """Bind without listening, so that a taken port is reported at once and no client waits for the model to load."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
@@ -67,9 +67,10 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
         await super().startup([])
-        self._most = most_connections()
-        new = partial(Connection, self.config, self.server_state, self.lifespan.state)
-        self._accepting = asyncio.create_task(accept(sockets[0], new, self.server_state.connections, self._most))
+        self._max_connections = max_connections()
+        factory = partial(Connection, self.config, self.server_state, self.lifespan.state)
+        accepting = accept(sockets[0], factory, self.server_state.connections, self._max_connections)
+        self._accepting = asyncio.create_task(accepting)
         print(self._greeting, flush=True)
 
     async def on_tick(self, counter: int) -> bool:
@@ -77,7 +78,7 @@ class _Server(uvicorn.Server):
             connections = list(self.server_state.connections)
             for each in connections:
                 assert isinstance(each, Connection)
-                each.drop_if_stuck(is_crowded=len(connections) >= self._most)
+                each.drop_if_stuck(is_crowded=len(connections) >= self._max_connections)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -86,15 +87,16 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """The first signal gives the replies that have begun time to end. A second one ends them now."""
-        loop, delay = asyncio.get_running_loop(), 0 if self.should_exit else GRACE_SECONDS
+        """On the first signal, give open requests time to end. On a second, abort them now."""
+        loop = asyncio.get_running_loop()
+        delay = 0 if self.should_exit else GRACE_SECONDS
         self.should_exit = True
-        loop.call_soon_threadsafe(loop.call_later, delay, self._cut_off)
+        loop.call_soon_threadsafe(loop.call_later, delay, self._abort_all)
 
-    def _cut_off(self) -> None:
+    def _abort_all(self) -> None:
         def hang_up() -> None:
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
 
-        self._service.cut_off()
+        self._service.abort_all()
         asyncio.get_running_loop().call_later(1, hang_up)  # On clients that neither read nor finish sending.

@@ -1,45 +1,54 @@
-"""What the routes need of whatever answers: one engine in this process, or replicas elsewhere."""
+"""What the routes need of whatever generates: one engine in this process, or replicas elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from prometheus_client import Metric
-from starlette.responses import Response
 
 from runtime.format.delta_source import Offer
-from runtime.server.budget import MemoryBudget
-from runtime.server.demo import DemoRequest
-from runtime.server.fields import ChatRequest, CompletionRequest
-from runtime.server.metrics import Traffic
-from runtime.server.shapes import Model
+from runtime.server.budget import Reservation
+from runtime.server.errors import ApiError
+from runtime.server.protocol import Event, RequestGroup
 
-Question = ChatRequest | CompletionRequest | DemoRequest
+EventBatches = AsyncGenerator[list[Event], None]
+
+
+class ModelCard(NamedTuple):
+    name: str
+    created: int
+    max_model_len: int
+    random_weights: bool
+    supports_tools: bool
 
 
 class Service(Protocol):
-    """Its methods are for the event loop's thread."""
-
-    traffic: Traffic
-    budget: MemoryBudget
+    """The engine or the gateway behind the routes. Its methods are for the event loop's thread."""
 
     def running(self) -> AbstractContextManager[None]: ...
 
-    def cards(self) -> list[Model]:
-        """The base's, and then each tenant's."""
+    def model_cards(self) -> list[ModelCard]:
+        """Return the base's card, and then each tenant's."""
 
-    def respond(self, question: Question, names: Sequence[str], scope: str) -> Response:
-        """`names` are ids of cards. Only a `DemoRequest` has more than one. `scope` is the `cache_scope`."""
+    def generate(self, group: RequestGroup, reservation: Reservation) -> EventBatches:
+        """Yield all the events that are ready, or an empty list after a long silence. Raise any failure.
 
-    async def add_tenant(self, name: str, offer: Offer) -> Model: ...
+        Generation pauses while the caller is behind, and is aborted when the caller closes the generator.
+        """
+
+    async def add_tenant(self, name: str, source: Offer) -> ModelCard: ...
 
     async def remove_tenant(self, name: str) -> None: ...
 
     async def check_health(self) -> None:
-        """Refuses if it could not answer now."""
+        """Raise an `ApiError` if it could not generate now."""
 
-    async def metrics(self) -> list[Metric]:
-        """All but the traffic's."""
+    async def metrics(self) -> list[Metric]: ...
 
-    def cut_off(self) -> None:
-        """Ends every request with an error, those that are still to come included."""
+    def abort_all(self) -> None:
+        """End every request with an error, those that are still to come included."""
+
+
+def model_not_found(name: str, known: Iterable[str]) -> ApiError:
+    message = f"There is no model {name[:200]!r} here. Ask for {' or '.join(map(repr, known))}."
+    return ApiError(message, "model", status=404, code="model_not_found")

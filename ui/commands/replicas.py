@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING
 
 from aot.targets import CPU_TARGETS
 from runtime.cluster.connection import connected
-from runtime.cluster.deltas import publish_tenant
-from runtime.cluster.settings import Settings
-from runtime.cluster.store import in_place, publish, store_url
+from runtime.cluster.settings import ClusterSettings
+from runtime.cluster.store import in_place, publish, publish_tenant, store_url
 from runtime.engine.tenant_registry import check_offers
 from runtime.format.builds import export, find_build, flags, is_build
 from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.scheduler.limits import Limits
 from runtime.server.service import Service
-from runtime.server.tenants import check_changeable
+from runtime.server.tenants import check_takes_tenants
 from runtime.system import cpu, hardware
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path, write_whole
@@ -32,7 +31,7 @@ if TYPE_CHECKING:  # Ray must not be imported before `connected` has set it up.
 
 
 def check(options: argparse.Namespace) -> None:
-    """What can be told before any work."""
+    """Refuse options that contradict each other, before any work."""
     if options.max_replicas and options.max_replicas < options.replicas:
         raise IngotError("--max-replicas is below --replicas, which is the least that run. Raise it.")
     if options.device and hardware.parse_address(options.device)[1] is not None:
@@ -46,39 +45,38 @@ def check(options: argparse.Namespace) -> None:
 
 @contextmanager
 def deployed(options: argparse.Namespace) -> Iterator[Service]:
-    backend, most = _backend(options), options.max_replicas or options.replicas
+    backend = _backend(options)
+    max_replicas = options.max_replicas or options.replicas
     if not options.ray_address:
-        _check_room_here(backend, most)
+        _check_room_here(backend, max_replicas)
     builds = [] if options.ray_address else [find_build(options.model, options.device, export_options(options))]
     with tempfile.TemporaryDirectory(prefix="ingot-") as scratch, connected(options.ray_address, backend):
         from runtime.cluster import nodes, run
 
-        found = nodes.survey(backend, scratch)
-        if not options.store and (blind := [each.name for each in found if not each.sees_folder]):
-            raise IngotError(f"The node {blind[0]} is another machine. Give --store a place that every node can read.")
-        if options.ray_address:
-            threads = options.threads or nodes.share_out(found, backend, most, None)
-        else:
-            threads = nodes.share_out(found, backend, most, options.threads)
+        found = nodes.list_nodes(backend, scratch)
+        remote = [each.name for each in found if not each.shares_disk]
+        if remote and not options.store:
+            raise IngotError(f"The node {remote[0]} is another machine. Give --store a place that every node can read.")
+        threads = options.threads  # On this machine's own Ray, it is lowered to fit.
+        if not (threads and options.ray_address):
+            threads = nodes.threads_per_replica(found, backend, max_replicas, threads)
         settings = _settings(options, builds or _builds(options, found), threads, scratch)
-        if (room := nodes.room(found, backend, threads)) < options.replicas:
+        if (room := nodes.replica_capacity(found, backend, threads)) < options.replicas:
             tell(f"warning: the cluster has room for {room} of these replicas. Add nodes, or ask for fewer.")
         name = f"ingot-{socket.gethostname()}-{options.port or Path(scratch).name}"
         try:
             yield run.deploy(settings, name, options.replicas, options.max_replicas)
         finally:
             if options.ray_address:
-                run.withdraw(name)
+                run.undeploy(name)
 
 
 def write_config(options: argparse.Namespace) -> None:
     from runtime.cluster.app import config
 
     settings = _settings(options, _builds(options, []), options.threads or 1, options.store)
-    write_whole(
-        user_path(options.write_config),
-        config(settings, options.host, options.port, options.replicas, options.max_replicas),
-    )
+    text = config(settings, options.host, options.port, options.replicas, options.max_replicas)
+    write_whole(user_path(options.write_config), text)
     print(options.write_config)
 
 
@@ -98,7 +96,7 @@ def _check_room_here(backend: str, replicas: int) -> None:
 
 
 def _builds(options: argparse.Namespace, nodes: Sequence[Node]) -> list[Path]:
-    """They share their weights, so each further target costs only its compiling."""
+    """Return a build for each kind of node. They share their weights, so a further one costs only its compiling."""
     given = export_options(options)
     if is_build(options.model):
         return [find_build(options.model, None, given)]
@@ -119,20 +117,21 @@ def best_target(node: Node) -> str:
     return next((each.name for each in usable), node.machine)
 
 
-def _settings(options: argparse.Namespace, builds: list[Path], threads: int, scratch: str) -> Settings:
-    """Fills the store. Without one, the builds stay where they are, and the deltas are copied to `scratch`."""
+def _settings(options: argparse.Namespace, builds: list[Path], threads: int, scratch: str) -> ClusterSettings:
+    """Fill the store. Without one, the builds stay where they are, and the deltas are copied to `scratch`."""
     for each in builds:
-        (manifest := Manifest.load(each)).verify(each)
+        manifest = Manifest.load(each)
+        manifest.verify(each)
     Limits(manifest, manifest.backend == "cpu", options.cache_slots, options.window)
     check_offers(options.deltas, (), manifest)
     if options.delta_dir:
-        check_changeable(manifest)
+        check_takes_tenants(manifest)
     if manifest.random_weights and is_build(options.model):
         tell(manifest.label)
     store = options.store or scratch
     if options.store:
         tell(f"Copying to {store}", faint=True)
-    return Settings(
+    return ClusterSettings(
         name=options.model,
         backend=manifest.backend,
         builds=[

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from runtime import Engine
     from runtime.server.service import Service
 
-MOST_REPLICAS = 1024
+MAX_REPLICAS = 1024
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     meaning = "let clients add and remove tenants, with the deltas in this folder (default: they may not)"
     add("--delta-dir", type=Path, metavar="DIR", help=meaning)
 
-    add, replicas = parser.add_argument_group("replicas, on Ray Serve").add_argument, whole_number(1, MOST_REPLICAS)
+    add = parser.add_argument_group("replicas, on Ray Serve").add_argument
+    replicas = whole_number(1, MAX_REPLICAS)
     add("--replicas", type=replicas, metavar="N", help="run N engines, each with its own cores or GPU")
     add("--max-replicas", type=replicas, metavar="N", help="add more under load, up to N")
     add("--ray-address", metavar="HOST:PORT|auto", help="a cluster that has this machine (default: a local Ray)")
@@ -45,7 +46,7 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
         for name in ("max_replicas", "ray_address", "store", "write_config"):
             if getattr(options, name) is not None:
                 raise IngotError(f"--{name.replace('_', '-')} is for replicas. Say how many, as in --replicas 2.")
-        opening = _one_engine(options, load)
+        opening = _local_service(options, load)
     else:
         if not find_spec("ray"):
             raise IngotError('--replicas needs Ray. In Ingot\'s folder, run: pip install ".[cluster]"')
@@ -59,11 +60,11 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
 
 
 @contextmanager
-def _one_engine(options: argparse.Namespace, load: Callable[[], Engine]) -> Iterator[Service]:
-    from runtime.server.one_engine import OneEngine
-    from runtime.server.tenants import check_changeable
+def _local_service(options: argparse.Namespace, load: Callable[[], Engine]) -> Iterator[Service]:
+    from runtime.server.local import LocalService
+    from runtime.server.tenants import check_takes_tenants
 
-    service = OneEngine(load, options.queue)
+    service = LocalService(load, options.queue)
     if options.delta_dir:
-        check_changeable(service.engine.manifest)
+        check_takes_tenants(service.engine.manifest)
     yield service

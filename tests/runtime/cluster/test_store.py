@@ -16,7 +16,7 @@ from aot.targets import CPU_TARGETS
 from runtime import Engine, IngotError
 from runtime.cluster import nodes
 from runtime.cluster.placement import fetch_best
-from runtime.cluster.settings import Settings
+from runtime.cluster.settings import ClusterSettings
 from runtime.cluster.store import fetch, in_place, publish, store_url
 from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.system import cpu, hardware
@@ -76,7 +76,7 @@ def test_a_file_that_changed_in_the_store_never_reaches_a_node(stored, tmp_path,
     file.write_bytes(change(file.read_bytes())) if change else file.unlink()
     with pytest.raises(IngotError, match=f"{name} is not the file" if change else "no such file"):
         fetch(stored[0], MANIFEST_FILE)
-    assert not [each for each in tmp_path.glob("node/ingot/fetched/*/*") if each.name in (name, ".part")]
+    assert not list(tmp_path.glob(f"node/ingot/fetched/*/{name}*"))  # Nor does a partial copy.
 
 
 def test_publishing_again_completes_a_copy_that_was_cut_short(stored, llama_build):
@@ -123,18 +123,18 @@ def written(model, folder, *options):
 
 def test_a_config_holds_the_commands_options(llama_build, tmp_path):
     application = written(llama_build, tmp_path, "--replicas=2", "--max-replicas=5", "--window=64")
-    bounds, settings = application.deployments[0].autoscaling_config, Settings.read(application.args)
+    bounds, settings = application.deployments[0].autoscaling_config, ClusterSettings.read(application.args)
     assert (bounds["min_replicas"], bounds["max_replicas"], settings.threads, settings.window) == (2, 5, 3, 64)
     assert contents(fetch(*settings.builds, MANIFEST_FILE)) == contents(llama_build)
     for change, advice in [({"format_version": 2}, "Upgrade"), ({"threads": 0}, "args.threads"), ({"x": 1}, "args.x")]:
         with pytest.raises(IngotError, match=advice):
-            Settings.read(application.args | change)
+            ClusterSettings.read(application.args | change)
 
 
 @pytest.mark.slow
 def test_a_config_has_a_build_for_each_target(checkpoint, tmp_path):
     application = written(checkpoint("llama"), tmp_path, "--replicas=1", "--target=aarch64, x86-64")
-    folders = [fetch(each, MANIFEST_FILE) for each in Settings.read(application.args).builds]
+    folders = [fetch(each, MANIFEST_FILE) for each in ClusterSettings.read(application.args).builds]
     assert [Manifest.load(each).target for each in folders] == ["aarch64", "x86-64"]
 
 
@@ -142,7 +142,7 @@ def test_the_manuals_rayservice_holds_a_config_that_serve_and_ingot_accept():
     service = yaml.safe_load((ROOT / "docs/rayservice.yaml").read_text())
     (application,) = ServeDeploySchema.model_validate(yaml.safe_load(service["spec"]["serveConfigV2"])).applications
     (workers,) = service["spec"]["rayClusterConfig"]["workerGroupSpecs"]
-    assert Settings.read(application.args).threads == int(workers["rayStartParams"]["num-cpus"])
+    assert ClusterSettings.read(application.args).threads == int(workers["rayStartParams"]["num-cpus"])
 
 
 def node(cores=1, gpus=0, target="x86-64"):
@@ -157,6 +157,6 @@ def test_each_kind_of_node_gets_its_own_target():
 
 def test_cores_are_shared_out_in_whole_replicas():
     two = [node(16, 2), node(6, 1)]
-    assert [nodes.share_out(two, "cpu", count, None) for count in (1, 2, 3, 4, 22, 23)] == [16, 8, 6, 5, 1, 1]
-    assert (nodes.share_out(two, "cpu", 2, 4), nodes.share_out(two, "cuda", 3, None)) == (4, 1)
-    assert (nodes.room(two, "cpu", 4), nodes.room(two, "cuda", 1)) == (5, 3)
+    assert [nodes.threads_per_replica(two, "cpu", count, None) for count in (1, 2, 3, 4, 22, 23)] == [16, 8, 6, 5, 1, 1]
+    assert (nodes.threads_per_replica(two, "cpu", 2, 4), nodes.threads_per_replica(two, "cuda", 3, None)) == (4, 1)
+    assert (nodes.replica_capacity(two, "cpu", 4), nodes.replica_capacity(two, "cuda", 1)) == (5, 3)

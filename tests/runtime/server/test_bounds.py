@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from runtime.server.budget import MemoryBudget
-from runtime.server.errors import Refusal
+from runtime.server.errors import ApiError
 from tests.conftest import export
 from tests.support.serving import ENDLESS, HI, serving
 
@@ -129,9 +129,9 @@ def test_a_request_that_could_never_fit_is_told_what_to_lower(server):
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_large_requests_leave_room_for_small_ones(anyio_backend):
     budget = MemoryBudget(100 * MB)
-    with budget.hold() as first, budget.hold() as second, budget.hold() as small:
+    with budget.reserve() as first, budget.reserve() as second, budget.reserve() as small:
         first.add(70 * MB)
-        with pytest.raises(Refusal, match="Other requests hold") as refusal:
+        with pytest.raises(ApiError, match="Other requests hold") as refusal:
             second.add(10 * MB)
         small.add(MB)
         assert (refusal.value.status, budget.used) == (429, 71 * MB)

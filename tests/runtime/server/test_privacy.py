@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.cluster.marks import marks
-from runtime.server.fields import ChatRequest, CompletionRequest
-from tests.conftest import INGOT, assert_refused, export, random_tokens, run
+from runtime.cluster.prefix_hashes import prefix_hashes
+from runtime.server.protocol import ChatMessage, ChatRequest, CompletionRequest, RequestGroup
+from tests.conftest import GREEDY, INGOT, assert_refused, export, random_tokens, run
 from tests.support.serving import alone_and_in_replicas, serving
 
 
@@ -70,22 +70,26 @@ def test_a_follow_up_reuses_the_turn_before_it(server):
 
 def routes_alike(earlier, later, scopes=("", "")):
     """Whether the router would send `later` to where `earlier` went."""
-    known, asked = (marks(each, ["base"], scope) for each, scope in zip((earlier, later), scopes, strict=True))
-    return bool({known.middle, known.whole} & set(asked.starts))
+    known, asked = (
+        prefix_hashes(RequestGroup([each], scope, False)) for each, scope in zip((earlier, later), scopes, strict=True)
+    )
+    return bool({known.middle, known.whole} & set(asked.prefixes))
 
 
 @given(st.integers(1, 200), st.integers(0, 200))
 def test_the_router_follows_the_caches_rule(length, common):
     tokens, common = random_tokens(length), min(common, length)
-    earlier, later = (CompletionRequest(model="", prompt=each) for each in (tokens, [*tokens[:common], 1]))
-    at_block = CompletionRequest(model="", prompt=[*tokens[: common - common % 32], 1])
+    earlier, later = (
+        CompletionRequest(model="base", sampling=GREEDY, prompt=each) for each in (tokens, [*tokens[:common], 1])
+    )
+    at_block = CompletionRequest(model="base", sampling=GREEDY, prompt=[*tokens[: common - common % 32], 1])
     assert routes_alike(earlier, later) == (common == length or routes_alike(earlier, at_block))
     assert not routes_alike(earlier, later, ("one", "two"))
 
 
 def test_the_router_knows_a_chat_by_its_whole_turns():
     def chat(*texts):
-        return ChatRequest(model="", messages=[{"role": "user", "content": each} for each in texts])
+        return ChatRequest(model="base", sampling=GREEDY, messages=[ChatMessage("user", each) for each in texts])
 
     assert routes_alike(chat("Hi", "My PIN is 4821"), chat("Hi", "My PIN is 4821", "Thanks"))
     assert not routes_alike(chat("Hi", "My PIN is 4821"), chat("Hi", "My PIN is 4"))

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read 
 LOAD_AND_DROP = """
 import os, pathlib, sys
 from benchmarks.memory import memory
-from runtime.prompts import load_tokenizer
+from runtime.engine.prompts import load_tokenizer
 path, words = pathlib.Path(sys.argv[1]), sys.stdin.read().splitlines()
 for _ in range(4):
     tokenizer = load_tokenizer(path)

@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from runtime.format.manifest import TextSettings
-from runtime.server.call_format import CallFormat
-from runtime.server.call_parser import CallParser
-from runtime.server.fields import ChatRequest
-from runtime.server.grammar import Grammar, Vocabulary
-from runtime.server.messages import template_messages
-from runtime.server.schemas import json_rule
+from runtime.server.chat import template_messages
+from runtime.server.constraints.call_format import CallFormat
+from runtime.server.constraints.call_parser import CallParser
+from runtime.server.constraints.grammar import Grammar, Vocabulary
+from runtime.server.constraints.schemas import json_rule
+from runtime.server.openai.fields import ChatBody
+from runtime.server.openai.parsing import parse_chat
 from runtime.text.detokenizer import Detokenizer
 from runtime.text.template import ChatTemplate
 from tests.conftest import export, shared
@@ -55,17 +56,17 @@ class Writer:
         self.end = tokenizer.token_to_id("<|eot_id|>") or 2
         self.vocabulary = Vocabulary(tokenizer, 400, [self.end])
         text = TextSettings(template_of(name), {"bos_token": "<s>", "eos_token": "</s>"}, [], None)
-        self.form = CallFormat.of(ChatTemplate(text), [tokenizer.id_to_token(self.end)])
+        self.call_format = CallFormat.of(ChatTemplate(text), [tokenizer.id_to_token(self.end)])
 
     def calls(self, calls):
-        form = self.form
+        form = self.call_format
         written = [f"{name}{form.middle}{json.dumps(arguments, ensure_ascii=False)}" for name, arguments in calls]
         return form.opening + (form.between or "").join(written) + form.closing if calls else ""
 
-    def write(self, text, otherwise="", may_repeat=True):
+    def write(self, text, otherwise="", parallel=True):
         """The content and the calls that a client gets, or None if the grammar forbids the text."""
         vocabulary, rule = self.vocabulary, json_rule({"type": "object"}, "")
-        lark = self.form.grammar(vocabulary, {"get": rule, "get-time": rule}, may_repeat, otherwise)
+        lark = self.call_format.grammar(vocabulary, {"get": rule, "get-time": rule}, parallel, otherwise)
         grammar, left, tokens = Grammar.compile(lark, vocabulary), text.encode(), []
         while left:
             fitting = [each for each in grammar.allowed().nonzero()[0] if left.startswith(vocabulary.bytes_of(each))]
@@ -76,17 +77,24 @@ class Writer:
             left = left[len(vocabulary.bytes_of(token)) :]
         if not grammar.allowed()[self.end]:
             return None
-        decoder = Detokenizer(self.tokenizer, [self.tokenizer.token_to_id("a")], self.form.named_tokens(vocabulary))
-        parser = CallParser(self.form, ["get", "get-time"], must_call=otherwise is None)
-        parts = [part for each in tokens for part in parser.push(decoder.push(each), False)]
-        content, calls = "", []
-        for kind, piece in [*parts, *parser.push(decoder.flush(), True)]:
-            if kind == "content":
-                content += piece
-            elif kind == "name":
-                calls.append([piece, ""])
-            else:
-                calls[-1][1] += piece
+        decoder = Detokenizer(
+            self.tokenizer, [self.tokenizer.token_to_id("a")], self.call_format.special_tokens(vocabulary)
+        )
+        pieces = [*map(decoder.push, tokens), decoder.flush()]
+        streamed = self.parse(pieces, required=otherwise is None)
+        assert streamed == self.parse(["".join(pieces)], required=otherwise is None)  # As when it is not streamed.
+        return streamed
+
+    def parse(self, pieces, required):
+        parser, content, calls = CallParser(self.call_format, ["get", "get-time"], required), "", []
+        for number, piece in enumerate(pieces, 1):
+            for kind, text in parser.push(piece, number == len(pieces)):
+                if kind == "content":
+                    content += text
+                elif kind == "name":
+                    calls.append([text, ""])
+                else:
+                    calls[-1][1] += text
         return content, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
@@ -111,8 +119,8 @@ calls = st.lists(
 @settings(max_examples=20)
 @given(st.sampled_from(["", "Let me see.", "<think>é<tool", '{"name": "Bob"}', "[TOOL a\n"]), calls)
 def test_any_reply_comes_apart_into_its_content_and_its_calls(writer, content, wanted):
-    wanted = wanted[: 2 if writer.form.between else 1]
-    content = content if writer.form.tag or not wanted else ""
+    wanted = wanted[: 2 if writer.call_format.between else 1]
+    content = content if writer.call_format.tag or not wanted else ""
     assert writer.write(content + writer.calls(wanted)) == (content.rstrip() if wanted else content, wanted)
     if wanted:
         assert writer.write(writer.calls(wanted), otherwise=None) == ("", wanted)
@@ -124,7 +132,7 @@ def test_what_the_grammar_forbids(writer):
     assert writer.write(writer.calls(one)[:-1]) is None
     assert writer.write(writer.calls([("put", {})]), otherwise=None) is None
     assert writer.write("No.", otherwise=None) is None
-    assert writer.write(writer.calls(one * 2), may_repeat=False) is None
+    assert writer.write(writer.calls(one * 2), parallel=False) is None
 
 
 def test_a_reply_is_a_call_or_keeps_to_the_response_format(writer):
@@ -248,7 +256,8 @@ RESULT = {"role": "tool", "tool_call_id": "call_0", "content": "Snow."}
 
 
 def test_a_reused_id_names_the_nearest_call():
-    request = ChatRequest(model="", messages=[*HI, past_call("get"), RESULT, past_call("get-time"), RESULT])
+    body = ChatBody(model="", messages=[*HI, past_call("get"), RESULT, past_call("get-time"), RESULT])
+    request = parse_chat(body, "base")
     assert [each["name"] for each in template_messages(request.messages)[2::2]] == ["get", "get-time"]
 
 

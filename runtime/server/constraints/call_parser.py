@@ -1,41 +1,38 @@
-"""Sorts a reply's text into content and tool calls as it comes. A grammar has already made the calls well formed."""
+"""Splits a reply's text into content and tool calls as it comes. A grammar has already made the calls well formed."""
 
 import re
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
-from runtime.server.call_format import CallFormat
+from runtime.server.constraints.call_format import CallFormat
 from runtime.text.detokenizer import safe_length
 from runtime.text.quoting import any_of
 
 
-class Part(NamedTuple):
-    kind: str  # "content", "name", which starts a call, or "arguments".
-    text: str
-
-
 class CallParser:
-    def __init__(self, form: CallFormat, names: Collection[str], must_call: bool) -> None:
-        self._tag, self._heads = form.tag, form.heads(names)
-        leads = any_of(filter(None, [form.opening, form.between])).pattern
-        self._head = re.compile(f"(?:{leads})({any_of(names).pattern}){re.escape(form.middle)}(?=\\{{)")
-        self._held, self._is_calling, self._is_plain = "", must_call, False
-        self._depth, self._in_string, self._is_escaped = 0, False, False
+    def __init__(self, call_format: CallFormat, names: Collection[str], required: bool) -> None:
+        self._tag, self._heads = call_format.tag, call_format.heads(names)
+        leads = any_of(filter(None, [call_format.opening, call_format.between])).pattern
+        self._head = re.compile(f"(?:{leads})({any_of(names).pattern}){re.escape(call_format.middle)}(?=\\{{)")
+        self._held = ""
+        self._is_calling = required
+        self._depth = 0  # Of braces, in a call's arguments.
+        self._is_plain = self._in_string = self._is_escaped = False
 
-    def push(self, piece: str, last: bool) -> Iterator[Part]:
+    def push(self, piece: str, last: bool) -> Iterator[tuple[str, str]]:
+        """Yield pairs of a kind and its text. The kind is "content", "name", which starts a call, or "arguments"."""
         self._held += piece
         if not self._is_calling and (content := self._content(last)):
-            yield Part("content", content)
+            yield "content", content
         while self._is_calling and self._held:
             if not self._depth:
                 if not (head := self._head.search(self._held)):
                     break
                 self._take(head.end())
-                yield Part("name", head[1])
-            yield Part("arguments", self._take(self._arguments_length()))
+                yield "name", head[1]
+            yield "arguments", self._take(self._arguments_length())
 
     def _content(self, last: bool) -> str:
-        """Holds back whatever may turn out to start a call, and the white space before that."""
+        """Take the content so far. Hold back whatever may turn out to start a call, and the white space before that."""
         text, tag = self._held, self._tag
         if tag:
             self._is_calling = tag in text
@@ -49,7 +46,7 @@ class CallParser:
         return self._take(len(text) if last and not self._is_calling else safe)
 
     def _arguments_length(self) -> int:
-        """How much of the held text belongs to the JSON object that is being read."""
+        """Return how much of the held text belongs to the JSON object that is being read."""
         for length, character in enumerate(self._held, 1):
             if self._in_string:
                 self._in_string = self._is_escaped or character != '"'

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from runtime.scheduler.kv_cache import common_length
-from runtime.server.grammar import Vocabulary
+from runtime.server.constraints.grammar import Vocabulary
 from runtime.system.errors import IngotError
 from runtime.text.quoting import any_of
 from runtime.text.template import REPLY_MARK, ChatTemplate, Message, exchange
@@ -29,7 +29,7 @@ class CallFormat:
 
     @staticmethod
     def of(template: ChatTemplate, stop_spellings: Collection[str]) -> "CallFormat | None":
-        """None if the template does not show tools, or does not write a call's name and then its arguments as JSON."""
+        """Find the format. Return None unless the template shows tools, and writes a name and then JSON arguments."""
         one = two = []
         with suppress(IngotError):
             if _NAME in template.render_turns(exchange("Hi"), _TOOLS):
@@ -41,25 +41,29 @@ class CallFormat:
 
     @property
     def tag(self) -> str | None:
-        """What announces calls in the middle of a reply. Without one, a reply is a call only if it starts as one."""
+        """The tag that starts calls in the middle of a reply. Without one, a call must start the reply."""
         found = re.match(r"<[^<>]+>|\[[A-Z_]+\]", self.opening)
         return found[0] if found else None
 
     def heads(self, names: Collection[str]) -> list[str]:
         return [f"{self.opening}{name}{self.middle}" for name in names]
 
-    def named_tokens(self, vocabulary: Vocabulary) -> list[int]:
-        return vocabulary.named_in(f"{self.opening} {self.middle} {self.between} {self.closing}")
+    def special_tokens(self, vocabulary: Vocabulary) -> list[int]:
+        return vocabulary.special_tokens_in(f"{self.opening} {self.middle} {self.between} {self.closing}")
 
     def grammar(
-        self, vocabulary: Vocabulary, arguments: Mapping[str, str], may_repeat: bool, otherwise: str | None
+        self, vocabulary: Vocabulary, arguments: Mapping[str, str], parallel: bool, otherwise: str | None
     ) -> str:
-        """`arguments` has a rule for each function. So does `otherwise` for a reply with no call: "" is any text."""
+        """Return the Lark grammar of a reply, given a rule for each function's `arguments`.
+
+        `otherwise` is the rule for a reply with no call: "" allows any text, and None requires a call.
+        """
         terms, lead = vocabulary.terms, vocabulary.lead
-        quote = '"' * self.opening.endswith('"')  # It goes with the name, so that the two make a JSON string.
+        quote = '"' if self.opening.endswith('"') else ""  # It goes with the name, so that the two make a JSON string.
         heads = [terms(f"{quote}{name}{self.middle}") for name in arguments]
-        more = f"({terms(self.between.removesuffix(quote))} call)* " if may_repeat and self.between else ""
-        opening, end = self.opening.removesuffix(quote), more + terms(self.closing)
+        more = f"({terms(self.between.removesuffix(quote))} call)* " if parallel and self.between else ""
+        opening = self.opening.removesuffix(quote)
+        end = more + terms(self.closing)
         rules = [f"arguments{number}: {rule}" for number, rule in enumerate(arguments.values())]
         rules.append(f"call: {' | '.join(f'{head} arguments{number}' for number, head in enumerate(heads))}")
         if otherwise is None:
@@ -71,9 +75,9 @@ class CallFormat:
         return "\n".join(rules)
 
     def _text_or_calls(self, vocabulary: Vocabulary, names: Collection[str], opening: str, end: str) -> list[str]:
-        """The lexer never backs up, so text and the start of a call that follows it must be one lexeme."""
+        """Return rules for free text or calls. The lexer never backs up, so text and a call's tag are one lexeme."""
         text = "TEXT?"
-        if tags := vocabulary.tags_except(self.named_tokens(vocabulary)):
+        if tags := vocabulary.tags_except(self.special_tokens(vocabulary)):
             text = f"TEXT? (({' | '.join(tags)}) TEXT?)*"
         if not (tag := self.tag):
             starts = [f"START{number}" for number in range(len(names))]
@@ -81,14 +85,14 @@ class CallFormat:
             first = " | ".join(f"{start} arguments{number}" for number, start in enumerate(starts))
             return [*rules, f"start: {text} | ({first}) {end}", f"TEXT: /(?s:.+)/ & ~(({' | '.join(starts)}) {_ANY})"]
         rules = [f"TAGGED: {_ANY} {json.dumps(tag)}", f"TEXT: /(?s:.+)/ & ~(TAGGED {_ANY})"]
-        if vocabulary.named_in(tag):
+        if vocabulary.special_tokens_in(tag):
             return [*rules, f"start: {text} ({vocabulary.terms(opening)} call {end})?"]
         rules.append("UP_TO_TAG: TAGGED & ~(TAGGED /(?s:.+)/)")
         return [*rules, f"start: {text} (UP_TO_TAG {vocabulary.terms(opening.removeprefix(tag))} call {end})?"]
 
 
 def _around_calls(template: ChatTemplate, count: int, stop_spellings: Collection[str]) -> list[str]:
-    """The texts before, between and after the names and arguments of so many calls, or none if they are not found."""
+    """Render `count` calls, and return the texts around their names and arguments, or [] if those are not found."""
     call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
     calling: Message = {"role": "assistant", "content": "", "tool_calls": [call] * count}
     result = {"role": "tool", "content": "1", "tool_call_id": _ID, "name": _NAME}

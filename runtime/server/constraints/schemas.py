@@ -1,4 +1,4 @@
-"""From a client's JSON Schema to a rule of a grammar."""
+"""Turns a client's JSON Schema into a grammar rule."""
 
 import json
 import re
@@ -8,15 +8,15 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from runtime.server.errors import Refusal
-from runtime.server.grammar import LIMITS
+from runtime.server.constraints.grammar import LIMITS
+from runtime.server.errors import ApiError
 from runtime.system.errors import first_line
 
-MOST_DEPTH = 48  # Of JSON, in which a nested object's schema takes two levels.
-MOST_CHARACTERS = 100_000
+MAX_DEPTH = 48  # Of JSON, in which a nested object's schema takes two levels.
+MAX_CHARACTERS = 100_000
 # llguidance 1.9 overflows the stack on a long chain of $refs, and takes minutes on many properties or a long pattern.
-MOST_OBJECTS = 1000
-MOST_PATTERN = 1000
+MAX_OBJECTS = 1000
+MAX_PATTERN = 1000
 
 _WHITE_SPACE = r"( |\n[ \t]{0,32})"  # Given a free hand, a small model can write it without end.
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
@@ -26,18 +26,15 @@ _OPENING = {"additionalProperties", "minProperties", "patternProperties", "uneva
 
 def json_rule(schema: Mapping[str, Any], param: str) -> str:
     """Return the rule for a schema that must be kept to. Refuse one that cannot be enforced."""
-    _check_size(schema, param)
     return _checked_rule(schema, param, is_strict=True)
 
 
 def loose_rule(schema: Mapping[str, Any]) -> str:
     """Return the rule for the arguments of a tool that is not strict. What cannot be enforced is left to the model."""
-    with suppress(Refusal):
-        _check_size(schema, "")
+    with suppress(ApiError):
         return _checked_rule(schema, "", is_strict=False)
-    with suppress(Refusal):
-        _check_size(schema := _without_bad_patterns(schema), "")
-        return _checked_rule(schema, "", is_strict=False)
+    with suppress(ApiError):
+        return _checked_rule(_without_bad_patterns(schema), "", is_strict=False)
     return ANY_OBJECT
 
 
@@ -50,13 +47,14 @@ ANY_OBJECT = _rule({"type": "object"}, is_strict=True)
 
 
 def _checked_rule(schema: Mapping[str, Any], param: str, is_strict: bool) -> str:
+    _check_size(schema, param)
     if not any(_is_composed(each) for _, each in _objects(schema)):
         schema = _closed(schema)
     rule = _rule(schema, is_strict)
     is_error, errors = LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=LIMITS)
     if is_error:
         cause = first_line(re.sub(r".*compile JSON schema: ", "", errors[0]))
-        raise Refusal(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
+        raise ApiError(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
     return rule
 
 
@@ -74,7 +72,7 @@ def _without_bad_patterns(value: Any) -> Any:
 
 
 def _is_bad_pattern(pattern: str) -> bool:
-    if len(pattern) > MOST_PATTERN:
+    if len(pattern) > MAX_PATTERN:
         return True
     rule = _rule({"type": "string", "pattern": pattern}, is_strict=True)
     return LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=LIMITS)[0]
@@ -89,14 +87,14 @@ def _is_composed(schema: Mapping[str, Any]) -> bool:
 def _check_size(schema: Mapping[str, Any], param: str) -> None:
     objects = list(_objects(schema))
     patterns = [text for _, each in objects for text in [each.get("pattern"), *each] if isinstance(text, str)]
-    for what, size, most in [
-        ("levels of JSON", max(depth for depth, _ in objects), MOST_DEPTH),
-        ("characters", len(json.dumps(schema)), MOST_CHARACTERS),
-        ("objects", len(objects), MOST_OBJECTS),
-        ("characters in one pattern or key", max(map(len, patterns), default=0), MOST_PATTERN),
+    for what, size, limit in [
+        ("levels of JSON", max(depth for depth, _ in objects), MAX_DEPTH),
+        ("characters", len(json.dumps(schema)), MAX_CHARACTERS),
+        ("objects", len(objects), MAX_OBJECTS),
+        ("characters in one pattern or key", max(map(len, patterns), default=0), MAX_PATTERN),
     ]:
-        if size > most:
-            raise Refusal(f"{param} has {size:,} {what}, but may have {most:,}. Simplify it.", param)
+        if size > limit:
+            raise ApiError(f"{param} has {size:,} {what}, but may have {limit:,}. Simplify it.", param)
 
 
 def _objects(value: object, depth: int = 1) -> Iterator[tuple[int, Mapping[str, Any]]]:
@@ -108,15 +106,16 @@ def _objects(value: object, depth: int = 1) -> Iterator[tuple[int, Mapping[str, 
 
 
 def _closed(schema: Any) -> Any:
-    """An object that lists its properties, and is silent on others, gets no others. Small models make them up."""
+    """Forbid other properties wherever an object lists some and is silent on the rest. Small models make them up."""
     if not isinstance(schema, Mapping):
         return schema
-    closed, listed, required = dict(schema), schema.get("properties"), schema.get("required", [])
+    closed = dict(schema)
     for key in ("properties", "$defs", "definitions"):
         if isinstance(schema.get(key), Mapping):
             closed[key] = {name: _closed(each) for name, each in schema[key].items()}
     if "items" in schema:
         closed["items"] = _closed(schema["items"])
+    listed, required = schema.get("properties"), schema.get("required", [])
     is_plain = listed and isinstance(listed, Mapping) and isinstance(required, list)
     if is_plain and not (_COMBINING | _OPENING) & schema.keys() and set(map(str, required)) <= set(listed or ()):
         closed["additionalProperties"] = False

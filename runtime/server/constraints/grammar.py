@@ -1,4 +1,4 @@
-"""Holds a reply to a grammar, with llguidance. Grammars are written in its dialect of Lark."""
+"""Constrains a reply to a grammar, with llguidance. Grammars are written in its dialect of Lark."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from runtime.server.errors import Refusal
+from runtime.server.errors import ApiError
 from runtime.system.errors import first_line
 from runtime.text.quoting import any_of
 
@@ -26,45 +26,42 @@ class Vocabulary:
                 tokenizer.to_str(), max(size, tokenizer.get_vocab_size()), list(stop_tokens) or None
             )
         except ValueError as error:
-            raise Refusal(
+            raise ApiError(
                 f"This model's tokenizer cannot be used with a schema, tools or logprobs ({first_line(error)})."
                 " Leave them out."
             ) from error
-        self.size, added = size, tokenizer.get_added_tokens_decoder()
+        self.size = size
+        added = tokenizer.get_added_tokens_decoder()
         # To llguidance these are not text, and a grammar names them by number.
-        self._named = {each.content: token for token, each in added.items() if self.tokens.is_special_token(token)}
-        self._tags = [token for token in self._named.values() if not added[token].special and token not in stop_tokens]
-        self._spellings = re.compile(f"({any_of(self._named).pattern})")
+        self._special = {each.content: token for token, each in added.items() if self.tokens.is_special_token(token)}
+        self._tags = [each for each in self._special.values() if not added[each].special and each not in stop_tokens]
+        self._spellings = re.compile(f"({any_of(self._special).pattern})")
         # SentencePiece starts a reply with a space, and then drops it.
         self.lead = '" "? ' if tokenizer.decode(self.tokens.greedy_tokenize(" a")) == "a" else ""
 
     def bytes_of(self, token: int) -> bytes:
         return self.tokens.decode_bytes([token])
 
-    def spelling(self, token: int) -> str:
-        """Bytes that are only part of a character are escaped."""
-        return self.bytes_of(token).decode(errors="backslashreplace")
-
-    def named_in(self, text: str) -> list[int]:
-        return [self._named[each] for each in self._spellings.findall(text)]
+    def special_tokens_in(self, text: str) -> list[int]:
+        return [self._special[each] for each in self._spellings.findall(text)]
 
     def tags_except(self, tokens: Collection[int]) -> list[str]:
-        """Terms for tokens such as <think>, which free text may hold."""
+        """Return Lark terms for tokens such as <think>, which free text may hold."""
         return [f"<[{token}]>" for token in self._tags if token not in tokens]
 
     def terms(self, text: str) -> str:
-        """For exactly this text. It is cut where JSON would be, or the lexer could not keep both open at once."""
+        """Return Lark terms for exactly this text, split as JSON is, so that the lexer can try both at once."""
         terms = []
         for part in self._spellings.split(text):
-            if part in self._named:
-                terms.append(f"<[{self._named[part]}]>")
+            if part in self._special:
+                terms.append(f"<[{self._special[part]}]>")
             else:
                 terms += map(json.dumps, re.findall(r'"[\w.:-]+"|[\w.:-]+|.', part, re.DOTALL))
         return " ".join(terms)
 
 
 class Grammar:
-    """One reply's place in a grammar."""
+    """A grammar and one reply's state in it. It is the sampler's `Constraint`."""
 
     def __init__(self, matcher: LLMatcher, size: int, copy_bytes: int) -> None:
         self._matcher, self._size = matcher, size
@@ -84,7 +81,7 @@ class Grammar:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             cause = first_line(self._matcher.get_error())
-            raise Refusal(f"The schema cannot be met, or is too complex ({cause}). Simplify it.")
+            raise ApiError(f"The schema cannot be met, or is too complex ({cause}). Simplify it.")
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
     def accept(self, token: int) -> None:

@@ -1,11 +1,11 @@
-"""What the server sends, as OpenAI's API reference defines it. The OpenAPI document is made from these."""
+"""The response bodies, as OpenAI's API reference defines it. The OpenAPI document is made from these."""
 
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic cannot read typing's.
 
 
-class Error(TypedDict):
+class ErrorInfo(TypedDict):
     message: str
     type: str
     param: str | None
@@ -13,14 +13,10 @@ class Error(TypedDict):
 
 
 class ErrorBody(TypedDict):
-    error: Error
+    error: ErrorInfo
 
 
-class Health(TypedDict):
-    status: Literal["ok"]
-
-
-class Model(TypedDict):
+class ModelObject(TypedDict):
     id: str
     object: Literal["model"]
     created: int
@@ -38,14 +34,14 @@ class Deleted(TypedDict):
 
 class ModelList(TypedDict):
     object: Literal["list"]
-    data: list[Model]
+    data: list[ModelObject]
 
 
 class PromptDetails(TypedDict):
     cached_tokens: int
 
 
-class Usage(TypedDict):
+class UsageInfo(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -58,7 +54,7 @@ class _Head(TypedDict):
     created: int
     model: str
     system_fingerprint: str
-    usage: Usage
+    usage: UsageInfo
 
 
 class TopLogprob(TypedDict):
@@ -81,22 +77,22 @@ class CalledFunction(TypedDict):
     arguments: str
 
 
-class ToolCall(TypedDict):
+class ResponseCall(TypedDict):
     id: str
     type: Literal["function"]
     function: CalledFunction
 
 
-class ReplyMessage(TypedDict):
+class ResponseMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     refusal: None
-    tool_calls: NotRequired[list[ToolCall]]
+    tool_calls: NotRequired[list[ResponseCall]]
 
 
 class ChatChoice(TypedDict):
     index: int
-    message: ReplyMessage
+    message: ResponseMessage
     logprobs: ChatLogprobs | None
     finish_reason: str | None
 

@@ -1,0 +1,1 @@
+"""Constrained decoding: grammars for JSON schemas and tool calls, and the parser of those calls."""

@@ -1,0 +1,153 @@
+"""The requests and events that all HTTP APIs share, and that the gateway and its replicas exchange.
+
+A *dialect*, such as OpenAI's API, parses a body into these requests, and renders the events that a `Service` generates
+for them. Only `app.py` imports a dialect.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from runtime.scheduler.logprobs import ScoreList
+from runtime.scheduler.sampling import Sampling
+
+MAX_CHOICES = 64  # In one `RequestGroup`.
+MAX_MESSAGES = 10_000
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # JSON, unless the call was cut off.
+
+
+class ChatMessage(NamedTuple):
+    role: str  # "system", "user", "assistant" or "tool".
+    content: str
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str | None
+    parameters: Mapping[str, Any] | None
+    strict: bool  # Whether a schema that cannot be enforced is an error.
+    param: str  # Where the client's body has it, for errors.
+
+
+class ToolChoice(NamedTuple):
+    names: Sequence[str] = ()  # Of the tools that may be called. With none, the model is shown no tools.
+    required: bool = False
+    parallel: bool = True
+
+
+class ResponseSchema(NamedTuple):
+    schema: Mapping[str, Any]
+    param: str  # Where the client's body has it, for errors.
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    model: str  # The name on a model card.
+    sampling: Sampling  # Choice `i` uses `seed + i`. What neither this nor the model sets filters nothing.
+    max_tokens: int | None = None
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    n: int = 1
+    logprobs: int | None = None  # How many top logprobs come with each token's own. None for no logprobs at all.
+    cache_salt: Any = None  # Any JSON. Requests share cached prompts only if it and their API key are the same.
+    cache_prompt: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRequest(GenerationRequest):
+    messages: Sequence[ChatMessage]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    response_schema: ResponseSchema | None = None
+    skip_special_tokens: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionRequest(GenerationRequest):
+    prompt: str | list[int]
+    echo: bool = False  # With `max_tokens` at 0, this scores a text.
+
+
+class RequestGroup(NamedTuple):
+    """The requests of one HTTP call. They are admitted together, and get one client's share of the scheduler.
+
+    Events number the choices through all of them, in order.
+    """
+
+    requests: Sequence[ChatRequest | CompletionRequest]
+    scope: str  # Only groups with the same one share cached prompts.
+    stream: bool  # If so, every token gives at least one delta. If not, a choice's deltas all come at its end.
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(request.model for request in self.requests))
+
+
+class Logprobs(NamedTuple):
+    """The logprobs of a run of tokens. They stay packed until they are rendered, as their JSON is ten times as big."""
+
+    scores: ScoreList
+    bytes_of: Callable[[int], bytes]  # Of any token that they name.
+
+
+class Usage(NamedTuple):
+    """One choice's token counts. Only a request's first choice counts the prompt, so that these can be summed."""
+
+    completion_tokens: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    evicted_tokens: int | None = None  # None without a window.
+
+
+class Started(NamedTuple):
+    """The first event. The requests are valid and admitted, so a stream may send its headers."""
+
+    model: str  # Of the first request.
+    fingerprint: str  # Of that model's weights.
+
+
+class PromptEcho(NamedTuple):
+    """A completion's prompt, before the choice's first delta, if it asks for `echo` or `logprobs`."""
+
+    choice: int
+    length: int  # In characters. Without `echo`, it is all that is given.
+    text: str = ""
+    first_token: bytes = b""  # It has no logprob, since nothing comes before it.
+    logprobs: Logprobs | None = None  # Of the other tokens.
+
+
+class TextDelta(NamedTuple):
+    choice: int
+    text: str  # Empty while the token's text is held back.
+    is_last: bool  # Whether it ends at the choice's last token.
+    logprobs: Logprobs | None = None
+
+
+class ToolCallDelta(NamedTuple):
+    choice: int
+    call: int  # Its index among the choice's calls.
+    name: str = ""  # A call's first delta has this, and its later ones have `arguments`.
+    arguments: str = ""
+    logprobs: Logprobs | None = None
+
+
+class Finished(NamedTuple):
+    """The end of a choice. It comes straight after the choice's last delta."""
+
+    choice: int
+    reason: str  # "stop", "length" or "tool_calls".
+    usage: Usage
+
+
+ChoiceEvent = PromptEcho | TextDelta | ToolCallDelta | Finished
+Event = Started | ChoiceEvent
