@@ -21,6 +21,8 @@ _MOST_EXPANDED, _NODE_SIZE = 10_000_000, 100  # In characters, with each alias w
 
 @dataclass(frozen=True)
 class Row:
+    """A model's entry in the map. `docs/models.md` explains the fields."""
+
     hf_model_name: str
     compile_flags: list[str] = field(default_factory=list)
     stop_token: list[int] = field(default_factory=list)
@@ -41,7 +43,7 @@ class Row:
 
 
 def short_name(source: str) -> str:
-    """A folder goes by its own name, so that a build does not carry its maker's paths."""
+    """Return a hub id as it is, but only a path's last part, so that a build does not carry its maker's paths."""
     return Path(source).name if Path(source).is_absolute() else source
 
 
@@ -59,10 +61,11 @@ _FIELDS: dict[str, tuple[type, str]] = {
 
 
 class _Loader(yaml.SafeLoader):
-    """A few aliases of aliases would take all memory once they are merged or printed."""
+    """A YAML loader that bounds size and depth. A few aliases of aliases would otherwise take all memory."""
 
     def construct_document(self, node: yaml.Node) -> Any:
-        waiting, size = [(node, 0)], 0
+        waiting = [(node, 0)]
+        size = 0
         while waiting:
             each, depth = waiting.pop()
             if isinstance(each, yaml.ScalarNode):
@@ -91,13 +94,15 @@ def read_rows(path: Path = MODEL_MAP) -> dict[str, Row]:
 
 
 def _row(given: Any, where: str) -> Row:
+    """Check a row by hand: cache hits read the map, and so do chats on machines that have no pydantic."""
     if not isinstance(given, dict) or not given.get("hf_model_name"):
         raise BadFile(f"{where}: add an hf_model_name.")
     fields = {name: value for name, value in given.items() if value is not None}
     for name, value in fields.items():
         if name not in _FIELDS:
             raise BadFile(f"{where}: there is no field {name!r}. The fields are {', '.join(_FIELDS)}.")
-        (kind, meaning), is_list = _FIELDS[name], name in ("compile_flags", "stop_token")
+        kind, meaning = _FIELDS[name]
+        is_list = name in ("compile_flags", "stop_token")
         items = value if is_list and isinstance(value, list) else [value]
         if any(type(item) is not kind for item in items) or (name == "max_tokens" and not 0 < value < 2**31):
             raise BadFile(f"{where}: {name} is {value!r}, but must be {meaning}.")
@@ -110,7 +115,7 @@ def _row(given: Any, where: str) -> Row:
 
 
 def find_draft(draft: str, row: Row) -> str:
-    """An absolute path, or a Hugging Face id."""
+    """Resolve the value of --draft to an absolute path or a Hugging Face id."""
     if draft == "auto":
         if not row.draft:
             raise BadFile(
@@ -130,7 +135,7 @@ def _is_hub_id(name: str) -> bool:
 
 
 def find_row(model: str) -> Row:
-    """The row for a name, a path or a Hugging Face id, in that order; one is made up for a model without."""
+    """Return the row for a name, a path or a Hugging Face id, in that order. A model that has none gets defaults."""
     rows = read_rows()
     if model in rows:
         return rows[model]

@@ -22,13 +22,13 @@ from runtime.system.errors import IngotError, reported
 from runtime.system.files import user_path
 
 
-def export(request: Request, keeping: Request | None = None) -> Path:
-    """If the checkpoint turns out to be quantized, any `keeping` is built instead."""
-    for each in filter(None, (keeping, request)):
+def export(request: Request, if_quantized: Request | None = None) -> Path:
+    """Return the request's build, made unless it is cached. A quantized checkpoint gets `if_quantized` instead."""
+    for each in filter(None, (if_quantized, request)):
         if (folder := each.cached_folder()) and folder.exists():
             if not (manifest := _verified(folder)):
                 say(f"{folder} is damaged, so it is being made again.")
-            elif not (keeping and manifest.imported and each is request):
+            elif not (if_quantized and manifest.imported and each is request):
                 say(f"Using the cached build of {manifest.label}")
                 return folder
     check_target(request.target)
@@ -38,7 +38,7 @@ def export(request: Request, keeping: Request | None = None) -> Path:
 
     source = Source.open(request.row.hf_model_name)
     config = read_config(source.folder, source.name)
-    request = keeping if keeping and source.quantized_as else request
+    request = if_quantized if if_quantized and source.quantized_as else request
     if request.thresholds:
         request.thresholds.check(config, source.name)
     if request.pruning:
@@ -58,7 +58,7 @@ def export(request: Request, keeping: Request | None = None) -> Path:
 
 
 def _writer(request: Request, config: ModelConfig) -> Path:
-    """A plain build that runs here. If it is for the same target, the calibrated one needs no other module."""
+    """Return an uncalibrated build that generates calibration text here. For the same target, both share a module."""
     from aot.build.planning import new_model
 
     target = request.target
@@ -92,29 +92,37 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     cpu.keep_to_quota()
     with reported(sys.stdout if options.refuse_on_stdout else None):
-        row, (target, remark) = find_row(options.model), choose_target(options.backend, options.target)
-        if remark:
-            say(remark)
-        artifacts = store.artifacts_folder(options.artifacts)
-        quantization, calibration = _rounding(options, row)
-        weights = (quantization, options.precision, bool(options.random_weights))
-        draft = None if options.draft is None else find_draft(options.draft, row)
-        kind = WEIGHTS_FILES[options.external_weights]
-        thresholds = None if options.thresholds is None else ThresholdsFile.read(options.thresholds)
-        request = Request(
-            row, target, *weights, artifacts, kind, options.tenants, draft, thresholds, calibration, options.bits
-        )
-        usual_rule = "mcmoe" if options.expert_allocation else "error"
-        request = replace(
-            request,
-            expert_bits=options.expert_bits,
-            expert_allocation=options.expert_allocation and _allocation(options.expert_allocation),
-            expert_rule=options.expert_rule or (usual_rule if options.expert_bits else None),
-            pruning=options.prune_experts and PruningFile.read(options.prune_experts),
-        )
-        is_asked = options.quantization != AUTO or quantization == MIXED or options.calibration not in (None, "none")
-        keeps = not (is_asked or options.random_weights)
-        print(export(request, replace(request, quantization=MIXED, calibration=None) if keeps else None))
+        request = _request(options)
+        asks_for_format = options.quantization != AUTO or request.quantization == MIXED
+        keeps_codes = not (asks_for_format or options.calibration not in (None, "none") or options.random_weights)
+        print(export(request, replace(request, quantization=MIXED, calibration=None) if keeps_codes else None))
+
+
+def _request(options: argparse.Namespace) -> Request:
+    row = find_row(options.model)
+    target, remark = choose_target(options.backend, options.target)
+    if remark:
+        say(remark)
+    quantization, calibration = _rounding(options, row)
+    usual_rule = "mcmoe" if options.expert_allocation else "error"
+    return Request(
+        row=row,
+        target=target,
+        quantization=quantization,
+        precision=options.precision,
+        random_weights=bool(options.random_weights),
+        artifacts=store.artifacts_folder(options.artifacts),
+        weights_file=WEIGHTS_FILES[options.external_weights],
+        tenants=options.tenants,
+        draft=None if options.draft is None else find_draft(options.draft, row),
+        thresholds=options.thresholds and ThresholdsFile.read(options.thresholds),
+        calibration=calibration,
+        bits=options.bits,
+        expert_bits=options.expert_bits,
+        expert_allocation=options.expert_allocation and _allocation(options.expert_allocation),
+        expert_rule=options.expert_rule or (usual_rule if options.expert_bits else None),
+        pruning=options.prune_experts and PruningFile.read(options.prune_experts),
+    )
 
 
 def _allocation(given: Path) -> str:
@@ -124,22 +132,23 @@ def _allocation(given: Path) -> str:
 
 
 def _rounding(options: argparse.Namespace, row: Row) -> tuple[str, str | None]:
-    """The quantization of a float checkpoint, and any calibration."""
+    """Return the quantization for a float checkpoint, and the calibration: a file's path, auto or None."""
     for_experts = "--expert-allocation" if options.expert_allocation else options.expert_bits and "--expert-bits"
     if options.expert_rule and not options.expert_bits:
         raise IngotError("--expert-rule tells how to spend --expert-bits. Give that too, or leave it out.")
     if options.bits and for_experts:
         raise IngotError(f"--bits chooses the experts' formats too. Leave it or {for_experts} out.")
-    if (budget := "--bits" if options.bits else for_experts) and options.quantization != AUTO:
+    budget = "--bits" if options.bits else for_experts
+    if budget and options.quantization != AUTO:
         raise IngotError(f"{budget} chooses each Linear's format itself. Leave it or --quantization out.")
     quantization = MIXED if budget else "int4" if options.quantization == AUTO else options.quantization
-    has_weights, given = not options.random_weights, options.calibration
-    if given is None and has_weights and quantization in ("int4", MIXED):
+    given = options.calibration
+    if given is None and not options.random_weights and quantization in ("int4", MIXED):
         given = row.calibration or (AUTO if budget else None)
     if given in (None, "none"):
         return quantization, None
-    if quantization == "none" or not has_weights:
-        other = "--quantization none" if has_weights else "--random-weights"
+    if quantization == "none" or options.random_weights:
+        other = "--random-weights" if options.random_weights else "--quantization none"
         raise IngotError(f"With {other} there is nothing to calibrate. Leave it or --calibration out.")
     if given != AUTO and not user_path(given).is_file():
         raise IngotError(f"There is no file {given}. Give --calibration a text file, auto or none.")

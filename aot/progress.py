@@ -1,10 +1,14 @@
-"""Progress on stderr: live in a terminal, an occasional update in a log."""
+"""Progress on stderr: live bars in a terminal, an occasional update in a log, and JSON lines for a watching parent."""
 
+import json
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+from runtime.system.child import JSON_PROGRESS, Progress
 
 if TYPE_CHECKING:  # Finding a cached build must not pay for this import.
     from tqdm import tqdm
@@ -18,29 +22,19 @@ def readable_size(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
-def _interval() -> float:
-    return 0.5 if sys.stderr.isatty() else 15
-
-
 def bar(label: str, total_bytes: int) -> "tqdm[NoReturn]":
-    from tqdm import tqdm
-
-    return tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, mininterval=_interval())
+    return _new_bar(label, total=total_bytes, unit="B", unit_scale=True)
 
 
 def counter(label: str, total: int, done: int = 0, unit: str = "it") -> "tqdm[NoReturn]":
-    from tqdm import tqdm
-
-    return tqdm(desc=label, total=total, initial=done, unit=unit, mininterval=_interval())
+    return _new_bar(label, total=total, initial=done, unit=unit)
 
 
 @contextmanager
 def clock(label: str, seconds: float) -> Iterator[Callable[[float, str], None]]:
-    """For a stage with a time budget. It is told the seconds spent, and a remark."""
-    from tqdm import tqdm
-
+    """Show a stage that has a time budget. Yields a function that takes the seconds spent and a remark."""
     layout = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f} of {total:.0f} s{postfix}"
-    with tqdm(desc=label, total=seconds, bar_format=layout, mininterval=_interval(), miniters=0) as line:
+    with _new_bar(label, total=seconds, bar_format=layout, miniters=0) as line:
 
         def show(spent: float, remark: str) -> None:
             line.set_postfix_str(remark, refresh=False)
@@ -51,11 +45,9 @@ def clock(label: str, seconds: float) -> Iterator[Callable[[float, str], None]]:
 
 @contextmanager
 def stopwatch(label: str) -> Iterator[None]:
-    """For a stage that cannot tell how far it is."""
-    from tqdm import tqdm
-
+    """Show the elapsed time of a stage that cannot tell how far it is."""
     done = threading.Event()
-    with tqdm(desc=label, bar_format="{desc}: {elapsed}") as line:
+    with _new_bar(label, bar_format="{desc}: {elapsed}") as line:
 
         def tick() -> None:
             while not done.wait(_interval()):
@@ -68,3 +60,32 @@ def stopwatch(label: str) -> Iterator[None]:
         finally:
             done.set()
             ticker.join()
+
+
+def json_tqdm() -> Any:
+    """Return a tqdm class that writes `Progress` lines if a parent is watching, or else None, as `tqdm_class` takes."""
+    if JSON_PROGRESS not in os.environ:
+        return None
+    from tqdm import tqdm
+
+    class JsonTqdm(tqdm):
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if msg == "" or (self.unit == "B" and not self.n):  # The downloader makes bars even with nothing to do.
+                return
+            layout = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]"
+            state = self.format_dict
+            state.update(bar_format=layout if self.total else "{desc}: {elapsed}", prefix=self.desc.rstrip(": "))
+            progress = Progress(self.format_meter(**state), min(self.n / self.total, 1) if self.total else None)
+            sys.stderr.write(json.dumps(progress._asdict()) + "\n")  # One write, since downloads have threads.
+
+    return JsonTqdm
+
+
+def _new_bar(label: str, **options: Any) -> "tqdm[NoReturn]":
+    from tqdm import tqdm
+
+    return cast("tqdm[NoReturn]", (json_tqdm() or tqdm)(desc=label, mininterval=_interval(), **options))
+
+
+def _interval() -> float:
+    return 0.5 if sys.stderr.isatty() or JSON_PROGRESS in os.environ else 15

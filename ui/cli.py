@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
@@ -28,15 +28,15 @@ from ui.terminal import output
 
 # Nothing above imports NumPy or IREE. Those load inside `main`, which explains it if there is no memory for them.
 if TYPE_CHECKING:
-    from ui.chat.models import Models
+    from ui.chat.models import ModelPool
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _SAMPLING_HELP = {
     "temperature": "0 is greedy",
-    "top_k": "keep only the K likeliest tokens; 0 is off",
-    "top_p": "keep the likeliest tokens that make up this share",
-    "min_p": "drop tokens less likely than this share of the likeliest",
+    "top_k": "keep only the K most probable tokens; 0 is off",
+    "top_p": "keep the most probable tokens that make up this share",
+    "min_p": "drop tokens less probable than this share of the top one",
     "repetition_penalty": "above 1 discourages tokens of the prompt and the reply",
     "presence_penalty": "discourages tokens of the reply",
     "frequency_penalty": "discourages tokens of the reply, by how often they came",
@@ -53,8 +53,8 @@ def _window(text: str) -> Window:
 
 
 def _add_window(parser: argparse.ArgumentParser, default: str) -> None:
-    meaning = f"evict old tokens to keep N; auto is up to {USUAL_WINDOW} (default: %(default)s)"
-    parser.add_argument("--window", type=_window, default=default, metavar="N|auto|off", help=meaning)
+    help_text = f"evict old tokens to keep N; auto is up to {USUAL_WINDOW} (default: %(default)s)"
+    parser.add_argument("--window", type=_window, default=default, metavar="N|auto|off", help=help_text)
 
 
 def _add_reply_options(parser: argparse.ArgumentParser) -> None:
@@ -70,75 +70,67 @@ def _add_reply_options(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="X", help=_SAMPLING_HELP[name] + default)
 
 
+def _add_model_command(
+    commands: Any, name: str, run: Any, default: str | None = None, has_json: bool = False
+) -> argparse.ArgumentParser:
+    """Add a subcommand that runs a MODEL, with the options for building and loading it."""
+    parser = add_command(commands, name, run, has_json)
+    add = parser.add_argument
+    help_text = "a build's folder, a row of model_map.yaml, a Hugging Face id, a checkpoint's folder or a GGUF file"
+    if default:
+        add("model", metavar="MODEL", nargs="?", default=default, help=f"{help_text} (default: {default})")
+    else:
+        add("model", metavar="MODEL", help=help_text)
+    add("--device", help="such as cpu, vulkan or cuda://1 (default: the backend's best)")
+    add("--threads", type=count, metavar="N", help="at most this many (default: one per core)")
+    help_text = "tokens cached (default: up to four contexts or windows on a CPU, and fewer on a GPU)"
+    add("--cache-slots", type=count, metavar="N", help=help_text)
+    deltas.add_tenant_options(parser, can_pick=name != "serve")
+    drafts.add_speculation_options(parser, "off" if name == "bench" else "auto")
+    parser.set_defaults(window=None, tenant=None, delta_dir=None, export_options=add_export_options(parser))
+    return parser
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ingot", description=__doc__)
     parser.add_argument("--version", action="version", version=version("ingot-llm"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(
-        name: str, run: Callable[[argparse.Namespace], None], default: str | None = None
-    ) -> argparse.ArgumentParser:
-        each = add_command(commands, name, run)
-        meaning = "a build's folder, a row of model_map.yaml, a Hugging Face id, a checkpoint's folder or a GGUF file"
-        if default:
-            each.add_argument(
-                "model", metavar="MODEL", nargs="?", default=default, help=f"{meaning} (default: {default})"
-            )
-        else:
-            each.add_argument("model", metavar="MODEL", help=meaning)
-        each.add_argument("--device", help="such as cpu, vulkan or cuda://1 (default: the backend's best)")
-        each.add_argument("--threads", type=count, metavar="N", help="at most this many (default: one per core)")
-        each.add_argument(
-            "--cache-slots",
-            type=count,
-            metavar="N",
-            help="tokens cached (default: up to four contexts or windows on a CPU, and fewer on a GPU)",
-        )
-        deltas.add_tenant_options(each, can_pick=name != "serve")
-        drafts.add_speculation_options(each, "off" if name == "bench" else "auto")
-        each.set_defaults(window=None, tenant=None, delta_dir=None, export_options=add_export_options(each))
-        return each
-
-    generate = command("generate", _generate)
+    generate = _add_model_command(commands, "generate", _generate, has_json=True)
     prompt = generate.add_argument("prompt", metavar="[PROMPT]", help="a user's turn; any piped text follows it")
     prompt.required = False  # With nargs="?", argparse would not find a PROMPT that comes after an option.
-    meaning = "add this file's text to the prompt; repeatable. Here or as PROMPT, - is standard input"
-    generate.add_argument("-f", "--file", action="append", default=[], metavar="FILE", help=meaning)
+    help_text = "add this file's text to the prompt; repeatable. Here or as PROMPT, - is standard input"
+    generate.add_argument("-f", "--file", action="append", default=[], metavar="FILE", help=help_text)
     kind = generate.add_mutually_exclusive_group()
     kind.add_argument("--raw", action="store_true", help="PROMPT is plain text to continue")
     kind.add_argument("--token-ids", action="store_true", help="PROMPT is comma-separated token ids")
     generate.add_argument("--ignore-eos", action="store_true", help="go on past the model's stop tokens")
-    generate.add_argument("--json", action="store_true", help="print one JSON object at the end")
     _add_window(generate, "off")
     _add_reply_options(generate)
 
-    chat = command("chat", _chat, DEFAULT_MODEL)
+    chat = _add_model_command(commands, "chat", _chat, DEFAULT_MODEL)
     chat.add_argument("--open", metavar="NAME", help="go on with a saved chat: its name, or a path that ends in .json")
     _add_window(chat, "auto")
     _add_reply_options(chat)
 
-    timing = command("bench", _bench)
+    timing = _add_model_command(commands, "bench", _bench, has_json=True)
     timing.add_argument("--prompt-tokens", type=count, default=128, metavar="N", help="default: 128")
     timing.add_argument("--new-tokens", type=count, default=64, metavar="N", help="default: 64")
     timing.add_argument("--profile", action="store_true", help="also time each kernel, the host and the memory")
-    timing.add_argument("--json", action="store_true", help="print one JSON object")
 
-    perplexity.add_options(command("perplexity", _perplexity))
+    perplexity.add_options(_add_model_command(commands, "perplexity", _perplexity, has_json=True))
 
-    ui = command("ui", _ui, DEFAULT_MODEL)
+    ui = _add_model_command(commands, "ui", _ui, DEFAULT_MODEL)
     ui.set_defaults(model=None)  # The page then opens at once, and the model can be picked before any is built.
     _add_window(ui, "auto")
     ui.add_argument("--port", type=port_from(1), help="on 127.0.0.1 (default: the first free one from 7860)")
     ui.add_argument("--no-browser", action="store_true", help="do not open the page")
 
-    serve = command("serve", _serve)
+    serve = _add_model_command(commands, "serve", _serve)
     serving.add_options(serve)
     _add_window(serve, "off")
-    deltas.add_commands(commands)
-    drafts.add_commands(commands)
-    calibration.add_commands(commands)
-    experts.add_commands(commands)
-    inventory.add_commands(commands)
+    for module in (deltas, drafts, calibration, experts, inventory):
+        module.add_commands(commands)
     return parser
 
 
@@ -160,14 +152,15 @@ def _engine(options: argparse.Namespace) -> runtime.Engine:
     return engine
 
 
-def _models(options: argparse.Namespace) -> Models:
-    """With the model loaded, if one is named."""
+def _models(options: argparse.Namespace) -> ModelPool:
+    """Return the pool that a chat picks from, with the model loaded if one is named."""
     folder = None if options.model is None else _build(options)
-    from ui.chat.models import Models
+    from ui.chat.models import ModelPool
 
     if folder and options.device:  # A chat would move to the build's own device without a word.
         find_device(Manifest.load(folder).backend, options.device)
-    models = Models(options.model or DEFAULT_MODEL, export_options(options), _engine_options(options), options.tenant)
+    name = options.model or DEFAULT_MODEL
+    models = ModelPool(name, export_options(options), _engine_options(options), options.tenant)
     if folder:
         models.load(models.first, folder)
     return models
@@ -193,12 +186,7 @@ def _generate(options: argparse.Namespace) -> None:
     engine = _engine(options)
     if options.deltas and not options.tenant:
         output.tell("The base answers. Pick a tenant with --tenant.", faint=True)
-    limits = {
-        "tenant": options.tenant,
-        "max_tokens": options.max_tokens,
-        "stop": options.stop,
-        "ignore_eos": options.ignore_eos,
-    }
+    limits = {name: getattr(options, name) for name in ("tenant", "max_tokens", "stop", "ignore_eos")}
     if options.raw or options.token_ids:
         reply = engine.generate(prompt, sampling, **limits)
     else:
@@ -216,12 +204,13 @@ def _generate(options: argparse.Namespace) -> None:
 def _chat(options: argparse.Namespace) -> None:
     """Chat in the terminal."""
     from ui.chat import saved
-    from ui.chat.session import Chat
+    from ui.chat.session import ChatSession
     from ui.terminal import shell
 
-    sampling, file = _sampling(options), shell.chat_file(options.open) if options.open else None
+    sampling = _sampling(options)
+    file = shell.chat_file(options.open) if options.open else None
     contents = saved.read(file) if file else saved.SavedChat(None, [])
-    chat = Chat(_models(options))
+    chat = ChatSession(_models(options))
     chat.restore(contents, file)
     chat.system = chat.system if options.system is None else options.system
     shell.Shell(chat, sampling, max_tokens=options.max_tokens, stop=options.stop).run()
@@ -242,11 +231,8 @@ def _perplexity(options: argparse.Namespace) -> None:
 def _ui(options: argparse.Namespace) -> None:
     """Chat in the browser."""
     models = _models(options)
-    with _without_proxies():
-        from ui.web import (
-            access,
-            app,  # Gradio takes seconds to import.
-        )
+    with _without_proxies():  # Gradio takes seconds to import.
+        from ui.web import access, app
 
     with app.serving(models, options.port) as address, ExitStack() as stack, suppress(KeyboardInterrupt):
         if not options.no_browser:
@@ -276,8 +262,8 @@ def main(arguments: list[str] | None = None) -> None:
         cpu.keep_to_quota()
         options = _parser().parse_args(arguments)
         if "delta" in options:
-            deltas.settle(options)
-            drafts.settle(options)
+            deltas.resolve_options(options)
+            drafts.resolve_options(options)
         options.run(options)
 
 

@@ -1,4 +1,4 @@
-"""Names for the cache's entries, made from all that shapes them."""
+"""Cache keys: each is a hash of all the inputs that shape an entry."""
 
 import hashlib
 import json
@@ -32,12 +32,12 @@ def toolchain() -> dict[str, str]:
 
 
 def builder() -> dict[str, str]:
-    """The toolchain, and all of our own code that has a part in a build."""
+    """Return the toolchain's versions, and a hash of all our own code that has a part in a build."""
     return toolchain() | {"ingot": code_version("aot", "runtime/format")}
 
 
 def folder_state(folder: Path, endings: Iterable[str]) -> list[tuple[str, tuple[int, int, int]]]:
-    """Stands for the contents of a checkpoint's files without reading gigabytes."""
+    """Return a fingerprint of a checkpoint's files that have these endings, without reading gigabytes."""
     paths = [*folder.iterdir(), folder / TOOL_TEMPLATE_FILE]
     files = (path for path in paths if path.name.endswith(tuple(endings)) and path.is_file())
     return sorted((path.name, file_state(path)) for path in files)

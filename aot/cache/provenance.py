@@ -4,10 +4,12 @@ The records are in a folder of their own, so that a build that is copied elsewhe
 """
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from runtime.format.records import restore
+from runtime.system.atomic import atomic_write
 from runtime.system.files import parse_json
 
 FOLDER = "sources"
@@ -34,14 +36,12 @@ def record_path(entry: Path) -> Path:
 
 def read(entry: Path) -> Provenance:
     """Return an entry's record. It names no source if it is missing, damaged or of a newer format."""
-    try:
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         fields = parse_json(record_path(entry).read_bytes())
-        found: Provenance = (
-            restore(Provenance, fields) if fields.pop("format_version") == FORMAT_VERSION else Provenance()
-        )
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
-        return Provenance()
-    return found
+        if fields.pop("format_version") == FORMAT_VERSION:
+            found: Provenance = restore(Provenance, fields)
+            return found
+    return Provenance()
 
 
 def add(entry: Path, source: str, options: str = "") -> None:
@@ -49,6 +49,5 @@ def add(entry: Path, source: str, options: str = "") -> None:
     record = Provenance(sorted({*read(entry).sources, source_id(source)}), options)
     path = record_path(entry)
     path.parent.mkdir(exist_ok=True)
-    draft = path.with_suffix(".partial")
-    draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}) + "\n")
-    draft.replace(path)
+    with atomic_write(path) as partial:
+        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}) + "\n")

@@ -1,4 +1,4 @@
-"""What the artifact cache holds, and freeing its space. Only entries with names that we gave are ever touched.
+"""Lists the artifact cache's entries and removes them. Only entries with names that we gave are ever touched.
 
 A calibration can take hours, so it is removed only when it or its model is named.
 """
@@ -13,6 +13,7 @@ from pathlib import Path
 from aot.cache import keys, provenance, store
 from aot.catalog import find_row, short_name
 from runtime.format.manifest import Manifest
+from runtime.system.atomic import PARTIAL_MARK, atomic_remove
 from runtime.system.digests import find_fault
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path
@@ -36,7 +37,7 @@ class CachedBuild:
 
     @property
     def state(self) -> str:
-        """An outdated build still runs by its folder, but an export of its model makes a new one."""
+        """The state that listings show. An outdated build still runs by its folder, but an export makes a new one."""
         if not self.manifest:
             return "unreadable"
         if not self.manifest.is_unchanged or find_fault(self.folder, self.manifest.files, sizes_only=True):
@@ -57,7 +58,7 @@ class CachedCalibration:
         return "finished" if self.folder.name == self.name else "unfinished"
 
 
-Entry = CachedBuild | CachedCalibration
+CacheEntry = CachedBuild | CachedCalibration
 
 
 def builds(artifacts: Path) -> list[CachedBuild]:
@@ -88,11 +89,11 @@ def leftovers(artifacts: Path) -> list[Path]:
     used = {part for each in builds(artifacts) if each.manifest for part in each.manifest.parts}
     unused = [path for path in _parts(artifacts) if path.relative_to(artifacts).as_posix() not in used]
     costly = _calibration_folders(artifacts)
-    return [path for path in [*_drafts(artifacts), *unused] if path not in costly]
+    return [path for path in [*_partials(artifacts), *unused] if path not in costly]
 
 
 def size(folders: Iterable[Path]) -> int:
-    """In bytes. A file that several of them link counts once."""
+    """Return the folders' size in bytes. A file that several of them link counts once."""
     sizes: dict[tuple[int, int], int] = {}
     for folder in folders:
         with suppress(FileNotFoundError):  # An export is renaming it.
@@ -102,17 +103,18 @@ def size(folders: Iterable[Path]) -> int:
 
 
 def total_size(artifacts: Path) -> int:
-    return size([*_build_folders(artifacts), *_parts(artifacts), *_drafts(artifacts)])
+    return size([*_build_folders(artifacts), *_parts(artifacts), *_partials(artifacts)])
 
 
-def find(artifacts: Path, names: Sequence[str]) -> tuple[list[Entry], list[Entry]]:
+def find(artifacts: Path, names: Sequence[str]) -> tuple[list[CacheEntry], list[CacheEntry]]:
     """Return the entries that the names stand for, and those that may belong with them but were not named.
 
     A model stands for its builds, and for the calibrations that no other model asked for.
     """
-    known, calibrated = builds(artifacts), calibrations(artifacts)
-    entries: list[Entry] = [*known, *calibrated]
-    named = list[Entry]()
+    known = builds(artifacts)
+    calibrated = calibrations(artifacts)
+    entries: list[CacheEntry] = [*known, *calibrated]
+    named = list[CacheEntry]()
     models = set[str]()
     for name in names:
         place = user_path(name).resolve()
@@ -124,27 +126,28 @@ def find(artifacts: Path, names: Sequence[str]) -> tuple[list[Entry], list[Entry
             named.append(_find_unrecorded(name, known, artifacts))
     named += [each for each in known if each.source in models]
     named += [each for each in calibrated if each.sources <= models]
-    doomed = list({each.folder: each for each in named}.values())
-    gone = {each.name for each in doomed}
-    related: list[Entry] = [each for each in calibrated if each.sources & models or gone.intersection(each.builds)]
+    selected = list({each.folder: each for each in named}.values())
+    gone = {each.name for each in selected}
+    related: list[CacheEntry] = [each for each in calibrated if each.sources & models or gone.intersection(each.builds)]
     related += [each for last_name in sorted(set(map(short_name, models))) for each in _unrecorded(last_name, known)]
-    return doomed, [each for each in related if each.name not in gone]
+    return selected, [each for each in related if each.name not in gone]
 
 
-def remove(artifacts: Path, doomed: Sequence[Entry], with_leftovers: bool) -> int:
-    """Remove these entries, and the weights and modules that only they use. Gives the bytes freed."""
-    if not doomed and not leftovers(artifacts):
+def remove(artifacts: Path, selected: Sequence[CacheEntry], with_leftovers: bool) -> int:
+    """Remove these entries, and the weights and modules that only they use. Return the bytes freed."""
+    if not selected and not leftovers(artifacts):
         return 0
-    with store.holding(artifacts, alone=True):
-        before, spared = total_size(artifacts), [] if with_leftovers else leftovers(artifacts)
-        for each in doomed:
-            store.discard(each.folder)
+    with store.holding(artifacts, exclusive=True):
+        before = total_size(artifacts)
+        spared = [] if with_leftovers else leftovers(artifacts)
+        for each in selected:
+            atomic_remove(each.folder)
         for path in set(leftovers(artifacts)).difference(spared):
-            store.discard(path)
+            atomic_remove(path)
         for lock in _entries(artifacts / store.LOCKS, rf".*{keys.KEY_PATTERN}.*\.lock"):
             lock.unlink()
         left = {each.name for each in calibrations(artifacts)} | {each.name for each in _build_folders(artifacts)}
-        for record in _entries(artifacts / provenance.FOLDER, rf".*{keys.KEY_PATTERN}.*\.(json|partial)"):
+        for record in _entries(artifacts / provenance.FOLDER, rf".*{keys.KEY_PATTERN}.*\.(json|partial.*)"):
             if record.stem not in left:
                 record.unlink()
         return before - total_size(artifacts)
@@ -153,10 +156,10 @@ def remove(artifacts: Path, doomed: Sequence[Entry], with_leftovers: bool) -> in
 def _find_source(name: str, known: list[CachedBuild], calibrated: list[CachedCalibration]) -> str | None:
     """Return the one recorded source that a name can mean, if there is any."""
     sources = {each.source for each in known}.union(*(each.sources for each in calibrated))
-    meanings = {provenance.source_id(str(user_path(name).absolute()))} if name else set()
+    candidates = {provenance.source_id(str(user_path(name).absolute()))} if name else set()
     with suppress(IngotError):
-        meanings.add(provenance.source_id(find_row(name).hf_model_name))
-    found = sorted(each for each in meanings if each in sources)
+        candidates.add(provenance.source_id(find_row(name).hf_model_name))
+    found = sorted(each for each in candidates if each in sources)
     if not found and _is_bare(name):
         found = sorted(each for each in sources if each and short_name(each) == name)
         found += [each.name for each in _unrecorded(name, known)] if found else []
@@ -192,9 +195,9 @@ def _is_bare(name: str) -> bool:
     return "/" not in name and not os.path.lexists(name)
 
 
-def _ambiguous(name: str, meanings: list[str]) -> IngotError:
+def _ambiguous(name: str, candidates: list[str]) -> IngotError:
     return IngotError(
-        f"{name!r} is ambiguous: it could mean {' or '.join(meanings)}."
+        f"{name!r} is ambiguous: it could mean {' or '.join(candidates)}."
         " Give a full path, or a build's name from `ingot cache list`."
     )
 
@@ -212,9 +215,9 @@ def _parts(artifacts: Path) -> list[Path]:
     return [path for kind in store.PARTS for path in _entries(artifacts / kind, keys.KEY_PATTERN)]
 
 
-def _drafts(artifacts: Path) -> list[Path]:
-    draft = rf".*{keys.KEY_PATTERN}.*{re.escape(store.DRAFT_MARK)}\w+"
-    return [path for kind in (store.BUILDS, *store.PARTS) for path in _entries(artifacts / kind, draft)]
+def _partials(artifacts: Path) -> list[Path]:
+    pattern = rf".*{keys.KEY_PATTERN}.*{re.escape(PARTIAL_MARK)}\w+"
+    return [path for kind in (store.BUILDS, *store.PARTS) for path in _entries(artifacts / kind, pattern)]
 
 
 def _entries(folder: Path, pattern: str) -> list[Path]:

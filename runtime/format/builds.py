@@ -1,4 +1,4 @@
-"""From a model's name to its build. The builder runs as a child process, so this one never loads torch."""
+"""Finds or makes a model's build. The builder runs as a child process, so this one never loads torch."""
 
 import argparse
 import os
@@ -32,7 +32,7 @@ _RULES = {"thresholds": (THRESHOLDS_FILE, "thresholds"), "prune_experts": (PRUNI
 
 
 def whole_number(lowest: int, highest: int, noun: str = "a whole number") -> Callable[[str], int]:
-    """An option's type."""
+    """Return an argparse type that takes a whole number in this range."""
 
     def parse(text: str) -> int:
         if not text.isdecimal() or not lowest <= int(text) <= highest:
@@ -49,7 +49,7 @@ def _bits(highest: int, example: float, text: str) -> float:
 
 
 def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
-    """The options that `python -m aot.export` and every `ingot` command share. Each is None unless given."""
+    """Add the options that `python -m aot.export` and every `ingot` command share. Each is None unless given."""
     add = parser.add_argument_group("export options").add_argument
     bits, expert_bits = partial(_bits, 16, 3.5), partial(_bits, 3, 2.5)
     return [
@@ -59,11 +59,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
         add("--bits", type=bits, metavar="X", help="bits per weight in all, spent where they lower the error most"),
         add("--expert-bits", type=expert_bits, metavar="X", help="a Mixtral's experts get 1 to 3 bits, X on average"),
         add("--expert-allocation", type=Path, metavar="PATH", help="their widths, or MC-MoE's statistics for them"),
-        add(
-            "--expert-rule",
-            choices=EXPERT_RULES,
-            help="how --expert-bits is spent (default: error, or mcmoe for its files)",
-        ),
+        add("--expert-rule", choices=EXPERT_RULES, help="spends --expert-bits (default: error; mcmoe for its files)"),
         add("--calibration", metavar="FILE|auto|none", help="text to round the weights on; auto: the model writes it"),
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
         add("--tenants", type=whole_number(0, MOST_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
@@ -77,17 +73,18 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
 
 
 def is_build(model: str) -> bool:
-    """Even one that has lost its manifest, so that the error names that."""
+    """Tell whether this is a build's folder, even one that has lost its manifest, so that the error names that."""
     return any(os.path.isfile(os.path.join(os.path.expanduser(model), name)) for name in (MANIFEST_FILE, MODULE_FILE))
 
 
 def find_build(model: str, device: str | None, options: Mapping[str, Any], **how: Any) -> Path:
-    """A build to run here. `options` are the export's, None if not chosen; the rest are `export`'s arguments."""
+    """Return a build that runs here. `options` are the export's, None if not chosen; `how` goes to `export`."""
     given = {name: value for name, value in options.items() if value not in (None, "host")}
     if given.get("quantization") == "auto":
         del given["quantization"]
     if is_build(model):
-        manifest = Manifest.load(folder := user_path(model))
+        folder = user_path(model)
+        manifest = Manifest.load(folder)
         for name, value in given.items():
             actual = getattr(manifest, name, value)
             if name == "draft" and actual:  # A build records only the head's name.
@@ -120,7 +117,7 @@ def flags(options: Mapping[str, Any]) -> list[str]:
 def export(
     model: str, options: Sequence[str] = (), *, watch: child.Watcher | None = None, token: str | None = None
 ) -> Path:
-    """The build's folder, made first if it is not in the cache. Progress goes to `watch`, or else to stderr."""
+    """Return the build's folder, made first if it is not cached. Progress goes to `watch`, or else to stderr."""
     output = run_builder("aot.export", [f"--model={model}", *options], f"export of {model}", watch, token)
     return Path(output.splitlines()[-1])
 
@@ -128,7 +125,7 @@ def export(
 def run_builder(
     module: str, options: Sequence[str], work: str, watch: child.Watcher | None = None, token: str | None = None
 ) -> str:
-    """Gives its stdout."""
+    """Run one of the builder's modules as a child, and return its stdout. `work` is what errors call it."""
     # -P keeps the user's folder off the child's import path; it gets this copy of Ingot instead.
     search = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     command = [sys.executable, "-P", "-m", module, REFUSE_ON_STDOUT, *options]

@@ -1,61 +1,63 @@
-"""Runs a child process, and can follow the progress that it draws on stderr."""
+"""Runs a child process, and can follow the progress that it reports on stderr."""
 
+import json
 import os
-import re
 import select
 import subprocess
-import termios
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from typing import NamedTuple
 
-# It gets each line as it is drawn, or "" a few times a second. By raising, it ends the child.
-Watcher = Callable[[str], None]
+JSON_PROGRESS = "INGOT_JSON_PROGRESS"  # It is set for a watched child, which then writes each bar as lines of JSON.
 
-_CURSOR_MOVES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+
+class Progress(NamedTuple):
+    """A line of a child's stderr: a plain message, or a bar's state as a JSON object with these fields."""
+
+    text: str = ""
+    fraction: float | None = None  # How much is done, from 0 to 1, if that is known.
+
+
+# It gets each line, or an empty one a few times a second. By raising, it ends the child.
+Watcher = Callable[[Progress], None]
 
 
 def run(command: Sequence[str], environment: Mapping[str, str], watch: Watcher | None) -> tuple[int, str]:
-    """Gives the exit status and stdout. That is a pipe, so that a child can still tell of a full disk."""
-    with ExitStack() as stack:
-        screen, stderr = None, None
-        if watch:  # Progress bars, the downloader's too, are live only in a terminal.
-            screen, stderr = os.openpty()
-            stack.callback(os.close, screen)
-            termios.tcsetwinsize(stderr, (24, 200))
+    """Return the child's exit status and stdout. That is a pipe, so that a child can still report a full disk."""
+    environment = {**environment, JSON_PROGRESS: "1"} if watch else environment
+    pipe, stderr = subprocess.PIPE, subprocess.PIPE if watch else None
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=stderr, env=environment) as child:
         try:
-            child = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=stderr, env=environment
-            )
+            output = _follow(child, watch) if watch else child.communicate()[0]
+            return child.wait(), os.fsdecode(output)
         finally:
-            if stderr is not None:
-                os.close(stderr)
-        assert child.stdout
-        stack.enter_context(child.stdout)
-        stack.callback(_end, child)
-        output = _follow(screen, child.stdout.fileno(), watch) if watch and screen is not None else b""
-        output += child.stdout.read()
-        return child.wait(), os.fsdecode(output)
+            _terminate(child)
 
 
-def _follow(screen: int, stdout: int, watch: Watcher) -> bytes:
-    """Gives what came on stdout meanwhile, since a full pipe would stall the child."""
-    output, sources = b"", [screen, stdout]
-    while True:
-        drawn, ready = b"", select.select(sources, [], [], 0.2)[0]
-        if stdout in ready:
-            output += (more := os.read(stdout, 65536))
-            sources = sources if more else [screen]
-        if screen in ready:
-            with suppress(OSError):  # How Linux says that the child has gone.
-                drawn = os.read(screen, 65536)
-            if not drawn:
-                return output
-        for line in re.split(rb"[\r\n]+", _CURSOR_MOVES.sub(b"", drawn)):
-            watch(line.decode(errors="replace").strip())
+def _follow(child: subprocess.Popen[bytes], watch: Watcher) -> bytes:
+    """Pass stderr's lines to `watch`, and return stdout. Both are read as they come, since a full pipe would block."""
+    assert child.stdout and child.stderr  # noqa: PT018
+    pipes = [child.stdout, child.stderr]
+    received = dict.fromkeys(pipes, b"")
+    while pipes:
+        for pipe in select.select(pipes, [], [], 0.2)[0]:
+            received[pipe] += (data := os.read(pipe.fileno(), 65536))
+            if not data:
+                pipes.remove(pipe)
+        *lines, received[child.stderr] = received[child.stderr].split(b"\n")
+        for line in lines or [b""]:
+            watch(_parse(line.decode(errors="replace").strip()))
+    return received[child.stdout]
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
-    """SIGTERM lets it end its own children and tidy up. In a background job, it would ignore an interrupt."""
+def _parse(line: str) -> Progress:
+    with suppress(ValueError, TypeError):
+        return Progress(**json.loads(line))
+    return Progress(line)
+
+
+def _terminate(child: subprocess.Popen[bytes]) -> None:
+    """Send SIGTERM, which lets it end its own children and clean up. In a background job it would ignore SIGINT."""
     with suppress(subprocess.TimeoutExpired):
         child.wait(0.25)  # Ctrl-C may have reached it already.
     child.terminate()

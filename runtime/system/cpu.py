@@ -1,4 +1,4 @@
-"""What this machine's processor can run."""
+"""Finds this machine's processor architecture, features and usable cores."""
 
 import math
 import os
@@ -44,17 +44,17 @@ def _visible_cores() -> int:
 
 
 def tool(name: str) -> str:
-    """The path of a program that comes with IREE's runtime."""
+    """Return the path of a program that comes with IREE's runtime."""
     return str(distribution("iree-base-runtime").locate_file(f"iree/_runtime_libs/{name}"))
 
 
 @cache
 def features() -> frozenset[str]:
-    """In LLVM's names. IREE's own probe also knows what the operating system has switched off."""
+    """Return the CPU's features in LLVM's names. IREE's probe also knows what the operating system has turned off."""
     words = subprocess.run([tool("iree-cpuinfo")], capture_output=True, text=True, check=True).stdout.split()
     return frozenset(name for name, present in zip(words[::2], words[1::2], strict=True) if present == "1")
 
 
 def lacks(wanted_machine: str | None, wanted_features: Iterable[str]) -> set[str]:
-    """What this processor is missing to run such code; empty if it can."""
+    """Return what this processor is missing to run such code, or an empty set if it can."""
     return {str(wanted_machine)} if wanted_machine != machine() else set(wanted_features) - features()

@@ -1,4 +1,4 @@
-"""Proves that a folder's files are the ones that were put there."""
+"""Hashes a folder's files, and verifies them against recorded sizes and hashes."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ class Digest(TypedDict):
 
 
 def file_state(path: Path) -> tuple[int, int, int]:
-    """Changes with the contents, and costs nothing to read. A copy can keep a file's mtime, but not its ctime."""
+    """Return a cheap fingerprint that changes with the contents. A copy can keep a file's mtime, but not its ctime."""
     return _state(path.stat())
 
 
@@ -29,9 +29,10 @@ def digest_files(folder: Path) -> dict[str, Digest]:
 
 
 def find_fault(folder: Path, digests: dict[str, Digest], sizes_only: bool = False) -> str | None:
-    """What is wrong with the first file that differs."""
+    """Describe the first file that differs from its digest, or return None if all match."""
     for name, digest in digests.items():
-        if not (path := folder / name).is_file():
+        path = folder / name
+        if not path.is_file():
             return f"{path} is missing"
         if (size := path.stat().st_size) != digest["size"]:
             return f"{path} has {size} bytes instead of {digest['size']}"

@@ -25,11 +25,11 @@ _NEAR_LIMIT = 128 * 2**20  # Bytes. A thread's heap asks for this much at once.
 
 
 class IngotError(Exception):
-    """A refusal. Its message names the cause and the way out."""
+    """An error for the user to read. Its message names the cause and the way out."""
 
 
 class PromptTooLong(IngotError):
-    """Clients shorten a chat when they are told of this, so the server gives it a code of its own."""
+    """The prompt does not fit the context. Clients then shorten a chat, so the server gives this its own code."""
 
 
 class DiskFull(IngotError):
@@ -38,17 +38,17 @@ class DiskFull(IngotError):
 
 
 class _Terminated(BaseException):
-    """SIGTERM. It is no KeyboardInterrupt, which a chat takes as the end of one reply."""
+    """Raised on SIGTERM. It is no KeyboardInterrupt, which a chat takes as the end of one reply."""
 
 
 def first_line(error: Exception | str) -> str:
-    """Of a library's error, without the place in its source that IREE starts with."""
+    """Return the first line of a library's error, without the source location that IREE starts with."""
     return re.sub(r"\S+\.(c|cc|h):\d+: ", "", str(error).partition("\n")[0])[:300]
 
 
 @contextmanager
 def reported(to_parent: TextIO | None = None) -> Iterator[None]:
-    """Ends a command with a short message and no traceback, unless the fault is a bug of ours."""
+    """End a failing command with a short message and no traceback, unless the fault is a bug of ours."""
 
     def refuse(message: object) -> NoReturn:
         if to_parent:
@@ -81,7 +81,7 @@ def reported(to_parent: TextIO | None = None) -> Iterator[None]:
     except SystemExit:
         raise
     except BaseException as error:  # Rust's panics are no Exception.
-        if _is_lack_of_memory(error):
+        if _is_out_of_memory(error):
             refuse(no_memory)
         raise
     finally:
@@ -115,18 +115,23 @@ def memory_limits() -> dict[str, int]:
     return {option: size for option, size in limits.items() if size != resource.RLIM_INFINITY}
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, and each that led to it."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 def _no_memory_message() -> str:
     for option, size in memory_limits().items():
         return f"There is not enough memory: `ulimit {option}` allows {size // 10**6} MB. Raise that limit."
     return "There is not enough memory. Free some, or use a smaller model."
 
 
-def _is_lack_of_memory(error: BaseException | None) -> bool:
-    """Tell whether an error or one of its causes came of that. Close to a limit, libraries fail in any way at all."""
-    while error:
-        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
-            return True
-        error = error.__cause__ or error.__context__
+def _is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an error came of a lack of memory. Close to a limit, libraries fail in any way at all."""
+    if any(isinstance(each, MemoryError) or _NO_MEMORY.search(str(each)) for each in causes(error)):
+        return True
     if not memory_limits():
         return False
     try:
@@ -138,14 +143,15 @@ def _is_lack_of_memory(error: BaseException | None) -> bool:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """By default the process would die at once, and leave its children running and its drafts on the disk."""
+    """Turn SIGTERM into an exception. By default the process would die at once, leaving children and partial files."""
 
     def unwind(*_: object) -> None:
         if not isinstance(sys.exception(), _Terminated | KeyboardInterrupt):  # Else it is tidying up already.
             raise _Terminated
 
     is_main = threading.current_thread() is threading.main_thread()
-    if is_ours := is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+    is_ours = is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if is_ours:
         signal.signal(signal.SIGTERM, unwind)
     try:
         yield

@@ -5,11 +5,12 @@ import io
 import json
 import os
 import re
-import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from runtime.system import disk
+from runtime.system.atomic import atomic_write
 from runtime.system.errors import IngotError
 
 _MOST_JSON_BYTES = 32_000_000  # The index of a checkpoint with 100,000 tensors has 10 MB.
@@ -18,7 +19,7 @@ _KEPT_START, _KEPT_END = 700, 300
 
 
 class BadFile(IngotError):
-    """A reader's refusal. What it quotes of the file may be of any length, and need not be valid text."""
+    """An error about a file's contents. What it quotes is shortened and made valid text, since it can be anything."""
 
     def __init__(self, message: str) -> None:
         message = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "?", message)  # The others stand for a path's bytes.
@@ -27,7 +28,7 @@ class BadFile(IngotError):
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
-    """With `~` expanded. For a user that does not exist, `Path.expanduser` would raise."""
+    """Return the path with `~` expanded. For a user that does not exist, `Path.expanduser` would raise."""
     return Path(os.path.expanduser(given))
 
 
@@ -46,7 +47,7 @@ def read_text(path: Path, most_characters: int | None = None) -> str:
 
 
 def _decoded(file: io.BufferedReader, name: str, most_characters: int | None) -> str:
-    """Text is UTF-8, unless it starts with the byte-order mark of UTF-16."""
+    """Decode the file as UTF-8, unless it starts with the byte-order mark of UTF-16."""
     encoding = "utf-16" if file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     try:
         with io.TextIOWrapper(file, encoding) as reader:
@@ -64,23 +65,22 @@ def check_size(path: Path, most_bytes: int, consequence: str) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """The file appears whole, or not at all."""
+    """Write a command's --output file, which appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with disk.writing(path, disk.OTHER_OUTPUT), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        (draft := Path(scratch, path.name)).write_text(text, encoding="utf-8")
-        draft.replace(path)
+    with disk.writing(path, disk.OTHER_OUTPUT), atomic_write(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def parse_json(text: str | bytes, **options: Any) -> Any:
-    """Raises ValueError. What it gives is shallow enough to be compared, printed and saved."""
-    try:
-        level = [value := json.loads(text, **options)]
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    for _ in range(_DEEPEST):
-        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        if not (level := [each for items in inner for each in items]):
-            return value
+    """Parse JSON that is shallow enough to be compared, printed and saved, or raise ValueError."""
+    with suppress(RecursionError):
+        value = json.loads(text, **options)
+        level = [value]
+        for _ in range(_DEEPEST):
+            containers = (each for each in level if isinstance(each, dict | list))
+            level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+            if not level:
+                return value
     raise ValueError("it is nested too deeply")
 
 

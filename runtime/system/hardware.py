@@ -1,4 +1,4 @@
-"""Which devices this machine has, and which of them a build should run on."""
+"""Lists this machine's devices, and picks the one that a build should run on."""
 
 import os
 import re
@@ -35,7 +35,7 @@ class Hardware:
 
     @property
     def address(self) -> str:
-        """As `--device` takes it."""
+        """The device's name, as `--device` takes it."""
         return "cpu" if self.backend == "cpu" else f"{self.backend}://{self.index}"
 
     @property
@@ -44,7 +44,7 @@ class Hardware:
 
 
 def parse_address(address: str) -> tuple[str, int | None]:
-    """The backend, and the index if there is one. An address may follow a label, as in `Radeon => vulkan://0`."""
+    """Return the backend, and the index if there is one. A label may come first, as in `Radeon => vulkan://0`."""
     name, _, index = address.rpartition("=>")[2].strip().partition("://")
     if name not in _BACKENDS or not re.fullmatch(r"[0-9]{0,6}", index):
         raise IngotError(
@@ -54,7 +54,7 @@ def parse_address(address: str) -> tuple[str, int | None]:
 
 
 def devices(backend: str) -> list[Hardware]:
-    """The default comes first."""
+    """Return a backend's devices, with the default first."""
     if backend == "cpu":
         return [Hardware("cpu", 0, cpu.machine(), memory=host_memory(), details=" ".join(sorted(cpu.features())))]
     found = [_describe(backend, index, record, details) for index, (record, details) in enumerate(_query(backend))]
@@ -62,7 +62,7 @@ def devices(backend: str) -> list[Hardware]:
 
 
 def find_device(backend: str, address: str | None) -> Hardware:
-    """Never one of another backend."""
+    """Return the device at `address`, or the backend's default. One of another backend is refused."""
     wanted, index = parse_address(address or backend)
     if wanted != backend:
         raise IngotError(f"A build for {backend} cannot run on {address!r}. Export the model with --backend {wanted}.")
@@ -71,13 +71,14 @@ def find_device(backend: str, address: str | None) -> Hardware:
             f"This machine has no {backend} device: that needs {NEEDS[backend]}."
             " `ingot devices` lists what is here, and --backend cpu runs anywhere."
         )
-    if not (chosen := next((each for each in found if index in (None, each.index)), None)):
-        raise IngotError(f"There is no device {address!r}. This machine has {', '.join(e.address for e in found)}.")
-    return chosen
+    for each in found:
+        if index in (None, each.index):
+            return each
+    raise IngotError(f"There is no device {address!r}. This machine has {', '.join(each.address for each in found)}.")
 
 
 def share_machine(share: float) -> None:
-    """Before the first engine is made, says that other processes run engines here, and what part is this one's."""
+    """Declare this process's share of a machine where others run engines too. Call it before making an engine."""
     global _share
     _share = share
 
@@ -108,7 +109,7 @@ def _query(backend: str) -> list[tuple[dict[str, Any], str]]:
 
 
 def _describe(backend: str, index: int, record: dict[str, Any], details: str) -> Hardware:
-    """IREE tells a device's properties only as text."""
+    """Parse a device's properties, which IREE gives only as text."""
 
     def find(pattern: str) -> str | None:
         return match[1] if (match := re.search(pattern, details, re.MULTILINE)) else None

@@ -8,7 +8,7 @@ from platformdirs import user_cache_path
 
 
 def remembered(check: Callable[[], str], *facts: object) -> str:
-    """What `check` gave when the facts were last the same. If it raises, nothing is kept."""
+    """Return `check()`, or its stored result if it has run with the same facts. If it raises, nothing is stored."""
     path = user_cache_path("ingot") / "receipts" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     with suppress(OSError, ValueError):
         if (text := path.read_text()).endswith("\n"):  # Else it was cut short.

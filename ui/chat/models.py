@@ -21,37 +21,34 @@ from runtime.system.child import Watcher
 from runtime.system.digests import file_state
 from runtime.system.files import user_path
 
+Options = Mapping[str, Any]
+
 
 @dataclass(frozen=True)
-class Choice:
+class ModelChoice:
     model: str  # A MODEL, or the name of a cached build.
     device: str
     quantization: str
 
 
-class Models:
-    """Chats share an engine. It is unloaded once no chat uses it and another has been loaded."""
+class ModelPool:
+    """The engines that chats share. One is unloaded once no chat uses it and another has been loaded."""
 
-    def __init__(
-        self,
-        model: str,
-        export_options: Mapping[str, Any],
-        engine_options: Mapping[str, Any],
-        tenant: str | None = None,
-    ) -> None:
-        """A head, pruning, bits and calibration are `model`'s alone. Deltas and `tenant` go with any build of it."""
-        self.named_tenant, self.tenants = tenant, list(engine_options.get("deltas") or ())
+    def __init__(self, model: str, export_options: Options, engine_options: Options, tenant: str | None = None) -> None:
+        """A draft head, pruning, bits and calibration apply only to `model`. Deltas go with any build of it."""
+        self.named_tenant = tenant
+        self.tenants = list(engine_options.get("deltas") or ())
         self._export_options, self._engine_options = export_options, engine_options
         self.artifacts = artifacts_folder(export_options.get("artifacts"))
         device = engine_options.get("device") or export_options.get("backend") or "cpu"
-        self.first = self._checked(Choice(model, device, export_options.get("quantization") or "auto"))
+        self.first = self._checked(ModelChoice(model, device, export_options.get("quantization") or "auto"))
         self._engines = WeakValueDictionary[Hashable, Engine]()  # By `_identity`.
-        self._newest = WeakValueDictionary[Choice, Engine]()
+        self._newest = WeakValueDictionary[ModelChoice, Engine]()
         self._latest: Engine | None = None
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
-        """A build of a hub model goes by that model's name. One from a folder has only its own."""
+        """Return the models to offer. A build of a hub model goes by that model's name, and a local one by its own."""
         rows = read_rows()
         built = [
             each.manifest.model if each.manifest.revision else each.folder.name
@@ -61,27 +58,27 @@ class Models:
         named = {row.hf_model_name for row in rows.values()}
         return list(dict.fromkeys([self.first.model, *rows, *(name for name in built if name not in named)]))
 
-    def built(self, model: str) -> Path | None:
-        """The build's folder, if this names a build rather than a model."""
+    def build_folder(self, model: str) -> Path | None:
+        """Return the build's folder, if this names a build rather than a model."""
         places = (model, str(self.artifacts / BUILDS / model))
         return next((user_path(each) for each in places if is_build(each)), None)
 
-    def settle(self, choice: Choice) -> Choice:
+    def resolve(self, choice: ModelChoice) -> ModelChoice:
         """Return the choice as it will be loaded. The first model keeps its spelling, however it is typed."""
         choice = self._checked(choice)
-        is_first = self._meaning(choice.model) == self._meaning(self.first.model)
+        is_first = self._referent(choice.model) == self._referent(self.first.model)
         return replace(choice, model=self.first.model) if is_first else choice
 
-    def _meaning(self, model: str) -> object:
+    def _referent(self, model: str) -> object:
         """Return what a name stands for: a build's resolved folder, or a row of the model map."""
         try:
-            return folder.resolve() if (folder := self.built(model)) else find_row(model)
+            return folder.resolve() if (folder := self.build_folder(model)) else find_row(model)
         except IngotError:
             return model
 
     def _source(self, model: str) -> str:
         """Return the checkpoint's hub id or resolved path, or only its last name if a build has no record of it."""
-        if folder := self.built(model):
+        if folder := self.build_folder(model):
             manifest = Manifest.load(folder)
             return upkeep.CachedBuild(folder.resolve(), manifest).source or manifest.model
         try:
@@ -96,26 +93,24 @@ class Models:
         ours, theirs = self._source(self.first.model), self._source(model)
         return theirs in (ours, short_name(ours)) or short_name(theirs) == ours
 
-    def _checked(self, choice: Choice) -> Choice:
+    def _checked(self, choice: ModelChoice) -> ModelChoice:
         """Refuse a choice that cannot be loaded. A build decides its own backend and quantization."""
-        device, quantization = choice.device, choice.quantization
-        if not (model := choice.model.strip()):
+        model, device, quantization = choice.model.strip(), choice.device, choice.quantization
+        if not model:
             raise IngotError("No model is picked. Pick one, or give a Hugging Face id or a folder.")
         if quantization not in QUANTIZATIONS:
             raise IngotError(f"There is no quantization {quantization!r}. Give one of {', '.join(QUANTIZATIONS)}.")
         backend = hardware.parse_address(device)[0]
-        if folder := self.built(model):
+        if folder := self.build_folder(model):
             manifest = Manifest.load(folder)
             device = device if backend == manifest.backend else manifest.backend
-            backend, quantization = (
-                manifest.backend,
-                "auto" if manifest.quantization == MIXED else manifest.quantization,
-            )
+            backend = manifest.backend
+            quantization = "auto" if manifest.quantization == MIXED else manifest.quantization
         elif not os.path.isdir(model):
             model = next((name for name, row in read_rows().items() if row.hf_model_name == model), model)
-        return Choice(model, hardware.find_device(backend, device).address, quantization)
+        return ModelChoice(model, hardware.find_device(backend, device).address, quantization)
 
-    def build(self, choice: Choice, watch: Watcher | None) -> Path:
+    def build(self, choice: ModelChoice, watch: Watcher | None) -> Path:
         options = {**self._export_options, "quantization": choice.quantization, "backend": None}
         if choice.device != self.first.device:
             options["target"] = None
@@ -125,23 +120,23 @@ class Models:
                 options["tenants"] = self._export_options.get("tenants") or MOST_TENANTS
         if choice.model != self.first.model or choice.quantization != self.first.quantization:
             options |= dict.fromkeys(["bits", "calibration", "expert_bits", "expert_allocation", "expert_rule"])
-        return self.built(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
+        return self.build_folder(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
 
     def tenant(self, engine: Engine) -> str | None:
-        """Who chats. Many bases cannot, and then the first tenant does."""
+        """Return the tenant that answers, or None for the base. If the base cannot chat, the first tenant does."""
         if engine.tenants and (self.named_tenant or not engine.manifest.text.chat_template):
             return self.named_tenant or engine.tenants[0]
         return None
 
-    def loaded(self, choice: Choice) -> Engine | None:
+    def loaded(self, choice: ModelChoice) -> Engine | None:
         """Return the engine that was last loaded for this choice, if it is still in use."""
         return self._newest.get(choice)
 
-    def has_loaded(self, choice: Choice, folder: Path) -> bool:
+    def has_loaded(self, choice: ModelChoice, folder: Path) -> bool:
         """Tell whether `load` would give an engine that is there already."""
         return self._identity(choice, folder, self._deltas(choice, folder)) in self._engines
 
-    def load(self, choice: Choice, folder: Path) -> Engine:
+    def load(self, choice: ModelChoice, folder: Path) -> Engine:
         """Return an engine with the build and the deltas as their files are now."""
         with self._lock:
             deltas = self._deltas(choice, folder)
@@ -149,7 +144,8 @@ class Models:
             if not (engine := self._engines.get(identity)):
                 self._latest = None  # Two models may not fit at once.
                 options = {**self._engine_options, "device": choice.device, "deltas": deltas}
-                needs_head = (chosen := options.get("speculation")) and chosen.method == "eagle"
+                speculation = options.get("speculation")
+                needs_head = speculation and speculation.method == "eagle"
                 if needs_head and choice.model != self.first.model and not Manifest.load(folder).draft:
                     options["speculation"] = None
                 engine = Engine(folder, **options)
@@ -159,7 +155,7 @@ class Models:
             self._latest = self._newest[choice] = engine
             return engine
 
-    def _deltas(self, choice: Choice, folder: Path) -> Mapping[str, Any]:
+    def _deltas(self, choice: ModelChoice, folder: Path) -> Options:
         """Return the deltas to load with a build. The base never answers in place of the tenant that was named."""
         deltas = self._engine_options.get("deltas") or {}
         if choice.model == self.first.model:
@@ -176,13 +172,9 @@ class Models:
         return {}
 
     @staticmethod
-    def _identity(choice: Choice, folder: Path, deltas: Mapping[str, Any]) -> Hashable:
+    def _identity(choice: ModelChoice, folder: Path, deltas: Options) -> Hashable:
         """Return a key that changes with the device, and with any file of the build or of a delta."""
         described = (locate(each.path if isinstance(each, Offer) else each) for each in deltas.values())
         folders = [folder.resolve(), *(each.parent for each in described)]
         files = (path for each in folders for path in sorted(each.iterdir()) if path.is_file())
         return choice.device, tuple((path, file_state(path)) for path in files)
-
-
-def devices() -> list[hardware.Hardware]:
-    return [each for backend in hardware.DRIVERS for each in hardware.devices(backend)]

@@ -1,12 +1,9 @@
-"""Chats on disk. The terminal and the browser share them."""
+"""Reads and writes saved chats, which the terminal and the browser share."""
 
-import fcntl
 import json
 import os
 import re
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -15,7 +12,9 @@ from typing import Any
 from platformdirs import user_data_path
 
 from runtime import IngotError
+from runtime.system.atomic import atomic_write
 from runtime.system.files import parse_json, read_text, user_path
+from runtime.system.locks import file_lock
 from runtime.text.template import exchange
 
 FORMAT_VERSION = 1
@@ -75,7 +74,7 @@ def folder() -> Path:
 
 
 def names() -> list[str]:
-    """The newest comes first."""
+    """Return the saved chats' names, newest first."""
     times = {}
     for path in folder().glob("*.json"):
         with suppress(FileNotFoundError):  # Another tab has just deleted it.
@@ -84,8 +83,8 @@ def names() -> list[str]:
     return sorted(times, key=lambda name: -times[name])
 
 
-def place(name: str) -> Path:
-    """The file for a name. It is in the folder of chats, whatever the name holds."""
+def path_for(name: str) -> Path:
+    """Return the file for a name. It is in the folder of chats, whatever the name holds."""
     if name not in names():
         words = re.sub(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]', " ", name).split()
         name = " ".join(words)[:_LONGEST_NAME].strip(". ") or "Chat"
@@ -113,14 +112,12 @@ def write(chat: SavedChat, path: Path, replaces: SavedChat | None = None) -> Pat
         raise IngotError(f"This chat has {len(data)} bytes, but one that is saved may have {LARGEST}. Start another.")
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            (draft := Path(scratch, "chat")).touch(0o600)
-            with draft.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            with _locked(path.parent):
-                return draft.replace(path if replaces and _holds(path, replaces) else _unused(path))
+        with file_lock(path.parent):  # Nobody else may save here between our look at a file and our replacing it.
+            target = path if replaces and _holds(path, replaces) else _unused(path)
+            with atomic_write(target) as partial:
+                partial.touch(0o600)
+                partial.write_bytes(data)
+        return target
     except OSError as error:
         raise IngotError(f"Cannot save to {path} ({error.strerror}). INGOT_CHATS can name another folder.") from error
 
@@ -135,14 +132,3 @@ def _holds(path: Path, chat: SavedChat) -> bool:
 def _unused(path: Path) -> Path:
     numbered = (path.with_stem(f"{path.stem} ({number})") if number > 1 else path for number in count(1))
     return next(each for each in numbered if not os.path.lexists(each))
-
-
-@contextmanager
-def _locked(directory: Path) -> Iterator[None]:
-    """Keep other threads and processes from saving here between our look at a file and our replacing it."""
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

@@ -9,28 +9,27 @@ from runtime import IngotError
 from runtime.engine.conversation import Conversation
 from runtime.system.child import Watcher
 from ui.chat import saved
-from ui.chat.models import Choice, Models
+from ui.chat.models import ModelChoice, ModelPool
 
 
-def system_prompt(typed: str) -> str | None:
-    """None is the model's own, and "" is none at all."""
+def parse_system_prompt(typed: str) -> str | None:
+    """Parse a typed system prompt. None stands for the model's own, and "" for none at all."""
     return {"": None, "default": None, "none": ""}.get(typed.strip(), typed.strip())
 
 
-def spelled(system: str | None) -> str:
+def system_prompt_text(system: str | None) -> str:
     return "" if system is None else system or "none"
 
 
-class Saving(NamedTuple):
-    """Where a chat was saved."""
-
+class SaveResult(NamedTuple):
     file: Path
     remark: str  # Why that is not the file that was asked for, if it is not.
 
 
-class Chat:
-    def __init__(self, models: Models) -> None:
-        self.models, self.choice = models, models.first
+class ChatSession:
+    def __init__(self, models: ModelPool) -> None:
+        self.models = models
+        self.choice = models.first
         self.system: str | None = None
         self.conversation: Conversation | None = None  # While a model is loaded for it.
         self._turns: list[tuple[str, str]] = []  # While none is.
@@ -49,29 +48,31 @@ class Chat:
 
     @property
     def label(self) -> str:
-        """Who answers, or "" while no model is loaded."""
+        """The name of the model that answers, or "" while no model is loaded."""
         if not (conversation := self.conversation):
             return ""
         tenant = self.models.named_tenant
         is_absent = tenant and not conversation.engine.tenants
         return conversation.label + (f", without {tenant}, which is a fine-tune of another model" if is_absent else "")
 
-    def take_system_field(self, typed: str) -> None:
+    def set_typed_system(self, typed: str) -> None:
         """Set the system prompt from the page's field. An opened chat's stays exact until the field is edited."""
-        if typed != spelled(self.system):
-            self.system = system_prompt(typed)
+        if typed != system_prompt_text(self.system):
+            self.system = parse_system_prompt(typed)
 
-    def ready(self, choice: Choice | None = None, watch: Watcher | None = None, afresh: bool = False) -> Conversation:
+    def ensure_loaded(
+        self, choice: ModelChoice | None = None, watch: Watcher | None = None, reload: bool = False
+    ) -> Conversation:
         """Return the conversation on this model, which is built and loaded if need be.
 
-        With `afresh` or another choice, the model is as its files are now. On failure the last choice stands.
+        With `reload` or another choice, the model is as its files are now. On failure the last choice stands.
         """
         models = self.models
-        if choice and (afresh or choice != self.choice):
-            choice = models.settle(choice)
+        if choice and (reload or choice != self.choice):
+            choice = models.resolve(choice)
         choice = choice or self.choice
         engine = None
-        if choice == self.choice and not afresh:
+        if choice == self.choice and not reload:
             engine = self.conversation.engine if self.conversation else models.loaded(choice)
         if not engine:
             folder = models.build(choice, watch)
@@ -81,21 +82,24 @@ class Chat:
         if not (self.conversation and self.conversation.engine is engine):
             self.release()
             self.conversation = Conversation(engine, None, self._turns, models.tenant(engine))
-        self.choice, self.conversation.system = choice, self.system
+        self.choice = choice
+        self.conversation.system = self.system
         return self.conversation
 
-    def resume(self, choice: Choice) -> None:
-        """Go on with this model if it is loaded already, as a page does when it opens."""
+    def resume(self, choice: ModelChoice) -> None:
+        """Switch to this model if it is loaded already, as a page does when it opens."""
         with suppress(IngotError):
-            if not self.conversation and self.models.loaded(choice := self.models.settle(choice)):
+            choice = self.models.resolve(choice)
+            if not self.conversation and self.models.loaded(choice):
                 self.choice = choice
-                self.ready()
+                self.ensure_loaded()
 
     def release(self) -> None:
         """Let go of the model. The turns stay."""
         if self.conversation:
             self.conversation.close()
-            self._turns, self.conversation = self.conversation.turns, None
+            self._turns = self.conversation.turns
+            self.conversation = None
 
     def clear(self) -> None:
         self.restore(saved.SavedChat(self.system, []))
@@ -111,7 +115,7 @@ class Chat:
     def open(self, file: Path) -> None:
         self.restore(saved.read(file), file)
 
-    def save(self, file: Path | None = None) -> Saving:
+    def save(self, file: Path | None = None) -> SaveResult:
         """Save the chat, by default where it was last saved or else under its first words.
 
         It replaces only its own file, and only if nobody else has written to that since.
@@ -120,11 +124,11 @@ class Chat:
             contents = self.contents
             if not contents.turns:
                 raise IngotError("The chat is empty. Send a message, then save it.")
-            wanted = file or self._file or saved.place(contents.turns[0][0])
+            wanted = file or self._file or saved.path_for(contents.turns[0][0])
             is_own = wanted == self._file
             written = saved.write(contents, wanted, replaces=self._on_disk if is_own else None)
             self._file, self._on_disk = written, contents
         if written == wanted:
-            return Saving(written, "")
+            return SaveResult(written, "")
         cause = "has been changed from elsewhere" if is_own else "is another chat's name"
-        return Saving(written, f"“{wanted.stem}” {cause}, so both are kept.")
+        return SaveResult(written, f"“{wanted.stem}” {cause}, so both are kept.")

@@ -1,4 +1,4 @@
-"""A chat's speed and cache, in the words that the terminal and the browser both use."""
+"""Describes a chat's speed and KV cache, in the words that the terminal and the browser both use."""
 
 import time
 from collections.abc import Generator
@@ -10,7 +10,7 @@ from runtime.engine.conversation import Conversation
 
 
 @dataclass
-class Stopwatch:
+class ReplyTimer:
     """Times a reply that shares its steps with others. A `Reply` counts only the steps that its own reader ran."""
 
     prefill_seconds: float = 0.0
@@ -18,7 +18,8 @@ class Stopwatch:
 
     def pieces(self, reply: Reply) -> Generator[str, None, None]:
         """Yield the reply's pieces, and count all the time since the one before, unless it waited for room."""
-        before, is_decoding = time.perf_counter(), False
+        before = time.perf_counter()
+        is_decoding = False
         with closing(reply.pieces()) as pieces:
             for piece in pieces:
                 now = time.perf_counter()
@@ -26,12 +27,13 @@ class Stopwatch:
                     self.decode_seconds += now - before
                 elif not (reply.progress and reply.progress.is_waiting):
                     self.prefill_seconds += now - before
-                before, is_decoding = now, bool(reply.token_ids)
+                before = now
+                is_decoding = bool(reply.token_ids)
                 yield piece
 
 
-def speed(reply: Reply, stopwatch: Stopwatch | None = None) -> str:
-    timed = stopwatch or reply
+def speed(reply: Reply, timer: ReplyTimer | None = None) -> str:
+    timed = timer or reply
     if not (progress := reply.progress):
         return ""
     if progress.is_waiting:
@@ -42,16 +44,19 @@ def speed(reply: Reply, stopwatch: Stopwatch | None = None) -> str:
     if reply.steps and timed.decode_seconds:
         decoded = len(reply.token_ids) - 1
         parts.append(f"decode {decoded / timed.decode_seconds:,.1f} tokens/s ({len(reply.token_ids):,} written)")
-        parts += [f"{decoded / reply.steps:.2f} tokens per step"] * (decoded > reply.steps)
+        if decoded > reply.steps:
+            parts.append(f"{decoded / reply.steps:.2f} tokens per step")
     if sparsity := reply.sparsity:
         parts.append(f"sparsity {sparsity.overall:.0%}")
     if (skipped := reply.experts_skipped) is not None:
         parts.append(f"{skipped:.0%} of experts skipped")
-    return ", ".join(parts + ["cut off at the token limit"] * (reply.finish_reason == "length"))
+    if reply.finish_reason == "length":
+        parts.append("cut off at the token limit")
+    return ", ".join(parts)
 
 
 @dataclass(frozen=True)
-class Gauge:
+class CacheUsage:
     size: int
     sinks: int = 0
     held: int = 0
@@ -59,11 +64,12 @@ class Gauge:
     lost_turns: int = 0  # Those evicted whole.
 
     @staticmethod
-    def of(conversation: Conversation) -> "Gauge":
-        size, reply = conversation.engine.limits.per_sequence, conversation.reply
-        if not (reply and (progress := reply.progress)):
-            return Gauge(size)
-        return Gauge(size, progress.sinks, progress.held, progress.evicted, conversation.kept()[1::2].count(0))
+    def of(conversation: Conversation) -> "CacheUsage":
+        size = conversation.engine.limits.per_sequence
+        progress = conversation.reply.progress if conversation.reply else None
+        if not progress:
+            return CacheUsage(size)
+        return CacheUsage(size, progress.sinks, progress.held, progress.evicted, conversation.kept()[1::2].count(0))
 
     def __str__(self) -> str:
         text = f"cache {self.held:,} of {self.size:,} tokens"
@@ -74,6 +80,5 @@ class Gauge:
         return text
 
 
-def fate(share_kept: float) -> str:
-    """Of one message."""
+def eviction_label(share_kept: float) -> str:
     return "" if share_kept == 1 else "partly evicted" if share_kept else "evicted"

@@ -1,4 +1,4 @@
-"""`ingot bench`."""
+"""`ingot bench`: measures prefill and decode speed, and can profile the kernels."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ from functools import partial
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from runtime import Sampling
+from runtime import Engine, Sampling
 from runtime.bench.speed import measure, reply_to_time, speeds
 from ui.terminal import output
 
 if TYPE_CHECKING:
-    from runtime import Engine
     from runtime.bench.kernels import KernelTime
     from runtime.bench.profile import Profile
 
@@ -22,7 +21,8 @@ _ROUNDS = 3
 
 
 def run(engine: Engine, options: argparse.Namespace) -> None:
-    sampling, sizes = Sampling(seed=0), (options.prompt_tokens, options.new_tokens)
+    sampling = Sampling(seed=0)
+    sizes = (options.prompt_tokens, options.new_tokens)
     measure(engine, 1, 1, sampling, options.tenant)  # Brings the weights into memory.
     new_reply = partial(reply_to_time, engine, *sizes, sampling, options.tenant, engine.speculation)
     replies = [new_reply().finish() for _ in range(_ROUNDS)]
@@ -34,7 +34,8 @@ def run(engine: Engine, options: argparse.Namespace) -> None:
         found = profile(engine, new_reply, options.threads, options.tenant)
     if options.json:
         fields = {"prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}
-        print(json.dumps(fields | output.remarks(replies[-1], engine) | ({"profile": _fields(found)} if found else {})))
+        fields |= output.build_fields(replies[-1], engine)
+        print(json.dumps(fields | {"profile": _fields(found)} if found else fields))
         return
     print(engine.manifest.label)
     print(f"prefill of {sizes[0]} tokens: {prefill:.1f} tokens/s")
@@ -60,7 +61,7 @@ def _print_profile(found: Profile) -> None:
     if not (found.memory_bytes_per_second and found.decode_kernels and found.prefill_kernels):
         print("Kernels and memory are timed only on a CPU.")
         return
-    reached = "experts, thresholds, tenants or guesses make the bytes read vary"
+    reached = "experts, thresholds, tenants or draft tokens make the bytes read vary"
     if found.bytes_per_token:
         reached = f"a token reads {found.bytes_per_token / 1e6:.1f} MB, at {found.bandwidth_share:.0%} of that"
     print(f"memory bandwidth: {found.memory_bytes_per_second / 1e9:.1f} GB/s; {reached}")

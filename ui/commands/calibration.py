@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 from dataclasses import asdict
 from functools import partial
@@ -17,9 +18,9 @@ from runtime.format.builds import whole_number
 from runtime.format.manifest import THRESHOLDS_FILE, rules_file
 from runtime.format.sparsity import KINDS
 from runtime.system.files import user_path
-from ui.commands import writer
-from ui.commands.common import add_command, positive_number
-from ui.terminal.output import printable
+from ui.commands import text_generation
+from ui.commands.common import CHECKPOINT_HELP, add_command, positive_number
+from ui.terminal.output import show
 
 if TYPE_CHECKING:
     from aot.calibration.evaluation import Passage
@@ -29,29 +30,29 @@ USUAL_PASSAGES, MOST_PASSAGES = 32, 256
 
 
 def add_commands(commands: Any) -> None:
-    add_options(parser := add_command(commands, "calibrate", _calibrate), THRESHOLDS_FILE)
+    parser = add_command(commands, "calibrate", _calibrate, has_json=True)
+    add_options(parser, THRESHOLDS_FILE)
     add = parser.add_argument
-    meaning = f"triples of {'|'.join(KINDS)}, {'|'.join(METHODS)} and a share (default: %(default)s)"
-    add("--sparsity", default=USUAL, metavar="TARGETS", help=meaning)
+    help_text = f"triples of {'|'.join(KINDS)}, {'|'.join(METHODS)} and a share (default: %(default)s)"
+    add("--sparsity", default=USUAL, metavar="TARGETS", help=help_text)
     add("--max-kl", type=positive_number, metavar="X", help="scale --sparsity as high as this mean KL allows")
 
 
 def add_options(parser: argparse.ArgumentParser, output: str) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder")
+    add("model", metavar="MODEL", help=CHECKPOINT_HELP)
     add("-o", "--output", type=Path, default=output, metavar="FILE", help="default: %(default)s")
-    meaning = "plain text, or token ids as .npy; with auto the model writes its own (default: %(default)s)"
-    add("--calibration", default="auto", metavar="FILE|auto", help=meaning)
-    meaning = "of up to 256 tokens each (default: %(default)s)"
-    add("--passages", type=whole_number(1, MOST_PASSAGES), default=USUAL_PASSAGES, metavar="N", help=meaning)
+    help_text = "plain text, or token ids as .npy; with auto the model writes its own (default: %(default)s)"
+    add("--calibration", default="auto", metavar="FILE|auto", help=help_text)
+    help_text = "of up to 256 tokens each (default: %(default)s)"
+    add("--passages", type=whole_number(1, MOST_PASSAGES), default=USUAL_PASSAGES, metavar="N", help=help_text)
     add("--random-weights", action="store_true", help="for benchmarks: those of such an export, on random tokens")
-    writer.add_options(parser)
+    text_generation.add_options(parser)
     add("--force", action="store_true", help="replace a file that is there")
-    add("--json", action="store_true", help="print one JSON object")
 
 
-def checked_place(options: argparse.Namespace, usual_name: str) -> Path:
-    """Of the output, before the long work."""
+def checked_output(options: argparse.Namespace, usual_name: str) -> Path:
+    """Return the output's path. A bad one is refused now, before the long work."""
     path = rules_file(user_path(options.output).resolve(), usual_name)
     if path.exists() and not (options.force and path.is_file()):
         raise IngotError(f"{path} is there already. Give --force to replace a file, or -o for another place.")
@@ -61,46 +62,45 @@ def checked_place(options: argparse.Namespace, usual_name: str) -> Path:
     return path
 
 
-class Sample:
+class CalibrationInputs:
     """The model and the text that a calibration works on."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self._options, self._text = (
-            options,
-            None if options.calibration == "auto" else user_path(options.calibration),
-        )
+        self._options = options
+        self._text = None if options.calibration == "auto" else user_path(options.calibration)
         if self._text and not self._text.is_file():
             raise IngotError(f"There is no file {self._text}. Give --calibration a text file, or auto.")
         from aot.checkpoint.origin import Opened
 
-        writer.limit_torch(options)
-        self.model, self.fields = Opened(options.model), dict[str, Any]()
+        text_generation.limit_torch(options)
+        self.model = Opened(options.model)
+        self.fields: dict[str, Any] = {}  # For a JSON report. `read` sets them.
 
     def read(self) -> tuple[Tensors, list[Passage], list[Passage]]:
-        """The weights, the passages to calibrate on, and those to judge on. It sets `fields`, for a JSON report."""
+        """Return the weights, the passages to calibrate on, and those to evaluate on."""
         from aot.methods.sparse.passages import JUDGED, divide
         from aot.model import tensors
 
-        options, config, spare = self._options, self.model.config, min(JUDGED, -(-self._options.passages // 4))
+        options, config = self._options, self.model.config
+        spare = min(JUDGED, math.ceil(options.passages / 4))
         passages, held_out = divide(self._passages(options.passages + spare), options.passages)
-        judged = held_out or passages[:spare]
+        evaluated = held_out or passages[:spare]
         self.fields = {
             "held_out": bool(held_out),
             "calibration_tokens": sum(len(each.tokens) for each in passages),
-            "judged_tokens": sum(len(each.tokens) - each.prompt_length for each in judged),
+            "judged_tokens": sum(len(each.tokens) - each.prompt_length for each in evaluated),
             "random_weights": options.random_weights,
         }
         if options.random_weights:
-            return tensors.Random(config, options.quantization), passages, judged
-        return tensors.Stored(config, self.model.checkpoint), passages, judged
+            return tensors.Random(config, options.quantization), passages, evaluated
+        return tensors.Stored(config, self.model.checkpoint), passages, evaluated
 
     def heading(self, subject: str) -> str:
-        fields, warning = self.fields, ", with RANDOM WEIGHTS: for benchmarks only" * self._options.random_weights
-        judged = "held-out tokens" if fields["held_out"] else "of them, as none were to spare"
-        return (
-            f"Calibrated {subject} on {fields['calibration_tokens']:,} tokens{warning}.\n"
-            f"On {fields['judged_tokens']:,} {judged}:"
-        )
+        fields = self.fields
+        warning = ", with RANDOM WEIGHTS: for benchmarks only" if self._options.random_weights else ""
+        evaluated = "held-out tokens" if fields["held_out"] else "of them, as none were to spare"
+        calibrated = f"Calibrated {subject} on {fields['calibration_tokens']:,} tokens{warning}."
+        return f"{calibrated}\nOn {fields['judged_tokens']:,} {evaluated}:"
 
     def _passages(self, count: int) -> list[Passage]:
         from aot.methods.sparse import passages
@@ -110,21 +110,23 @@ class Sample:
             return passages.from_file(self._text, model.folder, model.config, count)
         if options.random_weights:
             return passages.at_random(model.config, count)
-        return passages.written(writer.build(options), model.config, count, options.device, options.threads)
+        return passages.written(text_generation.build(options), model.config, count, options.device, options.threads)
 
 
 def _calibrate(options: argparse.Namespace) -> None:
     """Find thresholds below which a model skips activations, and so decodes faster."""
-    targets, output, sample = parse_targets(options.sparsity), checked_place(options, THRESHOLDS_FILE), Sample(options)
+    targets = parse_targets(options.sparsity)
+    output = checked_output(options, THRESHOLDS_FILE)
+    inputs = CalibrationInputs(options)
     from aot.methods.sparse.calibration import calibrate, within
 
-    attempt = partial(calibrate, sample.model.config, *sample.read())
+    attempt = partial(calibrate, inputs.model.config, *inputs.read())
     outcome = within(options.max_kl, targets, attempt) if options.max_kl else attempt(targets)
     thresholds.save(outcome.rules, outcome.targets, output)
     if options.json:
         fields = {"file": str(output), "targets": spelled(outcome.targets), "sparsity": asdict(outcome.reached)}
-        print(json.dumps({**fields, "kl": outcome.kl, "top_1_agreement": outcome.agreement, **sample.fields}))
+        print(json.dumps({**fields, "kl": outcome.kl, "top_1_agreement": outcome.agreement, **inputs.fields}))
         return
-    print(f"{sample.heading(spelled(outcome.targets))}\n  sparsity reached: {outcome.reached}")
+    print(f"{inputs.heading(spelled(outcome.targets))}\n  sparsity reached: {outcome.reached}")
     print(f"  mean KL from the dense model: {outcome.kl:.3g}\n  the same likeliest token: {outcome.agreement:.1%}")
-    print(f"Use it with --thresholds.\n{printable(str(output))}")
+    show(f"Use it with --thresholds.\n{output}")

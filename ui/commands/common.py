@@ -1,6 +1,4 @@
-"""What the `ingot` subcommands share."""
-
-from __future__ import annotations
+"""The options and argument types that `ingot`'s subcommands share."""
 
 import argparse
 import math
@@ -13,11 +11,21 @@ from typing import Any
 from runtime.format.builds import whole_number
 from runtime.system.files import user_path
 
+CHECKPOINT_HELP = "a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder"
 
-def add_command(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
+
+def add_command(group: Any, name: str, run: Any, has_json: bool = False) -> argparse.ArgumentParser:
+    """Add a subcommand. The docstring of `run` is its help."""
     parser: argparse.ArgumentParser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)
+    if has_json:
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
+
+
+def add_command_group(commands: Any, name: str, help_text: str) -> Any:
+    parser = commands.add_parser(name, help=help_text, description=help_text)
+    return parser.add_subparsers(required=True, metavar="ACTION")
 
 
 def count(text: str) -> int:
@@ -37,7 +45,7 @@ def positive_number(text: str) -> float:
 
 
 def output_folder(given: Path | None, source: str | Path, kind: str) -> Path:
-    """By default, the source's name with the kind as its ending."""
+    """Return the folder for --output. The default is the source's name, with `kind` as its ending."""
     name = re.sub(r"[^\w.-]+", "_", os.path.basename(os.path.abspath(source)))
     return user_path(given or f"{name}.{kind}").resolve()
 

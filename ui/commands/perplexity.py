@@ -1,4 +1,4 @@
-"""`ingot perplexity`."""
+"""`ingot perplexity`: compares a build with the float model on a text."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from runtime import IngotError
 from runtime.format.builds import is_build, whole_number
 from runtime.format.manifest import Manifest
 from runtime.system.files import user_path
-from ui.commands import writer
-from ui.terminal.output import printable
+from ui.commands import text_generation
+from ui.terminal.output import show
 
 if TYPE_CHECKING:
     from runtime import Engine
@@ -26,7 +26,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--reference", metavar="MODEL", help="the float model (default: the one that the build was made from)")
     add("--chunks", type=whole_number(1, 1024), default=8, metavar="N", help="at most (default: %(default)s)")
     add("--context", type=whole_number(8, 4096), default=512, metavar="N", help="tokens in each (default: %(default)s)")
-    add("--json", action="store_true", help="print one JSON object")
 
 
 def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
@@ -38,20 +37,22 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
     from aot.calibration import fidelity
     from aot.checkpoint.origin import Opened
 
-    writer.limit_torch(options)
-    reference, engine = Opened(name), load()
-    if (size := reference.config.vocab_size) != engine.manifest.shape.vocab_size:
+    text_generation.limit_torch(options)
+    reference = Opened(name)
+    engine = load()
+    manifest = engine.manifest
+    if reference.config.vocab_size != manifest.shape.vocab_size:
         raise IngotError(
-            f"{name} has {size} tokens in its vocabulary, and the build {engine.manifest.shape.vocab_size}."
-            " Give --reference the model that it was made from."
+            f"{name} has {reference.config.vocab_size} tokens in its vocabulary, and the build"
+            f" {manifest.shape.vocab_size}. Give --reference the model that it was made from."
         )
     chunks = fidelity.read_chunks(text, engine, options.chunks, min(options.context, engine.limits.per_sequence))
-    found, manifest = fidelity.measure(engine, reference, chunks, text), engine.manifest
+    found = fidelity.measure(engine, reference, chunks, text)
     if options.json:
         fields = {"build": manifest.label, "bits_per_weight": manifest.bits_per_weight, "reference": name}
         print(json.dumps(fields | {"reference_is_quantized": reference.is_quantized} | asdict(found)))
         return
-    print(printable(f"{manifest.label}\nagainst {name} in f32, on {found.tokens:,} tokens of {text.name}:"))
+    show(f"{manifest.label}\nagainst {name} in f32, on {found.tokens:,} tokens of {text.name}:")
     print(f"  bits per weight        {manifest.bits_per_weight or 0:.2f}")
     print(f"  perplexity             {found.perplexity:.2f}, against {found.float_perplexity:.2f}")
     print(f"  mean KL                {found.kl:.3g} +- {found.kl_error:.1g}")
@@ -63,6 +64,7 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
 def _source(model: str) -> str:
     if not is_build(model):
         return model
-    if not (manifest := Manifest.load(user_path(model))).revision:
+    manifest = Manifest.load(user_path(model))
+    if not manifest.revision:
         raise IngotError(f"A build does not record where {manifest.model} is. Give its path with --reference.")
     return manifest.model

@@ -49,7 +49,8 @@ def _has_piped_text() -> bool:
 
 def _read_stdin() -> str:
     """Read to the end however long that takes, since a part of the text would get a wrong answer."""
-    data, has_told = bytearray(), os.isatty(_STDIN)
+    data = bytearray()
+    has_told = os.isatty(_STDIN)
     while len(data) <= LONGEST:
         if not _is_readable(None if has_told else PATIENCE_SECONDS):
             tell("Waiting for the end of standard input.", faint=True)

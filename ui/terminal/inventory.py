@@ -12,8 +12,9 @@ from aot.progress import readable_size
 from aot.targets import choose_target
 from runtime.format.builds import flags
 from runtime.system import hardware
-from ui.terminal.output import print_table, printable
+from ui.terminal.output import print_table, show
 
+Entries = Sequence[upkeep.CacheEntry]
 BUILD_HEADINGS = ("Model", "Weights", "Backend", "Target", "Options", "Size", "State", "Saved", "Build")
 _HEADINGS = ("SIZE", "STATE", "SAVED", "MODEL", "OPTIONS")
 
@@ -37,7 +38,7 @@ def print_devices(as_json: bool = False) -> None:
         return
     rows = [("DEVICE", "TARGET", "MEMORY", "NAME")]
     for each in listed:
-        name = each["name"] + ", in software on the CPU" * each["software"]
+        name = f"{each['name']}, in software on the CPU" if each["software"] else each["name"]
         rows.append((each["device"], each["target"], readable_size(each["memory"]) if each["memory"] else "", name))
     print_table(rows)
     for backend in (backend for backend, devices in found.items() if not devices):
@@ -46,18 +47,18 @@ def print_devices(as_json: bool = False) -> None:
 
 def print_builds(artifacts: Path, as_json: bool = False) -> None:
     builds, calibrations = upkeep.builds(artifacts), upkeep.calibrations(artifacts)
-    total, spare = upkeep.total_size(artifacts), upkeep.size(upkeep.leftovers(artifacts))
+    total, prunable = upkeep.total_size(artifacts), upkeep.size(upkeep.leftovers(artifacts))
     if as_json:
         listed = {"builds": list(map(_as_json, builds)), "calibrations": list(map(_as_json, calibrations))}
-        print(json.dumps(listed | {"size": total, "prunable_size": spare}))
+        print(json.dumps(listed | {"size": total, "prunable_size": prunable}))
         return
     print_table([("BUILD", *_HEADINGS), *map(_line, builds)] if builds else [("No builds.",)])
     if calibrations:
         print()
         print_table([("CALIBRATION", *_HEADINGS), *map(_line, calibrations)])
-    print(printable(f"{artifacts} holds {readable_size(total)}. Builds share files, and each is counted once."))
-    if spare:
-        print(f"`ingot cache prune` would free {readable_size(spare)}.")
+    show(f"{artifacts} holds {readable_size(total)}. Builds share files, and each is counted once.")
+    if prunable:
+        print(f"`ingot cache prune` would free {readable_size(prunable)}.")
 
 
 def build_cells(build: upkeep.CachedBuild) -> list[str]:
@@ -65,38 +66,35 @@ def build_cells(build: upkeep.CachedBuild) -> list[str]:
     name, size, state, saved, model, options = _line(build)
     weights = backend = target = ""
     if manifest := build.manifest:
-        weights = manifest.weights_label + ", RANDOM" * manifest.random_weights
+        weights = manifest.weights_label + (", RANDOM" if manifest.random_weights else "")
         backend, target = manifest.backend, manifest.target
     return [model, weights, backend, target, options, size, state, saved, name]
 
 
 def remove_entries(artifacts: Path, names: Sequence[str]) -> list[str]:
     """Remove what the names stand for, and return the lines that say what was removed and what was kept."""
-    doomed, kept = upkeep.find(artifacts, names)
-    return free(artifacts, doomed, kept, with_leftovers=False)
+    return free(artifacts, *upkeep.find(artifacts, names), with_leftovers=False)
 
 
-def free(
-    artifacts: Path, doomed: Sequence[upkeep.Entry], kept: Sequence[upkeep.Entry], with_leftovers: bool
-) -> list[str]:
-    lines = [f"Removed {_described(each)}" for each in doomed]
+def free(artifacts: Path, selected: Entries, kept: Entries, with_leftovers: bool) -> list[str]:
+    lines = [f"Removed {_described(each)}" for each in selected]
     leftovers = upkeep.leftovers(artifacts) if with_leftovers else []
     lines += [f"Removed the unused {path.relative_to(artifacts)}" for path in leftovers]
-    freed = upkeep.remove(artifacts, doomed, with_leftovers)
+    freed = upkeep.remove(artifacts, selected, with_leftovers)
     for each in kept:
         reason = ", whose model's path is not recorded" if isinstance(each, upkeep.CachedBuild) else ""
         lines.append(f"Kept {_described(each)}{reason}. `ingot cache remove {each.name}` removes it.")
     return [*lines, f"Freed {readable_size(freed)}."]
 
 
-def _described(entry: upkeep.Entry) -> str:
+def _described(entry: upkeep.CacheEntry) -> str:
     if isinstance(entry, upkeep.CachedBuild):
         return entry.name
     size = readable_size(upkeep.size([entry.folder]))
     return f"the {entry.state} calibration {entry.name} ({size}) of {_model(entry)}"
 
 
-def _line(entry: upkeep.Entry) -> tuple[str, ...]:
+def _line(entry: upkeep.CacheEntry) -> tuple[str, ...]:
     """Return an entry's name, and its cells under _HEADINGS."""
     saved = ""
     with suppress(OSError):  # An export is renaming it.
@@ -104,13 +102,13 @@ def _line(entry: upkeep.Entry) -> tuple[str, ...]:
     return entry.name, readable_size(upkeep.size([entry.folder])), entry.state, saved, _model(entry), _options(entry)
 
 
-def _model(entry: upkeep.Entry) -> str:
+def _model(entry: upkeep.CacheEntry) -> str:
     if isinstance(entry, upkeep.CachedBuild):
         return entry.source or (f"{entry.manifest.model} (path not recorded)" if entry.manifest else "")
     return ", ".join(sorted(filter(None, entry.sources)) or entry.builds) or "an unrecorded model"
 
 
-def _options(entry: upkeep.Entry) -> str:
+def _options(entry: upkeep.CacheEntry) -> str:
     """Return the export's options, apart from defaults and those that are in a build's name."""
     if isinstance(entry, upkeep.CachedCalibration):
         return entry.options
@@ -127,7 +125,7 @@ def _options(entry: upkeep.Entry) -> str:
     return " ".join(flags({name: value or None for name, value in options.items()}))
 
 
-def _as_json(entry: upkeep.Entry) -> dict[str, Any]:
+def _as_json(entry: upkeep.CacheEntry) -> dict[str, Any]:
     fields = {
         "name": entry.name,
         "folder": str(entry.folder),

@@ -1,4 +1,4 @@
-"""What the `ingot` commands print."""
+"""Prints replies, tables and messages for the `ingot` commands."""
 
 from __future__ import annotations
 
@@ -19,15 +19,20 @@ _JSON_FIELDS = ("text", "token_ids", "finish_reason", "prompt_tokens", "steps", 
 
 
 def printable(text: str, file: TextIO | None = None) -> str:
-    """A model's text must not be able to command a terminal, nor to crash one that lacks its characters."""
-    if (file := file or sys.stdout).isatty():
+    """Return the text without control characters for a terminal, and without any that the stream cannot encode."""
+    file = file or sys.stdout
+    if file.isatty():
         text = _CONTROL_CHARACTERS.sub("", text)
     encoding = file.encoding or "utf-8"
     return text.encode(encoding, "replace").decode(encoding)
 
 
+def show(text: object) -> None:
+    print(printable(str(text)))
+
+
 def tell(text: str, faint: bool = False) -> None:
-    """On stderr, which leaves stdout to the replies."""
+    """Print to stderr, which leaves stdout to the replies."""
     text = printable(text, sys.stderr)
     faint = faint and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
     print(f"\x1b[2m{text}\x1b[0m" if faint else text, file=sys.stderr, flush=True)
@@ -38,16 +43,18 @@ def stream(reply: Reply, engine: Engine, tenant: str | None) -> None:
         for piece in reply:
             print(printable(piece), end="", flush=True)
     print("" if engine.roster.find(tenant).prompts.tokenizer else ",".join(map(str, reply.token_ids)), flush=True)
-    if not engine.window and (total := reply.prompt_tokens + len(reply.token_ids)) > engine.max_tokens:
+    total = reply.prompt_tokens + len(reply.token_ids)
+    if not engine.window and total > engine.max_tokens:
         tell(f"The reply stopped at {total} tokens, as the context holds {engine.max_tokens}. --window lets it go on.")
 
 
 def print_json(reply: Reply, engine: Engine) -> None:
     fields = {name: getattr(reply, name) for name in _JSON_FIELDS}
-    print(json.dumps(fields | remarks(reply, engine)))
+    print(json.dumps(fields | build_fields(reply, engine)))
 
 
-def remarks(reply: Reply, engine: Engine) -> dict[str, Any]:
+def build_fields(reply: Reply, engine: Engine) -> dict[str, Any]:
+    """Return the JSON fields that depend on the kind of build."""
     sparsity = {"sparsity": reply.sparsity and asdict(reply.sparsity)} if engine.manifest.thresholds else {}
     skipped = {"experts_skipped": reply.experts_skipped} if engine.manifest.skipping else {}
     return {"random_weights": engine.manifest.random_weights, **sparsity, **skipped}
@@ -56,4 +63,4 @@ def remarks(reply: Reply, engine: Engine) -> dict[str, Any]:
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+        show("  ".join(map(str.ljust, row, widths)).rstrip())

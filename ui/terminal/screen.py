@@ -16,17 +16,20 @@ _PARSER = MarkdownIt("js-default").disable("image")  # Rich's own would hide wha
 
 
 @contextmanager
-def drawing() -> Iterator[Callable[[str], None]]:
-    """Gives a function that takes each piece of the reply."""
-    console, text, due = Console(), "", 0.0
+def live_markdown() -> Iterator[Callable[[str], None]]:
+    """Yield a function that takes each piece of the reply."""
+    console = Console()
+    text = ""  # What has not been printed for good.
+    due = 0.0
 
     def write(piece: str) -> None:
         nonlocal text, due
         text += piece
         if (began := time.monotonic()) < due:
             return
-        if last := max((each.map[0] for each in _PARSER.parse(text) if each.map and not each.level), default=0):
-            *finished, text = text.split("\n", last)
+        last_block = max((each.map[0] for each in _PARSER.parse(text) if each.map and not each.level), default=0)
+        if last_block:
+            *finished, text = text.split("\n", last_block)
             console.print(SegmentLines([*_lines(console, "\n".join(finished)), []], new_lines=True), end="")
         # What has scrolled off the screen could not be erased again.
         live.update(SegmentLines(_lines(console, text)[2 - max(console.height, 3) :], new_lines=True), refresh=True)

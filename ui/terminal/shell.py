@@ -15,7 +15,7 @@ from typing import Any
 from runtime import IngotError, Sampling
 from runtime.system.files import user_path
 from ui.chat import saved, status
-from ui.chat.session import Chat, spelled, system_prompt
+from ui.chat.session import ChatSession, parse_system_prompt, system_prompt_text
 from ui.terminal import inventory
 from ui.terminal.output import printable, tell
 
@@ -29,11 +29,11 @@ _KEYS = f"Ctrl-C stops a reply, and Ctrl-D leaves. Put {_FENCE} around a message
 
 
 def chat_file(name: str) -> Path:
-    return user_path(name).absolute() if name.lower().endswith(".json") else saved.place(name)
+    return user_path(name).absolute() if name.lower().endswith(".json") else saved.path_for(name)
 
 
 class Shell:
-    def __init__(self, chat: Chat, sampling: Sampling, **limits: Any) -> None:
+    def __init__(self, chat: ChatSession, sampling: Sampling, **limits: Any) -> None:
         self._chat, self._sampling, self._limits = chat, sampling, limits
         self._commands: dict[str, tuple[str, str, Callable[[str], None]]] = {
             "retry": ("", "Answer the last message again", self._retry),
@@ -46,11 +46,7 @@ class Shell:
             "open": ("[NAME]", "List the saved chats, or reopen one", self._open),
             "model": ("[MODEL]", "List the models, or go on with another", self._model),
             "device": ("[DEVICE]", "List the devices, or go on with another", self._device),
-            "quantization": (
-                "auto|int4|int8|none",
-                "Go on with other weights",
-                lambda text: self._use(quantization=text),
-            ),
+            "quantization": ("auto|int4|int8|none", "Go on with other weights", self._quantization),
             "builds": ("", "List the cached builds", lambda _: inventory.print_builds(chat.models.artifacts)),
             "help": ("", "Show this list", self._help),
             "quit": ("", "Leave", lambda _: sys.exit()),
@@ -62,7 +58,7 @@ class Shell:
             sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
         if readline and sys.stdin.isatty() and "libedit" not in (readline.__doc__ or ""):
             readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines stay one message.
-        self._chat.ready().check(self._chat.system)
+        self._chat.ensure_loaded().check(self._chat.system)
         tell(f"{self._chat.label}\n/help lists the commands. {_KEYS}")
         if self._chat.turns:
             self._history("")
@@ -84,27 +80,26 @@ class Shell:
 
     def _handle(self, line: str) -> None:
         if command := re.fullmatch(r"/([a-z]+)(?:\s+(.*))?", line.strip(), re.DOTALL):
-            if command[1] not in self._commands:
-                raise IngotError(f"There is no command /{command[1]}. See /help, or put {_FENCE} around a message.")
-            self._commands[command[1]][2](command[2] or "")
+            name, argument = command.groups("")
+            if name not in self._commands:
+                raise IngotError(f"There is no command /{name}. See /help, or put {_FENCE} around a message.")
+            *_, handler = self._commands[name]
+            handler(argument)
         elif message := _finish_message(line):
-            self._say(message)
+            self._send(message)
 
-    def _say(self, question: str, turn: int | None = None) -> None:
-        conversation = self._chat.ready()
-        with (
-            _interrupts() as stop,
-            closing(conversation.say(question, self._sampling, turn=turn, **self._limits)) as reply,
-        ):
+    def _send(self, text: str, turn: int | None = None) -> None:
+        conversation = self._chat.ensure_loaded()
+        with _interrupts() as stop, closing(conversation.say(text, self._sampling, turn=turn, **self._limits)) as reply:
             if reply.notice:
                 tell(f"warning: {reply.notice}")
-            with _drawing() as write:
+            with _reply_writer() as write:
                 for piece in reply.pieces():
                     write(printable(piece))
                     if stop.is_set():
                         break
-        parts = ["stopped"] * (not reply.finish_reason) + [status.speed(reply), str(status.Gauge.of(conversation))]
-        tell(f"[{'; '.join(parts)}]", faint=True)
+        stopped = "" if reply.finish_reason else "stopped; "
+        tell(f"[{stopped}{status.speed(reply)}; {status.CacheUsage.of(conversation)}]", faint=True)
 
     def _turn(self, number: str) -> int:
         if not (count := len(self._chat.turns)):
@@ -115,32 +110,33 @@ class Shell:
 
     def _retry(self, _: str) -> None:
         turn = self._turn("")
-        self._say(self._chat.turns[turn][0], turn)
+        self._send(self._chat.turns[turn][0], turn)
 
     def _edit(self, number: str) -> None:
         turn = self._turn(number)
         if message := _finish_message(_read_line(f"edit {turn + 1}> ", self._chat.turns[turn][0])):
-            self._say(message, turn)
+            self._send(message, turn)
 
     def _history(self, _: str) -> None:
-        conversation = self._chat.ready()
+        conversation = self._chat.ensure_loaded()
         texts = (text for turn in conversation.turns for text in turn)
         for number, (text, share) in enumerate(zip(texts, conversation.kept(), strict=True)):
-            fate = status.fate(share)
-            tell(f"{'' if number % 2 else f'{number // 2 + 1}> '}{fate and f'[{fate}] '}{text}", faint=not share)
+            prompt = "" if number % 2 else f"{number // 2 + 1}> "
+            label = status.eviction_label(share)
+            tell(f"{prompt}[{label}] {text}" if label else prompt + text, faint=not share)
 
     def _system(self, text: str) -> None:
         if text:
-            system = system_prompt(_finish_message(text))
-            self._chat.ready().check(system)
+            system = parse_system_prompt(_finish_message(text))
+            self._chat.ensure_loaded().check(system)
             self._chat.system = system
-        tell(f"System prompt: {spelled(self._chat.system) or 'default'}")
+        tell(f"System prompt: {system_prompt_text(self._chat.system) or 'default'}")
 
     def _set(self, text: str) -> None:
         if text:
             name, _, value = text.partition(" ")
             self._change_setting(name.lstrip("-").replace("-", "_"), _number(value.strip()))
-        effective = self._sampling.resolve(self._chat.ready().sampling_defaults)
+        effective = self._sampling.resolve(self._chat.ensure_loaded().sampling_defaults)
         settings = effective._asdict() | {"max_tokens": self._limits.get("max_tokens")}
         tell(", ".join(f"{name} {str(value).lower()}" for name, value in settings.items()))
 
@@ -174,26 +170,29 @@ class Shell:
     def _device(self, name: str) -> None:
         self._use(device=name) if name else inventory.print_devices()
 
+    def _quantization(self, name: str) -> None:
+        self._use(quantization=name)
+
     def _use(self, **change: str) -> None:
-        wanted, models = replace(self._chat.choice, **change), self._chat.models
-        if "model" not in change and models.built(wanted.model):
+        wanted = replace(self._chat.choice, **change)
+        if "model" not in change and self._chat.models.build_folder(wanted.model):
             raise IngotError(f"{wanted.model} is a build, which fixes that. Name its model with /model first.")
-        self._chat.ready(wanted, afresh=True)
+        self._chat.ensure_loaded(wanted, reload=True)
         tell(self._chat.label)
 
     def _help(self, _: str) -> None:
-        lines = [f"{f'/{name} {usage}':30}{meaning}" for name, (usage, meaning, _) in self._commands.items()]
+        lines = [f"{f'/{name} {usage}':30}{help_text}" for name, (usage, help_text, _) in self._commands.items()]
         tell("\n".join([*lines, _KEYS]))
 
 
-def _read_line(prompt: str, draft: str = "") -> str:
+def _read_line(prompt: str, initial: str = "") -> str:
     if readline:
-        readline.set_startup_hook(lambda: readline.insert_text(printable(draft)))
+        readline.set_startup_hook(lambda: readline.insert_text(printable(initial)))
     return input(prompt if sys.stdin.isatty() else "")
 
 
 def _finish_message(line: str) -> str:
-    """The message that starts with this line."""
+    """Return the message that starts with this line, reading more lines if it opens a fence."""
     if not (text := line.lstrip()).startswith(_FENCE):
         return text.rstrip()
     text = text.removeprefix(_FENCE)
@@ -204,31 +203,31 @@ def _finish_message(line: str) -> str:
 
 
 def _number(text: str) -> Any:
-    """What is no number stays text, for the setting to refuse."""
+    """Parse a setting's value. What is no number stays text, for the setting to refuse."""
     for kind in (int, float):
         with suppress(ValueError):
             return kind(text)
     return None if text in ("none", "default") else text
 
 
-def _drawing() -> AbstractContextManager[Callable[[str], None]]:
+def _reply_writer() -> AbstractContextManager[Callable[[str], None]]:
     with suppress(ImportError):  # A machine that only runs builds may lack rich.
         if sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR"):
             from ui.terminal import screen
 
-            return screen.drawing()
-    return _plain()
+            return screen.live_markdown()
+    return _plain_writer()
 
 
 @contextmanager
-def _plain() -> Iterator[Callable[[str], None]]:
+def _plain_writer() -> Iterator[Callable[[str], None]]:
     yield lambda piece: print(piece, end="", flush=True)
     print(flush=True)
 
 
 @contextmanager
 def _interrupts() -> Iterator[threading.Event]:
-    """Ctrl-C only sets this, so that a reply stops between steps with all that it has shown."""
+    """Yield an event that Ctrl-C only sets, so that a reply stops between steps with all that it has shown."""
     stop = threading.Event()
     before = signal.signal(signal.SIGINT, lambda *_: stop.set())
     try:

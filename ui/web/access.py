@@ -60,7 +60,8 @@ def _write_private(file: Path, text: str) -> None:
 def opened_in_browser(address: str) -> Iterator[None]:
     """Open the address through a private file that redirects to it, since any account can read a command line."""
     with tempfile.TemporaryDirectory(prefix="ingot-ui-") as folder:
-        file, link = Path(folder, "open.html"), escape(address)
+        file = Path(folder, "open.html")
+        link = escape(address)
         _write_private(file, f'<meta http-equiv="refresh" content="0;url={link}"><a href="{link}">Open Ingot</a>')
         Thread(target=webbrowser.open, args=[file.as_uri()], daemon=True).start()  # It may wait for the browser to end.
         yield

@@ -1,4 +1,4 @@
-"""The Gradio app. Each page has its own visit; the pages share only the loaded models."""
+"""The Gradio app. Each page has its own state; the pages share only the loaded models."""
 
 import logging
 import socket
@@ -12,46 +12,47 @@ from fastapi import FastAPI
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from runtime import IngotError
-from ui.chat.models import Models
+from ui.chat.models import ModelPool
 from ui.web import access, page
 from ui.web.builds_tab import BuildsTab
 from ui.web.chat_tab import ChatTab
 from ui.web.compare_tab import CompareTab
-from ui.web.page_state import Visits
+from ui.web.page_state import PageStates
 
 HOST = "127.0.0.1"
 _USUAL_PORTS = range(7860, 7960)
 
 
-def create_app(models: Models) -> gr.Blocks:
-    visits = Visits(models)
+def create_app(models: ModelPool) -> gr.Blocks:
+    pages = PageStates(models)
     with gr.Blocks(title="Ingot", analytics_enabled=False, fill_width=True) as app:
         gr.HTML("<h1>Ingot</h1>", padding=False, elem_id="title")
         with gr.Tabs(elem_id="tabs") as tabs:
-            with gr.Tab("Chat", id="chat") as first:
-                chat = ChatTab(visits)
-            with gr.Tab("Compare", id="compare") as comparing:
-                CompareTab(visits, comparing)
-            with gr.Tab("Builds", id="builds") as second:
-                builds = BuildsTab(visits, tabs, chat.model)
-        first.select(chat.refresh, None, chat.model, **page.QUIET)
-        second.select(lambda: builds.listing(), None, builds.table, **page.QUIET)
+            with gr.Tab("Chat", id="chat") as chat_tab:
+                chat = ChatTab(pages)
+            with gr.Tab("Compare", id="compare") as compare_tab:
+                CompareTab(pages, compare_tab)
+            with gr.Tab("Builds", id="builds") as builds_tab:
+                builds = BuildsTab(pages, tabs, chat.model)
+        chat_tab.select(chat.refresh, None, chat.model, **page.QUIET)
+        builds_tab.select(lambda: builds.listing(), None, builds.table, **page.QUIET)
         chat.fold_settings(app)
         chat.survive_reloads(app)
         app.load(None, js=page.script("dropdowns.js"))
-        app.unload(visits.leave)
+        app.unload(pages.leave)
     return app
 
 
 @contextmanager
-def serving(models: Models, port: int | None) -> Iterator[str]:
-    """Serve the page in the background, and give its address.
+def serving(models: ModelPool, port: int | None) -> Iterator[str]:
+    """Serve the page in the background, and yield its address.
 
     Gradio's own `launch` would not do: it asks itself for a page, with no token and through any `http_proxy`.
     """
     with _listen(port) as listener:
         port = listener.getsockname()[1]
-        token, blocks = access.token_for(port), create_app(models)
+        token = access.token_for(port)
+        blocks = create_app(models)
         site = _site(blocks, token)
         config = uvicorn.Config(site, ws="none", log_level="error", access_log=False, timeout_graceful_shutdown=1)
         server = uvicorn.Server(config)

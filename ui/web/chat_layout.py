@@ -3,13 +3,14 @@
 import gradio as gr
 
 from runtime.format.builds import QUANTIZATIONS
-from ui.chat.models import Models, devices
+from runtime.system import hardware
+from ui.chat.models import ModelPool
 from ui.web.page import actions, typed_dropdown
 from ui.web.sampling_sliders import SamplingSliders
 
 
 class ChatLayout:
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: ModelPool) -> None:
         self._models = models
         with gr.Row():
             with gr.Column(scale=3, min_width=320, elem_id="conversation"):
@@ -44,23 +45,18 @@ class ChatLayout:
 
     def _lay_out_pickers(self) -> None:
         first = self._models.first
+        devices = [each for backend in hardware.DRIVERS for each in hardware.devices(backend)]
+        addresses = [("cpu" if e.backend == "cpu" else f"{e.address} {e.name}", e.address) for e in devices]
         with gr.Group():
-            self.model = typed_dropdown(
-                self._models.names(),
-                value=first.model,
-                label="Model",
-                info="Or type a Hugging Face id or a folder",
-            )
-            addresses = [
-                ("cpu" if each.backend == "cpu" else f"{each.address} {each.name}", each.address) for each in devices()
-            ]
+            hint = "Or type a Hugging Face id or a folder"
+            self.model = typed_dropdown(self._models.names(), value=first.model, label="Model", info=hint)
             with gr.Row():
                 self.device = gr.Dropdown(addresses, value=first.device, label="Device", min_width=150, scale=3)
                 self.quantization = gr.Dropdown(
                     QUANTIZATIONS,
                     value=first.quantization,
                     label="Quantization",
-                    interactive=not self._models.built(first.model),
+                    interactive=not self._models.build_folder(first.model),
                     min_width=110,
                     scale=2,
                 )
@@ -75,11 +71,10 @@ class ChatLayout:
         with gr.Accordion("Settings", open=True, elem_classes=["unfolded"]) as self._settings_panel:
             self._system = gr.Textbox("", label="System prompt", placeholder="The model's own; or type none", lines=2)
             self._sampling = SamplingSliders()
-            self._max_tokens = gr.Number(
-                0, precision=0, label="Longest reply", info="In tokens; 0 is the model's context"
-            )
+            hint = "In tokens; 0 is the model's context"
+            self._max_tokens = gr.Number(0, precision=0, label="Longest reply", info=hint)
             self._seed = gr.Number(-1, precision=0, label="Seed", info="-1 is a new one for each reply")
-            self._tint = gr.Checkbox(label="Tint drafted tokens", info="Those that were guessed, and so saved a step")
+            self._tint = gr.Checkbox(label="Tint drafted tokens", info="Those that were accepted, and so saved a step")
 
     def _lay_out_saved(self) -> None:
         with gr.Accordion("Saved chats", open=True):

@@ -1,4 +1,4 @@
-"""The Chat tab: what each event does to a visit."""
+"""The Chat tab: what each event does to a page's state."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -10,22 +10,22 @@ import gradio as gr
 
 from runtime import IngotError
 from ui.chat import saved
-from ui.chat.models import Choice
-from ui.chat.session import spelled
+from ui.chat.models import ModelChoice
+from ui.chat.session import system_prompt_text
 from ui.web import markup
 from ui.web.chat_layout import ChatLayout
-from ui.web.jobs import Job
-from ui.web.page import QUIET, Updates, Values, script
-from ui.web.page_state import TURNS_AT_ONCE, Visit, Visits
+from ui.web.jobs import PageJob
+from ui.web.page import QUIET, Updates, Values, box_buttons, script
+from ui.web.page_state import TURNS_AT_ONCE, PageState, PageStates, Submission
 from ui.web.sampling_sliders import defaults_text
 
-Handler = Callable[[Visit, Values], Iterator[Updates]]
+Handler = Callable[[PageState, Values], Iterator[Updates]]
 
 
 class ChatTab(ChatLayout):
-    def __init__(self, visits: Visits) -> None:
-        super().__init__(visits.models)
-        self._visits = visits
+    def __init__(self, pages: PageStates) -> None:
+        super().__init__(pages.models)
+        self._pages = pages
         self._pickers = [self.model, self.device, self.quantization]
         self._settings = [self._system, *self._sampling.chosen.values(), self._max_tokens, self._seed, self._tint]
         fields = [self._snapshot, self._box, self._name, self._saved, self._system, *self._pickers]
@@ -44,7 +44,7 @@ class ChatTab(ChatLayout):
             (self._tint.input, self._redraw),
         ]:
             self._on(event, handler)
-        self._status.click(self._act, self._snapshot, self._outputs, **QUIET)
+        self._status.click(self._on_action, self._snapshot, self._outputs, **QUIET)
         self._box.stop(self._stop, **QUIET)
         picked = [self.model.change, self.device.change]
         gr.on(picked, self._follow_model, self._pickers, self._pickers[1:], trigger_mode="always_last", **QUIET)
@@ -54,19 +54,19 @@ class ChatTab(ChatLayout):
 
     def _on(self, event: Callable[..., Any], handler: Handler) -> None:
         def handle(values: Values, request: gr.Request) -> Iterator[Updates]:
-            visit = self._visit(request, values[self._snapshot])
-            visit.tints = bool(values[self._tint])
-            yield from handler(visit, values)
+            state = self._state(request, values[self._snapshot])
+            state.tints = bool(values[self._tint])
+            yield from handler(state, values)
 
         event(handle, self._inputs, self._outputs, **QUIET)
 
-    def _visit(self, request: gr.Request, snapshot: str | None) -> Visit:
-        visit = self._visits.of(request)
-        visit.recover(snapshot or "")
-        return visit
+    def _state(self, request: gr.Request, snapshot: str | None) -> PageState:
+        state = self._pages.of(request)
+        state.recover(snapshot or "")
+        return state
 
     def survive_reloads(self, app: gr.Blocks) -> None:
-        """A tab keeps its chat and settings in sessionStorage. Its pickers too, until the server is started again."""
+        """Keep a tab's chat and settings in sessionStorage, and its pickers too until the server is started again."""
         groups: dict[str, list[Any]] = {"ingot-settings": self._settings, f"ingot-pickers-{uuid4()}": self._pickers}
         kept = [each for group in groups.values() for each in group]
         sizes = json.dumps({key: len(group) for key, group in groups.items()})
@@ -77,7 +77,7 @@ class ChatTab(ChatLayout):
                 return stored?.length === size ? stored : usual;
             }}),
         ]"""
-        self._on(app.load(None, kept, [self._snapshot, *kept], js=recall).then, self._arrive)
+        self._on(app.load(None, kept, [self._snapshot, *kept], js=recall).then, self._on_page_load)
         store = script("store.js")
         self._snapshot.change(None, self._snapshot, js=f"text => ({store})('ingot-chat', text)")
         for key, group in groups.items():
@@ -90,19 +90,19 @@ class ChatTab(ChatLayout):
     def refresh(self) -> Any:
         return gr.update(choices=self._models.names())
 
-    def _frame(self, visit: Visit) -> Updates:
-        frame = {self._chat: visit.bubbles(), self._status: visit.status(), self._label: visit.label()}
-        conversation = visit.chat.conversation
+    def _frame(self, state: PageState) -> Updates:
+        frame = {self._chat: state.bubbles(), self._status: state.status(), self._label: state.label()}
+        conversation = state.chat.conversation
         return frame | {self._sampling.defaults: defaults_text(conversation.sampling_defaults if conversation else {})}
 
-    def _redraw(self, visit: Visit, _: Values) -> Iterator[Updates]:
-        return self._draw(visit)
+    def _redraw(self, state: PageState, _: Values) -> Iterator[Updates]:
+        return self._draw(state)
 
-    def _run(self, visit: Visit, work: Callable[[Job], object], sent: bool = False) -> Iterator[Updates]:
-        job = visit.chatting.start(work)
-        yield from self._draw(visit, job, sent)
+    def _run(self, state: PageState, work: Callable[[PageJob], object], sent: bool = False) -> Iterator[Updates]:
+        job = state.chatting.start(work)
+        yield from self._draw(state, job, sent)
 
-    def _draw(self, visit: Visit, job: Job | None = None, sent: bool = False) -> Iterator[Updates]:
+    def _draw(self, state: PageState, job: PageJob | None = None, sent: bool = False) -> Iterator[Updates]:
         """Draw the chat while a job runs. A message that was `sent` leaves the box only once it has been accepted.
 
         Events overlap, as New chat does with a reply, and the page shows whichever frame came last. So an event ends
@@ -112,107 +112,108 @@ class ChatTab(ChatLayout):
 
         def frame() -> Updates:
             nonlocal drawn, sent
-            stage = visit.stage()
-            updates = self._frame(visit)
-            if stage != drawn:  # The box is left alone otherwise, as the user may be typing.
-                updates[self._box] = gr.update(
-                    submit_btn=not stage.is_busy and "Send", stop_btn=stage.is_busy and "Stop"
-                )
-                if sent and stage.accepted is job:
-                    updates[self._box]["value"], sent = "", False
-                updates[self._snapshot] = visit.chat.contents.to_json()
-            drawn = stage
+            phase = state.phase()
+            updates = self._frame(state)
+            if phase != drawn:  # The box is left alone otherwise, as the user may be typing.
+                updates[self._box] = box_buttons("Send", phase.is_busy)
+                if sent and phase.accepted is job:
+                    updates[self._box]["value"] = ""
+                    sent = False
+                updates[self._snapshot] = state.chat.contents.to_json()
+            drawn = phase
             return updates
 
         for _ in job.frames() if job else ():
             yield frame()
-        while visit.stage() != drawn:
+        while state.phase() != drawn:
             yield frame()
         yield {self._chat: gr.skip()}  # Gradio sends an event's last output once more when the event ends.
 
-    def _choice(self, values: Values) -> Choice:
-        return Choice(*(values[each] or "" for each in self._pickers))
+    def _choice(self, values: Values) -> ModelChoice:
+        return ModelChoice(*(values[each] or "" for each in self._pickers))
 
-    def _ask(self, visit: Visit, values: Values, question: str, turn: int | None) -> Callable[[Job], None]:
-        system, seed = values[self._system] or "", values[self._seed]
-        settings = self._sampling.named(values) | {"seed": None if seed == -1 else seed}
-        max_tokens = values[self._max_tokens] or None
-        return lambda job: visit.say(job, question, turn, self._choice(values), system, settings, max_tokens)
+    def _submit(self, state: PageState, values: Values, text: str, turn: int | None) -> Callable[[PageJob], None]:
+        seed = None if values[self._seed] == -1 else values[self._seed]
+        sampling = self._sampling.named(values) | {"seed": seed}
+        system = values[self._system] or ""
+        message = Submission(text, turn, self._choice(values), system, sampling, values[self._max_tokens] or None)
+        return lambda job: state.send(job, message)
 
-    def _send(self, visit: Visit, values: Values) -> Iterator[Updates]:
-        return self._run(visit, self._ask(visit, values, values[self._box], visit.editing), sent=True)
+    def _send(self, state: PageState, values: Values) -> Iterator[Updates]:
+        return self._run(state, self._submit(state, values, values[self._box], state.editing), sent=True)
 
-    def _retry(self, visit: Visit, values: Values) -> Iterator[Updates]:
-        turns = visit.chat.turns
-        return self._run(visit, self._ask(visit, values, turns[-1][0] if turns else "", len(turns) - 1))
+    def _retry(self, state: PageState, values: Values) -> Iterator[Updates]:
+        turns = state.chat.turns
+        return self._run(state, self._submit(state, values, turns[-1][0] if turns else "", len(turns) - 1))
 
     def _stop(self, request: gr.Request) -> None:
-        self._visits.of(request).chatting.stop()
+        self._pages.of(request).chatting.stop()
 
-    def _act(self, snapshot: str | None, request: gr.Request, event: gr.EventData) -> Iterator[Updates]:
-        visit = self._visit(request, snapshot)
+    def _on_action(self, snapshot: str | None, request: gr.Request, event: gr.EventData) -> Iterator[Updates]:
+        state = self._state(request, snapshot)
         if event.action == "earlier":
-            visit.shown += TURNS_AT_ONCE
+            state.shown += TURNS_AT_ONCE
         else:
-            turns = {str(number): question for number, (question, _) in enumerate(visit.chat.turns)}
-            question = turns.get(event.value) if event.action == "edit" else None
-            visit.editing = None if question is None else int(event.value)
-            yield {self._box: question or ""}
-        yield from self._draw(visit)
+            turns = {str(number): text for number, (text, _) in enumerate(state.chat.turns)}
+            text = turns.get(event.value) if event.action == "edit" else None
+            state.editing = None if text is None else int(event.value)
+            yield {self._box: text or ""}
+        yield from self._draw(state)
 
-    def _clear(self, visit: Visit, _: Values) -> Iterator[Updates]:
-        visit.editing = None
+    def _clear(self, state: PageState, _: Values) -> Iterator[Updates]:
+        state.editing = None
         yield {self._name: "", self._saving: ""}
-        yield from self._run(visit, lambda _: visit.chat.clear())
+        yield from self._run(state, lambda _: state.chat.clear())
 
-    def _load_model(self, visit: Visit, values: Values) -> Iterator[Updates]:
-        return self._run(visit, lambda job: visit.load(job, self._choice(values), afresh=True))
+    def _load_model(self, state: PageState, values: Values) -> Iterator[Updates]:
+        return self._run(state, lambda job: state.load(job, self._choice(values), reload=True))
 
-    def _arrive(self, visit: Visit, values: Values) -> Iterator[Updates]:
+    def _on_page_load(self, state: PageState, values: Values) -> Iterator[Updates]:
         yield {self._saved: gr.update(choices=saved.names()), self.model: self.refresh()}
-        if not visit.chatting.job:  # Else a quick user has sent a message already.
-            yield from self._run(visit, lambda _: visit.chat.resume(self._choice(values)))
+        if not state.chatting.job:  # Else a quick user has sent a message already.
+            yield from self._run(state, lambda _: state.chat.resume(self._choice(values)))
 
     def _follow_model(self, model: str | None, device: str, quantization: str) -> tuple[Any, Any]:
-        """A build shows its own device and quantization. What is wrong with a choice is told when it is loaded."""
-        if model and self._models.built(model.strip()):
+        """Show a picked build's own device and quantization. A bad choice is refused only when it is loaded."""
+        if model and self._models.build_folder(model.strip()):
             with suppress(IngotError):
-                fixed = self._models.settle(Choice(model, device, quantization))
+                fixed = self._models.resolve(ModelChoice(model, device, quantization))
                 if fixed.device != device:
                     gr.Info(f"This build runs on {fixed.device}. For another device, pick the model itself.")
                 return fixed.device, gr.update(value=fixed.quantization, interactive=False)
         return gr.skip(), gr.update(interactive=True)
 
-    def _save_chat(self, visit: Visit, values: Values) -> Iterator[Updates]:
+    def _save_chat(self, state: PageState, values: Values) -> Iterator[Updates]:
         try:
             name = values[self._name].strip()
-            visit.chat.take_system_field(values[self._system] or "")
-            file, remark = visit.chat.save(saved.place(name) if name else None)
+            state.chat.set_typed_system(values[self._system] or "")
+            file, remark = state.chat.save(saved.path_for(name) if name else None)
         except IngotError as error:
             yield {self._saving: markup.note(str(error), "error")}
         else:
             listed = gr.update(choices=saved.names(), value=file.stem)
-            told = markup.note(f"Saved as “{file.stem}”. {remark}".strip(), "warning" if remark else "note")
-            yield {self._name: file.stem, self._saved: listed, self._saving: told}
+            note = markup.note(f"Saved as “{file.stem}”. {remark}".strip(), "warning" if remark else "note")
+            yield {self._name: file.stem, self._saved: listed, self._saving: note}
 
-    def _open_chat(self, visit: Visit, values: Values) -> Iterator[Updates]:
+    def _open_chat(self, state: PageState, values: Values) -> Iterator[Updates]:
         try:
             if not (name := values[self._saved]):
                 raise IngotError("Pick a saved chat first.")
-            contents = saved.read(file := saved.place(name))
+            file = saved.path_for(name)
+            contents = saved.read(file)
         except IngotError as error:
             yield {self._saving: markup.note(str(error), "error")}
         else:
-            visit.editing = None
-            job = visit.chatting.start(lambda _: visit.chat.restore(contents, file))
-            yield {self._system: spelled(contents.system), self._name: file.stem, self._saving: ""}
-            yield from self._draw(visit, job)
+            state.editing = None
+            job = state.chatting.start(lambda _: state.chat.restore(contents, file))
+            yield {self._system: system_prompt_text(contents.system), self._name: file.stem, self._saving: ""}
+            yield from self._draw(state, job)
 
     def _delete_chat(self, name: str | None) -> tuple[Any, Any]:
         if name not in saved.names():
             return gr.skip(), gr.skip()
         try:
-            saved.place(name).unlink()
+            saved.path_for(name).unlink()
         except OSError as error:
             return gr.skip(), markup.note(f"Cannot delete {error.filename}: {error.strerror}.", "error")
         return gr.update(choices=saved.names(), value=None), markup.note(f"Deleted “{name}”.")

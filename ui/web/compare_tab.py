@@ -8,12 +8,12 @@ from typing import Any
 import gradio as gr
 
 from runtime import IngotError, Sampling
-from ui.chat.session import system_prompt
+from ui.chat.session import parse_system_prompt
 from ui.web import markup
 from ui.web.comparison import Comparison
-from ui.web.jobs import Job
-from ui.web.page import QUIET, Updates, actions
-from ui.web.page_state import Visits, check_message
+from ui.web.jobs import PageJob
+from ui.web.page import QUIET, Updates, actions, box_buttons
+from ui.web.page_state import PageStates, check_message
 
 _USUAL_TOKENS = 256
 _BASE = " "  # No tenant can have this name.
@@ -33,22 +33,23 @@ def _temperature(typed: str) -> float | None:
 
 
 class CompareTab:
-    def __init__(self, visits: Visits, tab: gr.Tab) -> None:
-        self._visits, self._models = visits, visits.models
+    def __init__(self, pages: PageStates, tab: gr.Tab) -> None:
+        self._pages, self._models = pages, pages.models
         if not (tenants := self._models.tenants):
             gr.HTML(markup.note(_NO_TENANTS), padding=False)
             return
         choices = [("The base", _BASE), *((each, each) for each in tenants)]
-        names = gr.CheckboxGroup(choices, value=[_BASE] * (len(tenants) == 1) + tenants, label="Who answers")
+        ticked = tenants if len(tenants) > 1 else [_BASE, *tenants]
+        names = gr.CheckboxGroup(choices, value=ticked, label="Who answers")
         self._box = gr.Textbox(
             placeholder="Ask them all", label="Prompt", show_label=False, submit_btn="Compare", max_lines=8
         )
         with gr.Row():
             system = gr.Textbox("", label="System prompt for all", placeholder="Each one's own; or type none", scale=2)
             self._temperature = gr.Textbox("", label="Temperature for all", placeholder=_OWN)
-            most = gr.Number(_USUAL_TOKENS, precision=0, label="Longest answer, in tokens")
+            max_tokens = gr.Number(_USUAL_TOKENS, precision=0, label="Longest answer, in tokens")
         self._answers = actions("answers", within="answers")
-        inputs = [self._box, names, system, self._temperature, most]
+        inputs = [self._box, names, system, self._temperature, max_tokens]
         self._box.submit(self._compare, inputs, [self._box, self._answers, self._temperature], **QUIET)
         tab.select(self._own_temperatures, None, self._temperature, **QUIET)
         self._box.stop(self._stop, **QUIET)
@@ -62,36 +63,30 @@ class CompareTab:
         return gr.update(placeholder=f"{_OWN}: {', '.join(f'{each:g}' for each in sorted(own))}")
 
     def _compare(
-        self,
-        request: gr.Request,
-        question: str,
-        names: list[str],
-        system: str,
-        temperature: str,
-        most: int | None,
+        self, request: gr.Request, prompt: str, names: list[str], system: str, temperature: str, max_tokens: int | None
     ) -> Iterator[Updates]:
-        models, comparison = self._models, Comparison()
+        models = self._models
+        comparison = Comparison(prompt, parse_system_prompt(system), max_tokens or _USUAL_TOKENS)
 
-        def work(job: Job) -> None:
-            check_message(question)
+        def work(job: PageJob) -> None:
+            check_message(prompt)
             if not names:
                 raise IngotError("Nobody is picked. Tick at least one under “Who answers”.")
             engine = models.loaded(models.first) or models.load(models.first, models.build(models.first, job.report))
             # With the same random numbers for all, a difference between the answers is the models' own.
             sampling = Sampling(temperature=_temperature(temperature), seed=secrets.randbits(64))
-            picked = [
-                engine.roster.base.name if each == _BASE else each for each in (_BASE, *models.tenants) if each in names
-            ]
-            comparison.run(job, engine, picked, question, system_prompt(system), sampling, most or _USUAL_TOKENS)
+            ticked = [each for each in (_BASE, *models.tenants) if each in names]
+            picked = [engine.roster.base.name if each == _BASE else each for each in ticked]
+            comparison.run(job, engine, picked, sampling)
 
-        worker = self._visits.of(request).comparing
-        job = worker.start(work)
-        yield {self._box: gr.update(submit_btn=False, stop_btn="Stop")}
+        runner = self._pages.of(request).comparing
+        job = runner.start(work)
+        yield {self._box: box_buttons("Compare", is_busy=True)}
         for _ in chain(job.frames(), [None]):
-            if worker.job is not job:  # A later prompt has the page now.
+            if runner.job is not job:  # A later prompt has the page now.
                 return
             yield {self._answers: markup.progress(job) + comparison.html(job.is_running)}
-        yield {self._box: gr.update(submit_btn="Compare", stop_btn=False), self._temperature: self._own_temperatures()}
+        yield {self._box: box_buttons("Compare", is_busy=False), self._temperature: self._own_temperatures()}
 
     def _stop(self, request: gr.Request) -> None:
-        self._visits.of(request).comparing.stop()
+        self._pages.of(request).comparing.stop()

@@ -1,6 +1,5 @@
-"""One prompt, answered by several tenants in the same steps of the model."""
+"""Has one prompt answered by several tenants in the same steps of the model."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -10,7 +9,7 @@ from runtime.scheduler.sampling import UNFILTERED, SamplingParams, is_greedy
 from runtime.text.template import exchange, opening
 from ui.chat import status
 from ui.web import markup
-from ui.web.jobs import Job
+from ui.web.jobs import PageJob
 
 
 @dataclass
@@ -19,13 +18,13 @@ class _Column:
     reply: Reply | None = None
     remark: str = ""
     sampling: str = ""  # The settings that it answers with.
-    stopwatch: status.Stopwatch = field(default_factory=status.Stopwatch)
+    timer: status.ReplyTimer = field(default_factory=status.ReplyTimer)
 
     def html(self, is_running: bool) -> str:
         if not (reply := self.reply):
             return markup.column(self.name, "", markup.note(self.remark, "error"))
         ending = "" if is_running or reply.finish_reason else "stopped"
-        notes = ", ".join(filter(None, [ending, status.speed(reply, self.stopwatch), self.sampling, self.remark]))
+        notes = ", ".join(filter(None, [ending, status.speed(reply, self.timer), self.sampling, self.remark]))
         return markup.column(self.name, reply.text or ("…" if is_running else ""), markup.note(notes))
 
 
@@ -37,39 +36,32 @@ def _described(params: SamplingParams) -> str:
 
 
 class Comparison:
-    def __init__(self) -> None:
+    def __init__(self, prompt: str, system: str | None, max_tokens: int) -> None:
+        self._prompt, self._system, self._max_tokens = prompt, system, max_tokens
         self._columns: list[_Column] = []
 
-    def run(
-        self,
-        job: Job,
-        engine: Engine,
-        names: Sequence[str],
-        question: str,
-        system: str | None,
-        sampling: Sampling,
-        most: int,
-    ) -> None:
-        """A tenant that refuses the prompt says so in its own column."""
+    def run(self, job: PageJob, engine: Engine, names: list[str], sampling: Sampling) -> None:
+        """Generate each tenant's reply. One that refuses the prompt says so in its own column."""
+        messages = [*opening(self._system), *exchange(self._prompt)]
 
-        def ask(name: str) -> _Column:
+        def start(name: str) -> _Column:
             try:
                 settings = engine.roster.find(name).prompts.settings
                 used = _described(sampling.resolve(settings.sampling))
                 if settings.chat_template:
-                    reply = engine.chat([*opening(system), *exchange(question)], sampling, max_tokens=most, tenant=name)
+                    reply = engine.chat(messages, sampling, max_tokens=self._max_tokens, tenant=name)
                     return _Column(name, reply, reply.notice or "", used)
-                reply = engine.generate(question, sampling, max_tokens=most, tenant=name)
+                reply = engine.generate(self._prompt, sampling, max_tokens=self._max_tokens, tenant=name)
                 return _Column(name, reply, "continuing plain text, as it has no chat template", used)
             except IngotError as error:
                 return _Column(name, None, str(error))
 
-        self._columns = list(map(ask, names))
+        self._columns = list(map(start, names))
         with ExitStack() as stack:
-            timed = (each.stopwatch.pieces(each.reply) for each in self._columns if each.reply)
+            timed = (each.timer.pieces(each.reply) for each in self._columns if each.reply)
             streams = [stack.enter_context(closing(each)) for each in timed]
             for _ in zip_longest(*streams):
-                job.report()
+                job.raise_if_stopped()
 
     def html(self, is_running: bool) -> str:
         return f'<div class="columns">{"".join(each.html(is_running) for each in self._columns)}</div>'

@@ -1,10 +1,11 @@
-"""Long work for a page. It runs in a thread of its own, so it neither waits for the browser nor outlives it."""
+"""Runs a page's long work in a thread of its own, which neither waits for the browser nor outlives it."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 from runtime import IngotError
+from runtime.system.child import Progress
 
 REDRAW_SECONDS = 0.1  # Drawing takes cores from the model, so it is not done for every token.
 
@@ -13,9 +14,9 @@ class _Stopped(Exception):
     pass
 
 
-class Job:
-    def __init__(self, work: Callable[["Job"], object]) -> None:
-        self.activity = ""  # What it is doing, until it has something better to show.
+class PageJob:
+    def __init__(self, work: Callable[["PageJob"], object]) -> None:
+        self.activity = Progress()  # What it is doing, until it has something better to show.
         self.warnings: list[str] = []
         self.error: str | None = None
         self.was_stopped = False
@@ -27,14 +28,17 @@ class Job:
     def is_running(self) -> bool:
         return self._thread.is_alive()
 
-    def report(self, line: str = "") -> None:
-        """The work calls this often, since it is also where a stop takes effect."""
+    def raise_if_stopped(self) -> None:
+        """End the work if it has been stopped. It must call this, or `report`, often."""
         if self._stop.is_set() or not threading.main_thread().is_alive():
             raise _Stopped
-        if line.startswith("warning: "):
-            self.warnings.append(line.removeprefix("warning: "))
-        elif line and "0.00B /" not in " ".join(line.split()):  # The downloader draws bars even with nothing to do.
-            self.activity = line
+
+    def report(self, progress: Progress) -> None:
+        self.raise_if_stopped()
+        if progress.text.startswith("warning: "):
+            self.warnings.append(progress.text.removeprefix("warning: "))
+        elif progress.text:
+            self.activity = progress
 
     def stop(self) -> None:
         self._stop.set()
@@ -44,7 +48,7 @@ class Job:
         self._thread.join()
 
     def frames(self) -> Iterator[None]:
-        """Each time that the page should be drawn while the work runs. A page that is slow to draw gets fewer."""
+        """Yield each time that the page should be drawn while the work runs. A page that is slow to draw gets fewer."""
         try:
             self._thread.join(REDRAW_SECONDS / 2)
             while self.is_running:
@@ -54,7 +58,7 @@ class Job:
         finally:
             self.stop()
 
-    def _run(self, work: Callable[["Job"], object]) -> None:
+    def _run(self, work: Callable[["PageJob"], object]) -> None:
         try:
             work(self)
         except _Stopped:
@@ -65,25 +69,21 @@ class Job:
             self.error = "Ingot has hit a fault of its own. The terminal that started it shows the details."
             raise
         finally:
-            self.activity = ""
+            self.activity = Progress()
 
 
-class Worker:
-    """A page's one job at a time."""
+class JobRunner:
+    """Runs one job at a time. Starting another ends the last."""
 
     def __init__(self) -> None:
-        self.job: Job | None = None
+        self.job: PageJob | None = None
         self._lock = threading.Lock()
 
-    @property
-    def is_busy(self) -> bool:
-        return bool((job := self.job) and job.is_running)
-
-    def start(self, work: Callable[[Job], object]) -> Job:
+    def start(self, work: Callable[[PageJob], object]) -> PageJob:
         with self._lock:
             if self.job:
                 self.job.end()
-            self.job = Job(work)
+            self.job = PageJob(work)
             return self.job
 
     def stop(self) -> None:

@@ -1,6 +1,5 @@
-"""The page's HTML. All text is escaped here; Gradio's own renderer would let a message's tags and images through."""
+"""Renders the page's HTML and escapes all text. Gradio's own renderer would let a message's tags and images through."""
 
-import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from html import escape
@@ -12,8 +11,8 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
-from ui.chat.status import Gauge, fate
-from ui.web.jobs import Job
+from ui.chat.status import CacheUsage, eviction_label
+from ui.web.jobs import PageJob
 
 Spans = tuple[tuple[int, int], ...]
 
@@ -21,7 +20,7 @@ _LONGEST_COLOURED = 20_000  # Characters. A reply is coloured again at every red
 
 
 def button(label: str, action: str, value: object = "", confirm: str = "") -> str:
-    """`page.js` handles it. Within a chat, Gradio's sanitizer drops `confirm`."""
+    """Return a button that `page.js` handles. Within a chat, Gradio's sanitizer drops `confirm`."""
     data = f'name="{action}" value="{escape(str(value))}" data-confirm="{escape(confirm)}"'
     return f'<button class="action" {data}>{label}</button>'
 
@@ -50,13 +49,13 @@ def _reply(text: str) -> str:
 
 
 def column(name: str, text: str, footer: str) -> str:
-    """One of the answers that are compared."""
+    """Return one column of the Compare tab."""
     heading = f"<header><h3>{escape(name)}</h3>{button('Copy', 'copy', text)}</header>"
     return f'<section>{heading}<div class="text">{_reply(text)}</div>{footer}</section>'
 
 
 def _tinted(text: str, spans: Spans) -> str:
-    """As plain text, since a token may end in the middle of Markdown's syntax."""
+    """Mark the accepted draft tokens, in plain text, since a token may end in the middle of Markdown's syntax."""
     parts = [escape(text[start:stop]) for start, stop in pairwise([0, *chain(*spans), len(text)])]
     marked = (f"<mark>{each}</mark>" if number % 2 and each else each for number, each in enumerate(parts))
     return f'<div class="verbatim">{"".join(marked)}</div>'
@@ -64,13 +63,14 @@ def _tinted(text: str, spans: Spans) -> str:
 
 def _bubble(number: int, text: str, mark: str, spans: Spans) -> str:
     if number % 2:
-        body, action = _tinted(text, spans) if spans else _reply(text), button("Copy", "copy", text)
+        body = _tinted(text, spans) if spans else _reply(text)
+        action = button("Copy", "copy", text)
     else:
-        body, action = f'<div class="verbatim">{escape(text)}</div>', button("Edit", "edit", number // 2)
-    page = (
-        f'<div class="text {mark.replace(" ", "-")}">{body}</div><div class="tools"><span>{mark}</span>{action}</div>'
-    )
-    return page.replace("\n", "&#10;").replace("\t", "&#9;")  # Gradio would strip the indentation.
+        body = f'<div class="verbatim">{escape(text)}</div>'
+        action = button("Edit", "edit", number // 2)
+    tools = f'<div class="tools"><span>{mark}</span>{action}</div>'
+    html = f'<div class="text {mark.replace(" ", "-")}">{body}</div>{tools}'
+    return html.replace("\n", "&#10;").replace("\t", "&#9;")  # Gradio would strip the indentation.
 
 
 _finished_bubble = lru_cache(4096)(_bubble)
@@ -84,11 +84,12 @@ def bubbles(
     is_replying: bool,
     editing: int | None,
 ) -> list[dict[str, str]]:
-    """For the `last` turns."""
-    texts, hidden = [text for turn in turns for text in turn], max(0, len(turns) - last)
+    """Return the `last` turns as Gradio's chat messages. `kept` is the share of each message still in the cache."""
+    texts = [text for turn in turns for text in turn]
+    hidden = max(0, len(turns) - last)
     shown = [{"role": "assistant", "content": button(f"Show earlier turns ({hidden:,})", "earlier")}] if hidden else []
     for number, text in enumerate(texts[2 * hidden :], 2 * hidden):
-        mark = fate(kept[number]) if number < len(kept) else ""
+        mark = eviction_label(kept[number]) if number < len(kept) else ""
         if editing is not None and number >= 2 * editing:
             mark = "to be replaced"
         spans = tuple(tints[number // 2]) if number % 2 and number // 2 < len(tints) else ()
@@ -100,39 +101,37 @@ def bubbles(
     return shown
 
 
-def gauge(state: Gauge) -> str:
+def gauge(state: CacheUsage) -> str:
     widths = {"sinks": state.sinks, "recent": state.held - state.sinks}
     bars = "".join(f'<i class="{name}" style="width:{count / state.size:.2%}"></i>' for name, count in widths.items())
-    meter = (
-        f'role="meter" aria-label="Cache" aria-valuemin="0" aria-valuemax="{state.size}" aria-valuenow="{state.held}"'
-    )
+    role = f'role="meter" aria-label="Cache" aria-valuemin="0" aria-valuemax="{state.size}"'
     hint = "The dark part is never evicted: the first tokens, with the system prompt."
     kind = "gauge evicting" if state.evicted else "gauge"
-    return f'<div class="{kind}" title="{hint}"><div {meter}>{bars}</div><span>{state}</span></div>'
+    meter = f'<div {role} aria-valuenow="{state.held}">{bars}</div>'
+    return f'<div class="{kind}" title="{hint}">{meter}<span>{state}</span></div>'
 
 
 def note(text: str, kind: str = "note") -> str:
     return f'<p class="{kind}" role="{"alert" if kind == "error" else "status"}">{escape(text)}</p>'
 
 
-def progress(job: Job | None) -> str:
-    """What a job is doing, or how it failed."""
+def progress(job: PageJob | None) -> str:
+    """Show what a job is doing, or how it failed."""
     if not job:
         return ""
-    parts = [note(each, "warning") for each in job.warnings] + ([note(job.error, "error")] if job.error else [])
-    if activity := job.activity:
-        bar = re.fullmatch(r"(.*?):? *(\d+)%\|.*\|(.*)", activity)  # As tqdm draws one.
-        value, text = (
-            (f'value="{bar[2]}" max="100"', f"{bar[1]}: {bar[3]}") if bar else ("", re.sub(r"\|.*\|", "", activity))
-        )
+    parts = [note(each, "warning") for each in job.warnings]
+    if job.error:
+        parts.append(note(job.error, "error"))
+    text, fraction = job.activity
+    if text:
+        value = "" if fraction is None else f'value="{fraction:.3f}"'
         parts.append(f'<div class="working"><progress {value}></progress>{note(text)}</div>')
     return "".join(parts)
 
 
 def table(headings: Iterable[str], rows: Iterable[tuple[Iterable[str], str]]) -> str:
-    """Each row is its texts, and its buttons."""
+    """Return a table. Each row is its cells' texts, and the HTML of its buttons."""
     head = "".join(f"<th>{each}</th>" for each in [*headings, ""])
     lines = ("".join(f"<td>{escape(each)}</td>" for each in texts) + f"<td>{buttons}</td>" for texts, buttons in rows)
-    return (
-        f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(f'<tr>{each}</tr>' for each in lines)}</tbody></table>"
-    )
+    body = "".join(f"<tr>{each}</tr>" for each in lines)
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"

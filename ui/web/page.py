@@ -27,6 +27,11 @@ def typed_dropdown(choices: list[str], **options: Any) -> gr.Dropdown:
     return gr.Dropdown(choices, allow_custom_value=True, elem_classes=["typed"], **options)
 
 
+def box_buttons(submit_label: str, is_busy: bool) -> Any:
+    """Return the update that gives a text box its submit button, or Stop while it is busy."""
+    return gr.update(submit_btn=False if is_busy else submit_label, stop_btn="Stop" if is_busy else False)
+
+
 def actions(name: str, within: str) -> gr.HTML:
-    """HTML whose `click` event has the `action` and `value` of any `markup.button` in the element `within`."""
+    """Return HTML whose `click` event has the `action` and `value` of any `markup.button` in the element `within`."""
     return gr.HTML(elem_id=name, padding=False, js_on_load=f"const within = '#{within}';\n{script('page.js')}")

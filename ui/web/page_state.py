@@ -8,80 +8,85 @@ import gradio as gr
 
 from runtime import IngotError, Sampling
 from runtime.engine.conversation import Conversation
+from runtime.system.child import Progress
 from ui.chat import saved, status
-from ui.chat.models import Choice, Models
-from ui.chat.session import Chat
+from ui.chat.models import ModelChoice, ModelPool
+from ui.chat.session import ChatSession
 from ui.web import markup
-from ui.web.jobs import Job, Worker
+from ui.web.jobs import JobRunner, PageJob
 
 TURNS_AT_ONCE = 30  # A page with hundreds of them falls behind a reply.
 _LONGEST_MESSAGE = 1_000_000  # Characters.
 
 
-def check_message(question: str) -> None:
-    if not question.strip():
+def check_message(text: str) -> None:
+    if not text.strip():
         raise IngotError("The message is empty. Write something for the model to answer.")
-    if len(question) > _LONGEST_MESSAGE:
-        raise IngotError(f"The message has {len(question):,} characters. Send at most {_LONGEST_MESSAGE:,}.")
+    if len(text) > _LONGEST_MESSAGE:
+        raise IngotError(f"The message has {len(text):,} characters. Send at most {_LONGEST_MESSAGE:,}.")
 
 
-class Stage(NamedTuple):
+class Submission(NamedTuple):
+    text: str
+    turn: int | None  # The one that it replaces.
+    choice: ModelChoice
+    system: str
+    sampling: dict[str, Any]
+    max_tokens: int | None
+
+
+class ChatPhase(NamedTuple):
     """How far a page's chat has got, apart from the text of a reply in progress."""
 
-    job: Job | None
+    job: PageJob | None
     is_busy: bool
-    accepted: Job | None
+    accepted: PageJob | None
 
 
-class Visit:
-    """Only the jobs of `chatting` change the chat, so no two threads do."""
+class PageState:
+    """One open page's chat and jobs. Only the jobs of `chatting` change the chat, so no two threads do."""
 
-    def __init__(self, models: Models) -> None:
-        self.chat = Chat(models)
-        self.chatting, self.comparing, self.building = Worker(), Worker(), Worker()
+    def __init__(self, models: ModelPool) -> None:
+        self.chat = ChatSession(models)
+        self.chatting, self.comparing, self.building = JobRunner(), JobRunner(), JobRunner()
         self.editing: int | None = None  # The turn that the next message replaces.
-        self.accepted: Job | None = None  # The last job whose message became a turn.
+        self.accepted: PageJob | None = None  # The last job whose message became a turn.
         self.shown = TURNS_AT_ONCE
-        self.tints = False  # Whether replies show which tokens were guessed.
-        self._stopwatch = status.Stopwatch()  # Of the last reply.
-        self._is_new, self._recovering = True, threading.Lock()
+        self.tints = False  # Whether replies mark their accepted draft tokens.
+        self._timer = status.ReplyTimer()  # Of the last reply.
+        self._is_new = True
+        self._recovering = threading.Lock()
 
     def recover(self, snapshot: str) -> None:
-        """The page has its own copy of the chat, which outlasts a reload, a lost connection and the server itself."""
+        """Restore, once, the page's own copy of the chat, which outlasts a reload, a lost connection and the server."""
         with self._recovering, suppress(IngotError):
             if self._is_new:
                 self._is_new = False
                 self.chat.restore(saved.SavedChat.from_json(snapshot, "The page"))
 
-    def stage(self) -> Stage:
+    def phase(self) -> ChatPhase:
         job = self.chatting.job
-        return Stage(job, bool(job and job.is_running), self.accepted)
+        return ChatPhase(job, bool(job and job.is_running), self.accepted)
 
-    def say(
-        self,
-        job: Job,
-        question: str,
-        turn: int | None,
-        choice: Choice,
-        system: str,
-        settings: dict[str, Any],
-        max_tokens: int | None,
-    ) -> None:
-        check_message(question)
-        self.chat.take_system_field(system)
-        sampling = Sampling(**settings)
-        conversation = self.load(job, choice)
-        with closing(conversation.say(question, sampling, turn=turn, max_tokens=max_tokens)) as reply:
-            self._stopwatch = stopwatch = status.Stopwatch()
-            self.accepted, self.editing = job, None
-            job.warnings += filter(None, [reply.notice])
-            for _ in stopwatch.pieces(reply):
-                job.report()
+    def send(self, job: PageJob, message: Submission) -> None:
+        check_message(message.text)
+        self.chat.set_typed_system(message.system)
+        sampling = Sampling(**message.sampling)
+        conversation = self.load(job, message.choice)
+        reply = conversation.say(message.text, sampling, turn=message.turn, max_tokens=message.max_tokens)
+        with closing(reply):
+            self._timer = timer = status.ReplyTimer()
+            self.accepted = job
+            self.editing = None
+            if reply.notice:
+                job.warnings.append(reply.notice)
+            for _ in timer.pieces(reply):
+                job.raise_if_stopped()
 
-    def load(self, job: Job, choice: Choice, afresh: bool = False) -> Conversation:
-        job.report(f"Loading {choice.model}")
-        conversation = self.chat.ready(choice, job.report, afresh)
-        job.activity = ""
+    def load(self, job: PageJob, choice: ModelChoice, reload: bool = False) -> Conversation:
+        job.report(Progress(f"Loading {choice.model}"))
+        conversation = self.chat.ensure_loaded(choice, job.report, reload)
+        job.activity = Progress()
         return conversation
 
     def leave(self) -> None:
@@ -96,16 +101,18 @@ class Visit:
         return markup.bubbles(self.chat.turns, kept, tints, self.shown, bool(job and job.is_running), self.editing)
 
     def status(self) -> str:
-        chat, job, parts = self.chat, self.chatting.job, []
+        job = self.chatting.job
+        parts = []
         if self.editing is not None:
             text = f"Editing message {self.editing + 1}. Sending replaces it and all after it."
             parts.append(f'<div class="editing">{markup.note(text)}{markup.button("Cancel", "cancel")}</div>')
         parts.append(markup.progress(job))
-        if conversation := chat.conversation:
-            speed = status.speed(reply, self._stopwatch) if (reply := conversation.reply) else ""
+        if conversation := self.chat.conversation:
+            speed = status.speed(conversation.reply, self._timer) if conversation.reply else ""
             if job and job.was_stopped:
                 speed = ", ".join(filter(None, ["stopped", speed]))
-            parts.append(f'<div class="meters">{markup.gauge(status.Gauge.of(conversation))}{markup.note(speed)}</div>')
+            gauge = markup.gauge(status.CacheUsage.of(conversation))
+            parts.append(f'<div class="meters">{gauge}{markup.note(speed)}</div>')
         return "".join(parts)
 
     def label(self) -> str:
@@ -114,16 +121,16 @@ class Visit:
         return markup.note("Not loaded yet. The first message downloads and builds the model if need be.")
 
 
-class Visits:
-    """By Gradio's name for a page."""
+class PageStates:
+    """The state of each open page, by Gradio's session hash."""
 
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: ModelPool) -> None:
         self.models = models
-        self._open: dict[str | None, Visit] = {}
+        self._open: dict[str | None, PageState] = {}
 
-    def of(self, request: gr.Request) -> Visit:
-        return self._open.setdefault(request.session_hash, Visit(self.models))
+    def of(self, request: gr.Request) -> PageState:
+        return self._open.setdefault(request.session_hash, PageState(self.models))
 
     def leave(self, request: gr.Request) -> None:
-        if visit := self._open.pop(request.session_hash, None):
-            visit.leave()
+        if state := self._open.pop(request.session_hash, None):
+            state.leave()

@@ -26,7 +26,7 @@ def defaults_text(defaults: Mapping[str, float]) -> str:
 
 
 class SamplingSliders:
-    """The sliders only show values. A reply gets those in `chosen`, where a setting is empty until the user moves it.
+    """Sliders that only show values. A reply gets those in `chosen`, each of which is empty until its slider moves.
 
     The browser keeps the two in step by itself, so a model that ends loading cannot undo a change made meanwhile.
     """
@@ -48,7 +48,8 @@ class SamplingSliders:
 
     def _slider(self, name: str) -> gr.Slider:
         label, lowest, highest, step = _SLIDERS[name]
-        usual, chosen = getattr(Sampling().resolve({}), name), self.chosen[name]
+        usual = getattr(Sampling().resolve({}), name)
+        chosen = self.chosen[name]
         slider = gr.Slider(lowest, highest, usual, step=step, label=label, buttons=[], interactive=True)
         slider.input(None, slider, chosen, js="value => `${value ?? 0}`")
         # Gradio moves a typed number into the slider's range when the field is left, and counts that as no input.

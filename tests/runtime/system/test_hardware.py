@@ -8,6 +8,7 @@ from aot.targets import check_target, choose_target
 from runtime import IngotError
 from runtime.system import hardware
 from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, export_error, need_device, run
+from tests.support.tuning import ingot
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_a_gpu_that_is_here_decides_the_target(pretend_gpus, backend, details, n
 
 
 @pytest.mark.parametrize(("backend", "name"), [("vulkan", "portable"), ("cuda", "sm_60"), ("rocm", "gfx1100")])
-def test_a_guessed_target_is_announced(pretend_gpus, backend, name):
+def test_an_assumed_target_is_announced(pretend_gpus, backend, name):
     pretend_gpus()
     target, remark = choose_target(backend, None)
     assert target.name == name
@@ -78,9 +79,9 @@ def test_a_wrong_device_is_refused(pretend_gpus, address, cause):
 
 
 def test_devices_lists_what_is_here():
-    listed = json.loads(run([*INGOT, "devices", "--json"]).stdout)["devices"]
+    listed = json.loads(ingot("devices", "--json"))["devices"]
     assert (listed[0]["device"], listed[0]["target"]) == ("cpu", choose_target("cpu", None)[0].name)
-    lines = run([*INGOT, "devices"]).stdout.splitlines()
+    lines = ingot("devices").splitlines()
     assert [line.split()[0] for line in lines[1 : len(listed) + 1]] == [each["device"] for each in listed]
     absent = [backend for backend in hardware.DRIVERS if not hardware.devices(backend)]
     assert [line.split()[1] for line in lines[len(listed) + 1 :]] == absent

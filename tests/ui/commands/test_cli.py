@@ -1,33 +1,56 @@
-"""The `ingot` command, as a process."""
+"""The `ingot` command: as a process where its streams or limits matter, and otherwise in this one."""
 
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 
 import pytest
 
 from runtime import Engine, Sampling
 from tests.conftest import INGOT, PARROT_TEXT, assert_refused, draw, export, random_tokens, run
 from tests.support import tiny
+from ui.cli import main
 
 
-def ingot(*arguments, **options):
+def spawn(*arguments, **options):
     return run([*INGOT, *arguments], **options)
+
+
+def ingot(*arguments, piped=""):
+    """Run the command in this process, with a real pipe as its stdin, and return what `spawn` would."""
+    (reader, writer), stdin, status = os.pipe(), os.dup(0), 0
+    os.write(writer, piped.encode())
+    os.close(writer)
+    os.dup2(reader, 0)
+    with redirect_stdout(io.StringIO()) as stdout, redirect_stderr(io.StringIO()) as stderr:
+        try:
+            main(list(map(str, arguments)))
+        except SystemExit as ending:
+            status = ending.code
+        finally:
+            os.dup2(stdin, 0)
+            os.close(stdin)
+            os.close(reader)
+    if isinstance(status, str):  # The interpreter prints it.
+        print(status, file=stderr)
+        status = 1
+    return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
 
 
 def test_generate_prints_only_the_reply(parrot, parrot_build):
     for model in (parrot, parrot_build):
-        result = ingot("generate", model, "hi")
+        result = spawn("generate", model, "hi")
         assert (result.returncode, result.stdout) == (0, PARROT_TEXT + "\n")
 
 
 @pytest.mark.parametrize(("prompt", "flag", "same"), [("5, 6,7", "--token-ids", [5, 6, 7]), ("a b", "--raw", "a b")])
 def test_generate_json(llama_build, prompt, flag, same):
     options = "--json --ignore-eos --max-tokens 9 --seed 4 --temperature 1.5 --top-k 50 --top-p 0.9 --threads 1"
-    printed = json.loads(ingot("generate", llama_build, prompt, flag, "--speculate=off", *options.split()).stdout)
+    printed = json.loads(spawn("generate", llama_build, prompt, flag, "--speculate=off", *options.split()).stdout)
     sampling = Sampling(seed=4, temperature=1.5, top_k=50, top_p=0.9)
     reply = Engine(llama_build).generate(same, sampling, max_tokens=9, ignore_eos=True).finish()
     assert min(printed.pop("prefill_seconds"), printed.pop("decode_seconds")) > 0
@@ -82,7 +105,7 @@ def test_a_model_cannot_command_the_terminal(parrot_build):
 
 
 def test_a_terminal_without_the_character(parrot_build):
-    assert "END>d?" in ingot("generate", parrot_build, "hi", env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert "END>d?" in spawn("generate", parrot_build, "hi", env={"PYTHONIOENCODING": "ascii"}).stdout
 
 
 @pytest.mark.parametrize(
@@ -107,16 +130,16 @@ def test_bad_requests(llama_build, arguments, advice):
 def test_bad_models(llama_copy, llama_build, tmp_path):
     shutil.copytree(llama_build, tmp_path / "build", ignore=shutil.ignore_patterns("manifest.json"))
     assert_refused(ingot("generate", tmp_path / "build", "hi"), "has no manifest.json")
-    assert_refused(ingot("generate", "lama", "hi"), "Unknown model 'lama'. Give a folder")
+    assert_refused(spawn("generate", "lama", "hi"), "Unknown model 'lama'. Give a folder")
     (llama_copy / "chat_template.jinja").unlink()
-    assert_refused(ingot("chat", export(llama_copy), input=""), "generate --raw")
+    assert_refused(ingot("chat", export(llama_copy)), "generate --raw")
     tiny.edit_json(llama_copy / "config.json", model_type="gpt2")
-    assert_refused(ingot("generate", llama_copy, "hi"), "Use a Llama, Mistral, Mixtral or Qwen model")
+    assert_refused(spawn("generate", llama_copy, "hi"), "Use a Llama, Mistral, Mixtral or Qwen model")
 
 
 @pytest.mark.parametrize(("command", "port", "lowest"), [("ui", 0, 1), ("ui", 65536, 1), ("serve", 65536, 0)])
 def test_a_port_out_of_range_is_a_wrong_flag(command, port, lowest):
-    result = run([*INGOT, command, "nothing", "--port", port])
+    result = ingot(command, "nothing", "--port", port)
     assert result.returncode == 2
     assert f"is not a port, from {lowest} to 65535" in result.stderr
 
@@ -130,7 +153,7 @@ def test_piped_text_and_files_join_the_prompt(llama_build, tmp_path):
         ([], "\ufeffThe quick fox", "The quick fox"),
         (["-f", file, "Summarize:"], "", "Summarize:\n\nThe lazy dog, é"),
     ]:
-        result = ingot("generate", llama_build, *arguments, "--json", "--temperature=0", "--max-tokens=8", input=piped)
+        result = ingot("generate", llama_build, *arguments, "--json", "--temperature=0", "--max-tokens=8", piped=piped)
         expected = engine.chat([{"role": "user", "content": meant}], Sampling(temperature=0), max_tokens=8).finish()
         printed = json.loads(result.stdout)
         assert (printed["prompt_tokens"], printed["token_ids"]) == (expected.prompt_tokens, expected.token_ids)

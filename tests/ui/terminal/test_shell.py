@@ -15,8 +15,8 @@ from runtime import Engine, IngotError
 from runtime.engine.conversation import Conversation
 from tests.conftest import GREEDY, INGOT, PARROT_TEXT, run
 from ui.chat import saved
-from ui.chat.models import Models
-from ui.chat.session import Chat
+from ui.chat.models import ModelPool
+from ui.chat.session import ChatSession
 from ui.terminal import screen
 from ui.terminal.shell import chat_file
 
@@ -119,7 +119,7 @@ def test_markdown_is_drawn_once_however_it_is_cut(monkeypatch, capsys):
     monkeypatch.setattr(screen, "time", SimpleNamespace(monotonic=count(step=0.001).__next__))
     monkeypatch.setattr(screen, "_REDRAW_SECONDS", 0)
     code = [f"x = {number}" for number in range(12)]
-    with screen.drawing() as write:
+    with screen.live_markdown() as write:
         for piece in "**Bold** <b>[red]a\n&#27;[2J\n\n- one\n- two\n\n```python\n{}\n```\nEnd".format("\n".join(code)):
             write(piece)
     terminal = pyte.HistoryScreen(40, 8)
@@ -158,16 +158,16 @@ def test_a_bad_chat_is_refused(change, cause):
 @pytest.mark.parametrize("name", ["../../up", "/etc/x", "..", "a\0b", "🦙" * 200, "<b>"])
 def test_any_name_stays_in_the_folder_and_replaces_nothing(chats, name):
     one, two = (saved.SavedChat(None, [(text, "")]) for text in ("one", "two"))
-    first, second = (saved.write(each, saved.place(name)) for each in (one, two))
+    first, second = (saved.write(each, saved.path_for(name)) for each in (one, two))
     assert sorted(chats.iterdir()) == sorted([first, second])
-    assert [saved.read(saved.place(each.stem)) for each in (first, second)] == [one, two]
+    assert [saved.read(saved.path_for(each.stem)) for each in (first, second)] == [one, two]
     assert first.stat().st_mode & 0o077 == 0
 
 
 def opened(build, file, added):
     """A chat that has read the file, and then got one more turn."""
-    (chat := Chat(Models(str(build), {}, {}))).open(file)
-    chat.ready().say(added, GREEDY).finish()
+    (chat := ChatSession(ModelPool(str(build), {}, {}))).open(file)
+    chat.ensure_loaded().say(added, GREEDY).finish()
     return chat
 
 
@@ -179,7 +179,7 @@ def test_chats_that_grew_from_one_file_are_all_kept(parrot_build, chats):
     file = saved.write(saved.SavedChat(None, [("Start", "Yes")]), chats / "trip.json")
     rivals = [opened(parrot_build, file, each) for each in "ABCD"]
     with ThreadPoolExecutor(4) as pool:
-        savings = list(pool.map(Chat.save, rivals))
+        savings = list(pool.map(ChatSession.save, rivals))
     assert sorted(questions_by_name(chats).values()) == [["Start", each] for each in "ABCD"]
     assert sum("has been changed from elsewhere" in each.remark for each in savings) == 3
     assert [each.save() for each in rivals] == [(each.file, "") for each in savings]

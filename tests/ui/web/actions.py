@@ -41,14 +41,14 @@ def send(page, text):
     box(page).press("Enter")
 
 
-def expect_questions(page, *questions):
+def expect_messages(page, *questions):
     expect(page.get_by_test_id("user").locator(".text")).to_have_text(list(questions))
     expect(page.locator(".submit-button")).to_be_visible()
 
 
 def say(page, text, *earlier):
     send(page, text)
-    expect_questions(page, *earlier, text)
+    expect_messages(page, *earlier, text)
 
 
 def answers(page):

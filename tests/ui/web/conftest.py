@@ -1,4 +1,4 @@
-"""A browser, and the app for it to visit."""
+"""A browser, and the app for it to open."""
 
 import os
 import shutil
@@ -11,11 +11,15 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from runtime.scheduler.sampling import Sampler
-from ui.chat.models import Models
-from ui.web import access, app
+from ui.chat.models import ModelPool
+from ui.web import app
 
 expect.set_options(timeout=20_000)
-_NO_NETWORK = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_NO_NETWORK = [
+    *["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"],
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+_NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # An emulated one only costs time.
 
 
 @pytest.fixture(scope="package")
@@ -24,32 +28,54 @@ def browser():
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("needs Chromium or Chrome on PATH, or named by INGOT_TEST_BROWSER")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_NO_NETWORK)
+        yield playwright.chromium.launch(executable_path=path, args=[*_NO_NETWORK, *_NO_GPU])
 
 
-@pytest.fixture(autouse=True)
-def state(tmp_path, monkeypatch):
-    """The folder of the page's tokens."""
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    return access.user_state_path("ingot")
+@pytest.fixture(scope="package", autouse=True)
+def tokens(tmp_path_factory):
+    """The tests share their tokens, and so the app's address, under which the browser caches its scripts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="package")
+def idle_tabs():
+    """Tabs of earlier tests, each in a profile of its own. One loads Gradio four times as cheaply as a new tab."""
+    return []
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a page in a fresh profile, and fails the test if the page asks any other address for anything."""
-    pages, outside = [], []
+def open_page(browser, idle_tabs):
+    """Opens a page with empty storage, and fails the test if the page asks any other address for anything."""
+    opened, outside = [], []
 
-    def open_page(address):
-        pages.append(page := browser.new_page(permissions=["clipboard-read", "clipboard-write"]))
+    def new_tab():
+        page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
         page.on("dialog", lambda dialog: dialog.accept())
+        return page
+
+    def open_at(address):
+        def check(request):
+            if not request.url.startswith((site, f"blob:{site}")):
+                outside.append(request.url)
+
         site = f"http://{urlsplit(address).netloc}/"
-        page.route(lambda url: not url.startswith(site), lambda route: (outside.append(route.request), route.abort()))
+        page = idle_tabs.pop() if idle_tabs else new_tab()
+        opened.append((page, check))
+        page.on("request", check)
+        page.goto(site)  # The server's refusal, which runs no script.
+        page.evaluate("() => { sessionStorage.clear(); localStorage.clear() }")
+        page.evaluate("navigator.clipboard.writeText('')")
         page.goto(address)
         return page
 
-    yield open_page
-    for page in pages:
-        page.close()
+    yield open_at
+    for page, check in reversed(opened):
+        if not page.is_closed():
+            page.goto("about:blank")
+            page.remove_listener("request", check)
+            idle_tabs.append(page)
     assert outside == []
 
 
@@ -60,7 +86,7 @@ def serve(chats):
 
         def start(model, export_options=None, port=None, tenant=None, **engine_options):
             started.close()
-            models = Models(str(model), export_options or {}, engine_options, tenant)
+            models = ModelPool(str(model), export_options or {}, engine_options, tenant)
             return started.enter_context(app.serving(models, port))
 
         yield start

@@ -77,7 +77,9 @@ def test_a_page_on_another_port_learns_nothing(serve, parrot_build, browser):
     assert urlsplit(address).path.strip("/") not in "".join(seen)
 
 
-def test_a_token_is_kept_only_while_it_is_private(state):
+def test_a_token_is_kept_only_while_it_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    state = access.user_state_path("ingot")
     token = access.token_for(7860)
     assert token == access.token_for(7860) != access.token_for(7861)
     file = state / "ui-token-7860"

@@ -7,13 +7,13 @@ from playwright.sync_api import expect
 
 from runtime import Speculation
 from tests.conftest import MARKUP, PARROT_TEXT
-from tests.ui.web.actions import answers, box, click, command, expect_questions, frames_held, save, say, send, stop
+from tests.ui.web.actions import answers, box, click, command, expect_messages, frames_held, save, say, send, stop
 
 
 @pytest.mark.download
-def test_the_command_on_a_real_model(visit):
+def test_the_command_on_a_real_model(open_page):
     with command("smollm2_135m", "--calibration=none", "--window=96", "--no-browser") as address:
-        first, second = pages = visit(address), visit(address)
+        first, second = pages = open_page(address), open_page(address)
         for page in pages:
             page.get_by_role("button", name="Settings").click()
             page.get_by_label("number input for Temperature").fill("0")
@@ -38,8 +38,8 @@ def test_the_command_on_a_real_model(visit):
         expect(first.locator(".stop-button")).to_be_visible()
 
 
-def test_text_stays_text(serve, parrot_build, visit):
-    page = visit(serve(parrot_build))
+def test_text_stays_text(serve, parrot_build, open_page):
+    page = open_page(serve(parrot_build))
     say(page, MARKUP)
     expect(answers(page)).to_contain_text('abc<END>d🦙鬱<img src="x" onerror="document.title=1"><script>document')
     expect(answers(page).locator("em")).to_have_text("c")
@@ -54,9 +54,9 @@ def test_text_stays_text(serve, parrot_build, visit):
     assert page.title() == "Ingot"
 
 
-def test_drafted_tokens_can_be_tinted(serve, parrot_build, visit):
+def test_drafted_tokens_can_be_tinted(serve, parrot_build, open_page):
     """The second reply is copied from the first."""
-    page = visit(serve(parrot_build, speculation=Speculation(total_token=4)))
+    page = open_page(serve(parrot_build, speculation=Speculation(total_token=4)))
     say(page, "hi")
     say(page, "again", "hi")
     expect(page.locator("#status")).to_contain_text(re.compile(r"[23]\.\d\d tokens per step"))
@@ -70,8 +70,8 @@ def test_drafted_tokens_can_be_tinted(serve, parrot_build, visit):
     expect(page.locator("#chat mark")).to_have_count(0)
 
 
-def test_stop_resend_retry_edit_and_clear(serve, parrot_build, visit, stutter, chats):
-    page = visit(serve(parrot_build, window=64))
+def test_stop_resend_retry_edit_and_clear(serve, parrot_build, open_page, stutter, chats):
+    page = open_page(serve(parrot_build, window=64))
     send(page, "one")
     expect(answers(page)).to_contain_text("ababab")
     stop(page)
@@ -97,9 +97,9 @@ def test_stop_resend_retry_edit_and_clear(serve, parrot_build, visit, stutter, c
     say(page, "fresh")
 
 
-def test_two_browsers_stream_at_once_and_a_third_waits_for_room(serve, parrot_build, visit, stutter):
+def test_two_browsers_stream_at_once_and_a_third_waits_for_room(serve, parrot_build, open_page, stutter):
     address = serve(parrot_build, window=64, cache_slots=140)
-    pages, texts = [visit(address) for _ in range(3)], [letter * 64 for letter in "XYZ"]  # Each fills its window.
+    pages, texts = [open_page(address) for _ in range(3)], [letter * 64 for letter in "XYZ"]  # Each fills its window.
     for page, text in zip(pages, texts, strict=True):
         send(page, text)
         expect(page.locator("#status")).to_contain_text("Waiting for" if page is pages[2] else "decode")
@@ -108,11 +108,11 @@ def test_two_browsers_stream_at_once_and_a_third_waits_for_room(serve, parrot_bu
     expect(pages[1].locator(".stop-button")).to_be_visible()
     for page, text in zip(pages[1:], texts[1:], strict=True):
         stop(page)
-        expect_questions(page, text)
+        expect_messages(page, text)
 
 
-def test_a_refused_message_is_not_lost(serve, parrot_build, visit):
-    page = visit(serve(parrot_build, window=None))
+def test_a_refused_message_is_not_lost(serve, parrot_build, open_page):
+    page = open_page(serve(parrot_build, window=None))
     for text, advice in [("x" * 600, "tokens, but the model holds 512"), (" ", "empty")]:
         send(page, text)
         expect(page.locator("#status")).to_contain_text(advice)
@@ -120,13 +120,13 @@ def test_a_refused_message_is_not_lost(serve, parrot_build, visit):
     expect(page.get_by_test_id("user")).to_have_count(0)
 
 
-def test_new_chat_during_a_reply_clears_the_page(serve, parrot_build, visit, stutter):
-    page = visit(serve(parrot_build))
+def test_new_chat_during_a_reply_clears_the_page(serve, parrot_build, open_page, stutter):
+    page = open_page(serve(parrot_build))
     for _ in range(3):
         send(page, "erased")
         expect(answers(page)).to_contain_text("abab")
         click(page, "New chat")
         expect(page.locator(".gauge")).to_contain_text("cache 0 of")
         page.wait_for_timeout(700)  # The reply's own event has ended by then.
-        expect_questions(page)
+        expect_messages(page)
         assert "erased" not in page.evaluate("sessionStorage.getItem('ingot-chat')")

@@ -9,9 +9,9 @@ from tests.conftest import export
 from tests.ui.web.actions import click
 
 
-def test_tenants_answer_side_by_side(serve, visit, stutter, parrot, parrots):
+def test_tenants_answer_side_by_side(serve, open_page, stutter, parrot, parrots):
     deltas = {"short": parrots["short"], "<b>long</b>": parrots["long"]}
-    page = visit(serve(export(parrot, "--tenants=4"), deltas=deltas))
+    page = open_page(serve(export(parrot, "--tenants=4"), deltas=deltas))
     page.get_by_role("tab", name="Compare").click()
     prompt, texts = page.get_by_placeholder("Ask them all"), page.locator("#answers section .text")
     prompt.press("Enter")
@@ -32,8 +32,8 @@ def test_tenants_answer_side_by_side(serve, visit, stutter, parrot, parrots):
     assert len({each.bounding_box()["y"] for each in texts.all()}) == 1
 
 
-def test_answers_of_the_same_steps_have_the_same_speed(serve, visit, stutter, parrot, parrots):
-    page = visit(serve(export(parrot, "--tenants=4"), deltas=parrots, speculation=Speculation(method="off")))
+def test_answers_of_the_same_steps_have_the_same_speed(serve, open_page, stutter, parrot, parrots):
+    page = open_page(serve(export(parrot, "--tenants=4"), deltas=parrots, speculation=Speculation(method="off")))
     page.get_by_role("tab", name="Compare").click()
     page.get_by_label("Longest answer").fill("6")
     page.get_by_placeholder("Ask them all").fill("hi")

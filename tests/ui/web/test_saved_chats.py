@@ -5,27 +5,27 @@ from urllib.parse import urlsplit
 from playwright.sync_api import expect
 
 from tests.conftest import PARROT_TEXT
-from tests.ui.web.actions import click, enter, expect_questions, open_chat, save, say
+from tests.ui.web.actions import click, enter, expect_messages, open_chat, save, say
 from ui.chat import saved
 
 
-def test_a_chat_outlasts_a_reload_and_the_server_and_can_be_saved(serve, parrot_build, visit, chats):
-    page = visit(address := serve(parrot_build))
+def test_a_chat_outlasts_a_reload_and_the_server_and_can_be_saved(serve, parrot_build, open_page, chats):
+    page = open_page(address := serve(parrot_build))
     page.get_by_role("button", name="Settings").click()
     page.get_by_label("System prompt").fill("Be brief.")
     say(page, "one")
     page.reload()
-    expect_questions(page, "one")
+    expect_messages(page, "one")
     assert serve(parrot_build, port=urlsplit(address).port) == address
     say(page, "two", "one")
     page.reload()
-    expect_questions(page, "one", "two")
+    expect_messages(page, "one", "two")
     turns = [("one", PARROT_TEXT), ("two", PARROT_TEXT)]
     assert save(page, chats, "鬱 & co") == saved.SavedChat("Be brief.", turns, str(parrot_build))
 
-    other = visit(address)
+    other = open_page(address)
     open_chat(other, "鬱 & co")
-    expect_questions(other, "one", "two")
+    expect_messages(other, "one", "two")
     say(other, "three", "one", "two")
     assert save(other, chats, "鬱 & co") == saved.SavedChat(
         "Be brief.", [*turns, ("three", PARROT_TEXT)], str(parrot_build)
@@ -35,27 +35,27 @@ def test_a_chat_outlasts_a_reload_and_the_server_and_can_be_saved(serve, parrot_
     assert list(chats.iterdir()) == []
 
 
-def test_a_long_chat_shows_its_last_turns_and_keeps_them_all(serve, parrot_build, visit, chats):
+def test_a_long_chat_shows_its_last_turns_and_keeps_them_all(serve, parrot_build, open_page, chats):
     questions = [f"question {number}" for number in range(40)]
     saved.write(saved.SavedChat("", [(each, "# Yes") for each in questions]), chats / "long.json")
-    page = visit(serve(parrot_build, window=64))
+    page = open_page(serve(parrot_build, window=64))
     open_chat(page, "long")
-    expect_questions(page, *questions[10:])
+    expect_messages(page, *questions[10:])
     click(page, "Show earlier turns (10)")
     say(page, "more", *questions)
     reopened = save(page, chats, "long")
     assert (reopened.system, len(reopened.turns)) == ("", 41)
 
 
-def test_two_tabs_save_one_chat_and_enter_takes_the_typed_name(serve, parrot_build, visit, chats):
+def test_two_tabs_save_one_chat_and_enter_takes_the_typed_name(serve, parrot_build, open_page, chats):
     for name in ("run-100", "run-1000"):
         saved.write(saved.SavedChat(" Exact.\n", [(name, "Yes")]), chats / f"{name}.json")
     address = serve(parrot_build)
-    first, second = visit(address), visit(address)
+    first, second = open_page(address), open_page(address)
     for page, text in [(first, "A"), (second, "B")]:
         enter(page, "Saved chat", "run-100")
         click(page, "Open")
-        expect_questions(page, "run-100")
+        expect_messages(page, "run-100")
         say(page, text, "run-100")
     assert save(first, chats, "run-100").system == " Exact.\n"
     second.get_by_role("button", name="Settings").click()
@@ -65,7 +65,7 @@ def test_two_tabs_save_one_chat_and_enter_takes_the_typed_name(serve, parrot_bui
     both = [saved.read(chats / f"{name}.json") for name in ("run-100", "run-100 (2)")]
     assert [(each.system, each.turns[-1][0]) for each in both] == [(" Exact.\n", "A"), ("Changed.", "B")]
     second.reload()
-    expect_questions(second, "run-100", "B")
+    expect_messages(second, "run-100", "B")
     assert save(second, chats, "reloaded").system == "Changed."
 
     enter(first, "Model", "smollm2_1")

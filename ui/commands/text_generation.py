@@ -1,4 +1,4 @@
-"""The options of a command that works in torch, on text that a build of the model writes."""
+"""The options of a command that works in torch, on text that a build of the model generates."""
 
 import argparse
 from pathlib import Path
@@ -7,8 +7,8 @@ from runtime.format.builds import QUANTIZATIONS, find_build, whole_number
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    add, meaning = parser.add_argument, "of the build that writes the text (default: %(default)s)"
-    add("--quantization", choices=QUANTIZATIONS, default="auto", help=meaning)
+    add = parser.add_argument
+    add("--quantization", choices=QUANTIZATIONS, default="auto", help="of the build that writes text (default: auto)")
     add("--device", help="where that build runs (default: cpu)")
     add("--threads", type=whole_number(1, 4096), metavar="N", help="at most this many (default: one per core)")
     add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)")
