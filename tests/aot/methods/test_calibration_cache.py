@@ -206,7 +206,7 @@ model, notes = sys.argv[1:]
 through_layer = calibration.through_layer
 calibration.through_layer = lambda *given: stop() if given[2] else through_layer(*given)
 attempt("--calibration", notes)
-calibration.through_layer, pipeline.write_weights = through_layer, stop
+calibration.through_layer, build.write_weights = through_layer, stop
 export._writer, text.written = lambda *_: None, lambda *_: torch.randint(400, (4, 64))
 attempt("--calibration", notes, "--bits=6")
 attempt("--calibration=auto")
