@@ -1,5 +1,6 @@
 """All tests share one artifact cache, so each tiny shape is compiled once."""
 
+import gc
 import io
 import os
 import shutil
@@ -22,9 +23,13 @@ from runtime import Engine, Sampling
 from runtime.executor.step import Step
 from runtime.scheduler.speculation.speculator import Speculator
 from runtime.system import hardware
-from tests.support import tiny, tuning
+from tests.support import tiny, toolchain, tuning
 
 ROOT = Path(__file__).resolve().parent.parent
+LONGEST_FIRST = [
+    ROOT / "tests" / folder
+    for folder in ("ui/web", "integration", "runtime/cluster", "aot/kernels", "aot/model", "aot/methods")
+]
 RELEASE = "076ca57750c3c8ed3899bd2ba7602cfe74671749"
 EXACT = ("--quantization=none", "--precision=f32")
 GREEDY = Sampling(temperature=0)
@@ -39,35 +44,29 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from what the tests import, which is a million objects that never die."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A worker takes a file at a time, the longest first.
+    """Give a worker a file at a time, and start with the folders that have long ones, so that all finish together."""
 
-    Lavapipe keeps two threads spinning for as long as the process that opened it lives. So the tests that do are a
-    group of their own, and come last, beside a file that only compiles.
-    """
+    def rank(item):
+        folder = item.path.parent
+        return LONGEST_FIRST.index(folder) if folder in LONGEST_FIRST else len(LONGEST_FIRST)
 
-    def group(item):
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        opens_vulkan = item.get_closest_marker("vulkan") or (backend == "vulkan" and item.path.stem != "test_published")
-        if opens_vulkan:
-            return "vulkan"
-        return "ui" if item.path.parent.name == "web" else item.path.stem  # The app's tests share a browser.
-
-    order = [
-        "test_smollm",
-        "test_release",
-        "test_kernels",
-        "test_tenant_kernels",
-        "test_sparse_kernels",
-        "ui",
-        "others",
-        "vulkan",
-        "test_published",
-    ]
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group(item)))
-    items.sort(key=lambda item: order.index(group(item) if group(item) in order else "others"))
+        group = "browser" if "browser" in item.fixturenames else item.path.relative_to(ROOT).as_posix()
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=rank)
 
 
 def shared(path):
@@ -125,6 +124,15 @@ def artifacts(tmp_path_factory, worker_id):
         patch.setenv("INGOT_CHATS", str(folder.with_name("chats")))
         patch.setenv("XDG_CACHE_HOME", str(folder.with_name("user-cache")))
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lean_toolchain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toolchain")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (toolchain.lean_compiler(folder) | toolchain.quiet_lavapipe(folder)).items():
+            patch.setenv(name, value)
+        yield
 
 
 @pytest.fixture(scope="session")

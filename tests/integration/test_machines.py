@@ -21,6 +21,7 @@ from runtime.system import cgroups, cpu, hardware
 from runtime.system.errors import PromptTooLong
 from tests.conftest import export, export_error, run
 from tests.integration.test_faults import SMALL_MLIR
+from tests.support.toolchain import COMPILER
 from tests.support.tuning import ingot, ingot_error
 
 AWKWARD = "Jo's $HOME (new); é@work"
@@ -35,8 +36,7 @@ def cache_with_module(folder, llama_build):
 @pytest.mark.parametrize("temp_exists", [True, False])
 def test_the_compiler_links_whatever_its_own_and_the_temporary_folder_are_called(tmp_path, monkeypatch, temp_exists):
     (folder := tmp_path / AWKWARD).mkdir()
-    tools = Path(binaries.find_tool("iree-compile")).parent
-    (folder / "venv").symlink_to(tools)
+    (folder / "venv").symlink_to(COMPILER.parent)
     monkeypatch.setattr(binaries, "find_tool", lambda name: str(folder / "venv" / name))
     monkeypatch.setenv("TMPDIR", str(folder if temp_exists else folder / "absent"))
     monkeypatch.chdir(tmp_path)
