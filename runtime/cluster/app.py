@@ -1,5 +1,9 @@
-"""The Serve application, and the config file that names it."""
+"""The Serve application: deployed by `ingot serve`, which is then its gateway, or from a config file."""
 
+import asyncio
+import logging
+import re
+import threading
 from typing import Any
 
 import yaml
@@ -15,14 +19,15 @@ from runtime.cluster.settings import ClusterSettings
 from runtime.server.app import make_app
 from runtime.server.connections import KEEP_ALIVE_SECONDS
 from runtime.server.guard import resolve_api_key
-from runtime.server.run import GRACE_SECONDS
-from runtime.server.tenants import resolve_delta_dir
+from runtime.server.run import GRACE_SECONDS, resolve_delta_dir
 from runtime.system.errors import IngotError
 
 _TARGET_REQUESTS = 8  # Open requests for each replica, above which autoscaling adds one. Larger batches gain little.
 _BEYOND_QUEUE = 32  # Calls that Serve lets through to a full replica, for the replica to refuse.
 _DRAIN_SECONDS = 600  # For a replica that is no longer needed to end its replies.
 _NO_ACCESS_LOG = {"enable_access_log": False}  # An address can hold a key or a prompt.
+_QUIET = {"log_level": "CRITICAL", **_NO_ACCESS_LOG}
+_SLOW = "Still waiting for replicas. They may be fetching the build, or the cores may be taken: see `ray status`."
 
 
 def scaling(minimum: int, maximum: int | None) -> dict[str, Any]:
@@ -91,3 +96,32 @@ def config(settings: ClusterSettings, host: str, port: int, minimum: int, maximu
         "applications": [application],
     }
     return yaml.safe_dump(whole, sort_keys=False, width=120)
+
+
+def deploy(settings: ClusterSettings, name: str, minimum: int, maximum: int | None) -> Gateway:
+    """Start the replicas and return their gateway. They replace any of that name that a killed command left."""
+    logging.getLogger("ray.serve").addFilter(lambda _: False)  # The gateway tells of a lost replica itself.
+    serve.start(proxy_location="Disabled", logging_config=_QUIET)
+    application = replicas(settings, **scaling(minimum, maximum), max_constructor_retry_count=1, logging_config=_QUIET)
+    slow_warning = threading.Timer(60, logging.getLogger("ingot").warning, [_SLOW])
+    slow_warning.start()
+    try:
+        handle = serve.run(application, name=name, route_prefix=None)
+    except RuntimeError as error:
+        failed = serve.status().applications.get(name)
+        message = failed.deployments["Replica"].message if failed and failed.deployments else str(error)
+        causes = re.findall(r"IngotError: (.+)", message) or message.strip().splitlines()  # It ends in a traceback.
+        raise IngotError(f"A replica did not start. {causes[-1]}") from None
+    finally:
+        slow_warning.cancel()
+    gateway = Gateway(handle, settings)
+    asyncio.run(gateway.start())
+    return gateway
+
+
+def undeploy(name: str) -> None:
+    """Remove the application. If it is the last, stop Serve too: ours has no proxy, which a later one might need."""
+    if set(serve.status().applications) - {name}:
+        serve.delete(name)
+    else:
+        serve.shutdown()

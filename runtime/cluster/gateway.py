@@ -1,25 +1,35 @@
 """The `Service` of all the replicas together. It keeps the list of tenants, so that no replica's death loses any."""
 
 import asyncio
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AbstractContextManager, ExitStack, aclosing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from runtime.cluster.call import GenerateCall
+from runtime.cluster.call import MAX_UNACKNOWLEDGED, GenerateCall, ReplicaOutput
 from runtime.cluster.prefix_hashes import prefix_hashes
-from runtime.cluster.relay import STATUS_SECONDS, WAIT_SECONDS, as_api_errors, broadcast, relay
 from runtime.cluster.settings import ClusterSettings, StoredTenant
 from runtime.cluster.store import fetch, publish_tenant
 from runtime.engine.tenant_registry import check_offers, check_removal
 from runtime.format.delta_source import Offer
 from runtime.format.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
 from runtime.server.budget import Reservation
-from runtime.server.errors import ApiError
-from runtime.server.protocol import RequestGroup
+from runtime.server.errors import SHUTTING_DOWN, ApiError
+from runtime.server.protocol import Event, RequestGroup
+from runtime.server.response import ends_before
 from runtime.server.service import EventBatches, ModelCard
+
+_WAIT_SECONDS = 120  # For a replica to take a call, which is long enough to start another.
+_STATUS_SECONDS = 3  # For a replica to say how it is.
+_TRIES = 3
+_LOST = "replica_lost"
 
 
 class Gateway:
@@ -44,10 +54,38 @@ class Gateway:
     def model_cards(self) -> list[ModelCard]:
         return list(self._cards.values())
 
-    def generate(self, group: RequestGroup, reservation: Reservation) -> EventBatches:
+    async def generate(self, group: RequestGroup, reservation: Reservation) -> EventBatches:
+        """Yield one replica's events. Another replica can take over until the first is yielded.
+
+        So events that are not streamed are kept until the end. Memory is reserved for all beyond `MAX_UNACKNOWLEDGED`.
+        """
         tenants = {name: self._tenants[name] for name in group.models if name in self._tenants}
         call = GenerateCall(group, tenants, list(self._tenants), prefix_hashes(group), reservation.size)
-        return relay(self._replicas, call, reservation, self._stopping)
+        delta_id = next(iter(tenants.values())).delta_id if len(tenants) == 1 else ""
+        covered = MAX_UNACKNOWLEDGED
+        for tries_left in reversed(range(_TRIES)):
+            kept: list[Event] = []
+            size, has_started = 0, False
+            try:
+                async with aclosing(self._outputs(call, delta_id)) as outputs:
+                    async for output in outputs:
+                        has_started = True
+                        kept += output.events
+                        size += output.size
+                        if size > covered:
+                            reservation.add(size - covered)
+                            covered = size
+                        if group.stream or (output.is_last and not output.error):
+                            yield kept
+                            kept, size = [], 0
+                return
+            except ApiError as error:
+                if not tries_left or (has_started and group.stream):
+                    raise
+                if error.status == 429 and not has_started and (call.hashes or delta_id):
+                    call, delta_id = replace(call, hashes=None), ""  # Another than the preferred replica may have room.
+                elif error.code != _LOST:
+                    raise
 
     async def add_tenant(self, name: str, source: Offer) -> ModelCard:
         assert self._settings.store
@@ -61,17 +99,17 @@ class Gateway:
         async with self._tenants_lock:
             self._tenants.pop(name, None)
             self._cards.pop(name, None)
-            await broadcast(self._replicas, "keep_only", list(self._tenants))
+            await _broadcast(self._replicas, "keep_only", list(self._tenants))
 
     async def check_health(self) -> None:
         try:
-            await _result(self._replicas.describe.remote(), STATUS_SECONDS)
+            await _result(self._replicas.describe.remote(), _STATUS_SECONDS)
         except ApiError:  # That may have gone to one that has just died.
-            if not await broadcast(self._replicas, "describe"):
+            if not await _broadcast(self._replicas, "describe"):
                 raise
 
     async def metrics(self) -> list[Metric]:
-        reports = await broadcast(self._replicas, "report")
+        reports = await _broadcast(self._replicas, "report")
         merged: dict[str, Metric] = {}
         for replica, families in reports:
             for each in families:
@@ -85,18 +123,77 @@ class Gateway:
     async def _register(self, name: str, tenant: StoredTenant) -> ModelCard:
         """List the tenant once one replica has loaded it. The others load it when they are first asked for it."""
         trial = self._replicas.options(method_name="try_tenant", multiplexed_model_id=tenant.delta_id)
-        card: ModelCard = await _result(trial.remote(name, tenant, list(self._tenants)), WAIT_SECONDS)
+        card: ModelCard = await _result(trial.remote(name, tenant, list(self._tenants)), _WAIT_SECONDS)
         self._tenants[name], self._cards[name] = tenant, card
         return card
+
+    async def _outputs(self, call: GenerateCall, delta_id: str) -> AsyncGenerator[ReplicaOutput, None]:
+        """Send the call to one replica, and yield its outputs from `Started` on. Raise any error that it ends with."""
+        method = self._replicas.options(method_name="generate", stream=True, multiplexed_model_id=delta_id)
+        stream: Any = method.remote(call)
+        consumed = acknowledged = 0  # Bytes.
+
+        async def receive(timeout: float | None) -> ReplicaOutput:
+            nonlocal acknowledged
+            if consumed - acknowledged >= MAX_UNACKNOWLEDGED // 2:
+                acknowledged = consumed
+                await _broadcast(self._replicas, "acknowledge", call.id, consumed)  # Serve can only tell them all.
+            async with asyncio.timeout(timeout):
+                output = await anext(stream)
+            for line in output.log:
+                logging.getLogger("ingot").warning(line)
+            if output.is_last:
+                await anext(stream, None)  # So that the router hears of the end before the client's next request.
+                unless_ended.pop_all()
+            return output
+
+        with _as_api_errors(), ExitStack() as unless_ended:
+            unless_ended.callback(stream.cancel)
+            output = None
+            while not (output and output.is_last):
+                receiving = asyncio.create_task(receive(None if output else _WAIT_SECONDS))
+                if not await ends_before(receiving, self._stopping.wait()):
+                    raise ApiError(SHUTTING_DOWN, status=503)
+                output = receiving.result()
+                consumed += output.size
+                if consumed:
+                    yield output
+            if output.error:
+                raise output.error
 
 
 async def _result(response: Any, seconds: float) -> Any:
     """Wait for what a replica returns, and raise it if it is an error."""
     try:
-        with as_api_errors():
+        with _as_api_errors():
             result = await asyncio.wait_for(response, seconds)
     finally:
         response.cancel()
     if isinstance(result, ApiError):
         raise result
     return result
+
+
+@contextmanager
+def _as_api_errors() -> Iterator[None]:
+    """Turn Ray's errors from a call to a replica into `ApiError`s."""
+    try:
+        yield
+    except BackPressureError:
+        message = "The queue is full. Try again soon, or raise --queue."
+        raise ApiError(message, status=429, code="rate_limit_exceeded") from None
+    except (TimeoutError, DeploymentUnavailableError):
+        raise ApiError("No replica is running. Try again once one has started.", status=503) from None
+    except RayError as error:  # Its text may quote a prompt.
+        logging.getLogger("ingot").warning(f"warning: a replica was lost during a request ({type(error).__name__}).")
+        message = "The replica that was answering has stopped. Send the request again."
+        raise ApiError(message, status=503, code=_LOST) from None
+
+
+async def _broadcast(replicas: DeploymentHandle, method: str, *arguments: object) -> list[Any]:
+    """Call every replica, and return the live ones' results. Serve's async form gives up on all if one is dead."""
+    with suppress(ApiError), _as_api_errors():
+        responses = replicas.broadcast(method, *arguments)
+        results = await asyncio.to_thread(responses.results, timeout_s=_STATUS_SECONDS, return_exceptions=True)
+        return [each for each in results if not isinstance(each, Exception)]
+    return []

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from runtime.scheduler.kv_cache import SHARED_BLOCK
-from runtime.server.protocol import ChatRequest, RequestGroup
+from runtime.server.protocol import ChatRequest, CompletionRequest, RequestGroup
 
 _TEXT_BLOCK = 4 * SHARED_BLOCK  # Characters. The gateway does not tokenize.
 _MAX_PREFIXES = 1024
@@ -30,6 +30,7 @@ def prefix_hashes(group: RequestGroup) -> PrefixHashes | None:
         prompt, block = "".join(texts), _TEXT_BLOCK
         ends = list(accumulate(map(len, texts)))
     else:
+        assert isinstance(request, CompletionRequest)
         prompt = request.prompt
         block = _TEXT_BLOCK if isinstance(prompt, str) else SHARED_BLOCK
         ends = list(range(1, min(len(prompt) + 1, block)))  # An earlier prompt may have been shorter than a block.

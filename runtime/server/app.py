@@ -19,7 +19,7 @@ from runtime.server import bitdelta
 from runtime.server.errors import ApiError
 from runtime.server.guard import LOCAL_ORIGINS, Guard
 from runtime.server.metrics import HttpMetrics, as_text
-from runtime.server.openai import rendering, routes, shapes
+from runtime.server.openai import responses, routes
 from runtime.server.service import ModelCard, Service, model_not_found
 
 _ERROR_BODIES = {"/generate": bitdelta.error_body}  # By path. Any other gets OpenAI's.
@@ -43,7 +43,7 @@ def make_app(service: Service, alias: str, api_key: str | None, delta_dir: Path 
         with service.running():
             yield
 
-    errors: dict[int | str, dict[str, Any]] = {each: {"model": shapes.ErrorBody} for each in ("4XX", "5XX")}
+    errors: dict[int | str, dict[str, Any]] = {each: {"model": responses.ErrorBody} for each in ("4XX", "5XX")}
     # The pages of documentation would load their scripts from another site.
     app = FastAPI(
         title="Ingot", version=version("ingot-llm"), lifespan=lifespan, responses=errors, docs_url=None, redoc_url=None
@@ -100,5 +100,5 @@ def make_app(service: Service, alias: str, api_key: str | None, delta_dir: Path 
 
 
 def _error_response(scope: Scope, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
-    error_body = _ERROR_BODIES.get(scope["path"], rendering.error_body)
+    error_body = _ERROR_BODIES.get(scope["path"], responses.error_body)
     return JSONResponse(error_body(error), error.status, headers or _ERROR_HEADERS.get(error.status))

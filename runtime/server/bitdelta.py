@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from runtime.scheduler.sampling import UNFILTERED
 from runtime.server.errors import ApiError
-from runtime.server.openai import rendering, shapes
+from runtime.server.openai import responses
 from runtime.server.protocol import MAX_CHOICES, MAX_MESSAGES, ChatMessage, ChatRequest, Event, Finished, TextDelta
-from runtime.server.response import STREAMED, StreamedResponse
+from runtime.server.response import STREAMED, GeneratedResponse
 from runtime.server.service import Service
 
 MAX_NEW_TOKENS = 4096  # Each frame repeats all the text so far.
@@ -39,7 +39,7 @@ def routes(service: Service) -> APIRouter:
         max_new_tokens: Annotated[int, Query(ge=1, le=MAX_NEW_TOKENS)] = 16,
     ) -> Response:
         requests = parse(messages, await list_tenants(), max_new_tokens)
-        return StreamedResponse(service, requests, FrameRenderer(len(requests)))
+        return GeneratedResponse(service, requests, FrameRenderer(len(requests)))
 
     return router
 
@@ -61,9 +61,9 @@ def parse(turns: Sequence[Turn], tenants: Sequence[str], max_tokens: int) -> lis
     ]
 
 
-def error_body(error: ApiError) -> shapes.ErrorBody:
+def error_body(error: ApiError) -> responses.ErrorBody:
     """Return OpenAI's error body, with the name of the tenant that could not take the prompt."""
-    body = rendering.error_body(error)
+    body = responses.error_body(error)
     if error.model:
         body["error"]["message"] = f"{error.model}: {error}"
     return body

@@ -1,11 +1,12 @@
 """One limit on the memory that all open requests hold together: their bodies, prompts and replies."""
 
 import asyncio
+import ctypes
+import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runtime.server import heap
 from runtime.server.errors import ApiError
 from runtime.system.errors import memory_limits
 from runtime.system.hardware import host_memory
@@ -13,6 +14,8 @@ from runtime.system.hardware import host_memory
 MAX_BYTES = 512 * 2**20
 _LARGE = 2**20  # Requests that hold more leave a quarter of the budget to the others.
 _WORTH_TRIMMING = 2**17
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_ARENA_MAX = -8  # From malloc.h.
 
 
 def default_budget() -> int:
@@ -38,7 +41,7 @@ class MemoryBudget:
                 self.used -= reservation.size
                 reservation.is_open = False
             if reservation.size > _WORTH_TRIMMING:
-                asyncio.get_running_loop().call_soon(heap.trim)
+                asyncio.get_running_loop().call_soon(trim_heap)
 
 
 class Reservation:
@@ -71,3 +74,15 @@ class Reservation:
                 raise ApiError(message, status=429, code="rate_limit_exceeded")
             budget.used += size
             self.size += size
+
+
+def share_heap() -> None:
+    """Make threads share one heap, instead of each keeping its own. Call it before any is started."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def trim_heap() -> None:
+    """Return free memory to the system. Tokenizing takes a hundred times a prompt's size, which glibc would keep."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

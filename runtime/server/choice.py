@@ -1,11 +1,14 @@
 """One of a request's `n` choices, which turns the engine's tokens into events."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 from runtime.engine.reply import Reply
 from runtime.scheduler.logprobs import ScoreList
+from runtime.server import protocol
+from runtime.server.constraints.tool_calls import CallParser
 from runtime.server.model import ServedModel
-from runtime.server.protocol import Event, Finished, GenerationRequest, Logprobs, Usage
+from runtime.server.protocol import Event, Finished, Logprobs, PromptEcho, TextDelta, ToolCallDelta, Usage
 
 _CHOICE_BYTES = 32_000  # Its objects, and the events that may wait for the client.
 _PROMPT_TOKEN_BYTES = 12  # Its id in the request and in the sequence, and its slot.
@@ -22,23 +25,28 @@ def logprob_bytes(top_logprobs: int | None) -> int:
     return 0 if top_logprobs is None else 8 * (1 + top_logprobs)
 
 
+@dataclass(eq=False)
 class Choice(ABC):
-    def __init__(self, model: ServedModel, request: GenerationRequest, reply: Reply, is_first: bool) -> None:
-        self.reply, self._model, self._is_first = reply, model, is_first
-        self.token_bytes = _TOKEN_BYTES + logprob_bytes(request.logprobs)
+    model: ServedModel
+    request: protocol.GenerationRequest
+    reply: Reply
+    is_first: bool  # Of its request's choices.
+
+    def __post_init__(self) -> None:
+        self.token_bytes = _TOKEN_BYTES + logprob_bytes(self.request.logprobs)
         # A vocabulary takes a moment to make, which must not be spent between two steps.
-        self._vocabulary = None if request.logprobs is None else model.vocabulary
+        self._vocabulary = None if self.request.logprobs is None else self.model.vocabulary
         self._held = ScoreList()  # Of the tokens whose text is held back.
         self._ready = ScoreList()
 
     def next_events(self, index: int, stream: bool) -> list[Event]:
         """Take the reply's next token, and return the events that are then due for the choice at `index`."""
         text = self.reply.next_piece()
-        logprobs = None
         if self._vocabulary:
             self._add_logprob(text)
         if not (stream or self.reply.finish_reason):
             return []
+        logprobs = None
         if self._vocabulary and self._ready:
             logprobs = Logprobs(self._ready, self._vocabulary.bytes_of)
             self._ready = ScoreList()
@@ -49,9 +57,9 @@ class Choice(ABC):
 
     def usage(self) -> Usage:
         reply = self.reply
-        if not self._is_first:
+        if not self.is_first:
             return Usage(len(reply.token_ids))
-        evicted = reply.evicted_tokens if self._model.engine.window else None
+        evicted = reply.evicted_tokens if self.model.engine.window else None
         return Usage(len(reply.token_ids), reply.prompt_tokens, reply.cached_tokens, evicted)
 
     @abstractmethod
@@ -70,3 +78,63 @@ class Choice(ABC):
         if text or (reply.finish_reason and reply.spoken_tokens is not None):
             self._ready.extend(self._held)
             self._held = ScoreList()
+
+
+@dataclass(eq=False)
+class ChatChoice(Choice):
+    parser: CallParser | None
+    _calls = 0
+
+    def _deltas(self, index: int, text: str, logprobs: Logprobs | None, stream: bool) -> list[Event]:
+        is_last = bool(self.reply.finish_reason)
+        deltas: list[Event] = []
+        for kind, piece in self.parser.push(text, is_last) if self.parser else [("content", text)]:
+            if kind == "content":
+                deltas.append(TextDelta(index, piece, is_last, logprobs))
+            elif kind == "name":
+                deltas.append(ToolCallDelta(index, self._calls, name=piece, logprobs=logprobs))
+                self._calls += 1
+            else:
+                deltas.append(ToolCallDelta(index, self._calls - 1, arguments=piece, logprobs=logprobs))
+            logprobs = None  # They go with the first delta.
+        return deltas or [TextDelta(index, "", is_last, logprobs)]
+
+    def _finish_reason(self) -> str:
+        # Calls that a stop string or the limit has cut off are not ready to be made.
+        is_complete = self._calls and self.reply.token_ids[-1] in self.reply.request.stop_tokens
+        return "tool_calls" if is_complete else super()._finish_reason()
+
+
+@dataclass(eq=False)
+class CompletionChoice(Choice):
+    """With `max_tokens` at 0, it hides the one token that the engine samples all the same."""
+
+    prompt: str
+    echo: bool
+    _has_started = False
+
+    def usage(self) -> Usage:
+        return super().usage()._replace(completion_tokens=0) if self.request.max_tokens == 0 else super().usage()
+
+    def _finish_reason(self) -> str:
+        return "length" if self.request.max_tokens == 0 else super()._finish_reason()
+
+    def _deltas(self, index: int, text: str, logprobs: Logprobs | None, stream: bool) -> list[Event]:
+        if self.request.max_tokens == 0:
+            text, logprobs = "", None
+        elif not self.model.prompts.tokenizer:  # It writes token ids, as `ingot generate` does.
+            tokens = self.reply.token_ids[-1:] if stream else self.reply.token_ids
+            text = ("," if self._has_started else "") + ",".join(map(str, tokens))
+        events: list[Event] = [TextDelta(index, text, bool(self.reply.finish_reason), logprobs)]
+        if not self._has_started and (self.echo or self._vocabulary):
+            events.insert(0, self._prompt_echo(index))
+        self._has_started = True
+        return events
+
+    def _prompt_echo(self, index: int) -> PromptEcho:
+        echo = PromptEcho(index, len(self.prompt), self.prompt if self.echo else "")
+        if not (self.echo and self._vocabulary):
+            return echo
+        request, bytes_of = self.reply.request, self._vocabulary.bytes_of
+        logprobs = Logprobs(request.prompt_scores, bytes_of)
+        return echo._replace(first_token=bytes_of(request.tokens[0]), logprobs=logprobs)

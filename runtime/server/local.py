@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, contextmanager
 from functools import partial
@@ -13,18 +13,14 @@ from prometheus_client import Metric
 from runtime.engine.engine import Engine
 from runtime.engine.tenant_registry import Tenant
 from runtime.format.delta_source import Offer
-from runtime.server import heap
-from runtime.server.budget import Reservation
-from runtime.server.chat import prepare_chat
-from runtime.server.choice import Choice
-from runtime.server.completions import prepare_completion
+from runtime.server.budget import Reservation, share_heap, trim_heap
 from runtime.server.engine_loop import EngineLoop, Job
 from runtime.server.errors import ApiError
 from runtime.server.metrics import EngineMetrics
 from runtime.server.model import ServedModel
-from runtime.server.protocol import MAX_CHOICES, ChatRequest, RequestGroup, Started
+from runtime.server.preprocess import prepare
+from runtime.server.protocol import MAX_CHOICES, RequestGroup, Started
 from runtime.server.service import EventBatches, ModelCard, model_not_found
-from runtime.system.errors import IngotError
 
 _SWEEP_SECONDS = 0.5
 
@@ -32,7 +28,7 @@ _SWEEP_SECONDS = 0.5
 class LocalService:
     def __init__(self, load: Callable[[], Engine], max_replies: int) -> None:
         threading.stack_size(32 * 2**20)  # Compiling a schema recurses in native code, and some defaults are small.
-        heap.share_between_threads()
+        share_heap()
         self.engine = load()
         self._metrics = EngineMetrics(self.engine)
         self._loop = EngineLoop(self.engine.scheduler, self._metrics)
@@ -54,7 +50,7 @@ class LocalService:
             for model in models.values():
                 tenants.enter_context(model.tenant.held())
             executor = self._large_requests if reservation.is_large else None
-            choices = await asyncio.get_running_loop().run_in_executor(executor, _prepare, group, models, reservation)
+            choices = await asyncio.get_running_loop().run_in_executor(executor, prepare, group, models, reservation)
             job = Job(choices, group.stream, reservation, arrival_time)
             first = group.models[0]
             async with aclosing(self._loop.generate(job, Started(first, models[first].fingerprint))) as batches:
@@ -104,7 +100,7 @@ class LocalService:
     async def _change_tenants(self, change: Callable[[], None]) -> None:
         async with self._tenants_lock:  # Changes that wait must not take up the threads that prepare requests.
             await asyncio.to_thread(change)
-        heap.trim()
+        trim_heap()
         if self.engine.roster.leaving and not self._sweeping:
             self._sweeping = asyncio.create_task(self._sweep())
 
@@ -116,20 +112,3 @@ class LocalService:
                 await self._change_tenants(self.engine.roster.sweep)
         finally:
             self._sweeping = None
-
-
-def _prepare(group: RequestGroup, models: Mapping[str, ServedModel], reservation: Reservation) -> list[Choice]:
-    choices = []
-    for request in group.requests:
-        try:
-            if isinstance(request, ChatRequest):
-                choices += prepare_chat(models[request.model], request, group.scope, reservation)
-            else:
-                choices += prepare_completion(models[request.model], request, group.scope, reservation)
-        except ApiError:
-            raise
-        except IngotError as error:
-            failure = ApiError.of(error)
-            failure.model = request.model
-            raise failure from None
-    return choices

@@ -10,8 +10,8 @@ from runtime.engine.reply import Reply
 from runtime.engine.tenant_registry import Tenant
 from runtime.scheduler.request import Prompt
 from runtime.scheduler.sampling import UNFILTERED, Sampling
-from runtime.server.constraints.call_format import CallFormat
 from runtime.server.constraints.grammar import Vocabulary
+from runtime.server.constraints.tool_calls import CallFormat
 from runtime.server.errors import ApiError
 from runtime.server.protocol import GenerationRequest
 from runtime.server.service import ModelCard

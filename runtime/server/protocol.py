@@ -84,7 +84,7 @@ class RequestGroup(NamedTuple):
     Events number the choices through all of them, in order.
     """
 
-    requests: Sequence[ChatRequest | CompletionRequest]
+    requests: Sequence[GenerationRequest]
     scope: str  # Only groups with the same one share cached prompts.
     stream: bool  # If so, every token gives at least one delta. If not, a choice's deltas all come at its end.
 
@@ -149,5 +149,4 @@ class Finished(NamedTuple):
     usage: Usage
 
 
-ChoiceEvent = PromptEcho | TextDelta | ToolCallDelta | Finished
-Event = Started | ChoiceEvent
+Event = Started | PromptEcho | TextDelta | ToolCallDelta | Finished

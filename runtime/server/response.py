@@ -1,7 +1,6 @@
 """HTTP responses that generate what they send, whole or as a stream, and abort as soon as the client leaves."""
 
 import asyncio
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from itertools import chain
@@ -15,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from runtime.server.errors import ApiError
 from runtime.server.guard import RESERVATION, cache_scope
 from runtime.server.lazy_json import COMPACT, json_pieces
-from runtime.server.protocol import ChatRequest, CompletionRequest, Event, RequestGroup
+from runtime.server.protocol import Event, GenerationRequest, RequestGroup
 from runtime.server.service import EventBatches, Service
 
 STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # For the OpenAPI document.
@@ -25,8 +24,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-Requests = Sequence[ChatRequest | CompletionRequest]
 
 
 class StreamRenderer(Protocol):
@@ -39,63 +36,57 @@ class StreamRenderer(Protocol):
     def end(self, error: ApiError | None) -> str: ...
 
 
-class _GeneratedResponse(Response, ABC):
-    """A response that watches for a disconnect. Starlette's own notice one only when they next write."""
+WholeRenderer = Callable[[list[Event]], object]  # It returns JSON, with iterators in place of long lists.
 
-    def __init__(self, service: Service, requests: Requests, stream: bool) -> None:
+
+class GeneratedResponse(Response):
+    """A response that watches for a disconnect, which Starlette's own notice only when they next write.
+
+    The kind of `renderer` decides whether it is streamed.
+    """
+
+    def __init__(
+        self, service: Service, requests: Sequence[GenerationRequest], renderer: StreamRenderer | WholeRenderer
+    ) -> None:
         super().__init__()
-        self._service, self._requests, self._stream = service, requests, stream
+        self._service, self._requests, self._renderer = service, requests, renderer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        group = RequestGroup(self._requests, cache_scope(Headers(scope=scope), self._requests[0]), self._stream)
+        renderer, requests = self._renderer, self._requests
+        group = RequestGroup(requests, cache_scope(Headers(scope=scope), requests[0]), stream=not callable(renderer))
 
         async def respond() -> None:
             async with aclosing(self._service.generate(group, scope[RESERVATION])) as batches:
-                await self._send(batches, send)
+                await (_whole(batches, renderer, send) if callable(renderer) else _stream(batches, renderer, send))
 
         if not await ends_before(respond(), receive()):  # The body has been read, so only a disconnect can come.
             raise ClientDisconnect
 
-    @abstractmethod
-    async def _send(self, batches: EventBatches, send: Send) -> None: ...
+
+async def _stream(batches: EventBatches, renderer: StreamRenderer, send: Send) -> None:
+    events: list[Event] | None = await anext(batches)  # An error here still gets its own status.
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    failure = None
+    try:
+        while events is not None:
+            pieces = chain.from_iterable(map(renderer.render, events)) if events else [renderer.keep_alive]
+            await _write(send, _chunks(pieces))
+            events = await anext(batches, None)
+    except ApiError as error:
+        failure = ApiError.of(error)
+    await send({"type": "http.response.body", "body": renderer.end(failure).encode()})
 
 
-class StreamedResponse(_GeneratedResponse):
-    def __init__(self, service: Service, requests: Requests, renderer: StreamRenderer) -> None:
-        super().__init__(service, requests, stream=True)
-        self._renderer = renderer
-
-    async def _send(self, batches: EventBatches, send: Send) -> None:
-        events: list[Event] | None = await anext(batches)  # An error here still gets its own status.
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        renderer, failure = self._renderer, None
-        try:
-            while events is not None:
-                pieces = chain.from_iterable(map(renderer.render, events)) if events else [renderer.keep_alive]
-                await _write(send, _chunks(pieces))
-                events = await anext(batches, None)
-        except ApiError as error:
-            failure = ApiError.of(error)
-        await send({"type": "http.response.body", "body": renderer.end(failure).encode()})
-
-
-class WholeResponse(_GeneratedResponse):
-    """A JSON response. `render` gets all the events, and may put iterators in place of long lists."""
-
-    def __init__(self, service: Service, requests: Requests, render: Callable[[list[Event]], object]) -> None:
-        super().__init__(service, requests, stream=False)
-        self._render = render
-
-    async def _send(self, batches: EventBatches, send: Send) -> None:
-        events = [event async for batch in batches for event in batch]
-        chunks = _chunks(json_pieces(self._render(events), COMPACT))
-        first, second = next(chunks), next(chunks, b"")
-        headers = [] if second else [(b"content-length", b"%d" % len(first))]
-        headers.append((b"content-type", b"application/json"))
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        if second:
-            await _write(send, chain([first, second], chunks))
-        await send({"type": "http.response.body", "body": b"" if second else first})
+async def _whole(batches: EventBatches, render: WholeRenderer, send: Send) -> None:
+    events = [event async for batch in batches for event in batch]
+    chunks = _chunks(json_pieces(render(events), COMPACT))
+    first, second = next(chunks), next(chunks, b"")
+    headers = [] if second else [(b"content-length", b"%d" % len(first))]
+    headers.append((b"content-type", b"application/json"))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    if second:
+        await _write(send, chain([first, second], chunks))
+    await send({"type": "http.response.body", "body": b"" if second else first})
 
 
 async def ends_before(work: Awaitable[object], interruption: Awaitable[object]) -> bool:
@@ -104,11 +95,12 @@ async def ends_before(work: Awaitable[object], interruption: Awaitable[object]) 
     try:
         await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        working.cancel()
         waiting.cancel()
-    if working.done():
+        if is_interrupted := working.cancel():  # It must unwind before the caller takes away what it uses.
+            await asyncio.wait([working])
+    if not working.cancelled():
         working.result()
-    return working.done()
+    return not is_interrupted
 
 
 def _chunks(pieces: Iterable[str]) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Listens, and shuts down without cutting replies short."""
+"""Checks the server's options, listens, and shuts down without cutting replies short."""
 
 import asyncio
 import ipaddress
@@ -11,14 +11,27 @@ from types import FrameType
 
 import uvicorn
 
+from runtime.format.manifest import Manifest
 from runtime.server.app import make_app
 from runtime.server.connections import KEEP_ALIVE_SECONDS, MAX_CONNECTIONS, Connection, accept, max_connections
 from runtime.server.guard import resolve_api_key
 from runtime.server.service import Service
-from runtime.server.tenants import resolve_delta_dir
 from runtime.system.errors import IngotError
+from runtime.system.files import user_path
 
 GRACE_SECONDS = 30
+
+
+def resolve_delta_dir(delta_dir: Path | None) -> Path | None:
+    folder = delta_dir and user_path(delta_dir).resolve()
+    if folder and not folder.is_dir():
+        raise IngotError(f"{folder} is not a folder. Give --delta-dir the one that holds the deltas.")
+    return folder
+
+
+def check_takes_tenants(manifest: Manifest) -> None:
+    if not manifest.tenants:
+        raise IngotError("This build has no room for tenants. Export it with --tenants, or leave out --delta-dir.")
 
 
 def serve(

@@ -18,8 +18,8 @@ from runtime.engine.tenant_registry import check_offers
 from runtime.format.builds import export, find_build, flags, is_build
 from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.scheduler.limits import Limits
+from runtime.server.run import check_takes_tenants
 from runtime.server.service import Service
-from runtime.server.tenants import check_takes_tenants
 from runtime.system import cpu, hardware
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path, write_whole
@@ -51,7 +51,7 @@ def deployed(options: argparse.Namespace) -> Iterator[Service]:
         _check_room_here(backend, max_replicas)
     builds = [] if options.ray_address else [find_build(options.model, options.device, export_options(options))]
     with tempfile.TemporaryDirectory(prefix="ingot-") as scratch, connected(options.ray_address, backend):
-        from runtime.cluster import nodes, run
+        from runtime.cluster import app, nodes
 
         found = nodes.list_nodes(backend, scratch)
         remote = [each.name for each in found if not each.shares_disk]
@@ -65,10 +65,10 @@ def deployed(options: argparse.Namespace) -> Iterator[Service]:
             tell(f"warning: the cluster has room for {room} of these replicas. Add nodes, or ask for fewer.")
         name = f"ingot-{socket.gethostname()}-{options.port or Path(scratch).name}"
         try:
-            yield run.deploy(settings, name, options.replicas, options.max_replicas)
+            yield app.deploy(settings, name, options.replicas, options.max_replicas)
         finally:
             if options.ray_address:
-                run.undeploy(name)
+                app.undeploy(name)
 
 
 def write_config(options: argparse.Namespace) -> None:

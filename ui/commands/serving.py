@@ -62,7 +62,7 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
 @contextmanager
 def _local_service(options: argparse.Namespace, load: Callable[[], Engine]) -> Iterator[Service]:
     from runtime.server.local import LocalService
-    from runtime.server.tenants import check_takes_tenants
+    from runtime.server.run import check_takes_tenants
 
     service = LocalService(load, options.queue)
     if options.delta_dir:

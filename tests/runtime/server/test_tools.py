@@ -12,13 +12,11 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from runtime.format.manifest import TextSettings
-from runtime.server.chat import template_messages
-from runtime.server.constraints.call_format import CallFormat
-from runtime.server.constraints.call_parser import CallParser
 from runtime.server.constraints.grammar import Grammar, Vocabulary
 from runtime.server.constraints.schemas import json_rule
-from runtime.server.openai.fields import ChatBody
-from runtime.server.openai.parsing import parse_chat
+from runtime.server.constraints.tool_calls import CallFormat, CallParser
+from runtime.server.openai.requests import ChatBody, parse_chat
+from runtime.server.preprocess import template_messages
 from runtime.text.detokenizer import Detokenizer
 from runtime.text.template import ChatTemplate
 from tests.conftest import export, shared

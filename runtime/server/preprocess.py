@@ -1,29 +1,49 @@
-"""Prepares a `ChatRequest` for the engine: its messages and tools for the chat template, and its grammar."""
+"""Prepares requests for the engine: their chat templates, tokens and grammars. It runs on a worker thread."""
 
 import hashlib
 import re
+import sys
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic_core import from_json
+from tokenizers import Tokenizer
 
-from runtime.engine.reply import Reply
+from runtime.scheduler.request import Prompt
 from runtime.server.budget import Reservation
-from runtime.server.choice import Choice, choice_bytes
-from runtime.server.constraints.call_parser import CallParser
+from runtime.server.choice import ChatChoice, Choice, CompletionChoice, choice_bytes, logprob_bytes
 from runtime.server.constraints.grammar import Grammar
 from runtime.server.constraints.schemas import ANY_OBJECT, json_rule, loose_rule
+from runtime.server.constraints.tool_calls import CallParser
 from runtime.server.errors import ApiError
 from runtime.server.model import ServedModel
-from runtime.server.protocol import ChatMessage, ChatRequest, Event, Logprobs, TextDelta, Tool, ToolCall, ToolCallDelta
+from runtime.server.protocol import ChatMessage, ChatRequest, CompletionRequest, RequestGroup, Tool, ToolCall
+from runtime.system.errors import IngotError
 from runtime.text.template import Message
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
-def prepare_chat(model: ServedModel, request: ChatRequest, scope: str, reservation: Reservation) -> list[Choice]:
-    """Render and tokenize the chat, and return its choices. Whatever is wrong with the request is raised here."""
+def prepare(group: RequestGroup, models: Mapping[str, ServedModel], reservation: Reservation) -> list[Choice]:
+    """Return the choices of all the group's requests, not yet submitted. Whatever is wrong with one is raised here."""
+    choices: list[Choice] = []
+    for request in group.requests:
+        try:
+            if isinstance(request, ChatRequest):
+                choices += _prepare_chat(models[request.model], request, group.scope, reservation)
+            elif isinstance(request, CompletionRequest):
+                choices += _prepare_completion(models[request.model], request, group.scope, reservation)
+        except ApiError:
+            raise
+        except IngotError as error:
+            failure = ApiError.of(error)
+            failure.model = request.model
+            raise failure from None
+    return choices
+
+
+def _prepare_chat(model: ServedModel, request: ChatRequest, scope: str, reservation: Reservation) -> Iterator[Choice]:
     messages = template_messages(request.messages)
     names, required, _ = request.tool_choice
     if names or any(message.tool_calls for message in request.messages):
@@ -36,13 +56,11 @@ def prepare_chat(model: ServedModel, request: ChatRequest, scope: str, reservati
     if not request.skip_special_tokens:
         shown = model.prompts.need_tokenizer().get_added_tokens_decoder()
     reservation.add(request.n * (choice_bytes(len(prompt.tokens)) + (grammar.copy_bytes if grammar else 0)))
-    choices: list[Choice] = []
     for number in range(request.n):
         constraint = grammar.copy() if grammar else None
         reply = model.reply(request, number, prompt, scope=scope, spelled=shown, constraint=constraint)
         parser = CallParser(call_format, names, required) if call_format else None
-        choices.append(_ChatChoice(model, request, reply, number == 0, parser))
-    return choices
+        yield ChatChoice(model, request, reply, number == 0, parser)
 
 
 def template_messages(messages: Sequence[ChatMessage]) -> list[Message]:
@@ -131,29 +149,26 @@ def _argument_rules(tools: Sequence[Tool], names: Sequence[str]) -> dict[str, st
     return rules
 
 
-class _ChatChoice(Choice):
-    def __init__(
-        self, model: ServedModel, request: ChatRequest, reply: Reply, is_first: bool, parser: CallParser | None
-    ) -> None:
-        super().__init__(model, request, reply, is_first)
-        self._parser = parser
-        self._calls = 0
+def _prepare_completion(
+    model: ServedModel, request: CompletionRequest, scope: str, reservation: Reservation
+) -> Iterator[Choice]:
+    if request.stop:
+        model.prompts.need_tokenizer()
+    if isinstance(request.prompt, str):
+        text = request.prompt
+        tokens = model.prompts.text(text, add_special=True)
+    else:
+        tokens = model.prompts.checked(request.prompt)
+        text = _decode(tokens, model.prompts.tokenizer) if request.echo or request.logprobs is not None else ""
+    reservation.add(request.n * choice_bytes(len(tokens)))
+    if request.echo:
+        reservation.add(request.n * (sys.getsizeof(text) + len(tokens) * logprob_bytes(request.logprobs)))
+    prompt = Prompt(tokens, model.engine.limits.sinks())
+    score_prompt = request.echo and request.logprobs is not None
+    for number in range(request.n):
+        reply = model.reply(request, number, prompt, scope=scope, continued=tokens, score_prompt=score_prompt)
+        yield CompletionChoice(model, request, reply, number == 0, text, request.echo)
 
-    def _deltas(self, index: int, text: str, logprobs: Logprobs | None, stream: bool) -> list[Event]:
-        is_last = bool(self.reply.finish_reason)
-        deltas: list[Event] = []
-        for kind, piece in self._parser.push(text, is_last) if self._parser else [("content", text)]:
-            if kind == "content":
-                deltas.append(TextDelta(index, piece, is_last, logprobs))
-            elif kind == "name":
-                deltas.append(ToolCallDelta(index, self._calls, name=piece, logprobs=logprobs))
-                self._calls += 1
-            else:
-                deltas.append(ToolCallDelta(index, self._calls - 1, arguments=piece, logprobs=logprobs))
-            logprobs = None  # They go with the first delta.
-        return deltas or [TextDelta(index, "", is_last, logprobs)]
 
-    def _finish_reason(self) -> str:
-        # Calls that a stop string or the limit has cut off are not ready to be made.
-        is_complete = self._calls and self.reply.token_ids[-1] in self.reply.request.stop_tokens
-        return "tool_calls" if is_complete else super()._finish_reason()
+def _decode(tokens: list[int], tokenizer: Tokenizer | None) -> str:
+    return tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer else "".join(f"{each}," for each in tokens)

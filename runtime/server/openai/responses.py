@@ -1,39 +1,149 @@
-"""Turns events and errors into OpenAI's responses. Long lists are iterators, for `json_pieces` to write lazily."""
+"""OpenAI's response bodies, from which the OpenAPI document is made, and the rendering of events as them.
+
+Long lists are rendered as iterators, for `json_pieces` to write lazily.
+"""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, islice
-from typing import Any
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic cannot read typing's.
 
 from runtime.server.errors import ApiError
 from runtime.server.lazy_json import ASCII, json_pieces
-from runtime.server.openai import shapes
-from runtime.server.openai.fields import ChatBody, CommonBody, CompletionBody
-from runtime.server.protocol import (
-    ChoiceEvent,
-    Event,
-    Finished,
-    Logprobs,
-    PromptEcho,
-    Started,
-    TextDelta,
-    ToolCallDelta,
-    Usage,
-)
+from runtime.server.openai.requests import ChatBody, CommonBody, CompletionBody
+from runtime.server.protocol import Event, Finished, Logprobs, PromptEcho, Started, TextDelta, ToolCallDelta, Usage
 from runtime.server.service import ModelCard
 
 Json = dict[str, Any]
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def error_body(error: ApiError) -> shapes.ErrorBody:
+class ErrorInfo(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(TypedDict):
+    error: ErrorInfo
+
+
+class ModelObject(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+    random_weights: bool
+    info: dict[str, dict[str, dict[str, bool]]]
+
+
+class Deleted(TypedDict):
+    id: str
+    object: Literal["model"]
+    deleted: bool
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelObject]
+
+
+class PromptDetails(TypedDict):
+    cached_tokens: int
+
+
+class UsageInfo(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+    evicted_tokens: NotRequired[int]
+
+
+class _Head(TypedDict):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+    usage: UsageInfo
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+    refusal: None
+
+
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str
+
+
+class ResponseCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class ResponseMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    tool_calls: NotRequired[list[ResponseCall]]
+
+
+class ChatCompletionChoice(TypedDict):
+    index: int
+    message: ResponseMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: str | None
+
+
+class ChatCompletion(_Head):
+    object: Literal["chat.completion"]
+    choices: list[ChatCompletionChoice]
+
+
+class TextLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: str | None
+
+
+class Completion(_Head):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+def error_body(error: ApiError) -> ErrorBody:
     kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def model_object(card: ModelCard) -> shapes.ModelObject:
+def model_object(card: ModelCard) -> ModelObject:
     return {
         "id": card.name,
         "object": "model",
@@ -71,7 +181,7 @@ class OpenAiRenderer(ABC):
         return f"data: {chunk}\n\ndata: [DONE]\n\n" if self._include_usage else "data: [DONE]\n\n"
 
     def render_whole(self, events: Sequence[Event]) -> Json:
-        by_choice: dict[int, list[ChoiceEvent]] = {}
+        by_choice: dict[int, list[Event]] = {}
         for event in events:
             self._record(event)
             if not isinstance(event, Started):
@@ -84,7 +194,7 @@ class OpenAiRenderer(ABC):
         """Return the entries that a stream sends for the event, each in a chunk of its own."""
 
     @abstractmethod
-    def _whole_entry(self, events: Sequence[ChoiceEvent]) -> Json: ...
+    def _whole_entry(self, events: Sequence[Event]) -> Json: ...
 
     def _record(self, event: Event) -> None:
         if isinstance(event, Started):
@@ -92,10 +202,10 @@ class OpenAiRenderer(ABC):
         elif isinstance(event, Finished):
             self._usages.append(event.usage)
 
-    def _usage(self) -> shapes.UsageInfo:
+    def _usage(self) -> UsageInfo:
         prompt_tokens = sum(each.prompt_tokens for each in self._usages)
         completion_tokens = sum(each.completion_tokens for each in self._usages)
-        usage: shapes.UsageInfo = {
+        usage: UsageInfo = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
@@ -128,9 +238,9 @@ class ChatRenderer(OpenAiRenderer):
                 return [entry(event.choice, {}, reason=event.reason)]
         return []
 
-    def _whole_entry(self, events: Sequence[ChoiceEvent]) -> Json:
+    def _whole_entry(self, events: Sequence[Event]) -> Json:
         first, finished = events[0], events[-1]
-        assert not isinstance(first, Finished)
+        assert isinstance(first, TextDelta | ToolCallDelta)
         assert isinstance(finished, Finished)
         content = "".join(event.text for event in events if isinstance(event, TextDelta))
         calls = []
@@ -139,21 +249,21 @@ class ChatRenderer(OpenAiRenderer):
                 if event.name:
                     calls.append(_new_call(event.name))
                 calls[-1]["function"]["arguments"] += event.arguments
-        message: shapes.ResponseMessage = {"role": "assistant", "content": content, "refusal": None}
+        message: ResponseMessage = {"role": "assistant", "content": content, "refusal": None}
         if calls:
             message.update({"content": content or None, "tool_calls": calls})
         logprobs = _chat_logprobs(first.logprobs) if self._body.logprobs else None
         return {"index": finished.choice, "message": message, "logprobs": logprobs, "finish_reason": finished.reason}
 
 
-def _new_call(name: str) -> shapes.ResponseCall:
+def _new_call(name: str) -> ResponseCall:
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": {"name": name, "arguments": ""}}
 
 
 def _chat_logprobs(logprobs: Logprobs | None) -> Json:
     scores, bytes_of = logprobs or ((), bytes)
 
-    def describe(token: int, logprob: float) -> shapes.TopLogprob:
+    def describe(token: int, logprob: float) -> TopLogprob:
         data = bytes_of(token)
         return {"token": _token_text(data), "logprob": logprob, "bytes": list(data)}
 
@@ -188,7 +298,7 @@ class CompletionRenderer(OpenAiRenderer):
                 return [self._entry(self._last, event.reason)]
         return []
 
-    def _whole_entry(self, events: Sequence[ChoiceEvent]) -> Json:
+    def _whole_entry(self, events: Sequence[Event]) -> Json:
         (entry,) = chain.from_iterable(map(self._chunk_entries, events))
         return entry
 

@@ -1,15 +1,20 @@
-"""The request bodies. A setting that is not here is refused, since ignoring it might change the answer.
+"""OpenAI's request bodies, and their parsing into the server's own requests.
 
-Clients also keep notes of their own on messages and tools, such as an id or a time. Those are ignored.
+A setting that is not here is refused, since ignoring it might change the response. Clients also keep notes of their own
+on messages and tools, such as an id or a time. Those are ignored.
 """
 
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from runtime.server.protocol import MAX_CHOICES, MAX_MESSAGES
+from runtime.scheduler.sampling import Sampling
+from runtime.server import protocol
+from runtime.server.errors import ApiError
 
 MAX_TOOLS = 128
+_DEFAULT_MAX_TOKENS = 16  # Of a completion, as in OpenAI's API.
+_SCOPE_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 
 
 def _as_integer(value: object) -> object:
@@ -25,7 +30,7 @@ Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Listing a million faults would hold up every other request.
 Count: Any = _integer(0, 2**31 - 1)
 Positive: Any = _integer(1, 2**31 - 1)
-Choices: Any = _integer(1, MAX_CHOICES)
+Choices: Any = _integer(1, protocol.MAX_CHOICES)
 TopLogprobs: Any = _integer(0, 20)
 Seed: Any = _integer(-(2**63), 2**64 - 1)
 TopK: Any = _integer(-1, 2**31 - 1)
@@ -96,7 +101,7 @@ Tokens = Annotated[Items[Count], Field(min_length=1)]
 
 
 class CompletionBody(CommonBody):
-    prompt: str | Tokens | Annotated[Items[str | Tokens], Field(min_length=1, max_length=MAX_CHOICES)]
+    prompt: str | Tokens | Annotated[Items[str | Tokens], Field(min_length=1, max_length=protocol.MAX_CHOICES)]
     max_tokens: Count | None = None
     logprobs: TopLogprobs | None = None
     echo: bool | None = None
@@ -194,7 +199,7 @@ class ResponseFormat(_Strict):
 
 
 class ChatBody(CommonBody):
-    messages: Annotated[Items[MessageParam], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Items[MessageParam], Field(min_length=1, max_length=protocol.MAX_MESSAGES)]
     max_completion_tokens: Positive | None = None
     max_tokens: Positive | None = None
     logprobs: bool | None = None
@@ -220,3 +225,95 @@ class TenantBody(_Strict):
     path: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=1024)]
     conv_template: Annotated[str, Field(max_length=256)] | None = None
     system_prompt: str | None = None
+
+
+def parse_chat(body: ChatBody, model: str) -> protocol.ChatRequest:
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    functions = [tool.function for tool in body.tools or ()]
+    return protocol.ChatRequest(
+        model=model,
+        messages=[_message(message, f"messages[{number}]") for number, message in enumerate(body.messages)],
+        tools=[
+            protocol.Tool(each.name, each.description, each.parameters, bool(each.strict), f"tools[{number}].function")
+            for number, each in enumerate(functions)
+        ],
+        tool_choice=_tool_choice(body),
+        response_schema=_response_schema(body),
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        **_common_fields(body),
+    )
+
+
+def parse_completion(body: CompletionBody, model: str) -> list[protocol.CompletionRequest]:
+    """Return one request for each prompt."""
+    if (body.best_of or 1) > (body.n or 1):
+        raise ApiError("Ingot does not support best_of above n. Raise n, and pick by logprobs.", "best_of")
+    prompts: Any = [body.prompt] if isinstance(body.prompt, str) or isinstance(body.prompt[0], int) else body.prompt
+    max_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
+    fields = _common_fields(body)
+    fields.update(max_tokens=max_tokens, logprobs=body.logprobs, echo=bool(body.echo))
+    return [protocol.CompletionRequest(model=model, prompt=prompt, **fields) for prompt in prompts]
+
+
+def _common_fields(body: CommonBody) -> dict[str, Any]:
+    sampling = Sampling(
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=body.top_k and max(body.top_k, 0),
+        min_p=body.min_p,
+        repetition_penalty=body.repetition_penalty or body.repeat_penalty,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        seed=body.seed and body.seed % 2**64,
+    )
+    salt = {name: getattr(body, name) for name in _SCOPE_FIELDS if getattr(body, name) is not None}
+    return dict(
+        sampling=sampling,
+        stop=body.stop or (),
+        ignore_eos=bool(body.ignore_eos),
+        logit_bias={int(token): bias for token, bias in (body.logit_bias or {}).items()},
+        n=body.n or 1,
+        cache_salt=salt or None,
+        cache_prompt=body.cache_prompt is not False,
+    )
+
+
+def _message(message: MessageParam, param: str) -> protocol.ChatMessage:
+    role = "system" if message.role == "developer" else message.role
+    content = message.content
+    if content is None and role != "assistant":
+        raise ApiError(f"{param} has no content. Give it some text.", f"{param}.content")
+    if message.tool_calls and role != "assistant":
+        raise ApiError(f"{param} is not the assistant's, so it cannot have tool_calls.", f"{param}.tool_calls")
+    text = "\n".join(part.text for part in content) if isinstance(content, list) else content or message.refusal or ""
+    calls = [
+        protocol.ToolCall(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or ()
+    ]
+    return protocol.ChatMessage(role, text, message.name, message.reasoning_content, calls, message.tool_call_id)
+
+
+def _tool_choice(body: ChatBody) -> protocol.ToolChoice:
+    choice, parallel = body.tool_choice, body.parallel_tool_calls is not False
+    if choice == "none":
+        return protocol.ToolChoice()
+    if choice is None or isinstance(choice, str):
+        return protocol.ToolChoice([tool.function.name for tool in body.tools or ()], choice == "required", parallel)
+    if choice.type == "function":
+        return protocol.ToolChoice([choice.function.name], required=True, parallel=False)
+    allowed = choice.allowed_tools
+    return protocol.ToolChoice([tool.function.name for tool in allowed.tools], allowed.mode == "required", parallel)
+
+
+def _response_schema(body: ChatBody) -> protocol.ResponseSchema | None:
+    wanted = body.response_format
+    if wanted and (wanted.type == "json_schema") != bool(wanted.json_schema):
+        message = 'response_format needs json_schema with the type "json_schema", and only then.'
+        raise ApiError(message, "response_format")
+    if not wanted or wanted.type == "text":
+        return None
+    schema = wanted.json_schema.definition if wanted.json_schema else None
+    return protocol.ResponseSchema(
+        {"type": "object"} if schema is None else schema, "response_format.json_schema.schema"
+    )
