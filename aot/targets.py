@@ -12,7 +12,7 @@ from pathlib import Path
 from runtime.system import cpu, hardware
 from runtime.system.errors import IngotError
 
-GPU = "gpu"  # A lowering is this, or a key of `kernels.cpu.isa.ISAS`.
+GPU = "gpu"
 _LINKER_FLAG = "--iree-llvmcpu-embedded-linker-path"
 
 
@@ -20,7 +20,7 @@ _LINKER_FLAG = "--iree-llvmcpu-embedded-linker-path"
 class Target:
     backend: str
     name: str
-    lowering: str
+    lowering: str  # A key of `aot.kernels.registry.LOWERINGS`.
     flags: tuple[str, ...]
     machine: str | None = None  # With `features`, what a CPU must have.
     features: tuple[str, ...] = ()
@@ -71,8 +71,9 @@ def _vulkan(target: str) -> list[str]:
 
 
 def _cuda(target: str) -> list[str]:
-    if re.fullmatch(r"sm_\d+", target) and (number := int(target[3:])) not in _KNOWN_SM:
-        target = f"sm_{min(number // 10 * 10, 80)}"  # The build holds PTX, which a later GPU's driver compiles.
+    if re.fullmatch(r"sm_\d+", target) and int(target[3:]) not in _KNOWN_SM:
+        # The build holds PTX, which a later GPU's driver compiles.
+        target = f"sm_{min(int(target[3:]) // 10 * 10, 80)}"
     return ["cuda", f"--iree-cuda-target={target}"]
 
 
@@ -117,8 +118,9 @@ def runs_here(target: Target) -> bool:
 
 
 def choose_target(backend: str, name: str | None) -> tuple[Target, str | None]:
-    """The target, and what to tell the user if it is a guess."""
-    name, remark = None if name == "host" else name, None
+    """Return the target, and what to tell the user if no device here named it."""
+    name = None if name == "host" else name
+    remark = None
     if backend == "cpu":
         name = name or next((target.name for target in CPU_TARGETS.values() if runs_here(target)), cpu.machine())
         if name not in CPU_TARGETS:
@@ -129,30 +131,29 @@ def choose_target(backend: str, name: str | None) -> tuple[Target, str | None]:
         name = next((each.architecture for each in hardware.devices(backend)), None)
         remark = None if name else f"No {backend} device is here. "
     if name is None:
-        name, remark = row.default, f"{remark or ''}Taking the target {row.default}, for {row.reach}."
+        name = row.default
+        remark = f"{remark or ''}Taking the target {row.default}, for {row.reach}."
     if not re.fullmatch(row.names, name, re.ASCII):
         raise _no_such_target(backend, name)
     device, *flags = row.flags(name)
-    return Target(backend, name, GPU, (f"--iree-hal-target-device={device}", *flags, *_GPU_FLAGS)), remark
+    return Target(backend, name, "gpu", (f"--iree-hal-target-device={device}", *flags, *_GPU_FLAGS)), remark
 
 
 def _no_such_target(backend: str, name: str) -> IngotError:
-    known = (
-        f"one of {', '.join(CPU_TARGETS)}, or name a GPU's --backend"
-        if backend == "cpu"
-        else GPU_BACKENDS[backend].examples
-    )
+    cpus = f"one of {', '.join(CPU_TARGETS)}, or name a GPU's --backend"
+    known = cpus if backend == "cpu" else GPU_BACKENDS[backend].examples
     return IngotError(f"There is no {backend} target {name!r}. Give --target {known}.")
 
 
 def check_target(target: Target) -> None:
-    """Compiles nothing for it, which takes a moment, so that a misspelt GPU is refused before any long work."""
-    if target.lowering == GPU and _compile("-", "-", target.flags, b"func.func @f() { return }").returncode:
+    """Refuse a misspelt GPU before any long work, by compiling an empty function for it."""
+    if target.backend != "cpu" and _compile("-", "-", target.flags, b"func.func @f() { return }").returncode:
         raise _no_such_target(target.backend, target.name)
 
 
 def compile_module(source: Path, output: Path, flags: Sequence[str]) -> None:
-    if (result := _compile(str(source.absolute()), str(output.absolute()), flags)).returncode:
+    result = _compile(str(source.absolute()), str(output.absolute()), flags)
+    if result.returncode:
         lines = "\n".join(line[:300] for line in result.stderr.decode(errors="replace").splitlines()[:6])
         said = f"It said:\n{lines}" if lines else "It was killed: is there enough free memory?"
         raise IngotError(f"The compiler failed. Check --target, and any compile_flags in model_map.yaml. {said}")

@@ -5,81 +5,83 @@ IREE 3.14 could generate these, but it indexes with i64, which Vulkan does not p
 
 import math
 
-from aot.kernels.arena import Arena
-from aot.kernels.codes import choose, read_word, weights_of
+from aot.kernels.delta_buffer import DeltaBufferView
 from aot.kernels.dispatch import Dim, Function, Kernel
-from aot.kernels.runs import Runs
+from aot.kernels.matmul import choose, read_word, weights_of
+from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import Buffer, Value
 from aot.quant.formats import Format
 from runtime.format.layout import GROUP, STRIP, Field
 from runtime.format.manifest import Column
 
 
-def embed(
-    kind: type[Kernel], form: Format, tokens: Dim, strips: int, groups: int, has_tenants: bool = False
-) -> Function:
-    """`(table, weight, then any of scales, tenants and arena) -> x`: each token's row of the matrix."""
-    kernel, width = kind(), groups * GROUP
-    table = kernel.input("i32", tokens, len(Column))
-    weight = kernel.input("i8" if form.quantized else form.name, strips, groups, *form.block_shape)
-    scales = kernel.input("f16", strips, form.scale_rows(groups), STRIP) if form.quantized else None
-    x, (_, token, _) = kernel.output("f32", tokens, width), kernel.workgroup(1, tokens)
-    row = table.load(token * len(Column) + Column.TOKEN).to("index")
-    matrices = [(kernel.index(1), weight, scales)]
+def embed(kernel: Kernel, fmt: Format, tokens: Dim, blocks: tuple[int, ...], has_tenants: bool = False) -> Function:
+    """`(metadata, weight, then any of scales, tenants and deltas) -> x`: each token's row of the matrix."""
+    row_blocks, groups = blocks
+    width = groups * GROUP
+    metadata = kernel.input("i32", tokens, len(Column))
+    weight = kernel.input("i8" if fmt.quantized else fmt.name, row_blocks, groups, *fmt.block_shape)
+    scales = kernel.input("f16", row_blocks, fmt.scale_rows(groups), STRIP) if fmt.quantized else None
+    x = kernel.output("f32", tokens, width)
+    token = kernel.workgroup_per_row(tokens)
+    row = metadata.load(token * len(Column) + Column.TOKEN).to("index")
+    base = weight, scales
+    matrices = [(kernel.index(1), base)]
     if has_tenants:
-        matrices = Arena.beside(kernel, tokens, weight, scales).matrices(token, Field.EMBEDDING, (weight, scales))
-    for is_its, weight, scales in matrices:
-        with kernel.spread(is_its * width) as column:
-            block, within = row // STRIP * groups + column.index // GROUP, column.index % GROUP
-            value = _level(weight.after(block * math.prod(form.block_shape)), form, row % STRIP, within)
+        matrices = DeltaBufferView.beside(kernel, tokens, base).matrices(token, Field.EMBEDDING, base)
+    for is_read, (weight, scales) in matrices:
+        with kernel.spread(is_read * width) as column:
+            block = row // STRIP * groups + column.index // GROUP
+            within = column.index % GROUP
+            value = _level(weight.after(block * math.prod(fmt.block_shape)), fmt, row % STRIP, within)
             if scales:
-                first = block // form.span * form.numbers
-                numbers = [scales.load((first + i) * STRIP + row % STRIP).to("f32") for i in range(form.numbers)]
-                value = weights_of(value, numbers, form)
+                first = block // fmt.span * fmt.numbers
+                numbers = [scales.load((first + i) * STRIP + row % STRIP).to("f32") for i in range(fmt.numbers)]
+                value = weights_of(value, numbers, fmt)
             x.store(token * width + column.index, value)
     return kernel.finish("embed")
 
 
-def _level(block: Buffer, form: Format, row: Value, column: Value) -> Value:
-    run = form.block_shape[2]
+def _level(block: Buffer, fmt: Format, row: Value, column: Value) -> Value:
+    run = fmt.block_shape[2]
 
     def load(vector: Value) -> Value:
         return block.load((vector * STRIP + row) * run + column % run)
 
-    if not form.levels:
+    if not fmt.levels:
         return load(column // run).to("f32")
-    code = read_word(form.places, column // run, lambda vector: load(vector).to("i32")) & 255
-    return choose(code, form.levels).to("f32")
+    code = read_word(fmt.places, column // run, lambda vector: load(vector).to("i32")) & 255
+    return choose(code, fmt.levels).to("f32")
 
 
-def own_head_gains(kind: type[Kernel], tokens: Dim, dim: int) -> Function:
-    """`(gains, tenants, arena) -> each token's gains`."""
-    kernel = kind()
-    gains, arena = kernel.input("f32", 2, dim), Arena(kernel, tokens, ("f32", 0))
-    out, (_, token, _) = kernel.output("f32", tokens, 2, dim), kernel.workgroup(1, tokens)
+def tenant_qk_norm(kernel: Kernel, tokens: Dim, dim: int) -> Function:
+    """`(norm_weight, tenants, deltas) -> each token's norm_weight`."""
+    norm_weight = kernel.input("f32", 2, dim)
+    deltas = DeltaBufferView(kernel, tokens, ("f32", 0))
+    out = kernel.output("f32", tokens, 2, dim)
+    token = kernel.workgroup_per_row(tokens)
     with kernel.spread(2 * dim) as column:
-        out.store(token * (2 * dim) + column.index, arena.load(token, Field.HEAD_GAINS, gains, column.index))
+        out.store(token * (2 * dim) + column.index, deltas.load(token, Field.HEAD_GAINS, norm_weight, column.index))
     return kernel.finish("own_head_gains")
 
 
-def reorder(kind: type[Kernel], tokens: Dim, width: int, experts: int) -> Function:
-    """`(x, order, any runs) -> x[:, order]`."""
-    kernel = kind()
+def reorder(kernel: Kernel, tokens: Dim, width: int, experts: int) -> Function:
+    """`(x, order, any routes) -> x[:, order]`."""
     x, orders = kernel.input("f32", tokens, width), kernel.input("i32", (experts or 1) * width)
-    y, token = kernel.output("f32", tokens, width), (runs := Runs(kernel, tokens, experts)).row()
-    order = runs.own(orders, width)
+    y = kernel.output("f32", tokens, width)
+    token, order = RowTiling(kernel, tokens, experts).row_with(orders, width)
     with kernel.spread(width) as column:
         y.store(token * width + column.index, x.load(token * width + order.load(column.index).to("index")))
     return kernel.finish("reorder")
 
 
-def rotations(kind: type[Kernel], tokens: Dim, pairs: int) -> Function:
-    """`(table, turns) -> rotations`."""
-    kernel = kind()
-    table, turns = kernel.input("i32", tokens, len(Column)), kernel.input("i32", pairs)
-    out, (_, token, _) = kernel.output("f32", tokens, 2, 2 * pairs), kernel.workgroup(1, tokens)
+def rotations(kernel: Kernel, tokens: Dim, pairs: int) -> Function:
+    """`(metadata, turns) -> rotations`."""
+    metadata, turns = kernel.input("i32", tokens, len(Column)), kernel.input("i32", pairs)
+    out = kernel.output("f32", tokens, 2, 2 * pairs)
+    token = kernel.workgroup_per_row(tokens)
     columns = (Column.POSITION, Column.LENGTH, Column.TAIL_LENGTH)
-    position, length, tail_length = (table.load(token * len(Column) + each) for each in columns)
+    position, length, tail_length = (metadata.load(token * len(Column) + each) for each in columns)
     with kernel.spread(pairs) as pair:
         for i, place in enumerate([position, length + tail_length - 1]):
             angle = (place * turns.load(pair.index)).to("f32") * (math.tau / 2**32)
@@ -88,12 +90,14 @@ def rotations(kind: type[Kernel], tokens: Dim, pairs: int) -> Function:
     return kernel.finish("rotations")
 
 
-def pick(kind: type[Kernel], tokens: Dim, rows: Dim, width: int) -> Function:
-    """`(x, wanted) -> x[wanted]`."""
-    kernel = kind()
-    x, wanted, y = kernel.input("f32", tokens, width), kernel.input("i32", rows), kernel.output("f32", rows, width)
-    _, row, _ = kernel.workgroup(1, rows)
-    source, lanes = x.after(wanted.load(row).to("index") * width), math.gcd(GROUP, width) if kind is Kernel else 0
+def gather_rows(kernel: Kernel, tokens: Dim, rows: Dim, width: int) -> Function:
+    """`(x, indices) -> x[indices]`."""
+    x, indices = kernel.input("f32", tokens, width), kernel.input("i32", rows)
+    y = kernel.output("f32", rows, width)
+    row = kernel.workgroup_per_row(rows)
+    source = x.after(indices.load(row).to("index") * width)
+    lanes = kernel.lanes_for(width)
     with kernel.spread(width // (lanes or 1)) as each:
-        y.store(row * width + (column := each.index * (lanes or 1)), source.load(column, lanes))
+        start, column = row * width, each.index * (lanes or 1)
+        y.store(start + column, source.load(column, lanes))
     return kernel.finish("pick")

@@ -1,11 +1,11 @@
 """What the sparse kernels of all backends share. A sparse Linear is three dispatches: prune, multiply and join."""
 
 from enum import StrEnum, auto
-from math import gcd
+from typing import NamedTuple
 
 from aot.kernels.dispatch import Dim, Function, Kernel
-from aot.kernels.fusion import swiglu
-from aot.kernels.runs import Runs
+from aot.kernels.matmul import swiglu
+from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import Buffer, Index, Value, joined, total
 from aot.quant.panels import Panels
 from runtime.format.layout import STRIP
@@ -20,17 +20,38 @@ class Joining(StrEnum):
     SWIGLU = auto()
 
 
-class Rule:
-    """A token's rule for one part. That of a dense token prunes nothing."""
+class SparseSpec(NamedTuple):
+    """A sparse Linear's sizes, and what is fused into it."""
 
-    def __init__(self, rules: Buffer, tally: Buffer, token: Value, part: Index) -> None:
-        is_dense = tally.load(token * TALLY_WIDTH + IS_SPARSE).below(0.5)
+    panels: Panels
+    tokens: Dim
+    experts: int  # 0 unless they are stacked.
+    epsilon: float | None  # Of any RMSNorm before pruning.
+    true_width: int  # Without padding.
+    first_column: int  # Where the sparsity stats count the first part's pruned inputs.
+    joining: Joining
+    bias: bool
+    residual: bool
+
+    def declare_inputs(self, kernel: Kernel) -> tuple[Buffer, Buffer, Buffer, Buffer | None]:
+        """Declare a prune kernel's `x, rules, stats, any norm weight`."""
+        x = kernel.input("f32", self.tokens, self.panels.width)
+        rules = kernel.input("f32", (self.experts or 1) * len(self.panels.parts), 2)
+        stats = kernel.input("f32", self.tokens, TALLY_WIDTH)
+        return x, rules, stats, None if self.epsilon is None else kernel.input("f32", self.panels.width)
+
+
+class PruneRule:
+    """A token's mode and threshold for one part. Those of a dense token prune nothing."""
+
+    def __init__(self, rules: Buffer, stats: Buffer, token: Value, part: Index) -> None:
+        is_dense = stats.load(token * TALLY_WIDTH + IS_SPARSE).below(0.5)
         mode, threshold = (rules.load(part * 2 + i) for i in (0, 1))
         self._mode = is_dense.select(mode.like(0), mode)
         self._threshold = is_dense.select(mode.like(-1), threshold).view("i32")
 
     def apply(self, x: Value) -> tuple[Value, Value]:
-        """The centred inputs or zeros, and 1.0 for each that was pruned. Compared as an integer, NaN is kept."""
+        """Return the centred inputs or zeros, and 1.0 for each that was pruned. Compared as an integer, NaN is kept."""
         centred = x - self._mode
         size = centred.view("i32") & 0x7FFFFFFF
         is_kept = size.like(self._threshold).below(size)
@@ -38,7 +59,7 @@ class Rule:
 
 
 def find_panel(panels: Panels, starts: list[int], place: Value) -> list[Value]:
-    """The part, the first line and the lines of the last panel that starts at `place` or before."""
+    """Return the part, the first line and the lines of the last panel that starts at `place` or before."""
     found = [place.like(each) for each in panels.panels[0]]
     for start, panel in list(zip(starts, panels.panels, strict=True))[1:]:
         is_before = place.below(start)
@@ -46,27 +67,27 @@ def find_panel(panels: Panels, starts: list[int], place: Value) -> list[Value]:
     return found
 
 
-def stretch_groups(panels: Panels, stretch: Value) -> tuple[Value, Value]:
-    """Its first group, and the one after its last."""
-    first, last = (each * panels.groups // panels.stretches for each in (stretch, stretch + 1))
+def split_groups(panels: Panels, split: Value) -> tuple[Value, Value]:
+    """Return the first group of one split of the inputs, and the group after its last."""
+    first, last = (each * panels.groups // panels.stretches for each in (split, split + 1))
     return first, last
 
 
-def join(
-    kind: type[Kernel], panels: Panels, tokens: Dim, how: Joining, has_bias: bool, has_addend: bool, experts: int
-) -> Function:
-    """`(sums, tally, constants, then any of bias, addend and runs) -> y`. Only sparse tokens get the constants."""
-    kernel, starts, is_paired = kind(), panels.starts, how != Joining.FOLLOW
-    width = panels.parts[0] if how == Joining.SWIGLU else sum(panels.parts)
-    sums, tally = kernel.input("f32", tokens, panels.stretches, panels.rows), kernel.input("f32", tokens, TALLY_WIDTH)
-    constants, bias = (
-        kernel.input("f32", (experts or 1) * panels.rows),
-        kernel.input("f32", width) if has_bias else None,
-    )
-    addend, y = kernel.input("f32", tokens, width) if has_addend else None, kernel.output("f32", tokens, width)
-    token = (runs := Runs(kernel, tokens, experts)).row()
-    constants, lanes = runs.own(constants, panels.rows), gcd(STRIP, *panels.parts) if kind is Kernel else 0
-    is_sparse, step = tally.load(token * TALLY_WIDTH + IS_SPARSE), lanes or 1
+def join(kernel: Kernel, spec: SparseSpec) -> Function:
+    """`(sums, stats, constants, then any of bias, residual and routes) -> y`. Only sparse tokens get the constants."""
+    panels, tokens, starts = spec.panels, spec.tokens, spec.panels.starts
+    is_paired = spec.joining != Joining.FOLLOW
+    width = panels.parts[0] if spec.joining == Joining.SWIGLU else sum(panels.parts)
+    sums = kernel.input("f32", tokens, panels.stretches, panels.rows)
+    stats = kernel.input("f32", tokens, TALLY_WIDTH)
+    constants = kernel.input("f32", (spec.experts or 1) * panels.rows)
+    bias = kernel.input("f32", width) if spec.bias else None
+    residual = kernel.input("f32", tokens, width) if spec.residual else None
+    y = kernel.output("f32", tokens, width)
+    token, constants = RowTiling(kernel, tokens, spec.experts).row_with(constants, panels.rows)
+    is_sparse = stats.load(token * TALLY_WIDTH + IS_SPARSE)
+    lanes = kernel.lanes_for(STRIP, *panels.parts)
+    step = lanes or 1
 
     def summed(row: Value) -> Value:
         places = [(token * panels.stretches + each) * panels.rows + row for each in range(panels.stretches)]
@@ -74,14 +95,15 @@ def join(
 
     def store(column: Value, value: Value) -> None:
         value = value + bias.load(column, value.lanes) if bias else value
-        y.store(token * width + column, value + addend.load(token * width + column, value.lanes) if addend else value)
+        place = token * width + column
+        y.store(place, value + residual.load(token * width + column, value.lanes) if residual else value)
 
     for part in range(1 if is_paired else len(panels.parts)):
         with kernel.spread(panels.parts[part] // step) as each:
             row = each.index * step
             if not is_paired:
                 store(row + sum(panels.parts[:part]), summed(row + starts[part]))
-            elif how == Joining.SWIGLU:
+            elif spec.joining == Joining.SWIGLU:
                 store(row, swiglu(summed(row), summed(row + starts[1])))
             elif lanes:
                 both = joined([summed(row), summed(row + starts[1])])

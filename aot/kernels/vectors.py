@@ -7,21 +7,15 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 BITS = {"i8": 8, "i16": 16, "i32": 32, "f16": 16, "f32": 32}
 ROUNDER = 1.5 * 2**23  # Adding this to a small float leaves the nearest integer in the low bits.
 LOG2_E = math.log2(math.e)
-_EXP2_SERIES = (
-    0.00132647274,
-    0.00967151297,
-    0.0555073375,
-    0.240222421,
-    0.693146978,
-    1,
-)  # Fitted from -1/2 to 1/2, the highest power first.
+# A polynomial fitted from -1/2 to 1/2, the highest power first.
+_EXP2_SERIES = (0.00132647274, 0.00967151297, 0.0555073375, 0.240222421, 0.693146978, 1)
 
 
 def type_of(element: str, lanes: int) -> str:
@@ -30,6 +24,10 @@ def type_of(element: str, lanes: int) -> str:
 
 def _literal(number: float, element: str) -> str:
     return f"0x{struct.pack('>f', number).hex().upper()}" if element == "f32" else str(int(number))
+
+
+def _operator(on_integers: str = "", on_floats: str = "") -> Callable[[Value, Value | float], Value]:
+    return lambda self, other: self.apply("arith." + (on_floats if self.element[0] == "f" else on_integers), other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +44,7 @@ class Value:
         return type_of(self.element, self.lanes)
 
     def like(self, other: Value | float) -> Value:
+        """Return a number as a constant of this type, or a scalar broadcast to these lanes."""
         if not isinstance(other, Value):
             return self.code.constant(other, self.element, self.lanes)
         return other if other.lanes == self.lanes else other.splat(self.lanes)
@@ -54,63 +53,41 @@ class Value:
         names = ", ".join([self.name, *(self.like(other).name for other in others)])
         return self.code.emit(f"{operation} {names} : {self.type}", self.element, self.lanes)
 
-    def _arith(self, on_integers: str, on_floats: str, other: Value | float) -> Value:
-        return self.apply("arith." + (on_floats if self.element[0] == "f" else on_integers), other)
-
-    def __add__(self, other: Value | float) -> Value:
-        return self._arith("addi", "addf", other)
-
-    def __sub__(self, other: Value | float) -> Value:
-        return self._arith("subi", "subf", other)
-
-    def __mul__(self, other: Value | float) -> Value:
-        return self._arith("muli", "mulf", other)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __truediv__(self, other: Value | float) -> Value:
-        return self.apply("arith.divf", other)
-
-    def __floordiv__(self, other: Value | int) -> Value:
-        return self.apply("arith.divui", other)
-
-    def __mod__(self, other: Value | int) -> Value:
-        return self.apply("arith.remui", other)
-
-    def __and__(self, other: Value | int) -> Value:
-        return self.apply("arith.andi", other)
-
-    def __rshift__(self, other: Value | int) -> Value:
-        return self.apply("arith.shrui", other)
-
-    def __lshift__(self, other: Value | int) -> Value:
-        return self.apply("arith.shli", other)
-
-    def __or__(self, other: Value | int) -> Value:
-        return self.apply("arith.ori", other)
+    __add__ = __radd__ = _operator("addi", "addf")
+    __sub__ = _operator("subi", "subf")
+    __mul__ = __rmul__ = _operator("muli", "mulf")
+    __truediv__ = _operator(on_floats="divf")
+    __floordiv__ = _operator("divui")
+    __mod__ = _operator("remui")
+    __and__ = _operator("andi")
+    __or__ = _operator("ori")
+    __lshift__ = _operator("shli")
+    __rshift__ = _operator("shrui")
+    min = _operator("minsi")
 
     def max(self, other: Value | float) -> Value:
-        """On floats this is one instruction everywhere, and gives `self` if either side is NaN."""
+        """Return the larger. On floats this is one instruction everywhere, and gives `self` if either is NaN."""
         if self.element[0] == "f":
             return self.below(other).select(self.like(other), self)
         return self.apply("arith.maxsi", other)
-
-    def min(self, other: Value | int) -> Value:
-        return self.apply("arith.minsi", other)
 
     def fma(self, factor: Value, addend: Value) -> Value:
         return self.apply("vector.fma" if self.lanes else "math.fma", factor, addend)
 
     def inverse_rms(self, count: int, epsilon: float) -> Value:
-        """RMSNorm's factor, from the sum of `count` squares."""
+        """Return RMSNorm's factor, from this sum of `count` squares."""
         root = (self / count + epsilon).apply("math.sqrt")
         return root.like(1) / root
 
     def exp2(self) -> Value:
-        """For CPUs. Within 2e-7, in half the instructions of MLIR's. It is exactly 1 at 0, and 0 from -127 down."""
+        """Return `2 ** self` on a CPU, within 2e-7, in half the instructions of MLIR's.
+
+        It is exactly 1 at 0, and 0 from -127 down.
+        """
         bounded = self.like(126).below(self).select(self.like(126), self).max(-127)
         shifted = bounded + (ROUNDER + 127)
-        fraction, power = bounded - (shifted - (ROUNDER + 127)), self.like(_EXP2_SERIES[0])
+        fraction = bounded - (shifted - (ROUNDER + 127))
+        power = self.like(_EXP2_SERIES[0])
         for term in _EXP2_SERIES[1:]:
             power = power.fma(fraction, self.like(term))
         return power * (shifted.view("i32") << 23).view("f32")
@@ -124,7 +101,7 @@ class Value:
         return self.code.emit(f"{comparison}, {self.name}, {self.like(0).name} : {self.type}", "i1", self.lanes)
 
     def equals(self, other: Value | int) -> Value:
-        """Of integers."""
+        """Compare integers."""
         return self.code.emit(f"arith.cmpi eq, {self.name}, {self.like(other).name} : {self.type}", "i1", self.lanes)
 
     def select(self, if_true: Value, if_false: Value | float) -> Value:
@@ -149,7 +126,7 @@ class Value:
         return self._cast(f"arith.{operation}", element, self.lanes)
 
     def view(self, element: str) -> Value:
-        """The same bits as lanes of another type."""
+        """Reinterpret the bits as lanes of another type."""
         lanes = self.lanes * BITS[self.element] // BITS[element]
         return self._cast("vector.bitcast" if lanes else "arith.bitcast", element, lanes)
 
@@ -176,12 +153,12 @@ class Value:
         return [self.shuffle(range(start, self.lanes, 2)) for start in (0, 1)]
 
     def compress(self, mask: Value) -> Value:
-        """The lanes that the mask picks. The rest must not be used."""
+        """Move the lanes that the mask picks to the front. The rest must not be used."""
         rest = self.code.emit(f"llvm.mlir.undef : {self.type}", self.element, self.lanes)
         return self.code.intrinsic("experimental.vector.compress", self.element, self.lanes, self, mask, rest)
 
     def count(self) -> Value:
-        """Of a mask's true lanes, as an index."""
+        """Count a mask's true lanes, as an index."""
         bits = self.code.emit(f"llvm.bitcast {self.name} : {self.type} to i{self.lanes}", f"i{self.lanes}")
         return bits.apply("math.ctpop").to("index")
 
@@ -223,11 +200,11 @@ class Buffer:
         return self.element, self.lanes
 
     def after(self, offset: Value) -> Buffer:
-        """The same memory, with offsets counted from this one."""
+        """Return the same memory, with offsets counted from this one."""
         return replace(self, start=self.start + offset if self.start else offset)
 
     def load(self, offset: Index, lanes: int = 0) -> Value:
-        place = self._place(offset)
+        place = f"{self._element(offset)} : {self.type}"
         text = f"vector.load {place}, {type_of(self.element, lanes)}" if lanes else f"memref.load {place}"
         return self.code.emit(text, self.element, lanes or self.lanes)
 
@@ -242,24 +219,21 @@ class Buffer:
         return loop.carried[0]
 
     def store(self, offset: Index, value: Value) -> None:
-        operands = f"{value.name}, {self._place(offset)}"
+        operands = f"{value.name}, {self._element(offset)} : {self.type}"
         self.code.lines.append(f"vector.store {operands}, {value.type}" if value.lanes else f"memref.store {operands}")
 
     def prefetch(self, offset: Index, level: int = 1) -> None:
-        """Into that level of cache. The second can await more lines at once than the first."""
+        """Prefetch into that level of cache. The second can await more lines at once than the first."""
         place = self._element(offset)
         self.code.lines.append(f"memref.prefetch {place}, read, locality<{4 - level}>, data : {self.type}")
 
     def pointer(self, offset: Index) -> Pointer:
-        """For a CPU's innermost loop, where LLVM would add up the parts of an address again for each access."""
+        """Return a raw pointer, for a CPU's inner loop, where LLVM would add up an address anew for each access."""
         code, size = self.code, BITS[self.element] // 8
         base = code.emit(f"memref.extract_aligned_pointer_as_index {self.name} : {self.type} -> index", "index")
         address = (base + code.index(self.start + offset if self.start else offset) * size).to("i64")
         text = f'llvm.inline_asm "", "=r,0" {address.name} : (i64) -> !llvm.ptr'
         return Pointer(code.emit(text, "!llvm.ptr"), self.element)
-
-    def _place(self, offset: Index) -> str:
-        return f"{self._element(offset)} : {self.type}"
 
     def _element(self, offset: Index) -> str:
         return f"{self.name}[{self.code.index(self.start + offset if self.start else offset).name}]"
@@ -267,7 +241,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Pointer:
-    """Offsets are i32, and count elements."""
+    """An address on a CPU. Offsets are i32, and count elements."""
 
     address: Value
     element: str
@@ -287,7 +261,7 @@ class Pointer:
 
 @dataclass
 class Loop:
-    """In the body, `carried` holds this round's values: assign the next round's. Afterwards it holds the last."""
+    """A loop's state. In the body, assign the next round's values to `carried`. Afterwards it holds the last."""
 
     index: Value
     carried: list[Value]
@@ -295,6 +269,8 @@ class Loop:
 
 @dataclass
 class Code:
+    """MLIR text that is being written, a line for each operation."""
+
     lines: list[str] = field(default_factory=list)
     names: int = 0
 
@@ -328,7 +304,7 @@ class Code:
         return self.emit(text, element, lanes)
 
     def scratch(self, element: str, *shape: int) -> Buffer:
-        """Stack memory. Ask for it outside any loop; a worker has 128 KB."""
+        """Allocate stack memory. Ask for it outside any loop; a worker has 128 KB."""
         memref = f"memref<{math.prod(shape)}x{element}>"
         return Buffer(self, self.emit(f"memref.alloca() alignment = 64 : {memref}", element).name, element, memref)
 
@@ -337,7 +313,8 @@ class Code:
         first, last, stride = (self.index(each).name for each in (start, stop, step))
         loop = Loop(self.fresh("index"), [self.fresh(each.element, each.lanes) for each in carry])
         results = [self.fresh(each.element, each.lanes) for each in carry]
-        header, types = f"scf.for {loop.index.name} = {first} to {last} step {stride}", ", ".join(v.type for v in carry)
+        header = f"scf.for {loop.index.name} = {first} to {last} step {stride}"
+        types = ", ".join(each.type for each in carry)
         if carry:
             pairs = ", ".join(f"{inner.name} = {outer.name}" for inner, outer in zip(loop.carried, carry, strict=True))
             header = f"{', '.join(each.name for each in results)} = {header} iter_args({pairs}) -> ({types})"
@@ -350,12 +327,12 @@ class Code:
 
     @contextmanager
     def when(self, condition: Value, carry: Sequence[Value] = ()) -> Iterator[Loop]:
-        """Like a loop of one round, or of none."""
-        body, results = Loop(condition, list(carry)), [self.fresh(each.element, each.lanes) for each in carry]
+        """Run the body if the condition holds. Values are carried as by a loop of one round, or of none."""
+        body = Loop(condition, list(carry))
+        results = [self.fresh(each.element, each.lanes) for each in carry]
         names, types = ", ".join(each.name for each in results), ", ".join(each.type for each in carry)
-        self.lines.append(
-            f"{names} = scf.if {condition.name} -> ({types}) {{" if carry else f"scf.if {condition.name} {{"
-        )
+        header = f"{names} = scf.if {condition.name} -> ({types})" if carry else f"scf.if {condition.name}"
+        self.lines.append(header + " {")
         yield body
         for values, ending in [(body.carried, "} else {"), (carry, "}")]:
             self.lines += [f"scf.yield {', '.join(each.name for each in values)} : {types}" if carry else "", ending]
@@ -372,8 +349,7 @@ def joined(vectors: Sequence[Value]) -> Value:
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """Of a square."""
-    half = len(rows) // 2
+    half = len(rows) // 2  # The matrix is square.
     picks = [[start + lane // 2 + lane % 2 * len(rows) for lane in range(len(rows))] for start in (0, half)]
     for _ in range(half.bit_length()):
         rows = [a.shuffle(each, b) for a, b in zip(rows[:half], rows[half:], strict=True) for each in picks]

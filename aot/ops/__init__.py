@@ -1,1 +1,1 @@
-"""Turbine custom ops. Each has a torch reference, a lowering for CPUs and one for every GPU."""
+"""The step's operations, as turbine custom ops. Each has a torch reference, and takes the name of a lowering."""

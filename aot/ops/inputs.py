@@ -1,115 +1,78 @@
-"""What feeds the layers: the tokens' embeddings, their RoPE angles, and the choice of rows and of columns."""
+"""The ops that feed the layers: the tokens' embeddings, their RoPE angles, and gathers of rows and of columns."""
 
 import math
-from itertools import chain
-from typing import Any
 
 import torch
-from iree.turbine.runtime.op_reg import CustomOp
 from torch import Tensor
 
 from aot.kernels import inputs as kernels
-from aot.kernels.dispatch import Kernel
-from aot.kernels.gpu.workgroup import GpuKernel
-from aot.ops.glue import LIBRARY, bound, call, expert_count, returns, specialize, token_count
+from aot.kernels.dispatch import Function, Kernel
+from aot.ops.custom_op import Args, PortableOp
+from aot.ops.experts import expert_count
 from aot.quant.formats import FORMATS, dequantize
-from aot.targets import GPU
-from runtime.format.layout import GROUP, STRIP
+from runtime.format.layout import STRIP
 from runtime.format.manifest import Column
 
 
-def kernel_kind(selection: Any) -> type[Kernel]:
-    return GpuKernel if selection.arg_descs[-1].v == GPU else Kernel
+def embedding_rows(tokens: Tensor, weight: Tensor, scales: Tensor | None, fmt: str) -> Tensor:
+    row_blocks = dequantize(weight[tokens // STRIP], None if scales is None else scales[tokens // STRIP], FORMATS[fmt])
+    return row_blocks[torch.arange(len(tokens)) * STRIP + tokens % STRIP]
 
 
-def rows_of(tokens: Tensor, weight: Tensor, scales: Tensor | None, form: str) -> Tensor:
-    strips = dequantize(weight[tokens // STRIP], None if scales is None else scales[tokens // STRIP], FORMATS[form])
-    return strips[torch.arange(len(tokens)) * STRIP + tokens % STRIP]
+class _Embed(PortableOp):
+    signature = "embed(Tensor metadata, Tensor weight, Tensor? scales, str fmt) -> (Tensor)"
+
+    def reference(self, args: Args) -> Tensor:
+        return embedding_rows(args.metadata[:, Column.TOKEN], args.weight, args.scales, args.fmt)
+
+    def write(self, args: Args, kernel: Kernel) -> Function:
+        return kernels.embed(kernel, FORMATS[args.fmt], args.metadata.rows(), args.weight.shape[:2])
 
 
-class _Embed(CustomOp):
-    """Gives f32 `[T, width]`."""
-
-    signature = "embed(Tensor table, Tensor weight, Tensor? scales, str form, str lowering) -> (Tensor)"
-
-    def select(self, selection: Any) -> None:
-        table, weight = selection.arg_tensor(0), selection.arg_tensor(1)
-        specialize(table, weight, selection.arg_optional_tensor(2))
-        selection.attr_str(3), selection.attr_str(4)
-        returns(selection, torch.float32, table.t.shape[0], weight.t.shape[1] * GROUP)
-
-    def eager_execute(self, table: Tensor, weight: Tensor, scales: Tensor | None, form: str, _: str) -> Tensor:
-        return rows_of(table[:, Column.TOKEN], weight, scales, form)
-
-    def generate(self, selection: Any, builder: Any) -> None:
-        table, weight, _, form, _ = selection.arg_descs
-        function = kernels.embed(kernel_kind(selection), FORMATS[form.v], token_count(table.t), *weight.t.shape[:2])
-        builder.yield_results(*call(builder, function, *chain(*bound(selection, builder, 3))))
-
-
-class _Rotations(CustomOp):
-    """Gives f32 `[T, 2, head_dim]`: cosines then sines, for each token's position and for its rank.
+class _Rotations(PortableOp):
+    """Returns RoPE's cosines then sines, for each token's position and for its rank: f32 `[T, 2, head_dim]`.
 
     `turns` counts 2^-32 of a turn per position, so i32 overflow drops whole turns and far positions stay exact.
     """
 
-    signature = "rotations(Tensor table, Tensor turns, str lowering) -> (Tensor)"
+    signature = "rotations(Tensor metadata, Tensor turns) -> (Tensor)"
 
-    def select(self, selection: Any) -> None:
-        specialize(table := selection.arg_tensor(0), turns := selection.arg_tensor(1))
-        selection.attr_str(2)
-        returns(selection, torch.float32, table.t.shape[0], 2, 2 * turns.t.shape[0])
-
-    def eager_execute(self, table: Tensor, turns: Tensor, _: str) -> Tensor:
-        rank = table[:, Column.LENGTH] + table[:, Column.TAIL_LENGTH] - 1
-        angles = (torch.stack([table[:, Column.POSITION], rank], 1)[..., None] * turns).float() * (math.tau / 2**32)
+    def reference(self, args: Args) -> Tensor:
+        rank = args.metadata[:, Column.LENGTH] + args.metadata[:, Column.TAIL_LENGTH] - 1
+        positions = torch.stack([args.metadata[:, Column.POSITION], rank], 1)
+        angles = (positions[..., None] * args.turns).float() * (math.tau / 2**32)
         return torch.cat([angles.cos(), angles.sin()], -1)
 
-    def generate(self, selection: Any, builder: Any) -> None:
-        table, turns, _ = selection.arg_descs
-        function = kernels.rotations(kernel_kind(selection), token_count(table.t), len(turns.t))
-        builder.yield_results(*call(builder, function, *builder.arg_bindings[:2]))
+    def write(self, args: Args, kernel: Kernel) -> Function:
+        return kernels.rotations(kernel, args.metadata.rows(), args.turns.shape[0])
 
 
-class _Pick(CustomOp):
-    signature = "pick(Tensor x, Tensor wanted, str lowering) -> (Tensor)"
+class _GatherRows(PortableOp):
+    signature = "gather_rows(Tensor x, Tensor indices) -> (Tensor)"
 
-    def select(self, selection: Any) -> None:
-        specialize(x := selection.arg_tensor(0), wanted := selection.arg_tensor(1))
-        selection.attr_str(2)
-        returns(selection, torch.float32, wanted.t.shape[0], x.t.shape[1])
+    def reference(self, args: Args) -> Tensor:
+        return args.x[args.indices.long()]
 
-    def eager_execute(self, x: Tensor, wanted: Tensor, _: str) -> Tensor:
-        return x[wanted.long()]
-
-    def generate(self, selection: Any, builder: Any) -> None:
-        x, wanted = (each.t for each in selection.arg_descs[:2])
-        function = kernels.pick(kernel_kind(selection), token_count(x), token_count(wanted, "wanted"), x.shape[1])
-        builder.yield_results(*call(builder, function, *builder.arg_bindings[:2]))
+    def write(self, args: Args, kernel: Kernel) -> Function:
+        return kernels.gather_rows(kernel, args.x.rows(), args.indices.rows("wanted"), args.x.shape[1])
 
 
-class _Reorder(CustomOp):
-    """In a bank, `order` has one expert's after another's."""
+class _Reorder(PortableOp):
+    """Returns `x[:, order]`. For stacked experts, `order` has one expert's after another's."""
 
-    signature = "reorder(Tensor x, Tensor order, Tensor? experts, Tensor? starts, str lowering) -> (Tensor)"
+    signature = "reorder(Tensor x, Tensor order, Tensor? experts, Tensor? starts) -> (Tensor)"
 
-    def select(self, selection: Any) -> None:
-        specialize(x := selection.arg_tensor(0), selection.arg_tensor(1), *map(selection.arg_optional_tensor, (2, 3)))
-        selection.attr_str(4)
-        returns(selection, torch.float32, *x.t.shape)
+    def reference(self, args: Args) -> Tensor:
+        orders = args.order.long().view(-1, args.x.shape[1])
+        if args.experts is None:
+            return args.x[:, orders[0]]
+        return args.x.gather(1, orders[args.experts.clamp(max=len(orders) - 1)])
 
-    def eager_execute(self, x: Tensor, order: Tensor, experts: Tensor | None, *_: Any) -> Tensor:
-        orders = order.long().view(-1, x.shape[1])
-        return x[:, orders[0]] if experts is None else x.gather(1, orders[experts.clamp(max=len(orders) - 1)])
-
-    def generate(self, selection: Any, builder: Any) -> None:
-        x = selection.arg_descs[0].t
-        function = kernels.reorder(
-            kernel_kind(selection), token_count(x), x.shape[1], expert_count(selection.arg_descs[3])
-        )
-        builder.yield_results(*call(builder, function, *chain(*bound(selection, builder, 4))))
+    def write(self, args: Args, kernel: Kernel) -> Function:
+        return kernels.reorder(kernel, args.x.rows(), args.x.shape[1], expert_count(args.starts))
 
 
-embed, rotations, pick, reorder = (
-    CustomOp.register(each, library=LIBRARY) for each in (_Embed, _Rotations, _Pick, _Reorder)
-)
+embed = _Embed.define()
+rotations = _Rotations.define()
+pick = _GatherRows.define()
+reorder = _Reorder.define()

@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import distribution
 
 import numpy as np
@@ -11,18 +12,26 @@ import pytest
 import torch
 from iree.turbine import aot
 
-from aot.kernels.cpu.isa import ISAS, Dot, Vnni
+from aot.kernels.cpu.isa import ISAS, X86, Dot, Vnni
+from aot.kernels.cpu.lowering import CpuLowering
+from aot.kernels.registry import LOWERINGS
+from aot.kernels.vectors import joined
 from aot.targets import CPU_TARGETS, GPU_BACKENDS, choose_target, compile_module, runs_here
 from runtime.system.hardware import DRIVERS
 
 ARM_RUNNER = "INGOT_TEST_ARM_RUNNER"  # A command that stands for an aarch64 `iree-run-module`; .ci/run sets it.
 _NATIVE_RUNNER = distribution("iree-base-runtime").locate_file("iree/_runtime_libs/iree-run-module")
+HOST = choose_target("cpu", None)[0]
 
 
 class EmulatedVnni(Vnni):
     """`vpshufb` and `vpdpbusd` as Intel's manual defines them, under the real offsets, corrections and tiling."""
 
-    look_up = Dot.look_up
+    def look_up(self, tables, codes):
+        """The shuffle works within each 16 bytes, so two of AVX2's make it. They compile far faster than selects."""
+        if "avx2" not in HOST.features:
+            return Dot.look_up(self, tables, codes)
+        return joined([X86.look_up(self, *halves) for halves in zip(tables.split(2), codes.split(2), strict=True)])
 
     def add(self, sums, weight, word):
         for shift in (0, 8, 16, 24):
@@ -31,39 +40,53 @@ class EmulatedVnni(Vnni):
         return sums
 
 
-VARIANTS = {
-    **CPU_TARGETS,
-    "emulated-vnni": replace(choose_target("cpu", None)[0], name="emulated-vnni", lowering="emulated-vnni"),
-    **{backend: choose_target(backend, None)[0] for backend in GPU_BACKENDS},
-}
-EXTRA_ISAS = {"emulated-vnni": replace(ISAS["avx512vnni"], dot=EmulatedVnni)}
+VARIANTS = CPU_TARGETS | {backend: choose_target(backend, None)[0] for backend in GPU_BACKENDS}
+if not runs_here(CPU_TARGETS["x86-64-v4-vnni"]):
+    VARIANTS["emulated-vnni"] = replace(HOST, name="emulated-vnni", lowering="emulated-vnni")
+LOWERINGS["emulated-vnni"] = CpuLowering(replace(ISAS["avx512vnni"], dot=EmulatedVnni))
+VERIFIED = (
+    "x86-64-v3",
+    "vulkan",
+)  # The compiler's check of each pass doubles its time, so one CPU and one GPU have it.
+
+
+def targets_except(*names):
+    return [each for each in VARIANTS if each not in names]
+
+
+@cache
+def _traced(function, inputs, dynamic, lowering, entries):
+    """Return the MLIR and the count of outputs. Targets that share a lowering share the trace."""
+    examples = inputs(5)
+    dynamic += (None,) * (len(examples) - len(dynamic))
+    dims = {name: torch.export.Dim(name) for name in dynamic if name}
+    one = [each[:1] if name == "tokens" else each for each, name in zip(examples, dynamic, strict=True)]
+    programs = aot.FxProgramsBuilder(torch.nn.Module())
+    for entry in entries:
+        tensors, fixed = (one, "tokens") if entry == "one" else (examples, None)
+        shapes = [None if name in (None, fixed) else {0: dims[name]} for name in dynamic]
+        with aot.extend_aot_decompositions(from_current=False):
+            programs.export_program(
+                lambda _, x: function(lowering, *x), name=entry, args=(tensors,), dynamic_shapes=(shapes,), strict=False
+            )
+    return str(aot.export(programs).mlir_module), len(function(lowering, *examples))
 
 
 class Compiled:
-    """`function(*tensors) -> tensors`, for any number of tokens and for one. Axes named in `dynamic` may vary."""
+    """`function(lowering, *inputs(tokens)) -> tensors`, compiled for any number of tokens and for one.
 
-    def __init__(self, function, examples, dynamic, flags, folder, entries=("many", "one")):
-        self._folder, self._outputs = folder, len(function(*examples))
-        dims = {name: torch.export.Dim(name) for name in dynamic if name}
-        one = [each[:1] if name == "tokens" else each for each, name in zip(examples, dynamic, strict=True)]
-        programs = aot.FxProgramsBuilder(torch.nn.Module())
-        for entry, tensors, fixed in [("many", examples, None), ("one", one, "tokens")]:
-            if entry not in entries:
-                continue
-            shapes = [None if name in (None, fixed) else {0: dims[name]} for name in dynamic]
-            with aot.extend_aot_decompositions(from_current=False):
-                programs.export_program(
-                    lambda _, x: function(*x), name=entry, args=(tensors,), dynamic_shapes=(shapes,), strict=False
-                )
-        aot.export(programs).save_mlir(folder / "ops.mlir")
-        dump = f"--iree-hal-dump-executable-intermediates-to={folder}"
-        compile_module(folder / "ops.mlir", folder / "ops.vmfb", [*flags, dump])
+    `dynamic` names the first axes that may vary, of as many tensors as it has.
+    """
 
-    @property
-    def assembly(self):
-        return "".join(path.read_text() for path in self._folder.glob("*.s"))
+    def __init__(self, function, inputs, dynamic, name, folder, entries=("many", "one"), verify=True, flags=()):
+        self.target, self._folder = VARIANTS[name], folder
+        mlir, self._outputs = _traced(function, inputs, tuple(dynamic), self.target.lowering, entries)
+        (folder / "ops.mlir").write_text(mlir)
+        flags = [*self.target.flags, f"--verify={int(verify and name in VERIFIED)}", *flags]
+        compile_module(folder / "ops.mlir", folder / "ops.vmfb", flags)
 
-    def run(self, target, tensors):
+    def run(self, tensors):
+        target = self.target
         if runs_here(target):
             command = [_NATIVE_RUNNER]
         elif target.machine == "aarch64" and ARM_RUNNER in os.environ:

@@ -7,78 +7,80 @@ order of `attention.py`, so a token gets the same bits from either.
 from collections.abc import Sequence
 from itertools import product
 
-from aot.kernels.cpu.cache import Layer, pad
 from aot.kernels.cpu.isa import Isa
-from aot.kernels.cpu.softmax import BLOCK, merging, part_count, team_size
+from aot.kernels.cpu.kv_cache import BLOCK, KvCache, head_group_size, merge_factors, partition_count, zero_padding
 from aot.kernels.dispatch import Dim
-from aot.kernels.heads import NEVER, Heads, Reading
-from aot.kernels.vectors import Buffer, Index, Value, largest_divisor, total, transposed
+from aot.kernels.heads import MASKED, Heads, VisibleSlots
+from aot.kernels.vectors import Buffer, Index, Value, largest_divisor, transposed
 from runtime.format.manifest import Column
 
-_WIDEST = 256  # Of the heads that are at work together, which bounds the stack.
-_UNSEEN = 2 * NEVER  # Its weight is 0 even in a block of which a token sees nothing.
+_WIDEST = 256  # The total width of the heads that are at work together, which bounds the stack.
+_UNSEEN = 2 * MASKED  # Its weight is 0 even in a block of which a token sees nothing.
 
 
 class _Vectors:
-    """On the stack, `[count, team]` of them."""
+    """An array of `[count, group]` vectors on the stack."""
 
-    def __init__(self, layer: Layer, count: int, team: int) -> None:
-        self._lanes, self._team = layer.isa.lanes, team
-        self._buffer = layer.kernel.scratch("f32", count, team, self._lanes)
+    def __init__(self, kv: KvCache, count: int, group: int) -> None:
+        self._lanes, self._group = kv.isa.lanes, group
+        self._buffer = kv.kernel.scratch("f32", count, group, self._lanes)
 
     def __getitem__(self, place: tuple[Index, Index]) -> Value:
-        return self._buffer.load((place[0] * self._team + place[1]) * self._lanes, self._lanes)
+        return self._buffer.load((place[0] * self._group + place[1]) * self._lanes, self._lanes)
 
     def __setitem__(self, place: tuple[Index, Index], value: Value) -> None:
-        self._buffer.store((place[0] * self._team + place[1]) * self._lanes, value)
+        self._buffer.store((place[0] * self._group + place[1]) * self._lanes, value)
 
 
-class Tile:
-    """The one that holds `token`. It `is_plain` if it is full, and each token reads one key more than the last."""
+class QueryTile:
+    """The tile that holds `token`. It `is_causal` if it is full, and each token reads one key more than the last."""
 
     @staticmethod
     def fits(isa: Isa, heads: Heads) -> bool:
         return heads.dim % isa.lanes == 0 and heads.dim <= _WIDEST
 
-    def __init__(self, layer: Layer, token: Value, tokens: Dim) -> None:
-        self._layer, self._kernel, self._lanes, self._dim = layer, layer.kernel, layer.isa.lanes, layer.heads.dim
-        kernel, lanes, dim = self._kernel, self._lanes, self._dim
-        self._team = team = largest_divisor(team_size(layer.heads), min(3, _WIDEST // dim))
-        self._keys = 1 << (8 // team).bit_length() - 1  # That are scored together.
-        self._queries, self._scores = _Vectors(layer, dim, team), _Vectors(layer, BLOCK, team)
+    def __init__(self, kv: KvCache, token: Value, tokens: Dim) -> None:
+        kernel, lanes, dim = kv.kernel, kv.isa.lanes, kv.heads.dim
+        self._kv, self._kernel, self._lanes, self._dim = kv, kernel, lanes, dim
+        self._group = group = largest_divisor(head_group_size(kv.heads), min(3, _WIDEST // dim))
+        self._keys = 1 << (8 // group).bit_length() - 1  # So many are scored together.
+        self._queries, self._scores = _Vectors(kv, dim, group), _Vectors(kv, BLOCK, group)
         # A softmax: its weighted values, `lanes` sums of its weights, and its peak.
-        self._part, self._whole = (_Vectors(layer, dim + lanes + 1, team) for _ in range(2))
+        self._part, self._whole = (_Vectors(kv, dim + lanes + 1, group) for _ in range(2))
         self._floats = kernel.scratch("f32", max(BLOCK * lanes, self._keys * dim))
-        self._rows, self.first = kernel.scratch("i32", BLOCK), token - token % lanes
+        self._rows = kernel.scratch("i32", BLOCK)
+        self.first = token - token % lanes
         is_full = (self.first + (lanes - 1)).below(kernel.size(tokens))
-        start, length = (layer.field(self.first, each) for each in (Column.START, Column.LENGTH))
+        start, length = (kv.field(self.first, each) for each in (Column.START, Column.LENGTH))
         with kernel.loop(0, is_full.select(kernel.index(lanes), 0), carry=[is_full]) as each:
             wanted: dict[Column, Index] = {Column.START: start, Column.LENGTH: length + each.index}
             wanted |= {Column.TAIL_LENGTH: 0, Column.SINKS: 0}
             for column, value in wanted.items():
-                each.carried = [each.carried[0] & layer.field(self.first + each.index, column).equals(value)]
-        (self.is_plain,), self._counts = each.carried, kernel.table(range(lanes), "i32") + length.to("i32")
+                each.carried = [each.carried[0] & kv.field(self.first + each.index, column).equals(value)]
+        (self.is_causal,) = each.carried
+        self._counts = kernel.table(range(lanes), "i32") + length.to("i32")
 
-    def attend(self, first_query: Value, key_head: Value, mixed: Buffer) -> None:
-        layer, kernel, stride = self._layer, self._kernel, part_count(self._layer.heads) * BLOCK
-        reading = Reading(layer, self.first + (self._lanes - 1))
-        with kernel.loop(first_query, first_query + team_size(layer.heads), self._team) as query:
+    def attend(self, first_query: Value, key_head: Value, out: Buffer) -> None:
+        kv, kernel, stride = self._kv, self._kernel, partition_count(self._kv.heads) * BLOCK
+        visible = VisibleSlots(kv, self.first + (self._lanes - 1))
+        with kernel.loop(first_query, first_query + head_group_size(kv.heads), self._group) as query:
             self._load_queries(query.index)
             self._clear(self._whole)
-            with kernel.loop(0, reading.count.min(stride), BLOCK) as part:
+            with kernel.loop(0, visible.count.min(stride), BLOCK) as part:
                 self._clear(self._part)
-                with kernel.loop(part.index, reading.count, stride) as block:
-                    layer.find_rows(self._rows, reading, key_head, block.index)
-                    self._score(block.index, size := (reading.count - block.index).min(BLOCK))
-                    self._mix(size, self._weigh())
+                with kernel.loop(part.index, visible.count, stride) as block:
+                    kv.find_rows(self._rows, visible, key_head, block.index)
+                    size = (visible.count - block.index).min(BLOCK)
+                    self._score(block.index, size)
+                    self._add_values(size, self._softmax())
                 self._merge()
-            self._store(query.index, mixed.after(self.first * layer.heads.out_width))
+            self._store(query.index, out.after(self.first * kv.heads.out_width))
 
     def _load_queries(self, first_query: Value) -> None:
         kernel, lanes, dim = self._kernel, self._lanes, self._dim
-        with kernel.loop(0, self._team) as head:
+        with kernel.loop(0, self._group) as head:
             with kernel.loop(0, lanes) as token:
-                query = self._layer.query(self.first + token.index, first_query + head.index, 0)
+                query = self._kv.query(self.first + token.index, first_query + head.index, 0)
                 for number, piece in enumerate(query.split(dim // lanes)):
                     self._queries[token.index + number * lanes, head.index] = piece
             with kernel.loop(0, dim, lanes) as column:
@@ -89,32 +91,31 @@ class Tile:
     def _clear(self, softmax: _Vectors) -> None:
         last = self._dim + self._lanes
         with self._kernel.loop(0, last + 1) as row:
-            value = row.index.below(last).select(self._vector(0), NEVER)
-            for head in range(self._team):
+            value = row.index.below(last).select(self._vector(0), MASKED)
+            for head in range(self._group):
                 softmax[row.index, head] = value
 
     def _vector(self, number: float) -> Value:
         return self._kernel.constant(number, "f32", self._lanes)
 
     def _score(self, first_rank: Value, size: Value) -> None:
-        layer, kernel, dim = self._layer, self._kernel, self._dim
+        kv, kernel, dim = self._kv, self._kernel, self._dim
         with kernel.loop(0, size, self._keys) as key:
             for i in range(self._keys):
-                self._floats.store(
-                    i * dim, layer.cache.load(at := layer.key_start(self._rows, key.index + i), dim).to("f32")
-                )
-                layer.prefetch(at + layer.key_to_value, dim)
-            places = product(range(self._keys), range(self._team))
+                at = kv.key_start(self._rows, key.index + i)
+                self._floats.store(i * dim, kv.cache.load(at, dim).to("f32"))
+                kv.prefetch(at + kv.key_to_value, dim)
+            places = product(range(self._keys), range(self._group))
             for (i, head), score in zip(places, self._products(kernel.index(0), self._lanes), strict=True):
                 is_seen = (first_rank + key.index + i).to("i32").splat(self._lanes).below(self._counts)
                 self._scores[key.index + i, head] = is_seen.select(score, _UNSEEN)
         with kernel.loop(size, BLOCK) as key:
-            for head in range(self._team):
+            for head in range(self._group):
                 self._scores[key.index, head] = self._vector(_UNSEEN)
 
     def _products(self, first: Value, count: int) -> list[Value]:
-        """For each key and head, the sum of `count` of the lanes in which one token alone would add its products."""
-        sums = [self._vector(0)] * (self._keys * self._team)
+        """Return for each key and head the sum of `count` of the lanes in which a lone token adds its products."""
+        sums = [self._vector(0)] * (self._keys * self._group)
         if count > 2:
             with self._kernel.loop(first, first + count, count // 2, sums) as half:
                 pairs = zip(half.carried, self._products(half.index, count // 2), strict=True)
@@ -124,65 +125,66 @@ class Tile:
             return [a + b for a, b in zip(self._products(first, 1), self._products(first + 1, 1), strict=True)]
         for column in (first + each for each in range(0, self._dim, self._lanes)):
             keys = [self._floats.load(column + i * self._dim) for i in range(self._keys)]
-            terms = product(keys, [self._queries[column, head] for head in range(self._team)])
+            terms = product(keys, [self._queries[column, head] for head in range(self._group)])
             sums = [query.fma(key, each) for (key, query), each in zip(terms, sums, strict=True)]
         return sums
 
-    def _weigh(self) -> list[Value]:
-        """Turns scores into weights. Gives the factors by which the part's earlier sums must shrink."""
-        kernel, lanes, team, last = self._kernel, self._lanes, range(self._team), self._dim + self._lanes
-        before = [self._part[last, head] for head in team]
+    def _softmax(self) -> list[Value]:
+        """Turn scores into weights. Return the factors by which the partition's earlier sums must shrink."""
+        kernel, lanes, group = self._kernel, self._lanes, range(self._group)
+        last = self._dim + lanes
+        before = [self._part[last, head] for head in group]
         with kernel.loop(0, BLOCK, carry=before) as key:
             key.carried = [peak.max(self._scores[key.index, head]) for head, peak in enumerate(key.carried)]
         peaks = key.carried
         decays = [(old - new).exp2() for old, new in zip(before, peaks, strict=True)]
         with kernel.loop(0, lanes) as lane:
-            with kernel.loop(lane.index, BLOCK, lanes, [self._vector(0) for _ in team]) as key:
-                for head in team:
+            with kernel.loop(lane.index, BLOCK, lanes, [self._vector(0) for _ in group]) as key:
+                for head in group:
                     self._scores[key.index, head] = weight = (self._scores[key.index, head] - peaks[head]).exp2()
                     key.carried[head] += weight
-            for head in team:
+            for head in group:
                 place = lane.index + self._dim, head
                 self._part[place] = self._part[place].fma(decays[head], key.carried[head])
-        for head in team:
+        for head in group:
             self._part[last, head] = peaks[head]
         return decays
 
-    def _mix(self, size: Value, decays: Sequence[Value]) -> None:
-        layer, kernel, lanes = self._layer, self._kernel, self._lanes
-        columns = largest_divisor(lanes, (layer.isa.registers - 4) // self._team)
+    def _add_values(self, size: Value, decays: Sequence[Value]) -> None:
+        kv, kernel, lanes = self._kv, self._kernel, self._lanes
+        columns = largest_divisor(lanes, (kv.isa.registers - 4) // self._group)
         with kernel.loop(0, self._dim, lanes) as slab:
             with kernel.loop(0, size) as key:
-                start = layer.key_start(self._rows, key.index) + layer.key_to_value + slab.index
-                self._floats.store(key.index * lanes, layer.cache.load(start, lanes).to("f32"))
+                start = kv.key_start(self._rows, key.index) + kv.key_to_value + slab.index
+                self._floats.store(key.index * lanes, kv.cache.load(start, lanes).to("f32"))
             with kernel.loop(0, lanes, columns) as column:
-                places = [(slab.index + column.index + i, head) for i in range(columns) for head in range(self._team)]
+                places = [(slab.index + column.index + i, head) for i in range(columns) for head in range(self._group)]
                 with kernel.loop(0, size, carry=[self._part[at, head] * decays[head] for at, head in places]) as key:
                     values = [self._floats.load(key.index * lanes + column.index + i) for i in range(columns)]
-                    terms = product(values, [self._scores[key.index, head] for head in range(self._team)])
+                    terms = product(values, [self._scores[key.index, head] for head in range(self._group)])
                     key.carried = [w.fma(value, each) for (value, w), each in zip(terms, key.carried, strict=True)]
                 for place, each in zip(places, key.carried, strict=True):
                     self._part[place] = each
 
     def _merge(self) -> None:
         kernel, last = self._kernel, self._dim + self._lanes
-        with kernel.loop(0, self._team) as head:
+        with kernel.loop(0, self._group) as head:
             peak = last, head.index
-            self._whole[peak], kept, added = merging(self._whole[peak], self._part[peak])
+            self._whole[peak], kept, added = merge_factors(self._whole[peak], self._part[peak])
             with kernel.loop(0, last) as row:
                 place = row.index, head.index
                 self._whole[place] = self._part[place].fma(added, self._whole[place] * kept)
 
-    def _store(self, first_query: Value, mixed: Buffer) -> None:
-        kernel, lanes, dim, heads = self._kernel, self._lanes, self._dim, self._layer.heads
-        with kernel.loop(0, self._team) as head:
+    def _store(self, first_query: Value, out: Buffer) -> None:
+        kernel, lanes, dim, heads = self._kernel, self._lanes, self._dim, self._kv.heads
+        with kernel.loop(0, self._group) as head:
             weights = [self._whole[dim + lane, head.index] for lane in range(lanes)]
             while half := len(weights) // 2:
-                weights = [total(pair) for pair in zip(weights[:half], weights[half:], strict=True)]
+                weights = [a + b for a, b in zip(weights[:half], weights[half:], strict=True)]
             factor = self._vector(1) / weights[0]
             with kernel.loop(0, dim, lanes) as column:
                 rows = transposed([self._whole[column.index + i, head.index] * factor for i in range(lanes)])
                 for token, row in enumerate(rows):
-                    mixed.store((first_query + head.index) * dim + column.index + token * heads.out_width, row)
+                    out.store((first_query + head.index) * dim + column.index + token * heads.out_width, row)
         with kernel.loop(0, lanes) as each:
-            pad(mixed.after(each.index * heads.out_width), heads)
+            zero_padding(out.after(each.index * heads.out_width), heads)

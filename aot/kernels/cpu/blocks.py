@@ -7,25 +7,26 @@ from collections.abc import Sequence
 from itertools import product
 
 from aot.kernels.cpu.activations import record_words
-from aot.kernels.cpu.isa import Dot, Record, Weights
+from aot.kernels.cpu.isa import Dot, Record, Values, Weights
 from aot.kernels.vectors import Buffer, Index, Value, largest_divisor
 from aot.quant.formats import WORDS, Zero
 from runtime.format.layout import GROUP, STRIP
 
-Values = Sequence[Value]
 Buffers = Sequence[Buffer]
 
 
 def add_quantized(
     dot: Dot, weights: Sequence[Weights], scales: Buffers, rows: Values, x: Buffer, inputs: Values, sums: Values
 ) -> list[Value]:
-    """`weights` has each run of rows' unpacked vectors. `scales` starts at the block's, and then at any zeros."""
+    """Add a quantized block, from each run of rows' unpacked vectors. `scales` starts at its scales, then any zeros."""
     lanes = sums[0].lanes
-    added, size = list[Value](), largest_divisor(len(inputs), dot.team)
+    added: list[Value] = []
+    size = largest_divisor(len(inputs), dot.tokens_at_once)
     for first in range(0, len(inputs), size):
-        team = [record(dot, x, number, lanes) for number in inputs[first : first + size]]
-        exact, loaded = iter(dot.sums(weights, team)), [load_scales(scales, row, lanes) for row in rows]
-        for token in team:
+        records = [record(dot, x, number, lanes) for number in inputs[first : first + size]]
+        exact = iter(dot.sums(weights, records))
+        loaded = [load_scales(scales, row, lanes) for row in rows]
+        for token in records:
             factors = load_factors(dot, token)
             for numbers in loaded:
                 added.append(dot.pin(add_scaled(dot, next(exact), numbers, factors, sums[len(added)])))
@@ -41,22 +42,22 @@ def load_scales(scales: Buffers, row: Index, lanes: int) -> list[Value]:
 
 
 def load_factors(dot: Dot, token: Record) -> list[Value]:
-    """What the activations have for the weights' scales, and for any zeros."""
-    return [token(j).view("f32") for j in (WORDS, record_words(dot) - 1)[: dot.form.numbers]]
+    """Load the activations' factors for the weights' scales, and for any zeros."""
+    return [token(j).view("f32") for j in (WORDS, record_words(dot) - 1)[: dot.fmt.numbers]]
 
 
 def add_scaled(dot: Dot, exact: Value, numbers: Values, factors: Values, sums: Value) -> Value:
-    """Adds a group's integer sums."""
+    """Scale a group's integer sums, and add them to `sums`."""
     whole = exact.to("f32")
-    if dot.form.zero == Zero.POINT:
+    if dot.fmt.zero == Zero.POINT:
         whole = numbers[1].fma(factors[1], whole)
-    elif dot.form.zero:
+    elif dot.fmt.zero:
         sums = numbers[1].fma(factors[1], sums)
     return whole.fma(numbers[0] * factors[0], sums)
 
 
 def add_float(weight: Buffer, rows: Values, x: Buffer, inputs: Values, sums: Values) -> list[Value]:
-    """`weight` starts at the block. Each group is summed apart, which rounds less than one sum over a whole row."""
+    """Add the float block at which `weight` starts. Summing each group apart rounds less than one sum over a row."""
     with x.code.loop(0, GROUP, 4, [sums[0].like(0)] * len(sums)) as loop:
         for j in (loop.index + i for i in range(4)):
             columns = [weight.load(j * STRIP + row, sums[0].lanes).to("f32") for row in rows]

@@ -13,45 +13,47 @@ from aot.quant.formats import WORDS, Format, Place
 
 CACHE_LINE = 64
 
+Values = Sequence[Value]
 Record = Callable[[int], Value]  # Loads one of a token's words for a group, into every lane.
-Weights = Sequence[Value] | Mapping[int, Value]  # A vector for each of those words of activations.
+Weights = Values | Mapping[int, Value]  # A vector for each of those words of activations.
 
 
 class Dot:
-    """The portable form, in plain vector arithmetic.
+    """The dot product of a group of weights and activations, in portable vector arithmetic.
 
     A weight vector holds four inputs of one row in each 32-bit lane. An activation word is those four inputs,
     repeated in every lane. Eight of each make a group.
     """
 
     offset = 0  # Added to every weight, for instructions that want one side unsigned.
-    team = 1  # Tokens that `sums` takes at once. If more than one, it is given all of a strip's rows.
+    tokens_at_once = 1  # In one call of `sums`. If more than one, it is given all of a row block's rows.
     odd_tiles: tuple[int, ...] = ()  # Counts of tokens that are worth a tile, beside the powers of two.
     run = WORDS  # Words whose products are added up before `widen`.
 
-    def __init__(self, form: Format) -> None:
-        self.form = form
+    def __init__(self, fmt: Format) -> None:
+        self.fmt = fmt
 
     @property
     def correction_words(self) -> int:
-        """Stored with each group of activations, to take the offset out again."""
+        """How many words are stored with each group of activations, to take the offset out again."""
         return WORDS // self.run if self.offset else 0
 
-    def unpack(self, packed: Sequence[Value]) -> list[Value]:
-        """The weight vectors in a block's vectors, or in its first few. The offset is included."""
-        form = self.form
-        if not form.levels:
+    def unpack(self, packed: Values) -> list[Value]:
+        """Return the weight vectors in a block's vectors, or in its first few. The offset is included."""
+        fmt = self.fmt
+        if not fmt.levels:
             return [each + _as_int8(self.offset) for each in packed]
-        if form.bits == 3:  # A fourth vector of nibbles, from the spare bits.
+        if fmt.bits == 3:  # A fourth vector of nibbles, from the spare bits.
             spare = (_moved(each, 3 - bit) & 0x11 << bit for bit, each in enumerate(packed))
-            packed, words = [*packed, reduce(or_, spare)], [[Place(j // 2, j % 2 * 4, 3, 0)] for j in range(WORDS)]
+            packed = [*packed, reduce(or_, spare)]
+            words = [[Place(j // 2, j % 2 * 4, 3, 0)] for j in range(WORDS)]
         else:
-            words = form.places[: WORDS * len(packed) // form.bits]
+            words = fmt.places[: WORDS * len(packed) // fmt.bits]
         return [self._weights(packed, places) for places in words]
 
-    def _weights(self, packed: Sequence[Value], places: Sequence[Place]) -> Value:
-        levels = self.form.levels
-        if self.form.is_even:
+    def _weights(self, packed: Values, places: Sequence[Place]) -> Value:
+        levels = self.fmt.levels
+        if self.fmt.is_even:
             parts = (_moved(packed[vector], start - at) & 2**count - 1 << at for vector, start, count, at in places)
             return reduce(or_, parts) + (levels[0] + self.offset)
         ((vector, start, _, _),) = places  # Codes that share a nibble have a table each, and so need no more shifts.
@@ -64,7 +66,7 @@ class Dot:
         return packed & 15, _moved(packed, 4) & 15
 
     def look_up(self, tables: Value, codes: Value) -> Value:
-        """Each 16 codes pick from the 16 entries in the same lanes of `tables`."""
+        """Look up each 16 codes among the 16 entries in the same lanes of `tables`."""
         choices = [tables.shuffle([lane // 16 * 16 + entry for lane in range(codes.lanes)]) for entry in range(16)]
         for bit in (1, 2, 4, 8):
             clear = (codes & bit).below(1)
@@ -72,14 +74,15 @@ class Dot:
         return choices[0]
 
     def corrections(self, activations: Value) -> list[Value]:
-        """The correction words for a group of activations, given as 32 i32 lanes."""
+        """Return the correction words for a group of activations, given as 32 i32 lanes."""
         return []
 
     def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
-        """For one token after another, its dot product with each register's worth of rows."""
+        """Return, for one token after another, its dot product with each register's worth of rows."""
         sums = []
         for record in records:
-            words, first = [record(j).view("i8") for j in range(WORDS)], self.begin(record, 0)
+            words = [record(j).view("i8") for j in range(WORDS)]
+            first = self.begin(record, 0)
             for weights in rows:
                 sums.append(first)
                 for j, word in enumerate(words):
@@ -87,11 +90,11 @@ class Dot:
         return sums
 
     def pin(self, value: Value) -> Value:
-        """Keeps the work on a value in the order in which it is written, where that has been measured to help."""
+        """Keep the work on a value in the order in which it is written, where that has been measured to help."""
         return value
 
     def begin(self, record: Record, run: int) -> Value:
-        """What a run's products are added to."""
+        """Return what a run's products are added to."""
         return record(WORDS + 1 + run) if self.correction_words else record(WORDS).like(0)
 
     def add(self, sums: Value, weight: Value, word: Value) -> Value:
@@ -99,18 +102,18 @@ class Dot:
         return total([sums, *_widen(w_even * x_even + w_odd * x_odd, "i32", 16)])
 
     def widen(self, sums: Value) -> Value:
-        """A run's sums as i32."""
+        """Return a run's sums as i32."""
         return sums
 
 
 def _widen(narrow: Value, element: str, bits: int) -> list[Value]:
-    """The even and the odd lanes, sign-extended. Shifts do that well on any vector unit."""
+    """Return the even and the odd lanes, sign-extended. Shifts do that well on any vector unit."""
     wide = narrow.view(element)
     return [wide.apply("arith.shli", bits).apply("arith.shrsi", bits), wide.apply("arith.shrsi", bits)]
 
 
 def _moved(packed: Value, down: int) -> Value:
-    """x86 has no byte shift, so a neighbour's bits come in. Mask them."""
+    """Shift each byte down. x86 has no byte shift, so a neighbour's bits come in: the caller masks them."""
     pairs = packed.view("i16")
     return packed if not down else (pairs >> down if down > 0 else pairs << -down).view("i8")
 
@@ -128,7 +131,7 @@ class Neon(Dot):
 
 
 def _x86(avx2: str, avx512: str, element: str, *operands: Value) -> Value:
-    """One instruction, by the name that it has at the operands' width."""
+    """Emit one instruction, by the name that it has at the operands' width."""
     bits = operands[0].lanes * BITS[operands[0].element]
     name = f"x86.avx2.{avx2}" if bits == 256 else f"x86.avx512.{avx512}.512"
     return operands[0].code.intrinsic(name, element, bits // BITS[element], *operands)
@@ -142,9 +145,9 @@ class X86(Dot):
         return self.add(word.view("i32").like(0), weight, word)
 
     def _accumulate(
-        self, rows: Sequence[Weights], records: Sequence[Record], words: range, starts: Sequence[Value]
+        self, rows: Sequence[Weights], records: Sequence[Record], words: range, starts: Values
     ) -> list[Value]:
-        """The products over these words, in the order of `sums`. `starts` has a first term for each token, or none.
+        """Sum the products over these words, in the order of `sums`. `starts` has each token's first term, or none.
 
         The tokens take turns, since each one's next step waits for its last.
         """
@@ -158,12 +161,12 @@ class X86(Dot):
 
 
 class Vnni(X86):
-    team = 8
-    odd_tiles = (3, 5, 6, 7)  # Up to about six tokens wait for memory, so a second pass over a strip is a pure loss.
+    tokens_at_once = 8
+    odd_tiles = (3, 5, 6, 7)  # Up to about six tokens wait for memory, so a second pass over the weights is pure loss.
 
-    def __init__(self, form: Format) -> None:
-        super().__init__(form)
-        self.offset = -form.values[0]
+    def __init__(self, fmt: Format) -> None:
+        super().__init__(fmt)
+        self.offset = -fmt.values[0]
 
     def corrections(self, activations: Value) -> list[Value]:
         return [activations.sum() * -self.offset] * self.correction_words
@@ -176,16 +179,16 @@ class Vnni(X86):
 
 
 class Pairs(X86):
-    """`pmaddubsw`, for AVX2 and for AVX-512 without VNNI.
+    """The dot product by `pmaddubsw`, for AVX2 and for AVX-512 without VNNI.
 
     It takes weights of any size. It would saturate on offset ones, so their signs move to the activations.
     """
 
-    team = 4  # With AVX2's two registers of rows, that is eight sums, and each word that is loaded serves two.
-    odd_tiles = (3,)  # A token and two guesses. Teams of three beat those of four, two and one by up to 15%.
+    tokens_at_once = 4  # With AVX2's two registers of rows, that is eight sums, and each loaded word serves two.
+    odd_tiles = (3,)  # A token and two draft tokens. Tiles of three beat those of four, two and one by up to 15%.
 
     def pin(self, value: Value) -> Value:
-        """LLVM would turn running sums into trees, which do not fit 16 registers. It cannot see through assembly."""
+        """Hide the value behind assembly, or LLVM would turn running sums into trees too wide for 16 registers."""
         text = f'llvm.inline_asm has_side_effects "", "=v,0" {value.name} : ({value.type}) -> {value.type}'
         return value.code.emit(text, value.element, value.lanes)
 
@@ -212,16 +215,16 @@ class Pairs(X86):
 
 
 class NarrowPairs(Pairs):
-    """For weights within +-64. Within +-32 it takes ten multiplying instructions a group instead of sixteen.
+    """`pmaddubsw` for weights within +-64. Within +-32 a group takes ten multiplying instructions, not sixteen.
 
     Eight such products fit 16 bits (8 * 32 * 127), so half a group is summed before widening; within +-16, all of it.
     The offset products may wrap on the way, and the correction, wrapped alike, brings the sum back.
     """
 
-    def __init__(self, form: Format) -> None:
-        super().__init__(form)
-        self.offset = -form.values[0]
-        self.run = max(each for each in (2, 4, 8) if each * _largest(form) <= 128)
+    def __init__(self, fmt: Format) -> None:
+        super().__init__(fmt)
+        self.offset = -fmt.values[0]
+        self.run = max(each for each in (2, 4, 8) if each * _largest(fmt) <= 128)
 
     def corrections(self, activations: Value) -> list[Value]:
         runs = total(activations.deinterleave()).split(WORDS // self.run)
@@ -246,12 +249,12 @@ class NarrowPairs(Pairs):
         return self.add_pairs(sums)
 
 
-def _largest(form: Format) -> int:
-    return max(map(abs, form.values))
+def _largest(fmt: Format) -> int:
+    return max(map(abs, fmt.values))
 
 
-def _pairs(form: Format) -> Dot:
-    return NarrowPairs(form) if _largest(form) <= 64 else Pairs(form)
+def _pairs(fmt: Format) -> Dot:
+    return NarrowPairs(fmt) if _largest(fmt) <= 64 else Pairs(fmt)
 
 
 @dataclass(frozen=True)

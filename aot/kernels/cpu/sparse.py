@@ -9,15 +9,14 @@ from itertools import product
 
 from aot.kernels.cpu import blocks
 from aot.kernels.cpu.activations import record_words
-from aot.kernels.cpu.blocks import Values
-from aot.kernels.cpu.isa import Isa
+from aot.kernels.cpu.isa import Isa, Values
 from aot.kernels.cpu.matmul import TOKENS_PER_WORKGROUP
-from aot.kernels.dispatch import Dim, Function, Kernel
-from aot.kernels.runs import Runs
-from aot.kernels.sparse import find_panel, stretch_groups
+from aot.kernels.dispatch import Function, Kernel
+from aot.kernels.sparse import SparseSpec, find_panel, split_groups
+from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import Buffer, Index, Value
 from aot.quant.formats import WORDS
-from aot.quant.panels import LINE, Panels
+from aot.quant.panels import LINE
 from runtime.format.layout import GROUP, STRIP
 
 Read = Callable[[int], list[Value]]  # From the number of four survivors to their weights in a column.
@@ -31,61 +30,60 @@ _GROUPS_AT_ONCE = 4  # For many tokens. Unpacked, a line of them is 16 KB.
 
 
 @cache
-def multiply(isa: Isa, panels: Panels, tokens: Dim, experts: int) -> Function:
-    """`(prepared x for each part, weight, scales if any, any runs) -> sums [tokens, stretches, rows]`."""
-    writer = (_Skipping if isinstance(tokens, int) else _Sharing)(isa, panels, tokens, experts)
-    with writer.runs.at_work():
+def multiply(isa: Isa, spec: SparseSpec) -> Function:
+    """`(prepared x for each part, weight, then any of scales and routes) -> sums [tokens, splits, rows]`."""
+    writer = _OneToken(isa, spec) if isinstance(spec.tokens, int) else _ManyTokens(isa, spec)
+    with writer.tiling.if_has_rows():
         writer.write()
-    return writer.kernel.finish(f"sparse_{panels.form.name}")
+    return writer.kernel.finish(f"sparse_{spec.panels.form.name}")
 
 
-class _Product:
-    """A workgroup takes one stretch of one panel. Its sums stay in the result, and grow there."""
+class _CpuSparseMatmul:
+    """Declares the operands. A workgroup takes one split of one panel's inputs, and adds up in the result itself."""
 
-    def __init__(self, isa: Isa, panels: Panels, tokens: Dim, experts: int) -> None:
+    def __init__(self, isa: Isa, spec: SparseSpec) -> None:
+        panels, tokens = spec.panels, spec.tokens
         self.kernel = kernel = Kernel()
-        self.isa, self.panels, self.form, self.dot = isa, panels, panels.form, isa.dot(panels.form)
-        is_quantized, count = self.form.quantized, len(panels.panels)
-        self.group_words = record_words(self.dot) if is_quantized else GROUP
-        groups = len(panels.parts) * panels.groups
-        self.x = (
-            kernel.input("i32", tokens, groups, self.group_words)
-            if is_quantized
-            else kernel.input("f32", tokens, groups * GROUP)
-        )
-        matrices, numbers = experts or 1, panels.scale_rows * panels.rows
-        weight = kernel.input("i8" if is_quantized else self.form.name, matrices * panels.items)
-        scales = kernel.input("f16", matrices * numbers) if is_quantized else None
-        self.runs = runs = Runs(kernel, tokens, experts)
+        self.isa, self.panels, self.fmt, self.dot = isa, panels, panels.form, isa.dot(panels.form)
+        groups, count = len(panels.parts) * panels.groups, len(panels.panels)
+        matrices, numbers = spec.experts or 1, panels.scale_rows * panels.rows
+        if self.fmt.quantized:
+            self.group_words = record_words(self.dot)
+            self.x = kernel.input("i32", tokens, groups, self.group_words)
+        else:
+            self.group_words = GROUP
+            self.x = kernel.input("f32", tokens, groups * GROUP)
+        weight = kernel.input("i8" if self.fmt.quantized else self.fmt.name, matrices * panels.items)
+        scales = kernel.input("f16", matrices * numbers) if self.fmt.quantized else None
+        self.tiling = tiling = RowTiling(kernel, tokens, spec.experts)
         sums = kernel.output("f32", tokens, panels.stretches, panels.rows)
-        share, self.first, self.last = runs.workgroup(count * panels.stretches, TOKENS_PER_WORKGROUP)
-        weight, scales = runs.own(weight, panels.items), scales and runs.own(scales, numbers)
+        share, self.first, self.last = tiling.workgroup(count * panels.stretches, TOKENS_PER_WORKGROUP)
+        weight = tiling.expert_slice(weight, panels.items)
+        scales = scales and tiling.expert_slice(scales, numbers)
         self.part, first_line, self.lines = find_panel(panels, list(range(count)), share // panels.stretches)
-        self.start, self.end = stretch_groups(panels, stretch := share % panels.stretches)
+        split = share % panels.stretches
+        self.start, self.end = split_groups(panels, split)
         self.rows, self.run = self.lines * panels.line_rows, self.lines * panels.line_items
         self.weight = weight.after(first_line * (panels.width * panels.line_items))
         self.scales = scales and scales.after(first_line * (panels.scale_rows * panels.line_rows))
-        self._sums = sums.after(stretch * panels.rows + first_line * panels.line_rows)
+        self._sums = sums.after(split * panels.rows + first_line * panels.line_rows)
         with kernel.loop(self.first, self.last) as token, kernel.loop(0, self.rows, STRIP) as row:
             self.sums(token.index).store(row.index, kernel.constant(0, "f32", STRIP))
-
-    def write(self) -> None:
-        raise NotImplementedError
 
     def sums(self, token: Value) -> Buffer:
         return self._sums.after(token * (self.panels.stretches * self.panels.rows))
 
     def number(self, token: Value, group: Value) -> Value:
-        """Of a token's group in `x`."""
+        """Return the index of a token's group in `x`."""
         return (token * len(self.panels.parts) + self.part) * self.panels.groups + group
 
     def scales_of(self, group: Value, row: Value) -> list[Buffer]:
-        """And then any zeros."""
+        """Return a group's scales from this row on, and then any zeros."""
         assert self.scales
-        return [self.scales.after((group * self.form.numbers + i) * self.rows + row) for i in range(self.form.numbers)]
+        return [self.scales.after((group * self.fmt.numbers + i) * self.rows + row) for i in range(self.fmt.numbers)]
 
     def unpacked(self, registers: Values) -> list[Value]:
-        """From a register of each of four inputs, a weight vector for each of a line's strips."""
+        """Turn a register of each of four inputs into a weight vector for each of a line's row blocks."""
         a, b, c, d = registers
         pairs = zip(_interleaved(a, b, 1), _interleaved(c, d, 1), strict=True)
         vectors = [self.dot.unpack([each]) for low, high in pairs for each in _interleaved(low, high, 2)]
@@ -93,7 +91,7 @@ class _Product:
 
 
 def _interleaved(a: Value, b: Value, size: int) -> list[Value]:
-    """Runs of `size` bytes from each in turn: of the low half of every 16 bytes, and of the high half."""
+    """Take runs of `size` bytes from each in turn: of the low half of every 16 bytes, and of the high half."""
 
     def source(byte: int, half: int) -> int:
         run, offset = divmod(byte % 16, size)
@@ -102,15 +100,15 @@ def _interleaved(a: Value, b: Value, size: int) -> list[Value]:
     return [a.shuffle([source(byte, half) for byte in range(a.lanes)], b) for half in (0, 1)]
 
 
-class _Skipping(_Product):
-    """A group's survivors are listed, and their runs are then read side by side, four inputs to a dot product.
+class _OneToken(_CpuSparseMatmul):
+    """Lists a group's surviving inputs, and then reads their runs side by side, four inputs to a dot product.
 
     Two groups' lists are kept, so that the next one's first lines can be prefetched.
     """
 
-    def __init__(self, isa: Isa, panels: Panels, tokens: Dim, experts: int) -> None:
-        super().__init__(isa, panels, tokens, experts)
-        kernel, element = self.kernel, "i8" if self.form.quantized else "f32"
+    def __init__(self, isa: Isa, spec: SparseSpec) -> None:
+        super().__init__(isa, spec)
+        kernel, element = self.kernel, "i8" if self.fmt.quantized else "f32"
         self._inputs = kernel.alias(self.x, (element, 0))
         self._places, self._values = kernel.scratch("i32", 2, _LIST), kernel.scratch(element, 2, _LIST)
         self._records = kernel.scratch("i32", 2, _LIST)
@@ -123,7 +121,7 @@ class _Skipping(_Product):
             group.carried = [count]
 
     def _list(self, group: Value, at: Value) -> Value:
-        """Gives how many survive. After them come zeros, with the last one's place."""
+        """List a group's surviving inputs, and return their count. After them come zeros, with the last one's place."""
         kernel, places, values = self.kernel, self._places.after(at), self._values.after(at)
         inputs = self._inputs.after(self.number(self.first, group) * self.group_words * (4 if self.scales else 1))
         count = kernel.index(0)
@@ -149,15 +147,17 @@ class _Skipping(_Product):
         return count
 
     def _multiply(self, group: Value, count: Value, next_count: Value) -> None:
-        """A column is a register's worth of a line, or a whole line of floats."""
+        """Multiply by a group's listed inputs, a column at a time: a register of a line, or a whole line of floats."""
         kernel, at = self.kernel, group % 2 * _LIST
-        shares, ahead = STRIP // self.isa.lanes if self.scales else 1, _LINES_AHEAD * self.panels.line_items
+        shares = STRIP // self.isa.lanes if self.scales else 1
+        ahead = _LINES_AHEAD * self.panels.line_items
         with kernel.loop(0, self.lines) as line, kernel.loop(0, shares) as share:
             start = line.index * self.panels.line_items
-            is_own = (start + ahead).below(self.run)
-            coming = self._places.after(is_own.select(at, at.like(_LIST) - at) + share.index * (4 // shares))
-            later = self.weight.pointer(is_own.select(start + ahead, start + ahead - self.run))
-            column, size = self.weight.pointer(start + share.index * (LINE // shares)), self.panels.line_items // shares
+            is_same_group = (start + ahead).below(self.run)
+            coming = self._places.after(is_same_group.select(at, at.like(_LIST) - at) + share.index * (4 // shares))
+            later = self.weight.pointer(is_same_group.select(start + ahead, start + ahead - self.run))
+            column = self.weight.pointer(start + share.index * (LINE // shares))
+            size = self.panels.line_items // shares
 
             def prefetch(first: Index) -> None:
                 for i in range(4 // shares):
@@ -167,13 +167,13 @@ class _Skipping(_Product):
                 prefetch(4 * word)
                 return [column.load(self._places.load(at + (4 * word + i)), size) for i in range(4)]
 
-            with kernel.loop((count + 3) // 4 * 4, is_own.select(count, next_count), 4) as extra:
+            with kernel.loop((count + 3) // 4 * 4, is_same_group.select(count, next_count), 4) as extra:
                 prefetch(extra.index)
             row = line.index * self.panels.line_rows + share.index * self.isa.lanes
             (self._add_quantized if self.scales else self._add_floats)(group, count, row, read)
 
     def _add_quantized(self, group: Value, count: Value, row: Value, read: Read) -> None:
-        kernel, dot, lanes, strips = self.kernel, self.dot, self.isa.lanes, self.panels.line_rows // STRIP
+        kernel, dot, lanes, row_blocks = self.kernel, self.dot, self.isa.lanes, self.panels.line_rows // STRIP
         scales, sums = self.scales_of(group, row), self.sums(self.first).after(row)
         for stored, offset in product(scales, range(0, self.panels.line_rows, LINE // 2)):
             stored.prefetch(_SCALES_AHEAD + offset)
@@ -181,13 +181,14 @@ class _Skipping(_Product):
         def record(j: int) -> Value:
             return self._records.load(group % 2 * _LIST + j).splat(lanes)
 
-        exact = [kernel.constant(0, "i32", lanes)] * strips
+        exact = [kernel.constant(0, "i32", lanes)] * row_blocks
         for run, first in enumerate(range(0, WORDS, dot.run)):
             with kernel.when(count.like(4 * first).below(count), exact) as outer:
-                parts = [dot.begin(record, run)] * strips
+                parts = [dot.begin(record, run)] * row_blocks
                 for j in range(first, first + dot.run):
                     with kernel.when(count.like(4 * j).below(count), parts) as inner:
-                        pairs, word = zip(parts, self.unpacked(read(j)), strict=True), record(j).view("i8")
+                        pairs = zip(parts, self.unpacked(read(j)), strict=True)
+                        word = record(j).view("i8")
                         inner.carried = [dot.add(part, weight, word) for part, weight in pairs]
                     parts = inner.carried
                 outer.carried = [whole + dot.widen(part) for whole, part in zip(exact, parts, strict=True)]
@@ -209,25 +210,27 @@ class _Skipping(_Product):
         sums.store(row, sums.load(row, rows) + part)
 
 
-class _Sharing(_Product):
-    """A line of a group at a time is turned into the dense matmul's blocks, once for all tokens.
+class _ManyTokens(_CpuSparseMatmul):
+    """Turns a line of a group at a time into the dense matmul's blocks, once for all tokens.
 
     That prefetches a later line of half the inputs, and the products prefetch the rest, so that memory is never idle.
     Many tokens' sums outgrow the nearest cache, so they take several groups between loading and storing them.
     """
 
-    def __init__(self, isa: Isa, panels: Panels, tokens: Dim, experts: int) -> None:
-        super().__init__(isa, panels, tokens, experts)
-        self._span = min(2 * isa.lanes, panels.line_rows)  # Rows that share each load of an activation.
+    def __init__(self, isa: Isa, spec: SparseSpec) -> None:
+        super().__init__(isa, spec)
+        line_rows = spec.panels.line_rows
+        self._span = min(2 * isa.lanes, line_rows)  # Rows that share each load of an activation.
         largest = _REGISTERS_OF_SUMS * isa.lanes // self._span
         self._tiles = [largest >> shift for shift in range(largest.bit_length())]
-        self._blocks = self.kernel.scratch("i8" if self.scales else "f32", _GROUPS_AT_ONCE, GROUP, panels.line_rows)
+        self._blocks = self.kernel.scratch("i8" if self.scales else "f32", _GROUPS_AT_ONCE, GROUP, line_rows)
 
     def write(self) -> None:
         kernel, items = self.kernel, self.panels.line_items
         step = (self.last - self.first).below(_MANY_TOKENS).select(kernel.index(1), _GROUPS_AT_ONCE)
         with kernel.loop(self.start, self.end, step) as group, kernel.loop(0, self.lines) as line:
-            count, first, ahead = (self.end - group.index).min(step), self.first, (line.index + _LINES_AHEAD) * items
+            count, first = (self.end - group.index).min(step), self.first
+            ahead = (line.index + _LINES_AHEAD) * items
             weight = self.weight.after(group.index * GROUP * self.run)
             coming = weight.after(ahead.below(self.run).select(ahead, ahead + (step * GROUP - 1) * self.run))
             self._unpack(weight.after(line.index * items), coming, count)
@@ -247,35 +250,31 @@ class _Sharing(_Product):
                 coming.prefetch((group.index * GROUP + first.index // 2 + i) * self.run)
             if self.scales:
                 with kernel.loop(0, LINE, register) as byte:
-                    for strip, each in enumerate(
-                        self.unpacked([line.load(at + byte.index, register) for at in places])
-                    ):
-                        blocks.store(byte.index + strip * size, each)
+                    registers = [line.load(at + byte.index, register) for at in places]
+                    for row_block, each in enumerate(self.unpacked(registers)):
+                        blocks.store(byte.index + row_block * size, each)
             else:
                 for (i, at), row in product(enumerate(places), range(0, self.panels.line_rows, STRIP)):
                     blocks.store(row * GROUP + i * STRIP, line.load(at + row, STRIP).to("f32"))
 
     def _multiply(self, group: Value, count: Value, line: Value, row: Value, tokens: Values, coming: Buffer) -> None:
         kernel, lanes, line_rows = self.kernel, self.isa.lanes, self.panels.line_rows
-        rows, first_row = [kernel.index(each) for each in range(0, self._span, lanes)], line * line_rows + row
+        rows = [kernel.index(each) for each in range(0, self._span, lanes)]
+        first_row = line * line_rows + row
         sums = [self.sums(token).after(first_row + each) for token in tokens for each in rows]
         with kernel.loop(0, count, carry=[each.load(0, lanes) for each in sums]) as each:
-            inputs, share = (
-                [self.number(token, group + each.index) for token in tokens],
-                GROUP // 2 * self._span // line_rows,
-            )
+            inputs = [self.number(token, group + each.index) for token in tokens]
+            share = GROUP // 2 * self._span // line_rows
             for i in range(share):
                 coming.prefetch((each.index * GROUP + row // self._span * share + (GROUP // 2 + i)) * self.run)
-            block, size = (
-                self._blocks.after((each.index * line_rows + row - row % STRIP) * GROUP),
-                4 if self.scales else 1,
-            )
+            block = self._blocks.after((each.index * line_rows + row - row % STRIP) * GROUP)
+            size = 4 if self.scales else 1
             places = [at // STRIP * (GROUP * STRIP) + (at + row) % STRIP * size for at in rows]
             if self.scales:
                 scales = self.scales_of(group + each.index, first_row)
                 for numbers in scales:
-                    numbers.prefetch(count * self.form.numbers * self.rows)
-                weights = [_Loads(block.after(at), lanes * 4) for at in places]
+                    numbers.prefetch(count * self.fmt.numbers * self.rows)
+                weights = [_LazyLoads(block.after(at), lanes * 4) for at in places]
                 each.carried = blocks.add_quantized(self.dot, weights, scales, rows, self.x, inputs, each.carried)
             else:
                 each.carried = blocks.add_float(block, places, self.x, inputs, each.carried)
@@ -283,7 +282,7 @@ class _Sharing(_Product):
             place.store(0, value)
 
 
-class _Loads(dict[int, Value]):
+class _LazyLoads(dict[int, Value]):
     """A block's vectors. Each is loaded where it is first used, since pinned sums keep LLVM from moving it there."""
 
     def __init__(self, block: Buffer, size: int) -> None:

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from aot.kernels.arena import REDUCED_WIDTH, Arena
+from aot.kernels.delta_buffer import REDUCED_WIDTH, DeltaBufferView
 from aot.kernels.dispatch import Dim, Function
 from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, SLICES, THREADS, GpuKernel
 from aot.kernels.vectors import Buffer, Value
@@ -13,13 +13,15 @@ _QUADS = ("f32", QUAD)
 
 @cache
 def prepare(tokens: Dim, width: int) -> Function:
-    """`(x, tenants, arena) -> x reduced by DOWN`."""
+    """`(x, tenants, deltas) -> x reduced by DOWN`."""
     kernel = GpuKernel()
-    x, arena = kernel.input("f32", tokens, width), Arena(kernel, tokens, _QUADS)
-    reduced, shared = kernel.output("f32", tokens, REDUCED_WIDTH), kernel.shared("f32", THREADS * QUAD)
-    _, token, _ = kernel.workgroup(1, tokens)
-    with kernel.loop(0, arena.field(token, Field.RANK), STRIP) as first:
-        down = arena.array(token, Field.DOWN, _QUADS).after(first.index * (width // QUAD))
+    x = kernel.input("f32", tokens, width)
+    deltas = DeltaBufferView(kernel, tokens, _QUADS)
+    reduced = kernel.output("f32", tokens, REDUCED_WIDTH)
+    shared = kernel.shared("f32", THREADS * QUAD)
+    token = kernel.workgroup_per_row(tokens)
+    with kernel.loop(0, deltas.field(token, Field.RANK), STRIP) as first:
+        down = deltas.array(token, Field.DOWN, _QUADS).after(first.index * (width // QUAD))
         kernel.share(shared, _product(kernel, down, x.after(token * width), kernel.index(width)))
         kernel.barrier()
         with kernel.spread(STRIP) as row:
@@ -28,33 +30,35 @@ def prepare(tokens: Dim, width: int) -> Function:
     return kernel.finish("prepare_delta")
 
 
-def _product(kernel: GpuKernel, strip: Buffer, x: Buffer, count: Value) -> Value:
-    """This thread's part of four rows' sums, for an f32 strip `[count, STRIP]`."""
+def _product(kernel: GpuKernel, row_block: Buffer, x: Buffer, count: Value) -> Value:
+    """Return this thread's part of four rows' sums, for an f32 row block `[count, STRIP]`."""
     with kernel.loop(kernel.thread // QUADS, count, SLICES, [kernel.constant(0, "f32", QUAD)]) as loop:
-        loop.carried = [strip.load(loop.index * QUADS + kernel.thread % QUADS).fma(x.load(loop.index), loop.carried[0])]
+        weights = row_block.load(loop.index * QUADS + kernel.thread % QUADS)
+        loop.carried = [weights.fma(x.load(loop.index), loop.carried[0])]
     return loop.carried[0]
 
 
-class Delta:
-    """A matmul's part. Declares the operands `tenants, arena`, and then the result of `prepare`."""
+class GpuDelta:
+    """The tenants' part of a matmul. Declares the operands `tenants, deltas`, and then the result of `prepare`."""
 
     def __init__(self, kernel: GpuKernel, tokens: Dim, pieces: int) -> None:
         self._kernel, self._pieces = kernel, pieces
-        self.arena = Arena(kernel, tokens, ("f32", 0), _QUADS)
+        self.deltas = DeltaBufferView(kernel, tokens, ("f32", 0), _QUADS)
         self._reduced = kernel.input("f32", tokens, REDUCED_WIDTH)
 
-    def multiply(self, x: Buffer, token: Value, strip: Value) -> Value:
-        """This thread's part of four rows' sums. One word holds their signs for a piece of `x`, which is in quads."""
-        kernel, arena, quad = self._kernel, self.arena, self._kernel.thread % QUADS
-        has_signs, rank = arena.has(token, Field.SIGNS), arena.field(token, Field.RANK)
-        signs, one = arena.array(token, Field.SIGNS, ("i32", 0)), kernel.constant(1, "f32", QUAD)
+    def multiply(self, x: Buffer, token: Value, row_block: Value) -> Value:
+        """Return this thread's part of four rows' sums. A word holds their signs for a piece of `x`, given in quads."""
+        kernel, deltas, quad = self._kernel, self.deltas, self._kernel.thread % QUADS
+        has_signs, rank = deltas.has(token, Field.SIGNS), deltas.field(token, Field.RANK)
+        signs = deltas.array(token, Field.SIGNS, ("i32", 0))
+        one = kernel.constant(1, "f32", QUAD)
         with kernel.loop(kernel.thread // QUADS, has_signs * self._pieces, SLICES, [one.like(0)]) as piece:
-            word = signs.load((strip * self._pieces + piece.index) * QUADS + quad)
+            word = signs.load((row_block * self._pieces + piece.index) * QUADS + quad)
             rows = word.splat(QUAD) >> kernel.table(range(0, 32, 8), "i32")
             quads = [x.load((token * self._pieces + piece.index) * 2 + half) for half in (0, 1)]
             for bit in range(PIECE):
                 sign = (rows & 1 << bit).below(1).select(one.like(-1), one)
                 piece.carried = [sign.fma(quads[bit // QUAD].lane(bit % QUAD), piece.carried[0])]
-        scales = arena.array(token, Field.SIGN_SCALES, _QUADS).load(has_signs * (strip * QUADS + quad))
-        up = arena.array(token, Field.UP, _QUADS).after(strip * rank * QUADS)
+        scales = deltas.array(token, Field.SIGN_SCALES, _QUADS).load(has_signs * (row_block * QUADS + quad))
+        up = deltas.array(token, Field.UP, _QUADS).after(row_block * rank * QUADS)
         return piece.carried[0].fma(scales, _product(kernel, up, self._reduced.after(token * REDUCED_WIDTH), rank))

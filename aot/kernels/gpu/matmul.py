@@ -1,91 +1,75 @@
 """The GPU matmul, for every weight format. Weights are decoded in registers and activations stay f32.
 
-A workgroup makes one strip of 16 outputs for a tile of tokens. A thread takes 4 rows by 8 inputs at a time, which in
+A workgroup makes 16 outputs, a row block, for a tile of tokens. A thread takes 4 rows by 8 inputs at a time, which in
 int4 is one 16-byte load, and neighbouring threads take neighbouring bytes. Its sums meet the others' in shared memory.
 """
 
 from copy import copy
 from functools import cache
 
-from aot.kernels.arena import Arena
-from aot.kernels.codes import read_word, weights_of
-from aot.kernels.dispatch import Dim, Function
-from aot.kernels.fusion import Fusion, swiglu
-from aot.kernels.gpu.delta import Delta
+from aot.kernels.delta_buffer import DeltaBufferView, Matrix
+from aot.kernels.dispatch import Function
+from aot.kernels.gpu.delta import GpuDelta
 from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, SLICES, GpuKernel
-from aot.kernels.runs import Runs, held_shapes
-from aot.kernels.vectors import Buffer, Index, Value, total
+from aot.kernels.matmul import MatmulSpec, read_word, swiglu, weights_of
+from aot.kernels.tiling import RowTiling, is_single_token
+from aot.kernels.vectors import Index, Value, total
 from aot.quant.formats import Format
-from runtime.format.layout import GROUP, STRIP, Field, head_strips
+from runtime.format.layout import GROUP, STRIP, Field
 
 TILE = 8  # Tokens that share one decoding of the weights. Their partial sums fill the shared memory.
 _PIECES = GROUP // PIECE
 
 
 @cache
-def matmul(form: Format, tokens: Dim, strips: int, groups: int, fusion: Fusion) -> Function:
-    """`(x, weight, then any of scales, bias, addend and a delta's operands) -> y`."""
-    matmul = _Matmul(form, tokens, strips, groups, fusion, strips, 1 if tokens == 1 else TILE)
-    matmul.kernel.share_table(matmul.shared, form)
+def matmul(spec: MatmulSpec) -> Function:
+    """`(x, the operands that `MatmulSpec` lists) -> y`."""
+    matmul = _GpuMatmul(spec)
+    if spec.experts:
+        return _expert_matmul(matmul, spec)
+    if spec.tenant_head:
+        return _tenant_head(matmul, spec)
+    matmul.kernel.share_table(matmul.shared, spec.fmt)
     zeros = [matmul.kernel.constant(0, "f32", QUAD)] * len(matmul.tile)
-    matmul.store(matmul.multiply(matmul.pieces) if fusion.base else zeros)
-    return matmul.kernel.finish(f"matmul_{form.name}")
+    matmul.store(matmul.multiply(matmul.pieces) if spec.base else zeros)
+    return matmul.kernel.finish(f"matmul_{spec.fmt.name}")
 
 
-@cache
-def own_head(form: Format, tokens: Dim, strips: int, groups: int) -> Function:
-    """`(x, weight, scales if any, tenants, arena) -> logits`, each token's from its tenant's head."""
-    matmul, parts = _Matmul(form, tokens, strips, groups, Fusion(False, False, False), head_strips(strips), 1), []
-    arena, token = Arena.beside(matmul.kernel, tokens, matmul.weight, matmul.scales), matmul.first
-    matmul.kernel.share_table(matmul.shared, form)
-    for count, weight, scales in arena.heads(token, (matmul.weight, matmul.scales), strips):
-        pieces = matmul.strip.below(count).select(token.like(matmul.pieces), 0)
-        parts += matmul.reading(weight, scales).multiply(pieces)
-    matmul.store([total(parts)])
-    return matmul.kernel.finish(f"own_head_{form.name}")
+def _tenant_head(matmul: "_GpuMatmul", spec: MatmulSpec) -> Function:
+    token, base = matmul.first, (matmul.weight, matmul.scales)
+    deltas = DeltaBufferView.beside(matmul.kernel, spec.tokens, base)
+    matmul.kernel.share_table(matmul.shared, spec.fmt)
+    sums = []
+    for count, head in deltas.heads(token, base, spec.row_blocks):
+        pieces = matmul.row_block.below(count).select(token.like(matmul.pieces), 0)
+        sums += matmul.with_matrix(head, spec.fmt).multiply(pieces)
+    matmul.store([total(sums)])
+    return matmul.kernel.finish(f"own_head_{spec.fmt.name}")
 
 
-@cache
-def bank_matmul(forms: tuple[Format, ...], experts: int, rows: Dim, strips: int, groups: int, gated: bool) -> Function:
-    """`(x, weight, scales if any, experts, starts, places) -> y`, as `aot/ops/experts.py` describes them."""
-    fusion, tile = Fusion(False, False, gated), 1 if isinstance(rows, int) else TILE
-    matmul = _Matmul(forms[0], rows, strips, groups, fusion, strips, tile, experts)
-    places, steps = matmul.kernel.input("i32", experts, 3), (strips * groups * QUADS, strips * QUADS)
-    for held in matmul.runs.matrices(forms, (matmul.weight, matmul.scales), places, steps):
-        own = matmul.reading(*held)
-        own.kernel.share_table(own.shared, own.form)
-        own.store(own.multiply(own.pieces))
+def _expert_matmul(matmul: "_GpuMatmul", spec: MatmulSpec) -> Function:
+    steps = (spec.row_blocks * spec.groups * QUADS, spec.row_blocks * QUADS)
+    for matrix, fmt in matmul.tiling.matrices(spec.formats, (matmul.weight, matmul.scales), *steps):
+        expert = matmul.with_matrix(matrix, fmt)
+        expert.kernel.share_table(expert.shared, fmt)
+        expert.store(expert.multiply(expert.pieces))
     return matmul.kernel.finish("bank_matmul")
 
 
-class _Matmul:
-    scales: Buffer | None = None
-
-    def __init__(
-        self,
-        form: Format,
-        tokens: Dim,
-        strips: int,
-        groups: int,
-        fusion: Fusion,
-        out_strips: int,
-        tile: int,
-        experts: int = 0,
-    ) -> None:
+class _GpuMatmul:
+    def __init__(self, spec: MatmulSpec) -> None:
         self.kernel = kernel = GpuKernel()
-        self.form, self.rows, self.pieces = form, out_strips * STRIP, groups * GROUP // PIECE
-        self.x = kernel.input("f32", tokens, groups * GROUP, unit=("f32", QUAD))
-        weight_shape, scales_shape = held_shapes(form, strips, groups, experts)
-        if fusion.base and form.quantized:
-            self.weight = kernel.input("i8", *weight_shape, unit=("i32", QUAD))
-            self.scales = kernel.input("f16", *scales_shape, unit=("f16", QUAD))
-        elif fusion.base:
-            self.weight = kernel.input(form.name, *weight_shape, unit=(form.name, QUAD))
-        self.bias, self.addend, self.y = fusion.operands(kernel, tokens, self.rows)
-        self.gated, self.delta = fusion.gated, Delta(kernel, tokens, self.pieces) if fusion.delta else None
+        self.fmt, self.gated = spec.fmt, spec.gated
+        self.rows, self.pieces = spec.out_row_blocks * STRIP, spec.groups * _PIECES
+        self.x = kernel.input("f32", spec.tokens, spec.groups * GROUP, unit=("f32", QUAD))
+        if spec.base:
+            self.weight, self.scales = spec.declare_matrix(kernel, QUAD)
+        self.bias, self.residual, self.y = spec.declare_epilogue(kernel)
+        self.delta = GpuDelta(kernel, spec.tokens, self.pieces) if spec.delta else None
+        tile = 1 if is_single_token(spec.tokens, spec.experts) or spec.tenant_head else TILE
         self.shared = kernel.shared("f32", tile * SLICES * STRIP)  # First any levels, then the partial sums.
-        self.runs = Runs(kernel, tokens, experts)
-        self.strip, self.first, self.last = self.runs.workgroup(out_strips, tile)
+        self.tiling = RowTiling(kernel, spec.tokens, spec.experts)
+        self.row_block, self.first, self.last = self.tiling.workgroup(spec.out_row_blocks, tile)
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]  # If part-filled, it repeats its last.
 
     def store(self, sums: list[Value]) -> None:
@@ -96,18 +80,18 @@ class _Matmul:
             value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if self.gated else self._sum(token, row)
             self.y.store(self._place(token, row) // step, value)
 
-    def reading(self, weight: Buffer, scales: Buffer | None, form: Format | None = None) -> "_Matmul":
-        """The same, on another matrix."""
+    def with_matrix(self, matrix: Matrix, fmt: Format) -> "_GpuMatmul":
         other = copy(self)
-        other.weight, other.scales, other.form = weight, scales, form or self.form
+        other.weight, other.scales = matrix
+        other.fmt = fmt
         return other
 
     def multiply(self, pieces: Index) -> list[Value]:
-        """This thread's part of four rows' sums over so many pieces, for each token."""
+        """Return, for each token, this thread's part of four rows' sums over so many pieces."""
         kernel, tokens = self.kernel, self.tile
         zeros = [kernel.constant(0, "f32", QUAD)] * len(tokens)
         with kernel.loop(kernel.thread // QUADS, pieces, SLICES, zeros) as piece:
-            columns = self._columns(self.strip * self.pieces + piece.index, kernel.thread % QUADS)
+            columns = self._columns(self.row_block * self.pieces + piece.index, kernel.thread % QUADS)
             for i, token in enumerate(tokens):
                 quads = [self.x.load((token * self.pieces + piece.index) * 2 + half) for half in (0, 1)]
                 for column, value in zip(columns, (x.lane(j) for x in quads for j in range(QUAD)), strict=True):
@@ -115,29 +99,30 @@ class _Matmul:
         return piece.carried
 
     def _columns(self, piece: Value, quad: Value) -> list[Value]:
-        """The weights of four rows, as an f32 vector for each of a piece's inputs."""
-        form, block = self.form, piece // _PIECES
-        if form.levels:
+        """Return the weights of four rows, as an f32 vector for each of a piece's inputs."""
+        fmt, block = self.fmt, piece // _PIECES
+        if fmt.levels:
             # A thread always has the same piece of a group, so the compiler finds the places once, before the loop.
-            number, vectors = self.kernel.thread // QUADS % _PIECES, self.weight.after(block * form.bits * QUADS + quad)
-            words = [read_word(form.places[i::2], number, lambda at: vectors.load(at * QUADS)) for i in (0, 1)]
+            number = self.kernel.thread // QUADS % _PIECES
+            vectors = self.weight.after(block * fmt.bits * QUADS + quad)
+            words = [read_word(fmt.places[i::2], number, lambda at: vectors.load(at * QUADS)) for i in (0, 1)]
             codes = [each >> 8 * byte & 255 for each in words for byte in range(4)]
-            levels = [self.kernel.levels(self.shared, form, each) for each in codes]
+            levels = [self.kernel.levels(self.shared, fmt, each) for each in codes]
         else:
-            loads = form.block_shape[0] // _PIECES
+            loads = fmt.block_shape[0] // _PIECES
             stored = [self.weight.load((piece * loads + i) * QUADS + quad) for i in range(loads)]
-            if form.quantized:
+            if fmt.quantized:
                 stored = [(each << 24 - 8 * byte).apply("arith.shrsi", 24) for each in stored for byte in range(4)]
             levels = [each.to("f32") for each in stored]
         if not self.scales:
             return levels
-        first = block // form.span * form.numbers
-        numbers = [self.scales.load((first + i) * QUADS + quad).to("f32") for i in range(form.numbers)]
-        return [weights_of(each, numbers, form) for each in levels]
+        first = block // fmt.span * fmt.numbers
+        numbers = [self.scales.load((first + i) * QUADS + quad).to("f32") for i in range(fmt.numbers)]
+        return [weights_of(each, numbers, fmt) for each in levels]
 
     def _share_sums(self, sums: list[Value]) -> None:
         kernel = self.kernel
-        if not self.form.is_even:
+        if not self.fmt.is_even:
             kernel.barrier()  # Until here, another thread may still need the levels.
         for token, quad in enumerate(sums):
             kernel.share(self.shared.after(kernel.index(token * SLICES * STRIP)), quad)
@@ -145,16 +130,16 @@ class _Matmul:
             with kernel.loop(self.first, self.last) as each:
                 shared = self.shared.after((each.index - self.first) * (SLICES * STRIP))
                 base = shared.after(kernel.thread * QUAD).gather(kernel.table(range(QUAD), "i32"))
-                kernel.share(shared, base + self.delta.multiply(self.x, each.index, self.strip))
+                kernel.share(shared, base + self.delta.multiply(self.x, each.index, self.row_block))
         kernel.barrier()
 
     def _place(self, token: Value, row: Value) -> Value:
-        return (self.first + token) * self.rows + self.strip * STRIP + row
+        return (self.first + token) * self.rows + self.row_block * STRIP + row
 
     def _sum(self, token: Value, row: Value) -> Value:
         value = self.shared.total(token * (SLICES * STRIP) + row, SLICES, STRIP)
         if self.bias and self.delta:
-            value += self.delta.arena.load(self.first + token, Field.BIAS, self.bias, self.strip * STRIP + row)
+            value += self.delta.deltas.load(self.first + token, Field.BIAS, self.bias, self.row_block * STRIP + row)
         elif self.bias:
-            value += self.bias.load(self.strip * STRIP + row)
-        return value + self.addend.load(self._place(token, row)) if self.addend else value
+            value += self.bias.load(self.row_block * STRIP + row)
+        return value + self.residual.load(self._place(token, row)) if self.residual else value

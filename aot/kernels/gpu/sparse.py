@@ -2,103 +2,104 @@
 
 from functools import cache
 
-from aot.kernels.codes import weights_of
-from aot.kernels.dispatch import Dim, Function
+from aot.kernels.dispatch import Function
 from aot.kernels.gpu.matmul import TILE
 from aot.kernels.gpu.norm import inverse_rms
 from aot.kernels.gpu.workgroup import PIECE, QUAD, THREADS, GpuKernel
-from aot.kernels.runs import Runs
-from aot.kernels.sparse import Rule, find_panel, stretch_groups
+from aot.kernels.matmul import weights_of
+from aot.kernels.sparse import PruneRule, SparseSpec, find_panel, split_groups
+from aot.kernels.tiling import RowTiling, is_single_token
 from aot.kernels.vectors import Value, total
-from aot.quant.panels import Panels
 from runtime.format.layout import GROUP
 from runtime.format.sparsity import TALLY_WIDTH
 
 
 @cache
-def prune(
-    panels: Panels, tokens: Dim, epsilon: float | None, true_width: int, first_column: int, experts: int
-) -> Function:
-    """`(x, rules, tally, gains if there is an epsilon, any runs) -> x for each part, tally`."""
-    kernel, width, parts = GpuKernel(), panels.width, len(panels.parts)
-    x, rules = kernel.input("f32", tokens, width), kernel.input("f32", (experts or 1) * parts, 2)
-    tally, gains = kernel.input("f32", tokens, TALLY_WIDTH), None if epsilon is None else kernel.input("f32", width)
-    out, counted = kernel.output("f32", tokens, parts, width), kernel.output("f32", tokens, TALLY_WIDTH)
-    counts, token = kernel.shared("f32", parts * THREADS), (runs := Runs(kernel, tokens, experts)).row()
-    rules = runs.own(rules, parts * 2)
-    factor = None if epsilon is None else inverse_rms(kernel, x.after(token * width), width, epsilon, true_width)
+def prune(spec: SparseSpec) -> Function:
+    """`(x, rules, stats, then any of norm weight and routes) -> x for each part, stats`."""
+    kernel, width, parts, epsilon = GpuKernel(), spec.panels.width, len(spec.panels.parts), spec.epsilon
+    x, rules, stats, norm_weight = spec.declare_inputs(kernel)
+    out = kernel.output("f32", spec.tokens, parts, width)
+    new_stats = kernel.output("f32", spec.tokens, TALLY_WIDTH)
+    counts = kernel.shared("f32", parts * THREADS)
+    token, rules = RowTiling(kernel, spec.tokens, spec.experts).row_with(rules, parts * 2)
+    factor = None if epsilon is None else inverse_rms(kernel, x.after(token * width), width, epsilon, spec.true_width)
     for part in range(parts):
-        rule = Rule(rules, tally, token, part)
+        rule = PruneRule(rules, stats, token, part)
         with kernel.loop(kernel.thread, width, THREADS, [kernel.constant(0, "f32")]) as column:
             value = x.load(token * width + column.index)
-            kept, pruned = rule.apply(value * factor * gains.load(column.index) if factor and gains else value)
+            if factor and norm_weight:
+                value = value * factor * norm_weight.load(column.index)
+            kept, pruned = rule.apply(value)
             out.store((token * parts + part) * width + column.index, kept)
-            column.carried = [column.carried[0] + column.index.below(true_width).select(pruned, 0)]
+            column.carried = [column.carried[0] + column.index.below(spec.true_width).select(pruned, 0)]
         counts.store(kernel.thread + part * THREADS, column.carried[0])
     kernel.barrier()
     with kernel.spread(1):
         for at in range(TALLY_WIDTH):
-            value, part = tally.load(token * TALLY_WIDTH + at), at - first_column
+            value = stats.load(token * TALLY_WIDTH + at)
+            part = at - spec.first_column
             added = value + counts.total(part * THREADS, THREADS) if 0 <= part < parts else value
-            counted.store(token * TALLY_WIDTH + at, added)
+            new_stats.store(token * TALLY_WIDTH + at, added)
     return kernel.finish("prune")
 
 
 @cache
-def multiply(panels: Panels, tokens: Dim, experts: int) -> Function:
-    """`(x for each part, weight, scales if any, any runs) -> sums [tokens, stretches, rows]`."""
-    product = _Product(panels, tokens, experts)
-    with product.runs.at_work():
+def multiply(spec: SparseSpec) -> Function:
+    """`(x for each part, weight, then any of scales and routes) -> sums [tokens, splits, rows]`."""
+    product = _GpuSparseMatmul(spec)
+    with product.tiling.if_has_rows():
         product.store(product.multiply())
-    return product.kernel.finish(f"sparse_{panels.form.name}")
+    return product.kernel.finish(f"sparse_{spec.panels.form.name}")
 
 
-class _Product:
-    """A workgroup takes one stretch of one line, and a thread a quad of that line's items, a piece of inputs at a time.
+class _GpuSparseMatmul:
+    """The product on panels. A workgroup takes one split of a line's inputs, and a thread a quad of the line's items.
 
     For an input that no token of the tile needs, a thread reads its panel's first input again, which is in the cache.
     A branch would keep its loads from overlapping.
     """
 
-    def __init__(self, panels: Panels, tokens: Dim, experts: int) -> None:
+    def __init__(self, spec: SparseSpec) -> None:
         self.kernel = kernel = GpuKernel()
-        self.panels, self.form, matrices, numbers = panels, panels.form, experts or 1, panels.scale_rows * panels.rows
+        panels, tokens = spec.panels, spec.tokens
+        self.panels, self.fmt = panels, panels.form
+        matrices, numbers = spec.experts or 1, panels.scale_rows * panels.rows
         self.x = kernel.input("f32", tokens, len(panels.parts), panels.width)
-        if self.form.quantized:
+        if self.fmt.quantized:
             weight = kernel.input("i8", matrices * panels.items, unit=("i32", 0))
         else:
-            weight = kernel.input(self.form.name, matrices * panels.items, unit=(self.form.name, QUAD))
-        scales = kernel.input("f16", matrices * numbers, unit=("f16", QUAD)) if self.form.quantized else None
-        self.runs = runs = Runs(kernel, tokens, experts)
-        tile = 1 if runs.is_single else TILE
+            weight = kernel.input(self.fmt.name, matrices * panels.items, unit=(self.fmt.name, QUAD))
+        scales = kernel.input("f16", matrices * numbers, unit=("f16", QUAD)) if self.fmt.quantized else None
+        self.tiling = tiling = RowTiling(kernel, tokens, spec.experts)
+        tile = 1 if is_single_token(tokens, spec.experts) else TILE
         self.sums = kernel.output("f32", tokens, panels.stretches, panels.rows)
         self.shared = kernel.shared("f32", tile * THREADS * QUAD)  # First any levels, then the partial sums.
-        share, self.first, self.last = runs.workgroup(panels.rows // panels.line_rows * panels.stretches, tile)
-        self.weight, self.scales = runs.own(weight, panels.items // QUAD), scales and runs.own(scales, numbers // QUAD)
-        self.line, self.stretch = share // panels.stretches, share % panels.stretches
+        share, self.first, self.last = tiling.workgroup(panels.rows // panels.line_rows * panels.stretches, tile)
+        self.weight = tiling.expert_slice(weight, panels.items // QUAD)
+        self.scales = scales and tiling.expert_slice(scales, numbers // QUAD)
+        self.line, self.split = share // panels.stretches, share % panels.stretches
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]
         self.quads, self.nibbles = panels.line_items // QUAD, panels.line_rows // panels.line_items
-        kernel.share_table(self.shared, self.form)
+        kernel.share_table(self.shared, self.fmt)
 
     def multiply(self) -> list[Value]:
-        """This thread's part of four rows' sums, for each token, and then in int4 of four more."""
+        """Return this thread's part of four rows' sums for each token, and then in int4 of four more."""
         kernel, panels, quads = self.kernel, self.panels, self.quads
         part, first_line, lines = find_panel(panels, [each.first_line for each in panels.panels], self.line)
-        (start, end), quad, line = stretch_groups(panels, self.stretch), kernel.thread % quads, self.line - first_line
+        start, end = split_groups(panels, self.split)
+        quad, line = kernel.thread % quads, self.line - first_line
         stored = quad % 4 * 4 + quad // 4 if self.scales else quad
         weight = self.weight.after((first_line * panels.width + line) * quads + stored)
         xs = [self.x.after((token * len(panels.parts) + part) * panels.width) for token in self.tile]
         zeros = [kernel.constant(0, "f32", QUAD)] * self.nibbles * len(xs)
-        with kernel.loop(
-            start * GROUP + kernel.thread // quads * PIECE, end * GROUP, THREADS // quads * PIECE, zeros
-        ) as piece:
-            first = first_line * panels.scale_rows + piece.index // GROUP * self.form.numbers * lines + line
-            rows = [(first + lines * i) * (self.nibbles * quads) + quad for i in range(self.form.numbers)]
-            scales = [
-                [self.scales.load(row + i * quads).to("f32") for row in rows]
-                for i in range(self.nibbles)
-                if self.scales
-            ]
+        first_input = start * GROUP + kernel.thread // quads * PIECE
+        with kernel.loop(first_input, end * GROUP, THREADS // quads * PIECE, zeros) as piece:
+            first = first_line * panels.scale_rows + piece.index // GROUP * self.fmt.numbers * lines + line
+            rows = [(first + lines * i) * (self.nibbles * quads) + quad for i in range(self.fmt.numbers)]
+            scales = []
+            if self.scales:
+                scales = [[self.scales.load(row + i * quads).to("f32") for row in rows] for i in range(self.nibbles)]
             for at in (piece.index + i for i in range(PIECE)):
                 values = [x.load(at) for x in xs]
                 is_used = total([each.apply("math.absf") for each in values]).is_not_zero()
@@ -111,11 +112,11 @@ class _Product:
         if not scales:
             return [stored.to("f32")]
         words, shifts = stored.splat(QUAD), self.kernel.table(range(0, 32, 8), "i32")
-        if self.form.levels:
-            levels = [self.kernel.levels(self.shared, self.form, words >> shifts + 4 * i & 15) for i in (0, 1)]
+        if self.fmt.levels:
+            levels = [self.kernel.levels(self.shared, self.fmt, words >> shifts + 4 * i & 15) for i in (0, 1)]
         else:
             levels = [(words << shifts.like(24) - shifts).apply("arith.shrsi", 24).to("f32")]
-        return [weights_of(each, numbers, self.form) for each, numbers in zip(levels, scales, strict=True)]
+        return [weights_of(each, numbers, self.fmt) for each, numbers in zip(levels, scales, strict=True)]
 
     def store(self, sums: list[Value]) -> None:
         kernel, panels, rows = self.kernel, self.panels, self.quads * QUAD
@@ -126,6 +127,6 @@ class _Product:
             kernel.barrier()
             with kernel.spread((self.last - self.first) * rows) as output:
                 token, row = output.index // rows, output.index % rows
-                start = ((self.first + token) * panels.stretches + self.stretch) * panels.rows
+                start = ((self.first + token) * panels.stretches + self.split) * panels.rows
                 value = self.shared.total(token * (THREADS * QUAD) + row, THREADS // self.quads, rows)
                 self.sums.store(start + self.line * panels.line_rows + nibble * rows + row, value)

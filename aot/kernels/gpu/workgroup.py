@@ -1,5 +1,6 @@
 """A kernel whose body is run by each thread of a workgroup."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from aot.kernels.dispatch import Kernel
@@ -9,7 +10,7 @@ from runtime.format.layout import STRIP
 
 THREADS = 128  # This and 16 KB of shared memory are what every Vulkan device has.
 QUAD = 4  # The widest vector of SPIR-V. Of 32-bit lanes, it is also the widest load of any GPU.
-# In a matmul, a thread takes a quad of a strip's rows and a piece of their inputs at a time.
+# In a matmul, a thread takes a quad of a row block's rows and a piece of their inputs at a time.
 PIECE = 8
 QUADS = STRIP // QUAD
 SLICES = THREADS // QUADS  # Threads that share a row's inputs.
@@ -32,36 +33,41 @@ class GpuKernel(Kernel):
         return Buffer(self, self.emit(f"memref.alloc() : {memref}", element).name, element, memref)
 
     def share(self, shared: Buffer, quad: Value) -> None:
-        """Puts this thread's part of four rows' sums among all the threads', `[SLICES, STRIP]`."""
+        """Put this thread's part of four rows' sums among all the threads', `[SLICES, STRIP]`."""
         for row in range(QUAD):
             shared.store(self.thread * QUAD + row, quad.lane(row))
 
-    def share_table(self, shared: Buffer, form: Format) -> None:
-        """For `levels`."""
-        if not form.is_even:
+    def share_table(self, shared: Buffer, fmt: Format) -> None:
+        """Put the format's levels in shared memory, if `levels` needs them."""
+        if not fmt.is_even:
             with self.spread(1):
-                for code, level in enumerate(form.levels):
+                for code, level in enumerate(fmt.levels):
                     shared.store(code, self.constant(level, "f32"))
             self.barrier()
 
     @staticmethod
-    def levels(shared: Buffer, form: Format, codes: Value) -> Value:
-        """As f32."""
-        return (codes + form.levels[0]).to("f32") if form.is_even else shared.gather(codes)
+    def levels(shared: Buffer, fmt: Format, codes: Value) -> Value:
+        """Return the codes' levels as f32."""
+        return (codes + fmt.levels[0]).to("f32") if fmt.is_even else shared.gather(codes)
 
-    def sum(self, value: Value) -> Value:
-        """Of all the threads' f32 values. Every thread must reach it."""
-        values = self.shared("f32", THREADS)
-        values.store(self.thread, value)
+    def lanes_for(self, *sizes: int) -> int:
+        return 0
+
+    def reduce(self, x: Buffer, width: int, add: Callable[[Value, Value], Value]) -> Value:
+        """Sum each thread's terms, and then the threads' sums. Every thread must reach it."""
+        with self.loop(self.thread, width, THREADS, [self.constant(0, "f32")]) as each:
+            each.carried = [add(x.load(each.index), each.carried[0])]
+        sums = self.shared("f32", THREADS)
+        sums.store(self.thread, each.carried[0])
         self.barrier()
-        return values.total(0, THREADS)
+        return sums.total(0, THREADS)
 
     def exp(self, value: Value) -> Value:
-        """A GPU's compiler may reorder sums, which undoes the rounding that `exp2` relies on."""
+        """Use the GPU's own exponential. Its compiler may reorder sums, which undoes the rounding in `exp2`."""
         return value.apply("math.exp")
 
     def barrier(self) -> None:
-        """Every thread must reach it, so it cannot stand inside `spread`."""
+        """Wait for all threads. Every thread must reach it, so it cannot stand inside `spread`."""
         self.lines.append("gpu.barrier")
 
     def spread(self, count: Index) -> AbstractContextManager[Loop]:

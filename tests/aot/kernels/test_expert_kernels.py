@@ -1,4 +1,4 @@
-"""Each lowering of routing and of a bank against its torch reference."""
+"""Each lowering of routing and of stacked experts against its torch reference."""
 
 import pytest
 import torch
@@ -9,22 +9,22 @@ from aot.ops import experts, inputs, routing
 from aot.quant.formats import FORMATS, for_bank, mixes_in_bank, pack
 from runtime.format.layout import GROUP, STRIP
 from runtime.format.sparsity import MAY_SKIP, TALLY_WIDTH
-from tests.support.targets import VARIANTS, Compiled
+from tests.support.targets import Compiled, targets_except
 
-FORMS = [FORMATS[f"int{each}"] for each in ("3_zero128", "1_zero64", "3_zero128", "1_zero64", "1_zero64")]
-COUNT, CHOSEN, STRIPS, GROUPS, UNUSED = len(FORMS), 3, 2, 4, 3
-NAMES, PLACES = experts.directory(FORMS, GROUPS)
+EXPERT_FORMATS = [FORMATS[f"int{each}"] for each in ("3_zero128", "1_zero64", "3_zero128", "1_zero64", "1_zero64")]
+COUNT, TOP_K, ROW_BLOCKS, GROUPS, UNUSED = len(EXPERT_FORMATS), 3, 2, 4, 3
+NAMES, DIRECTORY = experts.directory(EXPERT_FORMATS, GROUPS)
 
 
-def mixture(lowering, x, logits, tally, tenants, addend, rule, places, weight, scales):
-    choices, weights = routing.choose(logits, x, rule, tally, COUNT, CHOSEN, lowering)
+def mixture(lowering, x, logits, stats, tenants, residual, rule, places, weight, scales):
+    choices, weights = routing.choose(logits, x, rule, stats, COUNT, TOP_K, lowering)
     routes = routing.Routes(*routing.sort_choices(choices, COUNT, lowering))
     rows = inputs.pick(x, routes.sources, lowering)
-    y = experts.bank_linear(rows, routes.experts, routes.starts, places, weight, scales, STRIPS, 0, NAMES, lowering)
-    counted = inputs.pick(tally, routes.sources, lowering)
+    y = experts.bank_linear(rows, routes.experts, routes.starts, places, weight, scales, ROW_BLOCKS, 0, NAMES, lowering)
+    row_stats = inputs.pick(stats, routes.sources, lowering)
     return [
-        routing.combine(addend, y, routes.places, weights, lowering),
-        routing.count_up(tally, counted, routes.places, choices, COUNT, lowering),
+        routing.combine(residual, y, routes.places, weights, lowering),
+        routing.count_up(stats, row_stats, routes.places, choices, COUNT, lowering),
         routing.owners(tenants, routes.sources, routes.experts, COUNT, lowering),
         choices,
         *routes,
@@ -35,45 +35,43 @@ def operands(tokens):
     """Int8 holds `x` exactly. Most tokens choose the first expert, and none another, whose scales are NaN."""
     torch.manual_seed(0)
     parts = []
-    for expert, form in enumerate(FORMS):
-        scales = torch.rand(STRIPS * STRIP, form.scale_rows(GROUPS)) * (torch.nan if expert == UNUSED else 1)
-        parts.append(pack(torch.randint(2**form.bits, (STRIPS * STRIP, GROUPS * GROUP)), scales, form))
+    for expert, fmt in enumerate(EXPERT_FORMATS):
+        scales = torch.rand(ROW_BLOCKS * STRIP, fmt.scale_rows(GROUPS)) * (torch.nan if expert == UNUSED else 1)
+        parts.append(pack(torch.randint(2**fmt.bits, (ROW_BLOCKS * STRIP, GROUPS * GROUP)), scales, fmt))
     x = torch.randint(-127, 128, (tokens, GROUPS, GROUP)).float()
     x[..., 0] = 127
-    logits, tally = torch.randn(tokens, GROUP).round(decimals=1), torch.randint(2, (tokens, TALLY_WIDTH)).float()
-    logits[:, 0], logits[:, UNUSED], logits[:, COUNT:], tally[0, MAY_SKIP], x[0, :, 1:9] = 1, -9, 9, 1, 0
+    logits, stats = torch.randn(tokens, GROUP).round(decimals=1), torch.randint(2, (tokens, TALLY_WIDTH)).float()
+    logits[:, 0], logits[:, UNUSED], logits[:, COUNT:], stats[0, MAY_SKIP], x[0, :, 1:9] = 1, -9, 9, 1, 0
     logits[0, :3] = torch.tensor([-5, 3, 3])
-    per_token = [x.flatten(1) / 128, logits, tally, torch.randint(3, (tokens,)).int(), torch.randn(tokens, 32)]
+    per_token = [x.flatten(1) / 128, logits, stats, torch.randint(3, (tokens,)).int(), torch.randn(tokens, 32)]
     held = [torch.cat([each.flatten() for each in tensors]) for tensors in zip(*parts, strict=True)]
-    return [*per_token, torch.tensor([0.52, 66]), PLACES, *held]
+    return [*per_token, torch.tensor([0.52, 66]), DIRECTORY, *held]
 
 
-@pytest.mark.parametrize("name", [each for each in VARIANTS if each not in ("armv8.0", "x86-64-v4", "emulated-vnni")])
+@pytest.mark.parametrize("name", targets_except("armv8.0", "x86-64-v4", "emulated-vnni"))
 def test_against_the_reference(name, tmp_path):
-    target, dynamic = VARIANTS[name], ["tokens"] * 5 + [None] * 4
-    flags = [*target.flags, f"--verify={int(name in ('x86-64-v3', 'vulkan'))}"]
-    compiled = Compiled(lambda *tensors: mixture(target.lowering, *tensors), operands(5), dynamic, flags, tmp_path)
+    compiled = Compiled(mixture, operands, ["tokens"] * 5, name, tmp_path)
     for tokens in (1, 143):
-        outputs, expected = compiled.run(target, tensors := operands(tokens)), mixture("generic", *tensors)
+        tensors = operands(tokens)
+        outputs, expected = compiled.run(tensors), mixture("generic", *tensors)
         torch.testing.assert_close(outputs, expected, rtol=2e-5, atol=2e-5)
         assert expected[3][0].tolist() == [1, 2, COUNT], "a tie goes to the first, and the third is skipped"
     assert expected[-2].diff().max() > 128, "an expert has several workgroups' worth"
-    if target.backend == "cpu":
+    if compiled.target.backend == "cpu":
         for token in (0, 1, 142):
-            alone = compiled.run(target, [each[token : token + 1] for each in tensors[:5]] + tensors[5:])
+            alone = compiled.run([each[token : token + 1] for each in tensors[:5]] + tensors[5:])
             assert torch.equal(alone[0][0], outputs[0][token])
 
     tensors[1][:, :2] = torch.nan
-    y, _, _, choices, *_ = compiled.run(target, tensors)
+    y, _, _, choices, *_ = compiled.run(tensors)
     assert y.isnan().all()
     assert 0 <= choices.min() <= choices.max() <= COUNT
 
 
-def test_formats_that_share_a_bank_read_the_same_activations():
+def test_formats_that_experts_mix_read_the_same_activations():
     mixing = list(filter(mixes_in_bank, FORMATS.values()))
     assert for_bank(mixing) == mixing
     for isa in ISAS.values():
-        assert {(dot.correction_words, record_words(dot), dot.team) for dot in map(isa.dot, mixing)} == {
-            (0, 10, isa.dot(mixing[0]).team)
-        }
+        layouts = {(dot.correction_words, record_words(dot), dot.tokens_at_once) for dot in map(isa.dot, mixing)}
+        assert layouts == {(0, 10, isa.dot(mixing[0]).tokens_at_once)}
     assert {each.name for each in for_bank([FORMATS["int4_even"], FORMATS["int5"]])} == {"int5"}

@@ -5,20 +5,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aot.kernels.cpu.isa import ISAS
+from aot.kernels.sparse import Joining
 from aot.ops.sparse import sparse_linear
 from aot.quant import panels as layout
 from aot.quant.formats import F16, FORMATS, INT4, dequantize, pack, unpack
 from aot.quant.panels import Panels, for_panels
 from runtime.format.layout import GROUP
 from runtime.format.sparsity import IS_SPARSE, TALLY_WIDTH
-from tests.support.targets import EXTRA_ISAS, VARIANTS, Compiled
+from tests.support.targets import Compiled, targets_except
 
 GROUPS, ROWS, PADDING = 11, 704, 7
 CASES = [
-    (Panels(INT4, (ROWS, ROWS), GROUPS), "swiglu"),
-    (Panels(FORMATS["int8_offset32"], (ROWS - 30, 10, 20), GROUPS), "follow"),
-    (Panels(F16, (ROWS // 2, ROWS // 2), GROUPS), "alternate"),
+    (Panels(INT4, (ROWS, ROWS), GROUPS), Joining.SWIGLU),
+    (Panels(FORMATS["int8_offset32"], (ROWS - 30, 10, 20), GROUPS), Joining.FOLLOW),
+    (Panels(F16, (ROWS // 2, ROWS // 2), GROUPS), Joining.ALTERNATE),
 ]
 
 
@@ -39,16 +39,17 @@ def packed(panels, codes, scales):
     return torch.cat(weights), None if scales[0] is None else torch.cat([each.flatten() for each in scales])
 
 
-def linears(lowering, x, tally, addend, gains, bias, *operands):
+def linears(lowering, x, stats, residual, norm_weight, bias, *operands):
     operands, outputs = iter(operands), []
     for (panels, joining), column in zip(CASES, (5, 1, 6), strict=True):
         rules, weight, constants = (next(operands) for _ in range(3))
         scales = next(operands) if panels.form.quantized else None
-        extras = (None, bias, addend) if joining == "follow" else (gains if joining == "swiglu" else None, None, None)
-        shape = (panels.width - PADDING, column, " ".join(map(str, panels.parts)), joining, panels.form.name, lowering)
-        y, tally = sparse_linear(x, rules, tally, weight, constants, scales, *extras, None, None, 1e-5, *shape)
+        extras = {Joining.FOLLOW: (None, bias, residual), Joining.SWIGLU: (norm_weight, None, None)}
+        tensors = (x, rules, stats, weight, constants, scales, *extras.get(joining, [None] * 3), None, None)
+        shape = (panels.width - PADDING, column, " ".join(map(str, panels.parts)), joining.value, panels.form.name)
+        y, stats = sparse_linear(*tensors, 1e-5, *shape, lowering)
         outputs.append(y)
-    return [*outputs, tally]
+    return [*outputs, stats]
 
 
 def inputs(tokens, poisoned=False):
@@ -58,9 +59,9 @@ def inputs(tokens, poisoned=False):
     x[..., 0], x[0, 0], x[0, 1], x[0, 2], x[0, 3, 1:], x[0, 4, 5:], x[0, 5, 9] = 127, 127, -127, 1, 2, -3, 32
     x[0, 2, 0] = 0
     x = x.flatten(1) / 128
-    tally = torch.randint(9, (tokens, TALLY_WIDTH)).float()
-    tally[:, IS_SPARSE] = (torch.arange(tokens) % 3 != 1).float()
-    tensors = [x, tally, torch.randn(tokens, ROWS), (torch.rand(GROUPS) + 0.5).repeat_interleave(GROUP)]
+    stats = torch.randint(9, (tokens, TALLY_WIDTH)).float()
+    stats[:, IS_SPARSE] = (torch.arange(tokens) % 3 != 1).float()
+    tensors = [x, stats, torch.randn(tokens, ROWS), (torch.rand(GROUPS) + 0.5).repeat_interleave(GROUP)]
     tensors.append(torch.randn(ROWS))
     rules = [[[0, 0.3], [0, 0.6]], [[0, 0.25], [0, -1], [0, 0]], [[0.1, 0.25], [-0.2, 0.5]]]
     for (panels, _), own in zip(CASES, rules, strict=True):
@@ -73,26 +74,22 @@ def inputs(tokens, poisoned=False):
     return tensors
 
 
-@pytest.mark.parametrize("name", [each for each in VARIANTS if each != "armv8.0"])  # Its lowering is x86-64's.
+@pytest.mark.parametrize("name", targets_except("armv8.0"))  # Its lowering is x86-64's.
 def test_against_the_reference(name, tmp_path, monkeypatch):
-    for extra, isa in EXTRA_ISAS.items():
-        monkeypatch.setitem(ISAS, extra, isa)
     monkeypatch.setattr(layout, "_MOST_LINES", {4: 4, 8: 6, 16: 6})
     monkeypatch.setattr(layout, "_FEWEST_GROUPS", 5)
     assert [(len(each.panels), each.stretches) for each, _ in CASES] == [(4, 2)] * 3
-    target, dynamic = VARIANTS[name], ["tokens"] * 3 + [None] * 13
-    flags = [*target.flags, f"--verify={int(name in ('x86-64-v3', 'vulkan'))}"]
-    compiled = Compiled(lambda *tensors: linears(target.lowering, *tensors), inputs(5), dynamic, flags, tmp_path)
+    compiled = Compiled(linears, inputs, ["tokens"] * 3, name, tmp_path)
     for tokens in (1, 71):
         tensors = inputs(tokens)
-        outputs = compiled.run(target, tensors)
+        outputs = compiled.run(tensors)
         torch.testing.assert_close(outputs, linears("generic", *tensors), rtol=2e-5, atol=2e-5)
-    if target.backend == "cpu":  # Skipping inputs gives the bits that multiplying by their zeros does.
+    if compiled.target.backend == "cpu":  # Skipping inputs gives the bits that multiplying by their zeros does.
         for token in (0, 1, 68):
-            alone = compiled.run(target, [each[token : token + 1] for each in tensors[:3]] + tensors[3:])
+            alone = compiled.run([each[token : token + 1] for each in tensors[:3]] + tensors[3:])
             assert all(torch.equal(one[0], many[token]) for one, many in zip(alone, outputs, strict=True))
 
-    unread = compiled.run(target, inputs(1, poisoned=True))[2]
+    unread = compiled.run(inputs(1, poisoned=True))[2]
     assert linears("generic", *inputs(1, poisoned=True))[2].isnan().all()
     torch.testing.assert_close(unread, linears("generic", *inputs(1))[2], rtol=2e-5, atol=2e-5)
 
@@ -102,14 +99,14 @@ def test_against_the_reference(name, tmp_path, monkeypatch):
     st.lists(st.integers(1, 130), min_size=1, max_size=3),
     st.integers(1, 3),
 )
-def test_panels_hold_what_the_dense_layout_does(form, strips, groups):
-    panels = Panels(form, tuple(16 * each for each in strips), groups)
+def test_panels_hold_what_the_dense_layout_does(fmt, row_blocks, groups):
+    panels = Panels(fmt, tuple(16 * each for each in row_blocks), groups)
     codes, scales = random_parts(panels)
     weight, packed_scales = packed(panels, codes, scales)
     assert len(weight) == panels.items
     matrix = torch.cat([each for _, each in panels.matrices(weight, packed_scales)], 1).T
     for part, (start, rows) in enumerate(zip(panels.starts, panels.parts, strict=False)):
-        dense = pack(codes[part], scales and scales[part], form)
-        assert torch.equal(unpack(*dense, form)[0], codes[part])
-        assert torch.equal(matrix[start : start + rows], dequantize(*dense, form))
+        dense = pack(codes[part], scales and scales[part], fmt)
+        assert torch.equal(unpack(*dense, fmt)[0], codes[part])
+        assert torch.equal(matrix[start : start + rows], dequantize(*dense, fmt))
         assert not matrix[start + rows : panels.starts[part + 1]].any()

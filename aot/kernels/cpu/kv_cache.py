@@ -1,0 +1,85 @@
+"""What the CPU's two attention kernels share: RoPE, the cache, and an order of sums that both follow to the bit.
+
+A token walks its keys in order of rank, a block at a time, with an online softmax in powers of two. A model with few
+heads deals the blocks out to several *partitions*, each with its own softmax, so that more cores share a long context.
+"""
+
+from aot.kernels.cpu.isa import CACHE_LINE, Isa
+from aot.kernels.dispatch import Kernel
+from aot.kernels.heads import AttentionOperands, AttentionSpec, Heads, VisibleSlots
+from aot.kernels.vectors import BITS, LOG2_E, Buffer, Index, Value, largest_divisor
+
+BLOCK = 64
+
+
+def head_group_size(heads: Heads) -> int:
+    """Return how many query heads share each load of a key or value."""
+    return largest_divisor(heads.queries // heads.keys, 4)
+
+
+def partition_count(heads: Heads) -> int:
+    # Workers claim eight workgroups at a time once there are eight for each, so 16 to 31 would divide badly by two.
+    groups = heads.queries // head_group_size(heads)
+    return min(4, 15 // groups) if groups < 8 else -(-32 // groups)
+
+
+def merge_factors(peak: Value, other: Value) -> tuple[Value, Value, Value]:
+    """Return the higher of two softmaxes' peak scores, and the factor for each one's sums."""
+    top = peak.max(other)
+    return top, (peak - top).exp2(), (other - top).exp2()
+
+
+class KvCache(AttentionOperands):
+    read_slots: Buffer  # Declared by a kernel that reads.
+
+    def __init__(self, isa: Isa, spec: AttentionSpec, writes: bool) -> None:
+        super().__init__(Kernel(), spec, writes)
+        self.isa = isa
+
+    def rotate(self, token: Value, head: Value, rotation: Index) -> Value:
+        """Return head number `head` of qkv, rotated to the token's position (rotation 0) or its rank (1)."""
+        dim = self.heads.dim
+        x = self.qkv.load(self.head_start(token, head), dim)
+        if self.norm_weight:
+            x *= (x * x).sum().inverse_rms(dim, self.heads.norm_epsilon)
+            x *= self.norm_weight.load(self.norm_start(token, head), dim)
+        a, b = x.split(2)
+        cos, sin = self.rotations.load((token * 2 + rotation) * dim, dim).split(2)
+        return a.fma(cos, b * sin * -1).join(b.fma(cos, a * sin))
+
+    def write(self, token: Value, head: Value) -> None:
+        heads, at = self.heads, self.new_key_start(token, head)
+        value = self.qkv.load(self.head_start(token, head + heads.queries + heads.keys), heads.dim)
+        self.cache.store(at, self.rotate(token, head + heads.queries, 0).to(self.cache.element))
+        self.cache.store(at + self.key_to_value, value.to(self.cache.element))
+
+    def query(self, token: Value, head: Value, rotation: Index) -> Value:
+        """Return a rotated query, scaled so that its products with keys are scores."""
+        return self.rotate(token, head, rotation) * (self.heads.softmax_scale * LOG2_E)
+
+    def find_rows(self, rows: Buffer, visible: VisibleSlots, head: Value, first: Value) -> None:
+        """Store the cache rows of a block's keys. The last key fills its block, and a later block is left as it is."""
+        kernel, lanes, slots = self.kernel, self.isa.lanes, self.read_slots
+        head = head.to("i32")
+        with kernel.loop(0, first.below(visible.count).select(kernel.index(BLOCK), 0), lanes) as keys:
+            start = first + keys.index
+            last_slot = slots.load(visible.place(visible.count - 1))
+            is_run = (start + (lanes - 1)).below(visible.span_end(start))
+            with kernel.when(is_run, [last_slot.splat(lanes)]) as run:
+                run.carried = [slots.load(visible.place(start), lanes)]
+            rows.store(keys.index, self.key_row(run.carried[0], head))
+            with kernel.loop(0, is_run.select(kernel.index(0), (visible.count - start).min(lanes))) as key:
+                rows.store(keys.index + key.index, self.key_row(slots.load(visible.place(start + key.index)), head))
+
+    def key_start(self, rows: Buffer, key: Index) -> Value:
+        return rows.load(key).to("index") * self.heads.dim
+
+    def prefetch(self, start: Value, count: int) -> None:
+        for line in range(0, count, CACHE_LINE * 8 // BITS[self.cache.element]):
+            self.cache.prefetch(start + line, 2)
+
+
+def zero_padding(row: Buffer, heads: Heads) -> None:
+    used = heads.queries * heads.dim
+    if used < heads.out_width:
+        row.store(used, row.code.constant(0, "f32", heads.out_width - used))

@@ -1,0 +1,49 @@
+"""The dispatches of each op on a CPU."""
+
+from aot.kernels.cpu import activations, attention, delta, matmul, sparse
+from aot.kernels.cpu.isa import Isa
+from aot.kernels.dispatch import Function, Kernel
+from aot.kernels.heads import AttentionSpec
+from aot.kernels.lowering import Emit, Lowering, NormRef, Ref, Refs
+from aot.kernels.matmul import MatmulSpec
+from aot.kernels.sparse import SparseSpec
+from aot.quant.formats import F32, Format
+from runtime.format.layout import GROUP
+
+
+class CpuLowering(Lowering):
+    kernel_class = Kernel
+    dynamic_cache_shape = False
+
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+
+    def rms_norm(self, emit: Emit, x: Ref, norm: NormRef, tenancy: Refs = ()) -> list[Ref]:
+        return [self._prepare(emit, F32, x, norm, tenancy)]
+
+    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None) -> list[Ref]:
+        return emit(matmul.matmul(self.isa, spec), self._prepare(emit, spec.fmt, x, norm), *operands)
+
+    def delta_linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, tenancy: Refs) -> list[Ref]:
+        prepared = emit(delta.prepare(spec.fmt, spec.tokens, spec.groups), x, *tenancy)
+        x = self._prepare(emit, spec.fmt, x) if spec.base else x
+        return emit(matmul.matmul(self.isa, spec), x, *operands, *tenancy, *prepared)
+
+    def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
+        attend = attention.attend(self.isa, spec)
+        if spec.tokens == 1:
+            cache, partitions = emit(attend, *inputs, cache, read_slots)
+            return [cache, *emit(attention.merge(self.isa, spec.heads), partitions)]
+        (cache,) = emit(attention.write(self.isa, spec), *inputs, cache)
+        return [cache, *emit(attend, *inputs, cache, read_slots)]
+
+    def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
+        return activations.prune(self.isa, spec), sparse.multiply(self.isa, spec)
+
+    def _prepare(self, emit: Emit, fmt: Format, x: Ref, norm: NormRef | None = None, tenancy: Refs = ()) -> Ref:
+        """Return `x` after any norm, and rounded to int8 if the weights are quantized."""
+        if not norm and not fmt.quantized:
+            return x
+        settings = (norm.epsilon, norm.width) if norm else None
+        kernel = activations.prepare(self.isa, fmt, x.rows(), x.shape[1] // GROUP, settings, bool(tenancy))
+        return emit(kernel, x, norm.weight if norm else None, *tenancy)[0]

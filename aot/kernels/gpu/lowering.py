@@ -1,0 +1,34 @@
+"""The dispatches of each op on any GPU. A lowering for a GPU with more features would override some of them."""
+
+from aot.kernels.dispatch import Function
+from aot.kernels.gpu import attention, delta, matmul, sparse
+from aot.kernels.gpu.norm import normalize
+from aot.kernels.gpu.workgroup import GpuKernel
+from aot.kernels.heads import AttentionSpec
+from aot.kernels.lowering import Emit, Lowering, NormRef, Ref, Refs
+from aot.kernels.matmul import MatmulSpec
+from aot.kernels.sparse import SparseSpec
+
+
+class GpuLowering(Lowering):
+    kernel_class = GpuKernel
+    dynamic_cache_shape = True  # A nominal length gives wrong logits on Vulkan.
+
+    def rms_norm(self, emit: Emit, x: Ref, norm: NormRef, tenancy: Refs = ()) -> list[Ref]:
+        return emit(normalize(x.rows(), x.shape[1], norm.epsilon, norm.width, bool(tenancy)), x, norm.weight, *tenancy)
+
+    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None) -> list[Ref]:
+        if norm:
+            (x,) = self.rms_norm(emit, x, norm)
+        return emit(matmul.matmul(spec), x, *operands)
+
+    def delta_linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, tenancy: Refs) -> list[Ref]:
+        prepared = emit(delta.prepare(spec.tokens, x.shape[1]), x, *tenancy)
+        return emit(matmul.matmul(spec), x, *operands, *tenancy, *prepared)
+
+    def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
+        (cache,) = emit(attention.write(spec), *inputs, cache)
+        return [cache, *emit(attention.attend(spec), *inputs, cache, read_slots)]
+
+    def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
+        return sparse.prune(spec), sparse.multiply(spec)
