@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from runtime.executor.memory import reserve
-from runtime.executor.module import looked_up
+from runtime.executor.memory import lookup_only_parameters, reserve
 from runtime.format.manifest import Manifest
 from runtime.system import cpu
 from runtime.system.hardware import host_memory
@@ -25,7 +24,7 @@ class Bandwidth:
         self._parts = np.array_split(memory.view(np.uint8), min(threads or cores, cpu.quota() or cores))
 
     def measure(self) -> float:
-        """In bytes a second: the best of three passes, in which each thread reads a part from start to end."""
+        """Return bytes per second: the best of three passes, in which each thread reads a part from start to end."""
         seconds = []
         with ThreadPoolExecutor(len(self._parts)) as pool:
             for _ in range(3):
@@ -36,9 +35,9 @@ class Bandwidth:
 
 
 def bytes_per_token(manifest: Manifest, context: int) -> int | None:
-    """Of weights and cache. None if that depends on the text, as it does with experts or thresholds."""
+    """Return the bytes of weights and KV cache that a step reads, or None if experts or thresholds make it vary."""
     shape, sizes = manifest.shape, manifest.parameters
     if manifest.thresholds or any(".router." in name for name in sizes):
         return None
     cache = min(context, shape.sliding_window or context) * manifest.slot_bytes
-    return sum(sizes.values()) - sum(sizes[name] for name in looked_up(sizes)) + cache
+    return sum(sizes.values()) - sum(sizes[name] for name in lookup_only_parameters(sizes)) + cache

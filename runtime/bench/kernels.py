@@ -15,7 +15,7 @@ import iree.runtime as rt
 import numpy as np
 
 from runtime.engine.engine import Engine
-from runtime.executor.device import ELEMENTS, Resident, worker_flags
+from runtime.executor.device import ELEMENTS, DeviceArray, worker_flags
 from runtime.format.batch import Batch
 from runtime.format.layout import round_up
 from runtime.format.manifest import MODULE_FILE, NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE
@@ -44,35 +44,37 @@ vm.func @step({parameters}) -> () {{
 }}
 """
 _VIEW = """  %i1 = vm.const.i32 {element}
-  %r{spare} = vm.call @hal.buffer_view.buffer(%r{place})
+  %r{spare} = vm.call @hal.buffer_view.buffer(%r{index})
   %i8:9 = vm.call @hal.buffer.length(%r{spare})
-  %r{place} = vm.call.variadic @hal.buffer_view.create segments[{fixed}{rank}](%r{spare}, %i2, %i8, %i1, %i0, {shape})
+  %r{index} = vm.call.variadic @hal.buffer_view.create segments[{fixed}{rank}](%r{spare}, %i2, %i8, %i1, %i0, {shape})
 """
 
 
 class KernelTime(NamedTuple):
     name: str
-    calls: int  # In a step, as is the time.
+    calls: int  # Per step, as is the time.
     seconds: float
 
 
 def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int) -> list[KernelTime]:
-    """The slowest first, in the median step. The cache holds zeros, which changes no kernel's work."""
-    step, manifest, shape = engine.step, engine.manifest, engine.manifest.shape
-    entry, before, after = step.arguments(batch, [step.arenas.seat(each).number for each in batch.owners])
-    rows, width = shape.of_cache(round_up(len(batch.read_slots), PAGE))
+    """Return each kernel's median time, slowest first. The cache holds zeros, which changes no kernel's work."""
+    step, manifest = engine.step, engine.manifest
+    entry, before, after = step.arguments(batch, [step.delta_buffers.entry(each).tenant_index for each in batch.owners])
+    rows, width = manifest.shape.of_cache(round_up(len(batch.read_slots), PAGE))
     with TemporaryDirectory() as name:
-        folder, inputs = Path(name), []
+        folder = Path(name)
         (folder / "build").symlink_to(step.folder.resolve())  # The tool would take an @ in its path for a separator.
         slots = np.resize(batch.read_slots, max(len(batch.read_slots), NOMINAL_LENGTH))
+        inputs = []
         for number, each in enumerate([batch.table, slots, *before, *after]):
-            array = each.buffer.map().asarray(each.view.shape, np.dtype("i4")) if isinstance(each, Resident) else each
-            np.save(folder / f"{number}.npy", array)
+            if isinstance(each, DeviceArray):
+                each = each.buffer.map().asarray(each.view.shape, np.dtype("i4"))
+            np.save(folder / f"{number}.npy", each)
             inputs.append(f"@{number}.npy")
-        first = 2 + len(before)
-        inputs[first:first] = [f"{rows}x{width}x{manifest.precision}=0"] * shape.layers
-        nominal = dict.fromkeys(range(first, first + shape.layers), ELEMENTS[manifest.precision][0])
-        results = 2 + manifest.has_tally + shape.layers
+        first, layers = 2 + len(before), manifest.shape.layers
+        inputs[first:first] = [f"{rows}x{width}x{manifest.precision}=0"] * layers
+        nominal = dict.fromkeys(range(first, first + layers), ELEMENTS[manifest.precision][0])
+        results = 2 + manifest.has_tally + layers
         text = _caller(entry, len(inputs), results, {1: rt.HalElementType.INT_32} | nominal, width)
         (folder / "replay.vmasm").write_text(text)
         _run(folder, "iree-as-module", "--output=replay.vmfb", "replay.vmasm")
@@ -89,17 +91,17 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
 
 
 def _caller(entry: str, count: int, results: int, nominal: Mapping[int, rt.HalElementType], width: int) -> str:
-    """A module that gives the step's arguments their nominal shapes, as the tools cannot. The slots are the second."""
+    """Return a module that gives the slots (argument 1) and the caches their nominal shapes, as the tools cannot."""
     views = (
         _VIEW.format(
             element=int(element),
-            place=place,
+            index=index,
             spare=count,
             fixed="65535, " * 5,
-            rank=1 if place == 1 else 2,
-            shape="%i4" if place == 1 else "%i4, %i6",
+            rank=1 if index == 1 else 2,
+            shape="%i4" if index == 1 else "%i4, %i6",
         )
-        for place, element in nominal.items()
+        for index, element in nominal.items()
     )
     return _ASSEMBLY.format(
         entry=entry,
@@ -120,8 +122,8 @@ def _run(folder: Path, name: str, *arguments: str) -> str:
         [tool(name), *arguments], cwd=folder, env=os.environ | huge_pages, capture_output=True, text=True
     )
     if result.returncode:
-        said = result.stderr.strip().partition("\n")[0] or "it was killed, and needs memory for a copy of the weights"
-        raise IngotError(f"{name} could not time the kernels ({said}). Leave out --profile.")
+        cause = result.stderr.strip().partition("\n")[0] or "it was killed, and needs memory for a copy of the weights"
+        raise IngotError(f"{name} could not time the kernels ({cause}). Leave out --profile.")
     return result.stdout
 
 
@@ -133,6 +135,5 @@ def _summary(lines: str) -> list[KernelTime]:
             steps[event["submission_id"]][name] += event["duration_ns"]
             calls[name] += 1
     times = {name: median(each[name] for each in steps.values()) / 1e9 for name in calls}
-    return sorted(
-        (KernelTime(name, calls[name] // len(steps), times[name]) for name in calls), key=lambda x: -x.seconds
-    )
+    kernels = [KernelTime(name, calls[name] // len(steps), times[name]) for name in calls]
+    return sorted(kernels, key=lambda each: -each.seconds)

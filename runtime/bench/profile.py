@@ -14,12 +14,12 @@ from runtime.format.batch import Batch, Run
 from runtime.scheduler.limits import PREFILL_CHUNK
 
 _ROUNDS = 5
-_REPLAY_SECONDS, _FEWEST_REPLAYS, _MOST_REPLAYS = 1.0, 3, 100
+_REPLAY_SECONDS, _MIN_REPLAYS, _MAX_REPLAYS = 1.0, 3, 100
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Of decoding. A GPU has only the first two."""
+    """Where decoding's time goes. A GPU has only the first two fields."""
 
     seconds_per_token: float
     host_seconds_per_token: float  # The calling thread's processor time: Python, sampling, and IREE's own calls.
@@ -31,7 +31,7 @@ class Profile:
 
 
 def decode_times(reply: Reply) -> tuple[float, float]:
-    """Finishes it. Gives the seconds for a token, and the host's share of them."""
+    """Finish a reply, and return the seconds per token and the host's share of them."""
     pieces = reply.pieces()
     while not reply.token_ids:
         next(pieces)
@@ -43,27 +43,31 @@ def decode_times(reply: Reply) -> tuple[float, float]:
 
 
 def profile(engine: Engine, new_reply: Callable[[], Reply], threads: int | None, tenant: str | None) -> Profile:
-    """The bandwidth is measured before and after each reply, since on a shared host it drifts within seconds."""
+    """Profile some replies. Bandwidth is measured around each, since on a shared host it drifts within seconds."""
     if engine.manifest.backend != "cpu":
         return Profile(*map(median, zip(*(decode_times(new_reply()) for _ in range(_ROUNDS)), strict=True)))
-    bandwidth, rounds = Bandwidth(threads), []
+    bandwidth = Bandwidth(threads)
+    rounds = []
     for _ in range(_ROUNDS):
-        before, times = bandwidth.measure(), decode_times(reply := new_reply())
-        rounds.append((*times, rate := (before + bandwidth.measure()) / 2, times[0] * rate))
+        before = bandwidth.measure()
+        reply = new_reply()
+        seconds, host = decode_times(reply)
+        rate = (before + bandwidth.measure()) / 2
+        rounds.append((seconds, host, rate, seconds * rate))
     del bandwidth
     seconds, host, rate, readable = map(median, zip(*rounds, strict=True))
-    length, context = reply.prompt_tokens, reply.prompt_tokens + len(reply.token_ids) // 2
+    length = reply.prompt_tokens
+    context = length + len(reply.token_ids) // 2
     is_plain = tenant is None and not any(reply.drafted)
-    size, key = bytes_per_token(engine.manifest, context) if is_plain else None, engine.roster.find(tenant).key
+    size = bytes_per_token(engine.manifest, context) if is_plain else None
 
     def kernels(count: int, held: int, expected_seconds: float) -> list[KernelTime]:
         tokens = random_prompt(engine.manifest.shape.vocab_size, count)
-        batch = Batch.causal(
-            [Run(tokens, range(held), 1, tenant=key, generated=int(held > length))], engine.limits.reach
-        )
-        repeats = min(max(round(_REPLAY_SECONDS / expected_seconds), _FEWEST_REPLAYS), _MOST_REPLAYS)
-        return time_kernels(engine, batch, threads, repeats)
+        chunk = Run(tokens, range(held), 1, tenant=engine.roster.find(tenant).key, generated=int(held > length))
+        repeats = min(max(round(_REPLAY_SECONDS / expected_seconds), _MIN_REPLAYS), _MAX_REPLAYS)
+        return time_kernels(engine, Batch.causal([chunk], engine.limits.attention_window), threads, repeats)
 
-    chunk = min(length, PREFILL_CHUNK)
-    steps = kernels(1, context, seconds), kernels(chunk, length, reply.prefill_seconds * chunk / length)
-    return Profile(seconds, host, rate, size, size and size / readable, *steps)
+    decode = kernels(1, context, seconds)
+    chunk_size = min(length, PREFILL_CHUNK)
+    prefill = kernels(chunk_size, length, reply.prefill_seconds * chunk_size / length)
+    return Profile(seconds, host, rate, size, size and size / readable, decode, prefill)

@@ -10,7 +10,7 @@ from runtime.scheduler.sampling import Sampling
 from runtime.scheduler.speculation.settings import OFF, Speculation
 from runtime.system.errors import IngotError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The command line imports this module before it needs IREE.
     from runtime.engine.engine import Engine
     from runtime.engine.reply import Reply
 
@@ -26,7 +26,7 @@ def measure(
 
 
 def speeds(reply: Reply) -> tuple[float, float]:
-    """Prefill and decode tokens per second, sampling included."""
+    """Return prefill and decode tokens per second, sampling included."""
     return reply.prompt_tokens / reply.prefill_seconds, (len(reply.token_ids) - 1) / reply.decode_seconds
 
 
@@ -48,11 +48,10 @@ def reply_to_time(
             " Lower --prompt-tokens or --new-tokens."
         )
     prompt = random_prompt(engine.roster.find(tenant).prompts.vocab_size, prompt_tokens)
-    # The first token drawn belongs to the prefill.
     return engine.generate(
         prompt,
         Sampling(**sampling.resolve({})._asdict()),
-        max_tokens=new_tokens + 1,
+        max_tokens=new_tokens + 1,  # The first token belongs to the prefill.
         ignore_eos=True,
         reuse_prefix=False,
         tenant=tenant,

@@ -24,10 +24,11 @@ _IGNORED = {"Type", "threshold", "torch_dtype", "dtype", "low_cpu_mem_usage", "d
 
 
 class _Tokenizer:
-    """As much of transformers' as the original's examples use."""
+    """As much of a transformers tokenizer as EAGLE's examples use."""
 
     def __init__(self, prompts: Prompts) -> None:
-        self._prompts, self.eos_token_id = prompts, next(iter(prompts.settings.stop_tokens), None)
+        self._prompts = prompts
+        self.eos_token_id = next(iter(prompts.settings.stop_tokens), None)
 
     def __call__(self, text: str | list[str], add_special_tokens: bool = True) -> SimpleNamespace:
         encode = partial(self._prompts.text, add_special=add_special_tokens)
@@ -38,10 +39,11 @@ class _Tokenizer:
 
 
 class EaModel:
-    """Token ids are `[n]` or `[1, n]`. They come back as `[1, n]`: a torch tensor if they came as one, else NumPy's."""
+    """EAGLE's interface. It takes ids `[n]` or `[1, n]`, and returns `[1, n]`: in torch if given so, else in NumPy."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self.tokenizer = engine, _Tokenizer(engine.prompts)
+        self._engine = engine
+        self.tokenizer = _Tokenizer(engine.prompts)
 
     @classmethod
     def from_pretrained(
@@ -57,7 +59,7 @@ class EaModel:
         precision: str | None = None,
         **ignored: Any,
     ) -> "EaModel":
-        """The model is built first if it is not in the cache. Without a head, it gets the one in model_map.yaml."""
+        """Load a model, building it if it is not in the cache. Without a head, it gets the one in model_map.yaml."""
         if unknown := ignored.keys() - _IGNORED:
             raise IngotError(f"from_pretrained has no option {min(unknown)}. Use device, quantization or precision.")
         speculation = Speculation(method="eagle", total_token=total_token, depth=depth, top_k=top_k)
@@ -73,14 +75,14 @@ class EaModel:
         return self.tokenizer
 
     def eagenerate(self, input_ids: Any, *arguments: Any, **options: Any) -> Any:
-        """The prompt and the reply. With `log`, also how many tokens are new, and the last round's index."""
+        """Return the prompt and the reply. With `log`, also how many tokens are new, and the last round's index."""
         return _whole(input_ids, *self._begin(None, input_ids, *arguments, **options))
 
     def naivegenerate(self, input_ids: Any, *arguments: Any, **options: Any) -> Any:
         return _whole(input_ids, *self._begin(OFF, input_ids, *arguments, **options))
 
     def ea_generate(self, input_ids: Any, *arguments: Any, **options: Any) -> Iterator[Any]:
-        """The prompt and the reply so far, after each round."""
+        """Yield the prompt and the reply so far, after each round."""
         return _rounds(input_ids, self._begin(None, input_ids, *arguments, **options)[0])
 
     def naive_generate(self, input_ids: Any, *arguments: Any, **options: Any) -> Iterator[Any]:
@@ -104,8 +106,8 @@ class EaModel:
         if len(prompt) >= max_length:
             raise IngotError(f"The prompt has {len(prompt)} tokens, and max_length is {max_length}. Raise it.")
         sampling = replace(UNFILTERED, temperature=temperature, top_p=top_p or 1, top_k=int(top_k), seed=seed)
-        most = min(max_new_tokens, max_length - len(prompt))
-        return self._engine.generate(prompt, sampling, max_tokens=most, speculation=speculation), log
+        max_tokens = min(max_new_tokens, max_length - len(prompt))
+        return self._engine.generate(prompt, sampling, max_tokens=max_tokens, speculation=speculation), log
 
 
 def _whole(input_ids: Any, reply: Reply, log: bool) -> Any:
@@ -121,7 +123,7 @@ def _rounds(input_ids: Any, reply: Reply) -> Iterator[Any]:
 
 
 def _round_ends(reply: Reply) -> Iterator[int]:
-    """As in the original, a round is a token that was not guessed, and the right guesses after it."""
+    """Yield the reply's length after each round: a sampled token, and the draft tokens accepted after it."""
     for _ in reply.pieces():
         if reply.progress and reply.progress.token is not None and len(reply.drafted) > 1 and not reply.drafted[-1]:
             yield len(reply.drafted) - 1

@@ -40,9 +40,9 @@ class LanguageModel:
     ) -> None:
         model = os.fspath(model_name)
         options = {
-            "quantization": _spelled("quantization", quantization or "none", QUANTIZATIONS),
-            "precision": _spelled("precision", precision, PRECISIONS),
-            "external_weights": _spelled("external_weights", external_weights, WEIGHTS_FILES),
+            "quantization": _normalized("quantization", quantization or "none", QUANTIZATIONS),
+            "precision": _normalized("precision", precision, PRECISIONS),
+            "external_weights": _normalized("external_weights", external_weights, WEIGHTS_FILES),
         }
         if quantization == "int4":  # The default must not refuse a build, or round a checkpoint, of another kind.
             del options["quantization"]
@@ -56,7 +56,7 @@ class LanguageModel:
     def chat(
         self, prompt: str | History, sampling: Sampling | None = None, **options: Any
     ) -> Iterator[tuple[str, float]]:
-        """For each token of the next turn, all its text so far and the seconds that it took."""
+        """Yield, for each token of the next turn, all its text so far and the seconds that it took."""
         if not isinstance(prompt, str):
             *earlier, (prompt, _) = _pairs(prompt)
             self._conversation.restore(earlier)
@@ -76,11 +76,12 @@ class LanguageModel:
         self._conversation.close()
 
 
-def _spelled(name: str, value: str | None, choices: Collection[str]) -> str | None:
-    """Our spelling of an argument, or None if it is empty."""
+def _normalized(name: str, value: str | None, choices: Collection[str]) -> str | None:
+    """Return our spelling of an argument, or None if it is empty."""
     if not value:
         return None
-    if (ours := str(value).lower().replace("fp", "f").lstrip(".")) not in choices:
+    ours = str(value).lower().replace("fp", "f").lstrip(".")
+    if ours not in choices:
         raise IngotError(f"{name} is {value!r}, but must be one of {', '.join(choices)}.")
     return ours
 
@@ -88,7 +89,7 @@ def _spelled(name: str, value: str | None, choices: Collection[str]) -> str | No
 def _pairs(history: History) -> list[tuple[str, str]]:
     match history:
         case [*_, [str(), None | ""]] if all(map(_is_pair, history)):
-            return [(str(question), answer or "") for question, answer in history]
+            return [(str(message), reply or "") for message, reply in history]
     raise IngotError('Give the prompt as text, or as a history such as [["Hi", "Hello."], ["How are you?", ""]].')
 
 

@@ -20,7 +20,7 @@ class Token(np.ndarray[Any, np.dtype[np.int64]]):
 
 
 def token_row(token_ids: Any) -> list[int]:
-    """From a list, or an array of NumPy, torch or IREE on any device."""
+    """Return the ids in a list, or in an array of NumPy, torch or IREE on any device."""
     on_host = next((getattr(token_ids, name)() for name in ("to_host", "cpu") if hasattr(token_ids, name)), token_ids)
     try:
         ids = np.atleast_2d(np.asarray(on_host))
@@ -32,34 +32,35 @@ def token_row(token_ids: Any) -> list[int]:
 
 
 class Session:
-    """The `run_` methods take token ids, as `[n]` or `[1, n]`, and give the likeliest next token."""
+    """A stateful sequence. The `run_` methods take token ids `[n]` or `[1, n]`, and return the greedy next token."""
 
     def __init__(self, engine: Engine, sequence: CachedSequence) -> None:
         self._engine, self._sequence = engine, sequence
 
     def run_initialize(self, token_ids: ArrayLike) -> Token:
-        """Empty the cache, and read a prompt."""
+        """Empty the cache, and prefill a prompt."""
         tokens = self._checked(token_ids, held=0)
         self._engine.scheduler.clear(self._sequence)
         self._sequence.sinks = self._engine.limits.sinks()
-        return self._read(tokens)
+        return self._next_token(tokens)
 
     def run_cached_initialize(self, token_ids: ArrayLike) -> Token:
-        """Read more tokens after those in the cache."""
-        return self._read(self._checked(token_ids, self.get_seq_step()))
+        """Prefill more tokens after those in the cache."""
+        return self._next_token(self._checked(token_ids, self.get_seq_step()))
 
     def run_forward(self, token_id: ArrayLike) -> Token:
-        """Read one generated token."""
-        if len(tokens := self._checked(token_id, self.get_seq_step())) != 1:
+        """Decode one generated token."""
+        tokens = self._checked(token_id, self.get_seq_step())
+        if len(tokens) != 1:
             raise IngotError(f"run_forward takes one token, not {len(tokens)}. run_cached_initialize takes several.")
-        return self._read(tokens, generated=1)
+        return self._next_token(tokens, generated=1)
 
     def get_seq_step(self) -> int:
-        """How many tokens are in the cache."""
+        """Return how many tokens are in the cache."""
         return len(self._sequence.slots)
 
     def evict_kvcache_space(self) -> int:
-        """Keep only the sinks and the last 252 tokens, and give `get_seq_step()`."""
+        """Keep only the sinks and the last 252 tokens, and return `get_seq_step()`."""
         if not self._engine.window:
             raise IngotError("Streaming is off, so nothing can be evicted. Give streaming_llm=True.")
         self._engine.scheduler.evict(self._sequence, self._sequence.sinks + _RECENT_AFTER_EVICTION)
@@ -70,5 +71,6 @@ class Session:
         self._engine.limits.room(held + len(tokens))
         return tokens
 
-    def _read(self, tokens: list[int], generated: int = 0) -> Token:
-        return self._engine.scheduler.read(self._sequence, tokens, 1, generated).argmax(1, keepdims=True).view(Token)
+    def _next_token(self, tokens: list[int], generated: int = 0) -> Token:
+        logits = self._engine.scheduler.read(self._sequence, tokens, 1, generated)
+        return logits.argmax(1, keepdims=True).view(Token)

@@ -1,8 +1,8 @@
-"""A chat that keeps its place in the cache, so that each turn reads only its own tokens."""
+"""A chat that keeps its sequence in the KV cache, so that each turn prefills only its own tokens."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from runtime.engine.engine import Engine
@@ -11,57 +11,58 @@ from runtime.scheduler.request import Prompt
 from runtime.scheduler.sampling import Sampling
 from runtime.text.template import exchange, opening
 
+Texts = tuple[str, str]  # A user's message and its reply.
+
 
 @dataclass
 class _Turn:
-    question: str
-    answer: str = ""
-    asked: list[int] = field(default_factory=list)
-    said: list[int] | None = None  # The reply's own tokens. Encoding its text again could give others.
-    drafted: list[tuple[int, int]] = field(default_factory=list)  # The parts of the answer that were guessed.
-    start: tuple[str | None, Prompt] | None = None  # Of a first turn: the system prompt, and the two as tokens.
+    user: str
+    assistant: str = ""
+    user_tokens: list[int] = field(default_factory=list)  # With the template's tokens around them.
+    assistant_tokens: list[int] | None = None  # As they were sampled. Encoding the text again could give others.
+    drafted_spans: list[tuple[int, int]] = field(default_factory=list)
+    first_prompt: tuple[str | None, Prompt] | None = None  # Of a first turn: a system prompt, and the prompt with it.
 
 
 class Conversation:
-    """For one thread at a time, though others may look at `turns`, `reply`, `kept` and `drafted`."""
+    """A chat for one thread at a time, though others may look at `turns`, `reply`, `kept` and `drafted`."""
 
     def __init__(
-        self,
-        engine: Engine,
-        system: str | None = None,
-        turns: Iterable[tuple[str, str]] = (),
-        tenant: str | None = None,
+        self, engine: Engine, system: str | None = None, turns: Iterable[Texts] = (), tenant: str | None = None
     ) -> None:
-        self.engine, self.tenant = engine, engine.roster.find(tenant)
+        self.engine = engine
+        self.tenant = engine.roster.find(tenant)
         self.sequence = engine.scheduler.new_sequence(self.tenant.key)
         self.system = system  # None is the model's own, and "" is none at all.
         self.reply: Reply | None = None  # The last turn's.
         self._turns = [_Turn(*each) for each in turns]
 
     @property
-    def turns(self) -> list[tuple[str, str]]:
-        """Each question, with its answer as far as that has got."""
+    def turns(self) -> list[Texts]:
+        """Each user message, with its reply as far as that has got."""
         turns, reply = self._turns, self.reply
-        return [(each.question, reply.text if reply and each is turns[-1] else each.answer) for each in turns]
+        return [(each.user, reply.text if reply and each is turns[-1] else each.assistant) for each in turns]
 
     def drafted(self) -> list[list[tuple[int, int]]]:
-        """For each answer, the spans of it that were guessed ahead."""
-        return [each.drafted for each in self._turns]
+        """Return, for each reply, the spans of its text that came from accepted draft tokens."""
+        return [each.drafted_spans for each in self._turns]
 
     def kept(self) -> list[float]:
-        """For each question and each answer, the share of its tokens that the last reply could still see."""
+        """Return, for each user message and each reply, the share of its tokens that has not been evicted."""
         turns, reply = self._turns, self.reply
         if not (reply and reply.progress and reply.progress.evicted):
             return [1.0] * 2 * len(turns)
-        sizes = [size for each in turns for size in (len(each.asked), len(each.said or ()))]
-        sizes[0], sizes[-1] = sizes[0] - reply.progress.sinks, len(reply.token_ids)
+        sizes = [size for each in turns for size in (len(each.user_tokens), len(each.assistant_tokens or ()))]
+        sizes[0] -= reply.progress.sinks
+        sizes[-1] = len(reply.token_ids)
         starts = accumulate(sizes[:-1], initial=-reply.progress.evicted)  # From the oldest token after the sinks.
         return [max(at + size, 0) / max(size, 1) if at < 0 else 1.0 for at, size in zip(starts, sizes, strict=True)]
 
     @property
     def label(self) -> str:
-        """How front ends name who answers."""
-        return f"{self.tenant.name} on " * (self.tenant is not self.engine.roster.base) + self.engine.manifest.label
+        """The name that front ends show for the model."""
+        model = self.engine.manifest.label
+        return model if self.tenant is self.engine.roster.base else f"{self.tenant.name} on {model}"
 
     @property
     def sampling_defaults(self) -> dict[str, float]:
@@ -71,43 +72,45 @@ class Conversation:
     def check(self, system: str | None) -> None:
         self.engine.check_chat(opening(system), self.tenant.name)
 
-    def say(self, question: str, sampling: Sampling | None = None, *, turn: int | None = None, **options: Any) -> Reply:
-        """Ask a question, in place of `turn` and all later ones if that is given. A refusal changes no turn."""
+    def say(self, message: str, sampling: Sampling | None = None, *, turn: int | None = None, **options: Any) -> Reply:
+        """Send a message, in place of `turn` and all later ones if that is given. An error changes no turn."""
         self._end_reply()
-        turns = [*self._turns[:turn], _Turn(question)]
+        turns = [*self._turns[:turn], _Turn(message)]
         reply = self.engine.reply(self.tenant, self._prompt(turns), sampling, sequence=self.sequence, **options)
-        self.reply, turns[-1].drafted = None, reply.drafted_spans
+        turns[-1].drafted_spans = reply.drafted_spans
+        self.reply = None  # Another thread must not see the old reply with the new turns.
         self._turns, self.reply = turns, reply
         return reply
 
-    def restore(self, turns: Iterable[tuple[str, str]]) -> None:
-        """Take these turns as the history. The ones that it already starts with are not read again."""
+    def restore(self, turns: Iterable[Texts]) -> None:
+        """Take these turns as the history. The ones that it already starts with are not prefilled again."""
         self._end_reply()
-        self.reply, known, self._turns = None, self._turns, [_Turn(*each) for each in turns]
-        for number, (old, new) in enumerate(zip(known, self._turns, strict=False)):
-            if (old.question, old.answer) == (new.question, new.answer):
-                self._turns[number] = old
+        self.reply = None
+        known, self._turns = self._turns, [_Turn(*each) for each in turns]
+        for index, (old, new) in enumerate(zip(known, self._turns, strict=False)):
+            if (old.user, old.assistant) == (new.user, new.assistant):
+                self._turns[index] = old
 
     def close(self) -> None:
-        """Give the cache slots back. The turns stay, and the chat can go on."""
+        """Free the cache slots. The turns stay, and the chat can go on."""
         self._end_reply()
         self.engine.scheduler.clear(self.sequence)
 
     def _end_reply(self) -> None:
         if self.reply:
             self.reply.close()
-            self._turns[-1].answer, self._turns[-1].said = self.reply.text, self.reply.spoken_tokens
+            self._turns[-1].assistant, self._turns[-1].assistant_tokens = self.reply.text, self.reply.spoken_tokens
 
     def _prompt(self, turns: list[_Turn]) -> Prompt:
-        prompts, (first, *later) = self.tenant.prompts, turns
-        if not first.start or first.start[0] != self.system:
-            messages = [*opening(self.system), *exchange(first.question)]
-            first.start = self.system, self.engine.chat_prompt(self.tenant, messages)
-        start = first.start[1]
-        first.asked, tokens = start.tokens, list(start.tokens)
-        for before, each in zip(turns, later, strict=False):
-            if before.said is None:
-                before.said = prompts.answer(before.answer)
-            each.asked = each.asked or prompts.follow_up(each.question)
-            tokens += before.said + each.asked
-        return Prompt(tokens, start.sinks, len(tokens) - len(turns[-1].asked))
+        first = turns[0]
+        if not first.first_prompt or first.first_prompt[0] != self.system:
+            messages = [*opening(self.system), *exchange(first.user)]
+            first.first_prompt = self.system, self.engine.chat_prompt(self.tenant, messages)
+        first.user_tokens, sinks, _ = first.first_prompt[1]
+        tokens = list(first.user_tokens)
+        for previous, turn in pairwise(turns):
+            if previous.assistant_tokens is None:
+                previous.assistant_tokens = self.tenant.prompts.answer(previous.assistant)
+            turn.user_tokens = turn.user_tokens or self.tenant.prompts.follow_up(turn.user)
+            tokens += previous.assistant_tokens + turn.user_tokens
+        return Prompt(tokens, sinks, turn_start=len(tokens) - len(turns[-1].user_tokens))

@@ -1,26 +1,23 @@
-"""The engine: a loaded build, and the replies that it gives."""
+"""The engine: it loads a build, and turns prompts into requests for its scheduler."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from runtime.engine.prompts import Prompts
 from runtime.engine.reply import Reply
-from runtime.engine.tenant_registry import Roster, Tenant
+from runtime.engine.tenant_registry import Tenant, TenantRegistry
 from runtime.executor.device import Device
 from runtime.executor.step import Step
 from runtime.format.delta_source import Offer
 from runtime.format.manifest import Manifest
 from runtime.scheduler.kv_cache import CachedSequence
 from runtime.scheduler.limits import Limits, Window
-from runtime.scheduler.request import Drawing, Prompt
-from runtime.scheduler.sampling import Constraint, Sampler, Sampling
+from runtime.scheduler.request import Drawing, GenerationParams, Prompt
+from runtime.scheduler.sampling import Constraint, Floats, Sampler, Sampling
 from runtime.scheduler.scheduler import Scheduler
-from runtime.scheduler.speculation.eagle import Head
+from runtime.scheduler.speculation.eagle import EagleHead
 from runtime.scheduler.speculation.settings import Speculation
 from runtime.scheduler.speculation.speculator import Speculator
 from runtime.system.errors import IngotError
@@ -47,35 +44,37 @@ class Engine:
         self.manifest = manifest = Manifest.load(folder)
         opened = Device(manifest, device, threads)
         manifest.verify(folder)
-        self.speculation = self._possible(speculation or Speculation())
+        self.speculation = self._check_speculation(speculation or Speculation())
         self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window)
         self.max_tokens, self.window = limits.max_tokens, limits.window
-        self.step = step = Step(folder, manifest, opened, limits.capacity)
-        head = Head(folder, manifest, opened, step.keep_states()) if manifest.draft else None
-        self.scheduler = Scheduler(step, limits, Speculator(limits, head, opened.is_cpu))
+        self.step = Step(folder, manifest, opened, limits.capacity)
+        head = EagleHead(folder, manifest, opened, self.step.keep_states()) if manifest.draft else None
+        self.scheduler = Scheduler(self.step, limits, Speculator(limits, head, opened.is_cpu))
         self.prompts = Prompts.of_build(folder, manifest, limits)
-        self.roster = Roster(folder, manifest, self.prompts, limits, self.scheduler, step.arenas)
+        self.roster = TenantRegistry(self.scheduler, self.prompts, limits)
         if deltas:
-            self.roster.add({name: each if isinstance(each, Offer) else Offer(each) for name, each in deltas.items()})
+            sources = {name: each if isinstance(each, Offer) else Offer(each) for name, each in deltas.items()}
+            self.roster.add(sources)
 
     @property
     def tenants(self) -> list[str]:
         return list(self.roster.named)
 
     def add_tenant(self, name: str, delta: str | os.PathLike[str], *, system_prompt: str | None = None) -> None:
-        """In place of any that has this name. Replies that have begun end with the weights that they began with."""
+        """Add a tenant, or replace the one of this name. Replies that have begun keep the weights they began with."""
         self.roster.add({name: Offer(delta, system_prompt=system_prompt)})
 
     def remove_tenant(self, name: str) -> None:
         self.roster.remove(name)
 
-    def logits(self, token_ids: Iterable[int], *, tenant: str | None = None, generated: int = 0) -> NDArray[np.float32]:
-        """`[len(token_ids), vocabulary]`, as a prompt is read. Thresholds prune the last `generated`, as in a reply."""
+    def logits(self, token_ids: Iterable[int], *, tenant: str | None = None, generated: int = 0) -> Floats:
+        """Return logits `[len(token_ids), vocabulary]`. Thresholds prune the last `generated` tokens, as in a reply."""
         found = self.roster.find(tenant)
-        tokens, sequence = found.prompts.checked(token_ids), self.scheduler.new_sequence(found.key)
+        tokens = found.prompts.checked(token_ids)
         self.limits.room(len(tokens))
         if not (isinstance(generated, Integral) and 0 <= generated <= len(tokens)):
             raise IngotError(f"generated is {generated!r}, but must be a whole number from 0 to {len(tokens)}.")
+        sequence = self.scheduler.new_sequence(found.key)
         try:
             return self.scheduler.read(sequence, tokens, len(tokens), generated)
         finally:
@@ -89,7 +88,7 @@ class Engine:
         tenant: str | None = None,
         **options: Any,
     ) -> Reply:
-        """The assistant's next turn. The options are `generate`'s."""
+        """Return the assistant's next turn. The options are `generate`'s."""
         found = self.roster.find(tenant)
         return self.reply(found, self.chat_prompt(found, messages), sampling, **options)
 
@@ -108,14 +107,14 @@ class Engine:
         """Continue plain text or token ids. Bad input is refused here; the work starts when the reply is read."""
         found = self.roster.find(tenant)
         if isinstance(prompt, str):
-            tokens = continued = found.prompts.text(prompt, add_special=True)
+            tokens = found.prompts.text(prompt, add_special=True)
         else:
-            tokens, continued = found.prompts.checked(prompt), []
+            tokens = found.prompts.checked(prompt)
         return self.reply(
             found,
             Prompt(tokens, self.limits.sinks()),
             sampling,
-            continued=continued,
+            continued=tokens if isinstance(prompt, str) else (),
             max_tokens=max_tokens,
             stop=stop,
             ignore_eos=ignore_eos,
@@ -124,15 +123,15 @@ class Engine:
         )
 
     def check_chat(self, system: Sequence[Message] = (), tenant: str | None = None) -> None:
-        """Refuse now, before anyone has typed a message, if it cannot chat."""
+        """Raise now, before anyone has typed a message, if the model cannot chat with this system prompt."""
         self.chat_prompt(self.roster.find(tenant), [*system, *exchange("Hello")])
 
     def chat_prompt(self, tenant: Tenant, messages: Sequence[Message], tools: Tools = None) -> Prompt:
-        if self.window:
-            tenant.prompts.check_system(messages)
+        if not self.window:
+            return Prompt(tenant.prompts.chat(messages, tools), sinks=0)
+        tenant.prompts.check_system(messages)
         tokens = tenant.prompts.chat(messages, tools)
-        system_length = tenant.prompts.system_length(messages, tools, tokens) if self.window else 0
-        return Prompt(tokens, self.limits.sinks(system_length))
+        return Prompt(tokens, self.limits.sinks(tenant.prompts.system_length(messages, tools, tokens)))
 
     def reply(
         self,
@@ -147,39 +146,37 @@ class Engine:
         reuse_prefix: bool = True,
         speculation: Speculation | None = None,
         sequence: CachedSequence | None = None,  # A conversation's own.
-        scope: str | None = None,  # Of a server's client. It shares the cache only within that.
+        scope: str | None = None,  # A server's client shares cached prefixes only within its scope.
         continued: Sequence[int] = (),  # The prompt, if the reply's text is to join on to it.
-        spelled: Collection[int] = (),  # Special tokens that the text spells out.
+        spelled: Collection[int] = (),  # Special tokens that the text shows.
         bias: Mapping[int, float] | None = None,
         constraint: Constraint | None = None,
         logprobs: int | None = None,
         score_prompt: bool = False,
     ) -> Reply:
-        room, stop = self.limits.room(len(prompt.tokens)), [stop] if isinstance(stop, str) else list(stop)
+        """Validate the options, and return a reply whose request has not been submitted yet."""
+        room = self.limits.room(len(prompt.tokens))
         if max_tokens is not None and not (isinstance(max_tokens, Integral) and max_tokens >= 1):
             raise IngotError(f"max_tokens is {max_tokens}, but must be a whole number, at least 1.")
+        stop = [stop] if isinstance(stop, str) else list(stop)
         if "" in stop:
             raise IngotError("A stop string is empty, and would match at once. Leave it out.")
         prompts = tenant.prompts
         if bias:
             prompts.checked(bias)
         stop += () if ignore_eos else tenant.stops
-        params = (sampling or Sampling()).resolve(prompts.settings.sampling)
-        request = Drawing(
-            prompt,
-            sequence or self.scheduler.new_sequence(tenant.key, has_owner=False, scope=scope),
-            Sampler(params, prompt.tokens[-(self.window or 0) :], bias, constraint),
-            limit=(max_tokens or room) if self.window else min(max_tokens or room, room),
-            stop_tokens=() if ignore_eos else prompts.settings.stop_tokens,
-            reuse=reuse_prefix,
-            logprobs=logprobs,
-            score_prompt=score_prompt,
-            speculation=self._possible(speculation or self.speculation),
-        )
+        stop_tokens = () if ignore_eos else prompts.settings.stop_tokens
+        max_tokens = (max_tokens or room) if self.window else min(max_tokens or room, room)
+        speculation = self._check_speculation(speculation or self.speculation)
+        params = GenerationParams(max_tokens, reuse_prefix, logprobs, score_prompt, speculation)
+        settings = (sampling or Sampling()).resolve(prompts.settings.sampling)
+        sampler = Sampler(settings, prompt.tokens[-(self.window or 0) :], bias, constraint)
+        sequence = sequence or self.scheduler.new_sequence(tenant.key, has_owner=False, scope=scope)
+        request = Drawing(prompt, sequence, sampler, stop_tokens, params)
         detokenizer = Detokenizer(prompts.tokenizer, continued, spelled) if prompts.tokenizer else None
-        return Reply(self.scheduler, request, self._notice(prompts, prompt), stop, detokenizer)
+        return Reply(self.scheduler, request, self._eviction_notice(prompts, prompt), stop, detokenizer)
 
-    def _possible(self, speculation: Speculation) -> Speculation:
+    def _check_speculation(self, speculation: Speculation) -> Speculation:
         if not isinstance(speculation, Speculation):
             raise IngotError(f'speculation is {speculation!r}. Give a Speculation, as in Speculation(method="off").')
         if speculation.method == "eagle" and not self.manifest.draft:
@@ -189,13 +186,13 @@ class Engine:
             )
         return speculation
 
-    def _notice(self, prompts: Prompts, prompt: Prompt) -> str | None:
-        """What of the new text is evicted before the reply has begun."""
+    def _eviction_notice(self, prompts: Prompts, prompt: Prompt) -> str | None:
+        """Describe what of the new text is evicted before the reply has begun."""
         recent = self.limits.recent(prompt.sinks)
-        first, end = max(prompt.sinks, prompt.start), len(prompt.tokens) - recent
+        first, end = max(prompt.sinks, prompt.turn_start), len(prompt.tokens) - recent
         if first >= end:
             return None
         return (
-            f"The prompt has {len(prompt.tokens) - prompt.start} tokens, and the window holds {self.window}."
-            f" It dropped {end - first}{prompts.quote(prompt.tokens, first, end)}, so the reply sees the last {recent}."
+            f"The prompt has {len(prompt.tokens) - prompt.turn_start} tokens, and the window holds {self.window}. It"
+            f" dropped {end - first}{prompts.excerpt(prompt.tokens[first:end])}, so the reply sees the last {recent}."
         )

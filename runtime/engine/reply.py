@@ -11,7 +11,7 @@ from runtime.text.detokenizer import Detokenizer, StopFilter
 
 
 class Reply:
-    """Iterate over it for pieces of text. The attributes describe what has been generated so far."""
+    """A request's output. Iterate over it for pieces of text. The attributes describe what has come so far."""
 
     def __init__(
         self,
@@ -23,36 +23,37 @@ class Reply:
     ) -> None:
         self.text = ""
         self.token_ids: list[int] = []
-        self.drafted: list[bool] = []  # Of each token, whether it was guessed ahead.
+        self.drafted: list[bool] = []  # For each token, whether it was an accepted draft token.
         self.drafted_spans: list[tuple[int, int]] = []  # Where in `text` those are.
         self.finish_reason: str | None = None  # "stop" or "length" once it has ended by itself.
         self.prompt_tokens = request.prompt_length
         self.notice = notice  # What was dropped from a prompt that is longer than the window.
         self.progress: Progress | None = None
-        self.prefill_seconds = 0.0
-        self.decode_seconds = 0.0
+        self.prefill_seconds = self.decode_seconds = 0.0
         self.request = request
-        self._scheduler, self._stop, self._detokenizer = scheduler, StopFilter(stop), detokenizer
+        self._scheduler, self._detokenizer = scheduler, detokenizer
+        self._stop = StopFilter(stop)
         self._is_submitted = self._is_closed = False
 
     @property
     def steps(self) -> int:
-        """Calls of the model after the prompt."""
+        """The number of decode steps."""
         return max(len(self.token_ids) - 1, 0) - sum(self.drafted[:-1])
 
     @property
     def sparsity(self) -> Sparsity | None:
-        """What the build's thresholds have pruned, once a generated token has been read."""
-        return self._scheduler.sparsity(self.request)
+        """What the build's thresholds have pruned, once a generated token has been computed."""
+        return Sparsity.of(self.request.sparsity_stats.tolist(), self._scheduler.model.manifest.thresholds)
 
     @property
     def experts_skipped(self) -> float | None:
         """In a build that prunes experts, the share of them that the reply's steps did not run."""
-        return self._scheduler.experts_skipped(self.request)
+        skipping = self._scheduler.model.manifest.skipping
+        return skipping.share(self.request.sparsity_stats.tolist()) if skipping else None
 
     @property
     def cached_tokens(self) -> int:
-        return self.request.cached or 0
+        return self.request.cached_tokens or 0
 
     @property
     def evicted_tokens(self) -> int:
@@ -66,12 +67,12 @@ class Reply:
         return self.token_ids[:-1] if self.finish_reason == "stop" else self.token_ids
 
     def __iter__(self) -> Iterator[str]:
-        """Leaving the loop early ends the reply."""
+        """Yield pieces of text. Leaving the loop early ends the reply."""
         with closing(self.pieces()) as pieces:
             yield from filter(None, pieces)
 
     def pieces(self) -> Generator[str, None, None]:
-        """One for each token, and for each call of the model that gave none, and an empty one before the first."""
+        """Submit the request and step. Yield "" at once, then a piece for each token, or step without a token."""
         with closing(self):
             if not (self._is_submitted or self._is_closed):
                 self._is_submitted = True
@@ -79,11 +80,12 @@ class Reply:
                 self.progress = self.request.progress
                 yield ""
             while not self._is_closed:
-                began, is_first = time.perf_counter(), not self.token_ids
+                began = time.perf_counter()
+                is_decoding = bool(self.token_ids)
                 if not self.has_news:
                     self._scheduler.step()
                 piece = self.next_piece()
-                if not is_first:
+                if is_decoding:
                     self.decode_seconds += time.perf_counter() - began
                 elif not (self.progress and self.progress.is_waiting):
                     self.prefill_seconds += time.perf_counter() - began
@@ -91,11 +93,11 @@ class Reply:
 
     @property
     def has_news(self) -> bool:
-        """Whether `next_piece` has a token to take, or a fault to raise."""
+        """Whether `next_piece` has a token to take, or an error to raise."""
         return not self._is_closed and bool(self.request.drawn or self.request.error)
 
     def next_piece(self) -> str:
-        """The text of a token that a step has already drawn, if there is one."""
+        """Return the text of the next token that has been sampled, if there is one."""
         if not self.request.drawn:
             if self.request.error:
                 self.close()
@@ -105,7 +107,7 @@ class Reply:
         self.progress = self.request.drawn.popleft()
         assert self.progress.token is not None
         self.drafted.append(self.progress.is_drafted)
-        return self._accept(self.progress.token)
+        return self._append(self.progress.token)
 
     def finish(self) -> "Reply":
         """Generate the rest without streaming."""
@@ -114,17 +116,18 @@ class Reply:
         return self
 
     def close(self) -> None:
-        """Stop generating, and give the cache slots back. It takes no lock, since the garbage collector calls it."""
+        """Stop generating, and free the cache slots. It takes no lock, since the garbage collector calls it."""
         self._is_closed = self.request.is_over = True
 
-    def _accept(self, token: int) -> str:
+    def _append(self, token: int) -> str:
         self.token_ids.append(token)
         is_stop = token in self.request.stop_tokens
-        last, piece = is_stop or len(self.token_ids) == self.request.limit, ""
+        is_last = is_stop or len(self.token_ids) == self.request.params.max_tokens
+        piece = ""
         if self._detokenizer:
             piece = "" if is_stop else self._detokenizer.push(token)
-            piece = self._stop.push(piece + self._detokenizer.flush() if last else piece, last)
-        if last or self._stop.stopped:
+            piece = self._stop.push(piece + self._detokenizer.flush() if is_last else piece, is_last)
+        if is_last or self._stop.stopped:
             self.finish_reason = "stop" if is_stop or self._stop.stopped else "length"
             self.close()
         if piece and self.drafted[-1]:

@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
-from pathlib import Path
 
 from runtime.engine.prompts import Prompts
 from runtime.engine.tenant_tokenizer import voice
-from runtime.executor.delta_buffers import BASE, Arenas
+from runtime.executor.delta_buffers import BASE
 from runtime.executor.delta_packing import records
 from runtime.format.delta import Delta
 from runtime.format.delta_check import check_fit
@@ -20,7 +19,7 @@ from runtime.scheduler.limits import Limits
 from runtime.scheduler.scheduler import Scheduler
 from runtime.system.errors import IngotError
 
-LONGEST_NAME = 256
+MAX_NAME = 256  # Characters.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +27,15 @@ class Tenant:
     """A fine-tune, or the base itself."""
 
     name: str
-    key: int  # Of its weights, and so of what they have cached. A replacement gets another.
+    key: int  # Identifies its weights, and so its cached prefixes. A replacement gets another.
     prompts: Prompts
     checksum: str
     stops: tuple[str, ...] = ()
-    holders: list[None] = field(default_factory=list)
+    holders: list[None] = field(default_factory=list)  # A reference count that needs no lock.
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keeps its weights, even if it loses its name, for replies that the scheduler does not have yet."""
+        """Keep its weights loaded, even if it is removed, for replies that the scheduler does not have yet."""
         self.holders.append(None)
         try:
             yield
@@ -44,15 +43,15 @@ class Tenant:
             self.holders.pop()
 
 
-class Roster:
-    def __init__(
-        self, build: Path, manifest: Manifest, prompts: Prompts, limits: Limits, scheduler: Scheduler, arenas: Arenas
-    ) -> None:
-        self.base = Tenant(manifest.model, BASE, prompts, manifest.checksum)
+class TenantRegistry:
+    def __init__(self, scheduler: Scheduler, prompts: Prompts, limits: Limits) -> None:
+        self._scheduler, self._limits = scheduler, limits
+        self._manifest = scheduler.model.manifest
+        self.base = Tenant(self._manifest.model, BASE, prompts, self._manifest.checksum)
         self.named: Mapping[str, Tenant] = {}  # Replaced as a whole, so that it can be read without the lock.
-        self.leaving: list[Tenant] = []  # Those without a name, whose last replies have not ended.
-        self._manifest, self._limits, self._scheduler, self._arenas = manifest, limits, scheduler, arenas
-        self._build, self._keys, self._lock = build, count(BASE + 1), threading.Lock()
+        self.leaving: list[Tenant] = []  # Those that were removed or replaced, and whose last replies have not ended.
+        self._keys = count(BASE + 1)
+        self._lock = threading.Lock()
 
     def find(self, name: str | None) -> Tenant:
         if name is None or name == self.base.name:
@@ -62,54 +61,58 @@ class Roster:
         advice = f"The tenants are {', '.join(self.named)}." if self.named else "Add one with --delta NAME=PATH."
         raise IngotError(f"There is no tenant {name!r:.300}. {advice}")
 
-    def add(self, offers: Mapping[str, Offer]) -> None:
-        """All of them or none. One that has a tenant's name replaces it."""
+    def add(self, sources: Mapping[str, Offer]) -> None:
+        """Load all of these deltas, or none. One that has a tenant's name replaces it."""
         with self._lock, ExitStack() as stack:
-            check_offers(offers, self.named, self._manifest)
-            base, added, arrays = self._manifest.base, {}, {}
+            check_offers(sources, self.named, self._manifest)
+            base = self._manifest.base
             assert base
-            for name, offer in offers.items():
-                delta = stack.enter_context(offer.opened(self._build, self._manifest))
-                added[name] = tenant = self._tenant(name, delta, check_fit(delta, base))
+            added, arrays = {}, {}
+            for name, source in sources.items():
+                delta = stack.enter_context(source.opened(self._scheduler.model.folder, self._manifest))
+                added[name] = tenant = self._new_tenant(name, delta, check_fit(delta, base))
                 arrays[tenant.key] = tenant.prompts.vocab_size, records(delta, base, self._manifest.table_format)
-            self._arenas.update(arrays)
-            self._rename({**self.named, **added})
+            self._scheduler.model.delta_buffers.update(arrays)
+            self._publish({**self.named, **added})
 
     def remove(self, name: str) -> None:
         with self._lock:
-            check_removal((tenant := self.find(name)).name, self._manifest)
-            self._rename({name: each for name, each in self.named.items() if each is not tenant})
+            tenant = self.find(name)
+            check_removal(tenant.name, self._manifest)
+            self._publish({name: each for name, each in self.named.items() if each is not tenant})
 
     def sweep(self) -> None:
-        """Frees the memory of the leaving tenants whose replies have ended."""
+        """Free the memory of the leaving tenants whose replies have ended."""
         with self._lock:
-            self._rename(self.named)
+            self._publish(self.named)
 
-    def _rename(self, named: Mapping[str, Tenant]) -> None:
+    def _publish(self, named: Mapping[str, Tenant]) -> None:
         leaving = self.leaving + [each for name, each in self.named.items() if named.get(name) is not each]
         self.named = named
-        self.leaving = [each for each in leaving if each.holders or not self._scheduler.forget(each.key)]
+        self.leaving = [each for each in leaving if each.holders or not self._scheduler.drop_tenant(each.key)]
         if len(self.leaving) < len(leaving):
-            self._arenas.update({})
+            self._scheduler.model.delta_buffers.update({})
 
-    def _tenant(self, name: str, delta: Delta, vocab_size: int) -> Tenant:
+    def _new_tenant(self, name: str, delta: Delta, vocab_size: int) -> Tenant:
         tokenizer, text, stops = voice(name, delta, vocab_size, self.base.prompts)
         checksum = hashlib.sha256(repr((self.base.checksum, delta.description, delta.files)).encode()).hexdigest()
         return Tenant(name, next(self._keys), Prompts(tokenizer, text, vocab_size, self._limits), checksum, stops)
 
 
-def check_offers(offers: Mapping[str, Offer], present: Collection[str], manifest: Manifest) -> None:
-    """What can be told before any file is read."""
-    for name, offer in offers.items():
+def check_offers(sources: Mapping[str, Offer], present: Collection[str], manifest: Manifest) -> None:
+    """Check new tenants' names, paths and number, without reading any file."""
+    for name, source in sources.items():
         is_printable = isinstance(name, str) and name.isprintable() and name == name.strip()
-        if not (is_printable and 0 < len(name) <= LONGEST_NAME):
-            raise IngotError(f"A tenant cannot be named {name!r:.300}. Use 1 to {LONGEST_NAME} printable characters.")
+        if not (is_printable and 0 < len(name) <= MAX_NAME):
+            raise IngotError(f"A tenant cannot be named {name!r:.300}. Use 1 to {MAX_NAME} printable characters.")
         if name == manifest.model:
             raise IngotError(f"{name} is the base's name. Give the tenant another.")
-        locate(offer.path)
-    if (wanted := len({*present, *offers})) > (room := manifest.tenants):
-        advice = f"Export it with --tenants {wanted}{', or remove one' * bool(present)}."
-        raise IngotError(f"This build has room for {room or 'no'} tenant{'s' * (room != 1)}. {advice}")
+        locate(source.path)
+    total = len({*present, *sources})
+    if total > manifest.tenants:
+        room = "1 tenant" if manifest.tenants == 1 else f"{manifest.tenants or 'no'} tenants"
+        advice = f"Export it with --tenants {total}{', or remove one' if present else ''}."
+        raise IngotError(f"This build has room for {room}. {advice}")
 
 
 def check_removal(name: str, manifest: Manifest) -> None:

@@ -1,4 +1,4 @@
-"""How a tenant reads and ends a turn: by what its delta brings, and otherwise as the base does."""
+"""A tenant's tokenizer, chat template and stop tokens: those that its delta brings, and otherwise the base's."""
 
 import logging
 from dataclasses import replace
@@ -10,21 +10,22 @@ from runtime.engine.prompts import Prompts, load_tokenizer
 from runtime.format.delta import Delta
 from runtime.format.manifest import TOKENIZER_FILE, TextSettings
 from runtime.system.errors import IngotError
-from runtime.text.prompt_formats import Format, find_format
+from runtime.text.prompt_formats import PromptFormat, find_format
 from runtime.text.vocabulary import check_vocabulary
 
 
-class Voice(NamedTuple):
+class TenantTokenizer(NamedTuple):
     tokenizer: Tokenizer | None
     text: TextSettings
-    stops: tuple[str, ...]  # What ends a turn, if the tokenizer has no token for that.
+    stops: tuple[str, ...]  # Strings that end a turn, if the tokenizer has no token for that.
 
 
-def voice(name: str, delta: Delta, vocab_size: int, base: Prompts) -> Voice:
-    description, tokenizer, text, stops = delta.description, base.tokenizer, base.settings, tuple[str, ...]()
+def voice(name: str, delta: Delta, vocab_size: int, base: Prompts) -> TenantTokenizer:
+    description = delta.description
+    tokenizer = base.tokenizer
+    stops: tuple[str, ...] = ()
     has_own_tokenizer = TOKENIZER_FILE in delta.files
-    if description.text:
-        text = _inherited(description.text, text, has_own_tokenizer)
+    text = _inherited(description.text, base.settings, has_own_tokenizer) if description.text else base.settings
     if has_own_tokenizer:
         try:
             tokenizer = load_tokenizer(delta.folder / TOKENIZER_FILE)
@@ -35,17 +36,17 @@ def voice(name: str, delta: Delta, vocab_size: int, base: Prompts) -> Voice:
             f"{delta.name} has {vocab_size} tokens and the base has {base.vocab_size}, but it comes without a"
             " tokenizer. Put the fine-tune's beside it, or name it in `ingot delta import --tokenizer`."
         )
-    if form := _format(name, delta):
-        text = replace(text, chat_template=form.chat_template, system_prompt=None)
-        if tokenizer and (token := tokenizer.token_to_id(form.stop)) is not None:
+    if prompt_format := _prompt_format(name, delta):
+        text = replace(text, chat_template=prompt_format.chat_template, system_prompt=None)
+        if tokenizer and (token := tokenizer.token_to_id(prompt_format.stop)) is not None:
             text = replace(text, stop_tokens=sorted({*text.stop_tokens, token}))
         else:
-            stops = (form.stop,)
+            stops = (prompt_format.stop,)
     if description.system_prompt is not None:
         text = replace(text, system_prompt=description.system_prompt)
     if tokenizer and (has_own_tokenizer or vocab_size != base.vocab_size):
         check_vocabulary(delta.name, tokenizer, text, vocab_size)
-    return Voice(tokenizer, text, stops)
+    return TenantTokenizer(tokenizer, text, stops)
 
 
 def _inherited(own: TextSettings, base: TextSettings, has_own_tokenizer: bool) -> TextSettings:
@@ -61,8 +62,8 @@ def _inherited(own: TextSettings, base: TextSettings, has_own_tokenizer: bool) -
     return own
 
 
-def _format(name: str, delta: Delta) -> Format | None:
-    """FastChat has a hundred names. A tokenizer's own template can stand in for one that we lack."""
+def _prompt_format(name: str, delta: Delta) -> PromptFormat | None:
+    """Return the format that a delta names. FastChat has a hundred, so its own template stands in for one we lack."""
     named, text = delta.description.conv_template, delta.description.text
     try:
         return find_format(named) if named else None

@@ -25,15 +25,15 @@ class _State(NamedTuple):
 
 
 class BuildFile:
-    """It is the file that was opened, even once its name is removed or given to another."""
+    """An open file of a build. It stays the same file even if its path is removed or given to another."""
 
     def __init__(self, path: Path, digest: Digest) -> None:
-        self.path, self.size, self.sha256 = path, digest["size"], digest["sha256"]
+        self.path = path
+        self.size, self.sha256 = digest["size"], digest["sha256"]
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self._state: _State | None = None
-        self._is_intact = False
-        self._was_leased = False
+        self._is_intact = self._was_leased = False
 
     def check(self) -> None:
         """Raise unless the file has the contents that the manifest lists. It is hashed only if it may have changed."""

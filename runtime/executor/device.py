@@ -24,8 +24,9 @@ from runtime.system.errors import IngotError, first_line
 from runtime.system.hardware import DRIVERS, Hardware, find_device, is_machine_shared
 
 ELEMENTS = {"f16": (rt.HalElementType.FLOAT_16, 2), "f32": (rt.HalElementType.FLOAT_32, 4)}
-_PLACE, _FLOATS = (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT), np.dtype(np.float32)
-_MOST_UPLOADED = 64
+_PLACEMENT = rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
+_FLOAT32 = np.dtype(np.float32)
+_MAX_UPLOADS_KEPT = 64
 _CACHE_IN_SMALL_PAGES = 2 * HUGE_PAGE  # Of each layer's. A short text would otherwise take far more than it uses.
 
 _lock = threading.Lock()
@@ -34,7 +35,7 @@ _opened: tuple[int | None, rt.HalDevice] | None = None  # IREE reads its thread 
 
 @dataclass(frozen=True)
 class _Span:
-    """Words in a GPU's memory."""
+    """A range of int32 words in a GPU buffer."""
 
     buffer: rt.HalBuffer
     start: int
@@ -52,28 +53,26 @@ def _element(array: Array) -> rt.HalElementType:
     return rt.HalElementType.INT_32 if array.dtype == np.int32 else rt.HalElementType.FLOAT_32
 
 
-class Resident(NamedTuple):
-    """An array on the device."""
-
+class DeviceArray(NamedTuple):
     view: rt.HalBufferView
     buffer: rt.HalBuffer  # Host memory lives as long as this object. The view does not keep it.
 
 
 def target_fault(manifest: Manifest, hardware: Hardware) -> str | None:
-    """IREE would load a module that this processor cannot run, and die in the first kernel."""
-    built, found, fault = manifest.target, hardware.architecture or "", None
+    """Return why the hardware cannot run a build, or None. IREE would load it, and die in the first kernel."""
     if manifest.backend == "cpu":
-        if missing := cpu.lacks(manifest.machine, manifest.cpu_features):
-            fault = f"this processor lacks {', '.join(sorted(missing))}"
-    elif found and re.fullmatch(r"sm_\d+|gfx\w+", built):
-        # NVIDIA's driver compiles a build again for any later GPU. AMD's runs only the architecture's own.
-        fits = int(found[3:]) >= int(built[3:]) if found[:3] == built[:3] == "sm_" else found == built
-        fault = None if fits else f"{hardware.name} is {found}"
-    return fault
+        missing = cpu.lacks(manifest.machine, manifest.cpu_features)
+        return f"this processor lacks {', '.join(sorted(missing))}" if missing else None
+    built, found = manifest.target, hardware.architecture
+    if not (found and re.fullmatch(r"sm_\d+|gfx\w+", built)):
+        return None
+    # NVIDIA's driver compiles a build again for any later GPU. AMD's runs only the architecture's own.
+    fits = int(found[3:]) >= int(built[3:]) if found[:3] == built[:3] == "sm_" else found == built
+    return None if fits else f"{hardware.name} is {found}"
 
 
 def worker_flags(threads: int | None) -> list[str]:
-    """Spinning spans the short barriers.
+    """Return IREE's flags for its CPU workers, which spin long enough to cross the short barriers without sleeping.
 
     A limit pins workers to the first cores, where every engine of a shared machine would meet. An exact count leaves
     them for the system to place. A CPU quota means such a machine, and workers beyond it would only be throttled.
@@ -95,8 +94,9 @@ def _open_cpu(threads: int | None) -> rt.HalDevice:
 
 
 def _cuda_binder() -> Callable[[], object]:
-    """IREE 3.14 makes a CUDA device's context current only in the thread that opens it. This does so in another."""
-    library, context = ctypes.CDLL("libcuda.so"), ctypes.c_void_p()
+    """Return a function that makes this CUDA context current in a thread. IREE 3.14 does so only for the opener."""
+    library = ctypes.CDLL("libcuda.so")
+    context = ctypes.c_void_p()
     library.cuCtxGetCurrent(ctypes.byref(context))
     return partial(library.cuCtxSetCurrent, context)
 
@@ -122,110 +122,113 @@ class Device:
         self.hardware = find_device(manifest.backend, name)
         self.is_cpu = manifest.backend == "cpu"
         self._staging: rt.HalBuffer | None = None
-        if fault := target_fault(manifest, self.hardware):
+        if mismatch := target_fault(manifest, self.hardware):
             advice = "Export the model on this machine, without --target."
-            raise IngotError(f"This build is for {manifest.target}, and {fault}. {advice}")
+            raise IngotError(f"This build is for {manifest.target}, and {mismatch}. {advice}")
         with _lock:
             self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware)
-        self.enter()
+        self.make_current()
 
-    def enter(self) -> None:
+    def make_current(self) -> None:
         """Call this before using the device from a thread."""
         if self._bind:
             self._bind()
 
-    def allocate_cache(self, shape: tuple[int, int], precision: str) -> Resident:
-        """On a CPU, its pages are committed only as they are written."""
-        element, size = ELEMENTS[precision]
-        size *= shape[0] * shape[1]
+    def allocate_cache(self, shape: tuple[int, int], precision: str) -> DeviceArray:
+        """Allocate a layer's KV cache. On a CPU, its pages are committed only as they are written."""
+        element, element_size = ELEMENTS[precision]
+        size = element_size * shape[0] * shape[1]
         if self.is_cpu:
-            buffer, shape = self.share(reserve(size, _CACHE_IN_SMALL_PAGES)), (NOMINAL_LENGTH, shape[1])
+            buffer = self.import_host_memory(reserve(size, _CACHE_IN_SMALL_PAGES))
+            shape = NOMINAL_LENGTH, shape[1]
         else:
-            buffer = self.hal.allocator.allocate_buffer(*_PLACE, size)
-        return Resident(rt.HalBufferView(buffer, shape, element), buffer)
+            buffer = self.hal.allocator.allocate_buffer(*_PLACEMENT, size)
+        return DeviceArray(rt.HalBufferView(buffer, shape, element), buffer)
 
-    def share(self, memory: mmap.mmap) -> rt.HalBuffer:
-        """With a CPU's kernels."""
-        return self.hal.allocator.import_host_allocation(memory, *map(int, _PLACE))
+    def import_host_memory(self, memory: mmap.mmap) -> rt.HalBuffer:
+        return self.hal.allocator.import_host_allocation(memory, *map(int, _PLACEMENT))
 
     def not_empty(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
-        """A choice of a batch's rows that the device takes. GPU drivers refuse empty buffers and grids."""
+        """Return these row indices, or on a GPU `[0]` if there are none: its driver refuses empty buffers and grids."""
         return rows if self.is_cpu or len(rows) else np.zeros(1, np.int32)
 
     def upload(self, array: Array) -> rt.HalBufferView:
-        return self.hal.allocator.allocate_buffer_copy(*_PLACE, self.hal, array, _element(array))
+        return self.hal.allocator.allocate_buffer_copy(*_PLACEMENT, self.hal, array, _element(array))
 
-    def join(self, pieces: Sequence[Words]) -> tuple[Resident, list[Words]]:
-        """One new array on the device, and where each piece is in it, for a later `join` to copy from."""
+    def concatenate(self, pieces: Sequence[Words]) -> tuple[DeviceArray, list[Words]]:
+        """Return one new array on the device, and where each piece is in it, for a later call to copy from."""
         ends = list(accumulate(map(len, pieces), initial=0))
         spans = list(pairwise(ends))
         if self.is_cpu:
-            words = np.frombuffer(memory := reserve(4 * ends[-1]), np.int32)
+            memory = reserve(4 * ends[-1])
+            words = np.frombuffer(memory, np.int32)
             np.concatenate([np.asarray(each) for each in pieces], out=words)
-            buffer = self.share(memory)
+            buffer = self.import_host_memory(memory)
             placed: list[Words] = [words[start:stop] for start, stop in spans]
         else:
-            buffer, commands = self.hal.allocator.allocate_buffer(*_PLACE, 4 * ends[-1]), rt.HalCommandBuffer(self.hal)
+            buffer = self.hal.allocator.allocate_buffer(*_PLACEMENT, 4 * ends[-1])
+            commands = rt.HalCommandBuffer(self.hal)
             for piece, start in zip(pieces, ends, strict=False):
                 if len(piece):
-                    source = (
-                        piece if isinstance(piece, _Span) else _Span(self.upload(piece).get_buffer(), 0, len(piece))
-                    )
-                    commands.copy(source.buffer, buffer, 4 * source.start, 4 * start, 4 * len(source))
+                    span = piece if isinstance(piece, _Span) else _Span(self.upload(piece).get_buffer(), 0, len(piece))
+                    commands.copy(span.buffer, buffer, 4 * span.start, 4 * start, 4 * len(span))
             commands.end()
-            self._run(partial(self.hal.queue_execute, commands))
+            self._submit_and_wait(partial(self.hal.queue_execute, commands))
             placed = [_Span(buffer, *each) for each in spans]
-        return Resident(rt.HalBufferView(buffer, [ends[-1]], rt.HalElementType.INT_32), buffer), placed
+        return DeviceArray(rt.HalBufferView(buffer, [ends[-1]], rt.HalElementType.INT_32), buffer), placed
 
     def download(self, view: rt.HalBufferView) -> NDArray[np.float32]:
         if self.is_cpu:
-            return view.get_buffer().map().asarray(view.shape, _FLOATS)
-        return self._staged(view.get_buffer()).map().asarray(view.shape, _FLOATS).copy()
+            return view.get_buffer().map().asarray(view.shape, _FLOAT32)
+        return self._staged(view.get_buffer()).map().asarray(view.shape, _FLOAT32).copy()
 
     def _staged(self, source: rt.HalBuffer) -> rt.HalBuffer:
-        """A copy in memory that the host can map. Such memory is slow to get, so it is kept for the next step."""
+        """Copy a buffer to memory that the host can map. Such memory is slow to allocate, so it is reused."""
         if self._staging is None or self._staging.byte_length() < source.byte_length():
             memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
             usage = rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED
             self._staging = self.hal.allocator.allocate_buffer(int(memory), int(usage), source.byte_length())
-        self._run(partial(self.hal.queue_copy, source, self._staging))
+        self._submit_and_wait(partial(self.hal.queue_copy, source, self._staging))
         return self._staging
 
-    def _run(self, enqueue: Callable[..., object]) -> None:
+    def _submit_and_wait(self, enqueue: Callable[..., object]) -> None:
         done = self.hal.create_semaphore(0)
         enqueue([(done, 0)], [(done, 1)])
         done.wait(1)
 
 
-class Inlet:
-    """Carries one argument to call after call. On a CPU, any `nominal` length stands for the array's own."""
+class InputBuffer:
+    """A buffer that is reused for one argument of every call. On a CPU, its view has any `nominal` length given."""
 
     def __init__(self, device: Device, nominal: int = 0) -> None:
         self._device, self._nominal = device, nominal
         self._memory: mmap.mmap | None = None
-        self._key: object = None
+        self._view_shape: object = None
         self._uploaded: dict[object, rt.HalBufferView] = {}
 
     def put(self, array: Array) -> rt.HalBufferView:
-        """Gives an earlier call's view again if it can. On a GPU, each upload waits for a transfer of its own."""
-        device, contents = self._device, array.tobytes()
+        """Return a view of the array: an earlier call's if possible, since on a GPU each upload is a transfer."""
+        device = self._device
+        contents = array.tobytes()
         if not device.is_cpu:
             if (key := (array.shape, contents)) not in self._uploaded:
-                if len(self._uploaded) >= _MOST_UPLOADED or len(contents) > mmap.PAGESIZE:
+                if len(self._uploaded) >= _MAX_UPLOADS_KEPT or len(contents) > mmap.PAGESIZE:
                     self._uploaded.clear()
                 self._uploaded[key] = device.upload(array)
             return self._uploaded[key]
         if self._memory is None or len(self._memory) < len(contents):
             memory = mmap.mmap(-1, 2 * len(contents) + mmap.PAGESIZE, mmap.MAP_PRIVATE)
-            self._buffer, self._memory, self._key = device.share(memory), memory, None
+            self._buffer = device.import_host_memory(memory)
+            self._memory, self._view_shape = memory, None
         self._memory[: len(contents)] = contents
-        if self._key != (shape := (self._nominal,) if self._nominal else array.shape):
-            self._view, self._key = rt.HalBufferView(self._buffer, shape, _element(array)), shape
+        shape = (self._nominal,) if self._nominal else array.shape
+        if shape != self._view_shape:
+            self._view, self._view_shape = rt.HalBufferView(self._buffer, shape, _element(array)), shape
         return self._view
 
 
 def call_politely(function: Callable[..., object], *arguments: object) -> None:
-    """As a batch thread, which Linux never lets push another off its core on waking.
+    """Call a function under SCHED_BATCH, so that on waking this thread never pushes another off its core.
 
     In IREE 3.14, a caller that does so to the worker that woke it spins until its time slice ends, waiting for that
     very worker. With a worker on each core, that costs a millisecond for each call.

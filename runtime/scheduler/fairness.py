@@ -1,4 +1,4 @@
-"""How requests share a step. A group, such as one client's `n` choices, counts as one against other groups."""
+"""The scheduling policy. A group of requests, such as one client's `n` choices, counts as one against other groups."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,10 +7,7 @@ from runtime.scheduler.request import Request
 
 
 def fair_ranks(requests: Iterable[Request]) -> dict[Request, int]:
-    """Return each request's place in its group, ordered by that and then by age.
-
-    So every group's first request comes before any group's second.
-    """
+    """Return each request's index in its group, ordered by that and then by age: a round-robin over the groups."""
     counts: dict[object, int] = {}
     ranks = {}
     for request in requests:
@@ -19,24 +16,24 @@ def fair_ranks(requests: Iterable[Request]) -> dict[Request, int]:
     return dict(sorted(ranks.items(), key=lambda each: each[1]))
 
 
-def token_shares(requests: Sequence[Request], budget: int) -> list[int]:
-    """Return how many tokens each request reads in a step.
+def split_token_budget(requests: Sequence[Request], budget: int) -> list[int]:
+    """Return how many tokens to schedule for each request, for chunked prefill.
 
-    One that is decoding always reads its token. Prompts share the budget: half is the first's, so that it ends, and the
-    rest goes to the groups with least left to read, so that neither a long prompt nor a long list holds up another.
+    A decode always gets its token. Prefills share the budget: half is the first's, so that it ends, and the rest goes
+    to the groups with the least left to prefill, so that neither a long prompt nor a long list holds up another.
     """
-    unread = [each.unread for each in requests]
-    shares = [int(count == 1) for count in unread]
-    prompts = [number for number, count in enumerate(unread) if count > 1]
-    if not prompts:
-        return shares
-    left = Counter[object]()
-    for number in prompts:
-        left[requests[number].group] += unread[number]
-    shares[prompts[0]] = min(unread[prompts[0]], budget // 2)
-    budget -= shares[prompts[0]]
-    for number in sorted(prompts, key=lambda each: (left[requests[each].group], unread[each])):
-        more = min(unread[number] - shares[number], budget)
-        shares[number] += more
+    uncomputed = [each.num_uncomputed for each in requests]
+    scheduled = [int(count == 1) for count in uncomputed]
+    prefills = [index for index, count in enumerate(uncomputed) if count > 1]
+    if not prefills:
+        return scheduled
+    left_in_group = Counter[object]()
+    for index in prefills:
+        left_in_group[requests[index].group] += uncomputed[index]
+    scheduled[prefills[0]] = min(uncomputed[prefills[0]], budget // 2)
+    budget -= scheduled[prefills[0]]
+    for index in sorted(prefills, key=lambda each: (left_in_group[requests[each].group], uncomputed[each])):
+        more = min(uncomputed[index] - scheduled[index], budget)
+        scheduled[index] += more
         budget -= more
-    return shares
+    return scheduled

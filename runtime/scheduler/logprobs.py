@@ -5,45 +5,42 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+
+from runtime.scheduler.sampling import Floats
 
 
 class Score(NamedTuple):
-    """The model's own log-probabilities, before any setting has changed them."""
+    """A token's log-probability and the top ones at its position, from the raw logits: no setting changes them."""
 
     token: int
     logprob: float
     likeliest: list[tuple[int, float]]
 
 
-def score(logits: NDArray[np.float32], token: int, count: int) -> Score:
+def compute_logprob(logits: Floats, token: int, num_top: int) -> Score:
     shifted = logits - logits.max()
-    logprobs, count = shifted - np.log(np.exp(shifted).sum()), min(count, len(logits))
-    likeliest = sorted(np.argpartition(logprobs, -count)[-count:].tolist() if count else [])
-    likeliest.sort(key=lambda each: -logprobs[each])
-    return Score(token, float(logprobs[token]), [(each, float(logprobs[each])) for each in likeliest])
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    num_top = min(num_top, len(logits))
+    top = sorted(np.argpartition(logprobs, -num_top)[-num_top:].tolist() if num_top else [])
+    top.sort(key=lambda each: -logprobs[each])
+    return Score(token, float(logprobs[token]), [(each, float(logprobs[each])) for each in top])
 
 
 class ScoreList:
-    """Scores in 8 bytes for each token that they name, which is a tenth of what Python's objects take.
-
-    All have the same number of likeliest tokens.
-    """
+    """A list of `Logprob`s with equally many top logprobs, in 8 bytes a token: a tenth of what objects would take."""
 
     def __init__(self) -> None:
-        self.tokens = array("i")
-        self._logprobs = array("f")
-        self._top_tokens = array("i")
-        self._top_logprobs = array("f")
+        self.tokens, self._logprobs = array("i"), array("f")
+        self._top_tokens, self._top_logprobs = array("i"), array("f")
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def append(self, score: Score) -> None:
-        self._top_tokens.extend(token for token, _ in score.likeliest)
-        self._top_logprobs.extend(logprob for _, logprob in score.likeliest)
-        self._logprobs.append(score.logprob)
-        self.tokens.append(score.token)
+    def append(self, entry: Score) -> None:
+        self._top_tokens.extend(token for token, _ in entry.likeliest)
+        self._top_logprobs.extend(logprob for _, logprob in entry.likeliest)
+        self._logprobs.append(entry.logprob)
+        self.tokens.append(entry.token)
 
     def extend(self, other: "ScoreList") -> None:
         self._top_tokens += other._top_tokens
@@ -53,6 +50,6 @@ class ScoreList:
 
     def __iter__(self) -> Iterator[Score]:
         width = len(self._top_tokens) // max(len(self), 1)
-        for number, (token, logprob) in enumerate(zip(self.tokens, self._logprobs, strict=True)):
-            top = slice(number * width, (number + 1) * width)
+        for index, (token, logprob) in enumerate(zip(self.tokens, self._logprobs, strict=True)):
+            top = slice(index * width, (index + 1) * width)
             yield Score(token, logprob, list(zip(self._top_tokens[top], self._top_logprobs[top], strict=True)))

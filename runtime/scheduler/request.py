@@ -1,80 +1,83 @@
-"""What the scheduler works on: tokens to read into a sequence, and what to do with their logits."""
+"""Requests: tokens to compute into a cached sequence, and what to do with their logits."""
 
 from array import array
 from collections import deque
 from collections.abc import Collection, Container
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from runtime.format.batch import Run
 from runtime.format.sparsity import TALLY_WIDTH
 from runtime.scheduler.kv_cache import CachedSequence
-from runtime.scheduler.logprobs import Score, ScoreList, score
-from runtime.scheduler.sampling import Sampler
-from runtime.scheduler.speculation.ngram import Copier
+from runtime.scheduler.logprobs import Score, ScoreList, compute_logprob
+from runtime.scheduler.sampling import Floats, Sampler
+from runtime.scheduler.speculation.ngram import NgramProposer
 from runtime.scheduler.speculation.settings import Speculation
+from runtime.system.errors import IngotError
 
-MOST_AHEAD = 8  # Tokens drawn for a reply that nobody has come for. It then pauses, and its slots may be taken.
+MAX_PENDING_OUTPUTS = 8  # A request pauses once its reader is so many tokens behind, and may then be preempted.
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(NamedTuple):
     tokens: list[int]
     sinks: int
-    start: int = 0  # What comes before is a conversation's earlier turns.
+    turn_start: int = 0  # The tokens before this are a conversation's earlier turns.
 
 
 class Progress(NamedTuple):
-    """A request's state after a call of the model."""
+    """A request's state after a step, with the token that it sampled."""
 
-    token: int | None  # None if the call drew none for it.
-    read: int  # Of the prompt, not counting what was in the cache.
+    token: int | None  # None if it sampled none.
+    read: int  # Prompt tokens computed so far, not counting cache hits.
     unread: int
     sinks: int
-    held: int  # In the cache, sinks included.
+    held: int  # Tokens in the KV cache, sinks included.
     evicted: int  # These came straight after the sinks.
     is_waiting: bool = False  # For room in the cache.
     score: Score | None = None
-    is_drafted: bool = False  # Whether the token was guessed, so that the same call gave the next one too.
+    is_drafted: bool = False  # Whether the token is an accepted draft token, so that the same step gave the next too.
 
 
 class Request:
-    """Only the scheduler changes one, except that any thread may set `is_over` to give it up."""
+    """Tokens for the scheduler to compute. Only it changes them, but any thread may set `is_finished` to abort."""
 
-    leaves_sequence_idle = True  # If not, the sequence keeps its slots until its owner clears it.
+    joins_prefix_cache = True  # When it finishes. If not, its sequence keeps its slots until the owner frees it.
 
-    def __init__(self, prompt: Prompt, sequence: CachedSequence, wanted_from: int, reuse: bool) -> None:
-        self.tokens, self.sinks, self.sequence, self.reuse = array("i", prompt.tokens), prompt.sinks, sequence, reuse
-        self.prompt_length = len(self.tokens)  # Any later tokens are generated, even when they are read again.
-        self.tally = np.zeros(TALLY_WIDTH)  # The sum of its wanted tokens'.
+    def __init__(self, prompt: Prompt, sequence: CachedSequence, logits_from: int, reuse_prefix: bool) -> None:
+        self.tokens = array("i", prompt.tokens)
+        self.prompt_length = len(self.tokens)  # Any later tokens count as generated, even when they are recomputed.
+        self.sequence = sequence  # Those of `tokens` that have been computed.
+        self.sinks = prompt.sinks
+        self.reuse_prefix = reuse_prefix
+        self.sparsity_stats = np.zeros(TALLY_WIDTH)  # Summed over the tokens that gave logits.
         self.progress: Progress | None = None
-        self.cached: int | None = None  # How much of the prompt was in the cache when it was first admitted.
+        self.cached_tokens: int | None = None  # The prefix cache's hit when it was first admitted.
         self.error: Exception | None = None
         self.is_running = self.is_over = False
         self.group: object = None  # The same for requests that were submitted together, such as `n` choices.
-        # It waits for that request to read so many tokens, to share them.
-        self.leader: tuple[Request, int] | None = None
-        self._turn_start, self._wanted_from, self._gap_end, self._read = prompt.start, wanted_from, 0, 0
+        self.awaited_prefix: tuple[Request, int] | None = None  # It waits for that request to prefill so many tokens.
+        self._turn_start = prompt.turn_start
+        self._logits_from = logits_from  # The next position whose logits it needs.
+        self._skip_to = 0  # If not 0, the tokens from the sinks up to here are too old to prefill.
+        self._prefilled = 0
 
     @property
     def is_paused(self) -> bool:
         return False
 
     @property
-    def most_reused(self) -> int:
-        """How many of the first `tokens` need not be read if the cache has them."""
-        return min(self._wanted_from, len(self.tokens) - 1)
+    def max_cache_hit(self) -> int:
+        """The longest prefix that may come from the cache, which holds no logits."""
+        return min(self._logits_from, len(self.tokens) - 1)
 
     @property
-    def unread(self) -> int:
-        """How many tokens can be read in one run."""
-        return (self.sinks if self._gap_end else len(self.tokens)) - len(self.sequence.tokens)
+    def num_uncomputed(self) -> int:
+        """The most tokens that the next chunk can have."""
+        return (self.sinks if self._skip_to else len(self.tokens)) - len(self.sequence.tokens)
 
-    def needed(self, recent: int) -> int:
-        """How many recent tokens its sequence must still hold after going back, as a retry does.
+    def min_recent(self, recent: int) -> int:
+        """Return how many recent tokens its sequence must still hold after going back, as a retry does.
 
         A prompt on its own needs a whole window, so reuse changes no result. A conversation goes on with half of
         one, provided that this covers the turn.
@@ -82,117 +85,114 @@ class Request:
         return min(max(recent // 2, len(self.tokens) - self._turn_start), recent - 1)
 
     def start(self, recent: int) -> None:
-        """Its sequence holds a start of the tokens. A conversation never reads more of its history than one window."""
-        self.sequence.sinks, self.is_running, self._gap_end = self.sinks, True, 0
-        self.sequence.mark_end(self.prompt_length)
-        first_seen = min(self._turn_start, len(self.tokens) - recent)
-        if first_seen > max(self.sinks, len(self.sequence.tokens) + 1):  # A reply's last token is always still unread.
+        """Mark it as running, from the prefix in its sequence. A conversation prefills at most a window of history."""
+        self.is_running = True
+        self.sequence.sinks = self.sinks
+        self.sequence.mark_boundary(self.prompt_length)
+        self._skip_to = 0
+        first_needed = min(self._turn_start, len(self.tokens) - recent)
+        if first_needed > max(self.sinks, len(self.sequence.tokens) + 1):  # A reply's last token is never computed.
             self.sequence.truncate(self.sinks)
-            self._gap_end = first_seen
-        if self.cached is None:
-            self.cached = len(self.sequence.tokens)
-        self.cross_gap()
-        self.note()
+            self._skip_to = first_needed
+        if self.cached_tokens is None:
+            self.cached_tokens = len(self.sequence.tokens)
+        self.skip_old_history()
+        self.update_progress()
 
-    def cross_gap(self) -> None:
-        if self._gap_end and len(self.sequence.tokens) == self.sinks:
-            self.sequence.skip(self.tokens[self.sinks : self._gap_end])
-            self._gap_end = 0
+    def skip_old_history(self) -> None:
+        if self._skip_to and len(self.sequence.tokens) == self.sinks:
+            self.sequence.tokens.extend(self.tokens[self.sinks : self._skip_to])  # With no slots, they are evicted.
+            self._skip_to = 0
 
-    def next_run(self, count: int) -> Run:
-        """Gives slots to the next tokens."""
-        sequence, end = self.sequence, len(self.sequence.tokens) + count
-        sequence.extend(tokens := self.tokens[end - count : end])
-        wanted, generated = (min(count, max(0, end - start)) for start in (self._wanted_from, self.prompt_length))
-        return Run(tokens, sequence.slots[:], wanted, sequence.sinks, sequence.evicted, sequence.tenant, (), generated)
+    def next_chunk(self, count: int) -> Run:
+        """Allocate slots for the next `count` tokens, and return them as the model's input."""
+        cached = self.sequence
+        end = len(cached.tokens) + count
+        tokens = self.tokens[end - count : end]
+        cached.extend(tokens)
+        num_logits, generated = (min(count, max(0, end - start)) for start in (self._logits_from, self.prompt_length))
+        return Run(tokens, cached.slots[:], num_logits, cached.sinks, cached.evicted, cached.tenant, (), generated)
 
-    def take(self, run: Run, logits: NDArray[np.float32], guesses: Container[int] = ()) -> None:
-        """The model has read a run, and these are the logits that it wanted. It has also read `guesses` after it."""
-        self._wanted_from += run.wanted
+    def process_logits(self, chunk: Run, logits: Floats, draft_tokens: Container[int] = ()) -> None:
+        """Take the logits that a chunk asked for. The model has also computed `draft_tokens` for the next position."""
+        self._logits_from += chunk.wanted
 
-    def note(self) -> Progress:
-        sequence, held = self.sequence, len(self.sequence.slots)
-        unread = len(self.tokens) - len(sequence.tokens) - max(0, self._gap_end - self.sinks)
-        self.progress = Progress(
-            None, self._read, unread, min(sequence.sinks, held), held, sequence.evicted, not self.is_running
-        )
+    def update_progress(self) -> Progress:
+        held = len(self.sequence.slots)
+        uncomputed = len(self.tokens) - len(self.sequence.tokens) - max(0, self._skip_to - self.sinks)
+        cache = min(self.sequence.sinks, held), held, self.sequence.evicted
+        self.progress = Progress(None, self._prefilled, uncomputed, *cache, is_waiting=not self.is_running)
         return self.progress
 
     def fail(self, error: Exception) -> None:
-        self.error, self.is_over = error, True
+        if isinstance(error, MemoryError):
+            error = IngotError("The machine ran out of memory in a step. Free some, or ask for fewer --cache-slots.")
+        self.error = error
+        self.is_over = True
 
 
-class Reading(Request):
-    """Appends tokens to a sequence, and keeps the logits of the last `wanted`. The last `generated` count as such."""
+class PrefillRequest(Request):
+    """A request that appends tokens to a sequence and keeps their last `num_logits` logits, without sampling."""
 
-    leaves_sequence_idle = False
+    joins_prefix_cache = False
 
-    def __init__(self, sequence: CachedSequence, tokens: Collection[int], wanted: int, generated: int) -> None:
-        super().__init__(Prompt([], sequence.sinks), sequence, len(sequence.tokens) + len(tokens) - wanted, reuse=False)
+    def __init__(self, sequence: CachedSequence, tokens: Collection[int], num_logits: int, generated: int) -> None:
+        super().__init__(Prompt([], sequence.sinks), sequence, len(sequence.tokens) + len(tokens) - num_logits, False)
         self.tokens = sequence.tokens + array("i", tokens)
         self.prompt_length = len(self.tokens) - generated
-        self.logits: list[NDArray[np.float32]] = []
+        self.logits: list[Floats] = []
 
-    def take(self, run: Run, logits: NDArray[np.float32], guesses: Container[int] = ()) -> None:
-        super().take(run, logits)
+    def process_logits(self, chunk: Run, logits: Floats, draft_tokens: Container[int] = ()) -> None:
+        super().process_logits(chunk, logits)
         self.logits.append(logits)
-        if not self.unread:
+        if not self.num_uncomputed:
             self.is_over = True
+
+
+class GenerationParams(NamedTuple):
+    max_tokens: int
+    reuse_prefix: bool
+    logprobs: int | None  # If not None, each token comes with its logprob and this many top logprobs.
+    prompt_logprobs: bool
+    speculation: Speculation
 
 
 class Drawing(Request):
-    """Draws tokens after a prompt. With `logprobs`, each comes with its score and that many of the likeliest."""
+    """A request that prefills a prompt and then decodes, until a stop token or `max_tokens`."""
 
     def __init__(
-        self,
-        prompt: Prompt,
-        sequence: CachedSequence,
-        sampler: Sampler,
-        *,
-        limit: int,
-        stop_tokens: Collection[int],
-        reuse: bool,
-        logprobs: int | None,
-        score_prompt: bool,
-        speculation: Speculation,
+        self, prompt: Prompt, sequence: CachedSequence, sampler: Sampler, stop: Container[int], params: GenerationParams
     ) -> None:
-        super().__init__(prompt, sequence, 0 if score_prompt else len(prompt.tokens) - 1, reuse)
-        self.limit, self.stop_tokens = limit, stop_tokens
-        self.drawn = deque[Progress]()  # Those that nobody has come for yet.
-        self.scores_prompt = score_prompt
-        self.prompt_scores = ScoreList()  # From its second token on.
-        self._sampler, self._logprobs = sampler, logprobs
-        self.speculation, self.copier, self.temperature = speculation, Copier(), sampler.settings.temperature
+        super().__init__(prompt, sequence, 0 if params.prompt_logprobs else len(prompt.tokens) - 1, params.reuse_prefix)
+        self.sampler, self.stop_tokens, self.params = sampler, stop, params
+        self.drawn = deque[Progress]()  # One for each sampled token that the reader has not taken yet.
+        self.prompt_scores = ScoreList()  # From the prompt's second token on.
+        self.ngram_proposer = NgramProposer()
 
     @property
     def is_paused(self) -> bool:
-        return len(self.drawn) >= MOST_AHEAD
+        return len(self.drawn) >= MAX_PENDING_OUTPUTS
 
     @property
-    def left(self) -> int:
-        """How many more tokens it may draw."""
-        return self.limit - len(self.tokens) + self.prompt_length
+    def tokens_left(self) -> int:
+        return self.params.max_tokens - len(self.tokens) + self.prompt_length
 
-    def is_decoding(self, run: Run) -> bool:
-        """Whether the run is just the token that it drew last."""
-        return len(run.tokens) == run.wanted == 1 and len(self.tokens) > self.prompt_length
+    def is_decoding(self, chunk: Run) -> bool:
+        return len(chunk.tokens) == chunk.wanted == 1 and len(self.tokens) > self.prompt_length
 
-    def take(self, run: Run, logits: NDArray[np.float32], guesses: Container[int] = ()) -> None:
-        first = self._wanted_from + 1
-        super().take(run, logits)
+    def process_logits(self, chunk: Run, logits: Floats, draft_tokens: Container[int] = ()) -> None:
+        first_predicted = self._logits_from + 1
+        super().process_logits(chunk, logits)
         if len(self.tokens) == self.prompt_length:
-            self._read += len(run.tokens)
-        progress = self.note()
-        for place, row in enumerate(logits, first):
-            if place < len(self.tokens):
-                self.prompt_scores.append(score(row, self.tokens[place], self._logprobs or 0))
-            else:
-                self._draw(row, progress, guesses)
-
-    def _draw(self, logits: NDArray[np.float32], progress: Progress, guesses: Container[int]) -> None:
-        token = self._sampler.draw(logits)
-        scored = None if self._logprobs is None else score(logits, token, self._logprobs)
-        self.drawn.append(progress._replace(token=token, score=scored, is_drafted=token in guesses))
-        self.tokens.append(token)
-        if token in self.stop_tokens or not self.left:
-            self.is_over = True
+            self._prefilled += len(chunk.tokens)
+        progress = self.update_progress()
+        for position, row in enumerate(logits, first_predicted):
+            if position < len(self.tokens):
+                self.prompt_scores.append(compute_logprob(row, self.tokens[position], self.params.logprobs or 0))
+                continue
+            token = self.sampler.draw(row)
+            logprob = None if self.params.logprobs is None else compute_logprob(row, token, self.params.logprobs)
+            self.drawn.append(progress._replace(token=token, score=logprob, is_drafted=token in draft_tokens))
+            self.tokens.append(token)
+            if token in self.stop_tokens or not self.tokens_left:
+                self.is_over = True

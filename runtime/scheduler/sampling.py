@@ -1,4 +1,4 @@
-"""From logits to a token: bias, penalties and a grammar, then temperature, top-k, top-p and min-p."""
+"""Samples a token from logits: bias, penalties and a grammar, then temperature, top-k, top-p and min-p."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from runtime.format.sampling_ranges import check_setting
 
-_RUN = 256  # Tokens. A draw picks a run first, as a running sum over the whole vocabulary is slow.
+_BLOCK = 256  # Tokens. Sampling picks a block first, as a cumulative sum over the whole vocabulary is slow.
+
+Floats = NDArray[np.float32]
 
 
 class SamplingParams(NamedTuple):
@@ -65,13 +67,13 @@ def is_greedy(settings: SamplingParams) -> bool:
 
 class Constraint(Protocol):
     def allowed(self) -> NDArray[np.bool_]:
-        """Of each token, whether it may come next."""
+        """Return a mask of the tokens that may come next, as a grammar decides."""
 
     def accept(self, token: int) -> None: ...
 
 
 class Sampler:
-    """One reply's sampling state. A seed fixes the reply."""
+    """One request's sampling state. A seed fixes its tokens."""
 
     def __init__(
         self,
@@ -80,23 +82,28 @@ class Sampler:
         bias: Mapping[int, float] | None = None,
         constraint: Constraint | None = None,
     ) -> None:
-        self.settings, self._random = settings, np.random.default_rng(settings.seed)
+        self.settings = settings
+        self._random = np.random.default_rng(settings.seed)
         self._prompt = np.unique(np.fromiter(prompt if settings.repetition_penalty != 1 else (), np.int32))
-        self._counts = Counter[int]()  # Of the tokens that it has drawn.
+        self._output_counts = Counter[int]()
         self._bias, self._constraint = bias, constraint
         penalties = (settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty)
-        self._adjusts = bool(bias or constraint or any(penalties))
+        self._has_processors = bool(bias or constraint or any(penalties))
 
-    def draw(self, logits: NDArray[np.float32]) -> int:
-        token = int(self._adjusted(logits).argmax()) if is_greedy(self.settings) else self._sample(*self.weigh(logits))
-        self._counts[token] += 1
+    def draw(self, logits: Floats) -> int:
+        if is_greedy(self.settings):
+            token = int(self._process_logits(logits).argmax())
+        else:
+            token = self._sample_top_p(*self.weights(logits))
+        self._output_counts[token] += 1
         if self._constraint:
             self._constraint.accept(token)
         return token
 
-    def weigh(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.float32], float]:
-        """Each token's weight, of which the largest is 1, and the weight that top-p keeps."""
-        settings, logits = self.settings, self._adjusted(logits)
+    def weights(self, logits: Floats) -> tuple[Floats, float]:
+        """Return unnormalized probabilities after top-k and min-p, with a maximum of 1, and the mass of the nucleus."""
+        settings = self.settings
+        logits = self._process_logits(logits)
         weights = logits - logits.max()
         np.exp(np.multiply(weights, 1 / settings.temperature, out=weights), out=weights)
         if 0 < settings.top_k < len(weights):
@@ -106,40 +113,40 @@ class Sampler:
             weights *= weights >= settings.min_p
         return weights, nucleus
 
-    def _sample(self, weights: NDArray[np.float32], nucleus: float) -> int:
-        """Nothing is sorted. A token outside the nucleus rules out all that are no likelier, and we draw again."""
+    def _sample_top_p(self, weights: Floats, nucleus: float) -> int:
+        """Sample by rejection, with no sort. A token outside the nucleus rules out all that are no more probable."""
         while True:
-            start = _RUN * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)))
-            token = start + self._pick(weights[start : start + _RUN])
-            if (likelier := likelier_if_outside(weights, token, nucleus)) is None:
+            start = _BLOCK * self._multinomial(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+            token = start + self._multinomial(weights[start : start + _BLOCK])
+            if (remaining := reject_outside_nucleus(weights, token, nucleus)) is None:
                 return token
-            weights = likelier
+            weights = remaining
 
-    def _pick(self, weights: NDArray[np.float32]) -> int:
+    def _multinomial(self, weights: Floats) -> int:
         totals = weights.cumsum(dtype=np.float64)
         return int(totals.searchsorted((1 - self._random.random()) * totals[-1]))
 
-    def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        if not self._adjusts:
+    def _process_logits(self, logits: Floats) -> Floats:
+        if not self._has_processors:
             return logits
-        settings, logits = self.settings, logits.copy()
+        logits = logits.copy()
         if self._bias:
             logits[list(self._bias)] += list(self._bias.values())
-        if (penalty := settings.repetition_penalty) != 1:
-            seen = np.concatenate([self._prompt, np.fromiter(self._counts, np.int32)])
+        if (penalty := self.settings.repetition_penalty) != 1:
+            seen = np.concatenate([self._prompt, np.fromiter(self._output_counts, np.int32)])
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        if settings.presence_penalty or settings.frequency_penalty:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            drawn = np.fromiter(self._counts, np.intp)
-            logits[drawn] -= settings.presence_penalty + settings.frequency_penalty * counts
+        if self.settings.presence_penalty or self.settings.frequency_penalty:
+            counts = np.fromiter(self._output_counts.values(), np.float32)
+            sampled = np.fromiter(self._output_counts, np.intp)
+            logits[sampled] -= self.settings.presence_penalty + self.settings.frequency_penalty * counts
         if self._constraint:
             logits[~self._constraint.allowed()] = -inf
         return logits
 
 
-def likelier_if_outside(weights: NDArray[np.float32], token: int, nucleus: float) -> NDArray[np.float32] | None:
-    """The weights of the likelier tokens alone, if those already fill the nucleus."""
+def reject_outside_nucleus(weights: Floats, token: int, nucleus: float) -> Floats | None:
+    """Return None if `token` is in the top-p nucleus, and else the weights of only the more probable tokens."""
     if nucleus == inf or weights[token] == 1:
         return None
-    likelier = weights * (weights > weights[token])
-    return likelier if likelier.sum() >= nucleus else None
+    more_probable = weights * (weights > weights[token])
+    return more_probable if more_probable.sum() >= nucleus else None

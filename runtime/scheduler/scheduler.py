@@ -1,4 +1,4 @@
-"""The one loop. Each step reads some tokens of every request that has room in the cache, in one call of the model."""
+"""The continuous-batching scheduler: each step picks a chunk of every running request, calls the model and samples."""
 
 import threading
 import time
@@ -12,75 +12,70 @@ from numpy.typing import NDArray
 from runtime.executor.delta_buffers import BASE
 from runtime.executor.step import Step
 from runtime.format.batch import Batch, Run
-from runtime.format.sparsity import Sparsity
-from runtime.scheduler.fairness import fair_ranks, token_shares
+from runtime.scheduler.fairness import fair_ranks, split_token_budget
 from runtime.scheduler.kv_cache import CachedSequence, SlotPool, common_length
-from runtime.scheduler.limits import MOST_RUNNING, PREFILL_CHUNK, Limits
-from runtime.scheduler.prefix_cache import IdleSequences, Loan
-from runtime.scheduler.request import Reading, Request
-from runtime.scheduler.speculation.draft import Draft
-from runtime.scheduler.speculation.speculator import Speculator
-from runtime.scheduler.speculation.tree import Tree
+from runtime.scheduler.limits import MAX_RUNNING, PREFILL_CHUNK, Limits
+from runtime.scheduler.prefix_cache import LookaheadSlots, PrefixCache
+from runtime.scheduler.request import PrefillRequest, Request
+from runtime.scheduler.sampling import Floats
+from runtime.scheduler.speculation.speculator import Draft, Speculator
+from runtime.scheduler.speculation.tree import DraftTree
 from runtime.system.errors import IngotError
 
-_WORTH_WAITING = 16  # Tokens of its prompt that another request is about to read.
+_MIN_SHARED_PREFIX = 16  # A request waits for another to prefill their common prefix if that saves so many tokens.
 
 
-class Load(NamedTuple):
+class SchedulerStats(NamedTuple):
     running: int
     waiting: int
     slots_in_use: int  # By running requests.
-    slots_idle: int
+    slots_idle: int  # By the prefix cache, and by conversations between turns.
 
 
 class Scheduler:
-    """It has no thread of its own: whoever needs a result runs the next step, for everyone.
+    """Batches requests, which are waiting or running. It has no thread: whoever needs a token calls `step`, for all.
 
-    The model is called outside the lock. That is safe because requests get and share slots only between steps.
+    Prefill, decode and resuming after a preemption are the same work: computing the tokens that a request's sequence
+    lacks. The model is called outside the lock. That is safe because requests get and share slots only between steps.
     """
 
-    def __init__(self, step: Step, limits: Limits, speculator: Speculator) -> None:
-        self.steps = self.preemptions = self.accepted = 0  # The last counts guesses.
-        self._step, self._limits, self.speculator = step, limits, speculator
+    def __init__(self, model: Step, limits: Limits, speculator: Speculator) -> None:
+        self.model = model
+        self.speculator = speculator
+        self.steps = self.preemptions = self.accepted = 0
+        self._limits = limits
         self._pool = SlotPool(limits.capacity)
-        self._idle = IdleSequences(self._pool)
-        self._requests: list[Request] = []  # Oldest first.
-        self._lock, self._is_stepping = threading.Condition(), False
-        self._loan = Loan(self._pool, self._idle, limits.kept, self._lock)
-
-    def sparsity(self, request: Request) -> Sparsity | None:
-        return Sparsity.of(request.tally.tolist(), self._step.thresholds)
-
-    def experts_skipped(self, request: Request) -> float | None:
-        return self._step.skipping.share(request.tally.tolist()) if self._step.skipping else None
+        self._idle = PrefixCache(self._pool)
+        self._requests: list[Request] = []  # Waiting and running, oldest first.
+        self._lock = threading.Condition()
+        self._is_stepping = False
+        self._lookahead = LookaheadSlots(self._pool, self._idle, limits.soft_capacity, self._lock)
 
     def new_sequence(self, tenant: int = BASE, has_owner: bool = True, scope: str | None = None) -> CachedSequence:
         return CachedSequence(self._pool, self._limits.sinks(), has_owner, tenant, scope)
 
-    def forget(self, tenant: int) -> bool:
-        """Drops a tenant from the step and the cache, unless a request is using it. Gives whether it did."""
+    def drop_tenant(self, tenant: int) -> bool:
+        """Drop a tenant's delta and cached prefixes, unless a request is using it. Return whether it was dropped."""
         with self._lock:
             if not self._is_stepping:
-                self._retire()
+                self._remove_finished()
             if any(each.sequence.tenant == tenant for each in self._requests):
                 return False
-            self._idle.forget(tenant)
-            self._step.arenas.drop(tenant)
+            self._idle.drop_tenant(tenant)
+            self.model.delta_buffers.drop(tenant)
             return True
 
     def clear(self, sequence: CachedSequence) -> None:
         with self._lock:
-            self._idle.clear(sequence)
+            self._idle.free(sequence)
 
     def evict(self, sequence: CachedSequence, keep: int) -> None:
         with self._lock:
             sequence.evict(keep)
 
-    def read(
-        self, sequence: CachedSequence, tokens: Sequence[int], wanted: int, generated: int = 0
-    ) -> NDArray[np.float32]:
-        """Append tokens to a sequence, and give the logits of the last `wanted`. The last `generated` are sparse."""
-        request = Reading(sequence, tokens, wanted, generated)
+    def read(self, sequence: CachedSequence, tokens: Sequence[int], wanted: int, generated: int = 0) -> Floats:
+        """Append tokens to a sequence, and return the last `num_logits` logits. The last `generated` are sparse."""
+        request = PrefillRequest(sequence, tokens, wanted, generated)
         try:
             self.submit([request])
             while not request.is_over:
@@ -99,226 +94,230 @@ class Scheduler:
         with self._lock:
             self._requests += requests
             if requests and not self._is_stepping:
-                self._admit()
+                self._admit_waiting()
 
     def step(self, expects_more: bool = False) -> None:
-        """Call the model once, or wait for the call that another thread is making.
+        """Schedule a batch, propose draft tokens, call the model and sample; or wait for another thread that is.
 
-        A prompt that is alone is read in large chunks, unless more requests are expected.
+        A prompt that is alone is prefilled in large chunks, unless the caller expects more requests.
         """
         with self._lock:
             if self._is_stepping:
                 self._lock.wait()
                 return
             self._is_stepping = True
-        runs, written = dict[Request, Run](), list[int]()
+        chunks: dict[Request, Run] = {}  # Scheduled, and not yet computed.
+        write_slots: list[int] = []
         try:
             with self._lock:
-                self._plan(runs, expects_more)
-                written = [slot for run in runs.values() for slot in run.slots[-len(run.tokens) :]]
-                self._pool.share(written)  # If their owner clears them meanwhile, no guess may borrow them.
-            if runs:
-                drafts = self.speculator.propose(runs, self._loan)
-                self._call(runs, list(runs), drafts)
-                self.speculator.learn(drafts)
+                self._schedule(chunks, expects_more)
+                write_slots = [slot for chunk in chunks.values() for slot in chunk.slots[-len(chunk.tokens) :]]
+                self._pool.share(write_slots)  # If their owner frees them meanwhile, no draft token may get them.
+            if chunks:
+                drafts = self.speculator.propose(chunks, self._lookahead)
+                self._execute(chunks, list(chunks), drafts)
+                self.speculator.observe(drafts)
         finally:
             with self._lock:
-                self._loan.repay()
-                self._pool.release(written)
-                for request, run in runs.items():  # After a fault or Ctrl-C, these slots may not have been written.
-                    request.sequence.truncate(len(run.slots) + run.evicted - len(run.tokens))
+                self._lookahead.release()
+                self._pool.release(write_slots)
+                for request, chunk in chunks.items():  # After an error or Ctrl-C, these slots may be unwritten.
+                    request.sequence.truncate(len(chunk.slots) + chunk.evicted - len(chunk.tokens))
                 self._is_stepping = False
-                self._retire()
+                self._remove_finished()
                 self._lock.notify_all()
 
-    def load(self) -> Load:
+    def load(self) -> SchedulerStats:
         with self._lock:
             if not self._is_stepping:
-                self._retire()
-            running = [each for each in self._requests if each.is_running]
-            in_use = int(self._slots_of([each.sequence for each in running]).sum())
-            return Load(len(running), len(self._requests) - len(running), in_use, self._pool.used - in_use)
+                self._remove_finished()
+            running = [each.sequence for each in self._requests if each.is_running]
+            waiting = len(self._requests) - len(running)
+            in_use = int(self._slot_mask(running).sum())
+            return SchedulerStats(len(running), waiting, in_use, self._pool.num_used - in_use)
 
-    def _retire(self) -> None:
-        for request in [each for each in self._requests if each.is_over]:
-            self._requests.remove(request)
-            if request.is_running and request.leaves_sequence_idle:
-                request.sequence.mark_end(len(request.sequence.tokens))
-                self._idle.add(request.sequence)
-            request.leader = None
-        if self._idle.pinned:
-            self._idle.unpin_except({each.group for each in self._requests})
+    def _schedule(self, chunks: dict[Request, Run], expects_more: bool) -> None:
+        """Add the next chunk of each running request to `chunks`, and allocate its slots, preempting if need be."""
+        running = self._admit_waiting()
+        paused = [each for each in self._requests if each.is_running and each not in running]
+        for request in running:
+            request.skip_old_history()
+        token_budget = self._limits.mixed_chunk if expects_more or len(running) > 1 else PREFILL_CHUNK
+        for index, (request, count) in enumerate(zip(running, split_token_budget(running, token_budget), strict=True)):
+            if count and request.is_running:  # An earlier request may have preempted it.
+                if self._limits.window:
+                    request.sequence.evict(self._limits.window - 1)
+                if count := self._evict_or_preempt(count, victims=[*paused, *running[:index:-1]]):
+                    chunks[request] = request.next_chunk(count)
+        if running and not chunks:
+            if self._idle.pinned:
+                self._idle.unpin(next(reversed(self._idle.pinned)))
+            else:  # Nothing will finish and free a slot: sequences that their owners hold have them all.
+                running[0].fail(self._pool.full_error)
 
-    def _admit(self) -> list[Request]:
-        """Start waiting requests in a fair order, for as long as their prompts fit. Return those that take a step."""
-        self._retire()
+    def _admit_waiting(self) -> list[Request]:
+        """Start waiting requests in a fair order, for as long as their prompts fit. Return those to schedule."""
+        self._remove_finished()
         ranks = fair_ranks(each for each in self._requests if not each.is_paused)
-        running, has_room = [each for each in ranks if each.is_running], True
-        for place, (request, rank) in enumerate(ranks.items()):
+        running = [each for each in ranks if each.is_running]
+        has_room = True
+        for index, (request, rank) in enumerate(ranks.items()):
             if request.is_running:
                 continue
-            has_room = has_room and place < MOST_RUNNING
-            if has_room and self._is_behind(request, running):
+            has_room = has_room and index < MAX_RUNNING
+            if has_room and self._waits_for_prefix(request, running):
                 continue
-            # Those of a higher rank are preempted for it if need be.
-            if has_room := has_room and self._start(request, [each for each in running if ranks[each] <= rank]):
+            # Only those that rank before it count. The others are preempted for it if need be.
+            has_room = has_room and self._try_admit(request, [each for each in running if ranks[each] <= rank])
+            if has_room:
                 running.append(request)
             else:
-                request.note()
-        return [each for each in ranks if each.is_running][:MOST_RUNNING]
+                request.update_progress()
+        return [each for each in ranks if each.is_running][:MAX_RUNNING]
 
-    @staticmethod
-    def _is_behind(request: Request, running: list[Request]) -> bool:
-        """Whether another is about to read a start of its prompt, which the two can then share."""
-        if request.leader:  # Comparing long prompts again at each step would cost more than the steps.
-            leader, length = request.leader
-            if leader in running and len(leader.sequence.tokens) < length:
+    def _waits_for_prefix(self, request: Request, running: list[Request]) -> bool:
+        """Return whether a running request is about to prefill a prefix of this one, which can then share it."""
+        if request.awaited_prefix:  # Comparing long prompts again at each step would cost more than the steps.
+            other, length = request.awaited_prefix
+            if other in running and len(other.sequence.tokens) < length:
                 return True
-            request.leader = None
-        for each in running if request.reuse else ():
-            if each.unread >= _WORTH_WAITING and each.sequence.may_share(request.sequence):
-                length = min(each.sequence.shareable(common_length(each.tokens, request.tokens)), request.most_reused)
-                if length - len(each.sequence.tokens) >= _WORTH_WAITING:
-                    request.leader = each, length
+            request.awaited_prefix = None
+        for other in running if request.reuse_prefix else ():
+            if other.num_uncomputed >= _MIN_SHARED_PREFIX and other.sequence.may_share(request.sequence):
+                common = common_length(other.tokens, request.tokens)
+                length = min(other.sequence.shareable_length(common), request.max_cache_hit)
+                if length - len(other.sequence.tokens) >= _MIN_SHARED_PREFIX:
+                    request.awaited_prefix = other, length
                     return True
         return False
 
-    def _start(self, request: Request, running: list[Request]) -> bool:
-        """With the longest start of its tokens that the cache holds, unless the rest would not fit beside `running`."""
-        limits, sinks = self._limits, request.sinks
-        recent, source = limits.recent(sinks), request.sequence
-        length = source.reusable(request.tokens[: request.most_reused], sinks, request.needed(recent))
-        if request.reuse:
-            started = [each.sequence for each in self._requests if each.is_running]
-            other, shared = self._idle.longest_match(request, recent, started)
-            if other and shared > length:
-                source, length = other, shared
+    def _try_admit(self, request: Request, running: list[Request]) -> bool:
+        """Start a request from its longest cached prefix. Return False if the rest would not fit beside `running`."""
+        recent = self._limits.recent(request.sinks)
+        source = request.sequence  # It may still hold a conversation's turns, or what a preemption left.
+        hit = source.reusable_length(request.tokens[: request.max_cache_hit], request.sinks, request.min_recent(recent))
+        if request.reuse_prefix:
+            active = [each.sequence for each in self._requests if each.is_running]
+            other, other_hit = self._idle.find_longest_hit(request, recent, active)
+            if other and other_hit > hit:
+                source, hit = other, other_hit
         if running:
-            taken = self._slots_of([*(each.sequence for each in running), *self._idle.pinned])
-            slots = source.slots_of(length)
-            taken[slots] = True
-            wanted = sum(min(len(each.tokens), limits.per_sequence) for each in [*running, request])
-            held = sum(len(each.sequence.slots) for each in running) + len(slots)
-            if taken.sum() + wanted - held > limits.slots:
+            hit_slots = source.prefix_slots(hit)
+            in_use = self._slot_mask([*(each.sequence for each in running), *self._idle.pinned])
+            in_use[hit_slots] = True
+            needed = sum(min(len(each.tokens), self._limits.per_sequence) for each in [*running, request])
+            allocated = sum(len(each.sequence.slots) for each in running) + len(hit_slots)
+            if in_use.sum() + needed - allocated > self._limits.slots:
                 return False
         self._idle.remove(request.sequence)
-        request.sequence.become(source, length)
+        request.sequence.fork_from(source, hit)
         request.start(recent)
         return True
 
-    def _slots_of(self, sequences: list[CachedSequence]) -> NDArray[np.bool_]:
-        taken = np.zeros(self._pool.capacity, np.bool_)
-        for each in sequences:
-            taken[each.slots[:]] = True
-        return taken
-
-    def _pin_prompt(self, request: Request) -> None:
-        """Keep the window at the end of a prompt that has just been read, for the other choices of its group.
-
-        The request's own window moves on. A choice that starts late or is preempted would read the whole prompt again.
-        """
-        with self._lock:
-            sequence, group = request.sequence, request.group
-            choices = sum(
-                each.group is group and each.prompt_length == request.prompt_length for each in self._requests
-            )
-            pinned = (each for each, needed_by in self._idle.pinned.items() if needed_by is group)
-            if request.reuse and choices > 1 and not any(each.tokens == sequence.tokens for each in pinned):
-                copy = self.new_sequence(sequence.tenant, has_owner=False, scope=sequence.scope)
-                copy.become(sequence, len(sequence.tokens))
-                self._idle.pinned[copy] = group
-
-    def _plan(self, runs: dict[Request, Run], expects_more: bool) -> None:
-        requests = self._admit()
-        paused = [each for each in self._requests if each.is_running and each not in requests]
-        for request in requests:
-            request.cross_gap()
-        budget = self._limits.shared_chunk if expects_more or len(requests) > 1 else PREFILL_CHUNK
-        shares = token_shares(requests, budget)
-        for place, (request, count) in enumerate(zip(requests, shares, strict=True)):
-            if count and request.is_running:
-                if self._limits.window:
-                    request.sequence.evict(self._limits.window - 1)
-                if count := self._make_room(count, [*paused, *requests[:place:-1]]):
-                    runs[request] = request.next_run(count)
-        if requests and not runs:
-            if self._idle.pinned:
-                self._idle.unpin(next(reversed(self._idle.pinned)))
-            else:  # Nothing will end and free a slot: sequences that their owners hold have them all.
-                requests[0].fail(self._pool.full)
-
-    def _make_room(self, count: int, others: list[Request]) -> int:
-        """For up to `count` tokens. Idle sequences give way first, and then `others`, in their order."""
-        self._idle.shrink(self._limits.kept - count)
-        for other in others:
-            if self._pool.free:
+    def _evict_or_preempt(self, count: int, victims: list[Request]) -> int:
+        """Free up to `count` slots, and return how many. Cached prefixes go first, and then `victims` in order."""
+        self._idle.shrink(self._limits.soft_capacity - count)
+        for victim in victims:
+            if self._pool.num_free:
                 break
-            if other.is_running:
+            if victim.is_running:  # Its tokens become a cached prefix, so it recomputes only what is overwritten.
                 self.preemptions += 1
-                other.is_running = False
-                self._idle.add(other.sequence)
+                victim.is_running = False
+                self._idle.add(victim.sequence)
                 self._idle.shrink(self._pool.capacity - count)
-                other.note()
-        return min(count, self._pool.free)
+                victim.update_progress()
+        return min(count, self._pool.num_free)
 
-    def _call(self, runs: dict[Request, Run], requests: list[Request], drafts: Mapping[Request, Draft]) -> None:
-        """Takes out of `runs` each one that the model has read."""
+    def _execute(self, chunks: dict[Request, Run], requests: list[Request], drafts: Mapping[Request, Draft]) -> None:
+        """Call the model on these requests' chunks and draft trees, and sample. Computed chunks leave `chunks`."""
         trees = {request: draft.tree for request, draft in drafts.items() if draft.tree.branches}
-        whole = [
-            replace(runs[each], branches=trees[each].branches) if each in trees else runs[each] for each in requests
+        inputs = [
+            replace(chunks[each], branches=trees[each].branches) if each in trees else chunks[each] for each in requests
         ]
         try:
             began = time.perf_counter()
-            logits = self._step(batch := Batch.causal(whole, self._limits.reach))
+            batch = Batch.causal(inputs, self._limits.attention_window)
+            logits = self.model(batch)
         except Exception as error:
             if len(requests) == 1 and not trees:
-                requests[0].fail(_explained(error))
-            else:  # A fault such as an overflow must not end other requests, nor this one if only a guess has it.
+                requests[0].fail(error)
+            else:  # An error such as an overflow must not end other requests, nor this one if a draft token caused it.
                 for request in requests:
-                    self._call(runs, [request], {})
+                    self._execute(chunks, [request], {})
             return
         self.steps += 1
-        if drafts and len(batch.wanted) == len(batch.table):
-            self.speculator.budget.model.add(len(batch.table), time.perf_counter() - began)
-        first = 0
-        for request, run in zip(requests, whole, strict=True):
-            del runs[request]
-            count, vocab_size = run.wanted + len(run.branches), self._step.arenas.seat(run.tenant).vocab_size
+        if drafts and len(batch.wanted) == len(batch.table):  # Only steps without prefill are timed.
+            self.speculator.budget.model_latency.record(len(batch.table), time.perf_counter() - began)
+        first_row = 0
+        for request, chunk in zip(requests, inputs, strict=True):
+            del chunks[request]
+            vocab_size = self.model.delta_buffers.entry(chunk.tenant).vocab_size
             try:
-                self._take(request, run, logits[:, :vocab_size], first, trees.get(request))
+                self._sample_and_verify(request, chunk, logits[:, :vocab_size], first_row, trees.get(request))
             except Exception as error:
-                request.fail(_explained(error))
+                request.fail(error)
             except BaseException:
                 request.fail(IngotError("The reply was interrupted, in the thread that ran its step. Ask again."))
                 raise
-            first += count
+            first_row += chunk.wanted + len(chunk.branches)
 
-    def _take(self, request: Request, run: Run, logits: NDArray[np.float32], first: int, tree: Tree | None) -> None:
-        """A guess that is then drawn joins the sequence, and its logits are taken as those of a step of its own.
+    def _sample_and_verify(
+        self, request: Request, chunk: Run, logits: Floats, first_row: int, tree: DraftTree | None
+    ) -> None:
+        """Sample from the chunk's logits. While the sampled token is a draft token, accept it and sample from its row.
 
-        So each token is drawn from the same logits, with the same random numbers, as if nothing had been guessed.
-        The run's logits start at row `first`.
+        So each token comes from the same logits and random numbers as without speculation, and nothing is rolled back.
         """
-        guesses, row = tree.guesses(tree.root) if tree else {}, first
+        candidates = tree.scheduled_children(tree.root) if tree else {}
+        row = first_row
         while True:
             if self._limits.window:
                 self.evict(request.sequence, self._limits.window)
                 if request.sequence.evicted and len(request.sequence.tokens) == request.prompt_length:
                     self._pin_prompt(request)
-            if self._step.tally is not None:
-                request.tally = request.tally + self._step.tally[row : row + run.wanted].sum(0)
-            request.take(run, logits[row : row + run.wanted], guesses)
-            if not (tree and (node := guesses.get(request.tokens[-1]))):
+            rows = slice(row, row + chunk.wanted)
+            if self.model.sparsity_stats is not None:
+                request.sparsity_stats = request.sparsity_stats + self.model.sparsity_stats[rows].sum(0)
+            request.process_logits(chunk, logits[rows], candidates)
+            accepted = candidates.get(request.tokens[-1])
+            if not (tree and accepted):
                 return
             with self._lock:
                 if request.is_over:
                     return
-                request.sequence.adopt(node.token, node.path[-1])
+                request.sequence.append_computed(accepted.token, accepted.path[-1])
             self.accepted += 1
-            guesses, row = tree.guesses(node), first + tree.rows[node]
+            candidates = tree.scheduled_children(accepted)
+            row = first_row + tree.rows[accepted]
 
+    def _pin_prompt(self, request: Request) -> None:
+        """Pin the window at the end of a prompt that has just been prefilled, for the other choices of its group.
 
-def _explained(error: Exception) -> Exception:
-    if isinstance(error, MemoryError):
-        return IngotError("The machine ran out of memory in a step. Free some, or ask for fewer --cache-slots.")
-    return error
+        The request's own window moves on, so a choice that starts late or is preempted would prefill it all again.
+        """
+        sequence, group = request.sequence, request.group
+        with self._lock:
+            choices = sum(
+                each.group is group and each.prompt_length == request.prompt_length for each in self._requests
+            )
+            pinned = (each for each, needed_by in self._idle.pinned.items() if needed_by is group)
+            if request.reuse_prefix and choices > 1 and not any(each.tokens == sequence.tokens for each in pinned):
+                copy = self.new_sequence(sequence.tenant, has_owner=False, scope=sequence.scope)
+                copy.fork_from(sequence, len(sequence.tokens))
+                self._idle.pinned[copy] = group
+
+    def _remove_finished(self) -> None:
+        for request in [each for each in self._requests if each.is_over]:
+            self._requests.remove(request)
+            if request.is_running and request.joins_prefix_cache:
+                request.sequence.mark_boundary(len(request.sequence.tokens))
+                self._idle.add(request.sequence)
+            request.awaited_prefix = None
+        if self._idle.pinned:
+            self._idle.unpin_except({each.group for each in self._requests})
+
+    def _slot_mask(self, sequences: list[CachedSequence]) -> NDArray[np.bool_]:
+        mask = np.zeros(self._pool.capacity, np.bool_)
+        for each in sequences:
+            mask[each.slots[:]] = True
+        return mask

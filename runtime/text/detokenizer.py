@@ -13,10 +13,9 @@ class Detokenizer:
     """Decodes new tokens together with the last ones shown, since a token's spacing depends on what precedes it."""
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), spelled: Collection[int] = ()) -> None:
-        """Special tokens give no text, except those in `spelled`."""
         self._tokenizer = tokenizer
         self._hidden = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
-        self._hidden -= set(spelled)
+        self._hidden -= set(spelled)  # Other special tokens give no text.
         # Of the context, only one whole token is needed: enough to keep a continuation's leading space.
         self._shown = [token for token in context[-64:] if self._visible(token) and self._complete([token])][-1:]
         self._held: list[int] = []
@@ -32,22 +31,23 @@ class Detokenizer:
             return ""
         # The text keeps ending in broken UTF-8. Only its last character can still change, so give out the rest.
         text = self.flush()
-        self._shown, self._withheld = self._shown[-_LONGEST_CHARACTER:], 1
+        self._shown = self._shown[-_LONGEST_CHARACTER:]
+        self._withheld = 1
         return text[:-1]
 
     def flush(self) -> str:
-        before, after = (
-            self._tokenizer.decode(each, skip_special_tokens=False) for each in (self._shown, self._shown + self._held)
-        )
+        before = self._tokenizer.decode(self._shown, skip_special_tokens=False)
+        after = self._tokenizer.decode(self._shown + self._held, skip_special_tokens=False)
         text = after[len(before) - self._withheld :]
-        self._shown, self._held, self._withheld = self._held, [], 0
+        self._shown, self._held = self._held, []
+        self._withheld = 0
         return text
 
     def _visible(self, token: int) -> bool:
         return token not in self._hidden and self._tokenizer.id_to_token(token) is not None
 
     def _complete(self, tokens: list[int]) -> bool:
-        """SentencePiece decodes a run of byte tokens as one, so a run is complete only once it has ended."""
+        """Return whether their text is final. SentencePiece decodes a run of byte tokens as one, once it has ended."""
         return not self._is_byte(tokens[-1]) and not self._tokenizer.decode(tokens).endswith("\ufffd")
 
     def _is_byte(self, token: int) -> bool:
@@ -55,16 +55,17 @@ class Detokenizer:
 
 
 def safe_length(text: str, marks: Sequence[str]) -> int:
-    """Of the text without any end of it that might turn out to be the start of a mark."""
-    places = range(max(0, len(text) - max(map(len, marks), default=0)), len(text))
-    return next((at for at in places if any(mark.startswith(text[at:]) for mark in marks)), len(text))
+    """Return the length of `text` without any suffix that might turn out to be the start of a mark."""
+    starts = range(max(0, len(text) - max(map(len, marks), default=0)), len(text))
+    return next((at for at in starts if any(mark.startswith(text[at:]) for mark in marks)), len(text))
 
 
 class StopFilter:
     """Passes text on up to the first stop string, holding back whatever might turn out to be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""
         self.stopped = False
 
     @property
@@ -77,7 +78,8 @@ class StopFilter:
             return ""
         text = self._held + piece
         # The match that ends first wins, as it would if the text came a character at a time.
-        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
             self.stopped = True
             return text[: min(matches)[1]]
         safe = len(text) if last else safe_length(text, self._stops)

@@ -14,7 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from runtime.format.manifest import TextSettings
 from runtime.system.errors import IngotError
-from runtime.text.histories import Message, Rewrite, rewritten
+from runtime.text import histories
+from runtime.text.histories import Message, Rewrite
 
 Tools = Sequence[Mapping[str, Any]] | None
 REPLY_MARK = "Qz7Xj"  # Stands for a reply, to find where a template puts one.
@@ -26,7 +27,7 @@ def opening(system_prompt: str | None) -> list[Message]:
 
 
 def exchange(*texts: str) -> list[Message]:
-    """Messages by the user and the assistant in turn."""
+    """Return messages by the user and the assistant in turn."""
     return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
 
 
@@ -113,27 +114,27 @@ class ChatTemplate:
         self._is_system_branch_checked = False
 
     def render(self, messages: Sequence[Message], tools: Tools = None) -> str:
-        """The prompt for the assistant's next turn, special tokens included."""
+        """Return the prompt for the assistant's next turn, special tokens included."""
         _check(messages)
         if messages[0]["role"] != "system":
             messages = [*opening(self._system_prompt or None), *messages]
         elif not messages[0]["content"]:  # Some templates put a prompt of their own in place of a missing one.
-            prompts = [self._fitted(messages[1:], tools)]
+            prompts = [self._render_with_rewrites(messages[1:], tools)]
             with suppress(IngotError):
-                prompts.insert(0, self._fitted(messages, tools))
+                prompts.insert(0, self._render_with_rewrites(messages, tools))
             return min(prompts, key=len)
-        return self._fitted(messages, tools)
+        return self._render_with_rewrites(messages, tools)
 
     def before_question(self) -> str:
-        """A chat's text up to the user's first word."""
+        """Return a chat's text up to the user's first word."""
         return self.render(exchange(REPLY_MARK)).partition(REPLY_MARK)[0]
 
     def render_turns(self, messages: Sequence[Message], tools: Tools = None) -> str:
-        """Without the model's system prompt, which some templates would move to the last turn."""
+        """Render without the model's system prompt, which some templates would move to the last turn."""
         _check(messages)
         return self._render(messages, tools)
 
-    def _fitted(self, messages: Sequence[Message], tools: Tools) -> str:
+    def _render_with_rewrites(self, messages: Sequence[Message], tools: Tools) -> str:
         """Render the conversation, with one more rewrite each time that the template refuses it or leaves text out."""
         rewrites: set[Rewrite] = set()
         turns = list(messages)
@@ -141,54 +142,54 @@ class ChatTemplate:
             try:
                 prompt = self._render(turns, tools)
             except IngotError as error:
-                fault = error
-                remedies = self._after_refusal(tools) if isinstance(error, _Refused) else iter([Rewrite.JOIN_RUNS])
+                failure = error
+                remedies = self._after_refusal(tools) if isinstance(error, _Refused) else [histories.join_runs]
             else:
                 if not (missing := self._left_out(turns, tools)):
                     return prompt
-                fault = IngotError(
+                failure = IngotError(
                     f"The model's chat template leaves out a message of this conversation ({min(missing)!r:.100})."
                     " Send the conversation without it, or fix the template."
                 )
                 remedies = self._after_omission(missing, tools)
             for remedy in remedies:
-                if (changed := rewritten(messages, {*rewrites, remedy})) != turns:
+                if (changed := histories.rewritten(messages, {*rewrites, remedy})) != turns:
                     rewrites.add(remedy)
                     turns = changed
                     break
             else:
-                raise fault
+                raise failure
 
     def _after_refusal(self, tools: Tools) -> Iterator[Rewrite]:
         """Yield what may help, mildest first. A refusal's words are the template's own, so short chats tell why."""
-        yield Rewrite.JOIN_RUNS
-        if not self._takes([*opening("S"), *exchange("U")], tools):
+        yield histories.join_runs
+        if not self._accepts([*opening("S"), *exchange("U")], tools):
             self._check_system_branch()
-            yield Rewrite.SYSTEM_IN_FIRST_QUESTION
-        yield Rewrite.LATER_SYSTEM_AS_USER
+            yield histories.system_in_first_user_turn
+        yield histories.later_system_as_user
         if "tool_calls" not in self._source:
-            yield Rewrite.TOOLS_AS_TEXT
-        if not (self._takes(exchange("U", "A", "V")[1:], tools) and self._takes(exchange("U") * 2, tools)):
-            yield Rewrite.ALTERNATE
-        yield Rewrite.ONE_CALL_A_TURN
-        yield Rewrite.SYSTEM_IN_FIRST_QUESTION
+            yield histories.tools_as_text
+        if not (self._accepts(exchange("U", "A", "V")[1:], tools) and self._accepts(exchange("U") * 2, tools)):
+            yield histories.alternate
+        yield histories.one_call_a_turn
+        yield histories.system_in_first_user_turn
 
     def _after_omission(self, missing: set[str], tools: Tools) -> Iterator[Rewrite]:
         """Yield what may bring these kinds of text into the prompt."""
         if "call" in missing and "tool_calls" in self._source:
-            yield Rewrite.ONE_CALL_A_TURN
+            yield histories.one_call_a_turn
         if missing & {"call", "tool"}:
-            yield Rewrite.TOOLS_AS_TEXT
+            yield histories.tools_as_text
         if "text with calls" in missing:
-            yield Rewrite.TEXT_BEFORE_CALLS
+            yield histories.text_before_calls
         if "system" in missing:
             self._check_system_branch()
-            yield Rewrite.LATER_SYSTEM_AS_USER
-            if self._takes([*opening("S"), *exchange("U")], tools) and self._puts_system_last(tools):
-                yield Rewrite.SYSTEM_IN_LAST_QUESTION
-            yield Rewrite.SYSTEM_IN_FIRST_QUESTION
-        yield Rewrite.JOIN_RUNS
-        yield Rewrite.ALTERNATE
+            yield histories.later_system_as_user
+            if self._accepts([*opening("S"), *exchange("U")], tools) and self._puts_system_last(tools):
+                yield histories.system_in_last_user_turn
+            yield histories.system_in_first_user_turn
+        yield histories.join_runs
+        yield histories.alternate
 
     def _left_out(self, messages: Sequence[Message], tools: Tools) -> set[str]:
         """Return the kinds of text that the prompt lacks. Marks stand in, as a template may trim or escape text."""
@@ -199,8 +200,8 @@ class ChatTemplate:
             return set()
         return {kind for mark, kind in kinds.items() if mark not in found}
 
-    def _takes(self, messages: Sequence[Message], tools: Tools) -> bool:
-        """Whether the template renders all of this conversation as it is."""
+    def _accepts(self, messages: Sequence[Message], tools: Tools) -> bool:
+        """Return whether the template renders all of this conversation as it is."""
         try:
             self._render(messages, tools)
         except IngotError:
@@ -217,7 +218,7 @@ class ChatTemplate:
             return
         strict = self._compile(_Unprintable)
 
-        def fault(messages: Sequence[Message]) -> Exception | None:
+        def error_of(messages: Sequence[Message]) -> Exception | None:
             try:
                 strict.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
             except Exception as error:
@@ -225,7 +226,7 @@ class ChatTemplate:
             return None
 
         probe = [*opening("S"), *exchange("U")]
-        if not self._takes(probe, None) and (error := fault(probe)) and not fault(probe[1:]):
+        if not self._accepts(probe, None) and (error := error_of(probe)) and not error_of(probe[1:]):
             raise _broken(error)
         self._is_system_branch_checked = True
 
@@ -248,6 +249,6 @@ class ChatTemplate:
             raise
         except Exception as error:  # A template is a program, and can fail in any way.
             roles = {each["role"] for each in messages} - {"user", "assistant"}
-            if any(role not in self._source for role in roles):  # It has no branch that could be at fault.
+            if any(role not in self._source for role in roles):  # It has no branch that could be at failure.
                 raise _Refused(error) from error
             raise IngotError(f"The model's chat template failed on this conversation: {error}") from error

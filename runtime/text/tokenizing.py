@@ -11,7 +11,7 @@ from runtime.system.errors import IngotError
 PIECE = 2**15  # Characters, as are the others.
 LONGEST_WORD = 2**18  # No text without a break in it is tokenized in parts, so this bounds the memory.
 _CONTEXT = 512  # On each side of a cut.
-_STRIDE, _TRIES = 4096, 8  # So many cuts are tried in each stretch of this length.
+_STRIDE, _TRIES = 4096, 8  # So many cuts are tried in each span of this length.
 _BREAK = re.compile(r"(?<=\w)\W|(?<=\S)[\s<\[]")  # Where a word or a run of marks ends.
 
 
@@ -27,21 +27,21 @@ def encode(tokenizer: Tokenizer, text: str, add_special: bool = False) -> list[i
     tokens += _after_context(tokenizer, text, start, len(text))
     if add_special:
         sample = tokenizer.encode("a")  # Tokens that the tokenizer put around the text belong to no sequence.
-        own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        tokens[:0] = sample.ids[: own[0]]
-        tokens += sample.ids[own[-1] + 1 :]
+        text_at = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        tokens[:0] = sample.ids[: text_at[0]]
+        tokens += sample.ids[text_at[-1] + 1 :]
     return tokens
 
 
 def without_word_cache(tokenizer: Tokenizer) -> Tokenizer:
-    """In tokenizers 0.23, each thread keeps about 5 MB of the words that a tokenizer has read, even once it is gone."""
+    """Turn off the word cache. In tokenizers 0.23 it keeps about 5 MB in each thread, even after the tokenizer."""
     with suppress(AttributeError):  # Not every kind of model has such a cache.
         tokenizer.model._resize_cache(0)
     return tokenizer
 
 
 def text_start(tokenizer: Tokenizer) -> list[int]:
-    """Any token that opens a plain text."""
+    """Return the token that the tokenizer puts before a plain text, if it has one."""
     return encode(tokenizer, "", add_special=True)[:1]
 
 

@@ -1,1 +1,1 @@
-"""Guesses the next few tokens, so that one step of the model can check them all."""
+"""Speculative decoding: n-grams and an EAGLE head propose a tree of draft tokens, and one step verifies them all."""

@@ -1,73 +1,75 @@
-"""How often a guess is right, learnt from how guesses like it have fared, whether the model checked them or not."""
+"""Estimates acceptance rates online, from how similar draft tokens fared, whether the model verified them or not."""
 
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from runtime.scheduler.speculation.tree import Node
+from runtime.scheduler.speculation.tree import DraftNode
 
-# Guesses are alike if they fall between the same edges. A head's first level counts apart, as it reads true states.
+# Draft tokens are bucketed by these edges. A head's first level counts apart, as it starts from true hidden states.
 _MATCH_EDGES = (1, 2, 3, 4, 6, 9, 16)
-_LIKELIHOOD_EDGES = (0.04, 0.1, 0.2, 0.35, 0.6)
-_USUAL_COPIES = (0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.88)  # How often a copy is right in chats, by its match.
-_USUAL_FIRSTS = (0.5, 0.12)  # And a head's first and second guess.
-_TRUST, _MEMORY = 2.0, 30.0  # In expected hits: the weight of the usual rates, and how long a record lasts.
-_PROMISE = 1.5  # The first level beats its mean rates: its unlikely guesses go unchecked, and its likely ones grow.
-_MOST = 0.99
+_DRAFT_PROB_EDGES = (0.04, 0.1, 0.2, 0.35, 0.6)
+_NGRAM_PRIORS = (0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.88)  # Acceptance rates in chats, by the match's bucket.
+_HEAD_PRIORS = (0.5, 0.12)  # And those of a head's top two tokens.
+_PRIOR_WEIGHT, _HORIZON = 2.0, 30.0  # In expected hits: the weight of a prior, and how long a bucket remembers.
+_FIRST_LEVEL_BONUS = 1.5  # That level beats its mean rates: its unlikely tokens go unverified, and likely ones grow.
+_MAX_RATE = 0.99
 
 
-class _Record:
-    """Hits, against how many were expected."""
+class _Bucket:
+    """Decaying counts of accepted tokens and of those that the prior expected. Their ratio corrects the prior."""
 
+    _hits = _expected = 0.0
+
+    def corrected(self, prior: float) -> float:
+        return min(prior * (self._hits + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT), _MAX_RATE)
+
+    def record(self, prior: float, is_hit: bool) -> None:
+        decay = 1 - max(prior, is_hit) / _HORIZON
+        self._hits = self._hits * decay + is_hit
+        self._expected = self._expected * decay + prior
+
+
+class AcceptanceEstimator:
     def __init__(self) -> None:
-        self._hits = self._expected = 0.0
+        self._buckets = defaultdict[tuple[int, ...], _Bucket](_Bucket)
+        self._by_rank = defaultdict[tuple[bool, int], _Bucket](_Bucket)
 
-    def corrected(self, expected: float) -> float:
-        return min(expected * (self._hits + _TRUST) / (self._expected + _TRUST), _MOST)
+    def head_priors(self, parent: DraftNode) -> list[float]:
+        """Estimate the acceptance rates of the head's top two tokens after `parent`, without running the head."""
+        rates = (self._by_rank[parent.depth > 0, rank].corrected(prior) for rank, prior in enumerate(_HEAD_PRIORS))
+        return [min(each * (1 if parent.depth else _FIRST_LEVEL_BONUS), _MAX_RATE) for each in rates]
 
-    def add(self, expected: float, is_hit: bool) -> None:
-        kept = 1 - max(expected, is_hit) / _MEMORY
-        self._hits, self._expected = self._hits * kept + is_hit, self._expected * kept + expected
+    def estimate_children(self, parent: DraftNode) -> None:
+        for child, bucket, prior in self._priors(parent):
+            child.acceptance_rate = bucket.corrected(prior)
 
-
-class Odds:
-    def __init__(self) -> None:
-        self._records = defaultdict[tuple[int, ...], _Record](_Record)
-        self._firsts = defaultdict[tuple[bool, int], _Record](_Record)
-
-    def hopes(self, parent: Node) -> list[float]:
-        """What a head's first two guesses are worth as rates, before it has made them."""
-        rates = (self._firsts[parent.depth > 0, rank].corrected(usual) for rank, usual in enumerate(_USUAL_FIRSTS))
-        return [min(each * (1 if parent.depth else _PROMISE), _MOST) for each in rates]
-
-    def rate(self, parent: Node) -> None:
-        """Sets its children's rates."""
-        for child, record, expected in self._expectations(parent):
-            child.rate = record.corrected(expected)
-
-    def learn(self, root: Node, drawn: Sequence[int]) -> None:
-        node: Node | None = root
-        for token in drawn:
+    def observe(self, root: DraftNode, sampled: Sequence[int]) -> None:
+        """Follow the sampled tokens down a tree, and record a hit or a miss for each child along the way."""
+        node: DraftNode | None = root
+        for token in sampled:
             if not node:
                 return
-            for child, record, expected in list(self._expectations(node)):
-                record.add(expected, child.token == token)
-            if node.state is not None:
-                ranked = sorted(node.children.values(), key=lambda each: -each.likelihood)
-                for rank, usual in enumerate(_USUAL_FIRSTS):
-                    is_hit = any(each.token == token for each in ranked[rank : rank + 1])
-                    self._firsts[node.depth > 0, rank].add(usual, is_hit)
+            for child, bucket, prior in list(self._priors(node)):
+                bucket.record(prior, child.token == token)
+            if node.hidden_state is not None:
+                ranked = sorted(node.children.values(), key=lambda each: -each.draft_prob)
+                for rank, prior in enumerate(_HEAD_PRIORS):
+                    is_hit = rank < len(ranked) and ranked[rank].token == token
+                    self._by_rank[node.depth > 0, rank].record(prior, is_hit)
             node = node.children.get(token)
 
-    def _expectations(self, parent: Node) -> Iterator[tuple[Node, _Record, float]]:
-        """A copy comes first among the children, and the head's guesses share what it leaves."""
-        left = 1.0
+    def _priors(self, parent: DraftNode) -> Iterator[tuple[DraftNode, _Bucket, float]]:
+        """Yield each child, its bucket and its prior. An n-gram's comes first, and the head's share what it leaves."""
+        remaining = 1.0
         for child in parent.children.values():
-            match, own = bisect(_MATCH_EDGES, child.match), min(child.likelihood, _MOST)
-            if parent.state is None:
-                yield child, self._records[match,], _USUAL_COPIES[match]
+            match = bisect(_MATCH_EDGES, child.match_length)
+            if parent.hidden_state is None:
+                yield child, self._buckets[match,], _NGRAM_PRIORS[match]
                 continue
-            record = self._records[match, bisect(_LIKELIHOOD_EDGES, own), parent.depth > 0]
-            yield child, record, (expected := min(left * own + (1 - own) * _USUAL_COPIES[match] ** 2, 1))
+            draft_prob = min(child.draft_prob, _MAX_RATE)
+            bucket = self._buckets[match, bisect(_DRAFT_PROB_EDGES, draft_prob), parent.depth > 0]
+            prior = min(remaining * draft_prob + (1 - draft_prob) * _NGRAM_PRIORS[match] ** 2, 1)
+            yield child, bucket, prior
             if match:
-                left = (1 - record.corrected(expected)) / (1 - own)
+                remaining = (1 - bucket.corrected(prior)) / (1 - draft_prob)

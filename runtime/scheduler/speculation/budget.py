@@ -1,54 +1,112 @@
-"""Which guesses, and which calls of the head, are worth their time.
+"""Decides how many draft tokens to verify, and whether to call the draft head, from latencies measured online."""
 
-Time is valued at the tokens that it has lately been yielding, so a guess pays if its chance is more than the tokens
-that its row's time would otherwise have made.
-"""
-
+from collections import defaultdict, deque
 from collections.abc import Iterable
+from statistics import median, median_low
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from runtime.scheduler.speculation.costs import Costs
-
-_SLOPES = {True: 0.15, False: 0.03}  # What a row is first taken to add to a step, on a CPU and on a GPU.
-_MARGIN = 0.02  # Tokens. A smaller gain is lost in the noise of the timings.
-_PACE = 0.1  # The weight of one step in the recent gain.
-
-
-class Choice(NamedTuple):
-    size: int  # How many of the likeliest guesses.
-    least: float  # The chance of the last.
-    profit: float  # In tokens.
+MAX_BATCH = 256  # Tokens. Larger batches are not modelled.
+_CPU_SLOPE, _GPU_SLOPE = 0.15, 0.03  # The share that one more token is first assumed to add to a step.
+_MIN_TIMINGS, _MAX_TIMINGS = 3, 31  # For one batch size.
+_OPTIMISM = 0.3  # A size is assumed cheaper by this over its count of timings. One that seems slow is never retried.
+_LEVEL_WEIGHT, _THROUGHPUT_WEIGHT = 0.15, 0.1  # Of the latest call, in these two moving averages.
+_TIMING_LIFETIME = 512  # In calls. A size that was once timed badly gets another chance.
+_REFIT_INTERVAL = 16  # In calls.
+_MIN_GAIN = 0.02  # Tokens. A smaller gain is lost in the noise of the timings.
 
 
-class Budget:
+class LatencyModel:
+    """Predicts a call's time by batch size: a level, which follows the load and the context's length, times a curve.
+
+    The curve starts as a line, on which each further token adds `slope`. Sizes that have been timed often enough bend
+    it, and beyond them the sizes that have been timed at all vote on the slope.
+    """
+
+    def __init__(self, slope: float) -> None:
+        self._line = self._curve = 1 + slope * np.arange(-1, MAX_BATCH)
+        self._level = 0.0
+        self._calls = self.largest_timed = 0
+        self._timings = defaultdict[int, deque[tuple[int, float]]](lambda: deque(maxlen=_MAX_TIMINGS))
+
+    @property
+    def is_ready(self) -> bool:
+        return self._calls >= _MIN_TIMINGS
+
+    def seconds(self, size: int, count: int = 1) -> NDArray[np.float64]:
+        """Return the times of `count` consecutive batch sizes from `size` on, up to `MAX_BATCH`."""
+        return self._level * self._curve[min(size, MAX_BATCH) : size + count]
+
+    def record(self, size: int, seconds: float) -> None:
+        if size > MAX_BATCH:
+            return
+        level = seconds / self._curve[size]
+        if not self.is_ready:  # The first calls also bring the weights into memory.
+            self._level = min(self._level or level, level)
+        timings = self._timings[size]
+        timings.append((self._calls, seconds / self._level if self.is_ready else self._curve[size]))
+        if len(timings) > _MIN_TIMINGS:
+            self._level *= min(max(level / self._level, 0.7), 1.4) ** _LEVEL_WEIGHT
+        self._calls += 1
+        self.largest_timed = max(self.largest_timed, size)
+        if len(timings) <= _MIN_TIMINGS or not self._calls % _REFIT_INTERVAL:
+            self._fit()
+
+    def _fit(self) -> None:
+        timed = {}
+        for size, timings in self._timings.items():
+            while timings and timings[0][0] < self._calls - _TIMING_LIFETIME:
+                timings.popleft()
+            if timings:
+                timed[size] = median(each for _, each in timings) * (1 - _OPTIMISM / max(len(timings), _MIN_TIMINGS))
+        if not (trusted := sorted(each for each in timed if len(self._timings[each]) >= _MIN_TIMINGS)):
+            return
+        line, last = self._line, trusted[-1]
+        sizes = np.arange(len(line))
+        curve = np.interp(sizes, trusted, [timed[each] for each in trusted]) * np.minimum(line / line[trusted[0]], 1)
+        slopes = [(timed[each] - timed[last]) / (each - last) for each in timed if each > last]
+        curve += median_low([timed[last] * (line[2] - line[1]) / line[last], *slopes]) * np.maximum(sizes - last, 0)
+        self._curve = np.maximum(curve, curve[1] * line**0.25)  # Noise must not make a token seem free.
+
+
+class DraftPlan(NamedTuple):
+    num_tokens: int = 0  # How many of the most probable draft tokens to verify.
+    min_prob: float = 1  # The path probability of the last of them.
+    gain: float = 0  # Expected accepted tokens, less those that the extra time would otherwise have generated.
+
+
+class DraftBudget:
+    """Prices time in tokens, at the recent throughput. A draft token pays if its probability is above its price."""
+
     def __init__(self, is_cpu: bool) -> None:
-        self.model, self.head = Costs(_SLOPES[is_cpu]), Costs(_SLOPES[is_cpu])
-        self._tokens = self._time = 1.0  # Of recent steps, in units of a plain one.
+        self.model_latency = LatencyModel(_CPU_SLOPE if is_cpu else _GPU_SLOPE)
+        self.head_latency = LatencyModel(_CPU_SLOPE if is_cpu else _GPU_SLOPE)
+        self._tokens = self._time = 1.0  # Moving averages for a step, relative to a step without speculation.
 
-    def choose(self, rows: int, chances: Iterable[float]) -> Choice:
-        """Of guesses with these chances, in a step that has so many rows without them."""
-        falling = [1.0, *sorted(chances, reverse=True)]
-        if len(falling) == 1 or not self.model.is_ready:
-            return Choice(0, 1, 0)
-        boldest = 2 * max(self.model.largest, rows) + 2  # Far from what has been timed, a cost could be very wrong.
-        seconds = self.model.seconds(rows, min(len(falling), boldest - rows + 1))
-        profits = np.cumsum(falling[: len(seconds)]) - 1 - self._worth(rows) * (seconds - seconds[0])
-        size = int(profits.argmax())
-        return Choice(size, falling[size], profits[size]) if profits[size] > _MARGIN else Choice(0, 1, 0)
+    def plan(self, batch_size: int, path_probs: Iterable[float]) -> DraftPlan:
+        """Choose how many draft tokens with these probabilities to add to a batch of `batch_size` tokens."""
+        probs = [1.0, *sorted(path_probs, reverse=True)]
+        if len(probs) == 1 or not self.model_latency.is_ready:
+            return DraftPlan()
+        max_size = 2 * max(self.model_latency.largest_timed, batch_size) + 2  # Beyond it, a prediction may be far off.
+        seconds = self.model_latency.seconds(batch_size, min(len(probs), max_size - batch_size + 1))
+        gains = np.cumsum(probs[: len(seconds)]) - 1 - self._tokens_per_second(batch_size) * (seconds - seconds[0])
+        best = int(gains.argmax())
+        return DraftPlan(best, probs[best], gains[best]) if gains[best] > _MIN_GAIN else DraftPlan()
 
-    def price_of_head(self, rows: int, head_rows: int) -> float:
-        """In tokens. Until it has been timed it is free, so that it is."""
-        return self._worth(rows) * float(self.head.seconds(head_rows)[0]) if self.head.is_ready else 0.0
+    def head_cost(self, batch_size: int, num_nodes: int) -> float:
+        """Return the price in tokens of expanding so many nodes."""
+        if not self.head_latency.is_ready:  # The head is free until it has been timed, so that it is timed.
+            return 0.0
+        return self._tokens_per_second(batch_size) * float(self.head_latency.seconds(num_nodes)[0])
 
-    def settle(self, rows: int, chances: list[float], drafting_seconds: float) -> None:
-        """A step is to check guesses with these chances."""
-        if self.model.is_ready:
-            seconds = self.model.seconds(rows, len(chances) + 1)
-            self._tokens += _PACE * (1 + sum(chances) / rows - self._tokens)
-            self._time += _PACE * ((seconds[-1] + drafting_seconds) / seconds[0] - self._time)
+    def update_throughput(self, batch_size: int, scheduled_probs: list[float], drafting_seconds: float) -> None:
+        if self.model_latency.is_ready:
+            seconds = self.model_latency.seconds(batch_size, len(scheduled_probs) + 1)
+            self._tokens += _THROUGHPUT_WEIGHT * (1 + sum(scheduled_probs) / batch_size - self._tokens)
+            self._time += _THROUGHPUT_WEIGHT * ((seconds[-1] + drafting_seconds) / seconds[0] - self._time)
 
-    def _worth(self, rows: int) -> float:
-        """Tokens per second."""
-        return max(self._tokens / self._time, 1) * rows / float(self.model.seconds(rows)[0])
+    def _tokens_per_second(self, batch_size: int) -> float:
+        return max(self._tokens / self._time, 1) * batch_size / float(self.model_latency.seconds(batch_size)[0])

@@ -1,4 +1,4 @@
-"""How a reply speculates. No setting changes its tokens."""
+"""The settings of speculative decoding. None of them changes a reply's tokens."""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -6,28 +6,28 @@ from numbers import Integral
 from runtime.system.errors import IngotError
 
 METHODS = ("auto", "off", "ngram", "eagle")
-MEASURED = -1  # As `total_token`.
-LARGEST = {"total_token": 256, "depth": 16, "top_k": 32}
+MEASURED = -1  # As `total_token`: size each tree by the measured latencies and acceptance rates.
+_RANGES = {"total_token": (1, 256), "depth": (0, 16), "top_k": (1, 32)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
     method: str = "auto"  # N-grams, together with the build's draft head if it has one.
-    total_token: int = MEASURED  # In a tree, with its root.
+    total_token: int = MEASURED  # The size of a draft tree, with its root.
     depth: int = 5  # A head's tree has up to one level more than this below its root.
-    top_k: int = 10  # A node's children, and the nodes of a level that get any.
+    top_k: int = 10  # How many children a node gets, and how many nodes of a level are expanded.
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise IngotError(f"There is no way to speculate called {self.method!r}. Give one of {', '.join(METHODS)}.")
-        for name, most in LARGEST.items():
-            value, least, is_size = getattr(self, name), int(name != "depth"), name == "total_token"
-            if not (isinstance(value, Integral) and (least <= int(value) <= most or (is_size and value == MEASURED))):
-                other = f", or {MEASURED} to choose by measurement" * is_size
-                raise IngotError(f"{name} is {value!r}, but must be a whole number from {least} to {most}{other}.")
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            or_adaptive = f", or {MEASURED} to choose by measurement" if name == "total_token" else ""
+            if not (isinstance(value, Integral) and (low <= int(value) <= high or (or_adaptive and value == MEASURED))):
+                raise IngotError(f"{name} is {value!r}, but must be a whole number from {low} to {high}{or_adaptive}.")
 
     @property
-    def is_measured(self) -> bool:
+    def is_adaptive(self) -> bool:
         return self.total_token == MEASURED
 
 

@@ -1,113 +1,184 @@
-"""Grows the trees of a step's requests together, and chooses what the model checks of each."""
+"""Proposes a draft tree for each decoding request of a step, and chooses which of their tokens the model verifies."""
 
 import time
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
 
 from runtime.executor.delta_buffers import BASE
 from runtime.format.batch import Run
 from runtime.scheduler.limits import Limits
-from runtime.scheduler.prefix_cache import Loan
+from runtime.scheduler.prefix_cache import LookaheadSlots
 from runtime.scheduler.request import Drawing, Request
-from runtime.scheduler.speculation.acceptance import Odds
-from runtime.scheduler.speculation.budget import Budget
-from runtime.scheduler.speculation.draft import Draft
-from runtime.scheduler.speculation.eagle import Head
-from runtime.scheduler.speculation.tree import Node, likeliest
+from runtime.scheduler.sampling import Floats
+from runtime.scheduler.speculation.acceptance import AcceptanceEstimator
+from runtime.scheduler.speculation.budget import DraftBudget
+from runtime.scheduler.speculation.eagle import EagleHead, HeadInput
+from runtime.scheduler.speculation.tree import DraftNode, DraftTree, by_path_prob
 from runtime.system.errors import IngotError
 
-# In steps. A head that does not pay is still tried, in case the text has changed, but must then read all it missed.
-_REST, _LONG_REST = 32, 256
-_FAINT = 0.25  # A smaller hope for its first guess earns the long rest.
-_TEMPERATURE_EDGES = (0.3, 1.1)
+# In steps. A head that does not pay is still probed, in case the text has changed, but must then prefill all it missed.
+_PROBE_INTERVAL, _LONG_PROBE_INTERVAL = 32, 256
+_POOR_HEAD_RATE = 0.25  # A head whose top token is accepted less often than this gets the long interval.
+_TEMPERATURE_EDGES = (0.3, 1.1)  # Acceptance is estimated by temperature, and apart for tenants: both lower it.
+_MAX_NGRAM_TOKENS, _MIN_PROB = 31, 0.02  # An adaptive tree has no longer n-gram chain, and no less probable token.
+
+
+class Draft:
+    """One request's draft tree for one step: a chain from the n-gram proposer, and levels that the head adds."""
+
+    def __init__(self, request: Drawing, chunk: Run, max_depth: int, estimator: AcceptanceEstimator) -> None:
+        self.request, self.chunk, self.estimator = request, chunk, estimator
+        self.settings = request.params.speculation
+        self.tree = DraftTree(chunk.tokens[0], max_depth)
+        self.start = len(request.tokens)  # The position of the tree's first level.
+        self.frontier: list[DraftNode] = []  # The nodes that the head may expand next.
+
+    def add_ngram_chain(self) -> None:
+        count = _MAX_NGRAM_TOKENS if self.settings.is_adaptive else self.settings.total_token - 1
+        proposed = self.request.ngram_proposer.propose(self.request.tokens)
+        parent = self.tree.root
+        for token, match_length in islice(proposed, min(count, self.tree.max_depth)):
+            child = self.tree.get_or_add_child(parent, token)
+            child.match_length = match_length
+            self.estimator.estimate_children(parent)
+            child.path_prob = parent.path_prob * child.acceptance_rate
+            if self.settings.is_adaptive and child.path_prob < _MIN_PROB:
+                return
+            parent = child
+
+    def expected_children(self, node: DraftNode) -> list[float]:
+        """Estimate the path probabilities of the top two children that the head would add to a node."""
+        remaining = node.path_prob * max(1 - sum(each.acceptance_rate for each in node.children.values()), 0)
+        return [remaining * each for each in self.estimator.head_priors(node)]
+
+    def head_input(self, head: EagleHead, lookahead: LookaheadSlots) -> HeadInput | None:
+        """Return the frontier as the head's input. It is cut to the nodes that get a slot."""
+        if self.frontier == [self.tree.root]:
+            self.chunk, states = head.catch_up(self.chunk, self.request.tokens)
+            return self.chunk, states
+        slots = lookahead.allocate_up_to(len(self.frontier))
+        del self.frontier[len(slots) :]
+        branches = [node.assign_slot(slot) for node, slot in zip(self.frontier, slots, strict=True)]
+        states = np.array([node.parent and node.parent.hidden_state for node in self.frontier])
+        return (replace(self.chunk, tokens=(), wanted=0, branches=branches), states) if slots else None
+
+    def expand(self, head: EagleHead, logits: Floats, states: Floats) -> None:
+        """Add the head's top tokens below each node of the frontier. The most probable become the next frontier."""
+        settings = self.settings
+        level: list[DraftNode] = []
+        for parent, row, state in zip(self.frontier, logits, states, strict=True):
+            parent.hidden_state = state
+            for token, prob in head.top_tokens(row, settings.top_k):
+                if not settings.is_adaptive or prob >= _MIN_PROB or token in parent.children:
+                    child = self.tree.get_or_add_child(parent, token)
+                    child.draft_prob = child.acceptance_rate = prob
+            if settings.is_adaptive or settings.method != "eagle":  # Otherwise the tree is exactly EAGLE-2's.
+                self.estimator.estimate_children(parent)
+            level += parent.children.values()
+        self.tree.update_path_probs()
+        may_deepen = level and level[0].depth <= min(settings.depth, self.tree.max_depth - 1)
+        self.frontier = by_path_prob(level)[: settings.top_k] if may_deepen else []
 
 
 class Speculator:
-    """For the thread that is running the step."""
+    """Drafts for a whole batch, under one budget. Only the thread that is running the step may use it."""
 
-    def __init__(self, limits: Limits, head: Head | None, is_cpu: bool) -> None:
-        self.head, self.budget, self._limits = head, Budget(is_cpu), limits
-        self._odds = defaultdict[tuple[int, bool], Odds](Odds)  # Sampling and tenants make guesses worse.
-        self._rested, self._head_seconds = 0, 0.0
+    def __init__(self, limits: Limits, head: EagleHead | None, is_cpu: bool) -> None:
+        self.head = head
+        self.budget = DraftBudget(is_cpu)
+        self._window = limits.attention_window
+        self._estimators = defaultdict[tuple[int, bool], AcceptanceEstimator](AcceptanceEstimator)
+        self._steps_since_head = 0
+        self._head_seconds = 0.0  # In this step.
 
-    def propose(self, runs: Mapping[Request, Run], loan: Loan) -> dict[Request, Draft]:
-        """The nodes that are to be checked get slots from the loan. If the cache is short of them, trees shrink."""
-        has_prompt = any(len(run.tokens) > 1 for run in runs.values())
-        drafts = [draft for request, run in runs.items() if (draft := self._begin(request, run, has_prompt))]
+    def propose(self, chunks: Mapping[Request, Run], lookahead: LookaheadSlots) -> dict[Request, Draft]:
+        """Return each request's draft, with slots for the tokens to verify. If slots are short, the trees shrink."""
+        has_prefill = any(len(chunk.tokens) > 1 for chunk in chunks.values())
+        drafts = [draft for request, chunk in chunks.items() if (draft := self._new_draft(request, chunk, has_prefill))]
         if not drafts:
             return {}
-        measured = [each for each in drafts if each.settings.is_measured]
-        fixed = [each for each in drafts if not each.settings.is_measured]
-        rows = len(runs) + sum(each.settings.total_token - 1 for each in fixed)
-        self._rested, self._head_seconds = self._rested + 1, 0.0
-        while growing := self._growing(fixed, measured, rows):
+        adaptive = [each for each in drafts if each.settings.is_adaptive]
+        fixed = [each for each in drafts if not each.settings.is_adaptive]
+        batch_size = len(chunks) + sum(each.settings.total_token - 1 for each in fixed)
+        self._steps_since_head += 1
+        self._head_seconds = 0.0
+        while expanding := self._drafts_to_expand(fixed, adaptive, batch_size):
             try:
-                self._grow(growing, loan)
+                self._call_head(expanding, lookahead)
             except IngotError as error:
-                for each in growing:
+                for each in expanding:
                     each.request.fail(IngotError(f"In the draft head, {error} --speculate ngram does without it."))
                 return {}
-        loan.repay()
-        nodes = [node for each in fixed for node in likeliest(each.tree.nodes)[: each.settings.total_token - 1]]
-        nodes += self._worth_checking(measured, rows) if measured else []
-        trees = {node: each.tree for each in drafts for node in each.tree.nodes} if nodes else {}
-        for node, slot in zip(nodes, loan.take(len(nodes)), strict=False):
-            trees[node].check(node, slot)
+        lookahead.release()
+        nodes = [node for each in fixed for node in by_path_prob(each.tree.nodes)[: each.settings.total_token - 1]]
+        nodes += self._nodes_within_budget(adaptive, batch_size) if adaptive else []
+        tree_of = {node: each.tree for each in drafts for node in each.tree.nodes} if nodes else {}
+        for node, slot in zip(nodes, lookahead.allocate_up_to(len(nodes)), strict=False):
+            tree_of[node].schedule(node, slot)
         return {each.request: each for each in drafts}
 
-    def learn(self, drafts: Mapping[Request, Draft]) -> None:
-        """From the tokens that the step drew."""
+    def observe(self, drafts: Mapping[Request, Draft]) -> None:
+        """Update the acceptance rates from the tokens that the step sampled."""
         for request, draft in drafts.items():
-            draft.odds.learn(draft.tree.root, request.tokens[draft.start :])
+            draft.estimator.observe(draft.tree.root, request.tokens[draft.start :])
 
-    def _begin(self, request: Request, run: Run, has_prompt: bool) -> Draft | None:
-        if not (isinstance(request, Drawing) and request.is_decoding(run)):
+    def _new_draft(self, request: Request, chunk: Run, has_prefill: bool) -> Draft | None:
+        if not (isinstance(request, Drawing) and request.is_decoding(chunk)):
             return None
-        settings, reach = request.speculation, self._limits.reach
-        if settings.method == "off" or settings.total_token == 1 or (settings.is_measured and has_prompt):
+        settings = request.params.speculation
+        if settings.method == "off" or settings.total_token == 1 or (settings.is_adaptive and has_prefill):
             return None
-        deepest = min(request.left, reach - run.sinks if reach else request.left) - 1  # A node must see the root.
-        odds = self._odds[bisect(_TEMPERATURE_EDGES, request.temperature), run.tenant == BASE]
-        return Draft(request, run, deepest, odds, self.head) if deepest > 0 else None
+        max_depth = request.tokens_left - 1
+        if self._window:  # The root must stay within each node's attention window.
+            max_depth = min(max_depth, self._window - chunk.sinks - 1)
+        if max_depth <= 0:
+            return None
+        kind = bisect(_TEMPERATURE_EDGES, request.sampler.settings.temperature), chunk.tenant == BASE
+        draft = Draft(request, chunk, max_depth, self._estimators[kind])
+        if settings.method != "eagle":
+            draft.add_ngram_chain()
+        if settings.method != "ngram" and self.head and len(chunk.slots) > 1:
+            draft.frontier = [draft.tree.root]
+        return draft
 
-    def _growing(self, fixed: list[Draft], measured: list[Draft], rows: int) -> list[Draft]:
-        """Those whose frontiers the head reads next. A measured one's is cut to the nodes that are worth it."""
-        promises = [each.odds.hopes(each.tree.root)[0] for each in measured if each.frontier]
-        if promises and self._rested < (_LONG_REST if max(promises) < _FAINT else _REST):
-            chances = [node.chance for each in measured for node in each.tree.nodes]
-            hopes = {node: each.hopes(node) for each in measured for node in each.frontier}
-            choice = self.budget.choose(rows, chances + [chance for each in hopes.values() for chance in each])
-            worthy = {node for node, (first, *_) in hopes.items() if first >= choice.least}
-            gain = choice.profit - self.budget.choose(rows, chances).profit if worthy else 0
-            pays = gain > 0 and gain > self.budget.price_of_head(rows, len(worthy))
-            for each in measured:
-                each.frontier = [node for node in each.frontier if pays and node in worthy]
-        return [each for each in (*fixed, *measured) if each.frontier]
+    def _drafts_to_expand(self, fixed: list[Draft], adaptive: list[Draft], batch_size: int) -> list[Draft]:
+        """Return the drafts that get another level. An adaptive frontier is first cut to the nodes that should pay."""
+        rates = [each.estimator.head_priors(each.tree.root)[0] for each in adaptive if each.frontier]
+        interval = _PROBE_INTERVAL if rates and max(rates) >= _POOR_HEAD_RATE else _LONG_PROBE_INTERVAL
+        if rates and self._steps_since_head < interval:
+            probs = [node.path_prob for each in adaptive for node in each.tree.nodes]
+            expected = {node: each.expected_children(node) for each in adaptive for node in each.frontier}
+            plan = self.budget.plan(batch_size, probs + [prob for each in expected.values() for prob in each])
+            promising = {node for node, children in expected.items() if children[0] >= plan.min_prob}
+            gain = plan.gain - self.budget.plan(batch_size, probs).gain if promising else 0
+            pays = gain > 0 and gain > self.budget.head_cost(batch_size, len(promising))
+            for each in adaptive:
+                each.frontier = [node for node in each.frontier if pays and node in promising]
+        return [each for each in (*fixed, *adaptive) if each.frontier]
 
-    def _grow(self, drafts: list[Draft], loan: Loan) -> None:
+    def _call_head(self, drafts: list[Draft], lookahead: LookaheadSlots) -> None:
+        """Expand the frontiers of all these drafts in one batch."""
         assert self.head
-        parts = {}
-        for each in drafts:
-            if each.frontier == [each.tree.root]:
-                parts[each] = each.root_part()
-            else:
-                slots = loan.take(len(each.frontier))
-                each.frontier = each.frontier[: len(slots)]
-                parts |= {each: each.frontier_part(slots)} if slots else {}
-        if not parts:
+        inputs = {each: given for each in drafts if (given := each.head_input(self.head, lookahead))}
+        if not inputs:
             return
-        began, rows = time.perf_counter(), sum(len(each.frontier) for each in parts)
-        logits, states = self.head.read(list(parts.values()))
-        for each in parts:
-            count = len(each.frontier)
-            each.grow(logits[:count], states[:count])
-            logits, states = logits[count:], states[count:]
-        self.budget.head.add(rows, time.perf_counter() - began)
-        self._rested, self._head_seconds = 0, self._head_seconds + self.budget.head.seconds(rows)[0]
+        began = time.perf_counter()
+        logits, states = self.head.read(list(inputs.values()))
+        end = 0
+        for each in inputs:
+            start, end = end, end + len(each.frontier)
+            each.expand(self.head, logits[start:end], states[start:end])
+        self.budget.head_latency.record(end, time.perf_counter() - began)
+        self._steps_since_head = 0
+        self._head_seconds += self.budget.head_latency.seconds(end)[0]
 
-    def _worth_checking(self, drafts: list[Draft], rows: int) -> list[Node]:
-        nodes = likeliest(node for each in drafts for node in each.tree.nodes)
-        del nodes[self.budget.choose(rows, (each.chance for each in nodes)).size :]
-        self.budget.settle(rows, [each.chance for each in nodes], self._head_seconds)
+    def _nodes_within_budget(self, drafts: list[Draft], batch_size: int) -> list[DraftNode]:
+        nodes = by_path_prob(node for each in drafts for node in each.tree.nodes)
+        del nodes[self.budget.plan(batch_size, (each.path_prob for each in nodes)).num_tokens :]
+        self.budget.update_throughput(batch_size, [each.path_prob for each in nodes], self._head_seconds)
         return nodes

@@ -1,62 +1,59 @@
-"""Guesses at how a sequence goes on. The root is its last token, which the model is about to read."""
+"""A tree of draft tokens. Its root is the last sampled token, which the model is about to compute."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
 from runtime.format.batch import Branch
+from runtime.scheduler.sampling import Floats
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class DraftNode:
     token: int
-    parent: "Node | None" = None
+    parent: "DraftNode | None" = None
     depth: int = 0
-    children: dict[int, "Node"] = field(default_factory=dict)
-    match: int = 0  # If it is copied from earlier text, how many tokens before it agree with that text.
-    likelihood: float = 0.0  # The head's, given its parent.
-    state: NDArray[np.float32] | None = None  # The head's estimate of the model's, once the head has read it.
-    rate: float = 1.0  # How often it is drawn if its parent is.
-    chance: float = 1.0  # How often it is drawn.
+    children: dict[int, "DraftNode"] = field(default_factory=dict)
+    match_length: int = 0  # If the n-gram proposer gave it, the length of the match before it.
+    draft_prob: float = 0.0  # The head's probability for it, given its parent.
+    hidden_state: Floats | None = None  # The head's estimate of the model's, once the head has expanded this node.
+    acceptance_rate: float = 1.0  # The probability that it is accepted if its parent is.
+    path_prob: float = 1.0  # The probability that it is accepted: the product of the rates from the root down.
     path: tuple[int, ...] = ()  # The slots of its ancestors below the root, and its own.
 
-    def place(self, slot: int) -> Branch:
-        """Its parent must have been placed."""
+    def assign_slot(self, slot: int) -> Branch:
+        """Return the node as an input in `slot`. Its parent must already have a slot."""
         assert self.parent
         self.path = (*self.parent.path, slot)
         return Branch(self.token, self.path)
 
 
-class Tree:
-    def __init__(self, token: int, deepest: int) -> None:
-        self.root, self.deepest = Node(token), deepest
-        self.nodes: list[Node] = []  # In order of creation, so a parent comes before its children.
-        self.rows: dict[Node, int] = {}  # The nodes that the model checks, and where their logits are.
-        self.branches: list[Branch] = []
+class DraftTree:
+    def __init__(self, token: int, max_depth: int) -> None:
+        self.root = DraftNode(token)
+        self.max_depth = max_depth
+        self.nodes: list[DraftNode] = []  # In order of creation, so a parent comes before its children.
+        self.rows: dict[DraftNode, int] = {}  # The nodes to verify, each with its row of logits after the root's.
+        self.branches: list[Branch] = []  # The same nodes, as the model's input.
 
-    def child(self, parent: Node, token: int) -> Node:
+    def get_or_add_child(self, parent: DraftNode, token: int) -> DraftNode:
         if token not in parent.children:
-            parent.children[token] = Node(token, parent, parent.depth + 1)
+            parent.children[token] = DraftNode(token, parent, parent.depth + 1)
             self.nodes.append(parent.children[token])
         return parent.children[token]
 
-    def spread_chances(self) -> None:
+    def update_path_probs(self) -> None:
         for node in self.nodes:
             assert node.parent
-            node.chance = node.parent.chance * node.rate
+            node.path_prob = node.parent.path_prob * node.acceptance_rate
 
-    def check(self, node: Node, slot: int) -> None:
-        """Has the model read it. Its parent must have come first."""
-        self.branches.append(node.place(slot))
+    def schedule(self, node: DraftNode, slot: int) -> None:
+        self.branches.append(node.assign_slot(slot))
         self.rows[node] = len(self.branches)
 
-    def guesses(self, node: Node) -> dict[int, Node]:
-        """Its children that the model has read."""
+    def scheduled_children(self, node: DraftNode) -> dict[int, DraftNode]:
         return {token: each for token, each in node.children.items() if each in self.rows}
 
 
-def likeliest(nodes: Iterable[Node]) -> list[Node]:
-    """Ties go to the earlier node, and no child is likelier than its parent. So any start of the list is a tree."""
-    return sorted(nodes, key=lambda each: -each.chance)
+def by_path_prob(nodes: Iterable[DraftNode]) -> list[DraftNode]:
+    """Sort nodes, most probable first. The sort is stable and no child beats its parent, so any prefix is a tree."""
+    return sorted(nodes, key=lambda each: -each.path_prob)
