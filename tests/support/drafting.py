@@ -1,11 +1,11 @@
-"""Draft heads in the published format, and drafters that know the answer."""
+"""Draft heads in the published format, and a proposer that knows the answer."""
 
 import json
 from itertools import count
 
 import torch
 
-from runtime.scheduler.speculation.ngram import Copier
+from runtime.scheduler.speculation.ngram import NgramProposer
 
 
 def save_head(folder, hidden=64, vocab_size=400, layers=1, bias=True, qkv_bias=False, **fields):
@@ -28,11 +28,11 @@ def save_head(folder, hidden=64, vocab_size=400, layers=1, bias=True, qkv_bias=F
 
 
 def foresee(monkeypatch, *texts, wrong=()):
-    """The n-gram drafter guesses the rest of whichever text it is in, but for the places in `wrong`."""
+    """Make the n-gram proposer draft the rest of whichever text it is in, except at the positions in `wrong`."""
 
-    def guesses(_, tokens):
+    def propose(_, tokens):
         text = next((each for each in texts if each[: len(tokens)] == list(tokens)), [])
-        rest = [token ^ (place in wrong) for place, token in enumerate(text)][len(tokens) :]
+        rest = [token ^ (position in wrong) for position, token in enumerate(text)][len(tokens) :]
         return zip(rest, count(16))
 
-    monkeypatch.setattr(Copier, "guesses", guesses)
+    monkeypatch.setattr(NgramProposer, "propose", propose)

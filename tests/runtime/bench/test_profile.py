@@ -10,16 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from iree.compiler.tools.binaries import find_tool
 
-from aot.targets import choose_target
 from runtime import Engine
 from runtime.executor import memory
 from runtime.executor.build_file import BuildFile
 from runtime.executor.device import call_politely
-from runtime.format.manifest import Manifest
+from runtime.system.cpu import tool
 from runtime.system.digests import digest_files
 from tests.conftest import export, need_device, random_tokens
+from tests.support import tuning
 from tests.support.pruning import save_thresholds
 from tests.support.tuning import ingot
 
@@ -46,10 +45,13 @@ def test_a_profile_names_each_kernel_and_counts_the_bytes(llama_build):
     assert "Kernels in a decode step" in ingot("bench", llama_build, "--profile", *SIZES)
 
 
-def test_a_profile_of_a_build_with_tenants_and_thresholds(checkpoint, parrot, parrots, tmp_path):
-    file = save_thresholds(tmp_path / "t.json", {f"mlp.{each}_proj": (0, 0.4) for each in ("gate", "up", "down")})
-    options = ("--thresholds", file, "--tenants=1", f"--delta=short={parrots['short']}", "--tenant=short")
-    printed = ingot("bench", parrot, "--profile", *options, *SIZES)
+def test_a_profile_of_a_build_with_tenants_and_thresholds(one_layer, tmp_path):
+    model, base = one_layer
+    delta = tuning.save_delta(base, tuning.tuned(model, 1), tmp_path / "delta")
+    rules = {f"mlp.{each}_proj": (0, 0.4) for each in ("gate", "up", "down")}
+    options = ("--thresholds", save_thresholds(tmp_path / "t.json", rules, layers=1), "--tenants=1")
+    export(base, *options)  # The command then finds it in the cache, and starts no second torch.
+    printed = ingot("bench", base, "--profile", *options, f"--delta=tuned={delta}", "--tenant=tuned", *SIZES)
     assert [each for each in ("the bytes read vary", "sparse_int4", "prepare_delta") if each not in printed] == []
 
 
@@ -61,20 +63,20 @@ def test_a_gpu_has_only_the_hosts_time(checkpoint):
     assert "timed only on a CPU" in printed
 
 
-def test_a_decode_steps_commands_are_recorded_once(llama_build, artifacts):
-    source = next(artifacts / each for each in Manifest.load(llama_build).parts if each.startswith("mlir/"))
-    command = [find_tool("iree-compile"), source / "model.mlir", *choose_target("cpu", None)[0].flags, "--verify=false"]
-    program = subprocess.run([*command, "--compile-to=hal"], capture_output=True, text=True, check=True).stdout
-    step = program[program.index("util.func public @run_forward$async") :]
-    assert "hal.device.queue.execute" in step
-    assert "hal.command_buffer.dispatch" not in step
+def test_a_decode_steps_commands_are_recorded_once(llama_build):
+    command = [tool("iree-dump-module"), "--output=disassembly", llama_build / "model.vmfb"]
+    program = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    functions = {text.partition("(")[0]: text for text in program.split("\nvm.func @")}
+    assert "hal.command_buffer.dispatch" in functions["run_initialize$async"]
+    assert "hal.device.queue.execute" in functions["run_forward$async"]
+    assert "hal.command_buffer.dispatch" not in functions["run_forward$async"]
 
 
 @on_linux
 @pytest.mark.parametrize(("setting", "is_copied"), [("", True), ("1", False)])
 def test_weights_in_huge_pages_are_held_once_and_give_the_same_logits(llama_build, monkeypatch, setting, is_copied):
     expected, reserve, copies = Engine(llama_build).logits(random_tokens(70)), memory.reserve, []
-    monkeypatch.setattr(memory, "_SMALLEST_IN_HUGE_PAGES", 0)
+    monkeypatch.setattr(memory, "_MIN_FOR_HUGE_PAGES", 0)
     monkeypatch.setattr(memory, "_has_huge_pages", lambda: True)
     monkeypatch.setattr(
         memory, "reserve", lambda size, small_until: copies.append(size - small_until) or reserve(size, small_until)
@@ -90,12 +92,12 @@ def test_weights_in_huge_pages_are_held_once_and_give_the_same_logits(llama_buil
 def test_a_long_text_keeps_only_a_few_rows_of_the_embedding_resident(tmp_path):
     rng, start, size, path = np.random.default_rng(0), 4160, 16 * 1000, tmp_path / "weights"
     path.write_bytes(data := rng.bytes(start + 2000 * size))
-    rows = memory._Rows(BuildFile(path, digest_files(tmp_path)[path.name]), start, 2000 * size, 2000 * 16 - 3)
+    rows = memory._LazyEmbedding(BuildFile(path, digest_files(tmp_path)[path.name]), start, 2000 * size, 2000 * 16 - 3)
     for _ in range(40):
-        rows.fetch(strips := {1999, *rng.integers(0, 2000, 10).tolist()})
-        for at in (each * size for each in strips):
+        rows.load(blocks := {1999, *rng.integers(0, 2000, 10).tolist()})
+        for at in (each * size for each in blocks):
             assert rows.memory[at : at + size] == data[start + at : start + at + size]
-    rows.fetch({1999, 2000, 2003})  # A tenant's added tokens lie past the base's rows.
+    rows.load({1999, 2000, 2003})  # A tenant's added tokens lie past the base's rows.
     pages = np.zeros(-(-len(rows.memory) // mmap.PAGESIZE), np.uint8)
     address = np.frombuffer(rows.memory, np.uint8).ctypes.data_as(ctypes.c_void_p)
     assert ctypes.CDLL(None).mincore(address, ctypes.c_size_t(len(rows.memory)), pages.ctypes) == 0

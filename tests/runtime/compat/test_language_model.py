@@ -71,6 +71,7 @@ def test_safetensors_weights_are_valid_aligned_and_the_same(checkpoint):
 @pytest.mark.vulkan
 def test_a_labelled_vulkan_device(parrot):
     need_device("vulkan")
+    export(parrot, "--backend=vulkan")  # The model then finds it in the cache, and starts no second torch.
     model = LanguageModel(parrot, device="llvmpipe (cpu) => vulkan://0", streaming_llm=True, window=32)
     assert Manifest.load(model.build_folder).backend == "vulkan"
     assert [answer(model, "hi"), answer(model, "again"), model.session.get_seq_step()] == [PARROT_TEXT] * 2 + [32]
@@ -87,7 +88,7 @@ def test_turn_two_remembers_turn_one(one_layer, one_layer_build):
         tokens += said + tokenizer.encode("\nuser: fox\nassistant:", add_special_tokens=False)
 
 
-def test_a_history_is_read_only_where_it_is_new(parrot_build, calls):
+def test_a_history_is_prefilled_only_where_it_is_new(parrot_build, calls):
     model, plain = LanguageModel(parrot_build), LanguageModel(parrot_build)
     answer(model, [["hi", ""]]), answer(plain, "hi")
     calls.clear()

@@ -19,8 +19,8 @@ from tests.support import tiny
 FOLLOW_UP = "\nuser: {}\nassistant:"  # In the tiny checkpoints' template.
 
 
-def say(conversation, question, **options):
-    return conversation.say(question, GREEDY, **options).finish()
+def say(conversation, message, **options):
+    return conversation.say(message, GREEDY, **options).finish()
 
 
 @pytest.mark.parametrize("tokenizer", [tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer])
@@ -43,7 +43,7 @@ def test_turn_by_turn_gives_the_ids_that_transformers_does(llama_build, tmp_path
     )
 
 
-def test_each_turn_reads_only_its_own_tokens_and_none_hits_a_wall(parrot, parrot_build, calls):
+def test_each_turn_prefills_only_its_own_tokens_and_none_hits_a_wall(parrot, parrot_build, calls):
     tokenizer = transformers.AutoTokenizer.from_pretrained(parrot)
     conversation = Conversation(Engine(parrot_build, window=64))
     say(conversation, "hi")
@@ -65,7 +65,7 @@ def test_a_stop_string_is_not_left_in_the_history(parrot_build):
     assert read == "user: hi\nassistant: abc" + FOLLOW_UP.format("again")
 
 
-def test_going_back_reads_little_and_reopening_reads_one_window(parrot_build, calls):
+def test_going_back_prefills_little_and_reopening_prefills_one_window(parrot_build, calls):
     engine = Engine(parrot_build, window=128)
     conversation = Conversation(engine, turns=[("hi", "there")] * 200)
     for turn, read in [(None, [4, 124]), (200, [1]), (100, [124])]:  # Reopened, retried, and edited far back.
@@ -75,7 +75,7 @@ def test_going_back_reads_little_and_reopening_reads_one_window(parrot_build, ca
     assert conversation.turns == [("hi", "there")] * 100 + [("again", PARROT_TEXT)]
 
 
-def test_a_long_message_that_was_stopped_is_not_read_to_its_end(parrot_build, calls):
+def test_a_long_message_that_was_stopped_is_not_prefilled_to_its_end(parrot_build, calls):
     conversation = Conversation(Engine(parrot_build, window=64))
     pieces = conversation.say("x" * 5000).pieces()
     next(pieces), next(pieces)
@@ -115,14 +115,14 @@ moves = st.tuples(
 def test_every_reply_is_what_transformers_gives_on_the_tokens_kept(one_layer, one_layer_build, script):
     engine = Engine(one_layer_build, window=48, cache_slots=48)
     chats = [Conversation(engine) for _ in range(3)]
-    for number, move, question, size in script:
+    for number, move, message, size in script:
         chat = chats[number]
         if move == "reopen":
             chat = chats[number] = Conversation(engine, chat.system, chat.turns)
         if move == "system":
             chat.system = "fox " * (size % 4)
         turn = size % len(chat.turns) if move == "edit" and chat.turns else None
-        reply = chat.say(question, GREEDY, turn=turn, max_tokens=size, ignore_eos=True)
+        reply = chat.say(message, GREEDY, turn=turn, max_tokens=size, ignore_eos=True)
         if move == "abandon":
             next(reply.pieces())
             continue

@@ -96,12 +96,12 @@ def test_a_seed_fixes_the_reply(llama_build):
     assert first == again != other
 
 
-def test_a_long_prompt_is_read_in_chunks(llama_build, calls):
+def test_a_long_prompt_is_prefilled_in_chunks(llama_build, calls):
     draw(Engine(llama_build), random_tokens(300), count=3)
     assert calls == [256, 44, 1, 1]
 
 
-def test_the_next_turn_reads_only_what_is_new(llama_build, calls):
+def test_the_next_turn_prefills_only_what_is_new(llama_build, calls):
     engine, prompt = Engine(llama_build), random_tokens(30)
     prompt += [*draw(engine, prompt), 7, 8]
     calls.clear()

@@ -43,11 +43,11 @@ def together(replies):
 def one_batch(engine, prompts):
     """Each tenant's logits for its prompt, from a single call of the step."""
     tenants, starts = list(map(engine.roster.find, prompts)), np.cumsum([0, *map(len, prompts.values())])
-    runs = [
+    chunks = [
         Run(tokens, range(start, start + len(tokens)), len(tokens), tenant=tenant.key)
         for tenant, tokens, start in zip(tenants, prompts.values(), starts, strict=False)
     ]
-    parts = np.split(engine.step(Batch.causal(runs, engine.limits.reach)), starts[1:-1])
+    parts = np.split(engine.step(Batch.causal(chunks, engine.limits.attention_window)), starts[1:-1])
     return [each[:, : tenant.prompts.vocab_size] for each, tenant in zip(parts, tenants, strict=True)]
 
 
@@ -211,7 +211,7 @@ def test_a_replacement_starts_cold_while_a_begun_reply_ends_on_the_old_weights(s
 
 def test_a_removed_tenant_leaves_no_memory_and_no_way_to_its_successor(start, delta):
     def words():
-        return [each.view.shape for each in engine.scheduler._step.arenas.current]
+        return [each.view.shape for each in engine.step.delta_buffers.current]
 
     engine = start()
     empty = words()
@@ -270,10 +270,10 @@ def test_a_token_outside_its_own_tenants_vocabulary_never_reaches_a_kernel(start
 
 
 @given(st.sampled_from(["int8", "f16", "f32"]), st.integers(1, 3), st.integers(1, 3), st.integers(0, 2**16))
-def test_a_tenants_table_is_packed_as_the_builder_packs_the_bases(name, strips, groups, seed):
+def test_a_tenants_table_is_packed_as_the_builder_packs_the_bases(name, row_blocks, groups, seed):
     random, form = np.random.default_rng(seed), FORMATS[name]
     rows = torch.from_numpy(
-        random.normal(size=(16 * strips, 32 * groups)) * random.choice([0, 1e-7, 1, 100], (16 * strips, 1))
+        random.normal(size=(16 * row_blocks, 32 * groups)) * random.choice([0, 1e-7, 1, 100], (16 * row_blocks, 1))
     ).float()
     expected = pack(*quantize(rows, form)) if form.quantized else pack(rows, None, form)[:1]
     assert [each.tobytes() for each in pack_table(rows.numpy(), name)] == [each.numpy().tobytes() for each in expected]

@@ -38,7 +38,7 @@ def holding(request, monkeypatch):
     """How the weights are held."""
     monkeypatch.setenv("INGOT_MAP_WEIGHTS", "1" if request.param == "mapped" else "")
     if request.param == "huge pages":
-        monkeypatch.setattr(memory, "_SMALLEST_IN_HUGE_PAGES", 0)
+        monkeypatch.setattr(memory, "_MIN_FOR_HUGE_PAGES", 0)
         monkeypatch.setattr(memory, "_has_huge_pages", lambda: True)
     return request.param
 

@@ -21,7 +21,7 @@ def open_step(build, capacity=512):
     return Step(build, manifest, Device(manifest, None, None), capacity)
 
 
-def read(step, tokens, slots):
+def prefill(step, tokens, slots):
     return step(Batch.causal([Run(tokens, slots, len(tokens))]))
 
 
@@ -34,15 +34,15 @@ def step(request, checkpoint):
 def test_chunking_changes_no_bit(step, chunk):
     """There are more blocks of keys than attention has parts, and only the larger chunks fill its tiles."""
     tokens = random_tokens(340)
-    whole = read(step, tokens, range(340))
+    whole = prefill(step, tokens, range(340))
     slots = range(170, 510)
-    parts = [read(step, tokens[at : at + chunk], slots[: at + chunk]) for at in range(0, 340, chunk)]
+    parts = [prefill(step, tokens[at : at + chunk], slots[: at + chunk]) for at in range(0, 340, chunk)]
     np.testing.assert_array_equal(np.concatenate(parts), whole)
 
 
 def test_batching_and_scattered_slots_change_no_bit(step):
     sequences = [random_tokens(length, seed=length) for length in (70, 1, 13)]
-    alone = [read(step, tokens, range(len(tokens))) for tokens in sequences]
+    alone = [prefill(step, tokens, range(len(tokens))) for tokens in sequences]
     places = np.split(np.random.default_rng(0).permutation(512)[:84], [70, 71])
     together = step(Batch.causal(Run(each, slots, len(each)) for each, slots in zip(sequences, places, strict=True)))
     np.testing.assert_array_equal(together, np.concatenate(alone))
@@ -50,8 +50,8 @@ def test_batching_and_scattered_slots_change_no_bit(step):
 
 def test_a_tree_gives_each_path_its_own_logits(step):
     prompt, (root, left, right, leaf) = random_tokens(62), random_tokens(4, seed=1)
-    by_right = read(step, [*prompt, root, right, leaf], range(65))
-    by_left = read(step, [*prompt, root, left], range(64))
+    by_right = prefill(step, [*prompt, root, right, leaf], range(65))
+    by_left = prefill(step, [*prompt, root, left], range(64))
     paths = {root: [100], left: [100, 101], right: [100, 102], leaf: [100, 102, 103]}
     slots, table = list(range(62)), []
     for token, path in paths.items():
@@ -65,7 +65,7 @@ def test_a_tree_gives_each_path_its_own_logits(step):
 def test_sinks_and_recent_tokens_are_seen_by_rank(one_layer, one_layer_build, evicted):
     """With one layer a key does not depend on what preceded it, so eviction must equal never having seen."""
     folder, tokens, step = one_layer[1], random_tokens(90), open_step(one_layer_build)
-    read(step, tokens[:4], range(4))
+    prefill(step, tokens[:4], range(4))
     batch = Batch.causal([Run(tokens[4:], range(90), 86, sinks=4, evicted=evicted)])
     np.testing.assert_allclose(step(batch), tiny.reference_logits(folder, tokens)[4:], rtol=0, atol=1e-4)
 
@@ -79,8 +79,8 @@ def test_a_step_touches_only_the_slots_it_uses(llama_build):
 
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, step = peak_megabytes(), open_step(llama_build, 2**22)
-    read(step, random_tokens(20), range(20))
-    read(step, [5], range(21))
+    prefill(step, random_tokens(20), range(20))
+    prefill(step, [5], range(21))
     assert peak_megabytes() - before < 64
 
 

@@ -45,8 +45,8 @@ def test_the_originals_states_and_logits(originals, expected, backend):
     engine.logits(expected["input_ids"])
     states = engine.step.states.rows[:count]
     np.testing.assert_allclose(states, expected["target_hidden"], rtol=0, atol=1e-4)
-    run = Run(expected["draft_input_ids"].tolist(), range(count), count)
-    logits, estimates = engine.scheduler.speculator.head.read([(run, states)])
+    chunk = Run(expected["draft_input_ids"].tolist(), range(count), count)
+    logits, estimates = engine.scheduler.speculator.head.read([(chunk, states)])
     np.testing.assert_allclose(estimates, expected["draft_hidden"], rtol=0, atol=1e-4)
     np.testing.assert_allclose(logits, expected["draft_logits"], rtol=0, atol=1e-4)
 
@@ -54,8 +54,10 @@ def test_the_originals_states_and_logits(originals, expected, backend):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("backend", DRIVERS)
 def test_the_originals_first_tree_and_rounds(originals, expected, monkeypatch, backend, size):
-    trees, learn = [], Speculator.learn
-    monkeypatch.setattr(Speculator, "learn", lambda self, drafts: (trees.extend(drafts.values()), learn(self, drafts)))
+    trees, observe = [], Speculator.observe
+    monkeypatch.setattr(
+        Speculator, "observe", lambda self, drafts: (trees.extend(drafts.values()), observe(self, drafts))
+    )
     rounds, speculation = expected[f"{size}_round_lengths"].tolist(), Speculation(method="eagle", **SIZES[size])
     reply = engine_of(originals, backend).generate(
         expected["input_ids"], GREEDY, max_tokens=sum(rounds) + 8, ignore_eos=True, speculation=speculation
@@ -70,7 +72,9 @@ def test_the_originals_first_tree_and_rounds(originals, expected, monkeypatch, b
     assert [each.depth for each in nodes] == expected[f"{size}_tree_depth"].tolist()
     mask = [[row.path[: len(column.path)] == column.path for column in nodes] for row in nodes]
     assert mask == expected[f"{size}_tree_mask"].astype(bool).tolist()
-    leaves = {tuple(np.flatnonzero(row)) for row, node in zip(mask, nodes, strict=True) if not first.guesses(node)}
+    leaves = {
+        tuple(np.flatnonzero(row)) for row, node in zip(mask, nodes, strict=True) if not first.scheduled_children(node)
+    }
     assert leaves == {tuple(each[each >= 0]) for each in expected[f"{size}_tree_paths"]}
 
 
@@ -115,7 +119,7 @@ def test_the_command(originals, expected):
 
 
 def test_a_head_of_two_layers_with_other_biases_against_transformers(checkpoint, tmp_path):
-    """Its widths need padding too, and it guesses only some tokens."""
+    """Its widths need padding too, and it drafts only some tokens."""
     target, tokens, vocabulary = tiny.random_model("odd"), random_tokens(12), [400, 7, 30]
     heads = dict(num_attention_heads=5, rope_theta=500.0, rms_norm_eps=1e-3)
     folder = save_head(tmp_path, hidden=50, vocab_size=401, layers=2, bias=False, qkv_bias=True, **heads)
@@ -136,7 +140,7 @@ def test_a_head_of_two_layers_with_other_biases_against_transformers(checkpoint,
     head = engine.scheduler.speculator.head
     logits, _ = head.read([(Run(tokens[1:], range(11), 11), engine.step.states.rows[:11])])
     np.testing.assert_allclose(logits, expected[:, vocabulary], rtol=0, atol=1e-4)
-    assert head.likeliest(logits[-1], 10)[0][0] == vocabulary[expected[-1, vocabulary].argmax()]
+    assert head.top_tokens(logits[-1], 10)[0][0] == vocabulary[expected[-1, vocabulary].argmax()]
 
 
 @pytest.mark.parametrize("backend", GPU_BACKENDS)

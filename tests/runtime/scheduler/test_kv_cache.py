@@ -22,7 +22,7 @@ class Sequences(RuleBasedStateMachine):
     @rule(number=which, new=tokens)
     def extend(self, number, new):
         sequence = self.sequences[number]
-        if len(new) > self.pool.free:
+        if len(new) > self.pool.num_free:
             with pytest.raises(IngotError, match="24 slots"):
                 sequence.extend(new)
             return
@@ -41,18 +41,18 @@ class Sequences(RuleBasedStateMachine):
     def truncate(self, number, length):
         self.sequences[number].truncate(length)
 
-    @rule(source=which, number=which, shared=st.integers(0, 30), new=tokens, needed=st.integers(1, 4))
-    def fork(self, source, number, shared, new, needed):
+    @rule(source=which, number=which, shared=st.integers(0, 30), new=tokens, min_recent=st.integers(1, 4))
+    def fork(self, source, number, shared, new, min_recent):
         original = self.sequences[source]
         wanted = [*original.tokens[:shared], *new]
         fork = CachedSequence(self.pool)
-        fork.become(original, original.reusable(wanted, SINKS, needed))
+        fork.fork_from(original, original.reusable_length(wanted, SINKS, min_recent))
         length = len(fork.tokens)
         assert list(fork.tokens) == wanted[:length]
         if not original.evicted:
             assert length in (len(wanted), len(original.tokens)) or wanted[length] != original.tokens[length]
         if fork.evicted and length < len(original.tokens):
-            assert len(fork.slots) >= SINKS + needed
+            assert len(fork.slots) >= SINKS + min_recent
         self.sequences[number].truncate(0)
         self.sequences[number] = fork
 
@@ -67,7 +67,7 @@ class Sequences(RuleBasedStateMachine):
     def no_slot_leaks(self):
         used = {slot for sequence in self.sequences for slot in sequence.slots}
         assert used <= set(range(CAPACITY))
-        assert self.pool.free == CAPACITY - len(used)
+        assert self.pool.num_free == CAPACITY - len(used)
 
 
 TestSequences = Sequences.TestCase

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime import IngotError, Sampling
-from runtime.scheduler.sampling import Sampler, SamplingParams, likelier_if_outside
+from runtime.scheduler.sampling import Sampler, SamplingParams, reject_outside_nucleus
 
 
 def probabilities(sampler, logits):
-    weights, nucleus = sampler.weigh(logits)
-    kept = weights * [likelier_if_outside(weights, token, nucleus) is None for token in range(len(logits))]
+    weights, nucleus = sampler.weights(logits)
+    kept = weights * [reject_outside_nucleus(weights, token, nucleus) is None for token in range(len(logits))]
     return kept / kept.sum()
 
 
@@ -42,8 +42,8 @@ def test_same_distribution_as_transformers(seed, **settings):
 
 
 @pytest.mark.parametrize("top_p", [1, 0.9, 0.3, 0])
-def test_draws_follow_the_distribution(top_p):
-    """The likely tokens are in several runs, and at their ends. The unlikely ones hold over a third of the weight."""
+def test_samples_follow_the_distribution(top_p):
+    """The likely tokens are in several blocks, and at their ends. The unlikely ones hold over a third of the weight."""
     logits, sampler = (
         np.random.default_rng(0).normal(0, 1, 700).astype(np.float32),
         Sampler(SamplingParams(temperature=1, top_p=top_p, seed=0), []),

@@ -113,7 +113,7 @@ def test_many_choices_do_not_hold_up_another_request(llama_build, alone, calls, 
     assert second > first / 2
 
 
-def test_choices_in_a_window_read_their_long_prompt_once(llama_build, alone, calls):
+def test_choices_in_a_window_prefill_their_long_prompt_once(llama_build, alone, calls):
     engine, prompt = Engine(llama_build, window=64), random_tokens(3000)
     replies = submit_choices(engine, prompt, 64, 40)
     while not all(each.finish_reason for each in replies):
@@ -123,7 +123,7 @@ def test_choices_in_a_window_read_their_long_prompt_once(llama_build, alone, cal
     assert engine.scheduler.load()[:3] == (0, 0, 0)
 
 
-def test_a_prefix_is_read_once_for_prompts_that_come_together(llama_build, alone, calls):
+def test_a_prefix_is_prefilled_once_for_prompts_that_come_together(llama_build, alone, calls):
     engine, prompts = Engine(llama_build), [random_tokens(300) + [3 + each] * 5 for each in range(4)]
     begun = [begin(engine, prompt, 3) for prompt in prompts]
     for _, pieces in begun:
@@ -141,7 +141,7 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end(llama_build)
     assert [cached(engine, each) for each in (second[:61], first)] == [60, 99]
 
 
-def test_idle_sequences_keep_to_a_share_of_memory_that_one_prompt_may_exceed(llama_build, monkeypatch):
+def test_the_prefix_cache_keeps_to_a_share_of_memory_that_one_prompt_may_exceed(llama_build, monkeypatch):
     monkeypatch.setattr(limits, "host_memory", lambda: 4 * 100 * Manifest.load(llama_build).slot_bytes)
     engine = Engine(llama_build)
     for seed in range(10):
@@ -150,7 +150,7 @@ def test_idle_sequences_keep_to_a_share_of_memory_that_one_prompt_may_exceed(lla
     assert [cached(engine, random_tokens(500)) for _ in range(2)] == [0, 499]
 
 
-def test_a_reply_that_nobody_reads_gives_way_and_goes_on_later(llama_build, alone):
+def test_a_reply_that_nobody_reads_is_preempted_and_goes_on_later(llama_build, alone):
     engine, prompts = Engine(llama_build, cache_slots=64), [random_tokens(40, seed) for seed in range(2)]
     left, pieces = begin(engine, prompts[0])
     next(pieces)
@@ -159,7 +159,7 @@ def test_a_reply_that_nobody_reads_gives_way_and_goes_on_later(llama_build, alon
     assert (left.token_ids, engine.scheduler.preemptions) == (alone(prompts[0]), 1)
 
 
-def test_a_fault_ends_only_the_request_that_caused_it(llama_build, alone, monkeypatch):
+def test_an_error_ends_only_the_request_that_caused_it(llama_build, alone, monkeypatch):
     def overflowing(step, batch, call=Step.__call__):
         if 1 in batch.table[:, Column.TOKEN]:
             raise IngotError("The model's output is not finite.")

@@ -1,4 +1,4 @@
-"""Whatever is guessed, a reply has the tokens and the logits of plain decoding."""
+"""Whatever is drafted, a reply has the tokens and the logits of plain decoding."""
 
 from dataclasses import replace
 from itertools import islice, zip_longest
@@ -11,7 +11,7 @@ from runtime.engine.conversation import Conversation
 from runtime.executor.step import Step
 from runtime.format.manifest import Column
 from runtime.scheduler.request import Prompt
-from runtime.scheduler.speculation.eagle import Head
+from runtime.scheduler.speculation.eagle import EagleHead
 from runtime.scheduler.speculation.settings import OFF
 from runtime.scheduler.speculation.speculator import Speculator
 from runtime.system.hardware import DRIVERS
@@ -59,15 +59,17 @@ def answer(engine, prompt=PROMPT, sampling=GREEDY, count=30, **options):
 
 @pytest.mark.parametrize("sampling", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("options", [EXACT, ()], ids=["f32", "int4"])
-def test_every_length_cap_with_good_and_bad_drafters(checkpoint, head, monkeypatch, options, sampling):
+def test_every_length_cap_with_good_and_bad_proposers(checkpoint, head, monkeypatch, options, sampling):
     engine = Engine(export(checkpoint("llama"), "--draft", head, *options))
     plain = Engine(export(checkpoint("llama"), *options))
     text = answer(plain, sampling=sampling)
-    for wrong in [(), (12, 13, 17), range(100)]:
-        foresee(monkeypatch, text, wrong=wrong)
-        for cap in range(1, 13):
-            expected = outcomes(begin(plain, OFF, sampling=sampling, count=cap))
+    for cap in range(1, 13):
+        expected = outcomes(begin(plain, OFF, sampling=sampling, count=cap))
+        for wrong in [(), (12, 13, 17), range(100)]:
+            foresee(monkeypatch, text, wrong=wrong)
             for way in WAYS:
+                if way is WIDE and wrong:  # It has no n-grams, so it would do the same again.
+                    continue
                 before = engine.scheduler.steps
                 assert outcomes(reply := begin(engine, way, sampling=sampling, count=cap)) == expected
                 assert reply.steps == engine.scheduler.steps - before - 1
@@ -136,9 +138,9 @@ def test_in_a_batch_and_in_a_cache_that_is_too_small(build, monkeypatch, slots):
     assert engine.scheduler.load().slots_in_use == 0
 
 
-def test_tenants_share_the_head(checkpoint, tmp_path, monkeypatch):
-    folder, finetune = checkpoint("qwen3"), tuning.tuned(tiny.random_model("qwen3"), seed=1, added_tokens=21)
-    build = export(folder, *EXACT, "--tenants=3", "--draft", save_head(tmp_path / "head", hidden=48))
+def test_tenants_share_the_head(checkpoint, head, tmp_path, monkeypatch):
+    folder, finetune = checkpoint("llama"), tuning.tuned(tiny.random_model("llama"), seed=1, added_tokens=21)
+    build = export(folder, "--tenants=3", "--draft", head)
     engine = Engine(build, deltas={"own": tuning.save_delta(folder, finetune, tmp_path / "delta")})
     prompts = {"own": [*PROMPT, 420], None: PROMPT}
     expected = [outcomes(begin(engine, OFF, prompt, tenant=name))[0] for name, prompt in prompts.items()]
@@ -149,37 +151,39 @@ def test_tenants_share_the_head(checkpoint, tmp_path, monkeypatch):
 
 
 def test_the_heads_cache_is_right_however_its_slots_came_to_be(build, monkeypatch):
-    """Its guesses after a prefix that was decoded plainly, or speculatively, or shared, are those after a fresh one."""
-    seen, likeliest = [], Head.likeliest
-    monkeypatch.setattr(Head, "likeliest", lambda self, row, count: seen.append(row) or likeliest(self, row, count))
+    """Its logits after a prefix that was decoded plainly, or speculatively, or shared, are those after a fresh one."""
+    seen, top_tokens = [], EagleHead.top_tokens
+    monkeypatch.setattr(
+        EagleHead, "top_tokens", lambda self, row, count: seen.append(row) or top_tokens(self, row, count)
+    )
 
-    def first_guess(engine, prompt):
+    def first_logits(engine, prompt):
         seen.clear()
         assert begin(engine, WIDE, prompt, count=3).finish().steps
         return seen[0].tolist()
 
     prompt = random_tokens(300)
     text = answer(Engine(build), prompt)
-    expected = first_guess(Engine(build), text)
+    expected = first_logits(Engine(build), text)
     foresee(monkeypatch, text, wrong=(310,))
     for way in [OFF, *WAYS]:
         engine = Engine(build, cache_slots=420)
         begin(engine, WIDE, random_tokens(340, seed=2)).finish()  # Leaves entries in slots that are used again.
         begin(engine, way, prompt).finish()
-        assert first_guess(engine, text) == expected
+        assert first_logits(engine, text) == expected
 
 
-def test_a_chat_that_is_closed_during_a_step_spoils_no_guess(build, monkeypatch):
-    """Its run is still in the batch, so the slot that it writes must not be lent."""
+def test_a_chat_that_is_closed_during_a_step_spoils_no_draft(build, monkeypatch):
+    """Its chunk is still in the batch, so no draft token may get the slot that it writes."""
     engine, propose, call = Engine(build), Speculator.propose, Step.__call__
     expected, chat = outcomes(begin(engine, OFF)), Conversation(engine)
     other, wide = chat.say("hi", ignore_eos=True, speculation=OFF).pieces(), replace(WIDE, total_token=200)
     list(islice(other, 3))
 
-    def closing(speculator, runs, loan):
-        if len(runs) == 2 and all(len(each.tokens) == 1 for each in runs.values()):
+    def closing(speculator, chunks, lookahead):
+        if len(chunks) == 2 and all(len(each.tokens) == 1 for each in chunks.values()):
             chat.close()
-        return propose(speculator, runs, loan)
+        return propose(speculator, chunks, lookahead)
 
     def checked(step, batch):
         if len(set(batch.table[:, Column.WRITE_SLOT])) < len(batch.table):
@@ -192,7 +196,7 @@ def test_a_chat_that_is_closed_during_a_step_spoils_no_guess(build, monkeypatch)
     assert not chat.sequence.slots
 
 
-def test_a_fault_in_a_guess_is_not_the_replys(build, monkeypatch):
+def test_an_error_in_a_draft_token_is_not_the_replys(build, monkeypatch):
     engine, call = Engine(build), Step.__call__
     expected = outcomes(begin(engine, OFF))
 
@@ -205,14 +209,14 @@ def test_a_fault_in_a_guess_is_not_the_replys(build, monkeypatch):
     assert outcomes(begin(engine, WIDE)) == expected
 
 
-def test_a_head_that_overflows_guesses_nothing(build, monkeypatch):
-    engine, read = Engine(build), Head.read
-    monkeypatch.setattr(Head, "read", lambda *given: [np.full_like(each, np.nan) for each in read(*given)])
+def test_a_head_that_overflows_drafts_nothing(build, monkeypatch):
+    engine, forward = Engine(build), EagleHead.read
+    monkeypatch.setattr(EagleHead, "read", lambda *given: [np.full_like(each, np.nan) for each in forward(*given)])
     assert outcomes(reply := begin(engine, WIDE)) == outcomes(begin(engine, OFF))
     assert reply.steps == 29
 
 
-def test_giving_up_in_a_round_frees_its_slots(build, monkeypatch):
+def test_aborting_in_a_round_frees_its_slots(build, monkeypatch):
     engine = Engine(build)
     foresee(monkeypatch, text := answer(engine))
     list(islice(pieces := begin(engine, CHAIN).pieces(), 4))

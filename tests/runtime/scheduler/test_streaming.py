@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 from runtime import Engine, IngotError
@@ -9,7 +10,15 @@ from runtime.system.hardware import DRIVERS
 from runtime.text.template import exchange, opening
 from tests.conftest import EXACT, GREEDY, draw, export, need_device, random_tokens
 from tests.support import tiny
-from tests.support.tiny import continuation, kept, next_logits
+from tests.support.tiny import continuation, kept
+
+
+def window_logits(model, tokens, window, sinks=4):
+    """transformers' logits after each token, given only the tokens that are kept by then."""
+    later = [kept(tokens[:end], window, sinks) for end in range(window + 1, len(tokens) + 1)]
+    with torch.no_grad():
+        last = model(torch.tensor(later), logits_to_keep=1).logits[:, 0]
+    return np.concatenate([tiny.logits(model, tokens[:window]), last])
 
 
 @pytest.mark.parametrize("backend", DRIVERS)
@@ -18,7 +27,7 @@ def test_logits_are_transformers_on_the_kept_tokens(one_layer, backend):
     need_device(backend)
     (model, folder), tokens = one_layer, random_tokens(600)
     engine = Engine(export(folder, *EXACT, "--backend", backend), window=72)
-    expected = [next_logits(model, kept(tokens[:end], 72)) for end in range(1, 601)]
+    expected = window_logits(model, tokens, 72)
     np.testing.assert_allclose(engine.logits(tokens), expected, rtol=0, atol=1e-4)
     sequence = engine.scheduler.new_sequence()
     engine.scheduler.read(sequence, tokens[:66], wanted=0)
@@ -28,7 +37,7 @@ def test_logits_are_transformers_on_the_kept_tokens(one_layer, backend):
 
 
 @pytest.mark.parametrize("length", [63, 64, 65, 500])
-def test_a_long_prompt_is_read_and_what_it_drops_is_reported(one_layer, one_layer_build, length):
+def test_a_long_prompt_is_prefilled_and_what_it_drops_is_reported(one_layer, one_layer_build, length):
     tokens = random_tokens(length)
     engine = Engine(one_layer_build, window=64, cache_slots=64)
     reply = engine.generate(tokens, GREEDY, max_tokens=9, ignore_eos=True).finish()
@@ -54,15 +63,15 @@ def test_a_window_that_is_not_reached_changes_no_bit(llama_build):
     np.testing.assert_array_equal(Engine(llama_build, window=64).logits(tokens), Engine(llama_build).logits(tokens))
 
 
-@pytest.mark.parametrize(("back", "read"), [(0, 3), (2, 3), (3, 69), (60, 12)])
-def test_reuse_after_an_eviction_changes_no_token(llama_build, calls, back, read):
-    """Going back further than a token would leave a short window, so that prompt is read again, after its sinks."""
+@pytest.mark.parametrize(("back", "prefilled"), [(0, 3), (2, 3), (3, 69), (60, 12)])
+def test_reuse_after_an_eviction_changes_no_token(llama_build, calls, back, prefilled):
+    """Going back further than a token would leave a short window, so all but that prompt's sinks is recomputed."""
     engine, prompt = Engine(llama_build, window=32), random_tokens(50)
     prompt += draw(engine, prompt)
     prompt = prompt[: len(prompt) - back] + [7] * (2 if not back else 3) + [8] * 3 * (back > 2)
     calls.clear()
     reused = draw(engine, prompt)
-    assert calls[0] == read
+    assert calls[0] == prefilled
     assert reused == draw(Engine(llama_build, window=32), prompt)
 
 
@@ -71,8 +80,7 @@ def test_a_model_with_a_shorter_window_of_its_own_keeps_to_that(checkpoint):
     folder, tokens = checkpoint("mistral"), random_tokens(600)
     build = export(folder, *EXACT)
     actual = Engine(build, window=64).logits(tokens)
-    model = tiny.random_model("mistral")
-    expected = [next_logits(model, tokens[:end][-15:]) for end in range(1, 601)]
+    expected = window_logits(tiny.random_model("mistral"), tokens, 15, sinks=0)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
