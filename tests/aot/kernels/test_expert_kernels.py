@@ -20,7 +20,8 @@ def mixture(lowering, x, logits, stats, tenants, residual, rule, places, weight,
     choices, weights = routing.choose(logits, x, rule, stats, COUNT, TOP_K, lowering)
     routes = routing.Routes(*routing.sort_choices(choices, COUNT, lowering))
     rows = inputs.pick(x, routes.sources, lowering)
-    y = experts.bank_linear(rows, routes.experts, routes.starts, places, weight, scales, ROW_BLOCKS, 0, NAMES, lowering)
+    stacked = (places, weight, scales, ROW_BLOCKS)
+    y = experts.bank_linear(rows, routes.experts, routes.starts, *stacked, 0, NAMES, lowering)
     row_stats = inputs.pick(stats, routes.sources, lowering)
     return [
         routing.combine(residual, y, routes.places, weights, lowering),
