@@ -1,8 +1,10 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# One more than two cores, since a worker often waits: for a browser, a server, or a module that another compiles.
+WORKERS ?= 3
 BIN := .venv/bin
 
-.PHONY: chat setup test lint bench
+.PHONY: chat setup check quick-test test lint bench
 
 chat: setup
 	$(BIN)/ingot ui $(MODEL)
@@ -15,8 +17,14 @@ setup: .venv/.installed
 	$(BIN)/pip install -e ".[dev]"
 	touch $@
 
+check: setup
+	$(MAKE) --no-print-directory --jobs 2 lint quick-test
+
+quick-test: setup
+	$(BIN)/pytest -p tests.support.quick --numprocesses 2 --dist loadgroup --no-loadscope-reorder -q -rfE
+
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check .
