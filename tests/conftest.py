@@ -40,6 +40,7 @@ PARROT_TEXT = f"abc<END>d🦙鬱{MARKUP}\x1b[2J\n    x = a < b & *c*"
 
 torch.set_num_threads(1)  # The other cores have their own workers, and torch spins while it waits for them.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # In a background job, our children would ignore Ctrl-C.
+hardware._query = cache(hardware._query)  # Asking Vulkan takes a fifth of a second, and its answer never changes.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
