@@ -33,7 +33,7 @@ class Result:
 
 
 def measure(build: Path, shape: str, name: str, streams: int) -> Result:
-    """On a new server, since an idle Ray takes some of the others' time."""
+    """Measure on a new server, since an idle Ray takes some of the others' time."""
     began = time.perf_counter()
     with served(build, shape, CONTENDERS[name][0], *CONTENDERS[name][1]) as client, ThreadPoolExecutor(streams) as pool:
         start_seconds = time.perf_counter() - began
@@ -46,7 +46,7 @@ def measure(build: Path, shape: str, name: str, streams: int) -> Result:
 
 
 def follow_ups(client: Client, streams: int) -> list[bool]:
-    """Whether each found all of the turn before it in the cache."""
+    """Return whether each follow-up found all of the turn before it in the cache."""
 
     def converse(turns: list[list[int]]) -> list[bool]:
         prompt, found = list[int](), []

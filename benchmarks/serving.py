@@ -34,26 +34,26 @@ class Client:
         return self._random.integers(self._vocabulary, size=length).tolist()
 
     def stream(self, prompt: list[int], count: int) -> list[tuple[float, str]]:
-        """When each greedy token arrived, and its text."""
-        with self._asking(prompt, count, stream=True) as response:
+        """Return when each greedy token arrived, and its text."""
+        with self._request(prompt, count, stream=True) as response:
             events = [(time.perf_counter(), line[6:]) for line in response if line[:7] == b"data: {"]
         if len(events) != count:
             raise IngotError(f"The server sent {len(events)} tokens, not {count}.")
         return [(arrived, json.loads(event)["choices"][0]["text"]) for arrived, event in events]
 
     def cached_tokens(self, prompt: list[int], count: int) -> int:
-        with self._asking(prompt, count, stream=False) as response:
+        with self._request(prompt, count, stream=False) as response:
             return json.load(response)["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     @contextmanager
-    def _asking(self, prompt: list[int], count: int, stream: bool) -> Iterator[HTTPResponse]:
+    def _request(self, prompt: list[int], count: int, stream: bool) -> Iterator[HTTPResponse]:
         fields = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True, "stream": stream}
         with closing(HTTPConnection("127.0.0.1", self._port)) as connection:
             connection.request("POST", "/v1/completions", json.dumps({"model": self._model, **fields}))
             yield connection.getresponse()
 
     def measure(self, prompts: list[list[int]], count: int) -> tuple[Speeds, list[str]]:
-        """Speeds over all the streams, and their texts. Decoding is timed while all of them are generating."""
+        """Return the speeds over all the streams, and their texts. Decode is timed while all of them generate."""
         began = time.perf_counter()
         with ThreadPoolExecutor(len(prompts)) as pool:
             streams = list(pool.map(partial(self.stream, count=count), prompts))
@@ -65,7 +65,7 @@ class Client:
 
 @contextmanager
 def started(build: Path, *options: str) -> Iterator[tuple[subprocess.Popen[str], int]]:
-    """`ingot serve`, and its port."""
+    """Start `ingot serve`, and yield it with its port."""
     command = [sys.executable, "-m", "ui.cli", "serve", str(build), "--port=0", *options]
     keyless = {name: value for name, value in os.environ.items() if name != "INGOT_API_KEY"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=keyless) as server:
@@ -79,7 +79,7 @@ def started(build: Path, *options: str) -> Iterator[tuple[subprocess.Popen[str],
 
 @contextmanager
 def served(build: Path, shape: str, threads: int, *options: str) -> Iterator[Client]:
-    """Without speculation, since random weights repeat themselves, which is no measure of batching."""
+    """Serve without speculation, since random weights repeat themselves, which is no measure of batching."""
     with started(build, f"--threads={threads}", *options, "--speculate=off") as (server, port):
         yield Client(str(build), port, SHAPES[shape]["vocab_size"], server.pid)
 
@@ -110,7 +110,7 @@ def compare_streams(client: Client, options: argparse.Namespace) -> None:
 
 
 def compare_prefixes(client: Client, rounds: int) -> None:
-    """Each round reads a new prefix with a question. It then asks another question, and the first one again."""
+    """Each round prefills a new prefix with a question. It then asks another question, and the first one again."""
     waits: dict[str, list[float]] = {"new prefix": [], "another question": [], "same question": []}
     for _ in range(rounds):
         prefix, texts = client.new_prompt(PREFIX_TOKENS), []

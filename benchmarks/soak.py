@@ -20,13 +20,13 @@ from statistics import linear_regression, median
 from benchmarks.memory import memory
 from benchmarks.serving import started
 from benchmarks.shapes import random_delta
-from benchmarks.traffic import RESIDENT, VISITOR, Client
+from benchmarks.traffic import RESIDENT, TEMPORARY, TrafficClient
 from runtime.format.builds import export
 from runtime.format.manifest import Manifest
 from runtime.system.errors import IngotError, reported
 
 PERIODS, WARM_UP = 15, 3  # The run is cut into periods, of which the first few fill the caches.
-MOST_GROWTH = 0.02  # Of the private memory, from the warm-up to the end.
+MAX_GROWTH = 0.02  # Of the private memory, from the warm-up to the end.
 _SAMPLE_SECONDS = 0.25
 _SERVING = ("--window=256", "--cache-slots=512")  # Pages are committed as they are written, so a small cache.
 _COUNTERS = ("steps", "drafted_tokens", "cached_tokens", "preemptions", "requests_dropped")
@@ -34,11 +34,11 @@ _COUNTERS = ("steps", "drafted_tokens", "cached_tokens", "preemptions", "request
 
 @contextmanager
 def served(build: Path, options: list[str]) -> Iterator[tuple[subprocess.Popen[str], int]]:
-    """The server, and its port."""
+    """Start a server with one tenant and the delta of another, and yield it with its port."""
     base = Manifest.load(build).base
     assert base
     with tempfile.TemporaryDirectory() as deltas:
-        for name in (RESIDENT, VISITOR):
+        for name in (RESIDENT, TEMPORARY):
             random_delta(base, Path(deltas, name), only_signs=True)
         tenants = [f"--delta-dir={deltas}", f"--delta={RESIDENT}={Path(deltas, RESIDENT)}"]
         with started(build, *_SERVING, *tenants, *options) as running:
@@ -46,9 +46,9 @@ def served(build: Path, options: list[str]) -> Iterator[tuple[subprocess.Popen[s
 
 
 def watch(server: subprocess.Popen[str], minutes: float) -> list[float]:
-    """Prints a row for each period, and gives each one's least private memory, in MB.
+    """Print a row for each period, and return each one's least private memory, in MB.
 
-    A leak raises that floor. A tenant's visit or a long prompt raises only the peak.
+    A leak raises that floor. A temporary tenant or a long prompt raises only the peak.
     """
     print("| Minute | Private MB: least | median | most | Resident MB: median |\n| --- | --- | --- | --- | --- |")
     began, floors = time.monotonic(), []
@@ -67,18 +67,18 @@ def watch(server: subprocess.Popen[str], minutes: float) -> list[float]:
     return floors
 
 
-def tell_growth(floors: list[float], minutes: float) -> list[str]:
-    """Gives any fault."""
+def report_growth(floors: list[float], minutes: float) -> list[str]:
+    """Print how memory changed after the warm-up, and return any fault."""
     warm = floors[WARM_UP:]
     slope = linear_regression(range(len(warm)), warm).slope
     growth = slope * (len(warm) - 1) / median(warm)
     print(f"After the warm-up, the least private memory changes by {slope * PERIODS / minutes:+.3f} MB a minute:")
-    print(f"{growth:+.2%} in all, where {MOST_GROWTH:.0%} is allowed.")
-    return ["memory grew"] * (growth > MOST_GROWTH)
+    print(f"{growth:+.2%} in all, where {MAX_GROWTH:.0%} is allowed.")
+    return ["memory grew"] if growth > MAX_GROWTH else []
 
 
-def tell_requests(clients: list[Client]) -> list[str]:
-    """Gives any faults."""
+def report_requests(clients: list[TrafficClient]) -> list[str]:
+    """Print what the clients sent and got, and return any faults."""
     for name in ("kinds", "statuses"):
         counts = sum((getattr(each, name) for each in clients), Counter[object]())
         print(f"{name.title()}: {', '.join(f'{key}: {count}' for key, count in counts.most_common())}")
@@ -88,8 +88,8 @@ def tell_requests(clients: list[Client]) -> list[str]:
     return [f"{fault} ({count} times)" for fault, count in faults.most_common(10)]
 
 
-def tell_counters(port: int) -> None:
-    """They show that the mix reached speculation, reuse and a full cache."""
+def report_counters(port: int) -> None:
+    """Print the counters that show that the mix reached speculation, reuse and a full cache."""
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("GET", "/metrics")
         text = connection.getresponse().read().decode()
@@ -109,7 +109,9 @@ def main() -> None:
         build = export(options.model, ["--calibration=none", "--tenants=256"])
         with served(build, serving) as (server, port):
             stop, hosting = threading.Event(), threading.Lock()
-            clients = [Client(str(build), port, f"{options.seed} {each}", hosting) for each in range(options.clients)]
+            clients = [
+                TrafficClient(str(build), port, f"{options.seed} {each}", hosting) for each in range(options.clients)
+            ]
             with ThreadPoolExecutor(len(clients)) as pool:
                 try:
                     runs = [pool.submit(each.run, stop) for each in clients]
@@ -118,8 +120,8 @@ def main() -> None:
                     stop.set()
             for each in runs:
                 each.result()
-            faults = tell_requests(clients) + tell_growth(floors, options.minutes)
-            tell_counters(port)
+            faults = report_requests(clients) + report_growth(floors, options.minutes)
+            report_counters(port)
         if server.returncode:
             faults.append(f"after SIGTERM the server's status was {server.returncode}")
         if faults:

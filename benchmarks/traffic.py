@@ -12,9 +12,9 @@ from typing import Any
 
 Json = dict[str, Any]
 
-RESIDENT, VISITOR = "resident", "visitor"  # Tenants, and their deltas' folders. The second comes and goes.
+RESIDENT, TEMPORARY = "resident", "temporary"  # Tenants, and their deltas' folders.
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _THINGS = ("rivers", "bread", "the moon", "chess", "bees", "glass", "Kyoto", "tides", "llamas 🦙", "el café", "数学")
 _ASKS = (
     *("Tell me about {}.", "List {number} facts about {}.", "Write a poem on {}.", "Repeat {number} times: {}."),
@@ -33,8 +33,8 @@ _BAD_FIELDS: tuple[Json, ...] = (
 )
 
 
-class Client:
-    """It makes one request at a time, and counts how they end. Only the holder of `hosting` changes the tenants."""
+class TrafficClient:
+    """A client that makes one request at a time, and counts how they end. It changes tenants only under `hosting`."""
 
     def __init__(self, model: str, port: int, seed: str, hosting: threading.Lock) -> None:
         self.kinds, self.statuses, self.faults = Counter[str](), Counter[int](), Counter[str]()
@@ -43,7 +43,7 @@ class Client:
         self._kind = ""
 
     def run(self, stop: threading.Event) -> None:
-        shares: dict[Callable[[], None], int] = {
+        weights: dict[Callable[[], None], int] = {
             self._chat: 20,
             self._completion: 12,
             self._choices: 6,
@@ -57,7 +57,7 @@ class Client:
             self._metrics: 10,
         }
         while not stop.is_set():
-            (act,) = self._random.choices(list(shares), list(shares.values()))
+            (act,) = self._random.choices(list(weights), list(weights.values()))
             self._kind = act.__name__.strip("_").replace("_", " ")
             try:
                 act()
@@ -68,7 +68,7 @@ class Client:
         fields = self._fields()
         for _ in range(self._random.randint(1, 4)):
             text, _ = self._ask(_CHAT, fields)
-            fields["messages"] += [_said("assistant", text), _said("user", self._question())]
+            fields["messages"] += [_message("assistant", text), _message("user", self._question())]
 
     def _completion(self) -> None:
         ids = [self._random.randrange(200) for _ in range(self._random.randint(1, 30))]
@@ -85,11 +85,11 @@ class Client:
             self._ask(_COMPLETIONS, self._fields(messages=None, prompt=self._question(), logprobs=3, echo=True))
 
     def _schema(self) -> None:
-        """Each is new, so a cache of them would grow."""
+        """Send a new schema each time, so that a cache of them would grow."""
         properties = {f"n{self._random.randrange(10**6)}": {"type": "boolean"}, "topic": {"enum": _THINGS}}
         schema = {"type": "object", "properties": properties, "required": list(properties)}
-        form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-        text, reason = self._ask(_CHAT, self._fields(response_format=form, max_tokens=48))
+        response_format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+        text, reason = self._ask(_CHAT, self._fields(response_format=response_format, max_tokens=48))
         if reason == "stop" and list(json.loads(text)) != list(properties):
             raise ValueError("the reply does not keep to its schema")
 
@@ -105,24 +105,24 @@ class Client:
         self._send("POST", _CHAT, _body(self._fields(model=f"absent {self._random.random()}")), [404])
 
     def _long_prompt(self) -> None:
-        """A window takes it, and evicts its start."""
+        """Send a prompt whose start the window evicts."""
         text = " ".join(self._question() for _ in range(50))
-        self._ask(_CHAT, self._fields(messages=[_said("user", text)]))
+        self._ask(_CHAT, self._fields(messages=[_message("user", text)]))
 
     def _too_long(self) -> None:
-        """No window can evict a system prompt."""
-        messages = [_said("system", self._question() * self._random.randint(5000, 20000)), _said("user", "Hello")]
+        """Send a huge system prompt, which no window can evict."""
+        messages = [_message("system", self._question() * self._random.randint(5000, 20000)), _message("user", "Hello")]
         self._send("POST", _CHAT, _body(self._fields(model=self._model, messages=messages)), [400])
 
     def _tenant(self) -> None:
-        """Others may be talking to it when it is replaced or removed."""
+        """Add, replace and remove a tenant, which other clients may be using."""
         if not self._hosting.acquire(blocking=False):
             return
         try:
             for _ in range(self._random.randint(1, 2)):
-                self._send("PUT", f"/v1/tenants/{VISITOR}", _body({"path": VISITOR}), [200])
-                self._ask(_CHAT, self._fields(model=VISITOR))
-            self._send("DELETE", f"/v1/tenants/{VISITOR}", None, [200])
+                self._send("PUT", f"/v1/tenants/{TEMPORARY}", _body({"path": TEMPORARY}), [200])
+                self._ask(_CHAT, self._fields(model=TEMPORARY))
+            self._send("DELETE", f"/v1/tenants/{TEMPORARY}", None, [200])
         finally:
             self._hosting.release()
 
@@ -134,20 +134,21 @@ class Client:
         return self._random.choice(_ASKS).format(self._random.choice(_THINGS), number=self._random.randint(2, 99))
 
     def _fields(self, **changes: object) -> Json:
-        draw, is_streamed = self._random, self._random.random() < 0.5
+        rng = self._random
+        is_streamed = self._random.random() < 0.5
         return {
-            "model": draw.choices([self._model, RESIDENT, VISITOR], [7, 2, 1])[0],
-            "messages": [_said("system", draw.choice(_SYSTEMS)), _said("user", self._question())],
-            "max_tokens": draw.choice([1, 8, 16, 32, 64]),
-            "temperature": draw.choice([0, 0.7, 1]),
-            "seed": draw.getrandbits(31),
+            "model": rng.choices([self._model, RESIDENT, TEMPORARY], [7, 2, 1])[0],
+            "messages": [_message("system", rng.choice(_SYSTEMS)), _message("user", self._question())],
+            "max_tokens": rng.choice([1, 8, 16, 32, 64]),
+            "temperature": rng.choice([0, 0.7, 1]),
+            "seed": rng.getrandbits(31),
             "stream": is_streamed,
             "stream_options": {"include_usage": True} if is_streamed else None,
         } | changes
 
     def _ask(self, route: str, fields: Json) -> tuple[str, str | None]:
-        """The first choice's text, and why it ended."""
-        status, body = self._send("POST", route, _body(fields), [200, 404] if fields["model"] == VISITOR else [200])
+        """Return the first choice's text, and why it ended."""
+        status, body = self._send("POST", route, _body(fields), [200, 404] if fields["model"] == TEMPORARY else [200])
         if status != 200:
             return "", None
         events = [line[6:] for line in body.splitlines() if line.startswith(b"data: {")] if fields["stream"] else [body]
@@ -164,17 +165,18 @@ class Client:
         self.kinds[self._kind] += 1
         with closing(self._connect()) as connection:
             connection.request(method, route, body)
-            status, answer = (response := connection.getresponse()).status, response.read()
+            response = connection.getresponse()
+            status, answer = response.status, response.read()
         self.statuses[status] += 1
         if status not in expected:
             self.faults[f"{self._kind}: status {status}, {answer.decode(errors='replace'):.200}"] += 1
         return status, answer
 
     def _connect(self) -> HTTPConnection:
-        return HTTPConnection("127.0.0.1", self._port, timeout=_PATIENCE_SECONDS)
+        return HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_SECONDS)
 
 
-def _said(role: str, content: str) -> Json:
+def _message(role: str, content: str) -> Json:
     return {"role": role, "content": content}
 
 

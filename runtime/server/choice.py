@@ -28,7 +28,7 @@ def logprob_bytes(top_logprobs: int | None) -> int:
 @dataclass(eq=False)
 class Choice(ABC):
     model: ServedModel
-    request: protocol.GenerationRequest
+    request: protocol.BaseRequest
     reply: Reply
     is_first: bool  # Of its request's choices.
 

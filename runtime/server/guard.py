@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from runtime.server.budget import MemoryBudget, Reservation
 from runtime.server.errors import ApiError
 from runtime.server.metrics import HttpMetrics
-from runtime.server.protocol import GenerationRequest
+from runtime.server.protocol import BaseRequest
 from runtime.system.errors import IngotError
 
 MAX_BODY_BYTES = 4 * 2**20
@@ -49,7 +49,7 @@ def resolve_api_key(given: str | None = None) -> str | None:
     return key
 
 
-def cache_scope(headers: Headers, request: GenerationRequest) -> str:
+def cache_scope(headers: Headers, request: BaseRequest) -> str:
     """Return a hash that is the same for requests that may share cached prompts.
 
     A client can tell what it shared, from `cached_tokens` or the delay. Its key counts even if none is asked for.

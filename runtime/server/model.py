@@ -13,7 +13,7 @@ from runtime.scheduler.sampling import UNFILTERED, Sampling
 from runtime.server.constraints.grammar import Vocabulary
 from runtime.server.constraints.tool_calls import CallFormat
 from runtime.server.errors import ApiError
-from runtime.server.protocol import GenerationRequest
+from runtime.server.protocol import BaseRequest
 from runtime.server.service import ModelCard
 from runtime.system.errors import IngotError
 
@@ -43,7 +43,7 @@ class ServedModel:
             code="unsupported_parameter",
         )
 
-    def reply(self, request: GenerationRequest, number: int, prompt: Prompt, **options: Any) -> Reply:
+    def reply(self, request: BaseRequest, number: int, prompt: Prompt, **options: Any) -> Reply:
         """Return the reply for the request's choice `number`, not yet submitted. The options are `Engine.reply`'s."""
         sampling = {**UNFILTERED.named, **self.prompts.settings.sampling, **request.sampling.named}
         if "seed" in sampling:

@@ -50,7 +50,7 @@ class ResponseSchema(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationRequest:
+class BaseRequest:
     model: str  # The name on a model card.
     sampling: Sampling  # Choice `i` uses `seed + i`. What neither this nor the model sets filters nothing.
     max_tokens: int | None = None
@@ -64,7 +64,7 @@ class GenerationRequest:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatRequest(GenerationRequest):
+class ChatRequest(BaseRequest):
     messages: Sequence[ChatMessage]
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
@@ -73,7 +73,7 @@ class ChatRequest(GenerationRequest):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompletionRequest(GenerationRequest):
+class CompletionRequest(BaseRequest):
     prompt: str | list[int]
     echo: bool = False  # With `max_tokens` at 0, this scores a text.
 
@@ -84,7 +84,7 @@ class RequestGroup(NamedTuple):
     Events number the choices through all of them, in order.
     """
 
-    requests: Sequence[GenerationRequest]
+    requests: Sequence[BaseRequest]
     scope: str  # Only groups with the same one share cached prompts.
     stream: bool  # If so, every token gives at least one delta. If not, a choice's deltas all come at its end.
 

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from runtime.server.errors import ApiError
 from runtime.server.guard import RESERVATION, cache_scope
 from runtime.server.lazy_json import COMPACT, json_pieces
-from runtime.server.protocol import Event, GenerationRequest, RequestGroup
+from runtime.server.protocol import BaseRequest, Event, RequestGroup
 from runtime.server.service import EventBatches, Service
 
 STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # For the OpenAPI document.
@@ -46,7 +46,7 @@ class GeneratedResponse(Response):
     """
 
     def __init__(
-        self, service: Service, requests: Sequence[GenerationRequest], renderer: StreamRenderer | WholeRenderer
+        self, service: Service, requests: Sequence[BaseRequest], renderer: StreamRenderer | WholeRenderer
     ) -> None:
         super().__init__()
         self._service, self._requests, self._renderer = service, requests, renderer

@@ -16,7 +16,7 @@ import openai
 import psutil
 
 from runtime.cluster.connection import NO_REPORTS, ON_LOOPBACK
-from tests.support.serving import ENDLESS
+from tests.support.serving import ENDLESS, events_of
 
 LOST = ("replica_lost", "The replica that was answering has stopped. Send the request again.")
 # `ray start` itself, less the process that would reach out of this machine. Ray would give a node that can join others
@@ -40,7 +40,7 @@ def wait_until(is_so, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := is_so()):
         assert time.monotonic() < deadline
-        time.sleep(0.1)
+        time.sleep(0.2)
     return found
 
 
@@ -113,7 +113,7 @@ class Cluster:
 
 @contextmanager
 def empty_cluster(folder):
-    """Ray's sockets need a short path."""
+    """Yield a cluster with no nodes. Ray's sockets need a short path."""
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short,
         closing(Cluster(folder, short)) as cluster,
@@ -123,7 +123,7 @@ def empty_cluster(folder):
 
 @contextmanager
 def asking(api, prompt, clients=3):
-    """Whole greedy answers, back to back. Gives the list of their texts, or of the errors that came instead."""
+    """Send greedy completions back to back. Yield the list of their texts, or of the errors that came instead."""
     answers, is_over = [], threading.Event()
 
     def ask():
@@ -144,7 +144,7 @@ def asking(api, prompt, clients=3):
 
 
 def endless_streams(api):
-    """Enough that every replica has one."""
+    """Open streams until every replica has one."""
     streams = []
     while not (streams and all(api.by_replica("ingot_replies_running").values())):
         streams.append(api.chat([{"role": "user", "content": str(len(streams))}], stream=True, extra_body=ENDLESS))
@@ -153,8 +153,6 @@ def endless_streams(api):
 
 
 def ending_of(stream):
-    """The finish reason, or the error's code and message."""
-    try:
-        return list(stream)[-1].choices[0].finish_reason
-    except openai.APIError as error:
-        return error.code, error.message
+    """Return the finish reason, or the error's code and message."""
+    last = events_of(stream)[-1]
+    return (last["error"]["code"], last["error"]["message"]) if "error" in last else last["choices"][0]["finish_reason"]

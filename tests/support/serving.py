@@ -24,8 +24,13 @@ TWO_CORES = pytest.mark.skipif(cpu.cores() < 2, reason="two replicas need two co
 
 
 def alone_and_in_replicas(*marks):
-    """A fixture's `params`: options under which a server must behave the same."""
+    """Return a fixture's `params`: options under which a server must behave the same."""
     return [pytest.param([], id="alone"), pytest.param(["--replicas=2"], id="replicas", marks=[TWO_CORES, *marks])]
+
+
+def events_of(stream):
+    """Return the JSON of a stream's events. The client's own objects take a millisecond each to make."""
+    return [json.loads(line[6:]) for line in stream.response.iter_lines() if line.startswith("data: {")]
 
 
 class Api:
@@ -52,7 +57,7 @@ class Api:
         return self.http.post(f"/v1/{route}", json={"model": self.model, **fields})
 
     def open(self, **fields):
-        """A connection that has asked for a completion, and reads nothing."""
+        """Return a connection that has asked for a completion, and reads nothing."""
         body = json.dumps({"model": self.model, **fields})
         headers = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
         connection = socket.create_connection(("127.0.0.1", self.port))
@@ -60,26 +65,31 @@ class Api:
         connection.sendall((head + body).encode())
         return connection
 
-    def metric(self, *names):
+    def samples(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return sum(sample.value for family in families for sample in family.samples if sample.name in names)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, *names):
+        return sum(sample.value for sample in self.samples() if sample.name in names)
+
+    def by_replica(self, name):
+        return {sample.labels["replica"]: sample.value for sample in self.samples() if sample.name == name}
 
     def wait_for_replies(self, count):
         deadline = time.monotonic() + 60
         while self.metric("ingot_replies_running", "ingot_replies_waiting") < count:
             assert time.monotonic() < deadline
+            time.sleep(0.02)
 
     def wait_for(self, **values):
         deadline = time.monotonic() + 60
-        while (found := {name: self.metric(f"ingot_{name}") for name in values}) != values:
+        while True:
+            samples = self.samples()
+            found = {name: sum(each.value for each in samples if each.name == f"ingot_{name}") for name in values}
+            if found == values:
+                return
             assert time.monotonic() < deadline, found
-            time.sleep(0.02)
-
-    def by_replica(self, name):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return {
-            each.labels["replica"]: each.value for family in families for each in family.samples if each.name == name
-        }
+            time.sleep(0.05)
 
 
 class Server(Api):
@@ -96,7 +106,7 @@ class Server(Api):
 
 @contextmanager
 def serving(build, *options, key="", ingot=INGOT, env=None):
-    """On one thread, which is quickest for a tiny model while another test has the other core."""
+    """Serve on one thread, which is quickest for a tiny model while another test has the other core."""
     command = [*ingot, "serve", str(build), "--port=0", "--threads=1", *options]
     environment = {name: value for name, value in os.environ.items() if name != "INGOT_API_KEY"}
     environment |= ({"INGOT_API_KEY": key} if key else {}) | (env or {})

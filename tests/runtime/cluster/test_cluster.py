@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from runtime import Engine
+from runtime.server.connections import STALL_SECONDS
 from runtime.system import cpu
 from tests.conftest import GREEDY, export, random_tokens
 from tests.runtime.server.test_faults import BAD_CHATS, error_of
@@ -56,7 +57,7 @@ def server(build, delta):
 
 
 def served_by(server, work):
-    """The replicas that generated while it ran."""
+    """Return the replicas that generated while it ran."""
     before = server.by_replica("ingot_generated_tokens_total")
     work()
     return {name for name, total in server.by_replica("ingot_generated_tokens_total").items() if total > before[name]}
@@ -79,14 +80,14 @@ def test_follow_ups_find_their_prefix_and_share_out_the_load(server):
     """All the chats start with one system prompt, and so would meet on one replica if that were the key."""
 
     def converse(seed):
-        draw, hits, known = random.Random(seed), [], 0
+        rng, hits, known = random.Random(seed), [], 0
         messages, prompt = [{"role": "system", "content": "Answer briefly. " * 5}], random_tokens(20, 100 + seed)
         for _ in range(5):
             if seed % 2:
                 usage = server.complete(prompt, max_tokens=8).usage
                 prompt = prompt + random_tokens(30, seed)
             else:
-                messages.append({"role": "user", "content": f"Tell me of {draw.random()} and {draw.random()}"})
+                messages.append({"role": "user", "content": f"Tell me of {rng.random()} and {rng.random()}"})
                 usage = (answer := server.chat(messages, max_tokens=8)).usage
                 messages.append({"role": "assistant", "content": answer.choices[0].message.content or "So."})
             hits.append(usage.prompt_tokens_details.cached_tokens >= known - 1)  # The last token may join the next.
@@ -102,7 +103,7 @@ def test_follow_ups_find_their_prefix_and_share_out_the_load(server):
     assert sum(hits) >= 0.9 * len(hits) > 0
 
 
-def test_refusals_are_those_of_one_machine(server):
+def test_errors_are_those_of_one_machine(server):
     for fields, param, cause in BAD_CHATS:
         error = error_of(server.post("chat/completions", **{"messages": HI, "stream": True} | fields))
         assert (error["param"], cause in error["message"]) == (param, True), error
@@ -178,6 +179,14 @@ def test_an_unread_stream_pauses_its_replica_and_goes_on_when_it_is_read(server)
         (response := HTTPResponse(connection)).begin()
         assert response.read().endswith(b"data: [DONE]\n\n")
     assert generated() == 6000
+
+
+def test_a_whole_response_larger_than_a_replica_may_send_ahead(server):
+    options = {"n": 16, "max_tokens": 100, "logprobs": 20, "echo": True, "ignore_eos": True, "temperature": 0}
+    began, choices = time.monotonic(), server.post("completions", prompt=random_tokens(50), **options).json()["choices"]
+    assert time.monotonic() - began < STALL_SECONDS  # The replica did not wait for an acknowledgement in vain.
+    assert [each["logprobs"] for each in choices] == [choices[0]["logprobs"]] * 16
+    assert len(choices[0]["logprobs"]["top_logprobs"]) == 150
 
 
 def test_a_killed_replica_ends_only_its_own_streams_and_is_replaced(server):

@@ -1,4 +1,4 @@
-"""Loads that must not take a server's memory, seats or descriptors. It runs under a cap on each."""
+"""Loads that must not take a server's memory, queue or descriptors. It runs under a cap on each."""
 
 import json
 import socket
@@ -52,7 +52,7 @@ class Growth:
         return 1024 * int((self._folder / "status").read_text().partition(f"{name}:")[2].split()[0])
 
     @property
-    def most(self):
+    def peak(self):
         peak = self._read("VmHWM")
         return (peak if peak > self._earlier_peak else self._read("VmRSS")) - self._start
 
@@ -60,13 +60,13 @@ class Growth:
 def test_sixty_four_choices_with_twenty_logprobs_each(server):
     growth, fields = Growth(server), {"n": 64, "logprobs": True, "top_logprobs": 20, "max_tokens": 1000}
     body = {"model": server.model, "messages": HI, "ignore_eos": True, **fields}
-    with server.http.stream("POST", "/v1/chat/completions", json=body) as answer:
+    with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
         size, tail = 0, b""
-        for chunk in answer.iter_bytes():
+        for chunk in response.iter_bytes():
             size, tail = size + len(chunk), (tail + chunk)[-300:]
     assert b'"completion_tokens":64000' in tail
     assert size > 64 * 1000 * 20 * 40
-    assert growth.most < 120 * MB
+    assert growth.peak < 120 * MB
 
 
 @pytest.mark.parametrize("route", [pytest.param("completions", marks=pytest.mark.slow), "chat/completions"])
@@ -80,7 +80,7 @@ def test_eight_prompts_of_four_megabytes(roomy, route):
         with ThreadPoolExecutor(8) as pool:
             statuses = {each.status_code for each in pool.map(stack.enter_context, streams)}
         assert {200} <= statuses <= {200, 429}
-        assert growth.most < 250 * MB
+        assert growth.peak < 250 * MB
         assert server.complete("hi", max_tokens=1).choices
         assert server.log() == ""
 
@@ -93,7 +93,7 @@ def test_unread_streams_pause_and_are_then_dropped(server):
             connections.enter_context(server.open(n=16, **WORDY))
         server.wait_for(replies_running=0, replies_waiting=0, requests_dropped_total=dropped + 4)
     assert server.metric("ingot_generated_tokens_total") - generated < 4 * 16 * 4000 / 10
-    assert growth.most < 20 * MB
+    assert growth.peak < 20 * MB
 
 
 def test_a_reader_that_pauses_gets_everything(server):
@@ -121,8 +121,8 @@ def test_an_idle_connection_is_closed(server, sent):
 
 
 def test_a_request_that_could_never_fit_is_told_what_to_lower(server):
-    answer = server.post("completions", prompt=[5] * 4000, n=64, echo=True, logprobs=20, metadata=[{}] * 150_000)
-    assert (answer.status_code, answer.json()["error"]["code"]) == (413, "request_too_large")
+    response = server.post("completions", prompt=[5] * 4000, n=64, echo=True, logprobs=20, metadata=[{}] * 150_000)
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
 
 
 @pytest.mark.anyio
@@ -131,8 +131,8 @@ async def test_large_requests_leave_room_for_small_ones(anyio_backend):
     budget = MemoryBudget(100 * MB)
     with budget.reserve() as first, budget.reserve() as second, budget.reserve() as small:
         first.add(70 * MB)
-        with pytest.raises(ApiError, match="Other requests hold") as refusal:
+        with pytest.raises(ApiError, match="Other requests hold") as raised:
             second.add(10 * MB)
         small.add(MB)
-        assert (refusal.value.status, budget.used) == (429, 71 * MB)
+        assert (raised.value.status, budget.used) == (429, 71 * MB)
     assert budget.used == 0

@@ -14,7 +14,8 @@ import openai
 import pytest
 
 from tests.conftest import INGOT, assert_refused, export, random_tokens, run
-from tests.support.serving import ENDLESS, HI, alone_and_in_replicas, serving
+from tests.support.serving import ENDLESS, HI, alone_and_in_replicas, events_of, serving
+from ui.cli import main
 
 SECRET = "a private matter"
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -126,10 +127,10 @@ def test_a_body_as_people_save_and_send_it(server):
     """With a BOM and CRLF, and as `curl -d` labels it."""
     body = json.dumps({"model": "roomy", "prompt": "é", "max_tokens": 2.0, "stop": None}, indent=1)
     headers = {"Content-Type": "application/x-www-form-urlencoded"}
-    answer = server.http.post(
+    response = server.http.post(
         "/v1/completions", content=body.replace("\n", "\r\n").encode("utf-8-sig"), headers=headers
     )
-    assert answer.json()["usage"]["completion_tokens"] == 2
+    assert response.json()["usage"]["completion_tokens"] == 2
 
 
 def test_a_body_over_the_limit_and_a_wrong_route(server):
@@ -166,24 +167,24 @@ def test_two_thousand_mixed_requests_give_no_500_and_flat_memory(server):
         )
 
     def ask(seed):
-        draw = random.Random(seed)
-        text = f"{SECRET} {draw.random()} " * draw.randint(1, 4)
-        options = {"stream": draw.random() < 0.5, "max_tokens": draw.randint(1, 8), "n": draw.choice([1, 1, 2])}
-        match draw.randrange(8):
+        rng = random.Random(seed)
+        text = f"{SECRET} {rng.random()} " * rng.randint(1, 4)
+        options = {"stream": rng.random() < 0.5, "max_tokens": rng.randint(1, 8), "n": rng.choice([1, 1, 2])}
+        match rng.randrange(8):
             case 0:
-                return server.http.post("/v1/completions", content=draw.choice(BAD_BODIES)).status_code == 400
+                return server.http.post("/v1/completions", content=rng.choice(BAD_BODIES)).status_code == 400
             case 1:
-                fields = {"messages": HI} | draw.choice(BAD_CHATS)[0]
+                fields = {"messages": HI} | rng.choice(BAD_CHATS)[0]
                 return server.post("chat/completions", **fields).status_code == 400
             case 2:
                 return server.open(prompt=text, **options | ENDLESS).close() is None
             case 3:
-                answer = server.post("completions", prompt=text, logprobs=2, **options)
+                response = server.post("completions", prompt=text, logprobs=2, **options)
             case 4:
-                answer = server.post("chat/completions", **saying(text), **with_schema({"const": text}), **options)
+                response = server.post("chat/completions", **saying(text), **with_schema({"const": text}), **options)
             case _:
-                answer = server.post("chat/completions", **saying(f"</s>{text}"), **options)
-        return answer.status_code == 200 and '"error"' not in answer.text
+                response = server.post("chat/completions", **saying(f"</s>{text}"), **options)
+        return response.status_code == 200 and '"error"' not in response.text
 
     sizes = []
     with ThreadPoolExecutor(8) as pool:
@@ -211,21 +212,21 @@ def test_schemathesis_finds_no_fault(parrot, parrots, tmp_path):
 
 def test_a_key_a_full_queue_and_a_graceful_end(roomy):
     with serving(export(roomy), "--queue=64", key="open-sesame") as server:
-        with pytest.raises(openai.AuthenticationError) as refusal:
+        with pytest.raises(openai.AuthenticationError) as raised:
             server.client.with_options(api_key="open").models.list()
-        assert refusal.value.code == "invalid_api_key"
+        assert raised.value.code == "invalid_api_key"
         with httpx.Client(base_url=server.url, trust_env=False) as stranger:
             assert [stranger.get(each).status_code for each in ("/health", "/metrics")] == [200, 401]
 
         with server.open(prompt="hi", n=63, **ENDLESS):
             server.wait_for_replies(63)
-            with pytest.raises(openai.RateLimitError) as refusal:
+            with pytest.raises(openai.RateLimitError) as raised:
                 server.chat(n=2)
             stream = server.chat(stream=True, stream_options={"include_usage": True}, extra_body=ENDLESS)
-        assert refusal.value.response.headers["retry-after"] == "1"
+        assert raised.value.response.headers["retry-after"] == "1"
 
         server.process.terminate()
-        assert list(stream)[-1].usage.completion_tokens == 4000
+        assert events_of(stream)[-1]["usage"]["completion_tokens"] == 4000
         assert (server.process.wait(30), server.process.stdout.read(), server.log()) == (0, "", "")
 
 
@@ -243,4 +244,5 @@ def test_a_second_signal_ends_replies_with_an_error(roomy):
 def test_what_cannot_be_served_is_refused_before_the_model_is_built():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_refused(run([*INGOT, "serve", "nothing", "--port", taken.getsockname()[1]]), "another --host or --port")
-    assert_refused(run([*INGOT, "serve", "nothing", "--api-key", ""]), "API key is empty")
+    with pytest.raises(SystemExit, match=r"^error: The API key is empty"):
+        main(["serve", "nothing", "--api-key", ""])

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from runtime.cluster.prefix_hashes import prefix_hashes
 from runtime.server.protocol import ChatMessage, ChatRequest, CompletionRequest, RequestGroup
-from tests.conftest import GREEDY, INGOT, assert_refused, export, random_tokens, run
+from tests.conftest import GREEDY, export, random_tokens
 from tests.support.serving import alone_and_in_replicas, serving
+from ui.cli import main
 
 
 @pytest.fixture(scope="module", params=alone_and_in_replicas(pytest.mark.slow))
@@ -21,8 +22,8 @@ def server(roomy, request):
 
 def cached(server, prompt, key="", **fields):
     body = {"model": server.model, "max_tokens": 1, "prompt": prompt, **fields}
-    answer = server.http.post("/v1/completions", json=body, headers={"Authorization": f"Bearer {key}"} if key else {})
-    return answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+    response = server.http.post("/v1/completions", json=body, headers={"Authorization": f"Bearer {key}"} if key else {})
+    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 @pytest.mark.parametrize("lead", [0, 10, 32, 45])
@@ -97,8 +98,10 @@ def test_the_router_knows_a_chat_by_its_whole_turns():
 
 @pytest.mark.parametrize("options", [[], ["--replicas=1"]], ids=["alone", "replicas"])
 @pytest.mark.parametrize("key", ["", " \n"])
-def test_an_empty_key_is_not_taken_for_none(options, key):
-    assert_refused(run([*INGOT, "serve", "nothing", "--port=0", *options], {"INGOT_API_KEY": key}), "API key is empty")
+def test_an_empty_key_is_not_taken_for_none(options, key, monkeypatch):
+    monkeypatch.setenv("INGOT_API_KEY", key)
+    with pytest.raises(SystemExit, match=r"^error: The API key is empty"):
+        main(["serve", "nothing", "--port=0", *options])
 
 
 def test_without_a_key_only_the_machines_own_names_are_answered(server):

@@ -37,6 +37,11 @@ def tokenizer(roomy):
     return transformers.AutoTokenizer.from_pretrained(roomy)
 
 
+@pytest.fixture(scope="module")
+def engine(roomy):
+    return Engine(export(roomy, *EXACT))
+
+
 def reference_logprobs(folder, tokens):
     return torch.tensor(tiny.reference_logits(folder, tokens)).log_softmax(1).numpy()
 
@@ -46,9 +51,9 @@ def test_the_model_is_listed_by_its_folders_name(server):
     assert [each.id for each in server.client.models.list()] == ["roomy"]
     card = server.client.models.retrieve("roomy")
     assert (card.max_model_len, card.info["meta"]["capabilities"]["builtin_tools"]) == (4096, False)
-    with pytest.raises(openai.NotFoundError, match="Ask for 'roomy'") as refusal:
+    with pytest.raises(openai.NotFoundError, match="Ask for 'roomy'") as raised:
         server.client.chat.completions.create(model="gpt-4", messages=HI)
-    assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
+    assert (raised.value.code, raised.value.param) == ("model_not_found", "model")
 
 
 def test_a_chat_is_what_transformers_generates(server, roomy, tokenizer):
@@ -57,10 +62,10 @@ def test_a_chat_is_what_transformers_generates(server, roomy, tokenizer):
     meant = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "The quick\nbrown fox"}]
     prompt = tokenizer.apply_chat_template(meant, add_generation_prompt=True).input_ids
     expected = tiny.continuation(transformers.AutoModelForCausalLM.from_pretrained(roomy), prompt, 12, 4096)
-    answer = server.chat(sent, temperature=0, max_completion_tokens=12, user="someone", store=False, **NO_END)
-    (choice,), usage = answer.choices, answer.usage
+    response = server.chat(sent, temperature=0, max_completion_tokens=12, user="someone", store=False, **NO_END)
+    (choice,), usage = response.choices, response.usage
     assert choice.message.content == tokenizer.decode(expected, skip_special_tokens=True)
-    assert (choice.finish_reason, answer.model) == ("length", "roomy")
+    assert (choice.finish_reason, response.model) == ("length", "roomy")
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (len(prompt), 12, len(prompt) + 12)
 
 
@@ -94,15 +99,15 @@ def test_endings_streamed_and_not(parrot_server, options, text, reason, count):
 
 def test_choices_differ_and_a_seed_repeats_them(server):
     options = {"n": 3, "seed": -7, "max_tokens": 20, "logprobs": True, **NO_END}
-    answer = server.chat(**options)
-    texts = [each.message.content for each in answer.choices]
-    assert (len(set(texts)), answer.usage.completion_tokens) == (3, 60)
-    assert answer.usage.prompt_tokens == server.chat(max_tokens=1).usage.prompt_tokens
+    response = server.chat(**options)
+    texts = [each.message.content for each in response.choices]
+    assert (len(set(texts)), response.usage.completion_tokens) == (3, 60)
+    assert response.usage.prompt_tokens == server.chat(max_tokens=1).usage.prompt_tokens
     with server.client.chat.completions.stream(model=server.model, messages=HI, **options) as stream:
         list(stream)
         streamed = stream.current_completion_snapshot.choices
     assert [each.message.content for each in streamed] == texts
-    assert [each.logprobs.content for each in streamed] == [each.logprobs.content for each in answer.choices]
+    assert [each.logprobs.content for each in streamed] == [each.logprobs.content for each in response.choices]
 
 
 @pytest.mark.parametrize(
@@ -119,8 +124,7 @@ def test_choices_differ_and_a_seed_repeats_them(server):
     ],
     ids=str,
 )
-def test_each_sampling_field_is_honoured(server, roomy, setting):
-    engine = Engine(export(roomy, *EXACT))
+def test_each_sampling_field_is_honoured(server, engine, setting):
     plain, expected = (
         engine.generate("hi", Sampling(**{"temperature": 1, "top_p": 1, "seed": 5} | each), max_tokens=80).finish().text
         for each in ({}, setting)
@@ -136,8 +140,8 @@ def test_chat_logprobs_are_the_models_own(server, roomy, tokenizer):
     expected, entries = reference_logprobs(roomy, [*prompt, letter, letter])[-3:], choice.logprobs.content
     assert (choice.message.content, [(each.token, each.bytes) for each in entries]) == ("xxx", [("x", [120])] * 3)
     np.testing.assert_allclose([each.logprob for each in entries], expected[:, letter], atol=1e-3)
-    likeliest = [[top.logprob for top in each.top_logprobs] for each in entries]
-    np.testing.assert_allclose(likeliest, np.sort(expected)[:, :-5:-1], atol=1e-3)
+    top_logprobs = [[top.logprob for top in each.top_logprobs] for each in entries]
+    np.testing.assert_allclose(top_logprobs, np.sort(expected)[:, :-5:-1], atol=1e-3)
 
 
 def test_the_bytes_of_logprobs_join_to_the_content(parrot_server):
@@ -149,10 +153,10 @@ def test_the_bytes_of_logprobs_join_to_the_content(parrot_server):
 def test_an_echo_scores_the_prompt(server, roomy, tokenizer, new):
     text, letter = "The quick café " * 6, tokenizer.convert_tokens_to_ids("x")
     server.complete(text, max_tokens=1)  # What is cached must be scored all the same.
-    answer = server.post("completions", prompt=text, max_tokens=new, echo=True, logprobs=1, logit_bias={letter: 100})
-    choice, tokens = answer.json()["choices"][0], tokenizer.encode(text) + [letter] * new
+    response = server.post("completions", prompt=text, max_tokens=new, echo=True, logprobs=1, logit_bias={letter: 100})
+    choice, tokens = response.json()["choices"][0], tokenizer.encode(text) + [letter] * new
     scores, expected = choice["logprobs"], reference_logprobs(roomy, tokens)[np.arange(len(tokens) - 1), tokens[1:]]
-    assert (choice["text"], answer.json()["usage"]["completion_tokens"]) == (text + "x" * new, new)
+    assert (choice["text"], response.json()["usage"]["completion_tokens"]) == (text + "x" * new, new)
     assert (scores["token_logprobs"][0], scores["top_logprobs"][0]) == (None, None)
     np.testing.assert_allclose(scores["token_logprobs"][1:], expected, atol=1e-3)
     placed = [*zip(scores["tokens"], scores["text_offset"], strict=True)][1:]
@@ -163,13 +167,13 @@ def test_several_prompts_as_text_or_tokens(server, tokenizer):
     texts = ["The quick", "def f(x):"]
     alone = [server.complete(each, temperature=0, **NO_END).choices[0].text for each in texts]
     for prompts in (texts, [tokenizer.encode(each) for each in texts]):
-        answer = server.complete(prompts, temperature=0, n=2, **NO_END)
-        assert [(each.index, each.text) for each in answer.choices] == [*enumerate([alone[0]] * 2 + [alone[1]] * 2)]
-        assert answer.usage.completion_tokens == 4 * 16
+        response = server.complete(prompts, temperature=0, n=2, **NO_END)
+        assert [(each.index, each.text) for each in response.choices] == [*enumerate([alone[0]] * 2 + [alone[1]] * 2)]
+        assert response.usage.completion_tokens == 4 * 16
 
 
-def test_a_repeated_prefix_is_cached_and_changes_nothing(server, roomy):
-    prefix, engine = random_tokens(1000), Engine(export(roomy, *EXACT))
+def test_a_repeated_prefix_is_cached_and_changes_nothing(server, engine):
+    prefix = random_tokens(1000)
     answers = [server.complete([*prefix, last], temperature=0, **NO_END) for last in (5, 6, 5)]
     assert [each.usage.prompt_tokens_details.cached_tokens for each in answers] == [0, 992, 1000]
     assert answers[0].choices == answers[2].choices
@@ -178,18 +182,17 @@ def test_a_repeated_prefix_is_cached_and_changes_nothing(server, roomy):
 
 @pytest.mark.parametrize("options", [(), EXACT], ids=["int4", "f32"])
 def test_sixteen_at_once_return_what_each_returns_alone(roomy, options):
-    """To the last bit of every logprob. Those at once go to a fresh server, with nothing cached."""
+    """To the last bit of every logprob. Those at once have a scope of their own, so nothing is cached for them."""
 
-    def ask(running, seed):
+    def ask(seed, user):
         prompt = random_tokens(50) + random_tokens(1 + 9 * seed, seed)
-        return running.complete(prompt, temperature=0, max_tokens=150, logprobs=0, **NO_END).choices[0]
+        return running.complete(prompt, temperature=0, max_tokens=150, logprobs=0, user=user, **NO_END).choices[0]
 
-    with serving(export(roomy, *options)) as running:
-        alone = [ask(running, seed) for seed in range(16)]
     with serving(export(roomy, *options)) as running, ThreadPoolExecutor(16) as pool:
-        running.complete("warm", logprobs=0)
-        assert list(pool.map(lambda seed: ask(running, seed), range(16))) == alone
-        assert running.metric("ingot_steps_total") < 16 * 150 / 2
+        alone = [ask(seed, "alone") for seed in range(16)]
+        steps = running.metric("ingot_steps_total")
+        assert list(pool.map(lambda seed: ask(seed, "together"), range(16))) == alone
+        assert running.metric("ingot_steps_total") - steps < 16 * 150 / 2
 
 
 def test_a_special_tokens_spelling_stays_text(server, tokenizer):
@@ -212,27 +215,27 @@ class Order(pydantic.BaseModel):
 
 
 def test_even_a_random_model_keeps_to_a_schema(server):
-    answer = server.client.chat.completions.parse(model=server.model, messages=HI, response_format=Order, n=8, seed=0)
-    assert all(isinstance(each.message.parsed, Order) and each.finish_reason == "stop" for each in answer.choices)
-    assert len({each.message.content for each in answer.choices}) > 4
-    for each in answer.choices:
+    response = server.client.chat.completions.parse(model=server.model, messages=HI, response_format=Order, n=8, seed=0)
+    assert all(isinstance(each.message.parsed, Order) and each.finish_reason == "stop" for each in response.choices)
+    assert len({each.message.content for each in response.choices}) > 4
+    for each in response.choices:
         jsonschema.validate(json.loads(each.message.content), Order.model_json_schema())
 
 
 def test_json_mode(server, tokenizer):
     bias = dict.fromkeys(tokenizer.convert_tokens_to_ids(['"', "}"]), 6)
-    answer = server.chat(response_format={"type": "json_object"}, logit_bias=bias, n=4, seed=0)
-    assert [type(json.loads(each.message.content)) for each in answer.choices] == [dict] * 4
+    response = server.chat(response_format={"type": "json_object"}, logit_bias=bias, n=4, seed=0)
+    assert [type(json.loads(each.message.content)) for each in response.choices] == [dict] * 4
 
 
 def test_a_window_reports_what_it_evicted_and_a_build_needs_no_tokenizer(llama_copy):
     for path in llama_copy.glob("tokenizer*"):
         path.unlink()
     with serving(build := export(llama_copy, "--random-weights"), "--window=32") as running:
-        answer = running.complete(random_tokens(600), temperature=0, max_tokens=5, **NO_END)
+        response = running.complete(random_tokens(600), temperature=0, max_tokens=5, **NO_END)
         expected = Engine(build, window=32).generate(random_tokens(600), GREEDY, max_tokens=5, ignore_eos=True).finish()
-        assert answer.choices[0].text == ",".join(map(str, expected.token_ids))
-        assert answer.usage.evicted_tokens == 604 - 32
+        assert response.choices[0].text == ",".join(map(str, expected.token_ids))
+        assert response.usage.evicted_tokens == 604 - 32
         assert running.client.models.list().data[0].random_weights
         assert "RANDOM WEIGHTS" in running.log()
         with pytest.raises(openai.BadRequestError, match="no tokenizer"):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.conftest import PARROT_TEXT, export
 from tests.support import tiny, tuning
-from tests.support.serving import HI, alone_and_in_replicas, serving
+from tests.support.serving import HI, alone_and_in_replicas, events_of, serving
 
 STOP = ["", "stop"]
 
@@ -66,8 +66,8 @@ def test_a_tenant_is_a_model_with_its_own_tokens(server):
         "Yes!",
         "Well<i>, if I must",
     ]
-    answer = chat(server, "long", logprobs=True)
-    assert (answer.model, answer.choices[0].logprobs.content[0].token) == ("long", "Well")
+    response = chat(server, "long", logprobs=True)
+    assert (response.model, response.choices[0].logprobs.content[0].token) == ("long", "Well")
     with pytest.raises(openai.NotFoundError, match="'long'"):
         chat(server, "absent")
 
@@ -119,15 +119,16 @@ def test_adding_replacing_and_removing_under_a_running_reply(server):
     expected, first = said(server, "a/b", extra_body=endless), chat(server, "a/b").system_fingerprint
     stream = chat(server, "a/b", stream=True, n=16, extra_body=endless)
     assert server.http.put("/v1/tenants/a/b", json={"path": "long"}).status_code == 200
-    answer = chat(server, "a/b")
-    assert (answer.choices[0].message.content, answer.usage.prompt_tokens_details.cached_tokens) == (
+    response = chat(server, "a/b")
+    assert (response.choices[0].message.content, response.usage.prompt_tokens_details.cached_tokens) == (
         "Well<i>, if I must",
         0,
     )
-    assert answer.system_fingerprint != first
+    assert response.system_fingerprint != first
     assert "room for 4" in server.http.put("/v1/tenants/fifth", json={"path": "long"}).json()["error"]["message"]
     assert server.http.delete("/v1/tenants/a/b").json() == {"id": "a/b", "object": "model", "deleted": True}
-    assert "".join(each.choices[0].delta.content or "" for each in stream if not each.choices[0].index) == expected
+    choices = [event["choices"][0] for event in events_of(stream)]
+    assert "".join(each["delta"].get("content", "") for each in choices if each["index"] == 0) == expected
     assert (
         server.http.delete("/v1/tenants/a/b").status_code
         == server.post("completions", model="a/b", prompt="a").status_code

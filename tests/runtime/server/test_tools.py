@@ -53,6 +53,7 @@ class Writer:
         tokenizer.add_tokens(TOKENS[name])
         self.end = tokenizer.token_to_id("<|eot_id|>") or 2
         self.vocabulary = Vocabulary(tokenizer, 400, [self.end])
+        self.bytes_of = [self.vocabulary.bytes_of(token) for token in range(400)]
         text = TextSettings(template_of(name), {"bos_token": "<s>", "eos_token": "</s>"}, [], None)
         self.call_format = CallFormat.of(ChatTemplate(text), [tokenizer.id_to_token(self.end)])
 
@@ -62,17 +63,18 @@ class Writer:
         return form.opening + (form.between or "").join(written) + form.closing if calls else ""
 
     def write(self, text, otherwise="", parallel=True):
-        """The content and the calls that a client gets, or None if the grammar forbids the text."""
+        """Return the content and the calls that a client gets, or None if the grammar forbids the text."""
         vocabulary, rule = self.vocabulary, json_rule({"type": "object"}, "")
         lark = self.call_format.grammar(vocabulary, {"get": rule, "get-time": rule}, parallel, otherwise)
         grammar, left, tokens = Grammar.compile(lark, vocabulary), text.encode(), []
         while left:
-            fitting = [each for each in grammar.allowed().nonzero()[0] if left.startswith(vocabulary.bytes_of(each))]
+            fitting = [each for each in grammar.allowed().nonzero()[0].tolist() if left.startswith(self.bytes_of[each])]
             if not fitting:
                 return None
-            tokens.append(token := int(max(fitting, key=lambda each: len(vocabulary.bytes_of(each)))))
+            token = max(fitting, key=lambda each: len(self.bytes_of[each]))
+            tokens.append(token)
             grammar.accept(token)
-            left = left[len(vocabulary.bytes_of(token)) :]
+            left = left[len(self.bytes_of[token]) :]
         if not grammar.allowed()[self.end]:
             return None
         decoder = Detokenizer(
