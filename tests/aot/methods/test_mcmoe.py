@@ -115,7 +115,8 @@ def test_the_originals_allocation_for_every_budget(original):
     assert found == expected
     assert len(found) == 9
     assert files.read_widths(folder / "experts_mixture_bitwidth_combination_16bit.pkl", config, None) == expected["16"]
-    build = export(original[0] / "model", "--expert-allocation", folder, "--expert-bits=2", "--calibration=none")
+    options = ["--expert-allocation", folder, "--expert-bits=2", "--calibration=none"]
+    build = export(original[0] / "model", *options, "--backend=vulkan")  # It is not run, and this compiles fastest.
     assert widths_of(build) == expected["16"]
 
 
