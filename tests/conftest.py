@@ -56,6 +56,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or IREE's bindings report their frozen objects as leaks at exit.
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Give a worker a file at a time, and start with the folders that have long ones, so that all finish together."""
