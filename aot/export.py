@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from aot.architectures.config import ModelConfig, read_config
 from aot.build.request import AUTO, Request
 from aot.cache import store
 from aot.catalog import Row, find_draft, find_row
@@ -17,6 +16,7 @@ from aot.progress import say
 from aot.targets import check_target, choose_target, runs_here
 from runtime.format.builds import REFUSE_ON_STDOUT, add_export_options
 from runtime.format.manifest import MIXED, WEIGHTS_FILES, Manifest
+from runtime.format.spec import ModelSpec
 from runtime.system import cpu, hardware
 from runtime.system.errors import IngotError, reported
 from runtime.system.files import user_path
@@ -33,31 +33,32 @@ def export(request: Request, if_quantized: Request | None = None) -> Path:
                 return folder
     check_target(request.target)
     # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
+    from aot.architectures.registry import read_spec
     from aot.checkpoint.source import Source
     from aot.methods.draft.head import Head
 
     source = Source.open(request.row.hf_model_name)
-    config = read_config(source.folder, source.name)
+    spec = read_spec(source.folder, source.name)
     request = if_quantized if if_quantized and source.quantized_as else request
     if request.thresholds:
-        request.thresholds.check(config, source.name)
+        request.thresholds.check(spec, source.name)
     if request.pruning:
-        request.pruning.check(config, source.name)
-    if request.sets_expert_bits and not config.num_local_experts:
+        request.pruning.check(spec, source.name)
+    if request.sets_expert_bits and not spec.moe:
         raise IngotError(f"{source.name} has no experts to give bits to. For a dense model, use --bits.")
-    head = Head.open(request.draft, config) if request.draft else None
+    head = Head.open(request.draft, spec) if request.draft else None
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning, torch's threads crawl if any core is in use.
     from aot.build.pipeline import build
 
     with store.holding(request.artifacts):
         folder = request.build_folder(source.revision)
-        make = partial(build, request, source, config, head, partial(_writer, request, config))
+        make = partial(build, request, source, spec, head, partial(_writer, request, spec))
         store.obtain(folder, lambda entry: bool(_verified(entry)), make)
         say(f"Built {Manifest.load(folder).label}")
     return folder
 
 
-def _writer(request: Request, config: ModelConfig) -> Path:
+def _writer(request: Request, spec: ModelSpec) -> Path:
     """Return an uncalibrated build that generates calibration text here. For the same target, both share a module."""
     from aot.build.planning import new_model
 
@@ -65,7 +66,7 @@ def _writer(request: Request, config: ModelConfig) -> Path:
     if not runs_here(target) or all(each.is_software for each in hardware.devices(target.backend)):
         target = choose_target("cpu", None)[0]
     plain = Request(request.row, target, "int4", request.precision, False, request.artifacts)
-    if request.sets_expert_bits and sum(new_model(plain, config).sizes.values()) > hardware.host_memory():
+    if request.sets_expert_bits and sum(new_model(plain, spec).sizes.values()) > hardware.host_memory():
         say("warning: in int4 the model does not fit in memory, so a coarser one writes. Prefer --calibration FILE.")
         widths = {name: getattr(request, name) for name in ("expert_bits", "expert_allocation", "expert_rule")}
         return export(replace(plain, quantization=MIXED, **widths))

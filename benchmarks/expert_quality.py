@@ -44,8 +44,9 @@ def main() -> None:
     print("| Bits | Model | `error` | `mcmoe` | Uniform | Random: mean | best |", "| --- " * 7 + "|", sep="\n")
     with reported():
         for bits, model in ((bits, model.resolve()) for bits in options.bits for model in options.models):
-            config, draw = Opened(str(model)).config, random.Random(0)
-            layers, shape = range(config.num_hidden_layers), (count := config.num_local_experts, int(bits * count))
+            spec, draw = Opened(str(model)).spec, random.Random(0)
+            assert spec.moe
+            layers, shape = spec.layers, (spec.moe.num_experts, int(bits * spec.moe.num_experts))
             kls = [_kl(model, f"--expert-bits={bits}", f"--expert-rule={each}") for each in ("error", "mcmoe")]
             nearest = [each for each in WIDTHS if abs(each - bits) < 1]
             kls.append(_given(model, [_drawn(draw, nearest, *shape) for _ in layers]))

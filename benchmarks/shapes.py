@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from aot.cache.store import artifacts_folder
 from runtime.format.builds import export
 from runtime.format.delta import TENSORS_FILE, Description
-from runtime.format.layout import EMBEDDING, FINAL_NORM, GROUP, HEAD, layer_tensors
+from runtime.format.layout import EMBEDDING, GROUP, HEAD
 from runtime.format.manifest import Base
 
 _FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -60,14 +60,13 @@ def random_delta(base: Base, folder: Path, only_signs: bool = False) -> Path:
 
     With `only_signs` it has the base's, so a real model still writes text.
     """
-    random, (matrices, vectors), config = np.random.default_rng(0), layer_tensors(base.config), base.config
-    tensors: dict[str, Any] = {name: np.ones(size, np.float16) for name, size in vectors.items()}
-    tensors[FINAL_NORM] = np.ones(hidden := config["hidden_size"], np.float16)
-    for name, (rows, inputs) in matrices.items():
+    random, spec, hidden = np.random.default_rng(0), base.spec, base.spec.hidden_size
+    tensors: dict[str, Any] = {name: np.ones(size, np.float16) for name, size in spec.vector_sizes.items()}
+    for name, (rows, inputs) in spec.projection_shapes.items():
         tensors[f"{name}.mask"] = random.integers(-(2**31), 2**31, (inputs // GROUP, rows), np.int32)
         tensors[f"{name}.coeff"] = np.array(0.1 * inputs**-0.5, np.float32)
-    for name in [EMBEDDING] if config["tie_word_embeddings"] else [EMBEDDING, HEAD]:
-        tensors[name] = (random.standard_normal((config["vocab_size"], hidden), np.float32) * hidden**-0.5).astype(
+    for name in [EMBEDDING] if spec.tie_word_embeddings else [EMBEDDING, HEAD]:
+        tensors[name] = (random.standard_normal((spec.vocab_size, hidden), np.float32) * hidden**-0.5).astype(
             np.float16
         )
     if only_signs:

@@ -43,10 +43,13 @@ def calibrated(model: str) -> list[Path]:
     opened, folder = Opened(model), scratch_folder() / "thresholds" / Path(model).name
     files = [folder / f"{level}.json" for level in LEVELS]
     if not all(each.exists() for each in files):
-        text = passages.written(export(model, [_PLAIN]), opened.config, _PASSAGES, None, None)
+        text = passages.written(export(model, [_PLAIN]), opened.spec, _PASSAGES, None, None)
         for level, file in zip(LEVELS, files, strict=True):
-            targets, weights = scaled(parse_targets(USUAL), level), tensors.Stored(opened.config, opened.checkpoint)
-            thresholds.save(calibrate(opened.config, weights, text, text[:1], targets).rules, targets, file)
+            targets, weights = (
+                scaled(parse_targets(USUAL), level),
+                tensors.CheckpointTensors(opened.spec, opened.checkpoint),
+            )
+            thresholds.save(calibrate(opened.spec, weights, text, text[:1], targets).rules, targets, file)
     return files
 
 

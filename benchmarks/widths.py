@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
-from aot.architectures.config import read_config
+from aot.architectures.registry import read_spec
 from aot.build import pipeline
 from aot.build.planning import Planned, new_model
 from aot.build.request import Request
@@ -26,7 +26,7 @@ from runtime.system.errors import reported
 def uniform_build(model: Path, form: str, target: str | None) -> Path:
     """No option asks for one format throughout, so the plan is put in its place. Each format has a cache of its own."""
     request = Request(Row(str(model)), choose_target("cpu", target)[0], MIXED, "f16", True, scratch_folder() / form)
-    names = [name for name in new_model(request, read_config(model)).named_linears if name.startswith("layers.")]
+    names = [name for name in new_model(request, read_spec(model)).matrices if name.startswith("layers.")]
     with patch.object(pipeline, "make_plan", return_value=Planned(dict.fromkeys(names, Storage(form)))):
         return export(request)
 

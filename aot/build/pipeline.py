@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from aot.architectures.config import ModelConfig
 from aot.build import resources
 from aot.build.planning import Planned, expert_widths, make_plan, new_model, tell_shares
 from aot.build.request import Request
@@ -44,6 +43,7 @@ from runtime.format.manifest import (
     Shape,
     weight_format,
 )
+from runtime.format.spec import ModelSpec
 from runtime.system import disk
 from runtime.system.digests import digest_files
 from runtime.system.errors import OTHER_TEMP, IngotError
@@ -57,20 +57,20 @@ _MODULE_CODE = [*_MODEL_CODE, "aot/kernels"]
 
 
 def build(
-    request: Request, source: Source, config: ModelConfig, head: Head | None, writer: Callable[[], Path], folder: Path
+    request: Request, source: Source, spec: ModelSpec, head: Head | None, writer: Callable[[], Path], folder: Path
 ) -> None:
     """`writer` gives a build that can write calibration text."""
     target = request.target
     tokenizer = read_tokenizer(source.folder)
     text = read_text_settings(source.folder, tokenizer, request.row)
-    max_tokens = request.row.max_tokens or config.max_position_embeddings
-    draft, parts = _add_head(request, source, config, head, folder) if head else (None, [])
-    plan, calibration = planned = make_plan(request, source, config, writer)
-    resources.check_memory(new_model(request, config, plan), target, max_tokens)
-    weights = _weights(request, source, config, planned)
+    max_tokens = request.row.max_tokens or spec.max_position_embeddings
+    draft, parts = _add_head(request, source, spec, head, folder) if head else (None, [])
+    plan, calibration = planned = make_plan(request, source, spec, writer)
+    resources.check_memory(new_model(request, spec, plan), target, max_tokens)
+    weights = _weights(request, source, spec, planned)
     # The weights have the last word on whether the head is tied.
-    config = replace(config, tie_word_embeddings="lm_head.weight" not in archive.places(weights / request.weights_file))
-    model, (mlir, vmfb) = new_model(request, config, plan), module(request, config, plan)
+    spec = replace(spec, tie_word_embeddings="lm_head.weight" not in archive.places(weights / request.weights_file))
+    model, (mlir, vmfb) = new_model(request, spec, plan), module(request, spec, plan)
     parts = [weights, mlir, vmfb, *parts, *([calibration.folder] if calibration else [])]
     imported = None if request.random_weights else source.quantized_as
     if imported and not (calibration or request.sets_expert_bits):
@@ -78,7 +78,7 @@ def build(
     if plan:
         tell_shares(model)
     if plan and (widths := expert_widths(model)):
-        picture.save(widths, calibration.statistics(config) if calibration else [], folder)
+        picture.save(widths, calibration.statistics(spec) if calibration else [], folder)
         say(picture.as_text(widths, sys.stderr.isatty()))
     for path in (weights / request.weights_file, weights / ANSWER_FILE, vmfb / MODULE_FILE):
         store.link(path, folder)
@@ -87,7 +87,7 @@ def build(
     if pruning := request.pruning:
         (folder / PRUNING_FILE).write_text(pruning.text, encoding="utf-8")
     if model.has_tally:
-        rules = (request.rules(config), pruning.rules if pruning else ())
+        rules = (request.rules(spec), pruning.rules if pruning else ())
         write_rules(model, *rules, weights / request.weights_file, folder / RULES_FILE)
     if tokenizer:
         tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
@@ -104,41 +104,41 @@ def build(
         toolchain=keys.builder(),
         parts=[each.relative_to(request.artifacts).as_posix() for each in parts],
         max_tokens=max_tokens,
-        shape=_shape(config),
+        shape=_shape(spec),
         text=text,
         files=digest_files(folder),
         parameters=model.sizes,
         tenants=request.tenants,
-        base=Base(request.row.model, origin.settings(config), **read_json(weights / _ORIGIN_FILE))
+        base=Base(request.row.model, spec.to_config(), **read_json(weights / _ORIGIN_FILE))
         if request.tenants
         else None,
         draft=draft,
-        thresholds=extent(thresholds.rules, config) if thresholds else None,
+        thresholds=extent(thresholds.rules, spec) if thresholds else None,
         calibration=request.calibration and Path(request.calibration).name,
         bits=request.bits,
         bits_per_weight=round(model.bits_per_weight, 4),
         imported=imported,
-        formats={name: each.form.name for name, each in model.named_linears.items() if name in plan},
+        formats={name: each.form.name for name, each in model.matrices.items() if name in plan},
         expert_bits=request.expert_bits,
         expert_allocation=request.expert_allocation and Path(request.expert_allocation).name,
         expert_rule=request.expert_rule,
-        skipping=pruning.skipping(config) if pruning else None,
+        skipping=pruning.skipping(spec) if pruning else None,
     ).save(folder)
     provenance.add(request.build_folder(source.revision), source.name)
 
 
-def module(request: Request, config: ModelConfig, plan: Plan = USUAL) -> tuple[Path, Path]:
+def module(request: Request, spec: ModelSpec, plan: Plan = USUAL) -> tuple[Path, Path]:
     """The entries that hold the MLIR and the vmfb."""
     has_tenants = bool(request.tenants)
     variant, model = (
-        (has_tenants, list(request.rules(config)), plan, bool(request.pruning)),
-        new_model(request, config, plan),
+        (has_tenants, list(request.rules(spec)), plan, bool(request.pruning)),
+        new_model(request, spec, plan),
     )
-    return _compiled(request, config, variant, MODULE_FILE, lambda to: trace(model, to, has_tenants))
+    return _compiled(request, spec, variant, MODULE_FILE, lambda to: trace(model, to, has_tenants))
 
 
 def _compiled(
-    request: Request, config: ModelConfig, variant: object, name: str, write_mlir: Callable[[Path], None]
+    request: Request, spec: ModelSpec, variant: object, name: str, write_mlir: Callable[[Path], None]
 ) -> tuple[Path, Path]:
     def make_mlir(folder: Path) -> None:
         with stopwatch("Tracing"):
@@ -153,13 +153,21 @@ def _compiled(
                 _check_temp()
                 raise
 
-    # These three reach the step as data, so they do not shape the module.
-    shape = replace(config, rope_frequencies=(), sliding_window=None, max_position_embeddings=0)
     options = [request.quantization, request.precision, request.target.lowering, variant]
-    mlir = request.artifacts / "mlir" / keys.key(shape, options, keys.toolchain(), keys.code_version(*_MODULE_CODE))
+    key = keys.key(_without_data(spec), options, keys.toolchain(), keys.code_version(*_MODULE_CODE))
+    mlir = request.artifacts / "mlir" / key
     # Verifying the compiler's own work after each pass doubles its time. The tests of the kernels do it instead.
     flags = ["--verify=false", *request.target.flags, *request.row.compile_flags]
     return mlir, store.part(request.artifacts / "vmfb" / keys.key(mlir.name, flags), make_vmfb)
+
+
+def _without_data(spec: ModelSpec) -> ModelSpec:
+    """Blank what reaches the step as data and so does not shape the module. Of RoPE, only which table is left."""
+    layers = []
+    for layer in spec.layers:
+        table = spec.rope_tables.index(layer.attention.inv_freq)
+        layers.append(replace(layer, attention=replace(layer.attention, inv_freq=(table,), sliding_window=None)))
+    return replace(spec, layers=tuple(layers), max_position_embeddings=0, logit_scale=1)
 
 
 def _check_temp() -> None:
@@ -169,7 +177,7 @@ def _check_temp() -> None:
 
 
 def _add_head(
-    request: Request, source: Source, config: ModelConfig, head: Head, folder: Path
+    request: Request, source: Source, spec: ModelSpec, head: Head, folder: Path
 ) -> tuple[DraftHead, list[Path]]:
     """A module and weights of its own, so that the model's are the same with any head or none."""
     module_file, weights_file, tokens_file = DRAFT_FILES
@@ -180,19 +188,19 @@ def _add_head(
 
     def make_weights(entry: Path) -> None:
         resources.check_disk(new_head(), entry, None)
-        own = None if request.random_weights else DraftCheckpoint(head, source.checkpoint(), config)
+        own = None if request.random_weights else DraftCheckpoint(head, source.checkpoint(), spec)
         write_weights(new_head(), own, entry / weights_file)
 
     identity = None if request.random_weights else (source.identity, head.source.identity)
     form = weight_format(request.quantization, request.precision)
-    key = keys.key(identity, head.config, head.has_bias, head.vocabulary, form, keys.code_version(*_WEIGHTS_CODE))
+    key = keys.key(identity, head.spec, head.has_bias, head.vocabulary, form, keys.code_version(*_WEIGHTS_CODE))
     weights = store.part(request.artifacts / "weights" / key, make_weights)
     variant = (head.has_bias, len(head.vocabulary))
-    mlir, vmfb = _compiled(request, head.config, variant, module_file, lambda to: trace_draft(new_head(), to))
+    mlir, vmfb = _compiled(request, head.spec, variant, module_file, lambda to: trace_draft(new_head(), to))
     for path in (weights / weights_file, vmfb / module_file):
         store.link(path, folder)
     (folder / tokens_file).write_text(json.dumps({"tokens": head.vocabulary}))
-    shape = replace(_shape(head.config), sliding_window=head.config.max_position_embeddings)
+    shape = replace(_shape(head.spec), sliding_window=head.spec.max_position_embeddings)
     return DraftHead(short_name(head.source.name), head.source.revision, shape, new_head().sizes), [
         weights,
         mlir,
@@ -200,35 +208,35 @@ def _add_head(
     ]
 
 
-def _shape(config: ModelConfig) -> Shape:
+def _shape(spec: ModelSpec) -> Shape:
     return Shape(
-        layers=config.num_hidden_layers,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        vocab_size=config.vocab_size,
-        sliding_window=config.sliding_window,
-        hidden_size=config.hidden_size,
+        layers=len(spec.layers),
+        kv_heads=spec.layers[0].attention.num_kv_heads,
+        head_dim=spec.layers[0].attention.head_dim,
+        vocab_size=spec.vocab_size,
+        sliding_window=spec.sliding_window,
+        hidden_size=spec.hidden_size,
     )
 
 
-def _weights(request: Request, source: Source, config: ModelConfig, planned: Planned) -> Path:
+def _weights(request: Request, source: Source, spec: ModelSpec, planned: Planned) -> Path:
     plan, calibration = planned
 
     def make(folder: Path) -> None:
-        model, checkpoint = new_model(request, config, plan), None
+        model, checkpoint = new_model(request, spec, plan), None
         resources.check_disk(model, folder, None if request.random_weights else source)
         if not request.random_weights:
             checkpoint = source.checkpoint()
-            if config.tie_word_embeddings and checkpoint.has_own_head(config.vocab_size, config.hidden_size):
+            if spec.tie_word_embeddings and checkpoint.has_own_head(spec.vocab_size, spec.hidden_size):
                 say(f"warning: {source.name} is said to be tied, but its lm_head differs. Using that head.")
-                model = new_model(request, replace(config, tie_word_embeddings=False), plan)
+                model = new_model(request, replace(spec, tie_word_embeddings=False), plan)
         write_weights(model, checkpoint, folder / request.weights_file, calibration.packed if calibration else None)
-        (folder / _ORIGIN_FILE).write_text(json.dumps(origin.marks(checkpoint, config)))
+        (folder / _ORIGIN_FILE).write_text(json.dumps(origin.marks(checkpoint, spec)))
         with stopwatch("Computing the known answer"):
             compute_answer(model, folder / request.weights_file).save(folder)
 
     identity = None if request.random_weights else source.identity
-    form, shape = weight_format(request.quantization, request.precision), replace(config, max_position_embeddings=0)
-    layout = (form, list(request.rules(config)), request.weights_file, plan, calibration and calibration.folder.name)
+    form, shape = weight_format(request.quantization, request.precision), replace(spec, max_position_embeddings=0)
+    layout = (form, list(request.rules(spec)), request.weights_file, plan, calibration and calibration.folder.name)
     key = keys.key(identity, shape, layout, keys.code_version(*_WEIGHTS_CODE))
     return store.part(request.artifacts / "weights" / key, make)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aot.architectures.config import ModelConfig
 from aot.build import resources
 from aot.build.request import AUTO, Request
 from aot.cache import provenance, store
@@ -25,10 +24,11 @@ from aot.methods.gptq.calibration import Calibration, calibrate
 from aot.methods.gptq.journal import Journal
 from aot.model.decoder import USUAL, Model, Plan
 from aot.model.imported_formats import keeping_plan
-from aot.model.tensors import Stored
+from aot.model.tensors import CheckpointTensors
 from aot.progress import say
 from runtime.format.builds import flags
 from runtime.format.manifest import MIXED
+from runtime.format.spec import ModelSpec
 
 
 class Planned(NamedTuple):
@@ -36,37 +36,37 @@ class Planned(NamedTuple):
     calibration: Calibration | None = None
 
 
-def new_model(request: Request, config: ModelConfig, plan: Plan = USUAL) -> Model:
+def new_model(request: Request, spec: ModelSpec, plan: Plan = USUAL) -> Model:
     with torch.device("meta"):
         settings = (request.quantization, request.precision, request.target.lowering)
-        return Model(config, *settings, request.rules(config), plan, bool(request.pruning))
+        return Model(spec, *settings, request.rules(spec), plan, bool(request.pruning))
 
 
-def make_plan(request: Request, source: Source, config: ModelConfig, writer: Callable[[], Path]) -> Planned:
+def make_plan(request: Request, source: Source, spec: ModelSpec, writer: Callable[[], Path]) -> Planned:
     """`writer` gives a build of the model that runs here."""
     is_rounded = request.calibration or request.bits or request.sets_expert_bits
     if source.quantized_as and not request.random_weights and is_rounded:
         say(f"warning: {source.name} is quantized already, and rounding it again adds error. Prefer its float weights.")
     if request.calibration:
-        calibration = _calibrated(request, source, config, writer)
+        calibration = _calibrated(request, source, spec, writer)
         return Planned(calibration.plan, calibration)
     if request.sets_expert_bits:
-        return Planned(_experts_plan(request, config))
-    if budget := _budget(request, config):
-        return Planned(budget.spend(even_losses(budget, new_model(request, config))))
+        return Planned(_experts_plan(request, spec))
+    if budget := _budget(request, spec):
+        return Planned(budget.spend(even_losses(budget, new_model(request, spec))))
     if source.quantized_as and not request.random_weights:
         keeps_all = request.quantization == MIXED
-        return Planned(keeping_plan(new_model(request, config), source.checkpoint(), keeps_all, bool(request.tenants)))
+        return Planned(keeping_plan(new_model(request, spec), source.checkpoint(), keeps_all, bool(request.tenants)))
     return Planned({})
 
 
 def tell_shares(model: Model) -> None:
     counts = Counter[str]()
-    for each in model.named_linears.values():
+    for each in model.matrices.values():
         counts[each.form.name] += each.weight_count
     shares = ", ".join(f"{count / counts.total():.0%} {name}" for name, count in counts.most_common())
     say(f"The weights are {shares}: {model.bits_per_weight:.2f} bits each in all.")
-    if any(each.form.bits < 4 <= each.stored_form.bits for bank in model.linears for each in bank.members):
+    if any(each.form.bits < 4 <= each.stored_form.bits for bank in model.linears.values() for each in bank.members):
         say(
             "warning: thresholds widen experts to 5 bits a weight, and then gain no speed. Try --prune-experts instead."
         )
@@ -74,63 +74,64 @@ def tell_shares(model: Model) -> None:
 
 def expert_widths(model: Model) -> list[list[int]] | None:
     """For each layer and expert, if each expert has one."""
-    widths = [[each.form.bits for each in bank.members] for bank in model.linears if bank.members]
+    widths = [[each.form.bits for each in bank.members] for bank in model.linears.values() if bank.members]
     return widths[::2] if widths and widths[::2] == widths[1::2] else None
 
 
-def _experts_plan(request: Request, config: ModelConfig) -> Plan:
+def _experts_plan(request: Request, spec: ModelSpec) -> Plan:
     """As an allocation has it, or else as evenly as can be."""
-    budget = request.expert_budget(config)
+    budget = request.expert_budget(spec)
     if request.expert_allocation:
-        widths = read_widths(Path(request.expert_allocation), config, budget)
+        widths = read_widths(Path(request.expert_allocation), spec, budget)
     else:
         assert budget
-        widths = [evenly(number, config.num_local_experts, budget.bits) for number in range(config.num_hidden_layers)]
-    return {name: each for number, own in enumerate(widths) for name, each in layer_plan(config, number, own).items()}
+        assert spec.moe
+        widths = [evenly(number, spec.moe.num_experts, budget.bits) for number in range(len(spec.layers))]
+    return {name: each for number, own in enumerate(widths) for name, each in layer_plan(spec, number, own).items()}
 
 
-def _budget(request: Request, config: ModelConfig) -> Budget | None:
+def _budget(request: Request, spec: ModelSpec) -> Budget | None:
     """A tenant's own tables are always int8. Without calibration nothing tells what fewer bits would cost."""
     pins_tables = bool(request.tenants or not request.calibration)
-    return Budget(partial(new_model, request, config), request.bits, pins_tables) if request.bits else None
+    return Budget(partial(new_model, request, spec), request.bits, pins_tables) if request.bits else None
 
 
-def _calibrated(request: Request, source: Source, config: ModelConfig, writer: Callable[[], Path]) -> Calibration:
+def _calibrated(request: Request, source: Source, spec: ModelSpec, writer: Callable[[], Path]) -> Calibration:
     """Its codes serve every backend and layout."""
     tokenizer = read_tokenizer(source.folder)
     file = None if request.calibration == AUTO else Path(str(request.calibration))
-    tokens = text.from_file(file, tokenizer, config) if file else None
+    tokens = text.from_file(file, tokenizer, spec) if file else None
     if tokens is None:
         words = keying.writer_inputs(tokenizer, read_text_settings(source.folder, tokenizer, request.row))
     else:
         words = tokens.tolist()
     rounding = keying.Rounding(
         request.quantization,
-        limits=(request.bits, bool(request.tenants), list(request.rules(config))) if request.bits else None,
-        given=_experts_plan(request, config) if request.sets_expert_bits else USUAL,
-        for_experts=None if request.expert_allocation else request.expert_budget(config),
+        limits=(request.bits, bool(request.tenants), list(request.rules(spec))) if request.bits else None,
+        given=_experts_plan(request, spec) if request.sets_expert_bits else USUAL,
+        for_experts=None if request.expert_allocation else request.expert_budget(spec),
     )
-    _budget(request, config)  # Refuses too small a one before the download.
-    check_disk = partial(resources.check_disk, new_model(request, config, rounding.given), source=source, copies=2)
+    _budget(request, spec)  # Refuses too small a one before the download.
+    check_disk = partial(resources.check_disk, new_model(request, spec, rounding.given), source=source, copies=2)
     weights = keying.HashedWeights(source, partial(check_disk, request.artifacts))
 
     def make(folder: Path) -> None:
         check_disk(folder)
         checkpoint = source.checkpoint()
-        is_tied = config.tie_word_embeddings and not checkpoint.has_own_head(config.vocab_size, config.hidden_size)
-        settled = replace(config, tie_word_embeddings=is_tied)
+        is_tied = spec.tie_word_embeddings and not checkpoint.has_own_head(spec.vocab_size, spec.hidden_size)
+        settled = replace(spec, tie_word_embeddings=is_tied)
         journal = Journal(folder, weights.check_unchanged)
 
         def passages() -> Tensor:
-            return text.written(writer(), config, journal) if tokens is None else tokens
+            return text.written(writer(), spec, journal) if tokens is None else tokens
 
         say("Calibrating is done once. If it is stopped it goes on where it was, and --calibration none skips it.")
-        models, tensors = partial(new_model, request, settled), Stored(settled, checkpoint)
+        models, tensors = partial(new_model, request, settled), CheckpointTensors(settled, checkpoint)
         calibrate(models, tensors, passages, _budget(request, settled) or rounding.given, rounding.for_experts, journal)
 
-    entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, config, words, rounding)
+    entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, spec, words, rounding)
     with store.locked(entry):
-        migration.adopt(entry, source, config, request.row, file, rounding)
+        migration.adopt(entry, source, spec, request.row, file, rounding)
         provenance.add(entry, source.name, _calibration_options(request))
     return Calibration(store.part(entry, make, resumes=True))
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from aot.architectures.config import ModelConfig
 from aot.cache import keys
 from aot.cache.store import BUILDS
 from aot.catalog import Row
@@ -15,6 +14,7 @@ from aot.methods.experts.pruning import PruningFile
 from aot.methods.sparse.thresholds import Rule, ThresholdsFile
 from aot.targets import Target
 from runtime.format.manifest import WEIGHTS_FILES, weight_format
+from runtime.format.spec import ModelSpec
 from runtime.system.digests import file_state
 
 AUTO = "auto"
@@ -44,13 +44,13 @@ class Request:
     def sets_expert_bits(self) -> bool:
         return bool(self.expert_bits or self.expert_allocation)
 
-    def expert_budget(self, config: ModelConfig) -> ExpertBudget | None:
+    def expert_budget(self, spec: ModelSpec) -> ExpertBudget | None:
         rule = self.expert_rule or "error"
-        return layer_budget(self.expert_bits, config.num_local_experts, rule) if self.expert_bits else None
+        return layer_budget(self.expert_bits, spec.moe.num_experts, rule) if self.expert_bits and spec.moe else None
 
-    def rules(self, config: ModelConfig) -> dict[str, list[Rule]]:
+    def rules(self, spec: ModelSpec) -> dict[str, list[Rule]]:
         """Only their names shape the weights and the module."""
-        return self.thresholds.by_linear(config) if self.thresholds else {}
+        return self.thresholds.by_linear(spec) if self.thresholds else {}
 
     def build_folder(self, revision: str | None) -> Path:
         return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)

@@ -22,7 +22,7 @@ def check_memory(model: Decoder, target: Target, max_tokens: int) -> None:
     device = next(iter(hardware.devices(target.backend)), None)
     memory, owner = (device.memory, device.address) if device and device.memory else (hardware.host_memory(), "cpu")
     tokens = min(max_tokens, _USUAL_CONTEXT)
-    cache = tokens * model.config.cached_numbers * model.cache_dtype.itemsize
+    cache = tokens * model.spec.kv_numbers_per_token * model.cache_dtype.itemsize
     if (needed := sum(model.sizes.values()) + cache) > memory:
         say(
             f"warning: with a cache of {tokens} tokens this build needs {readable_size(needed)} of memory to run,"
@@ -40,7 +40,7 @@ def check_disk(model: Decoder, folder: Path, source: Source | None, copies: int 
             f" {MORE_ROOM}"
         )
     if source and source.revision:
-        blocks = (math.prod(each.blocks) for each in model.named_linears.values())
+        blocks = (math.prod(each.blocks) for each in model.matrices.values())
         download = 2 * STRIP * GROUP * sum(blocks) - sum(path.stat().st_size for path in source.folder.iterdir())
         shared = folder.stat().st_dev == source.folder.stat().st_dev
         if download > (left := shutil.disk_usage(source.folder).free - needed * shared):

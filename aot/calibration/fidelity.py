@@ -9,8 +9,8 @@ from torch import Tensor
 
 from aot.calibration.passages import MOST_CHARACTERS, check_tokens
 from aot.checkpoint.origin import Opened
-from aot.model.reference import Network
-from aot.model.tensors import Stored
+from aot.model.reference import ReferenceModel
+from aot.model.tensors import CheckpointTensors
 from aot.progress import counter
 from runtime.engine.engine import Engine
 from runtime.format.layout import HEAD
@@ -47,12 +47,16 @@ def read_chunks(path: Path, engine: Engine, most: int, length: int) -> Tensor:
 @torch.no_grad()
 def measure(engine: Engine, reference: Opened, chunks: Tensor, path: Path) -> Fidelity:
     """The first half of a chunk is only context. A build with thresholds prunes the rest, as it would a reply."""
-    config, length = reference.config, chunks.shape[1]
-    network, scored, rows = Network(config, Stored(config, reference.checkpoint)), slice(length // 2, length - 1), []
-    batches, head = check_tokens(chunks, path, config).split(max(1, _TOKENS_AT_ONCE // length)), network.tensors[HEAD]
+    spec, length = reference.spec, chunks.shape[1]
+    network, scored, rows = (
+        ReferenceModel(spec, CheckpointTensors(spec, reference.checkpoint)),
+        slice(length // 2, length - 1),
+        [],
+    )
+    batches, head = check_tokens(chunks, path, spec).split(max(1, _TOKENS_AT_ONCE // length)), network.tensors[HEAD]
     with counter("Scoring", len(chunks), unit="chunk") as progress:
         for batch in batches:
-            for chunk, states in zip(batch, network.states(batch), strict=True):
+            for chunk, states in zip(batch, network.hidden_states(batch), strict=True):
                 logits = torch.from_numpy(engine.logits(chunk.tolist(), generated=length - scored.start))
                 ours, theirs = logits[scored].log_softmax(1), (states[scored] @ head.float().T).log_softmax(1)
                 surprises = [-each.gather(1, chunk[1:][scored, None])[:, 0] for each in (ours, theirs)]

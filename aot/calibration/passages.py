@@ -7,9 +7,9 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from aot.architectures.config import ModelConfig
 from aot.calibration.generation import STREAMS, Writer
 from runtime.engine.engine import Engine
+from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
 from runtime.system.files import read_text
 from runtime.text.tokenizing import encode, text_start
@@ -33,16 +33,16 @@ def cut(path: Path, tokenizer: Tokenizer | None, most: int, length: int) -> Tens
     return torch.tensor([opening + tokens[at : at + length] for at in starts])
 
 
-def check_tokens(tokens: Tensor, path: Path, config: ModelConfig) -> Tensor:
-    if len(strays := tokens[(tokens < 0) | (tokens >= config.vocab_size)]):
-        raise IngotError(f"{path} has the token {strays[0]}, but the model's run from 0 to {config.vocab_size - 1}.")
+def check_tokens(tokens: Tensor, path: Path, spec: ModelSpec) -> Tensor:
+    if len(strays := tokens[(tokens < 0) | (tokens >= spec.vocab_size)]):
+        raise IngotError(f"{path} has the token {strays[0]}, but the model's run from 0 to {spec.vocab_size - 1}.")
     return tokens
 
 
 def start_writer(
-    build: Path, config: ModelConfig, length: int, most_streams: int = STREAMS, **engine_options: Any
+    build: Path, spec: ModelSpec, length: int, most_streams: int = STREAMS, **engine_options: Any
 ) -> Writer:
     """For passages of up to `length` tokens."""
-    each_stream = length * 2 * config.cached_numbers
+    each_stream = length * 2 * spec.kv_numbers_per_token
     streams = min(max(_CACHE_BYTES // each_stream, 1), most_streams)
     return Writer(Engine(build, cache_slots=streams * length, window=length, **engine_options), 0, streams)

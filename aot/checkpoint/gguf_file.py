@@ -12,12 +12,13 @@ from typing import Any
 import gguf
 import numpy as np
 
+from aot.architectures.config import Config
+from aot.architectures.registry import FAMILIES, USE_A_FAMILY, gguf_model_type
 from aot.checkpoint.gguf_tokenizer import write_tokenizer
 from runtime.system.errors import first_line
 from runtime.system.files import BadFile
 
 FLOATS = ("F32", "F16", "BF16")
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's and Mixtral's files say llama.
 _SETTINGS = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
@@ -86,18 +87,26 @@ class GgufFile:
     def is_quantized(self) -> bool:
         return any(each.tensor_type.name not in FLOATS for each in self.tensors.values())
 
+    @property
+    def family(self) -> type[Config]:
+        return FAMILIES[self.config["model_type"]]
+
     @cached_property
     def config(self) -> dict[str, Any]:
-        if (kind := self.get("general.architecture", str)) not in _ARCHITECTURES:
-            raise BadFile(f"{self.path} has the architecture {kind!r}. Use a Llama, Mistral, Mixtral or Qwen model.")
+        """The fields of a `config.json` for this file."""
+        kind = self.get("general.architecture", str)
+        has_experts = self.get(f"{kind}.expert_count", int | float, 0) > 1
+        if not (model_type := gguf_model_type(kind, has_experts)):
+            raise BadFile(f"{self.path} has the architecture {kind!r}{' with experts' * has_experts}. {USE_A_FAMILY}")
         if "token_embd.weight" not in self.tensors:
             raise BadFile(f"{self.path} has no token_embd.weight. Give a whole model, not an adapter or vocabulary.")
-        fields = {name: value for key, name in _SETTINGS.items() if (value := self.get(f"{kind}.{key}", int | float))}
+        stated = _SETTINGS | FAMILIES[model_type].gguf_fields
+        fields = {name: value for key, name in stated.items() if (value := self.get(f"{kind}.{key}", int | float))}
         fields.setdefault("rope_theta", 10000.0)  # llama.cpp's for every model.
         fields.setdefault("num_key_value_heads", heads := fields.get("num_attention_heads", 1))
         dim = fields.setdefault("head_dim", fields.get("hidden_size", 0) // heads)
         return fields | {
-            "model_type": "mixtral" if kind == "llama" and fields.get("num_local_experts", 0) > 1 else kind,
+            "model_type": model_type,
             "vocab_size": int(self.tensors["token_embd.weight"].shape[-1]),
             "tie_word_embeddings": "output.weight" not in self.tensors,
             "attention_bias": "blk.0.attn_output.bias" in self.tensors,
@@ -106,6 +115,8 @@ class GgufFile:
         }
 
     def _rope_scaling(self, kind: str) -> dict[str, Any] | None:
+        if "rope_factors_long.weight" in self.tensors:
+            return {"rope_type": "longrope"}
         if "rope_freqs.weight" in self.tensors:  # Llama 3's rule, worked out for each frequency.
             divisors = self.tensors["rope_freqs.weight"].data
             return {"rope_type": "divisors", "divisors": divisors.tolist() if divisors.size <= _MOST_DIVISORS else None}

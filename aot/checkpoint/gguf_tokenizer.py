@@ -25,11 +25,13 @@ _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS, _MARKS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+", r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LLAMA_3, _QWEN = ("llama-bpe", "llama3", "llama-v3"), ("qwen2", "deepseek-r1-qwen")
+_WORDS_OF_LLAMA_3 = (*_LLAMA_3, "smaug-bpe", "dbrx")  # SmolLM3's files, and Phi-4's.
+_SINGLE_DIGITS = ("smollm", "refact", "starcoder")  # Granite's files say refact.
 _PATTERNS = {  # By the rule's name. Those without are GPT-2's.
-    **dict.fromkeys(_LLAMA_3, rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_SPACES}"),
+    **dict.fromkeys(_WORDS_OF_LLAMA_3, rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_SPACES}"),
     **dict.fromkeys(_QWEN, rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_SPACES}"),
     "tekken": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}",
-    **dict.fromkeys(("gpt-2", "smollm")),
+    **dict.fromkeys(("gpt-2", *_SINGLE_DIGITS)),
 }
 _SAMPLING = dict(temp="temperature", top_k="top_k", top_p="top_p", min_p="min_p", penalty_repeat="repetition_penalty")
 # A file names one token that ends a text, and llama.cpp knows a chat's others by their spelling.
@@ -57,7 +59,12 @@ def write_tokenizer(file: GgufFile, folder: Path) -> None:
     types = dict(zip(tokens, file.get("tokenizer.ggml.token_type", list, [], of=int), strict=False))
     added = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     special = {token: kind != TokenType.USER_DEFINED for token, kind in types.items() if token and kind in added}
-    tokenizer.add_tokens([AddedToken(token, special=each, normalized=False) for token, each in special.items()])
+    added_tokens = []
+    strips = model == "llama" and file.family.gguf_strips_after_special
+    for token, is_special in special.items():
+        rstrip = strips and token not in ("<unk>", "<s>", "<|endoftext|>")
+        added_tokens.append(AddedToken(token, special=is_special, normalized=False, rstrip=rstrip))
+    tokenizer.add_tokens(added_tokens)
     usually_opens = model == "llama" or file.get("tokenizer.ggml.pre") in (*_LLAMA_3, "tekken")
     if "bos_token" in named and file.get("tokenizer.ggml.add_bos_token", bool, usually_opens):
         opening = {"id": "bos", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}
@@ -96,8 +103,8 @@ def _bytes(file: GgufFile, tokens: list[str]) -> Tokenizer:
         )
     merges = [tuple(each.split(" ", 1)) for each in file.get("tokenizer.ggml.merges", list, of=str)]
     numbers, pattern = {each: at for at, each in enumerate(tokens)}, _PATTERNS[rule]
-    tokenizer = Tokenizer(BPE(numbers, merges, ignore_merges=rule in (*_LLAMA_3, "tekken")))
-    steps = [pre_tokenizers.Digits(individual_digits=True)] * (rule == "smollm")
+    tokenizer = Tokenizer(BPE(numbers, merges, ignore_merges=rule in (*_LLAMA_3, "smaug-bpe", "tekken")))
+    steps = [pre_tokenizers.Digits(individual_digits=True)] * (rule in _SINGLE_DIGITS)
     cut = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
     in_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*steps, *cut, in_bytes]), decoders.ByteLevel()

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aot.architectures.config import MOST_EXPERTS
 from aot.checkpoint.gguf_file import FLOATS, GgufFile
 from aot.checkpoint.reader import Checkpoint, Origin
 from aot.quant.formats import FORMATS, Coded, Format
-from runtime.format.layout import GROUP, MIXTURE
+from runtime.format.layout import GROUP, MOE_BLOCK, MOST_EXPERTS
 from runtime.system.files import BadFile
 
 _NAMES = {
@@ -25,10 +24,10 @@ _NAMES = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
     "attn_output": "self_attn.o_proj",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-    "ffn_gate_inp": f"{MIXTURE}.gate",
+    "ffn_gate_inp": f"{MOE_BLOCK}.gate",
 }
 _OF_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 _ONE, _NOUGHT = b"\x00\x3c", b"\x00\x00"  # In f16.
@@ -52,13 +51,19 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, file: GgufFile) -> None:
         self._file = file
         self._tensors = dict(chain(*(_named(*each) for each in file.tensors.items() if each[0] != "rope_freqs.weight")))
+        if file.family.fused_projections:  # GGUF's `ffn_up` then holds the gate too.
+            self._tensors = {name.replace(".up_proj.", ".gate_up_proj."): each for name, each in self._tensors.items()}
         super().__init__({file.path: []})
 
-    def origin(self, name: str) -> Origin | None:
+    def _origin(self, name: str) -> Origin | None:
         if name not in self or (kind := self._tensors[name].tensor_type).name in FLOATS:
             return None
         weights, size = gguf.GGML_QUANT_SIZES[kind]
         return Origin(kind.name, 8 * size / weights, FORMATS[_HELD[kind.name][0]] if kind.name in _HELD else None)
+
+    def _add_part(self, name: str, whole: str, rows: slice) -> None:
+        """Make the part a view of the file, so that the whole is not decoded again for each."""
+        self._tensors[name] = self._tensors[whole]._replace(data=self._tensors[whole].data[rows])
 
     def _names(self, path: Path) -> list[str]:
         return list(self._tensors)
@@ -88,7 +93,7 @@ class GgufCheckpoint(Checkpoint):
     def _rows(self, name: str) -> np.ndarray:
         """A copy. llama.cpp's Llama turns neighbouring numbers of a head together, and ours turns its two halves."""
         data, config = self._tensors[name].data, self._file.config
-        is_paired = config["model_type"] in ("llama", "mixtral") and re.search(r"\.[qk]_proj\.", name)
+        is_paired = self._file.family.gguf_permutes_qk and re.search(r"\.[qk]_proj\.", name)
         if not is_paired or len(data) % (dim := int(config["head_dim"])):
             return np.array(data)
         return data[np.arange(len(data)).reshape(-1, dim // 2, 2).swapaxes(1, 2).flatten()]
@@ -103,7 +108,7 @@ def _named(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
         raise BadFile(f"The GGUF file's {name} is not a stack of up to {MOST_EXPERTS} experts. Download it again.")
     for expert, data in [(match[3], tensor.data)] if match[3] else enumerate(tensor.data):
         yield (
-            f"model.layers.{match[1]}.{MIXTURE}.experts.{expert}.{_OF_EXPERTS[match[2]]}.weight",
+            f"model.layers.{match[1]}.{MOE_BLOCK}.experts.{expert}.{_OF_EXPERTS[match[2]]}.weight",
             tensor._replace(data=data),
         )
 

@@ -64,7 +64,7 @@ class McMoeCheckpoint(Checkpoint):
                 self._tensors.pop(f"{module}.W_q", None)
         super().__init__({path: []})
 
-    def origin(self, name: str) -> Origin | None:
+    def _origin(self, name: str) -> Origin | None:
         if not isinstance(packed := self._tensors.get(name), _Packed):
             return None
         run, size = math.gcd(packed.run, 4 * GROUP), packed.words.nbytes + packed.scales.nbytes + packed.zeros.nbytes

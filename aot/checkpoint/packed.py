@@ -38,7 +38,7 @@ class PackedCheckpoint(Checkpoint):
             if f"{stem}bias" in self and not self._load(f"{stem}bias").any():  # AutoGPTQ gave every Linear one.
                 self._unread.discard(f"{stem}bias")
 
-    def origin(self, name: str) -> Origin | None:
+    def _origin(self, name: str) -> Origin | None:
         if name not in self._stems:
             return None
         bits, groups = self._layout(name)

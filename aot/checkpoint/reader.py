@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +10,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from aot.architectures.config import ModelConfig
 from aot.checkpoint.pickles import check_saved, plain_tensors
 from aot.quant.formats import Coded, Format
 from runtime.format.layout import EMBEDDING, HEAD
+from runtime.format.spec import ModelSpec
 from runtime.system.files import BadFile
 
 FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -28,13 +29,14 @@ class Origin(NamedTuple):
 
 
 class Checkpoint:
-    """Of floats. The quantized ones in `aot/imports/` give floats too, and also their codes."""
+    """A checkpoint of floats. Its quantized subclasses give floats too, and also their codes."""
 
     has_f16_tables = False  # Beside codes. Then they stay so, since rounding an embedding can change a token's experts.
 
     def __init__(self, files: dict[Path, list[str]]) -> None:
         self._folder = next(iter(files)).parent
         self._last_pickle: dict[Path, dict[str, Tensor]] = {}
+        self._fused: dict[str, tuple[str, slice]] = {}  # The stored tensor that holds one, and its rows there.
         held = {path: self._names(path) for path in files}
         self._files = {name: path for path, names in held.items() for name in names}
         for path, listed in files.items():
@@ -54,22 +56,45 @@ class Checkpoint:
         if name not in self._files:
             raise BadFile(f"The checkpoint in {self._folder} has no tensor {name}. Does config.json belong to it?")
         self.pass_over(name)
-        return self._load(name)
+        whole, rows = self._fused.get(name, (name, None))
+        return self._load(name) if rows is None else torch.atleast_1d(self._load(whole))[rows]
 
     def origin(self, name: str) -> Origin | None:
-        """None for floats."""
-        return None
+        """Return how a matrix is quantized, or None if it is stored as floats."""
+        return self._origin(self._fused[name][0] if name in self._fused else name)
 
     def coded(self, name: str, form: Format, *shape: int) -> Coded:
-        """`form` is that of the matrix's origin. It comes with its inputs in the origin's order."""
+        """Return a matrix's codes in the format of its origin, with its inputs in the origin's order."""
         self.pass_over(name)
-        if (coded := self._coded(name, form)).codes.shape != shape:
+        whole, rows = self._fused.get(name, (name, slice(None)))
+        coded = self._coded(whole, form).rows(rows)
+        if coded.codes.shape != shape:
             self.read(name, *shape)  # Which says why.
         return coded
+
+    def split_fused(self, spec: ModelSpec) -> None:
+        """Offer the parts of each `qkv_proj` and `gate_up_proj` under the names of separate projections."""
+        for stage in spec.matrices.values():
+            *firsts, last = stage.projections
+            whole = f"{last.rpartition('.')[0]}.{stage.module.rpartition('.')[2]}.weight"
+            if not firsts or whole not in self:
+                continue
+            starts = [0, *accumulate(stage.projections[name] for name in firsts)]
+            # The last part takes all that is left, so that `read` notices a tensor that is too long.
+            for name, start, stop in zip(stage.projections, starts, [*starts[1:], None], strict=True):
+                self._add_part(f"{name}.weight", whole, slice(start, stop))
+                self._files[f"{name}.weight"] = self._files[whole]
+            self.pass_over(whole)
 
     def pass_over(self, *names: str) -> None:
         """They count as read."""
         self._unread.difference_update(names)
+
+    def _add_part(self, name: str, whole: str, rows: slice) -> None:
+        self._fused[name] = whole, rows
+
+    def _origin(self, name: str) -> Origin | None:
+        return None
 
     def _coded(self, name: str, form: Format) -> Coded:
         raise NotImplementedError
@@ -92,17 +117,17 @@ class Checkpoint:
             )
         return tensor
 
-    def table(self, name: str, config: ModelConfig) -> Tensor:
+    def table(self, name: str, spec: ModelSpec) -> Tensor:
         """The embedding or the head."""
-        return self.read(self.table_name(name, config), config.vocab_size, config.hidden_size)
+        return self.read(self.table_name(name, spec), spec.vocab_size, spec.hidden_size)
 
-    def table_name(self, name: str, config: ModelConfig) -> str:
+    def table_name(self, name: str, spec: ModelSpec) -> str:
         """A tied checkpoint may keep its one table under either name."""
-        return name if name in self or not config.tie_word_embeddings else HEAD if name == EMBEDDING else EMBEDDING
+        return name if name in self or not spec.tie_word_embeddings else HEAD if name == EMBEDDING else EMBEDDING
 
-    def outer(self, name: str, config: ModelConfig) -> Tensor:
+    def outer(self, name: str, spec: ModelSpec) -> Tensor:
         """A tensor of one of our Linears that is outside the layers."""
-        return self.table(HEAD if name == HEAD else EMBEDDING, config)
+        return self.table(HEAD if name == HEAD else EMBEDDING, spec)
 
     def has_own_head(self, *shape: int) -> bool:
         """Many tied checkpoints store the one table twice."""

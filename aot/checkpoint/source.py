@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
-from aot.architectures.config import check_packing
+from aot.architectures.registry import check_packing, family_of, read_spec
 from aot.cache.keys import SLOW_TOKENIZER_FILES, TOOL_TEMPLATE_FILE, folder_state
 from runtime.system import disk
 from runtime.system.digests import file_state
@@ -79,6 +79,13 @@ class Source:
         return str(self.packing["quant_method"]).upper() if self.packing else None
 
     def checkpoint(self) -> Checkpoint:
+        """Open the weights, downloading them first if need be."""
+        checkpoint = self._stored_checkpoint()
+        if family_of(self.folder).fused_projections:
+            checkpoint.split_fused(read_spec(self.folder, self.name))
+        return checkpoint
+
+    def _stored_checkpoint(self) -> Checkpoint:
         if self.gguf:
             from aot.checkpoint.gguf_weights import GgufCheckpoint
 
@@ -90,8 +97,8 @@ class Source:
             return mcmoe.McMoeCheckpoint(self.folder / MCMOE_FILE)
         if self.packing:
             return packed.PackedCheckpoint(self.weight_files(), self.packing)
-        is_mixtral = read_json(self.folder / "config.json").get("model_type") == "mixtral"
-        return (stacked.StackedCheckpoint if is_mixtral else Checkpoint)(self.weight_files())
+        has_experts = read_spec(self.folder, self.name).moe
+        return (stacked.StackedCheckpoint if has_experts else Checkpoint)(self.weight_files())
 
     @property
     def _is_mcmoe(self) -> bool:
@@ -100,13 +107,13 @@ class Source:
     @property
     def packing(self) -> dict[str, Any]:
         """The settings of a GPTQ or AWQ checkpoint. AutoGPTQ once kept them in a file of their own."""
-        if settings := read_json(self.folder / "config.json").get("quantization_config"):
-            return dict(settings)
-        if settings := read_json(path := self.folder / "quantize_config.json", optional=True):
-            try:
-                check_packing(settings := settings | {"quant_method": "gptq"})
-            except ValueError as error:
-                raise BadFile(f"{path}: {error}") from error
+        if stated := read_json(self.folder / "config.json").get("quantization_config"):
+            return dict(stated)
+        path = self.folder / "quantize_config.json"
+        settings = read_json(path, optional=True)
+        if settings:
+            settings["quant_method"] = "gptq"
+            check_packing(settings, str(path))
         return settings
 
     def weight_paths(self) -> list[Path]:

@@ -10,9 +10,8 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
-from aot.architectures.config import MOST_EXPERTS
 from aot.checkpoint.reader import Checkpoint
-from runtime.format.layout import MIXTURE
+from runtime.format.layout import MOE_BLOCK, MOST_EXPERTS
 
 STACKS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
@@ -21,8 +20,8 @@ class StackedCheckpoint(Checkpoint):
     def __init__(self, files: dict[Path, list[str]]) -> None:
         super().__init__(files)
         self._places: dict[str, tuple[str, tuple[int, slice] | None]] = {}  # A stored tensor, and any part of it.
-        for stored in [name for name in self if re.search(rf"\.(mlp|{MIXTURE})\.", name)]:
-            stem, _, last = (name := stored.replace(".mlp.", f".{MIXTURE}.")).rpartition(".")
+        for stored in [name for name in self if re.search(rf"\.(mlp|{MOE_BLOCK})\.", name)]:
+            stem, _, last = (name := stored.replace(".mlp.", f".{MOE_BLOCK}.")).rpartition(".")
             if last not in STACKS or len(shape := self._shape(stored)) != 3:
                 self._places[name] = stored, None
                 continue

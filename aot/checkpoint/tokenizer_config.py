@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from aot.architectures.registry import family_of
 from aot.checkpoint.sentence_piece import SENTENCE_PIECE_FILE, piece_decoder
 from runtime.format.manifest import TOKENIZER_FILE
 from runtime.system.files import BadFile, read_json
@@ -76,8 +77,7 @@ class TokenizerConfig:
 
         It has no normalizer, under which `</s>` would be a token only after a space if it is marked `normalized`.
         """
-        model_type = read_json(self.folder / "config.json", optional=True).get("model_type")
-        if not self._names_llama_class() or model_type in ("mistral", "mixtral"):
+        if not (self._names_llama_class() and family_of(self.folder).follows_tokenizer_class):
             return
         if isinstance(tokenizer.decoder, decoders.ByteLevel) or not isinstance(tokenizer.model, models.BPE):
             return

@@ -1,29 +1,32 @@
-"""The one model: a stateless step of Llama, Mistral, Mixtral or Qwen, made of the Linears in `linears.py`."""
+"""The compiled model: a stateless step that runs a `ModelSpec` on the custom ops of `aot/ops/`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum, auto
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from aot.architectures.config import ModelConfig
 from aot.kernels.heads import Heads
 from aot.model.experts import new_linear
-from aot.model.linears import Linear, Own, RMSNorm, Storage, Table, Tally
+from aot.model.forward import run_layer
+from aot.model.linears import Deltas, Linear, RMSNorm, SparsityStats, Storage, Table
 from aot.ops import inputs, routing, tenants
 from aot.ops.attention import attention
 from aot.quant.formats import F32, FORMATS
-from runtime.format.layout import ROUTER, banks, projections
+from runtime.format.layout import ROUTER
 from runtime.format.manifest import table_format, usual_format
+from runtime.format.spec import ModelSpec
+from runtime.format.stages import AttentionStage, LinearStage, MoeStage
 
-Plan = Mapping[str, Storage]  # By the names of the matrices that are not stored in the build's usual way.
+Plan = Mapping[str, Storage]  # By the names of the matrices that are not stored in the build's usual format.
 USUAL: Plan = {}
 
 
 class Rows(IntEnum):
-    """Of a step's table. Each is a part of the one before."""
+    """Which tokens an op runs on: all, those that need a hidden state, or those that need logits.
+
+    Each is a subset of the one before.
+    """
 
     ALL = 0
     FINISHED = auto()
@@ -31,157 +34,189 @@ class Rows(IntEnum):
 
 
 class Layer(nn.Module):
+    """Holds one layer's parameters. Its norms and Linears are added under the names that its stages give."""
+
     qk_norm: Tensor | None
     rules: Tensor | None  # The ratio and the magnitude under which experts are skipped.
 
-    def __init__(
-        self, config: ModelConfig, plan: Plan, lowering: str, has_norm: bool, sparse: list[str], skips: bool
-    ) -> None:
-        """`plan` has all of the layer's matrices."""
+    def __init__(self, qk_norm_width: int | None, skips: bool) -> None:
         super().__init__()
-        self.config, self.lowering = config, lowering
-        self.input_layernorm, self.post_attention_layernorm = RMSNorm(config) if has_norm else None, RMSNorm(config)
-        self.register_buffer("qk_norm", torch.empty(2, config.head_dim) if config.qk_norm else None)
+        self.register_buffer("qk_norm", torch.empty(2, qk_norm_width) if qk_norm_width else None)
         self.register_buffer("rules", torch.empty(2) if skips else None)
-        linears = {}
-        for kind, shapes in banks(asdict(config)).items():
-            own = [name for name in plan if name.partition(".")[0] == kind]
-            # A router is tiny, and the least error in it can send a token to another expert.
-            wanted = [Storage(F32.name) if kind == ROUTER else plan[name] for name in own]
-            linears[kind] = new_linear(shapes, wanted, any(name in sparse for name in own), lowering)
-        self.qkv_proj, self.o_proj, self.router = linears["qkv_proj"], linears["o_proj"], linears.get(ROUTER)
-        self.gate_up_proj, self.down_proj = linears["gate_up_proj"], linears["down_proj"]
 
-    def feed_forward(self, x: Tensor, own: Callable[[Linear], Own], tally: Tally | None) -> Tensor:
-        """Added to `x`."""
-        if self.router:
-            return self._mixture(x, self.router, own, tally)
-        inner = self.gate_up_proj(x, own(self.gate_up_proj), norm=self.post_attention_layernorm, tally=tally)
-        return self.down_proj(inner, own(self.down_proj), addend=x, tally=tally)
 
-    def _mixture(self, x: Tensor, router: Linear, own: Callable[[Linear], Own], tally: Tally | None) -> Tensor:
-        """Each token gets a row for each expert that it chooses, and the banks take the rows sorted by expert."""
-        count, lowering, tenancy = self.config.num_local_experts, self.lowering, own(router)
-        normed = self.post_attention_layernorm(x, tenancy, lowering)
-        rule = (normed, self.rules, tally.rows) if tally and self.rules is not None else (None, None, None)
-        choices, weights = routing.choose(
-            router(normed, tenancy), *rule, count, self.config.num_experts_per_tok, lowering
-        )
-        routes = routing.Routes(*routing.sort_choices(choices, count, lowering))
-        owners = routing.owners(tenancy[0], routes.sources, routes.experts, count, lowering) if tenancy else None
-        y, counted = (
-            inputs.pick(normed, routes.sources, lowering),
-            tally and Tally(inputs.pick(tally.rows, routes.sources, lowering)),
-        )
-        for bank in (self.gate_up_proj, self.down_proj):
-            y = bank(y, (owners, own(bank)[1]) if tenancy else (), tally=counted, routes=routes)
-        if tally and counted:
-            tally.rows = routing.count_up(tally.rows, counted.rows, routes.places, choices, count, lowering)
-        return routing.combine(x, y, routes.places, weights, lowering)
+def norm_module(weight: str) -> str:
+    """Return the name of the RMSNorm that holds one of the checkpoint's weights."""
+    return weight.removeprefix("model.").removesuffix(".weight")
+
+
+def rope_parameter(table: int) -> str:
+    return f"rope_turns_{table}" if table else "rope_turns"
 
 
 class Decoder(nn.Module):
-    """What the model and a draft head share: an embedding, and layers that read and write a cache."""
+    """The parameters that the model and a draft head share: an embedding, and layers that use a KV cache.
 
-    rope_turns: Tensor
+    `sparse` names the matrices that have thresholds, and if it `skips`, experts are pruned.
+    """
 
     def __init__(
         self,
-        config: ModelConfig,
+        spec: ModelSpec,
         quantization: str,
         precision: str,
         lowering: str,
-        has_first_norm: bool = True,
         sparse: Collection[str] = (),
         plan: Plan = USUAL,
         skips: bool = False,
     ) -> None:
-        """`sparse` names the matrices that have thresholds. If it `skips`, experts are pruned."""
         super().__init__()
-        self.has_tally, kinds = bool(sparse) or skips, projections(asdict(config))
-        self.config, self.lowering, self.cache_dtype = config, lowering, FORMATS[precision].dtype
-        epsilon = config.rms_norm_eps if config.qk_norm else 0.0
-        self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim, epsilon)
-        self.usual, self.usual_table = (Storage(each(quantization, precision)) for each in (usual_format, table_format))
-        self.embed_tokens = Table(config, plan.get("embed_tokens", self.usual_table), lowering)
-        self.layers = nn.ModuleList(
-            Layer(
-                config,
-                {each: plan.get(f"layers.{number}.{each}", self.usual) for each in kinds},
-                lowering,
-                has_first_norm or number > 0,
-                [each for each in kinds if f"layers.{number}.{each}" in sparse],
-                skips,
-            )
-            for number in range(config.num_hidden_layers)
-        )
-        self.register_buffer("rope_turns", torch.empty(config.head_dim // 2, dtype=torch.int32))
+        self.spec, self.lowering = spec, lowering
+        self.has_tally = bool(sparse) or skips
+        self.cache_dtype = FORMATS[precision].dtype
+        self.usual = Storage(usual_format(quantization, precision))
+        self.usual_table = Storage(table_format(quantization, precision))
+        self.embed_tokens = Table(spec, plan.get("embed_tokens", self.usual_table), lowering)
+        attentions = [layer.attention for layer in spec.layers]
+        self.layers = nn.ModuleList(Layer(each.head_dim if each.qk_norm else None, skips) for each in attentions)
+        for norm in filter(None, (each.norm for each in spec.matrices.values())):
+            self.set_submodule(norm_module(norm), RMSNorm(spec))
+        for name, stages in spec.linears.items():
+            # A router is tiny, and the least error in it can send a token to another expert.
+            usual = Storage(F32.name) if name.endswith(ROUTER) else None
+            storages = [usual or plan.get(each.name, self.usual) for each in stages]
+            is_sparse = any(each.name in sparse for each in stages)
+            self.set_submodule(name, new_linear(stages, storages, is_sparse, lowering))
+        for table, inv_freq in enumerate(spec.rope_tables):
+            self.register_buffer(rope_parameter(table), torch.empty(len(inv_freq), dtype=torch.int32))
 
     @property
-    def named_linears(self) -> dict[str, Linear]:
-        """One for each matrix, so a bank's members stand in its place."""
-        named = dict[str, Linear]()
-        for name, each in self.named_modules():
-            if isinstance(each, Linear):
-                named |= each.matrices(name)
-        return named
+    def linears(self) -> dict[str, Linear]:
+        """The Linears that are called, by module name, in the order of their delta buffers."""
+        return {name: each for name, each in self.named_modules() if isinstance(each, Linear)}
 
     @property
-    def linears(self) -> list[Linear]:
-        """Those that are called, in the order of their arenas."""
-        return [each for each in self.modules() if isinstance(each, Linear)]
+    def matrices(self) -> dict[str, Linear]:
+        """A Linear for each matrix by name, so that each expert has its own."""
+        return {name: each for module, linear in self.linears.items() for name, each in linear.matrices(module).items()}
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Of each parameter, in bytes."""
+        """The bytes of each parameter."""
         return {name: tensor.nbytes for name, tensor in self.named_buffers()}
 
     @property
     def bits_per_weight(self) -> float:
-        """In all: with scales, norms and padding, over the matrices' weights."""
-        return 8 * sum(self.sizes.values()) / sum(each.weight_count for each in self.named_linears.values())
+        """The bits of all parameters, with scales, norms and padding, over the number of the matrices' weights."""
+        return 8 * sum(self.sizes.values()) / sum(each.weight_count for each in self.matrices.values())
 
-    def own(self, linear: Linear, tenancy: Sequence[Tensor], rows: Rows) -> Own:
-        return (tenancy[rows], tenancy[len(Rows) + self.linears.index(linear)]) if tenancy else ()
 
-    def pick(self, x: Tensor, rows: Tensor) -> Tensor:
-        """The entry point for one token has nothing to choose."""
-        is_one = all(isinstance(size, int) and size == 1 for size in (x.shape[0], rows.shape[0]))
-        return x if is_one else inputs.pick(x, rows, self.lowering)
+class CompiledStep:
+    """The compiled primitives of the forward pass, with the arguments of one call. Activations are f32 and padded.
 
-    def decode(
+    `tenancy` is empty, or the tenants of each of `Rows` and then a delta buffer for each Linear.
+    """
+
+    def __init__(
         self,
-        x: Tensor,
-        table: Tensor,
+        model: Decoder,
+        metadata: Tensor,
         read_slots: Tensor,
         finished: Tensor,
-        caches: list[Tensor],
+        caches: Sequence[Tensor],
         tenancy: Sequence[Tensor] = (),
-        tally: Tally | None = None,
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Gives the last layer's output for the `finished` rows, and the updated caches."""
-        rotations, updated = inputs.rotations(table, self.rope_turns, self.lowering), []
-        own = partial(self.own, tenancy=tenancy, rows=Rows.ALL)
-        for layer, cache in zip(self.layers.children(), caches, strict=True):
-            assert isinstance(layer, Layer)
-            qkv, gains = layer.qkv_proj(x, own(layer.qkv_proj), norm=layer.input_layernorm, tally=tally), layer.qk_norm
-            if tenancy and gains is not None:
-                gains = tenants.own_head_gains(gains, *own(layer.qkv_proj), self.lowering)
-            cache, mixed = attention(qkv, rotations, table, gains, cache, read_slots, self.heads, self.lowering)
-            updated.append(cache)
-            if len(updated) == len(caches):  # The cache is complete, so the other rows matter no more.
-                x, mixed, own = self.pick(x, finished), self.pick(mixed, finished), partial(own, rows=Rows.FINISHED)
-                if tally:
-                    tally.rows = self.pick(tally.rows, finished)
-            x = layer.o_proj(mixed, own(layer.o_proj), addend=x, tally=tally)
-            x = layer.feed_forward(x, own, tally)
-        return x, updated
+        stats: SparsityStats | None = None,
+    ) -> None:
+        self._model, self._lowering, self._linears = model, model.lowering, model.linears
+        self._metadata, self._read_slots, self._finished = metadata, read_slots, finished
+        self._tenants = tenancy[: len(Rows)]
+        self._delta_buffers = dict(zip(self._linears, tenancy[len(Rows) :], strict=bool(tenancy)))
+        self._rows = Rows.ALL
+        self._rotations = dict[tuple[float, ...], Tensor]()
+        self.caches, self.stats = list(caches), stats
+
+    def deltas(self, module: str, rows: Rows | None = None) -> Deltas:
+        """Return a Linear's tenant arguments, for `rows` or else for the tokens that are still in the stream."""
+        if not self._tenants:
+            return ()
+        return self._tenants[self._rows if rows is None else rows], self._delta_buffers[module]
+
+    def pick(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Return `x[rows]`. The entry point for one token has nothing to choose."""
+        is_one = all(isinstance(size, int) and size == 1 for size in (x.shape[0], rows.shape[0]))
+        return x if is_one else inputs.pick(x, rows, self._lowering)
+
+    def embed(self) -> Tensor:
+        x = self._model.embed_tokens.embed(self._metadata, self.deltas("embed_tokens"))
+        return x if self._model.spec.embedding_scale == 1 else x * self._model.spec.embedding_scale
+
+    def decode(self, x: Tensor) -> Tensor:
+        """Run every layer, updating `caches`, and return the last one's output for the finished rows."""
+        for table, inv_freq in enumerate(self._model.spec.rope_tables):
+            turns = getattr(self._model, rope_parameter(table))
+            self._rotations[inv_freq] = inputs.rotations(self._metadata, turns, self._lowering)
+        for stages in self._model.spec.stages:
+            x = run_layer(stages, self, x)
+        return x
+
+    def linear(self, stage: LinearStage, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._linears[stage.module](
+            x, self.deltas(stage.module), norm=self._norm(stage), residual=residual, stats=self.stats
+        )
+
+    def attention(self, stage: AttentionStage, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        spec, qk_norm = stage.spec, self._layer(stage).qk_norm
+        if self._tenants and qk_norm is not None:
+            qk_norm = tenants.own_head_gains(qk_norm, *self.deltas(stage.qkv.module), self._lowering)
+        epsilon = self._model.spec.rms_norm_eps if spec.qk_norm else 0.0
+        heads = Heads(spec.num_heads, spec.num_kv_heads, spec.head_dim, epsilon, scale=spec.scale)
+        rotations, cache = self._rotations[spec.inv_freq], self.caches[stage.layer]
+        self.caches[stage.layer], y = attention(
+            qkv, rotations, self._metadata, qk_norm, cache, self._read_slots, heads, self._lowering
+        )
+        if stage.layer == len(self.caches) - 1:  # The cache is complete, so only the finished rows matter now.
+            self._rows = Rows.FINISHED
+            residual, y = self.pick(residual, self._finished), self.pick(y, self._finished)
+            if self.stats:
+                self.stats.rows = self.pick(self.stats.rows, self._finished)
+        return y, residual
+
+    def moe(self, stage: MoeStage, residual: Tensor) -> Tensor:
+        """Give each token a row for each expert that it chooses, and run the experts on the rows sorted by expert."""
+        count, lowering, stats = stage.spec.num_experts, self._lowering, self.stats
+        norm, deltas = self._norm(stage.router), self.deltas(stage.router.module)
+        assert norm
+        normed = norm(residual, deltas, lowering)
+        rules = self._layer(stage).rules
+        skipping = (normed, rules, stats.rows) if stats and rules is not None else (None, None, None)
+        logits = self._linears[stage.router.module](normed, deltas)
+        choices, weights = routing.choose(logits, *skipping, count, stage.spec.top_k, lowering)
+        routes = routing.Routes(*routing.sort_choices(choices, count, lowering))
+        owners = routing.owners(deltas[0], routes.sources, routes.experts, count, lowering) if deltas else None
+        y = inputs.pick(normed, routes.sources, lowering)
+        routed_stats = stats and SparsityStats(inputs.pick(stats.rows, routes.sources, lowering))
+        for module in (each.module for each in stage.experts[0]):
+            routed_deltas = (owners, self._delta_buffers[module]) if deltas else ()
+            y = self._linears[module](y, routed_deltas, stats=routed_stats, routes=routes)
+        if stats and routed_stats:
+            stats.rows = routing.count_up(stats.rows, routed_stats.rows, routes.places, choices, count, lowering)
+        return routing.combine(residual, y, routes.places, weights, lowering)
+
+    def _layer(self, stage: AttentionStage | MoeStage) -> Layer:
+        layer = self._model.layers[stage.layer]
+        assert isinstance(layer, Layer)
+        return layer
+
+    def _norm(self, stage: LinearStage) -> nn.Module | None:
+        return self._model.get_submodule(norm_module(stage.norm)) if stage.norm else None
 
 
 class Model(Decoder):
+    """A causal LM: a `Decoder` with a final norm and an LM head."""
+
     def __init__(
         self,
-        config: ModelConfig,
+        spec: ModelSpec,
         quantization: str,
         precision: str,
         lowering: str,
@@ -189,30 +224,29 @@ class Model(Decoder):
         plan: Plan = USUAL,
         skips: bool = False,
     ) -> None:
-        super().__init__(config, quantization, precision, lowering, sparse=sparse, plan=plan, skips=skips)
-        self.norm, head = RMSNorm(config), plan.get("lm_head", self.usual_table)
-        self.lm_head = None if config.tie_word_embeddings else Table(config, head, lowering)
+        super().__init__(spec, quantization, precision, lowering, sparse, plan, skips)
+        self.norm = RMSNorm(spec)
+        head = plan.get("lm_head", self.usual_table)
+        self.lm_head = None if spec.tie_word_embeddings else Table(spec, head, lowering)
 
     def forward(
         self,
-        table: Tensor,
+        metadata: Tensor,
         read_slots: Tensor,
         finished: Tensor,
         wanted: Tensor,
         caches: list[Tensor],
         tenancy: Sequence[Tensor] = (),
-        tally: Sequence[Tensor] = (),
+        stats: Sequence[Tensor] = (),
     ) -> tuple[Tensor, ...]:
-        """Gives f32 logits, f32 states after the final norm, any tally, and then the updated caches. Widths are padded.
+        """Return the logits, the hidden states after the final norm, any sparsity stats, and the updated caches.
 
-        The states and the tally are of the `finished` rows of `table`, and the logits of the `wanted` rows of those.
-        `tenancy` is empty, or the tenants of each of `Rows`, and then an arena for each Linear in order.
-        `tally` is empty unless the model prunes inputs or experts.
+        The hidden states and stats are of the `finished` rows of `metadata`, and the logits of the `wanted` rows of
+        those. `stats` is empty unless the model prunes inputs or experts.
         """
-        counted = Tally(*tally) if tally else None
-        x = self.embed_tokens.embed(table, self.own(self.embed_tokens, tenancy, Rows.ALL))
-        x, updated = self.decode(x, table, read_slots, finished, caches, tenancy, counted)
-        head = self.lm_head or self.embed_tokens
-        states = self.norm(x, self.own(head, tenancy, Rows.FINISHED), self.lowering)
-        logits = head.logits(self.pick(states, wanted), self.own(head, tenancy, Rows.WANTED))
-        return logits, states, *([counted.rows] if counted else []), *updated
+        counted = SparsityStats(*stats) if stats else None
+        step = CompiledStep(self, metadata, read_slots, finished, caches, tenancy, counted)
+        head, name = (self.lm_head, "lm_head") if self.lm_head else (self.embed_tokens, "embed_tokens")
+        hidden_states = self.norm(step.decode(step.embed()), step.deltas(name), self.lowering)
+        logits = head.logits(step.pick(hidden_states, wanted), step.deltas(name, Rows.WANTED))
+        return logits, hidden_states, *([counted.rows] if counted else []), *step.caches

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from aot.model.linears import Linear, RMSNorm, SparseLinear, Storage, Tally
+from aot.model.linears import Linear, RMSNorm, SparseLinear, SparsityStats, Storage
 from aot.ops.experts import bank_linear, directory
 from aot.ops.routing import Routes
 from aot.quant.formats import FORMATS, for_bank
-from runtime.format.layout import Projections
+from runtime.format.stages import LinearStage
 
 
 class Bank(Linear):
@@ -17,10 +17,10 @@ class Bank(Linear):
 
     places: Tensor
 
-    def __init__(self, shape: Projections, members: Sequence[Linear], lowering: str) -> None:
+    def __init__(self, stage: LinearStage, members: Sequence[Linear], lowering: str) -> None:
         widest = max((each.form for each in members), key=lambda form: form.bits)
-        super().__init__(shape.inputs, shape.outputs, Storage(widest.name), lowering, gated=shape.is_gated)
-        _hold(self, members, shape.inputs)
+        super().__init__(stage.in_features, stage.out_features, Storage(widest.name), lowering, gated=stage.is_gated)
+        _hold(self, members, stage.in_features)
         self._forms = self.directory()[0]
         self.register_buffer("places", torch.empty(len(members), 3, dtype=torch.int32))
 
@@ -31,8 +31,8 @@ class Bank(Linear):
         self,
         x: Tensor,
         norm: RMSNorm | None,
-        addend: Tensor | None,
-        tally: Tally | None,
+        residual: Tensor | None,
+        stats: SparsityStats | None,
         routes: Routes | None,
         is_all: bool,
     ) -> Tensor:
@@ -52,19 +52,19 @@ def _hold(bank: Linear, members: Sequence[Linear], inputs: int) -> None:
         bank.order = torch.empty(len(members) * inputs, dtype=torch.int32)
 
 
-def new_linear(shapes: Sequence[Projections], wanted: Sequence[Storage], is_sparse: bool, lowering: str) -> Linear:
-    """A bank, if there are several shapes. Formats that it cannot mix are widened to one."""
-    shape, forms = shapes[0], for_bank([FORMATS[each.form] for each in wanted])
+def new_linear(stages: Sequence[LinearStage], wanted: Sequence[Storage], is_sparse: bool, lowering: str) -> Linear:
+    """A bank, if there are several stages. Formats that it cannot mix are widened to one."""
+    stage, forms = stages[0], for_bank([FORMATS[each.form] for each in wanted])
 
     def matrix(storage: Storage) -> Linear:
         if is_sparse:
-            return SparseLinear(shape, storage, lowering, forms)
-        return Linear(shape.inputs, shape.outputs, storage, lowering, shape.has_bias, shape.is_gated)
+            return SparseLinear(stage, storage, lowering, forms)
+        return Linear(stage.in_features, stage.out_features, storage, lowering, stage.has_bias, stage.is_gated)
 
     members = [matrix(each._replace(form=form.name)) for each, form in zip(wanted, forms, strict=True)]
     if len(members) == 1:
         return members[0]
     if not is_sparse:
-        return Bank(shape, members, lowering)
-    _hold(bank := matrix(Storage(members[0].stored_form.name)), members, shape.inputs)
+        return Bank(stage, members, lowering)
+    _hold(bank := matrix(Storage(members[0].stored_form.name)), members, stage.in_features)
     return bank

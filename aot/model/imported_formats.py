@@ -19,8 +19,8 @@ _MOST_OVERHEAD = 1  # Bits per weight that a file spends on scales.
 def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tenants: bool) -> Plan:
     """Unless it `keeps_all`, only what is no wider than `model` would make it: rounding that again could only lose."""
     plan = {}
-    for name, linear in model.named_linears.items():
-        origins = [checkpoint.origin(part) for part in sources(name, model.config, checkpoint)]
+    for name, linear in model.matrices.items():
+        origins = [checkpoint.origin(part) for part in sources(name, model.spec, checkpoint)]
         if keeps_all and not has_tenants and checkpoint.has_f16_tables and isinstance(linear, Table):
             plan[name] = Storage(F16.name)
         if not any(origins) or not linear.form.quantized:
@@ -46,8 +46,8 @@ def _fitting(origin: Origin | None) -> Format:
 def report(model: Model, checkpoint: Checkpoint) -> None:
     """A line for each kind of codes and what it becomes. An error is measured on some rows of the first such matrix."""
     counts, lines = Counter[tuple[str, str]](), dict[tuple[str, str], str]()
-    for name, linear in model.named_linears.items():
-        for part, shape in sources(name, model.config, checkpoint).items():
+    for name, linear in model.matrices.items():
+        for part, shape in sources(name, model.spec, checkpoint).items():
             if is_router(part.removesuffix(".weight")):
                 continue
             origin, form = checkpoint.origin(part), linear.stored_form

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aot.model import archive
 from aot.model.decoder import Model
-from aot.model.linears import Linear, Own, is_rule
+from aot.model.linears import Deltas, Linear, is_rule
 from aot.ops.linear import rms_norm
 from runtime.format.batch import Batch, Run
 from runtime.format.known_answer import KnownAnswer, root_mean_square
@@ -34,21 +34,20 @@ def compute_answer(model: Model, weights: Path) -> KnownAnswer:
     So one batch reads the tokens three times: exactly, with an f16 cache, and with int8 activations as well.
     A tolerance is a multiple of such a reading's distance from the exact one, in the median try.
     """
-    config, random = model.config, np.random.default_rng(0)
-    length, count = (_ROUTED_TOKENS, _ROUTED_TRIES) if config.num_local_experts else (_TOKENS, 1)
-    tries = random.integers(config.vocab_size, size=(count, length)).tolist()
+    spec, random = model.spec, np.random.default_rng(0)
+    length, count = (_ROUTED_TOKENS, _ROUTED_TRIES) if spec.moe else (_TOKENS, 1)
+    tries = random.integers(spec.vocab_size, size=(count, length)).tolist()
     runs = [Run(tokens, range(at * length, (at + 1) * length), length) for at, tokens in enumerate(tries * 3)]
-    batch = Batch.causal(runs, config.sliding_window)
-    caches = [
-        torch.zeros(2 * model.heads.keys * round_up(len(batch.table), PAGE), model.heads.dim) for _ in model.layers
-    ]
+    batch = Batch.causal(runs, spec.sliding_window)
+    slots, attentions = round_up(len(batch.table), PAGE), [layer.attention for layer in spec.layers]
+    caches = [torch.zeros(2 * each.num_kv_heads * slots, each.head_dim) for each in attentions]
     indices = map(torch.from_numpy, (batch.table, batch.read_slots, batch.wanted, batch.wanted))
-    tally = [torch.zeros(len(batch.table), TALLY_WIDTH)] * model.has_tally
-    logits = _loaded(model, weights, count * length)(*indices, caches, tally=tally)[0]
-    readings = logits[:, : config.vocab_size].unflatten(0, (3, count, length)).numpy()
+    stats = [torch.zeros(len(batch.table), TALLY_WIDTH)] * model.has_tally
+    logits = _loaded(model, weights, count * length)(*indices, caches, stats=stats)[0]
+    readings = logits[:, : spec.vocab_size].unflatten(0, (3, count, length)).numpy()
     if not np.isfinite(readings).all():
         raise IngotError("The model's output is not finite, even in f32. Download the checkpoint again.")
-    columns = np.union1d(random.integers(config.vocab_size, size=_COLUMNS), readings[0, 0].argmax(1))
+    columns = np.union1d(random.integers(spec.vocab_size, size=_COLUMNS), readings[0, 0].argmax(1))
     exact, *rounded = readings[..., columns]
     worst = (np.median([max(map(root_mean_square, errors)) for errors in each - exact]) for each in rounded)
     tolerance, int8_tolerance = (float(_MARGIN * each + _FLOOR * root_mean_square(exact)) for each in worst)
@@ -64,7 +63,7 @@ def _loaded(model: Model, weights: Path, rows: int) -> Model:
     model, file = deepcopy(model), archive.Mapped(weights)
     rules = {name: torch.zeros(each.shape) for name, each in model.named_buffers() if is_rule(name)}
     model.load_state_dict(rules | file.read(dict(model.named_buffers())), assign=True)
-    for linear in model.linears:
+    for linear in model.linears.values():
         if linear.form.quantized:
             linear.register_forward_pre_hook(partial(_round_to_int8, 2 * rows), with_kwargs=True)
         linear.register_forward_hook(lambda *_: file.memory.madvise(mmap.MADV_DONTNEED))  # One matrix stays mapped.
@@ -74,8 +73,8 @@ def _loaded(model: Model, weights: Path, rows: int) -> Model:
 
 
 def _round_to_int8(
-    first: int, _: Linear, inputs: tuple[Tensor, Own], options: dict[str, Any]
-) -> tuple[tuple[Tensor, Own], Any]:
+    first: int, _: Linear, inputs: tuple[Tensor, Deltas], options: dict[str, Any]
+) -> tuple[tuple[Tensor, Deltas], Any]:
     """The third reading's inputs, after the norm, as the CPU kernels do."""
     (x, own), norm, routes = inputs, options.pop("norm", None), options.get("routes")
     exact = (rms_norm(x, *norm.operands()) if norm else x).unflatten(1, (-1, GROUP))

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from aot.architectures.config import ModelConfig
 from aot.kernels.sparse import Joining
 from aot.ops import inputs, tenants
 from aot.ops.linear import Norm, linear, normalized
@@ -19,10 +18,12 @@ from aot.ops.routing import Routes
 from aot.ops.sparse import sparse_linear
 from aot.quant.formats import FORMATS, Format
 from aot.quant.panels import Panels, for_panels
-from runtime.format.layout import GROUP, STRIP, Projections, round_up
+from runtime.format.layout import GROUP, STRIP, round_up
 from runtime.format.sparsity import FIRST_COUNT, KINDS, kind_of
+from runtime.format.spec import ModelSpec
+from runtime.format.stages import LinearStage
 
-Own = tuple[Tensor, ...]  # Each token's tenant, and a Linear's arena. Empty in a build without tenants.
+Deltas = tuple[Tensor, ...]  # Each token's tenant, and a Linear's arena. Empty in a build without tenants.
 
 
 class Storage(NamedTuple):
@@ -33,7 +34,7 @@ class Storage(NamedTuple):
 
 
 @dataclass
-class Tally:
+class SparsityStats:
     """Whatever prunes replaces the rows, which `runtime/format/sparsity.py` describes."""
 
     rows: Tensor
@@ -51,19 +52,19 @@ def _runs(routes: Routes | None) -> tuple[Tensor | None, Tensor | None]:
 class RMSNorm(nn.Module):
     weight: Tensor
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.epsilon, self.width = config.rms_norm_eps, config.hidden_size
+        self.epsilon, self.width = spec.rms_norm_eps, spec.hidden_size
         self.register_buffer("weight", torch.empty(round_up(self.width, GROUP)))
 
     def operands(self) -> Norm:
         return self.weight, self.epsilon, self.width
 
-    def forward(self, x: Tensor, own: Own, lowering: str) -> Tensor:
+    def forward(self, x: Tensor, deltas: Deltas, lowering: str) -> Tensor:
         """Without tenants, a Linear after it can do this in passing."""
-        if not own:
+        if not deltas:
             return normalized(x, *self.operands(), lowering)
-        return tenants.own_norm(x, self.weight, *own, self.epsilon, self.width, lowering)
+        return tenants.own_norm(x, self.weight, *deltas, self.epsilon, self.width, lowering)
 
 
 class Linear(nn.Module):
@@ -96,37 +97,37 @@ class Linear(nn.Module):
     def forward(
         self,
         x: Tensor,
-        own: Own,
+        deltas: Deltas,
         norm: RMSNorm | None = None,
-        addend: Tensor | None = None,
-        tally: Tally | None = None,
+        residual: Tensor | None = None,
+        stats: SparsityStats | None = None,
         routes: Routes | None = None,
     ) -> Tensor:
-        """Only a bank takes `routes`, and it takes no norm or addend."""
-        if norm and (own or self.order is not None):
-            x, norm = norm(x, own, self.lowering), None
+        """Only a bank takes `routes`, and it takes no norm or residual."""
+        if norm and (deltas or self.order is not None):
+            x, norm = norm(x, deltas, self.lowering), None
         ordered = x if self.order is None else inputs.reorder(x, self.order, *_runs(routes), self.lowering)
-        if not own:
-            return self._base(ordered, norm, addend, tally, routes, is_all=True)
+        if not deltas:
+            return self._base(ordered, norm, residual, stats, routes, is_all=True)
         weights: tuple[Tensor | None, ...] = (self.weight, self.scales)
         # A delta sees every input, in its own order.
         if routes or self.order is not None or isinstance(self, SparseLinear):
-            weights, addend = (None, None), self._base(ordered, None, addend, tally, routes, is_all=False)
+            weights, residual = (None, None), self._base(ordered, None, residual, stats, routes, is_all=False)
         return tenants.delta_linear(
-            x, *weights, self.bias, addend, *own, int(self.gated), self.form.name, self.lowering
+            x, *weights, self.bias, residual, *deltas, int(self.gated), self.form.name, self.lowering
         )
 
     def _base(
         self,
         x: Tensor,
         norm: RMSNorm | None,
-        addend: Tensor | None,
-        tally: Tally | None,
+        residual: Tensor | None,
+        stats: SparsityStats | None,
         routes: Routes | None,
         is_all: bool,
     ) -> Tensor:
         """Unless it `is_all`, the bias and the gate are left for after a tenant's delta."""
-        operands = (norm.operands() if norm else None, self.bias if is_all else None, addend, self.gated and is_all)
+        operands = (norm.operands() if norm else None, self.bias if is_all else None, residual, self.gated and is_all)
         return linear(x, self.weight, self.scales, self.form, self.lowering, *operands)
 
 
@@ -136,14 +137,14 @@ class SparseLinear(Linear):
     rules: Tensor
     constants: Tensor
 
-    def __init__(self, shape: Projections, storage: Storage, lowering: str, beside: Sequence[Format] = ()) -> None:
+    def __init__(self, stage: LinearStage, storage: Storage, lowering: str, beside: Sequence[Format] = ()) -> None:
         """Its panels could hold the formats `beside` it too."""
-        super().__init__(shape.inputs, shape.outputs, storage, lowering, shape.has_bias, shape.is_gated)
+        super().__init__(stage.in_features, stage.out_features, storage, lowering, stage.has_bias, stage.is_gated)
         self.stored_form = form = for_panels(self.form, *beside)
-        (strips, groups), rows = self.blocks, list(shape.rows.values())
+        (strips, groups), rows = self.blocks, list(stage.projections.values())
         parts = [strips * STRIP // 2] * 2 if self.gated else [*rows[:-1], strips * STRIP - sum(rows[:-1])]
         self.panels = panels = Panels(form, tuple(parts), groups)
-        self._width, self._column = shape.inputs, FIRST_COUNT + KINDS.index(kind_of(next(iter(shape.rows))))
+        self._width, self._column = stage.in_features, FIRST_COUNT + KINDS.index(kind_of(next(iter(stage.projections))))
         self.weight = torch.empty(panels.items, dtype=form.dtype)
         self.scales = torch.empty(panels.scale_rows * panels.rows, dtype=torch.float16) if form.quantized else None
         self.register_buffer("rules", torch.empty(len(parts), 2))
@@ -153,17 +154,17 @@ class SparseLinear(Linear):
         self,
         x: Tensor,
         norm: RMSNorm | None,
-        addend: Tensor | None,
-        tally: Tally | None,
+        residual: Tensor | None,
+        stats: SparsityStats | None,
         routes: Routes | None,
         is_all: bool,
     ) -> Tensor:
-        assert tally
+        assert stats
         gains, epsilon, _ = norm.operands() if norm else (None, 0.0, 0)
         joining = Joining.FOLLOW if not self.gated else Joining.SWIGLU if is_all else Joining.ALTERNATE
         tensors = (
             self.rules,
-            tally.rows,
+            stats.rows,
             self.weight,
             self.constants,
             self.scales,
@@ -171,8 +172,8 @@ class SparseLinear(Linear):
             self.bias if is_all else None,
         )
         shape = (self._width, self._column, " ".join(map(str, self.panels.parts)), joining.value)
-        y, tally.rows = sparse_linear(
-            x, *tensors, addend, *_runs(routes), epsilon, *shape, self.stored_form.name, self.lowering
+        y, stats.rows = sparse_linear(
+            x, *tensors, residual, *_runs(routes), epsilon, *shape, self.stored_form.name, self.lowering
         )
         return y
 
@@ -180,14 +181,14 @@ class SparseLinear(Linear):
 class Table(Linear):
     """The embedding, the head, or both. A tenant replaces one rather than adding to it."""
 
-    def __init__(self, config: ModelConfig, storage: Storage, lowering: str) -> None:
-        super().__init__(config.hidden_size, config.vocab_size, storage, lowering)
+    def __init__(self, spec: ModelSpec, storage: Storage, lowering: str) -> None:
+        super().__init__(spec.hidden_size, spec.vocab_size, storage, lowering)
 
-    def embed(self, table: Tensor, own: Own) -> Tensor:
-        op = tenants.own_embed if own else inputs.embed
-        return op(table, self.weight, self.scales, *own, self.form.name, self.lowering)
+    def embed(self, table: Tensor, deltas: Deltas) -> Tensor:
+        op = tenants.own_embed if deltas else inputs.embed
+        return op(table, self.weight, self.scales, *deltas, self.form.name, self.lowering)
 
-    def logits(self, x: Tensor, own: Own) -> Tensor:
-        if not own:
-            return self(x, own)
-        return tenants.own_head(x, self.weight, self.scales, *own, self.form.name, self.lowering)
+    def logits(self, x: Tensor, deltas: Deltas) -> Tensor:
+        if not deltas:
+            return self(x, deltas)
+        return tenants.own_head(x, self.weight, self.scales, *deltas, self.form.name, self.lowering)

@@ -3,103 +3,127 @@
 Nothing that a user is served comes from it. Weights stay as they are given, and are widened to f32 a matrix at a time.
 """
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from aot.architectures.config import ModelConfig
-from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD, MIXTURE
+from aot.model.forward import run_layer
+from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD
+from runtime.format.spec import ModelSpec
+from runtime.format.stages import AttentionStage, LinearStage, MoeStage
 
-Tensors = Mapping[str, Tensor]
-Past = dict[str, tuple[Tensor, Tensor]]  # Each layer's keys and values, `[rows, heads, tokens, head_dim]`.
+Tensors = Mapping[str, Tensor]  # By the checkpoint's names.
+Matmul = Callable[[str, Tensor], Tensor]  # From a projection's name and its input to `x @ W.T`.
+PastKeyValues = dict[int, tuple[Tensor, Tensor]]  # By layer, `[batch, kv_heads, tokens, head_dim]`.
 
 
-class Network:
+class ReferenceModel:
+    """The torch primitives of the forward pass, on activations `[batch, tokens, width]`.
+
+    `matmul` is a hook that stands in for every projection's product. With a `past`, each call continues the last.
+    """
+
     def __init__(
-        self, config: ModelConfig, tensors: Tensors, product: Callable[[str, Tensor], Tensor] | None = None
+        self, spec: ModelSpec, tensors: Tensors, matmul: Matmul | None = None, past: PastKeyValues | None = None
     ) -> None:
-        self.config, self.tensors = config, tensors
-        self.routed: Tensor | None = None  # While an expert is at work, which of the flattened tokens it has.
-        self._product = product or (lambda name, x: x @ tensors[f"{name}.weight"].float().T)
+        self.spec, self.tensors, self._past = spec, tensors, past
+        self.routed: Tensor | None = None  # While an expert runs, which of the flattened tokens it has.
+        self._matmul = matmul or (lambda name, x: x @ tensors[f"{name}.weight"].float().T)
 
-    def logits(self, states: Tensor) -> Tensor:
-        return states @ self.tensors[HEAD].float().T
+    def replacing(self, tensors: dict[str, Tensor]) -> "ReferenceModel":
+        """Return a plain model with some tensors replaced."""
+        return ReferenceModel(self.spec, ChainMap(tensors, self.tensors))  # type: ignore[arg-type]
 
-    def states(self, tokens: Tensor, past: Past | None = None) -> Tensor:
-        """What the head reads, `[rows, tokens, hidden]`. The tokens follow those in `past`, and join them."""
-        return self.norm(FINAL_NORM, self.decode(self.tensors[EMBEDDING][tokens].float(), past))
+    def hidden_states(self, tokens: Tensor) -> Tensor:
+        """Return what the LM head reads."""
+        return self.final_norm(self.decode(self.embed(tokens)))
 
-    def decode(self, x: Tensor, past: Past | None, has_first_norm: bool = True) -> Tensor:
-        for number in range(self.config.num_hidden_layers):
-            x = self.layer(number, x, past, has_first_norm or number > 0)
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.tensors[EMBEDDING][tokens].float() * self.spec.embedding_scale
+
+    def decode(self, x: Tensor) -> Tensor:
+        for stages in self.spec.stages:
+            x = run_layer(stages, self, x)
         return x
 
-    def layer(self, number: int, x: Tensor, past: Past | None = None, has_norm: bool = True) -> Tensor:
-        layer = f"model.layers.{number}"
-        normed = self.norm(f"{layer}.input_layernorm.weight", x) if has_norm else x
-        x = x + self.linear(f"{layer}.self_attn.o_proj", self.attended(f"{layer}.self_attn", normed, past))
-        normed = self.norm(f"{layer}.post_attention_layernorm.weight", x)
-        if self.config.num_local_experts:
-            return x + self.mixture(number, normed)
-        return x + self.linear(f"{layer}.mlp.down_proj", self.gated(f"{layer}.mlp", normed))
+    def final_norm(self, x: Tensor) -> Tensor:
+        return self.norm(FINAL_NORM, x) * self.spec.logit_scale
 
-    def gated(self, name: str, x: Tensor) -> Tensor:
-        """Of a dense block, or of an expert."""
-        gate, up = ("w1", "w3") if self.config.num_local_experts else ("gate_proj", "up_proj")
-        return functional.silu(self.linear(f"{name}.{gate}", x)) * self.linear(f"{name}.{up}", x)
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return hidden_states @ self.tensors[HEAD].float().T
 
-    def mixture(self, number: int, x: Tensor) -> Tensor:
-        """`x` is `[rows, tokens, hidden]`."""
-        y = torch.zeros_like(flat := x.flatten(0, 1))
-        for expert, (tokens, weights) in self.shares(*self.route(number, flat)).items():
+    def norm(self, weight: str | None, x: Tensor) -> Tensor:
+        if weight is None:
+            return x
+        return functional.rms_norm(x, x.shape[-1:], self.tensors[weight].float(), self.spec.rms_norm_eps)
+
+    def linear(self, stage: LinearStage, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = self.project(stage, self.norm(stage.norm, x))
+        return y if residual is None else residual + y
+
+    def project(self, stage: LinearStage, x: Tensor) -> Tensor:
+        """Run a Linear on an input that has been through its norm."""
+
+        def product(name: str) -> Tensor:
+            y = self._matmul(name, x)
+            return y + self.tensors[f"{name}.bias"] if stage.has_bias else y
+
+        if stage.is_gated:
+            gate, up = stage.projections
+            return functional.silu(product(gate)) * product(up)
+        return torch.cat([product(name) for name in stage.projections], -1)
+
+    def attention(self, stage: AttentionStage, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        spec, past = stage.spec, (self._past or {}).get(stage.layer)
+        heads = qkv.unflatten(-1, (-1, spec.head_dim)).transpose(1, 2)
+        queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
+        if spec.qk_norm:
+            queries, keys = map(self.norm, stage.qkv.head_norms, (queries, keys))
+        positions = torch.arange(qkv.shape[1]) + (past[0].shape[2] if past else 0)
+        angles = positions[:, None] * torch.tensor(spec.inv_freq)
+        queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        if past:
+            keys, values = torch.cat([past[0], keys], 2), torch.cat([past[1], values], 2)
+        if self._past is not None:
+            self._past[stage.layer] = keys, values
+        distances = positions[:, None] - torch.arange(keys.shape[2])
+        mask = (distances >= 0) & (distances < (spec.sliding_window or keys.shape[2]))
+        y = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=True)
+        return y.transpose(1, 2).flatten(2), residual
+
+    def moe(self, stage: MoeStage, residual: Tensor) -> Tensor:
+        normed = self.norm(stage.router.norm, residual)
+        return residual + self.experts(stage, normed.flatten(0, -2)).view_as(residual)
+
+    def experts(self, stage: MoeStage, x: Tensor) -> Tensor:
+        """Return the weighted sum of each token's experts. `x` is normed, `[tokens, hidden]`."""
+        y = torch.zeros_like(x)
+        for expert, (tokens, weights) in tokens_by_expert(*self.route(stage, x)).items():
             self.routed = tokens
-            y = y.index_add(0, tokens, self.expert(number, expert, flat[tokens]) * weights)
+            y = y.index_add(0, tokens, self.expert(stage, expert, x[tokens]) * weights)
         self.routed = None
-        return y.view_as(x)
+        return y
 
-    def route(self, number: int, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's chances for its chosen experts, the highest first, and which those are."""
-        logits = self.linear(f"model.layers.{number}.{MIXTURE}.gate", x)
-        return logits.softmax(-1).topk(self.config.num_experts_per_tok)
+    def route(self, stage: MoeStage, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the router's probabilities for each token's top experts, the highest first, and those experts."""
+        return self.project(stage.router, x).softmax(-1).topk(stage.spec.top_k)
 
-    @staticmethod
-    def shares(chances: Tensor, choices: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
-        """For each expert that has any, its tokens, and its weight for each, `[tokens, 1]`."""
-        weights = chances / chances.sum(1, keepdim=True)
-        places = {expert: torch.where(choices == expert) for expert in choices.unique().tolist()}
-        return {expert: (tokens, weights[tokens, ranks, None]) for expert, (tokens, ranks) in places.items()}
+    def expert(self, stage: MoeStage, expert: int, x: Tensor) -> Tensor:
+        for linear in stage.experts[expert]:
+            x = self.project(linear, x)
+        return x
 
-    def expert(self, number: int, expert: int, x: Tensor) -> Tensor:
-        name = f"model.layers.{number}.{MIXTURE}.experts.{expert}"
-        return self.linear(f"{name}.w2", self.gated(name, x))
 
-    def norm(self, name: str, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, x.shape[-1:], self.tensors[name].float(), self.config.rms_norm_eps)
+def tokens_by_expert(probabilities: Tensor, choices: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
+    """Return, for each expert that was chosen, its tokens and their routing weights, `[tokens, 1]`."""
+    weights = probabilities / probabilities.sum(1, keepdim=True)
+    places = {expert: torch.where(choices == expert) for expert in choices.unique().tolist()}
+    return {expert: (tokens, weights[tokens, ranks, None]) for expert, (tokens, ranks) in places.items()}
 
-    def linear(self, name: str, x: Tensor) -> Tensor:
-        y = self._product(name, x)
-        return y + self.tensors[f"{name}.bias"] if f"{name}.bias" in self.tensors else y
 
-    def attended(self, name: str, x: Tensor, past: Past | None = None) -> Tensor:
-        """What `o_proj` reads."""
-        past = {} if past is None else past
-        config, start = self.config, past[name][0].shape[2] if name in past else 0
-        positions = torch.arange(start, start + x.shape[1])
-        angles = positions[:, None] * torch.tensor(config.rope_frequencies)
-
-        def heads(part: str) -> Tensor:
-            y = self.linear(f"{name}.{part}_proj", x).unflatten(-1, (-1, config.head_dim)).transpose(1, 2)
-            if part == "v":
-                return y
-            a, b = (self.norm(f"{name}.{part}_norm.weight", y) if config.qk_norm else y).chunk(2, -1)
-            return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
-
-        queries, keys, values = map(heads, "qkv")
-        if start:
-            keys, values = (torch.cat(each, 2) for each in zip(past[name], (keys, values), strict=True))
-        past[name], distances = (keys, values), positions[:, None] - torch.arange(keys.shape[2])
-        seen = (distances >= 0) & (distances < (config.sliding_window or keys.shape[2]))
-        mixed = functional.scaled_dot_product_attention(queries, keys, values, seen, enable_gqa=True)
-        return mixed.transpose(1, 2).flatten(2)
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)

@@ -31,7 +31,7 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
 
 def trace_draft(model: Decoder, path: Path) -> None:
     """A head mostly reads several tokens, so it has no entry point for one."""
-    tokens, width = _varying("tokens"), round_up(model.config.hidden_size, GROUP)
+    tokens, width = _varying("tokens"), round_up(model.spec.hidden_size, GROUP)
     step = _step_arguments(model, [(5, tokens), (3, _varying("wanted"))])
     _export(model, {DRAFT_ENTRY: [*step, (torch.empty(5, width, device="meta"), tokens)]}, path)
 
@@ -47,14 +47,14 @@ def _indices(*shape: int) -> torch.Tensor:
 def _step_arguments(model: Decoder, rows: list[tuple[int, Shapes]]) -> list[tuple[object, object]]:
     """The table, the slots to read, each choice of rows and the caches: an example of each, and how it may vary."""
     (tokens, any_tokens), *choices = rows
-    shape, count = (NOMINAL_LENGTH, model.heads.dim), len(model.layers)
     slots, cache_rows = (_varying(each) if model.lowering == GPU else None for each in ("slots", "rows"))
-    caches = [torch.empty(shape, dtype=model.cache_dtype, device="meta") for _ in range(count)]
+    widths = [layer.attention.head_dim for layer in model.spec.layers]
+    caches = [torch.empty(NOMINAL_LENGTH, width, dtype=model.cache_dtype, device="meta") for width in widths]
     return [
         (_indices(tokens, len(Column)), any_tokens),
         (_indices(NOMINAL_LENGTH), slots),
         *((_indices(size), shapes) for size, shapes in choices),
-        (caches, [cache_rows] * count),
+        (caches, [cache_rows] * len(caches)),
     ]
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -10,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aot.architectures.config import ModelConfig
 from aot.checkpoint.reader import Checkpoint, Origin
 from aot.model import archive
-from aot.model.decoder import Decoder, Layer
+from aot.model.decoder import Decoder, rope_parameter
 from aot.model.experts import Bank
 from aot.model.linears import Linear, RMSNorm, SparseLinear, is_rule
 from aot.progress import bar
 from aot.quant.formats import Coded, Format, Zero, pack, unpack
 from aot.quant.matrices import Packed, check_finite, join_rows, padded, split_rows
 from aot.quant.quantize import quantize
-from runtime.format.layout import EMBEDDING, GROUP, HEAD, STRIP, projections
+from runtime.format.layout import EMBEDDING, FINAL_NORM, GROUP, HEAD, STRIP
+from runtime.format.spec import ModelSpec
 
 Pieces = Iterator[Packed]
 Calibrated = Callable[[str], Packed | None]  # By the name of a Linear.
@@ -49,37 +48,39 @@ def _pieces(
     model: Decoder, checkpoint: Checkpoint | None, calibrated: Calibrated | None
 ) -> Iterator[tuple[str, Tensor]]:
     """Each tensor's bytes, in order; a large one comes in several pieces."""
-    config = model.config
-    turns = torch.tensor(config.rope_frequencies, dtype=torch.float64) / math.tau
-    yield "rope_turns", (turns * 2**32).round().long().int()
+    spec = model.spec
+    for table, inv_freq in enumerate(spec.rope_tables):
+        turns = torch.tensor(inv_freq, dtype=torch.float64) / math.tau
+        yield rope_parameter(table), (turns * 2**32).round().long().int()
 
-    def gains(name: str, width: int) -> Tensor:
-        return checkpoint.read(f"model.{name}.weight", width).float() if checkpoint else torch.ones(width)
+    def norm_weight(name: str, width: int) -> Tensor:
+        weight = checkpoint.read(name, width).float() if checkpoint else torch.ones(width)
+        return weight * spec.logit_scale if name == FINAL_NORM else weight
 
     def matrix(name: str, linear: Linear) -> Pieces:
         if not checkpoint:
             return random_pieces(name, linear)
         if calibrated and (packed := calibrated(name)):
-            checkpoint.pass_over(*sources(name, config, checkpoint))
+            checkpoint.pass_over(*sources(name, spec, checkpoint))
             return iter([packed])
-        return _from_checkpoint(name, linear, config, checkpoint)
+        return _from_checkpoint(name, linear, spec, checkpoint)
 
     def order(name: str, linear: Linear) -> Tensor:
         """An expert may have its inputs as they come, beside others that do not."""
         assert checkpoint
-        part, (_, inputs) = next(iter(sources(name, config, checkpoint).items()))
+        part, (_, inputs) = next(iter(sources(name, spec, checkpoint).items()))
         origin = None if linear.order is None else checkpoint.origin(part)
         return torch.tensor(origin.order if origin else range(inputs), dtype=torch.int32)
 
+    for name, stage in spec.matrices.items():
+        for norm, width in stage.head_norms.items():
+            yield f"{name.rpartition('.')[0]}.qk_norm", norm_weight(norm, width)
     for name, module in model.named_modules():
         if isinstance(module, RMSNorm):
-            yield f"{name}.weight", padded(gains(name, module.width), *module.weight.shape)
-        elif isinstance(module, Layer) and module.qk_norm is not None:
-            for part in "qk":
-                yield f"{name}.qk_norm", gains(f"{name}.self_attn.{part}_norm", model.heads.dim)
+            yield f"{name}.weight", padded(norm_weight(f"model.{name}.weight", module.width), *module.weight.shape)
         elif isinstance(module, Linear):
             if module.bias is not None:
-                bias = _assemble(name, "bias", config, checkpoint).float() if checkpoint else torch.zeros(0)
+                bias = _assemble(name, "bias", spec, checkpoint).float() if checkpoint else torch.zeros(0)
                 yield f"{name}.bias", padded(bias, *module.bias.shape)
             if isinstance(module, Bank):
                 yield f"{name}.places", module.directory()[1]
@@ -93,31 +94,21 @@ def _pieces(
                         yield f"{name}.scales", scales
 
 
-def _split(name: str) -> tuple[str, str]:
-    """A matrix's layer, if it is in one, and its name there."""
-    *layer, kind = name.split(".", 2)
-    return ".".join(layer), kind
+def sources(name: str, spec: ModelSpec, checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
+    """Return the checkpoint's tensors that make one of the model's matrices, with their shapes."""
+    if stage := spec.matrices.get(name):
+        return {f"{part}.weight": (rows, stage.in_features) for part, rows in stage.projections.items()}
+    table = checkpoint.table_name(HEAD if name == "lm_head" else EMBEDDING, spec)
+    return {table: (spec.vocab_size, spec.hidden_size)}
 
 
-def sources(name: str, config: ModelConfig, checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
-    """The checkpoint's matrices that make one of the model's Linears, with their shapes."""
-    layer, kind = _split(name)
-    if not layer:
-        table = checkpoint.table_name(HEAD if name == "lm_head" else EMBEDDING, config)
-        return {table: (config.vocab_size, config.hidden_size)}
-    linear = projections(asdict(config))[kind]
-    return {f"model.{layer}.{part}.weight": (rows, linear.inputs) for part, rows in linear.rows.items()}
-
-
-def _assemble(name: str, tensor: str, config: ModelConfig, checkpoint: Checkpoint) -> Tensor:
-    """The weight or the bias of one of our Linears, put together from the checkpoint's."""
-    layer, kind = _split(name)
-    if not layer:
-        return checkpoint.outer(f"{name}.{tensor}", config)
-    linear = projections(asdict(config))[kind]
-    inputs = [linear.inputs] if tensor == "weight" else []
-    parts = [checkpoint.read(f"model.{layer}.{part}.{tensor}", rows, *inputs) for part, rows in linear.rows.items()]
-    return join_rows(parts, linear.is_gated)
+def _assemble(name: str, tensor: str, spec: ModelSpec, checkpoint: Checkpoint) -> Tensor:
+    """Return the weight or the bias of one of our Linears, put together from the checkpoint's."""
+    if not (stage := spec.matrices.get(name)):
+        return checkpoint.outer(f"{name}.{tensor}", spec)
+    inputs = [stage.in_features] if tensor == "weight" else []
+    parts = [checkpoint.read(f"{part}.{tensor}", rows, *inputs) for part, rows in stage.projections.items()]
+    return join_rows(parts, stage.is_gated)
 
 
 def kept_format(origin: Origin | None, linear: Linear) -> Format | None:
@@ -127,11 +118,11 @@ def kept_format(origin: Origin | None, linear: Linear) -> Format | None:
     return origin.form if bool(origin.order) == (linear.order is not None) else None
 
 
-def _from_checkpoint(name: str, linear: Linear, config: ModelConfig, checkpoint: Checkpoint) -> Pieces:
-    parts, form, rows = sources(name, config, checkpoint), linear.form, linear.blocks[0] * STRIP
+def _from_checkpoint(name: str, linear: Linear, spec: ModelSpec, checkpoint: Checkpoint) -> Pieces:
+    parts, form, rows = sources(name, spec, checkpoint), linear.form, linear.blocks[0] * STRIP
     kept = {part: own for part in parts if (own := kept_format(checkpoint.origin(part), linear))}
     if not kept:
-        for each in _rounded(name, linear, _assemble(name, "weight", config, checkpoint), rows):
+        for each in _rounded(name, linear, _assemble(name, "weight", spec, checkpoint), rows):
             yield pack(*each)
         return
     joined = [

@@ -1,7 +1,6 @@
 """GGUF files for the peers, with random weights or a checkpoint's. They have no tokenizer, as prompts are token ids."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,11 +35,9 @@ def converted(model: str) -> Path:
     from aot.checkpoint.origin import Opened
 
     opened = Opened(model)
-    config, names = (
-        asdict(opened.config),
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, opened.config.num_hidden_layers),
-    )
-    config["rope_theta"] = config["rope_frequencies"][1] ** (-config["head_dim"] / 2)
+    config = opened.spec.to_config()
+    config["rope_theta"] = opened.spec.rope_tables[0][1] ** (-config["head_dim"] / 2)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(opened.spec.layers))
     own = {names.get_name(each, [".weight"]): each for each in opened.checkpoint}
 
     def read(tensor: Tensor) -> np.ndarray:

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from runtime.format.delta import Delta
 from runtime.format.delta_check import head_name
-from runtime.format.layout import EMBEDDING, FINAL_NORM, GROUP, STRIP, Field, Projections, banks, round_up
+from runtime.format.layout import EMBEDDING, FINAL_NORM, GROUP, STRIP, Field, round_up
 from runtime.format.manifest import Base
+from runtime.format.stages import LinearStage
 from runtime.system.errors import IngotError
 
 Array = NDArray[Any]
@@ -20,7 +21,7 @@ _ROWS_AT_ONCE = 64 * STRIP
 
 def records(delta: Delta, base: Base, table_format: str) -> Iterator[list[Record]]:
     """For each arena in order: one, or one for each expert. The delta must have passed `check_fit`."""
-    config, head = base.config, head_name(delta, base)
+    spec, head = base.spec, head_name(delta, base)
     embedding = _table(delta, EMBEDDING, table_format) if EMBEDDING in delta.shapes else []
     first: Record = dict(zip((Field.EMBEDDING, Field.EMBEDDING_SCALES), embedding, strict=False))
     last: Record = {}
@@ -29,12 +30,11 @@ def records(delta: Delta, base: Base, table_format: str) -> Iterator[list[Record
         last |= zip((Field.HEAD, Field.HEAD_SCALES), arrays, strict=False)
         last[Field.HEAD_STRIPS] = len(arrays[0])
     if FINAL_NORM in delta.shapes:
-        last[Field.GAINS] = _padded(delta.read(FINAL_NORM), GROUP)
-    yield [first | last if config["tie_word_embeddings"] else first]
-    for layer in range(config["num_hidden_layers"]):
-        for bank in banks(config).values():
-            yield [_linear(delta, f"model.layers.{layer}", each) for each in bank]
-    if not config["tie_word_embeddings"]:
+        last[Field.GAINS] = _padded(delta.read(FINAL_NORM) * spec.logit_scale, GROUP)
+    yield [first | last if spec.tie_word_embeddings else first]
+    for stages in spec.linears.values():
+        yield [_linear(delta, stage) for stage in stages]
+    if not spec.tie_word_embeddings:
         yield [last]
 
 
@@ -47,9 +47,9 @@ def _strips(matrix: Array) -> Array:
     return np.ascontiguousarray(matrix.reshape(len(matrix), -1, STRIP).swapaxes(0, 1))
 
 
-def _linear(delta: Delta, layer: str, linear: Projections) -> Record:
-    parts, record = {f"{layer}.{part}": rows for part, rows in linear.rows.items()}, Record()
-    width = round_up(linear.inputs, GROUP)
+def _linear(delta: Delta, linear: LinearStage) -> Record:
+    parts, record = linear.projections, Record()
+    width = round_up(linear.in_features, GROUP)
 
     def has(suffix: str) -> bool:
         return any(f"{part}.{suffix}" in delta.shapes for part in parts)
@@ -64,9 +64,9 @@ def _linear(delta: Delta, layer: str, linear: Projections) -> Record:
         )
         return _padded(whole, *[1] * (whole.ndim - 1), GROUP * (2 if linear.is_gated else 1))
 
-    if (gains := f"{layer}.{linear.norm}.weight") in delta.shapes:
-        record[Field.GAINS] = _padded(delta.read(gains), GROUP)
-    if head_norms := [name for each in linear.head_norms if (name := f"{layer}.{each}.weight") in delta.shapes]:
+    if linear.norm and linear.norm in delta.shapes:
+        record[Field.GAINS] = _padded(delta.read(linear.norm), GROUP)
+    if head_norms := [name for name in linear.head_norms if name in delta.shapes]:
         record[Field.HEAD_GAINS] = np.stack([delta.read(each) for each in head_norms])
     if has("bias"):
         record[Field.BIAS] = joined([read(part, "bias") for part in parts])
@@ -77,7 +77,7 @@ def _linear(delta: Delta, layer: str, linear: Projections) -> Record:
         record[Field.SIGNS] = np.ascontiguousarray(words[..., None].view(np.uint8).swapaxes(2, 3))
         record[Field.SIGN_SCALES] = joined([np.broadcast_to(read(part, "coeff"), rows) for part, rows in parts.items()])
     if has("A"):  # The parts' ranks follow one another, and each part's rows are 0 at the others'.
-        down = _padded(np.concatenate([read(part, "A", linear.inputs, 0) for part in parts], 1), GROUP, STRIP)
+        down = _padded(np.concatenate([read(part, "A", linear.in_features, 0) for part in parts], 1), GROUP, STRIP)
         ups, rank = [read(part, "B", 0, rows) for part, rows in parts.items()], down.shape[1]
         starts = np.cumsum([0, *map(len, ups)])
         up = joined(

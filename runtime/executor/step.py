@@ -14,7 +14,7 @@ from runtime.executor.device import Device
 from runtime.executor.module import REBUILD, Argument, CompiledModule
 from runtime.format.batch import Batch
 from runtime.format.known_answer import KnownAnswer
-from runtime.format.layout import GROUP, arena_count, round_up
+from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import MODULE_FILE, RULES_FILE, WEIGHTS_FILES, Column, Manifest
 from runtime.format.sparsity import Skipping
 from runtime.system.errors import IngotError
@@ -44,7 +44,7 @@ class Step:
         weight_files = WEIGHTS_FILES[manifest.external_weights], RULES_FILE
         self.weights = [folder / each for each in weight_files if each in manifest.files]
         self._module = CompiledModule(folder / MODULE_FILE, self.weights, manifest, device, capacity)
-        num_buffers = arena_count(manifest.base.config) if manifest.base else 0
+        num_buffers = manifest.base.spec.delta_buffer_count if manifest.base else 0
         self.delta_buffers = DeltaBuffers(device, num_buffers, manifest.shape.vocab_size)
         self._skipping: Skipping | None = None  # The known answer was made with no expert skipped.
         hardware = device.hardware

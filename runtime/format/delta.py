@@ -28,7 +28,7 @@ class Description:
 
     base_name: str | None = None
     base_fingerprint: str | None = None  # None until `ingot delta` has seen the base.
-    config: dict[str, Any] | None = None  # The fine-tune's, as `aot.architectures.config` reduces it.
+    config: dict[str, Any] | None = None  # The fine-tune's, from `ModelSpec.to_config`. An adapter has only some of it.
     text: TextSettings | None = None  # What it leaves unsaid is the base's.
     conv_template: str | None = None  # FastChat's name for a prompt format, which replaces the chat template.
     system_prompt: str | None = None

@@ -10,14 +10,12 @@ from runtime.format.delta import Delta
 from runtime.format.layout import (
     EMBEDDING,
     EXTRA_TOKENS,
-    FINAL_NORM,
     GROUP,
     HEAD,
     MOST_RANK,
-    layer_tensors,
-    projections,
 )
 from runtime.format.manifest import Base
+from runtime.format.spec import CONFIG_DEFAULTS
 from runtime.system.files import BadFile
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 16
@@ -26,18 +24,20 @@ _FREE_SETTINGS = ("vocab_size", "tie_word_embeddings", "max_position_embeddings"
 _OTHER_BASE = "Use the model that it was tuned from."
 
 
-def sample_places(config: Mapping[str, Any], vocab_size: int) -> tuple[list[int], slice]:
+def sample_places(base_size: int, vocab_size: int) -> tuple[list[int], slice]:
     """The rows and columns of the base's embedding that `Base.sample` holds, as far as one of this size has them."""
-    rows = np.linspace(0, config["vocab_size"], _SAMPLED_ROWS + 2)[1:-1].astype(int).tolist()
+    rows = np.linspace(0, base_size, _SAMPLED_ROWS + 2)[1:-1].astype(int).tolist()
     return [row for row in rows if row < vocab_size], slice(_SAMPLED_COLUMNS)
 
 
 def check_settings(name: str, config: Mapping[str, Any], base: Base) -> None:
     """Tenants share the step, and with it everything that is not a weight."""
-    for setting, value in base.config.items():
+    if "hidden_size" in config:  # It is whole, so what it leaves out has the default.
+        config = CONFIG_DEFAULTS | dict(config)
+    for setting, value in (CONFIG_DEFAULTS | base.config).items():
         if setting not in _FREE_SETTINGS and (own := config.get(setting, value)) != value:
-            is_rope = setting == "rope_frequencies"
-            told = "other RoPE settings than" if is_rope else f"{setting} {own}, but it is {value} in"
+            other = {"rope_frequencies": "other RoPE settings than", "by_layer": "other settings by layer than"}
+            told = other.get(setting, f"{setting} {own}, but it is {value} in")
             raise BadFile(f"{name} has {told} {base.name}. {_OTHER_BASE} If that is this one, export it on its own.")
 
 
@@ -63,7 +63,7 @@ def check_fit(delta: Delta, base: Base) -> int:
     vocab_size = _vocab_size(delta, base)
     _check_shapes(delta, base, vocab_size)
     if EMBEDDING in delta.shapes and not description.base_fingerprint:
-        rows, columns = sample_places(base.config, vocab_size)
+        rows, columns = sample_places(base.spec.vocab_size, vocab_size)
         check_likeness(delta.name, [delta.read(EMBEDDING, slice(row, row + 1))[0, columns] for row in rows], base)
     return vocab_size
 
@@ -71,7 +71,7 @@ def check_fit(delta: Delta, base: Base) -> int:
 def check_vocab_size(name: str, size: int, base: Base) -> None:
     if not size:
         raise BadFile(f"{name} has an embedding of no tokens. Save it again.")
-    if size > (usual := base.config["vocab_size"]) + EXTRA_TOKENS:
+    if size > (usual := base.spec.vocab_size) + EXTRA_TOKENS:
         raise BadFile(
             f"{name} has {size} tokens and {base.name} has {usual}, but a tenant may add at most {EXTRA_TOKENS}."
             " Export the fine-tune on its own."
@@ -90,7 +90,7 @@ def _length(delta: Delta, name: str | None, absent: int) -> int:
 
 
 def _vocab_size(delta: Delta, base: Base) -> int:
-    embedding, head = (_length(delta, each, base.config["vocab_size"]) for each in (EMBEDDING, head_name(delta, base)))
+    embedding, head = (_length(delta, each, base.spec.vocab_size) for each in (EMBEDDING, head_name(delta, base)))
     if embedding != head:
         raise BadFile(f"{delta.name} has an embedding of {embedding} tokens, but a head of {head}. Save both with it.")
     check_vocab_size(delta.name, head, base)
@@ -99,9 +99,9 @@ def _vocab_size(delta: Delta, base: Base) -> int:
 
 def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
     """The kernels trust these."""
-    hidden, shapes, (matrices, vectors) = base.config["hidden_size"], delta.shapes, layer_tensors(base.config)
-    wanted: dict[str, tuple[int, ...]] = {name: (size,) for name, size in vectors.items()}
-    wanted |= {EMBEDDING: (vocab_size, hidden), HEAD: (vocab_size, hidden), FINAL_NORM: (hidden,)}
+    spec, shapes, matrices = base.spec, delta.shapes, base.spec.projection_shapes
+    wanted: dict[str, tuple[int, ...]] = {name: (size,) for name, size in spec.vector_sizes.items()}
+    wanted |= dict.fromkeys([EMBEDDING, HEAD], (vocab_size, spec.hidden_size))
     together = [[f"{name}.mask" for name in matrices] + [f"{name}.coeff" for name in matrices]]
     for name, (rows, inputs) in matrices.items():
         if (rank := _length(delta, f"{name}.B", 1) or 1) > MOST_RANK:
@@ -115,10 +115,8 @@ def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
         together.append([f"{name}.A", f"{name}.B"])
         if f"{name}.A" in shapes and f"{name}.mask" not in shapes:  # A pair may stand in for signs.
             together[0] = [each for each in together[0] if not each.startswith(f"{name}.")]
-    for layer in (f"model.layers.{number}" for number in range(base.config["num_hidden_layers"])):
-        for each in projections(base.config).values():  # One array holds each of these groups.
-            together.append([f"{layer}.{part}.bias" for part in each.rows])
-            together.append([f"{layer}.{norm}.weight" for norm in each.head_norms])
+    for stage in spec.matrices.values():  # One array holds each of these groups.
+        together += [[f"{part}.bias" for part in stage.projections], list(stage.head_norms)]
     for name, shape in shapes.items():
         if name.removesuffix(".weight") in matrices:  # As BitDelta saves a Mixtral's experts.
             raise BadFile(f"{delta.name} holds {name} whole, not as a delta. Make one with `ingot delta create`.")

@@ -5,12 +5,14 @@ import json
 import re
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from runtime.format.records import restore
 from runtime.format.sampling_ranges import check_defaults
 from runtime.format.sparsity import Skipping, Thresholds
+from runtime.format.spec import ModelSpec
 from runtime.system.digests import Digest, find_fault
 from runtime.system.errors import IngotError
 from runtime.system.files import BadFile, check_size, parse_json, user_path
@@ -114,10 +116,14 @@ class Base:
     """What a delta is checked against."""
 
     name: str
-    config: dict[str, Any]  # As `aot.architectures.config` reduces it.
+    config: dict[str, Any]  # From `ModelSpec.to_config`.
     fingerprint: str | None  # Of the weights, unless they are random.
     sample: list[float] | None  # Of the embedding, likewise.
     tables_fingerprint: str | None = None  # Of the embedding, head, norms and biases. Builds of 0.1.0 have none.
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.from_config(self.config)
 
 
 @dataclass(frozen=True)

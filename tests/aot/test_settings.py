@@ -6,7 +6,7 @@ import pytest
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from aot.architectures.config import read_config
+from aot.architectures.registry import read_spec
 from aot.catalog import MODEL_MAP, Row, find_row, read_rows
 from runtime import IngotError
 from tests.conftest import shared
@@ -33,7 +33,7 @@ def test_files_as_editors_save_them(checkpoint, tmp_path, save):
     for source in (MODEL_MAP, checkpoint("llama") / "config.json"):
         (tmp_path / source.name).write_bytes(save(source.read_text(encoding="utf-8")))
     assert read_rows(tmp_path / MODEL_MAP.name) == read_rows()
-    assert read_config(tmp_path) == read_config(checkpoint("llama"))
+    assert read_spec(tmp_path) == read_spec(checkpoint("llama"))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_bad_model_maps(tmp_path, text, cause):
 )
 def test_published_configs_read_as_in_transformers(name):
     folder = shared(f"data/configs/{name}")
-    ours, theirs = vars(read_config(folder)).copy(), transformers.AutoConfig.from_pretrained(folder)
+    ours, theirs = read_spec(folder).to_config(), transformers.AutoConfig.from_pretrained(folder)
     frequencies = LlamaRotaryEmbedding(theirs).inv_freq.tolist()
     assert ours.pop("rope_frequencies") == pytest.approx(frequencies, rel=1e-5)
     assert ours.pop("head_dim") == 2 * len(frequencies)  # A Mixtral's config leaves it unset.
@@ -79,7 +79,7 @@ def test_published_configs_read_as_in_transformers(name):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2'.*Use a Llama, Mistral, Mixtral or Qwen"),
+        ({"model_type": "gpt2"}, "'gpt2'.*Use a model of one of these: granite, llama, "),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"model_type": "mistral", "attention_bias": True}, "attention_bias"),
@@ -90,6 +90,11 @@ def test_published_configs_read_as_in_transformers(name):
         ({"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "max_window_layers"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "rope_parameters"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must list 2"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "'longrope'"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.75}, "partial_rotary_factor"),
+        ({"model_type": "granite", "residual_multiplier": 0}, "residual_multiplier is 0"),
+        ({"residual_multiplier": 0.22}, "residual_multiplier = 0.22"),
         ({"head_dim": 512}, "head_dim is 512"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -101,11 +106,11 @@ def test_published_configs_read_as_in_transformers(name):
 def test_what_we_do_not_implement_is_refused_by_name(llama_copy, change, cause):
     tiny.edit_json(llama_copy / "config.json", **change)
     with pytest.raises(IngotError, match=cause):
-        read_config(llama_copy)
+        read_spec(llama_copy)
 
 
 @pytest.mark.parametrize("text", ["", "{", json.dumps([1])])
 def test_a_broken_config_is_named(tmp_path, text):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(IngotError, match=r"config\.json .*JSON"):
-        read_config(tmp_path)
+        read_spec(tmp_path)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 
-from aot.architectures.config import parse_config
+from aot.architectures.registry import parse_spec
 from aot.checkpoint import origin
 from aot.methods.delta.importing import tied_to_named_folder, write_foreign
 from runtime.engine.tenant_tokenizer import voice
@@ -18,7 +18,7 @@ from runtime.executor.delta_packing import records
 from runtime.format.delta import Delta, Description
 from runtime.format.delta_check import check_fit
 from runtime.format.delta_source import _check_origin, locate
-from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD, Field, layer_tensors
+from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD, Field
 from runtime.format.manifest import Base, TextSettings
 from runtime.system.digests import digest_files
 from tests.fuzz.test_imports import CONFIG, DENSE
@@ -26,8 +26,8 @@ from tests.support import tiny
 from tests.support.fuzzing import Reader, loaded
 from ui.commands.deltas import read_supported_models
 
-SETTINGS = origin.settings(parse_config(CONFIG, "base"))
-BASE = Base("base", SETTINGS, "abc", origin.sample(DENSE[EMBEDDING], SETTINGS))
+SETTINGS = parse_spec(CONFIG, "base").to_config()
+BASE = Base("base", SETTINGS, "abc", origin.sample(DENSE[EMBEDDING], SETTINGS["vocab_size"]))
 TEXT = TextSettings(tiny.TEMPLATE, {"bos_token": "a"}, [2], None)
 TOKENIZER = Tokenizer(models.BPE({letter: number for number, letter in enumerate("abcdefghijklmnop")}, []))
 DOWN = "model.layers.0.mlp.down_proj"
@@ -36,7 +36,7 @@ DOWN = "model.layers.0.mlp.down_proj"
 def signed_tensors():
     torch.manual_seed(0)
     tensors = {name: DENSE[name] for name in (EMBEDDING, HEAD, FINAL_NORM)}
-    for name, (rows, inputs) in layer_tensors(SETTINGS)[0].items():
+    for name, (rows, inputs) in BASE.spec.projection_shapes.items():
         tensors[f"{name}.mask"] = torch.randint(-(2**31), 2**31, (inputs // 32, rows)).int()
         tensors[f"{name}.coeff"] = torch.rand(())
     return tensors

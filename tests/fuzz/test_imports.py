@@ -3,14 +3,13 @@
 import re
 import struct
 from collections import Counter
-from dataclasses import asdict
 
 import gguf
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from aot.architectures.config import parse_config, read_config
+from aot.architectures.registry import parse_spec, read_spec
 from aot.catalog import Row
 from aot.checkpoint.source import Source
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
@@ -20,7 +19,7 @@ from aot.model.decoder import Model
 from aot.model.imported_formats import keeping_plan, report
 from aot.model.linears import is_rule
 from aot.model.weights import _pieces
-from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD, layer_tensors
+from runtime.format.layout import EMBEDDING, HEAD
 from tests.support import packing, tiny
 from tests.support.fuzzing import Reader, loaded, torch_saved
 
@@ -31,10 +30,7 @@ MIXTRAL = CONFIG | dict(model_type="mixtral", num_local_experts=2)
 
 def floats(config):
     torch.manual_seed(0)
-    matrices, vectors = layer_tensors(asdict(parse_config(config, "it")))
-    shapes = {f"{name}.weight": each for name, each in matrices.items()} | vectors
-    shapes |= {EMBEDDING: (16, 32), HEAD: (16, 32), FINAL_NORM: 32}
-    return {name: torch.randn(each).half() for name, each in shapes.items()}
+    return {name: torch.randn(each).half() for name, each in parse_spec(config, "it").tensor_shapes.items()}
 
 
 def pack_all(model, checkpoint):
@@ -48,7 +44,7 @@ def pack_all(model, checkpoint):
 
 def read_checkpoint(folder):
     source = Source.open(str(next(folder.glob("*.gguf"), folder)))
-    config, tokenizer = read_config(source.folder), read_tokenizer(source.folder)
+    config, tokenizer = read_spec(source.folder), read_tokenizer(source.folder)
     text, checkpoint = read_text_settings(source.folder, tokenizer, Row("it")), source.checkpoint()
     with torch.device("meta"):
         model = Model(config, "int4", "f16", "")
@@ -68,7 +64,7 @@ def checking(matrix_of):
         config, checkpoint, _, text = result
         assert all(type(each) is int for each in text.stop_tokens)
         find = matrix_of(folder, config)
-        for stem, shape in layer_tensors(asdict(config))[0].items():
+        for stem, shape in config.projection_shapes.items():
             name, expected = f"{stem}.weight", np.float32(find(stem))
             np.testing.assert_allclose(checkpoint.read(name, *shape).float(), expected, rtol=1e-6)
             if (origin := checkpoint.origin(name)) and origin.form:
@@ -171,7 +167,11 @@ def stored_gguf(folder, config):
         tensor = held[gguf_name(f"{stem}.weight")]
         matrix = gguf.dequantize(tensor.data, tensor.tensor_type)
         if stem.endswith(("q_proj", "k_proj")):
-            return matrix.reshape(-1, config.head_dim // 2, 2, matrix.shape[1]).swapaxes(1, 2).reshape(matrix.shape)
+            return (
+                matrix.reshape(-1, config.layers[0].attention.head_dim // 2, 2, matrix.shape[1])
+                .swapaxes(1, 2)
+                .reshape(matrix.shape)
+            )
         return matrix[int(stem.split(".")[-2])] if ".experts." in stem else matrix
 
     return find
@@ -284,7 +284,7 @@ class Target:
 
 
 def read_head(folder):
-    head = Head.open(str(folder), config := parse_config(CONFIG, "it"))
+    head = Head.open(str(folder), config := parse_spec(CONFIG, "it"))
     with torch.device("meta"):
         model = DraftModel(head, "int4", "f16", "")
     pack_all(model, checkpoint := DraftCheckpoint(head, Target(), config))
@@ -295,8 +295,8 @@ def check_head(folder, result):
     (head, checkpoint), held = result, torch.load(folder / "pytorch_model.bin", weights_only=True)
     listed = loaded(folder / "ingot.json").get("vocabulary") if (folder / "ingot.json").exists() else None
     assert head.vocabulary == (listed or list(range(16)))
-    assert torch.equal(checkpoint.outer(HEAD, head.config), DENSE[HEAD][head.vocabulary])
-    halves = [checkpoint.outer(f"fc_{each}.weight", head.config) for each in ("token", "state")]
+    assert torch.equal(checkpoint.outer(HEAD, head.spec), DENSE[HEAD][head.vocabulary])
+    halves = [checkpoint.outer(f"fc_{each}.weight", head.spec) for each in ("token", "state")]
     assert torch.equal(torch.cat(halves, 1), held["fc.weight"])
     assert head.has_bias == ("fc.bias" in held)
 

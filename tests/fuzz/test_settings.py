@@ -12,7 +12,7 @@ import transformers
 import yaml
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from aot.architectures.config import parse_config, read_config
+from aot.architectures.registry import parse_spec, read_spec
 from aot.cache import keys, upkeep
 from aot.catalog import MODEL_MAP, find_draft, read_rows
 from aot.methods.experts.allocation import layer_budget
@@ -31,7 +31,7 @@ from ui.terminal.inventory import print_builds
 
 SIZES = dict(num_hidden_layers=2, vocab_size=400, max_position_embeddings=512, rms_norm_eps=1e-5, rope_theta=1e4)
 CONFIGS = {name: SIZES | each for name, each in tiny.CONFIGS.items()}
-MIXTRAL = parse_config(CONFIGS["mixtral"] | {"num_local_experts": 4}, "mixtral")
+MIXTRAL = parse_spec(CONFIGS["mixtral"] | {"num_local_experts": 4}, "mixtral")
 
 
 def manifest_reader(folder):
@@ -120,24 +120,24 @@ def test_model_maps():
 
 
 def read_model(folder):
-    config = read_config(folder)
+    config = read_spec(folder)
     with torch.device("meta"):
         return config, Model(config, "int4", "f16", "").sizes
 
 
 def check_model(folder, result):
-    config, stated = result[0], loaded(folder / "config.json")
-    assert all(0 < each < 1e9 for each in config.rope_frequencies)
+    config, stated = result[0].to_config(), loaded(folder / "config.json")
+    assert all(0 < each < 1e9 for each in config["rope_frequencies"])
     assert all(0 < each < 2**63 for each in result[1].values())
-    sizes = [name for name in vars(config) if name.endswith(("_size", "_heads", "_layers", "_eps", "_embeddings"))]
-    assert all(stated.get(name) in (None, getattr(config, name)) for name in sizes)
+    sizes = [name for name in config if name.endswith(("_size", "_heads", "_layers", "_eps", "_embeddings"))]
+    assert all(stated.get(name) in (None, config[name]) for name in sizes)
     try:
         theirs = transformers.AutoConfig.for_model(**stated)
         frequencies = LlamaRotaryEmbedding(theirs).inv_freq.tolist()
     except Exception:  # It is stricter about some types.
         return
-    assert config.rope_frequencies == pytest.approx(frequencies, rel=1e-4, abs=1e-30)
-    assert all(getattr(theirs, name) in (None, getattr(config, name)) for name in [*sizes, "tie_word_embeddings"])
+    assert config["rope_frequencies"] == pytest.approx(frequencies, rel=1e-4, abs=1e-30)
+    assert all(getattr(theirs, name) in (None, config[name]) for name in [*sizes, "tie_word_embeddings"])
 
 
 LLAMA_3 = dict(rope_type="llama3", factor=8, low_freq_factor=1, high_freq_factor=4, original_max_position_embeddings=64)
@@ -148,6 +148,7 @@ MODELS = Reader(
     {"config.json": CONFIGS["mixtral"] | {"num_local_experts": 2, "quantization_config": {"quant_method": "awq"}}},
     {"config.json": CONFIGS["mistral"] | {"rope_scaling": {"type": "linear", "factor": 2.0}, "hidden_act": "silu"}},
     {"config.json": CONFIGS["qwen2"] | {"use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}},
+    {"config.json": CONFIGS["smollm3"] | {"no_rope_layers": [1, 0, 1, 0]}},
 )
 
 

@@ -38,14 +38,9 @@ def blocks(matrix, kind):
 
 def save_gguf(model, tokenizer, path, kind_of, template=tiny.TEMPLATE, rule="gpt-2", edit=None, **options):
     """`kind_of` gives a matrix's type from its GGUF name. `edit` may add to the writer. Options are the writer's."""
-    config, names = (
-        model.config,
-        gguf.get_tensor_name_map(
-            gguf.MODEL_ARCH.LLAMA if model.config.model_type == "mixtral" else gguf.MODEL_ARCH.QWEN3,
-            model.config.num_hidden_layers,
-        ),
-    )
+    config = model.config
     architecture = "llama" if config.model_type == "mixtral" else config.model_type
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     writer, dim = gguf.GGUFWriter(path, architecture, **options), model.model.layers[0].self_attn.head_dim
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -62,6 +57,13 @@ def save_gguf(model, tokenizer, path, kind_of, template=tiny.TEMPLATE, rule="gpt
     if config.model_type == "mixtral":
         writer.add_expert_count(config.num_local_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
+    if config.model_type == "phi3":
+        writer.add_sliding_window(config.sliding_window or 0)
+    if config.model_type == "granite":
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
     for name, each in model.named_parameters():
         if stack := re.fullmatch(r"model.layers.(\d+).mlp.experts.(\w+)_proj", name):
             for part, rows in zip(parts := stack[2].split("_"), each.detach().chunk(len(parts), 1), strict=True):
@@ -70,7 +72,7 @@ def save_gguf(model, tokenizer, path, kind_of, template=tiny.TEMPLATE, rule="gpt
                     own, np.stack([blocks(matrix.numpy(), kind) for matrix in rows]), raw_dtype=Kind[kind]
                 )
             continue
-        if architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+        if architecture in ("llama", "smollm3", "granite") and name.split(".")[-2] in ("q_proj", "k_proj"):
             each = each.unflatten(0, (-1, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
         name, data = names.get_name(name, (".weight", ".bias")), each.detach().numpy()
         kind = kind_of(name) if data.ndim == 2 else "F32"

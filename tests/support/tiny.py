@@ -15,6 +15,7 @@ TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\
 
 _COMMON = dict(num_hidden_layers=2, vocab_size=400, max_position_embeddings=512, initializer_range=0.15)
 _HEADS = dict(num_attention_heads=4, num_key_value_heads=2)
+_SMALL = dict(hidden_size=64, intermediate_size=96, rms_norm_eps=2**-17, **_HEADS)
 CONFIGS = {
     "llama": dict(model_type="llama", hidden_size=64, intermediate_size=160, **_HEADS),
     # Its head_dim is not hidden_size over heads.
@@ -32,6 +33,19 @@ CONFIGS = {
     # It has q and k norms, and here a bias on o too.
     "qwen3": dict(model_type="qwen3", hidden_size=48, intermediate_size=64, head_dim=24, attention_bias=True, **_HEADS),
     "mixtral": dict(model_type="mixtral", hidden_size=64, intermediate_size=96, num_local_experts=8, **_HEADS),
+    # Its last layer has no RoPE. Here and below, each float is one that GGUF's f32 holds, so both forms share a module.
+    "smollm3": dict(model_type="smollm3", num_hidden_layers=4, pad_token_id=0, **_SMALL),
+    "phi3": dict(model_type="phi3", sliding_window=8, pad_token_id=0, eos_token_id=2, head_dim=128, **_SMALL),
+    "granite": dict(
+        model_type="granite",
+        head_dim=256,
+        embedding_multiplier=3.0,
+        attention_multiplier=1 / 32,
+        residual_multiplier=0.375,
+        logits_scaling=1.5,
+        tie_word_embeddings=True,
+        **_SMALL | dict(rms_norm_eps=2**-5),  # So large that it matters.
+    ),
     # No width is a multiple of a weight group or a vector.
     "odd": dict(
         model_type="llama",

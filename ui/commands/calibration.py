@@ -81,7 +81,7 @@ class CalibrationInputs:
         from aot.methods.sparse.passages import JUDGED, divide
         from aot.model import tensors
 
-        options, config = self._options, self.model.config
+        options, spec = self._options, self.model.spec
         spare = min(JUDGED, math.ceil(options.passages / 4))
         passages, held_out = divide(self._passages(options.passages + spare), options.passages)
         evaluated = held_out or passages[:spare]
@@ -92,8 +92,8 @@ class CalibrationInputs:
             "random_weights": options.random_weights,
         }
         if options.random_weights:
-            return tensors.Random(config, options.quantization), passages, evaluated
-        return tensors.Stored(config, self.model.checkpoint), passages, evaluated
+            return tensors.RandomTensors(spec, options.quantization), passages, evaluated
+        return tensors.CheckpointTensors(spec, self.model.checkpoint), passages, evaluated
 
     def heading(self, subject: str) -> str:
         fields = self.fields
@@ -107,10 +107,10 @@ class CalibrationInputs:
 
         options, model = self._options, self.model
         if self._text:
-            return passages.from_file(self._text, model.folder, model.config, count)
+            return passages.from_file(self._text, model.folder, model.spec, count)
         if options.random_weights:
-            return passages.at_random(model.config, count)
-        return passages.written(text_generation.build(options), model.config, count, options.device, options.threads)
+            return passages.at_random(model.spec, count)
+        return passages.written(text_generation.build(options), model.spec, count, options.device, options.threads)
 
 
 def _calibrate(options: argparse.Namespace) -> None:
@@ -120,7 +120,7 @@ def _calibrate(options: argparse.Namespace) -> None:
     inputs = CalibrationInputs(options)
     from aot.methods.sparse.calibration import calibrate, within
 
-    attempt = partial(calibrate, inputs.model.config, *inputs.read())
+    attempt = partial(calibrate, inputs.model.spec, *inputs.read())
     outcome = within(options.max_kl, targets, attempt) if options.max_kl else attempt(targets)
     thresholds.save(outcome.rules, outcome.targets, output)
     if options.json:

@@ -56,15 +56,15 @@ def _calibrate(options: argparse.Namespace) -> None:
     """Find, for each layer, when a token's second expert weighs too little to run."""
     output = calibration.checked_output(options, PRUNING_FILE)
     inputs = calibration.CalibrationInputs(options)
-    config = inputs.model.config
-    pruning.check_prunable(config, options.model)
-    total = config.num_hidden_layers
+    spec = inputs.model.spec
+    pruning.check_prunable(spec, options.model)
+    total = len(spec.layers)
     layers = options.layers or total
     if layers > total:
         raise IngotError(f"--layers is {layers}, but {options.model} has {total}. Give at most that.")
     from aot.methods.experts.calibration import calibrate
 
-    outcome = calibrate(config, *inputs.read(), options.share, options.protect, layers)
+    outcome = calibrate(spec, *inputs.read(), options.share, options.protect, layers)
     pruning.save(outcome.rules, output)
     if options.json:
         quality = {"experts_skipped": outcome.skipped, "kl": outcome.kl, "top_1_agreement": outcome.agreement}

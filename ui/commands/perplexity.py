@@ -41,9 +41,9 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
     reference = Opened(name)
     engine = load()
     manifest = engine.manifest
-    if reference.config.vocab_size != manifest.shape.vocab_size:
+    if reference.spec.vocab_size != manifest.shape.vocab_size:
         raise IngotError(
-            f"{name} has {reference.config.vocab_size} tokens in its vocabulary, and the build"
+            f"{name} has {reference.spec.vocab_size} tokens in its vocabulary, and the build"
             f" {manifest.shape.vocab_size}. Give --reference the model that it was made from."
         )
     chunks = fidelity.read_chunks(text, engine, options.chunks, min(options.context, engine.limits.per_sequence))

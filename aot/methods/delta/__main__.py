@@ -10,7 +10,7 @@ from runtime.system.errors import reported
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m aot.delta", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m aot.methods.delta", description=__doc__)
     parser.add_argument("--source", type=Path, required=True)
     parser.add_argument("--output", type=Path, required=True, help="an empty folder")
     parser.add_argument("--build", type=Path, required=True, help="the base's, for its tokenizer")

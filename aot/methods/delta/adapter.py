@@ -10,12 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from aot.architectures.config import MOST_EXPERTS
 from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint
 from aot.checkpoint.stacked import STACKS
 from aot.methods.delta.adapter_config import MERGE, check_plain_lora, named_base
 from runtime.format.delta import Description
-from runtime.format.layout import EMBEDDING, HEAD, MIXTURE
+from runtime.format.layout import EMBEDDING, HEAD, MOE_BLOCK, MOST_EXPERTS
 from runtime.system.files import BadFile, read_json
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -46,7 +45,7 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
     if not tensors:
         raise BadFile(f"{file} holds no tensors. Save the adapter again.")
     return {
-        re.sub(r"\.mlp(?=\.(gate|experts)\.)", f".{MIXTURE}", name): each for name, each in tensors.items()
+        re.sub(r"\.mlp(?=\.(gate|experts)\.)", f".{MOE_BLOCK}", name): each for name, each in tensors.items()
     }, _describe(config)
 
 
@@ -110,12 +109,25 @@ def _add_stack(
 def _add_pair(tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor, file: Path) -> None:
     """A tenant replaces an embedding or a head rather than adding to it. PEFT saves the base's beside such a pair."""
     if (name := f"{module}.weight") not in (EMBEDDING, HEAD):
-        tensors |= {f"{module}.A": down.T, f"{module}.B": up.T}
+        for part, rows in _unfused(module, up, down.shape[1]).items():
+            tensors |= {f"{part}.A": down.T, f"{part}.B": rows.T}
         return
     left, right = (up, down) if name == HEAD else (down.T, up.T)
     if name not in tensors or tensors[name].shape != (len(left), right.shape[1]):
         raise BadFile(f"{file} adapts {module}, but lacks its weights. Save it with save_embedding_layers=True.")
     tensors[name] = tensors[name].float() + left @ right
+
+
+def _unfused(module: str, up: Tensor, hidden: int) -> dict[str, Tensor]:
+    """Split the rows of a pair on Phi-3's fused projections. Sizes that do not fit the base are refused later."""
+    block, _, name = module.rpartition(".")
+    if name == "qkv_proj":
+        parts = {"q": up[:hidden]} | dict(zip("kv", up[hidden:].tensor_split(2), strict=True))
+    elif name == "gate_up_proj":
+        parts = dict(zip(("gate", "up"), up.tensor_split(2), strict=True))
+    else:
+        return {module: up}
+    return {f"{block}.{part}_proj": rows for part, rows in parts.items()}
 
 
 def _describe(config: dict[str, Any]) -> Description:

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from aot.calibration.passages import cut
-from aot.model.reference import Network, Past
+from aot.model.reference import ReferenceModel
 from aot.progress import counter
 from runtime.format.manifest import TextSettings
 from runtime.text.template import ChatTemplate
@@ -28,18 +28,18 @@ def from_file(path: Path, tokenizer: Tokenizer | None, most: int) -> Passages:
 
 
 @torch.no_grad()
-def written(model: Network, tokenizer: Tokenizer | None, text: TextSettings, count: int) -> Passages:
+def written(model: ReferenceModel, tokenizer: Tokenizer | None, text: TextSettings, count: int) -> Passages:
     """A chat model is given its template up to the user's first word, and then writes both sides of a chat."""
-    config, opening, random = model.config, _opening(tokenizer, text), torch.Generator().manual_seed(0)
-    each_row = 4 * config.cached_numbers * (len(opening) + PASSAGE)
+    spec, opening, random = model.spec, _opening(tokenizer, text), torch.Generator().manual_seed(0)
+    each_row = 4 * spec.kv_numbers_per_token * (len(opening) + PASSAGE)
     batches, done = torch.tensor([opening] * count).split(max(1, _CACHE_BYTES // each_row)), []
     with counter("Writing calibration text", len(batches) * PASSAGE) as progress:
         for batch in batches:
-            rows, past = [batch], Past()
+            rows, decoder = [batch], ReferenceModel(spec, model.tensors, past={})
             for _ in range(PASSAGE):
-                chances = model.logits(model.states(rows[-1], past)[:, -1]).softmax(-1).cumsum(-1)
+                chances = model.logits(decoder.hidden_states(rows[-1])[:, -1]).softmax(-1).cumsum(-1)
                 drawn = torch.searchsorted(chances, torch.rand(len(batch), 1, generator=random))
-                rows.append(drawn.clamp(max=config.vocab_size - 1))
+                rows.append(drawn.clamp(max=spec.vocab_size - 1))
                 progress.update()
             done.append(torch.cat(rows, 1))
     return Passages(torch.cat(done), len(opening) - 1)

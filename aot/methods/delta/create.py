@@ -1,6 +1,6 @@
 """Compresses a fine-tune to the signs of its difference from its base, and their scales."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -16,12 +16,12 @@ from aot.methods.delta.distil import PASSAGES_PER_STEP, Teacher, distil
 from aot.methods.delta.signs import compressed, pack_signs
 from aot.methods.delta.tokenizing import has_tokenizer, write_text
 from aot.methods.delta.writing import write_tensors
-from aot.model.reference import Network, Tensors
-from aot.model.tensors import Stored
+from aot.model.reference import ReferenceModel, Tensors
+from aot.model.tensors import CheckpointTensors
 from aot.progress import counter, say, stopwatch
 from runtime.format.delta import Description
 from runtime.format.delta_check import check_likeness, check_settings, check_vocab_size
-from runtime.format.layout import EMBEDDING, HEAD, is_router, layer_tensors
+from runtime.format.layout import EMBEDDING, HEAD, is_router
 from runtime.format.manifest import TextSettings
 from runtime.system.errors import IngotError
 
@@ -45,19 +45,19 @@ def create(
 ) -> tuple[Description, Report]:
     """Writes all but the description. Without a text file, the fine-tune writes its own calibration text."""
     base, tuned = origin.Opened(base_model), origin.Opened(finetuned)
-    settings = origin.settings(tuned.config)
+    settings = tuned.spec.to_config()
     check_settings(finetuned, settings, base.outline)
-    check_vocab_size(finetuned, tuned.config.vocab_size, base.outline)
+    check_vocab_size(finetuned, tuned.spec.vocab_size, base.outline)
     text = write_text(tuned.folder, tuned.row, base.folder, draft)
     tokenizer, calibration_text = _tokenizing(base, text, draft)
     trained = min(steps * PASSAGES_PER_STEP, _MOST_TRAINED)
     count = trained + min(_MOST_HELD_OUT, max(trained // 4, FEWEST_PASSAGES))
     passages = calibration.from_file(text_file, tokenizer, count) if text_file else None
-    if passages and (largest := int(passages.tokens.max())) >= tuned.config.vocab_size:
+    if passages and (largest := int(passages.tokens.max())) >= tuned.spec.vocab_size:
         raise IngotError(f"The tokenizer gives token {largest}, which {finetuned} lacks. Does it belong to the model?")
 
     original, finetune = read_network(base), read_network(tuned)
-    check_likeness(finetuned, origin.sample(finetune.tensors[EMBEDDING], base.base.config), base.base)
+    check_likeness(finetuned, origin.sample(finetune.tensors[EMBEDDING], base.spec.vocab_size), base.base)
     masks, scales = _compress(original, finetune)
     passages = passages or calibration.written(finetune, tokenizer, calibration_text, count)
     held_out, rest = _split(passages, max(1, len(passages.tokens) * (count - trained) // count))
@@ -76,7 +76,7 @@ def create(
     whole = {name: each for name, each in finetune.tensors.items() if not (name == HEAD and is_tied)}
     kept = {name: each for name, each in whole.items() if name.removesuffix(".weight") not in masks}
     kept |= {f"{name}.{kind}": each[name] for name in masks for kind, each in [("mask", masks), ("coeff", scales)]}
-    for name in filter(is_router, layer_tensors(settings)[0]):  # One bit would misroute, so a pair holds it exactly.
+    for name in filter(is_router, tuned.spec.projection_shapes):  # One bit would misroute, so a pair holds it exactly.
         difference = kept.pop(f"{name}.weight").float() - original.tensors[f"{name}.weight"].float()
         kept |= {f"{name}.A": difference.T, f"{name}.B": torch.eye(len(difference))}
     write_tensors(kept, draft)
@@ -94,19 +94,19 @@ def _tokenizing(base: origin.Opened, text: TextSettings | None, draft: Path) -> 
     return tokenizer, replace(usual, chat_template=text.chat_template) if text and text.chat_template else usual
 
 
-def read_network(model: origin.Opened) -> Network:
-    config, checkpoint = model.config, model.checkpoint
-    tensors = dict(Stored(config, checkpoint))
+def read_network(model: origin.Opened) -> ReferenceModel:
+    spec, checkpoint = model.spec, model.checkpoint
+    tensors = dict(CheckpointTensors(spec, checkpoint))
     checkpoint.check_all_read()
     if torch.equal(tensors[HEAD], tensors[EMBEDDING]):
         tensors[HEAD] = tensors[EMBEDDING]
     if broken := next((name for name, each in tensors.items() if not each.isfinite().all()), None):
         raise IngotError(f"{broken} of {model.row.model} is not finite. Download the checkpoint again.")
-    return Network(config, tensors)
+    return ReferenceModel(spec, tensors)
 
 
-def _compress(base: Network, finetune: Network) -> tuple[Tensors, Tensors]:
-    names = [name for name in layer_tensors(asdict(base.config))[0] if not is_router(name)]
+def _compress(base: ReferenceModel, finetune: ReferenceModel) -> tuple[Tensors, Tensors]:
+    names = [name for name in base.spec.projection_shapes if not is_router(name)]
     masks, scales = {}, dict[str, Tensor]()
     with counter("Taking signs", len(names)) as progress:
         for name in names:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from aot.architectures.config import read_config
+from aot.architectures.registry import read_spec
 from aot.catalog import Row, find_row
 from aot.checkpoint import origin
 from aot.checkpoint.pickles import check_saved, plain_tensors
@@ -72,7 +72,7 @@ def write_foreign(file: Path, draft: Path) -> Description:
     if file.name == ADAPTER_FILE:
         tensors, description = read_adapter(file)
     else:
-        config = origin.settings(read_config(file.parent)) if (file.parent / "config.json").is_file() else None
+        config = read_spec(file.parent).to_config() if (file.parent / "config.json").is_file() else None
         tensors, description = _read_original(file), Description(config=config)
     for name, each in tensors.items():
         if each.dtype not in (torch.int32, *FLOAT_TYPES) or name == "__metadata__":  # That name is the format's own.

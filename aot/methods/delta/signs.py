@@ -1,14 +1,13 @@
 """A delta's signs in torch: packing them, and a model that adds them to its base's weights."""
 
-from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from aot.model.reference import Network, Tensors
-from runtime.format.layout import GROUP, layer_tensors
+from aot.model.reference import ReferenceModel, Tensors
+from runtime.format.layout import GROUP
 
 _BYTE_SIGNS = (torch.arange(256)[:, None] >> torch.arange(8) & 1) * 2.0 - 1
 
@@ -40,9 +39,9 @@ class _Compressed(torch.autograd.Function):
         return gradient @ signs.mul_(scales[:, None]).add_(weight), by_row, None, None
 
 
-def compressed(finetune: Network, base: Network, masks: Tensors, scales: Tensors) -> Network:
+def compressed(finetune: ReferenceModel, base: ReferenceModel, masks: Tensors, scales: Tensors) -> ReferenceModel:
     """The fine-tune with the base's projections, plus signs. `scales` is read at each call."""
-    rows = {name: shape[0] for name, shape in layer_tensors(asdict(finetune.config))[0].items()}
+    rows = {name: shape[0] for name, shape in finetune.spec.projection_shapes.items()}
 
     def product(name: str, x: Tensor) -> Tensor:
         if name not in masks:  # A router.
@@ -50,4 +49,4 @@ def compressed(finetune: Network, base: Network, masks: Tensors, scales: Tensors
         y: Tensor = _Compressed.apply(x, scales[name].expand(rows[name]), base.tensors[f"{name}.weight"], masks[name])
         return y
 
-    return Network(finetune.config, finetune.tensors, product)
+    return ReferenceModel(finetune.spec, finetune.tensors, product)

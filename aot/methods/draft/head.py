@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from aot.architectures.config import ModelConfig, parse_config
+from aot.architectures.registry import parse_spec
 from aot.checkpoint.source import Source
+from runtime.format.spec import ModelSpec
 from runtime.system.files import BadFile, read_json
 
 FORMAT_VERSION = 1
@@ -43,12 +44,12 @@ class Description:
 @dataclass(frozen=True)
 class Head:
     source: Source
-    config: ModelConfig
+    spec: ModelSpec
     has_bias: bool  # In `fc`.
     vocabulary: list[int]
 
     @staticmethod
-    def open(name: str, target: ModelConfig) -> "Head":
+    def open(name: str, target: ModelSpec) -> "Head":
         """`name` is an absolute path or a Hugging Face id. The weights are not fetched yet."""
         source = Source.open(name, DESCRIPTION_FILE)
         if not (path := source.folder / "config.json").is_file():
@@ -56,13 +57,17 @@ class Head:
         fields = read_json(path)
         if "draft_vocab_size" in fields:
             raise BadFile(f"{name} is an EAGLE-3 head, which is not supported. Use one for EAGLE-1 or EAGLE-2.")
-        config = parse_config(fields | _AS_LLAMA, name)
+        spec = parse_spec(fields | _AS_LLAMA, name)
         for size in ("hidden_size", "vocab_size"):
-            if (own := getattr(config, size)) != (needed := getattr(target, size)):
+            if (own := getattr(spec, size)) != (needed := getattr(target, size)):
                 raise BadFile(
                     f"The draft head {name} has {size} {own}, but the model has {needed}. Use a head that was made"
                     " for this model, or make one with `ingot draft train`."
                 )
-        config = replace(config, qkv_bias=config.qkv_bias or bool(fields.get("qkv_bias")), tie_word_embeddings=False)
-        vocabulary = Description.load(source.folder, config.vocab_size).vocabulary or list(range(config.vocab_size))
-        return Head(source, config, bool(fields.get("bias", True)), vocabulary)
+        if fields.get("qkv_bias"):
+            biased = (replace(each, attention=replace(each.attention, qkv_bias=True)) for each in spec.layers)
+            spec = replace(spec, layers=tuple(biased))
+        first = replace(spec.layers[0], has_input_norm=False)
+        spec = replace(spec, layers=(first, *spec.layers[1:]), tie_word_embeddings=False)
+        vocabulary = Description.load(source.folder, spec.vocab_size).vocabulary or list(range(spec.vocab_size))
+        return Head(source, spec, bool(fields.get("bias", True)), vocabulary)

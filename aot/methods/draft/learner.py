@@ -1,7 +1,6 @@
 """A head in plain torch, while it learns."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from aot.architectures.config import ModelConfig
 from aot.calibration.generation import Passage
-from aot.model.reference import Network
-from runtime.format.layout import GROUP, layer_tensors, round_up
+from aot.model.reference import ReferenceModel
+from runtime.format.layout import GROUP, round_up
+from runtime.format.spec import ModelSpec
+from runtime.format.stages import Attention, LayerSpec, Mlp
 from runtime.scheduler.kv_cache import common_length
 
 ROPE_THETA = 10000.0
@@ -21,6 +21,10 @@ _RATES = {True: 1e-3, False: 2e-4}  # At a width of 1,024: the MLP's, whose inpu
 _NOISE = 0.2  # On the states that it reads, in their standard deviations.
 _RIDGE, _RIDGE_TOKENS = 0.05, 60_000
 _COMMON, _SAMPLED = 1536, 768  # Tokens that a step scores, beside those of its text.
+_PUBLISHED_FIELDS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "rms_norm_eps", "tie_word_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
 
 
 def has_bfloat16() -> bool:
@@ -31,20 +35,20 @@ def has_bfloat16() -> bool:
 class Learner:
     """Its `fc` reads standardised inputs, which `published` folds into the weights."""
 
-    def __init__(self, target: ModelConfig, embedding: Tensor, head: Tensor, passages: Sequence[Passage]) -> None:
+    def __init__(self, target: ModelSpec, embedding: Tensor, head: Tensor, passages: Sequence[Passage]) -> None:
         self._embedding, self._head, self._random = embedding, head, torch.Generator().manual_seed(0)
-        self.config = _head_config(target)
+        self.spec = _head_spec(target)
         # The start that all passages share, such as a system prompt, is read but not learnt.
         first = passages[0].tokens.tolist()
         self._start = min(common_length(first, each.tokens[:-3].tolist()) for each in passages) or 1
         counts = np.bincount(np.concatenate([each.tokens for each in passages]), minlength=target.vocab_size)
         self.commonest = torch.from_numpy(np.argsort(-counts, kind="stable"))
         self.weights = self._fit_fc(passages) | self._fresh_layer()
-        self._network = Network(self.config, {name: each.requires_grad_() for name, each in self.weights.items()})
+        self._network = ReferenceModel(self.spec, {name: each.requires_grad_() for name, each in self.weights.items()})
 
     def groups(self) -> list[dict[str, Any]]:
         """For an optimiser: each weight, and its highest learning rate."""
-        scale = min(1024 / self.config.hidden_size, 8)
+        scale = min(1024 / self.spec.hidden_size, 8)
         return [
             {"params": [each], "peak": scale * _RATES["mlp" in name or "norm" in name]}
             for name, each in self.weights.items()
@@ -91,26 +95,23 @@ class Learner:
         tensors = {name.removeprefix("model."): each.detach() for name, each in self.weights.items()}
         tensors["fc.weight"] = tensors["fc.weight"] / self._spread
         tensors["fc.bias"] = tensors["fc.bias"] - tensors["fc.weight"] @ self._mean
-        sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-        config = {name: getattr(self.config, name) for name in (*sizes, "num_hidden_layers", "rms_norm_eps")}
+        config = {name: value for name, value in self.spec.to_config().items() if name in _PUBLISHED_FIELDS}
         config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu", "bias": True}
         config |= {"rope_theta": ROPE_THETA, "max_position_embeddings": context, "torch_dtype": "float16"}
-        config |= {"head_dim": self.config.head_dim, "tie_word_embeddings": False}
-        return config, {
-            name: each.half() for name, each in (tensors | {"embed_tokens.weight": self._embedding}).items()
-        }
+        tensors["embed_tokens.weight"] = self._embedding
+        return config, {name: each.half() for name, each in tensors.items()}
 
     def _estimate(self, tokens: Tensor, states: Tensor) -> Tensor:
         inputs = (self._joined(tokens, states) - self._mean) / self._spread
         x = functional.linear(inputs, self.weights["fc.weight"], self.weights["fc.bias"])
-        return self._network.decode(x.float(), {}, has_first_norm=False)
+        return self._network.decode(x.float())
 
     def _joined(self, tokens: Tensor, states: Tensor) -> Tensor:
         return torch.cat([self._embedding[tokens].float(), states.float()], -1)
 
     def _fit_fc(self, passages: Sequence[Passage]) -> dict[str, Tensor]:
         """By ridge regression. States vary ten thousand times more in some directions than others, which slows Adam."""
-        hidden, count = self.config.hidden_size, 0
+        hidden, count = self.spec.hidden_size, 0
         gram, sums = torch.zeros(2 * hidden, 3 * hidden), torch.zeros(3 * hidden)
         for passage in passages:
             tokens, states = torch.from_numpy(passage.tokens).long(), torch.from_numpy(passage.states).float()
@@ -129,7 +130,7 @@ class Learner:
 
     def _fresh_layer(self) -> dict[str, Tensor]:
         """It adds nothing at first."""
-        matrices, hidden = layer_tensors(asdict(self.config))[0], self.config.hidden_size
+        matrices, hidden = self.spec.projection_shapes, self.spec.hidden_size
         weights = {"model.layers.0.post_attention_layernorm.weight": torch.ones(hidden)}
         for name, shape in matrices.items():
             spread = 0 if name.endswith(("o_proj", "down_proj")) else (0.6 if "mlp" in name else 0.3) / hidden**0.5
@@ -137,20 +138,13 @@ class Learner:
         return weights
 
 
-def _head_config(target: ModelConfig) -> ModelConfig:
+def _head_spec(target: ModelSpec) -> ModelSpec:
     """One plain Llama layer, with heads as the original's loader expects them. A narrow MLP learns faster in hours."""
-    width, rest = divmod(target.hidden_size, target.num_attention_heads)
-    width = target.head_dim if rest or width % 2 else width
-    return replace(
-        target,
-        num_hidden_layers=1,
-        intermediate_size=round_up(target.hidden_size * 2, GROUP),
-        head_dim=width,
-        qkv_bias=False,
-        o_bias=False,
-        qk_norm=False,
-        sliding_window=None,
-        num_local_experts=0,
-        num_experts_per_tok=0,
-        rope_frequencies=tuple(ROPE_THETA ** (-i / width) for i in range(0, width, 2)),
-    )
+    heads, hidden = target.layers[0].attention, target.hidden_size
+    width, rest = divmod(hidden, heads.num_heads)
+    if rest or width % 2:
+        width = heads.head_dim
+    inv_freq = tuple(ROPE_THETA ** (-i / width) for i in range(0, width, 2))
+    attention = Attention(heads.num_heads, heads.num_kv_heads, width, inv_freq)
+    layer = LayerSpec(attention, Mlp(round_up(hidden * 2, GROUP)), has_input_norm=False)
+    return ModelSpec((layer,), target.vocab_size, hidden, target.rms_norm_eps, False, target.max_position_embeddings)

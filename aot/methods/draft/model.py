@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from aot.architectures.config import ModelConfig
 from aot.checkpoint.reader import Checkpoint
 from aot.methods.draft.head import Head
-from aot.model.decoder import Decoder
+from aot.model.decoder import CompiledStep, Decoder
 from aot.model.linears import Linear, Table
 from aot.progress import say
 from runtime.format.layout import EMBEDDING, HEAD
+from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
 
 
@@ -22,27 +22,27 @@ class DraftModel(Decoder):
     """
 
     def __init__(self, head: Head, quantization: str, precision: str, lowering: str) -> None:
-        super().__init__(head.config, quantization, precision, lowering, has_first_norm=False)
-        hidden = head.config.hidden_size
+        super().__init__(head.spec, quantization, precision, lowering)
+        hidden = head.spec.hidden_size
         self.fc_token = Linear(hidden, hidden, self.usual, lowering, bias=head.has_bias)
         self.fc_state = Linear(hidden, hidden, self.usual, lowering)
-        self.lm_head = Table(replace(head.config, vocab_size=len(head.vocabulary)), self.usual, lowering)
+        self.lm_head = Table(replace(head.spec, vocab_size=len(head.vocabulary)), self.usual, lowering)
 
     def forward(
         self, table: Tensor, read_slots: Tensor, wanted: Tensor, caches: list[Tensor], states: Tensor
     ) -> tuple[Tensor, ...]:
         """Gives logits and estimated states for the `wanted` rows, then the caches. `states` precede the tokens."""
-        x = self.fc_state(states, (), addend=self.fc_token(self.embed_tokens.embed(table, ()), ()))
-        x, updated = self.decode(x, table, read_slots, wanted, caches)
-        return self.lm_head.logits(x, ()), x, *updated
+        step = CompiledStep(self, table, read_slots, wanted, caches)
+        x = step.decode(self.fc_state(states, (), residual=self.fc_token(step.embed(), ())))
+        return self.lm_head.logits(x, ()), x, *step.caches
 
 
 class DraftCheckpoint(Checkpoint):
     """A head's tensors under a model's names. The embedding and the output head are the target's."""
 
-    def __init__(self, head: Head, target: Checkpoint, config: ModelConfig) -> None:
+    def __init__(self, head: Head, target: Checkpoint, spec: ModelSpec) -> None:
         super().__init__(head.source.weight_files())
-        self._head, self._target, self._config, name = head, target, config, head.source.name
+        self._head, self._target, self._spec, name = head, target, spec, head.source.name
         if "fc.weight" not in self or any(each.startswith("midlayer.") for each in self):
             raise IngotError(f"{name} is not a head for EAGLE-1 or EAGLE-2. `ingot draft train` makes one.")
         if ("fc.bias" in self) != head.has_bias:
@@ -50,9 +50,9 @@ class DraftCheckpoint(Checkpoint):
                 f"config.json of {name} is wrong about fc.bias. Set bias to {str(not head.has_bias).lower()}."
             )
         if "embed_tokens.weight" in self:
-            own = self.read("embed_tokens.weight", config.vocab_size, config.hidden_size)
+            own = self.read("embed_tokens.weight", spec.vocab_size, spec.hidden_size)
             ours, theirs = (
-                each[:: 1 + len(own) // 256].float().flatten() for each in (own, target.table(EMBEDDING, config))
+                each[:: 1 + len(own) // 256].float().flatten() for each in (own, target.table(EMBEDDING, spec))
             )
             if not torch.cosine_similarity(ours, theirs, dim=0) > 0.999:
                 say(f"warning: {name} holds another model's embedding. Replies stay the same, but may gain no speed.")
@@ -60,11 +60,11 @@ class DraftCheckpoint(Checkpoint):
     def read(self, name: str, *shape: int) -> Tensor:
         return super().read(name.removeprefix("model."), *shape)
 
-    def outer(self, name: str, config: ModelConfig) -> Tensor:
-        hidden = config.hidden_size
+    def outer(self, name: str, spec: ModelSpec) -> Tensor:
+        hidden = spec.hidden_size
         if name == "fc_token.bias":
             return self.read("fc.bias", hidden)
         if name.startswith("fc_"):
             return self.read("fc.weight", hidden, 2 * hidden).split(hidden, 1)[name == "fc_state.weight"]
-        table = self._target.outer(name, self._config)
+        table = self._target.outer(name, self._spec)
         return table[self._head.vocabulary] if name == HEAD else table

@@ -60,8 +60,8 @@ def train(
             advice = "Raise --minutes" + ", or give more --text" * (text is not None)
             raise IngotError(f"The model has read only {corpus.tokens} tokens, too few to learn from. {advice}.")
         passages, held_out = _split(corpus.passages)
-        embedding, head = (model.checkpoint.table(name, model.config) for name in (EMBEDDING, HEAD))
-        learner = Learner(model.config, embedding, head, passages)
+        embedding, head = (model.checkpoint.table(name, model.spec) for name in (EMBEDDING, HEAD))
+        learner = Learner(model.spec, embedding, head, passages)
         left = max(seconds - corpus.seconds, seconds * (1 - _WRITING_SHARE) / 2)  # A lowered budget still leaves some.
         _, spent, passes = learn(learner, passages, left, work / _LEARNER_FILE)
         vocabulary = sorted(learner.commonest[: vocabulary_size or None].tolist())
@@ -70,7 +70,7 @@ def train(
         config, tensors = learner.published(LONGEST)
         with (work / WEIGHTS_FILE).open("wb") as file:
             torch.save(tensors, file)
-        Description(vocabulary if len(vocabulary) < model.config.vocab_size else None, asdict(report)).save(work)
+        Description(vocabulary if len(vocabulary) < model.spec.vocab_size else None, asdict(report)).save(work)
         (work / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     return report
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aot.architectures.config import ModelConfig
 from aot.calibration.evaluation import Passage, compare, padded_tokens
 from aot.methods.experts.pruning import LARGEST, PROTECTED_TOKENS, Rule
-from aot.model.reference import Network, Tensors
+from aot.model.reference import ReferenceModel, Tensors
 from aot.progress import counter, stopwatch
+from runtime.format.spec import ModelSpec
+from runtime.format.stages import MoeStage
 from runtime.system.errors import IngotError
 
 
@@ -22,15 +23,15 @@ class Outcome:
     agreement: float
 
 
-class _Pruned(Network):
+class _Pruned(ReferenceModel):
     """Rows of tokens for which `may_skip`, flattened, is true go by the rules."""
 
-    def __init__(self, config: ModelConfig, tensors: Tensors, rules: Sequence[Rule], may_skip: Tensor) -> None:
-        super().__init__(config, tensors)
+    def __init__(self, spec: ModelSpec, tensors: Tensors, rules: Sequence[Rule], may_skip: Tensor) -> None:
+        super().__init__(spec, tensors)
         self._rules, self._may_skip, self.skipped = rules, may_skip, 0
 
-    def route(self, number: int, x: Tensor) -> tuple[Tensor, Tensor]:
-        (chances, choices), (ratio, magnitude) = super().route(number, x), self._rules[number]
+    def route(self, stage: MoeStage, x: Tensor) -> tuple[Tensor, Tensor]:
+        (chances, choices), (ratio, magnitude) = super().route(stage, x), self._rules[stage.layer]
         is_skipped = (chances < ratio * chances[:, :1]) & (self._may_skip & (x.abs().sum(1) < magnitude))[:, None]
         self.skipped += int(is_skipped.sum())
         return chances.masked_fill(is_skipped, 0), choices
@@ -38,7 +39,7 @@ class _Pruned(Network):
 
 @torch.no_grad()
 def calibrate(
-    config: ModelConfig,
+    spec: ModelSpec,
     tensors: Tensors,
     passages: Sequence[Passage],
     judged: Sequence[Passage],
@@ -55,38 +56,38 @@ def calibrate(
     if not len(sample):
         raise IngotError(f"No passage has more than {PROTECTED_TOKENS} tokens. Give --calibration longer ones.")
 
-    class Observed(Network):
-        def mixture(self, number: int, x: Tensor) -> Tensor:
-            own = x.flatten(0, 1)[sample]
+    class Observed(ReferenceModel):
+        def experts(self, stage: MoeStage, x: Tensor) -> Tensor:
+            own = x[sample]
             if not own.isfinite().all():
-                raise IngotError(f"The inputs of layer {number} are not finite. Download the checkpoint again.")
-            chances, y = self.route(number, own)[0], super().mixture(number, x)
+                raise IngotError(f"The inputs of layer {stage.layer} are not finite. Download the checkpoint again.")
+            chances, y = self.route(stage, own)[0], super().experts(stage, x)
             magnitude = float(own.abs().sum(1).quantile(1 - protected)) if protected else LARGEST
             rules.append(Rule(float((chances[:, 1:] / chances[:, :1]).quantile(share)), magnitude))
-            if layers < config.num_hidden_layers:
-                pruned = _Pruned(config, tensors, rules, torch.tensor(True)).mixture(number, own[None])
-                exact = y.flatten(0, 1)[sample]
+            if layers < len(spec.layers):
+                pruned = _Pruned(spec, tensors, rules, torch.tensor(True)).experts(stage, own)
+                exact = y[sample]
                 losses.append(float((pruned - exact).norm() / exact.norm()))
             progress.update()
             return y
 
-    with counter("Calibrating", config.num_hidden_layers, unit="layer") as progress:
-        Observed(config, tensors).states(tokens)
+    with counter("Calibrating", len(spec.layers), unit="layer") as progress:
+        Observed(spec, tensors).hidden_states(tokens)
     for number in sorted(range(len(losses)), key=losses.__getitem__)[layers:]:
         rules[number] = Rule(0)
-    return _judged(config, tensors, rules, judged)
+    return _judged(spec, tensors, rules, judged)
 
 
 def _past_sinks(tokens: Tensor) -> Tensor:
     return torch.arange(tokens.shape[1]) >= PROTECTED_TOKENS
 
 
-def _judged(config: ModelConfig, tensors: Tensors, rules: list[Rule], judged: Sequence[Passage]) -> Outcome:
+def _judged(spec: ModelSpec, tensors: Tensors, rules: list[Rule], judged: Sequence[Passage]) -> Outcome:
     """One batch holds the passages twice: pruned, and whole."""
     tokens, is_real = padded_tokens(judged)
     may_skip = torch.cat([is_real & _past_sinks(tokens), torch.zeros_like(is_real)]).flatten()
-    network = _Pruned(config, tensors, rules, may_skip)
+    network = _Pruned(spec, tensors, rules, may_skip)
     with stopwatch("Judging"):
-        kl, agreement = compare(tensors, judged, *network.states(tokens.repeat(2, 1)).chunk(2))
-    choices = int(is_real.sum()) * config.num_hidden_layers * config.num_experts_per_tok
+        kl, agreement = compare(tensors, judged, *network.hidden_states(tokens.repeat(2, 1)).chunk(2))
+    choices = int(is_real.sum()) * spec.experts_per_token
     return Outcome(rules, network.skipped / choices, kl, agreement)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from aot.architectures.config import ModelConfig
 from aot.checkpoint.pickles import check_old_format, check_pickle
 from aot.methods.experts.allocation import WIDTHS, ExpertBudget, Statistics
 from aot.methods.experts.picture import FORMAT_VERSION
+from runtime.format.spec import ModelSpec
 from runtime.system.errors import first_line
 from runtime.system.files import BadFile, check_size, read_json
 
@@ -67,7 +67,7 @@ def _load(path: Path) -> Any:
         raise BadFile(f"Cannot read {path} ({first_line(error)}). Give a file as MC-MoE writes it.") from error
 
 
-def _table(path: Path, config: ModelConfig, has_widths: bool = False) -> list[list[Any]]:
+def _table(path: Path, spec: ModelSpec, has_widths: bool = False) -> list[list[Any]]:
     """A number for each layer and expert, or one for each of WIDTHS."""
 
     def items(held: Any, keys: range | tuple[int, ...], noun: str) -> list[Any]:
@@ -85,16 +85,17 @@ def _table(path: Path, config: ModelConfig, has_widths: bool = False) -> list[li
     def entry(value: Any) -> Any:
         return list(map(number, items(value, WIDTHS, "widths"))) if has_widths else number(value)
 
-    layers = items(_load(path), range(config.num_hidden_layers), "layers")
-    return [list(map(entry, items(each, range(config.num_local_experts), "experts"))) for each in layers]
+    assert spec.moe
+    layers = items(_load(path), range(len(spec.layers)), "layers")
+    return [list(map(entry, items(each, range(spec.moe.num_experts), "experts"))) for each in layers]
 
 
-def read_statistics(folder: Path, config: ModelConfig) -> list[Statistics]:
-    tables = (_table(folder / name, config, name == STATISTICS_FILES[-1]) for name in STATISTICS_FILES)
+def read_statistics(folder: Path, spec: ModelSpec) -> list[Statistics]:
+    tables = (_table(folder / name, spec, name == STATISTICS_FILES[-1]) for name in STATISTICS_FILES)
     return [Statistics(*each) for each in zip(*tables, strict=True)]
 
 
-def read_widths(path: Path, config: ModelConfig, budget: ExpertBudget | None) -> list[list[int]]:
+def read_widths(path: Path, spec: ModelSpec, budget: ExpertBudget | None) -> list[list[int]]:
     """For each layer and expert. A folder holds statistics, for which the budget is spent."""
     if path.is_dir() != bool(budget):
         advice = (
@@ -102,8 +103,8 @@ def read_widths(path: Path, config: ModelConfig, budget: ExpertBudget | None) ->
         )
         raise BadFile(f"{path} {advice}.")
     if budget:
-        return list(map(budget.spend, read_statistics(path, config)))
-    widths = _table(path, config)
+        return list(map(budget.spend, read_statistics(path, spec)))
+    widths = _table(path, spec)
     if strays := {each for layer in widths for each in layer}.difference(_GIVEN_WIDTHS):
         raise BadFile(f"{path} gives an expert {min(strays):g} bits. Use whole numbers from 1 to {_GIVEN_WIDTHS[-1]}.")
     return [list(map(int, each)) for each in widths]

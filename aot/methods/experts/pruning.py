@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aot.architectures.config import ModelConfig
 from runtime.format.manifest import PRUNING_FILE, rules_file
 from runtime.format.sparsity import Skipping
+from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
 from runtime.system.files import check_size, read_json, read_text, write_whole
 
@@ -47,19 +47,17 @@ class PruningFile:
             raise IngotError(f"In {path}, layers must be a list with an entry for each layer. {_REMAKE}")
         return PruningFile(path, read_text(path), [_rule(*each, path) for each in enumerate(layers)], int(protected))
 
-    def check(self, config: ModelConfig, model: str) -> None:
-        check_prunable(config, model)
-        if len(self.rules) != config.num_hidden_layers:
-            raise IngotError(
-                f"{self.path} has {len(self.rules)} layers, and {model} {config.num_hidden_layers}. {_REMAKE}"
-            )
+    def check(self, spec: ModelSpec, model: str) -> None:
+        check_prunable(spec, model)
+        if len(self.rules) != len(spec.layers):
+            raise IngotError(f"{self.path} has {len(self.rules)} layers, and {model} {len(spec.layers)}. {_REMAKE}")
 
-    def skipping(self, config: ModelConfig) -> Skipping:
-        return Skipping(self.protected_tokens, config.num_hidden_layers * config.num_experts_per_tok)
+    def skipping(self, spec: ModelSpec) -> Skipping:
+        return Skipping(self.protected_tokens, spec.experts_per_token)
 
 
-def check_prunable(config: ModelConfig, model: str) -> None:
-    if config.num_experts_per_tok < 2:
+def check_prunable(spec: ModelSpec, model: str) -> None:
+    if not spec.moe or spec.moe.top_k < 2:
         raise IngotError(f"{model} has no second expert to skip. Use a Mixtral, or --thresholds for a dense model.")
 
 

@@ -1,23 +1,20 @@
 """Measures what a layer's experts are used for, and what rounding each would cost."""
 
-from collections import ChainMap
 from collections.abc import Sequence
-from dataclasses import asdict
 from math import gcd
 
 import torch
 from torch import Tensor
 
-from aot.architectures.config import ModelConfig
 from aot.methods.experts.allocation import WIDTHS, Statistics
 from aot.model.decoder import Plan
 from aot.model.linears import Storage
-from aot.model.reference import Network
+from aot.model.reference import ReferenceModel, tokens_by_expert
 from aot.quant.formats import FORMATS, Format
 from aot.quant.matrices import check_finite, rounded
-from runtime.format.layout import GROUP, banks, round_up
-
-_KINDS = ("gate_up_proj", "down_proj")
+from runtime.format.layout import GROUP, round_up
+from runtime.format.spec import ModelSpec
+from runtime.format.stages import MoeStage
 
 
 def expert_format(bits: int, inputs: int) -> Format:
@@ -25,28 +22,30 @@ def expert_format(bits: int, inputs: int) -> Format:
     return FORMATS[f"int{bits}_zero{gcd(round_up(inputs, GROUP), 4 * GROUP)}"]
 
 
-def layer_plan(config: ModelConfig, number: int, widths: Sequence[int]) -> Plan:
+def layer_plan(spec: ModelSpec, index: int, widths: Sequence[int]) -> Plan:
+    """Return the formats of one layer's experts, given the bits of each."""
+    (moe,) = (stage for stage in spec.stages[index] if isinstance(stage, MoeStage))
     return {
-        f"layers.{number}.{kind}.{expert}": Storage(expert_format(bits, inputs).name)
-        for kind, inputs in zip(_KINDS, (config.hidden_size, config.intermediate_size), strict=True)
-        for expert, bits in enumerate(widths)
+        stage.name: Storage(expert_format(bits, stage.in_features).name)
+        for stack in zip(*moe.experts, strict=True)
+        for stage, bits in zip(stack, widths, strict=True)
     }
 
 
-def gather(network: Network, number: int, x: Tensor) -> Statistics:
-    """`x` is what the experts read, `[tokens, hidden]`. One expert is in memory at a time."""
-    config, (chances, choices) = network.config, network.route(number, x)
-    count, shapes = config.num_local_experts, banks(asdict(config))
+def gather(model: ReferenceModel, stage: MoeStage, x: Tensor) -> Statistics:
+    """Measure a layer's experts on their normed input, `[tokens, hidden]`. One expert is in memory at a time."""
+    count = stage.spec.num_experts
+    probabilities, choices = model.route(stage, x)
     losses = torch.zeros(count, len(WIDTHS))
-    for expert, (tokens, weights) in network.shares(chances, choices).items():
-        names = [f"model.layers.{number}.{part}.weight" for kind in _KINDS for part in shapes[kind][expert].rows]
-        exact = network.expert(number, expert, own := x[tokens])
+    for expert, (tokens, weights) in tokens_by_expert(probabilities, choices).items():
+        names = [f"{name}.weight" for linear in stage.experts[expert] for name in linear.projections]
+        exact = model.expert(stage, expert, x[tokens])
         for at, bits in enumerate(WIDTHS):
-            rounded = {name: _rounded(name, network.tensors[name], bits) for name in names}
-            changed = Network(config, ChainMap(rounded, network.tensors)).expert(number, expert, own)  # type: ignore[arg-type]
-            losses[expert, at] = ((changed - exact) * weights).norm()
-    sums = (choices.flatten().bincount(each, count).tolist() for each in (None, chances.flatten()))
-    return Statistics(next(sums), next(sums), losses.tolist())
+            rounded = model.replacing({name: _rounded(name, model.tensors[name], bits) for name in names})
+            losses[expert, at] = ((rounded.expert(stage, expert, x[tokens]) - exact) * weights).norm()
+    frequencies = choices.flatten().bincount(minlength=count)
+    weight_sums = choices.flatten().bincount(probabilities.flatten(), count)
+    return Statistics(frequencies.tolist(), weight_sums.tolist(), losses.tolist())
 
 
 def _rounded(name: str, matrix: Tensor, bits: int) -> Tensor:

@@ -25,12 +25,12 @@ class Budget:
     def __init__(self, new_model: Callable[[Plan], Model], bits: float, pins_tables: bool) -> None:
         """`bits` is per weight and in all, as `Model.bits_per_weight` counts. Pinned tables are int8."""
         usual = new_model({})
-        linears = {name: each for name, each in usual.named_linears.items() if each.form.quantized}  # Not routers.
+        linears = {name: each for name, each in usual.matrices.items() if each.form.quantized}  # Not routers.
         experts = {name for name in linears if name.rpartition(".")[2].isdecimal()}
         self.choices: dict[str, list[Format]] = {name: [] for name in linears}
         self._sizes: dict[str, list[int]] = {name: [] for name in linears}
         for form in dict.fromkeys((*_CHOICES, *(_EXPERT_CHOICES if experts else ()))):
-            for name, linear in new_model(dict.fromkeys(self.choices, Storage(form.name))).named_linears.items():
+            for name, linear in new_model(dict.fromkeys(self.choices, Storage(form.name))).matrices.items():
                 suits_table = form == INT8 or (not pins_tables and form in OWN and form.bits >= _FEWEST_TABLE_BITS)
                 fits = linear.stored_form == form and not linear.blocks[1] % form.span
                 if (
@@ -40,7 +40,7 @@ class Budget:
                 ):
                     self.choices[name].append(form)
                     self._sizes[name].append(sum(each.nbytes for each in linear.buffers()))
-        weights = sum(each.weight_count for each in usual.named_linears.values())
+        weights = sum(each.weight_count for each in usual.matrices.values())
         others = sum(usual.sizes.values()) - sum(
             each.nbytes for linear in linears.values() for each in linear.buffers()
         )
@@ -82,6 +82,6 @@ def solve(losses: Sequence[Sequence[float]], sizes: Sequence[Sequence[int]], bud
 def even_losses(budget: Budget, model: Model) -> Losses:
     """Without calibration, every weight counts alike, and is taken to be normally distributed."""
     sample = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    forms, linears = list(dict.fromkeys(chain(*budget.choices.values()))), model.named_linears
+    forms, linears = list(dict.fromkeys(chain(*budget.choices.values()))), model.matrices
     errors = dict(zip(forms, relative_errors(sample, forms).tolist(), strict=True))
     return {name: [errors[form] * linears[name].weight_count for form in own] for name, own in budget.choices.items()}

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from aot.architectures.config import ModelConfig
 from aot.cache import keys
-from aot.checkpoint import origin
 from aot.checkpoint.source import Source
 from aot.methods.experts.allocation import ExpertBudget
 from aot.model.decoder import Plan
 from aot.progress import stopwatch
 from runtime.format.manifest import TextSettings
+from runtime.format.spec import ModelSpec
 from runtime.system.digests import file_sha256
 from runtime.system.errors import IngotError
 from runtime.system.receipts import remembered
@@ -31,9 +30,9 @@ class Rounding(NamedTuple):
     for_experts: ExpertBudget | None
 
 
-def calibration_key(weights_hash: str, config: ModelConfig, text: object, rounding: Rounding) -> str:
+def calibration_key(weights_hash: str, spec: ModelSpec, text: object, rounding: Rounding) -> str:
     """Return a calibration's name. `text` is the tokens of a file, or else `writer_inputs`."""
-    return keys.key("calibration", VERSION, weights_hash, origin.settings(config), text, rounding)
+    return keys.key("calibration", VERSION, weights_hash, spec.to_config(), text, rounding)
 
 
 def writer_inputs(tokenizer: Tokenizer | None, settings: TextSettings) -> object:

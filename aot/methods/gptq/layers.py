@@ -1,97 +1,96 @@
-"""Takes passages through one layer, and stops before each Linear with all of its inputs.
+"""Runs calibration passages through one layer, and stops before each Linear with all of its inputs.
 
 Only one Linear's inputs and matrix are in memory at a time. A stream is the passages as one version of the model sees
-them. The first is the float model's, and the last goes on with the matrices that the visitor gives.
+them. The first is the float model's, and the last goes on with the matrices that the caller gives back.
 """
 
-from collections import ChainMap
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from aot.architectures.config import ModelConfig
-from aot.model.reference import Network, Tensors
-from aot.ops.linear import swiglu
+from aot.model.forward import run_layer
+from aot.model.reference import ReferenceModel, tokens_by_expert
 from aot.quant.matrices import check_finite, join_rows, split_rows
-from runtime.format.layout import ROUTER, Projections, projections
+from runtime.format.stages import AttentionStage, LinearStage, MoeStage
 from runtime.system.errors import IngotError
 
 
-class Stop(NamedTuple):
-    name: str  # Of the Linear.
+class LinearInputs(NamedTuple):
+    name: str
     matrix: Tensor
     inputs: Tensor  # [streams, tokens, in]
     residual: Tensor | None  # What its outputs are added to, likewise.
 
 
+Requantize = Callable[[LinearInputs], Tensor]  # Gives the matrix that the last stream goes on with.
+ExpertsHook = Callable[[MoeStage, Tensor], None]  # Gets the last stream's normed inputs before any expert is rounded.
+
+
 def through_layer(
-    config: ModelConfig,
-    tensors: Tensors,
-    number: int,
-    states: Tensor,
-    visit: Callable[[Stop], Tensor],
-    before_experts: Callable[[Tensor], None] | None = None,
+    model: ReferenceModel, index: int, states: Tensor, requantize: Requantize, before_experts: ExpertsHook | None = None
 ) -> None:
-    """Updates `states`, `[streams, passages, tokens, hidden]`. `before_experts` gets the last stream's inputs."""
-    layer, plain, inputs = f"model.layers.{number}", Network(config, tensors), states
-
-    def for_each(networks: list[Network], work: Callable[[Network, Tensor], Tensor], out: Tensor | None) -> Tensor:
-        """Of `inputs`, a passage at a time, which keeps attention's and the gate's temporaries small."""
-        made = out
-        for stream, network in enumerate(networks):
-            for passage, x in enumerate(inputs[stream]):
-                y = work(network, x[None])[0]
-                made = torch.zeros(*states.shape[:3], y.shape[-1]) if made is None else made
-                made[stream, passage] += y
-        assert made is not None
-        return made
-
-    def run(kind: str, linear: Projections) -> Tensor:
-        parts, networks = [f"{layer}.{part}" for part in linear.rows], []
-        stop = _stop(plain, number, kind, inputs.flatten(1, 2), None if linear.norm else states.flatten(1, 2))
-        for each in [stop.matrix, visit(stop)][-len(states) :]:
-            split = split_rows(each, list(linear.rows.values()), linear.is_gated)
-            own = {f"{part}.weight": rows for part, rows in zip(parts, split, strict=True)}
-            networks.append(Network(config, ChainMap(own, tensors)))  # type: ignore[arg-type]
-        if not linear.norm:
-            return for_each(networks, lambda network, x: network.linear(parts[0], x), states)
-        block, work = parts[0].rpartition(".")[0], Network.gated if linear.is_gated else Network.attended
-        return for_each(networks, lambda network, x: work(network, block, x), None)
-
-    for kind, linear in projections(asdict(config)).items():
-        if linear.norm:
-            inputs = plain.norm(f"{layer}.{linear.norm}.weight", states)
-        if kind == ROUTER:
-            if before_experts:
-                before_experts(_stop(plain, number, kind, inputs.flatten(1, 2)).inputs[-1])
-            return _through_experts(plain, number, states.flatten(1, 2), inputs.flatten(1, 2), visit)
-        inputs = run(kind, linear)
+    """Update `states`, `[streams, passages, tokens, hidden]`, in place."""
+    run_layer(model.spec.stages[index], _Streams(model, requantize, before_experts), states)
 
 
-def _stop(network: Network, number: int, kind: str, inputs: Tensor, residual: Tensor | None = None) -> Stop:
-    name, linear = f"layers.{number}.{kind}", projections(asdict(network.config))[kind]
-    parts = [network.tensors[f"model.layers.{number}.{part}.weight"] for part in linear.rows]
-    check_finite(name, matrix := join_rows(parts, linear.is_gated).float())
-    if not torch.stack(inputs.aminmax()).isfinite().all():
-        raise IngotError(f"The inputs of {name} are not finite. Download the checkpoint again.")
-    return Stop(name, matrix, inputs, residual)
+@dataclass
+class _Streams:
+    """The forward pass's primitives on whole streams. They work a passage at a time, which keeps temporaries small."""
 
+    model: ReferenceModel
+    requantize: Requantize
+    before_experts: ExpertsHook | None
 
-def _through_experts(network: Network, number: int, states: Tensor, x: Tensor, visit: Callable[[Stop], Tensor]) -> None:
-    """An expert stops with the tokens that the last stream sends it, each scaled by how much it weighs for them."""
-    shares = network.shares(*network.route(number, x[-1]))
-    unused = torch.zeros(1, dtype=torch.long), torch.zeros(1, 1)  # With no input to go by, it is rounded plainly.
-    for stream in range(len(states) - 1):
-        states[stream] += network.mixture(number, x[stream, None])[0]
-    for expert in range(network.config.num_local_experts):
-        tokens, weights = shares.get(expert, unused)
-        y, emphasis = x[:, tokens], weights / weights.square().mean().sqrt().clamp(min=1e-30)
-        for kind, finish in {"gate_up_proj": swiglu, "down_proj": lambda y: y}.items():
-            stop = _stop(network, number, f"{kind}.{expert}", y * emphasis)
-            matrices = [stop.matrix, visit(stop)][-len(states) :]
-            y = torch.stack([finish(own @ matrix.T) for own, matrix in zip(y, matrices, strict=True)])
-            del stop, matrices
-        states[-1].index_add_(0, tokens, y[-1] * weights)
+    def linear(self, stage: LinearStage, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = self.model.norm(stage.norm, x)
+        models = self._models(stage, x.flatten(1, 2), None if residual is None else residual.flatten(1, 2))
+        y = torch.zeros(*x.shape[:3], stage.out_features) if residual is None else residual
+        for stream, model in enumerate(models):
+            for passage, inputs in enumerate(x[stream]):
+                y[stream, passage] += model.project(stage, inputs)
+        return y
+
+    def attention(self, stage: AttentionStage, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        y = torch.empty(*qkv.shape[:3], stage.spec.num_heads * stage.spec.head_dim)
+        for output, passage in zip(y.flatten(0, 1), qkv.flatten(0, 1), strict=True):
+            output[None] = self.model.attention(stage, passage[None], residual)[0]
+        return y, residual
+
+    def moe(self, stage: MoeStage, residual: Tensor) -> Tensor:
+        """Round each expert on the tokens that the last stream sends it, each scaled by its routing weight."""
+        states = residual.flatten(1, 2)
+        x = self.model.norm(stage.router.norm, states)
+        if self.before_experts:
+            self.before_experts(stage, self._inputs(stage.router, x).inputs[-1])
+        routed = tokens_by_expert(*self.model.route(stage, x[-1]))
+        unused = torch.zeros(1, dtype=torch.long), torch.zeros(1, 1)  # With no input to go by, it is rounded plainly.
+        for stream in range(len(states) - 1):
+            states[stream] += self.model.experts(stage, x[stream])
+        for expert, linears in enumerate(stage.experts):
+            tokens, weights = routed.get(expert, unused)
+            emphasis = weights / weights.square().mean().sqrt().clamp(min=1e-30)
+            y = x[:, tokens]
+            for linear in linears:
+                streams = zip(self._models(linear, y * emphasis), y, strict=True)
+                y = torch.stack([model.project(linear, inputs) for model, inputs in streams])
+                del streams
+            states[-1].index_add_(0, tokens, y[-1] * weights)
+        return residual
+
+    def _models(self, stage: LinearStage, inputs: Tensor, residual: Tensor | None = None) -> list[ReferenceModel]:
+        """Hand a Linear to `requantize`, and return each stream's model."""
+        linear = self._inputs(stage, inputs, residual)
+        names = [f"{name}.weight" for name in stage.projections]
+        matrices = [linear.matrix, self.requantize(linear)][-len(inputs) :]
+        parts = (split_rows(each, list(stage.projections.values()), stage.is_gated) for each in matrices)
+        return [self.model.replacing(dict(zip(names, each, strict=True))) for each in parts]
+
+    def _inputs(self, stage: LinearStage, inputs: Tensor, residual: Tensor | None = None) -> LinearInputs:
+        matrix = join_rows([self.model.tensors[f"{name}.weight"] for name in stage.projections], stage.is_gated).float()
+        check_finite(stage.name, matrix)
+        if not torch.stack(inputs.aminmax()).isfinite().all():
+            raise IngotError(f"The inputs of {stage.name} are not finite. Download the checkpoint again.")
+        return LinearInputs(stage.name, matrix, inputs, residual)

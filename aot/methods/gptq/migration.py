@@ -9,23 +9,24 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from aot.architectures.config import ModelConfig
 from aot.cache import keys, provenance, store
 from aot.calibration import passages
 from aot.catalog import Row
 from aot.checkpoint.source import Source
 from aot.checkpoint.tokenizer import read_tokenizer_file
 from aot.methods.gptq import keying, text
+from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
 from runtime.system.files import read_json, read_text
 
 _METHOD_VERSION = 1  # The `keying.VERSION` that the release's codes are of.
 _CODE_VERSION = "74d972116ed6e675"
+_CONFIG_FIELDS = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
+head_dim rms_norm_eps tie_word_embeddings qkv_bias o_bias qk_norm max_position_embeddings sliding_window
+rope_frequencies num_local_experts num_experts_per_tok"""
 
 
-def adopt(
-    entry: Path, source: Source, config: ModelConfig, row: Row, file: Path | None, rounding: keying.Rounding
-) -> None:
+def adopt(entry: Path, source: Source, spec: ModelSpec, row: Row, file: Path | None, rounding: keying.Rounding) -> None:
     """Rename the release's calibration of these inputs to `entry`, if there is one. The caller holds its lock.
 
     `file` is the calibration text, or None if the model writes its own.
@@ -33,10 +34,10 @@ def adopt(
     if keying.VERSION != _METHOD_VERSION or entry.exists() or not _has_unrecorded(entry.parent):
         return
     try:
-        words = _words(source.folder, config, row, file)
+        words = _words(source.folder, spec, row, file)
     except IngotError:  # The release would have refused these inputs.
         return
-    old = entry.with_name(keys.key(source.identity, config, words, *rounding, _CODE_VERSION))
+    old = entry.with_name(keys.key(source.identity, _config(spec), words, *rounding, _CODE_VERSION))
     with store.locked(old):
         progress = store.unfinished(entry)
         if old.exists():
@@ -46,15 +47,21 @@ def adopt(
             store.unfinished(old).rename(progress)
 
 
+def _config(spec: ModelSpec) -> str:
+    """Return the repr of the release's ModelConfig."""
+    config = spec.to_config() | {"rope_frequencies": spec.layers[0].attention.inv_freq}
+    return f"ModelConfig({', '.join(f'{name}={config[name]!r}' for name in _CONFIG_FIELDS.split())})"
+
+
 def _has_unrecorded(folder: Path) -> bool:
     entries = (path.with_name(path.name.removesuffix(store.UNFINISHED_MARK)) for path in folder.glob("*"))
     return any(not provenance.record_path(each).exists() for each in entries)
 
 
-def _words(folder: Path, config: ModelConfig, row: Row, file: Path | None) -> object:
+def _words(folder: Path, spec: ModelSpec, row: Row, file: Path | None) -> object:
     tokenizer = read_tokenizer_file(folder)
     if file:
-        count, length = text.size(config)
+        count, length = text.size(spec)
         return passages.cut(file, tokenizer, count, length)[:, :length].tolist()
     return tokenizer and tokenizer.to_str(), _text_settings(folder, tokenizer, row)
 

@@ -7,10 +7,10 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from aot.architectures.config import ModelConfig
 from aot.calibration import passages
 from aot.methods.gptq.journal import Journal
 from aot.progress import counter, say
+from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
 
 LENGTH = 512
@@ -18,29 +18,29 @@ _MOST_TRIES = 64  # Texts for each passage.
 _SO_FAR = "written"  # In the journal.
 
 
-def size(config: ModelConfig) -> tuple[int, int]:
+def size(spec: ModelSpec) -> tuple[int, int]:
     """Passages, and the tokens in each. A wide model has more correlations to estimate, and an expert gets few."""
-    count = 16 if config.intermediate_size <= 4096 else 32
-    return count * (2 if config.num_local_experts else 1), min(LENGTH, config.max_position_embeddings)
+    count = 16 if spec.layers[0].mlp.intermediate_size <= 4096 else 32
+    return count * (2 if spec.moe else 1), min(LENGTH, spec.max_position_embeddings)
 
 
-def from_file(path: Path, tokenizer: Tokenizer | None, config: ModelConfig) -> Tensor:
-    count, length = size(config)
-    tokens = passages.check_tokens(passages.cut(path, tokenizer, count, length)[:, :length], path, config)
+def from_file(path: Path, tokenizer: Tokenizer | None, spec: ModelSpec) -> Tensor:
+    count, length = size(spec)
+    tokens = passages.check_tokens(passages.cut(path, tokenizer, count, length)[:, :length], path, spec)
     if len(tokens) < count:
         say(f"warning: {path} gives {tokens.numel():,} tokens. {count * length:,} would calibrate better.")
     return tokens
 
 
-def written(build: Path, config: ModelConfig, journal: Journal) -> Tensor:
+def written(build: Path, spec: ModelSpec, journal: Journal) -> Tensor:
     """Chats and prose take turns. A passage starts with one, and as many more follow as it has room for.
 
     Each passage is saved in the journal as it ends, and those of an earlier try are kept.
     """
-    count, length = size(config)
+    count, length = size(spec)
     rows = journal.read(_SO_FAR)["tokens"].tolist() if journal.path(_SO_FAR).exists() else []
     row = list[int]()
-    writer = passages.start_writer(build, config, length, count // 2)
+    writer = passages.start_writer(build, spec, length, count // 2)
     writer.seed(len(rows))
     scripts = (each for chat in writer.scripts(None) for each in (chat, writer.prose()))
     with counter("Writing calibration text", count, len(rows), "passage") as progress:

@@ -3,20 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from aot.architectures.config import ModelConfig
 from aot.calibration.evaluation import Passage, compare, padded_tokens
 from aot.methods.sparse.modes import find_rule, is_pruned
 from aot.methods.sparse.targets import Targets, scaled, spelled
 from aot.methods.sparse.thresholds import Rules, extent
-from aot.model.reference import Network, Tensors
+from aot.model.reference import ReferenceModel, Tensors
 from aot.progress import counter, say
-from runtime.format.layout import layer_tensors
 from runtime.format.sparsity import Sparsity, kind_of
+from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
 
 _LEVELS = 100  # The search tries the highest of the sparsities in hundredths,
@@ -36,7 +35,7 @@ class Outcome:
 
 @torch.no_grad()
 def calibrate(
-    config: ModelConfig, tensors: Tensors, passages: Sequence[Passage], judged: Sequence[Passage], targets: Targets
+    spec: ModelSpec, tensors: Tensors, passages: Sequence[Passage], judged: Sequence[Passage], targets: Targets
 ) -> Outcome:
     """Each projection is pruned as soon as it has its rule, so later ones are calibrated on what they will see.
 
@@ -66,11 +65,11 @@ def calibrate(
         progress.update()
         return y.unflatten(0, x.shape[:-1])
 
-    network = Network(config, tensors, product)
-    with counter("Calibrating", len(layer_tensors(asdict(config))[0])) as progress:
-        kl, agreement = compare(tensors, judged, *network.states(tokens)[first:].chunk(2))
+    network = ReferenceModel(spec, tensors, product)
+    with counter("Calibrating", len(spec.projection_shapes)) as progress:
+        kl, agreement = compare(tensors, judged, *network.hidden_states(tokens)[first:].chunk(2))
     count = sum(len(each.tokens) - each.prompt_length for each in judged)
-    return Outcome(targets, rules, Sparsity.of_counts(pruned, count, extent(rules, config)), kl, agreement)
+    return Outcome(targets, rules, Sparsity.of_counts(pruned, count, extent(rules, spec)), kl, agreement)
 
 
 def within(budget: float, targets: Targets, attempt: Callable[[Targets], Outcome]) -> Outcome:

@@ -7,35 +7,35 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from aot.architectures.config import ModelConfig
 from aot.calibration.evaluation import Passage
 from aot.calibration.passages import check_tokens, cut, start_writer
 from aot.checkpoint.tokenizer import read_tokenizer
 from aot.progress import counter
+from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError, first_line
 
 LENGTH = 256  # Tokens in a passage, at most.
 JUDGED = 8
 
 
-def from_file(path: Path, folder: Path, config: ModelConfig, most: int) -> list[Passage]:
+def from_file(path: Path, folder: Path, spec: ModelSpec, most: int) -> list[Passage]:
     """Plain text, or token ids in a .npy file. `folder` is the checkpoint's."""
-    length = _length(config)
+    length = _length(spec)
     if path.suffix.lower() == ".npy":
         rows = torch.from_numpy(np.array(_token_ids(path)[:most, :length], np.int64))
     else:
         rows = cut(path, read_tokenizer(folder), most, length)[:, :length]
-    return _plain(check_tokens(rows, path, config).tolist())
+    return _plain(check_tokens(rows, path, spec).tolist())
 
 
-def at_random(config: ModelConfig, count: int) -> list[Passage]:
-    length = _length(config)
-    return _plain(np.random.default_rng(0).integers(config.vocab_size, size=(count, length)).tolist())
+def at_random(spec: ModelSpec, count: int) -> list[Passage]:
+    length = _length(spec)
+    return _plain(np.random.default_rng(0).integers(spec.vocab_size, size=(count, length)).tolist())
 
 
-def written(build: Path, config: ModelConfig, count: int, device: str | None, threads: int | None) -> list[Passage]:
+def written(build: Path, spec: ModelSpec, count: int, device: str | None, threads: int | None) -> list[Passage]:
     """A chat model writes both sides of its chats."""
-    writer, passages = start_writer(build, config, _length(config), device=device, threads=threads), list[Passage]()
+    writer, passages = start_writer(build, spec, _length(spec), device=device, threads=threads), list[Passage]()
     with counter("Writing calibration text", count) as progress:
         for ended in writer.run(islice(writer.scripts(None), count), lambda: False):
             passages += [Passage(each.tokens.tolist(), each.reply_start) for each in ended if each.reply_start]
@@ -52,8 +52,8 @@ def divide(passages: Sequence[Passage], count: int) -> tuple[list[Passage], list
     return [each for at, each in enumerate(passages) if at not in held_out], [passages[at] for at in sorted(held_out)]
 
 
-def _length(config: ModelConfig) -> int:
-    return min(LENGTH, config.max_position_embeddings)
+def _length(spec: ModelSpec) -> int:
+    return min(LENGTH, spec.max_position_embeddings)
 
 
 def _plain(rows: Iterable[list[int]]) -> list[Passage]:

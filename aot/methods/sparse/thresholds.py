@@ -3,15 +3,15 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aot.architectures.config import ModelConfig
 from aot.methods.sparse.targets import Targets
-from runtime.format.layout import MIXTURE, is_router, layer_tensors, projections
+from runtime.format.layout import MOE_BLOCK, is_router
 from runtime.format.manifest import rules_file
 from runtime.format.sparsity import KINDS, Thresholds, kind_of
+from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
 from runtime.system.files import check_size, parse_json, read_text, write_whole
 
@@ -50,8 +50,8 @@ class ThresholdsFile:
             raise IngotError(f"{path} must hold a JSON object that names at least one layer. {_REMAKE}")
         return ThresholdsFile(path, text, {name: _rule(name, each, path) for name, each in entries.items()})
 
-    def check(self, config: ModelConfig, model: str) -> None:
-        matrices = layer_tensors(asdict(config))[0]
+    def check(self, spec: ModelSpec, model: str) -> None:
+        matrices = spec.projection_shapes
         if router := next((name for name in self.rules if name in matrices and is_router(name)), None):
             raise IngotError(f"{self.path} names {router}, a router, whose inputs are never pruned. Remove that entry.")
         if missing := [name for name in self.rules if name not in matrices]:
@@ -60,22 +60,21 @@ class ThresholdsFile:
                 f" {next(iter(matrices))} to {list(matrices)[-1]}. Calibrate this model with `ingot calibrate`."
             )
 
-    def by_linear(self, config: ModelConfig) -> dict[str, list[Rule]]:
+    def by_linear(self, spec: ModelSpec) -> dict[str, list[Rule]]:
         """For each of our matrices that has any rule, one for each of its projections."""
         found = {
-            f"layers.{number}.{name}": [self.rules.get(f"model.layers.{number}.{part}", KEEP_ALL) for part in each.rows]
-            for number in range(config.num_hidden_layers)
-            for name, each in projections(asdict(config)).items()
+            name: [self.rules.get(part, KEEP_ALL) for part in stage.projections]
+            for name, stage in spec.matrices.items()
         }
         return {name: rules for name, rules in found.items() if any(each is not KEEP_ALL for each in rules)}
 
 
-def extent(rules: Rules, config: ModelConfig) -> Thresholds:
+def extent(rules: Rules, spec: ModelSpec) -> Thresholds:
     """A token is taken to reach each expert equally often."""
-    matrices, inputs, rows = layer_tensors(asdict(config))[0], dict[str, float](), dict[str, int]()
+    matrices, inputs, rows = spec.projection_shapes, dict[str, float](), dict[str, int]()
     for name in rules:
         rows[kind_of(name)], width = matrices[name]
-        reached = width * config.num_experts_per_tok / config.num_local_experts if MIXTURE in name else width
+        reached = width * spec.moe.top_k / spec.moe.num_experts if spec.moe and MOE_BLOCK in name else width
         inputs[kind_of(name)] = inputs.get(kind_of(name), 0) + reached
     return Thresholds({kind: inputs[kind] for kind in KINDS if kind in inputs}, rows)
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aot.architectures.config import read_config
+from aot.architectures.registry import read_spec
 from aot.build import pipeline, resources
 from aot.build.request import Request
 from aot.cache import keys
@@ -187,7 +187,7 @@ def test_a_download_that_will_not_fit_is_warned_of(tmp_path, monkeypatch, capsys
     """13.5 GB of f16 weights and 4 GB of packed ones, on one disk."""
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **SHAPES["7b"]}))
     with torch.device("meta"):
-        model = Model(read_config(tmp_path), "int4", "f16", "gpu")
+        model = Model(read_spec(tmp_path), "int4", "f16", "gpu")
     for free, warning in [(18e9, ""), (17e9, "warning: the download is about 13.5 GB, and only 13.0 GB")]:
         monkeypatch.setattr(resources.shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
         resources.check_disk(model, tmp_path, Source("owner/name", tmp_path, "1" * 40))

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from aot.architectures.config import read_config
+from aot.architectures.registry import read_spec
 from aot.catalog import Row
 from aot.checkpoint.packed import PackedCheckpoint
 from aot.checkpoint.source import Source
@@ -46,11 +46,11 @@ def gguf_file(folder, kind_of, name="llama", changes=None, **options):
 def imported(path, reference, folder):
     """For each Linear: its format, and the largest error of what the weight file holds, as a share of the weights."""
     source, found = Source.open(str(path)), {}
-    config, checkpoint, expected = read_config(source.folder), source.checkpoint(), reference.state_dict()
+    config, checkpoint, expected = read_spec(source.folder), source.checkpoint(), reference.state_dict()
     plan = keeping_plan(Model(config, "mixed", "f16", ""), checkpoint, keeps_all=True, has_tenants=False)
     write_weights(model := Model(config, "mixed", "f16", "", plan=plan), checkpoint, folder / "weights.irpa")
     model.load_state_dict(archive.Mapped(folder / "weights.irpa").read(dict(model.named_buffers())))
-    for name, linear in model.named_linears.items():
+    for name, linear in model.matrices.items():
         matrix = join_rows([expected[part] for part in sources(name, config, checkpoint)], linear.gated)
         matrix = matrix if linear.order is None else matrix[:, linear.order]
         error = dequantize(linear.weight, linear.scales, linear.form)[: len(matrix)] - matrix
@@ -118,7 +118,7 @@ def test_the_order_within_a_word(tmp_path, method, word, row):
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mixtral"])
 def test_an_unquantized_file_is_its_checkpoint(checkpoint, tmp_path, name):
     source, original = Source.open(str(gguf_file(tmp_path, lambda _: "F32", name))), Source.open(str(checkpoint(name)))
-    ours, theirs = (vars(read_config(each.folder)) for each in (source, original))
+    ours, theirs = (read_spec(each.folder).to_config() for each in (source, original))
     assert ours == theirs | {"rms_norm_eps": pytest.approx(theirs["rms_norm_eps"])}
     assert source.quantized_as is None
     ours, theirs = source.checkpoint(), original.checkpoint()
@@ -130,7 +130,7 @@ def test_llama_3s_frequencies(tmp_path):
     divisors = np.linspace(1, 8, 8, dtype=np.float32)
     path = gguf_file(tmp_path, lambda _: "BF16", edit=lambda writer: writer.add_tensor("rope_freqs.weight", divisors))
     source = Source.open(str(path))
-    assert read_config(source.folder).rope_frequencies == pytest.approx(10000 ** -(np.arange(8) / 8) / divisors)
+    assert read_spec(source.folder).rope_tables[0] == pytest.approx(10000 ** -(np.arange(8) / 8) / divisors)
     expected = tiny.random_model("llama").lm_head.weight.bfloat16()
     assert torch.equal(source.checkpoint().stored("lm_head.weight"), expected)
 
@@ -255,7 +255,7 @@ def test_a_damaged_header_is_refused_or_harmless(tmp_path):
     def check(at, patch):
         path.write_bytes(whole[:at] + patch + whole[at + len(patch) :])
         try:
-            assert read_config(Source.open(str(path)).folder).vocab_size == 400
+            assert read_spec(Source.open(str(path)).folder).vocab_size == 400
         except IngotError as error:
             assert "\n" not in str(error)  # noqa: PT017
 

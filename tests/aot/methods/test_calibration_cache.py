@@ -46,10 +46,10 @@ class Layers(list):
 
 @pytest.fixture
 def layers(monkeypatch):
-    def noted(config, tensors, number, *others, call=calibration.through_layer):
+    def noted(model, number, *others, call=calibration.through_layer):
         done.append(number)
         done.before.get(tuple(done), lambda: None)()
-        call(config, tensors, number, *others)
+        call(model, number, *others)
 
     done = Layers()
     monkeypatch.setattr(calibration, "through_layer", noted)

@@ -4,14 +4,13 @@ If the method's output changes on purpose, raise the version and record the new 
 """
 
 import json
-from dataclasses import asdict
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from aot.architectures.config import parse_config
+from aot.architectures.registry import parse_spec
 from aot.checkpoint.source import Source
 from aot.methods.experts.allocation import ExpertBudget
 from aot.methods.gptq import keying, text
@@ -21,13 +20,12 @@ from aot.methods.gptq.journal import Journal
 from aot.model.decoder import Model
 from aot.quant.formats import dequantize
 from aot.quant.matrices import join_rows
-from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD, layer_tensors, projections
 from runtime.format.manifest import TextSettings
 from tests.support import tiny
 
 SHAPE = dict(num_hidden_layers=2, vocab_size=128, hidden_size=128, intermediate_size=256, num_attention_heads=4)
-DENSE = parse_config(SHAPE | {"model_type": "llama"}, "dense")
-MIXTRAL = parse_config(
+DENSE = parse_spec(SHAPE | {"model_type": "llama"}, "dense")
+MIXTRAL = parse_spec(
     SHAPE | dict(model_type="mixtral", num_hidden_layers=1, num_key_value_heads=4, num_local_experts=4), "mixtral"
 )
 
@@ -46,14 +44,11 @@ GOLDEN = {
 def calibrated(config, quantization, bits, for_experts, folder):
     """The weights and tokens come from NumPy's legacy generator, whose numbers never change."""
     random = np.random.RandomState(0)
-    matrices, vectors = layer_tensors(asdict(config))
-    shapes = {f"{name}.weight": shape for name, shape in matrices.items()} | dict.fromkeys(
-        [EMBEDDING, HEAD], (128, 128)
-    )
+    shapes = {name: shape for name, shape in config.tensor_shapes.items() if len(shape) == 2}
     tensors = {
         name: random.standard_normal(shape) * random.uniform(0.03, 0.2) for name, shape in sorted(shapes.items())
     }
-    tensors |= {name: random.uniform(0.2, 2, 128) for name in sorted([*vectors, FINAL_NORM])}
+    tensors |= {name: random.uniform(0.2, 2, 128) for name in sorted(config.vector_sizes)}
     tensors = {name: torch.from_numpy(each).float() for name, each in tensors.items()}
     tokens = torch.from_numpy(random.zipf(1.3, (16, 128)) % 128)
     new_model = partial(Model, config, quantization, "f16", "", ())
@@ -66,12 +61,10 @@ def test_the_codes(tmp_path):
     """Codes differ a little between processors, so each Linear's distance from its floats stands for them."""
     found, new_model, tensors = calibrated(DENSE, "int4", None, None, tmp_path)
     distances = []
-    for layer in range(2):
-        for kind, linear in projections(asdict(DENSE)).items():
-            exact = join_rows([tensors[f"model.layers.{layer}.{each}.weight"] for each in linear.rows], linear.is_gated)
-            name = f"layers.{layer}.{kind}"
-            rounded = dequantize(*found.packed(name), new_model({}).named_linears[name].form)
-            distances.append(((rounded - exact).norm() / exact.norm()).item())
+    for name, stage in DENSE.matrices.items():
+        exact = join_rows([tensors[f"{each}.weight"] for each in stage.projections], stage.is_gated)
+        rounded = dequantize(*found.packed(name), new_model({}).matrices[name].form)
+        distances.append(((rounded - exact).norm() / exact.norm()).item())
     assert distances == pytest.approx(GOLDEN[keying.VERSION]["distances"], rel=0.02)
 
 

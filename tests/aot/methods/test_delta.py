@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from aot.checkpoint import origin
 from aot.methods.delta.create import read_network
 from aot.methods.delta.signs import compressed, pack_signs, unpack_signs
+from aot.model.reference import ReferenceModel
 from runtime import Engine, IngotError
 from runtime.engine.prompts import Prompts, load_tokenizer
 from runtime.engine.tenant_tokenizer import voice
@@ -72,8 +73,9 @@ def test_signs_survive_packing(rows, inputs, seed):
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_the_network_that_is_distilled_agrees_with_transformers(checkpoint, name):
-    network, tokens, past = read_network(origin.Opened(str(checkpoint(name)))), torch.tensor([random_tokens(14)]), {}
-    states = torch.cat([network.states(each, past) for each in tokens.split([11, 1, 2], 1)], 1)
+    opened, tokens = read_network(origin.Opened(str(checkpoint(name)))), torch.tensor([random_tokens(14)])
+    network = ReferenceModel(opened.spec, opened.tensors, past={})
+    states = torch.cat([network.hidden_states(each) for each in tokens.split([11, 1, 2], 1)], 1)
     expected = torch.from_numpy(tiny.reference_logits(checkpoint(name), tokens[0].tolist()))
     torch.testing.assert_close(network.logits(states)[0], expected, rtol=0, atol=1e-4)
 
@@ -88,7 +90,7 @@ def test_gradients_reach_the_first_layers_scales_as_in_transformers(pair):
     masks, scales = ({key.removesuffix(end): each for key, each in stored.items()} for end in (".mask", ".coeff"))
     scales[name].requires_grad_()
     student = compressed(finetune, base, masks, scales)
-    student.logits(student.states(tokens)).square().mean().backward()
+    student.logits(student.hidden_states(tokens)).square().mean().backward()
 
     reference = tuning.compressed(*(transformers.AutoModelForCausalLM.from_pretrained(each) for each in pair[:2]))
     reference(tokens).logits.square().mean().backward()

@@ -20,8 +20,8 @@ from aot.methods.gptq.layers import through_layer
 from aot.methods.gptq.rounding import Hessian, round_matrix
 from aot.methods.gptq.survey import survey
 from aot.model.decoder import Model
-from aot.model.reference import Network
-from aot.model.tensors import Stored
+from aot.model.reference import ReferenceModel
+from aot.model.tensors import CheckpointTensors
 from aot.quant.formats import FORMATS, OWN, scaled, values_of
 from aot.quant.quantize import nearest, quantize
 from runtime import Engine
@@ -90,11 +90,13 @@ def test_the_allocation_is_the_best_of_all(items, spare):
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_the_float_stream_is_the_model(checkpoint, name):
     model, tokens = Opened(str(checkpoint(name))), torch.arange(40).view(2, 20)
-    tensors = Stored(model.config, model.checkpoint)
-    states = tensors[EMBEDDING][tokens].repeat(2, 1, 1, 1)
-    through_layer(model.config, tensors, 0, states, lambda stop: stop.matrix / 2)
+    reference = ReferenceModel(model.spec, CheckpointTensors(model.spec, model.checkpoint))
+    theirs = tiny.random_model(name)
+    states = reference.embed(tokens).repeat(2, 1, 1, 1)
+    through_layer(reference, 0, states, lambda linear: linear.matrix / 2)
     with torch.no_grad():
-        expected = tiny.random_model(name)(tokens, output_hidden_states=True).hidden_states[1]
+        expected = theirs(tokens, output_hidden_states=True).hidden_states[1]
+    expected /= getattr(theirs.config, "residual_multiplier", 1)  # As we hold Granite's residual stream.
     torch.testing.assert_close(states[0], expected, rtol=1e-4, atol=1e-4)
     assert not torch.allclose(states[1], expected, atol=0.1)
 
@@ -103,9 +105,9 @@ def test_the_float_stream_is_the_model(checkpoint, name):
 def test_the_survey_foretells_the_kl(checkpoint, tmp_path):
     """Of one matrix that is rounded plainly. Random tokens' inputs are hardly correlated, so GPTQ would gain little."""
     opened, tokens = Opened(str(checkpoint("llama"))), torch.randint(400, (8, 128), generator=torch.manual_seed(0))
-    budget = Budget(lambda plan: Model(opened.config, "mixed", "f16", "", plan=plan), 6, pins_tables=False)
-    tensors = dict(Stored(opened.config, opened.checkpoint))
-    losses = survey(opened.config, tensors, tokens, budget.choices, Journal(tmp_path))
+    budget = Budget(lambda plan: Model(opened.spec, "mixed", "f16", "", plan=plan), 6, pins_tables=False)
+    tensors = dict(CheckpointTensors(opened.spec, opened.checkpoint))
+    losses = survey(opened.spec, tensors, tokens, budget.choices, Journal(tmp_path))
     expected, form = tiny.random_model("llama")(tokens).logits.log_softmax(-1), FORMATS["int5"]
     for name, stored in [
         ("embed_tokens", EMBEDDING),
@@ -113,8 +115,10 @@ def test_the_survey_foretells_the_kl(checkpoint, tmp_path):
         ("layers.1.o_proj", "model.layers.1.self_attn.o_proj.weight"),
         ("lm_head", "lm_head.weight"),
     ]:
-        network = Network(opened.config, tensors | {stored: quantize(tensors[stored], form).matrix()})
-        kl = (expected.exp() * (expected - network.logits(network.states(tokens)).log_softmax(-1))).sum(-1).mean()
+        network = ReferenceModel(opened.spec, tensors | {stored: quantize(tensors[stored], form).matrix()})
+        kl = (
+            (expected.exp() * (expected - network.logits(network.hidden_states(tokens)).log_softmax(-1))).sum(-1).mean()
+        )
         assert 0.4 < losses[name][budget.choices[name].index(form)] / kl < 1.5, name
 
 
@@ -173,11 +177,11 @@ def test_a_budget_is_kept_and_a_stopped_calibration_goes_on(checkpoint, texts, t
     assert found["bits_per_weight"] < usual["bits_per_weight"]
     assert found["kl"] < usual["kl"]
 
-    def stopping(config, tensors, number, *others):
+    def stopping(model, number, *others):
         done.append(number)
         if done == [0, 1]:
             raise KeyboardInterrupt
-        through_layer(config, tensors, number, *others)
+        through_layer(model, number, *others)
 
     monkeypatch.setattr(calibration, "through_layer", stopping)
     monkeypatch.setattr("aot.build.pipeline.trace", lambda _, path, __: path.touch())
@@ -191,7 +195,7 @@ def test_a_budget_is_kept_and_a_stopped_calibration_goes_on(checkpoint, texts, t
 
 
 def test_a_budget_leaves_a_tenants_tables_and_sparse_linears_formats_that_they_have(checkpoint):
-    model = partial(Model, Opened(str(checkpoint("llama"))).config, "mixed", "f16", "", ["layers.0.down_proj"])
+    model = partial(Model, Opened(str(checkpoint("llama"))).spec, "mixed", "f16", "", ["layers.0.down_proj"])
     choices = {name: [each.name for each in forms] for name, forms in Budget(model, 8, True).choices.items()}
     assert (choices["lm_head"], choices["layers.0.down_proj"]) == (["int8"], ["int4", "int8"])
     assert choices["layers.1.down_proj"] == [each.name for each in OWN]

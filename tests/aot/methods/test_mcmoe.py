@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aot import export as exporting
-from aot.architectures.config import read_config
+from aot.architectures.registry import read_spec
 from aot.build.request import Request
 from aot.catalog import Row
 from aot.checkpoint.origin import Opened
@@ -27,8 +27,8 @@ from aot.methods.gptq.allocation import Budget
 from aot.methods.gptq.calibration import Calibration, calibrate
 from aot.methods.gptq.journal import Journal
 from aot.model.decoder import Model
-from aot.model.reference import Network
-from aot.model.tensors import Stored
+from aot.model.reference import ReferenceModel
+from aot.model.tensors import CheckpointTensors
 from aot.quant.formats import FORMATS
 from aot.quant.quantize import quantize
 from aot.targets import choose_target
@@ -107,7 +107,7 @@ def test_a_saved_model_that_is_refused(original, tmp_path, changes, said):
 
 
 def test_the_originals_allocation_for_every_budget(original):
-    config, folder = read_config(original[0] / "model"), original[0] / "allocation"
+    config, folder = read_spec(original[0] / "model"), original[0] / "allocation"
     expected = json.loads((folder / "expected.json").read_text())["bits_by_budget"]
     found = {
         bits: files.read_widths(folder, config, allocation.layer_budget(int(bits) / 8, 8, "mcmoe")) for bits in expected
@@ -147,7 +147,7 @@ def test_a_damaged_pickle_is_read_or_refused(checkpoint, tmp_path_factory, at, a
         data[: at // 2] + added + data[at // 2 + cut :]
     )
     try:
-        widths = files.read_widths(path, read_config(checkpoint("mixtral")), None)
+        widths = files.read_widths(path, read_spec(checkpoint("mixtral")), None)
     except IngotError:
         return
     assert np.isin(widths, range(1, 7)).sum() == 16
@@ -196,7 +196,8 @@ def test_the_allocation_is_the_best_of_all(costs, spare, is_published):
 @torch.no_grad()
 def test_statistics_are_what_transformers_gives(checkpoint):
     opened, block = Opened(str(checkpoint("mixtral"))), tiny.random_model("mixtral").model.layers[1].mlp
-    found = gather(Network(opened.config, Stored(opened.config, opened.checkpoint)), 1, x := torch.randn(200, 64))
+    model = ReferenceModel(opened.spec, CheckpointTensors(opened.spec, opened.checkpoint))
+    found = gather(model, opened.spec.stages[1][-1], x := torch.randn(200, 64))
     exact, (logits, _, choices) = block(x[None]), block.gate(x)
     for name, matrix in mixing.matrices(block.experts):
         if name.startswith("5."):
@@ -245,8 +246,8 @@ def test_making_one(uneven, tmp_path, capsys):
 def test_a_budget_for_the_whole_model(uneven, tmp_path):
     """The last passage repeats one token, and so leaves most experts unused."""
     opened, tokens = Opened(str(uneven[0])), torch.tensor([random_tokens(200), [5] * 200])
-    new_model = partial(Model, opened.config, "mixed", "f16", "", ())
-    tensors, budget = Stored(opened.config, opened.checkpoint), Budget(new_model, 5, pins_tables=False)
+    new_model = partial(Model, opened.spec, "mixed", "f16", "", ())
+    tensors, budget = CheckpointTensors(opened.spec, opened.checkpoint), Budget(new_model, 5, pins_tables=False)
     calibrate(new_model, tensors, lambda: tokens, budget, None, Journal(tmp_path))
     model = new_model(plan := Calibration(tmp_path).plan)
     bits = [FORMATS[plan[f"layers.0.down_proj.{expert}"].form].bits for expert in (0, 5, 7)]
@@ -259,5 +260,5 @@ def test_the_build_that_writes_the_text_fits_in_memory(checkpoint, monkeypatch, 
     monkeypatch.setattr(hardware, "host_memory", lambda: memory)
     monkeypatch.setattr(exporting, "export", lambda request, keeping=None: request)
     request = Request(Row("any"), choose_target("cpu", None)[0], "mixed", "f16", False, None, expert_bits=2.5)
-    writer = exporting._writer(replace(request, calibration="auto"), read_config(checkpoint("mixtral")))
+    writer = exporting._writer(replace(request, calibration="auto"), read_spec(checkpoint("mixtral")))
     assert (writer.quantization, writer.expert_bits, writer.calibration) == (*expected, None)

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from aot.architectures.config import read_config
+from aot.architectures.registry import read_spec
 from aot.build import pipeline as building
 from aot.methods.sparse.thresholds import ThresholdsFile
 from runtime import Engine, IngotError, LanguageModel
@@ -61,7 +61,7 @@ def test_the_originals_files(name, backend):
 @pytest.mark.parametrize(("model", "config"), [("Llama-2-7b-hf", "Llama-2-7b"), ("Mistral-7B-v0.1", "Mistral-7B-v0.1")])
 def test_intels_published_files_fit_their_models(model, config):
     file = ThresholdsFile.read(shared(f"fixtures/scap/published/{model}"))
-    file.check(config := read_config(shared(f"data/configs/{config}")), model)
+    file.check(config := read_spec(shared(f"data/configs/{config}")), model)
     assert (len(file.rules), len(file.by_linear(config))) == (96, 64)
 
 

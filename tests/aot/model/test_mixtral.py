@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aot.architectures.config import read_config
+from aot.architectures.registry import read_spec
 from aot.checkpoint.source import Source
 from runtime import Engine, IngotError, Speculation
 from runtime.format.builds import find_build
@@ -109,7 +109,7 @@ def test_absent_fields_are_transformers(checkpoint, tmp_path):
         folder / "config.json",
         drop=["rope_parameters", "rms_norm_eps", "num_local_experts", "num_experts_per_tok", "sliding_window"],
     )
-    assert read_config(folder) == read_config(checkpoint("mixtral"))
+    assert read_spec(folder) == read_spec(checkpoint("mixtral"))
 
 
 def test_odd_widths_and_one_chosen_expert(tmp_path):

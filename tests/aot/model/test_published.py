@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 from iree.compiler.tools.binaries import find_tool
 
-from aot.architectures.config import read_config
+from aot.architectures.registry import read_spec
 from aot.build import pipeline
 from aot.build.request import Request
 from aot.cache import store
@@ -30,7 +30,8 @@ TARGETS = [("cpu", None), ("vulkan", None), ("cuda", "sm_80"), ("rocm", "gfx1100
 
 
 def compiled(name, target, artifacts):
-    config = replace(read_config(shared(f"data/configs/{name}")), num_hidden_layers=2)
+    config = read_spec(shared(f"data/configs/{name}"))
+    config = replace(config, layers=config.layers[:2])
     with store.holding(artifacts):
         return pipeline.module(Request(Row(name), target, "int4", "f16", True, artifacts), config)
 

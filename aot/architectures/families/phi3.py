@@ -1,0 +1,21 @@
+"""Phi-3 and Phi-4: a Mistral whose checkpoints fuse q, k and v, and gate and up."""
+
+from typing import ClassVar
+
+from aot.architectures.config import Count, Real
+from aot.architectures.families.mistral import Mistral
+
+
+class Phi3(Mistral):
+    fused_projections = True
+    gguf_fields: ClassVar = {"attention.sliding_window": "sliding_window"}
+    gguf_permutes_qk = False
+    gguf_strips_after_special = True
+
+    max_position_embeddings: Count = 4096
+    num_key_value_heads: Count | None = None
+    rms_norm_eps: Real = 1e-5
+    sliding_window: Count | None = None
+
+
+FAMILY = Phi3
