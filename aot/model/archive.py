@@ -1,4 +1,4 @@
-"""The weight file's two containers. Each is made empty, with room for every tensor, and then filled in place."""
+"""Writes the weight file, as IRPA or safetensors. It is made empty, with room for every tensor, and filled in place."""
 
 import json
 import mmap
@@ -20,7 +20,7 @@ _DTYPES = {torch.uint8: "U8", torch.int8: "I8", torch.int32: "I32", torch.float1
 
 
 def write(tensors: dict[str, Tensor], pieces: Iterable[tuple[str, Tensor]], path: Path) -> None:
-    """`tensors` gives shapes and types, and `pieces` each one's bytes in order. The suffix picks the container."""
+    """Write tensors of these shapes and types, whose bytes `pieces` gives in order. The suffix picks the format."""
     (_create_safetensors if path.suffix == ".safetensors" else _create_irpa)(tensors, path)
     offsets = places(path)
     with path.open("r+b") as file:
@@ -30,21 +30,22 @@ def write(tensors: dict[str, Tensor], pieces: Iterable[tuple[str, Tensor]], path
 
 
 def places(path: Path) -> dict[str, int]:
-    """Where each tensor starts in the file."""
+    """Return the offset of each tensor in the file."""
     written = rt.ParameterIndex()
     written.load(str(path), format=path.suffix[1:])
     return {name: entry.file_storage[1] for name, entry in written.items()}
 
 
 class Mapped:
-    """Gives tensors that are the file's own bytes."""
+    """A memory-mapped weight file."""
 
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
-            self.memory, self._places = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), places(path)
+            self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._places = places(path)
 
     def read(self, likes: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Those that it holds."""
+        """Return a view of each tensor that the file has, with the shape and type of the one in `likes`."""
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # Torch has no read-only tensors.
             return {
                 name: torch.frombuffer(self.memory, dtype=each.dtype, count=each.numel(), offset=at).view(each.shape)
@@ -54,8 +55,9 @@ class Mapped:
 
 
 def _create_irpa(tensors: dict[str, Tensor], path: Path) -> None:
-    """IREE writes an archive only whole, so have it write zeros, which take no memory."""
-    blank, zeros = rt.ParameterIndex(), np.zeros(max(each.nbytes for each in tensors.values()), np.uint8)
+    """Create the file full of zeros, which take no memory. IREE writes an archive only whole."""
+    blank = rt.ParameterIndex()
+    zeros = np.zeros(max(each.nbytes for each in tensors.values()), np.uint8)
     for name, tensor in tensors.items():
         blank.add_buffer(name, zeros[: tensor.nbytes])
     try:
@@ -66,7 +68,7 @@ def _create_irpa(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def _create_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """The safetensors library aligns to only 8 bytes. The format allows no gaps, so padding is a tensor too."""
+    """Create the file by hand, as the library aligns to only 8 bytes. It may have no gaps, so padding is a tensor."""
     entries: dict[str, dict[str, Any]] = {}
     end = 0
     for name, tensor in tensors.items():

@@ -1,4 +1,4 @@
-"""Chooses the formats that keep a quantized checkpoint's codes, and tells what becomes of those that cannot be kept."""
+"""Chooses the formats that keep a quantized checkpoint's codes, and reports on those that cannot be kept."""
 
 import math
 from collections import Counter
@@ -17,7 +17,7 @@ _MOST_OVERHEAD = 1  # Bits per weight that a file spends on scales.
 
 
 def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tenants: bool) -> Plan:
-    """Unless it `keeps_all`, only what is no wider than `model` would make it: rounding that again could only lose."""
+    """Return formats that keep the codes: all of them, or else those that are no wider than `model` would make them."""
     plan = {}
     for name, linear in model.matrices.items():
         origins = [checkpoint.origin(part) for part in sources(name, model.spec, checkpoint)]
@@ -27,8 +27,9 @@ def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tena
             continue
         if not keeps_all and any(not each or each.bits > linear.form.bits + _MOST_OVERHEAD for each in origins):
             continue
-        orders, is_table = {each and each.order for each in origins}, isinstance(linear, Table)
-        if (is_table and (has_tenants or any(orders))) or len(orders) > 1:  # A tenant's own tables are always int8.
+        orders = {each and each.order for each in origins}
+        # A tenant's embedding and head are always int8.
+        if (isinstance(linear, Table) and (has_tenants or any(orders))) or len(orders) > 1:
             plan[name] = Storage(INT8.name)
         else:
             form = smallest_holding([*map(_fitting, origins)]) or INT8
@@ -37,26 +38,26 @@ def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tena
 
 
 def _fitting(origin: Origin | None) -> Format:
-    """Codes that no format holds get about two bits more, so that rounding again adds little to their error."""
+    """Return the format for these codes. If none holds them they get about two bits more, so rounding adds little."""
     if not origin or origin.form:
         return origin.form if origin and origin.form else INT8
     return next((each for each in (INT4, FORMATS["int5"]) if each.bits_per_weight >= origin.bits + 1.2), INT8)
 
 
 def report(model: Model, checkpoint: Checkpoint) -> None:
-    """A line for each kind of codes and what it becomes. An error is measured on some rows of the first such matrix."""
+    """Say what each kind of codes becomes. A rounding error is measured on some rows of the first such matrix."""
     counts, lines = Counter[tuple[str, str]](), dict[tuple[str, str], str]()
     for name, linear in model.matrices.items():
         for part, shape in sources(name, model.spec, checkpoint).items():
             if is_router(part.removesuffix(".weight")):
                 continue
             origin, form = checkpoint.origin(part), linear.stored_form
-            counts[key := (origin.label if origin else "Floats", form.name)] += math.prod(shape)
+            key = origin.label if origin else "Floats", form.name
+            counts[key] += math.prod(shape)
             if key in lines:
                 continue
-            size = f"{form.bits_per_weight:.3g} bits a weight" + (
-                f" for the file's {origin.bits:.3g}" if origin else ""
-            )
+            size = f"{form.bits_per_weight:.3g} bits a weight"
+            size += f" for the file's {origin.bits:.3g}" if origin else ""
             if kept_format(origin, linear) or not form.quantized:
                 fate = "codes kept in" if form.quantized else "widened to" if origin else "kept as"
                 lines[key] = f"{fate} {form.name}, {size}"

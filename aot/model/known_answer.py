@@ -29,10 +29,10 @@ _FLOOR = 0.01  # Of the logits' size.
 
 
 def compute_answer(model: Model, weights: Path) -> KnownAnswer:
-    """Right kernels differ from the reference by rounding, and how far that carries depends on the model.
+    """Return reference logits for some random tokens, and how far from them right kernels may be.
 
-    So one batch reads the tokens three times: exactly, with an f16 cache, and with int8 activations as well.
-    A tolerance is a multiple of such a reading's distance from the exact one, in the median try.
+    How far rounding carries depends on the model. So one batch has three copies of the tokens: exact, with an f16
+    cache, and with int8 activations too. A tolerance is a multiple of a copy's error, in the median try.
     """
     spec, random = model.spec, np.random.default_rng(0)
     length, count = (_ROUTED_TOKENS, _ROUTED_TRIES) if spec.moe else (_TOKENS, 1)
@@ -44,11 +44,11 @@ def compute_answer(model: Model, weights: Path) -> KnownAnswer:
     indices = map(torch.from_numpy, (batch.table, batch.read_slots, batch.wanted, batch.wanted))
     stats = [torch.zeros(len(batch.table), TALLY_WIDTH)] * model.has_tally
     logits = _loaded(model, weights, count * length)(*indices, caches, stats=stats)[0]
-    readings = logits[:, : spec.vocab_size].unflatten(0, (3, count, length)).numpy()
-    if not np.isfinite(readings).all():
+    copies = logits[:, : spec.vocab_size].unflatten(0, (3, count, length)).numpy()
+    if not np.isfinite(copies).all():
         raise IngotError("The model's output is not finite, even in f32. Download the checkpoint again.")
-    columns = np.union1d(random.integers(spec.vocab_size, size=_COLUMNS), readings[0, 0].argmax(1))
-    exact, *rounded = readings[..., columns]
+    columns = np.union1d(random.integers(spec.vocab_size, size=_COLUMNS), copies[0, 0].argmax(1))
+    exact, *rounded = copies[..., columns]
     worst = (np.median([max(map(root_mean_square, errors)) for errors in each - exact]) for each in rounded)
     tolerance, int8_tolerance = (float(_MARGIN * each + _FLOOR * root_mean_square(exact)) for each in worst)
     (tokens, expected), *spares = zip(tries, exact.tolist(), strict=True)
@@ -56,10 +56,7 @@ def compute_answer(model: Model, weights: Path) -> KnownAnswer:
 
 
 def _loaded(model: Model, weights: Path, rows: int) -> Model:
-    """A copy of the model whose tensors are the file's own bytes. Nothing is pruned, so no rule matters.
-
-    Each reading has so many rows.
-    """
+    """Return the model on the mapped weight file, with hooks that round the later copies, of `rows` tokens each."""
     model, file = deepcopy(model), archive.Mapped(weights)
     rules = {name: torch.zeros(each.shape) for name, each in model.named_buffers() if is_rule(name)}
     model.load_state_dict(rules | file.read(dict(model.named_buffers())), assign=True)
@@ -75,15 +72,16 @@ def _loaded(model: Model, weights: Path, rows: int) -> Model:
 def _round_to_int8(
     first: int, _: Linear, inputs: tuple[Tensor, Deltas], options: dict[str, Any]
 ) -> tuple[tuple[Tensor, Deltas], Any]:
-    """The third reading's inputs, after the norm, as the CPU kernels do."""
-    (x, own), norm, routes = inputs, options.pop("norm", None), options.get("routes")
+    """Round the inputs from row `first` on, after the norm, as the CPU kernels do."""
+    x, deltas = inputs
+    norm, routes = options.pop("norm", None), options.get("routes")
     exact = (rms_norm(x, *norm.operands()) if norm else x).unflatten(1, (-1, GROUP))
     step = exact.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     is_exact = (routes.sources if routes else torch.arange(len(x))) < first
-    return (exact.where(is_exact[:, None, None], (exact / step).round() * step).flatten(1), own), options
+    return (exact.where(is_exact[:, None, None], (exact / step).round() * step).flatten(1), deltas), options
 
 
 def _round_to_f16(first: int, _: Linear, __: Any, qkv: Tensor) -> Tensor:
-    """The later two readings. They get f16's precision but not its range, so one answer serves either precision."""
+    """Give the rows from `first` on f16's precision but not its range, so one answer serves either precision."""
     fraction, exponent = torch.frexp(qkv[first:])
     return torch.cat([qkv[:first], torch.ldexp(fraction.half().float(), exponent)])

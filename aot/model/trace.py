@@ -17,20 +17,20 @@ Shapes = dict[int, object] | None  # The axes of an argument that may vary.
 
 def trace(model: Model, path: Path, has_tenants: bool) -> None:
     """Write `run_initialize`, for any number of tokens, and `run_forward`, the same step for exactly one."""
-    arenas, entries = len(model.linears) if has_tenants else 0, {}
+    buffers, entries = len(model.linears) if has_tenants else 0, {}
     # Torch freezes an example size of 1, so those that vary are larger.
     for name, sizes in [("run_initialize", (5, 4, 3)), ("run_forward", (1, 1, 1))]:
         shapes = [_varying(each) if sizes[0] > 1 else None for each in ("tokens", "finished", "wanted")]
         step = _step_arguments(model, list(zip(sizes, shapes, strict=True)))
-        tenancy = [_indices(each) for each in (*sizes, *[64] * arenas) if arenas]
-        varying = [*shapes, *(_varying(f"words{number}") for number in range(arenas))] if arenas else []
-        tally = [torch.empty(sizes[0], TALLY_WIDTH, device="meta")] * model.has_tally
-        entries[name] = [*step, (tenancy, varying), (tally, shapes[: len(tally)])]
+        tenancy = [_indices(each) for each in (*sizes, *[64] * buffers) if buffers]
+        varying = [*shapes, *(_varying(f"words{number}") for number in range(buffers))] if buffers else []
+        stats = [torch.empty(sizes[0], TALLY_WIDTH, device="meta")] * model.has_tally
+        entries[name] = [*step, (tenancy, varying), (stats, shapes[: len(stats)])]
     _export(model, entries, path)
 
 
 def trace_draft(model: Decoder, path: Path) -> None:
-    """A head mostly reads several tokens, so it has no entry point for one."""
+    """Write a draft head's one entry point. It mostly takes several tokens, so it has none for exactly one."""
     tokens, width = _varying("tokens"), round_up(model.spec.hidden_size, GROUP)
     step = _step_arguments(model, [(5, tokens), (3, _varying("wanted"))])
     _export(model, {DRAFT_ENTRY: [*step, (torch.empty(5, width, device="meta"), tokens)]}, path)
@@ -45,7 +45,7 @@ def _indices(*shape: int) -> torch.Tensor:
 
 
 def _step_arguments(model: Decoder, rows: list[tuple[int, Shapes]]) -> list[tuple[object, object]]:
-    """The table, the slots to read, each choice of rows and the caches: an example of each, and how it may vary."""
+    """Return an example and the dynamic axes of the metadata, the slots to read, each choice of rows and the caches."""
     (tokens, any_tokens), *choices = rows
     slots, cache_rows = (_varying(each) if model.lowering == GPU else None for each in ("slots", "rows"))
     widths = [layer.attention.head_dim for layer in model.spec.layers]

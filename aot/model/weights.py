@@ -12,7 +12,7 @@ from torch import Tensor
 from aot.checkpoint.reader import Checkpoint, Origin
 from aot.model import archive
 from aot.model.decoder import Decoder, rope_parameter
-from aot.model.experts import Bank
+from aot.model.experts import StackedExperts
 from aot.model.linears import Linear, RMSNorm, SparseLinear, is_rule
 from aot.progress import bar
 from aot.quant.formats import Coded, Format, Zero, pack, unpack
@@ -30,7 +30,7 @@ _ROWS_AT_ONCE = 64 * STRIP
 def write_weights(
     model: Decoder, checkpoint: Checkpoint | None, path: Path, calibrated: Calibrated | None = None
 ) -> None:
-    """Without a checkpoint the weights are random."""
+    """Write the weight file. Without a checkpoint the weights are random."""
     tensors = {name: each for name, each in model.named_buffers() if not is_rule(name)}
     with bar("Packing weights", sum(each.nbytes for each in tensors.values())) as progress:
 
@@ -47,7 +47,7 @@ def write_weights(
 def _pieces(
     model: Decoder, checkpoint: Checkpoint | None, calibrated: Calibrated | None
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor's bytes, in order; a large one comes in several pieces."""
+    """Yield each tensor's name and bytes. A large one comes in several pieces, in order."""
     spec = model.spec
     for table, inv_freq in enumerate(spec.rope_tables):
         turns = torch.tensor(inv_freq, dtype=torch.float64) / math.tau
@@ -57,19 +57,19 @@ def _pieces(
         weight = checkpoint.read(name, width).float() if checkpoint else torch.ones(width)
         return weight * spec.logit_scale if name == FINAL_NORM else weight
 
-    def matrix(name: str, linear: Linear) -> Pieces:
+    def packed(name: str, linear: Linear) -> Pieces:
         if not checkpoint:
             return random_pieces(name, linear)
-        if calibrated and (packed := calibrated(name)):
+        if calibrated and (codes := calibrated(name)):
             checkpoint.pass_over(*sources(name, spec, checkpoint))
-            return iter([packed])
+            return iter([codes])
         return _from_checkpoint(name, linear, spec, checkpoint)
 
     def order(name: str, linear: Linear) -> Tensor:
-        """An expert may have its inputs as they come, beside others that do not."""
+        """Return a matrix's column order. An expert may have the plain order, beside others that do not."""
         assert checkpoint
-        part, (_, inputs) = next(iter(sources(name, spec, checkpoint).items()))
-        origin = None if linear.order is None else checkpoint.origin(part)
+        first, (_, inputs) = next(iter(sources(name, spec, checkpoint).items()))
+        origin = None if linear.order is None else checkpoint.origin(first)
         return torch.tensor(origin.order if origin else range(inputs), dtype=torch.int32)
 
     for name, stage in spec.matrices.items():
@@ -82,13 +82,13 @@ def _pieces(
             if module.bias is not None:
                 bias = _assemble(name, "bias", spec, checkpoint).float() if checkpoint else torch.zeros(0)
                 yield f"{name}.bias", padded(bias, *module.bias.shape)
-            if isinstance(module, Bank):
+            if isinstance(module, StackedExperts):
                 yield f"{name}.places", module.directory()[1]
-            for own_name, own in module.matrices(name).items():
+            for part, matrix in module.matrices(name).items():
                 if module.order is not None:
-                    yield f"{name}.order", order(own_name, own)
-                pieces = matrix(own_name, own)
-                for weight, scales in _in_panels(own, pieces) if isinstance(own, SparseLinear) else pieces:
+                    yield f"{name}.order", order(part, matrix)
+                pieces = packed(part, matrix)
+                for weight, scales in _in_panels(matrix, pieces) if isinstance(matrix, SparseLinear) else pieces:
                     yield f"{name}.weight", weight
                     if scales is not None:
                         yield f"{name}.scales", scales
@@ -112,7 +112,7 @@ def _assemble(name: str, tensor: str, spec: ModelSpec, checkpoint: Checkpoint) -
 
 
 def kept_format(origin: Origin | None, linear: Linear) -> Format | None:
-    """That of these codes, if the Linear takes them as they are."""
+    """Return the format of a checkpoint's codes, if the Linear can keep them without rounding again."""
     if not (origin and origin.form and linear.form.quantized and linear.form.holds(origin.form)):
         return None
     return origin.form if bool(origin.order) == (linear.order is not None) else None
@@ -156,15 +156,16 @@ def _rounded(name: str, linear: Linear, matrix: Tensor, rows: int) -> Iterator[C
 
 
 def _in_panels(linear: SparseLinear, pieces: Pieces) -> Pieces:
-    """The weights that the dense layout would hold."""
+    """Repack a dense layout's weights in a sparse Linear's panels."""
     codes, scales = _whole([unpack(*each, linear.form).held_in(linear.stored_form) for each in pieces])
     parts = partial(split_rows, counts=linear.panels.parts, is_gated=linear.gated)
     return linear.panels.pack(parts(codes), None if scales is None else parts(scales))
 
 
 def random_pieces(name: str, linear: Linear) -> Pieces:
-    """Codes are drawn directly, which is far quicker than rounding. Outputs come out about as large as inputs."""
-    form, (strips, groups), random = linear.form, linear.blocks, np.random.default_rng(list(name.encode()))
+    """Yield random codes, which is far quicker than rounding, scaled so that outputs are about as large as inputs."""
+    form, (strips, groups) = linear.form, linear.blocks
+    random = np.random.default_rng(list(name.encode()))
     middle, step = np.mean(form.values) if form.zero else 0, _ROWS_AT_ONCE // STRIP
     scale = (groups * GROUP * np.mean((np.array(form.values) - middle) ** 2)) ** -0.5
     for count in (min(step, strips - start) for start in range(0, strips, step)):

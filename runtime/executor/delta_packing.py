@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 64 * STRIP
 
 
 def records(delta: Delta, base: Base, table_format: str) -> Iterator[list[Record]]:
-    """For each arena in order: one, or one for each expert. The delta must have passed `check_fit`."""
+    """Yield each delta buffer's records: one, or one for each expert. The delta must have passed `check_fit`."""
     spec, head = base.spec, head_name(delta, base)
     embedding = _table(delta, EMBEDDING, table_format) if EMBEDDING in delta.shapes else []
     first: Record = dict(zip((Field.EMBEDDING, Field.EMBEDDING_SCALES), embedding, strict=False))
@@ -43,7 +43,7 @@ def _padded(array: Array, *multiples: int) -> Array:
 
 
 def _strips(matrix: Array) -> Array:
-    """`[n, rows]` to `[rows / STRIP, n, STRIP]`."""
+    """Cut `[n, rows]` into row blocks, `[rows / STRIP, n, STRIP]`."""
     return np.ascontiguousarray(matrix.reshape(len(matrix), -1, STRIP).swapaxes(0, 1))
 
 
@@ -58,7 +58,7 @@ def _linear(delta: Delta, linear: LinearStage) -> Record:
         return delta.read(f"{part}.{suffix}") if f"{part}.{suffix}" in delta.shapes else np.zeros(absent, kind)
 
     def joined(arrays: Sequence[Array]) -> Array:
-        """Along the last axis, which is the rows."""
+        """Join the projections' arrays along their last axis, which is the rows, and pad it."""
         whole = (
             np.stack(arrays, -1).reshape(*arrays[0].shape[:-1], -1) if linear.is_gated else np.concatenate(arrays, -1)
         )
@@ -88,7 +88,7 @@ def _linear(delta: Delta, linear: LinearStage) -> Record:
 
 
 def _table(delta: Delta, name: str, form: str) -> list[Array]:
-    """An embedding or a head as `aot/quant/formats.py` describes it: the weights, and scales if they are int8."""
+    """Pack an embedding or LM head as `aot/quant/formats.py` describes: the weights, and scales if they are int8."""
     count, chunks = delta.shapes[name][0], []
     for start in range(0, count, _ROWS_AT_ONCE):
         rows = _padded(delta.read(name, slice(start, min(start + _ROWS_AT_ONCE, count))), STRIP, GROUP)

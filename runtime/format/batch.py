@@ -12,15 +12,15 @@ from runtime.format.sparsity import IS_SPARSE, MAY_SKIP, TALLY_WIDTH, Skipping
 
 
 class Branch(NamedTuple):
-    """A token that might follow a sequence, directly or after other branches."""
+    """A draft token, which might follow a sequence directly or after other draft tokens."""
 
     token: int
-    path: Sequence[int]  # The slots of those, and then its own.
+    path: Sequence[int]  # The slots of the draft tokens before it, and then its own.
 
 
 @dataclass(frozen=True)
 class Run:
-    """Consecutive new tokens of one sequence, and then any branches, all of which need logits."""
+    """Consecutive new tokens of one sequence, and then any draft tokens, which all need logits."""
 
     tokens: Sequence[int]
     slots: Sequence[int]  # All that the sequence holds, ending with those of the new tokens.
@@ -29,15 +29,16 @@ class Run:
     evicted: int = 0  # How many tokens after the sinks have no slot any more.
     tenant: int = 0  # Its key.
     branches: Sequence[Branch] = ()
-    generated: int = 0  # How many of the last tokens the model wrote itself. Thresholds prune those, and the branches.
+    generated: int = 0  # How many of the last tokens the model wrote itself. Thresholds prune those, and drafts.
 
 
 class _Reads:
-    """A batch's slots to read, and each row's stretches of them, as in the table. `start` is where a run's begin."""
+    """Gathers a batch's `read_slots`, and gives each token's spans of them. `start` is where a chunk's slots begin."""
 
     def __init__(self, window: int | None) -> None:
         self.lists: list[Sequence[int]] = []
-        self._window, self._length, self._joined = window, 0, dict[tuple[int, int], int]()
+        self._window, self._length = window, 0
+        self._joined: dict[tuple[int, int], int] = {}  # Where a sequence's sinks and recent slots lie as one span.
 
     def add(self, slots: Sequence[int]) -> int:
         self.lists.append(slots)
@@ -49,7 +50,7 @@ class _Reads:
         return (start, sinks, end - recent, recent, sinks) if sinks else (end - recent, recent, 0, 0, 0)
 
     def of_branch(self, run: Run, start: int, path: Sequence[int]) -> tuple[int, ...]:
-        """It sees what it would as the sequence's own token. Its tail is its path, so the rest is one stretch."""
+        """Return what it would see as the sequence's own token. Its path is its tail, so the rest must be one span."""
         sinks, recent = self._seen(run, len(run.slots) + len(path) - 1)
         kept = recent - len(path)
         if sinks and (start, kept) not in self._joined:
@@ -59,7 +60,7 @@ class _Reads:
         return first, sinks + kept, self.add(path), len(path), sinks
 
     def _seen(self, run: Run, place: int) -> tuple[int, int]:
-        """How many sinks and recent tokens. Sinks count apart only once there is a gap after them."""
+        """Return how many sinks and recent tokens it sees. Sinks count apart only once there is a gap after them."""
         count = min(place + 1, self._window or place + 1)
         sinks = run.sinks if count <= place + run.evicted else 0
         return sinks, count - sinks
@@ -67,11 +68,13 @@ class _Reads:
 
 @dataclass(frozen=True)
 class Batch:
+    """The inputs of one step: each token's metadata, the slots that they attend to, and which need logits."""
+
     table: NDArray[np.int32]  # [T, len(Column)]
     read_slots: NDArray[np.int32]  # [S]
-    wanted: NDArray[np.int32]  # [R], rows of the table.
+    wanted: NDArray[np.int32]  # [R], the rows that need logits.
     tenants: Sequence[int] = ()  # The key of each row's. If empty, all are the base's.
-    generated: Sequence[int] = ()  # Rows of the table.
+    generated: Sequence[int] = ()  # The rows that thresholds may prune.
 
     @property
     def owners(self) -> Sequence[int]:
@@ -79,15 +82,15 @@ class Batch:
         return self.tenants or [0] * len(self.table)
 
     def tally(self, skipping: Skipping | None) -> NDArray[np.float32]:
-        """Before anything is counted."""
-        tally = np.zeros((len(self.table), TALLY_WIDTH), np.float32)
-        tally[list(self.generated), IS_SPARSE] = 1
-        tally[:, MAY_SKIP] = self.table[:, Column.POSITION] >= skipping.protected_tokens if skipping else 0
-        return tally
+        """Return the sparsity stats that go into the step: the flags, and counts of 0."""
+        stats = np.zeros((len(self.table), TALLY_WIDTH), np.float32)
+        stats[list(self.generated), IS_SPARSE] = 1
+        stats[:, MAY_SKIP] = self.table[:, Column.POSITION] >= skipping.protected_tokens if skipping else 0
+        return stats
 
     @staticmethod
     def causal(runs: Iterable[Run], window: int | None = None) -> "Batch":
-        """Each token reads its own sequence up to itself, or `window` tokens of that: the sinks and the last ones."""
+        """Make a batch in which a token sees its sequence up to itself, or `window` tokens: the sinks and the last."""
         rows: list[tuple[int, ...]] = []
         wanted: list[int] = []
         tenants: list[int] = []
@@ -108,7 +111,7 @@ class Batch:
         return Batch(table, slots, np.array(wanted, np.int32), tenants, generated)
 
     def check(self, vocab_sizes: Sequence[int], capacity: int) -> None:
-        """The compiled step checks nothing: a wrong index corrupts memory or kills the process.
+        """Refuse a bad index, which would corrupt memory or kill the process: the compiled step checks nothing.
 
         `vocab_sizes` has that of each row's tenant. Most batches are a row or two, for which NumPy is the slower way.
         """
@@ -130,7 +133,7 @@ class Batch:
             if token >= vocab_size:
                 raise _out_of_range("token")
             if not length or sinks > length or max(start + length, tail_start + tail_length) > len(slots):
-                raise _out_of_range("stretch")
+                raise _out_of_range("span")
 
 
 def _out_of_range(name: str) -> ValueError:

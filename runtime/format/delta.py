@@ -44,7 +44,7 @@ class Description:
         )
 
     def save(self, folder: Path) -> None:
-        """Last, since it lists the other files."""
+        """Write `delta.json`. It lists the folder's other files, so they must be there already."""
         (folder / DELTA_FILE).unlink(missing_ok=True)
         fields = {"format_version": FORMAT_VERSION, **asdict(self), "files": digest_files(folder)}
         (folder / DELTA_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
@@ -52,6 +52,8 @@ class Description:
 
 @dataclass(frozen=True)
 class Delta:
+    """An opened delta, whose files match their digests."""
+
     folder: Path
     name: str  # What errors call it, since the folder may be a temporary one.
     description: Description
@@ -88,7 +90,7 @@ class Delta:
         return {name: tuple(each.get_shape()) for name, each in slices.items()}
 
     def read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
-        """A mask as int32, and anything else as float32."""
+        """Return a tensor: a mask as int32, and anything else as float32."""
         with safe_open(self.folder / TENSORS_FILE, "np") as file:
             tensor: NDArray[Any] = file.get_slice(name)[rows] if rows else file.get_tensor(name)
         if tensor.dtype != np.int32 and not np.isfinite(tensor := tensor.astype(np.float32)).all():

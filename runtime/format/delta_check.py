@@ -1,4 +1,4 @@
-"""Whether a delta belongs on a base. On another one it would write plausible, wrong text."""
+"""Checks that a delta belongs on a base. On another one it would write plausible, wrong text."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,13 +25,13 @@ _OTHER_BASE = "Use the model that it was tuned from."
 
 
 def sample_places(base_size: int, vocab_size: int) -> tuple[list[int], slice]:
-    """The rows and columns of the base's embedding that `Base.sample` holds, as far as one of this size has them."""
+    """Return the rows and columns of the embedding that `Base.sample` holds, as far as `vocab_size` reaches."""
     rows = np.linspace(0, base_size, _SAMPLED_ROWS + 2)[1:-1].astype(int).tolist()
     return [row for row in rows if row < vocab_size], slice(_SAMPLED_COLUMNS)
 
 
 def check_settings(name: str, config: Mapping[str, Any], base: Base) -> None:
-    """Tenants share the step, and with it everything that is not a weight."""
+    """Refuse another architecture: tenants share the step, and with it everything that is not a weight."""
     if "hidden_size" in config:  # It is whole, so what it leaves out has the default.
         config = CONFIG_DEFAULTS | dict(config)
     for setting, value in (CONFIG_DEFAULTS | base.config).items():
@@ -42,14 +42,14 @@ def check_settings(name: str, config: Mapping[str, Any], base: Base) -> None:
 
 
 def check_likeness(name: str, sample: ArrayLike, base: Base) -> None:
-    """For what records no base. This tells an unrelated model, but not another fine-tune of the right one."""
+    """Refuse a delta whose embedding is unrelated to the base's. Another fine-tune of the right model passes."""
     own, usual = np.ravel(sample), (base.sample or [])[: np.size(sample)]
     if usual and own @ usual < _LEAST_LIKENESS * np.linalg.norm(own) * np.linalg.norm(usual):
         raise BadFile(f"{name} was not tuned from {base.name}: their embeddings are unrelated. {_OTHER_BASE}")
 
 
 def check_fit(delta: Delta, base: Base) -> int:
-    """Gives the tenant's vocabulary size."""
+    """Refuse a delta unless it was made for this base, and return the tenant's vocabulary size."""
     description = delta.description
     pairs = [
         (description.base_fingerprint, base.fingerprint),
@@ -79,13 +79,13 @@ def check_vocab_size(name: str, size: int, base: Base) -> None:
 
 
 def head_name(delta: Delta, base: Base) -> str | None:
-    """The tensor that is the tenant's head, or None if the base's is."""
+    """Return the tensor that is the tenant's LM head, or None if it uses the base's."""
     is_tied = (delta.description.config or base.config).get("tie_word_embeddings")
     return next((each for each in ([HEAD, EMBEDDING] if is_tied else [HEAD]) if each in delta.shapes), None)
 
 
 def _length(delta: Delta, name: str | None, absent: int) -> int:
-    """Of a tensor's first axis."""
+    """Return the length of a tensor's first axis, or `absent`."""
     return next(iter(delta.shapes[name]), 0) if name in delta.shapes else absent
 
 
@@ -98,7 +98,7 @@ def _vocab_size(delta: Delta, base: Base) -> int:
 
 
 def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
-    """The kernels trust these."""
+    """Refuse missing, stray and misshapen tensors, since the kernels trust the shapes."""
     spec, shapes, matrices = base.spec, delta.shapes, base.spec.projection_shapes
     wanted: dict[str, tuple[int, ...]] = {name: (size,) for name, size in spec.vector_sizes.items()}
     wanted |= dict.fromkeys([EMBEDDING, HEAD], (vocab_size, spec.hidden_size))

@@ -1,4 +1,4 @@
-"""What a user offers as a tenant: our own delta, or a file that the builder must first convert to one."""
+"""Opens what a user gives as a tenant: our own delta, or a file that the builder must first convert to one."""
 
 import os
 import tempfile
@@ -18,7 +18,7 @@ ADAPTER_FILE = "adapter_config.json"
 
 
 def locate(given: str | os.PathLike[str]) -> Path:
-    """The file that tells what kind of delta this is."""
+    """Return the file that tells what kind of delta this is."""
     path = user_path(given)
     if os.path.isfile(path) and path.suffix not in (".json", ".safetensors") and not path.name.startswith("adapter_"):
         return path
@@ -38,6 +38,8 @@ def locate(given: str | os.PathLike[str]) -> Path:
 
 @dataclass(frozen=True)
 class Offer:
+    """Where a tenant's delta comes from, and the settings that the user gave with it."""
+
     path: str | os.PathLike[str]
     tokenizer: str | None = None  # A model to take it from, for a converted file that has none beside it.
     conv_template: str | None = None  # These two replace the delta's own.

@@ -34,7 +34,7 @@ class KnownAnswer:
         return self.int8_tolerance if manifest.backend == "cpu" and manifest.quantization != "none" else self.tolerance
 
     def error(self, step: Callable[[Batch], NDArray[np.float32]], window: int | None, allowed: float = 0) -> float:
-        """The worse of the two entry points': all but the last token are read as a prompt, and that one is decoded."""
+        """Return the worse error of the two entry points, from a prefill of all but the last token and its decode."""
         least = np.inf
         for tokens, expected in [(self.tokens, self.logits), *self.spares]:
             count, errors = len(tokens), []

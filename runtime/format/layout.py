@@ -1,7 +1,7 @@
 """The sizes and names that the builder and the runtime share, and where a tenant's arrays lie.
 
-Each Linear of a build with tenants has an arena: i32 words that hold every tenant's arrays for it. An arena starts with
-a directory, `[tenant number, Field]`. Number 0 is the base, and its row is all zeros. A bank of experts has one arena,
+Each Linear of a build with tenants has a delta buffer: i32 words that hold every tenant's arrays for it. It starts with
+a directory, `[tenant number, Field]`. Number 0 is the base, and its row is all zeros. Stacked experts share one buffer,
 in whose directory each other tenant has a row for each expert.
 """
 
@@ -23,7 +23,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 class Field(IntEnum):
-    """The word at which an array starts, or 0 if the tenant has none and so goes by the base's."""
+    """A column of the directory: the word at which an array starts, or 0 if the tenant uses the base's."""
 
     GAINS = 0  # f32 [inputs], of the RMSNorm before the Linear.
     HEAD_GAINS = auto()  # f32 [2, head_dim], of the query and key norms after it.
@@ -45,5 +45,5 @@ def is_router(projection: str) -> bool:
 
 
 def head_strips(base_strips: int) -> int:
-    """Of the logits that a build with tenants gives. Those past a tenant's own vocabulary are 0."""
+    """Return the row blocks of logits that a build with tenants gives. Those past a tenant's vocabulary are 0."""
     return base_strips + EXTRA_TOKENS // STRIP

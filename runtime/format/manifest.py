@@ -24,7 +24,7 @@ MODULE_FILE = "model.vmfb"
 WEIGHTS_FILES = {"irpa": "weights.irpa", "safetensors": "weights.safetensors"}  # A build has one of them.
 TOKENIZER_FILE = "tokenizer.json"
 ANSWER_FILE = "answer.json"
-DRAFT_FILES = ("draft.vmfb", "draft.irpa", "draft.json")  # The module, its weights, and the tokens that it can guess.
+DRAFT_FILES = ("draft.vmfb", "draft.irpa", "draft.json")  # The module, its weights, and its vocabulary.
 THRESHOLDS_FILE = "calibrated_thresholds.json"  # As it was given,
 PRUNING_FILE = "expert_pruning.json"  # likewise,
 RULES_FILE = "rules.irpa"  # and both as the module reads them.
@@ -44,33 +44,33 @@ MIXED = "mixed"  # The quantization of a build whose Linears each have their own
 
 
 def weight_format(quantization: str, precision: str) -> str:
-    """The name of the format that the layers' weights are stored in, or MIXED."""
+    """Return the name of the format that the layers' weights are stored in, or MIXED."""
     return precision if quantization == "none" else quantization
 
 
 def usual_format(quantization: str, precision: str) -> str:
-    """That of a Linear for which nothing else is chosen, such as a draft head's."""
+    """Return the format of a Linear for which nothing else is chosen, such as a draft head's."""
     return "int4" if quantization == MIXED else weight_format(quantization, precision)
 
 
 def table_format(quantization: str, precision: str) -> str:
-    """That of the embedding and the head. Their errors reach the logits undamped, so they get at least 8 bits."""
+    """Return the format of the embedding and the LM head. It has 8 bits or more: nothing damps their errors."""
     return precision if quantization == "none" else "int8"
 
 
 def rules_file(given: Path, usual_name: str = THRESHOLDS_FILE) -> Path:
-    """Wherever thresholds or pruning rules are named, a folder stands for the file of the usual name in it."""
+    """Return the file of thresholds or pruning rules. A folder stands for the file of the usual name in it."""
     path = user_path(given)
     return path / usual_name if path.is_dir() else path
 
 
 def _checksum(fields: dict[str, object]) -> str:
-    """Of the fields as stored, so that it still holds when a later version knows more of them."""
+    """Hash the fields as stored, so that the result still holds when a later version knows more of them."""
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 class Column(IntEnum):
-    """The step's table has one i32 row per token. A token attends to two stretches of `read_slots`, itself last."""
+    """A column of the step's token metadata, i32. A token attends to two spans of `read_slots`, itself last."""
 
     TOKEN = 0
     POSITION = 1  # Counts every earlier token of the sequence, evicted or not.
@@ -84,6 +84,8 @@ class Column(IntEnum):
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes that the runtime needs to allocate a model's KV cache and to check a batch."""
+
     layers: int
     kv_heads: int
     head_dim: int
@@ -92,7 +94,7 @@ class Shape:
     hidden_size: int
 
     def of_cache(self, slots: int) -> tuple[int, int]:
-        """Of one layer's, for whole pages of slots."""
+        """Return the shape of one layer's cache. `slots` must fill whole pages."""
         return slots * 2 * self.kv_heads, self.head_dim
 
 
@@ -113,7 +115,7 @@ class TextSettings:
 
 @dataclass(frozen=True)
 class Base:
-    """What a delta is checked against."""
+    """The base model of a build with tenants, which each delta is checked against."""
 
     name: str
     config: dict[str, Any]  # From `ModelSpec.to_config`.
@@ -177,14 +179,15 @@ class Manifest:
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
-        """Good for telling what a build is and what it needs. Nothing may run before `verify`."""
+        """Read a manifest, which tells what a build is and needs. Nothing may run before `verify`."""
         path = folder / MANIFEST_FILE
         if not path.is_file():
             raise BadFile(f"{folder} is not a build: it has no {MANIFEST_FILE}. `python -m aot.export` makes one.")
         check_size(path, _MOST_BYTES, f"so it is damaged, or not Ingot's. {_REPLACE}")
         try:
             fields = parse_json(path.read_bytes())
-            stated, checksum = fields.pop("checksum", None), _checksum(fields)
+            stated = fields.pop("checksum", None)
+            checksum = _checksum(fields)
             if (version := fields.pop("format_version")) != FORMAT_VERSION:
                 raise BadFile(f"{path} has build format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
             manifest: Manifest = restore(cls, fields | {"checksum": checksum, "is_unchanged": stated == checksum})
@@ -206,7 +209,7 @@ class Manifest:
 
     @property
     def external_weights(self) -> str:
-        """The kind of file that the weights are in."""
+        """The kind of file that the weights are in, irpa or safetensors."""
         return next((kind for kind, name in WEIGHTS_FILES.items() if name in self.files), "irpa")
 
     @property
@@ -216,7 +219,7 @@ class Manifest:
 
     @property
     def slot_bytes(self) -> int:
-        """What a token takes in the cache."""
+        """The bytes that a token takes in the KV cache."""
         shape = self.shape
         return 2 * shape.layers * shape.kv_heads * shape.head_dim * (2 if self.precision == "f16" else 4)
 
@@ -232,7 +235,7 @@ class Manifest:
 
     @property
     def label(self) -> str:
-        """How front ends name this build."""
+        """The build's name in front ends."""
         warning = ", RANDOM WEIGHTS: for benchmarks only" if self.random_weights else ""
         room = f", room for {self.tenants} tenant{'s' * (self.tenants > 1)}" if self.tenants else ""
         draft = f", draft head {self.draft.name}" if self.draft else ""

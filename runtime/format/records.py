@@ -9,7 +9,7 @@ _annotations = cache(get_type_hints)
 
 
 def restore(kind: Any, value: Any, name: str = "it") -> Any:
-    """Raises ValueError or TypeError. The only unions are those with None."""
+    """Return `value` as a `kind`, or raise ValueError or TypeError. The only unions are those with None."""
     container, items = get_origin(kind), get_args(kind)
     if container is UnionType:
         return None if value is None and NoneType in items else restore(items[0], value, name)

@@ -1,7 +1,7 @@
 """How a step is told which tokens to prune, and tells how much of them it pruned.
 
-Both go in the tally, f32 `[tokens, TALLY_WIDTH]`. For thresholds it has a flag, and then a count of inputs over all
-layers for each of `KINDS`. For experts it has another flag, and a count of those that were skipped.
+Both go in the sparsity stats, f32 `[tokens, TALLY_WIDTH]`. For thresholds a row has a flag, and then a count of inputs
+over all layers for each of `KINDS`. For experts it has another flag, and a count of those that were skipped.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _OF_EXPERTS = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
 def kind_of(projection: str) -> str:
-    """From a name such as `model.layers.0.mlp.up_proj`."""
+    """Return the kind of a projection such as `model.layers.0.mlp.up_proj`."""
     last = projection.rpartition(".")[2]
     return ROUTER if is_router(projection) else _OF_EXPERTS.get(last, last.removesuffix("_proj"))
 
@@ -31,14 +31,14 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class Skipping:
-    """Of a build that prunes experts."""
+    """The settings of a build that prunes experts."""
 
     protected_tokens: int  # So many at the start of a sequence skip none.
     choices: int  # Of experts, that a token makes in all layers.
 
-    def share(self, tally: Sequence[float]) -> float | None:
-        """Of their experts, that some tokens skipped. It is from the sum of their rows, less the first few."""
-        return tally[SKIPPED] / (tally[MAY_SKIP] * self.choices) if tally[MAY_SKIP] else None
+    def share(self, stats: Sequence[float]) -> float | None:
+        """Return the share of their experts that the unprotected tokens skipped, from their summed stats."""
+        return stats[SKIPPED] / (stats[MAY_SKIP] * self.choices) if stats[MAY_SKIP] else None
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,12 @@ class Sparsity:
     overall: float
 
     @staticmethod
-    def of(tally: Sequence[float], thresholds: Thresholds | None) -> "Sparsity | None":
-        """From the sum of some tokens' rows, if any of them was sparse."""
-        if not (thresholds and tally[IS_SPARSE]):
+    def of(stats: Sequence[float], thresholds: Thresholds | None) -> "Sparsity | None":
+        """Return the sparsity that some tokens reached, from their summed stats, if any of them was sparse."""
+        if not (thresholds and stats[IS_SPARSE]):
             return None
-        return Sparsity.of_counts(
-            dict(zip(KINDS, tally[FIRST_COUNT:MAY_SKIP], strict=True)), tally[IS_SPARSE], thresholds
-        )
+        pruned = dict(zip(KINDS, stats[FIRST_COUNT:MAY_SKIP], strict=True))
+        return Sparsity.of_counts(pruned, stats[IS_SPARSE], thresholds)
 
     @staticmethod
     def of_counts(pruned: Mapping[str, float], tokens: float, thresholds: Thresholds) -> "Sparsity":
