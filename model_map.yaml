@@ -1,4 +1,4 @@
-# Models known by name. Any other Llama, Mistral, Mixtral or Qwen works by its Hugging Face id or folder.
+# Models known by name. Any other of a supported family works by its Hugging Face id or folder.
 # Only hf_model_name is required; docs/models.md describes the fields.
 
 smollm2_135m:
