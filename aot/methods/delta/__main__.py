@@ -18,16 +18,12 @@ def main() -> None:
     parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     with reported(sys.stdout if options.refuse_on_stdout else None):
-        from aot.methods.delta.importing import (
-            listed_tokenizer,
-            tied_to_named_folder,
-            write_foreign,
-            write_foreign_text,
-        )
+        from aot.methods.delta import importing
 
         source, output = options.source, options.output
-        description = tied_to_named_folder(write_foreign(source, output), source)
-        text = write_foreign_text(source, listed_tokenizer(source, options.tokenizer), options.build, output)
+        description = importing.tied_to_named_folder(importing.write_foreign(source, output), source)
+        tokenizer = importing.listed_tokenizer(source, options.tokenizer)
+        text = importing.write_foreign_text(source, tokenizer, options.build, output)
         replace(description, text=text).save(output)
 
 

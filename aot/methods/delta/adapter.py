@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter as PEFT saves it. Each pair is kept in f32 as it is, so nothing is lost."""
+"""Reads a plain LoRA adapter as PEFT saves it, and refuses other kinds. Pairs are kept in f32, so nothing is lost."""
 
 import re
 import signal
@@ -22,10 +22,11 @@ _PATTERN_SECONDS = 5.0
 
 
 def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
-    """`path` is its `adapter_config.json`."""
+    """Return a delta's tensors and description, given the path of an `adapter_config.json`."""
     config = read_json(path)
     check_plain_lora(config, path)
-    if not (file := next((each for name in _WEIGHT_FILES if (each := path.parent / name).is_file()), None)):
+    file = next((path.parent / name for name in _WEIGHT_FILES if (path.parent / name).is_file()), None)
+    if not file:
         raise BadFile(f"{path.parent} has no {_WEIGHT_FILES[0]}. Copy the adapter's whole folder.")
     checkpoint = Checkpoint({file: []})
     tensors = {_renamed(name, config): checkpoint.stored(name) for name in checkpoint}
@@ -33,24 +34,26 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
         raise BadFile(f"{odd} in {file} is not a plain tensor of floats. Save the adapter again.")
     for name in list(tensors):
         if found := re.fullmatch(r"(.+)\.lora_(A\.weight|embedding_A)", name):
-            down, up = tensors.pop(name).float(), tensors.pop(f"{found[1]}.lora_{found[2].replace('A', 'B')}", None)
+            module, kind = found.groups()
+            down, up = tensors.pop(name).float(), tensors.pop(f"{module}.lora_{kind.replace('A', 'B')}", None)
             if up is None or (down.ndim, up.ndim) != (2, 2) or not 0 < len(down) == up.shape[1]:
                 raise BadFile(f"{name} in {file} has no partner that fits it. Copy the adapter again.")
-            if ".experts." in found[1] and found[1].rpartition(".")[2] in STACKS:
-                _add_stack(tensors, found[1], down, up.float(), config, path)
+            if ".experts." in module and module.rpartition(".")[2] in STACKS:
+                _add_stack(tensors, module, down, up.float(), config, path)
             else:
-                _add_pair(tensors, found[1], down, up.float() * _scale(config, found[1], len(down), path), file)
+                _add_pair(tensors, module, down, up.float() * _scale(config, module, len(down), path), file)
     if stray := next((name for name in tensors if "lora_" in name or "trainable_tokens" in name), None):
         raise BadFile(f"{file} holds {stray}, which plain LoRA has no place for. {MERGE}")
     if not tensors:
         raise BadFile(f"{file} holds no tensors. Save the adapter again.")
-    return {
-        re.sub(r"\.mlp(?=\.(gate|experts)\.)", f".{MOE_BLOCK}", name): each for name, each in tensors.items()
-    }, _describe(config)
+    tensors = {re.sub(r"\.mlp(?=\.(gate|experts)\.)", f".{MOE_BLOCK}", name): each for name, each in tensors.items()}
+    # PEFT leaves a tied base's head alone when it changes the embedding, unless it is told otherwise.
+    settings = None if config.get("ensure_weight_tying") else {"tie_word_embeddings": False}
+    return tensors, Description(named_base(config), config=settings)
 
 
 def _renamed(name: str, config: dict[str, Any]) -> str:
-    """PEFT wraps a Mixtral's experts once for each stack that it adapts, with `gate_up_proj` innermost."""
+    """Strip PEFT's wrappers from a name. It wraps experts once for each adapted stack, `gate_up_proj` innermost."""
     is_inner = ".base_layer." in name or "down_proj" not in str(config.get("target_parameters"))
     name = name.removeprefix("base_model.model.").replace(".base_layer", "")
     return name.replace(".experts.lora_", f".experts.{'gate_up_proj' if is_inner else 'down_proj'}.lora_")
@@ -58,7 +61,7 @@ def _renamed(name: str, config: dict[str, Any]) -> str:
 
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """A short pattern can backtrack for years. Only a signal stops `re`, and only the main thread gets signals."""
+    """Stop a regex that backtracks too long. Only a signal stops `re`, and only the main thread gets signals."""
 
     def stop(*_: object) -> None:
         raise TimeoutError("a pattern takes too long to match")
@@ -75,39 +78,38 @@ def _time_limit(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, handler)
 
 
-def _setting(config: dict[str, Any], module: str, usual: str, by_pattern: str, path: Path) -> float:
+def _setting(config: dict[str, Any], module: str, field: str, by_pattern: str, path: Path) -> float:
+    """Return a module's rank or alpha: that of the first pattern that matches it, or else the adapter's."""
     try:
         patterns = (config.get(by_pattern) or {}).items()
         with _time_limit(_PATTERN_SECONDS):
-            own = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
-        return float((own[0] if own else config.get(usual, 8)) / 1)
+            matches = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+        return float((matches[0] if matches else config.get(field, 8)) / 1)  # The division refuses a string.
     except (TypeError, AttributeError, ValueError, OverflowError, RecursionError, TimeoutError, re.error) as error:
-        raise BadFile(f"{path}: {usual} or {by_pattern} is not as PEFT writes it ({error}). Correct it.") from error
+        raise BadFile(f"{path}: {field} or {by_pattern} is not as PEFT writes it ({error}). Correct it.") from error
 
 
 def _scale(config: dict[str, Any], module: str, rank: int, path: Path) -> float:
-    return _setting(config, module, "lora_alpha", "alpha_pattern", path) / rank ** (
-        0.5 if config.get("use_rslora") else 1
-    )
+    alpha = _setting(config, module, "lora_alpha", "alpha_pattern", path)
+    return alpha / rank ** (0.5 if config.get("use_rslora") else 1)
 
 
 def _add_stack(
     tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor, config: dict[str, Any], path: Path
 ) -> None:
-    """One pair for all experts: `down` is `[experts * rank, in]`, and `up` is `[out, rank * experts]`."""
-    (stem, _, stack), rank = module.rpartition("."), _setting(config, module, "r", "rank_pattern", path)
+    """Split one pair for all experts, where `down` is `[experts * rank, in]` and `up` is `[out, rank * experts]`."""
+    stem, _, stack = module.rpartition(".")
+    rank = _setting(config, module, "r", "rank_pattern", path)
     if not rank >= 1 or rank % 1 or len(down) % rank or len(down) > rank * MOST_EXPERTS:
         raise BadFile(f"{path}: the rank {rank:g} does not fit the weights of {module}. Copy the adapter again.")
-    ups = up.unflatten(1, (int(rank), -1)).unbind(2)
-    for expert, (own_down, own_up) in enumerate(zip(down.split(int(rank)), ups, strict=True)):
-        for part, rows in zip(STACKS[stack], own_up.tensor_split(len(STACKS[stack])), strict=True):
-            _add_pair(
-                tensors, f"{stem}.{expert}.{part}", own_down, rows * _scale(config, module, int(rank), path), path
-            )
+    ups = (up * _scale(config, module, int(rank), path)).unflatten(1, (int(rank), -1)).unbind(2)
+    for expert, (expert_down, expert_up) in enumerate(zip(down.split(int(rank)), ups, strict=True)):
+        for part, rows in zip(STACKS[stack], expert_up.tensor_split(len(STACKS[stack])), strict=True):
+            _add_pair(tensors, f"{stem}.{expert}.{part}", expert_down, rows, path)
 
 
 def _add_pair(tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor, file: Path) -> None:
-    """A tenant replaces an embedding or a head rather than adding to it. PEFT saves the base's beside such a pair."""
+    """Add a pair. A tenant replaces an embedding or head, so such a pair is merged into the weights saved with it."""
     if (name := f"{module}.weight") not in (EMBEDDING, HEAD):
         for part, rows in _unfused(module, up, down.shape[1]).items():
             tensors |= {f"{part}.A": down.T, f"{part}.B": rows.T}
@@ -128,9 +130,3 @@ def _unfused(module: str, up: Tensor, hidden: int) -> dict[str, Tensor]:
     else:
         return {module: up}
     return {f"{block}.{part}_proj": rows for part, rows in parts.items()}
-
-
-def _describe(config: dict[str, Any]) -> Description:
-    """PEFT leaves a tied base's head alone when it changes the embedding, unless it is told otherwise."""
-    settings = None if config.get("ensure_weight_tying") else {"tie_word_embeddings": False}
-    return Description(named_base(config), config=settings)

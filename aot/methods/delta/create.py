@@ -7,11 +7,9 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from aot.calibration.passages import FEWEST_PASSAGES
+from aot.calibration.passages import MIN_PASSAGES, cut, sample_from_reference
 from aot.checkpoint import origin
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
-from aot.methods.delta import calibration
-from aot.methods.delta.calibration import Passages
 from aot.methods.delta.distil import PASSAGES_PER_STEP, Teacher, distil
 from aot.methods.delta.signs import compressed, pack_signs
 from aot.methods.delta.tokenizing import has_tokenizer, write_text
@@ -25,13 +23,13 @@ from runtime.format.layout import EMBEDDING, HEAD, is_router
 from runtime.format.manifest import TextSettings
 from runtime.system.errors import IngotError
 
-_MOST_HELD_OUT = 16  # Passages.
-_MOST_TRAINED = 512
+_PASSAGE_TOKENS = 128
+_MAX_HELD_OUT, _MAX_TRAINED = 16, 512  # Passages.
 
 
 @dataclass(frozen=True)
-class Report:
-    """Each KL is the mean per token from the fine-tune, in f32, on passages that distilling did not see."""
+class DeltaReport:
+    """A delta's quality. Each KL is the mean per token from the fine-tune, in f32, on held-out passages."""
 
     finetune_size: int
     tokens: int
@@ -41,33 +39,36 @@ class Report:
 
 
 def create(
-    base_model: str, finetuned: str, text_file: Path | None, steps: int, draft: Path
-) -> tuple[Description, Report]:
-    """Writes all but the description. Without a text file, the fine-tune writes its own calibration text."""
+    base_model: str, finetuned: str, text_file: Path | None, steps: int, folder: Path
+) -> tuple[Description, DeltaReport]:
+    """Write all of a delta but its description. Without a text file, the fine-tune writes its own calibration text."""
     base, tuned = origin.Opened(base_model), origin.Opened(finetuned)
     settings = tuned.spec.to_config()
     check_settings(finetuned, settings, base.outline)
     check_vocab_size(finetuned, tuned.spec.vocab_size, base.outline)
-    text = write_text(tuned.folder, tuned.row, base.folder, draft)
-    tokenizer, calibration_text = _tokenizing(base, text, draft)
-    trained = min(steps * PASSAGES_PER_STEP, _MOST_TRAINED)
-    count = trained + min(_MOST_HELD_OUT, max(trained // 4, FEWEST_PASSAGES))
-    passages = calibration.from_file(text_file, tokenizer, count) if text_file else None
-    if passages and (largest := int(passages.tokens.max())) >= tuned.spec.vocab_size:
+    text = write_text(tuned.folder, tuned.row, base.folder, folder)
+    tokenizer, calibration_text = _tokenizer(base, text, folder)
+    trained = min(steps * PASSAGES_PER_STEP, _MAX_TRAINED)
+    count = trained + min(_MAX_HELD_OUT, max(trained // 4, MIN_PASSAGES))
+    passages = (cut(text_file, tokenizer, count, _PASSAGE_TOKENS), 0) if text_file else None
+    if passages and (largest := int(passages[0].max())) >= tuned.spec.vocab_size:
         raise IngotError(f"The tokenizer gives token {largest}, which {finetuned} lacks. Does it belong to the model?")
 
     original, finetune = read_network(base), read_network(tuned)
     check_likeness(finetuned, origin.sample(finetune.tensors[EMBEDDING], base.spec.vocab_size), base.base)
     masks, scales = _compress(original, finetune)
-    passages = passages or calibration.written(finetune, tokenizer, calibration_text, count)
-    held_out, rest = _split(passages, max(1, len(passages.tokens) * (count - trained) // count))
+    tokens, start = passages or sample_from_reference(finetune, tokenizer, calibration_text, count, _PASSAGE_TOKENS)
+    tokens = tokens[torch.randperm(len(tokens), generator=torch.Generator().manual_seed(0))]
+    held_out, rest = tokens.tensor_split([max(1, len(tokens) * (count - trained) // count)])
     with stopwatch("Measuring"):
-        judge = Teacher(finetune, held_out)
-        base_kl, plain_kl = map(judge.mean_divergence, (original, compressed(finetune, original, masks, scales)))
-        teacher, distilled_kl = Teacher(finetune, rest) if steps else None, None
+        evaluator = Teacher(finetune, held_out, start)
+        base_kl, plain_kl = map(evaluator.mean_divergence, (original, compressed(finetune, original, masks, scales)))
+        teacher = Teacher(finetune, rest, start) if steps else None
+    distilled_kl = None
     if teacher:
         distilled = distil(finetune, original, masks, scales, teacher, steps)
-        if (distilled_kl := judge.mean_divergence(compressed(finetune, original, masks, distilled))) < plain_kl:
+        distilled_kl = evaluator.mean_divergence(compressed(finetune, original, masks, distilled))
+        if distilled_kl < plain_kl:
             scales = distilled
         else:
             say("warning: distilling did not lower the KL, so the plain scales are kept. Try more --steps or text.")
@@ -79,19 +80,19 @@ def create(
     for name in filter(is_router, tuned.spec.projection_shapes):  # One bit would misroute, so a pair holds it exactly.
         difference = kept.pop(f"{name}.weight").float() - original.tensors[f"{name}.weight"].float()
         kept |= {f"{name}.A": difference.T, f"{name}.B": torch.eye(len(difference))}
-    write_tensors(kept, draft)
+    write_tensors(kept, folder)
     description = Description(config=settings | {"tie_word_embeddings": is_tied}, text=text).tied_to(base.base)
     size = sum(each.nbytes for each in whole.values())
-    return description, Report(size, held_out.tokens[:, held_out.start :].numel(), base_kl, plain_kl, distilled_kl)
+    return description, DeltaReport(size, held_out[:, start:].numel(), base_kl, plain_kl, distilled_kl)
 
 
-def _tokenizing(base: origin.Opened, text: TextSettings | None, draft: Path) -> tuple[Tokenizer | None, TextSettings]:
-    """The fine-tune's, or else the base's."""
-    if text and has_tokenizer(draft):
-        return read_tokenizer(draft), text
+def _tokenizer(base: origin.Opened, text: TextSettings | None, folder: Path) -> tuple[Tokenizer | None, TextSettings]:
+    """Return the fine-tune's tokenizer and text settings, or else the base's."""
+    if text and has_tokenizer(folder):
+        return read_tokenizer(folder), text
     tokenizer = read_tokenizer(base.folder) if has_tokenizer(base.folder) else None
-    usual = read_text_settings(base.folder, tokenizer, base.row)
-    return tokenizer, replace(usual, chat_template=text.chat_template) if text and text.chat_template else usual
+    settings = read_text_settings(base.folder, tokenizer, base.row)
+    return tokenizer, replace(settings, chat_template=text.chat_template) if text and text.chat_template else settings
 
 
 def read_network(model: origin.Opened) -> ReferenceModel:
@@ -114,8 +115,3 @@ def _compress(base: ReferenceModel, finetune: ReferenceModel) -> tuple[Tensors, 
             masks[name], scales[name] = pack_signs(difference), difference.abs().mean()
             progress.update()
     return masks, scales
-
-
-def _split(passages: Passages, count: int) -> tuple[Passages, Passages]:
-    shuffled = passages.tokens[torch.randperm(len(passages.tokens), generator=torch.Generator().manual_seed(0))]
-    return passages._replace(tokens=shuffled[:count]), passages._replace(tokens=shuffled[count:])

@@ -1,36 +1,32 @@
-"""Trains a delta's scales, and nothing else, until the compressed model predicts what the fine-tune does."""
+"""The model that a delta's signs and scales make, and the distillation of those scales from the fine-tune."""
 
 import torch
 from torch import Tensor
 
-from aot.methods.delta.calibration import Passages
 from aot.methods.delta.signs import compressed
 from aot.model.reference import ReferenceModel, Tensors
 from aot.progress import counter
 
 PASSAGES_PER_STEP = 2
 _PASSAGES_AT_ONCE = 4
-_RATE = 0.04  # On the logarithm of a scale, so that it suits deltas of any size.
+_LEARNING_RATE = 0.04  # On the logarithm of a scale, so that it suits deltas of any size.
 
 
 class Teacher:
-    """The fine-tune's predictions on some passages. What its head reads is kept, since that is far smaller."""
+    """The fine-tune's predictions from position `start` on, kept as hidden states, which are smaller than logits."""
 
     @torch.no_grad()
-    def __init__(self, model: ReferenceModel, passages: Passages) -> None:
-        self._model, (self.tokens, self._start) = model, passages
-        self._states = torch.cat(
-            [model.hidden_states(each)[:, self._start :] for each in self.tokens.split(_PASSAGES_AT_ONCE)]
-        )
+    def __init__(self, model: ReferenceModel, tokens: Tensor, start: int) -> None:
+        self._model, self.tokens, self._start = model, tokens, start
+        self._states = torch.cat([model.hidden_states(each)[:, start:] for each in tokens.split(_PASSAGES_AT_ONCE)])
 
     def divergence(self, student: ReferenceModel, rows: Tensor) -> Tensor:
-        """Mean KL per token. A base is judged on the tokens that it has, and reads any others as its first."""
-        tokens, shared = self.tokens[rows], min(each.spec.vocab_size for each in (student, self._model))
+        """Return the mean KL per token over the shared vocabulary. A base reads a token that it lacks as token 0."""
+        shared = min(student.spec.vocab_size, self._model.spec.vocab_size)
+        tokens = self.tokens[rows]
         states = student.hidden_states(tokens.where(tokens < shared, 0))[:, self._start :]
-        expected, actual = (
-            model.logits(each.flatten(0, 1))[:, :shared].log_softmax(-1)
-            for model, each in [(self._model, self._states[rows]), (student, states)]
-        )
+        expected = self._model.logits(self._states[rows].flatten(0, 1))[:, :shared].log_softmax(-1)
+        actual = student.logits(states.flatten(0, 1))[:, :shared].log_softmax(-1)
         return torch.nn.functional.kl_div(actual, expected, reduction="batchmean", log_target=True)
 
     @torch.no_grad()
@@ -42,10 +38,10 @@ class Teacher:
 def distil(
     finetune: ReferenceModel, base: ReferenceModel, masks: Tensors, plain: Tensors, teacher: Teacher, steps: int
 ) -> Tensors:
-    """Gives a scale for each row: the plain one, times a factor for its matrix and one of its own."""
+    """Train a scale for each row, and nothing else: the plain one times a factor for its matrix and its own."""
     by_matrix = {name: torch.zeros((), requires_grad=True) for name in masks}
     by_row = {name: torch.zeros(mask.shape[1], requires_grad=True) for name, mask in masks.items()}
-    optimizer = torch.optim.Adam([*by_matrix.values(), *by_row.values()], _RATE)
+    optimizer = torch.optim.Adam([*by_matrix.values(), *by_row.values()], _LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
     def scales() -> Tensors:

@@ -29,21 +29,23 @@ from runtime.system.errors import IngotError
 from runtime.system.files import BadFile
 from runtime.text.vocabulary import check_vocabulary
 
-Tokenizing = tuple[Path, Row]  # The folder of a tokenizer, and its model's row.
+TokenizerSource = tuple[Path, Row]  # The folder of a tokenizer, and its model's row.
 
 
-def import_delta(file: Path, base_model: str | None, tokenizer: str | None, draft: Path) -> Description:
-    """Ties it to its base."""
+def import_delta(file: Path, base_model: str | None, tokenizer: str | None, output: Path) -> Description:
+    """Convert a BitDelta file or an adapter, check it against its base, and return its description."""
     if file.name == DELTA_FILE:
         raise BadFile(f"{file.parent} is an Ingot delta already. Give it to --delta as it is.")
-    description = write_foreign(file, draft)
+    description = write_foreign(file, output)
     opened = origin.Opened(base_model or _named_model(description.base_name, file))
-    text = write_foreign_text(file, _tokenizer_of(tokenizer) if tokenizer else _beside(file), opened.folder, draft)
-    replace(description, text=text).save(draft)
-    vocab_size = check_fit(Delta.open(draft, str(file)), opened.base)
-    if text and (own := read_tokenizer_file(draft)):
+    source = _tokenizer_of(tokenizer) if tokenizer else listed_tokenizer(file, None)
+    text = write_foreign_text(file, source, opened.folder, output)
+    description = replace(description, text=text)
+    description.save(output)
+    vocab_size = check_fit(Delta.open(output, str(file)), opened.base)
+    if text and (own := read_tokenizer_file(output)):
         check_vocabulary(str(file), own, text, vocab_size)
-    return replace(description, text=text).tied_to(opened.base)
+    return description.tied_to(opened.base)
 
 
 def _named_model(named: str | None, file: Path) -> str:
@@ -57,29 +59,29 @@ def _named_model(named: str | None, file: Path) -> str:
     return named
 
 
-def write_foreign_text(file: Path, tokenizing: Tokenizing, base_folder: Path, draft: Path) -> TextSettings | None:
+def write_foreign_text(file: Path, source: TokenizerSource, base_folder: Path, output: Path) -> TextSettings | None:
     """Write the tokenizer and return its settings, with any generation config that is beside the file."""
-    text = write_text(*tokenizing, base_folder, draft)
-    if not text or tokenizing[0] == file.parent:
+    text = write_text(*source, base_folder, output)
+    if not text or source[0] == file.parent:
         return text
     own = read_text_settings(file.parent, None, Row(file.parent.name))
     stop_tokens = sorted({*text.stop_tokens, *own.stop_tokens})
     return replace(text, sampling=own.sampling or text.sampling, stop_tokens=stop_tokens)
 
 
-def write_foreign(file: Path, draft: Path) -> Description:
-    """Writes its tensors, and gives what it says of itself."""
+def write_foreign(file: Path, output: Path) -> Description:
+    """Write the tensors of a BitDelta file or an adapter, and return what it says of itself."""
     if file.name == ADAPTER_FILE:
         tensors, description = read_adapter(file)
     else:
         config = read_spec(file.parent).to_config() if (file.parent / "config.json").is_file() else None
-        tensors, description = _read_original(file), Description(config=config)
+        tensors, description = _read_bitdelta(file), Description(config=config)
     for name, each in tensors.items():
         if each.dtype not in (torch.int32, *FLOAT_TYPES) or name == "__metadata__":  # That name is the format's own.
             raise BadFile(f"{name} in {file} is not a plain tensor of floats or int32. Save it again as one.")
-    write_tensors(
-        {name: each.float() if each.dtype == torch.float64 else each for name, each in tensors.items()}, draft
-    )
+        if each.dtype == torch.float64:
+            tensors[name] = each.float()
+    write_tensors(tensors, output)
     return description
 
 
@@ -91,28 +93,25 @@ def tied_to_named_folder(description: Description, file: Path) -> Description:
     return description
 
 
-def listed_tokenizer(file: Path, model: str | None) -> Tokenizing:
-    """`supported_models.json` names a tenant after its tokenizer's model, but the name may be only a name."""
+def listed_tokenizer(file: Path, model: str | None) -> TokenizerSource:
+    """Find the tokenizer of `model`, which in `supported_models.json` may be only a name, or else use the file's."""
     if model and (Path(model).is_dir() or not has_tokenizer(file.parent)):
         try:
             return _tokenizer_of(model)
         except IngotError as error:
             say(f"warning: {file} goes without the tokenizer of {model}. {error}")
-    return _beside(file)
-
-
-def _beside(file: Path) -> Tokenizing:
     return file.parent, Row(file.parent.name)
 
 
-def _tokenizer_of(model: str) -> Tokenizing:
-    folder = Source.open((row := find_row(model)).hf_model_name).folder
+def _tokenizer_of(model: str) -> TokenizerSource:
+    row = find_row(model)
+    folder = Source.open(row.hf_model_name).folder
     if not has_tokenizer(folder):
         raise BadFile(f"{model} has no tokenizer. Name the fine-tune, or a folder with its tokenizer.json.")
     return folder, row
 
 
-def _read_original(file: Path) -> dict[str, Tensor]:
+def _read_bitdelta(file: Path) -> dict[str, Tensor]:
     try:
         check_saved(file)
         held = torch.load(file, map_location="cpu", weights_only=True)

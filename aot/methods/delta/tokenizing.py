@@ -1,4 +1,4 @@
-"""A fine-tune's tokenizer and template, as a delta keeps them."""
+"""Writes a fine-tune's tokenizer and template into a delta."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def has_tokenizer(folder: Path) -> bool:
     return has_vocabulary(folder) or any((folder / name).is_file() for name in (SETTINGS_FILE, ADDED_FILE))
 
 
-def write_text(folder: Path, row: Row, base_folder: Path, draft: Path) -> TextSettings | None:
+def write_text(folder: Path, row: Row, base_folder: Path, output: Path) -> TextSettings | None:
     """Write the tokenizer in `folder`, if it has one. Return its template, stop tokens and sampling, if it has any."""
     if not has_tokenizer(folder):
         text = read_text_settings(folder, None, row)
@@ -28,7 +28,7 @@ def write_text(folder: Path, row: Row, base_folder: Path, draft: Path) -> TextSe
         raise BadFile(f"{folder} adds tokens, but its base has no tokenizer. Put its {TOKENIZER_FILE} beside it.")
     if not is_whole:
         _add_tokens(tokenizer, folder)
-    tokenizer.save(str(draft / TOKENIZER_FILE), pretty=False)
+    tokenizer.save(str(output / TOKENIZER_FILE), pretty=False)
     return read_text_settings(folder, tokenizer, row)
 
 

@@ -1,34 +1,27 @@
-"""Writes a delta's folder, which appears whole or not at all."""
+"""Writes a delta's folder, with its tensors and its tokenizer. The folder appears whole or not at all."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from aot.cache import store
+from aot.methods.gptq.journal import save_tensors
 from runtime.format.delta import DELTA_FILE, TENSORS_FILE
 from runtime.format.manifest import TOKENIZER_FILE
 from runtime.system import disk
+from runtime.system.atomic import atomic_dir
 from runtime.system.errors import IngotError
 
 
 @contextmanager
 def drafting(output: Path, force: bool) -> Iterator[Path]:
-    """An empty folder, which takes the place of `output` if all goes well. A bad place is refused before any work."""
+    """Yield an empty folder, which replaces `output` if all goes well. A bad place is refused before any work."""
     _check_place(output, force)
-    with disk.writing(output, disk.OTHER_OUTPUT):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=output.name[:100] + store.DRAFT_MARK, dir=output.parent) as scratch:
-            (draft := Path(scratch, "delta")).mkdir()
-            yield draft
-            _check_place(output, force)
-            store.discard(output)
-            draft.rename(output)
+    with disk.writing(output, disk.OTHER_OUTPUT), atomic_dir(output) as folder:
+        yield folder
+        _check_place(output, force)
 
 
 def _check_place(output: Path, force: bool) -> None:
@@ -39,9 +32,6 @@ def _check_place(output: Path, force: bool) -> None:
             raise IngotError(f"{output} is a delta already. Give another --output, or --force to replace it.")
 
 
-def write_tensors(tensors: dict[str, Tensor], draft: Path) -> None:
-    try:
-        save_file({name: each.detach().contiguous().clone() for name, each in tensors.items()}, draft / TENSORS_FILE)
-    except SafetensorError as error:
-        raise IngotError(f"Cannot write {draft / TENSORS_FILE} ({error}). Is the disk full?") from error
-    (draft / TENSORS_FILE).chmod(draft.stat().st_mode & 0o666)  # The library lets only its owner read it.
+def write_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
+    save_tensors({name: each.contiguous().clone() for name, each in tensors.items()}, folder / TENSORS_FILE)
+    (folder / TENSORS_FILE).chmod(folder.stat().st_mode & 0o666)  # The library lets only its owner read it.

@@ -1,32 +1,23 @@
-"""A head's training text with the model's states, on disk in shards that appear whole."""
+"""Stores a head's training text, with the model's hidden states, in shards on disk."""
 
-import os
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from aot.calibration.generation import Passage
+from aot.methods.gptq.journal import save_tensors
 from runtime.system.errors import IngotError
 
 SAVE_SECONDS = 60  # At most so much work is lost if the process is killed.
 
 
-def save_whole(tensors: dict[str, NDArray[np.generic]], path: Path) -> None:
-    try:
-        save_file(tensors, partial := path.with_suffix(".partial"))
-    except SafetensorError as error:
-        raise IngotError(f"Cannot write {path} ({error}). Make room, and run the command again to go on.") from error
-    with partial.open("rb") as file:  # Or a power cut could leave neither the old state nor the new.
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def load_whole(path: Path) -> dict[str, NDArray[np.generic]]:
+def load_tensors(path: Path) -> dict[str, NDArray[np.generic]]:
     try:
         return load_file(path)
     except SafetensorError as error:
@@ -35,9 +26,12 @@ def load_whole(path: Path) -> dict[str, NDArray[np.generic]]:
 
 class Corpus:
     def __init__(self, folder: Path) -> None:
-        self._folder, self.passages, self.seconds = folder, list[Passage](), 0.0  # That the writing took.
-        self._shards = sorted(folder.glob("[0-9]*.safetensors"))
-        for shard in map(load_whole, self._shards):
+        self._folder = folder
+        self.passages: list[Passage] = []
+        self.seconds = 0.0  # That making them took.
+        paths = sorted(folder.glob("[0-9]*.safetensors"))
+        self._next_shard = int(paths[-1].stem) + 1 if paths else 0
+        for shard in map(load_tensors, paths):
             ends = np.cumsum(shard["lengths"])[:-1]
             tokens, states = (np.split(shard[name], ends) for name in ("tokens", "states"))
             self.passages += map(Passage, tokens, states, shard["reply_starts"].tolist())
@@ -51,15 +45,15 @@ class Corpus:
         tokens, states, starts = zip(*passages, strict=True)
         shard = {"tokens": np.concatenate(tokens), "states": np.concatenate(states), "reply_starts": np.array(starts)}
         shard |= {"lengths": np.array([len(each) for each in tokens]), "seconds": np.array([seconds])}
-        path = self._folder / f"{int(self._shards[-1].stem) + 1 if self._shards else 0:05}.safetensors"
-        save_whole(shard, path)
-        self._shards.append(path)
+        path = self._folder / f"{self._next_shard:05}.safetensors"
+        save_tensors({name: torch.from_numpy(each) for name, each in shard.items()}, path)
+        self._next_shard += 1
         self.passages += passages
         self.seconds += seconds
 
 
 def batches(passages: Sequence[Passage], size: int, seed: int) -> Iterator[list[Passage]]:
-    """Without end. A batch has about `size` tokens, in passages of much the same length."""
+    """Yield batches without end. Each has about `size` tokens, in passages of much the same length."""
     shuffler = random.Random(seed)
     while True:
         groups, tokens = list[list[Passage]](), size

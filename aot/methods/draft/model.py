@@ -16,7 +16,7 @@ from runtime.system.errors import IngotError
 
 
 class DraftModel(Decoder):
-    """The published `fc` is two Linears here, so that nothing is concatenated.
+    """A head as a traceable module. The published `fc` is two Linears here, so that nothing is concatenated.
 
     Its output head is in the layers' format: it is most of a step, and its errors cannot change a reply.
     """
@@ -31,7 +31,7 @@ class DraftModel(Decoder):
     def forward(
         self, table: Tensor, read_slots: Tensor, wanted: Tensor, caches: list[Tensor], states: Tensor
     ) -> tuple[Tensor, ...]:
-        """Gives logits and estimated states for the `wanted` rows, then the caches. `states` precede the tokens."""
+        """Return logits and estimated states for the `wanted` rows, then the caches. `states` precede the tokens."""
         step = CompiledStep(self, table, read_slots, wanted, caches)
         x = step.decode(self.fc_state(states, (), residual=self.fc_token(step.embed(), ())))
         return self.lm_head.logits(x, ()), x, *step.caches
@@ -42,18 +42,17 @@ class DraftCheckpoint(Checkpoint):
 
     def __init__(self, head: Head, target: Checkpoint, spec: ModelSpec) -> None:
         super().__init__(head.source.weight_files())
-        self._head, self._target, self._spec, name = head, target, spec, head.source.name
+        self._head, self._target, self._spec = head, target, spec
+        name = head.source.name
         if "fc.weight" not in self or any(each.startswith("midlayer.") for each in self):
             raise IngotError(f"{name} is not a head for EAGLE-1 or EAGLE-2. `ingot draft train` makes one.")
         if ("fc.bias" in self) != head.has_bias:
-            raise IngotError(
-                f"config.json of {name} is wrong about fc.bias. Set bias to {str(not head.has_bias).lower()}."
-            )
+            needed = "false" if head.has_bias else "true"
+            raise IngotError(f"config.json of {name} is wrong about fc.bias. Set bias to {needed}.")
         if "embed_tokens.weight" in self:
             own = self.read("embed_tokens.weight", spec.vocab_size, spec.hidden_size)
-            ours, theirs = (
-                each[:: 1 + len(own) // 256].float().flatten() for each in (own, target.table(EMBEDDING, spec))
-            )
+            stride = 1 + len(own) // 256
+            ours, theirs = (each[::stride].float().flatten() for each in (own, target.table(EMBEDDING, spec)))
             if not torch.cosine_similarity(ours, theirs, dim=0) > 0.999:
                 say(f"warning: {name} holds another model's embedding. Replies stay the same, but may gain no speed.")
 

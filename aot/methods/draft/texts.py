@@ -1,4 +1,4 @@
-"""The user's own training text: plain text, or chats as JSON."""
+"""Reads the user's own training text: plain text, or chats as JSON."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from runtime.system.files import read_json, read_text
 from runtime.text.template import Message, exchange
 
 MOST_CHARACTERS = 20_000_000  # About five million tokens, whose states fill a quarter of most machines' memory.
-_MOST_WHOLE_BYTES = 200_000_000  # Ingot 0.1.0 read files up to this size whole.
+_MAX_WHOLE_BYTES = 200_000_000  # Ingot 0.1.0 read files up to this size whole.
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _FORMS = 'Give {"messages": [{"role": "user", "content": "..."}]}, {"prompt": "..."} or ShareGPT\'s "conversations".'
 
@@ -22,17 +22,17 @@ def read_training_text(path: Path, plan_file: Path | None = None) -> Text:
     """Return the start of the file, or all of it if the unfinished run in `plan_file` was begun on all of it."""
     text = _read(path, MOST_CHARACTERS)
     begun = read_json(plan_file).get("text") if plan_file and plan_file.is_file() and plan_file.stat().st_size else None
-    if begun not in (None, keys.key(text)) and MOST_CHARACTERS < path.stat().st_size <= _MOST_WHOLE_BYTES:
-        whole = _read(path, _MOST_WHOLE_BYTES)
+    if begun not in (None, keys.key(text)) and MOST_CHARACTERS < path.stat().st_size <= _MAX_WHOLE_BYTES:
+        whole = _read(path, _MAX_WHOLE_BYTES)
         if keys.key(whole) == begun:
             return whole
     return text
 
 
-def _read(path: Path, most_characters: int) -> Text:
-    """A .jsonl file has a chat on each line, and a .json file a list of them. Any other is plain text."""
-    text = read_text(path, most_characters + 1)
-    is_cut = len(text) > most_characters
+def _read(path: Path, max_characters: int) -> Text:
+    """Read a chat from each line of a .jsonl file, a list of chats from a .json file, or else plain text."""
+    text = read_text(path, max_characters + 1)
+    is_cut = len(text) > max_characters
     if not text.strip():
         raise IngotError(f"{path} is empty. Give a file with text, or leave out --text.")
     if (suffix := path.suffix.lower()) == ".jsonl":

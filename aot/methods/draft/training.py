@@ -1,8 +1,8 @@
-"""Trains a head within a time budget: first the engine writes or reads a text, and then the head learns from it."""
+"""Trains a head within a time budget, resumably: the engine generates or prefills text, and the head learns it."""
 
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from time import monotonic
@@ -15,7 +15,7 @@ from aot.checkpoint.origin import Opened
 from aot.methods.draft.corpus import SAVE_SECONDS, Corpus
 from aot.methods.draft.head import WEIGHTS_FILE, Description
 from aot.methods.draft.learner import Learner
-from aot.methods.draft.learning import learn
+from aot.methods.draft.learning import optimize
 from aot.methods.draft.workshop import workshop
 from aot.progress import clock, say
 from runtime.engine.engine import Engine
@@ -24,20 +24,20 @@ from runtime.system.errors import IngotError
 from runtime.system.hardware import host_memory
 
 _WRITING_SHARE = 0.55  # Of the budget.
-_FEWEST_PASSAGES = 4
-_HELD_OUT_EVERY, _MOST_HELD_OUT = 30, 64
-_LEARNER_FILE = "learner.safetensors"
+_MIN_PASSAGES = 4
+_HELD_OUT_EVERY, _MAX_HELD_OUT = 30, 64
+_OPTIMIZER_FILE = "learner.safetensors"
 
 
 @dataclass(frozen=True)
-class Report:
+class TrainingReport:
     model: str
     text_tokens: int
     writing_seconds: float
     learning_seconds: float
     passes: float
-    acceptance: float  # Of a first guess,
-    deeper_acceptance: float  # and of one after a right guess.
+    acceptance: float  # Of a first draft token,
+    deeper_acceptance: float  # and of one after an accepted one.
     held_out_tokens: int
 
 
@@ -49,25 +49,26 @@ def train(
     vocabulary_size: int,
     output: Path,
     force: bool,
-) -> Report:
+) -> TrainingReport:
     with workshop(output, {"model": model.base.fingerprint, "text": text and keys.key(text)}, force) as work:
         corpus = Corpus(work)
         if corpus.passages:
             say(f"Going on with the unfinished run in {output}")
-        if corpus.seconds < seconds * _WRITING_SHARE and not (work / _LEARNER_FILE).exists():
+        if corpus.seconds < seconds * _WRITING_SHARE and not (work / _OPTIMIZER_FILE).exists():
             _write(open_engine(), text, corpus, seconds * _WRITING_SHARE, work)
-        if len(corpus.passages) < _FEWEST_PASSAGES:
-            advice = "Raise --minutes" + ", or give more --text" * (text is not None)
+        if len(corpus.passages) < _MIN_PASSAGES:
+            advice = "Raise --minutes" if text is None else "Raise --minutes, or give more --text"
             raise IngotError(f"The model has read only {corpus.tokens} tokens, too few to learn from. {advice}.")
-        passages, held_out = _split(corpus.passages)
+        stride = max(_HELD_OUT_EVERY, len(corpus.passages) // _MAX_HELD_OUT)
+        passages = [each for number, each in enumerate(corpus.passages) if number % stride]
         embedding, head = (model.checkpoint.table(name, model.spec) for name in (EMBEDDING, HEAD))
-        learner = Learner(model.spec, embedding, head, passages)
+        trainable = Learner(model.spec, embedding, head, passages)
         left = max(seconds - corpus.seconds, seconds * (1 - _WRITING_SHARE) / 2)  # A lowered budget still leaves some.
-        _, spent, passes = learn(learner, passages, left, work / _LEARNER_FILE)
-        vocabulary = sorted(learner.commonest[: vocabulary_size or None].tolist())
-        measures = learner.acceptance(held_out, vocabulary)
-        report = Report(model.row.model, corpus.tokens, corpus.seconds, spent, passes, *measures)
-        config, tensors = learner.published(LONGEST)
+        _, spent, passes = optimize(trainable, passages, left, work / _OPTIMIZER_FILE)
+        vocabulary = sorted(trainable.by_frequency[: vocabulary_size or None].tolist())
+        measures = trainable.acceptance(corpus.passages[::stride], vocabulary)
+        report = TrainingReport(model.row.model, corpus.tokens, corpus.seconds, spent, passes, *measures)
+        config, tensors = trainable.published(LONGEST)
         with (work / WEIGHTS_FILE).open("wb") as file:
             torch.save(tensors, file)
         Description(vocabulary if len(vocabulary) < model.spec.vocab_size else None, asdict(report)).save(work)
@@ -76,10 +77,12 @@ def train(
 
 
 def _write(engine: Engine, text: Text | None, corpus: Corpus, seconds: float, work: Path) -> None:
-    """The states are held in memory, so they may take a quarter of it, and half of the free disk."""
+    """Add passages to the corpus. Their states may take a quarter of the memory, and half of the free disk."""
     room = min(host_memory() // 4, shutil.disk_usage(work).free // 2) // (2 * engine.manifest.shape.hidden_size)
-    writer, fresh = Writer(engine, len(corpus.passages)), list[Passage]()
-    tokens, saved = corpus.tokens, monotonic()
+    writer = Writer(engine, len(corpus.passages))
+    fresh: list[Passage] = []
+    tokens = corpus.tokens
+    saved = monotonic()
 
     def spent() -> float:
         return corpus.seconds + monotonic() - saved
@@ -90,7 +93,8 @@ def _write(engine: Engine, text: Text | None, corpus: Corpus, seconds: float, wo
     with clock("Writing text" if text is None else "Reading text", seconds) as show:
         try:
             for passages in writer.run(writer.scripts(text), is_enough):
-                fresh, tokens = fresh + passages, tokens + sum(len(each.tokens) for each in passages)
+                fresh += passages
+                tokens += sum(len(each.tokens) for each in passages)
                 show(spent(), f"{tokens:,} tokens")
                 if fresh and monotonic() - saved > SAVE_SECONDS:
                     whole, fresh = fresh, []
@@ -99,9 +103,3 @@ def _write(engine: Engine, text: Text | None, corpus: Corpus, seconds: float, wo
         finally:
             if fresh:
                 corpus.add(fresh, monotonic() - saved)
-
-
-def _split(passages: Sequence[Passage]) -> tuple[list[Passage], list[Passage]]:
-    """Those to learn from, and those that are held out."""
-    held = range(0, len(passages), max(_HELD_OUT_EVERY, len(passages) // _MOST_HELD_OUT))
-    return [each for number, each in enumerate(passages) if number not in held], [passages[each] for each in held]

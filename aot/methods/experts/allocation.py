@@ -1,4 +1,4 @@
-"""Chooses the bits of one layer's experts, exactly."""
+"""Chooses the bit widths of one layer's experts, optimally for a budget."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ _FREQUENCY_POWER, _WEIGHT_POWER = 1, 1.5  # Those of MC-MoE's published allocati
 _ONE_BIT_FACTOR = 2  # Measured: a 1-bit expert adds more KL than its squared error tells. Any of 2 to 4 serves.
 
 
-class Statistics(NamedTuple):
-    """Each has an entry for each expert."""
+class ExpertStatistics(NamedTuple):
+    """Measurements of one layer, with an entry for each expert."""
 
     frequency: Sequence[float]  # How often it is chosen,
-    weight: Sequence[float]  # and the sum of the router's chances for it at those times.
+    weight: Sequence[float]  # and the sum of the router's probabilities for it at those times.
     loss: Sequence[Sequence[float]]  # For each of WIDTHS, the norm of what rounding it alone changes in the output.
 
 
@@ -23,20 +23,20 @@ class ExpertBudget(NamedTuple):
     bits: int  # Of one layer's experts together.
     rule: str
 
-    def spend(self, statistics: Statistics) -> list[int]:
+    def spend(self, statistics: ExpertStatistics) -> list[int]:
         return RULES[self.rule](statistics, self.bits)
 
 
 def layer_budget(mean_bits: float, experts: int, rule: str) -> ExpertBudget:
-    budget, least = math.floor(mean_bits * experts + 1e-9), experts + 3
-    if RULES[rule] is as_published and budget < least:
-        fewest = math.ceil(100 * least / experts) / 100
+    budget = math.floor(mean_bits * experts + 1e-9)
+    if RULES[rule] is _mcmoe_rule and budget < experts + 3:
+        fewest = math.ceil(100 * (experts + 3) / experts) / 100
         raise IngotError(f"For {experts} experts, MC-MoE's rule needs --expert-bits {fewest:g}. Give that or more.")
     return ExpertBudget(budget, rule)
 
 
-def as_published(statistics: Statistics, budget: int) -> list[int]:
-    """MC-MoE's rule, which keeps at least one expert at 3 bits and one at 2."""
+def _mcmoe_rule(statistics: ExpertStatistics, budget: int) -> list[int]:
+    """Choose widths as MC-MoE does, which keeps at least one expert at 3 bits and one at 2."""
     frequencies, weights, losses = statistics
     counts, sums = sum(frequencies) or 1, sum(weights) or 1
     costs = [
@@ -46,26 +46,27 @@ def as_published(statistics: Statistics, budget: int) -> list[int]:
     return cheapest(costs, budget, frozenset({2, 3}))
 
 
-def by_error(statistics: Statistics, budget: int) -> list[int]:
-    """The least squared error in the layer's output. A loss already grows with its expert's frequency and weight."""
+def _error_rule(statistics: ExpertStatistics, budget: int) -> list[int]:
+    """Minimize the layer's squared output error. A loss already grows with its expert's frequency and weight."""
     return cheapest([[_ONE_BIT_FACTOR * one**2, two**2, three**2] for one, two, three in statistics.loss], budget)
 
 
-RULES = {"error": by_error, "mcmoe": as_published}
+RULES = {"error": _error_rule, "mcmoe": _mcmoe_rule}
 
 
 def cheapest(costs: Sequence[Sequence[float]], budget: int, needed: frozenset[int] = frozenset()) -> list[int]:
-    """The widths whose costs sum to the least, among those that fit the budget and have each one that is `needed`."""
+    """Return the widths of least total cost, among those that fit the budget and include each `needed` width."""
     best: dict[tuple[int, frozenset[int]], tuple[float, list[int]]] = {(0, needed): (0, [])}
-    for own in costs:  # The best so far is kept for each number of bits spent, and set of widths still lacking.
+    for expert_costs in costs:  # The best so far is kept for each number of bits spent and set of widths lacking.
         before, best = best, {}
         for (spent, lacking), (total, widths) in before.items():
-            for bits, cost in zip(WIDTHS, own, strict=True):
-                key, found = (spent + bits, lacking - {bits}), (total + cost, [*widths, bits])
+            for bits, cost in zip(WIDTHS, expert_costs, strict=True):
+                key = spent + bits, lacking - {bits}
+                found = total + cost, [*widths, bits]
                 best[key] = min(found, best.get(key, found))
     return min(found for (spent, lacking), found in best.items() if spent <= budget and not lacking)[1]
 
 
 def evenly(layer: int, experts: int, budget: int) -> list[int]:
-    """Without statistics. The experts that get a bit more change from layer to layer."""
+    """Spread the budget without statistics. The experts that get a bit more change from layer to layer."""
     return [(budget + (expert + layer) % experts) // experts for expert in range(experts)]

@@ -1,13 +1,13 @@
-"""Finds each layer's rule for skipping experts, and what the rules cost. One matrix is in memory at a time."""
+"""Calibrates experts, a matrix at a time: the statistics that choose their bits, and the rules that skip them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from aot.calibration.evaluation import Passage, compare, padded_tokens
-from aot.methods.experts.pruning import LARGEST, PROTECTED_TOKENS, Rule
+from aot.calibration.evaluation import Passage, check_inputs, compare, padded_tokens
+from aot.methods.experts.pruning import ANY_MAGNITUDE, PROTECTED_TOKENS, Rule
 from aot.model.reference import ReferenceModel, Tensors
 from aot.progress import counter, stopwatch
 from runtime.format.spec import ModelSpec
@@ -15,26 +15,28 @@ from runtime.format.stages import MoeStage
 from runtime.system.errors import IngotError
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     rules: list[Rule]
-    skipped: float  # The share of all the experts that the judged passages chose. The next two are as for thresholds.
-    kl: float
-    agreement: float
+    skipped: float  # The share of all the experts that the evaluated passages chose.
+    kl: float  # The mean for a token, from the model that skips none, in nats.
+    agreement: float  # The share of tokens after which the two models' top token is the same.
 
 
-class _Pruned(ReferenceModel):
-    """Rows of tokens for which `may_skip`, flattened, is true go by the rules."""
+class _PrunedModel(ReferenceModel):
+    """A model that skips experts by the rules, for the flattened tokens where `may_skip` is true."""
 
     def __init__(self, spec: ModelSpec, tensors: Tensors, rules: Sequence[Rule], may_skip: Tensor) -> None:
         super().__init__(spec, tensors)
-        self._rules, self._may_skip, self.skipped = rules, may_skip, 0
+        self._rules, self._may_skip = rules, may_skip
+        self.skipped = 0
 
     def route(self, stage: MoeStage, x: Tensor) -> tuple[Tensor, Tensor]:
-        (chances, choices), (ratio, magnitude) = super().route(stage, x), self._rules[stage.layer]
-        is_skipped = (chances < ratio * chances[:, :1]) & (self._may_skip & (x.abs().sum(1) < magnitude))[:, None]
+        probabilities, choices = super().route(stage, x)
+        ratio, magnitude = self._rules[stage.layer]
+        may_skip = self._may_skip & (x.abs().sum(1) < magnitude)
+        is_skipped = (probabilities < ratio * probabilities[:, :1]) & may_skip[:, None]
         self.skipped += int(is_skipped.sum())
-        return chances.masked_fill(is_skipped, 0), choices
+        return probabilities.masked_fill(is_skipped, 0), choices
 
 
 @torch.no_grad()
@@ -42,52 +44,46 @@ def calibrate(
     spec: ModelSpec,
     tensors: Tensors,
     passages: Sequence[Passage],
-    judged: Sequence[Passage],
+    evaluated: Sequence[Passage],
     share: float,
     protected: float,
     layers: int,
 ) -> Outcome:
-    """A layer's ratio is the `share` quantile of its tokens', and its magnitude leaves the `protected` share above it.
+    """Find rules for the `layers` whose outputs they change least, and evaluate them.
 
-    Only the `layers` whose outputs that changes least get a rule.
+    A layer's ratio is the `share` quantile of its tokens', and its magnitude leaves the `protected` share above it.
     """
     tokens, is_real = padded_tokens(passages)
-    rules, losses, sample = list[Rule](), list[float](), (is_real & _past_sinks(tokens)).flatten().nonzero()[:, 0]
+    rules, losses = list[Rule](), list[float]()
+    sample = _prunable(is_real).flatten().nonzero()[:, 0]
     if not len(sample):
         raise IngotError(f"No passage has more than {PROTECTED_TOKENS} tokens. Give --calibration longer ones.")
 
-    class Observed(ReferenceModel):
+    class ObservedModel(ReferenceModel):
         def experts(self, stage: MoeStage, x: Tensor) -> Tensor:
-            own = x[sample]
-            if not own.isfinite().all():
-                raise IngotError(f"The inputs of layer {stage.layer} are not finite. Download the checkpoint again.")
-            chances, y = self.route(stage, own)[0], super().experts(stage, x)
-            magnitude = float(own.abs().sum(1).quantile(1 - protected)) if protected else LARGEST
-            rules.append(Rule(float((chances[:, 1:] / chances[:, :1]).quantile(share)), magnitude))
+            inputs = x[sample]
+            check_inputs(f"layer {stage.layer}", inputs)
+            probabilities = self.route(stage, inputs)[0]
+            magnitude = float(inputs.abs().sum(1).quantile(1 - protected)) if protected else ANY_MAGNITUDE
+            rules.append(Rule(float((probabilities[:, 1:] / probabilities[:, :1]).quantile(share)), magnitude))
+            y = super().experts(stage, x)
             if layers < len(spec.layers):
-                pruned = _Pruned(spec, tensors, rules, torch.tensor(True)).experts(stage, own)
-                exact = y[sample]
-                losses.append(float((pruned - exact).norm() / exact.norm()))
+                pruned = _PrunedModel(spec, tensors, rules, torch.tensor(True)).experts(stage, inputs)
+                losses.append(float((pruned - y[sample]).norm() / y[sample].norm()))
             progress.update()
             return y
 
     with counter("Calibrating", len(spec.layers), unit="layer") as progress:
-        Observed(spec, tensors).hidden_states(tokens)
+        ObservedModel(spec, tensors).hidden_states(tokens)
     for number in sorted(range(len(losses)), key=losses.__getitem__)[layers:]:
         rules[number] = Rule(0)
-    return _judged(spec, tensors, rules, judged)
+
+    tokens, is_real = padded_tokens(evaluated)  # One batch holds these twice: pruned, and not.
+    model = _PrunedModel(spec, tensors, rules, torch.cat([_prunable(is_real), torch.zeros_like(is_real)]).flatten())
+    with stopwatch("Evaluating"):
+        kl, agreement = compare(tensors, evaluated, model.hidden_states(tokens.repeat(2, 1)))
+    return Outcome(rules, model.skipped / (int(is_real.sum()) * spec.experts_per_token), kl, agreement)
 
 
-def _past_sinks(tokens: Tensor) -> Tensor:
-    return torch.arange(tokens.shape[1]) >= PROTECTED_TOKENS
-
-
-def _judged(spec: ModelSpec, tensors: Tensors, rules: list[Rule], judged: Sequence[Passage]) -> Outcome:
-    """One batch holds the passages twice: pruned, and whole."""
-    tokens, is_real = padded_tokens(judged)
-    may_skip = torch.cat([is_real & _past_sinks(tokens), torch.zeros_like(is_real)]).flatten()
-    network = _Pruned(spec, tensors, rules, may_skip)
-    with stopwatch("Judging"):
-        kl, agreement = compare(tensors, judged, *network.hidden_states(tokens.repeat(2, 1)).chunk(2))
-    choices = int(is_real.sum()) * spec.experts_per_token
-    return Outcome(rules, network.skipped / choices, kl, agreement)
+def _prunable(is_real: Tensor) -> Tensor:
+    return is_real & (torch.arange(is_real.shape[1]) >= PROTECTED_TOKENS)

@@ -9,27 +9,27 @@ from typing import Any
 import torch
 
 from aot.checkpoint.pickles import check_old_format, check_pickle
-from aot.methods.experts.allocation import WIDTHS, ExpertBudget, Statistics
+from aot.methods.experts.allocation import WIDTHS, ExpertBudget, ExpertStatistics
 from aot.methods.experts.picture import FORMAT_VERSION
 from runtime.format.spec import ModelSpec
 from runtime.system.errors import first_line
 from runtime.system.files import BadFile, check_size, read_json
 
-MOST_BYTES = 10_000_000
+_MAX_BYTES = 10_000_000
 STATISTICS_FILES = ("experts_act_frequency.pkl", "experts_act_weight.pkl", "experts_quant_loss.pkl")
-_LONGEST_TENSOR = 1024  # It has a number for each layer, expert or width.
+_MAX_TENSOR_LENGTH = 1024  # It has a number for each layer, expert or width.
 _GIVEN_WIDTHS = (1, 2, 3, 4, 5, 6)
 _OTHER = "Use one that was made for this model, or give --expert-bits alone."
 
 
 def _storage(saved: bytes) -> Any:
-    """Torch's own function for this would unpickle the bytes freely."""
+    """Load a tensor's storage safely. Torch's own function would unpickle the bytes freely."""
     check_old_format(io.BytesIO(saved), len(saved))
     return torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
 
 
 def _numbers(storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Any:
-    if len(shape) > 1 or not all(0 < each <= _LONGEST_TENSOR for each in shape):
+    if len(shape) > 1 or not all(0 < each <= _MAX_TENSOR_LENGTH for each in shape):
         raise ValueError("a tensor in it is not a list of numbers")
     tensor = torch._utils._rebuild_tensor(storage, offset, shape, strides)
     return tensor if shape else tensor.item()
@@ -42,8 +42,8 @@ _ALLOWED = {
 }
 
 
-class _Restricted(pickle.Unpickler):
-    """It makes only containers, numbers and short tensors."""
+class _RestrictedUnpickler(pickle.Unpickler):
+    """An unpickler that makes only containers, numbers and short tensors."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
@@ -54,28 +54,30 @@ class _Restricted(pickle.Unpickler):
 def _load(path: Path) -> Any:
     if not path.is_file():
         raise BadFile(f"There is no file {path}. A folder of statistics needs {', '.join(STATISTICS_FILES)}.")
-    check_size(path, MOST_BYTES, f"so it is not an allocation. {_OTHER}")
+    check_size(path, _MAX_BYTES, f"so it is not an allocation. {_OTHER}")
     if path.suffix.lower() == ".json":
-        if (version := (fields := read_json(path)).get("format_version")) != FORMAT_VERSION:
+        fields = read_json(path)
+        if (version := fields.get("format_version")) != FORMAT_VERSION:
             raise BadFile(f"{path} has format {version!r:.40}, not {FORMAT_VERSION}. Correct it, or upgrade Ingot.")
         return fields.get("bits")
     data = path.read_bytes()
     try:
         check_pickle(data, len(data))
-        return _Restricted(io.BytesIO(data)).load()
+        return _RestrictedUnpickler(io.BytesIO(data)).load()
     except Exception as error:  # A foreign file can make the unpickler raise anything.
         raise BadFile(f"Cannot read {path} ({first_line(error)}). Give a file as MC-MoE writes it.") from error
 
 
-def _table(path: Path, spec: ModelSpec, has_widths: bool = False) -> list[list[Any]]:
-    """A number for each layer and expert, or one for each of WIDTHS."""
+def _read_table(path: Path, spec: ModelSpec, has_widths: bool = False) -> list[list[Any]]:
+    """Return a number for each layer and expert, or with `has_widths` a list of one for each of WIDTHS."""
 
-    def items(held: Any, keys: range | tuple[int, ...], noun: str) -> list[Any]:
-        held = held.tolist() if torch.is_tensor(held) else held
-        held = dict(enumerate(held)) if isinstance(held, list) else held
-        if not isinstance(held, dict) or not held.keys() >= set(keys) or (noun != "widths" and len(held) > len(keys)):
+    def items(entries: Any, keys: range | tuple[int, ...], noun: str) -> list[Any]:
+        entries = entries.tolist() if torch.is_tensor(entries) else entries
+        entries = dict(enumerate(entries)) if isinstance(entries, list) else entries
+        is_complete = isinstance(entries, dict) and entries.keys() >= set(keys)
+        if not is_complete or (noun != "widths" and len(entries) > len(keys)):
             raise BadFile(f"{path} does not have an entry for each of the model's {len(keys)} {noun}. {_OTHER}")
-        return [held[each] for each in keys]
+        return [entries[each] for each in keys]
 
     def number(value: Any) -> Any:
         if type(value) not in (int, float) or not 0 <= value < 1e100:
@@ -90,21 +92,16 @@ def _table(path: Path, spec: ModelSpec, has_widths: bool = False) -> list[list[A
     return [list(map(entry, items(each, range(spec.moe.num_experts), "experts"))) for each in layers]
 
 
-def read_statistics(folder: Path, spec: ModelSpec) -> list[Statistics]:
-    tables = (_table(folder / name, spec, name == STATISTICS_FILES[-1]) for name in STATISTICS_FILES)
-    return [Statistics(*each) for each in zip(*tables, strict=True)]
-
-
 def read_widths(path: Path, spec: ModelSpec, budget: ExpertBudget | None) -> list[list[int]]:
-    """For each layer and expert. A folder holds statistics, for which the budget is spent."""
-    if path.is_dir() != bool(budget):
-        advice = (
-            "is a folder of statistics. Add --expert-bits" if path.is_dir() else "sets the bits. Drop --expert-bits"
-        )
-        raise BadFile(f"{path} {advice}.")
+    """Return the bits of each layer's experts. A folder holds statistics, by which the budget is spent."""
+    if path.is_dir() and not budget:
+        raise BadFile(f"{path} is a folder of statistics. Add --expert-bits.")
+    if budget and not path.is_dir():
+        raise BadFile(f"{path} sets the bits. Drop --expert-bits.")
     if budget:
-        return list(map(budget.spend, read_statistics(path, spec)))
-    widths = _table(path, spec)
+        tables = (_read_table(path / name, spec, has_widths=name == STATISTICS_FILES[-1]) for name in STATISTICS_FILES)
+        return [budget.spend(ExpertStatistics(*layer)) for layer in zip(*tables, strict=True)]
+    widths = _read_table(path, spec)
     if strays := {each for layer in widths for each in layer}.difference(_GIVEN_WIDTHS):
         raise BadFile(f"{path} gives an expert {min(strays):g} bits. Use whole numbers from 1 to {_GIVEN_WIDTHS[-1]}.")
     return [list(map(int, each)) for each in widths]

@@ -1,11 +1,11 @@
-"""A build's expert widths as data, as a picture, and as text for a terminal. Layers run across, and experts down."""
+"""Shows a build's expert widths as JSON, as SVG, and as text for a terminal. Layers run across, and experts down."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 
-from aot.methods.experts.allocation import Statistics
+from aot.methods.experts.allocation import ExpertStatistics
 from runtime.format.manifest import ALLOCATION_FILE, PICTURE_FILE
 
 Widths = Sequence[Sequence[int]]  # For each layer and expert.
@@ -37,10 +37,12 @@ def as_svg(widths: Widths) -> str:
 
     parts = [text(8, 16, title(widths), "start"), text(_LEFT - 8, _TOP - 10, "layer", "end")]
     parts += [text(_LEFT - 8, _TOP + _CELL * (at + 0.5), f"expert {at}", "end") for at in range(len(widths[0]))]
-    for layer, own in enumerate(widths):
-        parts.append(text((x := _LEFT + _CELL * layer) + _CELL / 2, _TOP - 10, layer))
-        for expert, bits in enumerate(own):
-            y, shade = _TOP + _CELL * expert, _SHADES[min(bits, len(_SHADES)) - 1]
+    for layer, layer_widths in enumerate(widths):
+        x = _LEFT + _CELL * layer
+        parts.append(text(x + _CELL / 2, _TOP - 10, layer))
+        for expert, bits in enumerate(layer_widths):
+            y = _TOP + _CELL * expert
+            shade = _SHADES[min(bits, len(_SHADES)) - 1]
             parts.append(f'<rect x="{x}" y="{y}" width="{_CELL}" height="{_CELL}" fill="{shade}" stroke="#fff"/>')
             parts.append(text(x + _CELL / 2, y + _CELL / 2, bits, colour="#fff" if bits > 2 else "#222"))
     size = f'width="{right}" height="{bottom}"'
@@ -48,9 +50,9 @@ def as_svg(widths: Widths) -> str:
     return "\n".join([opening, f"<title>{title(widths)}</title>", f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
 
 
-def save(widths: Widths, statistics: Sequence[Statistics], folder: Path) -> None:
-    """A line for each layer, so that the widths are easy to edit."""
-    tables = {"bits": widths} | dict(zip(Statistics._fields, zip(*statistics, strict=True), strict=False))
+def save(widths: Widths, statistics: Sequence[ExpertStatistics], folder: Path) -> None:
+    """Write the JSON file and the picture. The file has a line for each layer, so that the widths are easy to edit."""
+    tables = {"bits": widths} | dict(zip(ExpertStatistics._fields, zip(*statistics, strict=True), strict=False))
     fields = [f'"{name}": [\n  ' + ",\n  ".join(map(json.dumps, each)) + "\n]" for name, each in tables.items()]
     (folder / ALLOCATION_FILE).write_text(f'{{"format_version": {FORMAT_VERSION}, {", ".join(fields)}}}\n')
     (folder / PICTURE_FILE).write_text(as_svg(widths))

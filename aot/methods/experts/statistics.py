@@ -1,4 +1,4 @@
-"""Measures what a layer's experts are used for, and what rounding each would cost."""
+"""Measures how much each of a layer's experts is used, and what rounding each would cost."""
 
 from collections.abc import Sequence
 from math import gcd
@@ -6,7 +6,7 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from aot.methods.experts.allocation import WIDTHS, Statistics
+from aot.methods.experts.allocation import WIDTHS, ExpertStatistics
 from aot.model.decoder import Plan
 from aot.model.linears import Storage
 from aot.model.reference import ReferenceModel, tokens_by_expert
@@ -18,7 +18,7 @@ from runtime.format.stages import MoeStage
 
 
 def expert_format(bits: int, inputs: int) -> Format:
-    """As MC-MoE's, with a scale and a zero point for each 128 inputs. For fewer, if those do not divide the width."""
+    """Return MC-MoE's format: a scale and a zero point for each 128 inputs, or fewer if the width needs that."""
     return FORMATS[f"int{bits}_zero{gcd(round_up(inputs, GROUP), 4 * GROUP)}"]
 
 
@@ -32,7 +32,7 @@ def layer_plan(spec: ModelSpec, index: int, widths: Sequence[int]) -> Plan:
     }
 
 
-def gather(model: ReferenceModel, stage: MoeStage, x: Tensor) -> Statistics:
+def gather(model: ReferenceModel, stage: MoeStage, x: Tensor) -> ExpertStatistics:
     """Measure a layer's experts on their normed input, `[tokens, hidden]`. One expert is in memory at a time."""
     count = stage.spec.num_experts
     probabilities, choices = model.route(stage, x)
@@ -41,13 +41,13 @@ def gather(model: ReferenceModel, stage: MoeStage, x: Tensor) -> Statistics:
         names = [f"{name}.weight" for linear in stage.experts[expert] for name in linear.projections]
         exact = model.expert(stage, expert, x[tokens])
         for at, bits in enumerate(WIDTHS):
-            rounded = model.replacing({name: _rounded(name, model.tensors[name], bits) for name in names})
-            losses[expert, at] = ((rounded.expert(stage, expert, x[tokens]) - exact) * weights).norm()
+            quantized = model.replacing({name: _rounded(name, model.tensors[name].float(), bits) for name in names})
+            losses[expert, at] = ((quantized.expert(stage, expert, x[tokens]) - exact) * weights).norm()
     frequencies = choices.flatten().bincount(minlength=count)
     weight_sums = choices.flatten().bincount(probabilities.flatten(), count)
-    return Statistics(frequencies.tolist(), weight_sums.tolist(), losses.tolist())
+    return ExpertStatistics(frequencies.tolist(), weight_sums.tolist(), losses.tolist())
 
 
 def _rounded(name: str, matrix: Tensor, bits: int) -> Tensor:
-    check_finite(name, matrix := matrix.float())
+    check_finite(name, matrix)
     return rounded(matrix, expert_format(bits, matrix.shape[1]))

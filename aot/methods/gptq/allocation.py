@@ -1,4 +1,4 @@
-"""Spends a budget of bits where it lowers the error most."""
+"""Chooses each Linear's format, spending a budget of bits where it lowers the error most."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,33 +17,30 @@ Losses = Mapping[str, Sequence[float]]  # For each Linear, one for each of its c
 
 _CHOICES = (*OWN, *(FORMATS[f"int{bits}_zero128"] for bits in (1, 2, 3, 4)))
 _EXPERT_CHOICES = tuple(filter(mixes_in_bank, FORMATS.values()))
-_FEWEST_TABLE_BITS = 4  # Calibration text says nothing of the rare tokens.
-_MOST_STEPS = 200_000
+_MIN_TABLE_BITS = 4  # Calibration text says nothing of the rare tokens.
+_MAX_STEPS = 200_000
 
 
 class Budget:
+    """The formats open to each Linear, for `bits` as `Model.bits_per_weight` counts them. Pinned tables are int8."""
+
     def __init__(self, new_model: Callable[[Plan], Model], bits: float, pins_tables: bool) -> None:
-        """`bits` is per weight and in all, as `Model.bits_per_weight` counts. Pinned tables are int8."""
-        usual = new_model({})
-        linears = {name: each for name, each in usual.matrices.items() if each.form.quantized}  # Not routers.
+        default = new_model({})
+        linears = {name: each for name, each in default.matrices.items() if each.form.quantized}  # Not routers.
         experts = {name for name in linears if name.rpartition(".")[2].isdecimal()}
         self.choices: dict[str, list[Format]] = {name: [] for name in linears}
         self._sizes: dict[str, list[int]] = {name: [] for name in linears}
         for form in dict.fromkeys((*_CHOICES, *(_EXPERT_CHOICES if experts else ()))):
+            suits_table = form == INT8 or (not pins_tables and form in OWN and form.bits >= _MIN_TABLE_BITS)
             for name, linear in new_model(dict.fromkeys(self.choices, Storage(form.name))).matrices.items():
-                suits_table = form == INT8 or (not pins_tables and form in OWN and form.bits >= _FEWEST_TABLE_BITS)
                 fits = linear.stored_form == form and not linear.blocks[1] % form.span
-                if (
-                    fits
-                    and form in (_EXPERT_CHOICES if name in experts else _CHOICES)
-                    and (suits_table or not isinstance(linear, Table))
-                ):
+                is_offered = form in (_EXPERT_CHOICES if name in experts else _CHOICES)
+                if fits and is_offered and (suits_table or not isinstance(linear, Table)):
                     self.choices[name].append(form)
                     self._sizes[name].append(sum(each.nbytes for each in linear.buffers()))
-        weights = sum(each.weight_count for each in usual.matrices.values())
-        others = sum(usual.sizes.values()) - sum(
-            each.nbytes for linear in linears.values() for each in linear.buffers()
-        )
+        weights = sum(each.weight_count for each in default.matrices.values())
+        linear_bytes = sum(each.nbytes for linear in linears.values() for each in linear.buffers())
+        others = sum(default.sizes.values()) - linear_bytes
         self._bytes = int(bits * weights / 8) - others
         if (least := sum(map(min, self._sizes.values()))) > self._bytes:
             fewest = math.ceil(800 * (least + others) / weights) / 100
@@ -55,33 +52,37 @@ class Budget:
 
 
 def solve(losses: Sequence[Sequence[float]], sizes: Sequence[Sequence[int]], budget: int) -> list[int]:
-    """A choice for each item, with the least loss in all whose sizes fit the budget. The smallest ones must fit it.
+    """Return a choice for each item, with the least total loss within the budget. The smallest choices must fit it.
 
-    It is exact if the sizes' differences are multiples of one step, of which the budget has up to _MOST_STEPS.
+    It is exact if the sizes' differences are multiples of one step, of which the budget has up to _MAX_STEPS.
     Otherwise they are rounded up to such steps.
     """
     extras = [np.array(each) - min(each) for each in sizes]
-    best, spare = [int(np.argmin(each)) for each in losses], budget - sum(map(min, sizes))
+    spare = budget - sum(map(min, sizes))
+    best = [int(np.argmin(each)) for each in losses]
     if sum(each[at] for each, at in zip(extras, best, strict=True)) <= spare:
         return best
-    step = max(math.gcd(*np.concatenate(extras).tolist()), -(-spare // _MOST_STEPS), 1)
-    steps, least, picks = [-(-each // step) for each in extras], np.zeros(spare // step + 1), []
-    for own_losses, own_steps in zip(losses, steps, strict=True):  # `least[n]` is the least loss within n steps.
-        totals = np.full((len(own_steps), len(least)), np.inf)
-        for total, loss, count in zip(totals, own_losses, own_steps, strict=True):
+    step = max(math.gcd(*np.concatenate(extras).tolist()), -(-spare // _MAX_STEPS), 1)
+    steps = [-(-each // step) for each in extras]
+    least = np.zeros(spare // step + 1)  # `least[n]` is the least loss within n steps.
+    picks = []
+    for item_losses, item_steps in zip(losses, steps, strict=True):
+        totals = np.full((len(item_steps), len(least)), np.inf)
+        for total, loss, count in zip(totals, item_losses, item_steps, strict=True):
             total[count:] = least[: max(len(least) - count, 0)] + loss
         least = totals.min(0)
         picks.append(totals.argmin(0).astype(np.uint8))
-    left, chosen = len(least) - 1, []
-    for pick, own_steps in zip(reversed(picks), reversed(steps), strict=True):
-        chosen.append(int(pick[left]))
-        left -= own_steps[chosen[-1]]
-    return chosen[::-1]
+    left = len(least) - 1
+    for item in reversed(range(len(steps))):
+        best[item] = int(picks[item][left])
+        left -= steps[item][best[item]]
+    return best
 
 
 def even_losses(budget: Budget, model: Model) -> Losses:
-    """Without calibration, every weight counts alike, and is taken to be normally distributed."""
+    """Estimate losses without calibration: every weight counts alike, and is taken to be normally distributed."""
     sample = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    forms, linears = list(dict.fromkeys(chain(*budget.choices.values()))), model.matrices
+    forms = list(dict.fromkeys(chain(*budget.choices.values())))
+    linears = model.matrices
     errors = dict(zip(forms, relative_errors(sample, forms).tolist(), strict=True))
-    return {name: [errors[form] * linears[name].weight_count for form in own] for name, own in budget.choices.items()}
+    return {name: [errors[form] * linears[name].weight_count for form in each] for name, each in budget.choices.items()}

@@ -6,12 +6,13 @@ the one that would give the float model's outputs from those, so that it makes u
 
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from aot.methods.experts.allocation import ExpertBudget, Statistics
+from aot.methods.experts.allocation import ExpertBudget, ExpertStatistics
 from aot.methods.experts.statistics import gather, layer_plan
 from aot.methods.gptq.allocation import Budget
 from aot.methods.gptq.journal import Journal, Results
@@ -29,24 +30,24 @@ from runtime.format.stages import MoeStage
 from runtime.system.atomic import atomic_write
 from runtime.system.files import read_json
 
-_CODES, _FOUND, _PLAN_FILE = "codes", "statistics", "plan.json"
-_SHARE_MADE_UP = 0.5  # Of the earlier errors. All of them would fit the calibration text too closely.
+_CODES, _STATISTICS, _PLAN_FILE = "codes", "statistics", "plan.json"
+_CORRECTED_SHARE = 0.5  # Of the earlier errors. All of them would fit the calibration text too closely.
 _TOKENS_AT_ONCE = 2048
 
 
 class Calibration:
-    """A finished one."""
+    """A finished calibration: each Linear's format and codes."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.plan = {name: Storage(form) for name, form in read_json(folder / _PLAN_FILE).items()}
 
-    def statistics(self, spec: ModelSpec) -> list[Statistics]:
-        """Of each layer's experts, if they were gathered."""
+    def statistics(self, spec: ModelSpec) -> list[ExpertStatistics]:
+        """Return each layer's expert statistics, if they were measured."""
         return _statistics(Journal(self.folder), spec)
 
     def packed(self, name: str) -> Packed | None:
-        """The embedding and the head are rounded plainly, and a router not at all."""
+        """Return a Linear's codes, or None for the tables, which are rounded to nearest, and for a float router."""
         if not name.startswith("layers.") or name.endswith(ROUTER):
             return None
         layer = Journal(self.folder).read(f"{_CODES}.{name.split('.')[1]}", f"{name}.")
@@ -60,34 +61,23 @@ def calibrate(
     text: Callable[[], Tensor],
     formats: Budget | Plan,
     for_experts: ExpertBudget | None,
-    journal: Journal,
+    state: Journal,
 ) -> None:
-    """`text` gives `[passages, tokens]`. What the journal holds of an earlier try is not done again.
+    """Save each layer's codes, and then their formats. `text` gives `[passages, tokens]`. Saved work is not redone.
 
     With a budget `for_experts`, each layer's experts get their widths just before they are rounded.
     """
-    plan_file = journal.folder / _PLAN_FILE
-    if not plan_file.exists():  # It marks the work as done, so it is saved before the progress is deleted.
-        plan = _round_layers(new_model, tensors, text, formats, for_experts, journal)
-        with atomic_write(plan_file) as partial:
-            partial.write_text(json.dumps({name: each.form for name, each in plan.items()}))
-    for path in set(journal.folder.iterdir()) - {plan_file, *journal.folder.glob(f"{_CODES}.*.safetensors")}:
-        path.unlink()
-
-
-def _round_layers(
-    new_model: Callable[[Plan], Model],
-    tensors: Tensors,
-    text: Callable[[], Tensor],
-    formats: Budget | Plan,
-    for_experts: ExpertBudget | None,
-    journal: Journal,
-) -> Plan:
-    """Save each layer's codes in the journal, and return the formats that they are in."""
+    if (state.folder / _PLAN_FILE).exists():
+        _delete_progress(state.folder)
+        return
     spec = new_model({}).spec
-    tokens = journal.once("text", lambda: {"tokens": text()})["tokens"]
-    plan = dict(_spent(formats, spec, tensors, tokens, journal) if isinstance(formats, Budget) else formats)
-    linears, model = new_model(plan).matrices, ReferenceModel(spec, tensors)
+    tokens = state.cached("text", lambda: {"tokens": text()})["tokens"]
+    if isinstance(formats, Budget):
+        losses = state.cached("survey", partial(survey, spec, tensors, tokens, formats.choices, state))
+        formats = formats.spend({name: each.tolist() for name, each in losses.items()})
+    plan = dict(formats)
+    linears = new_model(plan).matrices
+    model = ReferenceModel(spec, tensors)
 
     def embedded() -> Tensor:
         rows = tensors[EMBEDDING][tokens.flatten()].float()
@@ -101,7 +91,7 @@ def _round_layers(
             assert for_experts
             statistics = gather(model, stage, x)
             for name, values in statistics._asdict().items():
-                results[f"{_FOUND}.{name}"] = torch.tensor(values, dtype=torch.float64)
+                results[f"{_STATISTICS}.{name}"] = torch.tensor(values, dtype=torch.float64)
             linears.update(new_model({**plan, **layer_plan(spec, number, for_experts.spend(statistics))}).matrices)
 
         def requantize(inputs: LinearInputs) -> Tensor:
@@ -114,37 +104,40 @@ def _round_layers(
         through_layer(model, number, states, requantize, allocate if for_experts else None)
         return states, results
 
-    journal.walk(_CODES, "Calibrating", range(len(spec.layers)), embedded, round_layer)
+    state.walk(_CODES, "Calibrating", range(len(spec.layers)), embedded, round_layer)
     if for_experts:
-        for number, each in enumerate(_statistics(journal, spec)):
+        for number, each in enumerate(_statistics(state, spec)):
             plan |= layer_plan(spec, number, for_experts.spend(each))
-    return plan
+    with atomic_write(state.folder / _PLAN_FILE) as file:  # It marks the work as done, so it precedes the deletion.
+        file.write_text(json.dumps({name: each.form for name, each in plan.items()}))
+    _delete_progress(state.folder)
 
 
-def _statistics(journal: Journal, spec: ModelSpec) -> list[Statistics]:
-    layers = (journal.read(f"{_CODES}.{number}", _FOUND) for number in range(len(spec.layers)))
-    return [Statistics(*(each[f"{_FOUND}.{name}"].tolist() for name in Statistics._fields)) for each in layers if each]
+def _delete_progress(folder: Path) -> None:
+    for path in set(folder.iterdir()) - {folder / _PLAN_FILE, *folder.glob(f"{_CODES}.*.safetensors")}:
+        path.unlink()
 
 
-def _spent(budget: Budget, spec: ModelSpec, tensors: Tensors, tokens: Tensor, journal: Journal) -> Plan:
-    losses = journal.once("survey", lambda: survey(spec, tensors, tokens, budget.choices, journal))
-    return budget.spend({name: each.tolist() for name, each in losses.items()})
+def _statistics(state: Journal, spec: ModelSpec) -> list[ExpertStatistics]:
+    layers = (state.read(f"{_CODES}.{number}", _STATISTICS) for number in range(len(spec.layers)))
+    found = ([each[f"{_STATISTICS}.{name}"].tolist() for name in ExpertStatistics._fields] for each in layers if each)
+    return [ExpertStatistics(*each) for each in found]
 
 
 def _round(linear: LinearInputs, form: Format, padded_rows: int) -> tuple[Tensor, Packed]:
-    hessian, (rows, width) = Hessian(linear.inputs[1]), linear.matrix.shape
-    target = hessian.fit(_missed(linear)).mul_(_SHARE_MADE_UP)
+    hessian = Hessian(linear.inputs[1])
+    rows, width = linear.matrix.shape
+    target = hessian.fit(_error_products(linear)).mul_(_CORRECTED_SHARE)
     target[:, :width] += linear.matrix
     coded = round_matrix(padded(target, padded_rows, target.shape[1]), hessian, form)
     return coded.matrix()[:rows, :width], pack(*coded)
 
 
-def _missed(linear: LinearInputs) -> Tensor:
-    """The mean products of the rounded stream's inputs with what the float matrix would leave it short by."""
-    (exact, rounded), total = linear.inputs, torch.zeros(())
-    is_widening = (
-        len(linear.matrix) > linear.matrix.shape[1] and linear.residual is None
-    )  # If so, multiplying later is less.
+def _error_products(linear: LinearInputs) -> Tensor:
+    """Return the mean products of the rounded stream's inputs with the error that the float matrix would leave."""
+    exact, rounded = linear.inputs
+    is_widening = len(linear.matrix) > linear.matrix.shape[1] and linear.residual is None  # Cheaper to multiply last.
+    total = torch.zeros(())
     for start in range(0, len(exact), _TOKENS_AT_ONCE):
         some = slice(start, start + _TOKENS_AT_ONCE)
         gap = exact[some] - rounded[some]

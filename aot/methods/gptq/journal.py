@@ -1,6 +1,5 @@
-"""Keeps a calibration's progress in a folder, so that a stopped one goes on where it was."""
+"""Saves tensors atomically, and keeps a calibration's resume state, so that a stopped one continues where it was."""
 
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,15 +9,27 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from aot.progress import counter, say
+from runtime.system.atomic import atomic_write, remove_partials
 from runtime.system.errors import IngotError, first_line
 
 Results = dict[str, Tensor]
 Step = Callable[[int, Tensor], tuple[Tensor, Results]]  # From a layer's number and states to the next, and results.
 
 
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Write a safetensors file that appears whole or not at all. No other process may be writing to `path`."""
+    remove_partials(path)
+    try:
+        with atomic_write(path) as partial:
+            save_file({name: each.detach().contiguous() for name, each in tensors.items()}, partial)
+    except SafetensorError as error:
+        raise IngotError(f"Cannot write {path} ({first_line(error)}). Make room, and run the command again.") from error
+
+
 class Journal:
+    """A folder of named results. `check_inputs` is called before anything is saved, and raises if it must not be."""
+
     def __init__(self, folder: Path, check_inputs: Callable[[], None] = lambda: None) -> None:
-        """`check_inputs` is called before anything is saved, and raises if it must not be."""
         self.folder = folder
         self._check_inputs = check_inputs
 
@@ -29,14 +40,14 @@ class Journal:
         with safe_open(self.path(name), "pt") as file:
             return {key: file.get_tensor(key) for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118  No dict.
 
-    def once(self, name: str, make: Callable[[], Results]) -> Results:
+    def cached(self, name: str, make: Callable[[], Results]) -> Results:
         if not self.path(name).exists():
             self.write(name, make())
         return self.read(name)
 
     def walk(self, stage: str, label: str, layers: Sequence[int], start: Callable[[], Tensor], step: Step) -> Tensor:
-        """Gives the last states. Each layer's results are kept as `stage.number`."""
-        saved = self.once(stage, lambda: {"states": start(), "done": torch.tensor(0)})
+        """Run `step` on the layers not yet done, and return the last states. Results are saved as `stage.number`."""
+        saved = self.cached(stage, lambda: {"states": start(), "done": torch.tensor(0)})
         states, done = saved.pop("states"), int(saved["done"])
         if done:
             say(f"{label}: {done} of {len(layers)} layers were done before.")
@@ -51,11 +62,4 @@ class Journal:
 
     def write(self, name: str, tensors: Results) -> None:
         self._check_inputs()
-        draft = self.folder / "draft"
-        try:
-            save_file({key: each.contiguous() for key, each in tensors.items()}, draft)
-        except SafetensorError as error:
-            raise IngotError(f"Cannot write in {self.folder} ({first_line(error)}). Is the disk full?") from error
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(self.path(name))
+        save_tensors(tensors, self.path(name))

@@ -22,7 +22,7 @@ VERSION = 1
 
 
 class Rounding(NamedTuple):
-    """What decides a calibration's formats."""
+    """The options that decide a calibration's formats."""
 
     quantization: str
     limits: tuple[float, bool, list[str]] | None  # With --bits: those, whether there are tenants, the sparse Linears.
@@ -49,7 +49,8 @@ class HashedWeights:
             before_download()
             return self._hash()
 
-        self._source, self._state = source, source.identity
+        self._source = source
+        self._state = source.identity
         if source.revision:  # Its files never change, and may have been deleted since they were hashed.
             self.hash = remembered(download_and_hash, "weights", VERSION, source.name, source.revision)
         else:

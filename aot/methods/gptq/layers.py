@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aot.calibration.evaluation import check_inputs
 from aot.model.forward import run_layer
 from aot.model.reference import ReferenceModel, tokens_by_expert
 from aot.quant.matrices import check_finite, join_rows, split_rows
 from runtime.format.stages import AttentionStage, LinearStage, MoeStage
-from runtime.system.errors import IngotError
 
 
 class LinearInputs(NamedTuple):
@@ -91,6 +91,5 @@ class _Streams:
     def _inputs(self, stage: LinearStage, inputs: Tensor, residual: Tensor | None = None) -> LinearInputs:
         matrix = join_rows([self.model.tensors[f"{name}.weight"] for name in stage.projections], stage.is_gated).float()
         check_finite(stage.name, matrix)
-        if not torch.stack(inputs.aminmax()).isfinite().all():
-            raise IngotError(f"The inputs of {stage.name} are not finite. Download the checkpoint again.")
+        check_inputs(stage.name, inputs)
         return LinearInputs(stage.name, matrix, inputs, residual)

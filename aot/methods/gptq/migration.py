@@ -34,10 +34,10 @@ def adopt(entry: Path, source: Source, spec: ModelSpec, row: Row, file: Path | N
     if keying.VERSION != _METHOD_VERSION or entry.exists() or not _has_unrecorded(entry.parent):
         return
     try:
-        words = _words(source.folder, spec, row, file)
+        text_inputs = _text_inputs(source.folder, spec, row, file)
     except IngotError:  # The release would have refused these inputs.
         return
-    old = entry.with_name(keys.key(source.identity, _config(spec), words, *rounding, _CODE_VERSION))
+    old = entry.with_name(keys.key(source.identity, _config(spec), text_inputs, *rounding, _CODE_VERSION))
     with store.locked(old):
         progress = store.unfinished(entry)
         if old.exists():
@@ -58,7 +58,7 @@ def _has_unrecorded(folder: Path) -> bool:
     return any(not provenance.record_path(each).exists() for each in entries)
 
 
-def _words(folder: Path, spec: ModelSpec, row: Row, file: Path | None) -> object:
+def _text_inputs(folder: Path, spec: ModelSpec, row: Row, file: Path | None) -> object:
     tokenizer = read_tokenizer_file(folder)
     if file:
         count, length = text.size(spec)

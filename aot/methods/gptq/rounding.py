@@ -14,11 +14,11 @@ _BLOCK = 128  # Inputs that take in all earlier errors with one product.
 
 
 class Hessian:
-    """Of a Linear's squared output error: its inputs' mean products, damped and factored. Its width is padded."""
+    """The Hessian of a Linear's squared output error on `inputs`, `[tokens, in]`: damped, padded and factored."""
 
     def __init__(self, inputs: Tensor) -> None:
-        """`[tokens, in]`."""
-        width, matrix = round_up(inputs.shape[1], GROUP), (inputs.T @ inputs).div_(len(inputs))
+        width = round_up(inputs.shape[1], GROUP)
+        matrix = (inputs.T @ inputs).div_(len(inputs))
         matrix = padded(matrix, width, width) if width > len(matrix) else matrix
         energies = matrix.diagonal()
         energies += energies.mean() * max(_DAMPING, _PRIOR_TOKENS / len(inputs)) + 1e-20
@@ -28,29 +28,30 @@ class Hessian:
 
     @property
     def costs(self) -> Tensor:
-        """Of a squared rounding error in each input, once those after it have made up for what they can."""
+        """The cost of a squared rounding error in each input, once those after it have made up for what they can."""
         return self.factor.diagonal().square()[self.rising.argsort()]
 
     def fit(self, products: Tensor) -> Tensor:
-        """The matrix that best gives some outputs, from their mean products with the inputs, `[in, out]`."""
+        """Return the matrix that best gives some outputs, from their mean products with the inputs, `[in, out]`."""
         products = padded(products, len(self.factor), products.shape[1])[self.rising]
         halfway = torch.linalg.solve_triangular(self.factor, products, upper=False)
         return torch.linalg.solve_triangular(self.factor.T, halfway, upper=True)[self.rising.argsort()].T
 
 
 def round_matrix(matrix: Tensor, hessian: Hessian, form: Format) -> Coded:
-    """Scales are fixed first. So the inputs can be taken from the largest down, and still be stored in their order."""
+    """Round by GPTQ with act-order. Scales are fixed first, so the inputs can still be stored in their own order."""
     costs, order, factor = hessian.costs, hessian.rising.tolist(), hessian.factor
     scales = search_scales(matrix, form, costs / costs.mean())
-    rounder, pivots = Rounder(scales.transpose(0, 1), form), factor.diagonal()
+    rounder = Rounder(scales.transpose(0, 1), form)
     errors = matrix.T[hessian.rising]  # A row holds an input's weights until they are rounded.
     codes = torch.empty(errors.shape, dtype=form.dtype)
     for end in range(len(order), 0, -_BLOCK):
         start = max(end - _BLOCK, 0)
-        shares, own = factor[start:, start:end].T / pivots[start:end, None], errors[start:end]
-        wanted = torch.addmm(own, shares[:, len(own) :], errors[end:])
-        for at in reversed(range(len(own))):
-            column = wanted[at].addmv_(own[at + 1 :].T, shares[at, at + 1 : len(own)])
-            place = order[start + at]
-            own[at].sub_(rounder.round(column, place // (form.span * GROUP), codes[place]))
+        block = errors[start:end]
+        shares = factor[start:, start:end].T / factor.diagonal()[start:end, None]
+        targets = torch.addmm(block, shares[:, len(block) :], errors[end:])
+        for at in reversed(range(len(block))):
+            column = targets[at].addmv_(block[at + 1 :].T, shares[at, at + 1 : len(block)])
+            index = order[start + at]
+            block[at].sub_(rounder.round(column, index // (form.span * GROUP), codes[index]))
     return Coded(codes.T, scales.flatten(1), form)

@@ -1,7 +1,7 @@
-"""Estimates the KL that each Linear would add in each format.
+"""Estimates each Linear's sensitivity: the KL that it would add in each format.
 
 A row adds half its output's squared error, times the mean squared gradient that reaches that output from a token which
-the model itself draws. A pass up the layers finds the errors, and one back down the gradients.
+the model itself samples. A forward pass over the layers finds the errors, and a backward pass the gradients.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,25 +22,28 @@ from runtime.format.spec import ModelSpec
 
 Choices = Mapping[str, Sequence[Format]]  # By the name of a Linear.
 
-_TRACED = 8  # Passages that gradients are found for.
+_GRADIENT_PASSAGES = 8
 _SAMPLED_ROWS = 256
 
 
 def relative_errors(matrix: Tensor, forms: Sequence[Format], costs: Tensor | None = None) -> Tensor:
-    """For each format, the squared output error of a row whose squared weights sum to 1. `costs` are the inputs'."""
-    rows, width = matrix[:: -(-len(matrix) // _SAMPLED_ROWS) | 1].float(), round_up(matrix.shape[1], GROUP)
-    rows, costs = padded(rows, len(rows), width), padded(torch.ones(matrix.shape[1]) if costs is None else costs, width)
+    """Return, for each format, the squared output error of a row of norm 1. `costs` weigh the inputs."""
+    width = round_up(matrix.shape[1], GROUP)
+    rows = matrix[:: -(-len(matrix) // _SAMPLED_ROWS) | 1].float()  # An odd stride takes both gate and up rows.
+    rows = padded(rows, len(rows), width)
+    costs = padded(torch.ones(matrix.shape[1]) if costs is None else costs, width)
     errors = ((quantize(rows, each, costs / costs.mean()).matrix() - rows).square() @ costs for each in forms)
     return torch.stack([each.sum() for each in errors]) / rows.square().sum().clamp(min=1e-30)
 
 
-def survey(spec: ModelSpec, tensors: Tensors, tokens: Tensor, choices: Choices, journal: Journal) -> Results:
-    """For each Linear, a KL for each of its choices."""
-    layers, traced = range(len(spec.layers)), tokens[:_TRACED]
+def survey(spec: ModelSpec, tensors: Tensors, tokens: Tensor, choices: Choices, state: Journal) -> Results:
+    """Return, for each Linear, a KL for each of its choices."""
+    layers = range(len(spec.layers))
     model = ReferenceModel(spec, tensors)
+    head_name = "embed_tokens" if spec.tie_word_embeddings else "lm_head"
 
-    def up(number: int, states: Tensor) -> tuple[Tensor, Results]:
-        results = {"inputs": states[0, :_TRACED].clone()}
+    def forward(number: int, states: Tensor) -> tuple[Tensor, Results]:
+        results = {"inputs": states[0, :_GRADIENT_PASSAGES].clone()}
 
         def measure(linear: LinearInputs) -> Tensor:
             costs = Hessian(linear.inputs[0]).costs
@@ -50,53 +53,50 @@ def survey(spec: ModelSpec, tensors: Tensors, tokens: Tensor, choices: Choices, 
         through_layer(model, number, states, measure)
         return states, results
 
-    def down(number: int, gradients: Tensor) -> tuple[Tensor, Results]:
-        errors = journal.read(f"errors.{number}")
-        gradients, weights = _back_through(spec, tensors, number, errors["inputs"], gradients)
+    def backward(number: int, gradients: Tensor) -> tuple[Tensor, Results]:
+        errors = state.read(f"errors.{number}")
+        gradients, weights = _backward_layer(model, number, errors["inputs"], gradients)
         return gradients, {name: errors[name] * each for name, each in weights.items() if name in choices}
 
-    last = journal.walk("errors", "Measuring errors", layers, lambda: model.embed(tokens)[None], up)
-    head = journal.once("head", lambda: _at_head(spec, tensors, last[0, :_TRACED], choices))
-    first = journal.walk("losses", "Weighing errors", layers[::-1], lambda: head["gradients"], down)
-    table = tensors[EMBEDDING]
+    last = state.walk("errors", "Measuring errors", layers, lambda: model.embed(tokens)[None], forward)
+    head = state.cached("head", lambda: _backward_head(model, last[0, :_GRADIENT_PASSAGES], choices[head_name]))
+    first = state.walk("losses", "Weighing errors", layers[::-1], lambda: head["gradients"], backward)
+    traced = tokens[:_GRADIENT_PASSAGES]
     weight = (first.square().mean(-1) * model.embed(traced).square().sum(-1)).sum()
-    losses = {name: each for number in layers for name, each in journal.read(f"losses.{number}").items()}
-    losses["embed_tokens"] = relative_errors(table, choices["embed_tokens"]) * weight
-    losses[_head(spec)] = losses.get(_head(spec), 0) + head["losses"]
+    losses = {name: each for number in layers for name, each in state.read(f"losses.{number}").items()}
+    losses["embed_tokens"] = relative_errors(tensors[EMBEDDING], choices["embed_tokens"]) * weight
+    losses[head_name] = losses.get(head_name, 0) + head["losses"]
     return {name: each / (2 * traced.numel()) for name, each in losses.items()}
 
 
-def _head(spec: ModelSpec) -> str:
-    return "embed_tokens" if spec.tie_word_embeddings else "lm_head"
-
-
-def _at_head(spec: ModelSpec, tensors: Tensors, last: Tensor, choices: Choices) -> Results:
-    """The gradients of the last layer's outputs, and the head's own losses."""
-    head, random, gradients = tensors[HEAD].float(), torch.Generator().manual_seed(0), []
-    energies, costs, weight = torch.linalg.vector_norm(head, dim=1).square(), torch.zeros(head.shape[1]), 0.0
+def _backward_head(model: ReferenceModel, last: Tensor, forms: Sequence[Format]) -> Results:
+    """Return the gradients of the last layer's outputs, and the head's own losses."""
+    head = model.tensors[HEAD].float()
+    energies = torch.linalg.vector_norm(head, dim=1).square()
+    generator = torch.Generator().manual_seed(0)
+    gradients, costs, weight = list[Tensor](), torch.zeros(head.shape[1]), torch.zeros(())
     for passage in last:
+        x = passage.clone().requires_grad_()
         with torch.enable_grad():
-            states = ReferenceModel(spec, tensors).final_norm(x := passage.clone().requires_grad_())
-        chances = (states @ head.T).softmax(1)
-        drawn = torch.multinomial(chances, 1, generator=random)[:, 0]
-        gradients += torch.autograd.grad(states, x, chances @ head - head[drawn])
-        costs, weight = costs + states.square().mean(0) / len(last), weight + (chances * (1 - chances) @ energies).sum()
-    return {
-        "gradients": torch.stack(gradients),
-        "losses": relative_errors(head, choices[_head(spec)], costs) * weight,
-    }
+            states = model.final_norm(x)
+        probabilities = (states @ head.T).softmax(1)
+        sampled = torch.multinomial(probabilities, 1, generator=generator)[:, 0]
+        gradients += torch.autograd.grad(states, x, probabilities @ head - head[sampled])
+        costs += states.square().mean(0) / len(last)
+        weight += (probabilities * (1 - probabilities) @ energies).sum()
+    return {"gradients": torch.stack(gradients), "losses": relative_errors(head, forms, costs) * weight}
 
 
-def _back_through(
-    spec: ModelSpec, tensors: Tensors, number: int, inputs: Tensor, gradients: Tensor
-) -> tuple[Tensor, Results]:
-    """The inputs' gradients, and for each Linear the sum of its rows' squared gradients times their squared weights."""
-    stages = [each for stage in spec.stages[number] for linear in stage.linears.values() for each in linear]
-    linears = {projection: stage.name for stage in stages for projection in stage.projections}
-    matrices, outputs = {name: tensors[f"{name}.weight"].float() for name in linears}, dict[str, Tensor]()
-    weights, before = dict.fromkeys(linears.values(), torch.zeros(())), []
+def _backward_layer(model: ReferenceModel, number: int, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Results]:
+    """Return the inputs' gradients, and for each Linear the sum over rows of squared gradient times squared norm."""
+    stages = model.spec.stages[number]
+    linears = [each for stage in stages for stack in stage.linears.values() for each in stack]
+    linear_of = {projection: linear.name for linear in linears for projection in linear.projections}
+    matrices = {name: model.tensors[f"{name}.weight"].float() for name in linear_of}
+    weights = {linear.name: torch.zeros(()) for linear in linears}
+    outputs, before = dict[str, Tensor](), []
 
-    def product(name: str, x: Tensor) -> Tensor:
+    def matmul(name: str, x: Tensor) -> Tensor:
         outputs[name] = x @ matrices[name].T
         return outputs[name]
 
@@ -104,10 +104,9 @@ def _back_through(
         outputs.clear()  # A passage may leave an expert unused.
         with torch.enable_grad():
             x = passage[None].clone().requires_grad_()
-            y = run_layer(spec.stages[number], ReferenceModel(spec, tensors, product), x)
+            y = run_layer(stages, ReferenceModel(model.spec, model.tensors, matmul), x)
         first, *others = torch.autograd.grad(y, [x, *outputs.values()], after[None])
         before.append(first)
         for name, each in zip(outputs, others, strict=True):
-            added = each.square().flatten(0, -2).sum(0) @ matrices[name].square().sum(1)
-            weights[linears[name]] = weights[linears[name]] + added
+            weights[linear_of[name]] += each.square().flatten(0, -2).sum(0) @ matrices[name].square().sum(1)
     return torch.cat(before), weights

@@ -14,12 +14,12 @@ from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
 
 LENGTH = 512
-_MOST_TRIES = 64  # Texts for each passage.
-_SO_FAR = "written"  # In the journal.
+_MAX_TRIES = 64  # Texts for each passage.
+_SO_FAR = "written"  # In the resume state.
 
 
 def size(spec: ModelSpec) -> tuple[int, int]:
-    """Passages, and the tokens in each. A wide model has more correlations to estimate, and an expert gets few."""
+    """Return the passages' count and length. A wide model has more correlations to estimate; an expert gets few."""
     count = 16 if spec.layers[0].mlp.intermediate_size <= 4096 else 32
     return count * (2 if spec.moe else 1), min(LENGTH, spec.max_position_embeddings)
 
@@ -32,24 +32,26 @@ def from_file(path: Path, tokenizer: Tokenizer | None, spec: ModelSpec) -> Tenso
     return tokens
 
 
-def written(build: Path, spec: ModelSpec, journal: Journal) -> Tensor:
-    """Chats and prose take turns. A passage starts with one, and as many more follow as it has room for.
+def written(build: Path, spec: ModelSpec, state: Journal) -> Tensor:
+    """Generate chats and prose in turn. A passage starts with one, and as many more follow as it has room for.
 
-    Each passage is saved in the journal as it ends, and those of an earlier try are kept.
+    Each passage is saved as it ends, and those of an earlier try are kept.
     """
     count, length = size(spec)
-    rows = journal.read(_SO_FAR)["tokens"].tolist() if journal.path(_SO_FAR).exists() else []
+    rows = state.read(_SO_FAR)["tokens"].tolist() if state.path(_SO_FAR).exists() else []
     row = list[int]()
     writer = passages.start_writer(build, spec, length, count // 2)
-    writer.seed(len(rows))
+    writer.random.seed(len(rows))
     scripts = (each for chat in writer.scripts(None) for each in (chat, writer.prose()))
     with counter("Writing calibration text", count, len(rows), "passage") as progress:
-        for ended in writer.run(islice(scripts, count * _MOST_TRIES), lambda: False):
+        for ended in writer.run(islice(scripts, count * _MAX_TRIES), lambda: False):
             for each in ended:
-                if len(row := row + each.tokens.tolist()) >= length:
-                    rows, row = [*rows, row[:length]], []
+                row += each.tokens.tolist()
+                if len(row) >= length:
+                    rows.append(row[:length])
+                    row = []
                     progress.update()
                     if len(rows) == count:
                         return torch.tensor(rows)
-                    journal.write(_SO_FAR, {"tokens": torch.tensor(rows)})
+                    state.write(_SO_FAR, {"tokens": torch.tensor(rows)})
     raise IngotError("The model ends every reply at once. Give --calibration a text file.")

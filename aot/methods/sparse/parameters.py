@@ -1,6 +1,4 @@
-"""Writes a build's rules, and the constants that their modes fold into. They have a file of their own, so that other
-thresholds for the same Linears need neither new weights nor a new module.
-"""
+"""Writes rules and their folded constants to a separate file, so new values need no new weights or module."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,25 +15,23 @@ from aot.model.linears import SparseLinear
 def write_rules(
     model: Model, rules: dict[str, list[Rule]], skipping: Sequence[Sequence[float]], weights: Path, path: Path
 ) -> None:
-    """`skipping` has each layer's rule for its experts, or is empty."""
-    tensors = {
-        f"layers.{number}.rules": torch.tensor(each, dtype=torch.float32) for number, each in enumerate(skipping)
-    }
+    """Write each Linear's rules, and `skipping`, which has each layer's rule for its experts or is empty."""
+    tensors = {f"layers.{at}.rules": torch.tensor(each, dtype=torch.float32) for at, each in enumerate(skipping)}
     for name, linear in model.named_modules():
         if isinstance(linear, SparseLinear):
-            own = [rules.get(each, [KEEP_ALL] * len(linear.panels.parts)) for each in linear.matrices(name)]
-            tensors[f"{name}.rules"] = torch.tensor(own, dtype=torch.float32)
-            tensors[f"{name}.constants"] = _constants(name, linear, own, weights)
+            matrix_rules = [rules.get(each, [KEEP_ALL] * len(linear.panels.parts)) for each in linear.matrices(name)]
+            tensors[f"{name}.rules"] = torch.tensor(matrix_rules, dtype=torch.float32)
+            tensors[f"{name}.constants"] = _constants(name, linear, matrix_rules, weights)
     archive.write(tensors, tensors.items(), path)
 
 
 def _constants(name: str, linear: SparseLinear, rules: list[list[Rule]], weights: Path) -> Tensor:
-    """For each of its matrices. They are from the weights as stored, so that a pruned input acts as its mode would."""
+    """Return `mode * sum(weights)` for each row, from the stored weights, so that a pruned input acts as its mode."""
     constants = torch.zeros(len(rules), linear.panels.rows)
-    for number, own in enumerate(rules):
-        if any(each.mode for each in own):
+    for number, matrix_rules in enumerate(rules):
+        if any(each.mode for each in matrix_rules):
             stored = archive.Mapped(weights).read(dict(linear.named_buffers(name)))
             parts = {key: each.view(len(rules), -1)[number] for key, each in stored.items()}
             matrices = linear.panels.matrices(parts[f"{name}.weight"], parts.get(f"{name}.scales"))
-            constants[number] = torch.cat([each.sum(0) * own[part].mode for part, each in matrices])
+            constants[number] = torch.cat([each.sum(0) * matrix_rules[part].mode for part, each in matrices])
     return constants

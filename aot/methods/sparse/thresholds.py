@@ -1,8 +1,7 @@
-"""`calibrated_thresholds.json`, as SCAP writes it. Reading one needs no torch, so a refusal is quick."""
+"""Reads and writes SCAP's `calibrated_thresholds.json`. Reading it needs no torch, so a refusal is quick."""
 
 import json
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +12,10 @@ from runtime.format.manifest import rules_file
 from runtime.format.sparsity import KINDS, Thresholds, kind_of
 from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
-from runtime.system.files import check_size, parse_json, read_text, write_whole
+from runtime.system.files import BadFile, check_size, parse_json, read_text, write_whole
 
 FORMAT_VERSION = 1  # In SCAP's files every key is a layer, so only a later version will state its number.
-MOST_BYTES = 10_000_000
-_LARGEST = 1e30  # Sums of such numbers still fit f32.
+_MAX_BYTES = 10_000_000
 _REMAKE = "Correct it, or make the file with `ingot calibrate`."
 
 
@@ -38,17 +36,26 @@ class ThresholdsFile:
 
     @staticmethod
     def read(path: Path) -> "ThresholdsFile":
+        from aot.methods.schemas import ThresholdFields
+        from runtime.system.validation import validate
+
         path = rules_file(path)
         if not path.is_file():
             raise IngotError(f"There is no file {path}. `ingot calibrate` makes thresholds.")
-        check_size(path, MOST_BYTES, "so it is not a file of thresholds.")
-        entries = _parsed(text := read_text(path), path)
+        check_size(path, _MAX_BYTES, "so it is not a file of thresholds.")
+        text = read_text(path)
+        entries = _parsed(text, path)
         version = entries.pop("format_version", FORMAT_VERSION) if isinstance(entries, dict) else FORMAT_VERSION
         if version != FORMAT_VERSION:
             raise IngotError(f"{path} has format {version!r:.40}, not {FORMAT_VERSION}. Upgrade Ingot.")
         if not (isinstance(entries, dict) and entries):
             raise IngotError(f"{path} must hold a JSON object that names at least one layer. {_REMAKE}")
-        return ThresholdsFile(path, text, {name: _rule(name, each, path) for name, each in entries.items()})
+        rules = Rules()
+        for name, fields in validate(dict[str, ThresholdFields], entries, str(path), _REMAKE).items():
+            if (other := entries[name].get("module_name", name)) != name:
+                raise BadFile(f"In {path}, {name!r} has the module_name of another layer, {other!r:.100}. {_REMAKE}")
+            rules[name] = Rule(fields.mode, abs(fields.threshold))  # Kernels take -0.0 for negative.
+        return ThresholdsFile(path, text, rules)
 
     def check(self, spec: ModelSpec, model: str) -> None:
         matrices = spec.projection_shapes
@@ -61,21 +68,22 @@ class ThresholdsFile:
             )
 
     def by_linear(self, spec: ModelSpec) -> dict[str, list[Rule]]:
-        """For each of our matrices that has any rule, one for each of its projections."""
-        found = {
+        """Return, for each fused matrix that has any rule, a rule for each of its projections."""
+        return {
             name: [self.rules.get(part, KEEP_ALL) for part in stage.projections]
             for name, stage in spec.matrices.items()
+            if any(part in self.rules for part in stage.projections)
         }
-        return {name: rules for name, rules in found.items() if any(each is not KEEP_ALL for each in rules)}
 
 
 def extent(rules: Rules, spec: ModelSpec) -> Thresholds:
-    """A token is taken to reach each expert equally often."""
-    matrices, inputs, rows = spec.projection_shapes, dict[str, float](), dict[str, int]()
+    """Return, for each kind of projection, a token's prunable inputs. Experts count as equally likely."""
+    inputs, rows = dict[str, float](), dict[str, int]()
     for name in rules:
-        rows[kind_of(name)], width = matrices[name]
+        kind = kind_of(name)
+        rows[kind], width = spec.projection_shapes[name]
         reached = width * spec.moe.top_k / spec.moe.num_experts if spec.moe and MOE_BLOCK in name else width
-        inputs[kind_of(name)] = inputs.get(kind_of(name), 0) + reached
+        inputs[kind] = inputs.get(kind, 0) + reached
     return Thresholds({kind: inputs[kind] for kind in KINDS if kind in inputs}, rows)
 
 
@@ -99,21 +107,3 @@ def _parsed(text: str, path: Path) -> Any:
     except ValueError as error:
         fault = "holds a number of thousands of digits" if "digits" in str(error) else f"is not valid JSON ({error})"
         raise IngotError(f"{path} {fault}. {_REMAKE}") from error
-
-
-def _rule(name: str, fields: Any, path: Path) -> Rule:
-    def refusal(fault: str) -> IngotError:
-        return IngotError(f"In {path}, {name!r:.100} {fault}. {_REMAKE}")
-
-    if not isinstance(fields, Mapping):
-        raise refusal("must be an object with a mode and a threshold")
-    if fields.get("hook_type", "pre_hook") != "pre_hook":
-        raise refusal(f"has the hook_type {fields['hook_type']!r:.40}, but only inputs (pre_hook) can be pruned")
-    if fields.get("module_name", name) != name:
-        raise refusal(f"has the module_name of another layer, {fields['module_name']!r:.100}")
-    for key, lowest, kind in [("mode", -_LARGEST, "a finite number"), ("threshold", 0, "a finite number, 0 or more")]:
-        if key not in fields:
-            raise refusal(f"has no {key}")
-        if type(value := fields[key]) not in (int, float) or not lowest <= value <= _LARGEST:
-            raise refusal(f"has the {key} {value!r:.40}, which must be {kind}")
-    return Rule(float(fields["mode"]), abs(float(fields["threshold"])))  # Kernels would take -0.0 for a negative one.
