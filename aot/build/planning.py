@@ -1,5 +1,6 @@
-"""Settles how each of a build's Linears is stored: as usual, as its checkpoint has it, or as a calibration finds."""
+"""Chooses each Linear's format: the default, that of a quantized checkpoint, or what a calibration finds."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,7 @@ from aot.build.request import AUTO, Request
 from aot.cache import provenance, store
 from aot.checkpoint.source import Source
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
+from aot.methods.experts import picture
 from aot.methods.experts.allocation import evenly
 from aot.methods.experts.files import read_widths
 from aot.methods.experts.statistics import layer_plan
@@ -30,6 +32,8 @@ from runtime.format.builds import flags
 from runtime.format.manifest import MIXED
 from runtime.format.spec import ModelSpec
 
+_LISTED_OPTIONS = ("calibration", "bits", "expert_bits", "expert_allocation", "expert_rule")  # By `ingot cache list`.
+
 
 class Planned(NamedTuple):
     plan: Plan
@@ -43,9 +47,9 @@ def new_model(request: Request, spec: ModelSpec, plan: Plan = USUAL) -> Model:
 
 
 def make_plan(request: Request, source: Source, spec: ModelSpec, writer: Callable[[], Path]) -> Planned:
-    """`writer` gives a build of the model that runs here."""
-    is_rounded = request.calibration or request.bits or request.sets_expert_bits
-    if source.quantized_as and not request.random_weights and is_rounded:
+    """Plan a build, calibrating if asked. `writer` returns a build of the model that runs here."""
+    is_quantized = source.quantized_as and not request.random_weights
+    if is_quantized and (request.calibration or request.bits or request.sets_expert_bits):
         say(f"warning: {source.name} is quantized already, and rounding it again adds error. Prefer its float weights.")
     if request.calibration:
         calibration = _calibrated(request, source, spec, writer)
@@ -54,57 +58,58 @@ def make_plan(request: Request, source: Source, spec: ModelSpec, writer: Callabl
         return Planned(_experts_plan(request, spec))
     if budget := _budget(request, spec):
         return Planned(budget.spend(even_losses(budget, new_model(request, spec))))
-    if source.quantized_as and not request.random_weights:
+    if is_quantized:
         keeps_all = request.quantization == MIXED
         return Planned(keeping_plan(new_model(request, spec), source.checkpoint(), keeps_all, bool(request.tenants)))
     return Planned({})
 
 
-def tell_shares(model: Model) -> None:
+def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> None:
+    """Print each format's share of the weights. If each expert has one width, print and save a picture of those."""
     counts = Counter[str]()
     for each in model.matrices.values():
         counts[each.form.name] += each.weight_count
     shares = ", ".join(f"{count / counts.total():.0%} {name}" for name, count in counts.most_common())
     say(f"The weights are {shares}: {model.bits_per_weight:.2f} bits each in all.")
-    if any(each.form.bits < 4 <= each.stored_form.bits for bank in model.linears.values() for each in bank.members):
+    stacks = [linear.members for linear in model.linears.values() if linear.members]
+    if any(each.form.bits < 4 <= each.stored_form.bits for experts in stacks for each in experts):
         say(
             "warning: thresholds widen experts to 5 bits a weight, and then gain no speed. Try --prune-experts instead."
         )
-
-
-def expert_widths(model: Model) -> list[list[int]] | None:
-    """For each layer and expert, if each expert has one."""
-    widths = [[each.form.bits for each in bank.members] for bank in model.linears.values() if bank.members]
-    return widths[::2] if widths and widths[::2] == widths[1::2] else None
+    widths = [[each.form.bits for each in experts] for experts in stacks]
+    if widths and widths[::2] == widths[1::2]:  # Each layer has two stacks.
+        picture.save(widths[::2], calibration.statistics(model.spec) if calibration else [], folder)
+        say(picture.as_text(widths[::2], sys.stderr.isatty()))
 
 
 def _experts_plan(request: Request, spec: ModelSpec) -> Plan:
-    """As an allocation has it, or else as evenly as can be."""
+    """Plan the experts' widths as --expert-allocation has them, or else as evenly as --expert-bits allows."""
     budget = request.expert_budget(spec)
     if request.expert_allocation:
         widths = read_widths(Path(request.expert_allocation), spec, budget)
     else:
         assert budget
         assert spec.moe
-        widths = [evenly(number, spec.moe.num_experts, budget.bits) for number in range(len(spec.layers))]
-    return {name: each for number, own in enumerate(widths) for name, each in layer_plan(spec, number, own).items()}
+        widths = [evenly(layer, spec.moe.num_experts, budget.bits) for layer in range(len(spec.layers))]
+    return {name: each for layer, bits in enumerate(widths) for name, each in layer_plan(spec, layer, bits).items()}
 
 
 def _budget(request: Request, spec: ModelSpec) -> Budget | None:
-    """A tenant's own tables are always int8. Without calibration nothing tells what fewer bits would cost."""
+    """Return the budget for --bits, or None."""
+    # Embedding and head stay int8 with tenants, whose copies are int8, or with no calibration to price fewer bits.
     pins_tables = bool(request.tenants or not request.calibration)
     return Budget(partial(new_model, request, spec), request.bits, pins_tables) if request.bits else None
 
 
 def _calibrated(request: Request, source: Source, spec: ModelSpec, writer: Callable[[], Path]) -> Calibration:
-    """Its codes serve every backend and layout."""
+    """Return the calibration, running or resuming it unless it is cached. Its codes serve every backend and layout."""
     tokenizer = read_tokenizer(source.folder)
     file = None if request.calibration == AUTO else Path(str(request.calibration))
     tokens = text.from_file(file, tokenizer, spec) if file else None
     if tokens is None:
-        words = keying.writer_inputs(tokenizer, read_text_settings(source.folder, tokenizer, request.row))
+        text_key = keying.writer_inputs(tokenizer, read_text_settings(source.folder, tokenizer, request.row))
     else:
-        words = tokens.tolist()
+        text_key = tokens.tolist()
     rounding = keying.Rounding(
         request.quantization,
         limits=(request.bits, bool(request.tenants), list(request.rules(spec))) if request.bits else None,
@@ -118,26 +123,21 @@ def _calibrated(request: Request, source: Source, spec: ModelSpec, writer: Calla
     def make(folder: Path) -> None:
         check_disk(folder)
         checkpoint = source.checkpoint()
-        is_tied = spec.tie_word_embeddings and not checkpoint.has_own_head(spec.vocab_size, spec.hidden_size)
-        settled = replace(spec, tie_word_embeddings=is_tied)
+        settled = replace(spec, tie_word_embeddings=checkpoint.is_tied(spec))
         journal = Journal(folder, weights.check_unchanged)
 
         def passages() -> Tensor:
             return text.written(writer(), spec, journal) if tokens is None else tokens
 
         say("Calibrating is done once. If it is stopped it goes on where it was, and --calibration none skips it.")
-        models, tensors = partial(new_model, request, settled), CheckpointTensors(settled, checkpoint)
+        models = partial(new_model, request, settled)
+        tensors = CheckpointTensors(settled, checkpoint)
         calibrate(models, tensors, passages, _budget(request, settled) or rounding.given, rounding.for_experts, journal)
 
-    entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, spec, words, rounding)
+    entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, spec, text_key, rounding)
+    options = {name: getattr(request, name) for name in _LISTED_OPTIONS}
+    options["quantization"] = None if request.quantization == MIXED else request.quantization
     with store.locked(entry):
         migration.adopt(entry, source, spec, request.row, file, rounding)
-        provenance.add(entry, source.name, _calibration_options(request))
+        provenance.add(entry, source.name, " ".join(flags(options)))
     return Calibration(store.part(entry, make, resumes=True))
-
-
-def _calibration_options(request: Request) -> str:
-    """Return the options that `ingot cache list` shows beside a calibration."""
-    names = ("calibration", "bits", "expert_bits", "expert_allocation", "expert_rule")
-    options = {name: getattr(request, name) for name in names}
-    return " ".join(flags(options | {"quantization": None if request.quantization == MIXED else request.quantization}))

@@ -1,8 +1,8 @@
-"""What an export was asked for. It names its build without the network or torch, so a cache hit is quick."""
+"""The options of an export. They name its build without the network or torch, so a cache hit is quick."""
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from runtime.system.digests import file_state
 
 AUTO = "auto"
 _REVISION_DIGITS = 10
+_CHECKPOINT_FILES = (".json", ".jinja", ".safetensors", ".bin", ".pt", ".pkl", *keys.SLOW_TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,14 @@ class Request:
         return layer_budget(self.expert_bits, spec.moe.num_experts, rule) if self.expert_bits and spec.moe else None
 
     def rules(self, spec: ModelSpec) -> dict[str, list[Rule]]:
-        """Only their names shape the weights and the module."""
+        """Return the sparsity rules by Linear. Only the Linears' names shape the weights and the module."""
         return self.thresholds.by_linear(spec) if self.thresholds else {}
 
     def build_folder(self, revision: str | None) -> Path:
         return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)
 
     def cached_folder(self) -> Path | None:
-        """For a hub model, that of the revision which was last downloaded here, or else the newest that was built."""
+        """Return where a cached build would be: for a hub model, at the last revision downloaded, or else built."""
         if self.row.is_local:
             return self.build_folder(None)
         from huggingface_hub.constants import HF_HUB_CACHE
@@ -69,22 +70,18 @@ class Request:
 
     @cached_property
     def _stem(self) -> str:
-        paths = [
-            Path(each or "") for each in (self.row.hf_model_name, self.draft, self.calibration, self.expert_allocation)
-        ]
-        state = [_state(each) for each in paths if each.is_absolute()]
-        options = [self.quantization, self.precision, self.random_weights, self.weights_file, self.tenants, self.draft]
-        options += [self.thresholds and self.thresholds.text, self.calibration, self.bits]
-        options += [self.expert_bits, self.expert_allocation, self.expert_rule, self.pruning and self.pruning.text]
-        key, name = keys.key(self.row, state, self.target, options, keys.builder()), paths[0].name[:80]
-        name, weights = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII), weight_format(self.quantization, self.precision)
-        return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{key}"
+        """The build's name without its revision. Its key covers every option and the state of every local input."""
+        options = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "artifacts"}
+        options |= {name: options[name].text for name in ("thresholds", "pruning") if options[name]}
+        inputs = (self.row.hf_model_name, self.draft, self.calibration, self.expert_allocation)
+        states = [_state(Path(each)) for each in inputs if each and Path(each).is_absolute()]
+        name = re.sub(r"[^\w.-]+", "_", Path(self.row.hf_model_name).name[:80], flags=re.ASCII)
+        weights = weight_format(self.quantization, self.precision)
+        return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{keys.key(options, states, keys.builder())}"
 
 
 def _state(path: Path) -> object:
     if path.is_dir():
-        return keys.folder_state(
-            path, (".json", ".jinja", ".safetensors", ".bin", ".pt", ".pkl", *keys.SLOW_TOKENIZER_FILES)
-        )
+        return keys.folder_state(path, _CHECKPOINT_FILES)
     split = re.search(r"-of-\d+\.gguf$", path.name)
     return keys.folder_state(path.parent, [split[0]]) if split else file_state(path)

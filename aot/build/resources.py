@@ -1,4 +1,4 @@
-"""Tells, before the long work starts, if a build will not fit on the disk or in memory."""
+"""Checks that a build will fit on the disk and in memory, before the long work starts."""
 
 import math
 import shutil
@@ -13,17 +13,17 @@ from runtime.format.layout import GROUP, STRIP
 from runtime.system import hardware
 from runtime.system.errors import IngotError
 
-_USUAL_CONTEXT = 4096
-_SPARE = 50 * 2**20  # For the MLIR, the vmfb and the tokenizer.
+_TYPICAL_CONTEXT = 4096
+_SPARE_BYTES = 50 * 2**20  # For the MLIR, the vmfb and the tokenizer.
 
 
 def check_memory(model: Decoder, target: Target, max_tokens: int) -> None:
-    """Only a warning, since the build may be for another machine."""
+    """Warn if the build would not run here. That is no error, since it may be for another machine."""
     device = next(iter(hardware.devices(target.backend)), None)
     memory, owner = (device.memory, device.address) if device and device.memory else (hardware.host_memory(), "cpu")
-    tokens = min(max_tokens, _USUAL_CONTEXT)
-    cache = tokens * model.spec.kv_numbers_per_token * model.cache_dtype.itemsize
-    if (needed := sum(model.sizes.values()) + cache) > memory:
+    tokens = min(max_tokens, _TYPICAL_CONTEXT)
+    needed = sum(model.sizes.values()) + tokens * model.spec.kv_numbers_per_token * model.cache_dtype.itemsize
+    if needed > memory:
         say(
             f"warning: with a cache of {tokens} tokens this build needs {readable_size(needed)} of memory to run,"
             f" and {owner} here has {readable_size(memory)}. Use int4, a smaller model, or fewer --cache-slots."
@@ -31,9 +31,10 @@ def check_memory(model: Decoder, target: Target, max_tokens: int) -> None:
 
 
 def check_disk(model: Decoder, folder: Path, source: Source | None, copies: int = 1) -> None:
-    """The packed weights' size is certain, so too little room for them is a refusal. A download's is an estimate."""
+    """Refuse a build whose packed weights do not fit. Only warn about a download, whose size is an estimate."""
     saved = sum(path.stat().st_size for path in folder.glob("*.safetensors"))  # By a calibration that was stopped.
-    needed, free = copies * sum(model.sizes.values()) + _SPARE - saved, shutil.disk_usage(folder).free
+    needed = copies * sum(model.sizes.values()) + _SPARE_BYTES - saved
+    free = shutil.disk_usage(folder).free
     if needed > free:
         raise IngotError(
             f"This build needs {readable_size(needed)} of disk, and the cache's has {readable_size(free)} free."
@@ -42,8 +43,9 @@ def check_disk(model: Decoder, folder: Path, source: Source | None, copies: int 
     if source and source.revision:
         blocks = (math.prod(each.blocks) for each in model.matrices.values())
         download = 2 * STRIP * GROUP * sum(blocks) - sum(path.stat().st_size for path in source.folder.iterdir())
-        shared = folder.stat().st_dev == source.folder.stat().st_dev
-        if download > (left := shutil.disk_usage(source.folder).free - needed * shared):
+        is_same_disk = folder.stat().st_dev == source.folder.stat().st_dev
+        left = shutil.disk_usage(source.folder).free - (needed if is_same_disk else 0)
+        if download > left:
             say(
                 f"warning: the download is about {readable_size(download)}, and only {readable_size(left)} of disk is"
                 " left for it. Make room, or set HF_HOME to a folder on another disk."

@@ -12,22 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOST_OPCODES = 5_000_000  # A tensor takes about 40.
-_LARGEST_TUPLE = 1000  # With all that is in it. As a key it is hashed, and that recurses without a limit.
-_KEEPING = ("DUP", "BUILD", "APPENDS", "SETITEMS", "ADDITEMS")  # These leave their first operand on the stack.
+_MAX_OPCODES = 5_000_000  # A tensor takes about 40.
+_MAX_TUPLE_SIZE = 1000  # With all that is in it. As a key it is hashed, and that recurses without a limit.
+_IN_PLACE_OPCODES = ("DUP", "BUILD", "APPENDS", "SETITEMS", "ADDITEMS")  # These leave their first operand on the stack.
 _OLD_FORMAT_PICKLES = 5  # They come before the tensors' bytes.
 
 
 def check_pickle(file: Any, size: int) -> None:
-    """Follows the next pickle's stack, with each object's number of parts in its place. Raises any Exception."""
-    stacks, memo = [list[int]()], dict[int, int]()
+    """Simulate the next pickle's stack, with each object's size in its place. A refusal may be any Exception."""
+    stacks: list[list[int]] = [[]]
+    memo: dict[int, int] = {}
     for count, (code, argument, _) in enumerate(pickletools.genops(file)):
-        if count > _MOST_OPCODES or "bytearray" in str(argument if code.name == "GLOBAL" else ""):
+        if count > _MAX_OPCODES or "bytearray" in str(argument if code.name == "GLOBAL" else ""):
             raise ValueError("it is too large")
         if code.name == "MARK":
             stacks.append([])
         elif "PUT" in code.name or code.name == "MEMOIZE":
-            if (index := len(memo) if argument is None else int(argument)) > size:  # Room is made up to it.
+            index = len(memo) if argument is None else int(argument)
+            if index > size:  # The unpickler allocates its memo up to the index.
                 raise ValueError("it is damaged")
             memo[index] = stacks[-1][-1]
         elif "GET" in code.name:
@@ -37,9 +39,10 @@ def check_pickle(file: Any, size: int) -> None:
             taken = stacks.pop() if pickletools.markobject in before else []
             singles = before.index(pickletools.markobject) if pickletools.markobject in before else len(before)
             taken += [stacks[-1].pop() for _ in range(singles)]
-            if (parts := 1 + sum(taken) if "TUPLE" in code.name else 1) > _LARGEST_TUPLE:
+            parts = 1 + sum(taken) if "TUPLE" in code.name else 1
+            if parts > _MAX_TUPLE_SIZE:
                 raise ValueError("it is nested too deeply")
-            stacks[-1] += [taken[-1] if code.name in _KEEPING else parts] * len(code.stack_after)
+            stacks[-1] += [taken[-1] if code.name in _IN_PLACE_OPCODES else parts] * len(code.stack_after)
 
 
 def check_old_format(file: Any, size: int) -> None:
@@ -48,7 +51,7 @@ def check_old_format(file: Any, size: int) -> None:
 
 
 def check_saved(path: Path) -> None:
-    """Of a file from `torch.save`, which compresses nothing. Mapped, compressed bytes would be taken for numbers."""
+    """Check a `torch.save` file. It must not be compressed: once mapped, those bytes would be taken for numbers."""
     with path.open("rb") as file:
         if file.read(4) != b"PK\3\4":
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
@@ -63,9 +66,9 @@ def check_saved(path: Path) -> None:
                         check_pickle(data.read(), member.file_size)
 
 
-def plain_tensors(held: Any, path: Path) -> dict[str, Tensor]:
-    """Those of a dict from that file. Each must have a name, and all of its numbers there. Raises any Exception."""
-    tensors = {name: each.detach() for name, each in held.items() if isinstance(each, Tensor)}
+def plain_tensors(loaded: Any, path: Path) -> dict[str, Tensor]:
+    """Return the tensors in a dict from that file. Unless each is named, dense and whole, raise any Exception."""
+    tensors = {name: each.detach() for name, each in loaded.items() if isinstance(each, Tensor)}
     size = path.stat().st_size
     for name, each in tensors.items():
         is_dense = each.layout == torch.strided and each.is_cpu and not (each.is_quantized or each.is_nested)

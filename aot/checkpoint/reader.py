@@ -2,9 +2,9 @@
 
 import zipfile
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from safetensors import safe_open
@@ -24,23 +24,24 @@ class Origin(NamedTuple):
 
     label: str
     bits: float  # Per weight, with its scales.
-    form: Format | None  # Ours for these codes, if one holds them.
-    order: tuple[int, ...] | None = None  # In which the inputs must come for that, if not their own.
+    form: Format | None  # Our format for these codes, if one can represent them.
+    order: tuple[int, ...] | None = None  # The permutation of the inputs which that needs, for GPTQ's act-order.
 
 
 class Checkpoint:
-    """A checkpoint of floats. Its quantized subclasses give floats too, and also their codes."""
+    """The tensors of a float checkpoint. Subclasses for quantized ones give floats too, and also their codes."""
 
-    has_f16_tables = False  # Beside codes. Then they stay so, since rounding an embedding can change a token's experts.
+    has_f16_tables = False  # If so they stay f16 beside the codes: rounding an embedding can change a token's experts.
 
-    def __init__(self, files: dict[Path, list[str]]) -> None:
+    def __init__(self, files: dict[Path, list[str]], names: list[str] | None = None) -> None:
+        """`files` has what an index lists in each file. A subclass that opens its file itself gives its `names`."""
         self._folder = next(iter(files)).parent
         self._last_pickle: dict[Path, dict[str, Tensor]] = {}
-        self._fused: dict[str, tuple[str, slice]] = {}  # The stored tensor that holds one, and its rows there.
-        held = {path: self._names(path) for path in files}
-        self._files = {name: path for path, names in held.items() for name in names}
+        self._views: dict[str, tuple[str, Any]] = {}  # The stored tensor behind a name, and any index into it.
+        found = {path: self._names(path) if names is None else names for path in files}
+        self._files = {name: path for path in files for name in found[path]}
         for path, listed in files.items():
-            if missing := set(listed).difference(held[path]):
+            if missing := set(listed).difference(found[path]):
                 raise BadFile(f"{path} lacks {min(missing)}, which the index says is in it. Download it again.")
             self._files |= dict.fromkeys(listed, path)
         self._unread = {name for name in self._files if ".layers." in f".{name}" and not name.endswith(".inv_freq")}
@@ -52,98 +53,102 @@ class Checkpoint:
         return iter(self._files)
 
     def stored(self, name: str) -> Tensor:
-        """A tensor of any shape and type."""
+        """Return a tensor without checking its shape or type."""
         if name not in self._files:
             raise BadFile(f"The checkpoint in {self._folder} has no tensor {name}. Does config.json belong to it?")
         self.pass_over(name)
-        whole, rows = self._fused.get(name, (name, None))
-        return self._load(name) if rows is None else torch.atleast_1d(self._load(whole))[rows]
+        whole, index = self._views.get(name, (name, None))
+        return self._load(whole) if index is None else torch.atleast_1d(self._load(whole))[index]
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """Return a float tensor of this shape, in its stored type."""
+        tensor = self.stored(name)
+        if tuple(tensor.shape) != shape or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise BadFile(
+                f"{name} in {self._files[name]} is {tensor.dtype} {list(tensor.shape)}, but config.json calls for"
+                f" f32, f16 or bf16 {list(shape)}. Does config.json belong to these weights?"
+            )
+        return tensor
 
     def origin(self, name: str) -> Origin | None:
         """Return how a matrix is quantized, or None if it is stored as floats."""
-        return self._origin(self._fused[name][0] if name in self._fused else name)
+        return self._quant_info(self._views[name][0] if name in self._views else name)
 
     def coded(self, name: str, form: Format, *shape: int) -> Coded:
-        """Return a matrix's codes in the format of its origin, with its inputs in the origin's order."""
+        """Return a matrix's codes, in the format and the order of inputs that `quant_info` gives."""
         self.pass_over(name)
-        whole, rows = self._fused.get(name, (name, slice(None)))
-        coded = self._coded(whole, form).rows(rows)
-        if coded.codes.shape != shape:
-            self.read(name, *shape)  # Which says why.
-        return coded
+        whole, rows = self._views.get(name, (name, slice(None)))
+        matrix = self._load_quantized(whole, form).rows(rows)
+        if matrix.codes.shape != shape:
+            self.read(name, *shape)  # This raises the error.
+        return matrix
+
+    def table(self, name: str, spec: ModelSpec) -> Tensor:
+        """Return the embedding or the LM head."""
+        return self.read(self.table_name(name, spec), spec.vocab_size, spec.hidden_size)
+
+    def table_name(self, name: str, spec: ModelSpec) -> str:
+        """Return the name that a table is stored under. A tied checkpoint may keep its one table under either."""
+        return name if name in self or not spec.tie_word_embeddings else HEAD if name == EMBEDDING else EMBEDDING
+
+    def outer(self, name: str, spec: ModelSpec) -> Tensor:
+        """Return a tensor of a Linear outside the layers, by our name for it. A draft head has more of those."""
+        return self.table(HEAD if name == HEAD else EMBEDDING, spec)
+
+    def is_tied(self, spec: ModelSpec) -> bool:
+        """Whether the config ties the LM head and the weights agree. Many tied checkpoints store the table twice."""
+        if spec.tie_word_embeddings and EMBEDDING in self and HEAD in self:
+            return torch.equal(self.table(EMBEDDING, spec), self.table(HEAD, spec))
+        return spec.tie_word_embeddings
 
     def split_fused(self, spec: ModelSpec) -> None:
         """Offer the parts of each `qkv_proj` and `gate_up_proj` under the names of separate projections."""
         for stage in spec.matrices.values():
             *firsts, last = stage.projections
             whole = f"{last.rpartition('.')[0]}.{stage.module.rpartition('.')[2]}.weight"
-            if not firsts or whole not in self:
-                continue
-            starts = [0, *accumulate(stage.projections[name] for name in firsts)]
-            # The last part takes all that is left, so that `read` notices a tensor that is too long.
-            for name, start, stop in zip(stage.projections, starts, [*starts[1:], None], strict=True):
-                self._add_part(f"{name}.weight", whole, slice(start, stop))
-                self._files[f"{name}.weight"] = self._files[whole]
-            self.pass_over(whole)
+            if firsts and whole in self:
+                cuts = accumulate(stage.projections[name] for name in firsts)
+                # The last part takes all that is left, so that `read` notices a tensor that is too long.
+                for name, rows in zip(stage.projections, pairwise([0, *cuts, None]), strict=True):
+                    self._add_view(f"{name}.weight", whole, slice(*rows))
 
     def pass_over(self, *names: str) -> None:
-        """They count as read."""
         self._unread.difference_update(names)
 
-    def _add_part(self, name: str, whole: str, rows: slice) -> None:
-        self._fused[name] = whole, rows
-
-    def _origin(self, name: str) -> Origin | None:
-        return None
-
-    def _coded(self, name: str, form: Format) -> Coded:
-        raise NotImplementedError
-
-    def _load(self, name: str) -> Tensor:
-        """Files are reopened each time, so what was read does not stay mapped."""
-        if (path := self._files[name]).suffix != ".safetensors":
-            return self._unpickle(path)[name].detach()
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor in its stored type."""
-        tensor, path = self.stored(name), self._files[name]
-        if tuple(tensor.shape) != shape or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise BadFile(
-                f"{name} in {path} is {tensor.dtype} {list(tensor.shape)}, but config.json calls for"
-                f" f32, f16 or bf16 {list(shape)}. Does config.json belong to these weights?"
-            )
-        return tensor
-
-    def table(self, name: str, spec: ModelSpec) -> Tensor:
-        """The embedding or the head."""
-        return self.read(self.table_name(name, spec), spec.vocab_size, spec.hidden_size)
-
-    def table_name(self, name: str, spec: ModelSpec) -> str:
-        """A tied checkpoint may keep its one table under either name."""
-        return name if name in self or not spec.tie_word_embeddings else HEAD if name == EMBEDDING else EMBEDDING
-
-    def outer(self, name: str, spec: ModelSpec) -> Tensor:
-        """A tensor of one of our Linears that is outside the layers."""
-        return self.table(HEAD if name == HEAD else EMBEDDING, spec)
-
-    def has_own_head(self, *shape: int) -> bool:
-        """Many tied checkpoints store the one table twice."""
-        names = (EMBEDDING, HEAD)
-        return all(name in self for name in names) and not torch.equal(*(self.read(name, *shape) for name in names))
-
     def check_all_read(self) -> None:
-        """A layer's tensor that the model has no place for would leave it writing plausible, wrong text."""
+        """Refuse a layer's tensor that the model has no place for: without it the text would be plausible but wrong."""
         if self._unread:
             raise BadFile(
                 f"The checkpoint in {self._folder} holds {min(self._unread)}, which its config.json has no place for."
                 " Does config.json belong to it?"
             )
 
+    def _add_derived(self, name: str, *sources: str) -> None:
+        """List a tensor that stands in for the stored ones that it is made from."""
+        self._files[name] = self._files[sources[0]]
+        self.pass_over(*sources)
+        self._unread.add(name)
+
+    def _add_view(self, name: str, whole: str, index: Any) -> None:
+        self._views[name] = whole, index
+        self._add_derived(name, whole)
+
+    def _quant_info(self, name: str) -> Origin | None:
+        return None
+
+    def _load_quantized(self, name: str, form: Format) -> Coded:
+        raise NotImplementedError
+
+    def _load(self, name: str) -> Tensor:
+        """Map a stored tensor. Its file is reopened each time, so what was read does not stay mapped."""
+        path = self._files[name]
+        if path.suffix != ".safetensors":
+            return self._unpickle(path)[name].detach()
+        with safe_open(path, "pt") as file:
+            return cast(Tensor, file.get_tensor(name))
+
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
-        """A zip file is mapped. One in torch's older format can only be read whole, so it is kept until the next."""
+        """Map a `torch.save` file. One in the older format can only be read whole, so it is kept until the next."""
         if zipfile.is_zipfile(path):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         if path not in self._last_pickle:

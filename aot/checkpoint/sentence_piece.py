@@ -12,15 +12,15 @@ from runtime.system.errors import first_line
 from runtime.system.files import BadFile, check_size
 
 SENTENCE_PIECE_FILE = "tokenizer.model"
-_MOST_BYTES = 100_000_000  # Gemma's, of 262,144 pieces, has 5 MB.
+_MAX_BYTES = 100_000_000  # Gemma's, of 262,144 pieces, has 5 MB.
 
 
-def merges_by_score(numbers: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
+def merges_by_score(vocab: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
     """Return BPE merges for pieces with these ids. SentencePiece first joins the pair whose piece scores highest."""
-    ranked = sorted(numbers, key=lambda piece: -scores[numbers[piece]])
-    lengths = sorted(set(map(len, numbers)))  # To try every cut of a long piece would take hours.
+    ranked = sorted(vocab, key=lambda piece: -scores[vocab[piece]])
+    lengths = sorted(set(map(len, vocab)))  # To try every cut of a long piece would take hours.
     cuts = ((piece[:at], piece[at:]) for piece in ranked for at in takewhile(len(piece).__gt__, lengths) if at)
-    return [(left, right) for left, right in cuts if left in numbers and right in numbers]
+    return [(left, right) for left, right in cuts if left in vocab and right in vocab]
 
 
 def read_sentence_piece(path: Path, settings: Mapping[str, Any], spellings: Mapping[int, str]) -> Tokenizer:
@@ -28,7 +28,7 @@ def read_sentence_piece(path: Path, settings: Mapping[str, Any], spellings: Mapp
     from sentencepiece import SentencePieceProcessor
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-    check_size(path, _MOST_BYTES, "which is too much for a tokenizer. Download it again.")
+    check_size(path, _MAX_BYTES, "which is too much for a tokenizer. Download it again.")
     data = path.read_bytes()
     try:
         processor = SentencePieceProcessor()
@@ -39,36 +39,35 @@ def read_sentence_piece(path: Path, settings: Mapping[str, Any], spellings: Mapp
             f"{path.parent} has no tokenizer.json, and its {path.name} cannot be read as SentencePiece's"
             f" ({first_line(error)}). Download it again, or put the model's tokenizer.json beside it."
         ) from error
-    start = processor.bos_id()
-    if start >= 0 and settings.get("add_bos_token", True):
-        opening = {"id": "bos", "ids": [start], "tokens": [tokenizer.id_to_token(start)]}
-        tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[opening])
+    bos = processor.bos_id()
+    if bos >= 0 and settings.get("add_bos_token", True):
+        tokenizer.post_processor = bos_processor(bos, tokenizer.id_to_token(bos))
     return tokenizer
 
 
 def _converted(proto: Any, is_legacy: bool, spellings: Mapping[int, str]) -> Tokenizer:
-    trainer, kinds = proto.trainer_spec, proto.SentencePiece
-    kept = {each.piece for number, each in enumerate(proto.pieces) if number not in spellings}
-    renamed = {number: spelling for number, spelling in spellings.items() if spelling not in kept}
-    pieces = [renamed.get(number, each.piece) for number, each in enumerate(proto.pieces)]
+    trainer = proto.trainer_spec
+    kinds = proto.SentencePiece
+    kept = {each.piece for index, each in enumerate(proto.pieces) if index not in spellings}
+    renamed = {index: spelling for index, spelling in spellings.items() if spelling not in kept}
+    pieces = [renamed.get(index, each.piece) for index, each in enumerate(proto.pieces)]
     scores = [each.score for each in proto.pieces]
     types = dict(zip(pieces, (each.type for each in proto.pieces), strict=True))
     unknown = next(piece for piece in pieces if types[piece] == kinds.UNKNOWN)
-    numbers = {piece: number for number, piece in enumerate(pieces)}
+    vocab = {piece: index for index, piece in enumerate(pieces)}
     model: BPE | Unigram
     if trainer.model_type == trainer.BPE:
-        merges = merges_by_score({piece: numbers[piece] for piece in pieces if types[piece] == kinds.NORMAL}, scores)
-        model = BPE(numbers, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback)
+        merges = merges_by_score({piece: vocab[piece] for piece in pieces if types[piece] == kinds.NORMAL}, scores)
+        model = BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback)
     elif trainer.model_type == trainer.UNIGRAM:
-        model = Unigram(list(zip(pieces, scores, strict=True)), numbers[unknown], trainer.byte_fallback)
+        model = Unigram(list(zip(pieces, scores, strict=True)), vocab[unknown], trainer.byte_fallback)
     else:
         raise ValueError("it is neither BPE nor unigram")
     tokenizer = Tokenizer(model)
     _set_spaces(tokenizer, proto.normalizer_spec, is_legacy)
-    whole = [piece for piece in pieces if types[piece] in (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)]
-    tokenizer.add_tokens(
-        [AddedToken(piece, special=types[piece] != kinds.USER_DEFINED, normalized=False) for piece in whole]
-    )
+    added = [piece for piece in pieces if types[piece] in (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)]
+    tokens = [AddedToken(piece, special=types[piece] != kinds.USER_DEFINED, normalized=False) for piece in added]
+    tokenizer.add_tokens(tokens)
     return tokenizer
 
 
@@ -85,6 +84,10 @@ def _set_spaces(tokenizer: Tokenizer, spec: Any, is_legacy: bool) -> None:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
     tokenizer.decoder = piece_decoder(spec.add_dummy_prefix)
+
+
+def bos_processor(bos: int, text: str | None) -> processors.PostProcessor:
+    return processors.TemplateProcessing("bos $A", special_tokens=[{"id": "bos", "ids": [bos], "tokens": [text]}])
 
 
 def piece_decoder(has_prefix_space: bool) -> decoders.Decoder:

@@ -1,4 +1,4 @@
-"""Where a checkpoint is: a folder or GGUF file of the user's, or a Hugging Face download of only the files needed."""
+"""Finds a checkpoint: a local folder or GGUF file, or a Hugging Face download of only the files needed."""
 
 from __future__ import annotations
 
@@ -39,17 +39,19 @@ class _Unreachable(IngotError):
 class Source:
     name: str
     folder: Path
-    revision: str | None  # None for a user's own.
-    gguf: GgufFile | None = None  # If so, the folder restates its settings.
+    revision: str | None  # None for a local checkpoint.
+    gguf: GgufFile | None = None  # With one, `folder` is temporary and restates its settings.
 
     @staticmethod
     def open(name: str, *more_files: str) -> Source:
         """Fetch all but the weights, so that a model can be refused before the long download."""
         if Path(name).is_absolute() and Path(name).is_file():
             from aot.checkpoint.gguf_file import GgufFile
+            from aot.checkpoint.gguf_settings import write_settings
 
             with disk.writing(Path(tempfile.gettempdir()), OTHER_TEMP):
-                return Source(name, (file := GgufFile(Path(name))).write_settings(), None, file)
+                file = GgufFile(Path(name))
+                return Source(name, write_settings(file), None, file)
         if Path(name).is_absolute():
             return Source(name, Path(name), None)
         with _explained(name):
@@ -61,14 +63,11 @@ class Source:
 
     @property
     def identity(self) -> object:
-        """Of the weights alone, so that a new template or tokenizer does not have them packed again."""
+        """A cache key for the weights alone, so that a new template or tokenizer does not have them packed again."""
         if self.gguf:
             return self.name, [file_state(path) for path in self.gguf.paths]
-        return (
-            self.name,
-            self.revision or folder_state(self.folder, (".safetensors", ".bin", ".pt", _INDEX)),
-            self.packing,
-        )
+        state = self.revision or folder_state(self.folder, (".safetensors", ".bin", ".pt", _INDEX))
+        return self.name, state, self.packing
 
     @property
     def quantized_as(self) -> str | None:
@@ -80,25 +79,22 @@ class Source:
 
     def checkpoint(self) -> Checkpoint:
         """Open the weights, downloading them first if need be."""
-        checkpoint = self._stored_checkpoint()
-        if family_of(self.folder).fused_projections:
-            checkpoint.split_fused(read_spec(self.folder, self.name))
-        return checkpoint
+        from aot.checkpoint import mcmoe, packed, reader, stacked
 
-    def _stored_checkpoint(self) -> Checkpoint:
+        spec = read_spec(self.folder, self.name)
         if self.gguf:
             from aot.checkpoint.gguf_weights import GgufCheckpoint
 
-            return GgufCheckpoint(self.gguf)
-        from aot.checkpoint import mcmoe, packed, stacked
-        from aot.checkpoint.reader import Checkpoint
-
-        if self._is_mcmoe:
-            return mcmoe.McMoeCheckpoint(self.folder / MCMOE_FILE)
-        if self.packing:
-            return packed.PackedCheckpoint(self.weight_files(), self.packing)
-        has_experts = read_spec(self.folder, self.name).moe
-        return (stacked.StackedCheckpoint if has_experts else Checkpoint)(self.weight_files())
+            checkpoint: Checkpoint = GgufCheckpoint(self.gguf)
+        elif self._is_mcmoe:
+            checkpoint = mcmoe.McMoeCheckpoint(self.folder / MCMOE_FILE)
+        elif self.packing:
+            checkpoint = packed.PackedCheckpoint(self.weight_files(), self.packing)
+        else:
+            checkpoint = (stacked.StackedCheckpoint if spec.moe else reader.Checkpoint)(self.weight_files())
+        if family_of(self.folder).fused_projections:
+            checkpoint.split_fused(spec)
+        return checkpoint
 
     @property
     def _is_mcmoe(self) -> bool:
@@ -123,7 +119,7 @@ class Source:
         return [self.folder / MCMOE_FILE] if self._is_mcmoe else list(self.weight_files())
 
     def weight_files(self) -> dict[Path, list[str]]:
-        """Each file, with the tensors that an index says it holds.
+        """Return each weight file, with the tensors that an index says it holds.
 
         The order is transformers': safetensors before pickles, and a single file before an index. Once the hub proves
         to be out of reach, the first kind that is wholly downloaded is taken.
@@ -142,14 +138,15 @@ class Source:
         )
 
     def _shards(self, index: Path) -> dict[Path, list[str]]:
-        places, shards = read_json(index).get("weight_map"), {}
-        if not places or not isinstance(places, dict):
+        weight_map = read_json(index).get("weight_map")
+        if not weight_map or not isinstance(weight_map, dict):
             raise IngotError(f"{index} has no weight_map. Download it again.")
-        for name in sorted(set(map(str, places.values()))):
+        shards = {}
+        for name in sorted(set(map(str, weight_map.values()))):
             is_name = Path(name).name == name and name.isprintable() and len(name.encode()) < 256
-            if not (is_name and (shard := self._fetch(name))):
+            if not (is_name and self._fetch(name)):
                 raise BadFile(f"{index} lists the shard {name}, which is not beside it. Download it again.")
-            shards[shard] = [tensor for tensor, place in places.items() if place == name]
+            shards[self.folder / name] = [tensor for tensor, file in weight_map.items() if file == name]
         return shards
 
     def _fetch(self, name: str) -> Path | None:
@@ -161,8 +158,8 @@ class Source:
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
-    """Our own words replace the client's, which are long and can quote request headers."""
-    page, log_in = f"https://huggingface.co/{name}", "run `hf auth login` or set HF_TOKEN"
+    """Turn the hub client's errors into ours. Its messages are long and can quote request headers."""
+    get_access = f"at https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
     try:
         with disk.writing(Path(constants.HF_HUB_CACHE), "Make room, or set HF_HOME to a folder on another disk."):
             yield
@@ -174,11 +171,11 @@ def _explained(name: str) -> Iterator[None]:
         reply = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
         status = reply.response.status_code if isinstance(reply, errors.HfHubHTTPError) else None
         if isinstance(reply, errors.GatedRepoError):
-            message = f"{name} is gated. Accept its licence at {page}, then {log_in}."
+            message = f"{name} is gated. Accept its licence {get_access}"
         elif status in (401, 403, 404):
             message = (
                 f"Hugging Face does not offer {name} (HTTP {status}). Check the spelling. If the model is gated or"
-                f" private, ask for access at {page}, then {log_in}."
+                f" private, ask for access {get_access}"
             )
         elif isinstance(error, OSError) and error.filename:
             raise  # The disk's fault, not the network's.

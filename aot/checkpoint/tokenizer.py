@@ -28,18 +28,18 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         return None
     config = TokenizerConfig(folder)
     tokenizer = read_tokenizer_file(folder)
-    is_converted = tokenizer is None
     if tokenizer is None:
         spellings = {token: each.content for token, each in config.listed_tokens().items()}
         tokenizer = read_sentence_piece(folder / SENTENCE_PIECE_FILE, config.settings, spellings)
     config.apply_class(tokenizer)
-    config.add_tokens(tokenizer, match_raw_text=is_converted)
+    config.add_tokens(tokenizer, match_raw_text=config.is_converted)
     return tokenizer
 
 
 def read_tokenizer_file(folder: Path) -> Tokenizer | None:
     """Return the folder's tokenizer.json as it is, without what the files beside it change."""
-    if not (path := folder / TOKENIZER_FILE).is_file():
+    path = folder / TOKENIZER_FILE
+    if not path.is_file():
         return None
     text = read_text(path)
     try:
@@ -75,8 +75,9 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
             if type(each) is not int:
                 raise BadFile(f"{path}: eos_token_id is {ids!r}. Set it to a token id or a list of them.")
             stops.add(each)
-    if tokenizer and (end := tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
-        stops.add(end)
+    eos = tokenizer.token_to_id(special.get("eos_token", "")) if tokenizer else None
+    if eos is not None:
+        stops.add(eos)
     template = _template(config) or row.chat_template
     text = TextSettings(template, special, sorted(stops), row.system_prompt, read_sampling(folder) | row.sampling)
     vocab_size = read_json(folder / "config.json", optional=True).get("vocab_size")
@@ -86,20 +87,18 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
 
 
 def _template(config: TokenizerConfig) -> str | None:
-    """Some models have a second template for chats with tools. The two become one."""
-
-    def read(value: object) -> str:
-        if not isinstance(value, str):
-            raise config.damaged("chat_template")
-        return value
-
-    folder, given = config.folder, config.settings.get("chat_template")
-    entries = given if isinstance(given, list) else [{"name": "default", "template": given}] * bool(given)
-    pairs = ([isinstance(each, dict) and each.get(field) for field in ("name", "template")] for each in entries)
-    named = {read(name): read(text) for name, text in pairs if text is not None}
+    """Return the chat template. If the model has a second one for chats with tools, the two become one."""
+    given = config.settings.get("chat_template") or []
+    named = {}
+    for entry in given if isinstance(given, list) else [{"name": "default", "template": given}]:
+        match entry:
+            case {"name": str(name), "template": str(text)}:
+                named[name] = text
+            case _ if not isinstance(entry, dict) or entry.get("template") is not None:
+                raise config.damaged("chat_template")
     for name, file in [("default", "chat_template.jinja"), ("tool_use", TOOL_TEMPLATE_FILE)]:
-        if (folder / file).is_file():
-            named[name] = read_text(folder / file)
+        if (config.folder / file).is_file():
+            named[name] = read_text(config.folder / file)
     if not (named.get("default") and named.get("tool_use")):
         return named.get("default")
     # Jinja drops the line break that ends a template, and the one that follows a tag.

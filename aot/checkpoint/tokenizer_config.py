@@ -12,7 +12,7 @@ from runtime.system.files import BadFile, read_json
 
 SETTINGS_FILE, ADDED_FILE = "tokenizer_config.json", "added_tokens.json"
 _NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_USUAL_NAMES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _FLAGS = ("lstrip", "rstrip", "normalized", "single_word", "special")
 
 
@@ -22,6 +22,8 @@ class TokenizerConfig:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.settings = read_json(folder / SETTINGS_FILE, optional=True)
+        self.is_converted = (folder / SENTENCE_PIECE_FILE).is_file() and not (folder / TOKENIZER_FILE).is_file()
+        self._is_llama_class = self.settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
         self._is_legacy = self.settings.get("added_tokens_decoder") is None
         older = read_json(folder / "special_tokens_map.json", optional=True)
         sources = (self.settings, older) if self._is_legacy else (older, self.settings)
@@ -30,9 +32,8 @@ class TokenizerConfig:
     def named_tokens(self, tokenizer: Tokenizer | None) -> dict[str, AddedToken]:
         """Return the special tokens that have a name, such as `bos_token`."""
         named = {name: self._token(self._fields[name], name, special=True) for name in _NAMES if name in self._fields}
-        is_converted = (self.folder / SENTENCE_PIECE_FILE).is_file() and not (self.folder / TOKENIZER_FILE).is_file()
-        if tokenizer and (is_converted or self._names_llama_class()):
-            for name, spelling in _USUAL_NAMES.items():
+        if tokenizer and (self.is_converted or self._is_llama_class):
+            for name, spelling in _LLAMA_TOKENS.items():
                 if name not in named and name not in self.settings and tokenizer.token_to_id(spelling) is not None:
                     named[name] = AddedToken(spelling, special=True)
         return named
@@ -77,7 +78,7 @@ class TokenizerConfig:
 
         It has no normalizer, under which `</s>` would be a token only after a space if it is marked `normalized`.
         """
-        if not (self._names_llama_class() and family_of(self.folder).follows_tokenizer_class):
+        if not (self._is_llama_class and family_of(self.folder).follows_tokenizer_class):
             return
         if isinstance(tokenizer.decoder, decoders.ByteLevel) or not isinstance(tokenizer.model, models.BPE):
             return
@@ -92,9 +93,6 @@ class TokenizerConfig:
     def damaged(self, what: str) -> BadFile:
         return BadFile(f"The tokenizer's settings in {self.folder} have a damaged {what}. Download them again.")
 
-    def _names_llama_class(self) -> bool:
-        return self.settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-
     def _special_tokens(self, tokenizer: Tokenizer | None) -> list[AddedToken]:
         extra = self._fields.get("extra_special_tokens") or self._fields.get("additional_special_tokens") or []
         if not isinstance(extra, list | dict):
@@ -104,7 +102,7 @@ class TokenizerConfig:
         return [*self.named_tokens(tokenizer).values(), *unnamed]
 
     def _token(self, value: Any, what: str, **forced: bool) -> AddedToken:
-        """A token is written as its text, or as an object with that and its flags."""
+        """Parse a token, which is written as its text, or as an object with that and its flags."""
         fields = value if isinstance(value, dict) else {"content": value}
         flags = {name: fields[name] for name in _FLAGS if name in fields} | forced
         try:

@@ -1,19 +1,19 @@
 """Weight formats, and the one memory layout that every target reads.
 
-A matrix `[out, in]` is cut into blocks of 16 rows (a strip) by 32 inputs (a group). Inside a block the rows are
+A matrix `[out, in]` is cut into blocks of 16 rows (a row block) by 32 inputs (a group). Inside a block the rows are
 interleaved, so a vector lane belongs to one row and a matmul never needs a horizontal sum.
 
     bits      weight                                      scales
-    1 to 6    uint8 [strips, groups, bits, 16, 4]         f16 [strips, runs, 16]
-    8         int8  [strips, groups, 8, 16, 4]            f16 [strips, runs, 16]
-    f16, f32  float [strips, groups, 32, 16, 1]           none
+    1 to 6    uint8 [row blocks, groups, bits, 16, 4]     f16 [row blocks, scale groups, 16]
+    8         int8  [row blocks, groups, 8, 16, 4]        f16 [row blocks, scale groups, 16]
+    f16, f32  float [row blocks, groups, 32, 16, 1]       none
 
-Four neighbouring inputs are a word. Input `4j + i` of row `r` is in the bytes `weight[s, g, :, r, i]`, at the bits that
-`Format.places[j]` gives. A weight's value is `levels[code] * scale`, and a run of one or more groups shares a scale.
-In a format with zeros there are twice as many scales: each run's are followed by its zeros.
+Four neighbouring inputs are a word. Input `4j + i` of row `r` is in the bytes `weight[b, g, :, r, i]`, at the bits that
+`Format.bit_fields[j]` gives. A weight's value is `levels[code] * scale`. A scale group is one or more groups that share
+their qparams: a scale and, in some formats, a zero. `scales` is then twice as long, with each zero after its scale.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -28,7 +28,7 @@ WORDS = GROUP // 4
 
 
 class Zero(StrEnum):
-    """Files have both kinds, and f16 cannot turn one into the other exactly."""
+    """How a format shifts its levels. Checkpoints have both kinds, and f16 cannot turn one into the other exactly."""
 
     NONE = ""
     POINT = "zero"  # (level - zero) * scale
@@ -36,79 +36,55 @@ class Zero(StrEnum):
 
 
 class Place(NamedTuple):
-    """Some of a code's bits."""
+    """Where some of a code's bits are stored in a block."""
 
     vector: int
-    start: int  # In the byte,
+    start: int  # The lowest bit's position in the byte.
     size: int
-    at: int  # and in the code.
+    at: int  # Its position in the code.
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Format:
+    """A way to store weights: the width of a code, the values that codes stand for, and how those are scaled."""
+
     name: str
     bits: int
     levels: tuple[int, ...] = ()  # The rising int8 values that a code of under 8 bits indexes.
     zero: Zero = Zero.NONE
-    span: int = 1  # Groups in a run.
+    span: int = 1
 
-    @property
-    def quantized(self) -> bool:
-        return self.bits <= 8
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return {8: torch.int8, 16: torch.float16, 32: torch.float32}.get(self.bits, torch.uint8)
-
-    @property
-    def block_shape(self) -> tuple[int, int, int]:
-        return (self.bits, STRIP, 4) if self.quantized else (GROUP, STRIP, 1)
-
-    @property
-    def numbers(self) -> int:
-        """Of f16, for each row's run."""
-        return 2 if self.zero else 1
-
-    @property
-    def bits_per_weight(self) -> float:
-        return self.bits + self.quantized * 16 * self.numbers / (self.span * GROUP)
-
-    @property
-    def values(self) -> tuple[int, ...]:
-        """All that a code can stand for."""
-        return self.levels or tuple(range(-128, 128))
-
-    @property
-    def is_even(self) -> bool:
-        """If so, a level is its code plus the lowest, and needs no table."""
-        return self.values[-1] - self.values[0] == len(self.values) - 1
+    def __post_init__(self) -> None:
+        self.quantized = self.bits <= 8
+        self.dtype = {8: torch.int8, 16: torch.float16, 32: torch.float32}.get(self.bits, torch.uint8)
+        self.block_shape = (self.bits, STRIP, 4) if self.quantized else (GROUP, STRIP, 1)
+        self.inputs_per_scale = self.span * GROUP  # GPTQ's `group_size`.
+        self.numbers = 2 if self.zero else 1
+        self.bits_per_weight = self.bits + (16 * self.numbers / self.inputs_per_scale if self.quantized else 0.0)
+        self.values = self.levels or tuple(range(-128, 128))  # All that a code can stand for.
+        self.is_even = self.values[-1] - self.values[0] == len(self.values) - 1  # Then a level is code + lowest.
 
     @cached_property
     def places(self) -> list[list[Place]]:
-        """For each word. Three bits lie in nibbles, as four do, and the spare bits of six words make the other two."""
+        """Where each word's codes are. 3-bit codes lie in nibbles, and the spare bits of six words make two more."""
         if self.bits == 3:
             whole = [[Place(j // 2, j % 2 * 4, 3, 0)] for j in range(6)]
             return whole + [[Place(bit, start, 1, bit) for bit in range(3)] for start in (3, 7)]
         planes = [(0, 4), (4, self.bits - 4)] if self.bits in (5, 6) else [(0, self.bits)]
-        return [[Place(at + j * count // 8, j * count % 8, count, at) for at, count in planes] for j in range(WORDS)]
+        return [[Place(at + j * size // 8, j * size % 8, size, at) for at, size in planes] for j in range(WORDS)]
 
     def scale_rows(self, groups: int) -> int:
-        """Of a strip's scales."""
+        """Return how many qparams a matrix row of so many groups has."""
         return groups // self.span * self.numbers
 
     def holds(self, other: "Format") -> bool:
-        """Whether it can store the other's weights exactly."""
-        return other.zero in (self.zero, Zero.NONE) and not other.span % self.span and {*other.values} <= {*self.values}
+        """Whether this format can store the other's weights exactly."""
+        shares_scales = other.span % self.span == 0
+        return shares_scales and other.zero in (self.zero, Zero.NONE) and set(other.values) <= set(self.values)
 
 
-def _even(bits: int) -> tuple[int, ...]:
+def _uniform(bits: int) -> tuple[int, ...]:
     return tuple(range(-(2**bits) // 2, 2**bits // 2))
-
-
-def _with_zeros() -> Iterator[Format]:
-    for bits in (1, 2, 3, 4, 5, 6, 8):
-        for zero, span in [(Zero.POINT, 1), (Zero.POINT, 2), (Zero.POINT, 4), (Zero.OFFSET, 1)]:
-            yield Format(f"int{bits}_{zero}{span * GROUP}", bits, tuple(range(2**bits if bits < 8 else 0)), zero, span)
 
 
 # Levels are denser near zero, as weights are, and lean to one side, since a scale's sign can turn them round.
@@ -120,38 +96,44 @@ OWN = (
     Format("int2", 2, (-7, -2, 1, 5)),
     Format("int3", 3, (-16, -11, -7, -3, 0, 3, 7, 12)),
     INT4,
-    Format("int5", 5, _even(5)),
-    Format("int6", 6, _even(6)),
+    Format("int5", 5, _uniform(5)),
+    Format("int6", 6, _uniform(6)),
     INT8,
 )
 _LLAMA_CPP = (  # The levels of its Q4_0 and of its IQ4_NL.
-    Format("int4_even", 4, _even(4)),
+    Format("int4_even", 4, _uniform(4)),
     Format("int4_wide", 4, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
 )
-FORMATS = {each.name: each for each in (*OWN, *_LLAMA_CPP, *_with_zeros(), F16, F32)}
+_ASYMMETRIC = [
+    Format(f"int{bits}_{zero}{groups * GROUP}", bits, tuple(range(2**bits)) if bits < 8 else (), zero, groups)
+    for bits in (1, 2, 3, 4, 5, 6, 8)
+    for zero, groups in [(Zero.POINT, 1), (Zero.POINT, 2), (Zero.POINT, 4), (Zero.OFFSET, 1)]
+]
+FORMATS = {each.name: each for each in (*OWN, *_LLAMA_CPP, *_ASYMMETRIC, F16, F32)}
 
 
 def smallest_holding(forms: Collection[Format], choices: Collection[Format] = FORMATS.values()) -> Format | None:
+    """Return the smallest quantized format that can represent all of `forms`, if there is one."""
     fitting = (each for each in choices if each.quantized and all(map(each.holds, forms)))
     return min(fitting, key=lambda each: each.bits_per_weight, default=None)
 
 
 def mixes_in_bank(form: Format) -> bool:
-    """Such formats all read activations that are rounded and stored alike, on every instruction set."""
+    """Whether stacked experts may mix this format with its like: on every ISA, those read activations rounded alike."""
     return form.zero == Zero.POINT and bool(form.levels)
 
 
 def for_bank(forms: Sequence[Format]) -> list[Format]:
-    """What a bank of experts holds these in."""
+    """Return the formats in which stacked experts store weights of these formats."""
     if len(set(forms)) == 1 or all(map(mixes_in_bank, forms)):
         return list(forms)
     return [smallest_holding(forms) or INT8] * len(forms)
 
 
 class Coded(NamedTuple):
-    """A matrix before it is packed."""
+    """A matrix's codes and qparams, before they are packed."""
 
-    codes: Tensor  # [out, in], or floats.
+    codes: Tensor  # [out, in]. In a float format, the weights themselves.
     scales: Tensor | None  # [out, form.scale_rows(groups)]
     form: Format
 
@@ -159,70 +141,72 @@ class Coded(NamedTuple):
         return Coded(self.codes[which], None if self.scales is None else self.scales[which], self.form)
 
     def matrix(self) -> Tensor:
-        """As f32."""
         values = values_of(self.codes, self.form)
         if self.scales is None:
             return values
-        runs = values.unflatten(1, (-1, self.form.span * GROUP))
-        return scaled(runs, self.scales.float().view(len(runs), -1, 1, self.form.numbers), self.form).flatten(1)
+        qparams = self.scales.float().view(len(values), -1, 1, self.form.numbers)
+        return scaled(values.unflatten(1, (-1, self.form.inputs_per_scale)), qparams, self.form).flatten(1)
 
     def held_in(self, form: Format) -> "Coded":
-        """The same weights, in a format that holds this one."""
+        """Return the same weights in a format that can represent this one."""
         if form == self.form or self.scales is None:
             return self
-        codes, scales = values_of(self.codes, self.form), self.scales.unflatten(1, (-1, self.form.numbers))
-        codes = torch.bucketize(codes, torch.tensor(form.levels), out_int32=True) if form.levels else codes
-        scales = torch.nn.functional.pad(scales, (0, form.numbers - self.form.numbers))
-        return Coded(codes.to(form.dtype), scales.repeat_interleave(self.form.span // form.span, 1).flatten(1), form)
+        values = values_of(self.codes, self.form)
+        codes = torch.bucketize(values, torch.tensor(form.levels), out_int32=True) if form.levels else values
+        qparams = self.scales.unflatten(1, (-1, self.form.numbers))
+        qparams = torch.nn.functional.pad(qparams, (0, form.numbers - self.form.numbers))
+        qparams = qparams.repeat_interleave(self.form.span // form.span, 1)
+        return Coded(codes.to(form.dtype), qparams.flatten(1), form)
 
 
-def scaled(values: Tensor, numbers: Tensor, form: Format) -> Tensor:
-    """`numbers` has the scale, and then any zero, on its last axis."""
-    scale, zero = numbers[..., 0], numbers[..., -1]
+def scaled(values: Tensor, qparams: Tensor, form: Format) -> Tensor:
+    """Turn levels into weights. The last axis of `qparams` has the scale, and then any zero."""
+    scale, zero = qparams[..., 0], qparams[..., -1]
     if form.zero == Zero.POINT:
         return (values - zero) * scale
     return values * scale + zero if form.zero else values * scale
 
 
 def values_of(codes: Tensor, form: Format) -> Tensor:
-    """As f32, before scaling."""
+    """Return the level that each code stands for, in f32."""
     if not form.levels:
         return codes.float()
     return torch.tensor(form.levels, dtype=torch.float32).index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def in_each_byte(count: int) -> int:
-    """A word's mask for so many low bits."""
+    """Return the mask for the `count` low bits of each of a word's four bytes."""
     return (2**count - 1) * 0x01010101
 
 
 def pack(codes: Tensor, scales: Tensor | None, form: Format) -> tuple[Tensor, Tensor | None]:
-    """Lays out a `Coded` as the kernels read it."""
+    """Lay out a `QuantizedMatrix` as the kernels read it."""
     strips, groups = codes.shape[0] // STRIP, codes.shape[1] // GROUP
-    weight = codes.to(form.dtype).reshape(strips, STRIP, groups, -1, form.block_shape[2]).permute(0, 2, 3, 1, 4)
-    weight = weight.contiguous()
+    blocks = codes.to(form.dtype).reshape(strips, STRIP, groups, -1, form.block_shape[2])
+    weight = words = blocks.permute(0, 2, 3, 1, 4).contiguous()
     if form.levels:
-        words, weight = weight, torch.zeros(strips, groups, *form.block_shape, dtype=form.dtype)
-        for j, places in enumerate(form.places):
-            for vector, start, count, at in places:
-                weight[:, :, vector] |= (words[:, :, j] >> at & 2**count - 1) << start
+        weight = torch.zeros(strips, groups, *form.block_shape, dtype=form.dtype)
+        for j, fields in enumerate(form.places):
+            for vector, start, size, at in fields:
+                weight[:, :, vector] |= (words[:, :, j] >> at & 2**size - 1) << start
     return weight, None if scales is None else scales.half().reshape(strips, STRIP, -1).transpose(1, 2).contiguous()
 
 
 def unpack(weight: Tensor, scales: Tensor | None, form: Format) -> Coded:
-    """What `pack` was given."""
-    codes, rows = weight.permute(0, 3, 1, 2, 4), len(weight) * STRIP
-    if form.levels:  # Four bytes at a time, as words: torch copies single bytes slowly.
-        vectors, words = weight.view(torch.int32)[..., 0], []
-        for places in form.places:
-            first, *others = (
-                (vectors[:, :, vector] >> start & in_each_byte(count)) << at for vector, start, count, at in places
-            )
-            words.append(sum(others, first))
+    """Undo `pack`."""
+    if form.levels:
+        stored = weight.view(torch.int32)[..., 0]  # Whole words: torch copies single bytes slowly.
+        words = []
+        for fields in form.places:
+            bits = [(stored[:, :, vector] >> start & in_each_byte(size)) << at for vector, start, size, at in fields]
+            words.append(sum(bits[1:], bits[0]))
         codes = torch.stack(words, 2).permute(0, 3, 1, 2).contiguous().view(torch.uint8)
-    return Coded(codes.reshape(rows, -1), None if scales is None else scales.transpose(1, 2).reshape(rows, -1), form)
+    else:
+        codes = weight.permute(0, 3, 1, 2, 4)
+    codes = codes.reshape(len(weight) * STRIP, -1)
+    return Coded(codes, None if scales is None else scales.transpose(1, 2).reshape(len(codes), -1), form)
 
 
 def dequantize(weight: Tensor, scales: Tensor | None, form: Format) -> Tensor:
-    """The f32 matrix `[out, in]` that packed tensors stand for."""
+    """Return the f32 matrix `[out, in]` that packed tensors stand for."""
     return unpack(weight, scales, form).matrix()

@@ -1,4 +1,4 @@
-"""Small operations on the matrices of a checkpoint, for all that packs or calibrates them."""
+"""Small operations on a checkpoint's matrices, which packing and calibration share."""
 
 from collections.abc import Sequence
 
@@ -10,13 +10,18 @@ from aot.quant.quantize import quantize
 from runtime.format.layout import GROUP, round_up
 from runtime.system.errors import IngotError
 
-Packed = tuple[Tensor, Tensor | None]  # A Linear's weight and scales, or those of some of its strips.
+Packed = tuple[Tensor, Tensor | None]  # A Linear's weight and scales, or those of some of its row blocks.
 
 
 def join_rows(parts: Sequence[Tensor], is_gated: bool) -> Tensor:
+    """Fuse projections into one matrix. The rows of a gate and an up projection alternate."""
     if len(parts) == 1:
         return parts[0]
     return torch.stack(list(parts), 1).flatten(0, 1) if is_gated else torch.cat(list(parts))
+
+
+def split_rows(whole: Tensor, counts: Sequence[int], is_gated: bool) -> Sequence[Tensor]:
+    return (whole[0::2], whole[1::2]) if is_gated else whole.split(list(counts))
 
 
 def padded(tensor: Tensor, *shape: int) -> Tensor:
@@ -32,12 +37,7 @@ def check_finite(name: str, weights: Tensor, kind: str = "f16") -> None:
         )
 
 
-def split_rows(whole: Tensor, counts: Sequence[int], is_gated: bool) -> Sequence[Tensor]:
-    """Undoes `join_rows`."""
-    return (whole[0::2], whole[1::2]) if is_gated else whole.split(list(counts))
-
-
 def rounded(matrix: Tensor, form: Format) -> Tensor:
-    """As f32, what the format leaves of a matrix of any width."""
+    """Quantize a matrix of any width, and dequantize it to f32."""
     rows, inputs = matrix.shape
     return quantize(padded(matrix.float(), rows, round_up(inputs, GROUP)), form).matrix()[:, :inputs]

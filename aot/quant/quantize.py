@@ -1,4 +1,4 @@
-"""Rounds a matrix to the nearest levels of a format, at scales that are searched for the least squared error."""
+"""Round-to-nearest quantization, at scales that are searched for the least squared error."""
 
 from functools import cache
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from aot.quant.formats import Coded, Format, Zero, scaled, values_of
-from runtime.format.layout import GROUP
 
 _WEIGHTS_AT_ONCE = 2**18  # Keeps the search's temporaries in the processor's cache.
 _STEPS = 1024  # The search sees a weight to this fraction of its group's largest.
@@ -14,61 +13,61 @@ _REFITS = 6
 
 
 def quantize(matrix: Tensor, form: Format, importance: Tensor | None = None) -> Coded:
-    """f32 `[out, in]`. `importance` weighs each input's squared error."""
+    """Quantize an f32 matrix `[out, in]`. `importance` weighs each input's squared error, as an imatrix does."""
     codes, scales = [], []
-    for rows in matrix.split(_rows_at_once(matrix)):
-        scales.append(numbers := search_scales(rows, form, importance))
-        runs = rows.unflatten(1, (numbers.shape[1], -1))
-        codes.append(nearest(runs, numbers.float()[:, :, None], form).flatten(1))
+    for rows in _chunks(matrix):
+        scales.append(search_scales(rows, form, importance))
+        groups = rows.unflatten(1, (-1, form.inputs_per_scale))
+        codes.append(nearest(groups, scales[-1].float()[:, :, None], form).flatten(1))
     return Coded(torch.cat(codes), torch.cat(scales).flatten(1), form)
 
 
 def search_scales(matrix: Tensor, form: Format, importance: Tensor | None = None) -> Tensor:
-    """f16 `[out, runs, form.numbers]`."""
-    found, size = [], form.span * GROUP
-    for rows in matrix.split(_rows_at_once(matrix)):
-        runs = rows.reshape(-1, size)
-        weights = None if importance is None else importance.view(-1, size).repeat(len(rows), 1)
+    """Return the best qparams for a matrix, f16 `[out, scale groups, form.num_qparams]`."""
+    found = []
+    for rows in _chunks(matrix):
+        groups = rows.reshape(-1, form.inputs_per_scale)
+        weights = None if importance is None else importance.view(-1, form.inputs_per_scale).repeat(len(rows), 1)
         if form.zero:
-            found.append(_fit_line(runs, form, torch.ones(size) if weights is None else weights))
+            found.append(_fit_affine(groups, form, torch.ones(form.inputs_per_scale) if weights is None else weights))
         else:
-            found.append(_try_table(runs, form.levels, weights) if form.levels else runs.abs().amax(1) / 127)
+            found.append(_search_levels(groups, form.levels, weights) if form.levels else groups.abs().amax(1) / 127)
     return torch.cat(found).half().view(len(matrix), -1, form.numbers)
 
 
-def nearest(weights: Tensor, numbers: Tensor, form: Format) -> Tensor:
-    """The codes. `numbers` is as `scaled` takes it."""
-    scale, zero = numbers[..., 0], numbers[..., -1]
+def nearest(weights: Tensor, qparams: Tensor, form: Format) -> Tensor:
+    """Return the code nearest to each weight. The last axis of `qparams` has the scale, and then any zero."""
+    scale, zero = qparams[..., 0], qparams[..., -1]
     values = _divide(weights - zero if form.zero == Zero.OFFSET else weights, scale)
     values = values + zero if form.zero == Zero.POINT else values
     if not form.is_even:
-        return _pick(_nearest(form.levels), values)
+        return _look_up(_code_table(form.levels), values)
     lowest = form.values[0]
     return (values.round_().clamp_(lowest, form.values[-1]) - (lowest if form.levels else 0)).to(form.dtype)
 
 
 class Rounder:
-    """`nearest` for one column after another, in as few calls as can be: each costs more than its arithmetic."""
+    """Quantizes one column after another for GPTQ, in as few torch calls as can be: each costs more than its sums."""
 
     def __init__(self, scales: Tensor, form: Format) -> None:
-        """`[runs, out, form.numbers]`."""
-        numbers, picks = scales.float().contiguous(), _nearest(form.values)
-        offsets, steps = scaled(torch.zeros(()), numbers, form), numbers[..., 0].contiguous()
+        qparams = scales.float().contiguous()  # [scale groups, out, form.num_qparams]
+        offsets = scaled(torch.zeros(()), qparams, form)
+        steps = qparams[..., 0].contiguous()
         slopes = _divide(torch.tensor(2.0), steps)
-        self._runs = list(zip(256 - offsets * slopes, slopes, offsets, steps, strict=True))
-        self._codes = picks if form.levels else (picks.short() - 128).to(form.dtype)
+        self._groups = list(zip(256 - offsets * slopes, slopes, offsets, steps, strict=True))
+        self._codes = _code_table(form.levels) if form.levels else (_code_table(form.values).short() - 128).char()
         self._values = values_of(self._codes, form)
 
-    def round(self, column: Tensor, run: int, codes: Tensor) -> Tensor:
-        """Fills `codes`, and gives the weights that they stand for."""
-        start, slope, offset, step = self._runs[run]
+    def round(self, column: Tensor, scale_group: int, codes: Tensor) -> Tensor:
+        """Write the column's codes to `codes`, and return the weights that they stand for."""
+        start, slope, offset, step = self._groups[scale_group]
         bins = torch.addcmul(start, column, slope).clamp_(0, 511).int()
         torch.index_select(self._codes, 0, bins, out=codes)
         return torch.addcmul(offset, self._values.index_select(0, bins), step)
 
 
-def _rows_at_once(matrix: Tensor) -> int:
-    return max(1, _WEIGHTS_AT_ONCE // matrix.shape[1])
+def _chunks(matrix: Tensor) -> tuple[Tensor, ...]:
+    return torch.split(matrix, max(1, _WEIGHTS_AT_ONCE // matrix.shape[1]))
 
 
 def _divide(values: Tensor, scales: Tensor) -> Tensor:
@@ -76,60 +75,65 @@ def _divide(values: Tensor, scales: Tensor) -> Tensor:
 
 
 @cache
-def _nearest(levels: tuple[int, ...]) -> Tensor:
-    """The nearest code for each half-unit from -128 up. Whole levels put every boundary on a half-unit."""
+def _code_table(levels: tuple[int, ...]) -> Tensor:
+    """Return the nearest code for each half-unit from -128 up. Whole levels put every boundary on a half-unit."""
     return ((torch.arange(-256, 256)[:, None] + 0.5) / 2 - torch.tensor(levels)).abs().argmin(1).to(torch.uint8)
 
 
-def _pick(table: Tensor, values: Tensor) -> Tensor:
+def _look_up(table: Tensor, values: Tensor) -> Tensor:
     bins = (values * 2).add_(256).clamp_(0, 511).int()
     return table.index_select(0, bins.reshape(-1)).view(values.shape)
 
 
 @cache
-def _tries(levels: tuple[int, ...]) -> Tensor:
-    """A row for each weight, as a share of its group's largest: for every try, weight times level, then level squared.
+def _candidate_table(levels: tuple[int, ...]) -> Tensor:
+    """Tabulate `weight * level`, then `level ** 2`, for each candidate scale, by a weight's share of its group's peak.
 
-    Summing a group's rows rates all tries at once, which is several times quicker than rounding it for each.
+    Summing a group's rows rates all candidates at once, which is several times quicker than rounding it for each.
     """
     reach = min(16 / len(levels), 3)  # The fewer the levels, the further from an end the largest weight may belong.
-    ends = [levels[0] * stretch**reach for stretch in (0.82, 0.88, 0.94, 0.97, 1, 1.03, 1.06, 1.12)]
-    ends += [levels[-1] * stretch**reach for stretch in (0.88, 0.94, 1, 1.06)]
+    ends = [levels[0] * factor**reach for factor in (0.82, 0.88, 0.94, 0.97, 1, 1.03, 1.06, 1.12)]
+    ends += [levels[-1] * factor**reach for factor in (0.88, 0.94, 1, 1.06)]
     shares = torch.linspace(-1, 1, 2 * _STEPS + 1)[:, None]
-    rounded = torch.tensor(levels).float()[_pick(_nearest(levels), shares * torch.tensor(ends)).int()]
-    return torch.cat([rounded * shares, rounded.square()], 1)
+    values = torch.tensor(levels).float()[_look_up(_code_table(levels), shares * torch.tensor(ends)).int()]
+    return torch.cat([values * shares, values.square()], 1)
 
 
-def _try_table(groups: Tensor, levels: tuple[int, ...], weights: Tensor | None) -> Tensor:
-    """Try the group's largest weight near either end of the table, fit a scale to each try, and keep the best."""
+def _search_levels(groups: Tensor, levels: tuple[int, ...], weights: Tensor | None) -> Tensor:
+    """Map each group's largest weight near either end of the levels, fit a scale to each try, and return the best."""
     low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
     largest = torch.where(high > -low, high, low)
     rows = _divide(groups, largest).mul_(_STEPS).add_(_STEPS + 0.5).int()
-    sums = torch.nn.functional.embedding_bag(rows, _tries(levels), mode="sum", per_sample_weights=weights)
+    sums = torch.nn.functional.embedding_bag(rows, _candidate_table(levels), mode="sum", per_sample_weights=weights)
     overlaps, energies = sums.chunk(2, 1)
     fitted = _divide(overlaps, energies)
     return fitted.gather(1, (fitted * overlaps).argmax(1, keepdim=True)) * largest
 
 
-def _fit_line(runs: Tensor, form: Format, weights: Tensor) -> Tensor:
-    """From the run's range, round and fit a line through the codes in turn. The range holds 0, so a zero fits f16."""
-    weights, lowest, steps = weights / weights.sum(-1, keepdim=True), form.values[0], len(form.values) - 1
+def _fit_affine(groups: Tensor, form: Format, weights: Tensor) -> Tensor:
+    """Return each group's scale and zero: start from its range, then round and refit by least squares in turn."""
+    weights = weights / weights.sum(-1, keepdim=True)
 
     def mean(values: Tensor) -> Tensor:
         return (values * weights).sum(1, keepdim=True)
 
-    def numbers(scale: Tensor, offset: Tensor) -> Tensor:
-        return torch.stack([scale, offset if form.zero == Zero.OFFSET else -_divide(offset, scale)], -1)
-
-    centre, low, high = mean(runs), runs.amin(1, keepdim=True).clamp(max=0), runs.amax(1, keepdim=True).clamp(min=0)
-    scale = (high - low) / steps
-    best, least = (tried := numbers(scale, low - lowest * scale)), torch.full_like(centre, torch.inf)
+    centre = mean(groups)
+    low = groups.amin(1, keepdim=True).clamp(max=0)  # The range includes 0, so that a zero point fits f16.
+    scale = (groups.amax(1, keepdim=True).clamp(min=0) - low) / (len(form.values) - 1)
+    best = qparams = _qparams(scale, low - form.values[0] * scale, form)
+    least_error = torch.full_like(centre, torch.inf)
     for _ in range(_REFITS):
-        tried = tried.half().float()
-        values = values_of(nearest(runs, tried.nan_to_num(), form), form)
-        error = mean((scaled(values, tried, form) - runs).square())
-        best, least = torch.where((error < least)[..., None], tried, best), error.fmin(least)
-        spread = values - (middle := mean(values))
-        scale = _divide(mean(spread * runs), mean(spread.square()))
-        tried = numbers(scale, centre - middle * scale)
+        qparams = qparams.half().float()
+        values = values_of(nearest(groups, qparams.nan_to_num(), form), form)
+        error = mean((scaled(values, qparams, form) - groups).square())
+        best = torch.where((error < least_error)[..., None], qparams, best)
+        least_error = error.fmin(least_error)
+        middle = mean(values)
+        spread = values - middle
+        scale = _divide(mean(spread * groups), mean(spread.square()))
+        qparams = _qparams(scale, centre - middle * scale, form)
     return best
+
+
+def _qparams(scale: Tensor, offset: Tensor, form: Format) -> Tensor:
+    return torch.stack([scale, offset if form.zero == Zero.OFFSET else -_divide(offset, scale)], -1)
