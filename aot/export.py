@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from aot.build.request import AUTO, Request
+from aot.build.request import AUTO, ExportRequest
 from aot.cache import store
 from aot.catalog import Row, find_draft, find_row
 from aot.methods.experts.pruning import PruningFile
@@ -18,11 +18,11 @@ from runtime.format.builds import REFUSE_ON_STDOUT, add_export_options
 from runtime.format.manifest import MIXED, WEIGHTS_FILES, Manifest
 from runtime.format.spec import ModelSpec
 from runtime.system import cpu, hardware
-from runtime.system.errors import IngotError, reported
+from runtime.system.errors import IngotError, report_errors
 from runtime.system.files import user_path
 
 
-def export(request: Request, if_quantized: Request | None = None) -> Path:
+def export(request: ExportRequest, if_quantized: ExportRequest | None = None) -> Path:
     """Return the request's build, made unless it is cached. A quantized checkpoint gets `if_quantized` instead."""
     for each in filter(None, (if_quantized, request)):
         if (folder := each.cached_folder()) and folder.exists():
@@ -34,10 +34,10 @@ def export(request: Request, if_quantized: Request | None = None) -> Path:
     check_target(request.target)
     # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
     from aot.architectures.registry import read_spec
-    from aot.checkpoint.source import Source
-    from aot.methods.draft.head import Head
+    from aot.checkpoint.source import CheckpointSource
+    from aot.methods.draft.head import HeadCheckpoint
 
-    source = Source.open(request.row.hf_model_name)
+    source = CheckpointSource.open(request.row.hf_model_name)
     spec = read_spec(source.folder, source.name)
     request = if_quantized if if_quantized and source.quantized_as else request
     if request.thresholds:
@@ -46,26 +46,26 @@ def export(request: Request, if_quantized: Request | None = None) -> Path:
         request.pruning.check(spec, source.name)
     if request.sets_expert_bits and not spec.moe:
         raise IngotError(f"{source.name} has no experts to give bits to. For a dense model, use --bits.")
-    head = Head.open(request.draft, spec) if request.draft else None
+    head = HeadCheckpoint.open(request.draft, spec) if request.draft else None
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning, torch's threads crawl if any core is in use.
     from aot.build.pipeline import build
 
-    with store.holding(request.artifacts):
+    with store.lock_cache(request.artifacts):
         folder = request.build_folder(source.revision)
         make = partial(build, request, source, spec, head, partial(_writer, request, spec))
-        store.obtain(folder, lambda entry: bool(_verified(entry)), make)
+        store.get_or_make(folder, lambda entry: bool(_verified(entry)), make)
         say(f"Built {Manifest.load(folder).label}")
     return folder
 
 
-def _writer(request: Request, spec: ModelSpec) -> Path:
+def _writer(request: ExportRequest, spec: ModelSpec) -> Path:
     """Return an uncalibrated build that generates calibration text here. For the same target, both share a module."""
     from aot.build.planning import new_model
 
     target = request.target
     if not runs_here(target) or all(each.is_software for each in hardware.devices(target.backend)):
         target = choose_target("cpu", None)[0]
-    plain = Request(request.row, target, "int4", request.precision, False, request.artifacts)
+    plain = ExportRequest(request.row, target, "int4", request.precision, False, request.artifacts)
     if request.sets_expert_bits and sum(new_model(plain, spec).sizes.values()) > hardware.host_memory():
         say("warning: in int4 the model does not fit in memory, so a coarser one writes. Prefer --calibration FILE.")
         widths = {name: getattr(request, name) for name in ("expert_bits", "expert_allocation", "expert_rule")}
@@ -92,21 +92,21 @@ def main(arguments: list[str] | None = None) -> None:
     parser.set_defaults(backend="cpu", quantization=AUTO, precision="f16", external_weights="irpa", tenants=0)
     options = parser.parse_args(arguments)
     cpu.keep_to_quota()
-    with reported(sys.stdout if options.refuse_on_stdout else None):
+    with report_errors(sys.stdout if options.refuse_on_stdout else None):
         request = _request(options)
         asks_for_format = options.quantization != AUTO or request.quantization == MIXED
         keeps_codes = not (asks_for_format or options.calibration not in (None, "none") or options.random_weights)
         print(export(request, replace(request, quantization=MIXED, calibration=None) if keeps_codes else None))
 
 
-def _request(options: argparse.Namespace) -> Request:
+def _request(options: argparse.Namespace) -> ExportRequest:
     row = find_row(options.model)
     target, remark = choose_target(options.backend, options.target)
     if remark:
         say(remark)
     quantization, calibration = _rounding(options, row)
     usual_rule = "mcmoe" if options.expert_allocation else "error"
-    return Request(
+    return ExportRequest(
         row=row,
         target=target,
         quantization=quantization,

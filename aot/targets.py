@@ -12,7 +12,6 @@ from pathlib import Path
 from runtime.system import cpu, hardware
 from runtime.system.errors import IngotError
 
-GPU = "gpu"
 _LINKER_FLAG = "--iree-llvmcpu-embedded-linker-path"
 
 

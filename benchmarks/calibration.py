@@ -15,7 +15,7 @@ from benchmarks.checkpoint import write_checkpoint
 from benchmarks.memory import memory
 from benchmarks.shapes import WITH_MIXTRAL, scratch_folder
 from runtime.format.manifest import TOKENIZER_FILE
-from runtime.system.errors import IngotError, reported
+from runtime.system.errors import IngotError, report_errors
 
 _WORDS = 40_000
 
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=3, help="default: %(default)s")
     options, others = parser.parse_known_args()  # The others are the export's.
     scratch_folder().mkdir(parents=True, exist_ok=True)
-    with reported(), tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
+    with report_errors(), tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
         write_checkpoint(options.shape, model := Path(scratch, "model"), options.layers)
         flags = [f"--model={model}", f"--artifacts={scratch}", f"--calibration={write_text(options.shape, model)}"]
         print("| Layer | Time | Peak resident memory so far |", "| --- " * 3 + "|", sep="\n")

@@ -8,14 +8,14 @@ from benchmarks.rounds import interleave, ratio
 from benchmarks.shapes import SHAPES, random_build
 from runtime import Engine, Sampling
 from runtime.bench.speed import measure
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.capacity", description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="135m", help="default: %(default)s")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         build = random_build(options.shape)
         engines = {f"{slots} slots": Engine(build, threads=2, cache_slots=slots) for slots in (512, 32768)}
         greedy = Sampling(temperature=0)

@@ -13,7 +13,7 @@ from benchmarks.questions import read_questions
 from benchmarks.rounds import in_turn
 from runtime import Engine, IngotError, Sampling, Speculation
 from runtime.format.builds import find_build
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 from runtime.text.template import exchange
 
 Answer = tuple[list[int], float, float]  # Its tokens, the seconds until the first, and those for the rest.
@@ -68,7 +68,7 @@ def main() -> None:
     for flag, default in {"threads": 2, "new-tokens": 256, "every": 1}.items():
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         from benchmarks.peers.llama import Llama
         from benchmarks.peers.models import converted
 

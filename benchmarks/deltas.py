@@ -11,7 +11,7 @@ from aot.catalog import find_row
 from benchmarks.questions import read_questions
 from runtime import Engine
 from runtime.format.builds import export
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 from runtime.text.template import exchange
 
 ANSWER_TOKENS = 64
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M", help="default: %(default)s")
     parser.add_argument("--finetune", default="smollm2_135m", help="default: %(default)s")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         questions = read_questions(options.questions)
         answers = Answers(find_row(options.finetune).hf_model_name, questions[:: max(1, len(questions) // QUESTIONS)])
         deltas = {each.name: each for each in options.deltas}

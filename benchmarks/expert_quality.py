@@ -6,21 +6,23 @@ from pathlib import Path
 from statistics import mean
 
 from aot.calibration import fidelity
-from aot.checkpoint.origin import Opened
+from aot.checkpoint.source_model import SourceModel
 from aot.methods.experts import picture
 from aot.methods.experts.allocation import WIDTHS
 from benchmarks.shapes import scratch_folder
 from runtime import Engine
 from runtime.format.builds import export
 from runtime.format.manifest import ALLOCATION_FILE
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 _CHUNKS, _LENGTH = 64, 256
 
 
 def _kl(model: Path, *flags: str) -> float:
     engine, text = Engine(export(str(model), [*flags, f"--calibration={model / 'seen.txt'}"])), model / "unseen.txt"
-    return fidelity.measure(engine, Opened(str(model)), fidelity.read_chunks(text, engine, _CHUNKS, _LENGTH), text).kl
+    return fidelity.measure(
+        engine, SourceModel(str(model)), fidelity.read_chunks(text, engine, _CHUNKS, _LENGTH), text
+    ).kl
 
 
 def _given(model: Path, widths: list[list[int]]) -> float:
@@ -42,9 +44,9 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=3, help="of random widths (default: %(default)s)")
     options = parser.parse_args()
     print("| Bits | Model | `error` | `mcmoe` | Uniform | Random: mean | best |", "| --- " * 7 + "|", sep="\n")
-    with reported():
+    with report_errors():
         for bits, model in ((bits, model.resolve()) for bits in options.bits for model in options.models):
-            spec, draw = Opened(str(model)).spec, random.Random(0)
+            spec, draw = SourceModel(str(model)).spec, random.Random(0)
             assert spec.moe
             layers, shape = spec.layers, (spec.moe.num_experts, int(bits * spec.moe.num_experts))
             kls = [_kl(model, f"--expert-bits={bits}", f"--expert-rule={each}") for each in ("error", "mcmoe")]

@@ -17,7 +17,7 @@ from runtime import Engine, Reply, Sampling
 from runtime.bench.speed import measure, random_prompt, reply_to_time, speeds
 from runtime.format.builds import export
 from runtime.format.manifest import Manifest
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 _VOCABULARY = 512
 _SAMPLING = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)  # So that tokens, and routes, vary.
@@ -59,7 +59,7 @@ def skipping(options: argparse.Namespace) -> None:
     """Time with pruning over that without."""
     engines = {"none": (whole := _engine(options, "--expert-bits=2.5"))}
     for least in (0.4, 0.65, 1):
-        pruning.save([pruning.Rule(least)] * options.layers, path := scratch_folder() / "pruning.json")
+        pruning.save([pruning.SkipRule(least)] * options.layers, path := scratch_folder() / "pruning.json")
         engines[str(least)] = _engine(options, "--expert-bits=2.5", f"--prune-experts={path}")
     results, sizes = _in_step(options, engines), whole.manifest.parameters
     experts = sum(size for name, size in sizes.items() if "gate_up_proj" in name or "down_proj" in name)
@@ -122,7 +122,7 @@ def main() -> None:
     for name, default in {"layers": 4, "prompt-tokens": 128, "new-tokens": 64, "rounds": 5, "threads": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         measurements[options.measurement](options)
 
 

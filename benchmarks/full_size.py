@@ -12,7 +12,7 @@ from benchmarks.checkpoint import write_checkpoint
 from benchmarks.memory import watch
 from benchmarks.shapes import SHAPES, scratch_folder
 from runtime.format.manifest import WEIGHTS_FILES, Manifest
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 PROMPT_TOKENS, NEW_TOKENS = 300, 32
 
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="7b", help="default: %(default)s")
     shape = parser.parse_args().shape
     scratch_folder().mkdir(parents=True, exist_ok=True)
-    with reported(), tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
+    with report_errors(), tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
         say("Writing the checkpoint")
         write_checkpoint(shape, model := Path(scratch, shape))
         export = ["aot.export", "--model", model, "--artifacts", Path(scratch, "cache"), "--backend"]

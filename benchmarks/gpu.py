@@ -17,7 +17,7 @@ from runtime import Engine, IngotError, Sampling
 from runtime.bench.speed import measure, random_prompt
 from runtime.format.batch import Batch, Run
 from runtime.system import hardware
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
 ROWS = (1, 2, 8, 16, 64)
@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1.1b", "7b"])
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         backends = [name for name in GPU_BACKENDS if any(not each.is_software for each in hardware.devices(name))]
         if not backends:
             raise IngotError("This machine has no GPU. `ingot devices` says what each backend needs.")

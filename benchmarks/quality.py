@@ -14,7 +14,7 @@ from aot.catalog import find_row
 from benchmarks.questions import read_questions
 from runtime import Engine, IngotError, Sampling
 from runtime.format.builds import export
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 from runtime.system.files import read_text
 from runtime.text.template import exchange
 
@@ -65,7 +65,7 @@ def chats(engine: Engine, questions: list[str]) -> str:
     assert tokenizer
     for question in questions[::3]:
         reply = engine.chat(exchange(question), Sampling(seed=0), max_tokens=_LONGEST_REPLY).finish()
-        tokens += engine.prompts.chat(exchange(question)) + engine.prompts.answer(reply.text)
+        tokens += engine.prompts.chat(exchange(question)) + engine.prompts.assistant_turn(reply.text)
     return str(tokenizer.decode(tokens, skip_special_tokens=False))
 
 
@@ -81,7 +81,7 @@ def main() -> None:
     settings, budgets = [["--quantization=int8"], ["--calibration=none"]], [[f"--bits={n}"] for n in options.bits]
     for source in filter(None, ("auto", options.calibration)):
         settings += [[f"--calibration={source}", *budget] for budget in ([], *budgets)]
-    with reported():
+    with report_errors():
         texts = [read_text(options.text)]
         if options.questions:
             texts.append(chats(Engine(export(options.model, settings[0])), read_questions(options.questions)))

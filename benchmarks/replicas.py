@@ -12,7 +12,7 @@ from benchmarks.rounds import in_turn, ratio
 from benchmarks.serving import Client, served
 from benchmarks.shapes import SHAPES, random_build
 from runtime import IngotError
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 TOKENS, TURNS = 64, 4  # Of a prompt and of a reply; and of a conversation.
 TWO = "2 replicas"
@@ -66,7 +66,7 @@ def main() -> None:
     for name, default in {"streams": 16, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         build, results = random_build(options.shape), {name: list[Result]() for name in CONTENDERS}
         for number in range(options.rounds):
             for name in in_turn(list(CONTENDERS), number):

@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.rounds import Speeds, interleave, ratio
 from benchmarks.shapes import SHAPES, random_build
 from runtime import IngotError
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 PROMPT_TOKENS, NEW_TOKENS, PREFIX_TOKENS, QUESTION_TOKENS = 16, 64, 1000, 16
 
@@ -134,7 +134,7 @@ def main() -> None:
     for name, default in {"streams": 8, "threads": 2, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
-    with reported(), served(random_build(options.shape), options.shape, options.threads) as client:
+    with report_errors(), served(random_build(options.shape), options.shape, options.threads) as client:
         compare_streams(client, options)
         compare_prefixes(client, options.rounds)
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from aot.progress import counter
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 from runtime.system.files import read_text
 
 _SHAPE = dict(num_hidden_layers=4, hidden_size=128, intermediate_size=256, num_attention_heads=4, num_key_value_heads=2)
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1200, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         train(read_text(options.text), options.folder, options.steps, options.seed)
 
 

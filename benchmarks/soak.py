@@ -23,7 +23,7 @@ from benchmarks.shapes import random_delta
 from benchmarks.traffic import RESIDENT, TEMPORARY, TrafficClient
 from runtime.format.builds import export
 from runtime.format.manifest import Manifest
-from runtime.system.errors import IngotError, reported
+from runtime.system.errors import IngotError, report_errors
 
 PERIODS, WARM_UP = 15, 3  # The run is cut into periods, of which the first few fill the caches.
 MAX_GROWTH = 0.02  # Of the private memory, from the warm-up to the end.
@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=8, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     options, serving = parser.parse_known_args()
-    with reported():
+    with report_errors():
         build = export(options.model, ["--calibration=none", "--tenants=256"])
         with served(build, serving) as (server, port):
             stop, hosting = threading.Event(), threading.Lock()

@@ -15,7 +15,7 @@ from runtime import Engine, IngotError, Sampling
 from runtime.bench.speed import reply_to_time, speeds
 from runtime.format.batch import Batch, Run
 from runtime.format.builds import QUANTIZATIONS, export
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 PROMPT_TOKENS = 128
 _SAMPLING = Sampling(seed=0)
@@ -55,7 +55,7 @@ def main() -> None:
     for name, default in {"new-tokens": 32, "rounds": 9}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         folders = builds(config_folder(options.shape, options.layers), options.quantization)
         request = (",".join(["5"] * PROMPT_TOKENS), "--token-ids", "--max-tokens=8", "--ignore-eos", "--speculate=off")
         dense_bytes, sparse_bytes = (peak_memory("generate", each, *request) for each in folders.values())

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aot.checkpoint.origin import Opened
-from aot.methods.sparse import passages, thresholds
+from aot.calibration import passages
+from aot.checkpoint.source_model import SourceModel
+from aot.methods.sparse import thresholds
 from aot.methods.sparse.calibration import calibrate
-from aot.methods.sparse.targets import USUAL, parse_targets, scaled
+from aot.methods.sparse.targets import DEFAULT_TARGETS, parse_targets, scale_targets
 from aot.model import tensors
 from benchmarks.questions import read_questions
 from benchmarks.rounds import in_step, ratio
@@ -22,7 +23,7 @@ from runtime import Engine, IngotError, Sampling
 from runtime.bench.speed import speeds
 from runtime.format.builds import export
 from runtime.scheduler.speculation.settings import OFF
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 from runtime.text.template import exchange
 
 LEVELS = (0.25, 0.4, 0.55, 0.7)  # Of `down`. The others keep their usual proportion to it.
@@ -40,13 +41,13 @@ class Point(NamedTuple):
 
 def calibrated(model: str) -> list[Path]:
     """On the model's own text."""
-    opened, folder = Opened(model), scratch_folder() / "thresholds" / Path(model).name
+    opened, folder = SourceModel(model), scratch_folder() / "thresholds" / Path(model).name
     files = [folder / f"{level}.json" for level in LEVELS]
     if not all(each.exists() for each in files):
-        text = passages.written(export(model, [_PLAIN]), opened.spec, _PASSAGES, None, None)
+        text = passages.generate(export(model, [_PLAIN]), opened.spec, _PASSAGES, None, None)
         for level, file in zip(LEVELS, files, strict=True):
             targets, weights = (
-                scaled(parse_targets(USUAL), level),
+                scale_targets(parse_targets(DEFAULT_TARGETS), level),
                 tensors.CheckpointTensors(opened.spec, opened.checkpoint),
             )
             thresholds.save(calibrate(opened.spec, weights, text, text[:1], targets).rules, targets, file)
@@ -119,7 +120,7 @@ def main() -> None:
     parser.add_argument("--model", default="smollm2_360m", help="default: %(default)s")
     parser.add_argument("--plot", type=Path, help="a picture to write; needs matplotlib")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         if options.plot and not find_spec("matplotlib"):
             raise IngotError("--plot needs matplotlib. Run `pip install matplotlib`.")
         curves = measure(options.model, read_questions(options.questions)[::_EVERY])

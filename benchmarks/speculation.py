@@ -9,7 +9,7 @@ from benchmarks.questions import read_questions
 from benchmarks.rounds import in_turn
 from runtime import Engine, IngotError, Reply, Sampling, Speculation
 from runtime.format.builds import find_build
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 from runtime.text.template import exchange
 
 _CODE = """def load_orders(path):
@@ -84,7 +84,7 @@ def main() -> None:
     for flag, default in {"threads": 2, "new-tokens": 128, "every": 1}.items():
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         questions = read_questions(options.questions)[:: options.every]
         ways = {method: (None, Speculation(method=method)) for method in ("off", "ngram")}
         if draft := options.draft:

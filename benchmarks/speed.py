@@ -18,7 +18,7 @@ from benchmarks.shapes import SHAPES, random_build, scratch_folder
 from benchmarks.speed_plot import Row, plot
 from runtime import IngotError
 from runtime.bench.speed import random_prompt
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 LONG_CONTEXT = 4096
 Makers = Mapping[str, Callable[[], Any]]
@@ -100,7 +100,7 @@ def main() -> None:
     for name, default in {"threads": 2, "prompt-tokens": 512, "new-tokens": 64, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         if not (find_spec("llama_cpp") and find_spec("openvino_genai")):
             raise IngotError('The peers are not installed. Run `make bench`, or `pip install -e ".[bench]"`.')
         if "avx2" in options.races and not options.avx2_library.is_dir():

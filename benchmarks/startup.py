@@ -9,7 +9,7 @@ from statistics import median
 
 from runtime import IngotError
 from runtime.format.builds import export
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 from ui.cli import DEFAULT_MODEL
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.startup", description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         export(options.model)
         times = [first_token_seconds(options.model) for _ in range(9)]
         print(f"first token after {median(times):.2f} s ({min(times):.2f} to {max(times):.2f})")

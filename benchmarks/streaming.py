@@ -14,7 +14,7 @@ from benchmarks.memory import memory
 from runtime import Engine, IngotError
 from runtime.format.builds import export
 from runtime.scheduler.kv_cache import CachedSequence
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 from runtime.system.files import read_text
 
 STRETCHES = 100
@@ -44,28 +44,29 @@ def measure(build: Path, tokens: list[int], window: int) -> list[Sample]:
     scheduler, plain = Engine(build, window=window).scheduler, Engine(build).scheduler
     stream, control, young = scheduler.new_sequence(), scheduler.new_sequence(), scheduler.new_sequence()
     control.sinks = 0
-    scheduler.read(young, tokens[:window], wanted=0)
+    scheduler.prefill(young, tokens[:window], num_logits=0)
 
     def step(sequence: CachedSequence) -> float:
         began, at = time.perf_counter(), len(sequence.tokens)
-        scheduler.read(sequence, tokens[at : at + 1], wanted=1)
+        scheduler.prefill(sequence, tokens[at : at + 1], num_logits=1)
         return time.perf_counter() - began
 
     samples = []
     for end in np.linspace(0, len(tokens) - 1, STRETCHES + 1, dtype=int)[1:].tolist():
         start, following = end - SCORED, tokens[end - SCORED + 1 : end + 1]
-        scheduler.read(stream, tokens[len(stream.tokens) : start - TIMED], wanted=0)
+        scheduler.prefill(stream, tokens[len(stream.tokens) : start - TIMED], num_logits=0)
         times = []
         for _ in range(TIMED):
             young.truncate(window - 1)
             times.append((step(stream), step(young)))
         losses = [
-            _loss(scheduler.read(each, tokens[len(each.tokens) : end], SCORED), following) for each in (stream, control)
+            _loss(scheduler.prefill(each, tokens[len(each.tokens) : end], SCORED), following)
+            for each in (stream, control)
         ]
         # The first scored token has a whole window behind it and the later ones more, which favours this peer.
         fresh = plain.new_sequence()
-        losses.append(_loss(plain.read(fresh, tokens[start + 1 - window : end], SCORED), following))
-        plain.clear(fresh)
+        losses.append(_loss(plain.prefill(fresh, tokens[start + 1 - window : end], SCORED), following))
+        plain.free(fresh)
         samples.append(Sample(end, memory(os.getpid(), "RssAnon") / 2**20, *np.median(times, 0).tolist(), *losses))
         print(samples[-1], file=sys.stderr)
     return samples
@@ -110,7 +111,7 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=512, help="default: %(default)s")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="needs matplotlib")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         if options.tokens < (least := STRETCHES * (options.window + SCORED + TIMED)):
             raise IngotError(f"Every stretch must follow a full window. Give --tokens {least} or more.")
         text, build = read_text(options.text), export(options.model, ["--calibration=none"])

@@ -17,7 +17,7 @@ from benchmarks.shapes import SHAPES, random_build, random_delta, scratch_folder
 from runtime import Engine, Sampling
 from runtime.bench.speed import measure, random_prompt
 from runtime.scheduler.speculation.settings import OFF
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 64
 _SAMPLING = Sampling(seed=0)
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--tenants", type=int, choices=range(1, 17), default=6, metavar="N", help="default: 6")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=5, metavar="N", help="default: 5")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         plain, shared = random_build(options.shape), random_build(options.shape, f"--tenants={options.tenants}")
         with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
             engine, names = Engine(shared), [f"tenant{number}" for number in range(options.tenants)]

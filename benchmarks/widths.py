@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 from aot.architectures.registry import read_spec
 from aot.build import pipeline
-from aot.build.planning import Planned, new_model
-from aot.build.request import Request
+from aot.build.planning import BuildPlan, new_model
+from aot.build.request import ExportRequest
 from aot.catalog import Row
 from aot.export import export
 from aot.model.linears import Storage
@@ -20,14 +20,16 @@ from benchmarks.shapes import SHAPES, config_folder, scratch_folder
 from runtime import Engine, Sampling
 from runtime.bench.speed import reply_to_time, speeds
 from runtime.format.manifest import MIXED
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 
 def uniform_build(model: Path, form: str, target: str | None) -> Path:
     """No option asks for one format throughout, so the plan is put in its place. Each format has a cache of its own."""
-    request = Request(Row(str(model)), choose_target("cpu", target)[0], MIXED, "f16", True, scratch_folder() / form)
+    request = ExportRequest(
+        Row(str(model)), choose_target("cpu", target)[0], MIXED, "f16", True, scratch_folder() / form
+    )
     names = [name for name in new_model(request, read_spec(model)).matrices if name.startswith("layers.")]
-    with patch.object(pipeline, "make_plan", return_value=Planned(dict.fromkeys(names, Storage(form)))):
+    with patch.object(pipeline, "make_plan", return_value=BuildPlan(dict.fromkeys(names, Storage(form)))):
         return export(request)
 
 
@@ -40,7 +42,7 @@ def main() -> None:
     for name, default in {"prompt-tokens": 32, "new-tokens": 16, "rounds": 7}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
-    with reported():
+    with report_errors():
         model, sizes = config_folder(options.shape, options.layers), (options.prompt_tokens, options.new_tokens)
         folders = {name: uniform_build(model, name, options.target) for name in ("int4", *options.formats)}
         engines = {name: Engine(each, cache_slots=256) for name, each in folders.items()}

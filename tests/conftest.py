@@ -115,7 +115,7 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(3, 400, count).tolist()
 
 
-def draw(engine, prompt, sampling=GREEDY, count=20):
+def generate_ids(engine, prompt, sampling=GREEDY, count=20):
     return engine.generate(prompt, sampling, max_tokens=count, ignore_eos=True).finish().token_ids
 
 

@@ -17,9 +17,9 @@ import runtime
 from runtime import IngotError
 from runtime.format.builds import add_export_options, find_build, is_build
 from runtime.format.manifest import Manifest
-from runtime.scheduler.limits import SMALLEST_WINDOW, USUAL_WINDOW, Window
+from runtime.scheduler.limits import DEFAULT_WINDOW, MIN_WINDOW, Window
 from runtime.system import cpu
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 from runtime.system.hardware import find_device
 from ui.commands import calibration, deltas, drafts, experts, inventory, perplexity, serving
 from ui.commands.common import add_command, count, export_options, port_from
@@ -47,13 +47,13 @@ _SAMPLING_HELP = {
 def _window(text: str) -> Window:
     if text in ("auto", "off"):
         return "auto" if text == "auto" else None
-    if not text.isdecimal() or int(text) < SMALLEST_WINDOW:
-        raise argparse.ArgumentTypeError(f"{text!r} is not auto, off or a whole number of at least {SMALLEST_WINDOW}")
+    if not text.isdecimal() or int(text) < MIN_WINDOW:
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, off or a whole number of at least {MIN_WINDOW}")
     return int(text)
 
 
 def _add_window(parser: argparse.ArgumentParser, default: str) -> None:
-    help_text = f"evict old tokens to keep N; auto is up to {USUAL_WINDOW} (default: %(default)s)"
+    help_text = f"evict old tokens to keep N; auto is up to {DEFAULT_WINDOW} (default: %(default)s)"
     parser.add_argument("--window", type=_window, default=default, metavar="N|auto|off", help=help_text)
 
 
@@ -190,9 +190,9 @@ def _generate(options: argparse.Namespace) -> None:
     if options.raw or options.token_ids:
         reply = engine.generate(prompt, sampling, **limits)
     else:
-        from runtime.text.template import exchange, opening
+        from runtime.text.template import exchange, system_messages
 
-        reply = engine.chat([*opening(options.system), *exchange(prompt)], sampling, **limits)
+        reply = engine.chat([*system_messages(options.system), *exchange(prompt)], sampling, **limits)
     if reply.notice:
         output.tell(f"warning: {reply.notice}")
     if options.json:
@@ -258,7 +258,7 @@ def _serve(options: argparse.Namespace) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with reported():
+    with report_errors():
         cpu.keep_to_quota()
         options = _parser().parse_args(arguments)
         if "delta" in options:

@@ -8,17 +8,17 @@ from pathlib import Path
 import torch
 
 from aot.build import resources
-from aot.build.planning import Planned, make_plan, new_model, report_plan
-from aot.build.request import Request
+from aot.build.planning import BuildPlan, make_plan, new_model, report_plan
+from aot.build.request import ExportRequest
 from aot.cache import keys, provenance, store
 from aot.catalog import short_name
-from aot.checkpoint.origin import fingerprints
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
+from aot.checkpoint.source_model import fingerprints
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
-from aot.methods.draft.head import Head
+from aot.methods.draft.head import HeadCheckpoint
 from aot.methods.draft.model import DraftCheckpoint, DraftModel
 from aot.methods.sparse.parameters import write_rules
-from aot.methods.sparse.thresholds import extent
+from aot.methods.sparse.thresholds import pruned_inputs
 from aot.model import archive
 from aot.model.decoder import USUAL, Plan
 from aot.model.imported_formats import report
@@ -43,10 +43,10 @@ _MODULE_CODE = [*_MODEL_CODE, "aot/kernels"]
 
 
 def build(
-    request: Request,
-    source: Source,
+    request: ExportRequest,
+    source: CheckpointSource,
     spec: ModelSpec,
-    head: Head | None,
+    head: HeadCheckpoint | None,
     writer: Callable[[], Path],
     folder: Path,
 ) -> None:
@@ -91,7 +91,7 @@ def build(
         target=request.target.name,
         machine=request.target.machine,
         cpu_features=list(request.target.features),
-        toolchain=keys.builder(),
+        toolchain=keys.builder_version(),
         parts=[each.relative_to(request.artifacts).as_posix() for each in parts],
         max_tokens=max_tokens,
         shape=_shape(spec, spec.sliding_window),
@@ -101,7 +101,7 @@ def build(
         tenants=request.tenants,
         base=base if request.tenants else None,
         draft=draft,
-        thresholds=extent(thresholds.rules, spec) if thresholds else None,
+        thresholds=pruned_inputs(thresholds.rules, spec) if thresholds else None,
         calibration=request.calibration and Path(request.calibration).name,
         bits=request.bits,
         bits_per_weight=round(model.bits_per_weight, 4),
@@ -115,7 +115,7 @@ def build(
     provenance.add(request.build_folder(source.revision), source.name)
 
 
-def module(request: Request, spec: ModelSpec, plan: Plan = USUAL) -> tuple[Path, Path]:
+def module(request: ExportRequest, spec: ModelSpec, plan: Plan = USUAL) -> tuple[Path, Path]:
     """Trace and compile the model unless that is cached. Return the cache entries of its MLIR and its vmfb."""
     has_tenants = bool(request.tenants)
     variant = (has_tenants, list(request.rules(spec)), plan, bool(request.pruning))
@@ -124,14 +124,14 @@ def module(request: Request, spec: ModelSpec, plan: Plan = USUAL) -> tuple[Path,
 
 
 def _compiled(
-    request: Request, spec: ModelSpec, variant: object, name: str, write_mlir: Callable[[Path], None]
+    request: ExportRequest, spec: ModelSpec, variant: object, name: str, write_mlir: Callable[[Path], None]
 ) -> tuple[Path, Path]:
     def make_mlir(entry: Path) -> None:
         with stopwatch("Tracing"):
             write_mlir(entry / _MLIR_FILE)
 
     def make_vmfb(entry: Path) -> None:
-        source = store.part(mlir, make_mlir) / _MLIR_FILE
+        source = store.get_or_make_part(mlir, make_mlir) / _MLIR_FILE
         with stopwatch(f"Compiling for {request.target.backend} {request.target.name}"):
             try:
                 compile_module(source, entry / name, flags)
@@ -145,7 +145,7 @@ def _compiled(
     mlir = request.artifacts / "mlir" / key
     # Verifying the compiler's own work after each pass doubles its time. The tests of the kernels do it instead.
     flags = ["--verify=false", *request.target.flags, *request.row.compile_flags]
-    return mlir, store.part(request.artifacts / "vmfb" / keys.key(mlir.name, flags), make_vmfb)
+    return mlir, store.get_or_make_part(request.artifacts / "vmfb" / keys.key(mlir.name, flags), make_vmfb)
 
 
 def _without_data(spec: ModelSpec) -> ModelSpec:
@@ -158,7 +158,7 @@ def _without_data(spec: ModelSpec) -> ModelSpec:
 
 
 def _add_head(
-    request: Request, source: Source, spec: ModelSpec, head: Head, folder: Path
+    request: ExportRequest, source: CheckpointSource, spec: ModelSpec, head: HeadCheckpoint, folder: Path
 ) -> tuple[DraftHead, list[Path]]:
     """Add a draft head, with a module and weights of its own so that the model's are the same with any head or none."""
     module_file, weights_file, tokens_file = manifest.DRAFT_FILES
@@ -171,7 +171,7 @@ def _add_head(
         write_weights(model, checkpoint, entry / weights_file)
 
     layout = (head.spec, head.has_bias, head.vocabulary)
-    weights = store.part(_weights_entry(request, [source, head.source], layout), make_weights)
+    weights = store.get_or_make_part(_weights_entry(request, [source, head.source], layout), make_weights)
     variant = (head.has_bias, len(head.vocabulary))
     mlir, vmfb = _compiled(request, head.spec, variant, module_file, lambda path: trace_draft(model, path))
     for path in (weights / weights_file, vmfb / module_file):
@@ -192,7 +192,7 @@ def _shape(spec: ModelSpec, sliding_window: int | None) -> Shape:
     )
 
 
-def _weights(request: Request, source: Source, spec: ModelSpec, planned: Planned) -> Path:
+def _weights(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, planned: BuildPlan) -> Path:
     """Pack the weights unless that is cached. Return their entry, which has the known answer and fingerprints too."""
     plan, calibration = planned
 
@@ -210,10 +210,10 @@ def _weights(request: Request, source: Source, spec: ModelSpec, planned: Planned
 
     shape = replace(spec, max_position_embeddings=0)
     layout = (shape, list(request.rules(spec)), request.weights_file, plan, calibration and calibration.folder.name)
-    return store.part(_weights_entry(request, [source], layout), make)
+    return store.get_or_make_part(_weights_entry(request, [source], layout), make)
 
 
-def _weights_entry(request: Request, sources: list[Source], layout: object) -> Path:
+def _weights_entry(request: ExportRequest, sources: list[CheckpointSource], layout: object) -> Path:
     identities = None if request.random_weights else [each.identity for each in sources]
     form = weight_format(request.quantization, request.precision)
     return request.artifacts / "weights" / keys.key(identities, form, layout, keys.code_version(*_WEIGHTS_CODE))

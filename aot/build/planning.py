@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from aot.build import resources
-from aot.build.request import AUTO, Request
+from aot.build.request import AUTO, ExportRequest
 from aot.cache import provenance, store
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
 from aot.methods.experts import picture
 from aot.methods.experts.allocation import evenly
+from aot.methods.experts.calibration import layer_plan
 from aot.methods.experts.files import read_widths
-from aot.methods.experts.statistics import layer_plan
 from aot.methods.gptq import keying, migration, text
-from aot.methods.gptq.allocation import Budget, even_losses
+from aot.methods.gptq.allocation import BitBudget, even_losses
 from aot.methods.gptq.calibration import Calibration, calibrate
-from aot.methods.gptq.journal import Journal
+from aot.methods.saving import ResumeState
 from aot.model.decoder import USUAL, Model, Plan
 from aot.model.imported_formats import keeping_plan
 from aot.model.tensors import CheckpointTensors
@@ -35,33 +35,35 @@ from runtime.format.spec import ModelSpec
 _LISTED_OPTIONS = ("calibration", "bits", "expert_bits", "expert_allocation", "expert_rule")  # By `ingot cache list`.
 
 
-class Planned(NamedTuple):
+class BuildPlan(NamedTuple):
     plan: Plan
     calibration: Calibration | None = None
 
 
-def new_model(request: Request, spec: ModelSpec, plan: Plan = USUAL) -> Model:
+def new_model(request: ExportRequest, spec: ModelSpec, plan: Plan = USUAL) -> Model:
     with torch.device("meta"):
         settings = (request.quantization, request.precision, request.target.lowering)
         return Model(spec, *settings, request.rules(spec), plan, bool(request.pruning))
 
 
-def make_plan(request: Request, source: Source, spec: ModelSpec, writer: Callable[[], Path]) -> Planned:
+def make_plan(
+    request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Callable[[], Path]
+) -> BuildPlan:
     """Plan a build, calibrating if asked. `writer` returns a build of the model that runs here."""
     is_quantized = source.quantized_as and not request.random_weights
     if is_quantized and (request.calibration or request.bits or request.sets_expert_bits):
         say(f"warning: {source.name} is quantized already, and rounding it again adds error. Prefer its float weights.")
     if request.calibration:
         calibration = _calibrated(request, source, spec, writer)
-        return Planned(calibration.plan, calibration)
+        return BuildPlan(calibration.plan, calibration)
     if request.sets_expert_bits:
-        return Planned(_experts_plan(request, spec))
+        return BuildPlan(_experts_plan(request, spec))
     if budget := _budget(request, spec):
-        return Planned(budget.spend(even_losses(budget, new_model(request, spec))))
+        return BuildPlan(budget.spend(even_losses(budget, new_model(request, spec))))
     if is_quantized:
         keeps_all = request.quantization == MIXED
-        return Planned(keeping_plan(new_model(request, spec), source.checkpoint(), keeps_all, bool(request.tenants)))
-    return Planned({})
+        return BuildPlan(keeping_plan(new_model(request, spec), source.checkpoint(), keeps_all, bool(request.tenants)))
+    return BuildPlan({})
 
 
 def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> None:
@@ -71,7 +73,7 @@ def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> 
         counts[each.form.name] += each.weight_count
     shares = ", ".join(f"{count / counts.total():.0%} {name}" for name, count in counts.most_common())
     say(f"The weights are {shares}: {model.bits_per_weight:.2f} bits each in all.")
-    stacks = [linear.members for linear in model.linears.values() if linear.members]
+    stacks = [linear.experts for linear in model.linears.values() if linear.experts]
     if any(each.form.bits < 4 <= each.stored_form.bits for experts in stacks for each in experts):
         say(
             "warning: thresholds widen experts to 5 bits a weight, and then gain no speed. Try --prune-experts instead."
@@ -82,7 +84,7 @@ def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> 
         say(picture.as_text(widths[::2], sys.stderr.isatty()))
 
 
-def _experts_plan(request: Request, spec: ModelSpec) -> Plan:
+def _experts_plan(request: ExportRequest, spec: ModelSpec) -> Plan:
     """Plan the experts' widths as --expert-allocation has them, or else as evenly as --expert-bits allows."""
     budget = request.expert_budget(spec)
     if request.expert_allocation:
@@ -94,14 +96,16 @@ def _experts_plan(request: Request, spec: ModelSpec) -> Plan:
     return {name: each for layer, bits in enumerate(widths) for name, each in layer_plan(spec, layer, bits).items()}
 
 
-def _budget(request: Request, spec: ModelSpec) -> Budget | None:
+def _budget(request: ExportRequest, spec: ModelSpec) -> BitBudget | None:
     """Return the budget for --bits, or None."""
     # Embedding and head stay int8 with tenants, whose copies are int8, or with no calibration to price fewer bits.
     pins_tables = bool(request.tenants or not request.calibration)
-    return Budget(partial(new_model, request, spec), request.bits, pins_tables) if request.bits else None
+    return BitBudget(partial(new_model, request, spec), request.bits, pins_tables) if request.bits else None
 
 
-def _calibrated(request: Request, source: Source, spec: ModelSpec, writer: Callable[[], Path]) -> Calibration:
+def _calibrated(
+    request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Callable[[], Path]
+) -> Calibration:
     """Return the calibration, running or resuming it unless it is cached. Its codes serve every backend and layout."""
     tokenizer = read_tokenizer(source.folder)
     file = None if request.calibration == AUTO else Path(str(request.calibration))
@@ -124,20 +128,20 @@ def _calibrated(request: Request, source: Source, spec: ModelSpec, writer: Calla
         check_disk(folder)
         checkpoint = source.checkpoint()
         settled = replace(spec, tie_word_embeddings=checkpoint.is_tied(spec))
-        journal = Journal(folder, weights.check_unchanged)
+        state = ResumeState(folder, weights.check_unchanged)
 
         def passages() -> Tensor:
-            return text.written(writer(), spec, journal) if tokens is None else tokens
+            return text.generate(writer(), spec, state) if tokens is None else tokens
 
         say("Calibrating is done once. If it is stopped it goes on where it was, and --calibration none skips it.")
         models = partial(new_model, request, settled)
         tensors = CheckpointTensors(settled, checkpoint)
-        calibrate(models, tensors, passages, _budget(request, settled) or rounding.given, rounding.for_experts, journal)
+        calibrate(models, tensors, passages, _budget(request, settled) or rounding.given, rounding.for_experts, state)
 
     entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, spec, text_key, rounding)
     options = {name: getattr(request, name) for name in _LISTED_OPTIONS}
     options["quantization"] = None if request.quantization == MIXED else request.quantization
-    with store.locked(entry):
+    with store.lock_entry(entry):
         migration.adopt(entry, source, spec, request.row, file, rounding)
         provenance.add(entry, source.name, " ".join(flags(options)))
-    return Calibration(store.part(entry, make, resumes=True))
+    return Calibration(store.get_or_make_part(entry, make, resumes=True))

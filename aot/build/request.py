@@ -11,7 +11,7 @@ from aot.cache.store import BUILDS
 from aot.catalog import Row
 from aot.methods.experts.allocation import ExpertBudget, layer_budget
 from aot.methods.experts.pruning import PruningFile
-from aot.methods.sparse.thresholds import Rule, ThresholdsFile
+from aot.methods.sparse.thresholds import ThresholdRule, ThresholdsFile
 from aot.targets import Target
 from runtime.format.manifest import WEIGHTS_FILES, weight_format
 from runtime.format.spec import ModelSpec
@@ -23,7 +23,7 @@ _CHECKPOINT_FILES = (".json", ".jinja", ".safetensors", ".bin", ".pt", ".pkl", *
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
     row: Row
     target: Target
     quantization: str
@@ -49,7 +49,7 @@ class Request:
         rule = self.expert_rule or "error"
         return layer_budget(self.expert_bits, spec.moe.num_experts, rule) if self.expert_bits and spec.moe else None
 
-    def rules(self, spec: ModelSpec) -> dict[str, list[Rule]]:
+    def rules(self, spec: ModelSpec) -> dict[str, list[ThresholdRule]]:
         """Return the sparsity rules by Linear. Only the Linears' names shape the weights and the module."""
         return self.thresholds.by_linear(spec) if self.thresholds else {}
 
@@ -77,7 +77,7 @@ class Request:
         states = [_state(Path(each)) for each in inputs if each and Path(each).is_absolute()]
         name = re.sub(r"[^\w.-]+", "_", Path(self.row.hf_model_name).name[:80], flags=re.ASCII)
         weights = weight_format(self.quantization, self.precision)
-        return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{keys.key(options, states, keys.builder())}"
+        return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{keys.key(options, states, keys.builder_version())}"
 
 
 def _state(path: Path) -> object:

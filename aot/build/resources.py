@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from aot.cache.store import MORE_ROOM
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from aot.model.decoder import Decoder
 from aot.progress import readable_size, say
 from aot.targets import Target
@@ -30,7 +30,7 @@ def check_memory(model: Decoder, target: Target, max_tokens: int) -> None:
         )
 
 
-def check_disk(model: Decoder, folder: Path, source: Source | None, copies: int = 1) -> None:
+def check_disk(model: Decoder, folder: Path, source: CheckpointSource | None, copies: int = 1) -> None:
     """Refuse a build whose packed weights do not fit. Only warn about a download, whose size is an estimate."""
     saved = sum(path.stat().st_size for path in folder.glob("*.safetensors"))  # By a calibration that was stopped.
     needed = copies * sum(model.sizes.values()) + _SPARE_BYTES - saved

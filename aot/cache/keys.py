@@ -31,7 +31,7 @@ def toolchain() -> dict[str, str]:
     return {name: version(name) for name in ("iree-base-compiler", "iree-turbine", "torch")}
 
 
-def builder() -> dict[str, str]:
+def builder_version() -> dict[str, str]:
     """Return the toolchain's versions, and a hash of all our own code that has a part in a build."""
     return toolchain() | {"ingot": code_version("aot", "runtime/format")}
 

@@ -16,15 +16,14 @@ from platformdirs import user_cache_path
 from aot.catalog import INSTALLED, MODEL_MAP
 from aot.progress import say
 from runtime.system import disk
-from runtime.system.atomic import PARTIAL_MARK, atomic_dir, atomic_remove, remove_partials
-from runtime.system.digests import digest_files, find_fault
+from runtime.system.atomic import PARTIAL_MARK, atomic_dir, remove_partials
+from runtime.system.digests import digest_files, find_mismatch
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path
 from runtime.system.locks import file_lock
 
 BUILDS, CALIBRATIONS, LOCKS = "builds", "calibrations", "locks"
 PARTS = (CALIBRATIONS, "weights", "mlir", "vmfb")
-DRAFT_MARK = PARTIAL_MARK
 UNFINISHED_MARK = f"{PARTIAL_MARK}kept"  # It follows the name of an entry whose making resumes after a stop.
 _DIGESTS_FILE = "digests.json"
 MORE_ROOM = "Make room (`ingot cache list` shows what is kept), or give --artifacts a folder on another disk."
@@ -36,7 +35,7 @@ def artifacts_folder(given: Path | None) -> Path:
 
 
 @contextmanager
-def holding(artifacts: Path, exclusive: bool = False) -> Iterator[None]:
+def lock_cache(artifacts: Path, exclusive: bool = False) -> Iterator[None]:
     """Hold the whole cache's lock. Exports share it, and whatever removes entries must hold it exclusively."""
 
     def refuse_to_wait() -> None:
@@ -56,18 +55,20 @@ def holding(artifacts: Path, exclusive: bool = False) -> Iterator[None]:
         yield
 
 
-def locked(entry: Path) -> AbstractContextManager[None]:
+def lock_entry(entry: Path) -> AbstractContextManager[None]:
     """Hold an entry's lock, waiting for any other export that is making it."""
     lock = entry.parent.parent / LOCKS / f"{entry.name}.lock"
     return file_lock(lock, if_busy=lambda: say(f"Waiting for another export to finish {entry}"))
 
 
-def obtain(entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path], None], resumes: bool = False) -> Path:
+def get_or_make(
+    entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path], None], resumes: bool = False
+) -> Path:
     """Return an entry. Unless it is there, or another export finishes it first, `make` fills a folder for it.
 
     The folder is empty, unless it `resumes`: then it holds what an earlier try left.
     """
-    with locked(entry):
+    with lock_entry(entry):
         remove_partials(entry)
         if not (entry.exists() and is_whole(entry)):
             with atomic_dir(entry, unfinished(entry) if resumes else None) as folder:
@@ -75,23 +76,19 @@ def obtain(entry: Path, is_whole: Callable[[Path], bool], make: Callable[[Path],
     return entry
 
 
-def part(entry: Path, make: Callable[[Path], None], resumes: bool = False) -> Path:
-    """Like `obtain`, for an entry that builds are assembled from. It is verified by a file of its hashes."""
+def get_or_make_part(entry: Path, make: Callable[[Path], None], resumes: bool = False) -> Path:
+    """Like `get_or_make`, for an entry that builds are assembled from. A file of its hashes verifies it."""
 
     def make_with_digests(folder: Path) -> None:
         make(folder)
         (folder / _DIGESTS_FILE).write_text(json.dumps(digest_files(folder)))
 
-    return obtain(entry, _is_whole_part, make_with_digests, resumes)
+    return get_or_make(entry, _is_whole_part, make_with_digests, resumes)
 
 
 def unfinished(entry: Path) -> Path:
     """Return the folder that holds the progress of an entry whose making resumes."""
     return entry.with_name(entry.name + UNFINISHED_MARK)
-
-
-def discard(entry: Path) -> None:
-    atomic_remove(entry)
 
 
 def link(source: Path, folder: Path) -> None:
@@ -105,6 +102,6 @@ def link(source: Path, folder: Path) -> None:
 def _is_whole_part(entry: Path) -> bool:
     try:
         digests = json.loads((entry / _DIGESTS_FILE).read_bytes())
-        return bool(digests) and not find_fault(entry, digests)
+        return bool(digests) and not find_mismatch(entry, digests)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return False

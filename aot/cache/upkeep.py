@@ -14,7 +14,7 @@ from aot.cache import keys, provenance, store
 from aot.catalog import find_row, short_name
 from runtime.format.manifest import Manifest
 from runtime.system.atomic import PARTIAL_MARK, atomic_remove
-from runtime.system.digests import find_fault
+from runtime.system.digests import find_mismatch
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path
 
@@ -40,9 +40,9 @@ class CachedBuild:
         """The state that listings show. An outdated build still runs by its folder, but an export makes a new one."""
         if not self.manifest:
             return "unreadable"
-        if not self.manifest.is_unchanged or find_fault(self.folder, self.manifest.files, sizes_only=True):
+        if not self.manifest.is_unchanged or find_mismatch(self.folder, self.manifest.files, sizes_only=True):
             return "damaged"
-        return "current" if self.manifest.toolchain == keys.builder() else "outdated"
+        return "current" if self.manifest.toolchain == keys.builder_version() else "outdated"
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def remove(artifacts: Path, selected: Sequence[CacheEntry], with_leftovers: bool
     """Remove these entries, and the weights and modules that only they use. Return the bytes freed."""
     if not selected and not leftovers(artifacts):
         return 0
-    with store.holding(artifacts, exclusive=True):
+    with store.lock_cache(artifacts, exclusive=True):
         before = total_size(artifacts)
         spared = [] if with_leftovers else leftovers(artifacts)
         for each in selected:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from aot.calibration.passages import MAX_CHARACTERS, check_tokens
-from aot.checkpoint.origin import Opened
+from aot.checkpoint.source_model import SourceModel
 from aot.model.reference import ReferenceModel
 from aot.model.tensors import CheckpointTensors
 from aot.progress import counter
@@ -16,7 +16,7 @@ from runtime.engine.engine import Engine
 from runtime.format.layout import HEAD
 from runtime.system.errors import IngotError
 from runtime.system.files import read_text
-from runtime.text.tokenizing import encode, text_start
+from runtime.text.tokenizing import bos_tokens, encode
 
 _TOKENS_AT_ONCE = 4096  # Each such batch reads the float model's weights once.
 
@@ -35,7 +35,7 @@ def read_chunks(path: Path, engine: Engine, max_count: int, length: int) -> Tens
     """Return `[chunks, length]` from the file's start. Any BOS token replaces each chunk's first token."""
     if not (tokenizer := engine.prompts.tokenizer):
         raise IngotError(f"{engine.manifest.model} has no tokenizer to read {path} with. Use a model that has one.")
-    bos = text_start(tokenizer)
+    bos = bos_tokens(tokenizer)
     tokens = bos + encode(tokenizer, read_text(path, MAX_CHARACTERS))
     if not (count := min(max_count, len(tokens) // length)):
         raise IngotError(f"{path} has {len(tokens)} tokens. Give at least {length}, or a smaller --context.")
@@ -45,7 +45,7 @@ def read_chunks(path: Path, engine: Engine, max_count: int, length: int) -> Tens
 
 
 @torch.no_grad()
-def measure(engine: Engine, reference: Opened, chunks: Tensor, path: Path) -> Fidelity:
+def measure(engine: Engine, reference: SourceModel, chunks: Tensor, path: Path) -> Fidelity:
     """Score the second half of each chunk. A build with thresholds prunes that half, as it would a reply."""
     spec, length = reference.spec, chunks.shape[1]
     model = ReferenceModel(spec, CheckpointTensors(spec, reference.checkpoint))

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 
 from aot.progress import say
 from runtime.engine.engine import Engine
-from runtime.scheduler.request import Drawing, Prompt
+from runtime.scheduler.request import GenerationRequest, Prompt
 from runtime.scheduler.sampling import UNFILTERED
 from runtime.scheduler.speculation.settings import OFF
 from runtime.system.errors import IngotError
 from runtime.text.template import Message, exchange
-from runtime.text.tokenizing import encode, text_start
+from runtime.text.tokenizing import bos_tokens, encode
 
-STREAMS = 32  # Sequences that run at once.
-LONGEST, _MIN_TOKENS = 512, 8  # Tokens in a passage.
+MAX_SEQS = 32  # Sequences that run at once.
+MAX_TOKENS, _MIN_TOKENS = 512, 8  # Tokens in a passage.
 _MAX_QUESTION, _MAX_REPLY = 128, 256
 _CHUNK = 1500  # Characters of plain text for a passage.
 # First words of a user's message. Left to itself, a model asks much the same few questions.
@@ -39,26 +39,26 @@ _OPENINGS = (
     *("In physics,", "In biology,", "In chemistry,", "In economics,", "In history,", "In machine learning,"),
 )
 
-Script = Iterator[Drawing]
-Text = str | list[list[Message]]
+Script = Iterator[GenerationRequest]
+TrainingText = str | list[list[Message]]
 
 
-class Passage(NamedTuple):
+class RecordedPassage(NamedTuple):
     tokens: NDArray[np.int32]
     states: NDArray[np.float16]  # `[tokens, hidden]`
     reply_start: int  # 0 if the model wrote none of it.
 
 
-class Writer:
+class PassageWriter:
     """A maker of passages, which continues after `done` of them. Its engine must be new, windowed and unshared."""
 
-    def __init__(self, engine: Engine, done: int, streams: int = STREAMS) -> None:
+    def __init__(self, engine: Engine, done: int, streams: int = MAX_SEQS) -> None:
         self._engine, self._done, self._streams = engine, done, streams
         self.random = random.Random(done)  # With another seed it generates other passages.
         self._states = engine.step.keep_states()
-        self._max_length = min(LONGEST, engine.limits.per_sequence)
+        self._max_length = min(MAX_TOKENS, engine.limits.per_sequence)
 
-    def scripts(self, text: Text | None) -> Iterator[Script]:
+    def scripts(self, text: TrainingText | None) -> Iterator[Script]:
         """Return scripts for `text`, shuffled so that a short run covers every part, or for endless chats."""
         if text is None:
             return (self._generated_chat() for _ in count())
@@ -73,13 +73,13 @@ class Writer:
     def prose(self) -> Script:
         """Generate free text from one common token. It varies far more than the model's chats do."""
         prompts = self._engine.prompts
-        bos = text_start(prompts.tokenizer) if prompts.tokenizer else []
+        bos = bos_tokens(prompts.tokenizer) if prompts.tokenizer else []
         first = self.random.randrange(max(prompts.vocab_size // 4, 1))
         yield self._request([*bos, first], _MAX_REPLY, temperature=1, min_p=0.005)
 
-    def run(self, scripts: Iterator[Script], is_enough: Callable[[], bool]) -> Iterator[list[Passage]]:
+    def run(self, scripts: Iterator[Script], is_enough: Callable[[], bool]) -> Iterator[list[RecordedPassage]]:
         """Yield the passages that each step finishes. Once `is_enough`, yield the unfinished ones as they are."""
-        running = dict[Drawing, Script]()
+        running = dict[GenerationRequest, Script]()
 
         def advance(script: Script) -> bool:
             if request := next(script, None):
@@ -94,11 +94,11 @@ class Writer:
                 return
             self._engine.scheduler.step()
             for request in running:
-                request.drawn.clear()
+                request.outputs.clear()
                 if request.error:
                     raise request.error
             # All are copied before a request is submitted, which may take their slots.
-            ended = {each: self._passage(each) for each in running if each.is_over}
+            ended = {each: self._passage(each) for each in running if each.is_finished}
             yield [each for request, each in ended.items() if not advance(running.pop(request)) and each]
         yield list(filter(None, map(self._passage, running)))
 
@@ -111,7 +111,7 @@ class Writer:
         elif not prompts.settings.chat_template:
             yield self._request(prompts.text(words or "The", add_special=True), _MAX_REPLY)
         else:
-            start = encode(prompts.tokenizer, (prompts.template.before_question() + words).rstrip(" ")) or [0]
+            start = encode(prompts.tokenizer, (prompts.template.before_user_text() + words).rstrip(" ")) or [0]
             asking = self._request(start, _MAX_QUESTION, temperature=1, min_p=0.03)
             yield asking
             question = words + prompts.tokenizer.decode(asking.tokens[len(start) :].tolist())
@@ -126,22 +126,26 @@ class Writer:
         is_answered = last["role"] == "assistant"
         try:
             tokens = prompts.chat(messages[:-1] if is_answered else messages)
-            answer = prompts.answer(last["content"]) if is_answered else []
+            answer = prompts.assistant_turn(last["content"]) if is_answered else []
         except IngotError as error:
             say(f"warning: chat {number} is left out. {error}")
         else:
             yield self._request(tokens + answer, 1 if is_answered else _MAX_REPLY)
 
-    def _passage(self, request: Drawing) -> Passage | None:
+    def _passage(self, request: GenerationRequest) -> RecordedPassage | None:
         sequence = request.sequence
         if len(sequence.tokens) < _MIN_TOKENS:
             return None
         states = self._states.rows[sequence.slots, : self._engine.manifest.shape.hidden_size].astype(np.float16)
         reply_start = request.prompt_length if len(sequence.tokens) > request.prompt_length else 0
-        return Passage(np.array(sequence.tokens), states, reply_start)
+        return RecordedPassage(np.array(sequence.tokens), states, reply_start)
 
-    def _request(self, tokens: Sequence[int], max_tokens: int, temperature: float = 0.6, min_p: float = 0.1) -> Drawing:
+    def _request(
+        self, tokens: Sequence[int], max_tokens: int, temperature: float = 0.6, min_p: float = 0.1
+    ) -> GenerationRequest:
         prompt = Prompt(list(tokens[: self._max_length]), 0)
         sampling = replace(UNFILTERED, temperature=temperature, min_p=min_p, seed=self.random.getrandbits(63))
         limit = min(max_tokens, self._max_length - len(prompt.tokens) + 1)
-        return self._engine.reply(self._engine.roster.base, prompt, sampling, max_tokens=limit, speculation=OFF).request
+        return self._engine.reply(
+            self._engine.registry.base, prompt, sampling, max_tokens=limit, speculation=OFF
+        ).request

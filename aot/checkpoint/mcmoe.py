@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from aot.checkpoint.pickles import check_saved, plain_tensors
-from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint, Origin
-from aot.quant.formats import FORMATS, Coded, Format
+from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint, QuantInfo
+from aot.quant.formats import FORMATS, Format, QuantizedMatrix
 from runtime.format.layout import GROUP
 from runtime.system.files import BadFile
 
@@ -60,13 +60,13 @@ class McMoeCheckpoint(Checkpoint):
                 self._tensors.pop(f"{module}.W_q", None)
         super().__init__({path: []}, list(self._tensors))
 
-    def _quant_info(self, name: str) -> Origin | None:
+    def _quant_info(self, name: str) -> QuantInfo | None:
         packed = self._tensors.get(name)
         if not isinstance(packed, _HqqMatrix):
             return None
         group_size = math.gcd(packed.words.shape[1], packed.shape[1], 4 * GROUP)  # So many inputs surely share a scale.
         bits = 8 * (packed.words.nbytes + packed.scales.nbytes + packed.zeros.nbytes) / math.prod(packed.shape)
-        return Origin(f"{packed.bits}-bit MC-MoE", bits, FORMATS.get(f"int{packed.bits}_zero{group_size}"))
+        return QuantInfo(f"{packed.bits}-bit MC-MoE", bits, FORMATS.get(f"int{packed.bits}_zero{group_size}"))
 
     def _load(self, name: str) -> Tensor:
         packed = self._tensors[name]
@@ -75,12 +75,12 @@ class McMoeCheckpoint(Checkpoint):
         groups = packed.codes().view(len(packed.scales), -1)
         return (groups - packed.zeros.float()).mul_(packed.scales.float()).view(packed.shape)
 
-    def _load_quantized(self, name: str, form: Format) -> Coded:
+    def _load_quantized(self, name: str, form: Format) -> QuantizedMatrix:
         packed = self._tensors[name]
         assert isinstance(packed, _HqqMatrix)
         qparams = torch.cat([packed.scales, packed.zeros.float() + form.values[0]], 1).half()
         qparams = qparams.repeat_interleave(packed.words.shape[1] // form.inputs_per_scale, 0).view(packed.shape[0], -1)
-        return Coded((packed.codes().short() + form.values[0]).to(form.dtype), qparams, form)
+        return QuantizedMatrix((packed.codes().short() + form.values[0]).to(form.dtype), qparams, form)
 
     def _checked(self, module: str, words: Any, meta: Any) -> _HqqMatrix:
         with suppress(LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError):

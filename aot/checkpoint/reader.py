@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from aot.checkpoint.pickles import check_saved, plain_tensors
-from aot.quant.formats import Coded, Format
+from aot.quant.formats import Format, QuantizedMatrix
 from runtime.format.layout import EMBEDDING, HEAD
 from runtime.format.spec import ModelSpec
 from runtime.system.files import BadFile
@@ -19,7 +19,7 @@ from runtime.system.files import BadFile
 FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-class Origin(NamedTuple):
+class QuantInfo(NamedTuple):
     """How a checkpoint's matrix is quantized."""
 
     label: str
@@ -52,17 +52,17 @@ class Checkpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
-    def stored(self, name: str) -> Tensor:
+    def read_raw(self, name: str) -> Tensor:
         """Return a tensor without checking its shape or type."""
         if name not in self._files:
             raise BadFile(f"The checkpoint in {self._folder} has no tensor {name}. Does config.json belong to it?")
-        self.pass_over(name)
+        self.mark_read(name)
         whole, index = self._views.get(name, (name, None))
         return self._load(whole) if index is None else torch.atleast_1d(self._load(whole))[index]
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Return a float tensor of this shape, in its stored type."""
-        tensor = self.stored(name)
+        tensor = self.read_raw(name)
         if tuple(tensor.shape) != shape or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise BadFile(
                 f"{name} in {self._files[name]} is {tensor.dtype} {list(tensor.shape)}, but config.json calls for"
@@ -70,13 +70,13 @@ class Checkpoint:
             )
         return tensor
 
-    def origin(self, name: str) -> Origin | None:
+    def quant_info(self, name: str) -> QuantInfo | None:
         """Return how a matrix is quantized, or None if it is stored as floats."""
         return self._quant_info(self._views[name][0] if name in self._views else name)
 
-    def coded(self, name: str, form: Format, *shape: int) -> Coded:
+    def read_quantized(self, name: str, form: Format, *shape: int) -> QuantizedMatrix:
         """Return a matrix's codes, in the format and the order of inputs that `quant_info` gives."""
-        self.pass_over(name)
+        self.mark_read(name)
         whole, rows = self._views.get(name, (name, slice(None)))
         matrix = self._load_quantized(whole, form).rows(rows)
         if matrix.codes.shape != shape:
@@ -91,7 +91,7 @@ class Checkpoint:
         """Return the name that a table is stored under. A tied checkpoint may keep its one table under either."""
         return name if name in self or not spec.tie_word_embeddings else HEAD if name == EMBEDDING else EMBEDDING
 
-    def outer(self, name: str, spec: ModelSpec) -> Tensor:
+    def read_top_level(self, name: str, spec: ModelSpec) -> Tensor:
         """Return a tensor of a Linear outside the layers, by our name for it. A draft head has more of those."""
         return self.table(HEAD if name == HEAD else EMBEDDING, spec)
 
@@ -112,7 +112,7 @@ class Checkpoint:
                 for name, rows in zip(stage.projections, pairwise([0, *cuts, None]), strict=True):
                     self._add_view(f"{name}.weight", whole, slice(*rows))
 
-    def pass_over(self, *names: str) -> None:
+    def mark_read(self, *names: str) -> None:
         self._unread.difference_update(names)
 
     def check_all_read(self) -> None:
@@ -126,17 +126,17 @@ class Checkpoint:
     def _add_derived(self, name: str, *sources: str) -> None:
         """List a tensor that stands in for the stored ones that it is made from."""
         self._files[name] = self._files[sources[0]]
-        self.pass_over(*sources)
+        self.mark_read(*sources)
         self._unread.add(name)
 
     def _add_view(self, name: str, whole: str, index: Any) -> None:
         self._views[name] = whole, index
         self._add_derived(name, whole)
 
-    def _quant_info(self, name: str) -> Origin | None:
+    def _quant_info(self, name: str) -> QuantInfo | None:
         return None
 
-    def _load_quantized(self, name: str, form: Format) -> Coded:
+    def _load_quantized(self, name: str, form: Format) -> QuantizedMatrix:
         raise NotImplementedError
 
     def _load(self, name: str) -> Tensor:

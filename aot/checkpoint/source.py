@@ -13,6 +13,7 @@ from huggingface_hub import constants, errors, hf_hub_download, snapshot_downloa
 
 from aot.architectures.registry import check_packing, family_of, read_spec
 from aot.cache.keys import SLOW_TOKENIZER_FILES, TOOL_TEMPLATE_FILE, folder_state
+from aot.progress import json_tqdm
 from runtime.system import disk
 from runtime.system.digests import file_state
 from runtime.system.errors import OTHER_TEMP, DiskFull, IngotError
@@ -36,14 +37,14 @@ class _Unreachable(IngotError):
 
 
 @dataclass(frozen=True)
-class Source:
+class CheckpointSource:
     name: str
     folder: Path
     revision: str | None  # None for a local checkpoint.
     gguf: GgufFile | None = None  # With one, `folder` is temporary and restates its settings.
 
     @staticmethod
-    def open(name: str, *more_files: str) -> Source:
+    def open(name: str, *more_files: str) -> CheckpointSource:
         """Fetch all but the weights, so that a model can be refused before the long download."""
         if Path(name).is_absolute() and Path(name).is_file():
             from aot.checkpoint.gguf_file import GgufFile
@@ -51,15 +52,20 @@ class Source:
 
             with disk.writing(Path(tempfile.gettempdir()), OTHER_TEMP):
                 file = GgufFile(Path(name))
-                return Source(name, write_settings(file), None, file)
+                return CheckpointSource(name, write_settings(file), None, file)
         if Path(name).is_absolute():
-            return Source(name, Path(name), None)
+            return CheckpointSource(name, Path(name), None)
         with _explained(name):
-            folder = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, *more_files]))
+            folder = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, *more_files], tqdm_class=json_tqdm()))
             if not (folder / "tokenizer.json").is_file():
                 # The client warns if nothing matches, so one file that every model has is named too.
-                snapshot_download(name, revision=folder.name, allow_patterns=["config.json", *SLOW_TOKENIZER_FILES])
-        return Source(name, folder, folder.name)
+                snapshot_download(
+                    name,
+                    revision=folder.name,
+                    allow_patterns=["config.json", *SLOW_TOKENIZER_FILES],
+                    tqdm_class=json_tqdm(),
+                )
+        return CheckpointSource(name, folder, folder.name)
 
     @property
     def identity(self) -> object:
@@ -67,7 +73,7 @@ class Source:
         if self.gguf:
             return self.name, [file_state(path) for path in self.gguf.paths]
         state = self.revision or folder_state(self.folder, (".safetensors", ".bin", ".pt", _INDEX))
-        return self.name, state, self.packing
+        return self.name, state, self.quantization_config
 
     @property
     def quantized_as(self) -> str | None:
@@ -75,11 +81,11 @@ class Source:
             return "GGUF" if self.gguf.is_quantized else None
         if self._is_mcmoe:
             return "MC-MoE"
-        return str(self.packing["quant_method"]).upper() if self.packing else None
+        return str(self.quantization_config["quant_method"]).upper() if self.quantization_config else None
 
     def checkpoint(self) -> Checkpoint:
         """Open the weights, downloading them first if need be."""
-        from aot.checkpoint import mcmoe, packed, reader, stacked
+        from aot.checkpoint import gptq_awq, mcmoe, reader, stacked
 
         spec = read_spec(self.folder, self.name)
         if self.gguf:
@@ -88,8 +94,8 @@ class Source:
             checkpoint: Checkpoint = GgufCheckpoint(self.gguf)
         elif self._is_mcmoe:
             checkpoint = mcmoe.McMoeCheckpoint(self.folder / MCMOE_FILE)
-        elif self.packing:
-            checkpoint = packed.PackedCheckpoint(self.weight_files(), self.packing)
+        elif self.quantization_config:
+            checkpoint = gptq_awq.GptqAwqCheckpoint(self.weight_files(), self.quantization_config)
         else:
             checkpoint = (stacked.StackedCheckpoint if spec.moe else reader.Checkpoint)(self.weight_files())
         if family_of(self.folder).fused_projections:
@@ -101,7 +107,7 @@ class Source:
         return (self.folder / MCMOE_FILE).is_file()
 
     @property
-    def packing(self) -> dict[str, Any]:
+    def quantization_config(self) -> dict[str, Any]:
         """The settings of a GPTQ or AWQ checkpoint. AutoGPTQ once kept them in a file of their own."""
         if stated := read_json(self.folder / "config.json").get("quantization_config"):
             return dict(stated)
@@ -152,7 +158,7 @@ class Source:
     def _fetch(self, name: str) -> Path | None:
         if self.revision and not (self.folder / name).is_file():
             with _explained(self.name), suppress(errors.RemoteEntryNotFoundError):
-                hf_hub_download(self.name, name, revision=self.revision)
+                hf_hub_download(self.name, name, revision=self.revision, tqdm_class=json_tqdm())
         return self.folder / name if (self.folder / name).is_file() else None
 
 

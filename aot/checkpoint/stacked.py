@@ -11,7 +11,7 @@ from typing import Any
 from aot.checkpoint.reader import Checkpoint
 from runtime.format.layout import MOE_BLOCK, MOST_EXPERTS
 
-STACKS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+EXPERT_STACKS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
 
 class StackedCheckpoint(Checkpoint):
@@ -21,13 +21,13 @@ class StackedCheckpoint(Checkpoint):
         for whole in (name for name in self if re.search(rf"\.(mlp|{MOE_BLOCK})\.", name)):
             name = whole.replace(".mlp.", f".{MOE_BLOCK}.")
             stem, _, last = name.rpartition(".")
-            if last not in STACKS or self._load(whole).ndim != 3:
+            if last not in EXPERT_STACKS or self._load(whole).ndim != 3:
                 views[name] = whole, None
                 continue
             experts, rows, inputs = self._load(whole).shape
-            rows //= len(STACKS[last])
+            rows //= len(EXPERT_STACKS[last])
             for expert in range(experts if rows and inputs and experts <= MOST_EXPERTS else 0):
-                for at, part in enumerate(STACKS[last]):
+                for at, part in enumerate(EXPERT_STACKS[last]):
                     views[f"{stem}.{expert}.{part}.weight"] = whole, (expert, slice(at * rows, (at + 1) * rows))
         for name, view in views.items():
             self._add_view(name, *view)

@@ -35,8 +35,8 @@ def embed(kernel: Kernel, fmt: Format, tokens: Dim, blocks: tuple[int, ...], has
             within = column.index % GROUP
             value = _level(weight.after(block * math.prod(fmt.block_shape)), fmt, row % STRIP, within)
             if scales:
-                first = block // fmt.span * fmt.numbers
-                numbers = [scales.load((first + i) * STRIP + row % STRIP).to("f32") for i in range(fmt.numbers)]
+                first = block // fmt.groups_per_scale * fmt.num_qparams
+                numbers = [scales.load((first + i) * STRIP + row % STRIP).to("f32") for i in range(fmt.num_qparams)]
                 value = weights_of(value, numbers, fmt)
             x.store(token * width + column.index, value)
     return kernel.finish("embed")
@@ -50,7 +50,7 @@ def _level(block: Buffer, fmt: Format, row: Value, column: Value) -> Value:
 
     if not fmt.levels:
         return load(column // run).to("f32")
-    code = read_word(fmt.places, column // run, lambda vector: load(vector).to("i32")) & 255
+    code = read_word(fmt.bit_fields, column // run, lambda vector: load(vector).to("i32")) & 255
     return choose(code, fmt.levels).to("f32")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from aot.kernels.delta_buffer import Matrix
 from aot.kernels.dispatch import Dim, Kernel
 from aot.kernels.vectors import Buffer, Value, total
-from aot.quant.formats import Format, Place, Zero, in_each_byte
+from aot.quant.formats import BitField, Format, ZeroKind, low_bits_mask
 from runtime.format.layout import STRIP, head_strips
 
 
@@ -67,19 +67,19 @@ def choose(number: Value, choices: Sequence[int]) -> Value:
     return chosen
 
 
-def read_word(words: Sequence[Sequence[Place]], number: Value, load: Callable[[Value], Value]) -> Value:
+def read_word(words: Sequence[Sequence[BitField]], number: Value, load: Callable[[Value], Value]) -> Value:
     """Return the codes of a word known only at run time, a byte each. `load` gives i32 from a block's vector."""
     parts = []
     small = number.to("i32")
-    for places in zip_longest(*words, fillvalue=Place(0, 0, 0, 0)):
+    for places in zip_longest(*words, fillvalue=BitField(0, 0, 0, 0)):
         vectors, starts, counts, ats = zip(*places, strict=True)
-        bits = load(choose(number, vectors)) >> choose(small, starts) & choose(small, [*map(in_each_byte, counts)])
+        bits = load(choose(number, vectors)) >> choose(small, starts) & choose(small, [*map(low_bits_mask, counts)])
         parts.append(bits << choose(small, ats))
     return total(parts)
 
 
 def weights_of(levels: Value, numbers: Sequence[Value], fmt: Format) -> Value:
     """Dequantize f32 levels. `numbers` is their scale and any zero."""
-    if fmt.zero == Zero.POINT:
+    if fmt.zero == ZeroKind.POINT:
         return (levels - numbers[1]) * numbers[0]
     return levels.fma(*numbers) if fmt.zero else levels * numbers[0]

@@ -15,8 +15,8 @@ from runtime.format.sparsity import IS_SPARSE, TALLY_WIDTH
 class Joining(StrEnum):
     """How the parts' rows become the result."""
 
-    FOLLOW = auto()
-    ALTERNATE = auto()
+    CONCAT = auto()
+    INTERLEAVE = auto()
     SWIGLU = auto()
 
 
@@ -69,16 +69,16 @@ def find_panel(panels: Panels, starts: list[int], place: Value) -> list[Value]:
 
 def split_groups(panels: Panels, split: Value) -> tuple[Value, Value]:
     """Return the first group of one split of the inputs, and the group after its last."""
-    first, last = (each * panels.groups // panels.stretches for each in (split, split + 1))
+    first, last = (each * panels.groups // panels.num_splits for each in (split, split + 1))
     return first, last
 
 
 def join(kernel: Kernel, spec: SparseSpec) -> Function:
     """`(sums, stats, constants, then any of bias, residual and routes) -> y`. Only sparse tokens get the constants."""
     panels, tokens, starts = spec.panels, spec.tokens, spec.panels.starts
-    is_paired = spec.joining != Joining.FOLLOW
+    is_paired = spec.joining != Joining.CONCAT
     width = panels.parts[0] if spec.joining == Joining.SWIGLU else sum(panels.parts)
-    sums = kernel.input("f32", tokens, panels.stretches, panels.rows)
+    sums = kernel.input("f32", tokens, panels.num_splits, panels.rows)
     stats = kernel.input("f32", tokens, TALLY_WIDTH)
     constants = kernel.input("f32", (spec.experts or 1) * panels.rows)
     bias = kernel.input("f32", width) if spec.bias else None
@@ -90,7 +90,7 @@ def join(kernel: Kernel, spec: SparseSpec) -> Function:
     step = lanes or 1
 
     def summed(row: Value) -> Value:
-        places = [(token * panels.stretches + each) * panels.rows + row for each in range(panels.stretches)]
+        places = [(token * panels.num_splits + each) * panels.rows + row for each in range(panels.num_splits)]
         return constants.load(row, lanes).fma(is_sparse, total([sums.load(at, lanes) for at in places]))
 
     def store(column: Value, value: Value) -> None:

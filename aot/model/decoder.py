@@ -144,7 +144,7 @@ class CompiledStep:
     def pick(self, x: Tensor, rows: Tensor) -> Tensor:
         """Return `x[rows]`. The entry point for one token has nothing to choose."""
         is_one = all(isinstance(size, int) and size == 1 for size in (x.shape[0], rows.shape[0]))
-        return x if is_one else inputs.pick(x, rows, self._lowering)
+        return x if is_one else inputs.gather_rows(x, rows, self._lowering)
 
     def embed(self) -> Tensor:
         x = self._model.embed_tokens.embed(self._metadata, self.deltas("embed_tokens"))
@@ -167,7 +167,7 @@ class CompiledStep:
     def attention(self, stage: AttentionStage, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         spec, qk_norm = stage.spec, self._layer(stage).qk_norm
         if self._tenants and qk_norm is not None:
-            qk_norm = tenants.own_head_gains(qk_norm, *self.deltas(stage.qkv.module), self._lowering)
+            qk_norm = tenants.tenant_qk_norm(qk_norm, *self.deltas(stage.qkv.module), self._lowering)
         epsilon = self._model.spec.rms_norm_eps if spec.qk_norm else 0.0
         heads = Heads(spec.num_heads, spec.num_kv_heads, spec.head_dim, epsilon, scale=spec.scale)
         rotations, cache = self._rotations[spec.inv_freq], self.caches[stage.layer]
@@ -190,16 +190,16 @@ class CompiledStep:
         rules = self._layer(stage).rules
         skipping = (normed, rules, stats.rows) if stats and rules is not None else (None, None, None)
         logits = self._linears[stage.router.module](normed, deltas)
-        choices, weights = routing.choose(logits, *skipping, count, stage.spec.top_k, lowering)
-        routes = routing.Routes(*routing.sort_choices(choices, count, lowering))
-        owners = routing.owners(deltas[0], routes.sources, routes.experts, count, lowering) if deltas else None
-        y = inputs.pick(normed, routes.sources, lowering)
-        routed_stats = stats and SparsityStats(inputs.pick(stats.rows, routes.sources, lowering))
+        choices, weights = routing.select_experts(logits, *skipping, count, stage.spec.top_k, lowering)
+        routes = routing.Routes(*routing.sort_by_expert(choices, count, lowering))
+        owners = routing.delta_indices(deltas[0], routes.sources, routes.experts, count, lowering) if deltas else None
+        y = inputs.gather_rows(normed, routes.sources, lowering)
+        routed_stats = stats and SparsityStats(inputs.gather_rows(stats.rows, routes.sources, lowering))
         for module in (each.module for each in stage.experts[0]):
             routed_deltas = (owners, self._delta_buffers[module]) if deltas else ()
             y = self._linears[module](y, routed_deltas, stats=routed_stats, routes=routes)
         if stats and routed_stats:
-            stats.rows = routing.count_up(stats.rows, routed_stats.rows, routes.places, choices, count, lowering)
+            stats.rows = routing.merge_stats(stats.rows, routed_stats.rows, routes.places, choices, count, lowering)
         return routing.combine(residual, y, routes.places, weights, lowering)
 
     def _layer(self, stage: AttentionStage | MoeStage) -> Layer:

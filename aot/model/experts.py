@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from aot.model.linears import Linear, Operands, SparseLinear, Storage
-from aot.ops.experts import bank_linear, directory
-from aot.quant.formats import FORMATS, for_bank
+from aot.ops.experts import directory, expert_linear
+from aot.quant.formats import FORMATS, formats_for_stack
 from runtime.format.stages import LinearStage
 
 
@@ -30,7 +30,7 @@ class StackedExperts(Linear):
         assert operands.routes
         tensors = operands.routes.experts, operands.routes.starts, self.places, self.weight, self.scales
         gated = int(self.gated and operands.is_last)
-        return bank_linear(x, *tensors, self.blocks[0], gated, self._formats, self.lowering)
+        return expert_linear(x, *tensors, self.blocks[0], gated, self._formats, self.lowering)
 
 
 def _stack(linear: Linear, experts: Sequence[Linear], inputs: int) -> None:
@@ -47,7 +47,7 @@ def _stack(linear: Linear, experts: Sequence[Linear], inputs: int) -> None:
 def new_linear(stages: Sequence[LinearStage], wanted: Sequence[Storage], is_sparse: bool, lowering: str) -> Linear:
     """Return the Linear for one stage, or for one of each expert. Formats that cannot be stacked are widened to one."""
     stage = stages[0]
-    forms = for_bank([FORMATS[each.form] for each in wanted])
+    forms = formats_for_stack([FORMATS[each.form] for each in wanted])
 
     def matrix(storage: Storage) -> Linear:
         if is_sparse:

@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 
-from aot.checkpoint.reader import Checkpoint, Origin
+from aot.checkpoint.reader import Checkpoint, QuantInfo
 from aot.model.decoder import Model, Plan
 from aot.model.linears import Storage, Table
 from aot.model.weights import kept_format, sources
 from aot.progress import say
-from aot.quant.formats import F16, FORMATS, INT4, INT8, Format, smallest_holding
-from aot.quant.matrices import rounded
+from aot.quant.formats import F16, FORMATS, INT4, INT8, Format, common_format
+from aot.quant.matrices import fake_quantize
 from runtime.format.layout import is_router
 
 _SAMPLED_ROWS = 64
@@ -20,28 +20,28 @@ def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tena
     """Return formats that keep the codes: all of them, or else those that are no wider than `model` would make them."""
     plan = {}
     for name, linear in model.matrices.items():
-        origins = [checkpoint.origin(part) for part in sources(name, model.spec, checkpoint)]
+        infos = [checkpoint.quant_info(part) for part in sources(name, model.spec, checkpoint)]
         if keeps_all and not has_tenants and checkpoint.has_f16_tables and isinstance(linear, Table):
             plan[name] = Storage(F16.name)
-        if not any(origins) or not linear.form.quantized:
+        if not any(infos) or not linear.form.quantized:
             continue
-        if not keeps_all and any(not each or each.bits > linear.form.bits + _MOST_OVERHEAD for each in origins):
+        if not keeps_all and any(not each or each.bits > linear.form.bits + _MOST_OVERHEAD for each in infos):
             continue
-        orders = {each and each.order for each in origins}
+        orders = {each and each.order for each in infos}
         # A tenant's embedding and head are always int8.
         if (isinstance(linear, Table) and (has_tenants or any(orders))) or len(orders) > 1:
             plan[name] = Storage(INT8.name)
         else:
-            form = smallest_holding([*map(_fitting, origins)]) or INT8
+            form = common_format([*map(_fitting, infos)]) or INT8
             plan[name] = Storage(form.name, any(orders))
     return plan
 
 
-def _fitting(origin: Origin | None) -> Format:
+def _fitting(info: QuantInfo | None) -> Format:
     """Return the format for these codes. If none holds them they get about two bits more, so rounding adds little."""
-    if not origin or origin.form:
-        return origin.form if origin and origin.form else INT8
-    return next((each for each in (INT4, FORMATS["int5"]) if each.bits_per_weight >= origin.bits + 1.2), INT8)
+    if not info or info.form:
+        return info.form if info and info.form else INT8
+    return next((each for each in (INT4, FORMATS["int5"]) if each.bits_per_weight >= info.bits + 1.2), INT8)
 
 
 def report(model: Model, checkpoint: Checkpoint) -> None:
@@ -51,19 +51,19 @@ def report(model: Model, checkpoint: Checkpoint) -> None:
         for part, shape in sources(name, model.spec, checkpoint).items():
             if is_router(part.removesuffix(".weight")):
                 continue
-            origin, form = checkpoint.origin(part), linear.stored_form
-            key = origin.label if origin else "Floats", form.name
+            info, form = checkpoint.quant_info(part), linear.stored_form
+            key = info.label if info else "Floats", form.name
             counts[key] += math.prod(shape)
             if key in lines:
                 continue
             size = f"{form.bits_per_weight:.3g} bits a weight"
-            size += f" for the file's {origin.bits:.3g}" if origin else ""
-            if kept_format(origin, linear) or not form.quantized:
-                fate = "codes kept in" if form.quantized else "widened to" if origin else "kept as"
+            size += f" for the file's {info.bits:.3g}" if info else ""
+            if kept_format(info, linear) or not form.quantized:
+                fate = "codes kept in" if form.quantized else "widened to" if info else "kept as"
                 lines[key] = f"{fate} {form.name}, {size}"
             else:
                 rows = checkpoint.read(part, *shape)[:: -(-shape[0] // _SAMPLED_ROWS)].float()
-                error = (rounded(rows, linear.form) - rows).norm() / rows.norm().clamp(min=1e-30)
+                error = (fake_quantize(rows, linear.form) - rows).norm() / rows.norm().clamp(min=1e-30)
                 lines[key] = f"rounded to {form.name}, {size}, which adds an error of {error:.1%}"
     for key, count in counts.most_common():
         say(f"{key[0]}, {count / counts.total():.0%} of the weights: {lines[key]}.")

@@ -16,7 +16,7 @@ from aot.ops.linear import Norm, linear, normalized
 from aot.ops.routing import Routes
 from aot.ops.sparse import sparse_linear
 from aot.quant.formats import FORMATS, Format
-from aot.quant.panels import Panels, for_panels
+from aot.quant.panels import Panels, panel_format
 from runtime.format.layout import GROUP, STRIP, round_up
 from runtime.format.sparsity import FIRST_COUNT, KINDS, kind_of
 from runtime.format.spec import ModelSpec
@@ -74,7 +74,7 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor, deltas: Deltas, lowering: str) -> Tensor:
         if not deltas:
             return normalized(x, *self.operands(), lowering)
-        return tenants.own_norm(x, self.weight, *deltas, self.epsilon, self.width, lowering)
+        return tenants.tenant_rms_norm(x, self.weight, *deltas, self.epsilon, self.width, lowering)
 
 
 class Linear(nn.Module):
@@ -144,7 +144,7 @@ class SparseLinear(Linear):
     def __init__(self, stage: LinearStage, storage: Storage, lowering: str, beside: Sequence[Format] = ()) -> None:
         """Choose a panel format that also holds the formats `beside` it, which are the other experts'."""
         super().__init__(stage.in_features, stage.out_features, storage, lowering, stage.has_bias, stage.is_gated)
-        self.stored_form = form = for_panels(self.form, *beside)
+        self.stored_form = form = panel_format(self.form, *beside)
         strips, groups = self.blocks
         *firsts, _ = stage.projections.values()
         parts = [strips * STRIP // 2] * 2 if self.gated else [*firsts, strips * STRIP - sum(firsts)]
@@ -160,7 +160,7 @@ class SparseLinear(Linear):
         norm, residual, stats, routes, is_last = operands
         assert stats
         norm_weight, epsilon, _ = norm.operands() if norm else (None, 0.0, 0)
-        joining = Joining.FOLLOW if not self.gated else Joining.SWIGLU if is_last else Joining.ALTERNATE
+        joining = Joining.CONCAT if not self.gated else Joining.SWIGLU if is_last else Joining.INTERLEAVE
         tensors = self.rules, stats.rows, self.weight, self.constants, self.scales
         fused = norm_weight, self.bias if is_last else None, residual, *_expert_rows(routes)
         shape = self._width, self._stats_column, " ".join(map(str, self.panels.parts)), joining.value
@@ -175,10 +175,10 @@ class Table(Linear):
         super().__init__(spec.hidden_size, spec.vocab_size, storage, lowering)
 
     def embed(self, metadata: Tensor, deltas: Deltas) -> Tensor:
-        op = tenants.own_embed if deltas else inputs.embed
+        op = tenants.tenant_embed if deltas else inputs.embed
         return op(metadata, self.weight, self.scales, *deltas, self.form.name, self.lowering)
 
     def logits(self, x: Tensor, deltas: Deltas) -> Tensor:
         if not deltas:
             return self(x, deltas)
-        return tenants.own_head(x, self.weight, self.scales, *deltas, self.form.name, self.lowering)
+        return tenants.tenant_head(x, self.weight, self.scales, *deltas, self.form.name, self.lowering)

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from iree.turbine import aot
 
+from aot.kernels.registry import LOWERINGS
 from aot.model.decoder import Decoder, Model
-from aot.targets import GPU
 from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import DRAFT_ENTRY, NOMINAL_LENGTH, PARAMETER_SCOPE, Column
 from runtime.format.sparsity import TALLY_WIDTH
@@ -47,7 +47,8 @@ def _indices(*shape: int) -> torch.Tensor:
 def _step_arguments(model: Decoder, rows: list[tuple[int, Shapes]]) -> list[tuple[object, object]]:
     """Return an example and the dynamic axes of the metadata, the slots to read, each choice of rows and the caches."""
     (tokens, any_tokens), *choices = rows
-    slots, cache_rows = (_varying(each) if model.lowering == GPU else None for each in ("slots", "rows"))
+    is_dynamic = LOWERINGS[model.lowering].dynamic_cache_shape
+    slots, cache_rows = (_varying(each) if is_dynamic else None for each in ("slots", "rows"))
     widths = [layer.attention.head_dim for layer in model.spec.layers]
     caches = [torch.empty(NOMINAL_LENGTH, width, dtype=model.cache_dtype, device="meta") for width in widths]
     return [

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aot.checkpoint.reader import Checkpoint, Origin
+from aot.checkpoint.reader import Checkpoint, QuantInfo
 from aot.model import archive
 from aot.model.decoder import Decoder, rope_parameter
 from aot.model.experts import StackedExperts
 from aot.model.linears import Linear, RMSNorm, SparseLinear, is_rule
 from aot.progress import bar
-from aot.quant.formats import Coded, Format, Zero, pack, unpack
-from aot.quant.matrices import Packed, check_finite, join_rows, padded, split_rows
+from aot.quant.formats import Format, QuantizedMatrix, ZeroKind, pack, unpack
+from aot.quant.matrices import PackedWeights, check_finite, join_rows, padded, split_rows
 from aot.quant.quantize import quantize
 from runtime.format.layout import EMBEDDING, FINAL_NORM, GROUP, HEAD, STRIP
 from runtime.format.spec import ModelSpec
 
-Pieces = Iterator[Packed]
-Calibrated = Callable[[str], Packed | None]  # By the name of a Linear.
+Pieces = Iterator[PackedWeights]
+Calibrated = Callable[[str], PackedWeights | None]  # By the name of a Linear.
 
 _ROWS_AT_ONCE = 64 * STRIP
 
@@ -61,7 +61,7 @@ def _pieces(
         if not checkpoint:
             return random_pieces(name, linear)
         if calibrated and (codes := calibrated(name)):
-            checkpoint.pass_over(*sources(name, spec, checkpoint))
+            checkpoint.mark_read(*sources(name, spec, checkpoint))
             return iter([codes])
         return _from_checkpoint(name, linear, spec, checkpoint)
 
@@ -69,8 +69,8 @@ def _pieces(
         """Return a matrix's column order. An expert may have the plain order, beside others that do not."""
         assert checkpoint
         first, (_, inputs) = next(iter(sources(name, spec, checkpoint).items()))
-        origin = None if linear.order is None else checkpoint.origin(first)
-        return torch.tensor(origin.order if origin else range(inputs), dtype=torch.int32)
+        info = None if linear.order is None else checkpoint.quant_info(first)
+        return torch.tensor(info.order if info else range(inputs), dtype=torch.int32)
 
     for name, stage in spec.matrices.items():
         for norm, width in stage.head_norms.items():
@@ -105,28 +105,28 @@ def sources(name: str, spec: ModelSpec, checkpoint: Checkpoint) -> dict[str, tup
 def _assemble(name: str, tensor: str, spec: ModelSpec, checkpoint: Checkpoint) -> Tensor:
     """Return the weight or the bias of one of our Linears, put together from the checkpoint's."""
     if not (stage := spec.matrices.get(name)):
-        return checkpoint.outer(f"{name}.{tensor}", spec)
+        return checkpoint.read_top_level(f"{name}.{tensor}", spec)
     inputs = [stage.in_features] if tensor == "weight" else []
     parts = [checkpoint.read(f"{part}.{tensor}", rows, *inputs) for part, rows in stage.projections.items()]
     return join_rows(parts, stage.is_gated)
 
 
-def kept_format(origin: Origin | None, linear: Linear) -> Format | None:
+def kept_format(info: QuantInfo | None, linear: Linear) -> Format | None:
     """Return the format of a checkpoint's codes, if the Linear can keep them without rounding again."""
-    if not (origin and origin.form and linear.form.quantized and linear.form.holds(origin.form)):
+    if not (info and info.form and linear.form.quantized and linear.form.can_represent(info.form)):
         return None
-    return origin.form if bool(origin.order) == (linear.order is not None) else None
+    return info.form if bool(info.order) == (linear.order is not None) else None
 
 
 def _from_checkpoint(name: str, linear: Linear, spec: ModelSpec, checkpoint: Checkpoint) -> Pieces:
     parts, form, rows = sources(name, spec, checkpoint), linear.form, linear.blocks[0] * STRIP
-    kept = {part: own for part in parts if (own := kept_format(checkpoint.origin(part), linear))}
+    kept = {part: own for part in parts if (own := kept_format(checkpoint.quant_info(part), linear))}
     if not kept:
         for each in _rounded(name, linear, _assemble(name, "weight", spec, checkpoint), rows):
             yield pack(*each)
         return
     joined = [
-        _whole([*_held(name, linear, checkpoint.coded(part, kept[part], *shape))])
+        _whole([*_held(name, linear, checkpoint.read_quantized(part, kept[part], *shape))])
         if part in kept
         else _whole([*_rounded(name, linear, checkpoint.read(part, *shape), shape[0])])
         for part, shape in parts.items()
@@ -135,29 +135,29 @@ def _from_checkpoint(name: str, linear: Linear, spec: ModelSpec, checkpoint: Che
     yield pack(padded(codes, rows, codes.shape[1]), padded(scales, rows, scales.shape[1]), form)
 
 
-def _whole(chunks: Sequence[Coded]) -> Packed:
+def _whole(chunks: Sequence[QuantizedMatrix]) -> PackedWeights:
     scales = [each.scales for each in chunks if each.scales is not None]
     return torch.cat([each.codes for each in chunks]), torch.cat(scales) if scales else None
 
 
-def _held(name: str, linear: Linear, coded: Coded) -> Iterator[Coded]:
+def _held(name: str, linear: Linear, coded: QuantizedMatrix) -> Iterator[QuantizedMatrix]:
     assert coded.scales is not None
     check_finite(name, coded.scales)
     for start in range(0, len(coded.codes), _ROWS_AT_ONCE):
-        yield coded.rows(slice(start, start + _ROWS_AT_ONCE)).held_in(linear.form)
+        yield coded.rows(slice(start, start + _ROWS_AT_ONCE)).to_format(linear.form)
 
 
-def _rounded(name: str, linear: Linear, matrix: Tensor, rows: int) -> Iterator[Coded]:
+def _rounded(name: str, linear: Linear, matrix: Tensor, rows: int) -> Iterator[QuantizedMatrix]:
     width, form = linear.blocks[1] * GROUP, linear.form
     for start in range(0, rows, _ROWS_AT_ONCE):
         chunk = padded(matrix[start : start + _ROWS_AT_ONCE].float(), min(_ROWS_AT_ONCE, rows - start), width)
         check_finite(name, chunk, form.name)
-        yield quantize(chunk, form) if form.quantized else Coded(chunk, None, form)
+        yield quantize(chunk, form) if form.quantized else QuantizedMatrix(chunk, None, form)
 
 
 def _in_panels(linear: SparseLinear, pieces: Pieces) -> Pieces:
     """Repack a dense layout's weights in a sparse Linear's panels."""
-    codes, scales = _whole([unpack(*each, linear.form).held_in(linear.stored_form) for each in pieces])
+    codes, scales = _whole([unpack(*each, linear.form).to_format(linear.stored_form) for each in pieces])
     parts = partial(split_rows, counts=linear.panels.parts, is_gated=linear.gated)
     return linear.panels.pack(parts(codes), None if scales is None else parts(scales))
 
@@ -175,5 +175,5 @@ def random_pieces(name: str, linear: Linear) -> Pieces:
             continue
         scales = random.choice([-scale, scale], (count, form.scale_rows(groups), STRIP))
         if form.zero:
-            scales[:, 1::2] = middle if form.zero == Zero.POINT else -middle * scales[:, ::2]
+            scales[:, 1::2] = middle if form.zero == ZeroKind.POINT else -middle * scales[:, ::2]
         yield codes.view(form.dtype), torch.from_numpy(scales).half()

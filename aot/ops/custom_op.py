@@ -3,13 +3,14 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from iree.compiler import ir
 from iree.turbine.runtime.op_reg import CustomOp, KernelBuilder, def_library, impl_helper
+from iree.turbine.transforms.general import custom_op_expansion
 
 from aot.kernels.dispatch import Function, Kernel
 from aot.kernels.lowering import Emit, Lowering, Ref
@@ -26,6 +27,15 @@ _DECLARERS |= {"int": "attr_int", "float": "attr_float", "str": "attr_str"}
 for _name in ("IntegerType", "RankedTensorType", "IndexType", "F16Type", "F32Type", "F64Type", "OpResult"):
     _class = getattr(ir, _name)
     _class.isinstance = staticmethod(lambda value, kind=_class: isinstance(value, kind))
+
+
+class _OneSymbolShapeEnv(custom_op_expansion.ShapeEnv):
+    """Gives all dynamic axes one symbol as turbine expands our ops. A new one for each took a fifth of a trace."""
+
+    create_unbacked_symint = cache(custom_op_expansion.ShapeEnv.create_unbacked_symint)
+
+
+custom_op_expansion.ShapeEnv = _OneSymbolShapeEnv  # An op may ask whether an axis is dynamic, but not compare two.
 
 
 class Op(CustomOp):

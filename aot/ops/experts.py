@@ -70,4 +70,4 @@ def _slice(flat: Tensor, start: int, *shape: int) -> Tensor:
     return flat[start : start + math.prod(shape)].view(shape)
 
 
-bank_linear = _ExpertLinear.define()
+expert_linear = _ExpertLinear.define()

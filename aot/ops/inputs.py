@@ -74,5 +74,5 @@ class _Reorder(PortableOp):
 
 embed = _Embed.define()
 rotations = _Rotations.define()
-pick = _GatherRows.define()
+gather_rows = _GatherRows.define()
 reorder = _Reorder.define()

@@ -21,12 +21,12 @@ def linear(
     lowering: str,
     norm: Norm | None = None,
     bias: Tensor | None = None,
-    addend: Tensor | None = None,
+    residual: Tensor | None = None,
     gated: bool = False,
 ) -> Tensor:
     """Return `norm(x) @ W.T + bias + residual`, in f32. If `gated`, rows alternate gate and up, and SwiGLU follows."""
     norm_weight, epsilon, width = norm or (None, 0.0, 0)
-    tensors = (x, weight, scales, norm_weight, bias, addend)
+    tensors = (x, weight, scales, norm_weight, bias, residual)
     return _packed_linear(*tensors, epsilon, width, int(gated), fmt.name, lowering)
 
 

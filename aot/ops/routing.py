@@ -104,8 +104,8 @@ class _MergeStats(PortableOp):
         return kernels.merge_stats(kernel, args.stats.rows(), rows, args.count, args.places.shape[1])
 
 
-choose = _SelectExperts.define()
-sort_choices = _SortByExpert.define()
-owners = _DeltaIndices.define()
+select_experts = _SelectExperts.define()
+sort_by_expert = _SortByExpert.define()
+delta_indices = _DeltaIndices.define()
 combine = _Combine.define()
-count_up = _MergeStats.define()
+merge_stats = _MergeStats.define()

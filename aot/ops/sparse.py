@@ -31,7 +31,7 @@ def _masked_linear(args: Args) -> tuple[Tensor, Tensor]:
     sums = torch.cat([inputs[part] @ each for part, each in panels.matrices(args.weight, args.scales)], 1)
     sums += args.constants * is_sparse
     rows = [sums[:, start : start + count] for start, count in zip(panels.starts, panels.parts, strict=False)]
-    y = torch.cat(rows, 1) if args.joining == Joining.FOLLOW else torch.stack(rows, 2).flatten(1)
+    y = torch.cat(rows, 1) if args.joining == Joining.CONCAT else torch.stack(rows, 2).flatten(1)
     y = swiglu(y) if args.joining == Joining.SWIGLU else y
     return add_present(args.bias, args.residual, y), stats
 

@@ -162,7 +162,7 @@ class _TenantQkNorm(PortableOp):
 
 
 delta_linear = _DeltaLinear.define()
-own_head = _TenantHead.define()
-own_embed = _TenantEmbed.define()
-own_norm = _TenantRmsNorm.define()
-own_head_gains = _TenantQkNorm.define()
+tenant_head = _TenantHead.define()
+tenant_embed = _TenantEmbed.define()
+tenant_rms_norm = _TenantRmsNorm.define()
+tenant_qk_norm = _TenantQkNorm.define()

@@ -27,7 +27,7 @@ from runtime.format.layout import GROUP, STRIP
 WORDS = GROUP // 4
 
 
-class Zero(StrEnum):
+class ZeroKind(StrEnum):
     """How a format shifts its levels. Checkpoints have both kinds, and f16 cannot turn one into the other exactly."""
 
     NONE = ""
@@ -35,7 +35,7 @@ class Zero(StrEnum):
     OFFSET = "offset"  # level * scale + zero
 
 
-class Place(NamedTuple):
+class BitField(NamedTuple):
     """Where some of a code's bits are stored in a block."""
 
     vector: int
@@ -51,36 +51,36 @@ class Format:
     name: str
     bits: int
     levels: tuple[int, ...] = ()  # The rising int8 values that a code of under 8 bits indexes.
-    zero: Zero = Zero.NONE
-    span: int = 1
+    zero: ZeroKind = ZeroKind.NONE
+    groups_per_scale: int = 1
 
     def __post_init__(self) -> None:
         self.quantized = self.bits <= 8
         self.dtype = {8: torch.int8, 16: torch.float16, 32: torch.float32}.get(self.bits, torch.uint8)
         self.block_shape = (self.bits, STRIP, 4) if self.quantized else (GROUP, STRIP, 1)
-        self.inputs_per_scale = self.span * GROUP  # GPTQ's `group_size`.
-        self.numbers = 2 if self.zero else 1
-        self.bits_per_weight = self.bits + (16 * self.numbers / self.inputs_per_scale if self.quantized else 0.0)
+        self.inputs_per_scale = self.groups_per_scale * GROUP  # GPTQ's `group_size`.
+        self.num_qparams = 2 if self.zero else 1
+        self.bits_per_weight = self.bits + (16 * self.num_qparams / self.inputs_per_scale if self.quantized else 0.0)
         self.values = self.levels or tuple(range(-128, 128))  # All that a code can stand for.
-        self.is_even = self.values[-1] - self.values[0] == len(self.values) - 1  # Then a level is code + lowest.
+        self.is_uniform = self.values[-1] - self.values[0] == len(self.values) - 1  # Then a level is code + lowest.
 
     @cached_property
-    def places(self) -> list[list[Place]]:
+    def bit_fields(self) -> list[list[BitField]]:
         """Where each word's codes are. 3-bit codes lie in nibbles, and the spare bits of six words make two more."""
         if self.bits == 3:
-            whole = [[Place(j // 2, j % 2 * 4, 3, 0)] for j in range(6)]
-            return whole + [[Place(bit, start, 1, bit) for bit in range(3)] for start in (3, 7)]
+            whole = [[BitField(j // 2, j % 2 * 4, 3, 0)] for j in range(6)]
+            return whole + [[BitField(bit, start, 1, bit) for bit in range(3)] for start in (3, 7)]
         planes = [(0, 4), (4, self.bits - 4)] if self.bits in (5, 6) else [(0, self.bits)]
-        return [[Place(at + j * size // 8, j * size % 8, size, at) for at, size in planes] for j in range(WORDS)]
+        return [[BitField(at + j * size // 8, j * size % 8, size, at) for at, size in planes] for j in range(WORDS)]
 
     def scale_rows(self, groups: int) -> int:
         """Return how many qparams a matrix row of so many groups has."""
-        return groups // self.span * self.numbers
+        return groups // self.groups_per_scale * self.num_qparams
 
-    def holds(self, other: "Format") -> bool:
+    def can_represent(self, other: "Format") -> bool:
         """Whether this format can store the other's weights exactly."""
-        shares_scales = other.span % self.span == 0
-        return shares_scales and other.zero in (self.zero, Zero.NONE) and set(other.values) <= set(self.values)
+        shares_scales = other.groups_per_scale % self.groups_per_scale == 0
+        return shares_scales and other.zero in (self.zero, ZeroKind.NONE) and set(other.values) <= set(self.values)
 
 
 def _uniform(bits: int) -> tuple[int, ...]:
@@ -91,7 +91,7 @@ def _uniform(bits: int) -> tuple[int, ...]:
 # The smaller they are, the more products AVX2 can sum in 16 bits (kernels/cpu/isa.py).
 INT4 = Format("int4", 4, (-32, -26, -21, -17, -13, -9, -6, -3, 0, 3, 6, 10, 14, 18, 23, 29))
 INT8, F16, F32 = Format("int8", 8), Format("f16", 16), Format("f32", 32)
-OWN = (
+NATIVE_FORMATS = (
     Format("int1", 1, (-1, 1)),
     Format("int2", 2, (-7, -2, 1, 5)),
     Format("int3", 3, (-16, -11, -7, -3, 0, 3, 7, 12)),
@@ -107,74 +107,74 @@ _LLAMA_CPP = (  # The levels of its Q4_0 and of its IQ4_NL.
 _ASYMMETRIC = [
     Format(f"int{bits}_{zero}{groups * GROUP}", bits, tuple(range(2**bits)) if bits < 8 else (), zero, groups)
     for bits in (1, 2, 3, 4, 5, 6, 8)
-    for zero, groups in [(Zero.POINT, 1), (Zero.POINT, 2), (Zero.POINT, 4), (Zero.OFFSET, 1)]
+    for zero, groups in [(ZeroKind.POINT, 1), (ZeroKind.POINT, 2), (ZeroKind.POINT, 4), (ZeroKind.OFFSET, 1)]
 ]
-FORMATS = {each.name: each for each in (*OWN, *_LLAMA_CPP, *_ASYMMETRIC, F16, F32)}
+FORMATS = {each.name: each for each in (*NATIVE_FORMATS, *_LLAMA_CPP, *_ASYMMETRIC, F16, F32)}
 
 
-def smallest_holding(forms: Collection[Format], choices: Collection[Format] = FORMATS.values()) -> Format | None:
+def common_format(forms: Collection[Format], choices: Collection[Format] = FORMATS.values()) -> Format | None:
     """Return the smallest quantized format that can represent all of `forms`, if there is one."""
-    fitting = (each for each in choices if each.quantized and all(map(each.holds, forms)))
+    fitting = (each for each in choices if each.quantized and all(map(each.can_represent, forms)))
     return min(fitting, key=lambda each: each.bits_per_weight, default=None)
 
 
-def mixes_in_bank(form: Format) -> bool:
+def can_mix_in_stack(form: Format) -> bool:
     """Whether stacked experts may mix this format with its like: on every ISA, those read activations rounded alike."""
-    return form.zero == Zero.POINT and bool(form.levels)
+    return form.zero == ZeroKind.POINT and bool(form.levels)
 
 
-def for_bank(forms: Sequence[Format]) -> list[Format]:
+def formats_for_stack(forms: Sequence[Format]) -> list[Format]:
     """Return the formats in which stacked experts store weights of these formats."""
-    if len(set(forms)) == 1 or all(map(mixes_in_bank, forms)):
+    if len(set(forms)) == 1 or all(map(can_mix_in_stack, forms)):
         return list(forms)
-    return [smallest_holding(forms) or INT8] * len(forms)
+    return [common_format(forms) or INT8] * len(forms)
 
 
-class Coded(NamedTuple):
+class QuantizedMatrix(NamedTuple):
     """A matrix's codes and qparams, before they are packed."""
 
     codes: Tensor  # [out, in]. In a float format, the weights themselves.
     scales: Tensor | None  # [out, form.scale_rows(groups)]
     form: Format
 
-    def rows(self, which: slice | Tensor) -> "Coded":
-        return Coded(self.codes[which], None if self.scales is None else self.scales[which], self.form)
+    def rows(self, which: slice | Tensor) -> "QuantizedMatrix":
+        return QuantizedMatrix(self.codes[which], None if self.scales is None else self.scales[which], self.form)
 
-    def matrix(self) -> Tensor:
-        values = values_of(self.codes, self.form)
+    def dequantize(self) -> Tensor:
+        values = code_values(self.codes, self.form)
         if self.scales is None:
             return values
-        qparams = self.scales.float().view(len(values), -1, 1, self.form.numbers)
-        return scaled(values.unflatten(1, (-1, self.form.inputs_per_scale)), qparams, self.form).flatten(1)
+        qparams = self.scales.float().view(len(values), -1, 1, self.form.num_qparams)
+        return apply_scales(values.unflatten(1, (-1, self.form.inputs_per_scale)), qparams, self.form).flatten(1)
 
-    def held_in(self, form: Format) -> "Coded":
+    def to_format(self, form: Format) -> "QuantizedMatrix":
         """Return the same weights in a format that can represent this one."""
         if form == self.form or self.scales is None:
             return self
-        values = values_of(self.codes, self.form)
+        values = code_values(self.codes, self.form)
         codes = torch.bucketize(values, torch.tensor(form.levels), out_int32=True) if form.levels else values
-        qparams = self.scales.unflatten(1, (-1, self.form.numbers))
-        qparams = torch.nn.functional.pad(qparams, (0, form.numbers - self.form.numbers))
-        qparams = qparams.repeat_interleave(self.form.span // form.span, 1)
-        return Coded(codes.to(form.dtype), qparams.flatten(1), form)
+        qparams = self.scales.unflatten(1, (-1, self.form.num_qparams))
+        qparams = torch.nn.functional.pad(qparams, (0, form.num_qparams - self.form.num_qparams))
+        qparams = qparams.repeat_interleave(self.form.groups_per_scale // form.groups_per_scale, 1)
+        return QuantizedMatrix(codes.to(form.dtype), qparams.flatten(1), form)
 
 
-def scaled(values: Tensor, qparams: Tensor, form: Format) -> Tensor:
+def apply_scales(values: Tensor, qparams: Tensor, form: Format) -> Tensor:
     """Turn levels into weights. The last axis of `qparams` has the scale, and then any zero."""
     scale, zero = qparams[..., 0], qparams[..., -1]
-    if form.zero == Zero.POINT:
+    if form.zero == ZeroKind.POINT:
         return (values - zero) * scale
     return values * scale + zero if form.zero else values * scale
 
 
-def values_of(codes: Tensor, form: Format) -> Tensor:
+def code_values(codes: Tensor, form: Format) -> Tensor:
     """Return the level that each code stands for, in f32."""
     if not form.levels:
         return codes.float()
     return torch.tensor(form.levels, dtype=torch.float32).index_select(0, codes.flatten().int()).view(codes.shape)
 
 
-def in_each_byte(count: int) -> int:
+def low_bits_mask(count: int) -> int:
     """Return the mask for the `count` low bits of each of a word's four bytes."""
     return (2**count - 1) * 0x01010101
 
@@ -186,27 +186,27 @@ def pack(codes: Tensor, scales: Tensor | None, form: Format) -> tuple[Tensor, Te
     weight = words = blocks.permute(0, 2, 3, 1, 4).contiguous()
     if form.levels:
         weight = torch.zeros(strips, groups, *form.block_shape, dtype=form.dtype)
-        for j, fields in enumerate(form.places):
+        for j, fields in enumerate(form.bit_fields):
             for vector, start, size, at in fields:
                 weight[:, :, vector] |= (words[:, :, j] >> at & 2**size - 1) << start
     return weight, None if scales is None else scales.half().reshape(strips, STRIP, -1).transpose(1, 2).contiguous()
 
 
-def unpack(weight: Tensor, scales: Tensor | None, form: Format) -> Coded:
+def unpack(weight: Tensor, scales: Tensor | None, form: Format) -> QuantizedMatrix:
     """Undo `pack`."""
     if form.levels:
         stored = weight.view(torch.int32)[..., 0]  # Whole words: torch copies single bytes slowly.
         words = []
-        for fields in form.places:
-            bits = [(stored[:, :, vector] >> start & in_each_byte(size)) << at for vector, start, size, at in fields]
+        for fields in form.bit_fields:
+            bits = [(stored[:, :, vector] >> start & low_bits_mask(size)) << at for vector, start, size, at in fields]
             words.append(sum(bits[1:], bits[0]))
         codes = torch.stack(words, 2).permute(0, 3, 1, 2).contiguous().view(torch.uint8)
     else:
         codes = weight.permute(0, 3, 1, 2, 4)
     codes = codes.reshape(len(weight) * STRIP, -1)
-    return Coded(codes, None if scales is None else scales.transpose(1, 2).reshape(len(codes), -1), form)
+    return QuantizedMatrix(codes, None if scales is None else scales.transpose(1, 2).reshape(len(codes), -1), form)
 
 
 def dequantize(weight: Tensor, scales: Tensor | None, form: Format) -> Tensor:
     """Return the f32 matrix `[out, in]` that packed tensors stand for."""
-    return unpack(weight, scales, form).matrix()
+    return unpack(weight, scales, form).dequantize()

@@ -10,7 +10,7 @@ from aot.quant.quantize import quantize
 from runtime.format.layout import GROUP, round_up
 from runtime.system.errors import IngotError
 
-Packed = tuple[Tensor, Tensor | None]  # A Linear's weight and scales, or those of some of its row blocks.
+PackedWeights = tuple[Tensor, Tensor | None]  # A Linear's weight and scales, or those of some of its row blocks.
 
 
 def join_rows(parts: Sequence[Tensor], is_gated: bool) -> Tensor:
@@ -37,7 +37,7 @@ def check_finite(name: str, weights: Tensor, kind: str = "f16") -> None:
         )
 
 
-def rounded(matrix: Tensor, form: Format) -> Tensor:
+def fake_quantize(matrix: Tensor, form: Format) -> Tensor:
     """Quantize a matrix of any width, and dequantize it to f32."""
     rows, inputs = matrix.shape
-    return quantize(padded(matrix.float(), rows, round_up(inputs, GROUP)), form).matrix()[:, :inputs]
+    return quantize(padded(matrix.float(), rows, round_up(inputs, GROUP)), form).dequantize()[:, :inputs]

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aot.quant.formats import FORMATS, Format, scaled, smallest_holding, values_of
+from aot.quant.formats import FORMATS, Format, apply_scales, code_values, common_format
 from runtime.format.layout import GROUP, round_up
 
 LINE = 64  # Bytes.
@@ -32,10 +32,10 @@ _ENOUGH_WORKGROUPS = 8
 _MIN_GROUPS_PER_SPLIT = 32  # Each split's partial sums are written out and read again.
 
 
-def for_panels(*forms: Format) -> Format:
+def panel_format(*forms: Format) -> Format:
     """Return the smallest format that has a panel layout and can represent all of `forms`."""
-    choices = [each for each in FORMATS.values() if each.bits in _MAX_LINES and each.span == 1]
-    common = forms[0] if set(forms) == {forms[0]} and forms[0] in choices else smallest_holding(forms, choices)
+    choices = [each for each in FORMATS.values() if each.bits in _MAX_LINES and each.groups_per_scale == 1]
+    common = forms[0] if set(forms) == {forms[0]} and forms[0] in choices else common_format(forms, choices)
     assert common
     return common
 
@@ -67,7 +67,7 @@ class Panels:
         splits = 1  # Split-K: ranges of groups are summed apart, so that a few panels still keep several cores busy.
         while splits * len(self.panels) < _ENOUGH_WORKGROUPS and self.groups >= 2 * splits * _MIN_GROUPS_PER_SPLIT:
             splits *= 2
-        self.stretches = splits
+        self.num_splits = splits
 
     def _cut(self) -> Iterator[Panel]:
         for part, (start, end) in enumerate(pairwise(each // self.line_rows for each in self.starts)):
@@ -93,11 +93,11 @@ class Panels:
             codes = self._reordered(weight[first * size : (first + lines) * size])
             if self.form.levels:
                 codes = torch.cat([codes & 15, codes >> 4], 1)
-            values = values_of(codes, self.form).view(self.groups, GROUP, -1)
+            values = code_values(codes, self.form).view(self.groups, GROUP, -1)
             if scales is not None:
                 size = self.scale_rows * self.line_rows
-                qparams = scales[first * size : (first + lines) * size].view(self.groups, 1, self.form.numbers, -1)
-                values = scaled(values, qparams.movedim(2, 3), self.form)
+                qparams = scales[first * size : (first + lines) * size].view(self.groups, 1, self.form.num_qparams, -1)
+                values = apply_scales(values, qparams.movedim(2, 3), self.form)
             yield part, values.flatten(0, 1)
 
     def _columns(self, matrix: Tensor, panel: Panel) -> Tensor:

@@ -5,21 +5,21 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from aot.quant.formats import Coded, Format, Zero, scaled, values_of
+from aot.quant.formats import Format, QuantizedMatrix, ZeroKind, apply_scales, code_values
 
 _WEIGHTS_AT_ONCE = 2**18  # Keeps the search's temporaries in the processor's cache.
 _STEPS = 1024  # The search sees a weight to this fraction of its group's largest.
 _REFITS = 6
 
 
-def quantize(matrix: Tensor, form: Format, importance: Tensor | None = None) -> Coded:
+def quantize(matrix: Tensor, form: Format, importance: Tensor | None = None) -> QuantizedMatrix:
     """Quantize an f32 matrix `[out, in]`. `importance` weighs each input's squared error, as an imatrix does."""
     codes, scales = [], []
     for rows in _chunks(matrix):
         scales.append(search_scales(rows, form, importance))
         groups = rows.unflatten(1, (-1, form.inputs_per_scale))
-        codes.append(nearest(groups, scales[-1].float()[:, :, None], form).flatten(1))
-    return Coded(torch.cat(codes), torch.cat(scales).flatten(1), form)
+        codes.append(nearest_codes(groups, scales[-1].float()[:, :, None], form).flatten(1))
+    return QuantizedMatrix(torch.cat(codes), torch.cat(scales).flatten(1), form)
 
 
 def search_scales(matrix: Tensor, form: Format, importance: Tensor | None = None) -> Tensor:
@@ -32,31 +32,31 @@ def search_scales(matrix: Tensor, form: Format, importance: Tensor | None = None
             found.append(_fit_affine(groups, form, torch.ones(form.inputs_per_scale) if weights is None else weights))
         else:
             found.append(_search_levels(groups, form.levels, weights) if form.levels else groups.abs().amax(1) / 127)
-    return torch.cat(found).half().view(len(matrix), -1, form.numbers)
+    return torch.cat(found).half().view(len(matrix), -1, form.num_qparams)
 
 
-def nearest(weights: Tensor, qparams: Tensor, form: Format) -> Tensor:
+def nearest_codes(weights: Tensor, qparams: Tensor, form: Format) -> Tensor:
     """Return the code nearest to each weight. The last axis of `qparams` has the scale, and then any zero."""
     scale, zero = qparams[..., 0], qparams[..., -1]
-    values = _divide(weights - zero if form.zero == Zero.OFFSET else weights, scale)
-    values = values + zero if form.zero == Zero.POINT else values
-    if not form.is_even:
+    values = _divide(weights - zero if form.zero == ZeroKind.OFFSET else weights, scale)
+    values = values + zero if form.zero == ZeroKind.POINT else values
+    if not form.is_uniform:
         return _look_up(_code_table(form.levels), values)
     lowest = form.values[0]
     return (values.round_().clamp_(lowest, form.values[-1]) - (lowest if form.levels else 0)).to(form.dtype)
 
 
-class Rounder:
+class ColumnQuantizer:
     """Quantizes one column after another for GPTQ, in as few torch calls as can be: each costs more than its sums."""
 
     def __init__(self, scales: Tensor, form: Format) -> None:
         qparams = scales.float().contiguous()  # [scale groups, out, form.num_qparams]
-        offsets = scaled(torch.zeros(()), qparams, form)
+        offsets = apply_scales(torch.zeros(()), qparams, form)
         steps = qparams[..., 0].contiguous()
         slopes = _divide(torch.tensor(2.0), steps)
         self._groups = list(zip(256 - offsets * slopes, slopes, offsets, steps, strict=True))
         self._codes = _code_table(form.levels) if form.levels else (_code_table(form.values).short() - 128).char()
-        self._values = values_of(self._codes, form)
+        self._values = code_values(self._codes, form)
 
     def round(self, column: Tensor, scale_group: int, codes: Tensor) -> Tensor:
         """Write the column's codes to `codes`, and return the weights that they stand for."""
@@ -124,8 +124,8 @@ def _fit_affine(groups: Tensor, form: Format, weights: Tensor) -> Tensor:
     least_error = torch.full_like(centre, torch.inf)
     for _ in range(_REFITS):
         qparams = qparams.half().float()
-        values = values_of(nearest(groups, qparams.nan_to_num(), form), form)
-        error = mean((scaled(values, qparams, form) - groups).square())
+        values = code_values(nearest_codes(groups, qparams.nan_to_num(), form), form)
+        error = mean((apply_scales(values, qparams, form) - groups).square())
         best = torch.where((error < least_error)[..., None], qparams, best)
         least_error = error.fmin(least_error)
         middle = mean(values)
@@ -136,4 +136,4 @@ def _fit_affine(groups: Tensor, form: Format, weights: Tensor) -> Tensor:
 
 
 def _qparams(scale: Tensor, offset: Tensor, form: Format) -> Tensor:
-    return torch.stack([scale, offset if form.zero == Zero.OFFSET else -_divide(offset, scale)], -1)
+    return torch.stack([scale, offset if form.zero == ZeroKind.OFFSET else -_divide(offset, scale)], -1)

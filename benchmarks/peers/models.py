@@ -32,9 +32,9 @@ def random_model(shape: str, config: dict[str, Any] | None = None, kind: str = "
 
 def converted(model: str) -> Path:
     """A plain Llama checkpoint in Q4_0, rounded by the `gguf` library. Its head must be one that takes Q8_0."""
-    from aot.checkpoint.origin import Opened
+    from aot.checkpoint.source_model import SourceModel
 
-    opened = Opened(model)
+    opened = SourceModel(model)
     config = opened.spec.to_config()
     config["rope_theta"] = opened.spec.rope_tables[0][1] ** (-config["head_dim"] / 2)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(opened.spec.layers))

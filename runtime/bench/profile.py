@@ -63,7 +63,7 @@ def profile(engine: Engine, new_reply: Callable[[], Reply], threads: int | None,
 
     def kernels(count: int, held: int, expected_seconds: float) -> list[KernelTime]:
         tokens = random_prompt(engine.manifest.shape.vocab_size, count)
-        chunk = Run(tokens, range(held), 1, tenant=engine.roster.find(tenant).key, generated=int(held > length))
+        chunk = Run(tokens, range(held), 1, tenant=engine.registry.find(tenant).key, generated=int(held > length))
         repeats = min(max(round(_REPLAY_SECONDS / expected_seconds), _MIN_REPLAYS), _MAX_REPLAYS)
         return time_kernels(engine, Batch.causal([chunk], engine.limits.attention_window), threads, repeats)
 

@@ -47,7 +47,7 @@ def reply_to_time(
             f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the limit of {engine.max_tokens}."
             " Lower --prompt-tokens or --new-tokens."
         )
-    prompt = random_prompt(engine.roster.find(tenant).prompts.vocab_size, prompt_tokens)
+    prompt = random_prompt(engine.registry.find(tenant).prompts.vocab_size, prompt_tokens)
     return engine.generate(
         prompt,
         Sampling(**sampling.resolve({})._asdict()),

@@ -17,7 +17,7 @@ from runtime.cluster.call import MAX_UNACKNOWLEDGED, GenerateCall, ReplicaOutput
 from runtime.cluster.prefix_hashes import prefix_hashes
 from runtime.cluster.settings import ClusterSettings, StoredTenant
 from runtime.cluster.store import fetch, publish_tenant
-from runtime.engine.tenant_registry import check_offers, check_removal
+from runtime.engine.tenant_registry import check_removal, check_sources
 from runtime.format.delta_source import Offer
 from runtime.format.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
 from runtime.server.budget import Reservation
@@ -90,7 +90,7 @@ class Gateway:
     async def add_tenant(self, name: str, source: Offer) -> ModelCard:
         assert self._settings.store
         async with self._tenants_lock:
-            check_offers({name: source}, self._tenants, self._manifest)
+            check_sources({name: source}, self._tenants, self._manifest)
             tenant = await asyncio.to_thread(publish_tenant, source, self._build, self._settings.store)
             return await self._register(name, tenant)
 

@@ -19,7 +19,7 @@ from runtime.format.delta_check import check_fit
 from runtime.format.delta_source import Offer
 from runtime.format.manifest import Manifest
 from runtime.system.atomic import atomic_write, remove_partials
-from runtime.system.digests import Digest, file_sha256, find_fault
+from runtime.system.digests import Digest, file_sha256, find_mismatch
 from runtime.system.errors import IngotError, first_line
 from runtime.system.files import user_path
 from runtime.system.locks import file_lock
@@ -90,7 +90,7 @@ def fetch(stored: StoredFolder, index: str, only: Collection[str] | None = None)
             for name, digest in listed.items():
                 if name != Path(name).name:
                     raise ValueError(f"it lists {name!r}, which is not in its folder")
-                if (only is None or name in only) and find_fault(folder, {name: digest}):
+                if (only is None or name in only) and find_mismatch(folder, {name: digest}):
                     _download(stored, folder / name, digest["sha256"], digest["size"])
     return folder
 

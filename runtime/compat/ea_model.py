@@ -16,7 +16,7 @@ from runtime.engine.prompts import Prompts
 from runtime.engine.reply import Reply
 from runtime.format.builds import find_build, is_build
 from runtime.scheduler.sampling import UNFILTERED
-from runtime.scheduler.speculation.settings import MEASURED, OFF, Speculation
+from runtime.scheduler.speculation.settings import ADAPTIVE, OFF, Speculation
 from runtime.system.errors import IngotError
 
 # Of transformers' loader. The build's own options take their place.
@@ -50,7 +50,7 @@ class EaModel:
         cls,
         base_model_path: str | os.PathLike[str],
         ea_model_path: str | os.PathLike[str] | None = None,
-        total_token: int = MEASURED,
+        total_token: int = ADAPTIVE,
         depth: int = 5,
         top_k: int = 10,
         *,

@@ -40,7 +40,7 @@ class Session:
     def run_initialize(self, token_ids: ArrayLike) -> Token:
         """Empty the cache, and prefill a prompt."""
         tokens = self._checked(token_ids, held=0)
-        self._engine.scheduler.clear(self._sequence)
+        self._engine.scheduler.free(self._sequence)
         self._sequence.sinks = self._engine.limits.sinks()
         return self._next_token(tokens)
 
@@ -68,9 +68,9 @@ class Session:
 
     def _checked(self, token_ids: ArrayLike, held: int) -> list[int]:
         tokens = self._engine.prompts.checked(token_row(token_ids))
-        self._engine.limits.room(held + len(tokens))
+        self._engine.limits.max_new_tokens(held + len(tokens))
         return tokens
 
     def _next_token(self, tokens: list[int], generated: int = 0) -> Token:
-        logits = self._engine.scheduler.read(self._sequence, tokens, 1, generated)
+        logits = self._engine.scheduler.prefill(self._sequence, tokens, 1, generated)
         return logits.argmax(1, keepdims=True).view(Token)

@@ -9,7 +9,7 @@ from runtime.engine.engine import Engine
 from runtime.engine.reply import Reply
 from runtime.scheduler.request import Prompt
 from runtime.scheduler.sampling import Sampling
-from runtime.text.template import exchange, opening
+from runtime.text.template import exchange, system_messages
 
 Texts = tuple[str, str]  # A user's message and its reply.
 
@@ -31,7 +31,7 @@ class Conversation:
         self, engine: Engine, system: str | None = None, turns: Iterable[Texts] = (), tenant: str | None = None
     ) -> None:
         self.engine = engine
-        self.tenant = engine.roster.find(tenant)
+        self.tenant = engine.registry.find(tenant)
         self.sequence = engine.scheduler.new_sequence(self.tenant.key)
         self.system = system  # None is the model's own, and "" is none at all.
         self.reply: Reply | None = None  # The last turn's.
@@ -62,7 +62,7 @@ class Conversation:
     def label(self) -> str:
         """The name that front ends show for the model."""
         model = self.engine.manifest.label
-        return model if self.tenant is self.engine.roster.base else f"{self.tenant.name} on {model}"
+        return model if self.tenant is self.engine.registry.base else f"{self.tenant.name} on {model}"
 
     @property
     def sampling_defaults(self) -> dict[str, float]:
@@ -70,7 +70,7 @@ class Conversation:
         return self.tenant.prompts.settings.sampling
 
     def check(self, system: str | None) -> None:
-        self.engine.check_chat(opening(system), self.tenant.name)
+        self.engine.check_chat(system_messages(system), self.tenant.name)
 
     def say(self, message: str, sampling: Sampling | None = None, *, turn: int | None = None, **options: Any) -> Reply:
         """Send a message, in place of `turn` and all later ones if that is given. An error changes no turn."""
@@ -94,23 +94,23 @@ class Conversation:
     def close(self) -> None:
         """Free the cache slots. The turns stay, and the chat can go on."""
         self._end_reply()
-        self.engine.scheduler.clear(self.sequence)
+        self.engine.scheduler.free(self.sequence)
 
     def _end_reply(self) -> None:
         if self.reply:
             self.reply.close()
-            self._turns[-1].assistant, self._turns[-1].assistant_tokens = self.reply.text, self.reply.spoken_tokens
+            self._turns[-1].assistant, self._turns[-1].assistant_tokens = self.reply.text, self.reply.text_tokens
 
     def _prompt(self, turns: list[_Turn]) -> Prompt:
         first = turns[0]
         if not first.first_prompt or first.first_prompt[0] != self.system:
-            messages = [*opening(self.system), *exchange(first.user)]
+            messages = [*system_messages(self.system), *exchange(first.user)]
             first.first_prompt = self.system, self.engine.chat_prompt(self.tenant, messages)
         first.user_tokens, sinks, _ = first.first_prompt[1]
         tokens = list(first.user_tokens)
         for previous, turn in pairwise(turns):
             if previous.assistant_tokens is None:
-                previous.assistant_tokens = self.tenant.prompts.answer(previous.assistant)
+                previous.assistant_tokens = self.tenant.prompts.assistant_turn(previous.assistant)
             turn.user_tokens = turn.user_tokens or self.tenant.prompts.follow_up(turn.user)
             tokens += previous.assistant_tokens + turn.user_tokens
         return Prompt(tokens, sinks, turn_start=len(tokens) - len(turns[-1].user_tokens))

@@ -14,7 +14,7 @@ from runtime.format.delta_source import Offer
 from runtime.format.manifest import Manifest
 from runtime.scheduler.kv_cache import CachedSequence
 from runtime.scheduler.limits import Limits, Window
-from runtime.scheduler.request import Drawing, GenerationParams, Prompt
+from runtime.scheduler.request import GenerationParams, GenerationRequest, Prompt
 from runtime.scheduler.sampling import Constraint, Floats, Sampler, Sampling
 from runtime.scheduler.scheduler import Scheduler
 from runtime.scheduler.speculation.eagle import EagleHead
@@ -51,34 +51,34 @@ class Engine:
         head = EagleHead(folder, manifest, opened, self.step.keep_states()) if manifest.draft else None
         self.scheduler = Scheduler(self.step, limits, Speculator(limits, head, opened.is_cpu))
         self.prompts = Prompts.of_build(folder, manifest, limits)
-        self.roster = TenantRegistry(self.scheduler, self.prompts, limits)
+        self.registry = TenantRegistry(self.scheduler, self.prompts, limits)
         if deltas:
             sources = {name: each if isinstance(each, Offer) else Offer(each) for name, each in deltas.items()}
-            self.roster.add(sources)
+            self.registry.add(sources)
 
     @property
     def tenants(self) -> list[str]:
-        return list(self.roster.named)
+        return list(self.registry.named)
 
     def add_tenant(self, name: str, delta: str | os.PathLike[str], *, system_prompt: str | None = None) -> None:
         """Add a tenant, or replace the one of this name. Replies that have begun keep the weights they began with."""
-        self.roster.add({name: Offer(delta, system_prompt=system_prompt)})
+        self.registry.add({name: Offer(delta, system_prompt=system_prompt)})
 
     def remove_tenant(self, name: str) -> None:
-        self.roster.remove(name)
+        self.registry.remove(name)
 
     def logits(self, token_ids: Iterable[int], *, tenant: str | None = None, generated: int = 0) -> Floats:
         """Return logits `[len(token_ids), vocabulary]`. Thresholds prune the last `generated` tokens, as in a reply."""
-        found = self.roster.find(tenant)
+        found = self.registry.find(tenant)
         tokens = found.prompts.checked(token_ids)
-        self.limits.room(len(tokens))
+        self.limits.max_new_tokens(len(tokens))
         if not (isinstance(generated, Integral) and 0 <= generated <= len(tokens)):
             raise IngotError(f"generated is {generated!r}, but must be a whole number from 0 to {len(tokens)}.")
         sequence = self.scheduler.new_sequence(found.key)
         try:
-            return self.scheduler.read(sequence, tokens, len(tokens), generated)
+            return self.scheduler.prefill(sequence, tokens, len(tokens), generated)
         finally:
-            self.scheduler.clear(sequence)
+            self.scheduler.free(sequence)
 
     def chat(
         self,
@@ -89,7 +89,7 @@ class Engine:
         **options: Any,
     ) -> Reply:
         """Return the assistant's next turn. The options are `generate`'s."""
-        found = self.roster.find(tenant)
+        found = self.registry.find(tenant)
         return self.reply(found, self.chat_prompt(found, messages), sampling, **options)
 
     def generate(
@@ -105,7 +105,7 @@ class Engine:
         speculation: Speculation | None = None,
     ) -> Reply:
         """Continue plain text or token ids. Bad input is refused here; the work starts when the reply is read."""
-        found = self.roster.find(tenant)
+        found = self.registry.find(tenant)
         if isinstance(prompt, str):
             tokens = found.prompts.text(prompt, add_special=True)
         else:
@@ -124,7 +124,7 @@ class Engine:
 
     def check_chat(self, system: Sequence[Message] = (), tenant: str | None = None) -> None:
         """Raise now, before anyone has typed a message, if the model cannot chat with this system prompt."""
-        self.chat_prompt(self.roster.find(tenant), [*system, *exchange("Hello")])
+        self.chat_prompt(self.registry.find(tenant), [*system, *exchange("Hello")])
 
     def chat_prompt(self, tenant: Tenant, messages: Sequence[Message], tools: Tools = None) -> Prompt:
         if not self.window:
@@ -152,10 +152,10 @@ class Engine:
         bias: Mapping[int, float] | None = None,
         constraint: Constraint | None = None,
         logprobs: int | None = None,
-        score_prompt: bool = False,
+        prompt_logprobs: bool = False,
     ) -> Reply:
         """Validate the options, and return a reply whose request has not been submitted yet."""
-        room = self.limits.room(len(prompt.tokens))
+        room = self.limits.max_new_tokens(len(prompt.tokens))
         if max_tokens is not None and not (isinstance(max_tokens, Integral) and max_tokens >= 1):
             raise IngotError(f"max_tokens is {max_tokens}, but must be a whole number, at least 1.")
         stop = [stop] if isinstance(stop, str) else list(stop)
@@ -168,11 +168,11 @@ class Engine:
         stop_tokens = () if ignore_eos else prompts.settings.stop_tokens
         max_tokens = (max_tokens or room) if self.window else min(max_tokens or room, room)
         speculation = self._check_speculation(speculation or self.speculation)
-        params = GenerationParams(max_tokens, reuse_prefix, logprobs, score_prompt, speculation)
+        params = GenerationParams(max_tokens, reuse_prefix, logprobs, prompt_logprobs, speculation)
         settings = (sampling or Sampling()).resolve(prompts.settings.sampling)
         sampler = Sampler(settings, prompt.tokens[-(self.window or 0) :], bias, constraint)
         sequence = sequence or self.scheduler.new_sequence(tenant.key, has_owner=False, scope=scope)
-        request = Drawing(prompt, sequence, sampler, stop_tokens, params)
+        request = GenerationRequest(prompt, sequence, sampler, stop_tokens, params)
         detokenizer = Detokenizer(prompts.tokenizer, continued, spelled) if prompts.tokenizer else None
         return Reply(self.scheduler, request, self._eviction_notice(prompts, prompt), stop, detokenizer)
 

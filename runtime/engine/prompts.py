@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from runtime.format.manifest import TOKENIZER_FILE, Manifest, TextSettings
-from runtime.scheduler.kv_cache import common_length
+from runtime.scheduler.kv_cache import common_prefix_length
 from runtime.scheduler.limits import Limits
 from runtime.system.errors import IngotError
 from runtime.text.quoting import SpecialTokenEscaper
@@ -72,7 +72,7 @@ class Prompts:
     def system_length(self, messages: Sequence[Message], tools: Tools, tokens: Sequence[int]) -> int:
         """Return how many of a conversation's `tokens` come before the user's first word, whoever wrote that part."""
         system = [message for message in messages[:1] if message["role"] == "system"]
-        return min(common_length(tokens, self.chat([*system, *exchange(word)], tools)) for word in ("A", "z"))
+        return min(common_prefix_length(tokens, self.chat([*system, *exchange(word)], tools)) for word in ("A", "z"))
 
     def follow_up(self, message: str) -> list[int]:
         """Encode the end of a reply and the next user turn. They are the same after any history, so none is needed."""
@@ -84,13 +84,13 @@ class Prompts:
         head = self._encode_rendered(text[:end])  # On its own, the rest might gain a leading space.
         return whole[len(head) :] if whole[: len(head)] == head else self._encode_rendered(text[end:])
 
-    def answer(self, text: str) -> list[int]:
+    def assistant_turn(self, text: str) -> list[int]:
         """Encode a reply as it would stand between its prompt and a follow-up."""
         if not text:
             return []
         head, tail = self._around_reply
         whole = self._encode_rendered(self._render_turns("Hi", text, "Hi"))
-        return whole[common_length(head, whole) : -len(tail)]
+        return whole[common_prefix_length(head, whole) : -len(tail)]
 
     def excerpt(self, tokens: Sequence[int]) -> str:
         """Quote the start and the end of some tokens, to show a user which they are."""
@@ -126,7 +126,7 @@ class Prompts:
         except UnicodeEncodeError as error:
             raise IngotError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
         if self._limits and not self._limits.window and len(text) > _sample_length(self._limits):
-            self._limits.room(len(tokenize(text[: _sample_length(self._limits)])) - _CUT_MARGIN, is_part=True)
+            self._limits.max_new_tokens(len(tokenize(text[: _sample_length(self._limits)])) - _CUT_MARGIN, is_part=True)
         tokens = tokenize(text) if text else []
         self.checked([max(tokens)] if tokens else [])
         return tokens

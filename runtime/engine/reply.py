@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
 from runtime.format.sparsity import Sparsity
-from runtime.scheduler.request import Drawing, Progress
+from runtime.scheduler.request import GenerationRequest, Progress
 from runtime.scheduler.scheduler import Scheduler
 from runtime.text.detokenizer import Detokenizer, StopFilter
 
@@ -16,7 +16,7 @@ class Reply:
     def __init__(
         self,
         scheduler: Scheduler,
-        request: Drawing,
+        request: GenerationRequest,
         notice: str | None,
         stop: Sequence[str],
         detokenizer: Detokenizer | None,
@@ -60,7 +60,7 @@ class Reply:
         return self.progress.evicted if self.progress else 0
 
     @property
-    def spoken_tokens(self) -> list[int] | None:
+    def text_tokens(self) -> list[int] | None:
         """The tokens of `text`, or None if it ends in the middle of them."""
         if self._stop.has_cut:
             return None
@@ -82,7 +82,7 @@ class Reply:
             while not self._is_closed:
                 began = time.perf_counter()
                 is_decoding = bool(self.token_ids)
-                if not self.has_news:
+                if not self.has_output:
                     self._scheduler.step()
                 piece = self.next_piece()
                 if is_decoding:
@@ -92,19 +92,19 @@ class Reply:
                 yield piece
 
     @property
-    def has_news(self) -> bool:
+    def has_output(self) -> bool:
         """Whether `next_piece` has a token to take, or an error to raise."""
-        return not self._is_closed and bool(self.request.drawn or self.request.error)
+        return not self._is_closed and bool(self.request.outputs or self.request.error)
 
     def next_piece(self) -> str:
         """Return the text of the next token that has been sampled, if there is one."""
-        if not self.request.drawn:
+        if not self.request.outputs:
             if self.request.error:
                 self.close()
                 raise self.request.error
             self.progress = self.request.progress
             return ""
-        self.progress = self.request.drawn.popleft()
+        self.progress = self.request.outputs.popleft()
         assert self.progress.token is not None
         self.drafted.append(self.progress.is_drafted)
         return self._append(self.progress.token)
@@ -117,7 +117,7 @@ class Reply:
 
     def close(self) -> None:
         """Stop generating, and free the cache slots. It takes no lock, since the garbage collector calls it."""
-        self._is_closed = self.request.is_over = True
+        self._is_closed = self.request.is_finished = True
 
     def _append(self, token: int) -> str:
         self.token_ids.append(token)

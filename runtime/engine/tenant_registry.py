@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from runtime.engine.prompts import Prompts
-from runtime.engine.tenant_tokenizer import voice
+from runtime.engine.tenant_tokenizer import load_tenant_tokenizer
 from runtime.executor.delta_buffers import BASE
 from runtime.executor.delta_packing import records
 from runtime.format.delta import Delta
@@ -64,7 +64,7 @@ class TenantRegistry:
     def add(self, sources: Mapping[str, Offer]) -> None:
         """Load all of these deltas, or none. One that has a tenant's name replaces it."""
         with self._lock, ExitStack() as stack:
-            check_offers(sources, self.named, self._manifest)
+            check_sources(sources, self.named, self._manifest)
             base = self._manifest.base
             assert base
             added, arrays = {}, {}
@@ -94,12 +94,12 @@ class TenantRegistry:
             self._scheduler.model.delta_buffers.update({})
 
     def _new_tenant(self, name: str, delta: Delta, vocab_size: int) -> Tenant:
-        tokenizer, text, stops = voice(name, delta, vocab_size, self.base.prompts)
+        tokenizer, text, stops = load_tenant_tokenizer(name, delta, vocab_size, self.base.prompts)
         checksum = hashlib.sha256(repr((self.base.checksum, delta.description, delta.files)).encode()).hexdigest()
         return Tenant(name, next(self._keys), Prompts(tokenizer, text, vocab_size, self._limits), checksum, stops)
 
 
-def check_offers(sources: Mapping[str, Offer], present: Collection[str], manifest: Manifest) -> None:
+def check_sources(sources: Mapping[str, Offer], present: Collection[str], manifest: Manifest) -> None:
     """Check new tenants' names, paths and number, without reading any file."""
     for name, source in sources.items():
         is_printable = isinstance(name, str) and name.isprintable() and name == name.strip()

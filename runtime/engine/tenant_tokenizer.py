@@ -20,7 +20,7 @@ class TenantTokenizer(NamedTuple):
     stops: tuple[str, ...]  # Strings that end a turn, if the tokenizer has no token for that.
 
 
-def voice(name: str, delta: Delta, vocab_size: int, base: Prompts) -> TenantTokenizer:
+def load_tenant_tokenizer(name: str, delta: Delta, vocab_size: int, base: Prompts) -> TenantTokenizer:
     description = delta.description
     tokenizer = base.tokenizer
     stops: tuple[str, ...] = ()

@@ -17,14 +17,14 @@ _ALIGNMENT = 16  # Words in a cache line, on which each array starts.
 _COUNT_FIELDS = (Field.RANK, Field.HEAD_STRIPS)  # The others are offsets.
 
 
-class Packed(NamedTuple):
+class PackedDelta(NamedTuple):
     """A tenant's part of one delta buffer."""
 
     words: Words
     fields: dict[Field, int]  # Offsets count from the start of the part.
 
     @staticmethod
-    def of(record: Record) -> "Packed":
+    def of(record: Record) -> "PackedDelta":
         arrays = {id(each): each.reshape(-1).view(np.int32) for each in record.values() if not isinstance(each, int)}
         starts = np.cumsum([0, *(round_up(len(each), _ALIGNMENT) for each in arrays.values())]).tolist()
         offsets = dict(zip(arrays, starts, strict=False))
@@ -32,10 +32,10 @@ class Packed(NamedTuple):
         for key, array in arrays.items():
             words[offsets[key] : offsets[key] + len(array)] = array
         fields = {name: each if isinstance(each, int) else offsets[id(each)] for name, each in record.items()}
-        return Packed(words, fields)
+        return PackedDelta(words, fields)
 
 
-def directory(parts: Mapping[int, Packed]) -> NDArray[np.int32]:
+def directory(parts: Mapping[int, PackedDelta]) -> NDArray[np.int32]:
     """Return the header that these parts follow in order, with a row for each key. It is padded for idle lanes."""
     start = round_up((max(parts, default=BASE) + 1) * len(Field), GROUP)
     words = np.zeros(start, np.int32)
@@ -60,7 +60,7 @@ class DeltaBuffers:
     def __init__(self, device: Device, linears: int, vocab_size: int) -> None:
         self._device = device
         self._entries = {BASE: _TenantEntry(BASE, vocab_size)}
-        self._parts: list[dict[int, list[Packed]]] = [{} for _ in range(linears)]  # By tenant index, and expert.
+        self._parts: list[dict[int, list[PackedDelta]]] = [{} for _ in range(linears)]  # By tenant index, and expert.
         self.current = [device.concatenate([directory({})])[0] for _ in range(linears)]
 
     def entry(self, key: int) -> _TenantEntry:
@@ -79,11 +79,11 @@ class DeltaBuffers:
         self._device.make_current()
         for linear, old in enumerate(self._parts):
             parts = {index: part for index, part in old.items() if index in kept}
-            parts |= {indices[key]: [*map(Packed.of, next(records))] for key, (_, records) in added.items()}
+            parts |= {indices[key]: [*map(PackedDelta.of, next(records))] for key, (_, records) in added.items()}
             self._rebuild(linear, parts)
         self._entries.update({key: _TenantEntry(indices[key], vocab_size) for key, (vocab_size, _) in added.items()})
 
-    def _rebuild(self, linear: int, tenants: dict[int, list[Packed]]) -> None:
+    def _rebuild(self, linear: int, tenants: dict[int, list[PackedDelta]]) -> None:
         rows = {(at - 1) * len(parts) + row: each for at, parts in tenants.items() for row, each in enumerate(parts, 1)}
         size = 4 * sum(len(each.words) for each in rows.values())
         max_size = 2**33 if self._device.is_cpu else 2**31  # Offsets are i32, and on a GPU those of bytes too.
@@ -98,5 +98,5 @@ class DeltaBuffers:
             message = f"{self._device.hardware.name} has no room for the tenants ({first_line(error)}). Load fewer."
             raise IngotError(message) from error
         self.current[linear] = buffer
-        moved = (Packed(words, each.fields) for each, words in zip(rows.values(), placed, strict=True))
+        moved = (PackedDelta(words, each.fields) for each, words in zip(rows.values(), placed, strict=True))
         self._parts[linear] = {index: [next(moved) for _ in parts] for index, parts in tenants.items()}

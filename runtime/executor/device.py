@@ -58,7 +58,7 @@ class DeviceArray(NamedTuple):
     buffer: rt.HalBuffer  # Host memory lives as long as this object. The view does not keep it.
 
 
-def target_fault(manifest: Manifest, hardware: Hardware) -> str | None:
+def target_mismatch(manifest: Manifest, hardware: Hardware) -> str | None:
     """Return why the hardware cannot run a build, or None. IREE would load it, and die in the first kernel."""
     if manifest.backend == "cpu":
         missing = cpu.lacks(manifest.machine, manifest.cpu_features)
@@ -122,7 +122,7 @@ class Device:
         self.hardware = find_device(manifest.backend, name)
         self.is_cpu = manifest.backend == "cpu"
         self._staging: rt.HalBuffer | None = None
-        if mismatch := target_fault(manifest, self.hardware):
+        if mismatch := target_mismatch(manifest, self.hardware):
             advice = "Export the model on this machine, without --target."
             raise IngotError(f"This build is for {manifest.target}, and {mismatch}. {advice}")
         with _lock:
@@ -227,7 +227,7 @@ class InputBuffer:
         return self._view
 
 
-def call_politely(function: Callable[..., object], *arguments: object) -> None:
+def call_as_batch_thread(function: Callable[..., object], *arguments: object) -> None:
     """Call a function under SCHED_BATCH, so that on waking this thread never pushes another off its core.
 
     In IREE 3.14, a caller that does so to the worker that woke it spins until its time slice ends, waiting for that

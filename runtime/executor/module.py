@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.executor.build_file import BuildFile
-from runtime.executor.device import Array, Device, DeviceArray, InputBuffer, call_politely
+from runtime.executor.device import Array, Device, DeviceArray, InputBuffer, call_as_batch_thread
 from runtime.executor.memory import Parameters, lookup_only_parameters
 from runtime.format.batch import Batch
 from runtime.format.layout import round_up
@@ -80,7 +80,7 @@ class CompiledModule:
             with self._parameters.unchanged():
                 if device.is_cpu:
                     self._parameters.load_embeddings(batch.table)
-                    call_politely(self._context.invoke, self._entry_points[name], self._inputs, outputs)
+                    call_as_batch_thread(self._context.invoke, self._entry_points[name], self._inputs, outputs)
                 else:  # Its views must not outlive the call, or they would keep removed tenants in memory.
                     inputs = self._inputs
                     self._views, self._inputs = [], rt.VmVariantList(0)

@@ -18,7 +18,7 @@ from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import MODULE_FILE, RULES_FILE, WEIGHTS_FILES, Column, Manifest
 from runtime.format.sparsity import Skipping
 from runtime.system.errors import IngotError
-from runtime.system.receipts import remembered
+from runtime.system.receipts import cached_check
 
 
 @lru_cache
@@ -48,7 +48,9 @@ class Step:
         self.delta_buffers = DeltaBuffers(device, num_buffers, manifest.shape.vocab_size)
         self._skipping: Skipping | None = None  # The known answer was made with no expert skipped.
         hardware = device.hardware
-        remembered(self._check_answer, manifest.checksum, hardware.name, hardware.details, version("iree-base-runtime"))
+        cached_check(
+            self._check_answer, manifest.checksum, hardware.name, hardware.details, version("iree-base-runtime")
+        )
         self._skipping = manifest.skipping
 
     def keep_states(self) -> HiddenStates:

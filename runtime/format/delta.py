@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from runtime.format.manifest import TOKENIZER_FILE, Base, TextSettings
 from runtime.format.records import restore
-from runtime.system.digests import Digest, digest_files, find_fault
+from runtime.system.digests import Digest, digest_files, find_mismatch
 from runtime.system.files import BadFile, read_json
 
 FORMAT_VERSION = 1
@@ -70,7 +70,7 @@ class Delta:
             description = restore(Description, fields)
             if set(files) not in ({TENSORS_FILE}, {TENSORS_FILE, *[TOKENIZER_FILE] * bool(fields["text"])}):
                 raise ValueError("it lists the wrong files")
-            fault = find_fault(folder, files)
+            fault = find_mismatch(folder, files)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BadFile(f"{path} is damaged, or not Ingot's ({error}). {_REPLACE}") from error
         if fault:

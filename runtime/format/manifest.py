@@ -13,7 +13,7 @@ from runtime.format.records import restore
 from runtime.format.sampling_ranges import check_defaults
 from runtime.format.sparsity import Skipping, Thresholds
 from runtime.format.spec import ModelSpec
-from runtime.system.digests import Digest, find_fault
+from runtime.system.digests import Digest, find_mismatch
 from runtime.system.errors import IngotError
 from runtime.system.files import BadFile, check_size, parse_json, user_path
 from runtime.system.hardware import DRIVERS
@@ -204,7 +204,7 @@ class Manifest:
         """Refuse a build unless it is, to the bit, what the export made."""
         if not self.is_unchanged:
             raise BadFile(f"{folder / MANIFEST_FILE} has been changed since it was built. {_REPLACE}")
-        if fault := find_fault(folder, self.files):
+        if fault := find_mismatch(folder, self.files):
             raise BadFile(f"{fault}: it is not the file that this {MANIFEST_FILE} was built with. {_REPLACE}")
 
     @property

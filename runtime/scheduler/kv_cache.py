@@ -106,7 +106,7 @@ class CachedSequence:
 
     def reusable_length(self, tokens: Sequence[int], sinks: int, min_recent: int) -> int:
         """Return how long a prefix of `tokens` is cached, if going back to it must leave `min_recent` recent tokens."""
-        common = common_length(self.tokens, tokens)
+        common = common_prefix_length(self.tokens, tokens)
         is_enough = common == len(self.tokens) or common - self.evicted - sinks >= min_recent
         return common if not self.evicted or (sinks == self.sinks and is_enough) else min(common, sinks, self.sinks)
 
@@ -133,7 +133,7 @@ class CachedSequence:
         self._pool.release(dropped)
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
     return int(differences[0]) if len(differences) else length

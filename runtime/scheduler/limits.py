@@ -12,7 +12,7 @@ CPU_MIXED_CHUNK = 32  # Beside other requests, whose next token waits for it. A 
 MAX_RUNNING = 64  # Requests in one step.
 GPU_SLOTS = 8192  # At most, by default: a GPU commits the whole cache at once, and some models allow 16 GB of it.
 SINKS = 4  # As in the StreamingLLM paper.
-SMALLEST_WINDOW, USUAL_WINDOW = 2 * SINKS, 4096
+MIN_WINDOW, DEFAULT_WINDOW = 2 * SINKS, 4096
 
 Window = int | Literal["auto"] | None
 
@@ -24,10 +24,10 @@ class Limits:
         self._context = manifest.max_tokens
         sliding = manifest.shape.sliding_window
         largest = min(self._context, cache_slots or self._context)
-        size = min(largest, USUAL_WINDOW) if window == "auto" else window
-        if size is not None and not (isinstance(size, Integral) and SMALLEST_WINDOW <= size <= largest):
+        size = min(largest, DEFAULT_WINDOW) if window == "auto" else window
+        if size is not None and not (isinstance(size, Integral) and MIN_WINDOW <= size <= largest):
             raise IngotError(
-                f"The window is {size!r}, but must be from {SMALLEST_WINDOW} to {largest} tokens, which is what the"
+                f"The window is {size!r}, but must be from {MIN_WINDOW} to {largest} tokens, which is what the"
                 f" {'model' if largest == self._context else 'cache (--cache-slots)'} holds."
             )
         # A model whose own sliding window is shorter than ours would never look back as far as the sinks.
@@ -66,7 +66,7 @@ class Limits:
         """Return how many of a text's last tokens are kept."""
         return self.per_sequence - sinks
 
-    def room(self, length: int, is_part: bool = False) -> int:
+    def max_new_tokens(self, length: int, is_part: bool = False) -> int:
         """Return how many tokens can follow a prompt, or refuse it. The last is never computed, so needs no slot."""
         if self.window:
             return self._context  # A model that loops must end by itself.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from threading import Condition
 
 from runtime.format.manifest import PAGE
-from runtime.scheduler.kv_cache import CachedSequence, SlotPool, common_length
+from runtime.scheduler.kv_cache import CachedSequence, SlotPool, common_prefix_length
 from runtime.scheduler.request import Request
 
 MAX_SEQUENCES = 256  # Each new prompt is compared with all of them: prefixes match to the token, and are not hashed.
@@ -49,7 +49,7 @@ class PrefixCache:
         for sequence in [each for each in self._lru if each.tenant == tenant]:
             self.free(sequence)
 
-    def shrink(self, max_used: int) -> None:
+    def evict_lru(self, max_used: int) -> None:
         """Evict until the pool has at most `max_used` slots in use, or nothing is left to evict."""
         while (excess := self._pool.num_used - max_used) > 0 and self._lru:
             oldest = next(iter(self._lru))
@@ -69,7 +69,7 @@ class PrefixCache:
                 break
             if len(each.tokens) <= longest or each.tokens[longest] != request.tokens[longest]:
                 continue
-            length = each.shareable_length(common_length(each.tokens, request.tokens))
+            length = each.shareable_length(common_prefix_length(each.tokens, request.tokens))
             prefix = request.tokens[: min(length, request.max_cache_hit)]
             length = each.reusable_length(prefix, request.sinks, recent - 1)
             if each.has_owner and each.evicted:  # Its owner may have gone on with less than a window.
@@ -102,7 +102,7 @@ class LookaheadSlots:
         if not count:
             return []
         with self._lock:
-            self._prefix_cache.shrink(self._max_used - count)
+            self._prefix_cache.evict_lru(self._max_used - count)
             slots = self._pool.allocate(min(count, self._pool.num_free))
             self._slots += slots
         return slots

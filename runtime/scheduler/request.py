@@ -10,7 +10,7 @@ import numpy as np
 from runtime.format.batch import Run
 from runtime.format.sparsity import TALLY_WIDTH
 from runtime.scheduler.kv_cache import CachedSequence
-from runtime.scheduler.logprobs import Score, ScoreList, compute_logprob
+from runtime.scheduler.logprobs import Logprob, LogprobList, compute_logprob
 from runtime.scheduler.sampling import Floats, Sampler
 from runtime.scheduler.speculation.ngram import NgramProposer
 from runtime.scheduler.speculation.settings import Speculation
@@ -29,13 +29,13 @@ class Progress(NamedTuple):
     """A request's state after a step, with the token that it sampled."""
 
     token: int | None  # None if it sampled none.
-    read: int  # Prompt tokens computed so far, not counting cache hits.
-    unread: int
+    prefilled: int  # Prompt tokens computed so far, not counting cache hits.
+    uncomputed: int
     sinks: int
     held: int  # Tokens in the KV cache, sinks included.
     evicted: int  # These came straight after the sinks.
     is_waiting: bool = False  # For room in the cache.
-    score: Score | None = None
+    logprob: Logprob | None = None
     is_drafted: bool = False  # Whether the token is an accepted draft token, so that the same step gave the next too.
 
 
@@ -54,7 +54,7 @@ class Request:
         self.progress: Progress | None = None
         self.cached_tokens: int | None = None  # The prefix cache's hit when it was first admitted.
         self.error: Exception | None = None
-        self.is_running = self.is_over = False
+        self.is_running = self.is_finished = False
         self.group: object = None  # The same for requests that were submitted together, such as `n` choices.
         self.awaited_prefix: tuple[Request, int] | None = None  # It waits for that request to prefill so many tokens.
         self._turn_start = prompt.turn_start
@@ -128,7 +128,7 @@ class Request:
         if isinstance(error, MemoryError):
             error = IngotError("The machine ran out of memory in a step. Free some, or ask for fewer --cache-slots.")
         self.error = error
-        self.is_over = True
+        self.is_finished = True
 
 
 class PrefillRequest(Request):
@@ -146,7 +146,7 @@ class PrefillRequest(Request):
         super().process_logits(chunk, logits)
         self.logits.append(logits)
         if not self.num_uncomputed:
-            self.is_over = True
+            self.is_finished = True
 
 
 class GenerationParams(NamedTuple):
@@ -157,7 +157,7 @@ class GenerationParams(NamedTuple):
     speculation: Speculation
 
 
-class Drawing(Request):
+class GenerationRequest(Request):
     """A request that prefills a prompt and then decodes, until a stop token or `max_tokens`."""
 
     def __init__(
@@ -165,13 +165,13 @@ class Drawing(Request):
     ) -> None:
         super().__init__(prompt, sequence, 0 if params.prompt_logprobs else len(prompt.tokens) - 1, params.reuse_prefix)
         self.sampler, self.stop_tokens, self.params = sampler, stop, params
-        self.drawn = deque[Progress]()  # One for each sampled token that the reader has not taken yet.
-        self.prompt_scores = ScoreList()  # From the prompt's second token on.
+        self.outputs = deque[Progress]()  # One for each sampled token that the reader has not taken yet.
+        self.prompt_logprobs = LogprobList()  # From the prompt's second token on.
         self.ngram_proposer = NgramProposer()
 
     @property
     def is_paused(self) -> bool:
-        return len(self.drawn) >= MAX_PENDING_OUTPUTS
+        return len(self.outputs) >= MAX_PENDING_OUTPUTS
 
     @property
     def tokens_left(self) -> int:
@@ -188,11 +188,11 @@ class Drawing(Request):
         progress = self.update_progress()
         for position, row in enumerate(logits, first_predicted):
             if position < len(self.tokens):
-                self.prompt_scores.append(compute_logprob(row, self.tokens[position], self.params.logprobs or 0))
+                self.prompt_logprobs.append(compute_logprob(row, self.tokens[position], self.params.logprobs or 0))
                 continue
-            token = self.sampler.draw(row)
+            token = self.sampler.sample(row)
             logprob = None if self.params.logprobs is None else compute_logprob(row, token, self.params.logprobs)
-            self.drawn.append(progress._replace(token=token, score=logprob, is_drafted=token in draft_tokens))
+            self.outputs.append(progress._replace(token=token, logprob=logprob, is_drafted=token in draft_tokens))
             self.tokens.append(token)
             if token in self.stop_tokens or not self.tokens_left:
-                self.is_over = True
+                self.is_finished = True

@@ -90,7 +90,7 @@ class Sampler:
         penalties = (settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty)
         self._has_processors = bool(bias or constraint or any(penalties))
 
-    def draw(self, logits: Floats) -> int:
+    def sample(self, logits: Floats) -> int:
         if is_greedy(self.settings):
             token = int(self._process_logits(logits).argmax())
         else:

@@ -13,7 +13,7 @@ from runtime.executor.delta_buffers import BASE
 from runtime.executor.step import Step
 from runtime.format.batch import Batch, Run
 from runtime.scheduler.fairness import fair_ranks, split_token_budget
-from runtime.scheduler.kv_cache import CachedSequence, SlotPool, common_length
+from runtime.scheduler.kv_cache import CachedSequence, SlotPool, common_prefix_length
 from runtime.scheduler.limits import MAX_RUNNING, PREFILL_CHUNK, Limits
 from runtime.scheduler.prefix_cache import LookaheadSlots, PrefixCache
 from runtime.scheduler.request import PrefillRequest, Request
@@ -29,7 +29,7 @@ class SchedulerStats(NamedTuple):
     running: int
     waiting: int
     slots_in_use: int  # By running requests.
-    slots_idle: int  # By the prefix cache, and by conversations between turns.
+    slots_cached: int  # By the prefix cache, and by conversations between turns.
 
 
 class Scheduler:
@@ -42,14 +42,14 @@ class Scheduler:
     def __init__(self, model: Step, limits: Limits, speculator: Speculator) -> None:
         self.model = model
         self.speculator = speculator
-        self.steps = self.preemptions = self.accepted = 0
+        self.steps = self.preemptions = self.accepted_drafts = 0
         self._limits = limits
         self._pool = SlotPool(limits.capacity)
-        self._idle = PrefixCache(self._pool)
+        self._prefix_cache = PrefixCache(self._pool)
         self._requests: list[Request] = []  # Waiting and running, oldest first.
         self._lock = threading.Condition()
         self._is_stepping = False
-        self._lookahead = LookaheadSlots(self._pool, self._idle, limits.soft_capacity, self._lock)
+        self._lookahead = LookaheadSlots(self._pool, self._prefix_cache, limits.soft_capacity, self._lock)
 
     def new_sequence(self, tenant: int = BASE, has_owner: bool = True, scope: str | None = None) -> CachedSequence:
         return CachedSequence(self._pool, self._limits.sinks(), has_owner, tenant, scope)
@@ -61,27 +61,27 @@ class Scheduler:
                 self._remove_finished()
             if any(each.sequence.tenant == tenant for each in self._requests):
                 return False
-            self._idle.drop_tenant(tenant)
+            self._prefix_cache.drop_tenant(tenant)
             self.model.delta_buffers.drop(tenant)
             return True
 
-    def clear(self, sequence: CachedSequence) -> None:
+    def free(self, sequence: CachedSequence) -> None:
         with self._lock:
-            self._idle.free(sequence)
+            self._prefix_cache.free(sequence)
 
     def evict(self, sequence: CachedSequence, keep: int) -> None:
         with self._lock:
             sequence.evict(keep)
 
-    def read(self, sequence: CachedSequence, tokens: Sequence[int], wanted: int, generated: int = 0) -> Floats:
+    def prefill(self, sequence: CachedSequence, tokens: Sequence[int], num_logits: int, generated: int = 0) -> Floats:
         """Append tokens to a sequence, and return the last `num_logits` logits. The last `generated` are sparse."""
-        request = PrefillRequest(sequence, tokens, wanted, generated)
+        request = PrefillRequest(sequence, tokens, num_logits, generated)
         try:
             self.submit([request])
-            while not request.is_over:
+            while not request.is_finished:
                 self.step()
         finally:
-            request.is_over = True
+            request.is_finished = True
         if request.error:
             raise request.error
         return np.concatenate(request.logits)
@@ -127,7 +127,7 @@ class Scheduler:
                 self._remove_finished()
                 self._lock.notify_all()
 
-    def load(self) -> SchedulerStats:
+    def stats(self) -> SchedulerStats:
         with self._lock:
             if not self._is_stepping:
                 self._remove_finished()
@@ -150,8 +150,8 @@ class Scheduler:
                 if count := self._evict_or_preempt(count, victims=[*paused, *running[:index:-1]]):
                     chunks[request] = request.next_chunk(count)
         if running and not chunks:
-            if self._idle.pinned:
-                self._idle.unpin(next(reversed(self._idle.pinned)))
+            if self._prefix_cache.pinned:
+                self._prefix_cache.unpin(next(reversed(self._prefix_cache.pinned)))
             else:  # Nothing will finish and free a slot: sequences that their owners hold have them all.
                 running[0].fail(self._pool.full_error)
 
@@ -184,7 +184,7 @@ class Scheduler:
             request.awaited_prefix = None
         for other in running if request.reuse_prefix else ():
             if other.num_uncomputed >= _MIN_SHARED_PREFIX and other.sequence.may_share(request.sequence):
-                common = common_length(other.tokens, request.tokens)
+                common = common_prefix_length(other.tokens, request.tokens)
                 length = min(other.sequence.shareable_length(common), request.max_cache_hit)
                 if length - len(other.sequence.tokens) >= _MIN_SHARED_PREFIX:
                     request.awaited_prefix = other, length
@@ -198,33 +198,33 @@ class Scheduler:
         hit = source.reusable_length(request.tokens[: request.max_cache_hit], request.sinks, request.min_recent(recent))
         if request.reuse_prefix:
             active = [each.sequence for each in self._requests if each.is_running]
-            other, other_hit = self._idle.find_longest_hit(request, recent, active)
+            other, other_hit = self._prefix_cache.find_longest_hit(request, recent, active)
             if other and other_hit > hit:
                 source, hit = other, other_hit
         if running:
             hit_slots = source.prefix_slots(hit)
-            in_use = self._slot_mask([*(each.sequence for each in running), *self._idle.pinned])
+            in_use = self._slot_mask([*(each.sequence for each in running), *self._prefix_cache.pinned])
             in_use[hit_slots] = True
             needed = sum(min(len(each.tokens), self._limits.per_sequence) for each in [*running, request])
             allocated = sum(len(each.sequence.slots) for each in running) + len(hit_slots)
             if in_use.sum() + needed - allocated > self._limits.slots:
                 return False
-        self._idle.remove(request.sequence)
+        self._prefix_cache.remove(request.sequence)
         request.sequence.fork_from(source, hit)
         request.start(recent)
         return True
 
     def _evict_or_preempt(self, count: int, victims: list[Request]) -> int:
         """Free up to `count` slots, and return how many. Cached prefixes go first, and then `victims` in order."""
-        self._idle.shrink(self._limits.soft_capacity - count)
+        self._prefix_cache.evict_lru(self._limits.soft_capacity - count)
         for victim in victims:
             if self._pool.num_free:
                 break
             if victim.is_running:  # Its tokens become a cached prefix, so it recomputes only what is overwritten.
                 self.preemptions += 1
                 victim.is_running = False
-                self._idle.add(victim.sequence)
-                self._idle.shrink(self._pool.capacity - count)
+                self._prefix_cache.add(victim.sequence)
+                self._prefix_cache.evict_lru(self._pool.capacity - count)
                 victim.update_progress()
         return min(count, self._pool.num_free)
 
@@ -283,10 +283,10 @@ class Scheduler:
             if not (tree and accepted):
                 return
             with self._lock:
-                if request.is_over:
+                if request.is_finished:
                     return
                 request.sequence.append_computed(accepted.token, accepted.path[-1])
-            self.accepted += 1
+            self.accepted_drafts += 1
             candidates = tree.scheduled_children(accepted)
             row = first_row + tree.rows[accepted]
 
@@ -300,21 +300,21 @@ class Scheduler:
             choices = sum(
                 each.group is group and each.prompt_length == request.prompt_length for each in self._requests
             )
-            pinned = (each for each, needed_by in self._idle.pinned.items() if needed_by is group)
+            pinned = (each for each, needed_by in self._prefix_cache.pinned.items() if needed_by is group)
             if request.reuse_prefix and choices > 1 and not any(each.tokens == sequence.tokens for each in pinned):
                 copy = self.new_sequence(sequence.tenant, has_owner=False, scope=sequence.scope)
                 copy.fork_from(sequence, len(sequence.tokens))
-                self._idle.pinned[copy] = group
+                self._prefix_cache.pinned[copy] = group
 
     def _remove_finished(self) -> None:
-        for request in [each for each in self._requests if each.is_over]:
+        for request in [each for each in self._requests if each.is_finished]:
             self._requests.remove(request)
             if request.is_running and request.joins_prefix_cache:
                 request.sequence.mark_boundary(len(request.sequence.tokens))
-                self._idle.add(request.sequence)
+                self._prefix_cache.add(request.sequence)
             request.awaited_prefix = None
-        if self._idle.pinned:
-            self._idle.unpin_except({each.group for each in self._requests})
+        if self._prefix_cache.pinned:
+            self._prefix_cache.unpin_except({each.group for each in self._requests})
 
     def _slot_mask(self, sequences: list[CachedSequence]) -> NDArray[np.bool_]:
         mask = np.zeros(self._pool.capacity, np.bool_)

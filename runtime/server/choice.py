@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from runtime.engine.reply import Reply
-from runtime.scheduler.logprobs import ScoreList
+from runtime.scheduler.logprobs import LogprobList
 from runtime.server import protocol
 from runtime.server.constraints.tool_calls import CallParser
 from runtime.server.model import ServedModel
@@ -36,8 +36,8 @@ class Choice(ABC):
         self.token_bytes = _TOKEN_BYTES + logprob_bytes(self.request.logprobs)
         # A vocabulary takes a moment to make, which must not be spent between two steps.
         self._vocabulary = None if self.request.logprobs is None else self.model.vocabulary
-        self._held = ScoreList()  # Of the tokens whose text is held back.
-        self._ready = ScoreList()
+        self._held = LogprobList()  # Of the tokens whose text is held back.
+        self._ready = LogprobList()
 
     def next_events(self, index: int, stream: bool) -> list[Event]:
         """Take the reply's next token, and return the events that are then due for the choice at `index`."""
@@ -49,7 +49,7 @@ class Choice(ABC):
         logprobs = None
         if self._vocabulary and self._ready:
             logprobs = Logprobs(self._ready, self._vocabulary.bytes_of)
-            self._ready = ScoreList()
+            self._ready = LogprobList()
         events = self._deltas(index, text if stream else self.reply.text, logprobs, stream)
         if self.reply.finish_reason:
             events.append(Finished(index, self._finish_reason(), self.usage()))
@@ -72,12 +72,12 @@ class Choice(ABC):
     def _add_logprob(self, text: str) -> None:
         """Release logprobs with their tokens' text. A stop token or stop string has no text, and so no logprob."""
         reply = self.reply
-        score = reply.progress and reply.progress.score
+        score = reply.progress and reply.progress.logprob
         if score and score.token not in reply.request.stop_tokens:
             self._held.append(score)
-        if text or (reply.finish_reason and reply.spoken_tokens is not None):
+        if text or (reply.finish_reason and reply.text_tokens is not None):
             self._ready.extend(self._held)
-            self._held = ScoreList()
+            self._held = LogprobList()
 
 
 @dataclass(eq=False)
@@ -136,5 +136,5 @@ class CompletionChoice(Choice):
         if not (self.echo and self._vocabulary):
             return echo
         request, bytes_of = self.reply.request, self._vocabulary.bytes_of
-        logprobs = Logprobs(request.prompt_scores, bytes_of)
+        logprobs = Logprobs(request.prompt_logprobs, bytes_of)
         return echo._replace(first_token=bytes_of(request.tokens[0]), logprobs=logprobs)

@@ -136,7 +136,7 @@ class EngineLoop:
             return events, False, None
         try:
             for index, choice in enumerate(job.choices):
-                while choice.reply.has_news:
+                while choice.reply.has_output:
                     job.reservation.add(choice.token_bytes)
                     events += choice.next_events(index, job.stream)
                     metrics.generated_tokens.inc()

@@ -58,11 +58,11 @@ class LocalService:
                     yield events
 
     async def add_tenant(self, name: str, source: Offer) -> ModelCard:
-        await self._change_tenants(partial(self.engine.roster.add, {name: source}))
+        await self._change_tenants(partial(self.engine.registry.add, {name: source}))
         return self._model(name).card
 
     async def remove_tenant(self, name: str) -> None:
-        await self._change_tenants(partial(self.engine.roster.remove, name))
+        await self._change_tenants(partial(self.engine.registry.remove, name))
 
     async def check_health(self) -> None:
         """Do nothing, since the engine was loaded before the first request."""
@@ -72,7 +72,7 @@ class LocalService:
 
     def _models(self) -> dict[str, ServedModel]:
         """Return the models by name, with the base first."""
-        tenants = [self.engine.roster.base, *self.engine.roster.named.values()]
+        tenants = [self.engine.registry.base, *self.engine.registry.named.values()]
         self._served = {each: self._served.get(each) or ServedModel(self.engine, each) for each in tenants}
         return {tenant.name: model for tenant, model in self._served.items()}
 
@@ -101,14 +101,14 @@ class LocalService:
         async with self._tenants_lock:  # Changes that wait must not take up the threads that prepare requests.
             await asyncio.to_thread(change)
         trim_heap()
-        if self.engine.roster.leaving and not self._sweeping:
+        if self.engine.registry.leaving and not self._sweeping:
             self._sweeping = asyncio.create_task(self._sweep())
 
     async def _sweep(self) -> None:
         """Free each removed tenant once its last reply has ended."""
         try:
-            while self.engine.roster.leaving:
+            while self.engine.registry.leaving:
                 await asyncio.sleep(_SWEEP_SECONDS)
-                await self._change_tenants(self.engine.roster.sweep)
+                await self._change_tenants(self.engine.registry.sweep)
         finally:
             self._sweeping = None

@@ -44,17 +44,17 @@ class EngineMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
-        load = scheduler.load()
+        load = scheduler.stats()
         for name, description, value in [
             ("replies_running", "Replies that are in prefill or decode.", load.running),
             ("replies_waiting", "Replies that wait for room.", load.waiting),
             ("cache_slots_in_use", "Held by running replies.", load.slots_in_use),
-            ("cache_slots_idle", "Kept for reuse, until they are needed.", load.slots_idle),
+            ("cache_slots_idle", "Kept for reuse, until they are needed.", load.slots_cached),
             ("cache_slots", "The cache's capacity.", self._engine.limits.capacity),
         ]:
             yield GaugeMetricFamily(f"ingot_{name}", description, value)
         yield CounterMetricFamily("ingot_steps", "Calls of the model.", scheduler.steps)
-        yield CounterMetricFamily("ingot_drafted_tokens", "Draft tokens that were accepted.", scheduler.accepted)
+        yield CounterMetricFamily("ingot_drafted_tokens", "Draft tokens that were accepted.", scheduler.accepted_drafts)
         yield CounterMetricFamily("ingot_preemptions", "Times that a reply gave up its slots.", scheduler.preemptions)
 
 

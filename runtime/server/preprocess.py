@@ -164,9 +164,9 @@ def _prepare_completion(
     if request.echo:
         reservation.add(request.n * (sys.getsizeof(text) + len(tokens) * logprob_bytes(request.logprobs)))
     prompt = Prompt(tokens, model.engine.limits.sinks())
-    score_prompt = request.echo and request.logprobs is not None
+    prompt_logprobs = request.echo and request.logprobs is not None
     for number in range(request.n):
-        reply = model.reply(request, number, prompt, scope=scope, continued=tokens, score_prompt=score_prompt)
+        reply = model.reply(request, number, prompt, scope=scope, continued=tokens, prompt_logprobs=prompt_logprobs)
         yield CompletionChoice(model, request, reply, number == 0, text, request.echo)
 
 

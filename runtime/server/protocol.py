@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from runtime.scheduler.logprobs import ScoreList
+from runtime.scheduler.logprobs import LogprobList
 from runtime.scheduler.sampling import Sampling
 
 MAX_CHOICES = 64  # In one `RequestGroup`.
@@ -96,7 +96,7 @@ class RequestGroup(NamedTuple):
 class Logprobs(NamedTuple):
     """The logprobs of a run of tokens. They stay packed until they are rendered, as their JSON is ten times as big."""
 
-    scores: ScoreList
+    scores: LogprobList
     bytes_of: Callable[[int], bytes]  # Of any token that they name.
 
 

@@ -7,7 +7,7 @@ from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import TypedDict
 
-from runtime.system.receipts import remembered
+from runtime.system.receipts import cached_check
 
 _QUICK_TO_HASH = 32 * 2**20
 
@@ -28,7 +28,7 @@ def digest_files(folder: Path) -> dict[str, Digest]:
     return {path.name: Digest(size=path.stat().st_size, sha256=file_sha256(path)) for path in sorted(folder.iterdir())}
 
 
-def find_fault(folder: Path, digests: dict[str, Digest], sizes_only: bool = False) -> str | None:
+def find_mismatch(folder: Path, digests: dict[str, Digest], sizes_only: bool = False) -> str | None:
     """Describe the first file that differs from its digest, or return None if all match."""
     for name, digest in digests.items():
         path = folder / name
@@ -53,7 +53,7 @@ def opened_sha256(file: BufferedReader | FileIO) -> str:
         return _read_sha256(file)
     facts = (status.st_dev, status.st_ino, _state(status))
     if facts not in _hashed:
-        _hashed[facts] = remembered(partial(_read_sha256, file), "sha256", *facts)
+        _hashed[facts] = cached_check(partial(_read_sha256, file), "sha256", *facts)
     return _hashed[facts]
 
 

@@ -47,7 +47,7 @@ def first_line(error: Exception | str) -> str:
 
 
 @contextmanager
-def reported(to_parent: TextIO | None = None) -> Iterator[None]:
+def report_errors(to_parent: TextIO | None = None) -> Iterator[None]:
     """End a failing command with a short message and no traceback, unless the fault is a bug of ours."""
 
     def refuse(message: object) -> NoReturn:

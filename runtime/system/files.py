@@ -64,7 +64,7 @@ def check_size(path: Path, most_bytes: int, consequence: str) -> None:
         raise IngotError(f"{path} is larger than {most_bytes // 10**6} MB, {consequence}")
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_output(path: Path, text: str) -> None:
     """Write a command's --output file, which appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with disk.writing(path, disk.OTHER_OUTPUT), atomic_write(path) as partial:

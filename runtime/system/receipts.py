@@ -7,7 +7,7 @@ from contextlib import suppress
 from platformdirs import user_cache_path
 
 
-def remembered(check: Callable[[], str], *facts: object) -> str:
+def cached_check(check: Callable[[], str], *facts: object) -> str:
     """Return `check()`, or its stored result if it has run with the same facts. If it raises, nothing is stored."""
     path = user_cache_path("ingot") / "receipts" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     with suppress(OSError, ValueError):

@@ -22,7 +22,7 @@ REPLY_MARK = "Qz7Xj"  # Stands for a reply, to find where a template puts one.
 _TEXT_MARK = "7305918264"  # With a number, it stands for one text. Digits come through a template's filters unchanged.
 
 
-def opening(system_prompt: str | None) -> list[Message]:
+def system_messages(system_prompt: str | None) -> list[Message]:
     return [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
 
 
@@ -117,7 +117,7 @@ class ChatTemplate:
         """Return the prompt for the assistant's next turn, special tokens included."""
         _check(messages)
         if messages[0]["role"] != "system":
-            messages = [*opening(self._system_prompt or None), *messages]
+            messages = [*system_messages(self._system_prompt or None), *messages]
         elif not messages[0]["content"]:  # Some templates put a prompt of their own in place of a missing one.
             prompts = [self._render_with_rewrites(messages[1:], tools)]
             with suppress(IngotError):
@@ -125,7 +125,7 @@ class ChatTemplate:
             return min(prompts, key=len)
         return self._render_with_rewrites(messages, tools)
 
-    def before_question(self) -> str:
+    def before_user_text(self) -> str:
         """Return a chat's text up to the user's first word."""
         return self.render(exchange(REPLY_MARK)).partition(REPLY_MARK)[0]
 
@@ -163,7 +163,7 @@ class ChatTemplate:
     def _after_refusal(self, tools: Tools) -> Iterator[Rewrite]:
         """Yield what may help, mildest first. A refusal's words are the template's own, so short chats tell why."""
         yield histories.join_runs
-        if not self._accepts([*opening("S"), *exchange("U")], tools):
+        if not self._accepts([*system_messages("S"), *exchange("U")], tools):
             self._check_system_branch()
             yield histories.system_in_first_user_turn
         yield histories.later_system_as_user
@@ -185,7 +185,7 @@ class ChatTemplate:
         if "system" in missing:
             self._check_system_branch()
             yield histories.later_system_as_user
-            if self._accepts([*opening("S"), *exchange("U")], tools) and self._puts_system_last(tools):
+            if self._accepts([*system_messages("S"), *exchange("U")], tools) and self._puts_system_last(tools):
                 yield histories.system_in_last_user_turn
             yield histories.system_in_first_user_turn
         yield histories.join_runs
@@ -209,7 +209,7 @@ class ChatTemplate:
         return not self._left_out(messages, tools)
 
     def _puts_system_last(self, tools: Tools) -> bool:
-        prompt = self._render([*opening(_TEXT_MARK), *exchange("U", REPLY_MARK, "V")], tools)
+        prompt = self._render([*system_messages(_TEXT_MARK), *exchange("U", REPLY_MARK, "V")], tools)
         return _TEXT_MARK in prompt.partition(REPLY_MARK)[2]
 
     def _check_system_branch(self) -> None:
@@ -225,7 +225,7 @@ class ChatTemplate:
                 return None if isinstance(error, _Refused) else error
             return None
 
-        probe = [*opening("S"), *exchange("U")]
+        probe = [*system_messages("S"), *exchange("U")]
         if not self._accepts(probe, None) and (error := error_of(probe)) and not error_of(probe[1:]):
             raise _broken(error)
         self._is_system_branch_checked = True

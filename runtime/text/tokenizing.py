@@ -40,7 +40,7 @@ def without_word_cache(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def text_start(tokenizer: Tokenizer) -> list[int]:
+def bos_tokens(tokenizer: Tokenizer) -> list[int]:
     """Return the token that the tokenizer puts before a plain text, if it has one."""
     return encode(tokenizer, "", add_special=True)[:1]
 

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 
 from aot.architectures.registry import parse_spec
-from aot.checkpoint import origin
+from aot.checkpoint.source_model import embedding_sample
 from aot.methods.delta.importing import tied_to_named_folder, write_foreign
-from runtime.engine.tenant_tokenizer import voice
+from runtime.engine.tenant_tokenizer import load_tenant_tokenizer
 from runtime.executor.delta_packing import records
 from runtime.format.delta import Delta, Description
 from runtime.format.delta_check import check_fit
@@ -27,7 +27,7 @@ from tests.support.fuzzing import Reader, loaded
 from ui.commands.deltas import read_supported_models
 
 SETTINGS = parse_spec(CONFIG, "base").to_config()
-BASE = Base("base", SETTINGS, "abc", origin.sample(DENSE[EMBEDDING], SETTINGS["vocab_size"]))
+BASE = Base("base", SETTINGS, "abc", embedding_sample(DENSE[EMBEDDING], SETTINGS["vocab_size"]))
 TEXT = TextSettings(tiny.TEMPLATE, {"bos_token": "a"}, [2], None)
 TOKENIZER = Tokenizer(models.BPE({letter: number for number, letter in enumerate("abcdefghijklmnop")}, []))
 DOWN = "model.layers.0.mlp.down_proj"
@@ -46,7 +46,9 @@ def added(folder):
     """As a tenant is. Gives what its kernels would read."""
     delta = Delta.open(folder)
     size = check_fit(delta, BASE)
-    spoken = voice("it", delta, size, SimpleNamespace(tokenizer=TOKENIZER, settings=TEXT, vocab_size=16))
+    spoken = load_tenant_tokenizer(
+        "it", delta, size, SimpleNamespace(tokenizer=TOKENIZER, settings=TEXT, vocab_size=16)
+    )
     return [each for (each,) in records(delta, BASE, "int8")], spoken.text
 
 

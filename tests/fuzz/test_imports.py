@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 from aot.architectures.registry import parse_spec, read_spec
 from aot.catalog import Row
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
-from aot.methods.draft.head import Head
+from aot.methods.draft.head import HeadCheckpoint
 from aot.methods.draft.model import DraftCheckpoint, DraftModel
 from aot.model.decoder import Model
 from aot.model.imported_formats import keeping_plan, report
@@ -43,7 +43,7 @@ def pack_all(model, checkpoint):
 
 
 def read_checkpoint(folder):
-    source = Source.open(str(next(folder.glob("*.gguf"), folder)))
+    source = CheckpointSource.open(str(next(folder.glob("*.gguf"), folder)))
     config, tokenizer = read_spec(source.folder), read_tokenizer(source.folder)
     text, checkpoint = read_text_settings(source.folder, tokenizer, Row("it")), source.checkpoint()
     with torch.device("meta"):
@@ -67,8 +67,11 @@ def checking(matrix_of):
         for stem, shape in config.projection_shapes.items():
             name, expected = f"{stem}.weight", np.float32(find(stem))
             np.testing.assert_allclose(checkpoint.read(name, *shape).float(), expected, rtol=1e-6)
-            if (origin := checkpoint.origin(name)) and origin.form:
-                ours, order = checkpoint.coded(name, origin.form, *shape).matrix(), origin.order or range(shape[1])
+            if (info := checkpoint.quant_info(name)) and info.form:
+                ours, order = (
+                    checkpoint.read_quantized(name, info.form, *shape).dequantize(),
+                    info.order or range(shape[1]),
+                )
                 np.testing.assert_allclose(ours, expected[:, order], atol=0.01 * np.abs(expected).max() + 1e-4)
 
     return check
@@ -280,11 +283,11 @@ class Target:
     def table(self, name, _):
         return DENSE[name]
 
-    outer = staticmethod(lambda name, _: DENSE[HEAD if name == HEAD else EMBEDDING])
+    read_top_level = staticmethod(lambda name, _: DENSE[HEAD if name == HEAD else EMBEDDING])
 
 
 def read_head(folder):
-    head = Head.open(str(folder), config := parse_spec(CONFIG, "it"))
+    head = HeadCheckpoint.open(str(folder), config := parse_spec(CONFIG, "it"))
     with torch.device("meta"):
         model = DraftModel(head, "int4", "f16", "")
     pack_all(model, checkpoint := DraftCheckpoint(head, Target(), config))
@@ -295,8 +298,8 @@ def check_head(folder, result):
     (head, checkpoint), held = result, torch.load(folder / "pytorch_model.bin", weights_only=True)
     listed = loaded(folder / "ingot.json").get("vocabulary") if (folder / "ingot.json").exists() else None
     assert head.vocabulary == (listed or list(range(16)))
-    assert torch.equal(checkpoint.outer(HEAD, head.spec), DENSE[HEAD][head.vocabulary])
-    halves = [checkpoint.outer(f"fc_{each}.weight", head.spec) for each in ("token", "state")]
+    assert torch.equal(checkpoint.read_top_level(HEAD, head.spec), DENSE[HEAD][head.vocabulary])
+    halves = [checkpoint.read_top_level(f"fc_{each}.weight", head.spec) for each in ("token", "state")]
     assert torch.equal(torch.cat(halves, 1), held["fc.weight"])
     assert head.has_bias == ("fc.bias" in held)
 

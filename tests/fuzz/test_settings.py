@@ -18,7 +18,7 @@ from aot.catalog import MODEL_MAP, find_draft, read_rows
 from aot.methods.experts.allocation import layer_budget
 from aot.methods.experts.files import STATISTICS_FILES, read_widths
 from aot.methods.experts.pruning import PruningFile
-from aot.methods.sparse.thresholds import ThresholdsFile, extent
+from aot.methods.sparse.thresholds import ThresholdsFile, pruned_inputs
 from aot.model.decoder import Model
 from runtime.format.manifest import Base, DraftHead, Manifest, Shape, TextSettings, _checksum
 from runtime.format.sparsity import Skipping, Thresholds
@@ -158,7 +158,7 @@ def test_configs():
 
 def read_thresholds(folder):
     (file := ThresholdsFile.read(folder)).check(MIXTRAL, "it")
-    return file, file.by_linear(MIXTRAL), extent(file.rules, MIXTRAL)
+    return file, file.by_linear(MIXTRAL), pruned_inputs(file.rules, MIXTRAL)
 
 
 def check_thresholds(folder, result):

@@ -19,7 +19,7 @@ import torch
 from aot.build import pipeline
 from aot.cache import store
 from aot.checkpoint import source
-from aot.methods.gptq.journal import Journal
+from aot.methods.saving import ResumeState
 from runtime import Engine, IngotError
 from runtime.executor import module
 from runtime.format.batch import Batch
@@ -101,12 +101,12 @@ def small_module(patch):
 
 # Where the disk fills, the bytes that it has left, and the export's options. Another precision needs another module.
 STAGES = {
-    "locks": (store, "holding", None, []),
+    "locks": (store, "lock_cache", None, []),
     "weights": (pipeline, "write_weights", 0, []),
     "half the weights": (pipeline, "write_weights", 16384, []),
     "safetensors": (pipeline, "write_weights", 16384, ["--external-weights=safetensors"]),
     "known answer": (pipeline, "compute_answer", 0, []),
-    "calibration": (Journal, "walk", 4096, ["--calibration=text.txt"]),
+    "calibration": (ResumeState, "by_layer", 4096, ["--calibration=text.txt"]),
     "mlir": (pipeline, "trace", 8192, ["--precision=f32"]),
     "vmfb": (pipeline, "compile_module", 4096, ["--precision=f32"]),
     "links": (store, "link", None, []),
@@ -292,14 +292,14 @@ def raising(error):
             tables.append((batch := make(*arguments)).table)
             return batch
 
-        def call(*arguments, invoke=module.call_politely):
+        def call(*arguments, invoke=module.call_as_batch_thread):
             invoke(*arguments)
             if POISON in tables[-1][:, Column.TOKEN]:
                 raise error
 
         tables = []
         patch.setattr(Batch, "causal", causal)
-        patch.setattr(module, "call_politely", call)
+        patch.setattr(module, "call_as_batch_thread", call)
 
     return spoil
 
@@ -326,13 +326,13 @@ def test_a_failed_step_harms_no_other_reply_and_no_later_one(overflowing, fault,
 
     def replies(engine, *prompts):
         sinks, options = engine.limits.sinks(), {"max_tokens": 20, "ignore_eos": True, "logprobs": 1}
-        started = [engine.reply(engine.roster.base, Prompt(each, sinks), GREEDY, **options) for each in prompts]
+        started = [engine.reply(engine.registry.base, Prompt(each, sinks), GREEDY, **options) for each in prompts]
         streams = [each.pieces() for each in started]
         assert [next(each) for each in streams] == [""] * len(prompts)
         return streams, started
 
     def outcome(stream, reply):
-        return [(reply.progress.token, reply.progress.score) for _ in stream if reply.progress.token is not None]
+        return [(reply.progress.token, reply.progress.logprob) for _ in stream if reply.progress.token is not None]
 
     def fresh(prompt):
         (stream,), (reply,) = replies(Engine(overflowing, window=window), prompt)
@@ -349,10 +349,10 @@ def test_a_failed_step_harms_no_other_reply_and_no_later_one(overflowing, fault,
         for stream in failing:
             with pytest.raises(IngotError, match=message):
                 list(stream)
-    assert engine.scheduler.load()[:3] == (0, 0, 0)
+    assert engine.scheduler.stats()[:3] == (0, 0, 0)
     streams, started = replies(engine, *later)
     assert list(map(outcome, streams, started)) == expected
     assert started[0].cached_tokens > 0
-    assert engine.scheduler.load()[:3] == (0, 0, 0)
-    engine.scheduler._idle.shrink(0)
-    assert engine.scheduler.load().slots_idle == 0
+    assert engine.scheduler.stats()[:3] == (0, 0, 0)
+    engine.scheduler._prefix_cache.evict_lru(0)
+    assert engine.scheduler.stats().slots_cached == 0

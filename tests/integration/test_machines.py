@@ -189,5 +189,5 @@ def test_a_prompt_that_a_containers_memory_cannot_hold_is_refused(container, lla
     limits = Limits(large, is_cpu=True, cache_slots=None, window=None)
     assert limits.capacity * large.slot_bytes == GB // 2
     with pytest.raises(PromptTooLong, match=r"the cache holds 256.*raise --cache-slots"):
-        limits.room(257)
-    assert Limits(large, is_cpu=True, cache_slots=512, window=None).room(257) == 256
+        limits.max_new_tokens(257)
+    assert Limits(large, is_cpu=True, cache_slots=512, window=None).max_new_tokens(257) == 256

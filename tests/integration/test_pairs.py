@@ -16,7 +16,7 @@ from runtime.scheduler.request import Prompt
 from runtime.scheduler.speculation.settings import OFF
 from tests.conftest import EXACT, export, need_device, random_tokens
 from tests.support import mixing, pruning, tiny, tuning
-from tests.support.drafting import foresee, save_head
+from tests.support.drafting import oracle_drafts, save_head
 
 OF_BUILDS = ("int4", "tenants", "sparsity", "mixtral")
 FEATURES = (*OF_BUILDS, "eviction", "batching", "reuse", "speculation")
@@ -53,9 +53,9 @@ def family(tmp_path_factory):
                 model.model.layers[0].mlp.experts.down_proj.data /= 4
         for key, each in base.model.layers.named_parameters():
             if "_proj" in key:
-                each.data = quantize(each.data.flatten(0, -2), INT4).matrix().view(each.shape)
+                each.data = quantize(each.data.flatten(0, -2), INT4).dequantize().view(each.shape)
         for each in (table.weight for model in (base, finetune) for table in (model.model.embed_tokens, model.lm_head)):
-            each.data = quantize(each.data, INT8).matrix()
+            each.data = quantize(each.data, INT8).dequantize()
         tuning.save_delta(tiny.save(base, folder / "base"), finetune, folder / "delta")
         pruning.save_thresholds(folder / "thresholds.json", RULES[name])
         return base, (mixing if name == "mixtral" else tuning).compressed(base, finetune), folder
@@ -113,7 +113,9 @@ def test_together(family, monkeypatch, backend, features):
     def replies(speculation, reuse):
         options = dict(max_tokens=NEW, ignore_eos=True, speculation=speculation, reuse_prefix=reuse, logprobs=0)
         return [
-            engine.reply(engine.roster.find(tenant), Prompt(prompt, engine.limits.sinks()), Sampling(seed=0), **options)
+            engine.reply(
+                engine.registry.find(tenant), Prompt(prompt, engine.limits.sinks()), Sampling(seed=0), **options
+            )
             for tenant, prompt in zip(tenants, prompts, strict=True)
         ]
 
@@ -122,14 +124,14 @@ def test_together(family, monkeypatch, backend, features):
         scores = [{} for _ in together]
         for _ in zip_longest(*(each.pieces() for each in together)):
             for reply, own in zip(together, scores, strict=True):
-                if reply.progress and reply.progress.score:
-                    own[len(reply.token_ids)] = reply.progress.score.logprob
+                if reply.progress and reply.progress.logprob:
+                    own[len(reply.token_ids)] = reply.progress.logprob.logprob
         return [list(each.values()) for each in scores]
 
     plain = replies(OFF, reuse=False)
     plain_scores = [read([each])[0] for each in plain]
     texts = [prompt + each.token_ids for prompt, each in zip(prompts, plain, strict=True)]
-    foresee(monkeypatch, *texts, wrong=[PROMPT + 3, WINDOW + 2])
+    oracle_drafts(monkeypatch, *texts, wrong=[PROMPT + 3, WINDOW + 2])
     for tenant in tenants:  # Evicted texts are not shared, so the start is read once more.
         engine.generate(prompts[0][:SHARED], max_tokens=1, tenant=tenant).finish()
     tested = replies(Speculation(total_token=5) if "speculation" in features else OFF, "reuse" in features)

@@ -27,7 +27,7 @@ def save_head(folder, hidden=64, vocab_size=400, layers=1, bias=True, qkv_bias=F
     return folder
 
 
-def foresee(monkeypatch, *texts, wrong=()):
+def oracle_drafts(monkeypatch, *texts, wrong=()):
     """Make the n-gram proposer draft the rest of whichever text it is in, except at the positions in `wrong`."""
 
     def propose(_, tokens):

@@ -39,8 +39,8 @@ def speed(reply: Reply, timer: ReplyTimer | None = None) -> str:
     if progress.is_waiting:
         return "Waiting for another page's reply to end"
     if not (reply.token_ids and timed.prefill_seconds):
-        return f"Read {progress.read:,} of {progress.read + progress.unread:,} tokens"
-    parts = [f"prefill {progress.read / timed.prefill_seconds:,.0f} tokens/s ({progress.read:,} read)"]
+        return f"Read {progress.prefilled:,} of {progress.prefilled + progress.uncomputed:,} tokens"
+    parts = [f"prefill {progress.prefilled / timed.prefill_seconds:,.0f} tokens/s ({progress.prefilled:,} read)"]
     if reply.steps and timed.decode_seconds:
         decoded = len(reply.token_ids) - 1
         parts.append(f"decode {decoded / timed.decode_seconds:,.1f} tokens/s ({len(reply.token_ids):,} written)")

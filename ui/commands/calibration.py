@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aot.methods.sparse import thresholds
-from aot.methods.sparse.targets import METHODS, USUAL, parse_targets, spelled
+from aot.methods.sparse.targets import DEFAULT_TARGETS, METHODS, format_targets, parse_targets
 from runtime import IngotError
 from runtime.format.builds import whole_number
 from runtime.format.manifest import THRESHOLDS_FILE, rules_file
@@ -23,7 +23,7 @@ from ui.commands.common import CHECKPOINT_HELP, add_command, positive_number
 from ui.terminal.output import show
 
 if TYPE_CHECKING:
-    from aot.calibration.evaluation import Passage
+    from aot.calibration.passages import Passage
     from aot.model.reference import Tensors
 
 USUAL_PASSAGES, MOST_PASSAGES = 32, 256
@@ -34,7 +34,7 @@ def add_commands(commands: Any) -> None:
     add_options(parser, THRESHOLDS_FILE)
     add = parser.add_argument
     help_text = f"triples of {'|'.join(KINDS)}, {'|'.join(METHODS)} and a share (default: %(default)s)"
-    add("--sparsity", default=USUAL, metavar="TARGETS", help=help_text)
+    add("--sparsity", default=DEFAULT_TARGETS, metavar="TARGETS", help=help_text)
     add("--max-kl", type=positive_number, metavar="X", help="scale --sparsity as high as this mean KL allows")
 
 
@@ -70,20 +70,20 @@ class CalibrationInputs:
         self._text = None if options.calibration == "auto" else user_path(options.calibration)
         if self._text and not self._text.is_file():
             raise IngotError(f"There is no file {self._text}. Give --calibration a text file, or auto.")
-        from aot.checkpoint.origin import Opened
+        from aot.checkpoint.source_model import SourceModel
 
         text_generation.limit_torch(options)
-        self.model = Opened(options.model)
+        self.model = SourceModel(options.model)
         self.fields: dict[str, Any] = {}  # For a JSON report. `read` sets them.
 
     def read(self) -> tuple[Tensors, list[Passage], list[Passage]]:
         """Return the weights, the passages to calibrate on, and those to evaluate on."""
-        from aot.methods.sparse.passages import JUDGED, divide
+        from aot.calibration.passages import MAX_HELD_OUT, split_held_out
         from aot.model import tensors
 
         options, spec = self._options, self.model.spec
-        spare = min(JUDGED, math.ceil(options.passages / 4))
-        passages, held_out = divide(self._passages(options.passages + spare), options.passages)
+        spare = min(MAX_HELD_OUT, math.ceil(options.passages / 4))
+        passages, held_out = split_held_out(self._passages(options.passages + spare), options.passages)
         evaluated = held_out or passages[:spare]
         self.fields = {
             "held_out": bool(held_out),
@@ -103,14 +103,14 @@ class CalibrationInputs:
         return f"{calibrated}\nOn {fields['judged_tokens']:,} {evaluated}:"
 
     def _passages(self, count: int) -> list[Passage]:
-        from aot.methods.sparse import passages
+        from aot.calibration import passages
 
         options, model = self._options, self.model
         if self._text:
             return passages.from_file(self._text, model.folder, model.spec, count)
         if options.random_weights:
             return passages.at_random(model.spec, count)
-        return passages.written(text_generation.build(options), model.spec, count, options.device, options.threads)
+        return passages.generate(text_generation.build(options), model.spec, count, options.device, options.threads)
 
 
 def _calibrate(options: argparse.Namespace) -> None:
@@ -118,15 +118,15 @@ def _calibrate(options: argparse.Namespace) -> None:
     targets = parse_targets(options.sparsity)
     output = checked_output(options, THRESHOLDS_FILE)
     inputs = CalibrationInputs(options)
-    from aot.methods.sparse.calibration import calibrate, within
+    from aot.methods.sparse.calibration import calibrate, search_within_kl
 
     attempt = partial(calibrate, inputs.model.spec, *inputs.read())
-    outcome = within(options.max_kl, targets, attempt) if options.max_kl else attempt(targets)
+    outcome = search_within_kl(options.max_kl, targets, attempt) if options.max_kl else attempt(targets)
     thresholds.save(outcome.rules, outcome.targets, output)
     if options.json:
-        fields = {"file": str(output), "targets": spelled(outcome.targets), "sparsity": asdict(outcome.reached)}
+        fields = {"file": str(output), "targets": format_targets(outcome.targets), "sparsity": asdict(outcome.reached)}
         print(json.dumps({**fields, "kl": outcome.kl, "top_1_agreement": outcome.agreement, **inputs.fields}))
         return
-    print(f"{inputs.heading(spelled(outcome.targets))}\n  sparsity reached: {outcome.reached}")
+    print(f"{inputs.heading(format_targets(outcome.targets))}\n  sparsity reached: {outcome.reached}")
     print(f"  mean KL from the dense model: {outcome.kl:.3g}\n  the same likeliest token: {outcome.agreement:.1%}")
     show(f"Use it with --thresholds.\n{output}")

@@ -129,9 +129,9 @@ def _create(options: argparse.Namespace) -> None:
     text_file = None if options.calibration == "auto" else user_path(options.calibration)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As in an export.
     from aot.methods.delta.create import create
-    from aot.methods.delta.writing import drafting
+    from aot.methods.delta.writing import delta_dir
 
-    with drafting(output, options.force) as partial:
+    with delta_dir(output, options.force) as partial:
         description, report = create(options.base, options.finetune, text_file, options.steps, partial)
         size = _finish(description, options, partial)
     if options.json:
@@ -151,9 +151,9 @@ def _import(options: argparse.Namespace) -> None:
     file = locate(options.path)
     output = _output(options, file.parent)
     from aot.methods.delta.importing import import_delta
-    from aot.methods.delta.writing import drafting
+    from aot.methods.delta.writing import delta_dir
 
-    with drafting(output, options.force) as partial:
+    with delta_dir(output, options.force) as partial:
         size = _finish(import_delta(file, options.base, options.tokenizer, partial), options, partial)
     summary = f"Size: {readable_size(size)}\n{output}"
     show(json.dumps({"folder": str(output), "size": size}) if options.json else summary)

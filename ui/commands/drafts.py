@@ -8,7 +8,7 @@ from typing import Any
 
 import runtime
 from runtime.format.builds import is_build, whole_number
-from runtime.scheduler.speculation.settings import MEASURED, METHODS, Speculation
+from runtime.scheduler.speculation.settings import ADAPTIVE, METHODS, Speculation
 from runtime.system.files import user_path
 from ui.commands import text_generation
 from ui.commands.common import CHECKPOINT_HELP, add_command, add_command_group, output_folder, positive_number
@@ -23,7 +23,7 @@ def add_speculation_options(parser: argparse.ArgumentParser, default: str) -> No
     help_text = "draft by n-gram lookup, with the build's --draft head, or with auto both (default: %(default)s)"
     add("--speculate", choices=METHODS, default=default, help=help_text)
     for flag, value, help_text in [
-        ("--total-token", usual.total_token, f"tokens checked in a step; {MEASURED} chooses by measurement"),
+        ("--total-token", usual.total_token, f"tokens checked in a step; {ADAPTIVE} chooses by measurement"),
         ("--draft-depth", usual.depth, "levels that a head adds below its first"),
         ("--draft-top-k", usual.top_k, "a head's draft tokens after each token"),
     ]:
@@ -56,21 +56,21 @@ def add_commands(commands: Any) -> None:
 def _train(options: argparse.Namespace) -> None:
     """Train a head. If it is interrupted, the same command goes on from there."""
     from aot.methods.draft.texts import read_training_text
-    from aot.methods.draft.workshop import check_place
+    from aot.methods.draft.training_dir import check_place
 
     output = output_folder(options.output, options.model, "draft")
     check_place(output, options.force)
     text = read_training_text(user_path(options.text)) if options.text else None
-    from aot.calibration.generation import LONGEST, STREAMS
-    from aot.checkpoint.origin import Opened
+    from aot.calibration.generation import MAX_SEQS, MAX_TOKENS
+    from aot.checkpoint.source_model import SourceModel
     from aot.methods.draft.training import train
 
     def open_engine() -> runtime.Engine:
         where = {"device": options.device, "threads": options.threads}
-        return runtime.Engine(text_generation.build(options), cache_slots=STREAMS * LONGEST, window="auto", **where)
+        return runtime.Engine(text_generation.build(options), cache_slots=MAX_SEQS * MAX_TOKENS, window="auto", **where)
 
     text_generation.limit_torch(options)
-    model = Opened(options.model)
+    model = SourceModel(options.model)
     try:
         report = train(model, open_engine, text, options.minutes * 60, options.vocabulary, output, options.force)
     except KeyboardInterrupt:

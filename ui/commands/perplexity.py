@@ -35,10 +35,10 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
         raise IngotError("Random weights and tenants have no float model to compare with. Name a model of its own.")
     name = options.reference or _source(options.model)
     from aot.calibration import fidelity
-    from aot.checkpoint.origin import Opened
+    from aot.checkpoint.source_model import SourceModel
 
     text_generation.limit_torch(options)
-    reference = Opened(name)
+    reference = SourceModel(name)
     engine = load()
     manifest = engine.manifest
     if reference.spec.vocab_size != manifest.shape.vocab_size:

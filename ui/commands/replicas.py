@@ -14,7 +14,7 @@ from aot.targets import CPU_TARGETS
 from runtime.cluster.connection import connected
 from runtime.cluster.settings import ClusterSettings
 from runtime.cluster.store import in_place, publish, publish_tenant, store_url
-from runtime.engine.tenant_registry import check_offers
+from runtime.engine.tenant_registry import check_sources
 from runtime.format.builds import export, find_build, flags, is_build
 from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.scheduler.limits import Limits
@@ -22,7 +22,7 @@ from runtime.server.run import check_takes_tenants
 from runtime.server.service import Service
 from runtime.system import cpu, hardware
 from runtime.system.errors import IngotError
-from runtime.system.files import user_path, write_whole
+from runtime.system.files import user_path, write_output
 from ui.commands.common import export_options
 from ui.terminal.output import tell
 
@@ -76,7 +76,7 @@ def write_config(options: argparse.Namespace) -> None:
 
     settings = _settings(options, _builds(options, []), options.threads or 1, options.store)
     text = config(settings, options.host, options.port, options.replicas, options.max_replicas)
-    write_whole(user_path(options.write_config), text)
+    write_output(user_path(options.write_config), text)
     print(options.write_config)
 
 
@@ -123,7 +123,7 @@ def _settings(options: argparse.Namespace, builds: list[Path], threads: int, scr
         manifest = Manifest.load(each)
         manifest.verify(each)
     Limits(manifest, manifest.backend == "cpu", options.cache_slots, options.window)
-    check_offers(options.deltas, (), manifest)
+    check_sources(options.deltas, (), manifest)
     if options.delta_dir:
         check_takes_tenants(manifest)
     if manifest.random_weights and is_build(options.model):

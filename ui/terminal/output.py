@@ -42,7 +42,7 @@ def stream(reply: Reply, engine: Engine, tenant: str | None) -> None:
     with closing(reply):
         for piece in reply:
             print(printable(piece), end="", flush=True)
-    print("" if engine.roster.find(tenant).prompts.tokenizer else ",".join(map(str, reply.token_ids)), flush=True)
+    print("" if engine.registry.find(tenant).prompts.tokenizer else ",".join(map(str, reply.token_ids)), flush=True)
     total = reply.prompt_tokens + len(reply.token_ids)
     if not engine.window and total > engine.max_tokens:
         tell(f"The reply stopped at {total} tokens, as the context holds {engine.max_tokens}. --window lets it go on.")

@@ -58,7 +58,7 @@ class CompareTab:
         """Show in the empty field the temperatures that the loaded base and tenants have by default."""
         if not (engine := self._models.loaded(self._models.first)):
             return gr.skip()
-        everyone = [engine.roster.base, *engine.roster.named.values()]
+        everyone = [engine.registry.base, *engine.registry.named.values()]
         own = {Sampling().resolve(each.prompts.settings.sampling).temperature for each in everyone}
         return gr.update(placeholder=f"{_OWN}: {', '.join(f'{each:g}' for each in sorted(own))}")
 
@@ -76,7 +76,7 @@ class CompareTab:
             # With the same random numbers for all, a difference between the answers is the models' own.
             sampling = Sampling(temperature=_temperature(temperature), seed=secrets.randbits(64))
             ticked = [each for each in (_BASE, *models.tenants) if each in names]
-            picked = [engine.roster.base.name if each == _BASE else each for each in ticked]
+            picked = [engine.registry.base.name if each == _BASE else each for each in ticked]
             comparison.run(job, engine, picked, sampling)
 
         runner = self._pages.of(request).comparing

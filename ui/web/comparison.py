@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from runtime import Engine, IngotError, Reply, Sampling
 from runtime.scheduler.sampling import UNFILTERED, SamplingParams, is_greedy
-from runtime.text.template import exchange, opening
+from runtime.text.template import exchange, system_messages
 from ui.chat import status
 from ui.web import markup
 from ui.web.jobs import PageJob
@@ -42,11 +42,11 @@ class Comparison:
 
     def run(self, job: PageJob, engine: Engine, names: list[str], sampling: Sampling) -> None:
         """Generate each tenant's reply. One that refuses the prompt says so in its own column."""
-        messages = [*opening(self._system), *exchange(self._prompt)]
+        messages = [*system_messages(self._system), *exchange(self._prompt)]
 
         def start(name: str) -> _Column:
             try:
-                settings = engine.roster.find(name).prompts.settings
+                settings = engine.registry.find(name).prompts.settings
                 used = _described(sampling.resolve(settings.sampling))
                 if settings.chat_template:
                     reply = engine.chat(messages, sampling, max_tokens=self._max_tokens, tenant=name)

@@ -12,7 +12,7 @@ from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.sparse import PruneRule, SparseSpec
 from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import ROUNDER, Buffer, Value
-from aot.quant.formats import WORDS, Format, Zero
+from aot.quant.formats import WORDS, Format, ZeroKind
 from runtime.format.layout import GROUP, Field
 from runtime.format.sparsity import TALLY_WIDTH
 
@@ -106,6 +106,6 @@ def _store_group(out: Buffer, number: Value, values: Value, dot: Dot) -> None:
     scale = peak * (1 / 127)
     words = [scale.view("i32"), *dot.corrections(rounded)]
     if dot.fmt.zero:
-        words.append((rounded.sum().to("f32") * (-1 if dot.fmt.zero == Zero.POINT else scale)).view("i32"))
+        words.append((rounded.sum().to("f32") * (-1 if dot.fmt.zero == ZeroKind.POINT else scale)).view("i32"))
     for i, word in enumerate(words):
         out.store(at + WORDS + i, word)

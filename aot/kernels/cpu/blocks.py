@@ -9,7 +9,7 @@ from itertools import product
 from aot.kernels.cpu.activations import record_words
 from aot.kernels.cpu.isa import Dot, Record, Values, Weights
 from aot.kernels.vectors import Buffer, Index, Value, largest_divisor
-from aot.quant.formats import WORDS, Zero
+from aot.quant.formats import WORDS, ZeroKind
 from runtime.format.layout import GROUP, STRIP
 
 Buffers = Sequence[Buffer]
@@ -43,13 +43,13 @@ def load_scales(scales: Buffers, row: Index, lanes: int) -> list[Value]:
 
 def load_factors(dot: Dot, token: Record) -> list[Value]:
     """Load the activations' factors for the weights' scales, and for any zeros."""
-    return [token(j).view("f32") for j in (WORDS, record_words(dot) - 1)[: dot.fmt.numbers]]
+    return [token(j).view("f32") for j in (WORDS, record_words(dot) - 1)[: dot.fmt.num_qparams]]
 
 
 def add_scaled(dot: Dot, exact: Value, numbers: Values, factors: Values, sums: Value) -> Value:
     """Scale a group's integer sums, and add them to `sums`."""
     whole = exact.to("f32")
-    if dot.fmt.zero == Zero.POINT:
+    if dot.fmt.zero == ZeroKind.POINT:
         whole = numbers[1].fma(factors[1], whole)
     elif dot.fmt.zero:
         sums = numbers[1].fma(factors[1], sums)

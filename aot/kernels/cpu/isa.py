@@ -9,7 +9,7 @@ from functools import reduce
 from operator import or_
 
 from aot.kernels.vectors import BITS, Value, joined, total
-from aot.quant.formats import WORDS, Format, Place
+from aot.quant.formats import WORDS, BitField, Format
 
 CACHE_LINE = 64
 
@@ -46,14 +46,14 @@ class Dot:
         if fmt.bits == 3:  # A fourth vector of nibbles, from the spare bits.
             spare = (_moved(each, 3 - bit) & 0x11 << bit for bit, each in enumerate(packed))
             packed = [*packed, reduce(or_, spare)]
-            words = [[Place(j // 2, j % 2 * 4, 3, 0)] for j in range(WORDS)]
+            words = [[BitField(j // 2, j % 2 * 4, 3, 0)] for j in range(WORDS)]
         else:
-            words = fmt.places[: WORDS * len(packed) // fmt.bits]
+            words = fmt.bit_fields[: WORDS * len(packed) // fmt.bits]
         return [self._weights(packed, places) for places in words]
 
-    def _weights(self, packed: Values, places: Sequence[Place]) -> Value:
+    def _weights(self, packed: Values, places: Sequence[BitField]) -> Value:
         levels = self.fmt.levels
-        if self.fmt.is_even:
+        if self.fmt.is_uniform:
             parts = (_moved(packed[vector], start - at) & 2**count - 1 << at for vector, start, count, at in places)
             return reduce(or_, parts) + (levels[0] + self.offset)
         ((vector, start, _, _),) = places  # Codes that share a nibble have a table each, and so need no more shifts.

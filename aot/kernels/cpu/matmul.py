@@ -170,7 +170,7 @@ class _CpuMatmul:
         for offset in range(0, size, CACHE_LINE // itemsize):
             self.weight.prefetch(ahead * size + offset, 2)
         if self.scales:
-            self.scales.prefetch(ahead // self.fmt.span * (self.fmt.numbers * STRIP), 2)
+            self.scales.prefetch(ahead // self.fmt.groups_per_scale * (self.fmt.num_qparams * STRIP), 2)
 
     def _add_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
         lanes, vectors, scales = self.isa.lanes, self.fmt.block_shape[0], self.scales
@@ -182,8 +182,8 @@ class _CpuMatmul:
             return self.dot.unpack(packed)
 
         weights = [unpacked(row) for row in rows]
-        first = block // self.fmt.span * self.fmt.numbers
-        numbers = [scales.after((first + i) * STRIP) for i in range(self.fmt.numbers)]
+        first = block // self.fmt.groups_per_scale * self.fmt.num_qparams
+        numbers = [scales.after((first + i) * STRIP) for i in range(self.fmt.num_qparams)]
         return blocks.add_quantized(self.dot, weights, numbers, rows, self.x, inputs, sums)
 
     def store(self, sums: Value, tokens: Values, row: Value) -> None:

@@ -56,12 +56,12 @@ class _CpuSparseMatmul:
         weight = kernel.input("i8" if self.fmt.quantized else self.fmt.name, matrices * panels.items)
         scales = kernel.input("f16", matrices * numbers) if self.fmt.quantized else None
         self.tiling = tiling = RowTiling(kernel, tokens, spec.experts)
-        sums = kernel.output("f32", tokens, panels.stretches, panels.rows)
-        share, self.first, self.last = tiling.workgroup(count * panels.stretches, TOKENS_PER_WORKGROUP)
+        sums = kernel.output("f32", tokens, panels.num_splits, panels.rows)
+        share, self.first, self.last = tiling.workgroup(count * panels.num_splits, TOKENS_PER_WORKGROUP)
         weight = tiling.expert_slice(weight, panels.items)
         scales = scales and tiling.expert_slice(scales, numbers)
-        self.part, first_line, self.lines = find_panel(panels, list(range(count)), share // panels.stretches)
-        split = share % panels.stretches
+        self.part, first_line, self.lines = find_panel(panels, list(range(count)), share // panels.num_splits)
+        split = share % panels.num_splits
         self.start, self.end = split_groups(panels, split)
         self.rows, self.run = self.lines * panels.line_rows, self.lines * panels.line_items
         self.weight = weight.after(first_line * (panels.width * panels.line_items))
@@ -71,7 +71,7 @@ class _CpuSparseMatmul:
             self.sums(token.index).store(row.index, kernel.constant(0, "f32", STRIP))
 
     def sums(self, token: Value) -> Buffer:
-        return self._sums.after(token * (self.panels.stretches * self.panels.rows))
+        return self._sums.after(token * (self.panels.num_splits * self.panels.rows))
 
     def number(self, token: Value, group: Value) -> Value:
         """Return the index of a token's group in `x`."""
@@ -80,7 +80,9 @@ class _CpuSparseMatmul:
     def scales_of(self, group: Value, row: Value) -> list[Buffer]:
         """Return a group's scales from this row on, and then any zeros."""
         assert self.scales
-        return [self.scales.after((group * self.fmt.numbers + i) * self.rows + row) for i in range(self.fmt.numbers)]
+        return [
+            self.scales.after((group * self.fmt.num_qparams + i) * self.rows + row) for i in range(self.fmt.num_qparams)
+        ]
 
     def unpacked(self, registers: Values) -> list[Value]:
         """Turn a register of each of four inputs into a weight vector for each of a line's row blocks."""
@@ -273,7 +275,7 @@ class _ManyTokens(_CpuSparseMatmul):
             if self.scales:
                 scales = self.scales_of(group + each.index, first_row)
                 for numbers in scales:
-                    numbers.prefetch(count * self.fmt.numbers * self.rows)
+                    numbers.prefetch(count * self.fmt.num_qparams * self.rows)
                 weights = [_LazyLoads(block.after(at), lanes * 4) for at in places]
                 each.carried = blocks.add_quantized(self.dot, weights, scales, rows, self.x, inputs, each.carried)
             else:

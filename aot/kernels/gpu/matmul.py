@@ -105,7 +105,7 @@ class _GpuMatmul:
             # A thread always has the same piece of a group, so the compiler finds the places once, before the loop.
             number = self.kernel.thread // QUADS % _PIECES
             vectors = self.weight.after(block * fmt.bits * QUADS + quad)
-            words = [read_word(fmt.places[i::2], number, lambda at: vectors.load(at * QUADS)) for i in (0, 1)]
+            words = [read_word(fmt.bit_fields[i::2], number, lambda at: vectors.load(at * QUADS)) for i in (0, 1)]
             codes = [each >> 8 * byte & 255 for each in words for byte in range(4)]
             levels = [self.kernel.levels(self.shared, fmt, each) for each in codes]
         else:
@@ -116,13 +116,13 @@ class _GpuMatmul:
             levels = [each.to("f32") for each in stored]
         if not self.scales:
             return levels
-        first = block // fmt.span * fmt.numbers
-        numbers = [self.scales.load((first + i) * QUADS + quad).to("f32") for i in range(fmt.numbers)]
+        first = block // fmt.groups_per_scale * fmt.num_qparams
+        numbers = [self.scales.load((first + i) * QUADS + quad).to("f32") for i in range(fmt.num_qparams)]
         return [weights_of(each, numbers, fmt) for each in levels]
 
     def _share_sums(self, sums: list[Value]) -> None:
         kernel = self.kernel
-        if not self.fmt.is_even:
+        if not self.fmt.is_uniform:
             kernel.barrier()  # Until here, another thread may still need the levels.
         for token, quad in enumerate(sums):
             kernel.share(self.shared.after(kernel.index(token * SLICES * STRIP)), quad)

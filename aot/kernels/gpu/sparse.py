@@ -73,12 +73,12 @@ class _GpuSparseMatmul:
         scales = kernel.input("f16", matrices * numbers, unit=("f16", QUAD)) if self.fmt.quantized else None
         self.tiling = tiling = RowTiling(kernel, tokens, spec.experts)
         tile = 1 if is_single_token(tokens, spec.experts) else TILE
-        self.sums = kernel.output("f32", tokens, panels.stretches, panels.rows)
+        self.sums = kernel.output("f32", tokens, panels.num_splits, panels.rows)
         self.shared = kernel.shared("f32", tile * THREADS * QUAD)  # First any levels, then the partial sums.
-        share, self.first, self.last = tiling.workgroup(panels.rows // panels.line_rows * panels.stretches, tile)
+        share, self.first, self.last = tiling.workgroup(panels.rows // panels.line_rows * panels.num_splits, tile)
         self.weight = tiling.expert_slice(weight, panels.items // QUAD)
         self.scales = scales and tiling.expert_slice(scales, numbers // QUAD)
-        self.line, self.split = share // panels.stretches, share % panels.stretches
+        self.line, self.split = share // panels.num_splits, share % panels.num_splits
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]
         self.quads, self.nibbles = panels.line_items // QUAD, panels.line_rows // panels.line_items
         kernel.share_table(self.shared, self.fmt)
@@ -95,8 +95,8 @@ class _GpuSparseMatmul:
         zeros = [kernel.constant(0, "f32", QUAD)] * self.nibbles * len(xs)
         first_input = start * GROUP + kernel.thread // quads * PIECE
         with kernel.loop(first_input, end * GROUP, THREADS // quads * PIECE, zeros) as piece:
-            first = first_line * panels.scale_rows + piece.index // GROUP * self.fmt.numbers * lines + line
-            rows = [(first + lines * i) * (self.nibbles * quads) + quad for i in range(self.fmt.numbers)]
+            first = first_line * panels.scale_rows + piece.index // GROUP * self.fmt.num_qparams * lines + line
+            rows = [(first + lines * i) * (self.nibbles * quads) + quad for i in range(self.fmt.num_qparams)]
             scales = []
             if self.scales:
                 scales = [[self.scales.load(row + i * quads).to("f32") for row in rows] for i in range(self.nibbles)]
@@ -127,6 +127,6 @@ class _GpuSparseMatmul:
             kernel.barrier()
             with kernel.spread((self.last - self.first) * rows) as output:
                 token, row = output.index // rows, output.index % rows
-                start = ((self.first + token) * panels.stretches + self.split) * panels.rows
+                start = ((self.first + token) * panels.num_splits + self.split) * panels.rows
                 value = self.shared.total(token * (THREADS * QUAD) + row, THREADS // self.quads, rows)
                 self.sums.store(start + self.line * panels.line_rows + nibble * rows + row, value)

@@ -39,7 +39,7 @@ class GpuKernel(Kernel):
 
     def share_table(self, shared: Buffer, fmt: Format) -> None:
         """Put the format's levels in shared memory, if `levels` needs them."""
-        if not fmt.is_even:
+        if not fmt.is_uniform:
             with self.spread(1):
                 for code, level in enumerate(fmt.levels):
                     shared.store(code, self.constant(level, "f32"))
@@ -48,7 +48,7 @@ class GpuKernel(Kernel):
     @staticmethod
     def levels(shared: Buffer, fmt: Format, codes: Value) -> Value:
         """Return the codes' levels as f32."""
-        return (codes + fmt.levels[0]).to("f32") if fmt.is_even else shared.gather(codes)
+        return (codes + fmt.levels[0]).to("f32") if fmt.is_uniform else shared.gather(codes)
 
     def lanes_for(self, *sizes: int) -> int:
         return 0

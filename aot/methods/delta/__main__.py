@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runtime.format.builds import REFUSE_ON_STDOUT
-from runtime.system.errors import reported
+from runtime.system.errors import report_errors
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", metavar="MODEL", help="for a source that has none beside it")
     parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    with reported(sys.stdout if options.refuse_on_stdout else None):
+    with report_errors(sys.stdout if options.refuse_on_stdout else None):
         from aot.methods.delta import importing
 
         source, output = options.source, options.output

@@ -1,5 +1,6 @@
 """Reads a plain LoRA adapter as PEFT saves it, and refuses other kinds. Pairs are kept in f32, so nothing is lost."""
 
+import os
 import re
 import signal
 import threading
@@ -11,14 +12,64 @@ from typing import Any
 from torch import Tensor
 
 from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint
-from aot.checkpoint.stacked import STACKS
-from aot.methods.delta.adapter_config import MERGE, check_plain_lora, named_base
+from aot.checkpoint.stacked import EXPERT_STACKS
 from runtime.format.delta import Description
 from runtime.format.layout import EMBEDDING, HEAD, MOE_BLOCK, MOST_EXPERTS
 from runtime.system.files import BadFile, read_json
 
+MERGE = "Merge it into its base with PEFT, and use `ingot delta create`."
+
+# A field that is not listed here must be off. PEFT keeps adding variants, and each would give plausible, wrong logits.
+_FREE_FIELDS = {
+    # Ingot follows these.
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "ensure_weight_tying", "target_parameters"),
+    *("base_model_name_or_path", "revision"),
+    # These decide which tensors the adapter has, and those are checked against the base.
+    *("task_type", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+    "bias",
+    # These matter only in training, or under a value of another field that is refused.
+    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout", "merge_weights"),
+    *("megatron_config", "megatron_core", "qalora_group_size"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+    "fan_in_fan_out",  # PEFT turns it off for a Linear.
+}
+_CHOICES = {
+    "peft_type": ("lora",),
+    # The others move part of the base's weights into the adapter, and so train it on a changed base.
+    "init_lora_weights": ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PATTERN_SECONDS = 5.0
+
+
+def check_plain_lora(config: dict[str, Any], path: Path) -> None:
+    """Refuse an adapter unless each of its settings is known to leave the arithmetic that of plain LoRA."""
+    for name, value in config.items():
+        if name in _CHOICES:
+            is_plain = str(value).lower() in _CHOICES[name]
+        else:
+            is_plain = name in _FREE_FIELDS or value in (None, False, [])
+        if not is_plain:
+            raise BadFile(f"{path}: {name} = {value!r} is not known to be plain LoRA. {MERGE}")
+
+
+def named_base(config: dict[str, Any]) -> str | None:
+    """Return the folder or Hugging Face id that the adapter names, with `@revision` if it pins one."""
+    named, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not (named and isinstance(named, str)):
+        return None
+    return named if revision in (None, "", "main") or os.path.isabs(named) else f"{named}@{revision}"
+
+
+def named_folder(named: str | None, adapter: Path) -> str | None:
+    """Return the checkpoint that an adapter names, if that is a folder here.
+
+    A relative name counts from where the training ran. That is taken to be here only if the adapter is below here too.
+    """
+    if not (named and os.path.isfile(os.path.join(named, "config.json"))):
+        return None
+    is_placed = os.path.isabs(named) or adapter.resolve().is_relative_to(Path.cwd())
+    return os.path.realpath(named) if is_placed else None
 
 
 def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
@@ -29,7 +80,7 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
     if not file:
         raise BadFile(f"{path.parent} has no {_WEIGHT_FILES[0]}. Copy the adapter's whole folder.")
     checkpoint = Checkpoint({file: []})
-    tensors = {_renamed(name, config): checkpoint.stored(name) for name in checkpoint}
+    tensors = {_renamed(name, config): checkpoint.read_raw(name) for name in checkpoint}
     if odd := next((name for name, each in tensors.items() if each.dtype not in FLOAT_TYPES or not each.numel()), None):
         raise BadFile(f"{odd} in {file} is not a plain tensor of floats. Save the adapter again.")
     for name in list(tensors):
@@ -38,7 +89,7 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
             down, up = tensors.pop(name).float(), tensors.pop(f"{module}.lora_{kind.replace('A', 'B')}", None)
             if up is None or (down.ndim, up.ndim) != (2, 2) or not 0 < len(down) == up.shape[1]:
                 raise BadFile(f"{name} in {file} has no partner that fits it. Copy the adapter again.")
-            if ".experts." in module and module.rpartition(".")[2] in STACKS:
+            if ".experts." in module and module.rpartition(".")[2] in EXPERT_STACKS:
                 _add_stack(tensors, module, down, up.float(), config, path)
             else:
                 _add_pair(tensors, module, down, up.float() * _scale(config, module, len(down), path), file)
@@ -104,7 +155,7 @@ def _add_stack(
         raise BadFile(f"{path}: the rank {rank:g} does not fit the weights of {module}. Copy the adapter again.")
     ups = (up * _scale(config, module, int(rank), path)).unflatten(1, (int(rank), -1)).unbind(2)
     for expert, (expert_down, expert_up) in enumerate(zip(down.split(int(rank)), ups, strict=True)):
-        for part, rows in zip(STACKS[stack], expert_up.tensor_split(len(STACKS[stack])), strict=True):
+        for part, rows in zip(EXPERT_STACKS[stack], expert_up.tensor_split(len(EXPERT_STACKS[stack])), strict=True):
             _add_pair(tensors, f"{stem}.{expert}.{part}", expert_down, rows, path)
 
 

@@ -8,12 +8,10 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from aot.calibration.passages import MIN_PASSAGES, cut, sample_from_reference
-from aot.checkpoint import origin
+from aot.checkpoint.source_model import SourceModel, embedding_sample
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
-from aot.methods.delta.distil import PASSAGES_PER_STEP, Teacher, distil
-from aot.methods.delta.signs import compressed, pack_signs
-from aot.methods.delta.tokenizing import has_tokenizer, write_text
-from aot.methods.delta.writing import write_tensors
+from aot.methods.delta.distillation import PASSAGES_PER_STEP, Teacher, compressed, distil, pack_signs
+from aot.methods.delta.writing import has_tokenizer, write_tensors, write_text
 from aot.model.reference import ReferenceModel, Tensors
 from aot.model.tensors import CheckpointTensors
 from aot.progress import counter, say, stopwatch
@@ -42,10 +40,10 @@ def create(
     base_model: str, finetuned: str, text_file: Path | None, steps: int, folder: Path
 ) -> tuple[Description, DeltaReport]:
     """Write all of a delta but its description. Without a text file, the fine-tune writes its own calibration text."""
-    base, tuned = origin.Opened(base_model), origin.Opened(finetuned)
+    base, tuned = SourceModel(base_model), SourceModel(finetuned)
     settings = tuned.spec.to_config()
-    check_settings(finetuned, settings, base.outline)
-    check_vocab_size(finetuned, tuned.spec.vocab_size, base.outline)
+    check_settings(finetuned, settings, base.config_only_base)
+    check_vocab_size(finetuned, tuned.spec.vocab_size, base.config_only_base)
     text = write_text(tuned.folder, tuned.row, base.folder, folder)
     tokenizer, calibration_text = _tokenizer(base, text, folder)
     trained = min(steps * PASSAGES_PER_STEP, _MAX_TRAINED)
@@ -54,8 +52,8 @@ def create(
     if passages and (largest := int(passages[0].max())) >= tuned.spec.vocab_size:
         raise IngotError(f"The tokenizer gives token {largest}, which {finetuned} lacks. Does it belong to the model?")
 
-    original, finetune = read_network(base), read_network(tuned)
-    check_likeness(finetuned, origin.sample(finetune.tensors[EMBEDDING], base.spec.vocab_size), base.base)
+    original, finetune = read_reference_model(base), read_reference_model(tuned)
+    check_likeness(finetuned, embedding_sample(finetune.tensors[EMBEDDING], base.spec.vocab_size), base.base)
     masks, scales = _compress(original, finetune)
     tokens, start = passages or sample_from_reference(finetune, tokenizer, calibration_text, count, _PASSAGE_TOKENS)
     tokens = tokens[torch.randperm(len(tokens), generator=torch.Generator().manual_seed(0))]
@@ -86,7 +84,7 @@ def create(
     return description, DeltaReport(size, held_out[:, start:].numel(), base_kl, plain_kl, distilled_kl)
 
 
-def _tokenizer(base: origin.Opened, text: TextSettings | None, folder: Path) -> tuple[Tokenizer | None, TextSettings]:
+def _tokenizer(base: SourceModel, text: TextSettings | None, folder: Path) -> tuple[Tokenizer | None, TextSettings]:
     """Return the fine-tune's tokenizer and text settings, or else the base's."""
     if text and has_tokenizer(folder):
         return read_tokenizer(folder), text
@@ -95,7 +93,7 @@ def _tokenizer(base: origin.Opened, text: TextSettings | None, folder: Path) -> 
     return tokenizer, replace(settings, chat_template=text.chat_template) if text and text.chat_template else settings
 
 
-def read_network(model: origin.Opened) -> ReferenceModel:
+def read_reference_model(model: SourceModel) -> ReferenceModel:
     spec, checkpoint = model.spec, model.checkpoint
     tensors = dict(CheckpointTensors(spec, checkpoint))
     checkpoint.check_all_read()

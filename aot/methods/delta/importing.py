@@ -11,15 +11,13 @@ from torch import Tensor
 
 from aot.architectures.registry import read_spec
 from aot.catalog import Row, find_row
-from aot.checkpoint import origin
 from aot.checkpoint.pickles import check_saved, plain_tensors
 from aot.checkpoint.reader import FLOAT_TYPES
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
+from aot.checkpoint.source_model import SourceModel
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer_file
-from aot.methods.delta.adapter import read_adapter
-from aot.methods.delta.adapter_config import named_folder
-from aot.methods.delta.tokenizing import has_tokenizer, write_text
-from aot.methods.delta.writing import write_tensors
+from aot.methods.delta.adapter import named_folder, read_adapter
+from aot.methods.delta.writing import has_tokenizer, write_tensors, write_text
 from aot.progress import say
 from runtime.format.delta import DELTA_FILE, Delta, Description
 from runtime.format.delta_check import check_fit
@@ -37,7 +35,7 @@ def import_delta(file: Path, base_model: str | None, tokenizer: str | None, outp
     if file.name == DELTA_FILE:
         raise BadFile(f"{file.parent} is an Ingot delta already. Give it to --delta as it is.")
     description = write_foreign(file, output)
-    opened = origin.Opened(base_model or _named_model(description.base_name, file))
+    opened = SourceModel(base_model or _named_model(description.base_name, file))
     source = _tokenizer_of(tokenizer) if tokenizer else listed_tokenizer(file, None)
     text = write_foreign_text(file, source, opened.folder, output)
     description = replace(description, text=text)
@@ -89,7 +87,7 @@ def tied_to_named_folder(description: Description, file: Path) -> Description:
     """Record the fingerprints of the base that an adapter names, if that is a folder here."""
     if folder := named_folder(description.base_name, file):
         with suppress(IngotError):
-            return description.tied_to(origin.Opened(folder).base)
+            return description.tied_to(SourceModel(folder).base)
     return description
 
 
@@ -105,7 +103,7 @@ def listed_tokenizer(file: Path, model: str | None) -> TokenizerSource:
 
 def _tokenizer_of(model: str) -> TokenizerSource:
     row = find_row(model)
-    folder = Source.open(row.hf_model_name).folder
+    folder = CheckpointSource.open(row.hf_model_name).folder
     if not has_tokenizer(folder):
         raise BadFile(f"{model} has no tokenizer. Name the fine-tune, or a folder with its tokenizer.json.")
     return folder, row

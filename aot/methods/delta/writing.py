@@ -5,18 +5,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tokenizers import Tokenizer
 from torch import Tensor
 
-from aot.methods.gptq.journal import save_tensors
+from aot.catalog import Row
+from aot.checkpoint.tokenizer import has_vocabulary, read_text_settings, read_tokenizer
+from aot.checkpoint.tokenizer_config import ADDED_FILE, SETTINGS_FILE, TokenizerConfig
+from aot.methods.saving import save_tensors
 from runtime.format.delta import DELTA_FILE, TENSORS_FILE
-from runtime.format.manifest import TOKENIZER_FILE
+from runtime.format.manifest import TOKENIZER_FILE, TextSettings
 from runtime.system import disk
 from runtime.system.atomic import atomic_dir
 from runtime.system.errors import IngotError
+from runtime.system.files import BadFile
+
+_NO_SETTINGS = TextSettings(None, {}, [], None)
 
 
 @contextmanager
-def drafting(output: Path, force: bool) -> Iterator[Path]:
+def delta_dir(output: Path, force: bool) -> Iterator[Path]:
     """Yield an empty folder, which replaces `output` if all goes well. A bad place is refused before any work."""
     _check_place(output, force)
     with disk.writing(output, disk.OTHER_OUTPUT), atomic_dir(output) as folder:
@@ -35,3 +42,33 @@ def _check_place(output: Path, force: bool) -> None:
 def write_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
     save_tensors({name: each.contiguous().clone() for name, each in tensors.items()}, folder / TENSORS_FILE)
     (folder / TENSORS_FILE).chmod(folder.stat().st_mode & 0o666)  # The library lets only its owner read it.
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return has_vocabulary(folder) or any((folder / name).is_file() for name in (SETTINGS_FILE, ADDED_FILE))
+
+
+def write_text(folder: Path, row: Row, base_folder: Path, output: Path) -> TextSettings | None:
+    """Write the tokenizer in `folder`, if it has one. Return its template, stop tokens and sampling, if it has any."""
+    if not has_tokenizer(folder):
+        text = read_text_settings(folder, None, row)
+        return None if text == _NO_SETTINGS else text
+    is_whole = has_vocabulary(folder) or not has_vocabulary(base_folder)
+    tokenizer = read_tokenizer(folder if is_whole else base_folder)
+    if not tokenizer:
+        raise BadFile(f"{folder} adds tokens, but its base has no tokenizer. Put its {TOKENIZER_FILE} beside it.")
+    if not is_whole:
+        _add_tokens(tokenizer, folder)
+    tokenizer.save(str(output / TOKENIZER_FILE), pretty=False)
+    return read_text_settings(folder, tokenizer, row)
+
+
+def _add_tokens(tokenizer: Tokenizer, folder: Path) -> None:
+    """Extend the base's tokenizer, for a fine-tune that has only a list of the tokens that it adds."""
+    config = TokenizerConfig(folder)
+    config.add_tokens(tokenizer, match_raw_text=True)
+    if any(tokenizer.token_to_id(each.content) != token for token, each in config.listed_tokens().items()):
+        raise BadFile(
+            f"The tokenizer in {folder} is more than its base's with added tokens. Put its {TOKENIZER_FILE} or"
+            " tokenizer.model there."
+        )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from aot.architectures.registry import parse_spec
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from aot.methods.schemas import HeadFields
 from runtime.format.spec import ModelSpec
 from runtime.system.files import BadFile, read_json
@@ -19,7 +19,7 @@ _AS_LLAMA = {"model_type": "llama", "architectures": None, "num_local_experts": 
 
 
 @dataclass(frozen=True)
-class Description:
+class HeadMetadata:
     vocabulary: list[int] | None = None  # The tokens that it drafts, if not all.
     training: dict[str, Any] = field(default_factory=dict)  # How it was made. Only people read this.
 
@@ -29,16 +29,16 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Head:
-    source: Source
+class HeadCheckpoint:
+    source: CheckpointSource
     spec: ModelSpec
     has_bias: bool  # In `fc`.
     vocabulary: list[int]
 
     @staticmethod
-    def open(name: str, target: ModelSpec) -> "Head":
+    def open(name: str, target: ModelSpec) -> "HeadCheckpoint":
         """Open a head by its absolute path or Hugging Face id, and check that it fits. No weights are fetched yet."""
-        source = Source.open(name, METADATA_FILE)
+        source = CheckpointSource.open(name, METADATA_FILE)
         if not (source.folder / "config.json").is_file():
             raise BadFile(f"{name} has no config.json. Give --draft an EAGLE head's folder, once it is trained.")
         fields = read_json(source.folder / "config.json")
@@ -58,7 +58,7 @@ class Head:
         first = replace(spec.layers[0], has_input_norm=False)
         spec = replace(spec, layers=(first, *spec.layers[1:]), tie_word_embeddings=False)
         vocabulary = _read_vocabulary(source.folder / METADATA_FILE, spec.vocab_size)
-        return Head(source, spec, bool(fields.get("bias", True)), vocabulary or list(range(spec.vocab_size)))
+        return HeadCheckpoint(source, spec, bool(fields.get("bias", True)), vocabulary or list(range(spec.vocab_size)))
 
 
 def _read_vocabulary(path: Path, vocab_size: int) -> list[int] | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from aot.checkpoint.reader import Checkpoint
-from aot.methods.draft.head import Head
+from aot.methods.draft.head import HeadCheckpoint
 from aot.model.decoder import CompiledStep, Decoder
 from aot.model.linears import Linear, Table
 from aot.progress import say
@@ -21,7 +21,7 @@ class DraftModel(Decoder):
     Its output head is in the layers' format: it is most of a step, and its errors cannot change a reply.
     """
 
-    def __init__(self, head: Head, quantization: str, precision: str, lowering: str) -> None:
+    def __init__(self, head: HeadCheckpoint, quantization: str, precision: str, lowering: str) -> None:
         super().__init__(head.spec, quantization, precision, lowering)
         hidden = head.spec.hidden_size
         self.fc_token = Linear(hidden, hidden, self.usual, lowering, bias=head.has_bias)
@@ -40,7 +40,7 @@ class DraftModel(Decoder):
 class DraftCheckpoint(Checkpoint):
     """A head's tensors under a model's names. The embedding and the output head are the target's."""
 
-    def __init__(self, head: Head, target: Checkpoint, spec: ModelSpec) -> None:
+    def __init__(self, head: HeadCheckpoint, target: Checkpoint, spec: ModelSpec) -> None:
         super().__init__(head.source.weight_files())
         self._head, self._target, self._spec = head, target, spec
         name = head.source.name
@@ -59,11 +59,11 @@ class DraftCheckpoint(Checkpoint):
     def read(self, name: str, *shape: int) -> Tensor:
         return super().read(name.removeprefix("model."), *shape)
 
-    def outer(self, name: str, spec: ModelSpec) -> Tensor:
+    def read_top_level(self, name: str, spec: ModelSpec) -> Tensor:
         hidden = spec.hidden_size
         if name == "fc_token.bias":
             return self.read("fc.bias", hidden)
         if name.startswith("fc_"):
             return self.read("fc.weight", hidden, 2 * hidden).split(hidden, 1)[name == "fc_state.weight"]
-        table = self._target.outer(name, self._spec)
+        table = self._target.read_top_level(name, self._spec)
         return table[self._head.vocabulary] if name == HEAD else table

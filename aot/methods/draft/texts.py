@@ -7,29 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from aot.cache import keys
-from aot.calibration.generation import Text
+from aot.calibration.generation import TrainingText
 from runtime.system.errors import IngotError
 from runtime.system.files import read_json, read_text
 from runtime.text.template import Message, exchange
 
-MOST_CHARACTERS = 20_000_000  # About five million tokens, whose states fill a quarter of most machines' memory.
+MAX_CHARACTERS = 20_000_000  # About five million tokens, whose states fill a quarter of most machines' memory.
 _MAX_WHOLE_BYTES = 200_000_000  # Ingot 0.1.0 read files up to this size whole.
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _FORMS = 'Give {"messages": [{"role": "user", "content": "..."}]}, {"prompt": "..."} or ShareGPT\'s "conversations".'
 
 
-def read_training_text(path: Path, plan_file: Path | None = None) -> Text:
+def read_training_text(path: Path, plan_file: Path | None = None) -> TrainingText:
     """Return the start of the file, or all of it if the unfinished run in `plan_file` was begun on all of it."""
-    text = _read(path, MOST_CHARACTERS)
+    text = _read(path, MAX_CHARACTERS)
     begun = read_json(plan_file).get("text") if plan_file and plan_file.is_file() and plan_file.stat().st_size else None
-    if begun not in (None, keys.key(text)) and MOST_CHARACTERS < path.stat().st_size <= _MAX_WHOLE_BYTES:
+    if begun not in (None, keys.key(text)) and MAX_CHARACTERS < path.stat().st_size <= _MAX_WHOLE_BYTES:
         whole = _read(path, _MAX_WHOLE_BYTES)
         if keys.key(whole) == begun:
             return whole
     return text
 
 
-def _read(path: Path, max_characters: int) -> Text:
+def _read(path: Path, max_characters: int) -> TrainingText:
     """Read a chat from each line of a .jsonl file, a list of chats from a .json file, or else plain text."""
     text = read_text(path, max_characters + 1)
     is_cut = len(text) > max_characters

@@ -9,7 +9,7 @@ from runtime.format.manifest import PRUNING_FILE, rules_file
 from runtime.format.sparsity import Skipping
 from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
-from runtime.system.files import check_size, read_json, read_text, write_whole
+from runtime.system.files import check_size, read_json, read_text, write_output
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 1_000_000
@@ -18,7 +18,7 @@ ANY_MAGNITUDE = 1e30
 _REMAKE = "Correct it, or make the file with `ingot experts calibrate`."
 
 
-class Rule(NamedTuple):
+class SkipRule(NamedTuple):
     ratio: float  # An expert is skipped if its weight is under this share of the first one's,
     magnitude: float = ANY_MAGNITUDE  # and the L1 norm of the token's input is under this.
 
@@ -27,7 +27,7 @@ class Rule(NamedTuple):
 class PruningFile:
     path: Path
     text: str
-    rules: list[Rule]  # For each layer.
+    rules: list[SkipRule]  # For each layer.
     protected_tokens: int
 
     @staticmethod
@@ -43,7 +43,7 @@ class PruningFile:
         if (version := fields.pop("format_version", None)) != FORMAT_VERSION:
             raise IngotError(f"{path} has format {version!r:.40}, not {FORMAT_VERSION}. Correct it, or upgrade Ingot.")
         valid = validate(PruningFields, {"protected_tokens": PROTECTED_TOKENS} | fields, str(path), _REMAKE)
-        rules = [Rule(each.ratio, each.magnitude) for each in valid.layers]
+        rules = [SkipRule(each.ratio, each.magnitude) for each in valid.layers]
         return PruningFile(path, read_text(path), rules, valid.protected_tokens)
 
     def check(self, spec: ModelSpec, model: str) -> None:
@@ -60,7 +60,7 @@ def check_prunable(spec: ModelSpec, model: str) -> None:
         raise IngotError(f"{model} has no second expert to skip. Use a Mixtral, or --thresholds for a dense model.")
 
 
-def save(rules: list[Rule], path: Path) -> None:
+def save(rules: list[SkipRule], path: Path) -> None:
     layers = [each._asdict() if each.ratio else {"ratio": 0} for each in rules]
     fields = {"format_version": FORMAT_VERSION, "protected_tokens": PROTECTED_TOKENS, "layers": layers}
-    write_whole(path, json.dumps(fields, indent=2) + "\n")
+    write_output(path, json.dumps(fields, indent=2) + "\n")

@@ -7,21 +7,21 @@ from itertools import chain
 import numpy as np
 import torch
 
-from aot.methods.gptq.survey import relative_errors
+from aot.methods.gptq.sensitivity import relative_errors
 from aot.model.decoder import Model, Plan
 from aot.model.linears import Storage, Table
-from aot.quant.formats import FORMATS, INT8, OWN, Format, mixes_in_bank
+from aot.quant.formats import FORMATS, INT8, NATIVE_FORMATS, Format, can_mix_in_stack
 from runtime.system.errors import IngotError
 
 Losses = Mapping[str, Sequence[float]]  # For each Linear, one for each of its choices.
 
-_CHOICES = (*OWN, *(FORMATS[f"int{bits}_zero128"] for bits in (1, 2, 3, 4)))
-_EXPERT_CHOICES = tuple(filter(mixes_in_bank, FORMATS.values()))
+_CHOICES = (*NATIVE_FORMATS, *(FORMATS[f"int{bits}_zero128"] for bits in (1, 2, 3, 4)))
+_EXPERT_CHOICES = tuple(filter(can_mix_in_stack, FORMATS.values()))
 _MIN_TABLE_BITS = 4  # Calibration text says nothing of the rare tokens.
 _MAX_STEPS = 200_000
 
 
-class Budget:
+class BitBudget:
     """The formats open to each Linear, for `bits` as `Model.bits_per_weight` counts them. Pinned tables are int8."""
 
     def __init__(self, new_model: Callable[[Plan], Model], bits: float, pins_tables: bool) -> None:
@@ -31,9 +31,9 @@ class Budget:
         self.choices: dict[str, list[Format]] = {name: [] for name in linears}
         self._sizes: dict[str, list[int]] = {name: [] for name in linears}
         for form in dict.fromkeys((*_CHOICES, *(_EXPERT_CHOICES if experts else ()))):
-            suits_table = form == INT8 or (not pins_tables and form in OWN and form.bits >= _MIN_TABLE_BITS)
+            suits_table = form == INT8 or (not pins_tables and form in NATIVE_FORMATS and form.bits >= _MIN_TABLE_BITS)
             for name, linear in new_model(dict.fromkeys(self.choices, Storage(form.name))).matrices.items():
-                fits = linear.stored_form == form and not linear.blocks[1] % form.span
+                fits = linear.stored_form == form and not linear.blocks[1] % form.groups_per_scale
                 is_offered = form in (_EXPERT_CHOICES if name in experts else _CHOICES)
                 if fits and is_offered and (suits_table or not isinstance(linear, Table)):
                     self.choices[name].append(form)
@@ -79,7 +79,7 @@ def solve(losses: Sequence[Sequence[float]], sizes: Sequence[Sequence[int]], bud
     return best
 
 
-def even_losses(budget: Budget, model: Model) -> Losses:
+def even_losses(budget: BitBudget, model: Model) -> Losses:
     """Estimate losses without calibration: every weight counts alike, and is taken to be normally distributed."""
     sample = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
     forms = list(dict.fromkeys(chain(*budget.choices.values())))

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from aot.methods.experts.allocation import ExpertBudget, ExpertStatistics
-from aot.methods.experts.statistics import gather, layer_plan
-from aot.methods.gptq.allocation import Budget
-from aot.methods.gptq.journal import Journal, Results
+from aot.methods.experts.calibration import layer_plan, measure_experts
+from aot.methods.gptq.allocation import BitBudget
 from aot.methods.gptq.layers import LinearInputs, through_layer
 from aot.methods.gptq.rounding import Hessian, round_matrix
-from aot.methods.gptq.survey import survey
+from aot.methods.gptq.sensitivity import sensitivities
+from aot.methods.saving import Results, ResumeState
 from aot.model.decoder import Model, Plan
 from aot.model.linears import Storage
 from aot.model.reference import ReferenceModel, Tensors
 from aot.quant.formats import Format, pack
-from aot.quant.matrices import Packed, padded, rounded
+from aot.quant.matrices import PackedWeights, fake_quantize, padded
 from runtime.format.layout import EMBEDDING, ROUTER, STRIP
 from runtime.format.spec import ModelSpec
 from runtime.format.stages import MoeStage
@@ -44,13 +44,13 @@ class Calibration:
 
     def statistics(self, spec: ModelSpec) -> list[ExpertStatistics]:
         """Return each layer's expert statistics, if they were measured."""
-        return _statistics(Journal(self.folder), spec)
+        return _statistics(ResumeState(self.folder), spec)
 
-    def packed(self, name: str) -> Packed | None:
+    def packed(self, name: str) -> PackedWeights | None:
         """Return a Linear's codes, or None for the tables, which are rounded to nearest, and for a float router."""
         if not name.startswith("layers.") or name.endswith(ROUTER):
             return None
-        layer = Journal(self.folder).read(f"{_CODES}.{name.split('.')[1]}", f"{name}.")
+        layer = ResumeState(self.folder).read(f"{_CODES}.{name.split('.')[1]}", f"{name}.")
         return layer[f"{name}.weight"], layer[f"{name}.scales"]
 
 
@@ -59,9 +59,9 @@ def calibrate(
     new_model: Callable[[Plan], Model],
     tensors: Tensors,
     text: Callable[[], Tensor],
-    formats: Budget | Plan,
+    formats: BitBudget | Plan,
     for_experts: ExpertBudget | None,
-    state: Journal,
+    state: ResumeState,
 ) -> None:
     """Save each layer's codes, and then their formats. `text` gives `[passages, tokens]`. Saved work is not redone.
 
@@ -72,8 +72,8 @@ def calibrate(
         return
     spec = new_model({}).spec
     tokens = state.cached("text", lambda: {"tokens": text()})["tokens"]
-    if isinstance(formats, Budget):
-        losses = state.cached("survey", partial(survey, spec, tensors, tokens, formats.choices, state))
+    if isinstance(formats, BitBudget):
+        losses = state.cached("survey", partial(sensitivities, spec, tensors, tokens, formats.choices, state))
         formats = formats.spend({name: each.tolist() for name, each in losses.items()})
     plan = dict(formats)
     linears = new_model(plan).matrices
@@ -81,7 +81,7 @@ def calibrate(
 
     def embedded() -> Tensor:
         rows = tensors[EMBEDDING][tokens.flatten()].float()
-        streams = torch.stack([rows, rounded(rows, linears["embed_tokens"].form)])
+        streams = torch.stack([rows, fake_quantize(rows, linears["embed_tokens"].form)])
         return streams.mul_(spec.embedding_scale).unflatten(1, tokens.shape)
 
     def round_layer(number: int, states: Tensor) -> tuple[Tensor, Results]:
@@ -89,7 +89,7 @@ def calibrate(
 
         def allocate(stage: MoeStage, x: Tensor) -> None:
             assert for_experts
-            statistics = gather(model, stage, x)
+            statistics = measure_experts(model, stage, x)
             for name, values in statistics._asdict().items():
                 results[f"{_STATISTICS}.{name}"] = torch.tensor(values, dtype=torch.float64)
             linears.update(new_model({**plan, **layer_plan(spec, number, for_experts.spend(statistics))}).matrices)
@@ -104,7 +104,7 @@ def calibrate(
         through_layer(model, number, states, requantize, allocate if for_experts else None)
         return states, results
 
-    state.walk(_CODES, "Calibrating", range(len(spec.layers)), embedded, round_layer)
+    state.by_layer(_CODES, "Calibrating", range(len(spec.layers)), embedded, round_layer)
     if for_experts:
         for number, each in enumerate(_statistics(state, spec)):
             plan |= layer_plan(spec, number, for_experts.spend(each))
@@ -118,19 +118,19 @@ def _delete_progress(folder: Path) -> None:
         path.unlink()
 
 
-def _statistics(state: Journal, spec: ModelSpec) -> list[ExpertStatistics]:
+def _statistics(state: ResumeState, spec: ModelSpec) -> list[ExpertStatistics]:
     layers = (state.read(f"{_CODES}.{number}", _STATISTICS) for number in range(len(spec.layers)))
     found = ([each[f"{_STATISTICS}.{name}"].tolist() for name in ExpertStatistics._fields] for each in layers if each)
     return [ExpertStatistics(*each) for each in found]
 
 
-def _round(linear: LinearInputs, form: Format, padded_rows: int) -> tuple[Tensor, Packed]:
+def _round(linear: LinearInputs, form: Format, padded_rows: int) -> tuple[Tensor, PackedWeights]:
     hessian = Hessian(linear.inputs[1])
     rows, width = linear.matrix.shape
     target = hessian.fit(_error_products(linear)).mul_(_CORRECTED_SHARE)
     target[:, :width] += linear.matrix
     coded = round_matrix(padded(target, padded_rows, target.shape[1]), hessian, form)
-    return coded.matrix()[:rows, :width], pack(*coded)
+    return coded.dequantize()[:rows, :width], pack(*coded)
 
 
 def _error_products(linear: LinearInputs) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from aot.cache import keys
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from aot.methods.experts.allocation import ExpertBudget
 from aot.model.decoder import Plan
 from aot.progress import stopwatch
@@ -14,7 +14,7 @@ from runtime.format.manifest import TextSettings
 from runtime.format.spec import ModelSpec
 from runtime.system.digests import file_sha256
 from runtime.system.errors import IngotError
-from runtime.system.receipts import remembered
+from runtime.system.receipts import cached_check
 
 # Raise it when the same inputs would give other codes, or the files in a calibration's folder change their meaning.
 # That costs users hours. tests/aot/methods/test_calibration_version.py holds this version's output.
@@ -44,7 +44,7 @@ def writer_inputs(tokenizer: Tokenizer | None, settings: TextSettings) -> object
 class HashedWeights:
     """The hash of a checkpoint's weight files, which does not depend on their place, names, times or revision."""
 
-    def __init__(self, source: Source, before_download: Callable[[], None]) -> None:
+    def __init__(self, source: CheckpointSource, before_download: Callable[[], None]) -> None:
         def download_and_hash() -> str:
             before_download()
             return self._hash()
@@ -52,7 +52,7 @@ class HashedWeights:
         self._source = source
         self._state = source.identity
         if source.revision:  # Its files never change, and may have been deleted since they were hashed.
-            self.hash = remembered(download_and_hash, "weights", VERSION, source.name, source.revision)
+            self.hash = cached_check(download_and_hash, "weights", VERSION, source.name, source.revision)
         else:
             self.hash = self._hash()
 
@@ -66,4 +66,4 @@ class HashedWeights:
     def _hash(self) -> str:
         paths = self._source.weight_paths()
         with stopwatch("Hashing the checkpoint"):
-            return keys.key(sorted(map(file_sha256, paths)), self._source.packing)
+            return keys.key(sorted(map(file_sha256, paths)), self._source.quantization_config)

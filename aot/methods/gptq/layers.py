@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aot.calibration.evaluation import check_inputs
+from aot.calibration.passages import check_inputs
 from aot.model.forward import run_layer
 from aot.model.reference import ReferenceModel, tokens_by_expert
 from aot.quant.matrices import check_finite, join_rows, split_rows

@@ -12,10 +12,11 @@ from tokenizers import Tokenizer
 from aot.cache import keys, provenance, store
 from aot.calibration import passages
 from aot.catalog import Row
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from aot.checkpoint.tokenizer import read_tokenizer_file
 from aot.methods.gptq import keying, text
 from runtime.format.spec import ModelSpec
+from runtime.system.atomic import atomic_remove
 from runtime.system.errors import IngotError
 from runtime.system.files import read_json, read_text
 
@@ -26,7 +27,9 @@ head_dim rms_norm_eps tie_word_embeddings qkv_bias o_bias qk_norm max_position_e
 rope_frequencies num_local_experts num_experts_per_tok"""
 
 
-def adopt(entry: Path, source: Source, spec: ModelSpec, row: Row, file: Path | None, rounding: keying.Rounding) -> None:
+def adopt(
+    entry: Path, source: CheckpointSource, spec: ModelSpec, row: Row, file: Path | None, rounding: keying.Rounding
+) -> None:
     """Rename the release's calibration of these inputs to `entry`, if there is one. The caller holds its lock.
 
     `file` is the calibration text, or None if the model writes its own.
@@ -38,12 +41,12 @@ def adopt(entry: Path, source: Source, spec: ModelSpec, row: Row, file: Path | N
     except IngotError:  # The release would have refused these inputs.
         return
     old = entry.with_name(keys.key(source.identity, _config(spec), text_inputs, *rounding, _CODE_VERSION))
-    with store.locked(old):
+    with store.lock_entry(old):
         progress = store.unfinished(entry)
         if old.exists():
             old.rename(entry)
         elif store.unfinished(old).exists() and not any(progress.glob("*.safetensors")):
-            store.discard(progress)
+            atomic_remove(progress)
             store.unfinished(old).rename(progress)
 
 

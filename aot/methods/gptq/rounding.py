@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from aot.quant.formats import Coded, Format
+from aot.quant.formats import Format, QuantizedMatrix
 from aot.quant.matrices import padded
-from aot.quant.quantize import Rounder, search_scales
+from aot.quant.quantize import ColumnQuantizer, search_scales
 from runtime.format.layout import GROUP, round_up
 
 _DAMPING = 0.03  # Of the inputs' mean energy. With less, the codes fit the calibration text too closely,
@@ -38,11 +38,11 @@ class Hessian:
         return torch.linalg.solve_triangular(self.factor.T, halfway, upper=True)[self.rising.argsort()].T
 
 
-def round_matrix(matrix: Tensor, hessian: Hessian, form: Format) -> Coded:
+def round_matrix(matrix: Tensor, hessian: Hessian, form: Format) -> QuantizedMatrix:
     """Round by GPTQ with act-order. Scales are fixed first, so the inputs can still be stored in their own order."""
     costs, order, factor = hessian.costs, hessian.rising.tolist(), hessian.factor
     scales = search_scales(matrix, form, costs / costs.mean())
-    rounder = Rounder(scales.transpose(0, 1), form)
+    rounder = ColumnQuantizer(scales.transpose(0, 1), form)
     errors = matrix.T[hessian.rising]  # A row holds an input's weights until they are rounded.
     codes = torch.empty(errors.shape, dtype=form.dtype)
     for end in range(len(order), 0, -_BLOCK):
@@ -53,5 +53,5 @@ def round_matrix(matrix: Tensor, hessian: Hessian, form: Format) -> Coded:
         for at in reversed(range(len(block))):
             column = targets[at].addmv_(block[at + 1 :].T, shares[at, at + 1 : len(block)])
             index = order[start + at]
-            block[at].sub_(rounder.round(column, index // (form.span * GROUP), codes[index]))
-    return Coded(codes.T, scales.flatten(1), form)
+            block[at].sub_(rounder.round(column, index // (form.groups_per_scale * GROUP), codes[index]))
+    return QuantizedMatrix(codes.T, scales.flatten(1), form)

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from aot.calibration import passages
-from aot.methods.gptq.journal import Journal
+from aot.methods.saving import ResumeState
 from aot.progress import counter, say
 from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
@@ -32,7 +32,7 @@ def from_file(path: Path, tokenizer: Tokenizer | None, spec: ModelSpec) -> Tenso
     return tokens
 
 
-def written(build: Path, spec: ModelSpec, state: Journal) -> Tensor:
+def generate(build: Path, spec: ModelSpec, state: ResumeState) -> Tensor:
     """Generate chats and prose in turn. A passage starts with one, and as many more follow as it has room for.
 
     Each passage is saved as it ends, and those of an earlier try are kept.

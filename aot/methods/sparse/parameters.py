@@ -6,14 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from aot.methods.sparse.thresholds import KEEP_ALL, Rule
+from aot.methods.sparse.thresholds import KEEP_ALL, ThresholdRule
 from aot.model import archive
 from aot.model.decoder import Model
 from aot.model.linears import SparseLinear
 
 
 def write_rules(
-    model: Model, rules: dict[str, list[Rule]], skipping: Sequence[Sequence[float]], weights: Path, path: Path
+    model: Model, rules: dict[str, list[ThresholdRule]], skipping: Sequence[Sequence[float]], weights: Path, path: Path
 ) -> None:
     """Write each Linear's rules, and `skipping`, which has each layer's rule for its experts or is empty."""
     tensors = {f"layers.{at}.rules": torch.tensor(each, dtype=torch.float32) for at, each in enumerate(skipping)}
@@ -25,7 +25,7 @@ def write_rules(
     archive.write(tensors, tensors.items(), path)
 
 
-def _constants(name: str, linear: SparseLinear, rules: list[list[Rule]], weights: Path) -> Tensor:
+def _constants(name: str, linear: SparseLinear, rules: list[list[ThresholdRule]], weights: Path) -> Tensor:
     """Return `mode * sum(weights)` for each row, from the stored weights, so that a pruned input acts as its mode."""
     constants = torch.zeros(len(rules), linear.panels.rows)
     for number, matrix_rules in enumerate(rules):

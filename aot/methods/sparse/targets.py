@@ -7,7 +7,7 @@ from runtime.format.sparsity import KINDS
 from runtime.system.errors import IngotError
 
 METHODS = ("zero", "median", "kde")
-USUAL = "up,zero,0.35,gate,zero,0.35,down,zero,0.55"
+DEFAULT_TARGETS = "up,zero,0.35,gate,zero,0.35,down,zero,0.55"
 _LIMIT = 0.99  # On a sparsity.
 _SEPARATOR = r"[\s,=:]+"
 _TARGET = re.compile(
@@ -15,12 +15,12 @@ _TARGET = re.compile(
 )
 
 
-class Target(NamedTuple):
+class SparsityTarget(NamedTuple):
     method: str
     sparsity: float
 
 
-Targets = dict[str, Target]  # By kind.
+Targets = dict[str, SparsityTarget]  # By kind.
 
 
 def parse_targets(text: str) -> Targets:
@@ -29,7 +29,9 @@ def parse_targets(text: str) -> Targets:
     rest = text.strip().lower()
     while rest or not targets:
         if not (found := _TARGET.match(rest)):
-            raise IngotError(f"Cannot read --sparsity at {rest!r:.40}. Give kinds, methods and shares, as in {USUAL}.")
+            raise IngotError(
+                f"Cannot read --sparsity at {rest!r:.40}. Give kinds, methods and shares, as in {DEFAULT_TARGETS}."
+            )
         kind, method, share = found[1], found[2] or "zero", float(found[3])
         rest = rest[found.end() :]
         for given, known, noun in [(kind, KINDS, "kind of projection"), (method, METHODS, "method")]:
@@ -39,14 +41,14 @@ def parse_targets(text: str) -> Targets:
             raise IngotError(f"--sparsity names {kind} twice. Keep one.")
         if not 0 < share <= _LIMIT:
             raise IngotError(f"The sparsity of {kind} is {share:g}, but must be a share above 0, and {_LIMIT} at most.")
-        targets[kind] = Target(method, share)
+        targets[kind] = SparsityTarget(method, share)
     return targets
 
 
-def scaled(targets: Targets, highest: float) -> Targets:
+def scale_targets(targets: Targets, highest: float) -> Targets:
     factor = highest / max(each.sparsity for each in targets.values())
     return {kind: each._replace(sparsity=round(each.sparsity * factor, 4)) for kind, each in targets.items()}
 
 
-def spelled(targets: Targets) -> str:
+def format_targets(targets: Targets) -> str:
     return ",".join(f"{kind},{each.method},{each.sparsity:g}" for kind, each in targets.items())

@@ -12,20 +12,20 @@ from runtime.format.manifest import rules_file
 from runtime.format.sparsity import KINDS, Thresholds, kind_of
 from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
-from runtime.system.files import BadFile, check_size, parse_json, read_text, write_whole
+from runtime.system.files import BadFile, check_size, parse_json, read_text, write_output
 
 FORMAT_VERSION = 1  # In SCAP's files every key is a layer, so only a later version will state its number.
 _MAX_BYTES = 10_000_000
 _REMAKE = "Correct it, or make the file with `ingot calibrate`."
 
 
-class Rule(NamedTuple):
+class ThresholdRule(NamedTuple):
     mode: float
     threshold: float
 
 
-KEEP_ALL = Rule(0, -1)
-Rules = dict[str, Rule]  # By projection, as in `model.layers.0.mlp.up_proj`.
+KEEP_ALL = ThresholdRule(0, -1)
+Rules = dict[str, ThresholdRule]  # By projection, as in `model.layers.0.mlp.up_proj`.
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class ThresholdsFile:
         for name, fields in validate(dict[str, ThresholdFields], entries, str(path), _REMAKE).items():
             if (other := entries[name].get("module_name", name)) != name:
                 raise BadFile(f"In {path}, {name!r} has the module_name of another layer, {other!r:.100}. {_REMAKE}")
-            rules[name] = Rule(fields.mode, abs(fields.threshold))  # Kernels take -0.0 for negative.
+            rules[name] = ThresholdRule(fields.mode, abs(fields.threshold))  # Kernels take -0.0 for negative.
         return ThresholdsFile(path, text, rules)
 
     def check(self, spec: ModelSpec, model: str) -> None:
@@ -67,7 +67,7 @@ class ThresholdsFile:
                 f" {next(iter(matrices))} to {list(matrices)[-1]}. Calibrate this model with `ingot calibrate`."
             )
 
-    def by_linear(self, spec: ModelSpec) -> dict[str, list[Rule]]:
+    def by_linear(self, spec: ModelSpec) -> dict[str, list[ThresholdRule]]:
         """Return, for each fused matrix that has any rule, a rule for each of its projections."""
         return {
             name: [self.rules.get(part, KEEP_ALL) for part in stage.projections]
@@ -76,7 +76,7 @@ class ThresholdsFile:
         }
 
 
-def extent(rules: Rules, spec: ModelSpec) -> Thresholds:
+def pruned_inputs(rules: Rules, spec: ModelSpec) -> Thresholds:
     """Return, for each kind of projection, a token's prunable inputs. Experts count as equally likely."""
     inputs, rows = dict[str, float](), dict[str, int]()
     for name in rules:
@@ -93,7 +93,7 @@ def save(rules: Rules, targets: Targets, path: Path) -> None:
         method, sparsity = targets[kind_of(name)]
         entries[name] = {"module_name": name, "demode_method": method, **rule._asdict()}
         entries[name] |= {"target_sparsity": sparsity, "hook_type": "pre_hook"}
-    write_whole(path, json.dumps(entries, indent=2) + "\n")
+    write_output(path, json.dumps(entries, indent=2) + "\n")
 
 
 def _parsed(text: str, path: Path) -> Any:

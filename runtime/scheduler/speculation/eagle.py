@@ -53,12 +53,12 @@ class EagleHead:
         start = 1 + int(self._states.in_head_cache[slots[1:]].argmin())
         while start < sinks or len(slots) - start > _MAX_BATCHED_BACKLOG:
             stop = min(start + PREFILL_CHUNK, sinks if start < sinks else len(slots) - 1)
-            self.read([head_input(start, stop)])
+            self.forward([head_input(start, stop)])
             start = stop
         chunk, states = head_input(start, len(slots))
         return replace(chunk, wanted=1), states
 
-    def read(self, inputs: Sequence[HeadInput]) -> tuple[Floats, Floats]:
+    def forward(self, inputs: Sequence[HeadInput]) -> tuple[Floats, Floats]:
         """Return logits over the head's vocabulary, and its estimates of the model's hidden states."""
         chunks, states = zip(*inputs, strict=True)
         batch = Batch.causal(chunks, self._window)

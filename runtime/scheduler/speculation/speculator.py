@@ -13,7 +13,7 @@ from runtime.executor.delta_buffers import BASE
 from runtime.format.batch import Run
 from runtime.scheduler.limits import Limits
 from runtime.scheduler.prefix_cache import LookaheadSlots
-from runtime.scheduler.request import Drawing, Request
+from runtime.scheduler.request import GenerationRequest, Request
 from runtime.scheduler.sampling import Floats
 from runtime.scheduler.speculation.acceptance import AcceptanceEstimator
 from runtime.scheduler.speculation.budget import DraftBudget
@@ -31,7 +31,7 @@ _MAX_NGRAM_TOKENS, _MIN_PROB = 31, 0.02  # An adaptive tree has no longer n-gram
 class Draft:
     """One request's draft tree for one step: a chain from the n-gram proposer, and levels that the head adds."""
 
-    def __init__(self, request: Drawing, chunk: Run, max_depth: int, estimator: AcceptanceEstimator) -> None:
+    def __init__(self, request: GenerationRequest, chunk: Run, max_depth: int, estimator: AcceptanceEstimator) -> None:
         self.request, self.chunk, self.estimator = request, chunk, estimator
         self.settings = request.params.speculation
         self.tree = DraftTree(chunk.tokens[0], max_depth)
@@ -128,7 +128,7 @@ class Speculator:
             draft.estimator.observe(draft.tree.root, request.tokens[draft.start :])
 
     def _new_draft(self, request: Request, chunk: Run, has_prefill: bool) -> Draft | None:
-        if not (isinstance(request, Drawing) and request.is_decoding(chunk)):
+        if not (isinstance(request, GenerationRequest) and request.is_decoding(chunk)):
             return None
         settings = request.params.speculation
         if settings.method == "off" or settings.total_token == 1 or (settings.is_adaptive and has_prefill):
@@ -168,7 +168,7 @@ class Speculator:
         if not inputs:
             return
         began = time.perf_counter()
-        logits, states = self.head.read(list(inputs.values()))
+        logits, states = self.head.forward(list(inputs.values()))
         end = 0
         for each in inputs:
             start, end = end, end + len(each.frontier)

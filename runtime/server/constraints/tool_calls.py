@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from runtime.scheduler.kv_cache import common_length
+from runtime.scheduler.kv_cache import common_prefix_length
 from runtime.server.constraints.grammar import Vocabulary
 from runtime.system.errors import IngotError
 from runtime.text.detokenizer import safe_length
@@ -100,7 +100,7 @@ def _around_calls(template: ChatTemplate, count: int, stop_spellings: Collection
     hello, answer, again = exchange("Hi", REPLY_MARK, "Hi again")  # Some templates write the last reply differently.
     before, _, after = template.render_turns([hello, answer, again], _TOOLS).partition(REPLY_MARK)
     text = template.render_turns([hello, calling, *[result] * count, answer, again], _TOOLS)
-    text = text[common_length([*map(ord, before)], [*map(ord, text)]) :].lstrip()
+    text = text[common_prefix_length([*map(ord, before)], [*map(ord, text)]) :].lstrip()
     ends = any_of([*stop_spellings, *re.findall(r"<[^<>]+>|\S+", after)[:1]]).pattern
     one = f"(.*?){_NAME}(.*?){re.escape(json.dumps(_ARGUMENTS))}"
     found = re.match(f"{one * count}(.*?)\\s*(?:{ends})", text, re.DOTALL)

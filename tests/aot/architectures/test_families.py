@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from aot.architectures.registry import FAMILIES, parse_spec, read_spec
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from aot.checkpoint.tokenizer import read_tokenizer
 from aot.methods.delta.adapter import read_adapter
 from aot.model.reference import ReferenceModel
@@ -33,7 +33,7 @@ def assert_matches(actual, model):
 
 
 def torch_logits(path):
-    source = Source.open(str(path))
+    source = CheckpointSource.open(str(path))
     spec, checkpoint = read_spec(source.folder), source.checkpoint()
     model = ReferenceModel(spec, dict(CheckpointTensors(spec, checkpoint)))
     checkpoint.check_all_read()
@@ -101,13 +101,13 @@ def test_fused_projections_keep_their_codes(tmp_path, form):
         path = gguf_of(model, tmp_path, "Q8_0")
     else:
         path, model = tmp_path, save_packed(model, tmp_path, "gptq", 8, 32)
-    checkpoint = Source.open(str(path)).checkpoint()
+    checkpoint = CheckpointSource.open(str(path)).checkpoint()
     for fused, parts in {"self_attn.qkv": dict(q=512, k=256, v=256), "mlp.gate_up": dict(gate=96, up=96)}.items():
         whole = model.get_parameter(f"model.layers.1.{fused}_proj.weight").data
         for part, expected in zip(parts, whole.split(list(parts.values())), strict=True):
             name = f"model.layers.1.{fused.partition('.')[0]}.{part}_proj.weight"
-            coded = checkpoint.coded(name, checkpoint.origin(name).form, *expected.shape)
-            torch.testing.assert_close(coded.matrix(), expected, rtol=0, atol=0.004)
+            coded = checkpoint.read_quantized(name, checkpoint.quant_info(name).form, *expected.shape)
+            torch.testing.assert_close(coded.dequantize(), expected, rtol=0, atol=0.004)
 
 
 def test_a_fused_tensor_with_rows_to_spare_is_refused(tmp_path):
@@ -122,7 +122,7 @@ def test_lora_on_fused_projections(tmp_path):
     adapted = peft.get_peft_model(deepcopy(base), settings)
     adapted.save_pretrained(tmp_path / "lora")
     pairs, _ = read_adapter(tmp_path / "lora/adapter_config.json")
-    source = Source.open(str(tiny.save(base, tmp_path / "base")))
+    source = CheckpointSource.open(str(tiny.save(base, tmp_path / "base")))
     spec = read_spec(source.folder)
     tensors = dict(CheckpointTensors(spec, source.checkpoint()))
     for name in (each.removesuffix(".A") for each in pairs if each.endswith(".A")):
@@ -142,5 +142,5 @@ def test_a_gguf_file_with_longrope_is_refused(tmp_path):
 @pytest.mark.parametrize(("name", "strips"), [("phi3", True), ("llama", False)])
 def test_phi_3_drops_the_whitespace_after_a_special_token(tmp_path, name, strips):
     path = gguf_of(tiny.random_model(name), tmp_path, tokenizer=tiny.sentencepiece_tokenizer(), rule=None)
-    tokenizer = read_tokenizer(Source.open(str(path)).folder)
+    tokenizer = read_tokenizer(CheckpointSource.open(str(path)).folder)
     assert (tokenizer.encode("</s>\na").ids == tokenizer.encode("</s>a").ids) == strips

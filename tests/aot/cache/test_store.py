@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from aot.architectures.registry import read_spec
 from aot.build import pipeline, resources
-from aot.build.request import Request
+from aot.build.request import ExportRequest
 from aot.cache import keys
 from aot.catalog import Row
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from aot.model.decoder import Model
 from aot.targets import choose_target
 from benchmarks.shapes import SHAPES
@@ -94,7 +94,7 @@ def test_a_key_cannot_cover_source_that_is_not_there():
 @pytest.mark.parametrize("name", ["tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"])
 def test_every_tokenizer_file_is_part_of_a_builds_name(llama_copy, artifacts, name):
     def folder():
-        return Request(
+        return ExportRequest(
             Row(str(llama_copy)), choose_target("cpu", None)[0], "int4", "f16", False, artifacts
         ).cached_folder()
 
@@ -190,7 +190,7 @@ def test_a_download_that_will_not_fit_is_warned_of(tmp_path, monkeypatch, capsys
         model = Model(read_spec(tmp_path), "int4", "f16", "gpu")
     for free, warning in [(18e9, ""), (17e9, "warning: the download is about 13.5 GB, and only 13.0 GB")]:
         monkeypatch.setattr(resources.shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
-        resources.check_disk(model, tmp_path, Source("owner/name", tmp_path, "1" * 40))
+        resources.check_disk(model, tmp_path, CheckpointSource("owner/name", tmp_path, "1" * 40))
         assert capsys.readouterr().err.partition(" of disk")[0] == warning
 
 

@@ -83,7 +83,7 @@ def test_nothing_is_removed_on_a_wrong_name_or_during_an_export(cache, ingot_cac
     for name in ("nope", "", "..", tmp_path / "builds", llama_build):
         with pytest.raises(SystemExit, match="has no build or model"):
             ingot_cache("remove", cache[0].name, name)
-    with store.holding(tmp_path), pytest.raises(SystemExit, match="An export is using"):
+    with store.lock_cache(tmp_path), pytest.raises(SystemExit, match="An export is using"):
         ingot_cache("remove", cache[0].name)
     assert entries(tmp_path) == before
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import sys
 import threading
@@ -14,9 +15,10 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from runtime import Engine, IngotError
 from runtime.format.manifest import Manifest
+from runtime.system import child
 from tests.conftest import INGOT, run
 from tests.support import tiny
 
@@ -141,7 +143,7 @@ def open_source(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    return lambda: Source.open("owner/gated")
+    return lambda: CheckpointSource.open("owner/gated")
 
 
 def test_the_other_tokenizer_files_come_when_there_is_no_tokenizer_json(hub, open_source):
@@ -162,7 +164,7 @@ def test_a_downloaded_model_opens_offline(hub, open_source, llama_copy, monkeypa
     hub.files = {path.name: path.read_bytes() for path in llama_copy.iterdir()}
     files = open_source().weight_files()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert torch.equal(open_source().checkpoint().stored("lm_head.weight"), tensors["lm_head.weight"])
+    assert torch.equal(open_source().checkpoint().read_raw("lm_head.weight"), tensors["lm_head.weight"])
     min(files).unlink()
     with pytest.raises(IngotError, match="Check the network"):
         open_source().checkpoint()
@@ -172,3 +174,11 @@ def test_a_stale_index_beside_the_weights_is_passed_over(hub, open_source):
     index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
     hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
     assert [path.name for path in open_source().weight_files()] == ["model.safetensors"]
+
+
+def test_a_watcher_sees_the_download(hub):
+    script = "from aot.checkpoint.source import CheckpointSource; CheckpointSource.open('owner/gated').weight_files()"
+    seen, environment = [], os.environ | hub.env | {"HF_TOKEN": TOKEN}
+    assert child.run([sys.executable, "-c", script], environment, seen.append) == (0, "")
+    assert [each.fraction for each in seen if "model.safetensors: " in each.text][-1] == 1
+    assert not any("|" in each.text or "0.00/" in each.text for each in seen)

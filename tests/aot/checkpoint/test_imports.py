@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from aot.architectures.registry import read_spec
 from aot.catalog import Row
-from aot.checkpoint.packed import PackedCheckpoint
-from aot.checkpoint.source import Source
+from aot.checkpoint.gptq_awq import GptqAwqCheckpoint
+from aot.checkpoint.source import CheckpointSource
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
 from aot.model import archive
 from aot.model.decoder import Model
@@ -45,7 +45,7 @@ def gguf_file(folder, kind_of, name="llama", changes=None, **options):
 
 def imported(path, reference, folder):
     """For each Linear: its format, and the largest error of what the weight file holds, as a share of the weights."""
-    source, found = Source.open(str(path)), {}
+    source, found = CheckpointSource.open(str(path)), {}
     config, checkpoint, expected = read_spec(source.folder), source.checkpoint(), reference.state_dict()
     plan = keeping_plan(Model(config, "mixed", "f16", ""), checkpoint, keeps_all=True, has_tenants=False)
     write_weights(model := Model(config, "mixed", "f16", "", plan=plan), checkpoint, folder / "weights.irpa")
@@ -111,28 +111,31 @@ def test_the_order_within_a_word(tmp_path, method, word, row):
     words = torch.full((32, 1) if method == "awq" else (4, 8), word, dtype=torch.int32)
     parts = {"a.qweight": words, "a.qzeros": torch.zeros(1, 1).int(), "a.scales": torch.ones(1, 8).half()}
     save_file(parts, path := tmp_path / "model.safetensors")
-    matrix = PackedCheckpoint({path: []}, {"quant_method": method}).read("a.weight", 8, 32)
+    matrix = GptqAwqCheckpoint({path: []}, {"quant_method": method}).read("a.weight", 8, 32)
     assert (matrix[:, 0] if row else matrix[0, :8] + 1).tolist() == list(range(8))
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mixtral"])
 def test_an_unquantized_file_is_its_checkpoint(checkpoint, tmp_path, name):
-    source, original = Source.open(str(gguf_file(tmp_path, lambda _: "F32", name))), Source.open(str(checkpoint(name)))
+    source, original = (
+        CheckpointSource.open(str(gguf_file(tmp_path, lambda _: "F32", name))),
+        CheckpointSource.open(str(checkpoint(name))),
+    )
     ours, theirs = (read_spec(each.folder).to_config() for each in (source, original))
     assert ours == theirs | {"rms_norm_eps": pytest.approx(theirs["rms_norm_eps"])}
     assert source.quantized_as is None
     ours, theirs = source.checkpoint(), original.checkpoint()
     assert sorted(ours) == sorted(theirs)
-    assert all(torch.equal(ours.stored(each), theirs.stored(each)) for each in theirs)
+    assert all(torch.equal(ours.read_raw(each), theirs.read_raw(each)) for each in theirs)
 
 
 def test_llama_3s_frequencies(tmp_path):
     divisors = np.linspace(1, 8, 8, dtype=np.float32)
     path = gguf_file(tmp_path, lambda _: "BF16", edit=lambda writer: writer.add_tensor("rope_freqs.weight", divisors))
-    source = Source.open(str(path))
+    source = CheckpointSource.open(str(path))
     assert read_spec(source.folder).rope_tables[0] == pytest.approx(10000 ** -(np.arange(8) / 8) / divisors)
     expected = tiny.random_model("llama").lm_head.weight.bfloat16()
-    assert torch.equal(source.checkpoint().stored("lm_head.weight"), expected)
+    assert torch.equal(source.checkpoint().read_raw("lm_head.weight"), expected)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +143,7 @@ def test_llama_3s_frequencies(tmp_path):
 )
 def test_the_tokenizer_is_the_originals(tmp_path, original, rule):
     path = save_gguf(tiny.random_model("llama"), theirs := original(), tmp_path / "a.gguf", lambda _: "F16", rule=rule)
-    ours = read_tokenizer(Source.open(str(path)).folder)
+    ours = read_tokenizer(CheckpointSource.open(str(path)).folder)
 
     @given(st.lists(st.sampled_from([" ", "a", "bc", "é", "\n", "</s>", "🦙", "The quick", "12", "."])).map("".join))
     def check(text):
@@ -159,7 +162,7 @@ def test_the_sampling_settings_that_a_file_recommends(tmp_path):
         writer.add_sampling_penalty_repeat(1.1)
 
     def sampling(edit, **row):
-        folder = Source.open(str(gguf_file(tmp_path, lambda _: "F16", edit=edit))).folder
+        folder = CheckpointSource.open(str(gguf_file(tmp_path, lambda _: "F16", edit=edit))).folder
         return read_text_settings(folder, read_tokenizer(folder), Row("it", sampling=row)).sampling
 
     stated = dict(temperature=0.6, top_k=20, top_p=0.95, min_p=0.05, repetition_penalty=1.1)
@@ -255,7 +258,7 @@ def test_a_damaged_header_is_refused_or_harmless(tmp_path):
     def check(at, patch):
         path.write_bytes(whole[:at] + patch + whole[at + len(patch) :])
         try:
-            assert read_spec(Source.open(str(path)).folder).vocab_size == 400
+            assert read_spec(CheckpointSource.open(str(path)).folder).vocab_size == 400
         except IngotError as error:
             assert "\n" not in str(error)  # noqa: PT017
 

@@ -12,7 +12,7 @@ from tokenizers import AddedToken
 
 from aot.catalog import Row
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
-from aot.methods.delta.tokenizing import write_text
+from aot.methods.delta.writing import write_text
 from runtime import Engine, IngotError
 from runtime.engine.prompts import Prompts, load_tokenizer
 from runtime.format.manifest import Manifest

@@ -6,7 +6,7 @@ import torch
 from aot.kernels.cpu.activations import record_words
 from aot.kernels.cpu.isa import ISAS
 from aot.ops import experts, inputs, routing
-from aot.quant.formats import FORMATS, for_bank, mixes_in_bank, pack
+from aot.quant.formats import FORMATS, can_mix_in_stack, formats_for_stack, pack
 from runtime.format.layout import GROUP, STRIP
 from runtime.format.sparsity import MAY_SKIP, TALLY_WIDTH
 from tests.support.targets import Compiled, targets_except
@@ -17,16 +17,16 @@ NAMES, DIRECTORY = experts.directory(EXPERT_FORMATS, GROUPS)
 
 
 def mixture(lowering, x, logits, stats, tenants, residual, rule, places, weight, scales):
-    choices, weights = routing.choose(logits, x, rule, stats, COUNT, TOP_K, lowering)
-    routes = routing.Routes(*routing.sort_choices(choices, COUNT, lowering))
-    rows = inputs.pick(x, routes.sources, lowering)
+    choices, weights = routing.select_experts(logits, x, rule, stats, COUNT, TOP_K, lowering)
+    routes = routing.Routes(*routing.sort_by_expert(choices, COUNT, lowering))
+    rows = inputs.gather_rows(x, routes.sources, lowering)
     stacked = (places, weight, scales, ROW_BLOCKS)
-    y = experts.bank_linear(rows, routes.experts, routes.starts, *stacked, 0, NAMES, lowering)
-    row_stats = inputs.pick(stats, routes.sources, lowering)
+    y = experts.expert_linear(rows, routes.experts, routes.starts, *stacked, 0, NAMES, lowering)
+    row_stats = inputs.gather_rows(stats, routes.sources, lowering)
     return [
         routing.combine(residual, y, routes.places, weights, lowering),
-        routing.count_up(stats, row_stats, routes.places, choices, COUNT, lowering),
-        routing.owners(tenants, routes.sources, routes.experts, COUNT, lowering),
+        routing.merge_stats(stats, row_stats, routes.places, choices, COUNT, lowering),
+        routing.delta_indices(tenants, routes.sources, routes.experts, COUNT, lowering),
         choices,
         *routes,
     ]
@@ -70,9 +70,9 @@ def test_against_the_reference(name, tmp_path):
 
 
 def test_formats_that_experts_mix_read_the_same_activations():
-    mixing = list(filter(mixes_in_bank, FORMATS.values()))
-    assert for_bank(mixing) == mixing
+    mixing = list(filter(can_mix_in_stack, FORMATS.values()))
+    assert formats_for_stack(mixing) == mixing
     for isa in ISAS.values():
         layouts = {(dot.correction_words, record_words(dot), dot.tokens_at_once) for dot in map(isa.dot, mixing)}
         assert layouts == {(0, 10, isa.dot(mixing[0]).tokens_at_once)}
-    assert {each.name for each in for_bank([FORMATS["int4_even"], FORMATS["int5"]])} == {"int5"}
+    assert {each.name for each in formats_for_stack([FORMATS["int4_even"], FORMATS["int5"]])} == {"int5"}

@@ -9,7 +9,7 @@ from aot.kernels.heads import Heads
 from aot.ops.attention import attention
 from aot.ops.inputs import embed
 from aot.ops.linear import linear
-from aot.quant.formats import FORMATS, INT4, Zero, pack
+from aot.quant.formats import FORMATS, INT4, ZeroKind, pack
 from aot.targets import GPU_BACKENDS, runs_here
 from runtime.format.layout import GROUP
 from runtime.format.manifest import PAGE, Column
@@ -41,7 +41,7 @@ def linears(lowering, x, residual, norm_weight, bias, *packed):
     outputs, packed = [], iter(packed)
     for fmt in MAIN_FORMATS:
         operands = (x, next(packed), next(packed) if fmt.quantized else None, fmt, lowering)
-        outputs.append(linear(*operands, bias=bias if fmt.quantized else None, addend=residual))
+        outputs.append(linear(*operands, bias=bias if fmt.quantized else None, residual=residual))
         if fmt.name in ("int4", "f16"):
             outputs.append(linear(*operands, norm=(norm_weight, 1e-5, GROUPS * GROUP - 7), gated=True))
     return outputs
@@ -62,7 +62,7 @@ def random_weights(fmt, groups):
     if not fmt.quantized:
         return pack(codes / 300, None, fmt)[:1]
     scales = torch.randn(ROWS, fmt.scale_rows(groups)) / 300
-    scales[:, 1::2] *= 900 if fmt.zero == Zero.POINT else 1
+    scales[:, 1::2] *= 900 if fmt.zero == ZeroKind.POINT else 1
     return pack(codes, scales, fmt)
 
 

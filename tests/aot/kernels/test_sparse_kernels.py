@@ -9,7 +9,7 @@ from aot.kernels.sparse import Joining
 from aot.ops.sparse import sparse_linear
 from aot.quant import panels as layout
 from aot.quant.formats import F16, FORMATS, INT4, dequantize, pack, unpack
-from aot.quant.panels import Panels, for_panels
+from aot.quant.panels import Panels, panel_format
 from runtime.format.layout import GROUP
 from runtime.format.sparsity import IS_SPARSE, TALLY_WIDTH
 from tests.support.targets import Compiled, targets_except
@@ -17,8 +17,8 @@ from tests.support.targets import Compiled, targets_except
 GROUPS, ROWS, PADDING = 11, 704, 7
 CASES = [
     (Panels(INT4, (ROWS, ROWS), GROUPS), Joining.SWIGLU),
-    (Panels(FORMATS["int8_offset32"], (ROWS - 30, 10, 20), GROUPS), Joining.FOLLOW),
-    (Panels(F16, (ROWS // 2, ROWS // 2), GROUPS), Joining.ALTERNATE),
+    (Panels(FORMATS["int8_offset32"], (ROWS - 30, 10, 20), GROUPS), Joining.CONCAT),
+    (Panels(F16, (ROWS // 2, ROWS // 2), GROUPS), Joining.INTERLEAVE),
 ]
 
 
@@ -44,7 +44,7 @@ def linears(lowering, x, stats, residual, norm_weight, bias, *operands):
     for (panels, joining), column in zip(CASES, (5, 1, 6), strict=True):
         rules, weight, constants = (next(operands) for _ in range(3))
         scales = next(operands) if panels.form.quantized else None
-        extras = {Joining.FOLLOW: (None, bias, residual), Joining.SWIGLU: (norm_weight, None, None)}
+        extras = {Joining.CONCAT: (None, bias, residual), Joining.SWIGLU: (norm_weight, None, None)}
         tensors = (x, rules, stats, weight, constants, scales, *extras.get(joining, [None] * 3), None, None)
         shape = (panels.width - PADDING, column, " ".join(map(str, panels.parts)), joining.value, panels.form.name)
         y, stats = sparse_linear(*tensors, 1e-5, *shape, lowering)
@@ -78,7 +78,7 @@ def inputs(tokens, poisoned=False):
 def test_against_the_reference(name, tmp_path, monkeypatch):
     monkeypatch.setattr(layout, "_MOST_LINES", {4: 4, 8: 6, 16: 6})
     monkeypatch.setattr(layout, "_FEWEST_GROUPS", 5)
-    assert [(len(each.panels), each.stretches) for each, _ in CASES] == [(4, 2)] * 3
+    assert [(len(each.panels), each.num_splits) for each, _ in CASES] == [(4, 2)] * 3
     compiled = Compiled(linears, inputs, ["tokens"] * 3, name, tmp_path)
     for tokens in (1, 71):
         tensors = inputs(tokens)
@@ -95,7 +95,7 @@ def test_against_the_reference(name, tmp_path, monkeypatch):
 
 
 @given(
-    st.sampled_from([each for each in FORMATS.values() if for_panels(each) == each]),
+    st.sampled_from([each for each in FORMATS.values() if panel_format(each) == each]),
     st.lists(st.integers(1, 130), min_size=1, max_size=3),
     st.integers(1, 3),
 )

@@ -6,7 +6,7 @@ import torch
 
 from aot.ops import tenants as ops
 from aot.quant.formats import F32, INT4, INT8, pack
-from runtime.executor.delta_buffers import Packed, directory
+from runtime.executor.delta_buffers import PackedDelta, directory
 from runtime.format.layout import GROUP, STRIP, Field
 from runtime.format.manifest import Column
 from tests.support.targets import Compiled, targets_except
@@ -17,12 +17,12 @@ ROWS, WIDTH = ROW_BLOCKS * STRIP, GROUPS * GROUP
 
 def every_op(lowering, x, tenants, metadata, deltas, vector, norm_weight, floats, int4, int8, scales):
     tenancy = tenants, deltas
-    normed = ops.own_norm(x, norm_weight, tenants, deltas, 1e-5, WIDTH - 7, lowering)
+    normed = ops.tenant_rms_norm(x, norm_weight, tenants, deltas, 1e-5, WIDTH - 7, lowering)
     return [
         ops.delta_linear(x, int4, scales, None, None, *tenancy, 0, "int4", lowering),
         ops.delta_linear(normed, floats, None, vector, None, *tenancy, 1, "f32", lowering),
-        ops.own_head(x, int8, scales, *tenancy, "int8", lowering),
-        ops.own_embed(metadata, int8, scales, *tenancy, "int8", lowering),
+        ops.tenant_head(x, int8, scales, *tenancy, "int8", lowering),
+        ops.tenant_embed(metadata, int8, scales, *tenancy, "int8", lowering),
     ]
 
 
@@ -49,7 +49,9 @@ def inputs(tokens):
         strict=True,
     )
     parts = {
-        number: Packed.of({field: each if isinstance(each, int) else each.numpy() for field, each in record.items()})
+        number: PackedDelta.of(
+            {field: each if isinstance(each, int) else each.numpy() for field, each in record.items()}
+        )
         for number, record in {1: signs | arrays, 2: pair, 4: signs | pair}.items()
     }
     deltas = torch.from_numpy(np.concatenate([directory(parts), *(each.words for each in parts.values())]))

@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from aot.methods.delta import __main__ as converter
-from aot.methods.delta.adapter import read_adapter
-from aot.methods.delta.adapter_config import check_plain_lora
+from aot.methods.delta.adapter import check_plain_lora, read_adapter
 from runtime import Engine, IngotError
 from runtime.format import delta_source
 from runtime.format.manifest import Manifest

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from aot.build import pipeline
 from aot.cache import keys, store, upkeep
 from aot.methods.gptq import calibration, keying, text
-from aot.methods.gptq.journal import Journal
+from aot.methods.saving import ResumeState
 from runtime.format.manifest import Manifest
 from tests.conftest import ROOT, export, export_error
 from tests.support import tiny
@@ -107,19 +107,19 @@ def test_only_other_contents_start_a_calibration_again(
 def test_a_models_own_text_survives_a_stop_and_new_sampling_settings(
     cache, llama_copy, layers, little_text, monkeypatch
 ):
-    def write_and_stop(journal, name, tensors, write=Journal.write):
-        write(journal, name, tensors)
+    def write_and_stop(state, name, tensors, write=ResumeState.write):
+        write(state, name, tensors)
         if len(tensors["tokens"]) == 5:
             stop()
 
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "write", write_and_stop)
+        patch.setattr(ResumeState, "write", write_and_stop)
         stopped_export(llama_copy, "--calibration=auto")
     (folder,) = cache.glob("calibrations/*")
-    begun = Journal(folder).read("written")["tokens"]
+    begun = ResumeState(folder).read("written")["tokens"]
     layers.before[0, 1] = stop
     stopped_export(llama_copy, "--calibration=auto")
-    whole = Journal(folder).read("text")["tokens"]
+    whole = ResumeState(folder).read("text")["tokens"]
     assert torch.equal(whole[:5], begun)
     assert len(whole.unique(dim=0)) == 16
 

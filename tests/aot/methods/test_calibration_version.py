@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from aot.architectures.registry import parse_spec
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from aot.methods.experts.allocation import ExpertBudget
 from aot.methods.gptq import keying, text
-from aot.methods.gptq.allocation import Budget
+from aot.methods.gptq.allocation import BitBudget
 from aot.methods.gptq.calibration import Calibration, calibrate
-from aot.methods.gptq.journal import Journal
+from aot.methods.saving import ResumeState
 from aot.model.decoder import Model
 from aot.quant.formats import dequantize
 from aot.quant.matrices import join_rows
@@ -52,8 +52,8 @@ def calibrated(config, quantization, bits, for_experts, folder):
     tensors = {name: torch.from_numpy(each).float() for name, each in tensors.items()}
     tokens = torch.from_numpy(random.zipf(1.3, (16, 128)) % 128)
     new_model = partial(Model, config, quantization, "f16", "", ())
-    formats = Budget(new_model, bits, pins_tables=False) if bits else {}
-    calibrate(new_model, tensors, lambda: tokens, formats, for_experts, Journal(folder))
+    formats = BitBudget(new_model, bits, pins_tables=False) if bits else {}
+    calibrate(new_model, tensors, lambda: tokens, formats, for_experts, ResumeState(folder))
     return Calibration(folder), new_model, tensors
 
 
@@ -85,7 +85,7 @@ def test_the_keys(tmp_path):
     """A key that changed by accident would leave every stored calibration unused."""
     (tmp_path / "config.json").write_text(json.dumps(SHAPE))
     (tmp_path / "model.safetensors").write_bytes(b"weights")
-    weights = keying.HashedWeights(Source.open(str(tmp_path)), lambda: None).hash
+    weights = keying.HashedWeights(CheckpointSource.open(str(tmp_path)), lambda: None).hash
     own_text = keying.writer_inputs(tiny.sentencepiece_tokenizer(), TextSettings(tiny.TEMPLATE, {}, [2], "Be brief."))
     found = [
         keying.calibration_key(weights, DENSE, [[1, 2]], keying.Rounding("int4", None, {}, None)),

@@ -12,18 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from aot.checkpoint import origin
-from aot.methods.delta.create import read_network
-from aot.methods.delta.signs import compressed, pack_signs, unpack_signs
+from aot.checkpoint.source_model import SourceModel
+from aot.methods.delta.create import read_reference_model
+from aot.methods.delta.distillation import compressed, pack_signs, unpack_signs
 from aot.model.reference import ReferenceModel
 from runtime import Engine, IngotError
 from runtime.engine.prompts import Prompts, load_tokenizer
-from runtime.engine.tenant_tokenizer import voice
+from runtime.engine.tenant_tokenizer import load_tenant_tokenizer
 from runtime.format.delta import Delta, Description
 from runtime.format.delta_check import check_fit
 from runtime.format.manifest import Manifest, TextSettings
 from runtime.text.prompt_formats import find_format
-from runtime.text.template import ChatTemplate, exchange, opening
+from runtime.text.template import ChatTemplate, exchange, system_messages
 from tests.conftest import GREEDY, export, random_tokens, shared
 from tests.support import tiny, tuning
 from tests.support.tuning import create, ingot, ingot_error
@@ -73,7 +73,7 @@ def test_signs_survive_packing(rows, inputs, seed):
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_the_network_that_is_distilled_agrees_with_transformers(checkpoint, name):
-    opened, tokens = read_network(origin.Opened(str(checkpoint(name)))), torch.tensor([random_tokens(14)])
+    opened, tokens = read_reference_model(SourceModel(str(checkpoint(name)))), torch.tensor([random_tokens(14)])
     network = ReferenceModel(opened.spec, opened.tensors, past={})
     states = torch.cat([network.hidden_states(each) for each in tokens.split([11, 1, 2], 1)], 1)
     expected = torch.from_numpy(tiny.reference_logits(checkpoint(name), tokens[0].tolist()))
@@ -81,7 +81,7 @@ def test_the_network_that_is_distilled_agrees_with_transformers(checkpoint, name
 
 
 def test_gradients_reach_the_first_layers_scales_as_in_transformers(pair):
-    base, finetune = (read_network(origin.Opened(str(each))) for each in pair[:2])
+    base, finetune = (read_reference_model(SourceModel(str(each))) for each in pair[:2])
     stored, name, tokens = (
         load_file(pair[2] / "delta.safetensors"),
         "model.layers.0.self_attn.v_proj",
@@ -138,7 +138,7 @@ def test_a_wrong_base_is_refused(pair, checkpoint, tmp_path):
 def test_a_copy_of_the_base_in_other_files_is_the_same_base(pair, tmp_path):
     copy = tiny.save(tiny.random_model("llama").bfloat16(), tmp_path / "copy")
     tiny.reshard(copy, "bin")
-    assert origin.Opened(str(copy)).base.fingerprint == origin.Opened(str(pair[0])).base.fingerprint
+    assert SourceModel(str(copy)).base.fingerprint == SourceModel(str(pair[0])).base.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -222,8 +222,8 @@ def test_a_tokenizer_that_only_lists_its_added_tokens_extends_the_bases(tmp_path
 def test_a_base_that_differs_only_outside_its_projections_is_another(checkpoint, tmp_path, name, tensor):
     model = tiny.random_model(name)
     model.get_parameter(tensor).data[-1] += 1
-    other = origin.Opened(str(tiny.save(model, tmp_path / "other"))).base
-    delta = Delta(tmp_path, "it", Description().tied_to(origin.Opened(str(checkpoint(name))).base), {})
+    other = SourceModel(str(tiny.save(model, tmp_path / "other"))).base
+    delta = Delta(tmp_path, "it", Description().tied_to(SourceModel(str(checkpoint(name))).base), {})
     with pytest.raises(IngotError, match="not for other"):
         check_fit(delta, other)
 
@@ -235,7 +235,7 @@ def test_a_delta_or_a_build_with_only_the_first_fingerprint_still_fits(
 ):
     folder = shutil.copytree(pair[2], tmp_path / "delta")
     tiny.edit_json(folder / "delta.json", drop=["base_tables_fingerprint"] * is_old_delta)
-    base, other = Manifest.load(build).base, origin.Opened(str(pair[1])).base
+    base, other = Manifest.load(build).base, SourceModel(str(pair[1])).base
     assert base.tables_fingerprint
     if is_old_build:
         base, other = (replace(each, tables_fingerprint=None) for each in (base, other))
@@ -258,7 +258,7 @@ def test_a_fine_tunes_own_generation_config_reaches_its_tenant(pair, build, tmp_
         options = ["--tokenizer", pair[0]] * (action != "import")
         ingot("delta", "import", folder, "--base", pair[0], "-o", tmp_path / "delta", *options)
     engine = Engine(build, deltas={"own": tmp_path / "delta"})
-    settings = engine.roster.find("own").prompts.settings
+    settings = engine.registry.find("own").prompts.settings
     assert settings.sampling == {"temperature": 1.5, "top_k": 1}
     assert settings.stop_tokens == [2, 7]
     assert engine.prompts.settings.sampling == {}
@@ -267,13 +267,13 @@ def test_a_fine_tunes_own_generation_config_reaches_its_tenant(pair, build, tmp_
         for each in (None, GREEDY)
     )
     assert by_default == greedy
-    assert engine.roster.find("own").prompts.chat(exchange("hi")) == engine.prompts.chat(exchange("hi"))
+    assert engine.registry.find("own").prompts.chat(exchange("hi")) == engine.prompts.chat(exchange("hi"))
 
 
 def test_a_tenant_that_states_no_sampling_takes_its_bases(pair, build):
     manifest = Manifest.load(build)
     base = Prompts.of_build(build, replace(manifest, text=replace(manifest.text, sampling={"top_p": 0.5})))
-    assert voice("it", Delta.open(pair[2]), 400, base).text.sampling == {"top_p": 0.5}
+    assert load_tenant_tokenizer("it", Delta.open(pair[2]), 400, base).text.sampling == {"top_p": 0.5}
 
 
 def test_a_tenants_tokenizer_must_fit_its_embedding(pair, build, tmp_path):
@@ -373,4 +373,6 @@ FASTCHAT = {
 @pytest.mark.parametrize("name", FASTCHAT)
 def test_prompt_formats_are_fastchats(name):
     template = ChatTemplate(TextSettings(find_format(name).chat_template, {"bos_token": ""}, [], None))
-    assert (template.render([*opening("S"), *exchange(*"UAV")]), template.render(exchange("U"))) == FASTCHAT[name]
+    assert (template.render([*system_messages("S"), *exchange(*"UAV")]), template.render(exchange("U"))) == FASTCHAT[
+        name
+    ]

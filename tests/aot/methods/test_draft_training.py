@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from aot.calibration.generation import Writer
-from aot.methods.draft import learning, training
-from aot.methods.draft.corpus import Corpus
-from aot.methods.draft.learner import Learner
+from aot.calibration.generation import PassageWriter
+from aot.methods.draft import training
 from aot.methods.draft.texts import read_training_text
-from aot.methods.draft.workshop import workshop
+from aot.methods.draft.trainable import TrainableHead
+from aot.methods.draft.training import Corpus
+from aot.methods.draft.training_dir import training_dir
 from runtime import Engine, IngotError, Speculation
 from runtime.format.batch import Run
 from runtime.text.template import exchange
@@ -30,8 +30,7 @@ PUBLISHED |= {f"layers.0.mlp.{each}_proj.weight" for each in ("gate", "up", "dow
 @pytest.fixture(autouse=True)
 def _ticking(monkeypatch):
     """Budgets count looks at the clock, so that a slow machine does the same work."""
-    for module in (training, learning):
-        monkeypatch.setattr(module, "monotonic", (each / 10 for each in count()).__next__)
+    monkeypatch.setattr(training, "monotonic", (each / 10 for each in count()).__next__)
 
 
 def train(model, output, *options, minutes=3):
@@ -55,8 +54,8 @@ def test_a_trained_head_is_published_and_guesses_as_reported(tmp_path, monkeypat
     model.model.embed_tokens.weight.data *= 6
     model.lm_head.weight.data *= 10
     folder = tiny.save(model, tmp_path / "model")
-    held_out, measure = [], Learner.acceptance
-    monkeypatch.setattr(Learner, "acceptance", lambda *given: held_out.extend(given[1]) or measure(*given))
+    held_out, measure = [], TrainableHead.acceptance
+    monkeypatch.setattr(TrainableHead, "acceptance", lambda *given: held_out.extend(given[1]) or measure(*given))
     report = train(folder, output, "--vocabulary=384")
     assert 179 < report["writing_seconds"] + report["learning_seconds"] < 182 or report["passes"] >= 12
     assert {each.name for each in output.iterdir()} == {"config.json", "pytorch_model.bin", "ingot.json"}
@@ -64,13 +63,13 @@ def test_a_trained_head_is_published_and_guesses_as_reported(tmp_path, monkeypat
 
     engine = Engine(export(folder, "--draft", output), speculation=Speculation(method="eagle", total_token=2))
     replies = [engine.chat(exchange(each), GREEDY, max_tokens=60, ignore_eos=True).finish() for each in tiny.CORPUS]
-    assert engine.scheduler.accepted / sum(each.steps for each in replies) > 0.5
+    assert engine.scheduler.accepted_drafts / sum(each.steps for each in replies) > 0.5
 
     engine, hits = Engine(export(folder, "--draft", output, *EXACT)), []
     head = engine.scheduler.speculator.head
     for tokens, states, start in held_out:
         wanted, rows = (states @ model.lm_head.weight.data.numpy().T).argmax(1), len(tokens) - 1
-        logits, _ = head.read([(Run(tokens[1:], range(rows), rows), states[:-1].astype(np.float32))])
+        logits, _ = head.forward([(Run(tokens[1:], range(rows), rows), states[:-1].astype(np.float32))])
         hits += list(head.tokens[logits.argmax(1)] == wanted[1:])[start - 1 :]
     assert np.mean(hits) == pytest.approx(report["acceptance"], abs=0.02)
     assert "a draft head already" in ingot_error("draft", "train", folder, "-o", output)
@@ -87,14 +86,14 @@ def test_it_goes_on_after_an_interruption_in_either_stage(checkpoint, tmp_path, 
         assert "Run the same command to go on" in capsys.readouterr().err
         return Corpus(work)
 
-    begun = stopped_in(Writer, "_passage", 45)
-    written = stopped_in(Learner, "loss", 10)
+    begun = stopped_in(PassageWriter, "_passage", 45)
+    written = stopped_in(TrainableHead, "loss", 10)
     assert 0 < begun.tokens < written.tokens
     assert [each.tokens.tolist() for each in begun.passages] == [
         each.tokens.tolist() for each in written.passages[: len(begun.passages)]
     ]
     assert len({each.tokens.tobytes() for each in written.passages}) == len(written.passages)
-    assert stopped_in(Learner, "loss", 5).tokens == written.tokens
+    assert stopped_in(TrainableHead, "loss", 5).tokens == written.tokens
     saved = load_file(work / "learner.safetensors")
     assert (saved["progress"][0], saved["fc.weight/step"]) == (15, 15)
     assert "another model" in ingot_error("draft", "train", checkpoint("qwen2"), "-o", tmp_path)
@@ -126,7 +125,7 @@ def test_it_goes_on_with_a_run_that_the_release_began(released, llama_copy, tmp_
     (text := tmp_path / "text.txt").write_text(" ".join(tiny.CORPUS), encoding="utf-8")
     run_released(released, "-c", RELEASED_TRAINING, llama_copy, text, tmp_path / "head")
     (llama_copy / "model.safetensors").chmod(0o600)
-    interrupt(monkeypatch, Learner, "loss", 2)
+    interrupt(monkeypatch, TrainableHead, "loss", 2)
     with pytest.raises(SystemExit, match="130"):
         train(llama_copy, tmp_path / "head", "--text", text)
     assert load_file(tmp_path / "head/unfinished/learner.safetensors")["progress"][0] == 5
@@ -134,7 +133,7 @@ def test_it_goes_on_with_a_run_that_the_release_began(released, llama_copy, tmp_
 
 def test_the_states_are_the_models_own(checkpoint):
     """Passages share prefixes and take each other's slots."""
-    writer = Writer(Engine(export(checkpoint("llama"), *EXACT), cache_slots=3000, window="auto"), 0)
+    writer = PassageWriter(Engine(export(checkpoint("llama"), *EXACT), cache_slots=3000, window="auto"), 0)
     steps, model = count(), tiny.random_model("llama").model
     passages = [each for ended in writer.run(writer.scripts(None), lambda: next(steps) > 500) for each in ended]
     assert sum(bool(each.reply_start) for each in passages) > 8
@@ -177,5 +176,9 @@ def test_bad_text_is_refused_before_any_work(tmp_path, text, cause):
 
 def test_nothing_else_is_overwritten(checkpoint, tmp_path):
     assert "something other than a head" in ingot_error("draft", "train", "a/b", "-o", checkpoint("llama"), "--force")
-    with pytest.raises(IngotError, match="Another run"), workshop(tmp_path, {}, False), workshop(tmp_path, {}, True):
+    with (
+        pytest.raises(IngotError, match="Another run"),
+        training_dir(tmp_path, {}, False),
+        training_dir(tmp_path, {}, True),
+    ):
         pass

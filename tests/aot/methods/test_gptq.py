@@ -12,18 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aot import catalog
-from aot.checkpoint.origin import Opened
+from aot.checkpoint.source_model import SourceModel
 from aot.methods.gptq import calibration, text
-from aot.methods.gptq.allocation import Budget, solve
-from aot.methods.gptq.journal import Journal
+from aot.methods.gptq.allocation import BitBudget, solve
 from aot.methods.gptq.layers import through_layer
 from aot.methods.gptq.rounding import Hessian, round_matrix
-from aot.methods.gptq.survey import survey
+from aot.methods.gptq.sensitivity import sensitivities
+from aot.methods.saving import ResumeState
 from aot.model.decoder import Model
 from aot.model.reference import ReferenceModel
 from aot.model.tensors import CheckpointTensors
-from aot.quant.formats import FORMATS, OWN, scaled, values_of
-from aot.quant.quantize import nearest, quantize
+from aot.quant.formats import FORMATS, NATIVE_FORMATS, apply_scales, code_values
+from aot.quant.quantize import nearest_codes, quantize
 from runtime import Engine
 from runtime.format.layout import EMBEDDING
 from runtime.format.manifest import Manifest
@@ -64,14 +64,17 @@ def test_rounding_is_the_papers(name):
     """Its update, with an inverse that is worked out afresh for each input."""
     hessian, matrix, form = Hessian(inputs := correlated(256)), torch.randn(16, 256), FORMATS[name]
     coded, factor, order = round_matrix(matrix, hessian, form), hessian.factor.double(), hessian.rising
-    left, numbers = matrix[:, order].double(), coded.scales.float().view(16, -1, form.numbers)
+    left, numbers = matrix[:, order].double(), coded.scales.float().view(16, -1, form.num_qparams)
     for at in reversed(range(256)):
-        own, inverse = numbers[:, order[at] // (32 * form.span)], (factor @ factor.T)[: at + 1, : at + 1].inverse()
-        rounded = scaled(values_of(nearest(left[:, at].float(), own, form), form), own, form)
+        own, inverse = (
+            numbers[:, order[at] // (32 * form.groups_per_scale)],
+            (factor @ factor.T)[: at + 1, : at + 1].inverse(),
+        )
+        rounded = apply_scales(code_values(nearest_codes(left[:, at].float(), own, form), form), own, form)
         left[:, : at + 1] -= (left[:, at] - rounded)[:, None] / inverse[at, at] * inverse[at]
-    is_same = torch.isclose(coded.matrix()[:, order], left.float(), atol=1e-5)
+    is_same = torch.isclose(coded.dequantize()[:, order], left.float(), atol=1e-5)
     assert is_same.all(1).sum() >= 15  # One weight on a boundary changes all that follow it in its row.
-    ours, plain = ((inputs @ (each.matrix() - matrix).T).square().sum() for each in (coded, quantize(matrix, form)))
+    ours, plain = ((inputs @ (each.dequantize() - matrix).T).square().sum() for each in (coded, quantize(matrix, form)))
     assert ours < plain / 2
 
 
@@ -89,7 +92,7 @@ def test_the_allocation_is_the_best_of_all(items, spare):
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_the_float_stream_is_the_model(checkpoint, name):
-    model, tokens = Opened(str(checkpoint(name))), torch.arange(40).view(2, 20)
+    model, tokens = SourceModel(str(checkpoint(name))), torch.arange(40).view(2, 20)
     reference = ReferenceModel(model.spec, CheckpointTensors(model.spec, model.checkpoint))
     theirs = tiny.random_model(name)
     states = reference.embed(tokens).repeat(2, 1, 1, 1)
@@ -102,12 +105,12 @@ def test_the_float_stream_is_the_model(checkpoint, name):
 
 
 @torch.no_grad()
-def test_the_survey_foretells_the_kl(checkpoint, tmp_path):
+def test_sensitivity_predicts_the_kl(checkpoint, tmp_path):
     """Of one matrix that is rounded plainly. Random tokens' inputs are hardly correlated, so GPTQ would gain little."""
-    opened, tokens = Opened(str(checkpoint("llama"))), torch.randint(400, (8, 128), generator=torch.manual_seed(0))
-    budget = Budget(lambda plan: Model(opened.spec, "mixed", "f16", "", plan=plan), 6, pins_tables=False)
+    opened, tokens = SourceModel(str(checkpoint("llama"))), torch.randint(400, (8, 128), generator=torch.manual_seed(0))
+    budget = BitBudget(lambda plan: Model(opened.spec, "mixed", "f16", "", plan=plan), 6, pins_tables=False)
     tensors = dict(CheckpointTensors(opened.spec, opened.checkpoint))
-    losses = survey(opened.spec, tensors, tokens, budget.choices, Journal(tmp_path))
+    losses = sensitivities(opened.spec, tensors, tokens, budget.choices, ResumeState(tmp_path))
     expected, form = tiny.random_model("llama")(tokens).logits.log_softmax(-1), FORMATS["int5"]
     for name, stored in [
         ("embed_tokens", EMBEDDING),
@@ -115,7 +118,7 @@ def test_the_survey_foretells_the_kl(checkpoint, tmp_path):
         ("layers.1.o_proj", "model.layers.1.self_attn.o_proj.weight"),
         ("lm_head", "lm_head.weight"),
     ]:
-        network = ReferenceModel(opened.spec, tensors | {stored: quantize(tensors[stored], form).matrix()})
+        network = ReferenceModel(opened.spec, tensors | {stored: quantize(tensors[stored], form).dequantize()})
         kl = (
             (expected.exp() * (expected - network.logits(network.hidden_states(tokens)).log_softmax(-1))).sum(-1).mean()
         )
@@ -195,10 +198,10 @@ def test_a_budget_is_kept_and_a_stopped_calibration_goes_on(checkpoint, texts, t
 
 
 def test_a_budget_leaves_a_tenants_tables_and_sparse_linears_formats_that_they_have(checkpoint):
-    model = partial(Model, Opened(str(checkpoint("llama"))).spec, "mixed", "f16", "", ["layers.0.down_proj"])
-    choices = {name: [each.name for each in forms] for name, forms in Budget(model, 8, True).choices.items()}
+    model = partial(Model, SourceModel(str(checkpoint("llama"))).spec, "mixed", "f16", "", ["layers.0.down_proj"])
+    choices = {name: [each.name for each in forms] for name, forms in BitBudget(model, 8, True).choices.items()}
     assert (choices["lm_head"], choices["layers.0.down_proj"]) == (["int8"], ["int4", "int8"])
-    assert choices["layers.1.down_proj"] == [each.name for each in OWN]
+    assert choices["layers.1.down_proj"] == [each.name for each in NATIVE_FORMATS]
 
 
 def test_refusals(checkpoint, llama_build, texts, tmp_path):

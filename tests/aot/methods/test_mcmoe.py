@@ -17,15 +17,15 @@ from hypothesis import strategies as st
 
 from aot import export as exporting
 from aot.architectures.registry import read_spec
-from aot.build.request import Request
+from aot.build.request import ExportRequest
 from aot.catalog import Row
-from aot.checkpoint.origin import Opened
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
+from aot.checkpoint.source_model import SourceModel
 from aot.methods.experts import allocation, files
-from aot.methods.experts.statistics import expert_format, gather
-from aot.methods.gptq.allocation import Budget
+from aot.methods.experts.calibration import expert_format, measure_experts
+from aot.methods.gptq.allocation import BitBudget
 from aot.methods.gptq.calibration import Calibration, calibrate
-from aot.methods.gptq.journal import Journal
+from aot.methods.saving import ResumeState
 from aot.model.decoder import Model
 from aot.model.reference import ReferenceModel
 from aot.model.tensors import CheckpointTensors
@@ -36,7 +36,7 @@ from runtime import Engine, IngotError
 from runtime.format.builds import EXPERT_RULES
 from runtime.format.manifest import Manifest
 from runtime.system import hardware
-from tests.conftest import EXACT, draw, export, export_error, need_device, random_tokens, shared
+from tests.conftest import EXACT, export, export_error, generate_ids, need_device, random_tokens, shared
 from tests.support import mixing, tiny
 from tests.support.tuning import ingot, ingot_error
 
@@ -59,7 +59,7 @@ def test_the_originals_model_dequantized(original, tmp_path):
         path = mixing.save_pruning(tmp_path / "pruning.json", *({"ratio": each} for each in ratios), protected_tokens=0)
         engine = Engine(export(folder / "model", *EXACT, "--prune-experts", path))
         np.testing.assert_allclose(engine.logits(tokens)[:count], expected[f"{name}logits"][:count], rtol=0, atol=1e-4)
-        assert name or draw(engine, tokens, count=12) == expected["greedy"].tolist()
+        assert name or generate_ids(engine, tokens, count=12) == expected["greedy"].tolist()
     assert expected["protected_tokens"].tolist() == [[102, 103]] * 2, "it protects the prompt's end, and we cannot"
 
 
@@ -74,15 +74,17 @@ def test_the_originals_model_with_its_codes(original, backend):
         expected["logits"], axis=1
     )
     assert np.quantile(errors, 0.9) < (0.03 if backend == "cpu" else 0.002)
-    assert draw(engine, tokens, count=12) == expected["greedy"].tolist()
+    assert generate_ids(engine, tokens, count=12) == expected["greedy"].tolist()
 
 
 def test_the_originals_rows(original):
-    checkpoint, expected = Source.open(str(original[0] / "model")).checkpoint(), original[1]
+    checkpoint, expected = CheckpointSource.open(str(original[0] / "model")).checkpoint(), original[1]
     for key in (each for each in expected if each.startswith("rows:")):
-        matrix = checkpoint.stored(name := f"{key[5:]}.weight")
+        matrix = checkpoint.read_raw(name := f"{key[5:]}.weight")
         np.testing.assert_allclose(matrix[[0, 1, -2, -1]], expected[key], rtol=0, atol=1e-7)
-        assert torch.equal(checkpoint.coded(name, checkpoint.origin(name).form, *matrix.shape).matrix(), matrix)
+        assert torch.equal(
+            checkpoint.read_quantized(name, checkpoint.quant_info(name).form, *matrix.shape).dequantize(), matrix
+        )
 
 
 @pytest.mark.parametrize(
@@ -195,13 +197,13 @@ def test_the_allocation_is_the_best_of_all(costs, spare, is_published):
 
 @torch.no_grad()
 def test_statistics_are_what_transformers_gives(checkpoint):
-    opened, block = Opened(str(checkpoint("mixtral"))), tiny.random_model("mixtral").model.layers[1].mlp
+    opened, block = SourceModel(str(checkpoint("mixtral"))), tiny.random_model("mixtral").model.layers[1].mlp
     model = ReferenceModel(opened.spec, CheckpointTensors(opened.spec, opened.checkpoint))
-    found = gather(model, opened.spec.stages[1][-1], x := torch.randn(200, 64))
+    found = measure_experts(model, opened.spec.stages[1][-1], x := torch.randn(200, 64))
     exact, (logits, _, choices) = block(x[None]), block.gate(x)
     for name, matrix in mixing.matrices(block.experts):
         if name.startswith("5."):
-            matrix.copy_(quantize(matrix, expert_format(2, matrix.shape[1])).matrix())
+            matrix.copy_(quantize(matrix, expert_format(2, matrix.shape[1])).dequantize())
     is_chosen = (choices == 5).any(1)
     assert found.frequency[5] == is_chosen.sum()
     assert found.weight[5] == pytest.approx(logits.softmax(1)[is_chosen, 5].sum().item(), rel=1e-4)
@@ -245,10 +247,10 @@ def test_making_one(uneven, tmp_path, capsys):
 
 def test_a_budget_for_the_whole_model(uneven, tmp_path):
     """The last passage repeats one token, and so leaves most experts unused."""
-    opened, tokens = Opened(str(uneven[0])), torch.tensor([random_tokens(200), [5] * 200])
+    opened, tokens = SourceModel(str(uneven[0])), torch.tensor([random_tokens(200), [5] * 200])
     new_model = partial(Model, opened.spec, "mixed", "f16", "", ())
-    tensors, budget = CheckpointTensors(opened.spec, opened.checkpoint), Budget(new_model, 5, pins_tables=False)
-    calibrate(new_model, tensors, lambda: tokens, budget, None, Journal(tmp_path))
+    tensors, budget = CheckpointTensors(opened.spec, opened.checkpoint), BitBudget(new_model, 5, pins_tables=False)
+    calibrate(new_model, tensors, lambda: tokens, budget, None, ResumeState(tmp_path))
     model = new_model(plan := Calibration(tmp_path).plan)
     bits = [FORMATS[plan[f"layers.0.down_proj.{expert}"].form].bits for expert in (0, 5, 7)]
     assert bits[0] > bits[1] >= bits[2] == 1
@@ -259,6 +261,6 @@ def test_a_budget_for_the_whole_model(uneven, tmp_path):
 def test_the_build_that_writes_the_text_fits_in_memory(checkpoint, monkeypatch, memory, expected):
     monkeypatch.setattr(hardware, "host_memory", lambda: memory)
     monkeypatch.setattr(exporting, "export", lambda request, keeping=None: request)
-    request = Request(Row("any"), choose_target("cpu", None)[0], "mixed", "f16", False, None, expert_bits=2.5)
+    request = ExportRequest(Row("any"), choose_target("cpu", None)[0], "mixed", "f16", False, None, expert_bits=2.5)
     writer = exporting._writer(replace(request, calibration="auto"), read_spec(checkpoint("mixtral")))
     assert (writer.quantization, writer.expert_bits, writer.calibration) == (*expected, None)

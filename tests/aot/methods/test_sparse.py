@@ -12,10 +12,10 @@ from aot.methods.sparse.thresholds import ThresholdsFile
 from runtime import Engine, IngotError, LanguageModel
 from runtime.scheduler.speculation.settings import OFF
 from runtime.system.hardware import DRIVERS
-from tests.conftest import EXACT, GREEDY, draw, export, export_error, need_device, random_tokens, shared
+from tests.conftest import EXACT, GREEDY, export, export_error, generate_ids, need_device, random_tokens, shared
 from tests.runtime.scheduler.test_speculation import SAMPLED, WAYS, answer, begin, outcomes
 from tests.support import tiny, tuning
-from tests.support.drafting import foresee, save_head
+from tests.support.drafting import oracle_drafts, save_head
 from tests.support.pruning import pruned_logits, save_thresholds
 from ui.chat import status
 
@@ -52,10 +52,10 @@ def test_the_originals_files(name, backend):
     close(engine.logits(prompt, generated=len(prompt)), expected[f"{name}_all_sparse_logits"])
     close(engine.logits(prompt + greedy[:-1], generated=len(greedy) - 1)[-len(greedy) :], expected[steps])
     sequence = engine.scheduler.new_sequence()
-    rows = [engine.scheduler.read(sequence, prompt, 1)]
-    rows += [engine.scheduler.read(sequence, [token], 1, generated=1) for token in greedy[:-1]]
+    rows = [engine.scheduler.prefill(sequence, prompt, 1)]
+    rows += [engine.scheduler.prefill(sequence, [token], 1, generated=1) for token in greedy[:-1]]
     close(np.concatenate(rows), expected[steps])
-    assert draw(engine, prompt, count=len(greedy)) == greedy != expected["dense_greedy"].tolist()
+    assert generate_ids(engine, prompt, count=len(greedy)) == greedy != expected["dense_greedy"].tolist()
 
 
 @pytest.mark.parametrize(("model", "config"), [("Llama-2-7b-hf", "Llama-2-7b"), ("Mistral-7B-v0.1", "Mistral-7B-v0.1")])
@@ -102,11 +102,11 @@ def test_a_prompt_is_dense_even_of_one_token(build, llama_build):
 @pytest.mark.parametrize("window", [None, 16])
 def test_speculation_changes_no_bit(build, monkeypatch, window):
     engine = Engine(build, window=window)
-    foresee(monkeypatch, answer(engine, sampling=SAMPLED), wrong=(15, 22))
+    oracle_drafts(monkeypatch, answer(engine, sampling=SAMPLED), wrong=(15, 22))
     expected = outcomes(plain := begin(engine, OFF, sampling=SAMPLED))
     replies = [begin(engine, way, sampling=SAMPLED) for way in WAYS]
     assert outcomes(*replies) == expected * len(WAYS)
-    assert engine.scheduler.accepted > 30
+    assert engine.scheduler.accepted_drafts > 30
     assert [each.sparsity for each in replies] == [plain.sparsity] * len(WAYS)
 
 
@@ -123,7 +123,7 @@ def test_sharks_run_forward_is_sparse(build):
     tokens = [model.session.run_initialize(prompt)]
     for _ in range(19):
         tokens.append(model.session.run_forward(tokens[-1]))
-    assert [each.item() for each in tokens] == draw(Engine(build), prompt)
+    assert [each.item() for each in tokens] == generate_ids(Engine(build), prompt)
 
 
 def test_the_front_ends_report_the_sparsity(build, llama_build):
@@ -156,12 +156,12 @@ def test_other_thresholds_need_no_new_weights_or_module(build, checkpoint, thres
         ('{"model.layers.2.mlp.up_proj": {"mode": 0, "threshold": 1}}', "names 'model.layers.2.mlp.up_proj', which"),
         ('{"lm_head": {"mode": 0, "threshold": 1}}', "names 'lm_head', which"),
         *(
-            (f'{{"{UP}": {{"mode": 0, "threshold": {value}}}}}', f"'{UP}' has the threshold")
+            (f'{{"{UP}": {{"mode": 0, "threshold": {value}}}}}', f"'{UP}'].threshold is")
             for value in ("-0.1", "NaN", "Infinity", "1e999", "1e39", '"0.1"', "true", "null", "1" + "0" * 400)
         ),
-        (f'{{"{UP}": {{"mode": NaN, "threshold": 1}}}}', f"'{UP}' has the mode nan"),
-        (f'{{"{UP}": {{"mode": 0}}}}', f"'{UP}' has no threshold"),
-        (f'{{"{UP}": 0.5}}', f"'{UP}' must be an object"),
+        (f'{{"{UP}": {{"mode": NaN, "threshold": 1}}}}', f"'{UP}'].mode is nan"),
+        (f'{{"{UP}": {{"mode": 0}}}}', f"'{UP}'].threshold is missing"),
+        (f'{{"{UP}": 0.5}}', f"'{UP}'] is 0.5, but must be an object"),
         (f'{{"{UP}": {{"mode": 0, "threshold": 1, "hook_type": "post_hook"}}}}', "only inputs"),
         (f'{{"{UP}": {{"mode": 0, "threshold": 1, "module_name": "x"}}}}', "of another layer"),
         (f'{{"{UP}": {{}}, "{UP}": {{}}}}', f"'{UP}' twice"),

@@ -8,10 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aot.methods.sparse.calibration import Outcome, within
-from aot.methods.sparse.modes import find_rule
-from aot.methods.sparse.passages import divide
-from aot.methods.sparse.targets import USUAL, Target, parse_targets
+from aot.calibration.passages import split_held_out
+from aot.methods.sparse.calibration import SparsityResult, find_rule, search_within_kl
+from aot.methods.sparse.targets import DEFAULT_TARGETS, SparsityTarget, parse_targets
 from runtime import Engine, IngotError, Sampling
 from tests.conftest import export, shared
 from tests.support import tiny
@@ -29,7 +28,8 @@ def save_ids(folder, ids):
 
 
 @pytest.mark.parametrize(
-    ("name", "targets"), [("zero", USUAL), ("centered", "q,median,0.25,gate,kde,0.3,up,median,0.4,down,kde,0.5")]
+    ("name", "targets"),
+    [("zero", DEFAULT_TARGETS), ("centered", "q,median,0.25,gate,kde,0.3,up,median,0.4,down,kde,0.5")],
 )
 def test_the_originals_thresholds(name, targets, tmp_path):
     folder = shared("fixtures/scap")
@@ -88,28 +88,28 @@ def test_the_search_on_any_rising_curve(budget, power, bend):
     def attempt(targets):
         tries.append(targets["down"].sparsity)
         assert targets["up"].sparsity == pytest.approx(tries[-1] * 35 / 55, abs=1e-4)
-        return Outcome(targets, {}, None, kl(tries[-1]), 1)
+        return SparsityResult(targets, {}, None, kl(tries[-1]), 1)
 
     tries, allowed = [], [each / 100 for each in range(1, 96) if kl(each / 100) <= budget]
     if allowed:
-        assert within(budget, parse_targets(USUAL), attempt).targets["down"].sparsity == allowed[-1]
+        assert search_within_kl(budget, parse_targets(DEFAULT_TARGETS), attempt).targets["down"].sparsity == allowed[-1]
     else:
         with pytest.raises(IngotError, match="Raise --max-kl"):
-            within(budget, parse_targets(USUAL), attempt)
+            search_within_kl(budget, parse_targets(DEFAULT_TARGETS), attempt)
     assert len(tries) <= 6
 
 
 @given(st.integers(1, 40), st.integers(1, 32))
 def test_no_passage_is_lost_or_used_twice(total, count):
-    used, held_out = divide(range(total), count)
+    used, held_out = split_held_out(range(total), count)
     assert (sorted(used + held_out), len(used)) == (list(range(total)), min(total, count))
 
 
 def test_kde_finds_the_peak_of_few_or_equal_entries():
     torch.manual_seed(0)
     skewed = torch.cat([torch.randn(30, 20) * 0.05 + 2, torch.rand(30, 20) * 9 - 8])
-    assert find_rule(skewed, torch.eye(20), Target("kde", 0.3)).mode == pytest.approx(2, abs=0.05)
-    assert find_rule(torch.full((1, 3), 1.5), torch.eye(3), Target("kde", 0.3)) == (1.5, 0)
+    assert find_rule(skewed, torch.eye(20), SparsityTarget("kde", 0.3)).mode == pytest.approx(2, abs=0.05)
+    assert find_rule(torch.full((1, 3), 1.5), torch.eye(3), SparsityTarget("kde", 0.3)) == (1.5, 0)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,6 @@ def test_f32_matches_transformers(checkpoint, backend):
     np.testing.assert_allclose(engine.logits(prompt), expected[:270], rtol=0, atol=1e-4)
 
 
-@pytest.mark.vulkan
 def test_a_target_that_gives_wrong_numbers_is_caught(checkpoint, monkeypatch):
     """IREE's default Vulkan target lacks 8- and 16-bit types, and on lavapipe its code misreads them."""
     if not (software := [each.address for each in hardware.devices("vulkan") if each.is_software]):
@@ -65,7 +64,6 @@ def test_the_known_answer_is_checked_once_on_each_device(llama_copy, calls, monk
     assert calls == [8, 1, 8, 1]
 
 
-@pytest.mark.vulkan
 def test_a_gpu_does_not_commit_a_very_long_context_unasked(llama_copy):
     need_device("vulkan")
     tiny.edit_json(llama_copy / "config.json", max_position_embeddings=131072)

@@ -11,14 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aot.architectures.registry import read_spec
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from runtime import Engine, IngotError, Speculation
 from runtime.format.builds import find_build
 from runtime.format.known_answer import KnownAnswer
 from runtime.format.manifest import Manifest
-from tests.conftest import EXACT, GREEDY, draw, export, export_error, need_device, random_tokens
+from tests.conftest import EXACT, GREEDY, export, export_error, generate_ids, need_device, random_tokens
 from tests.support import mixing, tiny, tuning
-from tests.support.drafting import foresee, save_head
+from tests.support.drafting import oracle_drafts, save_head
 from tests.support.packing import packed_tensors, save_gguf
 from tests.support.pruning import save_thresholds
 from tests.support.tuning import ingot, ingot_error
@@ -71,7 +71,7 @@ def test_a_gpu_matches_transformers(checkpoint, model, backend):
     need_device(backend)
     engine, prompt = Engine(export(checkpoint("mixtral"), *EXACT, "--backend", backend)), random_tokens(270)
     assert_close(engine.logits(prompt), model, prompt)
-    assert draw(engine, TOKENS, count=6) == tiny.continuation(model, TOKENS, 6, 512)
+    assert generate_ids(engine, TOKENS, count=6) == tiny.continuation(model, TOKENS, 6, 512)
 
 
 @pytest.mark.parametrize("layout", ["stacked", "sharded", "pickled", "renamed"])
@@ -118,7 +118,7 @@ def test_odd_widths_and_one_chosen_expert(tmp_path):
     )
     engine = Engine(export(tiny.save(odd, tmp_path), *EXACT))
     assert_close(engine.logits(TOKENS), odd)
-    assert draw(engine, TOKENS, count=6) == tiny.continuation(odd, TOKENS, 6, 512)
+    assert generate_ids(engine, TOKENS, count=6) == tiny.continuation(odd, TOKENS, 6, 512)
     assert "no second expert" in ingot_error("experts", "calibrate", tmp_path, "-o", tmp_path)
 
 
@@ -151,8 +151,11 @@ def test_gptq_codes_with_an_order_for_each_expert(tmp_path):
 
 def test_a_gguf_files_codes(model, tmp_path):
     path = save_gguf(model, tiny.byte_level_tokenizer(), tmp_path / "model.gguf", lambda _: "Q8_0")
-    checkpoint, name = Source.open(str(path)).checkpoint(), "model.layers.1.block_sparse_moe.experts.5.w3.weight"
-    matrix = checkpoint.coded(name, checkpoint.origin(name).form, 96, 64).matrix()
+    checkpoint, name = (
+        CheckpointSource.open(str(path)).checkpoint(),
+        "model.layers.1.block_sparse_moe.experts.5.w3.weight",
+    )
+    matrix = checkpoint.read_quantized(name, checkpoint.quant_info(name).form, 96, 64).dequantize()
     torch.testing.assert_close(
         matrix, dict(mixing.matrices(model.model.layers[1].mlp.experts))["5.w3"], rtol=0, atol=0.003
     )
@@ -205,7 +208,7 @@ def test_a_reply_does_not_depend_on_chunks_batches_reuse_or_guesses(checkpoint, 
     for _ in zip(*(each.pieces() for each in together), strict=False):
         pass
     assert [each.finish().token_ids for each in together] == alone
-    foresee(monkeypatch, prompt + alone[1], wrong=[305])
+    oracle_drafts(monkeypatch, prompt + alone[1], wrong=[305])
     guessed = reply("signs", speculation=Speculation(method="ngram", total_token=4)).finish()
     assert (guessed.token_ids, guessed.cached_tokens > 200, guessed.steps < 8) == (alone[1], True, True)
 
@@ -246,11 +249,11 @@ def test_calibrating_thresholds_and_skipping(checkpoint, model, everything, tmp_
     [
         (LAYERS[:1], {}, "has 1 layers"),
         (LAYERS, {"format_version": 2}, "upgrade Ingot"),
-        (LAYERS, {"protected_tokens": -1}, "protected_tokens must be"),
+        (LAYERS, {"protected_tokens": -1}, "protected_tokens is -1, but must be"),
         (LAYERS, {"protect": 1}, "unknown field 'protect'"),
-        ([0.4, 0.5], {}, "layer 0 must be an object"),
-        ([LAYERS[0], {"ratio": 40}], {}, "ratio of layer 1 must be a number from 0 to 1"),
-        ([LAYERS[0], {"ratio": 0, "magnitude": float("nan")}], {}, "magnitude of layer 1"),
+        ([0.4, 0.5], {}, "layers[0] is 0.4, but must be an object"),
+        ([LAYERS[0], {"ratio": 40}], {}, "layers[1].ratio is 40, but must be a number from 0 to 1"),
+        ([LAYERS[0], {"ratio": 0, "magnitude": float("nan")}], {}, "layers[1].magnitude is nan"),
     ],
 )
 def test_pruning_files_that_are_refused(checkpoint, tmp_path, layers, fields, said):

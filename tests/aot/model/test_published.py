@@ -10,7 +10,7 @@ from iree.compiler.tools.binaries import find_tool
 
 from aot.architectures.registry import read_spec
 from aot.build import pipeline
-from aot.build.request import Request
+from aot.build.request import ExportRequest
 from aot.cache import store
 from aot.catalog import Row
 from aot.targets import choose_target
@@ -32,8 +32,8 @@ TARGETS = [("cpu", None), ("vulkan", None), ("cuda", "sm_80"), ("rocm", "gfx1100
 def compiled(name, target, artifacts):
     config = read_spec(shared(f"data/configs/{name}"))
     config = replace(config, layers=config.layers[:2])
-    with store.holding(artifacts):
-        return pipeline.module(Request(Row(name), target, "int4", "f16", True, artifacts), config)
+    with store.lock_cache(artifacts):
+        return pipeline.module(ExportRequest(Row(name), target, "int4", "f16", True, artifacts), config)
 
 
 def cases():

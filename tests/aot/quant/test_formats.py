@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aot.quant.formats import FORMATS, INT4, OWN, Coded, Zero, dequantize, pack, smallest_holding
+from aot.quant.formats import FORMATS, INT4, NATIVE_FORMATS, QuantizedMatrix, ZeroKind, common_format, dequantize, pack
 from aot.quant.quantize import quantize
 from runtime.format.layout import GROUP, STRIP
 
@@ -22,18 +22,22 @@ def rounded(matrix, form):
 
 
 def random_coded(form, strips, runs):
-    shape = (strips * STRIP, runs * form.span * GROUP)
+    shape = (strips * STRIP, runs * form.groups_per_scale * GROUP)
     codes = torch.randint(*((0, 2**form.bits) if form.levels else (-128, 128)), shape)
-    return Coded(codes, torch.randn(len(codes), runs * form.numbers).half() if form.quantized else None, form)
+    return QuantizedMatrix(
+        codes, torch.randn(len(codes), runs * form.num_qparams).half() if form.quantized else None, form
+    )
 
 
 def weights_of(levels, scales, form):
     """`levels` may have further axes."""
-    runs = scales.float().view(len(scales), -1, form.numbers).repeat_interleave(form.span * GROUP, 1)
+    runs = scales.float().view(len(scales), -1, form.num_qparams).repeat_interleave(form.groups_per_scale * GROUP, 1)
     scale, zero = (runs[..., i].view(*runs.shape[:2], *[1] * (levels.ndim - 2)) for i in (0, -1))
-    return {Zero.NONE: levels * scale, Zero.POINT: (levels - zero) * scale, Zero.OFFSET: levels * scale + zero}[
-        form.zero
-    ]
+    return {
+        ZeroKind.NONE: levels * scale,
+        ZeroKind.POINT: (levels - zero) * scale,
+        ZeroKind.OFFSET: levels * scale + zero,
+    }[form.zero]
 
 
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
@@ -50,10 +54,10 @@ def test_packing_loses_nothing_and_wastes_nothing(form, strips, runs, seed):
 @given(st.sampled_from(QUANTIZED), st.sampled_from(QUANTIZED), seeds)
 def test_a_format_that_holds_two_others_changes_no_weight(first, second, seed):
     torch.manual_seed(seed)
-    common = smallest_holding([first, second])
-    assert (common is None) == ({first.zero, second.zero} == {Zero.POINT, Zero.OFFSET})
+    common = common_format([first, second])
+    assert (common is None) == ({first.zero, second.zero} == {ZeroKind.POINT, ZeroKind.OFFSET})
     for coded in (random_coded(each, 1, 2) for each in (first, second) if common):
-        assert torch.equal(dequantize(*pack(*coded.held_in(common)), common), coded.matrix())
+        assert torch.equal(dequantize(*pack(*coded.to_format(common)), common), coded.dequantize())
 
 
 @given(st.integers(0, 31), st.integers(0, 63))
@@ -69,14 +73,14 @@ def test_int4_layout_is_as_documented(row, column):
 @given(st.sampled_from(QUANTIZED), st.floats(-2, 3), seeds)
 def test_each_weight_gets_its_nearest_level(form, magnitude, seed):
     torch.manual_seed(seed)
-    matrix = torch.randn(STRIP, GROUP * form.span) ** 3 * 10 ** min(magnitude, 3 if form.bits > 3 else 2)
+    matrix = torch.randn(STRIP, GROUP * form.groups_per_scale) ** 3 * 10 ** min(magnitude, 3 if form.bits > 3 else 2)
     coded = quantize(matrix, form)
     best = (weights_of(torch.tensor(form.values).view(1, 1, -1), coded.scales, form) - matrix[..., None]).abs().amin(-1)
-    assert ((coded.matrix() - matrix).abs() <= best + 1e-4 * coded.scales[:, :1].abs()).all()
+    assert ((coded.dequantize() - matrix).abs() <= best + 1e-4 * coded.scales[:, :1].abs()).all()
 
 
 @pytest.mark.parametrize(
-    "form", [*OWN[:4], *(FORMATS[f"int{bits}_zero128"] for bits in (1, 2, 3, 4))], ids=lambda each: each.name
+    "form", [*NATIVE_FORMATS[:4], *(FORMATS[f"int{bits}_zero128"] for bits in (1, 2, 3, 4))], ids=lambda each: each.name
 )
 def test_normal_weights_are_rounded_as_well_as_one_table_for_all_could(form):
     """The least squared errors of Max (1960), with uneven levels and with even ones."""
@@ -98,7 +102,7 @@ def test_int4_beats_even_levels():
 
 
 @pytest.mark.parametrize(
-    "form", [*OWN[1:], FORMATS["int2_zero32"], FORMATS["int8_offset32"]], ids=lambda each: each.name
+    "form", [*NATIVE_FORMATS[1:], FORMATS["int2_zero32"], FORMATS["int8_offset32"]], ids=lambda each: each.name
 )
 @pytest.mark.parametrize("value", [0.0, 1e-30, -0.5, 65504.0])
 def test_constant_groups(form, value):

@@ -14,7 +14,7 @@ import pytest
 from runtime import Engine
 from runtime.executor import memory
 from runtime.executor.build_file import BuildFile
-from runtime.executor.device import call_politely
+from runtime.executor.device import call_as_batch_thread
 from runtime.system.cpu import tool
 from runtime.system.digests import digest_files
 from tests.conftest import export, need_device, random_tokens
@@ -55,7 +55,6 @@ def test_a_profile_of_a_build_with_tenants_and_thresholds(one_layer, tmp_path):
     assert [each for each in ("the bytes read vary", "sparse_int4", "prepare_delta") if each not in printed] == []
 
 
-@pytest.mark.vulkan
 def test_a_gpu_has_only_the_hosts_time(checkpoint):
     need_device("vulkan")
     printed = ingot("bench", export(checkpoint("llama"), "--backend=vulkan"), "--profile", *SIZES)
@@ -113,5 +112,5 @@ def test_a_thread_gets_its_policy_back_after_a_fault():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        call_politely(fail)
+        call_as_batch_thread(fail)
     assert [*seen, os.sched_getscheduler(0)] == [os.SCHED_BATCH if before == os.SCHED_OTHER else before, before]

@@ -20,7 +20,7 @@ from runtime.cluster.settings import ClusterSettings
 from runtime.cluster.store import fetch, in_place, publish, store_url
 from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.system import cpu, hardware
-from tests.conftest import ROOT, draw
+from tests.conftest import ROOT, generate_ids
 from ui.cli import main
 from ui.commands import replicas
 
@@ -49,7 +49,7 @@ def test_a_node_runs_its_own_copy_and_mends_it(stored, llama_build):
     (folder / "model.vmfb").write_bytes(b"damaged")
     assert contents(fetch(stored[0], MANIFEST_FILE)) == contents(llama_build)
     shutil.rmtree(stored[1])
-    assert draw(Engine(fetch(stored[0], MANIFEST_FILE)), [5, 6]) == draw(Engine(llama_build), [5, 6])
+    assert generate_ids(Engine(fetch(stored[0], MANIFEST_FILE)), [5, 6]) == generate_ids(Engine(llama_build), [5, 6])
 
 
 def test_stores_that_are_no_folder(stored, llama_build):

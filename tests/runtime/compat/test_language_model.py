@@ -68,7 +68,6 @@ def test_safetensors_weights_are_valid_aligned_and_the_same(checkpoint):
     np.testing.assert_array_equal(Engine(other).logits([5, 6, 7]), Engine(usual).logits([5, 6, 7]))
 
 
-@pytest.mark.vulkan
 def test_a_labelled_vulkan_device(parrot):
     need_device("vulkan")
     export(parrot, "--backend=vulkan")  # The model then finds it in the cache, and starts no second torch.

@@ -12,7 +12,7 @@ from aot.catalog import read_rows
 from runtime import Engine, IngotError
 from runtime.engine.conversation import Conversation
 from runtime.engine.prompts import Prompts
-from runtime.text.template import exchange, opening
+from runtime.text.template import exchange, system_messages
 from tests.conftest import GREEDY, PARROT_SCRIPT, PARROT_TEXT, export, shared
 from tests.support import tiny
 
@@ -38,7 +38,7 @@ def test_turn_by_turn_gives_the_ids_that_transformers_does(llama_build, tmp_path
         exchange("a b", "bc é.\n  a", "你好 🦙"), chat_template=template, add_generation_prompt=True
     )
     assert (
-        prompts.chat(exchange("a b")) + prompts.answer("bc é.\n  a") + prompts.follow_up("你好 🦙")
+        prompts.chat(exchange("a b")) + prompts.assistant_turn("bc é.\n  a") + prompts.follow_up("你好 🦙")
         == expected.input_ids
     )
 
@@ -128,7 +128,7 @@ def test_every_reply_is_what_transformers_gives_on_the_tokens_kept(one_layer, on
             continue
         reply.finish()
         tokens, sinks = list(chat.sequence.tokens), reply.progress.sinks
-        first = engine.prompts.chat([*opening(chat.system), *exchange(chat.turns[0][0])])
+        first = engine.prompts.chat([*system_messages(chat.system), *exchange(chat.turns[0][0])])
         assert tokens[: len(first)] == first
         assert min(len(tokens), 24) <= reply.progress.held <= 48
         held = tokens[:sinks] + tokens[sinks + reply.evicted_tokens :]

@@ -7,7 +7,7 @@ import transformers
 
 from runtime import Engine, IngotError, Sampling
 from runtime.executor.step import Step
-from tests.conftest import GREEDY, PARROT_SCRIPT, PARROT_TEXT, draw, export, random_tokens, shared
+from tests.conftest import GREEDY, PARROT_SCRIPT, PARROT_TEXT, export, generate_ids, random_tokens, shared
 from tests.support import tiny
 
 HI = [{"role": "user", "content": "hi"}]
@@ -92,22 +92,22 @@ def test_a_second_template_for_tools(llama_build, llama_copy, as_files):
 
 def test_a_seed_fixes_the_reply(llama_build):
     engine = Engine(llama_build)
-    first, again, other = (draw(engine, [5, 6], Sampling(temperature=1, seed=seed)) for seed in (1, 1, 2))
+    first, again, other = (generate_ids(engine, [5, 6], Sampling(temperature=1, seed=seed)) for seed in (1, 1, 2))
     assert first == again != other
 
 
 def test_a_long_prompt_is_prefilled_in_chunks(llama_build, calls):
-    draw(Engine(llama_build), random_tokens(300), count=3)
+    generate_ids(Engine(llama_build), random_tokens(300), count=3)
     assert calls == [256, 44, 1, 1]
 
 
 def test_the_next_turn_prefills_only_what_is_new(llama_build, calls):
     engine, prompt = Engine(llama_build), random_tokens(30)
-    prompt += [*draw(engine, prompt), 7, 8]
+    prompt += [*generate_ids(engine, prompt), 7, 8]
     calls.clear()
-    reused = draw(engine, prompt)
+    reused = generate_ids(engine, prompt)
     assert calls[0] == 3
-    assert reused == draw(Engine(llama_build), prompt)
+    assert reused == generate_ids(Engine(llama_build), prompt)
 
 
 def test_abandoned_replies_give_their_slots_back(llama_build):
@@ -125,8 +125,8 @@ def test_an_interrupted_step_leaves_nothing_to_reuse(llama_build, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Step, "__call__", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            draw(engine, prompt)
-    assert draw(engine, prompt) == draw(Engine(llama_build), prompt)
+            generate_ids(engine, prompt)
+    assert generate_ids(engine, prompt) == generate_ids(Engine(llama_build), prompt)
 
 
 @pytest.mark.parametrize(("length", "new"), [(60, 5), (63, 2), (64, 1)])

@@ -42,7 +42,7 @@ def together(replies):
 
 def one_batch(engine, prompts):
     """Each tenant's logits for its prompt, from a single call of the step."""
-    tenants, starts = list(map(engine.roster.find, prompts)), np.cumsum([0, *map(len, prompts.values())])
+    tenants, starts = list(map(engine.registry.find, prompts)), np.cumsum([0, *map(len, prompts.values())])
     chunks = [
         Run(tokens, range(start, start + len(tokens)), len(tokens), tenant=tenant.key)
         for tenant, tokens, start in zip(tenants, prompts.values(), starts, strict=False)
@@ -219,7 +219,7 @@ def test_a_removed_tenant_leaves_no_memory_and_no_way_to_its_successor(start, de
     chat, unread = Conversation(engine, tenant="a"), ask(engine, "a", [5, 6])
     chat.say("hi", GREEDY, max_tokens=3).finish()
     engine.remove_tenant("a")
-    assert (engine.tenants, words(), engine.scheduler.load().slots_idle) == ([], empty, 0)
+    assert (engine.tenants, words(), engine.scheduler.stats().slots_cached) == ([], empty, 0)
     engine.add_tenant("b", delta(2))
     for reply in (unread, chat.say("and?")):
         with pytest.raises(IngotError, match="removed or replaced"):

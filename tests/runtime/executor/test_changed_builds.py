@@ -59,7 +59,7 @@ def model_logits(engine):
 
 def head_logits(engine):
     states = np.ones((400, 64), np.float32)
-    return engine.scheduler.speculator.head.read([(Run(TOKENS, range(400), 400), states)])[0].copy()
+    return engine.scheduler.speculator.head.forward([(Run(TOKENS, range(400), 400), states)])[0].copy()
 
 
 @pytest.mark.parametrize("change", [overwrite, truncate])
@@ -117,8 +117,8 @@ def test_a_step_is_not_trusted_if_the_file_changed_within_it(copy, monkeypatch):
     """As where there are no leases."""
     monkeypatch.setenv("INGOT_MAP_WEIGHTS", "1")
     monkeypatch.setattr(build_file.BuildFile, "_lease", lambda _: False)
-    engine, call = Engine(copy), module.call_politely
-    monkeypatch.setattr(module, "call_politely", lambda *given: overwrite(copy / "weights.irpa") or call(*given))
+    engine, call = Engine(copy), module.call_as_batch_thread
+    monkeypatch.setattr(module, "call_as_batch_thread", lambda *given: overwrite(copy / "weights.irpa") or call(*given))
     with pytest.raises(IngotError, match=CHANGED):
         engine.logits([5])
 
@@ -131,7 +131,7 @@ def test_a_writer_waits_for_the_running_step(llama_build, copy, monkeypatch):
     if not file._was_leased:
         pytest.skip("this file system gives no leases")
 
-    def call_once_a_writer_waits(*arguments, call=module.call_politely):
+    def call_once_a_writer_waits(*arguments, call=module.call_as_batch_thread):
         writers.append(subprocess.Popen([sys.executable, "-Sc", "import sys; open(sys.argv[1], 'w')", path]))
         while writers[0].poll() is None and fcntl.fcntl(file._file, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
             time.sleep(0.01)
@@ -139,7 +139,7 @@ def test_a_writer_waits_for_the_running_step(llama_build, copy, monkeypatch):
         call(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(module, "call_politely", call_once_a_writer_waits)
+        patch.setattr(module, "call_as_batch_thread", call_once_a_writer_waits)
         np.testing.assert_array_equal(engine.logits(tokens), expected)
     assert writers[0].wait(30) == 0
     with pytest.raises(IngotError, match=CHANGED):

@@ -17,7 +17,7 @@ from runtime.scheduler.speculation.eagle import EagleHead
 from runtime.scheduler.speculation.ngram import MAX_NGRAM, NgramProposer
 from runtime.scheduler.speculation.settings import OFF
 from tests.conftest import export, random_tokens
-from tests.support.drafting import foresee, save_head
+from tests.support.drafting import oracle_drafts, save_head
 
 HOT = Sampling(temperature=2, top_p=1, seed=0)
 PROMPT = random_tokens(1)
@@ -61,14 +61,14 @@ def plain(build):
 def timed(build, plain, monkeypatch):
     """Returns speculation's speed over plain decoding's, and the most rows in a step, when a row costs `slope`."""
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    call, forward = Step.__call__, EagleHead.read
+    call, forward = Step.__call__, EagleHead.forward
     for module in (scheduler, speculator):
         monkeypatch.setattr(module, "time", clock)
 
     def run(slope, has_oracle):
         engine, rows = Engine(build), []
         if has_oracle:
-            foresee(monkeypatch, PROMPT + plain, wrong=range(0, 400, 40))
+            oracle_drafts(monkeypatch, PROMPT + plain, wrong=range(0, 400, 40))
 
         def slow_call(step, batch):
             rows.append(len(batch.table))
@@ -80,7 +80,7 @@ def timed(build, plain, monkeypatch):
             return forward(*given)
 
         monkeypatch.setattr(Step, "__call__", slow_call)
-        monkeypatch.setattr(EagleHead, "read", slow_forward)
+        monkeypatch.setattr(EagleHead, "forward", slow_forward)
         assert engine.generate(PROMPT, HOT, max_tokens=400, ignore_eos=True).finish().token_ids == plain
         return 400 / clock.now, max(rows)
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from aot.catalog import find_draft, find_row
-from aot.methods.draft.head import WEIGHTS_FILE, Description
+from aot.methods.draft.head import WEIGHTS_FILE, HeadMetadata
 from aot.targets import GPU_BACKENDS
 from runtime import EaModel, Engine, IngotError, Speculation
 from runtime.format.batch import Run
@@ -46,7 +46,7 @@ def test_the_originals_states_and_logits(originals, expected, backend):
     states = engine.step.states.rows[:count]
     np.testing.assert_allclose(states, expected["target_hidden"], rtol=0, atol=1e-4)
     chunk = Run(expected["draft_input_ids"].tolist(), range(count), count)
-    logits, estimates = engine.scheduler.speculator.head.read([(chunk, states)])
+    logits, estimates = engine.scheduler.speculator.head.forward([(chunk, states)])
     np.testing.assert_allclose(estimates, expected["draft_hidden"], rtol=0, atol=1e-4)
     np.testing.assert_allclose(logits, expected["draft_logits"], rtol=0, atol=1e-4)
 
@@ -123,7 +123,7 @@ def test_a_head_of_two_layers_with_other_biases_against_transformers(checkpoint,
     target, tokens, vocabulary = tiny.random_model("odd"), random_tokens(12), [400, 7, 30]
     heads = dict(num_attention_heads=5, rope_theta=500.0, rms_norm_eps=1e-3)
     folder = save_head(tmp_path, hidden=50, vocab_size=401, layers=2, bias=False, qkv_bias=True, **heads)
-    Description(vocabulary).save(folder)
+    HeadMetadata(vocabulary).save(folder)
     engine, tensors = Engine(export(checkpoint("odd"), "--draft", folder, *EXACT)), torch.load(folder / WEIGHTS_FILE)
     layers = transformers.Qwen2Model(
         transformers.Qwen2Config(
@@ -138,7 +138,7 @@ def test_a_head_of_two_layers_with_other_biases_against_transformers(checkpoint,
         expected = target.lm_head(layers(inputs_embeds=joined @ tensors["fc.weight"].float().T).last_hidden_state)[0]
     engine.logits(tokens[:-1])
     head = engine.scheduler.speculator.head
-    logits, _ = head.read([(Run(tokens[1:], range(11), 11), engine.step.states.rows[:11])])
+    logits, _ = head.forward([(Run(tokens[1:], range(11), 11), engine.step.states.rows[:11])])
     np.testing.assert_allclose(logits, expected[:, vocabulary], rtol=0, atol=1e-4)
     assert head.top_tokens(logits[-1], 10)[0][0] == vocabulary[expected[-1, vocabulary].argmax()]
 
@@ -165,7 +165,7 @@ def test_a_head_compiles_for_each_gpu_and_leaves_the_model_alone(checkpoint, tmp
     ],
 )
 def test_a_head_that_does_not_fit_is_refused(checkpoint, tmp_path, file, change, cause):
-    Description().save(save_head(tmp_path))
+    HeadMetadata().save(save_head(tmp_path))
     tiny.edit_json(tmp_path / file, **change)
     assert re.search(cause, export_error(checkpoint("llama"), "--draft", tmp_path))
 

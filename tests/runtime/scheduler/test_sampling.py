@@ -50,7 +50,7 @@ def test_samples_follow_the_distribution(top_p):
     )
     logits[[0, 255, 256, 400, 699]] = 6, 5.5, 6.2, 5, 6.1
     expected = transformers.TopPLogitsWarper(top_p)(None, torch.tensor(logits)[None]).softmax(-1)[0].numpy()
-    counts = np.bincount([sampler.draw(logits) for _ in range(20_000)], minlength=700)
+    counts = np.bincount([sampler.sample(logits) for _ in range(20_000)], minlength=700)
     assert not counts[expected == 0].any()
     np.testing.assert_allclose(counts.cumsum() / 20_000, expected.cumsum(), atol=0.02)
 
@@ -65,7 +65,7 @@ def test_samples_follow_the_distribution(top_p):
 )
 def test_openai_penalties_count_only_the_reply(penalty, expected):
     sampler = Sampler(SamplingParams(temperature=0, **penalty), prompt=[0, 0, 0])
-    assert [sampler.draw(np.array([3, 2, 0], np.float32)) for _ in expected] == expected
+    assert [sampler.sample(np.array([3, 2, 0], np.float32)) for _ in expected] == expected
 
 
 @pytest.mark.parametrize(

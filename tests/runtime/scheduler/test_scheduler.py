@@ -14,7 +14,7 @@ from runtime.executor.step import Step
 from runtime.format.manifest import Column, Manifest
 from runtime.scheduler import limits
 from runtime.system.hardware import DRIVERS
-from tests.conftest import EXACT, GREEDY, draw, export, need_device, random_tokens
+from tests.conftest import EXACT, GREEDY, export, generate_ids, need_device, random_tokens
 from tests.support.tiny import continuation
 
 
@@ -54,7 +54,7 @@ def test_threads_share_steps_and_get_what_each_gets_alone(llama_build, alone, ca
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(reply_to, prompts)) == [alone(prompt, 60) for prompt in prompts]
     assert engine.scheduler.preemptions if cache_slots else engine.scheduler.steps < 16 * 60 / 2
-    assert engine.scheduler.load()[:3] == (0, 0, 0)
+    assert engine.scheduler.stats()[:3] == (0, 0, 0)
 
 
 @pytest.mark.parametrize("backend", DRIVERS)
@@ -81,7 +81,7 @@ def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt(llama_build, 
     assert len(running.token_ids) == 6
     assert calls == [33, 34, 34, 34, 34]
     next(short_pieces)
-    assert (len(short.token_ids), long.request.progress.read) == (1, 22 + 4 * 32)
+    assert (len(short.token_ids), long.request.progress.prefilled) == (1, 22 + 4 * 32)
 
 
 def submit_choices(engine, prompt, count, max_tokens):
@@ -95,7 +95,7 @@ def submit_choices(engine, prompt, count, max_tokens):
 def step_and_read(engine, replies):
     engine.scheduler.step(expects_more=True)
     for reply in replies:
-        while reply.has_news:
+        while reply.has_output:
             reply.next_piece()
 
 
@@ -120,7 +120,7 @@ def test_choices_in_a_window_prefill_their_long_prompt_once(llama_build, alone, 
         step_and_read(engine, replies)
     assert sum(calls) < 3000 + 2 * 64 * 40
     assert replies[-1].token_ids == alone(prompt, 40, Sampling(temperature=1, seed=63), 64)
-    assert engine.scheduler.load()[:3] == (0, 0, 0)
+    assert engine.scheduler.stats()[:3] == (0, 0, 0)
 
 
 def test_a_prefix_is_prefilled_once_for_prompts_that_come_together(llama_build, alone, calls):
@@ -146,7 +146,7 @@ def test_the_prefix_cache_keeps_to_a_share_of_memory_that_one_prompt_may_exceed(
     engine = Engine(llama_build)
     for seed in range(10):
         cached(engine, random_tokens(40, seed))
-        assert engine.scheduler.load().slots_idle <= 100
+        assert engine.scheduler.stats().slots_cached <= 100
     assert [cached(engine, random_tokens(500)) for _ in range(2)] == [0, 499]
 
 
@@ -154,7 +154,7 @@ def test_a_reply_that_nobody_reads_is_preempted_and_goes_on_later(llama_build, a
     engine, prompts = Engine(llama_build, cache_slots=64), [random_tokens(40, seed) for seed in range(2)]
     left, pieces = begin(engine, prompts[0])
     next(pieces)
-    assert draw(engine, prompts[1]) == alone(prompts[1])
+    assert generate_ids(engine, prompts[1]) == alone(prompts[1])
     list(pieces)
     assert (left.token_ids, engine.scheduler.preemptions) == (alone(prompts[0]), 1)
 
@@ -178,9 +178,9 @@ def test_an_error_ends_only_the_request_that_caused_it(llama_build, alone, monke
 
 def test_slots_that_will_never_be_freed_are_an_error_and_no_wait(llama_build):
     engine = Engine(llama_build, cache_slots=64)
-    engine.scheduler.read(engine.scheduler.new_sequence(), random_tokens(60), wanted=0)
+    engine.scheduler.prefill(engine.scheduler.new_sequence(), random_tokens(60), num_logits=0)
     with pytest.raises(IngotError, match="64 slots are in use"):
-        draw(engine, [1] * 10)
+        generate_ids(engine, [1] * 10)
 
 
 def test_logits_are_the_same_beside_a_reply(llama_build):
@@ -213,5 +213,5 @@ def test_no_order_of_joining_pausing_and_leaving_changes_a_token(llama_build, al
         list(pieces)
         expected = alone(prompt, *settings[number], window)
         assert reply.token_ids == (expected[: len(reply.token_ids)] if number in closed else expected)
-    assert engine.scheduler.load()[:3] == (0, 0, 0)
-    assert len(draw(engine, [1] * 70, count=1)) == 1  # Every slot can be had again.
+    assert engine.scheduler.stats()[:3] == (0, 0, 0)
+    assert len(generate_ids(engine, [1] * 70, count=1)) == 1  # Every slot can be had again.

@@ -17,7 +17,7 @@ from runtime.scheduler.speculation.speculator import Speculator
 from runtime.system.hardware import DRIVERS
 from tests.conftest import EXACT, GREEDY, PARROT_TEXT, export, need_device, random_tokens
 from tests.support import tiny, tuning
-from tests.support.drafting import foresee, save_head
+from tests.support.drafting import oracle_drafts, save_head
 
 CHAIN = Speculation(method="ngram", total_token=5)
 WIDE = Speculation(method="eagle", total_token=70, depth=1, top_k=32)  # So wide that a random head is sometimes right.
@@ -39,7 +39,7 @@ def build(checkpoint, head):
 def begin(engine, speculation, prompt=PROMPT, sampling=GREEDY, count=30, tenant=None, **options):
     prompt, options = Prompt(prompt, engine.limits.sinks()), {"ignore_eos": True, "logprobs": 2} | options
     return engine.reply(
-        engine.roster.find(tenant), prompt, sampling, max_tokens=count, speculation=speculation, **options
+        engine.registry.find(tenant), prompt, sampling, max_tokens=count, speculation=speculation, **options
     )
 
 
@@ -49,7 +49,7 @@ def outcomes(*replies):
     for pieces in zip_longest(*(each.pieces() for each in replies)):
         for piece, reply, held in zip(pieces, replies, seen, strict=True):
             if piece is not None and len(reply.token_ids) > len(held):
-                held.append((reply.progress.score, reply.progress.held, reply.progress.evicted))
+                held.append((reply.progress.logprob, reply.progress.held, reply.progress.evicted))
     return [(held, reply.text, reply.finish_reason) for held, reply in zip(seen, replies, strict=True)]
 
 
@@ -66,7 +66,7 @@ def test_every_length_cap_with_good_and_bad_proposers(checkpoint, head, monkeypa
     for cap in range(1, 13):
         expected = outcomes(begin(plain, OFF, sampling=sampling, count=cap))
         for wrong in [(), (12, 13, 17), range(100)]:
-            foresee(monkeypatch, text, wrong=wrong)
+            oracle_drafts(monkeypatch, text, wrong=wrong)
             for way in WAYS:
                 if way is WIDE and wrong:  # It has no n-grams, so it would do the same again.
                     continue
@@ -75,36 +75,36 @@ def test_every_length_cap_with_good_and_bad_proposers(checkpoint, head, monkeypa
                 assert reply.steps == engine.scheduler.steps - before - 1
                 if way is CHAIN and len(wrong) != 3:
                     assert reply.steps == (cap - 1 if wrong else -(-(cap - 1) // 5))
-    assert engine.scheduler.load().slots_in_use == 0
+    assert engine.scheduler.stats().slots_in_use == 0
 
 
 @pytest.mark.parametrize("backend", DRIVERS)
 def test_a_tree_gives_plain_decodings_bits_on_each_backend(checkpoint, head, monkeypatch, backend):
     need_device(backend)
     engine = Engine(export(checkpoint("llama"), "--draft", head, "--backend", backend), window=16)
-    foresee(monkeypatch, answer(engine, sampling=SAMPLED), wrong=(15, 22))
+    oracle_drafts(monkeypatch, answer(engine, sampling=SAMPLED), wrong=(15, 22))
     expected = outcomes(begin(engine, OFF, sampling=SAMPLED))
     assert outcomes(*(begin(engine, way, sampling=SAMPLED) for way in WAYS)) == expected * len(WAYS)
-    assert engine.scheduler.accepted > 30
+    assert engine.scheduler.accepted_drafts > 30
 
 
 def test_a_stop_token_or_string_inside_a_draft(parrot_build, monkeypatch):
     engine, long = Engine(parrot_build), Speculation(method="ngram", total_token=40)
     prompt = engine.prompts.text("a:")
-    foresee(monkeypatch, answer(engine, prompt, count=40))
+    oracle_drafts(monkeypatch, answer(engine, prompt, count=40))
     for options, text in [({}, PARROT_TEXT), ({"stop": "<END>"}, "abc")]:
         reply, plain = (begin(engine, way, prompt, count=40, ignore_eos=False, **options) for way in (long, OFF))
         assert outcomes(reply) == outcomes(plain)
         assert (reply.text, reply.finish_reason, reply.steps, reply.token_ids) == (text, "stop", 1, plain.token_ids)
         assert "".join(reply.text[start:stop] for start, stop in reply.drafted_spans) == text[2:]
-    assert engine.scheduler.load().slots_in_use == 0
+    assert engine.scheduler.stats().slots_in_use == 0
 
 
 @pytest.mark.parametrize("window", [8, 11, 24])
 def test_after_evictions(build, monkeypatch, window):
     engine = Engine(build, window=window)
     for prompt in (PROMPT[:2], random_tokens(40, seed=1)):
-        foresee(monkeypatch, answer(engine, prompt, count=60), wrong=(9, 30, 31, 50, 77))
+        oracle_drafts(monkeypatch, answer(engine, prompt, count=60), wrong=(9, 30, 31, 50, 77))
         expected = outcomes(begin(engine, OFF, prompt, count=60))
         for way in [*WAYS, Speculation(method="ngram", total_token=30)]:
             assert outcomes(reply := begin(engine, way, prompt, count=60, reuse_prefix=False)) == expected
@@ -113,7 +113,7 @@ def test_after_evictions(build, monkeypatch, window):
 
 def test_with_a_models_own_sliding_window(checkpoint, monkeypatch):
     engine = Engine(export(checkpoint("mistral"), *EXACT))
-    foresee(monkeypatch, answer(engine), wrong=(20,))
+    oracle_drafts(monkeypatch, answer(engine), wrong=(20,))
     reply = begin(engine, Speculation(method="ngram", total_token=20))
     assert outcomes(reply) == outcomes(begin(engine, OFF))
     assert reply.steps < 8
@@ -131,11 +131,11 @@ def test_a_chat_goes_on_alike(build):
 def test_in_a_batch_and_in_a_cache_that_is_too_small(build, monkeypatch, slots):
     engine, prompts = Engine(build, cache_slots=slots), [PROMPT + random_tokens(n, seed=n) for n in range(5)]
     expected = [outcomes(begin(engine, OFF, each, SAMPLED))[0] for each in prompts]
-    foresee(monkeypatch, *(answer(engine, each, SAMPLED) for each in prompts), wrong=(18, 25))
+    oracle_drafts(monkeypatch, *(answer(engine, each, SAMPLED) for each in prompts), wrong=(18, 25))
     replies = [begin(engine, way, each, SAMPLED) for way, each in zip([*WAYS, OFF], prompts, strict=True)]
     assert outcomes(*replies) == expected
-    assert engine.scheduler.accepted
-    assert engine.scheduler.load().slots_in_use == 0
+    assert engine.scheduler.accepted_drafts
+    assert engine.scheduler.stats().slots_in_use == 0
 
 
 def test_tenants_share_the_head(checkpoint, head, tmp_path, monkeypatch):
@@ -144,10 +144,10 @@ def test_tenants_share_the_head(checkpoint, head, tmp_path, monkeypatch):
     engine = Engine(build, deltas={"own": tuning.save_delta(folder, finetune, tmp_path / "delta")})
     prompts = {"own": [*PROMPT, 420], None: PROMPT}
     expected = [outcomes(begin(engine, OFF, prompt, tenant=name))[0] for name, prompt in prompts.items()]
-    foresee(monkeypatch, *(answer(engine, prompt, tenant=name) for name, prompt in prompts.items()), wrong=(20,))
+    oracle_drafts(monkeypatch, *(answer(engine, prompt, tenant=name) for name, prompt in prompts.items()), wrong=(20,))
     for way in WAYS:
         assert outcomes(*(begin(engine, way, prompt, tenant=name) for name, prompt in prompts.items())) == expected
-    assert engine.scheduler.accepted > 60
+    assert engine.scheduler.accepted_drafts > 60
 
 
 def test_the_heads_cache_is_right_however_its_slots_came_to_be(build, monkeypatch):
@@ -165,7 +165,7 @@ def test_the_heads_cache_is_right_however_its_slots_came_to_be(build, monkeypatc
     prompt = random_tokens(300)
     text = answer(Engine(build), prompt)
     expected = first_logits(Engine(build), text)
-    foresee(monkeypatch, text, wrong=(310,))
+    oracle_drafts(monkeypatch, text, wrong=(310,))
     for way in [OFF, *WAYS]:
         engine = Engine(build, cache_slots=420)
         begin(engine, WIDE, random_tokens(340, seed=2)).finish()  # Leaves entries in slots that are used again.
@@ -210,18 +210,18 @@ def test_an_error_in_a_draft_token_is_not_the_replys(build, monkeypatch):
 
 
 def test_a_head_that_overflows_drafts_nothing(build, monkeypatch):
-    engine, forward = Engine(build), EagleHead.read
-    monkeypatch.setattr(EagleHead, "read", lambda *given: [np.full_like(each, np.nan) for each in forward(*given)])
+    engine, forward = Engine(build), EagleHead.forward
+    monkeypatch.setattr(EagleHead, "forward", lambda *given: [np.full_like(each, np.nan) for each in forward(*given)])
     assert outcomes(reply := begin(engine, WIDE)) == outcomes(begin(engine, OFF))
     assert reply.steps == 29
 
 
 def test_aborting_in_a_round_frees_its_slots(build, monkeypatch):
     engine = Engine(build)
-    foresee(monkeypatch, text := answer(engine))
+    oracle_drafts(monkeypatch, text := answer(engine))
     list(islice(pieces := begin(engine, CHAIN).pieces(), 4))
     pieces.close()
-    assert engine.scheduler.load()[:3] == (0, 0, 0)
+    assert engine.scheduler.stats()[:3] == (0, 0, 0)
     assert answer(engine) == text
 
 

@@ -7,8 +7,8 @@ import transformers
 
 from runtime import Engine, IngotError
 from runtime.system.hardware import DRIVERS
-from runtime.text.template import exchange, opening
-from tests.conftest import EXACT, GREEDY, draw, export, need_device, random_tokens
+from runtime.text.template import exchange, system_messages
+from tests.conftest import EXACT, GREEDY, export, generate_ids, need_device, random_tokens
 from tests.support import tiny
 from tests.support.tiny import continuation, kept
 
@@ -30,8 +30,8 @@ def test_logits_are_transformers_on_the_kept_tokens(one_layer, backend):
     expected = window_logits(model, tokens, 72)
     np.testing.assert_allclose(engine.logits(tokens), expected, rtol=0, atol=1e-4)
     sequence = engine.scheduler.new_sequence()
-    engine.scheduler.read(sequence, tokens[:66], wanted=0)
-    decoded = [engine.scheduler.read(sequence, [token], wanted=1)[0] for token in tokens[66:90]]
+    engine.scheduler.prefill(sequence, tokens[:66], num_logits=0)
+    decoded = [engine.scheduler.prefill(sequence, [token], num_logits=1)[0] for token in tokens[66:90]]
     np.testing.assert_allclose(decoded, expected[66:90], rtol=0, atol=1e-4)
     assert len(sequence.slots) == 72
 
@@ -50,7 +50,7 @@ def test_a_long_prompt_is_prefilled_and_what_it_drops_is_reported(one_layer, one
 
 
 def test_the_system_prompt_stays_with_the_sinks(one_layer, one_layer_build):
-    (model, folder), messages = one_layer, [*opening("The quick brown fox."), *exchange("hi " * 90)]
+    (model, folder), messages = one_layer, [*system_messages("The quick brown fox."), *exchange("hi " * 90)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
     reply = Engine(one_layer_build, window=64).chat(messages, GREEDY, max_tokens=20, ignore_eos=True).finish()
@@ -67,12 +67,12 @@ def test_a_window_that_is_not_reached_changes_no_bit(llama_build):
 def test_reuse_after_an_eviction_changes_no_token(llama_build, calls, back, prefilled):
     """Going back further than a token would leave a short window, so all but that prompt's sinks is recomputed."""
     engine, prompt = Engine(llama_build, window=32), random_tokens(50)
-    prompt += draw(engine, prompt)
+    prompt += generate_ids(engine, prompt)
     prompt = prompt[: len(prompt) - back] + [7] * (2 if not back else 3) + [8] * 3 * (back > 2)
     calls.clear()
-    reused = draw(engine, prompt)
+    reused = generate_ids(engine, prompt)
     assert calls[0] == prefilled
-    assert reused == draw(Engine(llama_build, window=32), prompt)
+    assert reused == generate_ids(Engine(llama_build, window=32), prompt)
 
 
 def test_a_model_with_a_shorter_window_of_its_own_keeps_to_that(checkpoint):
@@ -86,8 +86,8 @@ def test_a_model_with_a_shorter_window_of_its_own_keeps_to_that(checkpoint):
 
 def test_a_reply_outgrows_the_context_only_if_asked(llama_build):
     engine = Engine(llama_build, window=16, cache_slots=16)
-    assert len(draw(engine, random_tokens(600), count=None)) == 512
-    assert len(draw(engine, [5], count=700)) == 700
+    assert len(generate_ids(engine, random_tokens(600), count=None)) == 512
+    assert len(generate_ids(engine, [5], count=700)) == 700
 
 
 @pytest.mark.parametrize(
@@ -102,9 +102,9 @@ def test_a_reply_outgrows_the_context_only_if_asked(llama_build):
 )
 def test_bad_windows(llama_build, options, cause):
     with pytest.raises(IngotError, match=cause):
-        Engine(llama_build, **options).check_chat(opening("Be as brief as you can."))
+        Engine(llama_build, **options).check_chat(system_messages("Be as brief as you can."))
 
 
 def test_a_huge_system_prompt_is_refused_on_its_start(llama_build):
     with pytest.raises(IngotError, match=r"takes over \d{5,6} tokens, but a window of 64 can keep 48"):
-        Engine(llama_build, window=64).check_chat(opening("Be brief. " * 400_000))
+        Engine(llama_build, window=64).check_chat(system_messages("Be brief. " * 400_000))

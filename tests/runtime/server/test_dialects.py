@@ -3,7 +3,7 @@
 import pickle
 
 from runtime.cluster.replica import portable
-from runtime.scheduler.logprobs import Score, ScoreList
+from runtime.scheduler.logprobs import Logprob, LogprobList
 from runtime.server.protocol import Logprobs, TextDelta
 from tests.test_layout import imports
 
@@ -23,8 +23,8 @@ def test_a_dialect_knows_neither_the_engine_nor_the_cluster():
 
 
 def test_an_event_leaves_a_replica_with_only_its_own_tokens_bytes():
-    scores = ScoreList()
-    scores.append(Score(7, -0.5, [(9, -0.25), (7, -0.5)]))
+    scores = LogprobList()
+    scores.append(Logprob(7, -0.5, [(9, -0.25), (7, -0.5)]))
     event, _ = portable(TextDelta(0, "7", False, Logprobs(scores, lambda token: b"%d" % token)))
     received = pickle.loads(pickle.dumps(event))  # A lambda, like a vocabulary, could not be pickled.
     assert list(received.logprobs.scores) == list(scores)

@@ -82,7 +82,7 @@ CORPORA = {"a.txt": PROSE * 99, "a.jsonl": f"{CHAT}\n" * 99, "a.json": " [\n" + 
 def test_draft_training_reads_only_the_start_unless_its_run_was_begun_on_more(tmp_path, monkeypatch, name):
     (path := tmp_path / name).write_text(CORPORA[name], encoding="utf-8")
     whole = texts.read_training_text(path)
-    monkeypatch.setattr(texts, "MOST_CHARACTERS", 1000)
+    monkeypatch.setattr(texts, "MAX_CHARACTERS", 1000)
     start = texts.read_training_text(path)
     assert len(whole) // 4 < len(start) < len(whole) // 2
     assert start == whole[: len(start)]
@@ -93,7 +93,7 @@ def test_draft_training_reads_only_the_start_unless_its_run_was_begun_on_more(tm
 
 
 def test_a_fault_early_in_a_long_list_of_chats_is_not_taken_for_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(texts, "MOST_CHARACTERS", 1000)
+    monkeypatch.setattr(texts, "MAX_CHARACTERS", 1000)
     (path := tmp_path / "a.json").write_text(CORPORA["a.json"].replace(" , ", " ; ", 1))
     with pytest.raises(IngotError, match="not valid JSON after chat 1"):
         texts.read_training_text(path)

@@ -46,7 +46,7 @@ def test_only_the_template_writes_special_tokens(prompts, kind, first, second):
     )
     assert prompts.chat(exchange(first, second, second)) == [1, *user, 2, *reply, 2, *again, 2, *start]
     assert prompts.follow_up(second) == [2, *again, 2, *start]
-    assert 2 not in prompts.answer(second)
+    assert 2 not in prompts.assistant_turn(second)
 
 
 def test_a_tag_is_a_token_only_in_the_models_own_turn(prompts):

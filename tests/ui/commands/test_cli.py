@@ -11,7 +11,7 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 import pytest
 
 from runtime import Engine, Sampling
-from tests.conftest import INGOT, PARROT_TEXT, assert_refused, draw, export, random_tokens, run
+from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, generate_ids, random_tokens, run
 from tests.support import tiny
 from ui.cli import main
 
@@ -86,7 +86,7 @@ def test_generate_in_a_window_tells_what_it_dropped(llama_build):
     tokens = random_tokens(600)
     options = ["--token-ids", "--window=64", "--json", "--temperature=0", "--ignore-eos", "--max-tokens=20"]
     result = ingot("generate", llama_build, ",".join(map(str, tokens)), *options)
-    assert json.loads(result.stdout)["token_ids"] == draw(Engine(llama_build, window=64), tokens)
+    assert json.loads(result.stdout)["token_ids"] == generate_ids(Engine(llama_build, window=64), tokens)
     assert result.stderr.startswith("warning: The prompt has 600 tokens, and the window holds 64. It dropped 536")
 
 

@@ -95,7 +95,7 @@ def serve(chats):
 @pytest.fixture
 def stutter(monkeypatch):
     """While it is set, each reply repeats its first token slowly, so that a test has time to act."""
-    on, draw, first = threading.Event(), Sampler.draw, {}
+    on, draw, first = threading.Event(), Sampler.sample, {}
 
     def slow(sampler, logits):
         if not on.is_set():
@@ -103,6 +103,6 @@ def stutter(monkeypatch):
         time.sleep(0.1)
         return first.setdefault(sampler, draw(sampler, logits))
 
-    monkeypatch.setattr(Sampler, "draw", slow)
+    monkeypatch.setattr(Sampler, "sample", slow)
     on.set()
     return on

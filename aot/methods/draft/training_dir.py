@@ -28,7 +28,7 @@ def check_place(output: Path, force: bool) -> None:
 
 
 @contextmanager
-def workshop(output: Path, plan: dict[str, object], force: bool) -> Iterator[Path]:
+def training_dir(output: Path, plan: dict[str, object], force: bool) -> Iterator[Path]:
     """Yield a locked folder to work in. On success the head's files move up from it, and the rest is removed.
 
     `plan` is what a run must share with the one that it resumes.

@@ -26,7 +26,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         raise IngotError(f"Cannot write {path} ({first_line(error)}). Make room, and run the command again.") from error
 
 
-class Journal:
+class ResumeState:
     """A folder of named results. `check_inputs` is called before anything is saved, and raises if it must not be."""
 
     def __init__(self, folder: Path, check_inputs: Callable[[], None] = lambda: None) -> None:
@@ -45,7 +45,9 @@ class Journal:
             self.write(name, make())
         return self.read(name)
 
-    def walk(self, stage: str, label: str, layers: Sequence[int], start: Callable[[], Tensor], step: Step) -> Tensor:
+    def by_layer(
+        self, stage: str, label: str, layers: Sequence[int], start: Callable[[], Tensor], step: Step
+    ) -> Tensor:
         """Run `step` on the layers not yet done, and return the last states. Results are saved as `stage.number`."""
         saved = self.cached(stage, lambda: {"states": start(), "done": torch.tensor(0)})
         states, done = saved.pop("states"), int(saved["done"])

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint, Origin
-from aot.quant.formats import FORMATS, Coded, Format
+from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint, QuantInfo
+from aot.quant.formats import FORMATS, Format, QuantizedMatrix
 from runtime.format.layout import GROUP
 from runtime.system.files import BadFile
 
@@ -23,7 +23,7 @@ _PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # The nibble that holds each of a word's rows.
 
 
-class PackedCheckpoint(Checkpoint):
+class GptqAwqCheckpoint(Checkpoint):
     """A GPTQ or AWQ checkpoint. Each packed projection has a `weight`, as in a float checkpoint."""
 
     def __init__(self, files: dict[Path, list[str]], settings: dict[str, Any]) -> None:
@@ -36,9 +36,9 @@ class PackedCheckpoint(Checkpoint):
         for name, stem in self._stems.items():
             self._add_derived(name, *(stem + part for part in _PARTS))
             if f"{stem}bias" in self and not self._load(f"{stem}bias").any():  # AutoGPTQ gave every Linear one.
-                self.pass_over(f"{stem}bias")
+                self.mark_read(f"{stem}bias")
 
-    def _quant_info(self, name: str) -> Origin | None:
+    def _quant_info(self, name: str) -> QuantInfo | None:
         if name not in self._stems:
             return None
         bits, g_idx, *_ = self._checked(name)
@@ -47,7 +47,7 @@ class PackedCheckpoint(Checkpoint):
         form = FORMATS.get(f"int{bits}_zero{group_size}")
         order = tuple(g_idx.argsort(stable=True).tolist()) if form and (g_idx.diff() < 0).any() else None
         bits_per_weight = bits + (16 + bits) * len(sizes) / len(g_idx)
-        return Origin(f"{bits}-bit {'AWQ' if self._is_awq else 'GPTQ'}", bits_per_weight, form, order)
+        return QuantInfo(f"{bits}-bit {'AWQ' if self._is_awq else 'GPTQ'}", bits_per_weight, form, order)
 
     def _load(self, name: str) -> Tensor:
         if name not in self._stems:
@@ -55,12 +55,12 @@ class PackedCheckpoint(Checkpoint):
         codes, zeros, scales, g_idx = self._unpacked(name)
         return (codes - zeros.float()[:, g_idx]) * scales.float()[:, g_idx]
 
-    def _load_quantized(self, name: str, form: Format) -> Coded:
+    def _load_quantized(self, name: str, form: Format) -> QuantizedMatrix:
         codes, zeros, scales, g_idx = self._unpacked(name)
         g_idx, order = g_idx.sort(stable=True)
         groups = g_idx[:: form.inputs_per_scale]
         qparams = torch.stack([scales.half()[:, groups], zeros.half()[:, groups] + form.values[0]], 2).flatten(1)
-        return Coded((codes[:, order].short() + form.values[0]).to(form.dtype), qparams, form)
+        return QuantizedMatrix((codes[:, order].short() + form.values[0]).to(form.dtype), qparams, form)
 
     def _unpacked(self, name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return codes `[out, in]`, zeros and scales `[out, groups]`, and each input's group."""
@@ -72,14 +72,14 @@ class PackedCheckpoint(Checkpoint):
     def _checked(self, name: str) -> tuple[int, Tensor, Tensor, Tensor, Tensor]:
         """Return the bits, `g_idx` and the other parts. The shapes tell the bits, also where projections differ."""
         *names, listed = (self._stems[name] + part for part in _PARTS)
-        qweight, qzeros, scales = map(self.stored, names)
+        qweight, qzeros, scales = map(self.read_raw, names)
         are_words = qweight.dtype == qzeros.dtype == torch.int32 and scales.dtype in FLOAT_TYPES
         if are_words and all(each.ndim == 2 and each.numel() for each in (qweight, qzeros, scales)):
             groups, rows = scales.shape
             bits = 32 * qzeros.shape[1] // rows
             inputs = len(qweight) if self._is_awq else 32 * len(qweight) // (bits or 1)
             expected = (inputs, rows / 8) if self._is_awq else (inputs * bits / 32, rows)
-            g_idx = self.stored(listed).long() if listed in self else torch.arange(inputs) // -(-inputs // groups)
+            g_idx = self.read_raw(listed).long() if listed in self else torch.arange(inputs) // -(-inputs // groups)
             if (
                 bits in ((4,) if self._is_awq else (2, 3, 4, 8))
                 and (qweight.shape, qzeros.shape, g_idx.shape) == (expected, (groups, rows * bits / 32), (inputs,))

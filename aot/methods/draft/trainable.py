@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from aot.calibration.generation import Passage
+from aot.calibration.generation import RecordedPassage
 from aot.model.reference import ReferenceModel
 from runtime.format.layout import GROUP, round_up
 from runtime.format.spec import ModelSpec
 from runtime.format.stages import Attention, LayerSpec, Mlp
-from runtime.scheduler.kv_cache import common_length
+from runtime.scheduler.kv_cache import common_prefix_length
 
 ROPE_THETA = 10000.0
 _STATE_WEIGHT = 3.0
@@ -27,16 +27,16 @@ _PUBLISHED_FIELDS = (
 )
 
 
-class Learner:
+class TrainableHead:
     """A head that is being trained. Its `fc` reads standardized inputs, which `published` folds into the weights."""
 
-    def __init__(self, target: ModelSpec, embedding: Tensor, head: Tensor, passages: Sequence[Passage]) -> None:
+    def __init__(self, target: ModelSpec, embedding: Tensor, head: Tensor, passages: Sequence[RecordedPassage]) -> None:
         self._embedding, self._head = embedding, head
         self._generator = torch.Generator().manual_seed(0)
         self.spec = _head_spec(target)
         # The start that all passages share, such as a system prompt, is read but not learnt.
         first = passages[0].tokens.tolist()
-        self._start = min(common_length(first, each.tokens[:-3].tolist()) for each in passages) or 1
+        self._start = min(common_prefix_length(first, each.tokens[:-3].tolist()) for each in passages) or 1
         counts = np.bincount(np.concatenate([each.tokens for each in passages]), minlength=target.vocab_size)
         self.by_frequency = torch.from_numpy(np.argsort(-counts, kind="stable"))
         self.weights = self._fit_fc(passages) | self._fresh_layer()
@@ -50,7 +50,7 @@ class Learner:
             for name, each in self.weights.items()
         ]
 
-    def loss(self, passages: Sequence[Passage]) -> Tensor:
+    def loss(self, passages: Sequence[RecordedPassage]) -> Tensor:
         """Return EAGLE's loss, with more weight on the tokens. Passages are cut to the shortest.
 
         The whole vocabulary would be most of the work, and two distributions agree if they do on every sample of it.
@@ -70,7 +70,7 @@ class Learner:
         return wrong_tokens + _STATE_WEIGHT * functional.smooth_l1_loss(estimates, true)
 
     @torch.no_grad()
-    def acceptance(self, passages: Sequence[Passage], vocabulary: list[int]) -> tuple[float, float, int]:
+    def acceptance(self, passages: Sequence[RecordedPassage], vocabulary: list[int]) -> tuple[float, float, int]:
         """Return how often the draft token is the model's top one, from the model's state and from its own estimate.
 
         The third value is how many tokens that counts: those of the replies, where the model wrote any.
@@ -109,7 +109,7 @@ class Learner:
     def _joined(self, tokens: Tensor, states: Tensor) -> Tensor:
         return torch.cat([self._embedding[tokens].float(), states.float()], -1)
 
-    def _fit_fc(self, passages: Sequence[Passage]) -> dict[str, Tensor]:
+    def _fit_fc(self, passages: Sequence[RecordedPassage]) -> dict[str, Tensor]:
         """Fit `fc` by ridge regression. States vary 10,000 times more in some directions, which slows Adam."""
         hidden = self.spec.hidden_size
         gram, sums, count = torch.zeros(2 * hidden, 3 * hidden), torch.zeros(3 * hidden), 0

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from aot.methods.gptq.journal import Journal, Results
 from aot.methods.gptq.layers import LinearInputs, through_layer
 from aot.methods.gptq.rounding import Hessian
+from aot.methods.saving import Results, ResumeState
 from aot.model.forward import run_layer
 from aot.model.reference import ReferenceModel, Tensors
 from aot.quant.formats import Format
@@ -32,11 +32,11 @@ def relative_errors(matrix: Tensor, forms: Sequence[Format], costs: Tensor | Non
     rows = matrix[:: -(-len(matrix) // _SAMPLED_ROWS) | 1].float()  # An odd stride takes both gate and up rows.
     rows = padded(rows, len(rows), width)
     costs = padded(torch.ones(matrix.shape[1]) if costs is None else costs, width)
-    errors = ((quantize(rows, each, costs / costs.mean()).matrix() - rows).square() @ costs for each in forms)
+    errors = ((quantize(rows, each, costs / costs.mean()).dequantize() - rows).square() @ costs for each in forms)
     return torch.stack([each.sum() for each in errors]) / rows.square().sum().clamp(min=1e-30)
 
 
-def survey(spec: ModelSpec, tensors: Tensors, tokens: Tensor, choices: Choices, state: Journal) -> Results:
+def sensitivities(spec: ModelSpec, tensors: Tensors, tokens: Tensor, choices: Choices, state: ResumeState) -> Results:
     """Return, for each Linear, a KL for each of its choices."""
     layers = range(len(spec.layers))
     model = ReferenceModel(spec, tensors)
@@ -58,9 +58,9 @@ def survey(spec: ModelSpec, tensors: Tensors, tokens: Tensor, choices: Choices, 
         gradients, weights = _backward_layer(model, number, errors["inputs"], gradients)
         return gradients, {name: errors[name] * each for name, each in weights.items() if name in choices}
 
-    last = state.walk("errors", "Measuring errors", layers, lambda: model.embed(tokens)[None], forward)
+    last = state.by_layer("errors", "Measuring errors", layers, lambda: model.embed(tokens)[None], forward)
     head = state.cached("head", lambda: _backward_head(model, last[0, :_GRADIENT_PASSAGES], choices[head_name]))
-    first = state.walk("losses", "Weighing errors", layers[::-1], lambda: head["gradients"], backward)
+    first = state.by_layer("losses", "Weighing errors", layers[::-1], lambda: head["gradients"], backward)
     traced = tokens[:_GRADIENT_PASSAGES]
     weight = (first.square().mean(-1) * model.embed(traced).square().sum(-1)).sum()
     losses = {name: each for number in layers for name, each in state.read(f"losses.{number}").items()}

@@ -12,7 +12,7 @@ from torch import Tensor
 from aot.architectures.registry import read_spec
 from aot.catalog import find_row
 from aot.checkpoint.reader import Checkpoint
-from aot.checkpoint.source import Source
+from aot.checkpoint.source import CheckpointSource
 from runtime.format.builds import is_build
 from runtime.format.delta_check import sample_places
 from runtime.format.layout import EMBEDDING, HEAD
@@ -24,18 +24,18 @@ _HASHED_WEIGHTS = 4096  # Per matrix. Tuning moves nearly all weights, and readi
 _AT_ONCE = 2**22  # Weights of a table that are rounded together.
 
 
-class Opened:
+class SourceModel:
     """The checkpoint that a MODEL argument names. Its weights are fetched only once they are needed."""
 
     def __init__(self, model: str) -> None:
         if is_build(model):
             raise IngotError(f"{model} is a build, whose weights are packed. Name the model that it was built from.")
         self.row = find_row(model)
-        self._source = Source.open(self.row.hf_model_name)
+        self._source = CheckpointSource.open(self.row.hf_model_name)
         self.folder = self._source.folder
         self.spec = read_spec(self.folder, self._source.name)
         self.is_quantized = bool(self._source.quantized_as)
-        self.outline = Base(self.row.model, self.spec.to_config(), None, None)
+        self.config_only_base = Base(self.row.model, self.spec.to_config(), None, None)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -43,10 +43,10 @@ class Opened:
 
     @cached_property
     def base(self) -> Base:
-        return replace(self.outline, **fingerprints(self.checkpoint, self.spec))
+        return replace(self.config_only_base, **fingerprints(self.checkpoint, self.spec))
 
 
-def sample(embedding: Tensor, base_size: int) -> list[float]:
+def embedding_sample(embedding: Tensor, base_size: int) -> list[float]:
     return [float(f"{each:.3g}") for each in embedding[sample_places(base_size, len(embedding))].flatten().tolist()]
 
 
@@ -62,7 +62,7 @@ def fingerprints(checkpoint: Checkpoint | None, spec: ModelSpec) -> dict[str, An
     return {
         "fingerprint": _digest(each.flatten()[:_HASHED_WEIGHTS] for each in chain([embedding], projections)),
         "tables_fingerprint": _digest(chain(tables, vectors)),
-        "sample": sample(embedding, spec.vocab_size),
+        "sample": embedding_sample(embedding, spec.vocab_size),
     }
 
 
