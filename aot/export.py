@@ -1,4 +1,4 @@
-"""Compile a Llama, Mistral, Mixtral or Qwen model to a build. The last line of stdout is the build's folder."""
+"""Compile a language model to a build. The last line of stdout is the build's folder."""
 
 import argparse
 import os

@@ -31,8 +31,8 @@ def _given(model: Path, widths: list[list[int]]) -> float:
     return _kl(model, f"--expert-allocation={folder / ALLOCATION_FILE}")
 
 
-def _drawn(draw: random.Random, choices: list[int], experts: int, total: int) -> list[int]:
-    while sum(widths := draw.choices(choices, k=experts)) != total:
+def _drawn(rng: random.Random, choices: list[int], experts: int, total: int) -> list[int]:
+    while sum(widths := rng.choices(choices, k=experts)) != total:
         pass
     return widths
 
@@ -46,13 +46,13 @@ def main() -> None:
     print("| Bits | Model | `error` | `mcmoe` | Uniform | Random: mean | best |", "| --- " * 7 + "|", sep="\n")
     with report_errors():
         for bits, model in ((bits, model.resolve()) for bits in options.bits for model in options.models):
-            spec, draw = SourceModel(str(model)).spec, random.Random(0)
+            spec, rng = SourceModel(str(model)).spec, random.Random(0)
             assert spec.moe
             layers, shape = spec.layers, (spec.moe.num_experts, int(bits * spec.moe.num_experts))
             kls = [_kl(model, f"--expert-bits={bits}", f"--expert-rule={each}") for each in ("error", "mcmoe")]
             nearest = [each for each in WIDTHS if abs(each - bits) < 1]
-            kls.append(_given(model, [_drawn(draw, nearest, *shape) for _ in layers]))
-            drawn = [_given(model, [_drawn(draw, [*WIDTHS], *shape) for _ in layers]) for _ in range(options.draws)]
+            kls.append(_given(model, [_drawn(rng, nearest, *shape) for _ in layers]))
+            drawn = [_given(model, [_drawn(rng, [*WIDTHS], *shape) for _ in layers]) for _ in range(options.draws)]
             cells = " | ".join(f"{each:.4f}" for each in (*kls, mean(drawn), min(drawn)))
             print(f"| {bits:g} | {model.name} | {cells} |", flush=True)
 

@@ -15,7 +15,7 @@ from benchmarks.rounds import Speeds, interleave, ratio
 from benchmarks.shapes import SHAPES, random_build
 from runtime import Engine, IngotError, Sampling
 from runtime.bench.speed import measure, random_prompt
-from runtime.format.batch import Batch, Run
+from runtime.format.batch import Batch, Chunk
 from runtime.system import hardware
 from runtime.system.errors import report_errors
 
@@ -43,8 +43,8 @@ def transformers_peer(shape: str) -> Callable[[], Speeds]:
 
 
 def step_milliseconds(engine: Engine, rows: int) -> float:
-    """With logits for each row, as when guesses are checked."""
-    batch, marks = Batch.causal([Run([5] * rows, range(PROMPT_TOKENS + rows), rows)]), [time.perf_counter()]
+    """With logits for each row, as when draft tokens are verified."""
+    batch, marks = Batch.causal([Chunk([5] * rows, range(PROMPT_TOKENS + rows), rows)]), [time.perf_counter()]
     for _ in range(9):
         engine.step(batch)
         marks.append(time.perf_counter())

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from aot.cache.store import artifacts_folder
 from runtime.format.builds import export
-from runtime.format.delta import TENSORS_FILE, Description
+from runtime.format.delta import TENSORS_FILE, DeltaMetadata
 from runtime.format.layout import EMBEDDING, GROUP, HEAD
 from runtime.format.manifest import Base
 
@@ -73,5 +73,5 @@ def random_delta(base: Base, folder: Path, only_signs: bool = False) -> Path:
         tensors = {name: each for name, each in tensors.items() if name.endswith((".mask", ".coeff"))}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / TENSORS_FILE)
-    Description().save(folder)
+    DeltaMetadata().save(folder)
     return folder

@@ -13,7 +13,7 @@ from benchmarks.rounds import in_step, ratio
 from benchmarks.shapes import SHAPES, config_folder
 from runtime import Engine, IngotError, Sampling
 from runtime.bench.speed import reply_to_time, speeds
-from runtime.format.batch import Batch, Run
+from runtime.format.batch import Batch, Chunk
 from runtime.format.builds import QUANTIZATIONS, export
 from runtime.system.errors import report_errors
 
@@ -41,7 +41,7 @@ def builds(model: Path, quantization: str) -> dict[str, Path]:
 
 def shared_steps(dense: Engine, sparse: Engine, tokens: int, rounds: int) -> str:
     """The sparse build's speed over the dense one's, in a step of several generated tokens."""
-    batch, seconds = Batch.causal([Run([5] * tokens, range(tokens), tokens, generated=tokens)]), list[float]()
+    batch, seconds = Batch.causal([Chunk([5] * tokens, range(tokens), tokens, generated=tokens)]), list[float]()
     for engine in [dense, sparse] * rounds:
         seconds.append(timeit(partial(engine.step, batch), number=1))
     return ratio(seconds[::2], seconds[1::2])

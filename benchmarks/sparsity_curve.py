@@ -63,7 +63,7 @@ def predictions(engine: Engine, chats: list[tuple[list[int], int]]) -> Tensor:
 def measure(model: str, questions: list[str]) -> dict[str, list[Point]]:
     options = [[_PLAIN], *([_PLAIN, f"--thresholds={each}"] for each in calibrated(model))]
     builds = {
-        name: [export(model, [f"--quantization={form}", *each]) for each in options] for name, form in FORMATS.items()
+        name: [export(model, [f"--quantization={fmt}", *each]) for each in options] for name, fmt in FORMATS.items()
     }
     reference = Engine(builds["f16"][0])
     replies = [reference.chat(exchange(each), _GREEDY, max_tokens=_NEW_TOKENS).finish() for each in questions]

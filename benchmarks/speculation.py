@@ -39,7 +39,7 @@ EDITS = [
     f"Copy this letter exactly, but replace Monday with Friday.\n\n{_LETTER}",
 ]
 _WHOLE_EDIT = 256  # Tokens.
-_HOT = 1.5  # At this temperature hardly a guess is right.
+_HOT = 1.5  # At this temperature hardly a draft token is accepted.
 
 
 @dataclass

@@ -40,9 +40,9 @@ def together(engine: Engine, tenants: Sequence[str]) -> Speeds:
     ]
     marks = []
     for _ in zip_longest(*(each.pieces() for each in replies)):
-        drawn = [len(each.request.tokens) - PROMPT_TOKENS for each in replies]
-        if min(drawn) and max(drawn) <= NEW_TOKENS:
-            marks.append((time.perf_counter(), sum(drawn)))
+        sampled = [len(each.request.tokens) - PROMPT_TOKENS for each in replies]
+        if min(sampled) and max(sampled) <= NEW_TOKENS:
+            marks.append((time.perf_counter(), sum(sampled)))
     (start, first), (end, last) = marks[0], marks[-1]
     return PROMPT_TOKENS * len(tenants) / (start - began), (last - first) / (end - start)
 

@@ -23,13 +23,13 @@ from runtime.format.manifest import MIXED
 from runtime.system.errors import report_errors
 
 
-def uniform_build(model: Path, form: str, target: str | None) -> Path:
+def uniform_build(model: Path, fmt: str, target: str | None) -> Path:
     """No option asks for one format throughout, so the plan is put in its place. Each format has a cache of its own."""
     request = ExportRequest(
-        Row(str(model)), choose_target("cpu", target)[0], MIXED, "f16", True, scratch_folder() / form
+        Row(str(model)), choose_target("cpu", target)[0], MIXED, "f16", True, scratch_folder() / fmt
     )
     names = [name for name in new_model(request, read_spec(model)).matrices if name.startswith("layers.")]
-    with patch.object(pipeline, "make_plan", return_value=BuildPlan(dict.fromkeys(names, Storage(form)))):
+    with patch.object(pipeline, "make_plan", return_value=BuildPlan(dict.fromkeys(names, Storage(fmt)))):
         return export(request)
 
 

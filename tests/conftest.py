@@ -161,10 +161,10 @@ def chats(tmp_path, monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """How many tokens each call of the step read. Nothing is guessed, as that would follow the timings."""
+    """How many tokens each call of the step read. Nothing is drafted, as that would follow the timings."""
     monkeypatch.setattr(Speculator, "propose", lambda *_: {})
     sizes, call = [], Step.__call__
-    monkeypatch.setattr(Step, "__call__", lambda step, batch: sizes.append(len(batch.table)) or call(step, batch))
+    monkeypatch.setattr(Step, "__call__", lambda step, batch: sizes.append(len(batch.metadata)) or call(step, batch))
     return sizes
 
 

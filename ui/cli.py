@@ -1,4 +1,4 @@
-"""Run a Llama, Mistral, Mixtral or Qwen model, compiling it first if it is not in the cache."""
+"""Run a language model, compiling it first if it is not in the cache."""
 
 from __future__ import annotations
 

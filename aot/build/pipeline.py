@@ -75,7 +75,7 @@ def build(
         (folder / manifest.THRESHOLDS_FILE).write_text(thresholds.text, encoding="utf-8")
     if pruning := request.pruning:
         (folder / manifest.PRUNING_FILE).write_text(pruning.text, encoding="utf-8")
-    if model.has_tally:
+    if model.has_stats:
         rules = (request.rules(spec), pruning.rules if pruning else ())
         write_rules(model, *rules, weights_file, folder / manifest.RULES_FILE)
     if tokenizer:
@@ -106,7 +106,7 @@ def build(
         bits=request.bits,
         bits_per_weight=round(model.bits_per_weight, 4),
         imported=imported,
-        formats={name: each.form.name for name, each in model.matrices.items() if name in plan},
+        formats={name: each.fmt.name for name, each in model.matrices.items() if name in plan},
         expert_bits=request.expert_bits,
         expert_allocation=request.expert_allocation and Path(request.expert_allocation).name,
         expert_rule=request.expert_rule,
@@ -215,5 +215,5 @@ def _weights(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, 
 
 def _weights_entry(request: ExportRequest, sources: list[CheckpointSource], layout: object) -> Path:
     identities = None if request.random_weights else [each.identity for each in sources]
-    form = weight_format(request.quantization, request.precision)
-    return request.artifacts / "weights" / keys.key(identities, form, layout, keys.code_version(*_WEIGHTS_CODE))
+    fmt = weight_format(request.quantization, request.precision)
+    return request.artifacts / "weights" / keys.key(identities, fmt, layout, keys.code_version(*_WEIGHTS_CODE))

@@ -70,15 +70,15 @@ def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> 
     """Print each format's share of the weights. If each expert has one width, print and save a picture of those."""
     counts = Counter[str]()
     for each in model.matrices.values():
-        counts[each.form.name] += each.weight_count
+        counts[each.fmt.name] += each.weight_count
     shares = ", ".join(f"{count / counts.total():.0%} {name}" for name, count in counts.most_common())
     say(f"The weights are {shares}: {model.bits_per_weight:.2f} bits each in all.")
     stacks = [linear.experts for linear in model.linears.values() if linear.experts]
-    if any(each.form.bits < 4 <= each.stored_form.bits for experts in stacks for each in experts):
+    if any(each.fmt.bits < 4 <= each.stored_fmt.bits for experts in stacks for each in experts):
         say(
             "warning: thresholds widen experts to 5 bits a weight, and then gain no speed. Try --prune-experts instead."
         )
-    widths = [[each.form.bits for each in experts] for experts in stacks]
+    widths = [[each.fmt.bits for each in experts] for experts in stacks]
     if widths and widths[::2] == widths[1::2]:  # Each layer has two stacks.
         picture.save(widths[::2], calibration.statistics(model.spec) if calibration else [], folder)
         say(picture.as_text(widths[::2], sys.stderr.isatty()))

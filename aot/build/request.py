@@ -77,7 +77,8 @@ class ExportRequest:
         states = [_state(Path(each)) for each in inputs if each and Path(each).is_absolute()]
         name = re.sub(r"[^\w.-]+", "_", Path(self.row.hf_model_name).name[:80], flags=re.ASCII)
         weights = weight_format(self.quantization, self.precision)
-        return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{keys.key(options, states, keys.builder_version())}"
+        key = keys.key(options, states, keys.builder_version())
+        return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{key}"
 
 
 def _state(path: Path) -> object:

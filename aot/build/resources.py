@@ -9,7 +9,7 @@ from aot.checkpoint.source import CheckpointSource
 from aot.model.decoder import Decoder
 from aot.progress import readable_size, say
 from aot.targets import Target
-from runtime.format.layout import GROUP, STRIP
+from runtime.format.layout import BLOCK_ROWS, GROUP
 from runtime.system import hardware
 from runtime.system.errors import IngotError
 
@@ -42,7 +42,7 @@ def check_disk(model: Decoder, folder: Path, source: CheckpointSource | None, co
         )
     if source and source.revision:
         blocks = (math.prod(each.blocks) for each in model.matrices.values())
-        download = 2 * STRIP * GROUP * sum(blocks) - sum(path.stat().st_size for path in source.folder.iterdir())
+        download = 2 * BLOCK_ROWS * GROUP * sum(blocks) - sum(path.stat().st_size for path in source.folder.iterdir())
         is_same_disk = folder.stat().st_dev == source.folder.stat().st_dev
         left = shutil.disk_usage(source.folder).free - (needed if is_same_disk else 0)
         if download > left:

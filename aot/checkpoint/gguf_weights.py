@@ -59,8 +59,8 @@ class GgufCheckpoint(Checkpoint):
             return None
         kind = self._tensors[name].tensor_type
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        form = FORMATS[_KEPT_TYPES[kind.name][0]] if kind.name in _KEPT_TYPES else None
-        return QuantInfo(kind.name, 8 * block_bytes / block_size, form)
+        fmt = FORMATS[_KEPT_TYPES[kind.name][0]] if kind.name in _KEPT_TYPES else None
+        return QuantInfo(kind.name, 8 * block_bytes / block_size, fmt)
 
     def _add_view(self, name: str, whole: str, index: Any) -> None:
         """Slice the mapped file, so that the whole tensor is not dequantized again for each part."""
@@ -76,7 +76,7 @@ class GgufCheckpoint(Checkpoint):
         except NotImplementedError:
             raise BadFile(f"{self._file.path} has {kind.name} weights. Use a file such as its Q4_K_M.") from None
 
-    def _load_quantized(self, name: str, form: Format) -> QuantizedMatrix:
+    def _load_quantized(self, name: str, fmt: Format) -> QuantizedMatrix:
         kind, rows = self._tensors[name].tensor_type, self._rows(name)
         header = np.frombuffer(_KEPT_TYPES[kind.name][1], np.uint8)
         codes, scales = [], []
@@ -85,12 +85,12 @@ class GgufCheckpoint(Checkpoint):
             scales.append(torch.from_numpy(_scales(blocks[:, : len(header)].copy(), kind.name)).half())
             blocks[:, : len(header)] = header
             levels = torch.from_numpy(gguf.dequantize(chunk, kind))
-            if not form.is_uniform:
-                levels = torch.bucketize(levels, torch.tensor(form.levels))
-            elif form.levels:
-                levels = levels - form.levels[0]
-            codes.append(levels.to(form.dtype))
-        return QuantizedMatrix(torch.cat(codes), torch.cat(scales).view(len(rows), -1), form)
+            if not fmt.is_uniform:
+                levels = torch.bucketize(levels, torch.tensor(fmt.levels))
+            elif fmt.levels:
+                levels = levels - fmt.levels[0]
+            codes.append(levels.to(fmt.dtype))
+        return QuantizedMatrix(torch.cat(codes), torch.cat(scales).view(len(rows), -1), fmt)
 
     def _rows(self, name: str) -> np.ndarray:
         """Copy a tensor's rows, undoing the permutation of Q and K that llama.cpp makes for its interleaved RoPE."""

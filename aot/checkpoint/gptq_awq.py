@@ -44,10 +44,10 @@ class GptqAwqCheckpoint(Checkpoint):
         bits, g_idx, *_ = self._checked(name)
         sizes = g_idx.bincount()
         group_size = math.gcd(4 * GROUP, *sizes.tolist())
-        form = FORMATS.get(f"int{bits}_zero{group_size}")
-        order = tuple(g_idx.argsort(stable=True).tolist()) if form and (g_idx.diff() < 0).any() else None
+        fmt = FORMATS.get(f"int{bits}_zero{group_size}")
+        order = tuple(g_idx.argsort(stable=True).tolist()) if fmt and (g_idx.diff() < 0).any() else None
         bits_per_weight = bits + (16 + bits) * len(sizes) / len(g_idx)
-        return QuantInfo(f"{bits}-bit {'AWQ' if self._is_awq else 'GPTQ'}", bits_per_weight, form, order)
+        return QuantInfo(f"{bits}-bit {'AWQ' if self._is_awq else 'GPTQ'}", bits_per_weight, fmt, order)
 
     def _load(self, name: str) -> Tensor:
         if name not in self._stems:
@@ -55,12 +55,12 @@ class GptqAwqCheckpoint(Checkpoint):
         codes, zeros, scales, g_idx = self._unpacked(name)
         return (codes - zeros.float()[:, g_idx]) * scales.float()[:, g_idx]
 
-    def _load_quantized(self, name: str, form: Format) -> QuantizedMatrix:
+    def _load_quantized(self, name: str, fmt: Format) -> QuantizedMatrix:
         codes, zeros, scales, g_idx = self._unpacked(name)
         g_idx, order = g_idx.sort(stable=True)
-        groups = g_idx[:: form.inputs_per_scale]
-        qparams = torch.stack([scales.half()[:, groups], zeros.half()[:, groups] + form.values[0]], 2).flatten(1)
-        return QuantizedMatrix((codes[:, order].short() + form.values[0]).to(form.dtype), qparams, form)
+        groups = g_idx[:: fmt.inputs_per_scale]
+        qparams = torch.stack([scales.half()[:, groups], zeros.half()[:, groups] + fmt.values[0]], 2).flatten(1)
+        return QuantizedMatrix((codes[:, order].short() + fmt.values[0]).to(fmt.dtype), qparams, fmt)
 
     def _unpacked(self, name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return codes `[out, in]`, zeros and scales `[out, groups]`, and each input's group."""

@@ -75,12 +75,12 @@ class McMoeCheckpoint(Checkpoint):
         groups = packed.codes().view(len(packed.scales), -1)
         return (groups - packed.zeros.float()).mul_(packed.scales.float()).view(packed.shape)
 
-    def _load_quantized(self, name: str, form: Format) -> QuantizedMatrix:
+    def _load_quantized(self, name: str, fmt: Format) -> QuantizedMatrix:
         packed = self._tensors[name]
         assert isinstance(packed, _HqqMatrix)
-        qparams = torch.cat([packed.scales, packed.zeros.float() + form.values[0]], 1).half()
-        qparams = qparams.repeat_interleave(packed.words.shape[1] // form.inputs_per_scale, 0).view(packed.shape[0], -1)
-        return QuantizedMatrix((packed.codes().short() + form.values[0]).to(form.dtype), qparams, form)
+        qparams = torch.cat([packed.scales, packed.zeros.float() + fmt.values[0]], 1).half()
+        qparams = qparams.repeat_interleave(packed.words.shape[1] // fmt.inputs_per_scale, 0).view(packed.shape[0], -1)
+        return QuantizedMatrix((packed.codes().short() + fmt.values[0]).to(fmt.dtype), qparams, fmt)
 
     def _checked(self, module: str, words: Any, meta: Any) -> _HqqMatrix:
         with suppress(LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError):

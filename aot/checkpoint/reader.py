@@ -24,7 +24,7 @@ class QuantInfo(NamedTuple):
 
     label: str
     bits: float  # Per weight, with its scales.
-    form: Format | None  # Our format for these codes, if one can represent them.
+    fmt: Format | None  # Our format for these codes, if one can represent them.
     order: tuple[int, ...] | None = None  # The permutation of the inputs which that needs, for GPTQ's act-order.
 
 
@@ -74,11 +74,11 @@ class Checkpoint:
         """Return how a matrix is quantized, or None if it is stored as floats."""
         return self._quant_info(self._views[name][0] if name in self._views else name)
 
-    def read_quantized(self, name: str, form: Format, *shape: int) -> QuantizedMatrix:
+    def read_quantized(self, name: str, fmt: Format, *shape: int) -> QuantizedMatrix:
         """Return a matrix's codes, in the format and the order of inputs that `quant_info` gives."""
         self.mark_read(name)
         whole, rows = self._views.get(name, (name, slice(None)))
-        matrix = self._load_quantized(whole, form).rows(rows)
+        matrix = self._load_quantized(whole, fmt).rows(rows)
         if matrix.codes.shape != shape:
             self.read(name, *shape)  # This raises the error.
         return matrix
@@ -136,7 +136,7 @@ class Checkpoint:
     def _quant_info(self, name: str) -> QuantInfo | None:
         return None
 
-    def _load_quantized(self, name: str, form: Format) -> QuantizedMatrix:
+    def _load_quantized(self, name: str, fmt: Format) -> QuantizedMatrix:
         raise NotImplementedError
 
     def _load(self, name: str) -> Tensor:

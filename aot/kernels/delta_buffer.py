@@ -44,7 +44,7 @@ class DeltaBufferView:
     def heads(self, token: Value, base: Matrix, row_blocks: int) -> list[tuple[Value, Matrix]]:
         """Return the base's head and the tenant's, each after the number of its row blocks that this token reads."""
         (is_base, _), (_, tenant) = self.matrices(token, Field.HEAD, base)
-        return [(is_base * row_blocks, base), (self.field(token, Field.HEAD_STRIPS), tenant)]
+        return [(is_base * row_blocks, base), (self.field(token, Field.HEAD_BLOCKS), tenant)]
 
     @classmethod
     def beside(cls, kernel: Kernel, tokens: Dim, base: Matrix) -> "DeltaBufferView":

@@ -11,7 +11,7 @@ from aot.kernels.matmul import choose, read_word, weights_of
 from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import Buffer, Value
 from aot.quant.formats import Format
-from runtime.format.layout import GROUP, STRIP, Field
+from runtime.format.layout import BLOCK_ROWS, GROUP, Field
 from runtime.format.manifest import Column
 
 
@@ -21,7 +21,7 @@ def embed(kernel: Kernel, fmt: Format, tokens: Dim, blocks: tuple[int, ...], has
     width = groups * GROUP
     metadata = kernel.input("i32", tokens, len(Column))
     weight = kernel.input("i8" if fmt.quantized else fmt.name, row_blocks, groups, *fmt.block_shape)
-    scales = kernel.input("f16", row_blocks, fmt.scale_rows(groups), STRIP) if fmt.quantized else None
+    scales = kernel.input("f16", row_blocks, fmt.scale_rows(groups), BLOCK_ROWS) if fmt.quantized else None
     x = kernel.output("f32", tokens, width)
     token = kernel.workgroup_per_row(tokens)
     row = metadata.load(token * len(Column) + Column.TOKEN).to("index")
@@ -31,12 +31,14 @@ def embed(kernel: Kernel, fmt: Format, tokens: Dim, blocks: tuple[int, ...], has
         matrices = DeltaBufferView.beside(kernel, tokens, base).matrices(token, Field.EMBEDDING, base)
     for is_read, (weight, scales) in matrices:
         with kernel.spread(is_read * width) as column:
-            block = row // STRIP * groups + column.index // GROUP
+            block = row // BLOCK_ROWS * groups + column.index // GROUP
             within = column.index % GROUP
-            value = _level(weight.after(block * math.prod(fmt.block_shape)), fmt, row % STRIP, within)
+            value = _level(weight.after(block * math.prod(fmt.block_shape)), fmt, row % BLOCK_ROWS, within)
             if scales:
                 first = block // fmt.groups_per_scale * fmt.num_qparams
-                numbers = [scales.load((first + i) * STRIP + row % STRIP).to("f32") for i in range(fmt.num_qparams)]
+                numbers = [
+                    scales.load((first + i) * BLOCK_ROWS + row % BLOCK_ROWS).to("f32") for i in range(fmt.num_qparams)
+                ]
                 value = weights_of(value, numbers, fmt)
             x.store(token * width + column.index, value)
     return kernel.finish("embed")
@@ -46,7 +48,7 @@ def _level(block: Buffer, fmt: Format, row: Value, column: Value) -> Value:
     run = fmt.block_shape[2]
 
     def load(vector: Value) -> Value:
-        return block.load((vector * STRIP + row) * run + column % run)
+        return block.load((vector * BLOCK_ROWS + row) * run + column % run)
 
     if not fmt.levels:
         return load(column // run).to("f32")
@@ -61,7 +63,7 @@ def tenant_qk_norm(kernel: Kernel, tokens: Dim, dim: int) -> Function:
     out = kernel.output("f32", tokens, 2, dim)
     token = kernel.workgroup_per_row(tokens)
     with kernel.spread(2 * dim) as column:
-        out.store(token * (2 * dim) + column.index, deltas.load(token, Field.HEAD_GAINS, norm_weight, column.index))
+        out.store(token * (2 * dim) + column.index, deltas.load(token, Field.QK_NORM_WEIGHT, norm_weight, column.index))
     return kernel.finish("own_head_gains")
 
 

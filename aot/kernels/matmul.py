@@ -8,7 +8,7 @@ from aot.kernels.delta_buffer import Matrix
 from aot.kernels.dispatch import Dim, Kernel
 from aot.kernels.vectors import Buffer, Value, total
 from aot.quant.formats import BitField, Format, ZeroKind, low_bits_mask
-from runtime.format.layout import STRIP, head_strips
+from runtime.format.layout import BLOCK_ROWS, head_blocks
 
 
 class MatmulSpec(NamedTuple):
@@ -33,7 +33,7 @@ class MatmulSpec(NamedTuple):
 
     @property
     def out_row_blocks(self) -> int:
-        return head_strips(self.row_blocks) if self.tenant_head else self.row_blocks
+        return head_blocks(self.row_blocks) if self.tenant_head else self.row_blocks
 
     def declare_matrix(self, kernel: Kernel, lanes: int = 0) -> Matrix:
         """Declare the weight and any scales. With `lanes`, they are loaded as vectors, and codes as i32."""
@@ -41,12 +41,12 @@ class MatmulSpec(NamedTuple):
         if not self.fmt.quantized:
             return kernel.input(self.fmt.name, *shape, unit=(self.fmt.name, lanes)), None
         weight = kernel.input("i8", *shape, unit=("i32", lanes) if lanes else None)
-        shape = ("numbers",) if self.experts else (self.row_blocks, self.fmt.scale_rows(self.groups), STRIP)
+        shape = ("numbers",) if self.experts else (self.row_blocks, self.fmt.scale_rows(self.groups), BLOCK_ROWS)
         return weight, kernel.input("f16", *shape, unit=("f16", lanes))
 
     def declare_epilogue(self, kernel: Kernel) -> tuple[Buffer | None, Buffer | None, Buffer]:
         """Declare the bias, the residual and the result."""
-        rows = self.out_row_blocks * STRIP
+        rows = self.out_row_blocks * BLOCK_ROWS
         bias = kernel.input("f32", rows) if self.bias else None
         residual = kernel.input("f32", self.tokens, rows) if self.residual else None
         return bias, residual, kernel.output("f32", self.tokens, rows // 2 if self.gated else rows)

@@ -6,7 +6,7 @@ from operator import and_
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.vectors import Buffer, Value, total
 from runtime.format.layout import GROUP, round_up
-from runtime.format.sparsity import MAY_SKIP, SKIPPED, TALLY_WIDTH
+from runtime.format.sparsity import MAY_SKIP, SKIPPED, STATS_WIDTH
 
 
 def select_experts(kernel: Kernel, tokens: Dim, count: int, top_k: int, width: int | None) -> Function:
@@ -49,7 +49,7 @@ def _skip_threshold(kernel: Kernel, tokens: Dim, token: Value, width: int) -> Va
     """Return the share of the first expert's weight that another needs. It is 0 for a protected token."""
     x = kernel.input("f32", tokens, width).after(token * width)
     rule = kernel.input("f32", 2)
-    may_skip = kernel.input("f32", tokens, TALLY_WIDTH).load(token * TALLY_WIDTH + MAY_SKIP).is_not_zero()
+    may_skip = kernel.input("f32", tokens, STATS_WIDTH).load(token * STATS_WIDTH + MAY_SKIP).is_not_zero()
     size = kernel.reduce(x, width, lambda value, partial_sum: partial_sum + value.apply("math.absf"))
     return (may_skip & size.below(rule.load(1))).select(rule.load(0), 0)
 
@@ -104,15 +104,15 @@ def combine(kernel: Kernel, tokens: Dim, rows: Dim, top_k: int, width: int) -> F
 
 def merge_stats(kernel: Kernel, tokens: Dim, rows: Dim, count: int, top_k: int) -> Function:
     """`(stats, each row's, places, choices) -> stats`, with what the token's rows added, and its skipped experts."""
-    stats, row_stats = kernel.input("f32", tokens, TALLY_WIDTH), kernel.input("f32", rows, TALLY_WIDTH)
+    stats, row_stats = kernel.input("f32", tokens, STATS_WIDTH), kernel.input("f32", rows, STATS_WIDTH)
     places, choices = kernel.input("i32", tokens, top_k), kernel.input("i32", tokens, top_k)
-    out = kernel.output("f32", tokens, TALLY_WIDTH)
+    out = kernel.output("f32", tokens, STATS_WIDTH)
     token = kernel.workgroup_per_row(tokens)
-    with kernel.spread(TALLY_WIDTH) as column:
-        at = token * TALLY_WIDTH + column.index
+    with kernel.spread(STATS_WIDTH) as column:
+        at = token * STATS_WIDTH + column.index
         value = before = stats.load(at)
         for choice in (token * top_k + i for i in range(top_k)):
-            added = row_stats.load(places.load(choice).to("index") * TALLY_WIDTH + column.index) - before
+            added = row_stats.load(places.load(choice).to("index") * STATS_WIDTH + column.index) - before
             skipped = column.index.equals(SKIPPED).select(before.like(1), 0)
             value += choices.load(choice).below(count).select(added, skipped)
         out.store(at, value)

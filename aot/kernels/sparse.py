@@ -8,8 +8,8 @@ from aot.kernels.matmul import swiglu
 from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import Buffer, Index, Value, joined, total
 from aot.quant.panels import Panels
-from runtime.format.layout import STRIP
-from runtime.format.sparsity import IS_SPARSE, TALLY_WIDTH
+from runtime.format.layout import BLOCK_ROWS
+from runtime.format.sparsity import IS_SPARSE, STATS_WIDTH
 
 
 class Joining(StrEnum):
@@ -37,7 +37,7 @@ class SparseSpec(NamedTuple):
         """Declare a prune kernel's `x, rules, stats, any norm weight`."""
         x = kernel.input("f32", self.tokens, self.panels.width)
         rules = kernel.input("f32", (self.experts or 1) * len(self.panels.parts), 2)
-        stats = kernel.input("f32", self.tokens, TALLY_WIDTH)
+        stats = kernel.input("f32", self.tokens, STATS_WIDTH)
         return x, rules, stats, None if self.epsilon is None else kernel.input("f32", self.panels.width)
 
 
@@ -45,7 +45,7 @@ class PruneRule:
     """A token's mode and threshold for one part. Those of a dense token prune nothing."""
 
     def __init__(self, rules: Buffer, stats: Buffer, token: Value, part: Index) -> None:
-        is_dense = stats.load(token * TALLY_WIDTH + IS_SPARSE).below(0.5)
+        is_dense = stats.load(token * STATS_WIDTH + IS_SPARSE).below(0.5)
         mode, threshold = (rules.load(part * 2 + i) for i in (0, 1))
         self._mode = is_dense.select(mode.like(0), mode)
         self._threshold = is_dense.select(mode.like(-1), threshold).view("i32")
@@ -79,14 +79,14 @@ def join(kernel: Kernel, spec: SparseSpec) -> Function:
     is_paired = spec.joining != Joining.CONCAT
     width = panels.parts[0] if spec.joining == Joining.SWIGLU else sum(panels.parts)
     sums = kernel.input("f32", tokens, panels.num_splits, panels.rows)
-    stats = kernel.input("f32", tokens, TALLY_WIDTH)
+    stats = kernel.input("f32", tokens, STATS_WIDTH)
     constants = kernel.input("f32", (spec.experts or 1) * panels.rows)
     bias = kernel.input("f32", width) if spec.bias else None
     residual = kernel.input("f32", tokens, width) if spec.residual else None
     y = kernel.output("f32", tokens, width)
     token, constants = RowTiling(kernel, tokens, spec.experts).row_with(constants, panels.rows)
-    is_sparse = stats.load(token * TALLY_WIDTH + IS_SPARSE)
-    lanes = kernel.lanes_for(STRIP, *panels.parts)
+    is_sparse = stats.load(token * STATS_WIDTH + IS_SPARSE)
+    lanes = kernel.lanes_for(BLOCK_ROWS, *panels.parts)
     step = lanes or 1
 
     def summed(row: Value) -> Value:

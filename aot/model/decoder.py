@@ -29,8 +29,8 @@ class Rows(IntEnum):
     """
 
     ALL = 0
-    FINISHED = auto()
-    WANTED = auto()
+    STATES = auto()
+    LOGITS = auto()
 
 
 class Layer(nn.Module):
@@ -72,7 +72,7 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.spec, self.lowering = spec, lowering
-        self.has_tally = bool(sparse) or skips
+        self.has_stats = bool(sparse) or skips
         self.cache_dtype = FORMATS[precision].dtype
         self.usual = Storage(usual_format(quantization, precision))
         self.usual_table = Storage(table_format(quantization, precision))
@@ -122,13 +122,13 @@ class CompiledStep:
         model: Decoder,
         metadata: Tensor,
         read_slots: Tensor,
-        finished: Tensor,
+        state_rows: Tensor,
         caches: Sequence[Tensor],
         tenancy: Sequence[Tensor] = (),
         stats: SparsityStats | None = None,
     ) -> None:
         self._model, self._lowering, self._linears = model, model.lowering, model.linears
-        self._metadata, self._read_slots, self._finished = metadata, read_slots, finished
+        self._metadata, self._read_slots, self._state_rows = metadata, read_slots, state_rows
         self._tenants = tenancy[: len(Rows)]
         self._delta_buffers = dict(zip(self._linears, tenancy[len(Rows) :], strict=bool(tenancy)))
         self._rows = Rows.ALL
@@ -141,7 +141,7 @@ class CompiledStep:
             return ()
         return self._tenants[self._rows if rows is None else rows], self._delta_buffers[module]
 
-    def pick(self, x: Tensor, rows: Tensor) -> Tensor:
+    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """Return `x[rows]`. The entry point for one token has nothing to choose."""
         is_one = all(isinstance(size, int) and size == 1 for size in (x.shape[0], rows.shape[0]))
         return x if is_one else inputs.gather_rows(x, rows, self._lowering)
@@ -151,7 +151,7 @@ class CompiledStep:
         return x if self._model.spec.embedding_scale == 1 else x * self._model.spec.embedding_scale
 
     def decode(self, x: Tensor) -> Tensor:
-        """Run every layer, updating `caches`, and return the last one's output for the finished rows."""
+        """Run every layer, updating `caches`, and return the last one's output for the state rows."""
         for table, inv_freq in enumerate(self._model.spec.rope_tables):
             turns = getattr(self._model, rope_parameter(table))
             self._rotations[inv_freq] = inputs.rotations(self._metadata, turns, self._lowering)
@@ -174,11 +174,11 @@ class CompiledStep:
         self.caches[stage.layer], y = attention(
             qkv, rotations, self._metadata, qk_norm, cache, self._read_slots, heads, self._lowering
         )
-        if stage.layer == len(self.caches) - 1:  # The cache is complete, so only the finished rows matter now.
-            self._rows = Rows.FINISHED
-            residual, y = self.pick(residual, self._finished), self.pick(y, self._finished)
+        if stage.layer == len(self.caches) - 1:  # The cache is complete, so only the state rows matter now.
+            self._rows = Rows.STATES
+            residual, y = self.gather_rows(residual, self._state_rows), self.gather_rows(y, self._state_rows)
             if self.stats:
-                self.stats.rows = self.pick(self.stats.rows, self._finished)
+                self.stats.rows = self.gather_rows(self.stats.rows, self._state_rows)
         return y, residual
 
     def moe(self, stage: MoeStage, residual: Tensor) -> Tensor:
@@ -233,20 +233,20 @@ class Model(Decoder):
         self,
         metadata: Tensor,
         read_slots: Tensor,
-        finished: Tensor,
-        wanted: Tensor,
+        state_rows: Tensor,
+        logit_rows: Tensor,
         caches: list[Tensor],
         tenancy: Sequence[Tensor] = (),
         stats: Sequence[Tensor] = (),
     ) -> tuple[Tensor, ...]:
         """Return the logits, the hidden states after the final norm, any sparsity stats, and the updated caches.
 
-        The hidden states and stats are of the `finished` rows of `metadata`, and the logits of the `wanted` rows of
+        The hidden states and stats are of the `state_rows` of `metadata`, and the logits of the `logit_rows` of
         those. `stats` is empty unless the model prunes inputs or experts.
         """
         counted = SparsityStats(*stats) if stats else None
-        step = CompiledStep(self, metadata, read_slots, finished, caches, tenancy, counted)
+        step = CompiledStep(self, metadata, read_slots, state_rows, caches, tenancy, counted)
         head, name = (self.lm_head, "lm_head") if self.lm_head else (self.embed_tokens, "embed_tokens")
         hidden_states = self.norm(step.decode(step.embed()), step.deltas(name), self.lowering)
-        logits = head.logits(step.pick(hidden_states, wanted), step.deltas(name, Rows.WANTED))
+        logits = head.logits(step.gather_rows(hidden_states, logit_rows), step.deltas(name, Rows.LOGITS))
         return logits, hidden_states, *([counted.rows] if counted else []), *step.caches

@@ -17,14 +17,14 @@ class StackedExperts(Linear):
     places: Tensor
 
     def __init__(self, stage: LinearStage, experts: Sequence[Linear], lowering: str) -> None:
-        widest = max((each.form for each in experts), key=lambda form: form.bits)
+        widest = max((each.fmt for each in experts), key=lambda fmt: fmt.bits)
         super().__init__(stage.in_features, stage.out_features, Storage(widest.name), lowering, gated=stage.is_gated)
         _stack(self, experts, stage.in_features)
         self._formats = self.directory()[0]
         self.register_buffer("places", torch.empty(len(experts), 3, dtype=torch.int32))
 
     def directory(self) -> tuple[str, Tensor]:
-        return directory([each.form for each in self.experts], self.blocks[1])
+        return directory([each.fmt for each in self.experts], self.blocks[1])
 
     def _base(self, x: Tensor, operands: Operands) -> Tensor:
         assert operands.routes
@@ -47,18 +47,18 @@ def _stack(linear: Linear, experts: Sequence[Linear], inputs: int) -> None:
 def new_linear(stages: Sequence[LinearStage], wanted: Sequence[Storage], is_sparse: bool, lowering: str) -> Linear:
     """Return the Linear for one stage, or for one of each expert. Formats that cannot be stacked are widened to one."""
     stage = stages[0]
-    forms = formats_for_stack([FORMATS[each.form] for each in wanted])
+    formats = formats_for_stack([FORMATS[each.fmt] for each in wanted])
 
     def matrix(storage: Storage) -> Linear:
         if is_sparse:
-            return SparseLinear(stage, storage, lowering, forms)
+            return SparseLinear(stage, storage, lowering, formats)
         return Linear(stage.in_features, stage.out_features, storage, lowering, stage.has_bias, stage.is_gated)
 
-    matrices = [matrix(each._replace(form=form.name)) for each, form in zip(wanted, forms, strict=True)]
+    matrices = [matrix(each._replace(fmt=fmt.name)) for each, fmt in zip(wanted, formats, strict=True)]
     if len(matrices) == 1:
         return matrices[0]
     if not is_sparse:
         return StackedExperts(stage, matrices, lowering)
-    stacked = matrix(Storage(matrices[0].stored_form.name))
+    stacked = matrix(Storage(matrices[0].stored_fmt.name))
     _stack(stacked, matrices, stage.in_features)
     return stacked

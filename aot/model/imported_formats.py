@@ -23,24 +23,24 @@ def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tena
         infos = [checkpoint.quant_info(part) for part in sources(name, model.spec, checkpoint)]
         if keeps_all and not has_tenants and checkpoint.has_f16_tables and isinstance(linear, Table):
             plan[name] = Storage(F16.name)
-        if not any(infos) or not linear.form.quantized:
+        if not any(infos) or not linear.fmt.quantized:
             continue
-        if not keeps_all and any(not each or each.bits > linear.form.bits + _MOST_OVERHEAD for each in infos):
+        if not keeps_all and any(not each or each.bits > linear.fmt.bits + _MOST_OVERHEAD for each in infos):
             continue
         orders = {each and each.order for each in infos}
         # A tenant's embedding and head are always int8.
         if (isinstance(linear, Table) and (has_tenants or any(orders))) or len(orders) > 1:
             plan[name] = Storage(INT8.name)
         else:
-            form = common_format([*map(_fitting, infos)]) or INT8
-            plan[name] = Storage(form.name, any(orders))
+            fmt = common_format([*map(_fitting, infos)]) or INT8
+            plan[name] = Storage(fmt.name, any(orders))
     return plan
 
 
 def _fitting(info: QuantInfo | None) -> Format:
     """Return the format for these codes. If none holds them they get about two bits more, so rounding adds little."""
-    if not info or info.form:
-        return info.form if info and info.form else INT8
+    if not info or info.fmt:
+        return info.fmt if info and info.fmt else INT8
     return next((each for each in (INT4, FORMATS["int5"]) if each.bits_per_weight >= info.bits + 1.2), INT8)
 
 
@@ -51,19 +51,19 @@ def report(model: Model, checkpoint: Checkpoint) -> None:
         for part, shape in sources(name, model.spec, checkpoint).items():
             if is_router(part.removesuffix(".weight")):
                 continue
-            info, form = checkpoint.quant_info(part), linear.stored_form
-            key = info.label if info else "Floats", form.name
+            info, fmt = checkpoint.quant_info(part), linear.stored_fmt
+            key = info.label if info else "Floats", fmt.name
             counts[key] += math.prod(shape)
             if key in lines:
                 continue
-            size = f"{form.bits_per_weight:.3g} bits a weight"
+            size = f"{fmt.bits_per_weight:.3g} bits a weight"
             size += f" for the file's {info.bits:.3g}" if info else ""
-            if kept_format(info, linear) or not form.quantized:
-                fate = "codes kept in" if form.quantized else "widened to" if info else "kept as"
-                lines[key] = f"{fate} {form.name}, {size}"
+            if kept_format(info, linear) or not fmt.quantized:
+                fate = "codes kept in" if fmt.quantized else "widened to" if info else "kept as"
+                lines[key] = f"{fate} {fmt.name}, {size}"
             else:
                 rows = checkpoint.read(part, *shape)[:: -(-shape[0] // _SAMPLED_ROWS)].float()
-                error = (fake_quantize(rows, linear.form) - rows).norm() / rows.norm().clamp(min=1e-30)
-                lines[key] = f"rounded to {form.name}, {size}, which adds an error of {error:.1%}"
+                error = (fake_quantize(rows, linear.fmt) - rows).norm() / rows.norm().clamp(min=1e-30)
+                lines[key] = f"rounded to {fmt.name}, {size}, which adds an error of {error:.1%}"
     for key, count in counts.most_common():
         say(f"{key[0]}, {count / counts.total():.0%} of the weights: {lines[key]}.")

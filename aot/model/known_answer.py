@@ -14,11 +14,11 @@ from aot.model import archive
 from aot.model.decoder import Model
 from aot.model.linears import Deltas, Linear, is_rule
 from aot.ops.linear import rms_norm
-from runtime.format.batch import Batch, Run
+from runtime.format.batch import Batch, Chunk
 from runtime.format.known_answer import KnownAnswer, root_mean_square
 from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import PAGE
-from runtime.format.sparsity import TALLY_WIDTH
+from runtime.format.sparsity import STATS_WIDTH
 from runtime.system.errors import IngotError
 
 _TOKENS = 9  # A whole tile as a prompt, then one to decode.
@@ -37,12 +37,12 @@ def compute_answer(model: Model, weights: Path) -> KnownAnswer:
     spec, random = model.spec, np.random.default_rng(0)
     length, count = (_ROUTED_TOKENS, _ROUTED_TRIES) if spec.moe else (_TOKENS, 1)
     tries = random.integers(spec.vocab_size, size=(count, length)).tolist()
-    runs = [Run(tokens, range(at * length, (at + 1) * length), length) for at, tokens in enumerate(tries * 3)]
-    batch = Batch.causal(runs, spec.sliding_window)
-    slots, attentions = round_up(len(batch.table), PAGE), [layer.attention for layer in spec.layers]
+    chunks = [Chunk(tokens, range(at * length, (at + 1) * length), length) for at, tokens in enumerate(tries * 3)]
+    batch = Batch.causal(chunks, spec.sliding_window)
+    slots, attentions = round_up(len(batch.metadata), PAGE), [layer.attention for layer in spec.layers]
     caches = [torch.zeros(2 * each.num_kv_heads * slots, each.head_dim) for each in attentions]
-    indices = map(torch.from_numpy, (batch.table, batch.read_slots, batch.wanted, batch.wanted))
-    stats = [torch.zeros(len(batch.table), TALLY_WIDTH)] * model.has_tally
+    indices = map(torch.from_numpy, (batch.metadata, batch.read_slots, batch.logit_rows, batch.logit_rows))
+    stats = [torch.zeros(len(batch.metadata), STATS_WIDTH)] * model.has_stats
     logits = _loaded(model, weights, count * length)(*indices, caches, stats=stats)[0]
     copies = logits[:, : spec.vocab_size].unflatten(0, (3, count, length)).numpy()
     if not np.isfinite(copies).all():
@@ -61,7 +61,7 @@ def _loaded(model: Model, weights: Path, rows: int) -> Model:
     rules = {name: torch.zeros(each.shape) for name, each in model.named_buffers() if is_rule(name)}
     model.load_state_dict(rules | file.read(dict(model.named_buffers())), assign=True)
     for linear in model.linears.values():
-        if linear.form.quantized:
+        if linear.fmt.quantized:
             linear.register_forward_pre_hook(partial(_round_to_int8, 2 * rows), with_kwargs=True)
         linear.register_forward_hook(lambda *_: file.memory.madvise(mmap.MADV_DONTNEED))  # One matrix stays mapped.
     for layer in model.layers:

@@ -17,7 +17,7 @@ from aot.ops.routing import Routes
 from aot.ops.sparse import sparse_linear
 from aot.quant.formats import FORMATS, Format
 from aot.quant.panels import Panels, panel_format
-from runtime.format.layout import GROUP, STRIP, round_up
+from runtime.format.layout import BLOCK_ROWS, GROUP, round_up
 from runtime.format.sparsity import FIRST_COUNT, KINDS, kind_of
 from runtime.format.spec import ModelSpec
 from runtime.format.stages import LinearStage
@@ -28,7 +28,7 @@ Deltas = tuple[Tensor, ...]  # Each token's tenant, and a Linear's delta buffer.
 class Storage(NamedTuple):
     """How a Linear's matrix is stored."""
 
-    form: str
+    fmt: str
     is_reordered: bool = False  # Whether its columns are permuted, as by GPTQ's act-order. The inputs then are too.
 
 
@@ -90,16 +90,16 @@ class Linear(nn.Module):
         self, inputs: int, outputs: int, storage: Storage, lowering: str, bias: bool = False, gated: bool = False
     ) -> None:
         super().__init__()
-        self.form = self.stored_form = form = FORMATS[storage.form]
+        self.fmt = self.stored_fmt = fmt = FORMATS[storage.fmt]
         self.lowering, self.gated = lowering, gated
         self.weight_count = inputs * outputs * (2 if gated else 1)
-        strips = round_up(outputs, GROUP) * (2 if gated else 1) // STRIP
+        row_blocks = round_up(outputs, GROUP) * (2 if gated else 1) // BLOCK_ROWS
         groups = round_up(inputs, GROUP) // GROUP
-        self.blocks = strips, groups
-        self.register_buffer("weight", torch.empty(strips, groups, *form.block_shape, dtype=form.dtype))
-        scales = torch.empty(strips, form.scale_rows(groups), STRIP, dtype=torch.float16)
-        self.register_buffer("scales", scales if form.quantized else None)
-        self.register_buffer("bias", torch.empty(strips * STRIP) if bias else None)
+        self.blocks = row_blocks, groups
+        self.register_buffer("weight", torch.empty(row_blocks, groups, *fmt.block_shape, dtype=fmt.dtype))
+        scales = torch.empty(row_blocks, fmt.scale_rows(groups), BLOCK_ROWS, dtype=torch.float16)
+        self.register_buffer("scales", scales if fmt.quantized else None)
+        self.register_buffer("bias", torch.empty(row_blocks * BLOCK_ROWS) if bias else None)
         self.register_buffer("order", torch.empty(inputs, dtype=torch.int32) if storage.is_reordered else None)
 
     def matrices(self, name: str) -> dict[str, "Linear"]:
@@ -126,13 +126,13 @@ class Linear(nn.Module):
         # A delta sees every input in the original order, so these cannot share its dispatch.
         if routes or self.order is not None or isinstance(self, SparseLinear):
             weights, residual = (None, None), self._base(ordered, operands)
-        options = int(self.gated), self.form.name, self.lowering
+        options = int(self.gated), self.fmt.name, self.lowering
         return tenants.delta_linear(x, *weights, self.bias, residual, *deltas, *options)
 
     def _base(self, x: Tensor, operands: Operands) -> Tensor:
         norm, residual, _, _, is_last = operands
         fused = norm.operands() if norm else None, self.bias if is_last else None, residual, self.gated and is_last
-        return linear(x, self.weight, self.scales, self.form, self.lowering, *fused)
+        return linear(x, self.weight, self.scales, self.fmt, self.lowering, *fused)
 
 
 class SparseLinear(Linear):
@@ -144,15 +144,15 @@ class SparseLinear(Linear):
     def __init__(self, stage: LinearStage, storage: Storage, lowering: str, beside: Sequence[Format] = ()) -> None:
         """Choose a panel format that also holds the formats `beside` it, which are the other experts'."""
         super().__init__(stage.in_features, stage.out_features, storage, lowering, stage.has_bias, stage.is_gated)
-        self.stored_form = form = panel_format(self.form, *beside)
-        strips, groups = self.blocks
+        self.stored_fmt = fmt = panel_format(self.fmt, *beside)
+        row_blocks, groups = self.blocks
         *firsts, _ = stage.projections.values()
-        parts = [strips * STRIP // 2] * 2 if self.gated else [*firsts, strips * STRIP - sum(firsts)]
-        self.panels = panels = Panels(form, tuple(parts), groups)
+        parts = [row_blocks * BLOCK_ROWS // 2] * 2 if self.gated else [*firsts, row_blocks * BLOCK_ROWS - sum(firsts)]
+        self.panels = panels = Panels(fmt, tuple(parts), groups)
         self._width = stage.in_features
         self._stats_column = FIRST_COUNT + KINDS.index(kind_of(next(iter(stage.projections))))
-        self.weight = torch.empty(panels.items, dtype=form.dtype)
-        self.scales = torch.empty(panels.scale_rows * panels.rows, dtype=torch.float16) if form.quantized else None
+        self.weight = torch.empty(panels.items, dtype=fmt.dtype)
+        self.scales = torch.empty(panels.scale_rows * panels.rows, dtype=torch.float16) if fmt.quantized else None
         self.register_buffer("rules", torch.empty(len(parts), 2))
         self.register_buffer("constants", torch.empty(panels.rows))
 
@@ -164,7 +164,7 @@ class SparseLinear(Linear):
         tensors = self.rules, stats.rows, self.weight, self.constants, self.scales
         fused = norm_weight, self.bias if is_last else None, residual, *_expert_rows(routes)
         shape = self._width, self._stats_column, " ".join(map(str, self.panels.parts)), joining.value
-        y, stats.rows = sparse_linear(x, *tensors, *fused, epsilon, *shape, self.stored_form.name, self.lowering)
+        y, stats.rows = sparse_linear(x, *tensors, *fused, epsilon, *shape, self.stored_fmt.name, self.lowering)
         return y
 
 
@@ -176,9 +176,9 @@ class Table(Linear):
 
     def embed(self, metadata: Tensor, deltas: Deltas) -> Tensor:
         op = tenants.tenant_embed if deltas else inputs.embed
-        return op(metadata, self.weight, self.scales, *deltas, self.form.name, self.lowering)
+        return op(metadata, self.weight, self.scales, *deltas, self.fmt.name, self.lowering)
 
     def logits(self, x: Tensor, deltas: Deltas) -> Tensor:
         if not deltas:
             return self(x, deltas)
-        return tenants.tenant_head(x, self.weight, self.scales, *deltas, self.form.name, self.lowering)
+        return tenants.tenant_head(x, self.weight, self.scales, *deltas, self.fmt.name, self.lowering)

@@ -63,5 +63,5 @@ class RandomTensors(_LazyTensors):
         if matrix not in self._last:
             self._last.clear()
             linear = self._linears[matrix]
-            self._last[matrix] = torch.cat([dequantize(*each, linear.form) for each in random_pieces(matrix, linear)])
+            self._last[matrix] = torch.cat([dequantize(*each, linear.fmt) for each in random_pieces(matrix, linear)])
         return self._last[matrix][rows, : shape[1]].contiguous()

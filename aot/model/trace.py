@@ -10,7 +10,7 @@ from aot.kernels.registry import LOWERINGS
 from aot.model.decoder import Decoder, Model
 from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import DRAFT_ENTRY, NOMINAL_LENGTH, PARAMETER_SCOPE, Column
-from runtime.format.sparsity import TALLY_WIDTH
+from runtime.format.sparsity import STATS_WIDTH
 
 Shapes = dict[int, object] | None  # The axes of an argument that may vary.
 
@@ -24,7 +24,7 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
         step = _step_arguments(model, list(zip(sizes, shapes, strict=True)))
         tenancy = [_indices(each) for each in (*sizes, *[64] * buffers) if buffers]
         varying = [*shapes, *(_varying(f"words{number}") for number in range(buffers))] if buffers else []
-        stats = [torch.empty(sizes[0], TALLY_WIDTH, device="meta")] * model.has_tally
+        stats = [torch.empty(sizes[0], STATS_WIDTH, device="meta")] * model.has_stats
         entries[name] = [*step, (tenancy, varying), (stats, shapes[: len(stats)])]
     _export(model, entries, path)
 

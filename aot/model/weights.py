@@ -18,13 +18,13 @@ from aot.progress import bar
 from aot.quant.formats import Format, QuantizedMatrix, ZeroKind, pack, unpack
 from aot.quant.matrices import PackedWeights, check_finite, join_rows, padded, split_rows
 from aot.quant.quantize import quantize
-from runtime.format.layout import EMBEDDING, FINAL_NORM, GROUP, HEAD, STRIP
+from runtime.format.layout import BLOCK_ROWS, EMBEDDING, FINAL_NORM, GROUP, HEAD
 from runtime.format.spec import ModelSpec
 
 Pieces = Iterator[PackedWeights]
 Calibrated = Callable[[str], PackedWeights | None]  # By the name of a Linear.
 
-_ROWS_AT_ONCE = 64 * STRIP
+_ROWS_AT_ONCE = 64 * BLOCK_ROWS
 
 
 def write_weights(
@@ -113,13 +113,13 @@ def _assemble(name: str, tensor: str, spec: ModelSpec, checkpoint: Checkpoint) -
 
 def kept_format(info: QuantInfo | None, linear: Linear) -> Format | None:
     """Return the format of a checkpoint's codes, if the Linear can keep them without rounding again."""
-    if not (info and info.form and linear.form.quantized and linear.form.can_represent(info.form)):
+    if not (info and info.fmt and linear.fmt.quantized and linear.fmt.can_represent(info.fmt)):
         return None
-    return info.form if bool(info.order) == (linear.order is not None) else None
+    return info.fmt if bool(info.order) == (linear.order is not None) else None
 
 
 def _from_checkpoint(name: str, linear: Linear, spec: ModelSpec, checkpoint: Checkpoint) -> Pieces:
-    parts, form, rows = sources(name, spec, checkpoint), linear.form, linear.blocks[0] * STRIP
+    parts, fmt, rows = sources(name, spec, checkpoint), linear.fmt, linear.blocks[0] * BLOCK_ROWS
     kept = {part: own for part in parts if (own := kept_format(checkpoint.quant_info(part), linear))}
     if not kept:
         for each in _rounded(name, linear, _assemble(name, "weight", spec, checkpoint), rows):
@@ -132,7 +132,7 @@ def _from_checkpoint(name: str, linear: Linear, spec: ModelSpec, checkpoint: Che
         for part, shape in parts.items()
     ]
     codes, scales = (join_rows(each, linear.gated) for each in zip(*joined, strict=True))
-    yield pack(padded(codes, rows, codes.shape[1]), padded(scales, rows, scales.shape[1]), form)
+    yield pack(padded(codes, rows, codes.shape[1]), padded(scales, rows, scales.shape[1]), fmt)
 
 
 def _whole(chunks: Sequence[QuantizedMatrix]) -> PackedWeights:
@@ -144,36 +144,36 @@ def _held(name: str, linear: Linear, coded: QuantizedMatrix) -> Iterator[Quantiz
     assert coded.scales is not None
     check_finite(name, coded.scales)
     for start in range(0, len(coded.codes), _ROWS_AT_ONCE):
-        yield coded.rows(slice(start, start + _ROWS_AT_ONCE)).to_format(linear.form)
+        yield coded.rows(slice(start, start + _ROWS_AT_ONCE)).to_format(linear.fmt)
 
 
 def _rounded(name: str, linear: Linear, matrix: Tensor, rows: int) -> Iterator[QuantizedMatrix]:
-    width, form = linear.blocks[1] * GROUP, linear.form
+    width, fmt = linear.blocks[1] * GROUP, linear.fmt
     for start in range(0, rows, _ROWS_AT_ONCE):
         chunk = padded(matrix[start : start + _ROWS_AT_ONCE].float(), min(_ROWS_AT_ONCE, rows - start), width)
-        check_finite(name, chunk, form.name)
-        yield quantize(chunk, form) if form.quantized else QuantizedMatrix(chunk, None, form)
+        check_finite(name, chunk, fmt.name)
+        yield quantize(chunk, fmt) if fmt.quantized else QuantizedMatrix(chunk, None, fmt)
 
 
 def _in_panels(linear: SparseLinear, pieces: Pieces) -> Pieces:
     """Repack a dense layout's weights in a sparse Linear's panels."""
-    codes, scales = _whole([unpack(*each, linear.form).to_format(linear.stored_form) for each in pieces])
+    codes, scales = _whole([unpack(*each, linear.fmt).to_format(linear.stored_fmt) for each in pieces])
     parts = partial(split_rows, counts=linear.panels.parts, is_gated=linear.gated)
     return linear.panels.pack(parts(codes), None if scales is None else parts(scales))
 
 
 def random_pieces(name: str, linear: Linear) -> Pieces:
     """Yield random codes, which is far quicker than rounding, scaled so that outputs are about as large as inputs."""
-    form, (strips, groups) = linear.form, linear.blocks
+    fmt, (row_blocks, groups) = linear.fmt, linear.blocks
     random = np.random.default_rng(list(name.encode()))
-    middle, step = np.mean(form.values) if form.zero else 0, _ROWS_AT_ONCE // STRIP
-    scale = (groups * GROUP * np.mean((np.array(form.values) - middle) ** 2)) ** -0.5
-    for count in (min(step, strips - start) for start in range(0, strips, step)):
-        codes = torch.from_numpy(random.integers(-127, 128, (count, groups, *form.block_shape), np.int8))
-        if not form.quantized:
-            yield (codes * float(scale)).to(form.dtype), None
+    middle, step = np.mean(fmt.values) if fmt.zero else 0, _ROWS_AT_ONCE // BLOCK_ROWS
+    scale = (groups * GROUP * np.mean((np.array(fmt.values) - middle) ** 2)) ** -0.5
+    for count in (min(step, row_blocks - start) for start in range(0, row_blocks, step)):
+        codes = torch.from_numpy(random.integers(-127, 128, (count, groups, *fmt.block_shape), np.int8))
+        if not fmt.quantized:
+            yield (codes * float(scale)).to(fmt.dtype), None
             continue
-        scales = random.choice([-scale, scale], (count, form.scale_rows(groups), STRIP))
-        if form.zero:
-            scales[:, 1::2] = middle if form.zero == ZeroKind.POINT else -middle * scales[:, ::2]
-        yield codes.view(form.dtype), torch.from_numpy(scales).half()
+        scales = random.choice([-scale, scale], (count, fmt.scale_rows(groups), BLOCK_ROWS))
+        if fmt.zero:
+            scales[:, 1::2] = middle if fmt.zero == ZeroKind.POINT else -middle * scales[:, ::2]
+        yield codes.view(fmt.dtype), torch.from_numpy(scales).half()

@@ -12,7 +12,7 @@ from aot.kernels.matmul import MatmulSpec
 from aot.ops.custom_op import Args, Op
 from aot.ops.linear import packed_matmul, swiglu
 from aot.quant.formats import FORMATS, Format
-from runtime.format.layout import GROUP, STRIP
+from runtime.format.layout import BLOCK_ROWS, GROUP
 
 
 def rows_by_expert(starts: Tensor) -> Iterator[tuple[int, slice]]:
@@ -46,7 +46,7 @@ class _ExpertLinear(Op):
 
     def reference(self, args: Args) -> Tensor:
         row_blocks, groups = args.row_blocks, args.x.shape[1] // GROUP
-        y = torch.zeros(len(args.x), row_blocks * STRIP)
+        y = torch.zeros(len(args.x), row_blocks * BLOCK_ROWS)
         for expert, rows in rows_by_expert(args.starts):
             number, vectors, scale_rows = args.directory[expert].tolist()
             fmt = FORMATS[args.formats.split()[number]]
@@ -54,7 +54,9 @@ class _ExpertLinear(Op):
             weight = _slice(args.weight, start, row_blocks, groups, *fmt.block_shape)
             scales = None
             if fmt.quantized:
-                scales = _slice(args.scales, scale_rows * row_blocks * STRIP, row_blocks, fmt.scale_rows(groups), STRIP)
+                scales = _slice(
+                    args.scales, scale_rows * row_blocks * BLOCK_ROWS, row_blocks, fmt.scale_rows(groups), BLOCK_ROWS
+                )
             y[rows] = packed_matmul(args.x[rows], weight, scales, fmt.name)
         return swiglu(y) if args.gated else y
 

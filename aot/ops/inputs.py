@@ -10,13 +10,15 @@ from aot.kernels.dispatch import Function, Kernel
 from aot.ops.custom_op import Args, PortableOp
 from aot.ops.experts import expert_count
 from aot.quant.formats import FORMATS, dequantize
-from runtime.format.layout import STRIP
+from runtime.format.layout import BLOCK_ROWS
 from runtime.format.manifest import Column
 
 
 def embedding_rows(tokens: Tensor, weight: Tensor, scales: Tensor | None, fmt: str) -> Tensor:
-    row_blocks = dequantize(weight[tokens // STRIP], None if scales is None else scales[tokens // STRIP], FORMATS[fmt])
-    return row_blocks[torch.arange(len(tokens)) * STRIP + tokens % STRIP]
+    row_blocks = dequantize(
+        weight[tokens // BLOCK_ROWS], None if scales is None else scales[tokens // BLOCK_ROWS], FORMATS[fmt]
+    )
+    return row_blocks[torch.arange(len(tokens)) * BLOCK_ROWS + tokens % BLOCK_ROWS]
 
 
 class _Embed(PortableOp):

@@ -18,7 +18,7 @@ from aot.ops.custom_op import Args, Op, PortableOp
 from aot.ops.inputs import embedding_rows
 from aot.ops.linear import add_present, packed_matmul, rms_norm, swiglu
 from aot.quant.formats import FORMATS
-from runtime.format.layout import GROUP, STRIP, Field, head_strips
+from runtime.format.layout import BLOCK_ROWS, GROUP, Field, head_blocks
 from runtime.format.manifest import Column
 
 
@@ -51,12 +51,12 @@ class _TenantArrays(NamedTuple):
     def delta(self, x: Tensor, row_blocks: int) -> Tensor:
         """Return the product of `x` with the low-rank pair and the signs."""
         rank, width = self.field(Field.RANK), x.shape[1]
-        down = self.array(Field.DOWN, rank // STRIP, width, STRIP).transpose(0, 1).flatten(1)
-        y = x @ down @ self.array(Field.UP, row_blocks, rank, STRIP).transpose(0, 1).flatten(1)
+        down = self.array(Field.DOWN, rank // BLOCK_ROWS, width, BLOCK_ROWS).transpose(0, 1).flatten(1)
+        y = x @ down @ self.array(Field.UP, row_blocks, rank, BLOCK_ROWS).transpose(0, 1).flatten(1)
         if self.field(Field.SIGNS):
-            packed = self.array(Field.SIGNS, row_blocks, width // 8, 1, STRIP, dtype=torch.uint8)
+            packed = self.array(Field.SIGNS, row_blocks, width // 8, 1, BLOCK_ROWS, dtype=torch.uint8)
             signs = (packed >> torch.arange(8, dtype=torch.uint8)[:, None] & 1).flatten(1, 2) * 2.0 - 1
-            y += (x @ signs).transpose(0, 1).flatten(1) * self.array(Field.SIGN_SCALES, row_blocks * STRIP)
+            y += (x @ signs).transpose(0, 1).flatten(1) * self.array(Field.SIGN_SCALES, row_blocks * BLOCK_ROWS)
         return y
 
 
@@ -79,7 +79,7 @@ class _DeltaLinear(Op):
 
     @staticmethod
     def _row_blocks(args: Args) -> int:
-        return args.residual.shape[1] // STRIP if args.weight is None else args.weight.shape[0]
+        return args.residual.shape[1] // BLOCK_ROWS if args.weight is None else args.weight.shape[0]
 
     def reference(self, args: Args) -> Tensor:
         def delta(x: Tensor, tenant: _TenantArrays) -> Tensor:
@@ -105,8 +105,8 @@ class _TenantHead(Op):
 
     def reference(self, args: Args) -> Tensor:
         def logits(x: Tensor, tenant: _TenantArrays) -> Tensor:
-            y = packed_matmul(x, *tenant.matrix(Field.HEAD, tenant.field(Field.HEAD_STRIPS), args), args.fmt)
-            return torch.nn.functional.pad(y, (0, head_strips(len(args.weight)) * STRIP - y.shape[1]))
+            y = packed_matmul(x, *tenant.matrix(Field.HEAD, tenant.field(Field.HEAD_BLOCKS), args), args.fmt)
+            return torch.nn.functional.pad(y, (0, head_blocks(len(args.weight)) * BLOCK_ROWS - y.shape[1]))
 
         return _by_tenant(args.x, args, logits)
 
@@ -124,7 +124,9 @@ class _TenantEmbed(PortableOp):
 
     def reference(self, args: Args) -> Tensor:
         def rows(ids: Tensor, tenant: _TenantArrays) -> Tensor:
-            return embedding_rows(ids, *tenant.matrix(Field.EMBEDDING, int(ids.max()) // STRIP + 1, args), args.fmt)
+            return embedding_rows(
+                ids, *tenant.matrix(Field.EMBEDDING, int(ids.max()) // BLOCK_ROWS + 1, args), args.fmt
+            )
 
         return _by_tenant(args.metadata[:, Column.TOKEN], args, rows)
 
@@ -139,7 +141,7 @@ class _TenantRmsNorm(Op):
 
     def reference(self, args: Args) -> Tensor:
         def normalize(x: Tensor, tenant: _TenantArrays) -> Tensor:
-            return rms_norm(x, tenant.vector(Field.GAINS, args.weight), args.epsilon, args.width)
+            return rms_norm(x, tenant.vector(Field.NORM_WEIGHT, args.weight), args.epsilon, args.width)
 
         return _by_tenant(args.x, args, normalize)
 
@@ -155,7 +157,7 @@ class _TenantQkNorm(PortableOp):
 
     def reference(self, args: Args) -> Tensor:
         tenants = [_TenantArrays(args.deltas, each) for each in args.tenants.tolist()]
-        return torch.stack([each.vector(Field.HEAD_GAINS, args.weight) for each in tenants])
+        return torch.stack([each.vector(Field.QK_NORM_WEIGHT, args.weight) for each in tenants])
 
     def write(self, args: Args, kernel: Kernel) -> Function:
         return kernels.tenant_qk_norm(kernel, args.tenants.rows(), args.weight.shape[1])

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.format.layout import GROUP, STRIP
+from runtime.format.layout import BLOCK_ROWS, GROUP
 
 WORDS = GROUP // 4
 
@@ -57,7 +57,7 @@ class Format:
     def __post_init__(self) -> None:
         self.quantized = self.bits <= 8
         self.dtype = {8: torch.int8, 16: torch.float16, 32: torch.float32}.get(self.bits, torch.uint8)
-        self.block_shape = (self.bits, STRIP, 4) if self.quantized else (GROUP, STRIP, 1)
+        self.block_shape = (self.bits, BLOCK_ROWS, 4) if self.quantized else (GROUP, BLOCK_ROWS, 1)
         self.inputs_per_scale = self.groups_per_scale * GROUP  # GPTQ's `group_size`.
         self.num_qparams = 2 if self.zero else 1
         self.bits_per_weight = self.bits + (16 * self.num_qparams / self.inputs_per_scale if self.quantized else 0.0)
@@ -112,22 +112,22 @@ _ASYMMETRIC = [
 FORMATS = {each.name: each for each in (*NATIVE_FORMATS, *_LLAMA_CPP, *_ASYMMETRIC, F16, F32)}
 
 
-def common_format(forms: Collection[Format], choices: Collection[Format] = FORMATS.values()) -> Format | None:
+def common_format(formats: Collection[Format], choices: Collection[Format] = FORMATS.values()) -> Format | None:
     """Return the smallest quantized format that can represent all of `forms`, if there is one."""
-    fitting = (each for each in choices if each.quantized and all(map(each.can_represent, forms)))
+    fitting = (each for each in choices if each.quantized and all(map(each.can_represent, formats)))
     return min(fitting, key=lambda each: each.bits_per_weight, default=None)
 
 
-def can_mix_in_stack(form: Format) -> bool:
+def can_mix_in_stack(fmt: Format) -> bool:
     """Whether stacked experts may mix this format with its like: on every ISA, those read activations rounded alike."""
-    return form.zero == ZeroKind.POINT and bool(form.levels)
+    return fmt.zero == ZeroKind.POINT and bool(fmt.levels)
 
 
-def formats_for_stack(forms: Sequence[Format]) -> list[Format]:
+def formats_for_stack(formats: Sequence[Format]) -> list[Format]:
     """Return the formats in which stacked experts store weights of these formats."""
-    if len(set(forms)) == 1 or all(map(can_mix_in_stack, forms)):
-        return list(forms)
-    return [common_format(forms) or INT8] * len(forms)
+    if len(set(formats)) == 1 or all(map(can_mix_in_stack, formats)):
+        return list(formats)
+    return [common_format(formats) or INT8] * len(formats)
 
 
 class QuantizedMatrix(NamedTuple):
@@ -135,43 +135,43 @@ class QuantizedMatrix(NamedTuple):
 
     codes: Tensor  # [out, in]. In a float format, the weights themselves.
     scales: Tensor | None  # [out, form.scale_rows(groups)]
-    form: Format
+    fmt: Format
 
     def rows(self, which: slice | Tensor) -> "QuantizedMatrix":
-        return QuantizedMatrix(self.codes[which], None if self.scales is None else self.scales[which], self.form)
+        return QuantizedMatrix(self.codes[which], None if self.scales is None else self.scales[which], self.fmt)
 
     def dequantize(self) -> Tensor:
-        values = code_values(self.codes, self.form)
+        values = code_values(self.codes, self.fmt)
         if self.scales is None:
             return values
-        qparams = self.scales.float().view(len(values), -1, 1, self.form.num_qparams)
-        return apply_scales(values.unflatten(1, (-1, self.form.inputs_per_scale)), qparams, self.form).flatten(1)
+        qparams = self.scales.float().view(len(values), -1, 1, self.fmt.num_qparams)
+        return apply_scales(values.unflatten(1, (-1, self.fmt.inputs_per_scale)), qparams, self.fmt).flatten(1)
 
-    def to_format(self, form: Format) -> "QuantizedMatrix":
+    def to_format(self, fmt: Format) -> "QuantizedMatrix":
         """Return the same weights in a format that can represent this one."""
-        if form == self.form or self.scales is None:
+        if fmt == self.fmt or self.scales is None:
             return self
-        values = code_values(self.codes, self.form)
-        codes = torch.bucketize(values, torch.tensor(form.levels), out_int32=True) if form.levels else values
-        qparams = self.scales.unflatten(1, (-1, self.form.num_qparams))
-        qparams = torch.nn.functional.pad(qparams, (0, form.num_qparams - self.form.num_qparams))
-        qparams = qparams.repeat_interleave(self.form.groups_per_scale // form.groups_per_scale, 1)
-        return QuantizedMatrix(codes.to(form.dtype), qparams.flatten(1), form)
+        values = code_values(self.codes, self.fmt)
+        codes = torch.bucketize(values, torch.tensor(fmt.levels), out_int32=True) if fmt.levels else values
+        qparams = self.scales.unflatten(1, (-1, self.fmt.num_qparams))
+        qparams = torch.nn.functional.pad(qparams, (0, fmt.num_qparams - self.fmt.num_qparams))
+        qparams = qparams.repeat_interleave(self.fmt.groups_per_scale // fmt.groups_per_scale, 1)
+        return QuantizedMatrix(codes.to(fmt.dtype), qparams.flatten(1), fmt)
 
 
-def apply_scales(values: Tensor, qparams: Tensor, form: Format) -> Tensor:
+def apply_scales(values: Tensor, qparams: Tensor, fmt: Format) -> Tensor:
     """Turn levels into weights. The last axis of `qparams` has the scale, and then any zero."""
     scale, zero = qparams[..., 0], qparams[..., -1]
-    if form.zero == ZeroKind.POINT:
+    if fmt.zero == ZeroKind.POINT:
         return (values - zero) * scale
-    return values * scale + zero if form.zero else values * scale
+    return values * scale + zero if fmt.zero else values * scale
 
 
-def code_values(codes: Tensor, form: Format) -> Tensor:
+def code_values(codes: Tensor, fmt: Format) -> Tensor:
     """Return the level that each code stands for, in f32."""
-    if not form.levels:
+    if not fmt.levels:
         return codes.float()
-    return torch.tensor(form.levels, dtype=torch.float32).index_select(0, codes.flatten().int()).view(codes.shape)
+    return torch.tensor(fmt.levels, dtype=torch.float32).index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def low_bits_mask(count: int) -> int:
@@ -179,34 +179,36 @@ def low_bits_mask(count: int) -> int:
     return (2**count - 1) * 0x01010101
 
 
-def pack(codes: Tensor, scales: Tensor | None, form: Format) -> tuple[Tensor, Tensor | None]:
+def pack(codes: Tensor, scales: Tensor | None, fmt: Format) -> tuple[Tensor, Tensor | None]:
     """Lay out a `QuantizedMatrix` as the kernels read it."""
-    strips, groups = codes.shape[0] // STRIP, codes.shape[1] // GROUP
-    blocks = codes.to(form.dtype).reshape(strips, STRIP, groups, -1, form.block_shape[2])
+    row_blocks, groups = codes.shape[0] // BLOCK_ROWS, codes.shape[1] // GROUP
+    blocks = codes.to(fmt.dtype).reshape(row_blocks, BLOCK_ROWS, groups, -1, fmt.block_shape[2])
     weight = words = blocks.permute(0, 2, 3, 1, 4).contiguous()
-    if form.levels:
-        weight = torch.zeros(strips, groups, *form.block_shape, dtype=form.dtype)
-        for j, fields in enumerate(form.bit_fields):
+    if fmt.levels:
+        weight = torch.zeros(row_blocks, groups, *fmt.block_shape, dtype=fmt.dtype)
+        for j, fields in enumerate(fmt.bit_fields):
             for vector, start, size, at in fields:
                 weight[:, :, vector] |= (words[:, :, j] >> at & 2**size - 1) << start
-    return weight, None if scales is None else scales.half().reshape(strips, STRIP, -1).transpose(1, 2).contiguous()
+    return weight, None if scales is None else scales.half().reshape(row_blocks, BLOCK_ROWS, -1).transpose(
+        1, 2
+    ).contiguous()
 
 
-def unpack(weight: Tensor, scales: Tensor | None, form: Format) -> QuantizedMatrix:
+def unpack(weight: Tensor, scales: Tensor | None, fmt: Format) -> QuantizedMatrix:
     """Undo `pack`."""
-    if form.levels:
+    if fmt.levels:
         stored = weight.view(torch.int32)[..., 0]  # Whole words: torch copies single bytes slowly.
         words = []
-        for fields in form.bit_fields:
+        for fields in fmt.bit_fields:
             bits = [(stored[:, :, vector] >> start & low_bits_mask(size)) << at for vector, start, size, at in fields]
             words.append(sum(bits[1:], bits[0]))
         codes = torch.stack(words, 2).permute(0, 3, 1, 2).contiguous().view(torch.uint8)
     else:
         codes = weight.permute(0, 3, 1, 2, 4)
-    codes = codes.reshape(len(weight) * STRIP, -1)
-    return QuantizedMatrix(codes, None if scales is None else scales.transpose(1, 2).reshape(len(codes), -1), form)
+    codes = codes.reshape(len(weight) * BLOCK_ROWS, -1)
+    return QuantizedMatrix(codes, None if scales is None else scales.transpose(1, 2).reshape(len(codes), -1), fmt)
 
 
-def dequantize(weight: Tensor, scales: Tensor | None, form: Format) -> Tensor:
+def dequantize(weight: Tensor, scales: Tensor | None, fmt: Format) -> Tensor:
     """Return the f32 matrix `[out, in]` that packed tensors stand for."""
-    return unpack(weight, scales, form).dequantize()
+    return unpack(weight, scales, fmt).dequantize()

@@ -37,7 +37,7 @@ def check_finite(name: str, weights: Tensor, kind: str = "f16") -> None:
         )
 
 
-def fake_quantize(matrix: Tensor, form: Format) -> Tensor:
+def fake_quantize(matrix: Tensor, fmt: Format) -> Tensor:
     """Quantize a matrix of any width, and dequantize it to f32."""
     rows, inputs = matrix.shape
-    return quantize(padded(matrix.float(), rows, round_up(inputs, GROUP)), form).dequantize()[:, :inputs]
+    return quantize(padded(matrix.float(), rows, round_up(inputs, GROUP)), fmt).dequantize()[:, :inputs]

@@ -32,10 +32,10 @@ _ENOUGH_WORKGROUPS = 8
 _MIN_GROUPS_PER_SPLIT = 32  # Each split's partial sums are written out and read again.
 
 
-def panel_format(*forms: Format) -> Format:
+def panel_format(*formats: Format) -> Format:
     """Return the smallest format that has a panel layout and can represent all of `forms`."""
     choices = [each for each in FORMATS.values() if each.bits in _MAX_LINES and each.groups_per_scale == 1]
-    common = forms[0] if set(forms) == {forms[0]} and forms[0] in choices else common_format(forms, choices)
+    common = formats[0] if set(formats) == {formats[0]} and formats[0] in choices else common_format(formats, choices)
     assert common
     return common
 
@@ -50,15 +50,15 @@ class Panel(NamedTuple):
 class Panels:
     """The panel layout of a matrix that fuses one or more projections, its parts."""
 
-    form: Format
+    fmt: Format
     parts: tuple[int, ...]  # The rows of each.
     groups: int
 
     def __post_init__(self) -> None:
-        self.line_items = LINE // self.form.dtype.itemsize
-        self.line_rows = self.line_items * (2 if self.form.levels else 1)
+        self.line_items = LINE // self.fmt.dtype.itemsize
+        self.line_rows = self.line_items * (2 if self.fmt.levels else 1)
         self.width = self.groups * GROUP
-        self.scale_rows = self.form.scale_rows(self.groups)
+        self.scale_rows = self.fmt.scale_rows(self.groups)
         # The first row of each part, which is padded to whole lines, and then the end of the last.
         self.starts = list(accumulate((round_up(each, self.line_rows) for each in self.parts), initial=0))
         self.rows = self.starts[-1]
@@ -71,7 +71,7 @@ class Panels:
 
     def _cut(self) -> Iterator[Panel]:
         for part, (start, end) in enumerate(pairwise(each // self.line_rows for each in self.starts)):
-            count = -(-(end - start) // _MAX_LINES[self.form.bits])
+            count = -(-(end - start) // _MAX_LINES[self.fmt.bits])
             cuts = [start + (end - start) * index // count for index in range(count + 1)]
             for index in range(1, count):
                 cuts[index] += (cuts[index] - cuts[index - 1]) % _ALIASING_LINES == 0
@@ -81,7 +81,7 @@ class Panels:
         """Yield each panel's weight and scales, from each part's codes `[rows, inputs]` and scales `[rows, groups]`."""
         for panel in self.panels:
             weight = self._columns(codes[panel.part], panel)
-            if self.form.levels:
+            if self.fmt.levels:
                 halves = weight.view(-1, 2, LINE)
                 weight = halves[:, 0] | halves[:, 1] << 4
             yield self._reordered(weight).flatten(), self._columns(scales[panel.part], panel) if scales else None
@@ -91,13 +91,13 @@ class Panels:
         for part, first, lines in self.panels:
             size = self.width * self.line_items
             codes = self._reordered(weight[first * size : (first + lines) * size])
-            if self.form.levels:
+            if self.fmt.levels:
                 codes = torch.cat([codes & 15, codes >> 4], 1)
-            values = code_values(codes, self.form).view(self.groups, GROUP, -1)
+            values = code_values(codes, self.fmt).view(self.groups, GROUP, -1)
             if scales is not None:
                 size = self.scale_rows * self.line_rows
-                qparams = scales[first * size : (first + lines) * size].view(self.groups, 1, self.form.num_qparams, -1)
-                values = apply_scales(values, qparams.movedim(2, 3), self.form)
+                qparams = scales[first * size : (first + lines) * size].view(self.groups, 1, self.fmt.num_qparams, -1)
+                values = apply_scales(values, qparams.movedim(2, 3), self.fmt)
             yield part, values.flatten(0, 1)
 
     def _columns(self, matrix: Tensor, panel: Panel) -> Tensor:
@@ -107,7 +107,7 @@ class Panels:
 
     def _reordered(self, lines: Tensor) -> Tensor:
         """Shuffle each line's bytes into their stored order. The shuffle is its own inverse."""
-        if not self.form.quantized:
+        if not self.fmt.quantized:
             return lines
         words = lines.reshape(-1, LINE).view(torch.int32).view(-1, 4, 4)
-        return words.transpose(1, 2).reshape(-1, 16).view(self.form.dtype)
+        return words.transpose(1, 2).reshape(-1, 16).view(self.fmt.dtype)

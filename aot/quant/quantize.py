@@ -12,51 +12,51 @@ _STEPS = 1024  # The search sees a weight to this fraction of its group's larges
 _REFITS = 6
 
 
-def quantize(matrix: Tensor, form: Format, importance: Tensor | None = None) -> QuantizedMatrix:
+def quantize(matrix: Tensor, fmt: Format, importance: Tensor | None = None) -> QuantizedMatrix:
     """Quantize an f32 matrix `[out, in]`. `importance` weighs each input's squared error, as an imatrix does."""
     codes, scales = [], []
     for rows in _chunks(matrix):
-        scales.append(search_scales(rows, form, importance))
-        groups = rows.unflatten(1, (-1, form.inputs_per_scale))
-        codes.append(nearest_codes(groups, scales[-1].float()[:, :, None], form).flatten(1))
-    return QuantizedMatrix(torch.cat(codes), torch.cat(scales).flatten(1), form)
+        scales.append(search_scales(rows, fmt, importance))
+        groups = rows.unflatten(1, (-1, fmt.inputs_per_scale))
+        codes.append(nearest_codes(groups, scales[-1].float()[:, :, None], fmt).flatten(1))
+    return QuantizedMatrix(torch.cat(codes), torch.cat(scales).flatten(1), fmt)
 
 
-def search_scales(matrix: Tensor, form: Format, importance: Tensor | None = None) -> Tensor:
+def search_scales(matrix: Tensor, fmt: Format, importance: Tensor | None = None) -> Tensor:
     """Return the best qparams for a matrix, f16 `[out, scale groups, form.num_qparams]`."""
     found = []
     for rows in _chunks(matrix):
-        groups = rows.reshape(-1, form.inputs_per_scale)
-        weights = None if importance is None else importance.view(-1, form.inputs_per_scale).repeat(len(rows), 1)
-        if form.zero:
-            found.append(_fit_affine(groups, form, torch.ones(form.inputs_per_scale) if weights is None else weights))
+        groups = rows.reshape(-1, fmt.inputs_per_scale)
+        weights = None if importance is None else importance.view(-1, fmt.inputs_per_scale).repeat(len(rows), 1)
+        if fmt.zero:
+            found.append(_fit_affine(groups, fmt, torch.ones(fmt.inputs_per_scale) if weights is None else weights))
         else:
-            found.append(_search_levels(groups, form.levels, weights) if form.levels else groups.abs().amax(1) / 127)
-    return torch.cat(found).half().view(len(matrix), -1, form.num_qparams)
+            found.append(_search_levels(groups, fmt.levels, weights) if fmt.levels else groups.abs().amax(1) / 127)
+    return torch.cat(found).half().view(len(matrix), -1, fmt.num_qparams)
 
 
-def nearest_codes(weights: Tensor, qparams: Tensor, form: Format) -> Tensor:
+def nearest_codes(weights: Tensor, qparams: Tensor, fmt: Format) -> Tensor:
     """Return the code nearest to each weight. The last axis of `qparams` has the scale, and then any zero."""
     scale, zero = qparams[..., 0], qparams[..., -1]
-    values = _divide(weights - zero if form.zero == ZeroKind.OFFSET else weights, scale)
-    values = values + zero if form.zero == ZeroKind.POINT else values
-    if not form.is_uniform:
-        return _look_up(_code_table(form.levels), values)
-    lowest = form.values[0]
-    return (values.round_().clamp_(lowest, form.values[-1]) - (lowest if form.levels else 0)).to(form.dtype)
+    values = _divide(weights - zero if fmt.zero == ZeroKind.OFFSET else weights, scale)
+    values = values + zero if fmt.zero == ZeroKind.POINT else values
+    if not fmt.is_uniform:
+        return _look_up(_code_table(fmt.levels), values)
+    lowest = fmt.values[0]
+    return (values.round_().clamp_(lowest, fmt.values[-1]) - (lowest if fmt.levels else 0)).to(fmt.dtype)
 
 
 class ColumnQuantizer:
     """Quantizes one column after another for GPTQ, in as few torch calls as can be: each costs more than its sums."""
 
-    def __init__(self, scales: Tensor, form: Format) -> None:
+    def __init__(self, scales: Tensor, fmt: Format) -> None:
         qparams = scales.float().contiguous()  # [scale groups, out, form.num_qparams]
-        offsets = apply_scales(torch.zeros(()), qparams, form)
+        offsets = apply_scales(torch.zeros(()), qparams, fmt)
         steps = qparams[..., 0].contiguous()
         slopes = _divide(torch.tensor(2.0), steps)
         self._groups = list(zip(256 - offsets * slopes, slopes, offsets, steps, strict=True))
-        self._codes = _code_table(form.levels) if form.levels else (_code_table(form.values).short() - 128).char()
-        self._values = code_values(self._codes, form)
+        self._codes = _code_table(fmt.levels) if fmt.levels else (_code_table(fmt.values).short() - 128).char()
+        self._values = code_values(self._codes, fmt)
 
     def round(self, column: Tensor, scale_group: int, codes: Tensor) -> Tensor:
         """Write the column's codes to `codes`, and return the weights that they stand for."""
@@ -110,7 +110,7 @@ def _search_levels(groups: Tensor, levels: tuple[int, ...], weights: Tensor | No
     return fitted.gather(1, (fitted * overlaps).argmax(1, keepdim=True)) * largest
 
 
-def _fit_affine(groups: Tensor, form: Format, weights: Tensor) -> Tensor:
+def _fit_affine(groups: Tensor, fmt: Format, weights: Tensor) -> Tensor:
     """Return each group's scale and zero: start from its range, then round and refit by least squares in turn."""
     weights = weights / weights.sum(-1, keepdim=True)
 
@@ -119,21 +119,21 @@ def _fit_affine(groups: Tensor, form: Format, weights: Tensor) -> Tensor:
 
     centre = mean(groups)
     low = groups.amin(1, keepdim=True).clamp(max=0)  # The range includes 0, so that a zero point fits f16.
-    scale = (groups.amax(1, keepdim=True).clamp(min=0) - low) / (len(form.values) - 1)
-    best = qparams = _qparams(scale, low - form.values[0] * scale, form)
+    scale = (groups.amax(1, keepdim=True).clamp(min=0) - low) / (len(fmt.values) - 1)
+    best = qparams = _qparams(scale, low - fmt.values[0] * scale, fmt)
     least_error = torch.full_like(centre, torch.inf)
     for _ in range(_REFITS):
         qparams = qparams.half().float()
-        values = code_values(nearest_codes(groups, qparams.nan_to_num(), form), form)
-        error = mean((apply_scales(values, qparams, form) - groups).square())
+        values = code_values(nearest_codes(groups, qparams.nan_to_num(), fmt), fmt)
+        error = mean((apply_scales(values, qparams, fmt) - groups).square())
         best = torch.where((error < least_error)[..., None], qparams, best)
         least_error = error.fmin(least_error)
         middle = mean(values)
         spread = values - middle
         scale = _divide(mean(spread * groups), mean(spread.square()))
-        qparams = _qparams(scale, centre - middle * scale, form)
+        qparams = _qparams(scale, centre - middle * scale, fmt)
     return best
 
 
-def _qparams(scale: Tensor, offset: Tensor, form: Format) -> Tensor:
-    return torch.stack([scale, offset if form.zero == ZeroKind.OFFSET else -_divide(offset, scale)], -1)
+def _qparams(scale: Tensor, offset: Tensor, fmt: Format) -> Tensor:
+    return torch.stack([scale, offset if fmt.zero == ZeroKind.OFFSET else -_divide(offset, scale)], -1)

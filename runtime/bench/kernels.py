@@ -66,7 +66,7 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
         (folder / "build").symlink_to(step.folder.resolve())  # The tool would take an @ in its path for a separator.
         slots = np.resize(batch.read_slots, max(len(batch.read_slots), NOMINAL_LENGTH))
         inputs = []
-        for number, each in enumerate([batch.table, slots, *before, *after]):
+        for number, each in enumerate([batch.metadata, slots, *before, *after]):
             if isinstance(each, DeviceArray):
                 each = each.buffer.map().asarray(each.view.shape, np.dtype("i4"))
             np.save(folder / f"{number}.npy", each)
@@ -74,7 +74,7 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
         first, layers = 2 + len(before), manifest.shape.layers
         inputs[first:first] = [f"{rows}x{width}x{manifest.precision}=0"] * layers
         nominal = dict.fromkeys(range(first, first + layers), ELEMENTS[manifest.precision][0])
-        results = 2 + manifest.has_tally + layers
+        results = 2 + manifest.has_stats + layers
         text = _caller(entry, len(inputs), results, {1: rt.HalElementType.INT_32} | nominal, width)
         (folder / "replay.vmasm").write_text(text)
         _run(folder, "iree-as-module", "--output=replay.vmfb", "replay.vmasm")

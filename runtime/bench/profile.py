@@ -10,7 +10,7 @@ from runtime.bench.kernels import KernelTime, time_kernels
 from runtime.bench.speed import random_prompt
 from runtime.engine.engine import Engine
 from runtime.engine.reply import Reply
-from runtime.format.batch import Batch, Run
+from runtime.format.batch import Batch, Chunk
 from runtime.scheduler.limits import PREFILL_CHUNK
 
 _ROUNDS = 5
@@ -63,7 +63,7 @@ def profile(engine: Engine, new_reply: Callable[[], Reply], threads: int | None,
 
     def kernels(count: int, held: int, expected_seconds: float) -> list[KernelTime]:
         tokens = random_prompt(engine.manifest.shape.vocab_size, count)
-        chunk = Run(tokens, range(held), 1, tenant=engine.registry.find(tenant).key, generated=int(held > length))
+        chunk = Chunk(tokens, range(held), 1, tenant=engine.registry.find(tenant).key, generated=int(held > length))
         repeats = min(max(round(_REPLAY_SECONDS / expected_seconds), _MIN_REPLAYS), _MAX_REPLAYS)
         return time_kernels(engine, Batch.causal([chunk], engine.limits.attention_window), threads, repeats)
 

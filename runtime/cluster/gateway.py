@@ -18,7 +18,7 @@ from runtime.cluster.prefix_hashes import prefix_hashes
 from runtime.cluster.settings import ClusterSettings, StoredTenant
 from runtime.cluster.store import fetch, publish_tenant
 from runtime.engine.tenant_registry import check_removal, check_sources
-from runtime.format.delta_source import Offer
+from runtime.format.delta_source import DeltaSource
 from runtime.format.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
 from runtime.server.budget import Reservation
 from runtime.server.errors import SHUTTING_DOWN, ApiError
@@ -87,7 +87,7 @@ class Gateway:
                 elif error.code != _LOST:
                     raise
 
-    async def add_tenant(self, name: str, source: Offer) -> ModelCard:
+    async def add_tenant(self, name: str, source: DeltaSource) -> ModelCard:
         assert self._settings.store
         async with self._tenants_lock:
             check_sources({name: source}, self._tenants, self._manifest)

@@ -19,7 +19,7 @@ from runtime.cluster.placement import load_engine
 from runtime.cluster.settings import ClusterSettings, StoredFolder, StoredTenant
 from runtime.cluster.store import fetch
 from runtime.format.delta import DELTA_FILE
-from runtime.format.delta_source import Offer
+from runtime.format.delta_source import DeltaSource
 from runtime.format.layout import MOST_TENANTS
 from runtime.server.budget import MemoryBudget
 from runtime.server.connections import STALL_SECONDS
@@ -170,7 +170,7 @@ class Replica:
             for name, tenant in wanted.items():
                 if self._loaded.get(name) != tenant:
                     self._loaded[name] = None
-                    source = Offer(folders[name], None, tenant.conv_template, tenant.system_prompt)
+                    source = DeltaSource(folders[name], None, tenant.conv_template, tenant.system_prompt)
                     await self._service.add_tenant(name, source)
                     self._loaded[name] = tenant
 

@@ -16,7 +16,7 @@ from platformdirs import user_cache_path
 from runtime.cluster.settings import StoredFolder, StoredTenant
 from runtime.format.delta import DELTA_FILE
 from runtime.format.delta_check import check_fit
-from runtime.format.delta_source import Offer
+from runtime.format.delta_source import DeltaSource
 from runtime.format.manifest import Manifest
 from runtime.system.atomic import atomic_write, remove_partials
 from runtime.system.digests import Digest, file_sha256, find_mismatch
@@ -61,7 +61,7 @@ def publish(folder: Path, index: str, store: str) -> StoredFolder:
     return StoredFolder(url=url, sha256=sha256)
 
 
-def publish_tenant(source: Offer, build: Path, store: str) -> StoredTenant:
+def publish_tenant(source: DeltaSource, build: Path, store: str) -> StoredTenant:
     """Publish a delta in our own format, so that replicas need no torch. It needs no weights of the build."""
     manifest = Manifest.load(build)
     with source.opened(build, manifest) as delta:

@@ -10,7 +10,7 @@ from runtime.engine.reply import Reply
 from runtime.engine.tenant_registry import Tenant, TenantRegistry
 from runtime.executor.device import Device
 from runtime.executor.step import Step
-from runtime.format.delta_source import Offer
+from runtime.format.delta_source import DeltaSource
 from runtime.format.manifest import Manifest
 from runtime.scheduler.kv_cache import CachedSequence
 from runtime.scheduler.limits import Limits, Window
@@ -37,7 +37,7 @@ class Engine:
         threads: int | None = None,
         cache_slots: int | None = None,
         window: Window = None,
-        deltas: Mapping[str, str | os.PathLike[str] | Offer] | None = None,
+        deltas: Mapping[str, str | os.PathLike[str] | DeltaSource] | None = None,
         speculation: Speculation | None = None,
     ) -> None:
         folder = user_path(build_folder)
@@ -53,7 +53,9 @@ class Engine:
         self.prompts = Prompts.of_build(folder, manifest, limits)
         self.registry = TenantRegistry(self.scheduler, self.prompts, limits)
         if deltas:
-            sources = {name: each if isinstance(each, Offer) else Offer(each) for name, each in deltas.items()}
+            sources = {
+                name: each if isinstance(each, DeltaSource) else DeltaSource(each) for name, each in deltas.items()
+            }
             self.registry.add(sources)
 
     @property
@@ -62,7 +64,7 @@ class Engine:
 
     def add_tenant(self, name: str, delta: str | os.PathLike[str], *, system_prompt: str | None = None) -> None:
         """Add a tenant, or replace the one of this name. Replies that have begun keep the weights they began with."""
-        self.registry.add({name: Offer(delta, system_prompt=system_prompt)})
+        self.registry.add({name: DeltaSource(delta, system_prompt=system_prompt)})
 
     def remove_tenant(self, name: str) -> None:
         self.registry.remove(name)

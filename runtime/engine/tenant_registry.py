@@ -13,7 +13,7 @@ from runtime.executor.delta_buffers import BASE
 from runtime.executor.delta_packing import records
 from runtime.format.delta import Delta
 from runtime.format.delta_check import check_fit
-from runtime.format.delta_source import Offer, locate
+from runtime.format.delta_source import DeltaSource, locate
 from runtime.format.manifest import Manifest
 from runtime.scheduler.limits import Limits
 from runtime.scheduler.scheduler import Scheduler
@@ -61,7 +61,7 @@ class TenantRegistry:
         advice = f"The tenants are {', '.join(self.named)}." if self.named else "Add one with --delta NAME=PATH."
         raise IngotError(f"There is no tenant {name!r:.300}. {advice}")
 
-    def add(self, sources: Mapping[str, Offer]) -> None:
+    def add(self, sources: Mapping[str, DeltaSource]) -> None:
         """Load all of these deltas, or none. One that has a tenant's name replaces it."""
         with self._lock, ExitStack() as stack:
             check_sources(sources, self.named, self._manifest)
@@ -99,7 +99,7 @@ class TenantRegistry:
         return Tenant(name, next(self._keys), Prompts(tokenizer, text, vocab_size, self._limits), checksum, stops)
 
 
-def check_sources(sources: Mapping[str, Offer], present: Collection[str], manifest: Manifest) -> None:
+def check_sources(sources: Mapping[str, DeltaSource], present: Collection[str], manifest: Manifest) -> None:
     """Check new tenants' names, paths and number, without reading any file."""
     for name, source in sources.items():
         is_printable = isinstance(name, str) and name.isprintable() and name == name.strip()

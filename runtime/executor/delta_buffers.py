@@ -14,7 +14,7 @@ from runtime.system.errors import IREE_ERRORS, IngotError, first_line
 
 BASE = 0  # The base model's tenant key, and its index in a directory.
 _ALIGNMENT = 16  # Words in a cache line, on which each array starts.
-_COUNT_FIELDS = (Field.RANK, Field.HEAD_STRIPS)  # The others are offsets.
+_COUNT_FIELDS = (Field.RANK, Field.HEAD_BLOCKS)  # The others are offsets.
 
 
 class PackedDelta(NamedTuple):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from runtime.format.delta import Delta
 from runtime.format.delta_check import head_name
-from runtime.format.layout import EMBEDDING, FINAL_NORM, GROUP, STRIP, Field, round_up
+from runtime.format.layout import BLOCK_ROWS, EMBEDDING, FINAL_NORM, GROUP, Field, round_up
 from runtime.format.manifest import Base
 from runtime.format.stages import LinearStage
 from runtime.system.errors import IngotError
@@ -16,7 +16,7 @@ from runtime.system.errors import IngotError
 Array = NDArray[Any]
 Record = dict[Field, Array | int]  # Fields that are the same object are stored once.
 
-_ROWS_AT_ONCE = 64 * STRIP
+_ROWS_AT_ONCE = 64 * BLOCK_ROWS
 
 
 def records(delta: Delta, base: Base, table_format: str) -> Iterator[list[Record]]:
@@ -28,9 +28,9 @@ def records(delta: Delta, base: Base, table_format: str) -> Iterator[list[Record
     if head:
         arrays = embedding if head == EMBEDDING else _table(delta, head, table_format)
         last |= zip((Field.HEAD, Field.HEAD_SCALES), arrays, strict=False)
-        last[Field.HEAD_STRIPS] = len(arrays[0])
+        last[Field.HEAD_BLOCKS] = len(arrays[0])
     if FINAL_NORM in delta.shapes:
-        last[Field.GAINS] = _padded(delta.read(FINAL_NORM) * spec.logit_scale, GROUP)
+        last[Field.NORM_WEIGHT] = _padded(delta.read(FINAL_NORM) * spec.logit_scale, GROUP)
     yield [first | last if spec.tie_word_embeddings else first]
     for stages in spec.linears.values():
         yield [_linear(delta, stage) for stage in stages]
@@ -42,9 +42,9 @@ def _padded(array: Array, *multiples: int) -> Array:
     return np.pad(array, [(0, -size % multiple) for size, multiple in zip(array.shape, multiples, strict=True)])
 
 
-def _strips(matrix: Array) -> Array:
-    """Cut `[n, rows]` into row blocks, `[rows / STRIP, n, STRIP]`."""
-    return np.ascontiguousarray(matrix.reshape(len(matrix), -1, STRIP).swapaxes(0, 1))
+def _row_blocks(matrix: Array) -> Array:
+    """Cut `[n, rows]` into row blocks, `[rows / BLOCK_ROWS, n, BLOCK_ROWS]`."""
+    return np.ascontiguousarray(matrix.reshape(len(matrix), -1, BLOCK_ROWS).swapaxes(0, 1))
 
 
 def _linear(delta: Delta, linear: LinearStage) -> Record:
@@ -65,45 +65,43 @@ def _linear(delta: Delta, linear: LinearStage) -> Record:
         return _padded(whole, *[1] * (whole.ndim - 1), GROUP * (2 if linear.is_gated else 1))
 
     if linear.norm and linear.norm in delta.shapes:
-        record[Field.GAINS] = _padded(delta.read(linear.norm), GROUP)
+        record[Field.NORM_WEIGHT] = _padded(delta.read(linear.norm), GROUP)
     if head_norms := [name for name in linear.head_norms if name in delta.shapes]:
-        record[Field.HEAD_GAINS] = np.stack([delta.read(each) for each in head_norms])
+        record[Field.QK_NORM_WEIGHT] = np.stack([delta.read(each) for each in head_norms])
     if has("bias"):
         record[Field.BIAS] = joined([read(part, "bias") for part in parts])
     if has("mask"):
-        words = _strips(
+        words = _row_blocks(
             joined([read(part, "mask", width // GROUP, rows, kind=np.int32) for part, rows in parts.items()])
         )
         record[Field.SIGNS] = np.ascontiguousarray(words[..., None].view(np.uint8).swapaxes(2, 3))
         record[Field.SIGN_SCALES] = joined([np.broadcast_to(read(part, "coeff"), rows) for part, rows in parts.items()])
     if has("A"):  # The parts' ranks follow one another, and each part's rows are 0 at the others'.
-        down = _padded(np.concatenate([read(part, "A", linear.in_features, 0) for part in parts], 1), GROUP, STRIP)
+        down = _padded(np.concatenate([read(part, "A", linear.in_features, 0) for part in parts], 1), GROUP, BLOCK_ROWS)
         ups, rank = [read(part, "B", 0, rows) for part, rows in parts.items()], down.shape[1]
         starts = np.cumsum([0, *map(len, ups)])
         up = joined(
             [np.pad(each, [(at, rank - at - len(each)), (0, 0)]) for each, at in zip(ups, starts, strict=False)]
         )
-        record |= {Field.RANK: rank, Field.DOWN: _strips(down), Field.UP: _strips(up)}
+        record |= {Field.RANK: rank, Field.DOWN: _row_blocks(down), Field.UP: _row_blocks(up)}
     return record
 
 
-def _table(delta: Delta, name: str, form: str) -> list[Array]:
+def _table(delta: Delta, name: str, fmt: str) -> list[Array]:
     """Pack an embedding or LM head as `aot/quant/formats.py` describes: the weights, and scales if they are int8."""
     count, chunks = delta.shapes[name][0], []
     for start in range(0, count, _ROWS_AT_ONCE):
-        rows = _padded(delta.read(name, slice(start, min(start + _ROWS_AT_ONCE, count))), STRIP, GROUP)
-        if form != "f32" and np.abs(rows).max() > np.finfo(np.float16).max:
-            raise IngotError(
-                f"{name} in {delta.name} is too large for {form}. Use --quantization none --precision f32."
-            )
-        chunks.append(pack_table(rows, form))
+        rows = _padded(delta.read(name, slice(start, min(start + _ROWS_AT_ONCE, count))), BLOCK_ROWS, GROUP)
+        if fmt != "f32" and np.abs(rows).max() > np.finfo(np.float16).max:
+            raise IngotError(f"{name} in {delta.name} is too large for {fmt}. Use --quantization none --precision f32.")
+        chunks.append(pack_table(rows, fmt))
     return [np.concatenate(each) for each in zip(*chunks, strict=True)]
 
 
-def pack_table(rows: Array, form: str) -> list[Array]:
-    blocks = rows.reshape(len(rows) // STRIP, STRIP, -1, GROUP)
-    if form != "int8":
-        return [blocks.transpose(0, 2, 3, 1).astype(np.float16 if form == "f16" else np.float32, order="C")]
+def pack_table(rows: Array, fmt: str) -> list[Array]:
+    blocks = rows.reshape(len(rows) // BLOCK_ROWS, BLOCK_ROWS, -1, GROUP)
+    if fmt != "int8":
+        return [blocks.transpose(0, 2, 3, 1).astype(np.float16 if fmt == "f16" else np.float32, order="C")]
     scales = (np.abs(blocks).max(-1) / 127).astype(np.float16)
     codes = (blocks / np.where(scales == 0, 1, scales.astype(np.float32))[..., None]).round().clip(-127, 127)
     words = codes.astype(np.int8).view(np.int32)

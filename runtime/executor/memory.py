@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.executor.build_file import BuildFile
-from runtime.format.layout import GROUP, STRIP, round_up
+from runtime.format.layout import BLOCK_ROWS, GROUP, round_up
 from runtime.format.manifest import Column
 from runtime.system.hardware import host_memory
 
@@ -56,7 +56,7 @@ class _LazyEmbedding:
 
     def __init__(self, file: BuildFile, start: int, length: int, rows: int) -> None:
         self._file, self._start = file, start
-        self._blocks = range(round_up(rows, GROUP) // STRIP)  # As a Linear pads its outputs.
+        self._blocks = range(round_up(rows, GROUP) // BLOCK_ROWS)  # As a Linear pads its outputs.
         self._block_size = length // len(self._blocks)
         self.memory = reserve(length, small_until=length)
         self._resident = set[int]()
@@ -112,7 +112,7 @@ class Parameters:
 
     def load_embeddings(self, token_metadata: NDArray[np.int32]) -> None:
         for each in self._embeddings:
-            each.load({token // STRIP for token in token_metadata[:, Column.TOKEN].tolist()})
+            each.load({token // BLOCK_ROWS for token in token_metadata[:, Column.TOKEN].tolist()})
 
 
 def _copy(file: BuildFile, spans: tuple[tuple[int, int], ...]) -> mmap.mmap:

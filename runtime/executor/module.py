@@ -61,7 +61,7 @@ class CompiledModule:
     ) -> list[NDArray[np.float32]]:
         """Call `name(metadata, slots, *before, *caches, *after)` on a checked batch. Return the chosen `results`."""
         device = self.device
-        arguments = [batch.table, *before, *after]
+        arguments = [batch.metadata, *before, *after]
         self._input_buffers += [InputBuffer(device) for _ in arguments[len(self._input_buffers) :]]
         try:
             device.make_current()
@@ -79,7 +79,7 @@ class CompiledModule:
             outputs = rt.VmVariantList(3 + len(self._caches))
             with self._parameters.unchanged():
                 if device.is_cpu:
-                    self._parameters.load_embeddings(batch.table)
+                    self._parameters.load_embeddings(batch.metadata)
                     call_as_batch_thread(self._context.invoke, self._entry_points[name], self._inputs, outputs)
                 else:  # Its views must not outlive the call, or they would keep removed tenants in memory.
                     inputs = self._inputs

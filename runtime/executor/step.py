@@ -63,7 +63,7 @@ class Step:
         entries = [self.delta_buffers.entry(each) for each in batch.owners]
         tenant_indices, vocab_sizes = zip(*entries, strict=True) if entries else ((), ())
         batch.check(vocab_sizes, self._module.capacity)
-        logits = self._invoke(batch, tenant_indices)[: len(batch.wanted), : max(vocab_sizes)]
+        logits = self._invoke(batch, tenant_indices)[: len(batch.logit_rows), : max(vocab_sizes)]
         if logits.size and not -inf < logits.min() <= logits.max() < inf:
             overflow = "f16 may have overflowed: export with --precision f32."
             advice = overflow if self.manifest.precision == "f16" else REBUILD
@@ -72,29 +72,29 @@ class Step:
 
     def arguments(self, batch: Batch, tenant_indices: Sequence[int]) -> tuple[str, list[Argument], list[Argument]]:
         """Return the entry point, and its arguments before the caches and after them."""
-        rows = self._device.not_empty(batch.wanted)
+        rows = self._device.not_empty(batch.logit_rows)
         # The tokens that need a hidden state, and which of those need logits.
-        state_rows, logit_rows = (_arange(len(batch.table)), rows) if self.states else (rows, _arange(len(rows)))
+        state_rows, logit_rows = (_arange(len(batch.metadata)), rows) if self.states else (rows, _arange(len(rows)))
         after: list[Argument] = []
         if buffers := self.delta_buffers.current:  # Another thread may replace them, so `after` keeps them alive.
             tenants = np.array(tenant_indices, np.int32)
             after = [tenants, tenants[state_rows], tenants[state_rows][logit_rows], *buffers]
-        if self.manifest.has_tally:
-            after.append(batch.tally(self._skipping))
-        entry_point = "run_forward" if len(batch.table) == len(logit_rows) == 1 else "run_initialize"
+        if self.manifest.has_stats:
+            after.append(batch.initial_stats(self._skipping))
+        entry_point = "run_forward" if len(batch.metadata) == len(logit_rows) == 1 else "run_initialize"
         return entry_point, [state_rows, logit_rows], after
 
     def _invoke(self, batch: Batch, tenant_indices: Sequence[int]) -> NDArray[np.float32]:
         entry_point, before, after = self.arguments(batch, tenant_indices)
-        has_stats = self.manifest.has_tally
+        has_stats = self.manifest.has_stats
         results = [0, *([1] if self.states else []), *([2] if has_stats else [])]
         logits, *others = self._module.call(entry_point, batch, before, after, results)
         if self.states:
-            written = batch.table[:, Column.WRITE_SLOT]
+            written = batch.metadata[:, Column.WRITE_SLOT]
             self.states.rows[written] = others[0]
             self.states.in_head_cache[written] = False
         if has_stats:
-            self.sparsity_stats = others[-1][batch.wanted] if self.states else others[-1][: len(batch.wanted)]
+            self.sparsity_stats = others[-1][batch.logit_rows] if self.states else others[-1][: len(batch.logit_rows)]
         return logits
 
     def _check_answer(self) -> str:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.format.manifest import Column
-from runtime.format.sparsity import IS_SPARSE, MAY_SKIP, TALLY_WIDTH, Skipping
+from runtime.format.sparsity import IS_SPARSE, MAY_SKIP, STATS_WIDTH, Skipping
 
 
-class Branch(NamedTuple):
+class DraftToken(NamedTuple):
     """A draft token, which might follow a sequence directly or after other draft tokens."""
 
     token: int
@@ -19,20 +19,20 @@ class Branch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class Chunk:
     """Consecutive new tokens of one sequence, and then any draft tokens, which all need logits."""
 
     tokens: Sequence[int]
     slots: Sequence[int]  # All that the sequence holds, ending with those of the new tokens.
-    wanted: int  # How many of the last tokens need logits.
+    num_logits: int  # How many of the last tokens need logits.
     sinks: int = 0
     evicted: int = 0  # How many tokens after the sinks have no slot any more.
     tenant: int = 0  # Its key.
-    branches: Sequence[Branch] = ()
+    draft_tokens: Sequence[DraftToken] = ()
     generated: int = 0  # How many of the last tokens the model wrote itself. Thresholds prune those, and drafts.
 
 
-class _Reads:
+class _ReadSlots:
     """Gathers a batch's `read_slots`, and gives each token's spans of them. `start` is where a chunk's slots begin."""
 
     def __init__(self, window: int | None) -> None:
@@ -45,24 +45,24 @@ class _Reads:
         self._length += len(slots)
         return self._length - len(slots)
 
-    def of_token(self, run: Run, start: int, place: int) -> tuple[int, ...]:
-        (sinks, recent), end = self._seen(run, place), start + place + 1
+    def of_token(self, chunk: Chunk, start: int, place: int) -> tuple[int, ...]:
+        (sinks, recent), end = self._seen(chunk, place), start + place + 1
         return (start, sinks, end - recent, recent, sinks) if sinks else (end - recent, recent, 0, 0, 0)
 
-    def of_branch(self, run: Run, start: int, path: Sequence[int]) -> tuple[int, ...]:
+    def of_draft_token(self, chunk: Chunk, start: int, path: Sequence[int]) -> tuple[int, ...]:
         """Return what it would see as the sequence's own token. Its path is its tail, so the rest must be one span."""
-        sinks, recent = self._seen(run, len(run.slots) + len(path) - 1)
+        sinks, recent = self._seen(chunk, len(chunk.slots) + len(path) - 1)
         kept = recent - len(path)
         if sinks and (start, kept) not in self._joined:
-            self._joined[start, kept] = self.add(run.slots[:sinks])
-            self.add(run.slots[len(run.slots) - kept :])
-        first = self._joined[start, kept] if sinks else start + len(run.slots) - kept
+            self._joined[start, kept] = self.add(chunk.slots[:sinks])
+            self.add(chunk.slots[len(chunk.slots) - kept :])
+        first = self._joined[start, kept] if sinks else start + len(chunk.slots) - kept
         return first, sinks + kept, self.add(path), len(path), sinks
 
-    def _seen(self, run: Run, place: int) -> tuple[int, int]:
+    def _seen(self, chunk: Chunk, place: int) -> tuple[int, int]:
         """Return how many sinks and recent tokens it sees. Sinks count apart only once there is a gap after them."""
         count = min(place + 1, self._window or place + 1)
-        sinks = run.sinks if count <= place + run.evicted else 0
+        sinks = chunk.sinks if count <= place + chunk.evicted else 0
         return sinks, count - sinks
 
 
@@ -70,63 +70,67 @@ class _Reads:
 class Batch:
     """The inputs of one step: each token's metadata, the slots that they attend to, and which need logits."""
 
-    table: NDArray[np.int32]  # [T, len(Column)]
+    metadata: NDArray[np.int32]  # [T, len(Column)]
     read_slots: NDArray[np.int32]  # [S]
-    wanted: NDArray[np.int32]  # [R], the rows that need logits.
+    logit_rows: NDArray[np.int32]  # [R], the rows that need logits.
     tenants: Sequence[int] = ()  # The key of each row's. If empty, all are the base's.
     generated: Sequence[int] = ()  # The rows that thresholds may prune.
 
     @property
     def owners(self) -> Sequence[int]:
         """The key of each row's tenant."""
-        return self.tenants or [0] * len(self.table)
+        return self.tenants or [0] * len(self.metadata)
 
-    def tally(self, skipping: Skipping | None) -> NDArray[np.float32]:
+    def initial_stats(self, skipping: Skipping | None) -> NDArray[np.float32]:
         """Return the sparsity stats that go into the step: the flags, and counts of 0."""
-        stats = np.zeros((len(self.table), TALLY_WIDTH), np.float32)
+        stats = np.zeros((len(self.metadata), STATS_WIDTH), np.float32)
         stats[list(self.generated), IS_SPARSE] = 1
-        stats[:, MAY_SKIP] = self.table[:, Column.POSITION] >= skipping.protected_tokens if skipping else 0
+        stats[:, MAY_SKIP] = self.metadata[:, Column.POSITION] >= skipping.protected_tokens if skipping else 0
         return stats
 
     @staticmethod
-    def causal(runs: Iterable[Run], window: int | None = None) -> "Batch":
+    def causal(chunks: Iterable[Chunk], window: int | None = None) -> "Batch":
         """Make a batch in which a token sees its sequence up to itself, or `window` tokens: the sinks and the last."""
         rows: list[tuple[int, ...]] = []
-        wanted: list[int] = []
+        logit_rows: list[int] = []
         tenants: list[int] = []
         generated: list[int] = []
-        reads = _Reads(window)
-        for run in runs:
-            start = reads.add(run.slots)
-            for place, token in enumerate(run.tokens, len(run.slots) - len(run.tokens)):
-                rows.append((token, place + run.evicted, run.slots[place], *reads.of_token(run, start, place)))
-            for token, path in run.branches:
-                position = len(run.slots) + len(path) - 1 + run.evicted
-                rows.append((token, position, path[-1], *reads.of_branch(run, start, path)))
-            wanted += range(len(rows) - run.wanted - len(run.branches), len(rows))
-            generated += range(len(rows) - run.generated - len(run.branches), len(rows))
-            tenants += [run.tenant] * (len(rows) - len(tenants))
+        reads = _ReadSlots(window)
+        for chunk in chunks:
+            start = reads.add(chunk.slots)
+            for place, token in enumerate(chunk.tokens, len(chunk.slots) - len(chunk.tokens)):
+                rows.append((token, place + chunk.evicted, chunk.slots[place], *reads.of_token(chunk, start, place)))
+            for token, path in chunk.draft_tokens:
+                position = len(chunk.slots) + len(path) - 1 + chunk.evicted
+                rows.append((token, position, path[-1], *reads.of_draft_token(chunk, start, path)))
+            logit_rows += range(len(rows) - chunk.num_logits - len(chunk.draft_tokens), len(rows))
+            generated += range(len(rows) - chunk.generated - len(chunk.draft_tokens), len(rows))
+            tenants += [chunk.tenant] * (len(rows) - len(tenants))
         slots = np.concatenate(reads.lists, dtype=np.int32)
-        table, tenants = np.array(rows, np.int32), tenants if any(tenants) else []
-        return Batch(table, slots, np.array(wanted, np.int32), tenants, generated)
+        metadata, tenants = np.array(rows, np.int32), tenants if any(tenants) else []
+        return Batch(metadata, slots, np.array(logit_rows, np.int32), tenants, generated)
 
     def check(self, vocab_sizes: Sequence[int], capacity: int) -> None:
         """Refuse a bad index, which would corrupt memory or kill the process: the compiled step checks nothing.
 
         `vocab_sizes` has that of each row's tenant. Most batches are a row or two, for which NumPy is the slower way.
         """
-        table, slots, wanted = arrays = self.table, self.read_slots, self.wanted
+        metadata, slots, logit_rows = arrays = self.metadata, self.read_slots, self.logit_rows
         if any(each.dtype != np.int32 or not each.flags.c_contiguous for each in arrays):
             raise ValueError("A batch's arrays must be contiguous int32.")
-        if table.shape[1:] != (len(Column),) or (slots.ndim, wanted.ndim) != (1, 1) or not (table.size and slots.size):
+        if (
+            metadata.shape[1:] != (len(Column),)
+            or (slots.ndim, logit_rows.ndim) != (1, 1)
+            or not (metadata.size and slots.size)
+        ):
             raise ValueError("A batch's arrays have the wrong shape.")
-        if len(vocab_sizes) != len(table):
+        if len(vocab_sizes) != len(metadata):
             raise ValueError("A batch needs a tenant for each token.")
         if slots.view(np.uint32).max() >= capacity:  # Seen so, a negative one is huge.
             raise _out_of_range("slot")
-        if not all(0 <= each < len(table) for each in wanted.tolist()):
-            raise _out_of_range("wanted row")
-        for row, vocab_size in zip(table.tolist(), vocab_sizes, strict=True):
+        if not all(0 <= each < len(metadata) for each in logit_rows.tolist()):
+            raise _out_of_range("logit row")
+        for row, vocab_size in zip(metadata.tolist(), vocab_sizes, strict=True):
             token, _, write, start, length, tail_start, tail_length, sinks = row
             if min(row) < 0 or write >= capacity:
                 raise _out_of_range("number")

@@ -23,7 +23,7 @@ _REPLACE = "Copy the delta afresh, or make it again with `ingot delta`."
 
 
 @dataclass(frozen=True)
-class Description:
+class DeltaMetadata:
     """All of `delta.json` but its version and the files' digests."""
 
     base_name: str | None = None
@@ -34,7 +34,7 @@ class Description:
     system_prompt: str | None = None
     base_tables_fingerprint: str | None = None  # Deltas of 0.1.0 have none.
 
-    def tied_to(self, base: Base) -> "Description":
+    def tied_to(self, base: Base) -> "DeltaMetadata":
         """Return a copy that only this base will take."""
         return replace(
             self,
@@ -56,7 +56,7 @@ class Delta:
 
     folder: Path
     name: str  # What errors call it, since the folder may be a temporary one.
-    description: Description
+    description: DeltaMetadata
     files: dict[str, Digest] = field(repr=False)
 
     @staticmethod
@@ -67,7 +67,7 @@ class Delta:
             raise BadFile(f"{path} has delta format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
         try:
             files = restore(dict[str, Digest], fields.pop("files"), "files")
-            description = restore(Description, fields)
+            description = restore(DeltaMetadata, fields)
             if set(files) not in ({TENSORS_FILE}, {TENSORS_FILE, *[TOKENIZER_FILE] * bool(fields["text"])}):
                 raise ValueError("it lists the wrong files")
             fault = find_mismatch(folder, files)

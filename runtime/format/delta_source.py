@@ -37,7 +37,7 @@ def locate(given: str | os.PathLike[str]) -> Path:
 
 
 @dataclass(frozen=True)
-class Offer:
+class DeltaSource:
     """Where a tenant's delta comes from, and the settings that the user gave with it."""
 
     path: str | os.PathLike[str]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.format.batch import Batch, Run
+from runtime.format.batch import Batch, Chunk
 from runtime.format.manifest import ANSWER_FILE, Manifest
 
 
@@ -39,7 +39,7 @@ class KnownAnswer:
         for tokens, expected in [(self.tokens, self.logits), *self.spares]:
             count, errors = len(tokens), []
             for start, stop in [(0, count - 1), (count - 1, count)]:
-                logits = step(Batch.causal([Run(tokens[start:stop], range(stop), stop - start)], window))
+                logits = step(Batch.causal([Chunk(tokens[start:stop], range(stop), stop - start)], window))
                 errors.append(root_mean_square(logits[:, self.columns] - expected[start:stop]))
             if (least := min(least, max(errors))) <= allowed:
                 break

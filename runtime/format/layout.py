@@ -7,7 +7,7 @@ in whose directory each other tenant has a row for each expert.
 
 from enum import IntEnum, auto
 
-STRIP = 16  # The rows of a block of weights,
+BLOCK_ROWS = 16  # The rows of a block of weights,
 GROUP = 32  # and its inputs.
 MOST_TENANTS = 256
 MOST_EXPERTS, MOST_TOP_K = 128, 8
@@ -25,25 +25,27 @@ def round_up(size: int, multiple: int) -> int:
 class Field(IntEnum):
     """A column of the directory: the word at which an array starts, or 0 if the tenant uses the base's."""
 
-    GAINS = 0  # f32 [inputs], of the RMSNorm before the Linear.
-    HEAD_GAINS = auto()  # f32 [2, head_dim], of the query and key norms after it.
+    NORM_WEIGHT = 0  # f32 [inputs], of the RMSNorm before the Linear.
+    QK_NORM_WEIGHT = auto()  # f32 [2, head_dim], of the query and key norms after it.
     BIAS = auto()  # f32 [rows]
-    SIGNS = auto()  # u8 [strips, groups, 4, STRIP]. Bit `j` of `[s, g, p, r]` is 1 if input `8p + j` of row `r` adds.
+    SIGNS = (
+        auto()
+    )  # u8 [row_blocks, groups, 4, BLOCK_ROWS]. Bit `j` of `[s, g, p, r]` is 1 if input `8p + j` of row `r` adds.
     SIGN_SCALES = auto()  # f32 [rows]
-    DOWN = auto()  # f32 [RANK / STRIP, inputs, STRIP]
-    UP = auto()  # f32 [strips, RANK, STRIP]
+    DOWN = auto()  # f32 [RANK / BLOCK_ROWS, inputs, BLOCK_ROWS]
+    UP = auto()  # f32 [row_blocks, RANK, BLOCK_ROWS]
     EMBEDDING = auto()  # These four are in the format of the base's.
     EMBEDDING_SCALES = auto()
     HEAD = auto()
     HEAD_SCALES = auto()
-    RANK = auto()  # Not an offset but a count, and a multiple of STRIP.
-    HEAD_STRIPS = auto()  # A count too.
+    RANK = auto()  # Not an offset but a count, and a multiple of BLOCK_ROWS.
+    HEAD_BLOCKS = auto()  # A count too.
 
 
 def is_router(projection: str) -> bool:
     return projection.endswith(f"{MOE_BLOCK}.gate")
 
 
-def head_strips(base_strips: int) -> int:
+def head_blocks(base_blocks: int) -> int:
     """Return the row blocks of logits that a build with tenants gives. Those past a tenant's vocabulary are 0."""
-    return base_strips + EXTRA_TOKENS // STRIP
+    return base_blocks + EXTRA_TOKENS // BLOCK_ROWS

@@ -213,7 +213,7 @@ class Manifest:
         return next((kind for kind, name in WEIGHTS_FILES.items() if name in self.files), "irpa")
 
     @property
-    def has_tally(self) -> bool:
+    def has_stats(self) -> bool:
         """Whether the step prunes inputs or experts, and counts them."""
         return RULES_FILE in self.files
 

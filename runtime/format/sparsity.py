@@ -1,6 +1,6 @@
 """How a step is told which tokens to prune, and tells how much of them it pruned.
 
-Both go in the sparsity stats, f32 `[tokens, TALLY_WIDTH]`. For thresholds a row has a flag, and then a count of inputs
+Both go in the sparsity stats, f32 `[tokens, STATS_WIDTH]`. For thresholds a row has a flag, and then a count of inputs
 over all layers for each of `KINDS`. For experts it has another flag, and a count of those that were skipped.
 """
 
@@ -11,7 +11,7 @@ from runtime.format.layout import ROUTER, is_router
 
 KINDS = ("q", "k", "v", "o", "gate", "up", "down")  # Of projection, in the order of a layer's.
 IS_SPARSE, FIRST_COUNT = 0, 1
-MAY_SKIP, SKIPPED, TALLY_WIDTH = (FIRST_COUNT + len(KINDS) + each for each in range(3))
+MAY_SKIP, SKIPPED, STATS_WIDTH = (FIRST_COUNT + len(KINDS) + each for each in range(3))
 _OF_EXPERTS = {"w1": "gate", "w3": "up", "w2": "down"}
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime.format.batch import Run
-from runtime.format.sparsity import TALLY_WIDTH
+from runtime.format.batch import Chunk
+from runtime.format.sparsity import STATS_WIDTH
 from runtime.scheduler.kv_cache import CachedSequence
 from runtime.scheduler.logprobs import Logprob, LogprobList, compute_logprob
 from runtime.scheduler.sampling import Floats, Sampler
@@ -50,7 +50,7 @@ class Request:
         self.sequence = sequence  # Those of `tokens` that have been computed.
         self.sinks = prompt.sinks
         self.reuse_prefix = reuse_prefix
-        self.sparsity_stats = np.zeros(TALLY_WIDTH)  # Summed over the tokens that gave logits.
+        self.sparsity_stats = np.zeros(STATS_WIDTH)  # Summed over the tokens that gave logits.
         self.progress: Progress | None = None
         self.cached_tokens: int | None = None  # The prefix cache's hit when it was first admitted.
         self.error: Exception | None = None
@@ -104,18 +104,18 @@ class Request:
             self.sequence.tokens.extend(self.tokens[self.sinks : self._skip_to])  # With no slots, they are evicted.
             self._skip_to = 0
 
-    def next_chunk(self, count: int) -> Run:
+    def next_chunk(self, count: int) -> Chunk:
         """Allocate slots for the next `count` tokens, and return them as the model's input."""
         cached = self.sequence
         end = len(cached.tokens) + count
         tokens = self.tokens[end - count : end]
         cached.extend(tokens)
         num_logits, generated = (min(count, max(0, end - start)) for start in (self._logits_from, self.prompt_length))
-        return Run(tokens, cached.slots[:], num_logits, cached.sinks, cached.evicted, cached.tenant, (), generated)
+        return Chunk(tokens, cached.slots[:], num_logits, cached.sinks, cached.evicted, cached.tenant, (), generated)
 
-    def process_logits(self, chunk: Run, logits: Floats, draft_tokens: Container[int] = ()) -> None:
+    def process_logits(self, chunk: Chunk, logits: Floats, draft_tokens: Container[int] = ()) -> None:
         """Take the logits that a chunk asked for. The model has also computed `draft_tokens` for the next position."""
-        self._logits_from += chunk.wanted
+        self._logits_from += chunk.num_logits
 
     def update_progress(self) -> Progress:
         held = len(self.sequence.slots)
@@ -142,7 +142,7 @@ class PrefillRequest(Request):
         self.prompt_length = len(self.tokens) - generated
         self.logits: list[Floats] = []
 
-    def process_logits(self, chunk: Run, logits: Floats, draft_tokens: Container[int] = ()) -> None:
+    def process_logits(self, chunk: Chunk, logits: Floats, draft_tokens: Container[int] = ()) -> None:
         super().process_logits(chunk, logits)
         self.logits.append(logits)
         if not self.num_uncomputed:
@@ -177,10 +177,10 @@ class GenerationRequest(Request):
     def tokens_left(self) -> int:
         return self.params.max_tokens - len(self.tokens) + self.prompt_length
 
-    def is_decoding(self, chunk: Run) -> bool:
-        return len(chunk.tokens) == chunk.wanted == 1 and len(self.tokens) > self.prompt_length
+    def is_decoding(self, chunk: Chunk) -> bool:
+        return len(chunk.tokens) == chunk.num_logits == 1 and len(self.tokens) > self.prompt_length
 
-    def process_logits(self, chunk: Run, logits: Floats, draft_tokens: Container[int] = ()) -> None:
+    def process_logits(self, chunk: Chunk, logits: Floats, draft_tokens: Container[int] = ()) -> None:
         first_predicted = self._logits_from + 1
         super().process_logits(chunk, logits)
         if len(self.tokens) == self.prompt_length:

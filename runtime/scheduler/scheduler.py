@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from runtime.executor.delta_buffers import BASE
 from runtime.executor.step import Step
-from runtime.format.batch import Batch, Run
+from runtime.format.batch import Batch, Chunk
 from runtime.scheduler.fairness import fair_ranks, split_token_budget
 from runtime.scheduler.kv_cache import CachedSequence, SlotPool, common_prefix_length
 from runtime.scheduler.limits import MAX_RUNNING, PREFILL_CHUNK, Limits
@@ -106,7 +106,7 @@ class Scheduler:
                 self._lock.wait()
                 return
             self._is_stepping = True
-        chunks: dict[Request, Run] = {}  # Scheduled, and not yet computed.
+        chunks: dict[Request, Chunk] = {}  # Scheduled, and not yet computed.
         write_slots: list[int] = []
         try:
             with self._lock:
@@ -136,7 +136,7 @@ class Scheduler:
             in_use = int(self._slot_mask(running).sum())
             return SchedulerStats(len(running), waiting, in_use, self._pool.num_used - in_use)
 
-    def _schedule(self, chunks: dict[Request, Run], expects_more: bool) -> None:
+    def _schedule(self, chunks: dict[Request, Chunk], expects_more: bool) -> None:
         """Add the next chunk of each running request to `chunks`, and allocate its slots, preempting if need be."""
         running = self._admit_waiting()
         paused = [each for each in self._requests if each.is_running and each not in running]
@@ -228,11 +228,12 @@ class Scheduler:
                 victim.update_progress()
         return min(count, self._pool.num_free)
 
-    def _execute(self, chunks: dict[Request, Run], requests: list[Request], drafts: Mapping[Request, Draft]) -> None:
+    def _execute(self, chunks: dict[Request, Chunk], requests: list[Request], drafts: Mapping[Request, Draft]) -> None:
         """Call the model on these requests' chunks and draft trees, and sample. Computed chunks leave `chunks`."""
-        trees = {request: draft.tree for request, draft in drafts.items() if draft.tree.branches}
+        trees = {request: draft.tree for request, draft in drafts.items() if draft.tree.draft_tokens}
         inputs = [
-            replace(chunks[each], branches=trees[each].branches) if each in trees else chunks[each] for each in requests
+            replace(chunks[each], draft_tokens=trees[each].draft_tokens) if each in trees else chunks[each]
+            for each in requests
         ]
         try:
             began = time.perf_counter()
@@ -246,8 +247,8 @@ class Scheduler:
                     self._execute(chunks, [request], {})
             return
         self.steps += 1
-        if drafts and len(batch.wanted) == len(batch.table):  # Only steps without prefill are timed.
-            self.speculator.budget.model_latency.record(len(batch.table), time.perf_counter() - began)
+        if drafts and len(batch.logit_rows) == len(batch.metadata):  # Only steps without prefill are timed.
+            self.speculator.budget.model_latency.record(len(batch.metadata), time.perf_counter() - began)
         first_row = 0
         for request, chunk in zip(requests, inputs, strict=True):
             del chunks[request]
@@ -259,10 +260,10 @@ class Scheduler:
             except BaseException:
                 request.fail(IngotError("The reply was interrupted, in the thread that ran its step. Ask again."))
                 raise
-            first_row += chunk.wanted + len(chunk.branches)
+            first_row += chunk.num_logits + len(chunk.draft_tokens)
 
     def _sample_and_verify(
-        self, request: Request, chunk: Run, logits: Floats, first_row: int, tree: DraftTree | None
+        self, request: Request, chunk: Chunk, logits: Floats, first_row: int, tree: DraftTree | None
     ) -> None:
         """Sample from the chunk's logits. While the sampled token is a draft token, accept it and sample from its row.
 
@@ -275,7 +276,7 @@ class Scheduler:
                 self.evict(request.sequence, self._limits.window)
                 if request.sequence.evicted and len(request.sequence.tokens) == request.prompt_length:
                     self._pin_prompt(request)
-            rows = slice(row, row + chunk.wanted)
+            rows = slice(row, row + chunk.num_logits)
             if self.model.sparsity_stats is not None:
                 request.sparsity_stats = request.sparsity_stats + self.model.sparsity_stats[rows].sum(0)
             request.process_logits(chunk, logits[rows], candidates)

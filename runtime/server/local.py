@@ -12,7 +12,7 @@ from prometheus_client import Metric
 
 from runtime.engine.engine import Engine
 from runtime.engine.tenant_registry import Tenant
-from runtime.format.delta_source import Offer
+from runtime.format.delta_source import DeltaSource
 from runtime.server.budget import Reservation, share_heap, trim_heap
 from runtime.server.engine_loop import EngineLoop, Job
 from runtime.server.errors import ApiError
@@ -57,7 +57,7 @@ class LocalService:
                 async for events in batches:
                     yield events
 
-    async def add_tenant(self, name: str, source: Offer) -> ModelCard:
+    async def add_tenant(self, name: str, source: DeltaSource) -> ModelCard:
         await self._change_tenants(partial(self.engine.registry.add, {name: source}))
         return self._model(name).card
 

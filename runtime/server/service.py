@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from prometheus_client import Metric
 
-from runtime.format.delta_source import Offer
+from runtime.format.delta_source import DeltaSource
 from runtime.server.budget import Reservation
 from runtime.server.errors import ApiError
 from runtime.server.protocol import Event, RequestGroup
@@ -36,7 +36,7 @@ class Service(Protocol):
         Generation pauses while the caller is behind, and is aborted when the caller closes the generator.
         """
 
-    async def add_tenant(self, name: str, source: Offer) -> ModelCard: ...
+    async def add_tenant(self, name: str, source: DeltaSource) -> ModelCard: ...
 
     async def remove_tenant(self, name: str) -> None: ...
 

@@ -15,7 +15,7 @@ from aot.checkpoint.source_model import embedding_sample
 from aot.methods.delta.importing import tied_to_named_folder, write_foreign
 from runtime.engine.tenant_tokenizer import load_tenant_tokenizer
 from runtime.executor.delta_packing import records
-from runtime.format.delta import Delta, Description
+from runtime.format.delta import Delta, DeltaMetadata
 from runtime.format.delta_check import check_fit
 from runtime.format.delta_source import _check_origin, locate
 from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD, Field
@@ -94,7 +94,7 @@ OWN_FILES = {
     "delta.safetensors": signed_tensors() | {f"{DOWN}.A": torch.rand(64, 3), f"{DOWN}.B": torch.rand(3, 32)},
     "tokenizer.json": TOKENIZER.to_str().encode(),
 }
-DESCRIPTION = asdict(Description("base", "abc", SETTINGS, TEXT, "vicuna_v1.1", "Be brief.")) | {"format_version": 1}
+DESCRIPTION = asdict(DeltaMetadata("base", "abc", SETTINGS, TEXT, "vicuna_v1.1", "Be brief.")) | {"format_version": 1}
 DESCRIPTION["files"] = {name: {field: f"{field} of {name}" for field in ("size", "sha256")} for name in OWN_FILES}
 OWN = Reader(read_own, check_own, OWN_FILES | {"delta.json": DESCRIPTION})
 
@@ -152,15 +152,15 @@ def test_lora_adapters():
 
 
 def read_list(folder):
-    offers = read_supported_models(folder / "supported_models.json")
-    return offers, [locate(each.path) for each in offers.values()]
+    sources = read_supported_models(folder / "supported_models.json")
+    return sources, [locate(each.path) for each in sources.values()]
 
 
 def check_list(folder, result):
-    (offers, files), stated = result, loaded(folder / "supported_models.json")
-    assert list(offers) == list(stated)
-    for offer, file, entry in zip(offers.values(), files, stated.values(), strict=True):
-        assert (offer.conv_template, offer.system_prompt) == (entry.get("conv_template"), entry.get("system_prompt"))
+    (sources, files), stated = result, loaded(folder / "supported_models.json")
+    assert list(sources) == list(stated)
+    for source, file, entry in zip(sources.values(), files, stated.values(), strict=True):
+        assert (source.conv_template, source.system_prompt) == (entry.get("conv_template"), entry.get("system_prompt"))
         assert os.path.realpath(folder / entry["path"]) in map(os.path.realpath, (file, file.parent))
 
 

@@ -67,9 +67,9 @@ def checking(matrix_of):
         for stem, shape in config.projection_shapes.items():
             name, expected = f"{stem}.weight", np.float32(find(stem))
             np.testing.assert_allclose(checkpoint.read(name, *shape).float(), expected, rtol=1e-6)
-            if (info := checkpoint.quant_info(name)) and info.form:
+            if (info := checkpoint.quant_info(name)) and info.fmt:
                 ours, order = (
-                    checkpoint.read_quantized(name, info.form, *shape).dequantize(),
+                    checkpoint.read_quantized(name, info.fmt, *shape).dequantize(),
                     info.order or range(shape[1]),
                 )
                 np.testing.assert_allclose(ours, expected[:, order], atol=0.01 * np.abs(expected).max() + 1e-4)

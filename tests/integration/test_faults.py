@@ -289,7 +289,7 @@ def raising(error):
 
     def spoil(patch):
         def causal(*arguments, make=Batch.causal):
-            tables.append((batch := make(*arguments)).table)
+            tables.append((batch := make(*arguments)).metadata)
             return batch
 
         def call(*arguments, invoke=module.call_as_batch_thread):

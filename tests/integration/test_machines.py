@@ -14,7 +14,7 @@ from aot.targets import choose_target, compile_module
 from runtime import Engine
 from runtime.bench.kernels import time_kernels
 from runtime.executor.device import worker_flags
-from runtime.format.batch import Batch, Run
+from runtime.format.batch import Batch, Chunk
 from runtime.format.manifest import Manifest
 from runtime.scheduler.limits import Limits
 from runtime.system import cgroups, cpu, hardware
@@ -54,7 +54,7 @@ def test_a_checkpoint_a_cache_and_a_home_may_have_any_name(checkpoint, llama_bui
     monkeypatch.setattr("tempfile.tempdir", str(home))
     engine = Engine(folder := export("~/my model [1]", "--artifacts", "~/my cache [1]"))
     assert (engine.logits([5, 6]) == Engine(llama_build).logits([5, 6])).all()
-    assert time_kernels(engine, Batch.causal([Run([5], range(1), 1)], None), 1, 1)
+    assert time_kernels(engine, Batch.causal([Chunk([5], range(1), 1)], None), 1, 1)
     assert folder.name in ingot("cache", "remove", "~/my model [1]", "--artifacts", "~/my cache [1]")
 
 

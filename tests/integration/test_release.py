@@ -49,7 +49,7 @@ def test_the_delta_thresholds_and_draft_head_in_a_new_build(then):
     build = built("./llama", *WITH_EVERYTHING)
     now = {case: answer(build, *options) for case, options in CASES.items()}
     assert {case: now[case]["token_ids"] for case in CASES} == {case: then[case]["token_ids"] for case in CASES}
-    assert now["drafted"]["steps"] == then["drafted"]["steps"]  # So the head guesses as it did.
+    assert now["drafted"]["steps"] == then["drafted"]["steps"]  # So the head drafts as it did.
 
 
 def test_expert_widths_and_pruning(then):

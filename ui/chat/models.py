@@ -13,7 +13,7 @@ from aot.cache.store import BUILDS, artifacts_folder
 from aot.catalog import find_row, read_rows, short_name
 from runtime import Engine, IngotError
 from runtime.format.builds import QUANTIZATIONS, find_build, is_build
-from runtime.format.delta_source import Offer, locate
+from runtime.format.delta_source import DeltaSource, locate
 from runtime.format.layout import MOST_TENANTS
 from runtime.format.manifest import MIXED, Manifest
 from runtime.system import hardware
@@ -174,7 +174,7 @@ class ModelPool:
     @staticmethod
     def _identity(choice: ModelChoice, folder: Path, deltas: Options) -> Hashable:
         """Return a key that changes with the device, and with any file of the build or of a delta."""
-        described = (locate(each.path if isinstance(each, Offer) else each) for each in deltas.values())
+        described = (locate(each.path if isinstance(each, DeltaSource) else each) for each in deltas.values())
         folders = [folder.resolve(), *(each.parent for each in described)]
         files = (path for each in folders for path in sorted(each.iterdir()) if path.is_file())
         return choice.device, tuple((path, file_state(path)) for path in files)

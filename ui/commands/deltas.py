@@ -19,8 +19,8 @@ from ui.commands.common import add_command, add_command_group, output_folder
 from ui.terminal.output import print_table, show
 
 if TYPE_CHECKING:  # NumPy must not hold up `--help`, nor the search for a cached build.
-    from runtime.format.delta import Description
-    from runtime.format.delta_source import Offer
+    from runtime.format.delta import DeltaMetadata
+    from runtime.format.delta_source import DeltaSource
 
 USUAL_STEPS = 64
 _LISTED_FIELDS = ("path", "conv_template", "system_prompt")
@@ -47,10 +47,10 @@ def resolve_options(options: argparse.Namespace) -> None:
         options.tenants = MOST_TENANTS
 
 
-def _delta_sources(options: argparse.Namespace) -> dict[str, Offer]:
+def _delta_sources(options: argparse.Namespace) -> dict[str, DeltaSource]:
     if not (options.delta or options.supported_models):
         return {}
-    from runtime.format.delta_source import Offer, locate
+    from runtime.format.delta_source import DeltaSource, locate
 
     found = read_supported_models(user_path(options.supported_models)) if options.supported_models else {}
     for each in options.delta:
@@ -59,15 +59,15 @@ def _delta_sources(options: argparse.Namespace) -> dict[str, Offer]:
             raise IngotError(f"--delta is {each!r}. Give a name for the tenant, as in --delta coder=path/to/delta.")
         if name in found:
             raise IngotError(f"Two tenants are named {name}. Rename one.")
-        found[name] = Offer(path)
+        found[name] = DeltaSource(path)
     for source in found.values():
         locate(source.path)
     return found
 
 
-def read_supported_models(file: Path) -> dict[str, Offer]:
+def read_supported_models(file: Path) -> dict[str, DeltaSource]:
     """Read BitDelta's list. A relative path counts from the file's folder, or else, as there, from the current one."""
-    from runtime.format.delta_source import Offer
+    from runtime.format.delta_source import DeltaSource
 
     def resolve(path: str) -> str:
         beside = file.parent / os.path.expanduser(path)
@@ -82,7 +82,9 @@ def read_supported_models(file: Path) -> dict[str, Offer]:
                 advice = f"Give text for {', '.join(_LISTED_FIELDS)}."
                 raise BadFile(f"{file}: {name} cannot have {field} = {value!r}. {advice}")
         tokenizer = resolve(name) if os.path.isdir(resolve(name)) else name if "/" in name else None
-        found[name] = Offer(resolve(entry["path"]), tokenizer, entry.get("conv_template"), entry.get("system_prompt"))
+        found[name] = DeltaSource(
+            resolve(entry["path"]), tokenizer, entry.get("conv_template"), entry.get("system_prompt")
+        )
     if not found:
         raise IngotError(f"{file} lists no models. Add one, or leave out --supported-models.")
     return found
@@ -117,7 +119,7 @@ def _output(options: argparse.Namespace, source: str | Path) -> Path:
     return output_folder(options.output, source, "delta")
 
 
-def _finish(description: Description, options: argparse.Namespace, partial: Path) -> int:
+def _finish(description: DeltaMetadata, options: argparse.Namespace, partial: Path) -> int:
     """Save the delta's description, and return the size of its folder."""
     replace(description, conv_template=options.conv_template, system_prompt=options.system).save(partial)
     return sum(each.stat().st_size for each in partial.iterdir())

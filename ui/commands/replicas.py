@@ -137,7 +137,7 @@ def _settings(options: argparse.Namespace, builds: list[Path], threads: int, scr
         builds=[
             publish(each, MANIFEST_FILE, store) if options.store else in_place(each, MANIFEST_FILE) for each in builds
         ],
-        tenants={name: publish_tenant(offer, builds[0], store) for name, offer in options.deltas.items()},
+        tenants={name: publish_tenant(source, builds[0], store) for name, source in options.deltas.items()},
         store=store,
         threads=threads,
         **{name: getattr(options, name) for name in ("delta_dir", "queue", "cache_slots", "window", "speculation")},

@@ -14,7 +14,7 @@ from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import ROUNDER, Buffer, Value
 from aot.quant.formats import WORDS, Format, ZeroKind
 from runtime.format.layout import GROUP, Field
-from runtime.format.sparsity import TALLY_WIDTH
+from runtime.format.sparsity import STATS_WIDTH
 
 ROWS_PER_WORKGROUP = 2
 ROUNDER_BITS = 0x4B400000
@@ -44,7 +44,7 @@ def prepare(
             number = token.index * groups + group.index
             values = x.load(number * GROUP, GROUP)
             if factor and norm_weight:
-                load = partial(deltas.load, token.index, Field.GAINS, norm_weight) if deltas else norm_weight.load
+                load = partial(deltas.load, token.index, Field.NORM_WEIGHT, norm_weight) if deltas else norm_weight.load
                 values = values * factor * load(group.index * GROUP, GROUP)
             _store_group(out, number, values, dot)
     return kernel.finish("prepare")
@@ -53,17 +53,17 @@ def prepare(
 @cache
 def prune(isa: Isa, spec: SparseSpec) -> Function:
     """`(x, rules, stats, then any of norm weight and routes) -> records or floats for each part, stats`."""
-    kernel, panels, dot = Kernel(), spec.panels, isa.dot(spec.panels.form)
+    kernel, panels, dot = Kernel(), spec.panels, isa.dot(spec.panels.fmt)
     width, parts = panels.width, len(panels.parts)
     x, rules, stats, norm_weight = spec.declare_inputs(kernel)
     out = _output(kernel, dot, spec.tokens, parts * panels.groups)
-    new_stats = kernel.output("f32", spec.tokens, TALLY_WIDTH)
+    new_stats = kernel.output("f32", spec.tokens, STATS_WIDTH)
     token, rules = RowTiling(kernel, spec.tokens, spec.experts).row_with(rules, parts * 2)
     factor = None if spec.epsilon is None else _inverse_rms(x, token * width, width, spec.epsilon, spec.true_width)
-    new_stats.store(token * TALLY_WIDTH, stats.load(token * TALLY_WIDTH, TALLY_WIDTH))
+    new_stats.store(token * STATS_WIDTH, stats.load(token * STATS_WIDTH, STATS_WIDTH))
     with kernel.loop(0, parts) as part:
         rule = PruneRule(rules, stats, token, part.index)
-        place = token * TALLY_WIDTH + part.index + spec.first_column
+        place = token * STATS_WIDTH + part.index + spec.first_column
         with kernel.loop(0, panels.groups, carry=[kernel.constant(0, "f32", GROUP)]) as group:
             row, start = token * width, group.index * GROUP
             values = x.load(row + start, GROUP)

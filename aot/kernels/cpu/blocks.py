@@ -10,7 +10,7 @@ from aot.kernels.cpu.activations import record_words
 from aot.kernels.cpu.isa import Dot, Record, Values, Weights
 from aot.kernels.vectors import Buffer, Index, Value, largest_divisor
 from aot.quant.formats import WORDS, ZeroKind
-from runtime.format.layout import GROUP, STRIP
+from runtime.format.layout import BLOCK_ROWS, GROUP
 
 Buffers = Sequence[Buffer]
 
@@ -60,7 +60,7 @@ def add_float(weight: Buffer, rows: Values, x: Buffer, inputs: Values, sums: Val
     """Add the float block at which `weight` starts. Summing each group apart rounds less than one sum over a row."""
     with x.code.loop(0, GROUP, 4, [sums[0].like(0)] * len(sums)) as loop:
         for j in (loop.index + i for i in range(4)):
-            columns = [weight.load(j * STRIP + row, sums[0].lanes).to("f32") for row in rows]
+            columns = [weight.load(j * BLOCK_ROWS + row, sums[0].lanes).to("f32") for row in rows]
             terms = product([x.load(number * GROUP + j) for number in inputs], columns)
             loop.carried = [column.fma(value, part) for (value, column), part in zip(terms, loop.carried, strict=True)]
     return [whole + part for whole, part in zip(sums, loop.carried, strict=True)]

@@ -15,10 +15,10 @@ from aot.kernels.delta_buffer import REDUCED_WIDTH, DeltaBufferView
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.vectors import Buffer, Value, joined, largest_divisor, total
 from aot.quant.formats import Format
-from runtime.format.layout import GROUP, STRIP, Field
+from runtime.format.layout import BLOCK_ROWS, GROUP, Field
 
-BLOCK = STRIP * GROUP // 8  # Bytes of signs, and of the tables for either nibble of them.
-ROW_BLOCKS = GROUP // STRIP  # So many share each load of a table. Rows are padded to a multiple of them.
+BLOCK = BLOCK_ROWS * GROUP // 8  # Bytes of signs, and of the tables for either nibble of them.
+ROW_BLOCKS = GROUP // BLOCK_ROWS  # So many share each load of a table. Rows are padded to a multiple of them.
 _LONGEST_SPAN = 16
 _LARGEST = 127 - 2  # Each of four entries may be rounded up by a half.
 _OFFSET = 32  # Added to each entry, so that the sum of four is not negative.
@@ -50,7 +50,7 @@ def prepare(fmt: Format, tokens: Dim, groups: int) -> Function:
             scale = _scale(inputs, span)
             scales.store(place, scale)
             _store_tables(tables.after(number * (planes * 2 * BLOCK)), inputs, scale, span, planes)
-        with kernel.loop(0, deltas.field(token, Field.RANK), STRIP) as row:
+        with kernel.loop(0, deltas.field(token, Field.RANK), BLOCK_ROWS) as row:
             down = deltas.array(token, Field.DOWN).after(row.index * width)
             place = token * REDUCED_WIDTH + row.index
             reduced.store(place, _product(down, x.after(token * width), kernel.index(width)))
@@ -79,10 +79,10 @@ def _store_tables(tables: Buffer, x: Buffer, scale: Value, groups: int, planes: 
 
 
 def _product(row_block: Buffer, x: Buffer, count: Value) -> Value:
-    """Multiply by an f32 row block `[count, STRIP]`. Four sums run side by side, since each waits for its last."""
-    with x.code.loop(0, count, 4, [x.code.constant(0, "f32", STRIP)] * 4) as loop:
+    """Multiply by an f32 row block `[count, BLOCK_ROWS]`. Four sums run side by side, since each waits for its last."""
+    with x.code.loop(0, count, 4, [x.code.constant(0, "f32", BLOCK_ROWS)] * 4) as loop:
         terms = zip([loop.index + i for i in range(4)], loop.carried, strict=True)
-        loop.carried = [row_block.load(at * STRIP, STRIP).fma(x.load(at), part) for at, part in terms]
+        loop.carried = [row_block.load(at * BLOCK_ROWS, BLOCK_ROWS).fma(x.load(at), part) for at, part in terms]
     return total(loop.carried)
 
 
@@ -103,10 +103,10 @@ class CpuDelta:
         row_blocks = [row_block + i for i in range(ROW_BLOCKS)]
         rank, reduced = deltas.field(token, Field.RANK), self._reduced.after(token * REDUCED_WIDTH)
         with kernel.loop(0, rank.min(1), carry=[sums]) as paired:
-            ups = [deltas.array(token, Field.UP).after(each * rank * STRIP) for each in row_blocks]
+            ups = [deltas.array(token, Field.UP).after(each * rank * BLOCK_ROWS) for each in row_blocks]
             paired.carried = [sums + joined([_product(each, reduced, rank) for each in ups])]
         with kernel.loop(0, deltas.has(token, Field.SIGNS), carry=paired.carried) as signed:
-            scales = deltas.array(token, Field.SIGN_SCALES).load(row_block * STRIP, sums.lanes)
+            scales = deltas.array(token, Field.SIGN_SCALES).load(row_block * BLOCK_ROWS, sums.lanes)
             signed.carried = [self._with_signs(token, row_blocks).fma(scales, signed.carried[0])]
         return signed.carried[0]
 
@@ -117,7 +117,9 @@ class CpuDelta:
 
     def _with_signs(self, token: Value, row_blocks: Sequence[Value]) -> Value:
         kernel, signs = self._kernel, [self.signs(token, each) for each in row_blocks]
-        with kernel.loop(0, self._groups, self._span, [kernel.constant(0, "f32", STRIP)] * len(row_blocks)) as span:
+        with kernel.loop(
+            0, self._groups, self._span, [kernel.constant(0, "f32", BLOCK_ROWS)] * len(row_blocks)
+        ) as span:
             number = token * self._groups + span.index
             with kernel.loop(0, self._planes, carry=[self._scales.load(number // self._span), *span.carried]) as plane:
                 scale, *sums = plane.carried
@@ -126,7 +128,7 @@ class CpuDelta:
                 plane.carried = [scale / _RADIX]
                 plane.carried += [each.fma(scale, part) for each, part in zip(digits, sums, strict=True)]
             span.carried = plane.carried[1:]
-        in_order = [row // 2 + row % 2 * STRIP // 2 for row in range(STRIP)]
+        in_order = [row // 2 + row % 2 * BLOCK_ROWS // 2 for row in range(BLOCK_ROWS)]
         return joined([each.shuffle(in_order) for each in span.carried])
 
     def _digits(self, signs: Sequence[Buffer], tables: Buffer) -> list[Value]:
@@ -134,7 +136,9 @@ class CpuDelta:
 
         Widening bytes is slow. So pairs of them are added as they are, and the high ones apart, to take out again.
         """
-        with self._kernel.loop(0, self._span, carry=[self._kernel.constant(0, "i16", STRIP)] * 2 * len(signs)) as group:
+        with self._kernel.loop(
+            0, self._span, carry=[self._kernel.constant(0, "i16", BLOCK_ROWS)] * 2 * len(signs)
+        ) as group:
             block = tables.after(group.index * (self._planes * 2 * BLOCK))
             loaded = {at: block.load(at, self._register) for at in range(0, 2 * BLOCK, self._register)}
             found = [self._look_up(each.after(group.index * BLOCK), loaded) for each in signs]

@@ -18,7 +18,7 @@ from aot.kernels.matmul import MatmulSpec, swiglu
 from aot.kernels.tiling import RowTiling, is_single_token
 from aot.kernels.vectors import Value, joined
 from aot.quant.formats import Format
-from runtime.format.layout import GROUP, STRIP, Field
+from runtime.format.layout import BLOCK_ROWS, GROUP, Field
 
 Store = Callable[[Value, Values, Value], None]  # Takes what `_CpuMatmul.store` does.
 
@@ -41,14 +41,14 @@ def matmul(isa: Isa, spec: MatmulSpec) -> Function:
         return _tenant_head(matmul, spec)
     if matmul.delta and not spec.base:
         with kernel.loop(*matmul.row_blocks, ROW_BLOCKS) as row_block, kernel.loop(matmul.first, matmul.last) as token:
-            sums = matmul.delta.add(kernel.constant(0, "f32", ROW_BLOCKS * STRIP), token.index, row_block.index)
-            matmul.store(sums, [token.index], row_block.index * STRIP)
+            sums = matmul.delta.add(kernel.constant(0, "f32", ROW_BLOCKS * BLOCK_ROWS), token.index, row_block.index)
+            matmul.store(sums, [token.index], row_block.index * BLOCK_ROWS)
     elif matmul.delta:
         _multiply_with_deltas(matmul, matmul.delta)
     else:
         with kernel.loop(*matmul.row_blocks) as row_block:
             matmul.multiply_all(row_block.index, matmul.store)
-    return kernel.finish(f"matmul_{spec.fmt.name}_{spec.row_blocks * STRIP}x{spec.groups * GROUP}")
+    return kernel.finish(f"matmul_{spec.fmt.name}_{spec.row_blocks * BLOCK_ROWS}x{spec.groups * GROUP}")
 
 
 def _multiply_with_deltas(matmul: "_CpuMatmul", delta: CpuDelta) -> None:
@@ -57,7 +57,7 @@ def _multiply_with_deltas(matmul: "_CpuMatmul", delta: CpuDelta) -> None:
     The base's product is bound by arithmetic and the signs' by memory, so the first prefetches for the second.
     A token then takes several row blocks in a row, while its tables are in the nearest cache.
     """
-    kernel, rows = matmul.kernel, ROW_BLOCKS_AT_ONCE * STRIP
+    kernel, rows = matmul.kernel, ROW_BLOCKS_AT_ONCE * BLOCK_ROWS
     start, end = matmul.row_blocks
     base = kernel.scratch("f32", TOKENS_PER_WORKGROUP, rows)
 
@@ -73,8 +73,8 @@ def _multiply_with_deltas(matmul: "_CpuMatmul", delta: CpuDelta) -> None:
         with kernel.loop(*row_blocks) as row_block:
             matmul.multiply_all(row_block.index, keep)
         with kernel.loop(matmul.first, matmul.last) as token, kernel.loop(*row_blocks, ROW_BLOCKS) as row_block:
-            row = row_block.index * STRIP
-            sums = base.load(place(token.index, row), ROW_BLOCKS * STRIP)
+            row = row_block.index * BLOCK_ROWS
+            sums = base.load(place(token.index, row), ROW_BLOCKS * BLOCK_ROWS)
             matmul.store(delta.add(sums, token.index, row_block.index), [token.index], row)
 
 
@@ -83,7 +83,7 @@ def _tenant_head(matmul: "_CpuMatmul", spec: MatmulSpec) -> Function:
     kernel, base = matmul.kernel, (matmul.weight, matmul.scales)
     deltas = DeltaBufferView.beside(kernel, spec.tokens, base)
     with kernel.loop(*matmul.row_blocks) as row_block, kernel.loop(matmul.first, matmul.last) as token:
-        matmul.y.store(token.index * matmul.rows + row_block.index * STRIP, kernel.constant(0, "f32", STRIP))
+        matmul.y.store(token.index * matmul.rows + row_block.index * BLOCK_ROWS, kernel.constant(0, "f32", BLOCK_ROWS))
         for count, head in deltas.heads(token.index, base, spec.row_blocks):
             with kernel.loop(row_block.index, (row_block.index + 1).min(count)):
                 matmul.with_matrix(head, spec.fmt).multiply(row_block.index, [token.index], matmul.store)
@@ -91,7 +91,7 @@ def _tenant_head(matmul: "_CpuMatmul", spec: MatmulSpec) -> Function:
 
 
 def _expert_matmul(matmul: "_CpuMatmul", spec: MatmulSpec) -> Function:
-    steps = (spec.row_blocks * spec.groups * math.prod(spec.fmt.block_shape[1:]), spec.row_blocks * STRIP)
+    steps = (spec.row_blocks * spec.groups * math.prod(spec.fmt.block_shape[1:]), spec.row_blocks * BLOCK_ROWS)
     for matrix, fmt in matmul.tiling.matrices(spec.formats, (matmul.weight, matmul.scales), *steps):
         with matmul.kernel.loop(*matmul.row_blocks) as row_block:
             matmul.with_matrix(matrix, fmt).multiply_all(row_block.index, matmul.store)
@@ -105,7 +105,7 @@ class _CpuMatmul:
         fmt, tokens, groups = spec.fmt, spec.tokens, spec.groups
         self.kernel = kernel = Kernel()
         self.isa, self.fmt, self.dot = isa, fmt, isa.dot(fmt)
-        self.rows, self.groups, self.gated = spec.out_row_blocks * STRIP, groups, spec.gated
+        self.rows, self.groups, self.gated = spec.out_row_blocks * BLOCK_ROWS, groups, spec.gated
         if spec.base and fmt.quantized:
             self.x = kernel.input("i32", tokens, groups, record_words(self.dot))
         else:
@@ -150,9 +150,9 @@ class _CpuMatmul:
         Other tiles take a register's worth.
         """
         kernel, lanes = self.kernel, self.isa.lanes
-        span = STRIP if len(tokens) == 1 or (self.fmt.quantized and self.dot.tokens_at_once > 1) else lanes
+        span = BLOCK_ROWS if len(tokens) == 1 or (self.fmt.quantized and self.dot.tokens_at_once > 1) else lanes
         all_signs = [self.delta.signs(token, row_block) for token in tokens] if self.delta else []
-        with kernel.loop(0, STRIP, span) as row:
+        with kernel.loop(0, BLOCK_ROWS, span) as row:
             rows = [row.index + i for i in range(0, span, lanes)]
             zero = kernel.constant(0, "f32", lanes)
             with kernel.loop(0, self.groups, carry=[zero] * len(rows) * len(tokens)) as group:
@@ -162,7 +162,7 @@ class _CpuMatmul:
                 for signs in all_signs:
                     signs.prefetch(group.index * BLOCK)
                 group.carried = self._add_block(block, rows, inputs, group.carried)
-            store(joined(group.carried), tokens, row_block * STRIP + row.index)
+            store(joined(group.carried), tokens, row_block * BLOCK_ROWS + row.index)
 
     def _prefetch(self, block: Value) -> None:
         size, itemsize = math.prod(self.fmt.block_shape), self.fmt.dtype.itemsize
@@ -170,20 +170,22 @@ class _CpuMatmul:
         for offset in range(0, size, CACHE_LINE // itemsize):
             self.weight.prefetch(ahead * size + offset, 2)
         if self.scales:
-            self.scales.prefetch(ahead // self.fmt.groups_per_scale * (self.fmt.num_qparams * STRIP), 2)
+            self.scales.prefetch(ahead // self.fmt.groups_per_scale * (self.fmt.num_qparams * BLOCK_ROWS), 2)
 
     def _add_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
         lanes, vectors, scales = self.isa.lanes, self.fmt.block_shape[0], self.scales
         if not scales:
-            return blocks.add_float(self.weight.after(block * (GROUP * STRIP)), rows, self.x, inputs, sums)
+            return blocks.add_float(self.weight.after(block * (GROUP * BLOCK_ROWS)), rows, self.x, inputs, sums)
 
         def unpacked(row: Value) -> list[Value]:
-            packed = [self.weight.load(((block * vectors + j) * STRIP + row) * 4, lanes * 4) for j in range(vectors)]
+            packed = [
+                self.weight.load(((block * vectors + j) * BLOCK_ROWS + row) * 4, lanes * 4) for j in range(vectors)
+            ]
             return self.dot.unpack(packed)
 
         weights = [unpacked(row) for row in rows]
         first = block // self.fmt.groups_per_scale * self.fmt.num_qparams
-        numbers = [scales.after((first + i) * STRIP) for i in range(self.fmt.num_qparams)]
+        numbers = [scales.after((first + i) * BLOCK_ROWS) for i in range(self.fmt.num_qparams)]
         return blocks.add_quantized(self.dot, weights, numbers, rows, self.x, inputs, sums)
 
     def store(self, sums: Value, tokens: Values, row: Value) -> None:

@@ -17,7 +17,7 @@ from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import Buffer, Index, Value
 from aot.quant.formats import WORDS
 from aot.quant.panels import LINE
-from runtime.format.layout import GROUP, STRIP
+from runtime.format.layout import BLOCK_ROWS, GROUP
 
 Read = Callable[[int], list[Value]]  # From the number of four survivors to their weights in a column.
 
@@ -35,7 +35,7 @@ def multiply(isa: Isa, spec: SparseSpec) -> Function:
     writer = _OneToken(isa, spec) if isinstance(spec.tokens, int) else _ManyTokens(isa, spec)
     with writer.tiling.if_has_rows():
         writer.write()
-    return writer.kernel.finish(f"sparse_{spec.panels.form.name}")
+    return writer.kernel.finish(f"sparse_{spec.panels.fmt.name}")
 
 
 class _CpuSparseMatmul:
@@ -44,7 +44,7 @@ class _CpuSparseMatmul:
     def __init__(self, isa: Isa, spec: SparseSpec) -> None:
         panels, tokens = spec.panels, spec.tokens
         self.kernel = kernel = Kernel()
-        self.isa, self.panels, self.fmt, self.dot = isa, panels, panels.form, isa.dot(panels.form)
+        self.isa, self.panels, self.fmt, self.dot = isa, panels, panels.fmt, isa.dot(panels.fmt)
         groups, count = len(panels.parts) * panels.groups, len(panels.panels)
         matrices, numbers = spec.experts or 1, panels.scale_rows * panels.rows
         if self.fmt.quantized:
@@ -67,8 +67,8 @@ class _CpuSparseMatmul:
         self.weight = weight.after(first_line * (panels.width * panels.line_items))
         self.scales = scales and scales.after(first_line * (panels.scale_rows * panels.line_rows))
         self._sums = sums.after(split * panels.rows + first_line * panels.line_rows)
-        with kernel.loop(self.first, self.last) as token, kernel.loop(0, self.rows, STRIP) as row:
-            self.sums(token.index).store(row.index, kernel.constant(0, "f32", STRIP))
+        with kernel.loop(self.first, self.last) as token, kernel.loop(0, self.rows, BLOCK_ROWS) as row:
+            self.sums(token.index).store(row.index, kernel.constant(0, "f32", BLOCK_ROWS))
 
     def sums(self, token: Value) -> Buffer:
         return self._sums.after(token * (self.panels.num_splits * self.panels.rows))
@@ -127,8 +127,8 @@ class _OneToken(_CpuSparseMatmul):
         kernel, places, values = self.kernel, self._places.after(at), self._values.after(at)
         inputs = self._inputs.after(self.number(self.first, group) * self.group_words * (4 if self.scales else 1))
         count = kernel.index(0)
-        for first in range(0, GROUP, STRIP):
-            kept, numbers = inputs.load(first, STRIP), kernel.table(range(first, first + STRIP), "i32")
+        for first in range(0, GROUP, BLOCK_ROWS):
+            kept, numbers = inputs.load(first, BLOCK_ROWS), kernel.table(range(first, first + BLOCK_ROWS), "i32")
             mask = kept.is_not_zero()
             if self.scales:  # Few processors compress in one instruction, so a byte travels with its number.
                 both = (numbers * 256 + (kept.to("i32") & 255)).compress(mask)
@@ -151,7 +151,7 @@ class _OneToken(_CpuSparseMatmul):
     def _multiply(self, group: Value, count: Value, next_count: Value) -> None:
         """Multiply by a group's listed inputs, a column at a time: a register of a line, or a whole line of floats."""
         kernel, at = self.kernel, group % 2 * _LIST
-        shares = STRIP // self.isa.lanes if self.scales else 1
+        shares = BLOCK_ROWS // self.isa.lanes if self.scales else 1
         ahead = _LINES_AHEAD * self.panels.line_items
         with kernel.loop(0, self.lines) as line, kernel.loop(0, shares) as share:
             start = line.index * self.panels.line_items
@@ -175,7 +175,7 @@ class _OneToken(_CpuSparseMatmul):
             (self._add_quantized if self.scales else self._add_floats)(group, count, row, read)
 
     def _add_quantized(self, group: Value, count: Value, row: Value, read: Read) -> None:
-        kernel, dot, lanes, row_blocks = self.kernel, self.dot, self.isa.lanes, self.panels.line_rows // STRIP
+        kernel, dot, lanes, row_blocks = self.kernel, self.dot, self.isa.lanes, self.panels.line_rows // BLOCK_ROWS
         scales, sums = self.scales_of(group, row), self.sums(self.first).after(row)
         for stored, offset in product(scales, range(0, self.panels.line_rows, LINE // 2)):
             stored.prefetch(_SCALES_AHEAD + offset)
@@ -196,7 +196,7 @@ class _OneToken(_CpuSparseMatmul):
                 outer.carried = [whole + dot.widen(part) for whole, part in zip(exact, parts, strict=True)]
             exact = outer.carried
         factors = blocks.load_factors(dot, blocks.record(dot, self.x, self.number(self.first, group), lanes))
-        for at, each in zip(range(0, self.panels.line_rows, STRIP), exact, strict=True):
+        for at, each in zip(range(0, self.panels.line_rows, BLOCK_ROWS), exact, strict=True):
             numbers = blocks.load_scales(scales, at, lanes)
             sums.store(at, blocks.add_scaled(dot, each, numbers, factors, sums.load(at, lanes)))
 
@@ -244,10 +244,10 @@ class _ManyTokens(_CpuSparseMatmul):
                 first = stop
 
     def _unpack(self, line: Buffer, coming: Buffer, count: Value) -> None:
-        kernel, size, register = self.kernel, GROUP * STRIP, self.isa.lanes * 4
+        kernel, size, register = self.kernel, GROUP * BLOCK_ROWS, self.isa.lanes * 4
         with kernel.loop(0, count) as group, kernel.loop(0, GROUP, 4) as first:
             places = [(group.index * GROUP + first.index + i) * self.run for i in range(4)]
-            blocks = self._blocks.after(group.index * (GROUP * self.panels.line_rows) + first.index * STRIP)
+            blocks = self._blocks.after(group.index * (GROUP * self.panels.line_rows) + first.index * BLOCK_ROWS)
             for i in range(2):
                 coming.prefetch((group.index * GROUP + first.index // 2 + i) * self.run)
             if self.scales:
@@ -256,8 +256,8 @@ class _ManyTokens(_CpuSparseMatmul):
                     for row_block, each in enumerate(self.unpacked(registers)):
                         blocks.store(byte.index + row_block * size, each)
             else:
-                for (i, at), row in product(enumerate(places), range(0, self.panels.line_rows, STRIP)):
-                    blocks.store(row * GROUP + i * STRIP, line.load(at + row, STRIP).to("f32"))
+                for (i, at), row in product(enumerate(places), range(0, self.panels.line_rows, BLOCK_ROWS)):
+                    blocks.store(row * GROUP + i * BLOCK_ROWS, line.load(at + row, BLOCK_ROWS).to("f32"))
 
     def _multiply(self, group: Value, count: Value, line: Value, row: Value, tokens: Values, coming: Buffer) -> None:
         kernel, lanes, line_rows = self.kernel, self.isa.lanes, self.panels.line_rows
@@ -269,9 +269,9 @@ class _ManyTokens(_CpuSparseMatmul):
             share = GROUP // 2 * self._span // line_rows
             for i in range(share):
                 coming.prefetch((each.index * GROUP + row // self._span * share + (GROUP // 2 + i)) * self.run)
-            block = self._blocks.after((each.index * line_rows + row - row % STRIP) * GROUP)
+            block = self._blocks.after((each.index * line_rows + row - row % BLOCK_ROWS) * GROUP)
             size = 4 if self.scales else 1
-            places = [at // STRIP * (GROUP * STRIP) + (at + row) % STRIP * size for at in rows]
+            places = [at // BLOCK_ROWS * (GROUP * BLOCK_ROWS) + (at + row) % BLOCK_ROWS * size for at in rows]
             if self.scales:
                 scales = self.scales_of(group + each.index, first_row)
                 for numbers in scales:

@@ -6,7 +6,7 @@ from aot.kernels.delta_buffer import REDUCED_WIDTH, DeltaBufferView
 from aot.kernels.dispatch import Dim, Function
 from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, SLICES, THREADS, GpuKernel
 from aot.kernels.vectors import Buffer, Value
-from runtime.format.layout import STRIP, Field
+from runtime.format.layout import BLOCK_ROWS, Field
 
 _QUADS = ("f32", QUAD)
 
@@ -20,18 +20,18 @@ def prepare(tokens: Dim, width: int) -> Function:
     reduced = kernel.output("f32", tokens, REDUCED_WIDTH)
     shared = kernel.shared("f32", THREADS * QUAD)
     token = kernel.workgroup_per_row(tokens)
-    with kernel.loop(0, deltas.field(token, Field.RANK), STRIP) as first:
+    with kernel.loop(0, deltas.field(token, Field.RANK), BLOCK_ROWS) as first:
         down = deltas.array(token, Field.DOWN, _QUADS).after(first.index * (width // QUAD))
         kernel.share(shared, _product(kernel, down, x.after(token * width), kernel.index(width)))
         kernel.barrier()
-        with kernel.spread(STRIP) as row:
-            reduced.store(token * REDUCED_WIDTH + first.index + row.index, shared.total(row.index, SLICES, STRIP))
+        with kernel.spread(BLOCK_ROWS) as row:
+            reduced.store(token * REDUCED_WIDTH + first.index + row.index, shared.total(row.index, SLICES, BLOCK_ROWS))
         kernel.barrier()
     return kernel.finish("prepare_delta")
 
 
 def _product(kernel: GpuKernel, row_block: Buffer, x: Buffer, count: Value) -> Value:
-    """Return this thread's part of four rows' sums, for an f32 row block `[count, STRIP]`."""
+    """Return this thread's part of four rows' sums, for an f32 row block `[count, BLOCK_ROWS]`."""
     with kernel.loop(kernel.thread // QUADS, count, SLICES, [kernel.constant(0, "f32", QUAD)]) as loop:
         weights = row_block.load(loop.index * QUADS + kernel.thread % QUADS)
         loop.carried = [weights.fma(x.load(loop.index), loop.carried[0])]

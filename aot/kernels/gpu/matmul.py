@@ -15,7 +15,7 @@ from aot.kernels.matmul import MatmulSpec, read_word, swiglu, weights_of
 from aot.kernels.tiling import RowTiling, is_single_token
 from aot.kernels.vectors import Index, Value, total
 from aot.quant.formats import Format
-from runtime.format.layout import GROUP, STRIP, Field
+from runtime.format.layout import BLOCK_ROWS, GROUP, Field
 
 TILE = 8  # Tokens that share one decoding of the weights. Their partial sums fill the shared memory.
 _PIECES = GROUP // PIECE
@@ -60,14 +60,14 @@ class _GpuMatmul:
     def __init__(self, spec: MatmulSpec) -> None:
         self.kernel = kernel = GpuKernel()
         self.fmt, self.gated = spec.fmt, spec.gated
-        self.rows, self.pieces = spec.out_row_blocks * STRIP, spec.groups * _PIECES
+        self.rows, self.pieces = spec.out_row_blocks * BLOCK_ROWS, spec.groups * _PIECES
         self.x = kernel.input("f32", spec.tokens, spec.groups * GROUP, unit=("f32", QUAD))
         if spec.base:
             self.weight, self.scales = spec.declare_matrix(kernel, QUAD)
         self.bias, self.residual, self.y = spec.declare_epilogue(kernel)
         self.delta = GpuDelta(kernel, spec.tokens, self.pieces) if spec.delta else None
         tile = 1 if is_single_token(spec.tokens, spec.experts) or spec.tenant_head else TILE
-        self.shared = kernel.shared("f32", tile * SLICES * STRIP)  # First any levels, then the partial sums.
+        self.shared = kernel.shared("f32", tile * SLICES * BLOCK_ROWS)  # First any levels, then the partial sums.
         self.tiling = RowTiling(kernel, spec.tokens, spec.experts)
         self.row_block, self.first, self.last = self.tiling.workgroup(spec.out_row_blocks, tile)
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]  # If part-filled, it repeats its last.
@@ -75,8 +75,8 @@ class _GpuMatmul:
     def store(self, sums: list[Value]) -> None:
         self._share_sums(sums)
         step = 2 if self.gated else 1
-        with self.kernel.spread((self.last - self.first) * (STRIP // step)) as output:
-            token, row = output.index * step // STRIP, output.index * step % STRIP
+        with self.kernel.spread((self.last - self.first) * (BLOCK_ROWS // step)) as output:
+            token, row = output.index * step // BLOCK_ROWS, output.index * step % BLOCK_ROWS
             value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if self.gated else self._sum(token, row)
             self.y.store(self._place(token, row) // step, value)
 
@@ -125,21 +125,23 @@ class _GpuMatmul:
         if not self.fmt.is_uniform:
             kernel.barrier()  # Until here, another thread may still need the levels.
         for token, quad in enumerate(sums):
-            kernel.share(self.shared.after(kernel.index(token * SLICES * STRIP)), quad)
+            kernel.share(self.shared.after(kernel.index(token * SLICES * BLOCK_ROWS)), quad)
         if self.delta:
             with kernel.loop(self.first, self.last) as each:
-                shared = self.shared.after((each.index - self.first) * (SLICES * STRIP))
+                shared = self.shared.after((each.index - self.first) * (SLICES * BLOCK_ROWS))
                 base = shared.after(kernel.thread * QUAD).gather(kernel.table(range(QUAD), "i32"))
                 kernel.share(shared, base + self.delta.multiply(self.x, each.index, self.row_block))
         kernel.barrier()
 
     def _place(self, token: Value, row: Value) -> Value:
-        return (self.first + token) * self.rows + self.row_block * STRIP + row
+        return (self.first + token) * self.rows + self.row_block * BLOCK_ROWS + row
 
     def _sum(self, token: Value, row: Value) -> Value:
-        value = self.shared.total(token * (SLICES * STRIP) + row, SLICES, STRIP)
+        value = self.shared.total(token * (SLICES * BLOCK_ROWS) + row, SLICES, BLOCK_ROWS)
         if self.bias and self.delta:
-            value += self.delta.deltas.load(self.first + token, Field.BIAS, self.bias, self.row_block * STRIP + row)
+            value += self.delta.deltas.load(
+                self.first + token, Field.BIAS, self.bias, self.row_block * BLOCK_ROWS + row
+            )
         elif self.bias:
-            value += self.bias.load(self.row_block * STRIP + row)
+            value += self.bias.load(self.row_block * BLOCK_ROWS + row)
         return value + self.residual.load(self._place(token, row)) if self.residual else value

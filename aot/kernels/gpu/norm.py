@@ -17,7 +17,7 @@ def normalize(tokens: Dim, width: int, epsilon: float, true_width: int, has_tena
     y = kernel.output("f32", tokens, width)
     token = kernel.workgroup_per_row(tokens)
     deltas = DeltaBufferView(kernel, tokens, ("f32", 0)) if has_tenants else None
-    load_weight = partial(deltas.load, token, Field.GAINS, weight) if deltas else weight.load
+    load_weight = partial(deltas.load, token, Field.NORM_WEIGHT, weight) if deltas else weight.load
     start = token * width
     factor = inverse_rms(kernel, x.after(start), width, epsilon, true_width)
     with kernel.spread(width) as column:

@@ -11,7 +11,7 @@ from aot.kernels.sparse import PruneRule, SparseSpec, find_panel, split_groups
 from aot.kernels.tiling import RowTiling, is_single_token
 from aot.kernels.vectors import Value, total
 from runtime.format.layout import GROUP
-from runtime.format.sparsity import TALLY_WIDTH
+from runtime.format.sparsity import STATS_WIDTH
 
 
 @cache
@@ -20,7 +20,7 @@ def prune(spec: SparseSpec) -> Function:
     kernel, width, parts, epsilon = GpuKernel(), spec.panels.width, len(spec.panels.parts), spec.epsilon
     x, rules, stats, norm_weight = spec.declare_inputs(kernel)
     out = kernel.output("f32", spec.tokens, parts, width)
-    new_stats = kernel.output("f32", spec.tokens, TALLY_WIDTH)
+    new_stats = kernel.output("f32", spec.tokens, STATS_WIDTH)
     counts = kernel.shared("f32", parts * THREADS)
     token, rules = RowTiling(kernel, spec.tokens, spec.experts).row_with(rules, parts * 2)
     factor = None if epsilon is None else inverse_rms(kernel, x.after(token * width), width, epsilon, spec.true_width)
@@ -36,11 +36,11 @@ def prune(spec: SparseSpec) -> Function:
         counts.store(kernel.thread + part * THREADS, column.carried[0])
     kernel.barrier()
     with kernel.spread(1):
-        for at in range(TALLY_WIDTH):
-            value = stats.load(token * TALLY_WIDTH + at)
+        for at in range(STATS_WIDTH):
+            value = stats.load(token * STATS_WIDTH + at)
             part = at - spec.first_column
             added = value + counts.total(part * THREADS, THREADS) if 0 <= part < parts else value
-            new_stats.store(token * TALLY_WIDTH + at, added)
+            new_stats.store(token * STATS_WIDTH + at, added)
     return kernel.finish("prune")
 
 
@@ -50,7 +50,7 @@ def multiply(spec: SparseSpec) -> Function:
     product = _GpuSparseMatmul(spec)
     with product.tiling.if_has_rows():
         product.store(product.multiply())
-    return product.kernel.finish(f"sparse_{spec.panels.form.name}")
+    return product.kernel.finish(f"sparse_{spec.panels.fmt.name}")
 
 
 class _GpuSparseMatmul:
@@ -63,7 +63,7 @@ class _GpuSparseMatmul:
     def __init__(self, spec: SparseSpec) -> None:
         self.kernel = kernel = GpuKernel()
         panels, tokens = spec.panels, spec.tokens
-        self.panels, self.fmt = panels, panels.form
+        self.panels, self.fmt = panels, panels.fmt
         matrices, numbers = spec.experts or 1, panels.scale_rows * panels.rows
         self.x = kernel.input("f32", tokens, len(panels.parts), panels.width)
         if self.fmt.quantized:

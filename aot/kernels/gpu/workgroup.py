@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 from aot.kernels.dispatch import Kernel
 from aot.kernels.vectors import Buffer, Index, Loop, Value
 from aot.quant.formats import Format
-from runtime.format.layout import STRIP
+from runtime.format.layout import BLOCK_ROWS
 
 THREADS = 128  # This and 16 KB of shared memory are what every Vulkan device has.
 QUAD = 4  # The widest vector of SPIR-V. Of 32-bit lanes, it is also the widest load of any GPU.
 # In a matmul, a thread takes a quad of a row block's rows and a piece of their inputs at a time.
 PIECE = 8
-QUADS = STRIP // QUAD
+QUADS = BLOCK_ROWS // QUAD
 SLICES = THREADS // QUADS  # Threads that share a row's inputs.
 
 
@@ -33,7 +33,7 @@ class GpuKernel(Kernel):
         return Buffer(self, self.emit(f"memref.alloc() : {memref}", element).name, element, memref)
 
     def share(self, shared: Buffer, quad: Value) -> None:
-        """Put this thread's part of four rows' sums among all the threads', `[SLICES, STRIP]`."""
+        """Put this thread's part of four rows' sums among all the threads', `[SLICES, BLOCK_ROWS]`."""
         for row in range(QUAD):
             shared.store(self.thread * QUAD + row, quad.lane(row))
 

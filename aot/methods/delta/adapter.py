@@ -13,7 +13,7 @@ from torch import Tensor
 
 from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint
 from aot.checkpoint.stacked import EXPERT_STACKS
-from runtime.format.delta import Description
+from runtime.format.delta import DeltaMetadata
 from runtime.format.layout import EMBEDDING, HEAD, MOE_BLOCK, MOST_EXPERTS
 from runtime.system.files import BadFile, read_json
 
@@ -72,7 +72,7 @@ def named_folder(named: str | None, adapter: Path) -> str | None:
     return os.path.realpath(named) if is_placed else None
 
 
-def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
+def read_adapter(path: Path) -> tuple[dict[str, Tensor], DeltaMetadata]:
     """Return a delta's tensors and description, given the path of an `adapter_config.json`."""
     config = read_json(path)
     check_plain_lora(config, path)
@@ -100,7 +100,7 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Description]:
     tensors = {re.sub(r"\.mlp(?=\.(gate|experts)\.)", f".{MOE_BLOCK}", name): each for name, each in tensors.items()}
     # PEFT leaves a tied base's head alone when it changes the embedding, unless it is told otherwise.
     settings = None if config.get("ensure_weight_tying") else {"tie_word_embeddings": False}
-    return tensors, Description(named_base(config), config=settings)
+    return tensors, DeltaMetadata(named_base(config), config=settings)
 
 
 def _renamed(name: str, config: dict[str, Any]) -> str:

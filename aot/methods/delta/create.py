@@ -15,7 +15,7 @@ from aot.methods.delta.writing import has_tokenizer, write_tensors, write_text
 from aot.model.reference import ReferenceModel, Tensors
 from aot.model.tensors import CheckpointTensors
 from aot.progress import counter, say, stopwatch
-from runtime.format.delta import Description
+from runtime.format.delta import DeltaMetadata
 from runtime.format.delta_check import check_likeness, check_settings, check_vocab_size
 from runtime.format.layout import EMBEDDING, HEAD, is_router
 from runtime.format.manifest import TextSettings
@@ -38,7 +38,7 @@ class DeltaReport:
 
 def create(
     base_model: str, finetuned: str, text_file: Path | None, steps: int, folder: Path
-) -> tuple[Description, DeltaReport]:
+) -> tuple[DeltaMetadata, DeltaReport]:
     """Write all of a delta but its description. Without a text file, the fine-tune writes its own calibration text."""
     base, tuned = SourceModel(base_model), SourceModel(finetuned)
     settings = tuned.spec.to_config()
@@ -79,7 +79,7 @@ def create(
         difference = kept.pop(f"{name}.weight").float() - original.tensors[f"{name}.weight"].float()
         kept |= {f"{name}.A": difference.T, f"{name}.B": torch.eye(len(difference))}
     write_tensors(kept, folder)
-    description = Description(config=settings | {"tie_word_embeddings": is_tied}, text=text).tied_to(base.base)
+    description = DeltaMetadata(config=settings | {"tie_word_embeddings": is_tied}, text=text).tied_to(base.base)
     size = sum(each.nbytes for each in whole.values())
     return description, DeltaReport(size, held_out[:, start:].numel(), base_kl, plain_kl, distilled_kl)
 

@@ -19,7 +19,7 @@ from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer_file
 from aot.methods.delta.adapter import named_folder, read_adapter
 from aot.methods.delta.writing import has_tokenizer, write_tensors, write_text
 from aot.progress import say
-from runtime.format.delta import DELTA_FILE, Delta, Description
+from runtime.format.delta import DELTA_FILE, Delta, DeltaMetadata
 from runtime.format.delta_check import check_fit
 from runtime.format.delta_source import ADAPTER_FILE
 from runtime.format.manifest import TextSettings
@@ -30,7 +30,7 @@ from runtime.text.vocabulary import check_vocabulary
 TokenizerSource = tuple[Path, Row]  # The folder of a tokenizer, and its model's row.
 
 
-def import_delta(file: Path, base_model: str | None, tokenizer: str | None, output: Path) -> Description:
+def import_delta(file: Path, base_model: str | None, tokenizer: str | None, output: Path) -> DeltaMetadata:
     """Convert a BitDelta file or an adapter, check it against its base, and return its description."""
     if file.name == DELTA_FILE:
         raise BadFile(f"{file.parent} is an Ingot delta already. Give it to --delta as it is.")
@@ -67,13 +67,13 @@ def write_foreign_text(file: Path, source: TokenizerSource, base_folder: Path, o
     return replace(text, sampling=own.sampling or text.sampling, stop_tokens=stop_tokens)
 
 
-def write_foreign(file: Path, output: Path) -> Description:
+def write_foreign(file: Path, output: Path) -> DeltaMetadata:
     """Write the tensors of a BitDelta file or an adapter, and return what it says of itself."""
     if file.name == ADAPTER_FILE:
         tensors, description = read_adapter(file)
     else:
         config = read_spec(file.parent).to_config() if (file.parent / "config.json").is_file() else None
-        tensors, description = _read_bitdelta(file), Description(config=config)
+        tensors, description = _read_bitdelta(file), DeltaMetadata(config=config)
     for name, each in tensors.items():
         if each.dtype not in (torch.int32, *FLOAT_TYPES) or name == "__metadata__":  # That name is the format's own.
             raise BadFile(f"{name} in {file} is not a plain tensor of floats or int32. Save it again as one.")
@@ -83,7 +83,7 @@ def write_foreign(file: Path, output: Path) -> Description:
     return description
 
 
-def tied_to_named_folder(description: Description, file: Path) -> Description:
+def tied_to_named_folder(description: DeltaMetadata, file: Path) -> DeltaMetadata:
     """Record the fingerprints of the base that an adapter names, if that is a folder here."""
     if folder := named_folder(description.base_name, file):
         with suppress(IngotError):

@@ -29,10 +29,10 @@ class DraftModel(Decoder):
         self.lm_head = Table(replace(head.spec, vocab_size=len(head.vocabulary)), self.usual, lowering)
 
     def forward(
-        self, table: Tensor, read_slots: Tensor, wanted: Tensor, caches: list[Tensor], states: Tensor
+        self, metadata: Tensor, read_slots: Tensor, logit_rows: Tensor, caches: list[Tensor], states: Tensor
     ) -> tuple[Tensor, ...]:
-        """Return logits and estimated states for the `wanted` rows, then the caches. `states` precede the tokens."""
-        step = CompiledStep(self, table, read_slots, wanted, caches)
+        """Return logits and estimated states for `logit_rows`, then the caches. `states` precede the tokens."""
+        step = CompiledStep(self, metadata, read_slots, logit_rows, caches)
         x = step.decode(self.fc_state(states, (), residual=self.fc_token(step.embed(), ())))
         return self.lm_head.logits(x, ()), x, *step.caches
 

@@ -26,17 +26,17 @@ class BitBudget:
 
     def __init__(self, new_model: Callable[[Plan], Model], bits: float, pins_tables: bool) -> None:
         default = new_model({})
-        linears = {name: each for name, each in default.matrices.items() if each.form.quantized}  # Not routers.
+        linears = {name: each for name, each in default.matrices.items() if each.fmt.quantized}  # Not routers.
         experts = {name for name in linears if name.rpartition(".")[2].isdecimal()}
         self.choices: dict[str, list[Format]] = {name: [] for name in linears}
         self._sizes: dict[str, list[int]] = {name: [] for name in linears}
-        for form in dict.fromkeys((*_CHOICES, *(_EXPERT_CHOICES if experts else ()))):
-            suits_table = form == INT8 or (not pins_tables and form in NATIVE_FORMATS and form.bits >= _MIN_TABLE_BITS)
-            for name, linear in new_model(dict.fromkeys(self.choices, Storage(form.name))).matrices.items():
-                fits = linear.stored_form == form and not linear.blocks[1] % form.groups_per_scale
-                is_offered = form in (_EXPERT_CHOICES if name in experts else _CHOICES)
+        for fmt in dict.fromkeys((*_CHOICES, *(_EXPERT_CHOICES if experts else ()))):
+            suits_table = fmt == INT8 or (not pins_tables and fmt in NATIVE_FORMATS and fmt.bits >= _MIN_TABLE_BITS)
+            for name, linear in new_model(dict.fromkeys(self.choices, Storage(fmt.name))).matrices.items():
+                fits = linear.stored_fmt == fmt and not linear.blocks[1] % fmt.groups_per_scale
+                is_offered = fmt in (_EXPERT_CHOICES if name in experts else _CHOICES)
                 if fits and is_offered and (suits_table or not isinstance(linear, Table)):
-                    self.choices[name].append(form)
+                    self.choices[name].append(fmt)
                     self._sizes[name].append(sum(each.nbytes for each in linear.buffers()))
         weights = sum(each.weight_count for each in default.matrices.values())
         linear_bytes = sum(each.nbytes for linear in linears.values() for each in linear.buffers())
@@ -48,7 +48,9 @@ class BitBudget:
 
     def spend(self, losses: Losses) -> Plan:
         picks = solve([losses[name] for name in self.choices], list(self._sizes.values()), self._bytes)
-        return {name: Storage(forms[at].name) for (name, forms), at in zip(self.choices.items(), picks, strict=True)}
+        return {
+            name: Storage(formats[at].name) for (name, formats), at in zip(self.choices.items(), picks, strict=True)
+        }
 
 
 def solve(losses: Sequence[Sequence[float]], sizes: Sequence[Sequence[int]], budget: int) -> list[int]:
@@ -82,7 +84,7 @@ def solve(losses: Sequence[Sequence[float]], sizes: Sequence[Sequence[int]], bud
 def even_losses(budget: BitBudget, model: Model) -> Losses:
     """Estimate losses without calibration: every weight counts alike, and is taken to be normally distributed."""
     sample = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    forms = list(dict.fromkeys(chain(*budget.choices.values())))
+    formats = list(dict.fromkeys(chain(*budget.choices.values())))
     linears = model.matrices
-    errors = dict(zip(forms, relative_errors(sample, forms).tolist(), strict=True))
-    return {name: [errors[form] * linears[name].weight_count for form in each] for name, each in budget.choices.items()}
+    errors = dict(zip(formats, relative_errors(sample, formats).tolist(), strict=True))
+    return {name: [errors[fmt] * linears[name].weight_count for fmt in each] for name, each in budget.choices.items()}

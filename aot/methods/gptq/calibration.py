@@ -24,7 +24,7 @@ from aot.model.linears import Storage
 from aot.model.reference import ReferenceModel, Tensors
 from aot.quant.formats import Format, pack
 from aot.quant.matrices import PackedWeights, fake_quantize, padded
-from runtime.format.layout import EMBEDDING, ROUTER, STRIP
+from runtime.format.layout import BLOCK_ROWS, EMBEDDING, ROUTER
 from runtime.format.spec import ModelSpec
 from runtime.format.stages import MoeStage
 from runtime.system.atomic import atomic_write
@@ -40,7 +40,7 @@ class Calibration:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.plan = {name: Storage(form) for name, form in read_json(folder / _PLAN_FILE).items()}
+        self.plan = {name: Storage(fmt) for name, fmt in read_json(folder / _PLAN_FILE).items()}
 
     def statistics(self, spec: ModelSpec) -> list[ExpertStatistics]:
         """Return each layer's expert statistics, if they were measured."""
@@ -81,7 +81,7 @@ def calibrate(
 
     def embedded() -> Tensor:
         rows = tensors[EMBEDDING][tokens.flatten()].float()
-        streams = torch.stack([rows, fake_quantize(rows, linears["embed_tokens"].form)])
+        streams = torch.stack([rows, fake_quantize(rows, linears["embed_tokens"].fmt)])
         return streams.mul_(spec.embedding_scale).unflatten(1, tokens.shape)
 
     def round_layer(number: int, states: Tensor) -> tuple[Tensor, Results]:
@@ -96,7 +96,7 @@ def calibrate(
 
         def requantize(inputs: LinearInputs) -> Tensor:
             linear = linears[inputs.name]
-            matrix, (weight, scales) = _round(inputs, linear.form, linear.blocks[0] * STRIP)
+            matrix, (weight, scales) = _round(inputs, linear.fmt, linear.blocks[0] * BLOCK_ROWS)
             assert scales is not None
             results.update({f"{inputs.name}.weight": weight, f"{inputs.name}.scales": scales})
             return matrix
@@ -109,7 +109,7 @@ def calibrate(
         for number, each in enumerate(_statistics(state, spec)):
             plan |= layer_plan(spec, number, for_experts.spend(each))
     with atomic_write(state.folder / _PLAN_FILE) as file:  # It marks the work as done, so it precedes the deletion.
-        file.write_text(json.dumps({name: each.form for name, each in plan.items()}))
+        file.write_text(json.dumps({name: each.fmt for name, each in plan.items()}))
     _delete_progress(state.folder)
 
 
@@ -124,12 +124,12 @@ def _statistics(state: ResumeState, spec: ModelSpec) -> list[ExpertStatistics]:
     return [ExpertStatistics(*each) for each in found]
 
 
-def _round(linear: LinearInputs, form: Format, padded_rows: int) -> tuple[Tensor, PackedWeights]:
+def _round(linear: LinearInputs, fmt: Format, padded_rows: int) -> tuple[Tensor, PackedWeights]:
     hessian = Hessian(linear.inputs[1])
     rows, width = linear.matrix.shape
     target = hessian.fit(_error_products(linear)).mul_(_CORRECTED_SHARE)
     target[:, :width] += linear.matrix
-    coded = round_matrix(padded(target, padded_rows, target.shape[1]), hessian, form)
+    coded = round_matrix(padded(target, padded_rows, target.shape[1]), hessian, fmt)
     return coded.dequantize()[:rows, :width], pack(*coded)
 
 

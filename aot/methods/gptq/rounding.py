@@ -38,13 +38,13 @@ class Hessian:
         return torch.linalg.solve_triangular(self.factor.T, halfway, upper=True)[self.rising.argsort()].T
 
 
-def round_matrix(matrix: Tensor, hessian: Hessian, form: Format) -> QuantizedMatrix:
+def round_matrix(matrix: Tensor, hessian: Hessian, fmt: Format) -> QuantizedMatrix:
     """Round by GPTQ with act-order. Scales are fixed first, so the inputs can still be stored in their own order."""
     costs, order, factor = hessian.costs, hessian.rising.tolist(), hessian.factor
-    scales = search_scales(matrix, form, costs / costs.mean())
-    rounder = ColumnQuantizer(scales.transpose(0, 1), form)
+    scales = search_scales(matrix, fmt, costs / costs.mean())
+    rounder = ColumnQuantizer(scales.transpose(0, 1), fmt)
     errors = matrix.T[hessian.rising]  # A row holds an input's weights until they are rounded.
-    codes = torch.empty(errors.shape, dtype=form.dtype)
+    codes = torch.empty(errors.shape, dtype=fmt.dtype)
     for end in range(len(order), 0, -_BLOCK):
         start = max(end - _BLOCK, 0)
         block = errors[start:end]
@@ -53,5 +53,5 @@ def round_matrix(matrix: Tensor, hessian: Hessian, form: Format) -> QuantizedMat
         for at in reversed(range(len(block))):
             column = targets[at].addmv_(block[at + 1 :].T, shares[at, at + 1 : len(block)])
             index = order[start + at]
-            block[at].sub_(rounder.round(column, index // (form.groups_per_scale * GROUP), codes[index]))
-    return QuantizedMatrix(codes.T, scales.flatten(1), form)
+            block[at].sub_(rounder.round(column, index // (fmt.groups_per_scale * GROUP), codes[index]))
+    return QuantizedMatrix(codes.T, scales.flatten(1), fmt)

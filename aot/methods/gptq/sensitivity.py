@@ -26,13 +26,13 @@ _GRADIENT_PASSAGES = 8
 _SAMPLED_ROWS = 256
 
 
-def relative_errors(matrix: Tensor, forms: Sequence[Format], costs: Tensor | None = None) -> Tensor:
+def relative_errors(matrix: Tensor, formats: Sequence[Format], costs: Tensor | None = None) -> Tensor:
     """Return, for each format, the squared output error of a row of norm 1. `costs` weigh the inputs."""
     width = round_up(matrix.shape[1], GROUP)
     rows = matrix[:: -(-len(matrix) // _SAMPLED_ROWS) | 1].float()  # An odd stride takes both gate and up rows.
     rows = padded(rows, len(rows), width)
     costs = padded(torch.ones(matrix.shape[1]) if costs is None else costs, width)
-    errors = ((quantize(rows, each, costs / costs.mean()).dequantize() - rows).square() @ costs for each in forms)
+    errors = ((quantize(rows, each, costs / costs.mean()).dequantize() - rows).square() @ costs for each in formats)
     return torch.stack([each.sum() for each in errors]) / rows.square().sum().clamp(min=1e-30)
 
 
@@ -69,7 +69,7 @@ def sensitivities(spec: ModelSpec, tensors: Tensors, tokens: Tensor, choices: Ch
     return {name: each / (2 * traced.numel()) for name, each in losses.items()}
 
 
-def _backward_head(model: ReferenceModel, last: Tensor, forms: Sequence[Format]) -> Results:
+def _backward_head(model: ReferenceModel, last: Tensor, formats: Sequence[Format]) -> Results:
     """Return the gradients of the last layer's outputs, and the head's own losses."""
     head = model.tensors[HEAD].float()
     energies = torch.linalg.vector_norm(head, dim=1).square()
@@ -84,7 +84,7 @@ def _backward_head(model: ReferenceModel, last: Tensor, forms: Sequence[Format])
         gradients += torch.autograd.grad(states, x, probabilities @ head - head[sampled])
         costs += states.square().mean(0) / len(last)
         weight += (probabilities * (1 - probabilities) @ energies).sum()
-    return {"gradients": torch.stack(gradients), "losses": relative_errors(head, forms, costs) * weight}
+    return {"gradients": torch.stack(gradients), "losses": relative_errors(head, formats, costs) * weight}
 
 
 def _backward_layer(model: ReferenceModel, number: int, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Results]:

@@ -13,7 +13,7 @@ import numpy as np
 from runtime.executor.device import Device
 from runtime.executor.module import CompiledModule
 from runtime.executor.step import HiddenStates
-from runtime.format.batch import Batch, Run
+from runtime.format.batch import Batch, Chunk
 from runtime.format.manifest import DRAFT_ENTRY, DRAFT_FILES, Column, Manifest
 from runtime.scheduler.limits import PREFILL_CHUNK, SINKS
 from runtime.scheduler.sampling import Floats
@@ -22,7 +22,7 @@ from runtime.system.files import read_json
 _MIN_WINDOW = 64  # Room for the sinks and the deepest path.
 _MAX_BATCHED_BACKLOG = 16  # Tokens. A head that has missed more prefills them in calls of their own.
 
-HeadInput = tuple[Run, Floats]  # A chunk, and for each of its tokens the hidden state of the one before.
+HeadInput = tuple[Chunk, Floats]  # A chunk, and for each of its tokens the hidden state of the one before.
 
 
 class EagleHead:
@@ -35,7 +35,7 @@ class EagleHead:
         self._token_ids = np.array(read_json(vocabulary)["tokens"])  # The model's id for each of the head's logits.
         self._window = max(manifest.draft.shape.sliding_window or 0, _MIN_WINDOW)
 
-    def catch_up(self, root: Run, tokens: Sequence[int]) -> HeadInput:
+    def catch_up(self, root: Chunk, tokens: Sequence[int]) -> HeadInput:
         """Prefill what the head's cache lacks of `tokens`, and return the last chunk, which ends at the tree's root.
 
         `root` is the model's own decode chunk. The head skips the first slot, which has no hidden state before it.
@@ -46,7 +46,7 @@ class EagleHead:
 
         def head_input(start: int, stop: int) -> HeadInput:
             evicted = root.evicted if start >= sinks else 0
-            chunk = Run(tokens[start + evicted : stop + evicted], root.slots[1:stop], 0, head_sinks, evicted)
+            chunk = Chunk(tokens[start + evicted : stop + evicted], root.slots[1:stop], 0, head_sinks, evicted)
             return chunk, self._states.rows[slots[start - 1 : stop - 1]]
 
         self._states.in_head_cache[slots[-1]] = False
@@ -56,19 +56,21 @@ class EagleHead:
             self.forward([head_input(start, stop)])
             start = stop
         chunk, states = head_input(start, len(slots))
-        return replace(chunk, wanted=1), states
+        return replace(chunk, num_logits=1), states
 
     def forward(self, inputs: Sequence[HeadInput]) -> tuple[Floats, Floats]:
         """Return logits over the head's vocabulary, and its estimates of the model's hidden states."""
         chunks, states = zip(*inputs, strict=True)
         batch = Batch.causal(chunks, self._window)
-        batch.table[batch.table[:, Column.TOKEN] >= self._vocab_size, Column.TOKEN] = 0  # A tenant's added tokens.
-        batch.check([self._vocab_size] * len(batch.table), self._module.capacity)
-        output_rows = self._module.device.not_empty(batch.wanted)
+        batch.metadata[batch.metadata[:, Column.TOKEN] >= self._vocab_size, Column.TOKEN] = (
+            0  # A tenant's added tokens.
+        )
+        batch.check([self._vocab_size] * len(batch.metadata), self._module.capacity)
+        output_rows = self._module.device.not_empty(batch.logit_rows)
         logits, estimates = self._module.call(DRAFT_ENTRY, batch, [output_rows], [np.concatenate(states)], (0, 1))
         for chunk in chunks:
             self._states.in_head_cache[chunk.slots[len(chunk.slots) - len(chunk.tokens) :]] = True
-        return logits[: len(batch.wanted), : len(self._token_ids)], estimates[: len(batch.wanted)]
+        return logits[: len(batch.logit_rows), : len(self._token_ids)], estimates[: len(batch.logit_rows)]
 
     def top_tokens(self, logits: Floats, count: int) -> list[tuple[int, float]]:
         """Return the top tokens and their probabilities, in order. If the head has overflowed there are none."""

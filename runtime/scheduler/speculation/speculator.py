@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 
 from runtime.executor.delta_buffers import BASE
-from runtime.format.batch import Run
+from runtime.format.batch import Chunk
 from runtime.scheduler.limits import Limits
 from runtime.scheduler.prefix_cache import LookaheadSlots
 from runtime.scheduler.request import GenerationRequest, Request
@@ -31,7 +31,9 @@ _MAX_NGRAM_TOKENS, _MIN_PROB = 31, 0.02  # An adaptive tree has no longer n-gram
 class Draft:
     """One request's draft tree for one step: a chain from the n-gram proposer, and levels that the head adds."""
 
-    def __init__(self, request: GenerationRequest, chunk: Run, max_depth: int, estimator: AcceptanceEstimator) -> None:
+    def __init__(
+        self, request: GenerationRequest, chunk: Chunk, max_depth: int, estimator: AcceptanceEstimator
+    ) -> None:
         self.request, self.chunk, self.estimator = request, chunk, estimator
         self.settings = request.params.speculation
         self.tree = DraftTree(chunk.tokens[0], max_depth)
@@ -63,9 +65,9 @@ class Draft:
             return self.chunk, states
         slots = lookahead.allocate_up_to(len(self.frontier))
         del self.frontier[len(slots) :]
-        branches = [node.assign_slot(slot) for node, slot in zip(self.frontier, slots, strict=True)]
+        draft_tokens = [node.assign_slot(slot) for node, slot in zip(self.frontier, slots, strict=True)]
         states = np.array([node.parent and node.parent.hidden_state for node in self.frontier])
-        return (replace(self.chunk, tokens=(), wanted=0, branches=branches), states) if slots else None
+        return (replace(self.chunk, tokens=(), num_logits=0, draft_tokens=draft_tokens), states) if slots else None
 
     def expand(self, head: EagleHead, logits: Floats, states: Floats) -> None:
         """Add the head's top tokens below each node of the frontier. The most probable become the next frontier."""
@@ -96,7 +98,7 @@ class Speculator:
         self._steps_since_head = 0
         self._head_seconds = 0.0  # In this step.
 
-    def propose(self, chunks: Mapping[Request, Run], lookahead: LookaheadSlots) -> dict[Request, Draft]:
+    def propose(self, chunks: Mapping[Request, Chunk], lookahead: LookaheadSlots) -> dict[Request, Draft]:
         """Return each request's draft, with slots for the tokens to verify. If slots are short, the trees shrink."""
         has_prefill = any(len(chunk.tokens) > 1 for chunk in chunks.values())
         drafts = [draft for request, chunk in chunks.items() if (draft := self._new_draft(request, chunk, has_prefill))]
@@ -127,7 +129,7 @@ class Speculator:
         for request, draft in drafts.items():
             draft.estimator.observe(draft.tree.root, request.tokens[draft.start :])
 
-    def _new_draft(self, request: Request, chunk: Run, has_prefill: bool) -> Draft | None:
+    def _new_draft(self, request: Request, chunk: Chunk, has_prefill: bool) -> Draft | None:
         if not (isinstance(request, GenerationRequest) and request.is_decoding(chunk)):
             return None
         settings = request.params.speculation

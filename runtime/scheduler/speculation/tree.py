@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from runtime.format.batch import Branch
+from runtime.format.batch import DraftToken
 from runtime.scheduler.sampling import Floats
 
 
@@ -20,11 +20,11 @@ class DraftNode:
     path_prob: float = 1.0  # The probability that it is accepted: the product of the rates from the root down.
     path: tuple[int, ...] = ()  # The slots of its ancestors below the root, and its own.
 
-    def assign_slot(self, slot: int) -> Branch:
+    def assign_slot(self, slot: int) -> DraftToken:
         """Return the node as an input in `slot`. Its parent must already have a slot."""
         assert self.parent
         self.path = (*self.parent.path, slot)
-        return Branch(self.token, self.path)
+        return DraftToken(self.token, self.path)
 
 
 class DraftTree:
@@ -33,7 +33,7 @@ class DraftTree:
         self.max_depth = max_depth
         self.nodes: list[DraftNode] = []  # In order of creation, so a parent comes before its children.
         self.rows: dict[DraftNode, int] = {}  # The nodes to verify, each with its row of logits after the root's.
-        self.branches: list[Branch] = []  # The same nodes, as the model's input.
+        self.draft_tokens: list[DraftToken] = []  # The same nodes, as the model's input.
 
     def get_or_add_child(self, parent: DraftNode, token: int) -> DraftNode:
         if token not in parent.children:
@@ -47,8 +47,8 @@ class DraftTree:
             node.path_prob = node.parent.path_prob * node.acceptance_rate
 
     def schedule(self, node: DraftNode, slot: int) -> None:
-        self.branches.append(node.assign_slot(slot))
-        self.rows[node] = len(self.branches)
+        self.draft_tokens.append(node.assign_slot(slot))
+        self.rows[node] = len(self.draft_tokens)
 
     def scheduled_children(self, node: DraftNode) -> dict[int, DraftNode]:
         return {token: each for token, each in node.children.items() if each in self.rows}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, Response
 
-from runtime.format.delta_source import Offer
+from runtime.format.delta_source import DeltaSource
 from runtime.server.errors import ApiError
 from runtime.server.openai import responses
 from runtime.server.openai.requests import ChatBody, CompletionBody, TenantBody, parse_chat, parse_completion
@@ -48,7 +48,7 @@ def routes(service: Service, find_model: Callable[[str], ModelCard], delta_dir: 
         path = Path(os.path.realpath(folder / body.path))
         if not path.is_relative_to(folder):
             raise ApiError("The path leads out of --delta-dir. Put the delta in that folder.", "path", status=403)
-        source = Offer(path, None, body.conv_template, body.system_prompt)
+        source = DeltaSource(path, None, body.conv_template, body.system_prompt)
         return responses.model_object(await service.add_tenant(name, source))
 
     @router.delete("/v1/tenants/{name:path}")

@@ -94,10 +94,10 @@ def test_a_granite_tenant_has_its_own_embedding_and_norms_scaled(checkpoint, tmp
     assert_matches(engine.logits(TOKENS, tenant="a"), tuning.compressed(base, finetune))
 
 
-@pytest.mark.parametrize("form", ["gguf", "gptq"])
-def test_fused_projections_keep_their_codes(tmp_path, form):
+@pytest.mark.parametrize("fmt", ["gguf", "gptq"])
+def test_fused_projections_keep_their_codes(tmp_path, fmt):
     model = tiny.random_model("phi3")
-    if form == "gguf":
+    if fmt == "gguf":
         path = gguf_of(model, tmp_path, "Q8_0")
     else:
         path, model = tmp_path, save_packed(model, tmp_path, "gptq", 8, 32)
@@ -106,7 +106,7 @@ def test_fused_projections_keep_their_codes(tmp_path, form):
         whole = model.get_parameter(f"model.layers.1.{fused}_proj.weight").data
         for part, expected in zip(parts, whole.split(list(parts.values())), strict=True):
             name = f"model.layers.1.{fused.partition('.')[0]}.{part}_proj.weight"
-            coded = checkpoint.read_quantized(name, checkpoint.quant_info(name).form, *expected.shape)
+            coded = checkpoint.read_quantized(name, checkpoint.quant_info(name).fmt, *expected.shape)
             torch.testing.assert_close(coded.dequantize(), expected, rtol=0, atol=0.004)
 
 

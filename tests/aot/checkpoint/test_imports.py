@@ -53,8 +53,8 @@ def imported(path, reference, folder):
     for name, linear in model.matrices.items():
         matrix = join_rows([expected[part] for part in sources(name, config, checkpoint)], linear.gated)
         matrix = matrix if linear.order is None else matrix[:, linear.order]
-        error = dequantize(linear.weight, linear.scales, linear.form)[: len(matrix)] - matrix
-        found[name] = linear.form.name, float(error.abs().max() / matrix.abs().max())
+        error = dequantize(linear.weight, linear.scales, linear.fmt)[: len(matrix)] - matrix
+        found[name] = linear.fmt.name, float(error.abs().max() / matrix.abs().max())
     return found
 
 
@@ -63,7 +63,7 @@ def assert_near(actual, expected, most):
 
 
 @pytest.mark.parametrize(
-    ("kind", "form", "most"),
+    ("kind", "fmt", "most"),
     [
         ("Q4_0", "int4_even", 0),
         ("Q4_1", "int4_offset32", 0),
@@ -79,15 +79,15 @@ def assert_near(actual, expected, most):
         ("Q2_K", "int4", 0.2),
     ],
 )
-def test_gguf_codes(tmp_path, kind, form, most):
+def test_gguf_codes(tmp_path, kind, fmt, most):
     path = gguf_file(tmp_path, lambda _: kind, changes=WIDE)
-    forms, errors = zip(*imported(path, read_by_transformers(path), tmp_path).values(), strict=True)
-    assert set(forms) == {form}
+    formats, errors = zip(*imported(path, read_by_transformers(path), tmp_path).values(), strict=True)
+    assert set(formats) == {fmt}
     assert max(errors) <= most
 
 
 @pytest.mark.parametrize(
-    ("method", "bits", "size", "is_reordered", "form"),
+    ("method", "bits", "size", "is_reordered", "fmt"),
     [
         ("gptq", 2, 64, False, "int2_zero64"),
         ("gptq", 3, 128, True, "int3_zero128"),
@@ -98,11 +98,11 @@ def test_gguf_codes(tmp_path, kind, form, most):
         ("awq", 4, 16, False, "int8"),
     ],
 )
-def test_gptq_and_awq_codes(tmp_path, method, bits, size, is_reordered, form):
+def test_gptq_and_awq_codes(tmp_path, method, bits, size, is_reordered, fmt):
     reference = save_packed(tiny.random_model("llama", **WIDE), tmp_path, method, bits, size, is_reordered)
     found = [each for name, each in imported(tmp_path, reference, tmp_path).items() if name.startswith("layers")]
-    assert {each for each, _ in found} == {form}
-    assert max(error for _, error in found) <= (0.005 if form == "int8" else 0)
+    assert {each for each, _ in found} == {fmt}
+    assert max(error for _, error in found) <= (0.005 if fmt == "int8" else 0)
 
 
 @pytest.mark.parametrize(("method", "word", "row"), [("gptq", 0x76543210, 0), ("awq", 0x75316420, 1)])

@@ -7,8 +7,8 @@ from aot.kernels.cpu.activations import record_words
 from aot.kernels.cpu.isa import ISAS
 from aot.ops import experts, inputs, routing
 from aot.quant.formats import FORMATS, can_mix_in_stack, formats_for_stack, pack
-from runtime.format.layout import GROUP, STRIP
-from runtime.format.sparsity import MAY_SKIP, TALLY_WIDTH
+from runtime.format.layout import BLOCK_ROWS, GROUP
+from runtime.format.sparsity import MAY_SKIP, STATS_WIDTH
 from tests.support.targets import Compiled, targets_except
 
 EXPERT_FORMATS = [FORMATS[f"int{each}"] for each in ("3_zero128", "1_zero64", "3_zero128", "1_zero64", "1_zero64")]
@@ -37,11 +37,11 @@ def operands(tokens):
     torch.manual_seed(0)
     parts = []
     for expert, fmt in enumerate(EXPERT_FORMATS):
-        scales = torch.rand(ROW_BLOCKS * STRIP, fmt.scale_rows(GROUPS)) * (torch.nan if expert == UNUSED else 1)
-        parts.append(pack(torch.randint(2**fmt.bits, (ROW_BLOCKS * STRIP, GROUPS * GROUP)), scales, fmt))
+        scales = torch.rand(ROW_BLOCKS * BLOCK_ROWS, fmt.scale_rows(GROUPS)) * (torch.nan if expert == UNUSED else 1)
+        parts.append(pack(torch.randint(2**fmt.bits, (ROW_BLOCKS * BLOCK_ROWS, GROUPS * GROUP)), scales, fmt))
     x = torch.randint(-127, 128, (tokens, GROUPS, GROUP)).float()
     x[..., 0] = 127
-    logits, stats = torch.randn(tokens, GROUP).round(decimals=1), torch.randint(2, (tokens, TALLY_WIDTH)).float()
+    logits, stats = torch.randn(tokens, GROUP).round(decimals=1), torch.randint(2, (tokens, STATS_WIDTH)).float()
     logits[:, 0], logits[:, UNUSED], logits[:, COUNT:], stats[0, MAY_SKIP], x[0, :, 1:9] = 1, -9, 9, 1, 0
     logits[0, :3] = torch.tensor([-5, 3, 3])
     per_token = [x.flatten(1) / 128, logits, stats, torch.randint(3, (tokens,)).int(), torch.randn(tokens, 32)]

@@ -11,7 +11,7 @@ from aot.quant import panels as layout
 from aot.quant.formats import F16, FORMATS, INT4, dequantize, pack, unpack
 from aot.quant.panels import Panels, panel_format
 from runtime.format.layout import GROUP
-from runtime.format.sparsity import IS_SPARSE, TALLY_WIDTH
+from runtime.format.sparsity import IS_SPARSE, STATS_WIDTH
 from tests.support.targets import Compiled, targets_except
 
 GROUPS, ROWS, PADDING = 11, 704, 7
@@ -24,14 +24,14 @@ CASES = [
 
 def random_parts(panels):
     """Each part's codes and scales. Its first rows make the largest sums."""
-    low, high = (0, 15) if panels.form.levels else (-127, 127)
+    low, high = (0, 15) if panels.fmt.levels else (-127, 127)
     codes = [torch.randint(low, high + 1, (rows, panels.width)) for rows in panels.parts]
     for each in codes:
         each[0], each[1:2] = low, high
-    if not panels.form.quantized:
-        return [(each / 900).to(panels.form.dtype) for each in codes], None
+    if not panels.fmt.quantized:
+        return [(each / 900).to(panels.fmt.dtype) for each in codes], None
     scales = [(torch.randn(rows, panels.scale_rows) / 900).half() for rows in panels.parts]
-    return [each.to(panels.form.dtype) for each in codes], scales
+    return [each.to(panels.fmt.dtype) for each in codes], scales
 
 
 def packed(panels, codes, scales):
@@ -43,10 +43,10 @@ def linears(lowering, x, stats, residual, norm_weight, bias, *operands):
     operands, outputs = iter(operands), []
     for (panels, joining), column in zip(CASES, (5, 1, 6), strict=True):
         rules, weight, constants = (next(operands) for _ in range(3))
-        scales = next(operands) if panels.form.quantized else None
+        scales = next(operands) if panels.fmt.quantized else None
         extras = {Joining.CONCAT: (None, bias, residual), Joining.SWIGLU: (norm_weight, None, None)}
         tensors = (x, rules, stats, weight, constants, scales, *extras.get(joining, [None] * 3), None, None)
-        shape = (panels.width - PADDING, column, " ".join(map(str, panels.parts)), joining.value, panels.form.name)
+        shape = (panels.width - PADDING, column, " ".join(map(str, panels.parts)), joining.value, panels.fmt.name)
         y, stats = sparse_linear(*tensors, 1e-5, *shape, lowering)
         outputs.append(y)
     return [*outputs, stats]
@@ -59,7 +59,7 @@ def inputs(tokens, poisoned=False):
     x[..., 0], x[0, 0], x[0, 1], x[0, 2], x[0, 3, 1:], x[0, 4, 5:], x[0, 5, 9] = 127, 127, -127, 1, 2, -3, 32
     x[0, 2, 0] = 0
     x = x.flatten(1) / 128
-    stats = torch.randint(9, (tokens, TALLY_WIDTH)).float()
+    stats = torch.randint(9, (tokens, STATS_WIDTH)).float()
     stats[:, IS_SPARSE] = (torch.arange(tokens) % 3 != 1).float()
     tensors = [x, stats, torch.randn(tokens, ROWS), (torch.rand(GROUPS) + 0.5).repeat_interleave(GROUP)]
     tensors.append(torch.randn(ROWS))

@@ -7,12 +7,12 @@ import torch
 from aot.ops import tenants as ops
 from aot.quant.formats import F32, INT4, INT8, pack
 from runtime.executor.delta_buffers import PackedDelta, directory
-from runtime.format.layout import GROUP, STRIP, Field
+from runtime.format.layout import BLOCK_ROWS, GROUP, Field
 from runtime.format.manifest import Column
 from tests.support.targets import Compiled, targets_except
 
 ROW_BLOCKS, GROUPS, RANK, SCALE = 4, 3, 32, 0.1
-ROWS, WIDTH = ROW_BLOCKS * STRIP, GROUPS * GROUP
+ROWS, WIDTH = ROW_BLOCKS * BLOCK_ROWS, GROUPS * GROUP
 
 
 def every_op(lowering, x, tenants, metadata, deltas, vector, norm_weight, floats, int4, int8, scales):
@@ -37,15 +37,15 @@ def inputs(tokens):
         return pack(torch.randint(-127, 128, (rows, WIDTH)), torch.randn(rows, GROUPS) / 300, INT8)
 
     signs = {
-        Field.SIGNS: torch.randint(256, (ROW_BLOCKS, GROUPS, 4, STRIP), dtype=torch.uint8),
+        Field.SIGNS: torch.randint(256, (ROW_BLOCKS, GROUPS, 4, BLOCK_ROWS), dtype=torch.uint8),
         Field.SIGN_SCALES: torch.randn(ROWS).sign() * SCALE,
     }
     signs[Field.SIGNS][..., 0], signs[Field.SIGNS][..., 1] = 0, 255  # With the first token, the largest sums.
     pair = {Field.RANK: RANK, Field.DOWN: torch.randn(RANK, WIDTH) / 9, Field.UP: torch.randn(ROWS, RANK) / 9}
-    arrays = {Field.GAINS: torch.rand(WIDTH), Field.BIAS: torch.randn(ROWS), Field.HEAD_STRIPS: ROW_BLOCKS + 1}
+    arrays = {Field.NORM_WEIGHT: torch.rand(WIDTH), Field.BIAS: torch.randn(ROWS), Field.HEAD_BLOCKS: ROW_BLOCKS + 1}
     arrays |= zip(
         (Field.HEAD, Field.HEAD_SCALES, Field.EMBEDDING, Field.EMBEDDING_SCALES),
-        int8(ROWS + STRIP) + int8(ROWS),
+        int8(ROWS + BLOCK_ROWS) + int8(ROWS),
         strict=True,
     )
     parts = {

@@ -146,7 +146,7 @@ def test_a_relative_name_counts_only_in_the_adapters_own_project(checkpoint, bui
 )
 def test_on_the_hub_the_whole_id_must_match(build, tmp_path, named, revision, fits):
     on_hub = replace(Manifest.load(build), model="owner/Model", revision=COMMIT)
-    opening = delta_source.Offer(save_adapter(tmp_path, named, revision=revision)).opened(build, on_hub)
+    opening = delta_source.DeltaSource(save_adapter(tmp_path, named, revision=revision)).opened(build, on_hub)
     if fits:
         with opening as delta:
             assert f"{MODULE}.A" in delta.shapes

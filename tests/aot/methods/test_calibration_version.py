@@ -63,20 +63,20 @@ def test_the_codes(tmp_path):
     distances = []
     for name, stage in DENSE.matrices.items():
         exact = join_rows([tensors[f"{each}.weight"] for each in stage.projections], stage.is_gated)
-        rounded = dequantize(*found.packed(name), new_model({}).matrices[name].form)
+        rounded = dequantize(*found.packed(name), new_model({}).matrices[name].fmt)
         distances.append(((rounded - exact).norm() / exact.norm()).item())
     assert distances == pytest.approx(GOLDEN[keying.VERSION]["distances"], rel=0.02)
 
 
 def test_the_formats_that_a_budget_buys(tmp_path):
     plan = calibrated(DENSE, "mixed", 5, None, tmp_path)[0].plan
-    assert " ".join(plan[name].form for name in sorted(plan)) == GOLDEN[keying.VERSION]["formats"]
+    assert " ".join(plan[name].fmt for name in sorted(plan)) == GOLDEN[keying.VERSION]["formats"]
 
 
 def test_the_experts_statistics_and_widths(tmp_path):
     found = calibrated(MIXTRAL, "mixed", None, ExpertBudget(8, "error"), tmp_path)[0]
     (statistics,) = found.statistics(MIXTRAL)
-    widths = [found.plan[f"layers.0.down_proj.{expert}"].form for expert in range(4)]
+    widths = [found.plan[f"layers.0.down_proj.{expert}"].fmt for expert in range(4)]
     assert widths == GOLDEN[keying.VERSION]["widths"]
     assert [each[1] for each in statistics.loss] == pytest.approx(GOLDEN[keying.VERSION]["losses"], rel=0.03)
 

@@ -19,7 +19,7 @@ from aot.model.reference import ReferenceModel
 from runtime import Engine, IngotError
 from runtime.engine.prompts import Prompts, load_tokenizer
 from runtime.engine.tenant_tokenizer import load_tenant_tokenizer
-from runtime.format.delta import Delta, Description
+from runtime.format.delta import Delta, DeltaMetadata
 from runtime.format.delta_check import check_fit
 from runtime.format.manifest import Manifest, TextSettings
 from runtime.text.prompt_formats import find_format
@@ -223,7 +223,7 @@ def test_a_base_that_differs_only_outside_its_projections_is_another(checkpoint,
     model = tiny.random_model(name)
     model.get_parameter(tensor).data[-1] += 1
     other = SourceModel(str(tiny.save(model, tmp_path / "other"))).base
-    delta = Delta(tmp_path, "it", Description().tied_to(SourceModel(str(checkpoint(name))).base), {})
+    delta = Delta(tmp_path, "it", DeltaMetadata().tied_to(SourceModel(str(checkpoint(name))).base), {})
     with pytest.raises(IngotError, match="not for other"):
         check_fit(delta, other)
 

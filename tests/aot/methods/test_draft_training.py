@@ -15,7 +15,7 @@ from aot.methods.draft.trainable import TrainableHead
 from aot.methods.draft.training import Corpus
 from aot.methods.draft.training_dir import training_dir
 from runtime import Engine, IngotError, Speculation
-from runtime.format.batch import Run
+from runtime.format.batch import Chunk
 from runtime.text.template import exchange
 from tests.conftest import EXACT, GREEDY, export
 from tests.support import tiny
@@ -69,7 +69,7 @@ def test_a_trained_head_is_published_and_guesses_as_reported(tmp_path, monkeypat
     head = engine.scheduler.speculator.head
     for tokens, states, start in held_out:
         wanted, rows = (states @ model.lm_head.weight.data.numpy().T).argmax(1), len(tokens) - 1
-        logits, _ = head.forward([(Run(tokens[1:], range(rows), rows), states[:-1].astype(np.float32))])
+        logits, _ = head.forward([(Chunk(tokens[1:], range(rows), rows), states[:-1].astype(np.float32))])
         hits += list(head.tokens[logits.argmax(1)] == wanted[1:])[start - 1 :]
     assert np.mean(hits) == pytest.approx(report["acceptance"], abs=0.02)
     assert "a draft head already" in ingot_error("draft", "train", folder, "-o", output)

@@ -62,19 +62,19 @@ def correlated(width):
 @pytest.mark.parametrize("name", ["int2", "int4", "int3_zero128", "int4_offset32", "int8"])
 def test_rounding_is_the_papers(name):
     """Its update, with an inverse that is worked out afresh for each input."""
-    hessian, matrix, form = Hessian(inputs := correlated(256)), torch.randn(16, 256), FORMATS[name]
-    coded, factor, order = round_matrix(matrix, hessian, form), hessian.factor.double(), hessian.rising
-    left, numbers = matrix[:, order].double(), coded.scales.float().view(16, -1, form.num_qparams)
+    hessian, matrix, fmt = Hessian(inputs := correlated(256)), torch.randn(16, 256), FORMATS[name]
+    coded, factor, order = round_matrix(matrix, hessian, fmt), hessian.factor.double(), hessian.rising
+    left, numbers = matrix[:, order].double(), coded.scales.float().view(16, -1, fmt.num_qparams)
     for at in reversed(range(256)):
         own, inverse = (
-            numbers[:, order[at] // (32 * form.groups_per_scale)],
+            numbers[:, order[at] // (32 * fmt.groups_per_scale)],
             (factor @ factor.T)[: at + 1, : at + 1].inverse(),
         )
-        rounded = apply_scales(code_values(nearest_codes(left[:, at].float(), own, form), form), own, form)
+        rounded = apply_scales(code_values(nearest_codes(left[:, at].float(), own, fmt), fmt), own, fmt)
         left[:, : at + 1] -= (left[:, at] - rounded)[:, None] / inverse[at, at] * inverse[at]
     is_same = torch.isclose(coded.dequantize()[:, order], left.float(), atol=1e-5)
     assert is_same.all(1).sum() >= 15  # One weight on a boundary changes all that follow it in its row.
-    ours, plain = ((inputs @ (each.dequantize() - matrix).T).square().sum() for each in (coded, quantize(matrix, form)))
+    ours, plain = ((inputs @ (each.dequantize() - matrix).T).square().sum() for each in (coded, quantize(matrix, fmt)))
     assert ours < plain / 2
 
 
@@ -111,18 +111,18 @@ def test_sensitivity_predicts_the_kl(checkpoint, tmp_path):
     budget = BitBudget(lambda plan: Model(opened.spec, "mixed", "f16", "", plan=plan), 6, pins_tables=False)
     tensors = dict(CheckpointTensors(opened.spec, opened.checkpoint))
     losses = sensitivities(opened.spec, tensors, tokens, budget.choices, ResumeState(tmp_path))
-    expected, form = tiny.random_model("llama")(tokens).logits.log_softmax(-1), FORMATS["int5"]
+    expected, fmt = tiny.random_model("llama")(tokens).logits.log_softmax(-1), FORMATS["int5"]
     for name, stored in [
         ("embed_tokens", EMBEDDING),
         ("layers.0.down_proj", "model.layers.0.mlp.down_proj.weight"),
         ("layers.1.o_proj", "model.layers.1.self_attn.o_proj.weight"),
         ("lm_head", "lm_head.weight"),
     ]:
-        network = ReferenceModel(opened.spec, tensors | {stored: quantize(tensors[stored], form).dequantize()})
+        network = ReferenceModel(opened.spec, tensors | {stored: quantize(tensors[stored], fmt).dequantize()})
         kl = (
             (expected.exp() * (expected - network.logits(network.hidden_states(tokens)).log_softmax(-1))).sum(-1).mean()
         )
-        assert 0.4 < losses[name][budget.choices[name].index(form)] / kl < 1.5, name
+        assert 0.4 < losses[name][budget.choices[name].index(fmt)] / kl < 1.5, name
 
 
 def test_perplexity_is_transformers(checkpoint, llama_build, texts):
@@ -199,7 +199,7 @@ def test_a_budget_is_kept_and_a_stopped_calibration_goes_on(checkpoint, texts, t
 
 def test_a_budget_leaves_a_tenants_tables_and_sparse_linears_formats_that_they_have(checkpoint):
     model = partial(Model, SourceModel(str(checkpoint("llama"))).spec, "mixed", "f16", "", ["layers.0.down_proj"])
-    choices = {name: [each.name for each in forms] for name, forms in BitBudget(model, 8, True).choices.items()}
+    choices = {name: [each.name for each in formats] for name, formats in BitBudget(model, 8, True).choices.items()}
     assert (choices["lm_head"], choices["layers.0.down_proj"]) == (["int8"], ["int4", "int8"])
     assert choices["layers.1.down_proj"] == [each.name for each in NATIVE_FORMATS]
 

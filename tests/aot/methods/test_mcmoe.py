@@ -83,7 +83,7 @@ def test_the_originals_rows(original):
         matrix = checkpoint.read_raw(name := f"{key[5:]}.weight")
         np.testing.assert_allclose(matrix[[0, 1, -2, -1]], expected[key], rtol=0, atol=1e-7)
         assert torch.equal(
-            checkpoint.read_quantized(name, checkpoint.quant_info(name).form, *matrix.shape).dequantize(), matrix
+            checkpoint.read_quantized(name, checkpoint.quant_info(name).fmt, *matrix.shape).dequantize(), matrix
         )
 
 
@@ -252,7 +252,7 @@ def test_a_budget_for_the_whole_model(uneven, tmp_path):
     tensors, budget = CheckpointTensors(opened.spec, opened.checkpoint), BitBudget(new_model, 5, pins_tables=False)
     calibrate(new_model, tensors, lambda: tokens, budget, None, ResumeState(tmp_path))
     model = new_model(plan := Calibration(tmp_path).plan)
-    bits = [FORMATS[plan[f"layers.0.down_proj.{expert}"].form].bits for expert in (0, 5, 7)]
+    bits = [FORMATS[plan[f"layers.0.down_proj.{expert}"].fmt].bits for expert in (0, 5, 7)]
     assert bits[0] > bits[1] >= bits[2] == 1
     assert 4.9 < model.bits_per_weight <= 5
 

@@ -155,7 +155,7 @@ def test_a_gguf_files_codes(model, tmp_path):
         CheckpointSource.open(str(path)).checkpoint(),
         "model.layers.1.block_sparse_moe.experts.5.w3.weight",
     )
-    matrix = checkpoint.read_quantized(name, checkpoint.quant_info(name).form, 96, 64).dequantize()
+    matrix = checkpoint.read_quantized(name, checkpoint.quant_info(name).fmt, 96, 64).dequantize()
     torch.testing.assert_close(
         matrix, dict(mixing.matrices(model.model.layers[1].mlp.experts))["5.w3"], rtol=0, atol=0.003
     )
@@ -209,8 +209,8 @@ def test_a_reply_does_not_depend_on_chunks_batches_reuse_or_guesses(checkpoint, 
         pass
     assert [each.finish().token_ids for each in together] == alone
     oracle_drafts(monkeypatch, prompt + alone[1], wrong=[305])
-    guessed = reply("signs", speculation=Speculation(method="ngram", total_token=4)).finish()
-    assert (guessed.token_ids, guessed.cached_tokens > 200, guessed.steps < 8) == (alone[1], True, True)
+    drafted = reply("signs", speculation=Speculation(method="ngram", total_token=4)).finish()
+    assert (drafted.token_ids, drafted.cached_tokens > 200, drafted.steps < 8) == (alone[1], True, True)
 
 
 def test_calibrating_thresholds_and_skipping(checkpoint, model, everything, tmp_path):

@@ -7,48 +7,48 @@ from hypothesis import strategies as st
 
 from aot.quant.formats import FORMATS, INT4, NATIVE_FORMATS, QuantizedMatrix, ZeroKind, common_format, dequantize, pack
 from aot.quant.quantize import quantize
-from runtime.format.layout import GROUP, STRIP
+from runtime.format.layout import BLOCK_ROWS, GROUP
 
 seeds, sizes = st.integers(0, 2**31), st.integers(1, 4)
 QUANTIZED = [each for each in FORMATS.values() if each.quantized]
 
 
-def levels_of(codes, form):
-    return torch.tensor(form.levels)[codes.long()].float() if form.levels else codes.float()
+def levels_of(codes, fmt):
+    return torch.tensor(fmt.levels)[codes.long()].float() if fmt.levels else codes.float()
 
 
-def rounded(matrix, form):
-    return dequantize(*pack(*quantize(matrix, form)), form)
+def rounded(matrix, fmt):
+    return dequantize(*pack(*quantize(matrix, fmt)), fmt)
 
 
-def random_coded(form, strips, runs):
-    shape = (strips * STRIP, runs * form.groups_per_scale * GROUP)
-    codes = torch.randint(*((0, 2**form.bits) if form.levels else (-128, 128)), shape)
+def random_coded(fmt, strips, runs):
+    shape = (strips * BLOCK_ROWS, runs * fmt.groups_per_scale * GROUP)
+    codes = torch.randint(*((0, 2**fmt.bits) if fmt.levels else (-128, 128)), shape)
     return QuantizedMatrix(
-        codes, torch.randn(len(codes), runs * form.num_qparams).half() if form.quantized else None, form
+        codes, torch.randn(len(codes), runs * fmt.num_qparams).half() if fmt.quantized else None, fmt
     )
 
 
-def weights_of(levels, scales, form):
+def weights_of(levels, scales, fmt):
     """`levels` may have further axes."""
-    runs = scales.float().view(len(scales), -1, form.num_qparams).repeat_interleave(form.groups_per_scale * GROUP, 1)
+    runs = scales.float().view(len(scales), -1, fmt.num_qparams).repeat_interleave(fmt.groups_per_scale * GROUP, 1)
     scale, zero = (runs[..., i].view(*runs.shape[:2], *[1] * (levels.ndim - 2)) for i in (0, -1))
     return {
         ZeroKind.NONE: levels * scale,
         ZeroKind.POINT: (levels - zero) * scale,
         ZeroKind.OFFSET: levels * scale + zero,
-    }[form.zero]
+    }[fmt.zero]
 
 
-@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
 @settings(max_examples=8)
 @given(sizes, sizes, seeds)
-def test_packing_loses_nothing_and_wastes_nothing(form, strips, runs, seed):
+def test_packing_loses_nothing_and_wastes_nothing(fmt, strips, runs, seed):
     torch.manual_seed(seed)
-    codes, scales, _ = coded = random_coded(form, strips, runs)
-    expected = weights_of(levels_of(codes, form), scales, form) if form.quantized else codes.float()
-    assert torch.equal(dequantize(*(packed := pack(*coded)), form), expected)
-    assert 8 * sum(each.nbytes for each in packed if each is not None) == form.bits_per_weight * codes.numel()
+    codes, scales, _ = coded = random_coded(fmt, strips, runs)
+    expected = weights_of(levels_of(codes, fmt), scales, fmt) if fmt.quantized else codes.float()
+    assert torch.equal(dequantize(*(packed := pack(*coded)), fmt), expected)
+    assert 8 * sum(each.nbytes for each in packed if each is not None) == fmt.bits_per_weight * codes.numel()
 
 
 @given(st.sampled_from(QUANTIZED), st.sampled_from(QUANTIZED), seeds)
@@ -71,25 +71,25 @@ def test_int4_layout_is_as_documented(row, column):
 
 
 @given(st.sampled_from(QUANTIZED), st.floats(-2, 3), seeds)
-def test_each_weight_gets_its_nearest_level(form, magnitude, seed):
+def test_each_weight_gets_its_nearest_level(fmt, magnitude, seed):
     torch.manual_seed(seed)
-    matrix = torch.randn(STRIP, GROUP * form.groups_per_scale) ** 3 * 10 ** min(magnitude, 3 if form.bits > 3 else 2)
-    coded = quantize(matrix, form)
-    best = (weights_of(torch.tensor(form.values).view(1, 1, -1), coded.scales, form) - matrix[..., None]).abs().amin(-1)
+    matrix = torch.randn(BLOCK_ROWS, GROUP * fmt.groups_per_scale) ** 3 * 10 ** min(magnitude, 3 if fmt.bits > 3 else 2)
+    coded = quantize(matrix, fmt)
+    best = (weights_of(torch.tensor(fmt.values).view(1, 1, -1), coded.scales, fmt) - matrix[..., None]).abs().amin(-1)
     assert ((coded.dequantize() - matrix).abs() <= best + 1e-4 * coded.scales[:, :1].abs()).all()
 
 
 @pytest.mark.parametrize(
-    "form", [*NATIVE_FORMATS[:4], *(FORMATS[f"int{bits}_zero128"] for bits in (1, 2, 3, 4))], ids=lambda each: each.name
+    "fmt", [*NATIVE_FORMATS[:4], *(FORMATS[f"int{bits}_zero128"] for bits in (1, 2, 3, 4))], ids=lambda each: each.name
 )
-def test_normal_weights_are_rounded_as_well_as_one_table_for_all_could(form):
+def test_normal_weights_are_rounded_as_well_as_one_table_for_all_could(fmt):
     """The least squared errors of Max (1960), with uneven levels and with even ones."""
     torch.manual_seed(0)
     matrix, bounds = (
         torch.randn(256, 256),
-        (0.3634, 0.1188, 0.0374, 0.0115) if form.zero else (0.3634, 0.1175, 0.0345, 0.0095),
+        (0.3634, 0.1188, 0.0374, 0.0115) if fmt.zero else (0.3634, 0.1175, 0.0345, 0.0095),
     )
-    assert (rounded(matrix, form) - matrix).square().mean() < bounds[form.bits - 1]
+    assert (rounded(matrix, fmt) - matrix).square().mean() < bounds[fmt.bits - 1]
 
 
 def test_int4_beats_even_levels():
@@ -102,9 +102,9 @@ def test_int4_beats_even_levels():
 
 
 @pytest.mark.parametrize(
-    "form", [*NATIVE_FORMATS[1:], FORMATS["int2_zero32"], FORMATS["int8_offset32"]], ids=lambda each: each.name
+    "fmt", [*NATIVE_FORMATS[1:], FORMATS["int2_zero32"], FORMATS["int8_offset32"]], ids=lambda each: each.name
 )
 @pytest.mark.parametrize("value", [0.0, 1e-30, -0.5, 65504.0])
-def test_constant_groups(form, value):
-    matrix = torch.full((STRIP, GROUP), value)
-    torch.testing.assert_close(rounded(matrix, form), matrix, rtol=1e-3, atol=1e-20)
+def test_constant_groups(fmt, value):
+    matrix = torch.full((BLOCK_ROWS, GROUP), value)
+    torch.testing.assert_close(rounded(matrix, fmt), matrix, rtol=1e-3, atol=1e-20)

@@ -17,7 +17,7 @@ from aot.quant.quantize import quantize
 from runtime import Engine, IngotError
 from runtime.engine.conversation import Conversation
 from runtime.executor.delta_packing import pack_table
-from runtime.format.batch import Batch, Run
+from runtime.format.batch import Batch, Chunk
 from runtime.scheduler.speculation.settings import OFF
 from runtime.system.hardware import DRIVERS
 from tests.conftest import EXACT, GREEDY, export, need_device, random_tokens, shared
@@ -44,7 +44,7 @@ def one_batch(engine, prompts):
     """Each tenant's logits for its prompt, from a single call of the step."""
     tenants, starts = list(map(engine.registry.find, prompts)), np.cumsum([0, *map(len, prompts.values())])
     chunks = [
-        Run(tokens, range(start, start + len(tokens)), len(tokens), tenant=tenant.key)
+        Chunk(tokens, range(start, start + len(tokens)), len(tokens), tenant=tenant.key)
         for tenant, tokens, start in zip(tenants, prompts.values(), starts, strict=False)
     ]
     parts = np.split(engine.step(Batch.causal(chunks, engine.limits.attention_window)), starts[1:-1])

@@ -12,7 +12,7 @@ import pytest
 
 from runtime import Engine, IngotError
 from runtime.executor import build_file, memory, module
-from runtime.format.batch import Run
+from runtime.format.batch import Chunk
 from tests.conftest import export, random_tokens
 from tests.support.drafting import save_head
 
@@ -59,7 +59,7 @@ def model_logits(engine):
 
 def head_logits(engine):
     states = np.ones((400, 64), np.float32)
-    return engine.scheduler.speculator.head.forward([(Run(TOKENS, range(400), 400), states)])[0].copy()
+    return engine.scheduler.speculator.head.forward([(Chunk(TOKENS, range(400), 400), states)])[0].copy()
 
 
 @pytest.mark.parametrize("change", [overwrite, truncate])

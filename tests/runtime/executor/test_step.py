@@ -10,7 +10,7 @@ import pytest
 
 from runtime.executor.device import Device
 from runtime.executor.step import Step
-from runtime.format.batch import Batch, Run
+from runtime.format.batch import Batch, Chunk
 from runtime.format.manifest import Column, Manifest
 from tests.conftest import EXACT, export, random_tokens
 from tests.support import tiny
@@ -22,7 +22,7 @@ def open_step(build, capacity=512):
 
 
 def prefill(step, tokens, slots):
-    return step(Batch.causal([Run(tokens, slots, len(tokens))]))
+    return step(Batch.causal([Chunk(tokens, slots, len(tokens))]))
 
 
 @pytest.fixture(params=[(), EXACT], ids=["int4", "f32"])
@@ -44,7 +44,7 @@ def test_batching_and_scattered_slots_change_no_bit(step):
     sequences = [random_tokens(length, seed=length) for length in (70, 1, 13)]
     alone = [prefill(step, tokens, range(len(tokens))) for tokens in sequences]
     places = np.split(np.random.default_rng(0).permutation(512)[:84], [70, 71])
-    together = step(Batch.causal(Run(each, slots, len(each)) for each, slots in zip(sequences, places, strict=True)))
+    together = step(Batch.causal(Chunk(each, slots, len(each)) for each, slots in zip(sequences, places, strict=True)))
     np.testing.assert_array_equal(together, np.concatenate(alone))
 
 
@@ -66,7 +66,7 @@ def test_sinks_and_recent_tokens_are_seen_by_rank(one_layer, one_layer_build, ev
     """With one layer a key does not depend on what preceded it, so eviction must equal never having seen."""
     folder, tokens, step = one_layer[1], random_tokens(90), open_step(one_layer_build)
     prefill(step, tokens[:4], range(4))
-    batch = Batch.causal([Run(tokens[4:], range(90), 86, sinks=4, evicted=evicted)])
+    batch = Batch.causal([Chunk(tokens[4:], range(90), 86, sinks=4, evicted=evicted)])
     np.testing.assert_allclose(step(batch), tiny.reference_logits(folder, tokens)[4:], rtol=0, atol=1e-4)
 
 
@@ -98,8 +98,8 @@ def test_a_step_touches_only_the_slots_it_uses(llama_build):
     ],
 )
 def test_a_bad_index_never_reaches_a_kernel(llama_build, column, value):
-    batch = Batch.causal([Run([3, 4, 5], range(3), 1)])
-    batch.table[2, column] = value
+    batch = Batch.causal([Chunk([3, 4, 5], range(3), 1)])
+    batch.metadata[2, column] = value
     with pytest.raises(ValueError, match="A batch holds"):
         open_step(llama_build)(batch)
 
@@ -109,10 +109,10 @@ def test_a_bad_index_never_reaches_a_kernel(llama_build, column, value):
     [
         {"read_slots": np.array([0, 1, 512], np.int32)},
         {"read_slots": np.arange(3, dtype=np.int64)},
-        {"wanted": np.array([3], np.int32)},
-        {"table": np.zeros((3, 7), np.int32)},
+        {"logit_rows": np.array([3], np.int32)},
+        {"metadata": np.zeros((3, 7), np.int32)},
     ],
 )
 def test_a_bad_array_never_reaches_a_kernel(llama_build, change):
     with pytest.raises(ValueError, match="A batch"):
-        open_step(llama_build)(replace(Batch.causal([Run([3, 4, 5], range(3), 1)]), **change))
+        open_step(llama_build)(replace(Batch.causal([Chunk([3, 4, 5], range(3), 1)]), **change))

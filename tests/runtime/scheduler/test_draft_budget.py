@@ -71,7 +71,7 @@ def timed(build, plain, monkeypatch):
             oracle_drafts(monkeypatch, PROMPT + plain, wrong=range(0, 400, 40))
 
         def slow_call(step, batch):
-            rows.append(len(batch.table))
+            rows.append(len(batch.metadata))
             clock.now += 1 + slope * (rows[-1] - 1)
             return call(step, batch)
 

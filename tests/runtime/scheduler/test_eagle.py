@@ -12,7 +12,7 @@ from aot.catalog import find_draft, find_row
 from aot.methods.draft.head import WEIGHTS_FILE, HeadMetadata
 from aot.targets import GPU_BACKENDS
 from runtime import EaModel, Engine, IngotError, Speculation
-from runtime.format.batch import Run
+from runtime.format.batch import Chunk
 from runtime.scheduler.speculation.speculator import Speculator
 from runtime.system.hardware import DRIVERS
 from tests.aot.model.test_backends import MARKS
@@ -45,7 +45,7 @@ def test_the_originals_states_and_logits(originals, expected, backend):
     engine.logits(expected["input_ids"])
     states = engine.step.states.rows[:count]
     np.testing.assert_allclose(states, expected["target_hidden"], rtol=0, atol=1e-4)
-    chunk = Run(expected["draft_input_ids"].tolist(), range(count), count)
+    chunk = Chunk(expected["draft_input_ids"].tolist(), range(count), count)
     logits, estimates = engine.scheduler.speculator.head.forward([(chunk, states)])
     np.testing.assert_allclose(estimates, expected["draft_hidden"], rtol=0, atol=1e-4)
     np.testing.assert_allclose(logits, expected["draft_logits"], rtol=0, atol=1e-4)
@@ -138,7 +138,7 @@ def test_a_head_of_two_layers_with_other_biases_against_transformers(checkpoint,
         expected = target.lm_head(layers(inputs_embeds=joined @ tensors["fc.weight"].float().T).last_hidden_state)[0]
     engine.logits(tokens[:-1])
     head = engine.scheduler.speculator.head
-    logits, _ = head.forward([(Run(tokens[1:], range(11), 11), engine.step.states.rows[:11])])
+    logits, _ = head.forward([(Chunk(tokens[1:], range(11), 11), engine.step.states.rows[:11])])
     np.testing.assert_allclose(logits, expected[:, vocabulary], rtol=0, atol=1e-4)
     assert head.top_tokens(logits[-1], 10)[0][0] == vocabulary[expected[-1, vocabulary].argmax()]
 

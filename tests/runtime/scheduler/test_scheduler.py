@@ -161,7 +161,7 @@ def test_a_reply_that_nobody_reads_is_preempted_and_goes_on_later(llama_build, a
 
 def test_an_error_ends_only_the_request_that_caused_it(llama_build, alone, monkeypatch):
     def overflowing(step, batch, call=Step.__call__):
-        if 1 in batch.table[:, Column.TOKEN]:
+        if 1 in batch.metadata[:, Column.TOKEN]:
             raise IngotError("The model's output is not finite.")
         return call(step, batch)
 

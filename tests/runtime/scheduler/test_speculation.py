@@ -186,7 +186,7 @@ def test_a_chat_that_is_closed_during_a_step_spoils_no_draft(build, monkeypatch)
         return propose(speculator, chunks, lookahead)
 
     def checked(step, batch):
-        if len(set(batch.table[:, Column.WRITE_SLOT])) < len(batch.table):
+        if len(set(batch.metadata[:, Column.WRITE_SLOT])) < len(batch.metadata):
             pytest.fail("A slot is written twice.")  # The scheduler would catch an assertion, and try again.
         return call(step, batch)
 
@@ -201,7 +201,7 @@ def test_an_error_in_a_draft_token_is_not_the_replys(build, monkeypatch):
     expected = outcomes(begin(engine, OFF))
 
     def overflowing(step, batch):
-        if len(batch.wanted) > 1:
+        if len(batch.logit_rows) > 1:
             raise IngotError("not finite")
         return call(step, batch)
 

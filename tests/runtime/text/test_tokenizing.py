@@ -15,8 +15,8 @@ IN_THREES = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[
 
 def texts(count, length):
     for seed in range(count):
-        draw = random.Random(seed)
-        yield "".join(draw.choices(draw.sample(PARTS, draw.randint(3, len(PARTS))), k=length))
+        rng = random.Random(seed)
+        yield "".join(rng.choices(rng.sample(PARTS, rng.randint(3, len(PARTS))), k=length))
 
 
 @pytest.fixture
