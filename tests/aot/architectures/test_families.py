@@ -19,7 +19,7 @@ from runtime import Engine, IngotError
 from runtime.format.delta_check import check_settings
 from runtime.format.manifest import Base
 from runtime.format.spec import ModelSpec
-from tests.conftest import EXACT, export, random_tokens
+from tests.conftest import EXACT, export, need_device, random_tokens
 from tests.support import tiny, tuning
 from tests.support.packing import save_gguf, save_packed
 
@@ -53,6 +53,13 @@ def test_plain_torch_matches_transformers(checkpoint, name):
 def test_a_gguf_file_matches_transformers(tmp_path, name):
     model = tiny.random_model(name)
     assert_matches(Engine(export(gguf_of(model, tmp_path), *EXACT)).logits(TOKENS), model)
+
+
+def test_granite_on_vulkan(checkpoint):
+    """Its embedding's scale is the one step that IREE compiles from a torch op, and not from a kernel of ours."""
+    need_device("vulkan")
+    engine = Engine(export(checkpoint("granite"), *EXACT, "--backend=vulkan"))
+    assert_matches(engine.logits(TOKENS), tiny.random_model("granite"))
 
 
 def test_128_experts_with_8_chosen(tmp_path):
