@@ -22,33 +22,6 @@ from runtime.format.manifest import MODULE_FILE, NOMINAL_LENGTH, PAGE, PARAMETER
 from runtime.system.cpu import tool
 from runtime.system.errors import IngotError
 
-_ASSEMBLY = """vm.module @replay version 0
-vm.type i32
-vm.type i64
-vm.type !hal.buffer
-vm.type !hal.buffer_view
-vm.import @module.{entry} cconv "0{arguments}_{results}"
-vm.import @hal.buffer_view.buffer cconv "0r_r"
-vm.import @hal.buffer.length cconv "0r_I"
-vm.import @hal.buffer_view.create cconv "0rIIiiCID_r"
-vm.export @step
-vm.func @step({parameters}) -> () {{
-^bb0:
-  %i0 = vm.const.i32 1
-  %i2:3 = vm.const.i64.zero
-  %i4:5 = vm.const.i64 {length}
-  %i6:7 = vm.const.i64 {width}
-{views}
-  {outputs} = vm.call @module.{entry}({inputs})
-  vm.return
-}}
-"""
-_VIEW = """  %i1 = vm.const.i32 {element}
-  %r{spare} = vm.call @hal.buffer_view.buffer(%r{index})
-  %i8:9 = vm.call @hal.buffer.length(%r{spare})
-  %r{index} = vm.call.variadic @hal.buffer_view.create segments[{fixed}{rank}](%r{spare}, %i2, %i8, %i1, %i0, {shape})
-"""
-
 
 class KernelTime(NamedTuple):
     name: str
@@ -92,35 +65,42 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
 
 def _caller(entry: str, count: int, results: int, nominal: Mapping[int, rt.HalElementType], width: int) -> str:
     """Return a module that gives the slots (argument 1) and the caches their nominal shapes, as the tools cannot."""
-    views = (
-        _VIEW.format(
-            element=int(element),
-            index=index,
-            spare=count,
-            fixed="65535, " * 5,
-            rank=1 if index == 1 else 2,
-            shape="%i4" if index == 1 else "%i4, %i6",
-        )
-        for index, element in nominal.items()
-    )
-    return _ASSEMBLY.format(
-        entry=entry,
-        arguments="r" * count,
-        results="r" * results,
-        parameters=", ".join(f"%r{each}: !vm.ref<?>" for each in range(count)),
-        length=NOMINAL_LENGTH,
-        width=width,
-        views="".join(views),
-        outputs=", ".join(f"%r{count + each}" for each in range(results)),
-        inputs=", ".join(f"%r{each}" for each in range(count)),
-    )
+    views = ""
+    for index, element in nominal.items():
+        rank, shape = (1, "%i4") if index == 1 else (2, "%i4, %i6")
+        segments = f"segments[{'65535, ' * 5}{rank}]"
+        views += f"""  %i1 = vm.const.i32 {int(element)}
+  %r{count} = vm.call @hal.buffer_view.buffer(%r{index})
+  %i8:9 = vm.call @hal.buffer.length(%r{count})
+  %r{index} = vm.call.variadic @hal.buffer_view.create {segments}(%r{count}, %i2, %i8, %i1, %i0, {shape})
+"""
+    registers = [f"%r{each}" for each in range(count + results)]  # The arguments, and then the results.
+    return f"""vm.module @replay version 0
+vm.type i32
+vm.type i64
+vm.type !hal.buffer
+vm.type !hal.buffer_view
+vm.import @module.{entry} cconv "0{"r" * count}_{"r" * results}"
+vm.import @hal.buffer_view.buffer cconv "0r_r"
+vm.import @hal.buffer.length cconv "0r_I"
+vm.import @hal.buffer_view.create cconv "0rIIiiCID_r"
+vm.export @step
+vm.func @step({", ".join(f"{each}: !vm.ref<?>" for each in registers[:count])}) -> () {{
+^bb0:
+  %i0 = vm.const.i32 1
+  %i2:3 = vm.const.i64.zero
+  %i4:5 = vm.const.i64 {NOMINAL_LENGTH}
+  %i6:7 = vm.const.i64 {width}
+{views}
+  {", ".join(registers[count:])} = vm.call @module.{entry}({", ".join(registers[:count])})
+  vm.return
+}}
+"""
 
 
 def _run(folder: Path, name: str, *arguments: str) -> str:
-    huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # As the engine's weights have.
-    result = subprocess.run(
-        [tool(name), *arguments], cwd=folder, env=os.environ | huge_pages, capture_output=True, text=True
-    )
+    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Huge pages, as the engine's weights have.
+    result = subprocess.run([tool(name), *arguments], cwd=folder, env=environment, capture_output=True, text=True)
     if result.returncode:
         cause = result.stderr.strip().partition("\n")[0] or "it was killed, and needs memory for a copy of the weights"
         raise IngotError(f"{name} could not time the kernels ({cause}). Leave out --profile.")

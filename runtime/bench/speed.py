@@ -43,17 +43,11 @@ def reply_to_time(
     A setting that is not named takes Ingot's default and never the model's, so that every model samples alike.
     """
     if prompt_tokens + new_tokens > engine.max_tokens:
-        raise IngotError(
-            f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the limit of {engine.max_tokens}."
-            " Lower --prompt-tokens or --new-tokens."
-        )
+        excess = f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the limit of {engine.max_tokens}."
+        raise IngotError(f"{excess} Lower --prompt-tokens or --new-tokens.")
     prompt = random_prompt(engine.registry.find(tenant).prompts.vocab_size, prompt_tokens)
+    settings = Sampling(**sampling.resolve({})._asdict())
+    count = new_tokens + 1  # The first token belongs to the prefill.
     return engine.generate(
-        prompt,
-        Sampling(**sampling.resolve({})._asdict()),
-        max_tokens=new_tokens + 1,  # The first token belongs to the prefill.
-        ignore_eos=True,
-        reuse_prefix=False,
-        tenant=tenant,
-        speculation=speculation,
+        prompt, settings, max_tokens=count, ignore_eos=True, reuse_prefix=False, tenant=tenant, speculation=speculation
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.compat.session import token_row
+from runtime.compat.language_model import token_row
 from runtime.engine.engine import Engine
 from runtime.engine.prompts import Prompts
 from runtime.engine.reply import Reply

@@ -53,10 +53,8 @@ class Engine:
         self.prompts = Prompts.of_build(folder, manifest, limits)
         self.registry = TenantRegistry(self.scheduler, self.prompts, limits)
         if deltas:
-            sources = {
-                name: each if isinstance(each, DeltaSource) else DeltaSource(each) for name, each in deltas.items()
-            }
-            self.registry.add(sources)
+            sources = [each if isinstance(each, DeltaSource) else DeltaSource(each) for each in deltas.values()]
+            self.registry.add(dict(zip(deltas, sources, strict=True)))
 
     @property
     def tenants(self) -> list[str]:
@@ -108,10 +106,8 @@ class Engine:
     ) -> Reply:
         """Continue plain text or token ids. Bad input is refused here; the work starts when the reply is read."""
         found = self.registry.find(tenant)
-        if isinstance(prompt, str):
-            tokens = found.prompts.text(prompt, add_special=True)
-        else:
-            tokens = found.prompts.checked(prompt)
+        prompts = found.prompts
+        tokens = prompts.text(prompt, add_special=True) if isinstance(prompt, str) else prompts.checked(prompt)
         return self.reply(
             found,
             Prompt(tokens, self.limits.sinks()),
@@ -182,10 +178,8 @@ class Engine:
         if not isinstance(speculation, Speculation):
             raise IngotError(f'speculation is {speculation!r}. Give a Speculation, as in Speculation(method="off").')
         if speculation.method == "eagle" and not self.manifest.draft:
-            raise IngotError(
-                "This build has no draft head. Export the model with --draft (`ingot draft train` makes a head),"
-                " or use --speculate ngram."
-            )
+            advice = "Export the model with --draft (`ingot draft train` makes a head), or use --speculate ngram."
+            raise IngotError(f"This build has no draft head. {advice}")
         return speculation
 
     def _eviction_notice(self, prompts: Prompts, prompt: Prompt) -> str | None:

@@ -23,10 +23,6 @@ def load_tokenizer(path: Path) -> Tokenizer:
     return without_word_cache(Tokenizer.from_buffer(path.read_bytes()))
 
 
-def _sample_length(limits: Limits) -> int:
-    return 100_000 + 8 * limits.max_tokens  # Characters. A longer text is first measured by this start of it.
-
-
 class Prompts:
     """A model's or a tenant's tokenizer and chat template."""
 
@@ -34,6 +30,8 @@ class Prompts:
         self, tokenizer: Tokenizer | None, settings: TextSettings, vocab_size: int, limits: Limits | None = None
     ) -> None:
         self.tokenizer, self.settings, self.vocab_size, self._limits = tokenizer, settings, vocab_size, limits
+        # In characters. A longer text is first measured by this start of it.
+        self._sample_length = 100_000 + 8 * limits.max_tokens if limits else 0
         self._no_text = "This build has no tokenizer. Give token ids (--token-ids), or use `ingot bench`."
         if tokenizer and is_too_small(tokenizer, vocab_size):  # Its replies would be empty. Token ids still work.
             self.tokenizer = None
@@ -66,8 +64,8 @@ class Prompts:
     def check_system(self, messages: Sequence[Message]) -> None:
         """Refuse a huge system prompt from its start alone. With a window, any other text may have any length."""
         text = messages[0].get("content") if messages and messages[0].get("role") == "system" else None
-        if self._limits and isinstance(text, str) and len(text) > _sample_length(self._limits):
-            self._limits.sinks(len(self.text(text[: _sample_length(self._limits)])) - _CUT_MARGIN, is_part=True)
+        if self._limits and isinstance(text, str) and len(text) > self._sample_length:
+            self._limits.sinks(len(self.text(text[: self._sample_length])) - _CUT_MARGIN, is_part=True)
 
     def system_length(self, messages: Sequence[Message], tools: Tools, tokens: Sequence[int]) -> int:
         """Return how many of a conversation's `tokens` come before the user's first word, whoever wrote that part."""
@@ -125,8 +123,8 @@ class Prompts:
             text.encode()
         except UnicodeEncodeError as error:
             raise IngotError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
-        if self._limits and not self._limits.window and len(text) > _sample_length(self._limits):
-            self._limits.max_new_tokens(len(tokenize(text[: _sample_length(self._limits)])) - _CUT_MARGIN, is_part=True)
+        if self._limits and not self._limits.window and len(text) > self._sample_length:
+            self._limits.max_new_tokens(len(tokenize(text[: self._sample_length])) - _CUT_MARGIN, is_part=True)
         tokens = tokenize(text) if text else []
         self.checked([max(tokens)] if tokens else [])
         return tokens

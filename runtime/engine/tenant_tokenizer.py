@@ -32,10 +32,9 @@ def load_tenant_tokenizer(name: str, delta: Delta, vocab_size: int, base: Prompt
         except ValueError as error:
             raise IngotError(f"The {TOKENIZER_FILE} of {delta.name} is damaged. Make the delta again.") from error
     elif tokenizer and vocab_size > base.vocab_size:
-        raise IngotError(
-            f"{delta.name} has {vocab_size} tokens and the base has {base.vocab_size}, but it comes without a"
-            " tokenizer. Put the fine-tune's beside it, or name it in `ingot delta import --tokenizer`."
-        )
+        sizes = f"{delta.name} has {vocab_size} tokens and the base has {base.vocab_size}"
+        advice = "Put the fine-tune's beside it, or name it in `ingot delta import --tokenizer`."
+        raise IngotError(f"{sizes}, but it comes without a tokenizer. {advice}")
     if prompt_format := _prompt_format(name, delta):
         text = replace(text, chat_template=prompt_format.chat_template, system_prompt=None)
         if tokenizer and (token := tokenizer.token_to_id(prompt_format.stop)) is not None:

@@ -59,10 +59,9 @@ def _linear(delta: Delta, linear: LinearStage) -> Record:
 
     def joined(arrays: Sequence[Array]) -> Array:
         """Join the projections' arrays along their last axis, which is the rows, and pad it."""
-        whole = (
-            np.stack(arrays, -1).reshape(*arrays[0].shape[:-1], -1) if linear.is_gated else np.concatenate(arrays, -1)
-        )
-        return _padded(whole, *[1] * (whole.ndim - 1), GROUP * (2 if linear.is_gated else 1))
+        axes = arrays[0].shape[:-1]
+        whole = np.stack(arrays, -1).reshape(*axes, -1) if linear.is_gated else np.concatenate(arrays, -1)
+        return _padded(whole, *[1] * len(axes), GROUP * (2 if linear.is_gated else 1))
 
     if linear.norm and linear.norm in delta.shapes:
         record[Field.NORM_WEIGHT] = _padded(delta.read(linear.norm), GROUP)
@@ -71,19 +70,16 @@ def _linear(delta: Delta, linear: LinearStage) -> Record:
     if has("bias"):
         record[Field.BIAS] = joined([read(part, "bias") for part in parts])
     if has("mask"):
-        words = _row_blocks(
-            joined([read(part, "mask", width // GROUP, rows, kind=np.int32) for part, rows in parts.items()])
-        )
+        masks = [read(part, "mask", width // GROUP, rows, kind=np.int32) for part, rows in parts.items()]
+        words = _row_blocks(joined(masks))
         record[Field.SIGNS] = np.ascontiguousarray(words[..., None].view(np.uint8).swapaxes(2, 3))
         record[Field.SIGN_SCALES] = joined([np.broadcast_to(read(part, "coeff"), rows) for part, rows in parts.items()])
     if has("A"):  # The parts' ranks follow one another, and each part's rows are 0 at the others'.
         down = _padded(np.concatenate([read(part, "A", linear.in_features, 0) for part in parts], 1), GROUP, BLOCK_ROWS)
         ups, rank = [read(part, "B", 0, rows) for part, rows in parts.items()], down.shape[1]
         starts = np.cumsum([0, *map(len, ups)])
-        up = joined(
-            [np.pad(each, [(at, rank - at - len(each)), (0, 0)]) for each, at in zip(ups, starts, strict=False)]
-        )
-        record |= {Field.RANK: rank, Field.DOWN: _row_blocks(down), Field.UP: _row_blocks(up)}
+        ups = [np.pad(each, [(at, rank - at - len(each)), (0, 0)]) for each, at in zip(ups, starts, strict=False)]
+        record |= {Field.RANK: rank, Field.DOWN: _row_blocks(down), Field.UP: _row_blocks(joined(ups))}
     return record
 
 

@@ -104,10 +104,8 @@ def _cuda_binder() -> Callable[[], object]:
 @cache
 def _open_gpu(hardware: Hardware) -> tuple[rt.HalDevice, Callable[[], object] | None]:
     if hardware.is_software:
-        logging.getLogger("ingot").warning(
-            f"warning: {hardware.address} is {hardware.name}, which imitates a GPU on the CPU."
-            " --backend cpu is much faster."
-        )
+        warning = f"warning: {hardware.address} is {hardware.name}, which imitates a GPU on the CPU."
+        logging.getLogger("ingot").warning(f"{warning} --backend cpu is much faster.")
     try:
         hal = rt.get_driver(DRIVERS[hardware.backend]).create_device(hardware.handle)
     except (RuntimeError, ValueError) as error:
@@ -158,13 +156,12 @@ class Device:
     def concatenate(self, pieces: Sequence[Words]) -> tuple[DeviceArray, list[Words]]:
         """Return one new array on the device, and where each piece is in it, for a later call to copy from."""
         ends = list(accumulate(map(len, pieces), initial=0))
-        spans = list(pairwise(ends))
         if self.is_cpu:
             memory = reserve(4 * ends[-1])
             words = np.frombuffer(memory, np.int32)
             np.concatenate([np.asarray(each) for each in pieces], out=words)
             buffer = self.import_host_memory(memory)
-            placed: list[Words] = [words[start:stop] for start, stop in spans]
+            placed: list[Words] = [words[start:stop] for start, stop in pairwise(ends)]
         else:
             buffer = self.hal.allocator.allocate_buffer(*_PLACEMENT, 4 * ends[-1])
             commands = rt.HalCommandBuffer(self.hal)
@@ -174,22 +171,19 @@ class Device:
                     commands.copy(span.buffer, buffer, 4 * span.start, 4 * start, 4 * len(span))
             commands.end()
             self._submit_and_wait(partial(self.hal.queue_execute, commands))
-            placed = [_Span(buffer, *each) for each in spans]
+            placed = [_Span(buffer, *each) for each in pairwise(ends)]
         return DeviceArray(rt.HalBufferView(buffer, [ends[-1]], rt.HalElementType.INT_32), buffer), placed
 
     def download(self, view: rt.HalBufferView) -> NDArray[np.float32]:
         if self.is_cpu:
             return view.get_buffer().map().asarray(view.shape, _FLOAT32)
-        return self._staged(view.get_buffer()).map().asarray(view.shape, _FLOAT32).copy()
-
-    def _staged(self, source: rt.HalBuffer) -> rt.HalBuffer:
-        """Copy a buffer to memory that the host can map. Such memory is slow to allocate, so it is reused."""
+        source = view.get_buffer()  # It is copied to memory that the host can map: slow to allocate, and so reused.
         if self._staging is None or self._staging.byte_length() < source.byte_length():
             memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
             usage = rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED
             self._staging = self.hal.allocator.allocate_buffer(int(memory), int(usage), source.byte_length())
         self._submit_and_wait(partial(self.hal.queue_copy, source, self._staging))
-        return self._staging
+        return self._staging.map().asarray(view.shape, _FLOAT32).copy()
 
     def _submit_and_wait(self, enqueue: Callable[..., object]) -> None:
         done = self.hal.create_semaphore(0)

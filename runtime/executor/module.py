@@ -38,10 +38,8 @@ class CompiledModule:
             found = {name: entry.length for name, entry in index.items()}
             for name, size in part.parameters.items():
                 if found.get(name) != size:  # IREE silently accepts a parameter that is too long.
-                    raise IngotError(
-                        f"{weights[0]} has {found.get(name, 0)} bytes of {name}, but {path.name} reads"
-                        f" {size}. Remove the build and export the model again."
-                    )
+                    mismatch = f"{weights[0]} has {found.get(name, 0)} bytes of {name}, but {path.name} reads {size}."
+                    raise IngotError(f"{mismatch} Remove the build and export the model again.")
             instance = rt.VmInstance()
             self._module = _read_module(instance, code)
             provider = rt.create_io_parameters_module(instance, index.create_provider(scope=PARAMETER_SCOPE))

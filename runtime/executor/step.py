@@ -47,10 +47,8 @@ class Step:
         num_buffers = manifest.base.spec.delta_buffer_count if manifest.base else 0
         self.delta_buffers = DeltaBuffers(device, num_buffers, manifest.shape.vocab_size)
         self._skipping: Skipping | None = None  # The known answer was made with no expert skipped.
-        hardware = device.hardware
-        cached_check(
-            self._check_answer, manifest.checksum, hardware.name, hardware.details, version("iree-base-runtime")
-        )
+        facts = manifest.checksum, device.hardware.name, device.hardware.details, version("iree-base-runtime")
+        cached_check(self._check_answer, *facts)
         self._skipping = manifest.skipping
 
     def keep_states(self) -> HiddenStates:

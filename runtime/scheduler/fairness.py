@@ -1,18 +1,16 @@
 """The scheduling policy. A group of requests, such as one client's `n` choices, counts as one against other groups."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 from runtime.scheduler.request import Request
 
 
 def fair_ranks(requests: Iterable[Request]) -> dict[Request, int]:
     """Return each request's index in its group, ordered by that and then by age: a round-robin over the groups."""
-    counts: dict[object, int] = {}
-    ranks = {}
-    for request in requests:
-        ranks[request] = counts.get(request.group, 0)
-        counts[request.group] = ranks[request] + 1
+    counters = defaultdict[object, Iterator[int]](itertools.count)
+    ranks = {request: next(counters[request.group]) for request in requests}
     return dict(sorted(ranks.items(), key=lambda each: each[1]))
 
 

@@ -231,10 +231,8 @@ class Scheduler:
     def _execute(self, chunks: dict[Request, Chunk], requests: list[Request], drafts: Mapping[Request, Draft]) -> None:
         """Call the model on these requests' chunks and draft trees, and sample. Computed chunks leave `chunks`."""
         trees = {request: draft.tree for request, draft in drafts.items() if draft.tree.draft_tokens}
-        inputs = [
-            replace(chunks[each], draft_tokens=trees[each].draft_tokens) if each in trees else chunks[each]
-            for each in requests
-        ]
+        drafted = {each: replace(chunks[each], draft_tokens=tree.draft_tokens) for each, tree in trees.items()}
+        inputs = [drafted.get(each) or chunks[each] for each in requests]
         try:
             began = time.perf_counter()
             batch = Batch.causal(inputs, self._limits.attention_window)
@@ -298,9 +296,7 @@ class Scheduler:
         """
         sequence, group = request.sequence, request.group
         with self._lock:
-            choices = sum(
-                each.group is group and each.prompt_length == request.prompt_length for each in self._requests
-            )
+            choices = sum(each.prompt_length == request.prompt_length for each in self._requests if each.group is group)
             pinned = (each for each, needed_by in self._prefix_cache.pinned.items() if needed_by is group)
             if request.reuse_prefix and choices > 1 and not any(each.tokens == sequence.tokens for each in pinned):
                 copy = self.new_sequence(sequence.tenant, has_owner=False, scope=sequence.scope)

@@ -61,7 +61,7 @@ def remove_partials(path: Path) -> None:
 
 
 def _replace_dir(folder: Path, path: Path) -> None:
-    """A rename cannot replace a folder, so the old one is moved aside, and deleted only once the new one is there."""
+    """Move a folder to `path`. A rename cannot replace one, so the old is set aside until the new is there."""
     old = _partial_path(path)
     try:
         with suppress(FileNotFoundError):

@@ -32,9 +32,8 @@ def memory_limit() -> int | None:
 def _folders(controller: str) -> list[Path]:
     """Return this process's cgroup for a controller, and its visible ancestors, whose limits bind it too."""
     try:
-        memberships, mounts = (
-            (_PROCESS / name).read_text(errors="surrogateescape") for name in ("cgroup", "mountinfo")
-        )
+        memberships = (_PROCESS / "cgroup").read_text(errors="surrogateescape")
+        mounts = (_PROCESS / "mountinfo").read_text(errors="surrogateescape")
     except OSError:  # Not Linux.
         return []
     own = {}

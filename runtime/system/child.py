@@ -44,7 +44,8 @@ def _follow(child: subprocess.Popen[bytes], watch: Watcher) -> bytes:
             received[pipe] += (data := os.read(pipe.fileno(), 65536))
             if not data:
                 pipes.remove(pipe)
-        *lines, received[child.stderr] = received[child.stderr].split(b"\n")
+        ending = b"" if pipes else b"\n"  # The last line may lack one.
+        *lines, received[child.stderr] = (received[child.stderr] + ending).split(b"\n")
         for line in lines or [b""]:
             watch(_parse(line.decode(errors="replace").strip()))
     return received[child.stdout]

@@ -18,10 +18,8 @@ def writing(folder: Path, way_out: str) -> Iterator[None]:
     """Turn a full disk during the block into a DiskFull that names `folder`. Of nested blocks, the innermost wins."""
     try:
         yield
-    except DiskFull:
-        raise
     except Exception as error:
-        if _is_full_disk(error):
+        if not isinstance(error, DiskFull) and any(map(_is_full_disk, causes(error))):  # torch wraps such errors.
             raise DiskFull(folder, way_out) from error
         raise
 
@@ -33,8 +31,5 @@ def check_room(folder: Path) -> None:
 
 
 def _is_full_disk(error: BaseException) -> bool:
-    """Search an error's causes too: native libraries give only the system's words, and torch wraps those."""
-    words = [os.strerror(each) for each in FULL_DISK]
-    return any(
-        getattr(each, "errno", None) in FULL_DISK or any(word in str(each) for word in words) for each in causes(error)
-    )
+    """Tell a full disk by its errno or by the system's words, which are all that native libraries give."""
+    return getattr(error, "errno", None) in FULL_DISK or any(os.strerror(each) in str(error) for each in FULL_DISK)

@@ -1,4 +1,4 @@
-"""The one exception that is meant for a user's eyes, and how commands show it."""
+"""The exceptions that are meant for a user's eyes, and how commands show them."""
 
 import errno
 import mmap

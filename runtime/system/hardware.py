@@ -47,9 +47,8 @@ def parse_address(address: str) -> tuple[str, int | None]:
     """Return the backend, and the index if there is one. A label may come first, as in `Radeon => vulkan://0`."""
     name, _, index = address.rpartition("=>")[2].strip().partition("://")
     if name not in _BACKENDS or not re.fullmatch(r"[0-9]{0,6}", index):
-        raise IngotError(
-            f"There is no device {address!r}. Give one such as cpu or vulkan://0; `ingot devices` lists them."
-        )
+        advice = "Give one such as cpu or vulkan://0; `ingot devices` lists them."
+        raise IngotError(f"There is no device {address!r}. {advice}")
     return _BACKENDS[name], int(index) if index else None
 
 
@@ -67,10 +66,8 @@ def find_device(backend: str, address: str | None) -> Hardware:
     if wanted != backend:
         raise IngotError(f"A build for {backend} cannot run on {address!r}. Export the model with --backend {wanted}.")
     if not (found := devices(backend)):
-        raise IngotError(
-            f"This machine has no {backend} device: that needs {NEEDS[backend]}."
-            " `ingot devices` lists what is here, and --backend cpu runs anywhere."
-        )
+        advice = "`ingot devices` lists what is here, and --backend cpu runs anywhere."
+        raise IngotError(f"This machine has no {backend} device: that needs {NEEDS[backend]}. {advice}")
     for each in found:
         if index in (None, each.index):
             return each

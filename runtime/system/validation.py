@@ -43,9 +43,8 @@ def _fault(kind: Any, error: ErrorDetails) -> str:
             place += f".{part}" if place else str(part)
             kind, meaning = field.annotation, field.description
         else:
-            return (
-                f"{place or 'it'} has the unknown field {part!r:.100}. The fields are {', '.join(kind.model_fields)}."
-            )
+            known = ", ".join(kind.model_fields)
+            return f"{place or 'it'} has the unknown field {part!r:.100}. The fields are {known}."
     if error["type"] == "missing":
         return f"{place} is missing. Set it to {meaning}." if meaning else f"{place} is missing."
     if error["type"] == "value_error":  # A validator's own sentence.

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 from runtime.system.files import BadFile
 
-_ROLES = ("system", "user", "assistant")
-
 
 class PromptFormat(NamedTuple):
     """The text around each role's message, for which `{}` stands."""
@@ -35,7 +33,8 @@ class PromptFormat(NamedTuple):
 
 def _uniform(marks: tuple[str, ...], header: str, stop: str, after: str = "", has_system: bool = True) -> PromptFormat:
     """Return a format whose every turn is `header`, with the role in place of ROLE, then the text and `stop`."""
-    system, user, reply = (header.replace("ROLE", role) + "{}" + stop + after for role in _ROLES)
+    turn = header + "{}" + stop + after
+    system, user, reply = (turn.replace("ROLE", role) for role in ("system", "user", "assistant"))
     no_system = system.format("") if has_system else ""
     return PromptFormat(marks, system, user, reply, header.replace("ROLE", "assistant"), stop, no_system)
 

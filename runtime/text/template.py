@@ -147,10 +147,8 @@ class ChatTemplate:
             else:
                 if not (missing := self._left_out(turns, tools)):
                     return prompt
-                failure = IngotError(
-                    f"The model's chat template leaves out a message of this conversation ({min(missing)!r:.100})."
-                    " Send the conversation without it, or fix the template."
-                )
+                fault = f"The model's chat template leaves out a message of this conversation ({min(missing)!r:.100})."
+                failure = IngotError(f"{fault} Send the conversation without it, or fix the template.")
                 remedies = self._after_omission(missing, tools)
             for remedy in remedies:
                 if (changed := histories.rewritten(messages, {*rewrites, remedy})) != turns:
@@ -185,8 +183,10 @@ class ChatTemplate:
         if "system" in missing:
             self._check_system_branch()
             yield histories.later_system_as_user
-            if self._accepts([*system_messages("S"), *exchange("U")], tools) and self._puts_system_last(tools):
-                yield histories.system_in_last_user_turn
+            if self._accepts([*system_messages("S"), *exchange("U")], tools):
+                prompt = self._render([*system_messages(_TEXT_MARK), *exchange("U", REPLY_MARK, "V")], tools)
+                if _TEXT_MARK in prompt.partition(REPLY_MARK)[2]:  # The template itself puts it in the last turn.
+                    yield histories.system_in_last_user_turn
             yield histories.system_in_first_user_turn
         yield histories.join_runs
         yield histories.alternate
@@ -207,10 +207,6 @@ class ChatTemplate:
         except IngotError:
             return False
         return not self._left_out(messages, tools)
-
-    def _puts_system_last(self, tools: Tools) -> bool:
-        prompt = self._render([*system_messages(_TEXT_MARK), *exchange("U", REPLY_MARK, "V")], tools)
-        return _TEXT_MARK in prompt.partition(REPLY_MARK)[2]
 
     def _check_system_branch(self) -> None:
         """Refuse a template that prints an undefined name for a system message alone. Jinja prints nothing for it."""
@@ -249,6 +245,6 @@ class ChatTemplate:
             raise
         except Exception as error:  # A template is a program, and can fail in any way.
             roles = {each["role"] for each in messages} - {"user", "assistant"}
-            if any(role not in self._source for role in roles):  # It has no branch that could be at failure.
+            if any(role not in self._source for role in roles):  # It has no branch that could be at fault.
                 raise _Refused(error) from error
             raise IngotError(f"The model's chat template failed on this conversation: {error}") from error

@@ -62,9 +62,8 @@ class EagleHead:
         """Return logits over the head's vocabulary, and its estimates of the model's hidden states."""
         chunks, states = zip(*inputs, strict=True)
         batch = Batch.causal(chunks, self._window)
-        batch.metadata[batch.metadata[:, Column.TOKEN] >= self._vocab_size, Column.TOKEN] = (
-            0  # A tenant's added tokens.
-        )
+        tokens = batch.metadata[:, Column.TOKEN]
+        tokens[tokens >= self._vocab_size] = 0  # A tenant's added tokens.
         batch.check([self._vocab_size] * len(batch.metadata), self._module.capacity)
         output_rows = self._module.device.not_empty(batch.logit_rows)
         logits, estimates = self._module.call(DRAFT_ENTRY, batch, [output_rows], [np.concatenate(states)], (0, 1))

@@ -118,7 +118,11 @@ class Speculator:
                 return {}
         lookahead.release()
         nodes = [node for each in fixed for node in by_path_prob(each.tree.nodes)[: each.settings.total_token - 1]]
-        nodes += self._nodes_within_budget(adaptive, batch_size) if adaptive else []
+        if adaptive:
+            ranked = by_path_prob(node for each in adaptive for node in each.tree.nodes)
+            chosen = ranked[: self.budget.plan(batch_size, (each.path_prob for each in ranked)).num_tokens]
+            self.budget.update_throughput(batch_size, [each.path_prob for each in chosen], self._head_seconds)
+            nodes += chosen
         tree_of = {node: each.tree for each in drafts for node in each.tree.nodes} if nodes else {}
         for node, slot in zip(nodes, lookahead.allocate_up_to(len(nodes)), strict=False):
             tree_of[node].schedule(node, slot)
@@ -178,9 +182,3 @@ class Speculator:
         self.budget.head_latency.record(end, time.perf_counter() - began)
         self._steps_since_head = 0
         self._head_seconds += self.budget.head_latency.seconds(end)[0]
-
-    def _nodes_within_budget(self, drafts: list[Draft], batch_size: int) -> list[DraftNode]:
-        nodes = by_path_prob(node for each in drafts for node in each.tree.nodes)
-        del nodes[self.budget.plan(batch_size, (each.path_prob for each in nodes)).num_tokens :]
-        self.budget.update_throughput(batch_size, [each.path_prob for each in nodes], self._head_seconds)
-        return nodes
