@@ -1,6 +1,7 @@
 """`ingot draft train`, on a tiny model."""
 
 import json
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
+from aot.cache import keys
 from aot.calibration.generation import PassageWriter
-from aot.methods.draft import training
+from aot.checkpoint.source_model import SourceModel
+from aot.methods.draft import texts, training
 from aot.methods.draft.texts import read_training_text
 from aot.methods.draft.trainable import TrainableHead
 from aot.methods.draft.training import Corpus
@@ -129,6 +132,19 @@ def test_it_goes_on_with_a_run_that_the_release_began(released, llama_copy, tmp_
     with pytest.raises(SystemExit, match="130"):
         train(llama_copy, tmp_path / "head", "--text", text)
     assert load_file(tmp_path / "head/unfinished/learner.safetensors")["progress"][0] == 5
+
+
+def test_it_goes_on_with_a_run_begun_on_more_text_than_is_now_read(checkpoint, tmp_path, monkeypatch):
+    model, output = checkpoint("llama"), tmp_path / "head"
+    (text := tmp_path / "text.txt").write_text(" ".join(tiny.CORPUS), encoding="utf-8")
+    plan = {"model": SourceModel(str(model)).base.fingerprint, "text": keys.key(read_training_text(text))}
+    with suppress(KeyboardInterrupt), training_dir(output, plan, False) as work:
+        (work / "00000.safetensors").touch()
+        raise KeyboardInterrupt
+    monkeypatch.setattr(texts, "MAX_CHARACTERS", 20)
+    interrupt(monkeypatch, training, "Corpus", 0)  # It is opened only once the run has been taken for the same.
+    with pytest.raises(SystemExit, match=r"^130$"):
+        train(model, output, "--text", text)
 
 
 def test_the_states_are_the_models_own(checkpoint):
