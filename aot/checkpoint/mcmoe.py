@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aot.checkpoint.pickles import check_saved, plain_tensors
+from aot.checkpoint.pickles import check_saved, load_saved, plain_tensors
 from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint, QuantInfo
 from aot.quant.formats import FORMATS, Format, QuantizedMatrix
 from runtime.format.layout import GROUP
@@ -49,7 +49,7 @@ class McMoeCheckpoint(Checkpoint):
         self._path = path
         try:
             check_saved(path)
-            modules = {name: dict(each) for name, each in self._unpickle(path).items()}
+            modules = {name: dict(each) for name, each in load_saved(path).items()}
             named = {".".join([module, key]): each for module in modules for key, each in modules[module].items()}
             self._tensors = dict[str, Tensor | _HqqMatrix](plain_tensors(named, path))
         except Exception as error:  # A foreign file can make the unpickler raise anything.

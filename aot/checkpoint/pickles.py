@@ -66,6 +66,11 @@ def check_saved(path: Path) -> None:
                         check_pickle(data.read(), member.file_size)
 
 
+def load_saved(path: Path) -> Any:
+    """Load a checked `torch.save` file. A zip is mapped, but one in the older format can only be read whole."""
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
 def plain_tensors(loaded: Any, path: Path) -> dict[str, Tensor]:
     """Return the tensors in a dict from that file. Unless each is named, dense and whole, raise any Exception."""
     tensors = {name: each.detach() for name, each in loaded.items() if isinstance(each, Tensor)}

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from aot.checkpoint.pickles import check_saved, plain_tensors
+from aot.checkpoint.pickles import check_saved, load_saved, plain_tensors
 from aot.quant.formats import Format, QuantizedMatrix
 from runtime.format.layout import EMBEDDING, HEAD
 from runtime.format.spec import ModelSpec
@@ -148,12 +148,12 @@ class Checkpoint:
             return cast(Tensor, file.get_tensor(name))
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
-        """Map a `torch.save` file. One in the older format can only be read whole, so it is kept until the next."""
+        """Return a `torch.save` file's tensors. A file that cannot be mapped is kept until the next is read."""
         if zipfile.is_zipfile(path):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return load_saved(path)
         if path not in self._last_pickle:
             self._last_pickle.clear()
-            self._last_pickle[path] = torch.load(path, map_location="cpu", weights_only=True)
+            self._last_pickle[path] = load_saved(path)
         return self._last_pickle[path]
 
     def _names(self, path: Path) -> list[str]:

@@ -108,6 +108,15 @@ def test_a_saved_model_that_is_refused(original, tmp_path, changes, said):
     assert said in export_error(tmp_path)
 
 
+def test_a_saved_model_in_torchs_old_format(original, tmp_path):
+    folder = original[0] / "model"
+    torch.save(torch.load(folder / "qmodel.pt"), tmp_path / "qmodel.pt", _use_new_zipfile_serialization=False)
+    shutil.copy(folder / "config.json", tmp_path)
+    old, new = (CheckpointSource.open(str(each)).checkpoint() for each in (tmp_path, folder))
+    assert list(old) == list(new)
+    assert all(torch.equal(old.read_raw(name), new.read_raw(name)) for name in new)
+
+
 def test_the_originals_allocation_for_every_budget(original):
     config, folder = read_spec(original[0] / "model"), original[0] / "allocation"
     expected = json.loads((folder / "expected.json").read_text())["bits_by_budget"]
