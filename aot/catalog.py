@@ -10,7 +10,7 @@ import yaml
 
 from runtime.format.sampling_ranges import check_defaults
 from runtime.system.errors import IngotError
-from runtime.system.files import BadFile, check_size, read_text
+from runtime.system.files import BadFile, check_size, read_text, user_path
 
 _PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (_PACKAGE / "model_map.yaml").exists()  # A wheel carries the map inside this package.
@@ -139,8 +139,8 @@ def find_row(model: str) -> Row:
     rows = read_rows()
     if model in rows:
         return rows[model]
-    path = Path(os.path.expanduser(model))  # Unlike Path's methods, these raise nothing for a name that is no path.
-    if model and os.path.isdir(path):
+    path = user_path(model)
+    if model and os.path.isdir(path):  # Unlike Path's methods, these raise nothing for a name that is no path.
         return Row(str(path.resolve()))
     if os.path.isfile(path):
         with path.open("rb") as file:  # Ollama's files have no ending, and a download's may be a link.

@@ -84,9 +84,8 @@ def _verified(folder: Path) -> Manifest | None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m aot.export", description=__doc__)
-    parser.add_argument(
-        "--model", required=True, help="a row of model_map.yaml, a Hugging Face id, a folder or a GGUF file"
-    )
+    help_text = "a row of model_map.yaml, a Hugging Face id, a folder or a GGUF file"
+    parser.add_argument("--model", required=True, help=help_text)
     add_export_options(parser)
     parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
     parser.set_defaults(backend="cpu", quantization=AUTO, precision="f16", external_weights="irpa", tenants=0)

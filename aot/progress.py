@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from runtime.system.child import JSON_PROGRESS, Progress
 
@@ -84,7 +84,7 @@ def json_tqdm() -> Any:
 def _new_bar(label: str, **options: Any) -> "tqdm[NoReturn]":
     from tqdm import tqdm
 
-    return cast("tqdm[NoReturn]", (json_tqdm() or tqdm)(desc=label, mininterval=_interval(), **options))
+    return (json_tqdm() or tqdm)(desc=label, mininterval=_interval(), **options)
 
 
 def _interval() -> float:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
@@ -231,25 +230,18 @@ def _perplexity(options: argparse.Namespace) -> None:
 def _ui(options: argparse.Namespace) -> None:
     """Chat in the browser."""
     models = _models(options)
-    with _without_proxies():  # Gradio takes seconds to import.
-        from ui.web import access, app
-
+    # Gradio makes HTTP clients on import, which we never use, and a SOCKS proxy would fail that.
+    proxies = {name: os.environ.pop(name) for name in list(os.environ) if name.lower().endswith("_proxy")}
+    try:
+        from ui.web import access, app  # It takes seconds.
+    finally:
+        os.environ.update(proxies)
     with app.serving(models, options.port) as address, ExitStack() as stack, suppress(KeyboardInterrupt):
         if not options.no_browser:
             stack.enter_context(access.opened_in_browser(address))
         print(f"Chat at {address} (Ctrl-C to stop)", flush=True)
         while True:
             time.sleep(1)
-
-
-@contextmanager
-def _without_proxies() -> Iterator[None]:
-    """Hide the proxy variables. Gradio makes HTTP clients on import, which we never use, and a SOCKS proxy fails it."""
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.lower().endswith("_proxy")}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
 
 
 def _serve(options: argparse.Namespace) -> None:

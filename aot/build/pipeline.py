@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from aot.build import resources
-from aot.build.planning import BuildPlan, make_plan, new_model, report_plan
+from aot.build.planning import BuildPlan, Writer, make_plan, new_model, report_plan
 from aot.build.request import ExportRequest
 from aot.cache import keys, provenance, store
 from aot.catalog import short_name
@@ -47,10 +47,10 @@ def build(
     source: CheckpointSource,
     spec: ModelSpec,
     head: HeadCheckpoint | None,
-    writer: Callable[[], Path],
+    writer: Writer,
     folder: Path,
 ) -> None:
-    """Fill `folder` with a build. `writer` returns another build of the model, which generates calibration text."""
+    """Fill `folder` with a build."""
     tokenizer = read_tokenizer(source.folder)
     text = read_text_settings(source.folder, tokenizer, request.row)
     max_tokens = request.row.max_tokens or spec.max_position_embeddings
@@ -177,19 +177,13 @@ def _add_head(
     for path in (weights / weights_file, vmfb / module_file):
         store.link(path, folder)
     (folder / tokens_file).write_text(json.dumps({"tokens": head.vocabulary}))
-    shape = _shape(head.spec, sliding_window=head.spec.max_position_embeddings)
+    shape = _shape(head.spec, window=head.spec.max_position_embeddings)
     return DraftHead(short_name(head.source.name), head.source.revision, shape, model.sizes), [weights, mlir, vmfb]
 
 
-def _shape(spec: ModelSpec, sliding_window: int | None) -> Shape:
-    return Shape(
-        layers=len(spec.layers),
-        kv_heads=spec.layers[0].attention.num_kv_heads,
-        head_dim=spec.layers[0].attention.head_dim,
-        vocab_size=spec.vocab_size,
-        sliding_window=sliding_window,
-        hidden_size=spec.hidden_size,
-    )
+def _shape(spec: ModelSpec, window: int | None) -> Shape:
+    first = spec.layers[0].attention
+    return Shape(len(spec.layers), first.num_kv_heads, first.head_dim, spec.vocab_size, window, spec.hidden_size)
 
 
 def _weights(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, planned: BuildPlan) -> Path:

@@ -33,6 +33,7 @@ from runtime.format.manifest import MIXED
 from runtime.format.spec import ModelSpec
 
 _LISTED_OPTIONS = ("calibration", "bits", "expert_bits", "expert_allocation", "expert_rule")  # By `ingot cache list`.
+Writer = Callable[[], Path]  # Returns another build of the model, which runs here and generates calibration text.
 
 
 class BuildPlan(NamedTuple):
@@ -46,10 +47,8 @@ def new_model(request: ExportRequest, spec: ModelSpec, plan: Plan = USUAL) -> Mo
         return Model(spec, *settings, request.rules(spec), plan, bool(request.pruning))
 
 
-def make_plan(
-    request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Callable[[], Path]
-) -> BuildPlan:
-    """Plan a build, calibrating if asked. `writer` returns a build of the model that runs here."""
+def make_plan(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Writer) -> BuildPlan:
+    """Plan a build, calibrating if asked."""
     is_quantized = source.quantized_as and not request.random_weights
     if is_quantized and (request.calibration or request.bits or request.sets_expert_bits):
         say(f"warning: {source.name} is quantized already, and rounding it again adds error. Prefer its float weights.")
@@ -103,9 +102,7 @@ def _budget(request: ExportRequest, spec: ModelSpec) -> BitBudget | None:
     return BitBudget(partial(new_model, request, spec), request.bits, pins_tables) if request.bits else None
 
 
-def _calibrated(
-    request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Callable[[], Path]
-) -> Calibration:
+def _calibrated(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Writer) -> Calibration:
     """Return the calibration, running or resuming it unless it is cached. Its codes serve every backend and layout."""
     tokenizer = read_tokenizer(source.folder)
     file = None if request.calibration == AUTO else Path(str(request.calibration))

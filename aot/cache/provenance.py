@@ -39,8 +39,7 @@ def read(entry: Path) -> Provenance:
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         fields = parse_json(record_path(entry).read_bytes())
         if fields.pop("format_version") == FORMAT_VERSION:
-            found: Provenance = restore(Provenance, fields)
-            return found
+            return restore(Provenance, fields)
     return Provenance()
 
 

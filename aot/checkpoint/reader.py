@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -145,7 +145,7 @@ class Checkpoint:
         if path.suffix != ".safetensors":
             return self._unpickle(path)[name].detach()
         with safe_open(path, "pt") as file:
-            return cast(Tensor, file.get_tensor(name))
+            return file.get_tensor(name)
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
         """Return a `torch.save` file's tensors. A file that cannot be mapped is kept until the next is read."""

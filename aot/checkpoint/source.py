@@ -59,12 +59,8 @@ class CheckpointSource:
             folder = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, *more_files], tqdm_class=json_tqdm()))
             if not (folder / "tokenizer.json").is_file():
                 # The client warns if nothing matches, so one file that every model has is named too.
-                snapshot_download(
-                    name,
-                    revision=folder.name,
-                    allow_patterns=["config.json", *SLOW_TOKENIZER_FILES],
-                    tqdm_class=json_tqdm(),
-                )
+                wanted = ["config.json", *SLOW_TOKENIZER_FILES]
+                snapshot_download(name, revision=folder.name, allow_patterns=wanted, tqdm_class=json_tqdm())
         return CheckpointSource(name, folder, folder.name)
 
     @property

@@ -3,7 +3,6 @@
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from runtime import IngotError
 from runtime.engine.conversation import Conversation
@@ -19,11 +18,6 @@ def parse_system_prompt(typed: str) -> str | None:
 
 def system_prompt_text(system: str | None) -> str:
     return "" if system is None else system or "none"
-
-
-class SaveResult(NamedTuple):
-    file: Path
-    remark: str  # Why that is not the file that was asked for, if it is not.
 
 
 class ChatSession:
@@ -115,10 +109,11 @@ class ChatSession:
     def open(self, file: Path) -> None:
         self.restore(saved.read(file), file)
 
-    def save(self, file: Path | None = None) -> SaveResult:
+    def save(self, file: Path | None = None) -> tuple[Path, str]:
         """Save the chat, by default where it was last saved or else under its first words.
 
         It replaces only its own file, and only if nobody else has written to that since.
+        Return the file, and why that is not the one that was asked for, if it is not.
         """
         with self._lock:
             contents = self.contents
@@ -129,6 +124,6 @@ class ChatSession:
             written = saved.write(contents, wanted, replaces=self._on_disk if is_own else None)
             self._file, self._on_disk = written, contents
         if written == wanted:
-            return SaveResult(written, "")
+            return written, ""
         cause = "has been changed from elsewhere" if is_own else "is another chat's name"
-        return SaveResult(written, f"“{wanted.stem}” {cause}, so both are kept.")
+        return written, f"“{wanted.stem}” {cause}, so both are kept."

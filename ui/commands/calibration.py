@@ -18,8 +18,7 @@ from runtime.format.builds import whole_number
 from runtime.format.manifest import THRESHOLDS_FILE, rules_file
 from runtime.format.sparsity import KINDS
 from runtime.system.files import user_path
-from ui.commands import text_generation
-from ui.commands.common import CHECKPOINT_HELP, add_command, positive_number
+from ui.commands import common
 from ui.terminal.output import show
 
 if TYPE_CHECKING:
@@ -30,24 +29,24 @@ USUAL_PASSAGES, MOST_PASSAGES = 32, 256
 
 
 def add_commands(commands: Any) -> None:
-    parser = add_command(commands, "calibrate", _calibrate, has_json=True)
+    parser = common.add_command(commands, "calibrate", _calibrate, has_json=True)
     add_options(parser, THRESHOLDS_FILE)
     add = parser.add_argument
     help_text = f"triples of {'|'.join(KINDS)}, {'|'.join(METHODS)} and a share (default: %(default)s)"
     add("--sparsity", default=DEFAULT_TARGETS, metavar="TARGETS", help=help_text)
-    add("--max-kl", type=positive_number, metavar="X", help="scale --sparsity as high as this mean KL allows")
+    add("--max-kl", type=common.positive_number, metavar="X", help="scale --sparsity as high as this mean KL allows")
 
 
 def add_options(parser: argparse.ArgumentParser, output: str) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help=CHECKPOINT_HELP)
+    add("model", metavar="MODEL", help=common.CHECKPOINT_HELP)
     add("-o", "--output", type=Path, default=output, metavar="FILE", help="default: %(default)s")
     help_text = "plain text, or token ids as .npy; with auto the model writes its own (default: %(default)s)"
     add("--calibration", default="auto", metavar="FILE|auto", help=help_text)
     help_text = "of up to 256 tokens each (default: %(default)s)"
     add("--passages", type=whole_number(1, MOST_PASSAGES), default=USUAL_PASSAGES, metavar="N", help=help_text)
     add("--random-weights", action="store_true", help="for benchmarks: those of such an export, on random tokens")
-    text_generation.add_options(parser)
+    common.add_writer_options(parser)
     add("--force", action="store_true", help="replace a file that is there")
 
 
@@ -72,7 +71,7 @@ class CalibrationInputs:
             raise IngotError(f"There is no file {self._text}. Give --calibration a text file, or auto.")
         from aot.checkpoint.source_model import SourceModel
 
-        text_generation.limit_torch(options)
+        common.limit_torch(options)
         self.model = SourceModel(options.model)
         self.fields: dict[str, Any] = {}  # For a JSON report. `read` sets them.
 
@@ -110,7 +109,7 @@ class CalibrationInputs:
             return passages.from_file(self._text, model.folder, model.spec, count)
         if options.random_weights:
             return passages.at_random(model.spec, count)
-        return passages.generate(text_generation.build(options), model.spec, count, options.device, options.threads)
+        return passages.generate(common.writer_build(options), model.spec, count, options.device, options.threads)
 
 
 def _calibrate(options: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runtime.format.builds import whole_number
+from runtime.format.builds import QUANTIZATIONS, find_build, whole_number
 from runtime.system.files import user_path
 
 CHECKPOINT_HELP = "a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder"
@@ -16,7 +16,7 @@ CHECKPOINT_HELP = "a row of model_map.yaml, a Hugging Face id, or a checkpoint's
 
 def add_command(group: Any, name: str, run: Any, has_json: bool = False) -> argparse.ArgumentParser:
     """Add a subcommand. The docstring of `run` is its help."""
-    parser: argparse.ArgumentParser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
+    parser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)
     if has_json:
         parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -52,3 +52,24 @@ def output_folder(given: Path | None, source: str | Path, kind: str) -> Path:
 
 def export_options(options: argparse.Namespace) -> dict[str, Any]:
     return {action.dest: getattr(options, action.dest) for action in options.export_options}
+
+
+def add_writer_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options of a command that works in torch, on text that a build of the model generates."""
+    add = parser.add_argument
+    add("--quantization", choices=QUANTIZATIONS, default="auto", help="of the build that writes text (default: auto)")
+    add("--device", help="where that build runs (default: cpu)")
+    add("--threads", type=whole_number(1, 4096), metavar="N", help="at most this many (default: one per core)")
+    add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)")
+
+
+def writer_build(options: argparse.Namespace) -> Path:
+    chosen = {"quantization": options.quantization, "calibration": "none", "artifacts": options.artifacts}
+    return find_build(options.model, options.device, chosen)
+
+
+def limit_torch(options: argparse.Namespace) -> None:
+    import torch
+
+    if options.threads:
+        torch.set_num_threads(min(options.threads, torch.get_num_threads()))

@@ -82,9 +82,8 @@ def read_supported_models(file: Path) -> dict[str, DeltaSource]:
                 advice = f"Give text for {', '.join(_LISTED_FIELDS)}."
                 raise BadFile(f"{file}: {name} cannot have {field} = {value!r}. {advice}")
         tokenizer = resolve(name) if os.path.isdir(resolve(name)) else name if "/" in name else None
-        found[name] = DeltaSource(
-            resolve(entry["path"]), tokenizer, entry.get("conv_template"), entry.get("system_prompt")
-        )
+        path = resolve(entry["path"])
+        found[name] = DeltaSource(path, tokenizer, entry.get("conv_template"), entry.get("system_prompt"))
     if not found:
         raise IngotError(f"{file} lists no models. Add one, or leave out --supported-models.")
     return found

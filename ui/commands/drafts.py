@@ -10,8 +10,7 @@ import runtime
 from runtime.format.builds import is_build, whole_number
 from runtime.scheduler.speculation.settings import ADAPTIVE, METHODS, Speculation
 from runtime.system.files import user_path
-from ui.commands import text_generation
-from ui.commands.common import CHECKPOINT_HELP, add_command, add_command_group, output_folder, positive_number
+from ui.commands import common
 from ui.terminal.output import show, tell
 
 USUAL_MINUTES, USUAL_VOCABULARY = 90, 8192
@@ -40,16 +39,16 @@ def resolve_options(options: argparse.Namespace) -> None:
 
 def add_commands(commands: Any) -> None:
     help_text = "Make an EAGLE head, with which a model gives the same replies sooner."
-    train = add_command(add_command_group(commands, "draft", help_text), "train", _train, has_json=True)
+    train = common.add_command(common.add_command_group(commands, "draft", help_text), "train", _train, has_json=True)
     add = train.add_argument
-    add("model", metavar="MODEL", help=CHECKPOINT_HELP)
+    add("model", metavar="MODEL", help=common.CHECKPOINT_HELP)
     add("-o", "--output", type=Path, metavar="DIR", help="default: the model's name, with .draft")
     help_text = "for writing text and learning from it, over all runs (default: %(default)s)"
-    add("--minutes", type=positive_number, default=USUAL_MINUTES, metavar="N", help=help_text)
+    add("--minutes", type=common.positive_number, default=USUAL_MINUTES, metavar="N", help=help_text)
     add("--text", type=Path, metavar="FILE", help="plain text, or chats as .jsonl or .json (default: the model's own)")
     help_text = "it drafts only the N commonest tokens; 0 is all (default: %(default)s)"
     add("--vocabulary", type=whole_number(0, 2**24), default=USUAL_VOCABULARY, metavar="N", help=help_text)
-    text_generation.add_options(train)
+    common.add_writer_options(train)
     add("--force", action="store_true", help="replace a head, or another unfinished run, that is there")
 
 
@@ -58,7 +57,7 @@ def _train(options: argparse.Namespace) -> None:
     from aot.methods.draft.texts import read_training_text
     from aot.methods.draft.training_dir import WORK_FOLDER, check_place
 
-    output = output_folder(options.output, options.model, "draft")
+    output = common.output_folder(options.output, options.model, "draft")
     check_place(output, options.force)
     text = read_training_text(user_path(options.text), output / WORK_FOLDER / "plan.json") if options.text else None
     from aot.calibration.generation import MAX_SEQS, MAX_TOKENS
@@ -67,9 +66,9 @@ def _train(options: argparse.Namespace) -> None:
 
     def open_engine() -> runtime.Engine:
         where = {"device": options.device, "threads": options.threads}
-        return runtime.Engine(text_generation.build(options), cache_slots=MAX_SEQS * MAX_TOKENS, window="auto", **where)
+        return runtime.Engine(common.writer_build(options), cache_slots=MAX_SEQS * MAX_TOKENS, window="auto", **where)
 
-    text_generation.limit_torch(options)
+    common.limit_torch(options)
     model = SourceModel(options.model)
     try:
         report = train(model, open_engine, text, options.minutes * 60, options.vocabulary, output, options.force)

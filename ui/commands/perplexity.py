@@ -1,23 +1,18 @@
 """`ingot perplexity`: compares a build with the float model on a text."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import runtime
 from runtime import IngotError
 from runtime.format.builds import is_build, whole_number
 from runtime.format.manifest import Manifest
 from runtime.system.files import user_path
-from ui.commands import text_generation
+from ui.commands.common import limit_torch
 from ui.terminal.output import show
-
-if TYPE_CHECKING:
-    from runtime import Engine
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--context", type=whole_number(8, 4096), default=512, metavar="N", help="tokens in each (default: %(default)s)")
 
 
-def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
+def run(options: argparse.Namespace, load: Callable[[], "runtime.Engine"]) -> None:
     if not (text := user_path(options.text)).is_file():
         raise IngotError(f"There is no file {text}. Give a text file after the model.")
     if options.random_weights or options.tenant:
@@ -37,7 +32,7 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
     from aot.calibration import fidelity
     from aot.checkpoint.source_model import SourceModel
 
-    text_generation.limit_torch(options)
+    limit_torch(options)
     reference = SourceModel(name)
     engine = load()
     manifest = engine.manifest

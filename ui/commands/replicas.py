@@ -111,10 +111,8 @@ def _builds(options: argparse.Namespace, nodes: Sequence[Node]) -> list[Path]:
 
 
 def best_target(node: Node) -> str:
-    usable = (
-        each for each in CPU_TARGETS.values() if each.machine == node.machine and node.features >= {*each.features}
-    )
-    return next((each.name for each in usable), node.machine)
+    native = (each for each in CPU_TARGETS.values() if each.machine == node.machine)
+    return next((each.name for each in native if node.features >= {*each.features}), node.machine)
 
 
 def _settings(options: argparse.Namespace, builds: list[Path], threads: int, scratch: str) -> ClusterSettings:

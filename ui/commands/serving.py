@@ -1,4 +1,4 @@
-"""`ingot serve`."""
+"""`ingot serve`: serves the HTTP API from one engine here, or from replicas."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=port_from(0), default=8000, help="0 takes any free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help="ask clients for this (default: INGOT_API_KEY, or none)")
-    meaning = "replies that may be running or waiting in an engine; any more get a 429 (default: %(default)s)"
-    add("--queue", type=count, default=256, metavar="N", help=meaning)
-    meaning = "let clients add and remove tenants, with the deltas in this folder (default: they may not)"
-    add("--delta-dir", type=Path, metavar="DIR", help=meaning)
+    help_text = "replies that may be running or waiting in an engine; any more get a 429 (default: %(default)s)"
+    add("--queue", type=count, default=256, metavar="N", help=help_text)
+    help_text = "let clients add and remove tenants, with the deltas in this folder (default: they may not)"
+    add("--delta-dir", type=Path, metavar="DIR", help=help_text)
 
     add = parser.add_argument_group("replicas, on Ray Serve").add_argument
     replicas = whole_number(1, MAX_REPLICAS)

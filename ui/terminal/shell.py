@@ -46,7 +46,7 @@ class Shell:
             "open": ("[NAME]", "List the saved chats, or reopen one", self._open),
             "model": ("[MODEL]", "List the models, or go on with another", self._model),
             "device": ("[DEVICE]", "List the devices, or go on with another", self._device),
-            "quantization": ("auto|int4|int8|none", "Go on with other weights", self._quantization),
+            "quantization": ("auto|int4|int8|none", "Go on with other weights", lambda to: self._use(quantization=to)),
             "builds": ("", "List the cached builds", lambda _: inventory.print_builds(chat.models.artifacts)),
             "help": ("", "Show this list", self._help),
             "quit": ("", "Leave", lambda _: sys.exit()),
@@ -169,9 +169,6 @@ class Shell:
 
     def _device(self, name: str) -> None:
         self._use(device=name) if name else inventory.print_devices()
-
-    def _quantization(self, name: str) -> None:
-        self._use(quantization=name)
 
     def _use(self, **change: str) -> None:
         wanted = replace(self._chat.choice, **change)

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import gradio as gr
 import uvicorn
@@ -13,7 +14,7 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from runtime import IngotError
 from ui.chat.models import ModelPool
-from ui.web import access, page
+from ui.web import access, markup, page
 from ui.web.builds_tab import BuildsTab
 from ui.web.chat_tab import ChatTab
 from ui.web.compare_tab import CompareTab
@@ -38,7 +39,7 @@ def create_app(models: ModelPool) -> gr.Blocks:
         builds_tab.select(lambda: builds.listing(), None, builds.table, **page.QUIET)
         chat.fold_settings(app)
         chat.survive_reloads(app)
-        app.load(None, js=page.script("dropdowns.js"))
+        app.load(None, js=page.asset("dropdowns.js"))
         app.unload(pages.leave)
     return app
 
@@ -91,15 +92,7 @@ def _site(blocks: gr.Blocks, token: str) -> FastAPI:
     site.add_middleware(access.TokenGuard, token=token)
     # Another site must not reach the app by pointing its own name at this machine.
     site.add_middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])
-    return gr.mount_gradio_app(
-        site,
-        blocks,
-        f"/{token}",
-        theme=theme,
-        css=page.style(),
-        footer_links=[],
-        run_history=False,  # It would keep messages in the browser after their tab has closed.
-        show_error=False,
-        ssr_mode=False,
-        mcp_server=False,
-    )
+    css = page.asset("page.css") + markup.code_colours()
+    # The run history would keep messages in the browser after their tab has closed.
+    off: dict[str, Any] = dict(run_history=False, show_error=False, ssr_mode=False, mcp_server=False)
+    return gr.mount_gradio_app(site, blocks, f"/{token}", theme=theme, css=css, footer_links=[], **off)

@@ -8,16 +8,15 @@ from uuid import uuid4
 
 import gradio as gr
 
-from runtime import IngotError
+from runtime import IngotError, Sampling
 from ui.chat import saved
 from ui.chat.models import ModelChoice
 from ui.chat.session import system_prompt_text
 from ui.web import markup
-from ui.web.chat_layout import ChatLayout
+from ui.web.chat_layout import ChatLayout, defaults_text
 from ui.web.jobs import PageJob
-from ui.web.page import QUIET, Updates, Values, box_buttons, script
-from ui.web.page_state import TURNS_AT_ONCE, PageState, PageStates, Submission
-from ui.web.sampling_sliders import defaults_text
+from ui.web.page import QUIET, Updates, Values, asset, box_buttons
+from ui.web.page_state import TURNS_AT_ONCE, PageState, PageStates, check_message
 
 Handler = Callable[[PageState, Values], Iterator[Updates]]
 
@@ -41,7 +40,7 @@ class ChatTab(ChatLayout):
             (self._save.click, self._save_chat),
             (self._name.submit, self._save_chat),
             (self._open.click, self._open_chat),
-            (self._tint.input, self._redraw),
+            (self._tint.input, lambda state, _: self._draw(state)),
         ]:
             self._on(event, handler)
         self._status.click(self._on_action, self._snapshot, self._outputs, **QUIET)
@@ -78,7 +77,7 @@ class ChatTab(ChatLayout):
             }}),
         ]"""
         self._on(app.load(None, kept, [self._snapshot, *kept], js=recall).then, self._on_page_load)
-        store = script("store.js")
+        store = asset("store.js")
         self._snapshot.change(None, self._snapshot, js=f"text => ({store})('ingot-chat', text)")
         for key, group in groups.items():
             changes = [each.change for each in group]
@@ -95,12 +94,8 @@ class ChatTab(ChatLayout):
         conversation = state.chat.conversation
         return frame | {self._sampling.defaults: defaults_text(conversation.sampling_defaults if conversation else {})}
 
-    def _redraw(self, state: PageState, _: Values) -> Iterator[Updates]:
-        return self._draw(state)
-
     def _run(self, state: PageState, work: Callable[[PageJob], object], sent: bool = False) -> Iterator[Updates]:
-        job = state.chatting.start(work)
-        yield from self._draw(state, job, sent)
+        yield from self._draw(state, state.chatting.start(work), sent)
 
     def _draw(self, state: PageState, job: PageJob | None = None, sent: bool = False) -> Iterator[Updates]:
         """Draw the chat while a job runs. A message that was `sent` leaves the box only once it has been accepted.
@@ -133,11 +128,17 @@ class ChatTab(ChatLayout):
         return ModelChoice(*(values[each] or "" for each in self._pickers))
 
     def _submit(self, state: PageState, values: Values, text: str, turn: int | None) -> Callable[[PageJob], None]:
-        seed = None if values[self._seed] == -1 else values[self._seed]
-        sampling = self._sampling.named(values) | {"seed": seed}
-        system = values[self._system] or ""
-        message = Submission(text, turn, self._choice(values), system, sampling, values[self._max_tokens] or None)
-        return lambda job: state.send(job, message)
+        """Return the work of answering a message. `turn` is the one that it replaces."""
+
+        def work(job: PageJob) -> None:
+            check_message(text)
+            state.chat.set_typed_system(values[self._system] or "")
+            seed = None if values[self._seed] == -1 else values[self._seed]
+            sampling = Sampling(**self._sampling.named(values), seed=seed)
+            conversation = state.load(job, self._choice(values))
+            state.follow(job, conversation.say(text, sampling, turn=turn, max_tokens=values[self._max_tokens] or None))
+
+        return work
 
     def _send(self, state: PageState, values: Values) -> Iterator[Updates]:
         return self._run(state, self._submit(state, values, values[self._box], state.editing), sent=True)

@@ -1,6 +1,6 @@
 """Renders the page's HTML and escapes all text. Gradio's own renderer would let a message's tags and images through."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from html import escape
 from itertools import chain, pairwise
@@ -11,7 +11,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
-from ui.chat.status import CacheUsage, eviction_label
+from ui.chat.status import CacheUsage
 from ui.web.jobs import PageJob
 
 Spans = tuple[tuple[int, int], ...]
@@ -61,7 +61,8 @@ def _tinted(text: str, spans: Spans) -> str:
     return f'<div class="verbatim">{"".join(marked)}</div>'
 
 
-def _bubble(number: int, text: str, mark: str, spans: Spans) -> str:
+def bubble(number: int, text: str, mark: str, spans: Spans) -> str:
+    """Return a chat's message, with its button. Those with an odd number are replies."""
     if number % 2:
         body = _tinted(text, spans) if spans else _reply(text)
         action = button("Copy", "copy", text)
@@ -73,32 +74,7 @@ def _bubble(number: int, text: str, mark: str, spans: Spans) -> str:
     return html.replace("\n", "&#10;").replace("\t", "&#9;")  # Gradio would strip the indentation.
 
 
-_finished_bubble = lru_cache(4096)(_bubble)
-
-
-def bubbles(
-    turns: Sequence[tuple[str, str]],
-    kept: Sequence[float],
-    tints: Sequence[Iterable[tuple[int, int]]],
-    last: int,
-    is_replying: bool,
-    editing: int | None,
-) -> list[dict[str, str]]:
-    """Return the `last` turns as Gradio's chat messages. `kept` is the share of each message still in the cache."""
-    texts = [text for turn in turns for text in turn]
-    hidden = max(0, len(turns) - last)
-    shown = [{"role": "assistant", "content": button(f"Show earlier turns ({hidden:,})", "earlier")}] if hidden else []
-    for number, text in enumerate(texts[2 * hidden :], 2 * hidden):
-        mark = eviction_label(kept[number]) if number < len(kept) else ""
-        if editing is not None and number >= 2 * editing:
-            mark = "to be replaced"
-        spans = tuple(tints[number // 2]) if number % 2 and number // 2 < len(tints) else ()
-        if is_replying and number == len(texts) - 1:
-            content = _bubble(number, text or "…", mark, spans)
-        else:
-            content = _finished_bubble(number, text, mark, spans)
-        shown.append({"role": ("user", "assistant")[number % 2], "content": content})
-    return shown
+finished_bubble = lru_cache(4096)(bubble)
 
 
 def gauge(state: CacheUsage) -> str:

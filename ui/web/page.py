@@ -5,8 +5,6 @@ from typing import Any
 
 import gradio as gr
 
-from ui.web import markup
-
 Values = dict[Any, Any]  # By component.
 Updates = dict[Any, Any]
 
@@ -14,17 +12,17 @@ Updates = dict[Any, Any]
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
 
 
-def style() -> str:
-    return files("ui.web").joinpath("page.css").read_text(encoding="utf-8") + markup.code_colours()
-
-
-def script(name: str) -> str:
+def asset(name: str) -> str:
     return files("ui.web").joinpath(name).read_text(encoding="utf-8")
 
 
 def typed_dropdown(choices: list[str], **options: Any) -> gr.Dropdown:
     """Return a dropdown that also takes any typed text, exactly. `dropdowns.js` sees to that."""
     return gr.Dropdown(choices, allow_custom_value=True, elem_classes=["typed"], **options)
+
+
+def message_box(**options: Any) -> gr.Textbox:
+    return gr.Textbox(show_label=False, max_lines=8, **options)
 
 
 def box_buttons(submit_label: str, is_busy: bool) -> Any:
@@ -34,4 +32,4 @@ def box_buttons(submit_label: str, is_busy: bool) -> Any:
 
 def actions(name: str, within: str) -> gr.HTML:
     """Return HTML whose `click` event has the `action` and `value` of any `markup.button` in the element `within`."""
-    return gr.HTML(elem_id=name, padding=False, js_on_load=f"const within = '#{within}';\n{script('page.js')}")
+    return gr.HTML(elem_id=name, padding=False, js_on_load=f"const within = '#{within}';\n{asset('page.js')}")

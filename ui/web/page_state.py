@@ -2,11 +2,11 @@
 
 import threading
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gradio as gr
 
-from runtime import IngotError, Sampling
+from runtime import IngotError, Reply
 from runtime.engine.conversation import Conversation
 from runtime.system.child import Progress
 from ui.chat import saved, status
@@ -24,15 +24,6 @@ def check_message(text: str) -> None:
         raise IngotError("The message is empty. Write something for the model to answer.")
     if len(text) > _LONGEST_MESSAGE:
         raise IngotError(f"The message has {len(text):,} characters. Send at most {_LONGEST_MESSAGE:,}.")
-
-
-class Submission(NamedTuple):
-    text: str
-    turn: int | None  # The one that it replaces.
-    choice: ModelChoice
-    system: str
-    sampling: dict[str, Any]
-    max_tokens: int | None
 
 
 class ChatPhase(NamedTuple):
@@ -68,12 +59,8 @@ class PageState:
         job = self.chatting.job
         return ChatPhase(job, bool(job and job.is_running), self.accepted)
 
-    def send(self, job: PageJob, message: Submission) -> None:
-        check_message(message.text)
-        self.chat.set_typed_system(message.system)
-        sampling = Sampling(**message.sampling)
-        conversation = self.load(job, message.choice)
-        reply = conversation.say(message.text, sampling, turn=message.turn, max_tokens=message.max_tokens)
+    def follow(self, job: PageJob, reply: Reply) -> None:
+        """Read the reply to a message that has become a turn, until it ends or the job is stopped."""
         with closing(reply):
             self._timer = timer = status.ReplyTimer()
             self.accepted = job
@@ -95,10 +82,26 @@ class PageState:
         self.chatting.start(lambda _: self.chat.release())
 
     def bubbles(self) -> list[dict[str, str]]:
-        conversation, job = self.chat.conversation, self.accepted
-        kept = conversation.kept() if conversation else []
+        """Return the turns that are shown, as Gradio's chat messages."""
+        conversation, job, editing = self.chat.conversation, self.accepted, self.editing
+        kept = conversation.kept() if conversation else []  # The share of each message that is still in the cache.
         tints = conversation.drafted() if conversation and self.tints else []
-        return markup.bubbles(self.chat.turns, kept, tints, self.shown, bool(job and job.is_running), self.editing)
+        texts = [text for turn in self.chat.turns for text in turn]
+        is_replying = job and job.is_running
+        hidden = max(0, len(texts) // 2 - self.shown)
+        earlier = markup.button(f"Show earlier turns ({hidden:,})", "earlier")
+        messages = [{"role": "assistant", "content": earlier}] if hidden else []
+        for number, text in enumerate(texts[2 * hidden :], 2 * hidden):
+            mark = status.eviction_label(kept[number]) if number < len(kept) else ""
+            if editing is not None and number >= 2 * editing:
+                mark = "to be replaced"
+            spans = tuple(tints[number // 2]) if number % 2 and number // 2 < len(tints) else ()
+            if is_replying and number == len(texts) - 1:
+                content = markup.bubble(number, text or "…", mark, spans)
+            else:
+                content = markup.finished_bubble(number, text, mark, spans)
+            messages.append({"role": ("user", "assistant")[number % 2], "content": content})
+        return messages
 
     def status(self) -> str:
         job = self.chatting.job
