@@ -39,17 +39,15 @@ def _cpu(name: str, lowering: str, machine: str, llvm_cpu: str, features: tuple[
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw")
-CPU_TARGETS = {  # Fastest first.
-    target.name: target
-    for target in (
-        _cpu("x86-64-v4-vnni", "avx512vnni", "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
-        _cpu("x86-64-v4", "avx512", "x86_64", "x86-64-v4", _AVX512),
-        _cpu("x86-64-v3", "avx2", "x86_64", "x86-64-v3", _AVX2),
-        _cpu("x86-64", "generic", "x86_64", "x86-64"),
-        _cpu("aarch64", "neon", "aarch64", "generic", ("dotprod",)),
-        _cpu("armv8.0", "generic", "aarch64", "generic"),
-    )
-}
+_FASTEST_FIRST = (
+    _cpu("x86-64-v4-vnni", "avx512vnni", "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
+    _cpu("x86-64-v4", "avx512", "x86_64", "x86-64-v4", _AVX512),
+    _cpu("x86-64-v3", "avx2", "x86_64", "x86-64-v3", _AVX2),
+    _cpu("x86-64", "generic", "x86_64", "x86-64"),
+    _cpu("aarch64", "neon", "aarch64", "generic", ("dotprod",)),
+    _cpu("armv8.0", "generic", "aarch64", "generic"),
+)
+CPU_TARGETS = {target.name: target for target in _FASTEST_FIRST}
 
 # The least that Vulkan promises, plus 8- and 16-bit types. Without those, IREE 3.14 silently gets such data wrong.
 _PORTABLE_VULKAN = """
@@ -63,6 +61,9 @@ _PORTABLE_VULKAN = """
 # kernels' types, for want of which IREE 3.14 fails for SPIR-V and silently drops them for CUDA and ROCm.
 _GPU_FLAGS = ("--iree-scheduling-optimize-bindings=false", "--iree-stream-resource-min-offset-alignment=256")
 _KNOWN_SM = (60, 61, 70, 75, 80, 86, 87, 89, 120, 121)  # To IREE 3.14, which lacks Hopper's 90, for one.
+_NVIDIA = r"sm_([6-9]\d|1\d\d)|pascal|volta|turing|ampere|ada"
+# The device compiles Metal's source when it loads a build, so no machine needs Xcode.
+_METAL = ["metal", "--iree-metal-compile-to-metallib=false"]
 
 
 def _vulkan(target: str) -> list[str]:
@@ -87,13 +88,7 @@ class GpuBackend:
 
 GPU_BACKENDS = {
     "vulkan": GpuBackend(_vulkan, "portable", "any Vulkan device", r"\w+", "portable, rdna3 or ampere"),
-    "cuda": GpuBackend(
-        _cuda,
-        "sm_60",
-        "NVIDIA GPUs from Pascal on",
-        r"sm_([6-9]\d|1\d\d)|pascal|volta|turing|ampere|ada",
-        "sm_60 or a later one, such as sm_80",
-    ),
+    "cuda": GpuBackend(_cuda, "sm_60", "NVIDIA GPUs from Pascal on", _NVIDIA, "sm_60 or a later one, such as sm_80"),
     "rocm": GpuBackend(
         lambda target: ["hip", f"--iree-rocm-target={target}"],
         "gfx1100",
@@ -101,14 +96,7 @@ GPU_BACKENDS = {
         r"\w+",
         "gfx90a, gfx942, gfx1100 or gfx1201; --backend vulkan reaches older Radeons",
     ),
-    # The device compiles Metal's source when it loads a build, so no machine needs Xcode.
-    "metal": GpuBackend(
-        lambda _: ["metal", "--iree-metal-compile-to-metallib=false"],
-        "portable",
-        "Apple silicon",
-        "portable",
-        "portable",
-    ),
+    "metal": GpuBackend(lambda _: _METAL, "portable", "Apple silicon", "portable", "portable"),
 }
 
 

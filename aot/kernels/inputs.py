@@ -36,10 +36,8 @@ def embed(kernel: Kernel, fmt: Format, tokens: Dim, blocks: tuple[int, ...], has
             value = _level(weight.after(block * math.prod(fmt.block_shape)), fmt, row % BLOCK_ROWS, within)
             if scales:
                 first = block // fmt.groups_per_scale * fmt.num_qparams
-                numbers = [
-                    scales.load((first + i) * BLOCK_ROWS + row % BLOCK_ROWS).to("f32") for i in range(fmt.num_qparams)
-                ]
-                value = weights_of(value, numbers, fmt)
+                places = ((first + i) * BLOCK_ROWS + row % BLOCK_ROWS for i in range(fmt.num_qparams))
+                value = weights_of(value, [scales.load(at).to("f32") for at in places], fmt)
             x.store(token * width + column.index, value)
     return kernel.finish("embed")
 

@@ -8,7 +8,7 @@ import torch
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.heads import AttentionSpec
 from aot.kernels.matmul import MatmulSpec
-from aot.kernels.sparse import SparseSpec, join
+from aot.kernels.sparse import SparseSpec
 
 
 class Ref(NamedTuple):
@@ -38,9 +38,9 @@ class Emit(Protocol):
 
 
 class Lowering(Protocol):
-    """The kernels of one target. Each method emits all of an op's dispatches, and returns the op's results.
+    """The kernels of one target. A method with `emit` makes all of an op's dispatches, and returns its results.
 
-    `tenancy` is each token's tenant, and a delta buffer. `routes` is `experts, starts`, which `tiling.py` describes.
+    `tenancy` is each token's tenant, and a delta buffer.
     """
 
     kernel_class: type[Kernel]  # For the small kernels, whose source all targets share.
@@ -48,24 +48,11 @@ class Lowering(Protocol):
 
     def rms_norm(self, emit: Emit, x: Ref, norm: NormRef, tenancy: Refs = ()) -> list[Ref]: ...
 
-    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None) -> list[Ref]:
-        """Emit a dense Linear, stacked experts or a tenant's head. `operands` is as `MatmulSpec` lists them."""
-
-    def delta_linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, tenancy: Refs) -> list[Ref]:
-        """Emit a Linear with each token's delta. `operands` is `weight, scales, bias, residual`."""
+    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
+        """Emit any kind of matmul. `operands` is as `MatmulSpec` lists them: with a delta, the tenancy is last."""
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
         """Emit the cache write and attention. `inputs` is `qkv, rotations, metadata, norm weight`."""
 
     def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
-        """Return the kernels that prune and that multiply, for `sparse_linear`."""
-
-    def sparse_linear(
-        self, emit: Emit, spec: SparseSpec, inputs: Refs, matrix: Refs, epilogue: Refs, routes: Refs
-    ) -> list[Ref]:
-        """Prune `x, rules, stats, norm weight`, multiply by `weight, scales`, and join with the `epilogue`."""
-        prune, multiply = self.sparse_kernels(spec)
-        pruned, stats = emit(prune, *inputs, *routes)
-        (sums,) = emit(multiply, pruned, *matrix, *routes)
-        (y,) = emit(join(self.kernel_class(), spec), sums, *epilogue, *routes)
-        return [y, stats]
+        """Return a sparse Linear's kernels that prune and that multiply. All targets share the one that joins."""

@@ -14,8 +14,8 @@ from runtime.format.layout import BLOCK_ROWS, head_blocks
 class MatmulSpec(NamedTuple):
     """A matmul's sizes, and what is fused into it.
 
-    After `x`, its kernel takes `weight, any scales`. Then come any of `bias, residual` and a delta's operands; or for
-    a tenant's head `tenants, deltas`; or for stacked experts the routes and the directory of `aot/ops/experts.py`.
+    After `x`, its operands are `weight, any scales`. Then come any of `bias, residual`; then for a delta or a tenant's
+    head `tenants, deltas`; or for stacked experts the routes and the directory of `aot/ops/experts.py`.
     """
 
     fmt: Format

@@ -22,11 +22,11 @@ def select_experts(kernel: Kernel, tokens: Dim, count: int, top_k: int, width: i
         for _ in range(top_k):
             experts.append(_argmax(row, count, experts))
         scores = [(row.load(each) - row.load(experts[0])).apply("math.exp") for each in experts]
-        for rank in range(1, top_k if threshold else 0):
-            assert threshold
-            is_skipped = scores[rank].below(threshold)
-            experts[rank] = is_skipped.select(kernel.index(count), experts[rank])
-            scores[rank] = is_skipped.select(threshold.like(0), scores[rank])
+        if threshold:
+            for rank in range(1, top_k):
+                is_skipped = scores[rank].below(threshold)
+                experts[rank] = is_skipped.select(kernel.index(count), experts[rank])
+                scores[rank] = is_skipped.select(threshold.like(0), scores[rank])
         for rank, (expert, score) in enumerate(zip(experts, scores, strict=True)):
             choices.store(token * top_k + rank, expert.to("i32"))
             weights.store(token * top_k + rank, score / total(scores))

@@ -67,10 +67,9 @@ def find_panel(panels: Panels, starts: list[int], place: Value) -> list[Value]:
     return found
 
 
-def split_groups(panels: Panels, split: Value) -> tuple[Value, Value]:
+def split_groups(panels: Panels, split: Value) -> list[Value]:
     """Return the first group of one split of the inputs, and the group after its last."""
-    first, last = (each * panels.groups // panels.num_splits for each in (split, split + 1))
-    return first, last
+    return [each * panels.groups // panels.num_splits for each in (split, split + 1)]
 
 
 def join(kernel: Kernel, spec: SparseSpec) -> Function:

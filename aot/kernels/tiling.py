@@ -47,7 +47,7 @@ class RowTiling:
             column, place, _ = kernel.workgroup(columns, self._rows, rows_each, spare_rows=count)
             with kernel.loop(0, count, carry=[place, *[kernel.index(0)] * 3]) as each:
                 place, *found = each.carried
-                start, end = map(self._start, (each.index, each.index + 1))
+                start, end = (self._starts.load(at).to("index") for at in (each.index, each.index + 1))
                 tile = (each.index, start + place, (start + place + rows_each).min(end))
                 whole_tiles = (end - start + (rows_each - 1)) // rows_each * rows_each
                 is_past = place.below(0)
@@ -57,9 +57,6 @@ class RowTiling:
         self._expert = expert.min(count - 1)
         self._has_rows = first.below(last)
         return column, first, last
-
-    def _start(self, expert: Value) -> Value:
-        return self._starts.load(expert).to("index")
 
     def expert_slice(self, buffer: Buffer, size: int) -> Buffer:
         """Return this workgroup's part of an array that has `size` items for each expert."""

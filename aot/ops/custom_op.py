@@ -45,6 +45,7 @@ class Op(CustomOp):
     """
 
     signature: str
+    _kinds: dict[str, str]  # Each argument's type, by name.
 
     @abstractmethod
     def reference(self, args: Args) -> Any: ...
@@ -57,11 +58,12 @@ class Op(CustomOp):
     def define(cls) -> Any:
         """Register the op with torch, and return the function that calls it."""
         cls.signature = cls.signature.replace(") ->", ", str lowering) ->")
+        cls._kinds = {name: kind for kind, name in re.findall(r"([\w?]+) (\w+)[,)]", cls.signature)}
         return CustomOp.register(cls, library=_LIBRARY)
 
     def select(self, selection: Any) -> None:
         """Declare the arguments and results to turbine, by lowering the op without dispatching anything."""
-        declared = [getattr(selection, _DECLARERS[kind])(index) for index, (kind, _) in enumerate(self._parameters())]
+        declared = [getattr(selection, _DECLARERS[kind])(index) for index, kind in enumerate(self._kinds.values())]
         for result in self._lower(selection, filter(None, declared), _specialize):
             selection.return_new_tensor(list(result.shape), result.dtype)
 
@@ -81,11 +83,8 @@ class Op(CustomOp):
         args = self._named([value(each) for each in selection.arg_descs])
         return self.lower(args, LOWERINGS[args.lowering], emit)
 
-    def _parameters(self) -> list[tuple[str, str]]:
-        return re.findall(r"([\w?]+) (\w+)[,)]", self.signature.partition("->")[0])
-
     def _named(self, values: Sequence[Any]) -> Args:
-        return Args(**{name: value for (_, name), value in zip(self._parameters(), values, strict=True)})
+        return Args(**dict(zip(self._kinds, values, strict=True)))
 
 
 class PortableOp(Op):

@@ -41,7 +41,7 @@ class _ExpertLinear(Op):
 
     signature = (
         "expert_linear(Tensor x, Tensor experts, Tensor starts, Tensor directory, Tensor weight, Tensor? scales,"
-        " int row_blocks, int gated, str formats) -> (Tensor)"
+        " int row_blocks, int gated, str formats) -> Tensor"
     )
 
     def reference(self, args: Args) -> Tensor:
@@ -50,13 +50,12 @@ class _ExpertLinear(Op):
         for expert, rows in rows_by_expert(args.starts):
             number, vectors, scale_rows = args.directory[expert].tolist()
             fmt = FORMATS[args.formats.split()[number]]
-            start = vectors * row_blocks * groups * math.prod(fmt.block_shape[1:])
-            weight = _slice(args.weight, start, row_blocks, groups, *fmt.block_shape)
+            weight = args.weight[vectors * row_blocks * groups * math.prod(fmt.block_shape[1:]) :]
+            weight = _leading(weight, row_blocks, groups, *fmt.block_shape)
             scales = None
             if fmt.quantized:
-                scales = _slice(
-                    args.scales, scale_rows * row_blocks * BLOCK_ROWS, row_blocks, fmt.scale_rows(groups), BLOCK_ROWS
-                )
+                scales = args.scales[scale_rows * row_blocks * BLOCK_ROWS :]
+                scales = _leading(scales, row_blocks, fmt.scale_rows(groups), BLOCK_ROWS)
             y[rows] = packed_matmul(args.x[rows], weight, scales, fmt.name)
         return swiglu(y) if args.gated else y
 
@@ -65,11 +64,11 @@ class _ExpertLinear(Op):
         sizes = (args.x.rows(), args.row_blocks, args.x.shape[1] // GROUP)
         spec = MatmulSpec(formats[0], *sizes, gated=bool(args.gated), experts=args.directory.shape[0], formats=formats)
         operands = [args.weight, args.scales, args.experts, args.starts, args.directory]
-        return lowering.linear(emit, spec, args.x, operands, norm=None)
+        return lowering.linear(emit, spec, args.x, operands)
 
 
-def _slice(flat: Tensor, start: int, *shape: int) -> Tensor:
-    return flat[start : start + math.prod(shape)].view(shape)
+def _leading(flat: Tensor, *shape: int) -> Tensor:
+    return flat[: math.prod(shape)].view(shape)
 
 
 expert_linear = _ExpertLinear.define()

@@ -15,14 +15,13 @@ from runtime.format.manifest import Column
 
 
 def embedding_rows(tokens: Tensor, weight: Tensor, scales: Tensor | None, fmt: str) -> Tensor:
-    row_blocks = dequantize(
-        weight[tokens // BLOCK_ROWS], None if scales is None else scales[tokens // BLOCK_ROWS], FORMATS[fmt]
-    )
-    return row_blocks[torch.arange(len(tokens)) * BLOCK_ROWS + tokens % BLOCK_ROWS]
+    blocks = tokens // BLOCK_ROWS
+    rows = dequantize(weight[blocks], None if scales is None else scales[blocks], FORMATS[fmt])
+    return rows[torch.arange(len(tokens)) * BLOCK_ROWS + tokens % BLOCK_ROWS]
 
 
 class _Embed(PortableOp):
-    signature = "embed(Tensor metadata, Tensor weight, Tensor? scales, str fmt) -> (Tensor)"
+    signature = "embed(Tensor metadata, Tensor weight, Tensor? scales, str fmt) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         return embedding_rows(args.metadata[:, Column.TOKEN], args.weight, args.scales, args.fmt)
@@ -37,7 +36,7 @@ class _Rotations(PortableOp):
     `turns` counts 2^-32 of a turn per position, so i32 overflow drops whole turns and far positions stay exact.
     """
 
-    signature = "rotations(Tensor metadata, Tensor turns) -> (Tensor)"
+    signature = "rotations(Tensor metadata, Tensor turns) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         rank = args.metadata[:, Column.LENGTH] + args.metadata[:, Column.TAIL_LENGTH] - 1
@@ -50,7 +49,7 @@ class _Rotations(PortableOp):
 
 
 class _GatherRows(PortableOp):
-    signature = "gather_rows(Tensor x, Tensor indices) -> (Tensor)"
+    signature = "gather_rows(Tensor x, Tensor indices) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         return args.x[args.indices.long()]
@@ -62,7 +61,7 @@ class _GatherRows(PortableOp):
 class _Reorder(PortableOp):
     """Returns `x[:, order]`. For stacked experts, `order` has one expert's after another's."""
 
-    signature = "reorder(Tensor x, Tensor order, Tensor? experts, Tensor? starts) -> (Tensor)"
+    signature = "reorder(Tensor x, Tensor order, Tensor? experts, Tensor? starts) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         orders = args.order.long().view(-1, args.x.shape[1])

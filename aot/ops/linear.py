@@ -54,7 +54,7 @@ def add_present(*terms: Tensor | None) -> Tensor:
 class _PackedLinear(Op):
     signature = (
         "packed_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? norm_weight, Tensor? bias, Tensor? residual,"
-        " float epsilon, int width, int gated, str fmt) -> (Tensor)"
+        " float epsilon, int width, int gated, str fmt) -> Tensor"
     )
 
     def reference(self, args: Args) -> Tensor:
@@ -71,7 +71,7 @@ class _PackedLinear(Op):
 
 
 class _RmsNorm(Op):
-    signature = "rms_norm(Tensor x, Tensor weight, float epsilon, int width) -> (Tensor)"
+    signature = "rms_norm(Tensor x, Tensor weight, float epsilon, int width) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         return rms_norm(args.x, args.weight, args.epsilon, args.width)

@@ -28,8 +28,8 @@ class _SelectExperts(PortableOp):
     """
 
     signature = (
-        "select_experts(Tensor logits, Tensor? x, Tensor? rule, Tensor? stats, int count,"
-        " int top_k) -> (Tensor, Tensor)"
+        "select_experts(Tensor logits, Tensor? x, Tensor? rule, Tensor? stats, int count, int top_k)"
+        " -> (Tensor, Tensor)"
     )
 
     def reference(self, args: Args) -> tuple[Tensor, Tensor]:
@@ -64,7 +64,7 @@ class _SortByExpert(PortableOp):
 class _DeltaIndices(PortableOp):
     """Returns each row's entry in the directory of a delta buffer, which has one for each tenant and expert."""
 
-    signature = "delta_indices(Tensor tenants, Tensor sources, Tensor experts, int count) -> (Tensor)"
+    signature = "delta_indices(Tensor tenants, Tensor sources, Tensor experts, int count) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         tenants = args.tenants[args.sources.long()]
@@ -77,7 +77,7 @@ class _DeltaIndices(PortableOp):
 class _Combine(PortableOp):
     """Adds the weighted sum of each token's rows of `y` to the residual."""
 
-    signature = "combine(Tensor residual, Tensor y, Tensor places, Tensor weights) -> (Tensor)"
+    signature = "combine(Tensor residual, Tensor y, Tensor places, Tensor weights) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         weights = args.weights[..., None]
@@ -91,7 +91,7 @@ class _Combine(PortableOp):
 class _MergeStats(PortableOp):
     """Adds to each token's sparsity stats its skipped experts, and what its rows added to their copies of them."""
 
-    signature = "merge_stats(Tensor stats, Tensor row_stats, Tensor places, Tensor choices, int count) -> (Tensor)"
+    signature = "merge_stats(Tensor stats, Tensor row_stats, Tensor places, Tensor choices, int count) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         is_run = args.choices < args.count

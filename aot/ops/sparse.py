@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from aot.kernels.lowering import Emit, Lowering, Ref
-from aot.kernels.sparse import Joining, SparseSpec
+from aot.kernels.sparse import Joining, SparseSpec, join
 from aot.ops.custom_op import Args, Op
 from aot.ops.experts import expert_count, rows_by_expert
 from aot.ops.linear import add_present, rms_norm, swiglu
@@ -69,10 +69,12 @@ class _SparseLinear(Op):
         pruning = (args.epsilon if args.norm_weight else None, args.width, args.column)
         fused = (Joining(args.joining), bool(args.bias), bool(args.residual))
         spec = SparseSpec(_panels(args), args.x.rows(), expert_count(args.starts), *pruning, *fused)
-        inputs = [args.x, args.rules, args.stats, args.norm_weight]
-        epilogue = [args.stats, args.constants, args.bias, args.residual]
-        routes = [args.experts, args.starts]
-        return lowering.sparse_linear(emit, spec, inputs, [args.weight, args.scales], epilogue, routes)
+        prune, multiply = lowering.sparse_kernels(spec)
+        routes = (args.experts, args.starts)
+        pruned, stats = emit(prune, args.x, args.rules, args.stats, args.norm_weight, *routes)
+        (sums,) = emit(multiply, pruned, args.weight, args.scales, *routes)
+        epilogue = (args.stats, args.constants, args.bias, args.residual)
+        return [*emit(join(lowering.kernel_class(), spec), sums, *epilogue, *routes), stats]
 
 
 sparse_linear = _SparseLinear.define()

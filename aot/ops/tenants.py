@@ -39,14 +39,12 @@ class _TenantArrays(NamedTuple):
 
     def matrix(self, field: Field, row_blocks: int, base: Args) -> tuple[Tensor, Tensor | None]:
         """Return the weight and scales of the tenant's embedding or head, or else the base's."""
-
-        def like(tensor: Tensor, field: Field) -> Tensor:
-            return self.array(field, row_blocks, *tensor.shape[1:], dtype=tensor.dtype)
-
         if not self.field(field):
             return base.weight, base.scales
-        scales = None if base.scales is None else like(base.scales, Field[f"{field.name}_SCALES"])
-        return like(base.weight, field), scales
+        weight = self.array(field, row_blocks, *base.weight.shape[1:], dtype=base.weight.dtype)
+        if base.scales is None:
+            return weight, None
+        return weight, self.array(Field[f"{field.name}_SCALES"], row_blocks, *base.scales.shape[1:], dtype=torch.half)
 
     def delta(self, x: Tensor, row_blocks: int) -> Tensor:
         """Return the product of `x` with the low-rank pair and the signs."""
@@ -74,34 +72,30 @@ class _DeltaLinear(Op):
 
     signature = (
         "delta_linear(Tensor x, Tensor? weight, Tensor? scales, Tensor? bias, Tensor? residual, Tensor tenants,"
-        " Tensor deltas, int gated, str fmt) -> (Tensor)"
+        " Tensor deltas, int gated, str fmt) -> Tensor"
     )
-
-    @staticmethod
-    def _row_blocks(args: Args) -> int:
-        return args.residual.shape[1] // BLOCK_ROWS if args.weight is None else args.weight.shape[0]
 
     def reference(self, args: Args) -> Tensor:
         def delta(x: Tensor, tenant: _TenantArrays) -> Tensor:
             bias = None if args.bias is None else tenant.vector(Field.BIAS, args.bias)
-            return add_present(tenant.delta(x, self._row_blocks(args)), bias)
+            return add_present(tenant.delta(x, base.shape[1] // BLOCK_ROWS), bias)
 
-        base = None if args.weight is None else packed_matmul(args.x, args.weight, args.scales, args.fmt)
-        y = add_present(base, args.residual, _by_tenant(args.x, args, delta))
+        product = None if args.weight is None else packed_matmul(args.x, args.weight, args.scales, args.fmt)
+        base = add_present(product, args.residual)
+        y = base + _by_tenant(args.x, args, delta)
         return swiglu(y) if args.gated else y
 
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
-        sizes = (args.x.rows(), self._row_blocks(args), args.x.shape[1] // GROUP)
+        row_blocks = args.weight.shape[0] if args.weight else args.residual.shape[1] // BLOCK_ROWS
+        sizes = (args.x.rows(), row_blocks, args.x.shape[1] // GROUP)
         fused = (bool(args.bias), bool(args.residual), bool(args.gated))
         spec = MatmulSpec(FORMATS[args.fmt], *sizes, *fused, delta=True, base=bool(args.weight))
-        operands = [args.weight, args.scales, args.bias, args.residual]
-        return lowering.delta_linear(emit, spec, args.x, operands, [args.tenants, args.deltas])
+        operands = [args.weight, args.scales, args.bias, args.residual, args.tenants, args.deltas]
+        return lowering.linear(emit, spec, args.x, operands)
 
 
 class _TenantHead(Op):
-    signature = (
-        "tenant_head(Tensor x, Tensor weight, Tensor? scales, Tensor tenants, Tensor deltas, str fmt) -> (Tensor)"
-    )
+    signature = "tenant_head(Tensor x, Tensor weight, Tensor? scales, Tensor tenants, Tensor deltas, str fmt) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         def logits(x: Tensor, tenant: _TenantArrays) -> Tensor:
@@ -113,20 +107,18 @@ class _TenantHead(Op):
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
         row_blocks, groups = args.weight.shape[:2]
         spec = MatmulSpec(FORMATS[args.fmt], args.x.rows(), row_blocks, groups, tenant_head=True)
-        return lowering.linear(emit, spec, args.x, [args.weight, args.scales, args.tenants, args.deltas], norm=None)
+        return lowering.linear(emit, spec, args.x, [args.weight, args.scales, args.tenants, args.deltas])
 
 
 class _TenantEmbed(PortableOp):
     signature = (
-        "tenant_embed(Tensor metadata, Tensor weight, Tensor? scales, Tensor tenants, Tensor deltas,"
-        " str fmt) -> (Tensor)"
+        "tenant_embed(Tensor metadata, Tensor weight, Tensor? scales, Tensor tenants, Tensor deltas, str fmt) -> Tensor"
     )
 
     def reference(self, args: Args) -> Tensor:
         def rows(ids: Tensor, tenant: _TenantArrays) -> Tensor:
-            return embedding_rows(
-                ids, *tenant.matrix(Field.EMBEDDING, int(ids.max()) // BLOCK_ROWS + 1, args), args.fmt
-            )
+            row_blocks = int(ids.max()) // BLOCK_ROWS + 1
+            return embedding_rows(ids, *tenant.matrix(Field.EMBEDDING, row_blocks, args), args.fmt)
 
         return _by_tenant(args.metadata[:, Column.TOKEN], args, rows)
 
@@ -136,7 +128,7 @@ class _TenantEmbed(PortableOp):
 
 class _TenantRmsNorm(Op):
     signature = (
-        "tenant_rms_norm(Tensor x, Tensor weight, Tensor tenants, Tensor deltas, float epsilon, int width) -> (Tensor)"
+        "tenant_rms_norm(Tensor x, Tensor weight, Tensor tenants, Tensor deltas, float epsilon, int width) -> Tensor"
     )
 
     def reference(self, args: Args) -> Tensor:
@@ -153,7 +145,7 @@ class _TenantRmsNorm(Op):
 class _TenantQkNorm(PortableOp):
     """Returns each token's weights for attention's query and key norms: f32 `[T, 2, head_dim]`."""
 
-    signature = "tenant_qk_norm(Tensor weight, Tensor tenants, Tensor deltas) -> (Tensor)"
+    signature = "tenant_qk_norm(Tensor weight, Tensor tenants, Tensor deltas) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         tenants = [_TenantArrays(args.deltas, each) for each in args.tenants.tolist()]

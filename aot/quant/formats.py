@@ -113,7 +113,7 @@ FORMATS = {each.name: each for each in (*NATIVE_FORMATS, *_LLAMA_CPP, *_ASYMMETR
 
 
 def common_format(formats: Collection[Format], choices: Collection[Format] = FORMATS.values()) -> Format | None:
-    """Return the smallest quantized format that can represent all of `forms`, if there is one."""
+    """Return the smallest quantized format that can represent all of `formats`, if there is one."""
     fitting = (each for each in choices if each.quantized and all(map(each.can_represent, formats)))
     return min(fitting, key=lambda each: each.bits_per_weight, default=None)
 
@@ -134,7 +134,7 @@ class QuantizedMatrix(NamedTuple):
     """A matrix's codes and qparams, before they are packed."""
 
     codes: Tensor  # [out, in]. In a float format, the weights themselves.
-    scales: Tensor | None  # [out, form.scale_rows(groups)]
+    scales: Tensor | None  # [out, fmt.scale_rows(groups)]
     fmt: Format
 
     def rows(self, which: slice | Tensor) -> "QuantizedMatrix":
@@ -189,9 +189,9 @@ def pack(codes: Tensor, scales: Tensor | None, fmt: Format) -> tuple[Tensor, Ten
         for j, fields in enumerate(fmt.bit_fields):
             for vector, start, size, at in fields:
                 weight[:, :, vector] |= (words[:, :, j] >> at & 2**size - 1) << start
-    return weight, None if scales is None else scales.half().reshape(row_blocks, BLOCK_ROWS, -1).transpose(
-        1, 2
-    ).contiguous()
+    if scales is None:
+        return weight, None
+    return weight, scales.half().reshape(row_blocks, BLOCK_ROWS, -1).transpose(1, 2).contiguous()
 
 
 def unpack(weight: Tensor, scales: Tensor | None, fmt: Format) -> QuantizedMatrix:

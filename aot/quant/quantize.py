@@ -23,7 +23,7 @@ def quantize(matrix: Tensor, fmt: Format, importance: Tensor | None = None) -> Q
 
 
 def search_scales(matrix: Tensor, fmt: Format, importance: Tensor | None = None) -> Tensor:
-    """Return the best qparams for a matrix, f16 `[out, scale groups, form.num_qparams]`."""
+    """Return the best qparams for a matrix, f16 `[out, scale groups, fmt.num_qparams]`."""
     found = []
     for rows in _chunks(matrix):
         groups = rows.reshape(-1, fmt.inputs_per_scale)
@@ -50,7 +50,7 @@ class ColumnQuantizer:
     """Quantizes one column after another for GPTQ, in as few torch calls as can be: each costs more than its sums."""
 
     def __init__(self, scales: Tensor, fmt: Format) -> None:
-        qparams = scales.float().contiguous()  # [scale groups, out, form.num_qparams]
+        qparams = scales.float().contiguous()  # [scale groups, out, fmt.num_qparams]
         offsets = apply_scales(torch.zeros(()), qparams, fmt)
         steps = qparams[..., 0].contiguous()
         slopes = _divide(torch.tensor(2.0), steps)

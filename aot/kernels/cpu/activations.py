@@ -25,9 +25,7 @@ def record_words(dot: Dot) -> int:
 
 
 @cache
-def prepare(
-    isa: Isa, fmt: Format, tokens: Dim, groups: int, norm: tuple[float, int] | None, has_tenants: bool = False
-) -> Function:
+def prepare(isa: Isa, fmt: Format, tokens: Dim, groups: int, norm: tuple[float, int] | None, tenants: bool) -> Function:
     """`(x, then any of norm_weight, tenants and deltas) -> records`, or floats for float weights.
 
     `norm` is epsilon and the unpadded width.
@@ -35,8 +33,8 @@ def prepare(
     kernel, dot, width = Kernel(), isa.dot(fmt), groups * GROUP
     x = kernel.input("f32", tokens, width)
     norm_weight = kernel.input("f32", width) if norm else None
-    deltas = DeltaBufferView(kernel, tokens, ("f32", 0)) if has_tenants else None
-    out = _output(kernel, dot, tokens, groups)
+    deltas = DeltaBufferView(kernel, tokens, ("f32", 0)) if tenants else None
+    out = kernel.output(*prepared_type(dot, tokens, groups))
     _, first, last = kernel.workgroup(1, tokens, ROWS_PER_WORKGROUP)
     with kernel.loop(first, last) as token:
         factor = _inverse_rms(x, token.index * width, width, *norm) if norm else None
@@ -56,7 +54,7 @@ def prune(isa: Isa, spec: SparseSpec) -> Function:
     kernel, panels, dot = Kernel(), spec.panels, isa.dot(spec.panels.fmt)
     width, parts = panels.width, len(panels.parts)
     x, rules, stats, norm_weight = spec.declare_inputs(kernel)
-    out = _output(kernel, dot, spec.tokens, parts * panels.groups)
+    out = kernel.output(*prepared_type(dot, spec.tokens, parts * panels.groups))
     new_stats = kernel.output("f32", spec.tokens, STATS_WIDTH)
     token, rules = RowTiling(kernel, spec.tokens, spec.experts).row_with(rules, parts * 2)
     factor = None if spec.epsilon is None else _inverse_rms(x, token * width, width, spec.epsilon, spec.true_width)
@@ -77,10 +75,9 @@ def prune(isa: Isa, spec: SparseSpec) -> Function:
     return kernel.finish("prune")
 
 
-def _output(kernel: Kernel, dot: Dot, tokens: Dim, groups: int) -> Buffer:
-    if dot.fmt.quantized:
-        return kernel.output("i32", tokens, groups, record_words(dot))
-    return kernel.output("f32", tokens, groups * GROUP)
+def prepared_type(dot: Dot, tokens: Dim, groups: int) -> tuple[str, *tuple[Dim, ...]]:
+    """Return the element and the shape of the activations that `dot` multiplies."""
+    return ("i32", tokens, groups, record_words(dot)) if dot.fmt.quantized else ("f32", tokens, groups * GROUP)
 
 
 def _inverse_rms(x: Buffer, start: Value, width: int, epsilon: float, true_width: int) -> Value:

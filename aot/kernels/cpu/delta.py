@@ -117,9 +117,8 @@ class CpuDelta:
 
     def _with_signs(self, token: Value, row_blocks: Sequence[Value]) -> Value:
         kernel, signs = self._kernel, [self.signs(token, each) for each in row_blocks]
-        with kernel.loop(
-            0, self._groups, self._span, [kernel.constant(0, "f32", BLOCK_ROWS)] * len(row_blocks)
-        ) as span:
+        zeros = [kernel.constant(0, "f32", BLOCK_ROWS)] * len(row_blocks)
+        with kernel.loop(0, self._groups, self._span, zeros) as span:
             number = token * self._groups + span.index
             with kernel.loop(0, self._planes, carry=[self._scales.load(number // self._span), *span.carried]) as plane:
                 scale, *sums = plane.carried
@@ -136,9 +135,8 @@ class CpuDelta:
 
         Widening bytes is slow. So pairs of them are added as they are, and the high ones apart, to take out again.
         """
-        with self._kernel.loop(
-            0, self._span, carry=[self._kernel.constant(0, "i16", BLOCK_ROWS)] * 2 * len(signs)
-        ) as group:
+        zeros = [self._kernel.constant(0, "i16", BLOCK_ROWS)] * 2 * len(signs)
+        with self._kernel.loop(0, self._span, carry=zeros) as group:
             block = tables.after(group.index * (self._planes * 2 * BLOCK))
             loaded = {at: block.load(at, self._register) for at in range(0, 2 * BLOCK, self._register)}
             found = [self._look_up(each.after(group.index * BLOCK), loaded) for each in signs]

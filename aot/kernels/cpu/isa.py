@@ -144,9 +144,7 @@ class X86(Dot):
     def product(self, weight: Value, word: Value) -> Value:
         return self.add(word.view("i32").like(0), weight, word)
 
-    def _accumulate(
-        self, rows: Sequence[Weights], records: Sequence[Record], words: range, starts: Values
-    ) -> list[Value]:
+    def _sum_run(self, rows: Sequence[Weights], records: Sequence[Record], words: range, starts: Values) -> list[Value]:
         """Sum the products over these words, in the order of `sums`. `starts` has each token's first term, or none.
 
         The tokens take turns, since each one's next step waits for its last.
@@ -172,7 +170,7 @@ class Vnni(X86):
         return [activations.sum() * -self.offset] * self.correction_words
 
     def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
-        return self._accumulate(rows, records, range(WORDS), [self.begin(each, 0) for each in records])
+        return self._sum_run(rows, records, range(WORDS), [self.begin(each, 0) for each in records])
 
     def add(self, sums: Value, weight: Value, word: Value) -> Value:
         return sums.code.intrinsic("x86.avx512.vpdpbusd.512", "i32", 16, sums, weight, word)
@@ -193,7 +191,7 @@ class Pairs(X86):
         return value.code.emit(text, value.element, value.lanes)
 
     def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
-        return self._accumulate(rows, records, range(WORDS), [])
+        return self._sum_run(rows, records, range(WORDS), [])
 
     def add(self, sums: Value, weight: Value, word: Value) -> Value:
         return self.pin(sums + self.product(weight, word))
@@ -235,7 +233,7 @@ class NarrowPairs(Pairs):
         runs = []
         for run, first in enumerate(range(0, WORDS, self.run)):
             corrections = [self.begin(record, run) for record in records if self.offset]
-            sums = self._accumulate(rows, records, range(first, first + self.run), corrections)
+            sums = self._sum_run(rows, records, range(first, first + self.run), corrections)
             runs.append([self.widen(each) for each in sums])
         return [total(each) for each in zip(*runs, strict=True)]
 

@@ -21,13 +21,10 @@ class CpuLowering(Lowering):
     def rms_norm(self, emit: Emit, x: Ref, norm: NormRef, tenancy: Refs = ()) -> list[Ref]:
         return [self._prepare(emit, F32, x, norm, tenancy)]
 
-    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None) -> list[Ref]:
-        return emit(matmul.matmul(self.isa, spec), self._prepare(emit, spec.fmt, x, norm), *operands)
-
-    def delta_linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, tenancy: Refs) -> list[Ref]:
-        prepared = emit(delta.prepare(spec.fmt, spec.tokens, spec.groups), x, *tenancy)
-        x = self._prepare(emit, spec.fmt, x) if spec.base else x
-        return emit(matmul.matmul(self.isa, spec), x, *operands, *tenancy, *prepared)
+    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
+        prepared = emit(delta.prepare(spec.fmt, spec.tokens, spec.groups), x, *operands[-2:]) if spec.delta else []
+        x = self._prepare(emit, spec.fmt, x, norm) if spec.base else x
+        return emit(matmul.matmul(self.isa, spec), x, *operands, *prepared)
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
         attend = attention.attend(self.isa, spec)
@@ -40,7 +37,7 @@ class CpuLowering(Lowering):
     def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
         return activations.prune(self.isa, spec), sparse.multiply(self.isa, spec)
 
-    def _prepare(self, emit: Emit, fmt: Format, x: Ref, norm: NormRef | None = None, tenancy: Refs = ()) -> Ref:
+    def _prepare(self, emit: Emit, fmt: Format, x: Ref, norm: NormRef | None, tenancy: Refs = ()) -> Ref:
         """Return `x` after any norm, and rounded to int8 if the weights are quantized."""
         if not norm and not fmt.quantized:
             return x

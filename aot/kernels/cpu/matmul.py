@@ -9,7 +9,7 @@ from copy import copy
 from functools import cache
 
 from aot.kernels.cpu import blocks
-from aot.kernels.cpu.activations import record_words
+from aot.kernels.cpu.activations import prepared_type
 from aot.kernels.cpu.delta import BLOCK, ROW_BLOCKS, CpuDelta
 from aot.kernels.cpu.isa import CACHE_LINE, Isa, Values
 from aot.kernels.delta_buffer import DeltaBufferView, Matrix
@@ -17,7 +17,7 @@ from aot.kernels.dispatch import Function, Kernel
 from aot.kernels.matmul import MatmulSpec, swiglu
 from aot.kernels.tiling import RowTiling, is_single_token
 from aot.kernels.vectors import Value, joined
-from aot.quant.formats import Format
+from aot.quant.formats import F32, Format
 from runtime.format.layout import BLOCK_ROWS, GROUP, Field
 
 Store = Callable[[Value, Values, Value], None]  # Takes what `_CpuMatmul.store` does.
@@ -36,7 +36,11 @@ def matmul(isa: Isa, spec: MatmulSpec) -> Function:
     matmul = _CpuMatmul(isa, spec)
     kernel = matmul.kernel
     if spec.experts:
-        return _expert_matmul(matmul, spec)
+        steps = (spec.row_blocks * spec.groups * math.prod(spec.fmt.block_shape[1:]), spec.row_blocks * BLOCK_ROWS)
+        for matrix, fmt in matmul.tiling.matrices(spec.formats, (matmul.weight, matmul.scales), *steps):
+            with kernel.loop(*matmul.row_blocks) as row_block:
+                matmul.with_matrix(matrix, fmt).multiply_all(row_block.index, matmul.store)
+        return kernel.finish("bank_matmul")
     if spec.tenant_head:
         return _tenant_head(matmul, spec)
     if matmul.delta and not spec.base:
@@ -90,14 +94,6 @@ def _tenant_head(matmul: "_CpuMatmul", spec: MatmulSpec) -> Function:
     return kernel.finish(f"own_head_{spec.fmt.name}")
 
 
-def _expert_matmul(matmul: "_CpuMatmul", spec: MatmulSpec) -> Function:
-    steps = (spec.row_blocks * spec.groups * math.prod(spec.fmt.block_shape[1:]), spec.row_blocks * BLOCK_ROWS)
-    for matrix, fmt in matmul.tiling.matrices(spec.formats, (matmul.weight, matmul.scales), *steps):
-        with matmul.kernel.loop(*matmul.row_blocks) as row_block:
-            matmul.with_matrix(matrix, fmt).multiply_all(row_block.index, matmul.store)
-    return matmul.kernel.finish("bank_matmul")
-
-
 class _CpuMatmul:
     """Declares a matmul's operands. A workgroup takes a range of row blocks, for tokens `first` up to `last`."""
 
@@ -106,10 +102,7 @@ class _CpuMatmul:
         self.kernel = kernel = Kernel()
         self.isa, self.fmt, self.dot = isa, fmt, isa.dot(fmt)
         self.rows, self.groups, self.gated = spec.out_row_blocks * BLOCK_ROWS, groups, spec.gated
-        if spec.base and fmt.quantized:
-            self.x = kernel.input("i32", tokens, groups, record_words(self.dot))
-        else:
-            self.x = kernel.input("f32", tokens, groups * GROUP)
+        self.x = kernel.input(*prepared_type(self.dot if spec.base else isa.dot(F32), tokens, groups))
         if spec.base:
             self.weight, self.scales = spec.declare_matrix(kernel)
         self.bias, self.residual, self.y = spec.declare_epilogue(kernel)
@@ -176,14 +169,10 @@ class _CpuMatmul:
         lanes, vectors, scales = self.isa.lanes, self.fmt.block_shape[0], self.scales
         if not scales:
             return blocks.add_float(self.weight.after(block * (GROUP * BLOCK_ROWS)), rows, self.x, inputs, sums)
-
-        def unpacked(row: Value) -> list[Value]:
-            packed = [
-                self.weight.load(((block * vectors + j) * BLOCK_ROWS + row) * 4, lanes * 4) for j in range(vectors)
-            ]
-            return self.dot.unpack(packed)
-
-        weights = [unpacked(row) for row in rows]
+        weights = []
+        for row in rows:
+            starts = (((block * vectors + j) * BLOCK_ROWS + row) * 4 for j in range(vectors))
+            weights.append(self.dot.unpack([self.weight.load(at, lanes * 4) for at in starts]))
         first = block // self.fmt.groups_per_scale * self.fmt.num_qparams
         numbers = [scales.after((first + i) * BLOCK_ROWS) for i in range(self.fmt.num_qparams)]
         return blocks.add_quantized(self.dot, weights, numbers, rows, self.x, inputs, sums)

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import product
 
 from aot.kernels.cpu import blocks
-from aot.kernels.cpu.activations import record_words
+from aot.kernels.cpu.activations import prepared_type, record_words
 from aot.kernels.cpu.isa import Isa, Values
 from aot.kernels.cpu.matmul import TOKENS_PER_WORKGROUP
 from aot.kernels.dispatch import Function, Kernel
@@ -47,12 +47,7 @@ class _CpuSparseMatmul:
         self.isa, self.panels, self.fmt, self.dot = isa, panels, panels.fmt, isa.dot(panels.fmt)
         groups, count = len(panels.parts) * panels.groups, len(panels.panels)
         matrices, numbers = spec.experts or 1, panels.scale_rows * panels.rows
-        if self.fmt.quantized:
-            self.group_words = record_words(self.dot)
-            self.x = kernel.input("i32", tokens, groups, self.group_words)
-        else:
-            self.group_words = GROUP
-            self.x = kernel.input("f32", tokens, groups * GROUP)
+        self.x = kernel.input(*prepared_type(self.dot, tokens, groups))
         weight = kernel.input("i8" if self.fmt.quantized else self.fmt.name, matrices * panels.items)
         scales = kernel.input("f16", matrices * numbers) if self.fmt.quantized else None
         self.tiling = tiling = RowTiling(kernel, tokens, spec.experts)
@@ -80,9 +75,8 @@ class _CpuSparseMatmul:
     def scales_of(self, group: Value, row: Value) -> list[Buffer]:
         """Return a group's scales from this row on, and then any zeros."""
         assert self.scales
-        return [
-            self.scales.after((group * self.fmt.num_qparams + i) * self.rows + row) for i in range(self.fmt.num_qparams)
-        ]
+        count = self.fmt.num_qparams
+        return [self.scales.after((group * count + i) * self.rows + row) for i in range(count)]
 
     def unpacked(self, registers: Values) -> list[Value]:
         """Turn a register of each of four inputs into a weight vector for each of a line's row blocks."""
@@ -125,7 +119,8 @@ class _OneToken(_CpuSparseMatmul):
     def _list(self, group: Value, at: Value) -> Value:
         """List a group's surviving inputs, and return their count. After them come zeros, with the last one's place."""
         kernel, places, values = self.kernel, self._places.after(at), self._values.after(at)
-        inputs = self._inputs.after(self.number(self.first, group) * self.group_words * (4 if self.scales else 1))
+        words = record_words(self.dot) if self.scales else GROUP
+        inputs = self._inputs.after(self.number(self.first, group) * words * (4 if self.scales else 1))
         count = kernel.index(0)
         for first in range(0, GROUP, BLOCK_ROWS):
             kept, numbers = inputs.load(first, BLOCK_ROWS), kernel.table(range(first, first + BLOCK_ROWS), "i32")

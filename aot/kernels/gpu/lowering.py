@@ -17,14 +17,10 @@ class GpuLowering(Lowering):
     def rms_norm(self, emit: Emit, x: Ref, norm: NormRef, tenancy: Refs = ()) -> list[Ref]:
         return emit(normalize(x.rows(), x.shape[1], norm.epsilon, norm.width, bool(tenancy)), x, norm.weight, *tenancy)
 
-    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None) -> list[Ref]:
-        if norm:
-            (x,) = self.rms_norm(emit, x, norm)
-        return emit(matmul.matmul(spec), x, *operands)
-
-    def delta_linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, tenancy: Refs) -> list[Ref]:
-        prepared = emit(delta.prepare(spec.tokens, x.shape[1]), x, *tenancy)
-        return emit(matmul.matmul(spec), x, *operands, *tenancy, *prepared)
+    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
+        prepared = emit(delta.prepare(spec.tokens, x.shape[1]), x, *operands[-2:]) if spec.delta else []
+        x = self.rms_norm(emit, x, norm)[0] if norm else x
+        return emit(matmul.matmul(spec), x, *operands, *prepared)
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
         (cache,) = emit(attention.write(spec), *inputs, cache)

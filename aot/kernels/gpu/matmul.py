@@ -25,35 +25,28 @@ _PIECES = GROUP // PIECE
 def matmul(spec: MatmulSpec) -> Function:
     """`(x, the operands that `MatmulSpec` lists) -> y`."""
     matmul = _GpuMatmul(spec)
+    kernel = matmul.kernel
     if spec.experts:
-        return _expert_matmul(matmul, spec)
+        steps = (spec.row_blocks * spec.groups * QUADS, spec.row_blocks * QUADS)
+        for matrix, fmt in matmul.tiling.matrices(spec.formats, (matmul.weight, matmul.scales), *steps):
+            expert = matmul.with_matrix(matrix, fmt)
+            kernel.share_table(expert.shared, fmt)
+            expert.store(expert.multiply(expert.pieces))
+        return kernel.finish("bank_matmul")
     if spec.tenant_head:
-        return _tenant_head(matmul, spec)
-    matmul.kernel.share_table(matmul.shared, spec.fmt)
-    zeros = [matmul.kernel.constant(0, "f32", QUAD)] * len(matmul.tile)
+        token, base = matmul.first, (matmul.weight, matmul.scales)
+        deltas = DeltaBufferView.beside(kernel, spec.tokens, base)
+        kernel.share_table(matmul.shared, spec.fmt)
+        sums = []
+        for count, head in deltas.heads(token, base, spec.row_blocks):
+            pieces = matmul.row_block.below(count).select(token.like(matmul.pieces), 0)
+            sums += matmul.with_matrix(head, spec.fmt).multiply(pieces)
+        matmul.store([total(sums)])
+        return kernel.finish(f"own_head_{spec.fmt.name}")
+    kernel.share_table(matmul.shared, spec.fmt)
+    zeros = [kernel.constant(0, "f32", QUAD)] * len(matmul.tile)
     matmul.store(matmul.multiply(matmul.pieces) if spec.base else zeros)
-    return matmul.kernel.finish(f"matmul_{spec.fmt.name}")
-
-
-def _tenant_head(matmul: "_GpuMatmul", spec: MatmulSpec) -> Function:
-    token, base = matmul.first, (matmul.weight, matmul.scales)
-    deltas = DeltaBufferView.beside(matmul.kernel, spec.tokens, base)
-    matmul.kernel.share_table(matmul.shared, spec.fmt)
-    sums = []
-    for count, head in deltas.heads(token, base, spec.row_blocks):
-        pieces = matmul.row_block.below(count).select(token.like(matmul.pieces), 0)
-        sums += matmul.with_matrix(head, spec.fmt).multiply(pieces)
-    matmul.store([total(sums)])
-    return matmul.kernel.finish(f"own_head_{spec.fmt.name}")
-
-
-def _expert_matmul(matmul: "_GpuMatmul", spec: MatmulSpec) -> Function:
-    steps = (spec.row_blocks * spec.groups * QUADS, spec.row_blocks * QUADS)
-    for matrix, fmt in matmul.tiling.matrices(spec.formats, (matmul.weight, matmul.scales), *steps):
-        expert = matmul.with_matrix(matrix, fmt)
-        expert.kernel.share_table(expert.shared, fmt)
-        expert.store(expert.multiply(expert.pieces))
-    return matmul.kernel.finish("bank_matmul")
+    return kernel.finish(f"matmul_{spec.fmt.name}")
 
 
 class _GpuMatmul:
@@ -139,9 +132,8 @@ class _GpuMatmul:
     def _sum(self, token: Value, row: Value) -> Value:
         value = self.shared.total(token * (SLICES * BLOCK_ROWS) + row, SLICES, BLOCK_ROWS)
         if self.bias and self.delta:
-            value += self.delta.deltas.load(
-                self.first + token, Field.BIAS, self.bias, self.row_block * BLOCK_ROWS + row
-            )
+            deltas = self.delta.deltas
+            value += deltas.load(self.first + token, Field.BIAS, self.bias, self.row_block * BLOCK_ROWS + row)
         elif self.bias:
             value += self.bias.load(self.row_block * BLOCK_ROWS + row)
         return value + self.residual.load(self._place(token, row)) if self.residual else value
