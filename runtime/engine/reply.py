@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
 from runtime.format.sparsity import Sparsity
-from runtime.scheduler.request import GenerationRequest, Progress
+from runtime.scheduler.request import GenerationRequest, RequestOutput
 from runtime.scheduler.scheduler import Scheduler
 from runtime.text.detokenizer import Detokenizer, StopFilter
 
@@ -28,7 +28,7 @@ class Reply:
         self.finish_reason: str | None = None  # "stop" or "length" once it has ended by itself.
         self.prompt_tokens = request.prompt_length
         self.notice = notice  # What was dropped from a prompt that is longer than the window.
-        self.progress: Progress | None = None
+        self.progress: RequestOutput | None = None
         self.prefill_seconds = self.decode_seconds = 0.0
         self.request = request
         self._scheduler, self._detokenizer = scheduler, detokenizer

@@ -25,7 +25,7 @@ class Prompt(NamedTuple):
     turn_start: int = 0  # The tokens before this are a conversation's earlier turns.
 
 
-class Progress(NamedTuple):
+class RequestOutput(NamedTuple):
     """A request's state after a step, with the token that it sampled."""
 
     token: int | None  # None if it sampled none.
@@ -51,7 +51,7 @@ class Request:
         self.sinks = prompt.sinks
         self.reuse_prefix = reuse_prefix
         self.sparsity_stats = np.zeros(STATS_WIDTH)  # Summed over the tokens that gave logits.
-        self.progress: Progress | None = None
+        self.progress: RequestOutput | None = None
         self.cached_tokens: int | None = None  # The prefix cache's hit when it was first admitted.
         self.error: Exception | None = None
         self.is_running = self.is_finished = False
@@ -117,11 +117,11 @@ class Request:
         """Take the logits that a chunk asked for. The model has also computed `draft_tokens` for the next position."""
         self._logits_from += chunk.num_logits
 
-    def update_progress(self) -> Progress:
+    def update_progress(self) -> RequestOutput:
         held = len(self.sequence.slots)
         uncomputed = len(self.tokens) - len(self.sequence.tokens) - max(0, self._skip_to - self.sinks)
         cache = min(self.sequence.sinks, held), held, self.sequence.evicted
-        self.progress = Progress(None, self._prefilled, uncomputed, *cache, is_waiting=not self.is_running)
+        self.progress = RequestOutput(None, self._prefilled, uncomputed, *cache, is_waiting=not self.is_running)
         return self.progress
 
     def fail(self, error: Exception) -> None:
@@ -165,7 +165,7 @@ class GenerationRequest(Request):
     ) -> None:
         super().__init__(prompt, sequence, 0 if params.prompt_logprobs else len(prompt.tokens) - 1, params.reuse_prefix)
         self.sampler, self.stop_tokens, self.params = sampler, stop, params
-        self.outputs = deque[Progress]()  # One for each sampled token that the reader has not taken yet.
+        self.outputs = deque[RequestOutput]()  # One for each sampled token that the reader has not taken yet.
         self.prompt_logprobs = LogprobList()  # From the prompt's second token on.
         self.ngram_proposer = NgramProposer()
 

@@ -55,11 +55,11 @@ def add_commands(commands: Any) -> None:
 def _train(options: argparse.Namespace) -> None:
     """Train a head. If it is interrupted, the same command goes on from there."""
     from aot.methods.draft.texts import read_training_text
-    from aot.methods.draft.training_dir import WORK_FOLDER, check_place
+    from aot.methods.draft.training_dir import PLAN_FILE, WORK_FOLDER, check_place
 
     output = common.output_folder(options.output, options.model, "draft")
     check_place(output, options.force)
-    text = read_training_text(user_path(options.text), output / WORK_FOLDER / "plan.json") if options.text else None
+    text = read_training_text(user_path(options.text), output / WORK_FOLDER / PLAN_FILE) if options.text else None
     from aot.calibration.generation import MAX_SEQS, MAX_TOKENS
     from aot.checkpoint.source_model import SourceModel
     from aot.methods.draft.training import train

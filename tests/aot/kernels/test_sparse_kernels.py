@@ -76,8 +76,8 @@ def inputs(tokens, poisoned=False):
 
 @pytest.mark.parametrize("name", targets_except("armv8.0"))  # Its lowering is x86-64's.
 def test_against_the_reference(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(layout, "_MOST_LINES", {4: 4, 8: 6, 16: 6})
-    monkeypatch.setattr(layout, "_FEWEST_GROUPS", 5)
+    monkeypatch.setattr(layout, "_MAX_LINES", {4: 4, 8: 6, 16: 6})
+    monkeypatch.setattr(layout, "_MIN_GROUPS_PER_SPLIT", 5)
     assert [(len(each.panels), each.num_splits) for each, _ in CASES] == [(4, 2)] * 3
     compiled = Compiled(linears, inputs, ["tokens"] * 3, name, tmp_path)
     for tokens in (1, 71):

@@ -62,7 +62,7 @@ def vast(path, start):
 
 def test_a_calibration_and_perplexity_read_only_the_start_of_a_corpus(tmp_path, monkeypatch):
     for module in (passages, fidelity):
-        monkeypatch.setattr(module, "MOST_CHARACTERS", 5000)
+        monkeypatch.setattr(module, "MAX_CHARACTERS", 5000)
     tokenizer, text = tiny.byte_level_tokenizer(), PROSE * 1000
     engine, path = SimpleNamespace(prompts=SimpleNamespace(tokenizer=tokenizer)), vast(tmp_path / "corpus.txt", text)
     tracemalloc.start()
