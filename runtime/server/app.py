@@ -4,13 +4,14 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 from typing_extensions import TypedDict
@@ -18,8 +19,8 @@ from typing_extensions import TypedDict
 from runtime.server import bitdelta
 from runtime.server.errors import ApiError
 from runtime.server.guard import LOCAL_ORIGINS, Guard
-from runtime.server.metrics import HttpMetrics, as_text
-from runtime.server.openai import responses, routes
+from runtime.server.metrics import HttpMetrics
+from runtime.server.openai import requests, responses, routes
 from runtime.server.service import ModelCard, Service, model_not_found
 
 _ERROR_BODIES = {"/generate": bitdelta.error_body}  # By path. Any other gets OpenAI's.
@@ -68,7 +69,7 @@ def make_app(service: Service, alias: str, api_key: str | None, delta_dir: Path 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def report() -> Response:
         families = [*metrics.registry.collect(), *await service.metrics()]
-        return Response(as_text(families), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(SimpleNamespace(collect=lambda: families)), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(routes.routes(service, find_model, delta_dir))
     app.include_router(bitdelta.routes(service))
@@ -90,7 +91,7 @@ def make_app(service: Service, alias: str, api_key: str | None, delta_dir: Path 
     document = app.openapi()
 
     def with_model_names() -> dict[str, Any]:
-        for body in routes.BODIES_WITH_MODEL:
+        for body in (requests.ChatBody, requests.CompletionBody):
             field = document["components"]["schemas"][body.__name__]["properties"]["model"]
             field["enum"] = [card.name for card in service.model_cards()]
         return document

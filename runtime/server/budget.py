@@ -18,15 +18,12 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_ARENA_MAX = -8  # From malloc.h.
 
 
-def default_budget() -> int:
-    """Return a quarter of the memory that this process may use, or MAX_BYTES if that is less."""
-    memory = min([host_memory(), *memory_limits().values()])
-    return min(memory // 4, MAX_BYTES)
-
-
 class MemoryBudget:
+    """The bytes that requests may reserve. The default is a quarter of what this process may use, up to MAX_BYTES."""
+
     def __init__(self, total: int | None = None) -> None:
-        self.total = total or default_budget()
+        memory = min([host_memory(), *memory_limits().values()])
+        self.total = total or min(memory // 4, MAX_BYTES)
         self.used = 0
         self.lock = threading.Lock()
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from runtime.engine.reply import Reply
 from runtime.scheduler.logprobs import LogprobList
-from runtime.server import protocol
 from runtime.server.constraints.tool_calls import CallParser
 from runtime.server.model import ServedModel
-from runtime.server.protocol import Event, Finished, Logprobs, PromptEcho, TextDelta, ToolCallDelta, Usage
+from runtime.server.protocol import BaseRequest, Event, Finished, Logprobs, PromptEcho, TextDelta, ToolCallDelta, Usage
 
 _CHOICE_BYTES = 32_000  # Its objects, and the events that may wait for the client.
 _PROMPT_TOKEN_BYTES = 12  # Its id in the request and in the sequence, and its slot.
@@ -28,7 +27,7 @@ def logprob_bytes(top_logprobs: int | None) -> int:
 @dataclass(eq=False)
 class Choice(ABC):
     model: ServedModel
-    request: protocol.BaseRequest
+    request: BaseRequest
     reply: Reply
     is_first: bool  # Of its request's choices.
 
@@ -107,7 +106,7 @@ class ChatChoice(Choice):
 
 @dataclass(eq=False)
 class CompletionChoice(Choice):
-    """With `max_tokens` at 0, it hides the one token that the engine samples all the same."""
+    """A text completion's choice. With `max_tokens` at 0, it hides the token that the engine still samples."""
 
     prompt: str
     echo: bool

@@ -13,7 +13,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MAX_CONNECTIONS = 4096
 KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, or one might be closed as it is reused.
-FIRST_REQUEST_SECONDS = 30  # For the headers of a factory connection.
+FIRST_REQUEST_SECONDS = 30  # For the headers of a new connection.
 STALL_SECONDS = 30  # For a client to read any of what waits for it.
 _CROWDED_SECONDS = 1  # How long a connection may be idle while no other can be accepted.
 _SPARE_FILES = 48  # Descriptors for all else that the server opens, such as a tenant's files.

@@ -14,9 +14,8 @@ from runtime.server.choice import Choice
 from runtime.server.errors import SHUTTING_DOWN, ApiError
 from runtime.server.metrics import EngineMetrics
 from runtime.server.protocol import Event, Started
-from runtime.server.service import EventBatches
+from runtime.server.service import MAX_SILENCE_SECONDS, EventBatches
 
-_KEEP_ALIVE_SECONDS = 15  # Proxies close a stream that stays silent during a long prefill.
 _WAKE = "wake"  # In the inbox: a job has room for more events, or has been aborted.
 
 
@@ -83,7 +82,7 @@ class EngineLoop:
             yield [started]
             while job.ready or not job.has_ended:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                    async with asyncio.timeout(MAX_SILENCE_SECONDS):
                         await job.has_update.wait()
                 job.has_update.clear()
                 events, job.ready = job.ready, []

@@ -9,26 +9,20 @@ ASCII = json.JSONEncoder(separators=(",", ":"))  # Some readers of a stream take
 
 def json_pieces(value: object, encoder: json.JSONEncoder) -> Iterator[str]:
     try:
-        text = encoder.encode(value)
+        yield encoder.encode(value)
     except TypeError:  # It holds an iterator.
-        yield from _container_pieces(value, encoder)
-    else:
-        yield text
-
-
-def _container_pieces(value: object, encoder: json.JSONEncoder) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        yield "{"
-        for number, (key, item) in enumerate(value.items()):
-            yield f"{',' if number else ''}{encoder.encode(key)}:"
-            yield from json_pieces(item, encoder)
-        yield "}"
-    elif isinstance(value, list | Iterator):
-        yield "["
-        for number, item in enumerate(value):
-            if number:
-                yield ","
-            yield from json_pieces(item, encoder)
-        yield "]"
-    else:
-        raise TypeError(f"{type(value).__name__} is not JSON")
+        if isinstance(value, Mapping):
+            yield "{"
+            for number, (key, item) in enumerate(value.items()):
+                yield f"{',' if number else ''}{encoder.encode(key)}:"
+                yield from json_pieces(item, encoder)
+            yield "}"
+        elif isinstance(value, list | Iterator):
+            yield "["
+            for number, item in enumerate(value):
+                if number:
+                    yield ","
+                yield from json_pieces(item, encoder)
+            yield "]"
+        else:
+            raise

@@ -1,9 +1,9 @@
 """What `/metrics` reports."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -27,40 +27,24 @@ class EngineMetrics(Collector):
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self.registry = engine, CollectorRegistry()
-
-        def counter(name: str, description: str) -> Counter:
-            return Counter(f"ingot_{name}", description, registry=self.registry)
-
-        def histogram(name: str, description: str) -> Histogram:
-            return Histogram(f"ingot_{name}_seconds", description, buckets=_SECONDS, registry=self.registry)
-
+        counter = partial(Counter, namespace="ingot", registry=self.registry)
+        histogram = partial(Histogram, namespace="ingot", buckets=_SECONDS, registry=self.registry)
         self.prompt_tokens = counter("prompt_tokens", "Of finished requests, cached ones included.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that were found in the prefix cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
-        self.first_token = histogram("first_token", "From a request's arrival to its first token.")
-        self.duration = histogram("request", "From a request's arrival to its last token.")
+        self.first_token = histogram("first_token_seconds", "From a request's arrival to its first token.")
+        self.duration = histogram("request_seconds", "From a request's arrival to its last token.")
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
         load = scheduler.stats()
-        for name, description, value in [
-            ("replies_running", "Replies that are in prefill or decode.", load.running),
-            ("replies_waiting", "Replies that wait for room.", load.waiting),
-            ("cache_slots_in_use", "Held by running replies.", load.slots_in_use),
-            ("cache_slots_idle", "Kept for reuse, until they are needed.", load.slots_cached),
-            ("cache_slots", "The cache's capacity.", self._engine.limits.capacity),
-        ]:
-            yield GaugeMetricFamily(f"ingot_{name}", description, value)
+        yield GaugeMetricFamily("ingot_replies_running", "Replies that are in prefill or decode.", load.running)
+        yield GaugeMetricFamily("ingot_replies_waiting", "Replies that wait for room.", load.waiting)
+        yield GaugeMetricFamily("ingot_cache_slots_in_use", "Held by running replies.", load.slots_in_use)
+        yield GaugeMetricFamily("ingot_cache_slots_idle", "Kept for reuse, until they are needed.", load.slots_cached)
+        yield GaugeMetricFamily("ingot_cache_slots", "The cache's capacity.", self._engine.limits.capacity)
         yield CounterMetricFamily("ingot_steps", "Calls of the model.", scheduler.steps)
         yield CounterMetricFamily("ingot_drafted_tokens", "Draft tokens that were accepted.", scheduler.accepted_drafts)
         yield CounterMetricFamily("ingot_preemptions", "Times that a reply gave up its slots.", scheduler.preemptions)
-
-
-def as_text(families: Sequence[Metric]) -> bytes:
-    class Collected(Collector):
-        def collect(self) -> Sequence[Metric]:
-            return families
-
-    return generate_latest(Collected())

@@ -1,11 +1,11 @@
 """A served model, which is the base or one of its tenants, with what requests need of it."""
 
 import time
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from runtime.engine.engine import Engine
-from runtime.engine.prompts import Prompts
 from runtime.engine.reply import Reply
 from runtime.engine.tenant_registry import Tenant
 from runtime.scheduler.request import Prompt
@@ -25,7 +25,10 @@ class ServedModel:
     def __init__(self, engine: Engine, tenant: Tenant) -> None:
         self.engine, self.tenant, self.prompts = engine, tenant, tenant.prompts
         self.fingerprint = f"fp_{tenant.checksum[:10]}"
-        self.call_format = _call_format(tenant.prompts)
+        self.call_format: CallFormat | None = None
+        with suppress(IngotError):  # With no tokenizer or template, it can still complete text or token ids.
+            stop_spellings = map(self.prompts.need_tokenizer().id_to_token, self.prompts.settings.stop_tokens)
+            self.call_format = CallFormat.of(self.prompts.template, list(filter(None, stop_spellings)))
         max_model_len, random_weights = engine.limits.per_sequence, engine.manifest.random_weights
         self.card = ModelCard(tenant.name, int(time.time()), max_model_len, random_weights, bool(self.call_format))
 
@@ -53,11 +56,3 @@ class ServedModel:
             options["max_tokens"] = min(max(request.max_tokens, 1), limit)
         options |= dict(stop=request.stop, ignore_eos=request.ignore_eos, logprobs=request.logprobs)
         return self.engine.reply(self.tenant, prompt, Sampling(**sampling), bias=request.logit_bias, **options)
-
-
-def _call_format(prompts: Prompts) -> CallFormat | None:
-    try:
-        tokenizer, template = prompts.need_tokenizer(), prompts.template
-    except IngotError:  # It can still complete text or token ids.
-        return None
-    return CallFormat.of(template, list(filter(None, map(tokenizer.id_to_token, prompts.settings.stop_tokens))))

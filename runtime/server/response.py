@@ -1,6 +1,7 @@
 """HTTP responses that generate what they send, whole or as a stream, and abort as soon as the client leaves."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from itertools import chain
@@ -15,7 +16,7 @@ from runtime.server.errors import ApiError
 from runtime.server.guard import RESERVATION, cache_scope
 from runtime.server.lazy_json import COMPACT, json_pieces
 from runtime.server.protocol import BaseRequest, Event, RequestGroup
-from runtime.server.service import EventBatches, Service
+from runtime.server.service import MAX_SILENCE_SECONDS, EventBatches, Service
 
 STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # For the OpenAPI document.
 _CHUNK = 2**15  # Characters that are written before other requests get a turn.
@@ -40,9 +41,9 @@ WholeRenderer = Callable[[list[Event]], object]  # It returns JSON, with iterato
 
 
 class GeneratedResponse(Response):
-    """A response that watches for a disconnect, which Starlette's own notice only when they next write.
+    """A response that generates its body: as a stream if `renderer` is a `StreamRenderer`, and otherwise whole.
 
-    The kind of `renderer` decides whether it is streamed.
+    It watches for a disconnect, which Starlette's responses notice only when they next write.
     """
 
     def __init__(
@@ -67,10 +68,14 @@ async def _stream(batches: EventBatches, renderer: StreamRenderer, send: Send) -
     events: list[Event] | None = await anext(batches)  # An error here still gets its own status.
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     failure = None
+    written_at = time.monotonic()
     try:
         while events is not None:
-            pieces = chain.from_iterable(map(renderer.render, events)) if events else [renderer.keep_alive]
-            await _write(send, _chunks(pieces))
+            chunks = _chunks(chain.from_iterable(map(renderer.render, events)))
+            first = next(chunks, b"")  # Tokens whose text is held back give none.
+            if first or not events or time.monotonic() - written_at > MAX_SILENCE_SECONDS:
+                await _write(send, chain([first or renderer.keep_alive.encode()], chunks))
+                written_at = time.monotonic()
             events = await anext(batches, None)
     except ApiError as error:
         failure = ApiError.of(error)

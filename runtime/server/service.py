@@ -11,6 +11,7 @@ from runtime.server.budget import Reservation
 from runtime.server.errors import ApiError
 from runtime.server.protocol import Event, RequestGroup
 
+MAX_SILENCE_SECONDS = 15  # Proxies close a stream that stays silent, as in a long prefill.
 EventBatches = AsyncGenerator[list[Event], None]
 
 

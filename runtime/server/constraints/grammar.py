@@ -21,15 +21,12 @@ class Vocabulary:
     """A model's tokens as bytes."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, stop_tokens: Collection[int]) -> None:
+        num_tokens = max(size, tokenizer.get_vocab_size())
         try:
-            self.tokens = LLTokenizer(
-                tokenizer.to_str(), max(size, tokenizer.get_vocab_size()), list(stop_tokens) or None
-            )
+            self.tokens = LLTokenizer(tokenizer.to_str(), num_tokens, list(stop_tokens) or None)
         except ValueError as error:
-            raise ApiError(
-                f"This model's tokenizer cannot be used with a schema, tools or logprobs ({first_line(error)})."
-                " Leave them out."
-            ) from error
+            message = f"This model's tokenizer cannot be used with a schema, tools or logprobs ({first_line(error)})."
+            raise ApiError(f"{message} Leave them out.") from error
         self.size = size
         added = tokenizer.get_added_tokens_decoder()
         # To llguidance these are not text, and a grammar names them by number.

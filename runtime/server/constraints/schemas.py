@@ -24,29 +24,8 @@ _LISTING = {"properties", "required"}
 _OPENING = {"additionalProperties", "minProperties", "patternProperties", "unevaluatedProperties"}
 
 
-def json_rule(schema: Mapping[str, Any], param: str) -> str:
-    """Return the rule for a schema that must be kept to. Refuse one that cannot be enforced."""
-    return _checked_rule(schema, param, is_strict=True)
-
-
-def loose_rule(schema: Mapping[str, Any]) -> str:
-    """Return the rule for the arguments of a tool that is not strict. What cannot be enforced is left to the model."""
-    with suppress(ApiError):
-        return _checked_rule(schema, "", is_strict=False)
-    with suppress(ApiError):
-        return _checked_rule(_without_bad_patterns(schema), "", is_strict=False)
-    return ANY_OBJECT
-
-
-def _rule(schema: Mapping[str, Any], is_strict: bool) -> str:
-    options = {"whitespace_pattern": _WHITE_SPACE, "lenient": not is_strict, "coerce_one_of": not is_strict}
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
-
-
-ANY_OBJECT = _rule({"type": "object"}, is_strict=True)
-
-
-def _checked_rule(schema: Mapping[str, Any], param: str, is_strict: bool) -> str:
+def json_rule(schema: Mapping[str, Any], param: str, is_strict: bool = True) -> str:
+    """Return the rule for a schema, or refuse one that cannot be enforced. Unless strict, some keywords are ignored."""
     _check_size(schema, param)
     if not any(_is_composed(each) for _, each in _objects(schema)):
         schema = _closed(schema)
@@ -56,6 +35,23 @@ def _checked_rule(schema: Mapping[str, Any], param: str, is_strict: bool) -> str
         cause = first_line(re.sub(r".*compile JSON schema: ", "", errors[0]))
         raise ApiError(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
     return rule
+
+
+def loose_rule(schema: Mapping[str, Any]) -> str:
+    """Return the rule for the arguments of a tool that is not strict. What cannot be enforced is left to the model."""
+    with suppress(ApiError):
+        return json_rule(schema, "", is_strict=False)
+    with suppress(ApiError):
+        return json_rule(_without_bad_patterns(schema), "", is_strict=False)
+    return ANY_OBJECT
+
+
+def _rule(schema: Mapping[str, Any], is_strict: bool) -> str:
+    options = {"whitespace_pattern": _WHITE_SPACE, "lenient": not is_strict, "coerce_one_of": not is_strict}
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+ANY_OBJECT = _rule({"type": "object"}, is_strict=True)
 
 
 def _without_bad_patterns(value: Any) -> Any:

@@ -288,9 +288,8 @@ def _message(message: MessageParam, param: str) -> protocol.ChatMessage:
     if message.tool_calls and role != "assistant":
         raise ApiError(f"{param} is not the assistant's, so it cannot have tool_calls.", f"{param}.tool_calls")
     text = "\n".join(part.text for part in content) if isinstance(content, list) else content or message.refusal or ""
-    calls = [
-        protocol.ToolCall(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or ()
-    ]
+    called = message.tool_calls or ()
+    calls = [protocol.ToolCall(call.id, call.function.name, call.function.arguments) for call in called]
     return protocol.ChatMessage(role, text, message.name, message.reasoning_content, calls, message.tool_call_id)
 
 
@@ -314,6 +313,5 @@ def _response_schema(body: ChatBody) -> protocol.ResponseSchema | None:
     if not wanted or wanted.type == "text":
         return None
     schema = wanted.json_schema.definition if wanted.json_schema else None
-    return protocol.ResponseSchema(
-        {"type": "object"} if schema is None else schema, "response_format.json_schema.schema"
-    )
+    param = "response_format.json_schema.schema"
+    return protocol.ResponseSchema({"type": "object"} if schema is None else schema, param)

@@ -275,7 +275,7 @@ def _chat_logprobs(logprobs: Logprobs | None) -> Json:
 
 
 class CompletionRenderer(OpenAiRenderer):
-    """An echo goes in one entry with the first delta, and the finish reason with the last."""
+    """Renders a text completion. An echo shares the first delta's entry, and the finish reason the last one's."""
 
     def __init__(self, body: CompletionBody) -> None:
         super().__init__(body, "cmpl", "text_completion")

@@ -1,4 +1,4 @@
-"""The routes under `/v1`: OpenAI's, and ours for changing the tenants, which answer in its responses."""
+"""The routes under `/v1`: OpenAI's, and ours for changing the tenants, which answer with OpenAI's objects."""
 
 import os
 from collections.abc import Callable
@@ -12,8 +12,6 @@ from runtime.server.openai import responses
 from runtime.server.openai.requests import ChatBody, CompletionBody, TenantBody, parse_chat, parse_completion
 from runtime.server.response import STREAMED, GeneratedResponse
 from runtime.server.service import ModelCard, Service
-
-BODIES_WITH_MODEL = (ChatBody, CompletionBody)
 
 
 def routes(service: Service, find_model: Callable[[str], ModelCard], delta_dir: Path | None) -> APIRouter:
