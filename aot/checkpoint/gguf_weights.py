@@ -12,7 +12,7 @@ from torch import Tensor
 from aot.checkpoint.gguf_file import FLOATS, GgufFile
 from aot.checkpoint.reader import Checkpoint, QuantInfo
 from aot.quant.formats import FORMATS, Format, QuantizedMatrix
-from runtime.format.layout import GROUP, MOE_BLOCK, MOST_EXPERTS
+from runtime.format.layout import GROUP, MAX_EXPERTS, MOE_BLOCK
 from runtime.system.files import BadFile
 
 _NAMES = {
@@ -106,8 +106,8 @@ def _renamed(tensor: Any) -> Iterator[tuple[str, Any]]:
     name = tensor.name
     if match := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down)(?:_exps|\.(\d+))\.weight", name):
         layer, part, number = match.groups()
-        if not number and (tensor.data.ndim != 3 or len(tensor.data) > MOST_EXPERTS):
-            raise BadFile(f"The GGUF file's {name} is not a stack of up to {MOST_EXPERTS} experts. Download it again.")
+        if not number and (tensor.data.ndim != 3 or len(tensor.data) > MAX_EXPERTS):
+            raise BadFile(f"The GGUF file's {name} is not a stack of up to {MAX_EXPERTS} experts. Download it again.")
         stem = f"model.layers.{layer}.{MOE_BLOCK}.experts"
         for expert, data in [(number, tensor.data)] if number else enumerate(tensor.data):
             yield f"{stem}.{expert}.{_EXPERT_NAMES[part]}.weight", tensor._replace(data=data)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from aot.checkpoint.reader import Checkpoint
-from runtime.format.layout import MOE_BLOCK, MOST_EXPERTS
+from runtime.format.layout import MAX_EXPERTS, MOE_BLOCK
 
 EXPERT_STACKS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
@@ -26,7 +26,7 @@ class StackedCheckpoint(Checkpoint):
                 continue
             experts, rows, inputs = self._load(whole).shape
             rows //= len(EXPERT_STACKS[last])
-            for expert in range(experts if rows and inputs and experts <= MOST_EXPERTS else 0):
+            for expert in range(experts if rows and inputs and experts <= MAX_EXPERTS else 0):
                 for at, part in enumerate(EXPERT_STACKS[last]):
                     views[f"{stem}.{expert}.{part}.weight"] = whole, (expert, slice(at * rows, (at + 1) * rows))
         for name, view in views.items():

@@ -160,9 +160,8 @@ class CompiledStep:
         return x
 
     def linear(self, stage: LinearStage, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._linears[stage.module](
-            x, self.deltas(stage.module), norm=self._norm(stage), residual=residual, stats=self.stats
-        )
+        linear = self._linears[stage.module]
+        return linear(x, self.deltas(stage.module), norm=self._norm(stage), residual=residual, stats=self.stats)
 
     def attention(self, stage: AttentionStage, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         spec, qk_norm = stage.spec, self._layer(stage).qk_norm

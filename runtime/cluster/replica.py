@@ -20,7 +20,7 @@ from runtime.cluster.settings import ClusterSettings, StoredFolder, StoredTenant
 from runtime.cluster.store import fetch
 from runtime.format.delta import DELTA_FILE
 from runtime.format.delta_source import DeltaSource
-from runtime.format.layout import MOST_TENANTS
+from runtime.format.layout import MAX_TENANTS
 from runtime.server.budget import MemoryBudget
 from runtime.server.connections import STALL_SECONDS
 from runtime.server.errors import ApiError
@@ -180,7 +180,7 @@ class Replica:
             if name in self._service.engine.tenants:
                 await self._service.remove_tenant(name)
 
-    @serve.multiplexed(max_num_models_per_replica=MOST_TENANTS)  # Serve then tells the router that this replica has it.
+    @serve.multiplexed(max_num_models_per_replica=MAX_TENANTS)  # Serve then tells the router that this replica has it.
     async def _fetch_delta(self, delta_id: str) -> Path:
         sha256, _, url = delta_id.partition("@")
         return await asyncio.to_thread(fetch, StoredFolder(url=url, sha256=sha256), DELTA_FILE)

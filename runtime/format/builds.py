@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runtime.format.layout import MOST_TENANTS
+from runtime.format.layout import MAX_TENANTS
 from runtime.format.manifest import (
     MANIFEST_FILE,
     MODULE_FILE,
@@ -62,7 +62,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
         add("--expert-rule", choices=EXPERT_RULES, help="spends --expert-bits (default: error; mcmoe for its files)"),
         add("--calibration", metavar="FILE|auto|none", help="text to round the weights on; auto: the model writes it"),
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
-        add("--tenants", type=whole_number(0, MOST_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
+        add("--tenants", type=whole_number(0, MAX_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
         add("--draft", metavar="PATH|ID|auto", help="an EAGLE head; auto is the one in model_map.yaml (default: none)"),
         add("--thresholds", type=Path, metavar="FILE", help="from `ingot calibrate`: decode faster, and less exactly"),
         add("--prune-experts", type=Path, metavar="FILE", help="from `ingot experts calibrate`: faster, less exact"),

@@ -7,13 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from runtime.format.delta import Delta
-from runtime.format.layout import (
-    EMBEDDING,
-    EXTRA_TOKENS,
-    GROUP,
-    HEAD,
-    MOST_RANK,
-)
+from runtime.format.layout import EMBEDDING, EXTRA_TOKENS, GROUP, HEAD, MAX_RANK
 from runtime.format.manifest import Base
 from runtime.format.spec import CONFIG_DEFAULTS
 from runtime.system.files import BadFile
@@ -104,9 +98,9 @@ def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
     wanted |= dict.fromkeys([EMBEDDING, HEAD], (vocab_size, spec.hidden_size))
     together = [[f"{name}.mask" for name in matrices] + [f"{name}.coeff" for name in matrices]]
     for name, (rows, inputs) in matrices.items():
-        if (rank := _length(delta, f"{name}.B", 1) or 1) > MOST_RANK:
+        if (rank := _length(delta, f"{name}.B", 1) or 1) > MAX_RANK:
             raise BadFile(
-                f"{name} in {delta.name} has rank {rank}, and a tenant's may be {MOST_RANK}."
+                f"{name} in {delta.name} has rank {rank}, and a tenant's may be {MAX_RANK}."
                 " Merge the adapter into its base, and use `ingot delta create`."
             )
         wanted[f"{name}.mask"] = (-(-inputs // GROUP), rows)

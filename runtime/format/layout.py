@@ -9,9 +9,9 @@ from enum import IntEnum, auto
 
 BLOCK_ROWS = 16  # The rows of a block of weights,
 GROUP = 32  # and its inputs.
-MOST_TENANTS = 256
-MOST_EXPERTS, MOST_TOP_K = 128, 8
-MOST_RANK = 256  # Of one projection's low-rank pair. A Linear joins up to three.
+MAX_TENANTS = 256
+MAX_EXPERTS, MAX_TOP_K = 128, 8
+MAX_RANK = 256  # Of one projection's low-rank pair. A Linear joins up to three.
 EXTRA_TOKENS = 1024  # That a tenant may add to the vocabulary.
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 MOE_BLOCK = "block_sparse_moe"  # In a layer of the published Mixtrals. Other layouts are read under the same names.
@@ -28,9 +28,8 @@ class Field(IntEnum):
     NORM_WEIGHT = 0  # f32 [inputs], of the RMSNorm before the Linear.
     QK_NORM_WEIGHT = auto()  # f32 [2, head_dim], of the query and key norms after it.
     BIAS = auto()  # f32 [rows]
-    SIGNS = (
-        auto()
-    )  # u8 [row_blocks, groups, 4, BLOCK_ROWS]. Bit `j` of `[s, g, p, r]` is 1 if input `8p + j` of row `r` adds.
+    # u8 [row_blocks, groups, 4, BLOCK_ROWS]. Bit `j` of `[b, g, p, r]` is 1 if input `8p + j` of row `r` adds.
+    SIGNS = auto()
     SIGN_SCALES = auto()  # f32 [rows]
     DOWN = auto()  # f32 [RANK / BLOCK_ROWS, inputs, BLOCK_ROWS]
     UP = auto()  # f32 [row_blocks, RANK, BLOCK_ROWS]

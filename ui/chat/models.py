@@ -14,7 +14,7 @@ from aot.catalog import find_row, read_rows, short_name
 from runtime import Engine, IngotError
 from runtime.format.builds import QUANTIZATIONS, find_build, is_build
 from runtime.format.delta_source import DeltaSource, locate
-from runtime.format.layout import MOST_TENANTS
+from runtime.format.layout import MAX_TENANTS
 from runtime.format.manifest import MIXED, Manifest
 from runtime.system import hardware
 from runtime.system.child import Watcher
@@ -117,7 +117,7 @@ class ModelPool:
         if choice.model != self.first.model:
             options["tenants"] = options["draft"] = options["thresholds"] = options["prune_experts"] = None
             if self._takes_tenants(choice.model):
-                options["tenants"] = self._export_options.get("tenants") or MOST_TENANTS
+                options["tenants"] = self._export_options.get("tenants") or MAX_TENANTS
         if choice.model != self.first.model or choice.quantization != self.first.quantization:
             options |= dict.fromkeys(["bits", "calibration", "expert_bits", "expert_allocation", "expert_rule"])
         return self.build_folder(choice.model) or find_build(choice.model, choice.device, options, watch=watch)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from aot.progress import readable_size
 from runtime.format.builds import is_build, whole_number
-from runtime.format.layout import MOST_TENANTS
+from runtime.format.layout import MAX_TENANTS
 from runtime.system.errors import IngotError
 from runtime.system.files import BadFile, read_json, user_path
 from runtime.text.prompt_formats import find_format
@@ -44,7 +44,7 @@ def resolve_options(options: argparse.Namespace) -> None:
         advice = f"The tenants are {', '.join(sources)}." if sources else "Load it with --delta NAME=PATH."
         raise IngotError(f"There is no tenant {options.tenant!r}. {advice} Without --tenant, the base answers.")
     if (sources or options.delta_dir) and options.tenants is None and not is_build(options.model):
-        options.tenants = MOST_TENANTS
+        options.tenants = MAX_TENANTS
 
 
 def _delta_sources(options: argparse.Namespace) -> dict[str, DeltaSource]:

@@ -2,7 +2,7 @@
 
 from aot.architectures.config import Count, Real
 from aot.architectures.families.mistral import Mistral
-from runtime.format.layout import MOST_EXPERTS, MOST_TOP_K
+from runtime.format.layout import MAX_EXPERTS, MAX_TOP_K
 from runtime.format.stages import Moe
 
 
@@ -17,10 +17,10 @@ class Mixtral(Mistral):
 
     def mlp(self, layer: int) -> Moe:
         count, top_k = self.num_local_experts, self.num_experts_per_tok
-        if not 2 <= count <= MOST_EXPERTS:
-            raise ValueError(f"num_local_experts is {count}. Use a model with 2 to {MOST_EXPERTS} experts.")
-        if top_k > min(count, MOST_TOP_K):
-            raise ValueError(f"num_experts_per_tok is {top_k}. Set it to {min(count, MOST_TOP_K)} or fewer.")
+        if not 2 <= count <= MAX_EXPERTS:
+            raise ValueError(f"num_local_experts is {count}. Use a model with 2 to {MAX_EXPERTS} experts.")
+        if top_k > min(count, MAX_TOP_K):
+            raise ValueError(f"num_experts_per_tok is {top_k}. Set it to {min(count, MAX_TOP_K)} or fewer.")
         return Moe(self.intermediate_size, count, top_k)
 
 

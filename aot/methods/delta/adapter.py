@@ -14,7 +14,7 @@ from torch import Tensor
 from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint
 from aot.checkpoint.stacked import EXPERT_STACKS
 from runtime.format.delta import DeltaMetadata
-from runtime.format.layout import EMBEDDING, HEAD, MOE_BLOCK, MOST_EXPERTS
+from runtime.format.layout import EMBEDDING, HEAD, MAX_EXPERTS, MOE_BLOCK
 from runtime.system.files import BadFile, read_json
 
 MERGE = "Merge it into its base with PEFT, and use `ingot delta create`."
@@ -151,7 +151,7 @@ def _add_stack(
     """Split one pair for all experts, where `down` is `[experts * rank, in]` and `up` is `[out, rank * experts]`."""
     stem, _, stack = module.rpartition(".")
     rank = _setting(config, module, "r", "rank_pattern", path)
-    if not rank >= 1 or rank % 1 or len(down) % rank or len(down) > rank * MOST_EXPERTS:
+    if not rank >= 1 or rank % 1 or len(down) % rank or len(down) > rank * MAX_EXPERTS:
         raise BadFile(f"{path}: the rank {rank:g} does not fit the weights of {module}. Copy the adapter again.")
     ups = (up * _scale(config, module, int(rank), path)).unflatten(1, (int(rank), -1)).unbind(2)
     for expert, (expert_down, expert_up) in enumerate(zip(down.split(int(rank)), ups, strict=True)):
