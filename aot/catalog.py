@@ -15,8 +15,8 @@ from runtime.system.files import BadFile, check_size, read_text, user_path
 _PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (_PACKAGE / "model_map.yaml").exists()  # A wheel carries the map inside this package.
 MODEL_MAP = (_PACKAGE if INSTALLED else _PACKAGE.parent) / "model_map.yaml"
-_MOST_BYTES, _DEEPEST = 1_000_000, 100
-_MOST_EXPANDED, _NODE_SIZE = 10_000_000, 100  # In characters, with each alias written out.
+_MAX_BYTES, _DEEPEST = 1_000_000, 100
+_MAX_EXPANDED, _NODE_SIZE = 10_000_000, 100  # In characters, with each alias written out.
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,13 @@ class _Loader(yaml.SafeLoader):
                 inner = chain(*each.value) if isinstance(each, yaml.MappingNode) else each.value
                 waiting += [(child, depth + 1) for child in inner]
                 size += _NODE_SIZE * len(each.value)
-            if size > _MOST_EXPANDED or depth > _DEEPEST:
+            if size > _MAX_EXPANDED or depth > _DEEPEST:
                 raise ValueError("it is nested too deeply, or its aliases repeat too much")
         return super().construct_document(node)
 
 
 def read_rows(path: Path = MODEL_MAP) -> dict[str, Row]:
-    check_size(path, _MOST_BYTES, "which is too much for a model map. Remove some rows.")
+    check_size(path, _MAX_BYTES, "which is too much for a model map. Remove some rows.")
     text = read_text(path)
     try:
         rows = yaml.load(text, _Loader)

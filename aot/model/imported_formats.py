@@ -13,7 +13,7 @@ from aot.quant.matrices import fake_quantize
 from runtime.format.layout import is_router
 
 _SAMPLED_ROWS = 64
-_MOST_OVERHEAD = 1  # Bits per weight that a file spends on scales.
+_MAX_OVERHEAD = 1  # Bits per weight that a file spends on scales.
 
 
 def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tenants: bool) -> Plan:
@@ -25,7 +25,7 @@ def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tena
             plan[name] = Storage(F16.name)
         if not any(infos) or not linear.fmt.quantized:
             continue
-        if not keeps_all and any(not each or each.bits > linear.fmt.bits + _MOST_OVERHEAD for each in infos):
+        if not keeps_all and any(not each or each.bits > linear.fmt.bits + _MAX_OVERHEAD for each in infos):
             continue
         orders = {each and each.order for each in infos}
         # A tenant's embedding and head are always int8.

@@ -31,7 +31,7 @@ RULES_FILE = "rules.irpa"  # and both as the module reads them.
 ALLOCATION_FILE, PICTURE_FILE = "expert_bits.json", "expert_bits.svg"
 DRAFT_ENTRY = "run_draft"
 PARAMETER_SCOPE = "model"
-_MOST_BYTES = 32_000_000
+_MAX_BYTES = 32_000_000
 _REPLACE = "Copy the build afresh, or export the model again."
 
 # A layer's cache is `[pages, 2 * kv_heads, PAGE, head_dim]`, keys before values, flattened to rows of `head_dim`.
@@ -183,7 +183,7 @@ class Manifest:
         path = folder / MANIFEST_FILE
         if not path.is_file():
             raise BadFile(f"{folder} is not a build: it has no {MANIFEST_FILE}. `python -m aot.export` makes one.")
-        check_size(path, _MOST_BYTES, f"so it is damaged, or not Ingot's. {_REPLACE}")
+        check_size(path, _MAX_BYTES, f"so it is damaged, or not Ingot's. {_REPLACE}")
         try:
             fields = parse_json(path.read_bytes())
             stated = fields.pop("checksum", None)

@@ -13,7 +13,7 @@ from runtime.system import disk
 from runtime.system.atomic import atomic_write
 from runtime.system.errors import IngotError
 
-_MOST_JSON_BYTES = 32_000_000  # The index of a checkpoint with 100,000 tensors has 10 MB.
+_MAX_JSON_BYTES = 32_000_000  # The index of a checkpoint with 100,000 tensors has 10 MB.
 _DEEPEST = 64
 _KEPT_START, _KEPT_END = 700, 300
 
@@ -87,7 +87,7 @@ def parse_json(text: str | bytes, **options: Any) -> Any:
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
-    check_size(path, _MOST_JSON_BYTES, "which is too much for a JSON file. Correct it or download it again.")
+    check_size(path, _MAX_JSON_BYTES, "which is too much for a JSON file. Correct it or download it again.")
     try:
         fields = parse_json(read_text(path))
     except ValueError as error:

@@ -49,7 +49,7 @@ FINDINGS = {
     "width": (MODELS, ("config.json", "intermediate_size"), 1e38, "from 1 to 1048576"),
     "beyond floats": (MODELS, ("config.json", "rope_theta"), 10**400, "rope_theta"),
     "fast turns": (MODELS, ("config.json", "rope_theta"), 1e-29, "nearly 0"),
-    "long value": (MODELS, ("config.json", "model_type"), LONG, "Use a Llama"),
+    "long value": (MODELS, ("config.json", "model_type"), LONG, "Use a model of one of these"),
     "large json": (MODELS, ("config.json",), lambda: b" " * 32_000_001, "larger than 32 MB"),
     "deep json": (THRESHOLDS, ("calibrated_thresholds.json",), ODD["900 deep"], "nested too deeply"),
     "long version": (CHATS, ("chat.json", "format_version"), LONG, "Upgrade Ingot"),

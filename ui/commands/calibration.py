@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from aot.calibration.passages import Passage
     from aot.model.reference import Tensors
 
-USUAL_PASSAGES, MOST_PASSAGES = 32, 256
+USUAL_PASSAGES, MAX_PASSAGES = 32, 256
 
 
 def add_commands(commands: Any) -> None:
@@ -44,7 +44,7 @@ def add_options(parser: argparse.ArgumentParser, output: str) -> None:
     help_text = "plain text, or token ids as .npy; with auto the model writes its own (default: %(default)s)"
     add("--calibration", default="auto", metavar="FILE|auto", help=help_text)
     help_text = "of up to 256 tokens each (default: %(default)s)"
-    add("--passages", type=whole_number(1, MOST_PASSAGES), default=USUAL_PASSAGES, metavar="N", help=help_text)
+    add("--passages", type=whole_number(1, MAX_PASSAGES), default=USUAL_PASSAGES, metavar="N", help=help_text)
     add("--random-weights", action="store_true", help="for benchmarks: those of such an export, on random tokens")
     common.add_writer_options(parser)
     add("--force", action="store_true", help="replace a file that is there")

@@ -24,7 +24,7 @@ Store = Callable[[Value, Values, Value], None]  # Takes what `_CpuMatmul.store` 
 
 TOKENS_PER_WORKGROUP = 64
 BYTES_PER_WORKGROUP = 16 * 1024  # At least, so that a small matrix is not cut finer than the scheduler is worth.
-MOST_WORKGROUPS = 512  # A worker takes eight at a time, unless that would leave another without any.
+MAX_WORKGROUPS = 512  # A worker takes eight at a time, unless that would leave another without any.
 SMALLEST_WITH_ODD_TILES = 128 * 1024
 ROW_BLOCKS_AT_ONCE = 4
 PREFETCH_BYTES = 4096  # Hardware prefetchers stop at every 4 KB.
@@ -115,7 +115,7 @@ class _CpuMatmul:
         if not is_decode and fmt.quantized and self.dot.odd_tiles and size >= SMALLEST_WITH_ODD_TILES:
             # Each tile takes time to compile, so a build gets only those that it needs most. Six is for tenants.
             self.tiles = sorted([*self.tiles, *([6] if spec.delta else self.dot.odd_tiles)], reverse=True)
-        shares = min(spec.row_blocks, MOST_WORKGROUPS, 2 ** max(1, (size // BYTES_PER_WORKGROUP).bit_length() - 1))
+        shares = min(spec.row_blocks, MAX_WORKGROUPS, 2 ** max(1, (size // BYTES_PER_WORKGROUP).bit_length() - 1))
         share, self.first, self.last = self.tiling.workgroup(shares, TOKENS_PER_WORKGROUP)
         unit = ROW_BLOCKS if spec.delta else 1
         start, end = (each * (spec.out_row_blocks // unit) // shares * unit for each in (share, share + 1))

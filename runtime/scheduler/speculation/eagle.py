@@ -32,7 +32,7 @@ class EagleHead:
         self._module = CompiledModule(code, [weights], manifest, device, len(states.rows), is_draft=True)
         self._states = states
         self._vocab_size = manifest.shape.vocab_size
-        self._token_ids = np.array(read_json(vocabulary)["tokens"])  # The model's id for each of the head's logits.
+        self.token_ids = np.array(read_json(vocabulary)["tokens"])  # The model's id for each of the head's logits.
         self._window = max(manifest.draft.shape.sliding_window or 0, _MIN_WINDOW)
 
     def catch_up(self, root: Chunk, tokens: Sequence[int]) -> HeadInput:
@@ -69,7 +69,7 @@ class EagleHead:
         logits, estimates = self._module.call(DRAFT_ENTRY, batch, [output_rows], [np.concatenate(states)], (0, 1))
         for chunk in chunks:
             self._states.in_head_cache[chunk.slots[len(chunk.slots) - len(chunk.tokens) :]] = True
-        return logits[: len(batch.logit_rows), : len(self._token_ids)], estimates[: len(batch.logit_rows)]
+        return logits[: len(batch.logit_rows), : len(self.token_ids)], estimates[: len(batch.logit_rows)]
 
     def top_tokens(self, logits: Floats, count: int) -> list[tuple[int, float]]:
         """Return the top tokens and their probabilities, in order. If the head has overflowed there are none."""
@@ -80,4 +80,4 @@ class EagleHead:
         count = min(count, len(logits))
         top = np.argpartition(logits, -count)[-count:]
         top = top[np.argsort(-logits[top])]
-        return list(zip(self._token_ids[top].tolist(), (weights[top] / weights.sum()).tolist(), strict=True))
+        return list(zip(self.token_ids[top].tolist(), (weights[top] / weights.sum()).tolist(), strict=True))

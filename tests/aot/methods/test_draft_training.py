@@ -51,7 +51,7 @@ def interrupt(patch, owner, name, after):
     patch.setattr(owner, name, interrupted)
 
 
-def test_a_trained_head_is_published_and_guesses_as_reported(tmp_path, monkeypatch):
+def test_a_trained_head_is_published_and_drafts_as_reported(tmp_path, monkeypatch):
     """With small weights in its layers, the model's next token mostly follows from its last."""
     model, output = tiny.random_model("llama", initializer_range=0.04), tmp_path / "head"
     model.model.embed_tokens.weight.data *= 6
@@ -73,7 +73,7 @@ def test_a_trained_head_is_published_and_guesses_as_reported(tmp_path, monkeypat
     for tokens, states, start in held_out:
         wanted, rows = (states @ model.lm_head.weight.data.numpy().T).argmax(1), len(tokens) - 1
         logits, _ = head.forward([(Chunk(tokens[1:], range(rows), rows), states[:-1].astype(np.float32))])
-        hits += list(head.tokens[logits.argmax(1)] == wanted[1:])[start - 1 :]
+        hits += list(head.token_ids[logits.argmax(1)] == wanted[1:])[start - 1 :]
     assert np.mean(hits) == pytest.approx(report["acceptance"], abs=0.02)
     assert "a draft head already" in ingot_error("draft", "train", folder, "-o", output)
 

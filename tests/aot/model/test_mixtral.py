@@ -191,7 +191,7 @@ def test_tenants_thresholds_and_skipping_together(checkpoint, everything, backen
             assert 0.05 < reply.sparsity.kinds[kind] == pytest.approx(share, abs=1e-3)
 
 
-def test_a_reply_does_not_depend_on_chunks_batches_reuse_or_guesses(checkpoint, everything, monkeypatch, capsys):
+def test_a_reply_does_not_depend_on_chunks_batches_reuse_or_drafts(checkpoint, everything, monkeypatch, capsys):
     engine = with_everything(checkpoint, everything, "--expert-bits=2.5", "--calibration=none")
     assert "thresholds widen experts" in capsys.readouterr().err
     prompt, tenants, off = random_tokens(300), [None, "signs", "lora"], Speculation(method="off")

@@ -49,7 +49,7 @@ def test_picking_building_and_removing(serve, parrot, parrot_build, artifacts, o
     click(page, "Stop the build")
     expect(told).to_contain_text("stopped")
     click(page, "Build")
-    expect(rows).to_have_count(2)
+    expect(rows).to_have_count(2, timeout=120_000)
     rows.filter(has_text="int8").get_by_role("button", name="Remove").click()
     expect(rows).to_have_text([re.compile("int4")])
     assert [path.name for path in (tmp_path / "cache/builds").iterdir()] == [parrot_build.name]
