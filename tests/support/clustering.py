@@ -68,6 +68,8 @@ class Cluster:
     def __init__(self, folder, ray_folder):
         self.address, self.folder, self._ray_folder = f"127.0.0.1:{free_port()}", folder, ray_folder
         self.env = NO_REPORTS | ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        # Serve kills a proxy that misses three of these checks as it starts. Beside other tests, 15 seconds is too few.
+        self.env["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "20"
         self.nodes = []
 
     def start_node(self, name, **env):

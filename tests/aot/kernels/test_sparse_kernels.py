@@ -1,5 +1,7 @@
 """Each lowering of the sparse Linear against its torch reference, and the layout that it reads."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given
@@ -15,11 +17,14 @@ from runtime.format.sparsity import IS_SPARSE, STATS_WIDTH
 from tests.support.targets import Compiled, targets_except
 
 GROUPS, ROWS, PADDING = 11, 704, 7
-CASES = [
-    (Panels(INT4, (ROWS, ROWS), GROUPS), Joining.SWIGLU),
-    (Panels(FORMATS["int8_offset32"], (ROWS - 30, 10, 20), GROUPS), Joining.CONCAT),
-    (Panels(F16, (ROWS // 2, ROWS // 2), GROUPS), Joining.INTERLEAVE),
-]
+# It gives these small matrices several panels and splits, as real ones have.
+small_panels = patch.multiple(layout, _MAX_LINES={4: 4, 8: 6, 16: 6}, _MIN_GROUPS_PER_SPLIT=5)
+with small_panels:
+    CASES = [
+        (Panels(INT4, (ROWS, ROWS), GROUPS), Joining.SWIGLU),
+        (Panels(FORMATS["int8_offset32"], (ROWS - 30, 10, 20), GROUPS), Joining.CONCAT),
+        (Panels(F16, (ROWS // 2, ROWS // 2), GROUPS), Joining.INTERLEAVE),
+    ]
 
 
 def random_parts(panels):
@@ -75,9 +80,8 @@ def inputs(tokens, poisoned=False):
 
 
 @pytest.mark.parametrize("name", targets_except("armv8.0"))  # Its lowering is x86-64's.
-def test_against_the_reference(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(layout, "_MAX_LINES", {4: 4, 8: 6, 16: 6})
-    monkeypatch.setattr(layout, "_MIN_GROUPS_PER_SPLIT", 5)
+@small_panels
+def test_against_the_reference(name, tmp_path):
     assert [(len(each.panels), each.num_splits) for each, _ in CASES] == [(4, 2)] * 3
     compiled = Compiled(linears, inputs, ["tokens"] * 3, name, tmp_path)
     for tokens in (1, 71):

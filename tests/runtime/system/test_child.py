@@ -60,3 +60,9 @@ def test_a_silent_child_is_ended_by_its_watcher():
     with pytest.raises(InterruptedError):
         child.run([sys.executable, "-Sc", script], os.environ, watch)
     assert not psutil.pid_exists(pids[0])
+
+
+def test_a_last_line_without_a_newline_reaches_the_watcher():
+    seen = []
+    child.run([sys.executable, "-c", "import sys; sys.stderr.write('last')"], os.environ, seen.append)
+    assert Progress("last") in seen

@@ -181,8 +181,8 @@ def test_chats_that_grew_from_one_file_are_all_kept(parrot_build, chats):
     with ThreadPoolExecutor(4) as pool:
         savings = list(pool.map(ChatSession.save, rivals))
     assert sorted(questions_by_name(chats).values()) == [["Start", each] for each in "ABCD"]
-    assert sum("has been changed from elsewhere" in each.remark for each in savings) == 3
-    assert [each.save() for each in rivals] == [(each.file, "") for each in savings]
+    assert sum("has been changed from elsewhere" in remark for _, remark in savings) == 3
+    assert [each.save() for each in rivals] == [(path, "") for path, _ in savings]
 
 
 def test_a_chat_whose_file_was_deleted_leaves_the_names_new_owner_alone(parrot_build, chats):
