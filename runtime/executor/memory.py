@@ -1,5 +1,6 @@
 """Host memory in huge pages, which a CPU streams through about a quarter faster than through small ones."""
 
+import ctypes
 import mmap
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -81,26 +82,37 @@ class Parameters:
         self.index = rt.ParameterIndex()
         self._embeddings: list[_LazyEmbedding] = []
         self._mapped: list[BuildFile] = []
+        self._memories: list[mmap.mmap] = []  # IREE only borrows them.
         for file in files:
             with file.unchanged():
-                handle = rt.FileHandle.wrap_memory(file.map())
-                listing = rt.ParameterIndex()
-                listing.load_from_file_handle(handle, file.path.suffix[1:])
+                memory, listing = file.map(), rt.ParameterIndex()
+                listing.load_from_file_handle(rt.FileHandle.wrap_memory(memory), file.path.suffix[1:])
                 spans = {name: (entry.file_storage[1], entry.length) for name, entry in listing.items()}
                 lazy = set[str]()
                 if is_cpu and should_copy(file.size):
                     lazy = spans.keys() & lookup_only if file.size >= _MIN_FOR_HUGE_PAGES else lazy
-                    copy = _copy(file, tuple(span for name, span in spans.items() if name not in lazy))
-                    handle = rt.FileHandle.wrap_memory(copy)
+                    memory = _copy(file, tuple(span for name, span in spans.items() if name not in lazy))
                 else:
                     self._mapped.append(file)
+            handle = self._lend(memory)
             for name, (start, length) in spans.items():
                 if name in lazy:
                     rows = _LazyEmbedding(file, start, length, vocab_size)
                     self._embeddings.append(rows)
-                    self.index.add_from_file_handle(name, rt.FileHandle.wrap_memory(rows.memory), length, offset=0)
+                    self.index.add_from_file_handle(name, self._lend(rows.memory), length, offset=0)
                 else:
                     self.index.add_from_file_handle(name, handle, length, offset=start)
+
+    def _lend(self, memory: mmap.mmap) -> rt.FileHandle:
+        """Return a handle that does not own `memory`, which lasts as long as these parameters do.
+
+        An IREE worker may drop a handle's last reference just after a step, and then frees what it wraps without the
+        GIL, which crashes Python. So the handle wraps a small pointer object that is never freed.
+        """
+        self._memories.append(memory)
+        pointer = (ctypes.c_char * len(memory)).from_address(np.frombuffer(memory, np.uint8).ctypes.data)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pointer))
+        return rt.FileHandle.wrap_memory(pointer)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:

@@ -54,6 +54,9 @@ class CompiledModule:
         self._input_buffers: list[InputBuffer] = []
         self._views, self._inputs = list[rt.HalBufferView](), rt.VmVariantList(0)  # The last call's.
 
+    def __del__(self) -> None:
+        vars(self).pop("_context", None)  # It borrows the parameters' memory, so it must go first.
+
     def call(
         self, name: str, batch: Batch, before: Sequence[Argument], after: Sequence[Argument], results: Sequence[int]
     ) -> list[NDArray[np.float32]]:

@@ -1,11 +1,13 @@
 """A build's files change under a loaded model. It gives the same answers or an error, and is never killed."""
 
 import fcntl
+import gc
 import os
 import shutil
 import subprocess
 import sys
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -144,3 +146,17 @@ def test_a_writer_waits_for_the_running_step(llama_build, copy, monkeypatch):
     assert writers[0].wait(30) == 0
     with pytest.raises(IngotError, match=CHANGED):
         engine.logits(tokens)
+
+
+def test_weights_are_freed_with_their_engine_even_if_iree_still_has_their_handle(copy, holding, monkeypatch):
+    """As one of its workers may, just after a step. Were that worker to free them, it would do so without the GIL."""
+    monkeypatch.setattr(memory, "_copies", weakref.WeakValueDictionary())  # No other engine shares them.
+    engine = Engine(copy)
+    model_logits(engine)
+    index = engine.step._module._parameters.index
+    memories = list(map(weakref.ref, engine.step._module._parameters._memories))
+    assert {each() is None for each in memories} == {False}
+    del engine
+    gc.collect()
+    assert {each() is None for each in memories} == {True}
+    assert len(index)
