@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -153,13 +153,13 @@ class CheckpointSource:
 
     def _fetch(self, name: str) -> Path | None:
         if self.revision and not (self.folder / name).is_file():
-            with _explained(self.name), suppress(errors.RemoteEntryNotFoundError):
+            with _explained(self.name, is_optional=True):
                 hf_hub_download(self.name, name, revision=self.revision, tqdm_class=json_tqdm())
         return self.folder / name if (self.folder / name).is_file() else None
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(name: str, is_optional: bool = False) -> Iterator[None]:
     """Turn the hub client's errors into ours. Its messages are long and can quote request headers."""
     get_access = f"at https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
     try:
@@ -172,6 +172,8 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:
         reply = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
         status = reply.response.status_code if isinstance(reply, errors.HfHubHTTPError) else None
+        if is_optional and status == 404:  # A mirror does not say, as the hub does, that only the file is missing.
+            return
         if isinstance(reply, errors.GatedRepoError):
             message = f"{name} is gated. Accept its licence {get_access}"
         elif status in (401, 403, 404):

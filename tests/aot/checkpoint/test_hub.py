@@ -44,7 +44,7 @@ class Hub(BaseHTTPRequestHandler):
         elif self.headers.get("Authorization") != f"Bearer {TOKEN}":
             self.answer(401, {"X-Error-Code": "GatedRepo"})
         elif name not in files:
-            self.answer(404, {"X-Error-Code": "EntryNotFound"})
+            self.answer(404, {} if self.server.is_mirror else {"X-Error-Code": "EntryNotFound"})
         else:
             self.server.fetched.add(name)
             self.answer(200, {"ETag": self.digest(name)}, files[name])
@@ -69,7 +69,7 @@ def hub(parrot, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in parrot.iterdir()}
         server.files |= {"pytorch_model.bin": b"a second copy", "modeling.py": b"code", "merges.txt": b"a b"}
-        server.fetched, server.revision = set(), "1" * 40
+        server.fetched, server.revision, server.is_mirror = set(), "1" * 40, False
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path),
@@ -153,8 +153,10 @@ def test_the_other_tokenizer_files_come_when_there_is_no_tokenizer_json(hub, ope
     assert others.keys() <= {path.name for path in open_source().folder.iterdir()}
 
 
+@pytest.mark.parametrize("is_mirror", [False, True])
 @pytest.mark.parametrize("layout", ["one pickle", "pickled shards", "safetensors shards"])
-def test_a_downloaded_model_opens_offline(hub, open_source, llama_copy, monkeypatch, layout):
+def test_a_downloaded_model_opens_offline(hub, open_source, llama_copy, monkeypatch, layout, is_mirror):
+    hub.is_mirror = is_mirror
     tensors = load_file(llama_copy / "model.safetensors")
     if layout == "one pickle":
         torch.save(tensors, llama_copy / "pytorch_model.bin")
