@@ -97,6 +97,9 @@ class Guard:
                 await self._app(scope, receive, counting_send)
         except ClientDisconnect:
             self._metrics.dropped.inc()
+        except asyncio.CancelledError:  # Ray Serve cancels a lost client's handler, often before its disconnect comes.
+            self._metrics.dropped.inc()
+            raise
         except Exception as error:
             failure = ApiError.of(error)
             if not has_started:
