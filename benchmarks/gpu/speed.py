@@ -72,7 +72,7 @@ def compare(shape: str, backends: list[str], rounds: int) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.speed", description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1.1b", "7b"])
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     options = parser.parse_args()
