@@ -10,10 +10,11 @@ from pathlib import Path
 from aot.build.request import AUTO, ExportRequest
 from aot.cache import store
 from aot.catalog import Row, find_draft, find_row
+from aot.compiler.driver import check_target
 from aot.methods.experts.pruning import PruningFile
 from aot.methods.sparse.thresholds import ThresholdsFile
 from aot.progress import say
-from aot.targets import check_target, choose_target, runs_here
+from aot.targets import choose_target, runs_here
 from runtime.format.builds import REFUSE_ON_STDOUT, add_export_options
 from runtime.format.manifest import MIXED, WEIGHTS_FILES, Manifest
 from runtime.format.spec import ModelSpec

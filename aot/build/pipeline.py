@@ -15,6 +15,8 @@ from aot.catalog import short_name
 from aot.checkpoint.source import CheckpointSource
 from aot.checkpoint.source_model import fingerprints
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
+from aot.compiler.driver import compile_module, temp_folder
+from aot.compiler.rewrites import FAST_STEP_FLAGS
 from aot.methods.draft.head import HeadCheckpoint
 from aot.methods.draft.model import DraftCheckpoint, DraftModel
 from aot.methods.sparse.parameters import write_rules
@@ -26,7 +28,6 @@ from aot.model.known_answer import compute_answer
 from aot.model.trace import trace, trace_draft
 from aot.model.weights import write_weights
 from aot.progress import say, stopwatch
-from aot.targets import compile_module, temp_folder
 from runtime.format import manifest
 from runtime.format.manifest import Base, DraftHead, Manifest, Shape, weight_format
 from runtime.format.spec import ModelSpec
@@ -90,7 +91,8 @@ def build(
         backend=request.target.backend,
         target=request.target.name,
         machine=request.target.machine,
-        cpu_features=list(request.target.features),
+        cpu_features=list(request.target.features if request.target.machine else ()),
+        gpu_features=list(request.target.features if request.target.is_fast_gpu else ()),
         toolchain=keys.builder_version(),
         parts=[each.relative_to(request.artifacts).as_posix() for each in parts],
         max_tokens=max_tokens,
@@ -144,8 +146,10 @@ def _compiled(
     key = keys.key(_without_data(spec), options, keys.toolchain(), keys.code_version(*_MODULE_CODE))
     mlir = request.artifacts / "mlir" / key
     # Verifying the compiler's own work after each pass doubles its time. The tests of the kernels do it instead.
-    flags = ["--verify=false", *request.target.flags, *request.row.compile_flags]
-    return mlir, store.get_or_make_part(request.artifacts / "vmfb" / keys.key(mlir.name, flags), make_vmfb)
+    flags = ["--verify=false", *request.target.flags, *FAST_STEP_FLAGS * request.target.is_fast_gpu]
+    flags += request.row.compile_flags
+    key = keys.key(mlir.name, flags, keys.code_version("aot/compiler"))
+    return mlir, store.get_or_make_part(request.artifacts / "vmfb" / key, make_vmfb)
 
 
 def _without_data(spec: ModelSpec) -> ModelSpec:

@@ -70,12 +70,12 @@ class Kernel(Code):
         """View an input once more, as an array of another unit."""
         return self._view(self._bound[buffer.name], unit)
 
-    def output(self, element: str, *shape: Dim) -> Buffer:
-        return self._bind(element, shape, self._results)
+    def output(self, element: str, *shape: Dim, unit: Unit | None = None) -> Buffer:
+        return self._bind(element, shape, self._results, unit=unit)
 
-    def in_place(self, element: str, *shape: Dim) -> Buffer:
+    def in_place(self, element: str, *shape: Dim, unit: Unit | None = None) -> Buffer:
         """Declare an argument that is also a result, in the same memory."""
-        return self._bind(element, shape, self._inputs, self._results)
+        return self._bind(element, shape, self._inputs, self._results, unit=unit)
 
     def workgroup(self, columns: int, rows: Dim, rows_each: int = 1, spare_rows: int = 0) -> tuple[Value, Value, Value]:
         """Spread the body over a grid. Return this workgroup's column, first row, and the row after its last.

@@ -1,10 +1,9 @@
 """What the attention kernels of every backend share: the heads' shape, the operands and the cache's addressing."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
-from aot.kernels.dispatch import Dim, Kernel
+from aot.kernels.dispatch import Dim, Kernel, Unit
 from aot.kernels.vectors import Value
 from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import PAGE, Column
@@ -44,18 +43,22 @@ class AttentionSpec(NamedTuple):
 
 
 class AttentionOperands:
-    """Declares `qkv, rotations, metadata, any norm weight, cache`, with which each attention kernel begins."""
+    """Declares `qkv, rotations, metadata, any norm weight, cache`, with which each attention kernel begins.
 
-    def __init__(self, kernel: Kernel, spec: AttentionSpec, writes: bool, cache_lanes: int = 0) -> None:
+    The cache is seen as an array of `unit`, and the f32 operands as vectors of `lanes`.
+    """
+
+    def __init__(
+        self, kernel: Kernel, spec: AttentionSpec, writes: bool, unit: Unit | None = None, lanes: int = 0
+    ) -> None:
         heads, tokens, precision = spec
         self.kernel, self.heads = kernel, heads
-        self.qkv = kernel.input("f32", tokens, heads.in_width)
-        self.rotations = kernel.input("f32", tokens, 2, heads.dim)
+        self.qkv = kernel.input("f32", tokens, heads.in_width, unit=("f32", lanes))
+        self.rotations = kernel.input("f32", tokens, 2, heads.dim, unit=("f32", lanes))
         self.metadata = kernel.input("i32", tokens, len(Column))
         norm_shape = (tokens, 2, heads.dim) if heads.per_token_norm else (2, heads.dim)
-        self.norm_weight = kernel.input("f32", *norm_shape) if heads.norm_epsilon else None
-        bind = kernel.in_place if writes else partial(kernel.input, unit=(precision, cache_lanes))
-        self.cache = bind(precision, "cache_rows", heads.dim)
+        self.norm_weight = kernel.input("f32", *norm_shape, unit=("f32", lanes)) if heads.norm_epsilon else None
+        self.cache = (kernel.in_place if writes else kernel.input)(precision, "cache_rows", heads.dim, unit=unit)
         self.key_to_value = heads.keys * PAGE * heads.dim
 
     def field(self, token: Value, column: Column) -> Value:

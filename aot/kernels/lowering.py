@@ -43,8 +43,12 @@ class Lowering(Protocol):
     `tenancy` is each token's tenant, and a delta buffer.
     """
 
-    kernel_class: type[Kernel]  # For the small kernels, whose source all targets share.
     dynamic_cache_shape: bool  # If not, the step is traced with a nominal length for its caches and slots.
+    maps_arguments = False  # Whether the step's small arguments and its results lie in the host's memory.
+    for_prefill: str | None = None  # The name of another lowering, for an entry point that takes many tokens.
+
+    def new_kernel(self) -> Kernel:
+        """Start one of the small kernels, whose source all targets share."""
 
     def rms_norm(self, emit: Emit, x: Ref, norm: NormRef, tenancy: Refs = ()) -> list[Ref]: ...
 

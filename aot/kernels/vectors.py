@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 
 BITS = {"i8": 8, "i16": 16, "i32": 32, "f16": 16, "f32": 32}
 ROUNDER = 1.5 * 2**23  # Adding this to a small float leaves the nearest integer in the low bits.
+ROUNDER_BITS = 0x4B400000
 LOG2_E = math.log2(math.e)
 # A polynomial fitted from -1/2 to 1/2, the highest power first.
 _EXP2_SERIES = (0.00132647274, 0.00967151297, 0.0555073375, 0.240222421, 0.693146978, 1)
@@ -61,6 +62,7 @@ class Value:
     __mod__ = _operator("remui")
     __and__ = _operator("andi")
     __or__ = _operator("ori")
+    __xor__ = _operator("xori")
     __lshift__ = _operator("shli")
     __rshift__ = _operator("shrui")
     min = _operator("minsi")
@@ -165,6 +167,10 @@ class Value:
     def lane(self, lane: int) -> Value:
         return self.code.emit(f"vector.extract {self.name}[{lane}] : {self.element} from {self.type}", self.element)
 
+    def scalars(self) -> list[Value]:
+        """Return each lane, or a scalar itself."""
+        return [self.lane(i) for i in range(self.lanes)] or [self]
+
     def sum(self) -> Value:
         """Add the lanes by halves, so that floats round alike wherever this is used."""
         if self.lanes == 1:
@@ -209,9 +215,7 @@ class Buffer:
         return self.code.emit(text, self.element, lanes or self.lanes)
 
     def gather(self, offsets: Value) -> Value:
-        names = ", ".join(self.load(offsets.lane(i).to("index")).name for i in range(offsets.lanes))
-        text = f"vector.from_elements {names} : {type_of(self.element, offsets.lanes)}"
-        return self.code.emit(text, self.element, offsets.lanes)
+        return vector_of([self.load(offsets.lane(i).to("index")) for i in range(offsets.lanes)])
 
     def total(self, start: Index, count: int, stride: int = 1) -> Value:
         with self.code.loop(0, count * stride, stride, [self.code.constant(0, self.element)]) as loop:
@@ -220,7 +224,8 @@ class Buffer:
 
     def store(self, offset: Index, value: Value) -> None:
         operands = f"{value.name}, {self._element(offset)} : {self.type}"
-        self.code.lines.append(f"vector.store {operands}, {value.type}" if value.lanes else f"memref.store {operands}")
+        is_unit = value.lanes == self.lanes
+        self.code.lines.append(f"memref.store {operands}" if is_unit else f"vector.store {operands}, {value.type}")
 
     def prefetch(self, offset: Index, level: int = 1) -> None:
         """Prefetch into that level of cache. The second can await more lines at once than the first."""
@@ -341,6 +346,11 @@ class Code:
 
 def total(values: Sequence[Value]) -> Value:
     return sum(values[1:], values[0])
+
+
+def vector_of(scalars: Sequence[Value]) -> Value:
+    code, element, names = scalars[0].code, scalars[0].element, ", ".join(each.name for each in scalars)
+    return code.emit(f"vector.from_elements {names} : {type_of(element, len(scalars))}", element, len(scalars))
 
 
 def joined(vectors: Sequence[Value]) -> Value:

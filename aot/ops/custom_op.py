@@ -95,7 +95,7 @@ class PortableOp(Op):
 
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
         tensors = [each for each in vars(args).values() if isinstance(each, Ref)]
-        return emit(self.write(args, lowering.kernel_class()), *tensors)
+        return emit(self.write(args, lowering.new_kernel()), *tensors)
 
 
 class _TextLoader(impl_helper.TemplateLoader):

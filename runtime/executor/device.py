@@ -4,7 +4,6 @@ import ctypes
 import logging
 import mmap
 import os
-import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -63,12 +62,7 @@ def target_mismatch(manifest: Manifest, hardware: Hardware) -> str | None:
     if manifest.backend == "cpu":
         missing = cpu.lacks(manifest.machine, manifest.cpu_features)
         return f"this processor lacks {', '.join(sorted(missing))}" if missing else None
-    built, found = manifest.target, hardware.architecture
-    if not (found and re.fullmatch(r"sm_\d+|gfx\w+", built)):
-        return None
-    # NVIDIA's driver compiles a build again for any later GPU. AMD's runs only the architecture's own.
-    fits = int(found[3:]) >= int(built[3:]) if found[:3] == built[:3] == "sm_" else found == built
-    return None if fits else f"{hardware.name} is {found}"
+    return hardware.mismatch(manifest.target, manifest.gpu_features)
 
 
 def worker_flags(threads: int | None) -> list[str]:

@@ -30,6 +30,7 @@ PRUNING_FILE = "expert_pruning.json"  # likewise,
 RULES_FILE = "rules.irpa"  # and both as the module reads them.
 ALLOCATION_FILE, PICTURE_FILE = "expert_bits.json", "expert_bits.svg"
 DRAFT_ENTRY = "run_draft"
+PREFILL_ENTRY, FEW_TOKENS = "run_prefill", 32  # A fast GPU build has that entry point, for steps of more tokens.
 PARAMETER_SCOPE = "model"
 _MAX_BYTES = 32_000_000
 _REPLACE = "Copy the build afresh, or export the model again."
@@ -167,6 +168,8 @@ class Manifest:
     expert_allocation: str | None = None  # and the name of the file or folder.
     expert_rule: str | None = None  # By which the budget was spent.
     skipping: Skipping | None = None
+    # What a GPU must have. A build with any has the fast kernels, and is called as `docs/step.md` tells for those.
+    gpu_features: list[str] = field(default_factory=list)
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False
@@ -191,7 +194,7 @@ class Manifest:
             if (version := fields.pop("format_version")) != FORMAT_VERSION:
                 raise BadFile(f"{path} has build format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
             manifest: Manifest = restore(cls, fields | {"checksum": checksum, "is_unchanged": stated == checksum})
-            names = [manifest.target, manifest.machine or "", *manifest.cpu_features]
+            names = [manifest.target, manifest.machine or "", *manifest.cpu_features, *manifest.gpu_features]
             if manifest.backend not in DRIVERS or not all(name.isprintable() and len(name) <= 100 for name in names):
                 raise ValueError("it names no known target")
             if not all(re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII) for name in manifest.files):

@@ -2,10 +2,11 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
-from runtime.system import cgroups, cpu
+from runtime.system import cgroups, cpu, vulkan
 from runtime.system.errors import IngotError
 
 DRIVERS = {"cpu": "local-task", "vulkan": "vulkan", "rocm": "hip", "cuda": "cuda", "metal": "metal"}  # IREE's names.
@@ -27,11 +28,12 @@ class Hardware:
     backend: str
     index: int
     name: str
-    architecture: str | None = None  # Such as sm_86 or gfx1100.
+    architecture: str | None = None  # Its best target, such as sm_86, gfx1100 or subgroup32.
     memory: int | None = None  # In bytes, if the driver tells.
     vulkan_type: str | None = None
     details: str = ""  # Enough to tell a change of device or of driver.
     handle: int = 0  # IREE's id of it.
+    capabilities: vulkan.Capabilities | None = None  # Of a Vulkan device.
 
     @property
     def address(self) -> str:
@@ -41,6 +43,18 @@ class Hardware:
     @property
     def is_software(self) -> bool:
         return self.vulkan_type == "cpu"
+
+    def mismatch(self, target: str, features: Collection[str]) -> str | None:
+        """Return why this GPU cannot run code for a target that needs these features, or None."""
+        if self.backend == "vulkan":
+            missing = set(features) - (self.capabilities.features if self.capabilities else set())
+            return f"{self.name} lacks {', '.join(sorted(missing))}" if missing else None
+        built, found = target.partition("-")[0], self.architecture
+        if not (found and re.fullmatch(r"sm_\d+|gfx\w+", built)):
+            return None
+        # NVIDIA's driver compiles a build again for any later GPU. AMD's runs only the architecture's own.
+        fits = int(found[3:]) >= int(built[3:]) if found[:3] == built[:3] == "sm_" else found == built
+        return None if fits else f"{self.name} is {found}"
 
 
 def parse_address(address: str) -> tuple[str, int | None]:
@@ -100,9 +114,15 @@ def _query(backend: str) -> list[tuple[dict[str, Any], str]]:
 
     try:
         driver = rt.get_driver(DRIVERS[backend])
-        return [(each, driver.dump_device_info(each["device_id"])) for each in driver.query_available_devices()]
+        found = [(each, driver.dump_device_info(each["device_id"])) for each in driver.query_available_devices()]
     except (RuntimeError, ValueError):  # No such driver in this IREE, or no library for it to load.
         return []
+    if backend == "vulkan" and found:
+        uuids = [record["path"].removeprefix("GPU-").replace("-", "") for record, _ in found]
+        pairs = list(zip(uuids, found, strict=True))
+        known = vulkan.capabilities({uuid for uuid, (_, details) in pairs if " cooperativeMatrix=yes" in details})
+        return [(record | {"capabilities": known.get(uuid)}, details) for uuid, (record, details) in pairs]
+    return found
 
 
 def _describe(backend: str, index: int, record: dict[str, Any], details: str) -> Hardware:
@@ -114,7 +134,7 @@ def _describe(backend: str, index: int, record: dict[str, Any], details: str) ->
     capability = find(r"gpu-compute-capability: (\d+\.\d)") if backend == "cuda" else None
     sizes = [int(each) for each in re.findall(r"\] size=(\d+) flags=0x\w*[13]$", details, re.MULTILINE)]  # Local heaps.
     sizes += [int(each) * 2**20 for each in re.findall(r"total-global-memory-size: (\d+) MB", details)]
-    return Hardware(
+    found = Hardware(
         backend=backend,
         index=index,
         name=find(r"^name: (.+)") or record["name"],
@@ -123,4 +143,9 @@ def _describe(backend: str, index: int, record: dict[str, Any], details: str) ->
         vulkan_type=find(r"^type: (\S+)"),
         details=f"{record['path']}\n{details}",
         handle=record["device_id"],
+        capabilities=record.get("capabilities"),
     )
+    # Imitated dots are slower than the portable kernels' floats. A device in software is for trying things, not for speed.
+    if found.capabilities and (found.capabilities.has_fast_dots or found.is_software):
+        return replace(found, architecture=found.capabilities.best_target)
+    return found

@@ -10,7 +10,8 @@ import iree.runtime as rt
 import pytest
 from iree.compiler.tools import binaries
 
-from aot.targets import choose_target, compile_module
+from aot.compiler.driver import compile_module
+from aot.targets import choose_target
 from runtime import Engine
 from runtime.bench.kernels import time_kernels
 from runtime.executor.device import worker_flags

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from aot.targets import choose_target, compile_module
+from aot.compiler.driver import compile_module
+from aot.targets import choose_target
 from runtime.format.manifest import Manifest
 from tests.conftest import need_device, run
 

@@ -12,11 +12,12 @@ import pytest
 import torch
 from iree.turbine import aot
 
+from aot.compiler.driver import compile_module
 from aot.kernels.cpu.isa import ISAS, X86, Dot, Vnni
 from aot.kernels.cpu.lowering import CpuLowering
 from aot.kernels.registry import LOWERINGS
 from aot.kernels.vectors import joined
-from aot.targets import CPU_TARGETS, GPU_BACKENDS, choose_target, compile_module, runs_here
+from aot.targets import CPU_TARGETS, GPU_BACKENDS, choose_target, runs_here
 from runtime.system.hardware import DRIVERS
 
 ARM_RUNNER = "INGOT_TEST_ARM_RUNNER"  # A command that stands for an aarch64 `iree-run-module`; .ci/run sets it.

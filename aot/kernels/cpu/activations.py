@@ -11,13 +11,12 @@ from aot.kernels.delta_buffer import DeltaBufferView
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.sparse import PruneRule, SparseSpec
 from aot.kernels.tiling import RowTiling
-from aot.kernels.vectors import ROUNDER, Buffer, Value
+from aot.kernels.vectors import ROUNDER, ROUNDER_BITS, Buffer, Value
 from aot.quant.formats import WORDS, Format, ZeroKind
 from runtime.format.layout import GROUP, Field
 from runtime.format.sparsity import STATS_WIDTH
 
 ROWS_PER_WORKGROUP = 2
-ROUNDER_BITS = 0x4B400000
 
 
 def record_words(dot: Dot) -> int:

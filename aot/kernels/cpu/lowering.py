@@ -12,11 +12,13 @@ from runtime.format.layout import GROUP
 
 
 class CpuLowering(Lowering):
-    kernel_class = Kernel
     dynamic_cache_shape = False
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
+
+    def new_kernel(self) -> Kernel:
+        return Kernel()
 
     def rms_norm(self, emit: Emit, x: Ref, norm: NormRef, tenancy: Refs = ()) -> list[Ref]:
         return [self._prepare(emit, F32, x, norm, tenancy)]

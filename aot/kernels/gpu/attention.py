@@ -62,7 +62,7 @@ class _GpuAttention:
         self.heads, self.lanes = heads, math.gcd(QUAD, heads.dim)
         self.group_size = heads.dim // self.lanes  # Threads in a group, and vectors in a row of the cache.
         self.groups = THREADS // self.group_size
-        self.operands = AttentionOperands(kernel, spec, writes=False, cache_lanes=self.lanes)
+        self.operands = AttentionOperands(kernel, spec, writes=False, unit=(spec.precision, self.lanes))
         self.read_slots = kernel.input("i32", "slots_read")
         self.out = kernel.output("f32", tokens, heads.out_width)
         self.queries = kernel.shared("f32", 2 * heads.dim)

@@ -4,7 +4,7 @@ from functools import cache
 
 from aot.kernels.delta_buffer import REDUCED_WIDTH, DeltaBufferView
 from aot.kernels.dispatch import Dim, Function
-from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, SLICES, THREADS, GpuKernel
+from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, THREADS, GpuKernel
 from aot.kernels.vectors import Buffer, Value
 from runtime.format.layout import BLOCK_ROWS, Field
 
@@ -25,14 +25,15 @@ def prepare(tokens: Dim, width: int) -> Function:
         kernel.share(shared, _product(kernel, down, x.after(token * width), kernel.index(width)))
         kernel.barrier()
         with kernel.spread(BLOCK_ROWS) as row:
-            reduced.store(token * REDUCED_WIDTH + first.index + row.index, shared.total(row.index, SLICES, BLOCK_ROWS))
+            place = token * REDUCED_WIDTH + first.index + row.index
+            reduced.store(place, shared.total(row.index, kernel.partials, BLOCK_ROWS))
         kernel.barrier()
     return kernel.finish("prepare_delta")
 
 
 def _product(kernel: GpuKernel, row_block: Buffer, x: Buffer, count: Value) -> Value:
     """Return this thread's part of four rows' sums, for an f32 row block `[count, BLOCK_ROWS]`."""
-    with kernel.loop(kernel.thread // QUADS, count, SLICES, [kernel.constant(0, "f32", QUAD)]) as loop:
+    with kernel.loop(kernel.thread // QUADS, count, kernel.slices, [kernel.constant(0, "f32", QUAD)]) as loop:
         weights = row_block.load(loop.index * QUADS + kernel.thread % QUADS)
         loop.carried = [weights.fma(x.load(loop.index), loop.carried[0])]
     return loop.carried[0]
@@ -52,7 +53,7 @@ class GpuDelta:
         has_signs, rank = deltas.has(token, Field.SIGNS), deltas.field(token, Field.RANK)
         signs = deltas.array(token, Field.SIGNS, ("i32", 0))
         one = kernel.constant(1, "f32", QUAD)
-        with kernel.loop(kernel.thread // QUADS, has_signs * self._pieces, SLICES, [one.like(0)]) as piece:
+        with kernel.loop(kernel.thread // QUADS, has_signs * self._pieces, kernel.slices, [one.like(0)]) as piece:
             word = signs.load((row_block * self._pieces + piece.index) * QUADS + quad)
             rows = word.splat(QUAD) >> kernel.table(range(0, 32, 8), "i32")
             quads = [x.load((token * self._pieces + piece.index) * 2 + half) for half in (0, 1)]

@@ -1,4 +1,4 @@
-"""The dispatches of each op on any GPU. A lowering for a GPU with more features would override some of them."""
+"""The dispatches of each op on any GPU: the portable lowering. `fast/lowering.py` overrides some of them."""
 
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu import attention, delta, matmul, sparse
@@ -11,11 +11,14 @@ from aot.kernels.sparse import SparseSpec
 
 
 class GpuLowering(Lowering):
-    kernel_class = GpuKernel
     dynamic_cache_shape = True  # A nominal length gives wrong logits on Vulkan.
 
+    def new_kernel(self) -> GpuKernel:
+        return GpuKernel()
+
     def rms_norm(self, emit: Emit, x: Ref, norm: NormRef, tenancy: Refs = ()) -> list[Ref]:
-        return emit(normalize(x.rows(), x.shape[1], norm.epsilon, norm.width, bool(tenancy)), x, norm.weight, *tenancy)
+        kernel = normalize(self.new_kernel(), x.rows(), x.shape[1], norm.epsilon, norm.width, bool(tenancy))
+        return emit(kernel, x, norm.weight, *tenancy)
 
     def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
         prepared = emit(delta.prepare(spec.tokens, x.shape[1]), x, *operands[-2:]) if spec.delta else []

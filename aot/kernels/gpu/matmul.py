@@ -1,4 +1,4 @@
-"""The GPU matmul, for every weight format. Weights are decoded in registers and activations stay f32.
+"""The portable GPU matmul, for every weight format. Weights are decoded in registers and activations stay f32.
 
 A workgroup makes 16 outputs, a row block, for a tile of tokens. A thread takes 4 rows by 8 inputs at a time, which in
 int4 is one 16-byte load, and neighbouring threads take neighbouring bytes. Its sums meet the others' in shared memory.
@@ -6,103 +6,114 @@ int4 is one 16-byte load, and neighbouring threads take neighbouring bytes. Its 
 
 from copy import copy
 from functools import cache
+from typing import Self
 
 from aot.kernels.delta_buffer import DeltaBufferView, Matrix
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu.delta import GpuDelta
-from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, SLICES, GpuKernel
+from aot.kernels.gpu.workgroup import PIECES, QUAD, QUADS, GpuKernel
 from aot.kernels.matmul import MatmulSpec, read_word, swiglu, weights_of
 from aot.kernels.tiling import RowTiling, is_single_token
-from aot.kernels.vectors import Index, Value, total
+from aot.kernels.vectors import Value
 from aot.quant.formats import Format
 from runtime.format.layout import BLOCK_ROWS, GROUP, Field
 
 TILE = 8  # Tokens that share one decoding of the weights. Their partial sums fill the shared memory.
-_PIECES = GROUP // PIECE
 
 
 @cache
 def matmul(spec: MatmulSpec) -> Function:
     """`(x, the operands that `MatmulSpec` lists) -> y`."""
-    matmul = _GpuMatmul(spec)
-    kernel = matmul.kernel
-    if spec.experts:
-        steps = (spec.row_blocks * spec.groups * QUADS, spec.row_blocks * QUADS)
-        for matrix, fmt in matmul.tiling.matrices(spec.formats, (matmul.weight, matmul.scales), *steps):
-            expert = matmul.with_matrix(matrix, fmt)
-            kernel.share_table(expert.shared, fmt)
-            expert.store(expert.multiply(expert.pieces))
-        return kernel.finish("bank_matmul")
-    if spec.tenant_head:
-        token, base = matmul.first, (matmul.weight, matmul.scales)
-        deltas = DeltaBufferView.beside(kernel, spec.tokens, base)
-        kernel.share_table(matmul.shared, spec.fmt)
-        sums = []
-        for count, head in deltas.heads(token, base, spec.row_blocks):
-            pieces = matmul.row_block.below(count).select(token.like(matmul.pieces), 0)
-            sums += matmul.with_matrix(head, spec.fmt).multiply(pieces)
-        matmul.store([total(sums)])
-        return kernel.finish(f"own_head_{spec.fmt.name}")
-    kernel.share_table(matmul.shared, spec.fmt)
-    zeros = [kernel.constant(0, "f32", QUAD)] * len(matmul.tile)
-    matmul.store(matmul.multiply(matmul.pieces) if spec.base else zeros)
-    return kernel.finish(f"matmul_{spec.fmt.name}")
+    return GpuMatmul(GpuKernel(), spec).finish()
 
 
-class _GpuMatmul:
-    def __init__(self, spec: MatmulSpec) -> None:
-        self.kernel = kernel = GpuKernel()
-        self.fmt, self.gated = spec.fmt, spec.gated
-        self.rows, self.pieces = spec.out_row_blocks * BLOCK_ROWS, spec.groups * _PIECES
-        self.x = kernel.input("f32", spec.tokens, spec.groups * GROUP, unit=("f32", QUAD))
+def tile_size(spec: MatmulSpec) -> int:
+    return 1 if is_single_token(spec.tokens, spec.experts) or spec.tenant_head else TILE
+
+
+class GpuMatmul:
+    """Declares a matmul's operands. A subclass may take other activations, and multiply them in another way."""
+
+    def __init__(self, kernel: GpuKernel, spec: MatmulSpec) -> None:
+        self.kernel, self.spec, self.fmt = kernel, spec, spec.fmt
+        self.rows, self.pieces = spec.out_row_blocks * BLOCK_ROWS, spec.groups * PIECES
+        self.declare_activations()
         if spec.base:
             self.weight, self.scales = spec.declare_matrix(kernel, QUAD)
         self.bias, self.residual, self.y = spec.declare_epilogue(kernel)
         self.delta = GpuDelta(kernel, spec.tokens, self.pieces) if spec.delta else None
-        tile = 1 if is_single_token(spec.tokens, spec.experts) or spec.tenant_head else TILE
-        self.shared = kernel.shared("f32", tile * SLICES * BLOCK_ROWS)  # First any levels, then the partial sums.
+        tile, self._per_token = tile_size(spec), kernel.partials * BLOCK_ROWS
+        self.shared = kernel.shared("f32", tile * self._per_token)  # First any levels, then the partial sums.
         self.tiling = RowTiling(kernel, spec.tokens, spec.experts)
         self.row_block, self.first, self.last = self.tiling.workgroup(spec.out_row_blocks, tile)
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]  # If part-filled, it repeats its last.
+        self.zeros = [kernel.constant(0, "f32", QUAD)] * tile
+
+    def declare_activations(self) -> None:
+        self.x = self.kernel.input("f32", self.spec.tokens, self.spec.groups * GROUP, unit=("f32", QUAD))
+
+    def finish(self) -> Function:
+        kernel, spec = self.kernel, self.spec
+        if spec.experts:
+            steps = (spec.row_blocks * spec.groups * QUADS, spec.row_blocks * QUADS)
+            for matrix, fmt in self.tiling.matrices(spec.formats, (self.weight, self.scales), *steps):
+                self.store(self.with_matrix(matrix, fmt).multiply())
+            return kernel.finish("bank_matmul")
+        if spec.tenant_head:
+            base, sums = (self.weight, self.scales), self.zeros
+            for count, head in DeltaBufferView.beside(kernel, spec.tokens, base).heads(self.first, base, spec.row_blocks):
+                with kernel.when(self.row_block.below(count), sums) as chosen:
+                    chosen.carried = self.with_matrix(head, spec.fmt).multiply()
+                sums = chosen.carried
+            self.store(sums)
+            return kernel.finish(f"own_head_{spec.fmt.name}")
+        self.store(self.multiply() if spec.base else self.zeros)
+        return kernel.finish(f"matmul_{spec.fmt.name}_{self.rows}x{spec.groups * GROUP}")
 
     def store(self, sums: list[Value]) -> None:
         self._share_sums(sums)
-        step = 2 if self.gated else 1
+        step = 2 if self.spec.gated else 1
         with self.kernel.spread((self.last - self.first) * (BLOCK_ROWS // step)) as output:
             token, row = output.index * step // BLOCK_ROWS, output.index * step % BLOCK_ROWS
-            value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if self.gated else self._sum(token, row)
+            value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if step == 2 else self._sum(token, row)
             self.y.store(self._place(token, row) // step, value)
 
-    def with_matrix(self, matrix: Matrix, fmt: Format) -> "_GpuMatmul":
+    def with_matrix(self, matrix: Matrix, fmt: Format) -> Self:
         other = copy(self)
         other.weight, other.scales = matrix
         other.fmt = fmt
         return other
 
-    def multiply(self, pieces: Index) -> list[Value]:
-        """Return, for each token, this thread's part of four rows' sums over so many pieces."""
+    def multiply(self) -> list[Value]:
+        """Return, for each token, this thread's part of four rows' sums. Every thread must reach it."""
         kernel, tokens = self.kernel, self.tile
-        zeros = [kernel.constant(0, "f32", QUAD)] * len(tokens)
-        with kernel.loop(kernel.thread // QUADS, pieces, SLICES, zeros) as piece:
+        kernel.share_table(self.shared, self.fmt)
+        with kernel.loop(kernel.thread // QUADS, self.pieces, kernel.slices, self.zeros) as piece:
             columns = self._columns(self.row_block * self.pieces + piece.index, kernel.thread % QUADS)
             for i, token in enumerate(tokens):
                 quads = [self.x.load((token * self.pieces + piece.index) * 2 + half) for half in (0, 1)]
                 for column, value in zip(columns, (x.lane(j) for x in quads for j in range(QUAD)), strict=True):
                     piece.carried[i] = column.fma(value, piece.carried[i])
+        if not self.fmt.is_uniform:
+            kernel.barrier()  # Until here, another thread may still need the levels.
         return piece.carried
+
+    def product(self, token: Value, row: Value) -> Value:
+        """Add up the threads' parts of one of the tile's sums."""
+        return self.shared.total(token * self._per_token + row, self.kernel.partials, BLOCK_ROWS)
 
     def _columns(self, piece: Value, quad: Value) -> list[Value]:
         """Return the weights of four rows, as an f32 vector for each of a piece's inputs."""
-        fmt, block = self.fmt, piece // _PIECES
+        fmt, block = self.fmt, piece // PIECES
         if fmt.levels:
             # A thread always has the same piece of a group, so the compiler finds the places once, before the loop.
-            number = self.kernel.thread // QUADS % _PIECES
+            number = self.kernel.thread // QUADS % PIECES
             vectors = self.weight.after(block * fmt.bits * QUADS + quad)
             words = [read_word(fmt.bit_fields[i::2], number, lambda at: vectors.load(at * QUADS)) for i in (0, 1)]
             codes = [each >> 8 * byte & 255 for each in words for byte in range(4)]
             levels = [self.kernel.levels(self.shared, fmt, each) for each in codes]
         else:
-            loads = fmt.block_shape[0] // _PIECES
+            loads = fmt.block_shape[0] // PIECES
             stored = [self.weight.load((piece * loads + i) * QUADS + quad) for i in range(loads)]
             if fmt.quantized:
                 stored = [(each << 24 - 8 * byte).apply("arith.shrsi", 24) for each in stored for byte in range(4)]
@@ -115,22 +126,19 @@ class _GpuMatmul:
 
     def _share_sums(self, sums: list[Value]) -> None:
         kernel = self.kernel
-        if not self.fmt.is_uniform:
-            kernel.barrier()  # Until here, another thread may still need the levels.
         for token, quad in enumerate(sums):
-            kernel.share(self.shared.after(kernel.index(token * SLICES * BLOCK_ROWS)), quad)
+            kernel.share(self.shared.after(kernel.index(token * self._per_token)), quad)
         if self.delta:
             with kernel.loop(self.first, self.last) as each:
-                shared = self.shared.after((each.index - self.first) * (SLICES * BLOCK_ROWS))
-                base = shared.after(kernel.thread * QUAD).gather(kernel.table(range(QUAD), "i32"))
-                kernel.share(shared, base + self.delta.multiply(self.x, each.index, self.row_block))
+                shared = self.shared.after((each.index - self.first) * self._per_token)
+                kernel.share(shared, self.delta.multiply(self.x, each.index, self.row_block), adds=True)
         kernel.barrier()
 
     def _place(self, token: Value, row: Value) -> Value:
         return (self.first + token) * self.rows + self.row_block * BLOCK_ROWS + row
 
     def _sum(self, token: Value, row: Value) -> Value:
-        value = self.shared.total(token * (SLICES * BLOCK_ROWS) + row, SLICES, BLOCK_ROWS)
+        value = self.product(token, row)
         if self.bias and self.delta:
             deltas = self.delta.deltas
             value += deltas.load(self.first + token, Field.BIAS, self.bias, self.row_block * BLOCK_ROWS + row)

@@ -1,6 +1,6 @@
 """RMSNorm on a GPU, with a workgroup for each token."""
 
-from functools import cache, partial
+from functools import partial
 
 from aot.kernels.delta_buffer import DeltaBufferView
 from aot.kernels.dispatch import Dim, Function
@@ -9,10 +9,8 @@ from aot.kernels.vectors import Buffer, Value
 from runtime.format.layout import Field
 
 
-@cache
-def normalize(tokens: Dim, width: int, epsilon: float, true_width: int, has_tenants: bool = False) -> Function:
+def normalize(kernel: GpuKernel, tokens: Dim, width: int, epsilon: float, true_width: int, has_tenants: bool) -> Function:
     """`(x, norm_weight, then any of tenants and deltas) -> y`. `true_width` leaves out the padding."""
-    kernel = GpuKernel()
     x, weight = kernel.input("f32", tokens, width), kernel.input("f32", width)
     y = kernel.output("f32", tokens, width)
     token = kernel.workgroup_per_row(tokens)

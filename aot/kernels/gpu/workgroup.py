@@ -4,38 +4,46 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from aot.kernels.dispatch import Kernel
-from aot.kernels.vectors import Buffer, Index, Loop, Value
+from aot.kernels.vectors import Buffer, Index, Loop, Value, type_of
 from aot.quant.formats import Format
-from runtime.format.layout import BLOCK_ROWS
+from runtime.format.layout import BLOCK_ROWS, GROUP
 
 THREADS = 128  # This and 16 KB of shared memory are what every Vulkan device has.
 QUAD = 4  # The widest vector of SPIR-V. Of 32-bit lanes, it is also the widest load of any GPU.
 # In a matmul, a thread takes a quad of a row block's rows and a piece of their inputs at a time.
 PIECE = 8
+PIECES = GROUP // PIECE
 QUADS = BLOCK_ROWS // QUAD
-SLICES = THREADS // QUADS  # Threads that share a row's inputs.
 
 
 class GpuKernel(Kernel):
-    attributes = (
-        "attributes {translation_info = #iree_codegen.translation_info<"
-        f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{THREADS}, 1, 1]>}}"
-    )
     # Tokens vary fastest, so workgroups that run together find each other's weights in the cache.
     column_axis = 1
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int = THREADS, subgroup: int | None = None) -> None:
+        """With a `subgroup`, the device must run the kernel in subgroups of that size."""
         super().__init__()
+        self.threads = threads
+        self.slices = threads // QUADS  # In a matmul, the threads that share a row's inputs,
+        self.partials = self.slices  # and the sums of that row that `share` stores.
+        sizes = f"workgroup_size = [{threads}, 1, 1]" + (f" subgroup_size = {subgroup}" if subgroup else "")
+        translation = f"#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline {sizes}>"
+        self.attributes = f"attributes {{translation_info = {translation}}}"
         self.thread = self.emit("gpu.thread_id x", "index")
 
-    def shared(self, element: str, length: int) -> Buffer:
-        memref = f"memref<{length}x{element}, #gpu.address_space<workgroup>>"
-        return Buffer(self, self.emit(f"memref.alloc() : {memref}", element).name, element, memref)
+    def shared(self, element: str, length: int, lanes: int = 0) -> Buffer:
+        """Allocate shared memory: `length` numbers, or vectors of `lanes`."""
+        memref = f"memref<{length}x{type_of(element, lanes)}, #gpu.address_space<workgroup>>"
+        return Buffer(self, self.emit(f"memref.alloc() : {memref}", element).name, element, memref, lanes)
 
-    def share(self, shared: Buffer, quad: Value) -> None:
-        """Put this thread's part of four rows' sums among all the threads', `[SLICES, BLOCK_ROWS]`."""
-        for row in range(QUAD):
-            shared.store(self.thread * QUAD + row, quad.lane(row))
+    def share(self, shared: Buffer, quad: Value, adds: bool = False) -> None:
+        """Put this thread's part of four rows' sums among all the threads', `[partials, BLOCK_ROWS]`, or add it."""
+        self._put(shared.after(self.thread * QUAD), quad, adds)
+
+    @staticmethod
+    def _put(shared: Buffer, quad: Value, adds: bool) -> None:
+        for row, value in enumerate(quad.scalars()):
+            shared.store(row, shared.load(row) + value if adds else value)
 
     def share_table(self, shared: Buffer, fmt: Format) -> None:
         """Put the format's levels in shared memory, if `levels` needs them."""
@@ -55,12 +63,16 @@ class GpuKernel(Kernel):
 
     def reduce(self, x: Buffer, width: int, add: Callable[[Value, Value], Value]) -> Value:
         """Sum each thread's terms, and then the threads' sums. Every thread must reach it."""
-        with self.loop(self.thread, width, THREADS, [self.constant(0, "f32")]) as each:
+        with self.loop(self.thread, width, self.threads, [self.constant(0, "f32")]) as each:
             each.carried = [add(x.load(each.index), each.carried[0])]
-        sums = self.shared("f32", THREADS)
-        sums.store(self.thread, each.carried[0])
+        return self.workgroup_sum(each.carried[0])
+
+    def workgroup_sum(self, value: Value) -> Value:
+        """Return the sum of all the threads' values. Every thread must reach it."""
+        sums = self.shared("f32", self.threads)
+        sums.store(self.thread, value)
         self.barrier()
-        return sums.total(0, THREADS)
+        return sums.total(0, self.threads)
 
     def exp(self, value: Value) -> Value:
         """Use the GPU's own exponential. Its compiler may reorder sums, which undoes the rounding in `exp2`."""
@@ -71,4 +83,4 @@ class GpuKernel(Kernel):
         self.lines.append("gpu.barrier")
 
     def spread(self, count: Index) -> AbstractContextManager[Loop]:
-        return self.loop(self.thread, count, THREADS)
+        return self.loop(self.thread, count, self.threads)

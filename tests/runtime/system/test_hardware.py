@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from aot.targets import check_target, choose_target
+from aot.compiler.driver import check_target
+from aot.targets import choose_target
 from runtime import IngotError
 from runtime.system import hardware
 from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, export_error, need_device, run

@@ -1,0 +1,1 @@
+"""Runs IREE's compiler, and mends what it makes between its phases."""

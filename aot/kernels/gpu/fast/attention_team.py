@@ -1,0 +1,138 @@
+"""A team of threads that attends for a few queries. Each thread holds some columns of every row, in registers.
+
+The team reads a key or a value as one run of 16-byte loads, which serves all of its queries, and adds up each score
+by shuffles. Scores are in units of `ln 2`, for `exp2`.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
+from aot.kernels.gpu.workgroup import QUAD, THREADS
+from aot.kernels.heads import MASKED, AttentionOperands, AttentionSpec
+from aot.kernels.vectors import BITS, LOG2_E, Value, joined, largest_divisor, total
+from runtime.format.manifest import PAGE
+
+Row = list[Value]  # A thread's columns of a query, a key or a value, in f32 quads.
+
+_MAX_COLUMNS = 64  # Of all its queries, that a thread holds. It has as many sums.
+_USUAL_QUERIES = 4
+_SHARED_BYTES = 30 * 1024
+
+
+class TeamShape(NamedTuple):
+    size: int  # In threads.
+    loads: int  # That a thread needs for a row of the cache,
+    quads: int  # and the quads in each.
+    heads: int  # Its queries are of so many heads, which share their keys,
+    tokens: int  # for so many tokens.
+    keys: int  # That it loads at once.
+    teams: int  # In a workgroup.
+
+    @property
+    def queries(self) -> int:
+        return self.heads * self.tokens
+
+
+def team_shape(isa: GpuIsa, spec: AttentionSpec, has_tiles: bool) -> TeamShape | None:
+    """Return how teams attend, or None if the heads' width does not divide among their threads."""
+    dim, group, per_load = spec.heads.dim, spec.heads.queries // spec.heads.keys, 128 // BITS[spec.precision]
+    size = math.gcd(dim // per_load, isa.subgroup)
+    if dim % (2 * QUAD) or (columns := dim // size) > _MAX_COLUMNS:
+        return None
+    room = _MAX_COLUMNS // columns
+    heads = largest_divisor(group, min(room, _USUAL_QUERIES))
+    heads = group if heads == 1 and group <= min(room, 2 * _USUAL_QUERIES) else heads
+    tokens = max(min(room, _USUAL_QUERIES) // heads, 1) if has_tiles else 1
+    teams = THREADS // size
+    while teams * heads * tokens * (dim + 2) * 4 > _SHARED_BYTES:
+        teams //= 2
+    return TeamShape(size, columns // per_load, per_load // QUAD, heads, tokens, max(min(32 // columns, 4), 1), teams)
+
+
+class Softmax(NamedTuple):
+    """An online softmax over the keys that one query has seen."""
+
+    peak: Value
+    weight: Value
+    sums: Row
+
+
+class Team:
+    """Declares attention's first operands. Every thread of a subgroup must reach `rotated`, `query` and `score`."""
+
+    def __init__(self, kernel: SubgroupKernel, spec: AttentionSpec, shape: TeamShape, writes: bool) -> None:
+        self._kernel, self._shape, self._heads, self._precision = kernel, shape, spec.heads, spec.precision
+        self.operands = AttentionOperands(kernel, spec, writes, unit=("i32", QUAD), lanes=QUAD)
+        self.number, self.lane = kernel.thread // shape.size, kernel.thread % shape.size
+        self._loads = [self.lane + i * shape.size for i in range(shape.loads)]
+        self.quads = [each * shape.quads + i for each in self._loads for i in range(shape.quads)]  # Its own, of a row.
+
+    def head(self, token: Value, head: Value) -> Row:
+        start = self.operands.head_start(token, head) // QUAD
+        return [self.operands.qkv.load(start + each) for each in self.quads]
+
+    def rotated(self, token: Value, head: Value, rotation: Value) -> Row:
+        """Return a head of qkv after any norm, rotated to the token's position (rotation 0) or to its rank (1)."""
+        operands, dim, half = self.operands, self._heads.dim, self._heads.dim // (2 * QUAD)
+        partners = [(each + half) % (2 * half) for each in self.quads]
+        own, start = self.head(token, head), operands.head_start(token, head) // QUAD
+        others = [operands.qkv.load(start + each) for each in partners]
+        if operands.norm_weight:
+            factor = self.score(own, own).inverse_rms(dim, self._heads.norm_epsilon)
+            weight = operands.norm_weight.after(operands.norm_start(token, head) // QUAD)
+            own = [each * factor * weight.load(at) for each, at in zip(own, self.quads, strict=True)]
+            others = [each * factor * weight.load(at) for each, at in zip(others, partners, strict=True)]
+        angles, row = operands.rotations.after((token * 2 + rotation) * (2 * half)), []
+        for at, a, b in zip(self.quads, own, others, strict=True):
+            sign = at.below(half).select(self._kernel.constant(-1, "f32"), 1)
+            row.append(a * angles.load(at % half) + b * angles.load(at % half + half) * sign)
+        return row
+
+    def query(self, token: Value, head: Value, rotation: Value) -> Row:
+        return [each * (self._heads.softmax_scale * LOG2_E) for each in self.rotated(token, head, rotation)]
+
+    def score(self, query: Row, key: Row) -> Value:
+        pairs = [pair for a, b in zip(query, key, strict=True) for pair in zip(a.scalars(), b.scalars(), strict=True)]
+        part = reduce(lambda before, pair: pair[0].fma(pair[1], before), pairs[1:], pairs[0][0] * pairs[0][1])
+        return self._kernel.team_sum(part, self._shape.size)
+
+    def places(self, slot: Value, head: Value) -> tuple[list[Value], list[Value]]:
+        """Return where this thread's parts of a slot's key and of its value are in the cache."""
+        per_row = self._shape.size * self._shape.loads
+        start = (self.operands.key_row(slot, head.to("i32")) * per_row).to("index")
+        keys = [start + each for each in self._loads]
+        return keys, [each + self._heads.keys * PAGE * per_row for each in keys]
+
+    def unpacked(self, stored: Sequence[Value]) -> Row:
+        halves = (quad for each in stored for quad in (each.split(2) if self._shape.quads == 2 else [each]))
+        return [each.view(self._precision).to("f32") for each in halves]
+
+    def packed(self, row: Row) -> list[Value]:
+        words, count = [each.to(self._precision).view("i32") for each in row], self._shape.quads
+        return [joined(words[at : at + count]) for at in range(0, len(words), count)]
+
+    def empty(self) -> Softmax:
+        zero = self._kernel.constant(0, "f32")
+        return Softmax(zero.like(MASKED), zero, [zero.splat(QUAD)] * len(self.quads))
+
+    def add(self, softmax: Softmax, scores: list[Value], values: list[Row]) -> Softmax:
+        """Add keys to a softmax. What masked ones leave in an empty one decays to nothing when a real score comes."""
+        peak = reduce(Value.max, scores, softmax.peak)
+        decay, *shares = (self._kernel.isa.exp2(each - peak) for each in (softmax.peak, *scores))
+        sums = [each * decay for each in softmax.sums]
+        for share, value in zip(shares, values, strict=True):
+            sums = [quad.fma(share, before) for quad, before in zip(value, sums, strict=True)]
+        return Softmax(peak, softmax.weight.fma(decay, total(shares)), sums)
+
+
+def flattened(softmaxes: Sequence[Softmax]) -> list[Value]:
+    """Return the values that a loop carries."""
+    return [value for each in softmaxes for value in (each.peak, each.weight, *each.sums)]
+
+
+def restored(values: Sequence[Value], count: int) -> list[Softmax]:
+    size = len(values) // count
+    return [Softmax(values[at], values[at + 1], list(values[at + 2 : at + size])) for at in range(0, len(values), size)]

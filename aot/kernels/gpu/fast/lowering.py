@@ -1,0 +1,106 @@
+"""The dispatches of each op on a GPU with shuffles and packed dots. Float and sparse Linears keep the portable ones."""
+
+from collections.abc import Iterator
+
+from aot.kernels.gpu import attention as portable_attention
+from aot.kernels.gpu import delta
+from aot.kernels.gpu import matmul as portable_matmul
+from aot.kernels.gpu.fast import attention, cooperative, matrix_units, tiles
+from aot.kernels.gpu.fast.activations import NormSettings, quantize
+from aot.kernels.gpu.fast.attention_team import team_shape
+from aot.kernels.gpu.fast.isa import Amd, GpuIsa, Nvidia, Spirv, SubgroupKernel
+from aot.kernels.gpu.fast.matvec import matvec, rounds_its_input
+from aot.kernels.gpu.lowering import GpuLowering
+from aot.kernels.heads import AttentionSpec
+from aot.kernels.lowering import Emit, Lowering, NormRef, Ref, Refs
+from aot.kernels.matmul import MatmulSpec
+from runtime.system.vulkan import COOPERATIVE_SIZES, SUBGROUP_SIZES, target_name
+
+Matrices = matrix_units.MatrixUnit | int  # A number is the size of Vulkan's cooperative matrices.
+
+
+class FastLowering(GpuLowering):
+    """For one token or a few. It is right for any number, but reads the weights again for every eight."""
+
+    maps_arguments = True
+
+    def __init__(self, isa: GpuIsa, for_prefill: str | None = None) -> None:
+        self.isa, self.for_prefill = isa, for_prefill
+
+    def new_kernel(self) -> SubgroupKernel:
+        return SubgroupKernel(self.isa)
+
+    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
+        if not (spec.fmt.quantized and spec.base):
+            return super().linear(emit, spec, x, operands, norm)
+        prepared = emit(delta.prepare(spec.tokens, x.shape[1]), x, *operands[-2:]) if spec.delta else []
+        norm_weight, settings = _parts(norm)
+        if rounds_its_input(spec):
+            return emit(matvec(self.isa, spec, settings), x, norm_weight, *operands, *prepared)
+        rounded = emit(quantize(self.isa, spec.fmt, spec.tokens, spec.groups, settings), x, norm_weight)
+        return emit(matvec(self.isa, spec), x if spec.delta else None, *rounded, *operands, *prepared)
+
+    def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
+        if not (shape := team_shape(self.isa, spec, has_tiles=False)):
+            return super().attention(emit, spec, inputs, cache, read_slots)
+        attend = attention.split(self.isa, spec, shape)
+        if spec.tokens == 1:
+            cache, *parts = emit(attend, *inputs, cache, read_slots)
+        else:
+            (cache,) = emit(portable_attention.write(spec), *inputs, cache)
+            parts = emit(attend, *inputs, cache, read_slots)
+        return [cache, *emit(attention.merge(self.isa, spec, shape), *parts)]
+
+
+class PrefillLowering(FastLowering):
+    """For many tokens, in tiles."""
+
+    def __init__(self, isa: GpuIsa, matrices: Matrices) -> None:
+        super().__init__(isa)
+        self.matrices = matrices
+
+    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
+        if not (spec.fmt.quantized and spec.base) or spec.tenant_head:
+            return super().linear(emit, spec, x, operands, norm)
+        if spec.delta:  # The base's product is the residual of a second dispatch, which adds each token's delta.
+            weight, scales, bias, residual, *tenancy = operands
+            base = spec._replace(bias=False, gated=False, delta=False)
+            (product,) = self.linear(emit, base, x, [weight, scales, residual])
+            prepared = emit(delta.prepare(spec.tokens, x.shape[1]), x, *tenancy)
+            add = portable_matmul.GpuMatmul(self.new_kernel(), spec._replace(base=False, residual=True)).finish()
+            return emit(add, x, bias, product, *tenancy, *prepared)
+        norm_weight, settings = _parts(norm)
+        if isinstance(self.matrices, int):
+            prepare, multiply = cooperative.narrow, cooperative.matmul(self.isa, self.matrices, spec)
+        else:
+            prepare, multiply = quantize, tiles.matmul(self.isa, self.matrices, spec)
+        activations = emit(prepare(self.isa, spec.fmt, spec.tokens, spec.groups, settings), x, norm_weight)
+        return emit(multiply, *activations, *operands)
+
+    def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
+        if not (shape := team_shape(self.isa, spec, has_tiles=True)):
+            return super().attention(emit, spec, inputs, cache, read_slots)
+        (cache,) = emit(portable_attention.write(spec), *inputs, cache)
+        return [cache, *emit(attention.tiled(self.isa, spec, shape), *inputs, cache, read_slots)]
+
+
+def _parts(norm: NormRef | None) -> tuple[Ref | None, NormSettings | None]:
+    return (norm.weight, (norm.epsilon, norm.width)) if norm else (None, None)
+
+
+GPUS: dict[str, tuple[GpuIsa, Matrices]] = {
+    "dp4a": (Nvidia(32), matrix_units.PackedDots()),
+    "mma": (Nvidia(32), matrix_units.Mma()),
+    "rdna3": (Amd(32), matrix_units.Rdna3Wmma()),
+    "rdna4": (Amd(32), matrix_units.Rdna4Wmma()),
+    "cdna2": (Amd(64), matrix_units.Cdna2Mfma()),
+    "cdna3": (Amd(64), matrix_units.Cdna3Mfma()),
+    **{target_name(size): (Spirv(size), matrix_units.PackedDots()) for size in SUBGROUP_SIZES},
+    **{target_name(size, matrix): (Spirv(size), matrix) for size, matrix in COOPERATIVE_SIZES.items()},
+}
+
+
+def lowerings(name: str, isa: GpuIsa, matrices: Matrices) -> Iterator[tuple[str, Lowering]]:
+    """Yield a GPU's two lowerings, each after its name."""
+    yield name, FastLowering(isa, for_prefill=f"{name}/prefill")
+    yield f"{name}/prefill", PrefillLowering(isa, matrices)

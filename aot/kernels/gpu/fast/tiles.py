@@ -1,0 +1,221 @@
+"""The matmul for many tokens. A workgroup makes a tile of 128 rows by 64 tokens, on a `MatrixUnit`.
+
+Each thread decodes its weights straight into registers. The activations serve every row, so they pass through shared
+memory, a few groups at a time. While one such stage is multiplied, the loads of the next are under way.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+from aot.kernels.delta_buffer import Matrix
+from aot.kernels.dispatch import Function
+from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
+from aot.kernels.gpu.fast.matrix_units import MatrixUnit
+from aot.kernels.gpu.fast.weights import Decoder, zero_term
+from aot.kernels.gpu.workgroup import QUAD
+from aot.kernels.matmul import MatmulSpec, swiglu
+from aot.kernels.tiling import RowTiling
+from aot.kernels.vectors import ROUNDER, ROUNDER_BITS, Buffer, Value
+from aot.quant.formats import WORDS, Format
+from runtime.format.layout import BLOCK_ROWS, GROUP
+
+ROW_BLOCKS, TOKENS = 8, 64
+
+
+@cache
+def matmul(isa: GpuIsa, unit: MatrixUnit, spec: MatmulSpec) -> Function:
+    """`(words, qparams, the operands that `MatmulSpec` lists) -> y`. It takes no delta and no tenant's head."""
+    kernel, lanes = SubgroupKernel(isa, unit.threads), min(QUAD, WORDS // unit.shares)
+    words = kernel.input("i32", spec.tokens, spec.groups * WORDS, unit=("i32", lanes))
+    qparams = kernel.input("f32", spec.tokens, spec.groups * spec.fmt.num_qparams)
+    tile = Tile(kernel, spec, unit.rows_loaded)
+    staged = _StagedActivations(tile, unit, words, qparams)
+    return tile.finish(lambda matrix, fmt: _Product(tile, unit, staged, matrix, fmt).store())
+
+
+class Tile:
+    """Declares a matmul's operands after its activations, and gives a workgroup its tile.
+
+    Weights are loaded for `rows_loaded` rows at a time, and scales for two.
+    """
+
+    def __init__(self, kernel: SubgroupKernel, spec: MatmulSpec, rows_loaded: int) -> None:
+        self.kernel, self.spec, self._rows_loaded = kernel, spec, rows_loaded
+        weight, scales = spec.declare_matrix(kernel, 2)
+        self._matrix = (weight if rows_loaded == 2 else kernel.alias(weight, ("i32", 0))), scales
+        self._bias, self._residual, self._y = spec.declare_epilogue(kernel)
+        self._tiling = RowTiling(kernel, spec.tokens, spec.experts)
+        column, self.first, self.last = self._tiling.workgroup(-(-spec.row_blocks // ROW_BLOCKS), TOKENS)
+        self.row_block = column * ROW_BLOCKS
+
+    def finish(self, multiply_and_store: Callable[[Matrix, Format], None]) -> Function:
+        spec = self.spec
+        if not spec.experts:
+            multiply_and_store(self._matrix, spec.fmt)
+            return self.kernel.finish(f"tiles_{spec.fmt.name}_{spec.row_blocks * BLOCK_ROWS}x{spec.groups * GROUP}")
+        rows = spec.row_blocks * BLOCK_ROWS
+        for each in self._tiling.matrices(spec.formats, self._matrix, rows * spec.groups // self._rows_loaded, rows // 2):
+            multiply_and_store(*each)
+        return self.kernel.finish("bank_tiles")
+
+    def block(self, row_block: Value, group: Value) -> Value:
+        """Return a block's number. Past either end of the matrix, the last stands in."""
+        return row_block.min(self.spec.row_blocks - 1) * self.spec.groups + group.min(self.spec.groups - 1)
+
+    def token(self, place: Value) -> Value:
+        """Return the token at this place in the tile. If that is part-filled, its last stands in."""
+        return (self.first + place).min(self.last - 1)
+
+    def store(self, place: Value, row: Value, sums: Sequence[Value]) -> None:
+        """Apply the epilogue to a token's sums for a run of rows within a row block, and store them if they are real."""
+        token, rows = self.first + place, self.spec.row_blocks * BLOCK_ROWS
+        with self.kernel.when(token.below(self.last) & row.below(rows)):
+            start = token * rows + row
+            for addends, at in [(self._bias, row), (self._residual, start)]:
+                sums = [each + addends.load(at + i) for i, each in enumerate(sums)] if addends else sums
+            if self.spec.gated:
+                start, sums = start // 2, [*map(swiglu, sums[::2], sums[1::2])]
+            for i, each in enumerate(sums):
+                self._y.store(start + i, each)
+
+
+class _StagedActivations:
+    """Brings the tile's activations into shared memory. That holds two stages, so each needs only one barrier."""
+
+    def __init__(self, tile: Tile, unit: MatrixUnit, words: Buffer, qparams: Buffer) -> None:
+        self._tile, self._kernel, self._groups = tile, tile.kernel, unit.groups_at_once
+        self._words, self._qparams, self._count = words, qparams, tile.spec.fmt.num_qparams
+        self._per_group, self._per_share = WORDS // words.lanes, WORDS // words.lanes // unit.shares
+        # A token's words are padded, so that the tokens which a team reads together lie in different banks.
+        self._stride = self._groups * self._per_group + (0 if unit.tokens == 1 else 4 if unit.shares == 4 else 1)
+        self._shared_words = self._kernel.shared("i32", 2 * TOKENS * self._stride, words.lanes)
+        self._shared_qparams = self._kernel.shared("f32", 2 * self._groups * self._count * TOKENS)
+
+    def _mine(self, per_token: int) -> list[tuple[Value, Value]]:
+        """Deal out a stage's items. Return this thread's, as a token's place and an item of it."""
+        kernel, count = self._kernel, TOKENS * per_token
+        items = ((kernel.thread + at) % count for at in range(0, count, kernel.threads))
+        return [(each // per_token, each % per_token) for each in items]
+
+    def load(self, group: Value) -> list[Value]:
+        """Return this thread's part of the stage that starts at this group."""
+        loaded, groups = [], self._tile.spec.groups
+        for source, per_group in [(self._words, self._per_group), (self._qparams, self._count)]:
+            for place, item in self._mine(self._groups * per_group):
+                within = (group * per_group + item).min(groups * per_group - 1)
+                loaded.append(source.load(self._tile.token(place) * (groups * per_group) + within))
+        return loaded
+
+    def store(self, group: Value, loaded: list[Value]) -> None:
+        """Share what `load` gave. A group past the end gets qparams of 0, and so adds nothing."""
+        items, (words, qparams) = iter(loaded), self._stage(group)
+        for place, item in self._mine(self._groups * self._per_group):
+            words.store(place * self._stride + item, next(items))
+        for place, item in self._mine(self._groups * self._count):
+            is_inside = (group * self._count + item).below(self._tile.spec.groups * self._count)
+            qparams.store(item * TOKENS + place, is_inside.select(next(items), 0))
+
+    def reader(self, group: Value, place: Value, share: Value, sum_place: Value) -> "_Reader":
+        words, qparams = self._stage(group)
+        words = words.after(place * self._stride + share * self._per_share)
+        return _Reader(words, qparams.after(sum_place), self._stride, self._per_group, self._per_share, self._count)
+
+    def _stage(self, group: Value) -> tuple[Buffer, Buffer]:
+        half = group // self._groups % 2 * TOKENS
+        return self._shared_words.after(half * self._stride), self._shared_qparams.after(half * self._groups * self._count)
+
+
+class _Reader(NamedTuple):
+    """One thread's view of a stage. Groups count from the stage's first, and tokens from the thread's."""
+
+    shared_words: Buffer
+    shared_qparams: Buffer
+    stride: int
+    per_group: int
+    per_share: int
+    num_qparams: int
+
+    def words(self, group: int, token: int) -> list[Value]:
+        start = token * self.stride + group * self.per_group
+        return [each for i in range(self.per_share) for each in self.shared_words.load(start + i).scalars()]
+
+    def qparams(self, group: int, token: int) -> list[Value]:
+        starts = range(group * self.num_qparams * TOKENS, (group + 1) * self.num_qparams * TOKENS, TOKENS)
+        return [self.shared_qparams.load(start + token) for start in starts]
+
+
+class _Product:
+    """One thread's part of a tile: its seat in some row blocks, for some runs of an instruction's tokens."""
+
+    def __init__(self, tile: Tile, unit: MatrixUnit, staged: _StagedActivations, matrix: Matrix, fmt: Format) -> None:
+        self._tile, self._unit, self._staged, self._matrix, self._fmt = tile, unit, staged, matrix, fmt
+        kernel, row_teams = tile.kernel, ROW_BLOCKS // unit.row_blocks
+        team, tokens = kernel.thread // unit.team, TOKENS * row_teams * unit.team // unit.threads
+        self._seat = unit.seat(kernel.thread % unit.team)
+        self._decoder = Decoder(kernel, fmt, unit.shares, self._seat.share)
+        self._row_blocks = [tile.row_block + team % row_teams * unit.row_blocks + i for i in range(unit.row_blocks)]
+        self._place, self._runs = team // row_teams * tokens, range(0, tokens, unit.tokens)
+
+    def store(self) -> None:
+        kernel, unit, seat, staged = self._tile.kernel, self._unit, self._seat, self._staged
+        tokens = [run + i for run in self._runs for i in range(unit.sum_tokens)]
+        keys = list(product(range(unit.row_blocks), tokens, range(unit.sum_rows)))
+        activations, weights = staged.load(kernel.index(0)), self._load(kernel.index(0))
+        carry = [kernel.constant(0, "f32")] * len(keys) + activations + weights
+        with kernel.loop(0, self._tile.spec.groups, unit.groups_at_once, carry) as stage:
+            sums, weights = dict(zip(keys, stage.carried, strict=False)), stage.carried[-len(weights) :]
+            staged.store(stage.index, stage.carried[len(keys) : -len(weights)])
+            ahead = staged.load(stage.index + unit.groups_at_once) + self._load(stage.index + unit.groups_at_once)
+            kernel.barrier()
+            reader = staged.reader(stage.index, self._place + seat.token, seat.share, self._place + seat.sum_token)
+            stored = iter(weights)
+            for group in range(unit.groups_at_once):
+                self._add_group(sums, [self._decode(stored) for _ in self._row_blocks], reader, group)
+            stage.carried = [*sums.values(), *ahead]
+        sums = dict(zip(keys, stage.carried, strict=False))
+        for token, (number, row_block) in product(tokens, enumerate(self._row_blocks)):
+            run = [sums[number, token, row] for row in range(unit.sum_rows)]
+            self._tile.store(self._place + seat.sum_token + token, row_block * BLOCK_ROWS + seat.sum_row, run)
+
+    def _load(self, first_group: Value) -> list[Value]:
+        """Return what `_decode` takes, for each block of the stage."""
+        (weight, scales), fmt, unit, loaded = self._matrix, self._fmt, self._unit, []
+        assert scales
+        for group, row_block in product(range(unit.groups_at_once), self._row_blocks):
+            block, per_vector = self._tile.block(row_block, first_group + group), BLOCK_ROWS // unit.rows_loaded
+            start = block * (fmt.bits * per_vector) + self._seat.row // unit.rows_loaded
+            loaded += [weight.load(start + each * per_vector) for each in self._decoder.vectors]
+            start = (block // fmt.groups_per_scale * (fmt.num_qparams * BLOCK_ROWS) + self._seat.sum_row) // 2
+            pairs = product(range(fmt.num_qparams), range(unit.sum_rows // 2))
+            loaded += [scales.load(start + (i * BLOCK_ROWS // 2 + pair)) for i, pair in pairs]
+        return loaded
+
+    def _decode(self, stored: Iterator[Value]) -> tuple[list[list[Value]], list[list[Value]]]:
+        """Return a block's levels for each row loaded, and for each row summed the factors on a token's two terms."""
+        vectors = [next(stored).scalars() for _ in self._decoder.vectors]
+        pairs = range(self._unit.sum_rows // 2)
+        qparams = [[each for _ in pairs for each in next(stored).to("f32").scalars()] for _ in range(self._fmt.num_qparams)]
+        factors = [[row[0], zero_term(row, self._fmt)] if self._fmt.zero else [row[0]] for row in zip(*qparams, strict=True)]
+        return [self._decoder.levels(row) for row in zip(*vectors, strict=True)], factors
+
+    def _add_group(
+        self,
+        sums: dict[tuple[int, int, int], Value],
+        blocks: list[tuple[list[list[Value]], list[list[Value]]]],
+        reader: _Reader,
+        group: int,
+    ) -> None:
+        kernel, unit = self._tile.kernel, self._unit
+        # A sum that starts at ROUNDER's bits ends as the float `ROUNDER + sum`. One multiply-add then converts and scales.
+        start = kernel.constant(ROUNDER_BITS if unit.fuses_exactly else 0, "i32")
+        for run in self._runs:
+            x, qparams = reader.words(group, run), [reader.qparams(group, run + i) for i in range(unit.sum_tokens)]
+            for number, (levels, factors) in enumerate(blocks):
+                dots = unit.multiply(kernel.isa, levels, x, start)
+                for dot, (row, i) in zip(dots, product(range(unit.sum_rows), range(unit.sum_tokens)), strict=True):
+                    scale, *input_sum = qparams[i]
+                    scaled = dot.view("f32").fma(scale, scale * -ROUNDER) if unit.fuses_exactly else dot.to("f32") * scale
+                    for term, factor in zip([scaled, *input_sum], factors[row], strict=True):
+                        sums[number, run + i, row] = term.fma(factor, sums[number, run + i, row])
