@@ -18,6 +18,7 @@ from aot.kernels.registry import LOWERINGS
 from aot.kernels.vectors import joined
 from aot.targets import CPU_TARGETS, GPU_BACKENDS, choose_target, compile_module, runs_here
 from runtime.system.hardware import DRIVERS
+from tests.support.ptx import child
 
 ARM_RUNNER = "INGOT_TEST_ARM_RUNNER"  # A command that stands for an aarch64 `iree-run-module`; .ci/run sets it.
 _NATIVE_RUNNER = distribution("iree-base-runtime").locate_file("iree/_runtime_libs/iree-run-module")
@@ -91,6 +92,8 @@ class Compiled:
             command = [_NATIVE_RUNNER]
         elif target.machine == "aarch64" and ARM_RUNNER in os.environ:
             command = shlex.split(os.environ[ARM_RUNNER])
+        elif target.backend == "cuda":
+            command = child.run_module()
         else:
             pytest.skip(f"compiled, not run: this machine cannot run {target.backend} {target.name}")
         entry = "one" if len(tensors[0]) == 1 else "many"
