@@ -137,7 +137,7 @@ def test_attention_against_the_reference(name, tmp_path):
 
 @pytest.mark.parametrize("name", [HOST.name, *GPU_BACKENDS])
 def test_attention_with_heads_of_128_and_256(name, tmp_path):
-    if not runs_here(VARIANTS[name]):
+    if name != "cuda" and not runs_here(VARIANTS[name]):  # CUDA is emulated.
         pytest.skip(f"not run: this machine has no {name} device")
     check_attention(WIDE, name, tmp_path, verify=False)
 
