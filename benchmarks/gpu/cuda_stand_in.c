@@ -210,9 +210,17 @@ static const char *error_name(int error) {
 int cuCtxGetCurrent(void **out) { COUNT(cuCtxGetCurrent); *out = current_context; return SUCCESS; }
 int cuCtxSetCurrent(void *context) { COUNT(cuCtxSetCurrent); current_context = context; return SUCCESS; }
 int cuDeviceGet(int *out) { COUNT(cuDeviceGet); *out = 0; return SUCCESS; }
-int cuDeviceGetAttribute(int *out, int which) { COUNT(cuDeviceGetAttribute); *out = attribute_value(which); return SUCCESS; }
+int cuDeviceGetAttribute(int *out, int which) {
+    COUNT(cuDeviceGetAttribute);
+    *out = attribute_value(which);
+    return SUCCESS;
+}
 int cuDeviceGetCount(int *out) { COUNT(cuDeviceGetCount); *out = 1; return SUCCESS; }
-int cuDeviceGetName(char *out, int room) { COUNT(cuDeviceGetName); snprintf(out, room, "CUDA stand-in"); return SUCCESS; }
+int cuDeviceGetName(char *out, int room) {
+    COUNT(cuDeviceGetName);
+    snprintf(out, room, "CUDA stand-in");
+    return SUCCESS;
+}
 int cuDeviceGetUuid(char *out) { COUNT(cuDeviceGetUuid); memset(out, 0, 16); return SUCCESS; }
 int cuDriverGetVersion(int *out) { COUNT(cuDriverGetVersion); *out = 13000; return SUCCESS; }
 int cuGetErrorName(int error, const char **out) { COUNT(cuGetErrorName); *out = error_name(error); return SUCCESS; }
