@@ -18,10 +18,6 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def readable_size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
 def bar(label: str, total_bytes: int) -> "tqdm[NoReturn]":
     return _new_bar(label, total=total_bytes, unit="B", unit_scale=True)
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from aot.cache.store import MORE_ROOM
 from aot.checkpoint.source import CheckpointSource
 from aot.model.decoder import Decoder
-from aot.progress import readable_size, say
+from aot.progress import say
 from aot.targets import Target
 from runtime.format.layout import BLOCK_ROWS, GROUP
 from runtime.system import hardware
+from runtime.system.disk import readable_size
 from runtime.system.errors import IngotError
 
 _TYPICAL_CONTEXT = 4096

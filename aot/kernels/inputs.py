@@ -14,6 +14,8 @@ from aot.quant.formats import Format
 from runtime.format.layout import BLOCK_ROWS, GROUP, Field
 from runtime.format.manifest import Column
 
+_COPIED_AT_ONCE = 128
+
 
 def embed(kernel: Kernel, fmt: Format, tokens: Dim, blocks: tuple[int, ...], has_tenants: bool = False) -> Function:
     """`(metadata, weight, then any of scales, tenants and deltas) -> x`: each token's row of the matrix."""
@@ -101,3 +103,15 @@ def gather_rows(kernel: Kernel, tokens: Dim, rows: Dim, width: int) -> Function:
         start, column = row * width, each.index * (lanes or 1)
         y.store(start + column, source.load(column, lanes))
     return kernel.finish("pick")
+
+
+def copy(kernel: Kernel, element: str, shape: tuple[Dim, ...], has_target: bool) -> Function:
+    """`(x, any target) -> x`, on a GPU. Each thread copies one number, so that no load waits for another."""
+    x = kernel.input(element, *shape)
+    y = (kernel.in_place if has_target else kernel.output)(element, *shape)
+    width = math.prod(map(int, shape[1:]))
+    column, first, last = kernel.workgroup(-(-width // _COPIED_AT_ONCE), shape[0], max(_COPIED_AT_ONCE // width, 1))
+    start = first * width + column * _COPIED_AT_ONCE
+    with kernel.spread((last * width - start).min(_COPIED_AT_ONCE)) as each:
+        y.store(start + each.index, x.load(start + each.index))
+    return kernel.finish("copy")

@@ -98,6 +98,10 @@ class Value:
         comparison = "arith.cmpf olt" if self.element[0] == "f" else "arith.cmpi slt"
         return self.code.emit(f"{comparison}, {self.name}, {self.like(other).name} : {self.type}", "i1", self.lanes)
 
+    def is_within(self, count: Value) -> Value:
+        """Whether this integer is at least 0, and below `count`."""
+        return self.code.emit(f"arith.cmpi ult, {self.name}, {count.name} : {self.type}", "i1", self.lanes)
+
     def is_not_zero(self) -> Value:
         comparison = "arith.cmpf une" if self.element[0] == "f" else "arith.cmpi ne"
         return self.code.emit(f"{comparison}, {self.name}, {self.like(0).name} : {self.type}", "i1", self.lanes)

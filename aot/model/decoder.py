@@ -1,6 +1,7 @@
 """The compiled model: a stateless step that runs a `ModelSpec` on the custom ops of `aot/ops/`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from enum import IntEnum, auto
 
 import torch
@@ -89,6 +90,16 @@ class Decoder(nn.Module):
             self.set_submodule(name, new_linear(stages, storages, is_sparse, lowering))
         for table, inv_freq in enumerate(spec.rope_tables):
             self.register_buffer(rope_parameter(table), torch.empty(len(inv_freq), dtype=torch.int32))
+
+    @contextmanager
+    def lowered_by(self, lowering: str) -> Iterator[None]:
+        """Give the ops another lowering for a while. It must read the same parameters."""
+        usual, modules = self.lowering, [self, *self.linears.values()]
+        for each in modules:
+            vars(each)["lowering"] = lowering
+        yield
+        for each in modules:
+            vars(each)["lowering"] = usual
 
     @property
     def linears(self) -> dict[str, Linear]:

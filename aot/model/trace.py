@@ -1,72 +1,131 @@
 """Traces the model on the meta device into MLIR that names its weights but holds none."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from iree.turbine import aot
+from torch import Tensor
 
 from aot.kernels.registry import LOWERINGS
 from aot.model.decoder import Decoder, Model
-from runtime.format.layout import GROUP, round_up
-from runtime.format.manifest import DRAFT_ENTRY, NOMINAL_LENGTH, PARAMETER_SCOPE, Column
+from aot.model.linears import Table
+from aot.ops.transfers import copy
+from runtime.format.layout import BLOCK_ROWS, GROUP, head_blocks, round_up
+from runtime.format.manifest import DRAFT_ENTRY, NOMINAL_LENGTH, PARAMETER_SCOPE, PREFILL_ENTRY, Column
 from runtime.format.sparsity import STATS_WIDTH
 
-Shapes = dict[int, object] | None  # The axes of an argument that may vary.
+Shapes = dict[int, object] | None  # The axes of a tensor that may vary.
+Rows = tuple[int, Shapes]  # An example of how many, and whether that varies.
+
+
+class _Operand(NamedTuple):
+    example: Tensor
+    shapes: Shapes
+    stays_on_device: bool = False
+
+
+class _Entry(NamedTuple):
+    lowering: str
+    arguments: list[_Operand | list[_Operand]]
+    results: list[_Operand]  # All but the caches.
 
 
 def trace(model: Model, path: Path, has_tenants: bool) -> None:
-    """Write `run_initialize`, for any number of tokens, and `run_forward`, the same step for exactly one."""
+    """Write `run_initialize`, for any number of tokens, and `run_forward`, the same step for exactly one.
+
+    If the lowering has other kernels for many tokens, `run_prefill` is `run_initialize` with those.
+    """
     buffers, entries = len(model.linears) if has_tenants else 0, {}
-    # Torch freezes an example size of 1, so those that vary are larger.
-    for name, sizes in [("run_initialize", (5, 4, 3)), ("run_forward", (1, 1, 1))]:
-        shapes = [_varying(each) if sizes[0] > 1 else None for each in ("tokens", "finished", "wanted")]
-        step = _step_arguments(model, list(zip(sizes, shapes, strict=True)))
-        tenancy = [_indices(each) for each in (*sizes, *[64] * buffers) if buffers]
-        varying = [*shapes, *(_varying(f"words{number}") for number in range(buffers))] if buffers else []
-        stats = [torch.empty(sizes[0], STATS_WIDTH, device="meta")] * model.has_stats
-        entries[name] = [*step, (tenancy, varying), (stats, shapes[: len(stats)])]
+    lowerings = {"run_initialize": model.lowering, "run_forward": model.lowering}
+    if for_prefill := LOWERINGS[model.lowering].for_prefill:
+        lowerings[PREFILL_ENTRY] = for_prefill
+    row_blocks = (model.lm_head or model.embed_tokens).blocks[0]
+    vocabulary = BLOCK_ROWS * (head_blocks(row_blocks) if has_tenants else row_blocks)
+    for name, lowering in lowerings.items():
+        # Torch freezes an example size of 1, so those that vary are larger.
+        varying: list[Rows] = [(5, _varying("tokens")), (4, _varying("finished")), (3, _varying("wanted"))]
+        tokens, finished, wanted = rows = [(1, None)] * 3 if name == "run_forward" else varying
+        deltas = [_indices((64, _varying(f"words{each}")))._replace(stays_on_device=True) for each in range(buffers)]
+        tenancy = [*map(_indices, rows), *deltas] if buffers else []
+        arguments = [*_step_arguments(model, rows), tenancy, [_floats(tokens, STATS_WIDTH)] * model.has_stats]
+        results = [_floats(wanted, vocabulary), _floats(finished, _hidden_width(model))]
+        entries[name] = _Entry(lowering, arguments, results + [_floats(finished, STATS_WIDTH)] * model.has_stats)
     _export(model, entries, path)
 
 
 def trace_draft(model: Decoder, path: Path) -> None:
     """Write a draft head's one entry point. It mostly takes several tokens, so it has none for exactly one."""
-    tokens, width = _varying("tokens"), round_up(model.spec.hidden_size, GROUP)
-    step = _step_arguments(model, [(5, tokens), (3, _varying("wanted"))])
-    _export(model, {DRAFT_ENTRY: [*step, (torch.empty(5, width, device="meta"), tokens)]}, path)
+    tokens, wanted, width = (5, _varying("tokens")), (3, _varying("wanted")), _hidden_width(model)
+    assert isinstance(model.lm_head, Table)
+    arguments = [*_step_arguments(model, [tokens, wanted]), _floats(tokens, width)]
+    results = [_floats(wanted, BLOCK_ROWS * model.lm_head.blocks[0]), _floats(wanted, width)]
+    _export(model, {DRAFT_ENTRY: _Entry(model.lowering, arguments, results)}, path)
 
 
 def _varying(name: str) -> Shapes:
     return {0: torch.export.Dim(name)}
 
 
-def _indices(*shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=torch.int32, device="meta")
+def _hidden_width(model: Decoder) -> int:
+    return round_up(model.spec.hidden_size, GROUP)
 
 
-def _step_arguments(model: Decoder, rows: list[tuple[int, Shapes]]) -> list[tuple[object, object]]:
-    """Return an example and the dynamic axes of the metadata, the slots to read, each choice of rows and the caches."""
-    (tokens, any_tokens), *choices = rows
+def _indices(rows: Rows, *width: int) -> _Operand:
+    return _Operand(torch.empty(rows[0], *width, dtype=torch.int32, device="meta"), rows[1])
+
+
+def _floats(rows: Rows, width: int) -> _Operand:
+    return _Operand(torch.empty(rows[0], width, device="meta"), rows[1])
+
+
+def _step_arguments(model: Decoder, rows: Sequence[Rows]) -> list[_Operand | list[_Operand]]:
+    """Return the metadata, the slots to read, each choice of rows and the caches."""
+    tokens, *choices = rows
     is_dynamic = LOWERINGS[model.lowering].dynamic_cache_shape
     slots, cache_rows = (_varying(each) if is_dynamic else None for each in ("slots", "rows"))
     widths = [layer.attention.head_dim for layer in model.spec.layers]
     caches = [torch.empty(NOMINAL_LENGTH, width, dtype=model.cache_dtype, device="meta") for width in widths]
-    return [
-        (_indices(tokens, len(Column)), any_tokens),
-        (_indices(NOMINAL_LENGTH), slots),
-        *((_indices(size), shapes) for size, shapes in choices),
-        (caches, [cache_rows] * len(caches)),
-    ]
+    indices = [_indices(tokens, len(Column)), _indices((NOMINAL_LENGTH, slots)), *map(_indices, choices)]
+    return [*indices, [_Operand(each, cache_rows, stays_on_device=True) for each in caches]]
 
 
-def _export(model: Decoder, entries: dict[str, list[tuple[object, object]]], path: Path) -> None:
+def _each(arguments: Sequence[Any], field: str) -> tuple[Any, ...]:
+    """Return a field of every operand, nested as the arguments are."""
+    return tuple([*_each(each, field)] if isinstance(each, list) else getattr(each, field) for each in arguments)
+
+
+def _with_transfers(entry: _Entry) -> Callable[..., tuple[Tensor, ...]]:
+    """Return the step of a GPU whose arguments are in the host's memory, as are buffers for its results after them."""
+
+    def on_device(argument: Any, stays: Any) -> Any:
+        if isinstance(stays, list):
+            return [*map(on_device, argument, stays)]
+        return argument if stays else copy(argument, None, entry.lowering)
+
+    def step(model: Decoder, arguments: Sequence[Any], targets: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        results = model.forward(*map(on_device, arguments, _each(entry.arguments, "stays_on_device")))
+        delivered = [copy(each, target, entry.lowering) for each, target in zip(results, targets, strict=False)]
+        return *delivered, *results[len(targets) :]
+
+    return step
+
+
+def _export(model: Decoder, entries: dict[str, _Entry], path: Path) -> None:
     aot.externalize_module_parameters(model, external_scope=PARAMETER_SCOPE)
     programs = aot.FxProgramsBuilder(model)
     with (
         warnings.catch_warnings(action="ignore", category=FutureWarning),  # torch 2.13 warns about its own code.
         aot.extend_aot_decompositions(from_current=False),  # Custom ops have none, and looking takes a second trace.
     ):
-        for name, arguments in entries.items():
-            examples, shapes = zip(*arguments, strict=True)
-            programs.export_program(type(model).forward, name=name, args=examples, dynamic_shapes=shapes, strict=False)
+        for name, entry in entries.items():
+            function = type(model).forward
+            examples, shapes = (_each(entry.arguments, each) for each in ("example", "shapes"))
+            if LOWERINGS[entry.lowering].maps_arguments:
+                function = _with_transfers(entry)
+                examples, shapes = (examples, _each(entry.results, "example")), (shapes, _each(entry.results, "shapes"))
+            with model.lowered_by(entry.lowering):
+                programs.export_program(function, name=name, args=examples, dynamic_shapes=shapes, strict=False)
         aot.export(programs).save_mlir(path)

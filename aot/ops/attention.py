@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aot.kernels.heads import MASKED, AttentionSpec, Heads
 from aot.kernels.lowering import Emit, Lowering, Ref
-from aot.ops.custom_op import Args, Op
+from aot.ops.custom_op import ELEMENTS, Args, Op
 from aot.ops.linear import rms_norm
 from runtime.format.manifest import PAGE, Column
 
@@ -83,7 +83,7 @@ class _PagedAttention(Op):
 
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
         inputs = [args.qkv, args.rotations, args.metadata, args.norm_weight]
-        spec = AttentionSpec(_heads(args), args.qkv.rows(), "f16" if args.cache.dtype == torch.float16 else "f32")
+        spec = AttentionSpec(_heads(args), args.qkv.rows(), ELEMENTS[args.cache.dtype])
         return lowering.attention(emit, spec, inputs, args.cache, args.read_slots)
 
 

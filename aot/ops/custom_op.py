@@ -20,6 +20,7 @@ Args = SimpleNamespace  # An op's arguments, by the names in its signature.
 
 _LIBRARY = def_library("ingot")
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "i32": torch.int32, "i8": torch.int8}
+ELEMENTS = {dtype: name for name, dtype in _DTYPES.items()}
 _DECLARERS = {"Tensor": "arg_tensor", "Tensor?": "arg_optional_tensor"}
 _DECLARERS |= {"int": "attr_int", "float": "attr_float", "str": "attr_str"}
 

@@ -86,7 +86,7 @@ class DeltaBuffers:
     def _rebuild(self, linear: int, tenants: dict[int, list[PackedDelta]]) -> None:
         rows = {(at - 1) * len(parts) + row: each for at, parts in tenants.items() for row, each in enumerate(parts, 1)}
         size = 4 * sum(len(each.words) for each in rows.values())
-        max_size = 2**33 if self._device.is_cpu else 2**31  # Offsets are i32, and on a GPU those of bytes too.
+        max_size = self._device.max_buffer
         if size >= max_size - 2**20:
             raise IngotError(
                 f"The tenants' arrays for one matrix come to {size / 1e9:.1f} GB, and a step on this device can address"

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import iree.runtime as rt
 import numpy as np
@@ -25,7 +25,10 @@ from runtime.system.hardware import DRIVERS, Hardware, find_device, is_machine_s
 ELEMENTS = {"f16": (rt.HalElementType.FLOAT_16, 2), "f32": (rt.HalElementType.FLOAT_32, 4)}
 _PLACEMENT = rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
 _FLOAT32 = np.dtype(np.float32)
-_MAX_UPLOADS_KEPT = 64
+_HOST_MEMORY = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
+# IREE's Vulkan driver keeps so many recorded steps, and records each further one anew at every call. A build takes
+# one when it is loaded, when its tenants change, and each time that its longest text doubles.
+_VULKAN_OPTIONS = {"cached_bda_replay_instances": "1024"}
 _CACHE_IN_SMALL_PAGES = 2 * HUGE_PAGE  # Of each layer's. A short text would otherwise take far more than it uses.
 
 _lock = threading.Lock()
@@ -48,8 +51,8 @@ Array = NDArray[np.int32] | NDArray[np.float32]
 Words = NDArray[np.int32] | _Span
 
 
-def _element(array: Array) -> rt.HalElementType:
-    return rt.HalElementType.INT_32 if array.dtype == np.int32 else rt.HalElementType.FLOAT_32
+def element_of(dtype: np.dtype[Any]) -> rt.HalElementType:
+    return rt.HalElementType.INT_32 if dtype == np.int32 else rt.HalElementType.FLOAT_32
 
 
 class DeviceArray(NamedTuple):
@@ -101,7 +104,8 @@ def _open_gpu(hardware: Hardware) -> tuple[rt.HalDevice, Callable[[], object] | 
         warning = f"warning: {hardware.address} is {hardware.name}, which imitates a GPU on the CPU."
         logging.getLogger("ingot").warning(f"{warning} --backend cpu is much faster.")
     try:
-        hal = rt.get_driver(DRIVERS[hardware.backend]).create_device(hardware.handle)
+        options = _VULKAN_OPTIONS if hardware.backend == "vulkan" else None
+        hal = rt.get_driver(DRIVERS[hardware.backend]).create_device(hardware.handle, options)
     except (RuntimeError, ValueError) as error:
         raise IngotError(f"Cannot open {hardware.name} ({first_line(error)}). Update its driver.") from error
     return hal, _cuda_binder() if hardware.backend == "cuda" else None
@@ -113,7 +117,11 @@ class Device:
             raise IngotError(f"threads is {threads}, but must be at least 1.")
         self.hardware = find_device(manifest.backend, name)
         self.is_cpu = manifest.backend == "cpu"
-        self._staging: rt.HalBuffer | None = None
+        self._staging: tuple[rt.HalBuffer, NDArray[np.uint8]] | None = None
+        self.max_buffer = 2**33 if self.is_cpu else 2**31  # In bytes. Offsets are i32, and on a GPU those of bytes too.
+        if limits := self.hardware.capabilities:
+            max_binding = limits.max_allocation if manifest.gpu_features else limits.max_binding
+            self.max_buffer = min(self.max_buffer, limits.max_allocation, max_binding)
         if mismatch := target_mismatch(manifest, self.hardware):
             advice = "Export the model on this machine, without --target."
             raise IngotError(f"This build is for {manifest.target}, and {mismatch}. {advice}")
@@ -134,8 +142,19 @@ class Device:
             buffer = self.import_host_memory(reserve(size, _CACHE_IN_SMALL_PAGES))
             shape = NOMINAL_LENGTH, shape[1]
         else:
-            buffer = self.hal.allocator.allocate_buffer(*_PLACEMENT, size)
+            buffer = self.allocate(size)
         return DeviceArray(rt.HalBufferView(buffer, shape, element), buffer)
+
+    def allocate(self, size: int) -> rt.HalBuffer:
+        return self.hal.allocator.allocate_buffer(*_PLACEMENT, size)
+
+    def allocate_mapped(self, size: int) -> tuple[rt.HalBuffer, NDArray[np.uint8]]:
+        """Allocate host memory that a GPU can use, as a buffer and as an array. Uncached, it is very slow to read."""
+        allocator, usage = self.hal.allocator, int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
+        cached = int(_HOST_MEMORY | rt.MemoryType.HOST_CACHED)
+        is_offered = allocator.query_buffer_compatibility(cached, usage, usage, size) & rt.BufferCompatibility.ALLOCATABLE
+        buffer = allocator.allocate_buffer(cached if is_offered else int(_HOST_MEMORY), usage, size)
+        return buffer, buffer.map().asarray([size], np.dtype(np.uint8))
 
     def import_host_memory(self, memory: mmap.mmap) -> rt.HalBuffer:
         return self.hal.allocator.import_host_allocation(memory, *map(int, _PLACEMENT))
@@ -145,7 +164,7 @@ class Device:
         return rows if self.is_cpu or len(rows) else np.zeros(1, np.int32)
 
     def upload(self, array: Array) -> rt.HalBufferView:
-        return self.hal.allocator.allocate_buffer_copy(*_PLACEMENT, self.hal, array, _element(array))
+        return self.hal.allocator.allocate_buffer_copy(*_PLACEMENT, self.hal, array, element_of(array.dtype))
 
     def concatenate(self, pieces: Sequence[Words]) -> tuple[DeviceArray, list[Words]]:
         """Return one new array on the device, and where each piece is in it, for a later call to copy from."""
@@ -157,7 +176,7 @@ class Device:
             buffer = self.import_host_memory(memory)
             placed: list[Words] = [words[start:stop] for start, stop in pairwise(ends)]
         else:
-            buffer = self.hal.allocator.allocate_buffer(*_PLACEMENT, 4 * ends[-1])
+            buffer = self.allocate(4 * ends[-1])
             commands = rt.HalCommandBuffer(self.hal)
             for piece, start in zip(pieces, ends, strict=False):
                 if len(piece):
@@ -172,47 +191,16 @@ class Device:
         if self.is_cpu:
             return view.get_buffer().map().asarray(view.shape, _FLOAT32)
         source = view.get_buffer()  # It is copied to memory that the host can map: slow to allocate, and so reused.
-        if self._staging is None or self._staging.byte_length() < source.byte_length():
-            memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
-            usage = rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED
-            self._staging = self.hal.allocator.allocate_buffer(int(memory), int(usage), source.byte_length())
-        self._submit_and_wait(partial(self.hal.queue_copy, source, self._staging))
-        return self._staging.map().asarray(view.shape, _FLOAT32).copy()
+        if self._staging is None or len(self._staging[1]) < source.byte_length():
+            self._staging = self.allocate_mapped(source.byte_length())
+        buffer, memory = self._staging
+        self._submit_and_wait(partial(self.hal.queue_copy, source, buffer))
+        return memory[: source.byte_length()].view(_FLOAT32).reshape(view.shape).copy()
 
     def _submit_and_wait(self, enqueue: Callable[..., object]) -> None:
         done = self.hal.create_semaphore(0)
         enqueue([(done, 0)], [(done, 1)])
         done.wait(1)
-
-
-class InputBuffer:
-    """A buffer that is reused for one argument of every call. On a CPU, its view has any `nominal` length given."""
-
-    def __init__(self, device: Device, nominal: int = 0) -> None:
-        self._device, self._nominal = device, nominal
-        self._memory: mmap.mmap | None = None
-        self._view_shape: object = None
-        self._uploaded: dict[object, rt.HalBufferView] = {}
-
-    def put(self, array: Array) -> rt.HalBufferView:
-        """Return a view of the array: an earlier call's if possible, since on a GPU each upload is a transfer."""
-        device = self._device
-        contents = array.tobytes()
-        if not device.is_cpu:
-            if (key := (array.shape, contents)) not in self._uploaded:
-                if len(self._uploaded) >= _MAX_UPLOADS_KEPT or len(contents) > mmap.PAGESIZE:
-                    self._uploaded.clear()
-                self._uploaded[key] = device.upload(array)
-            return self._uploaded[key]
-        if self._memory is None or len(self._memory) < len(contents):
-            memory = mmap.mmap(-1, 2 * len(contents) + mmap.PAGESIZE, mmap.MAP_PRIVATE)
-            self._buffer = device.import_host_memory(memory)
-            self._memory, self._view_shape = memory, None
-        self._memory[: len(contents)] = contents
-        shape = (self._nominal,) if self._nominal else array.shape
-        if shape != self._view_shape:
-            self._view, self._view_shape = rt.HalBufferView(self._buffer, shape, _element(array)), shape
-        return self._view
 
 
 def call_as_batch_thread(function: Callable[..., object], *arguments: object) -> None:

@@ -1,22 +1,25 @@
 """A compiled module on a device, with its weights and a KV cache for each of its layers."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.executor.arguments import CpuArguments, MappedArguments, ResultShape, UploadedArguments
 from runtime.executor.build_file import BuildFile
-from runtime.executor.device import Array, Device, DeviceArray, InputBuffer, call_as_batch_thread
+from runtime.executor.device import ELEMENTS, Array, Device, DeviceArray, call_as_batch_thread
 from runtime.executor.memory import Parameters, lookup_only_parameters
 from runtime.format.batch import Batch
 from runtime.format.layout import round_up
-from runtime.format.manifest import NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE, Manifest, Shape
+from runtime.format.manifest import PAGE, PARAMETER_SCOPE, Manifest, Shape
+from runtime.system.disk import readable_size
 from runtime.system.errors import IREE_ERRORS, IngotError, first_line
 
 REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
+_LEAST_SCRATCH = 2**20
 
 Argument = Array | DeviceArray
 
@@ -30,6 +33,7 @@ class CompiledModule:
         self.device = device
         self.capacity = round_up(slots, PAGE)
         part = manifest.draft if is_draft and manifest.draft else manifest
+        _check_sizes(part.parameters, manifest, device)
         try:
             code, *files = (BuildFile(each, manifest.files[each.name]) for each in (path, *weights))
             lookup_only = lookup_only_parameters(part.parameters)
@@ -50,51 +54,73 @@ class CompiledModule:
             raise self._user_error(f"cannot load {path}", error) from error
         self._entry_points = {name: self._module.lookup_function(name) for name in self._module.function_names}
         self._caches = self._allocate_caches(part.shape, manifest.precision, slots)
-        self._slots_buffer = InputBuffer(device, NOMINAL_LENGTH)
-        self._input_buffers: list[InputBuffer] = []
-        self._views, self._inputs = list[rt.HalBufferView](), rt.VmVariantList(0)  # The last call's.
+        on_gpu = MappedArguments if manifest.gpu_features else UploadedArguments
+        self._arguments = CpuArguments(device) if device.is_cpu else on_gpu(device)
+        self._scratch: rt.HalBuffer = device.allocate(_LEAST_SCRATCH) if manifest.gpu_features else None
+        self._last_call: tuple[str, list[rt.HalBufferView]] | None = None
+        self._inputs = rt.VmVariantList(0)  # The last call's.
 
     def __del__(self) -> None:
         vars(self).pop("_context", None)  # It borrows the parameters' memory, so it must go first.
 
     def call(
-        self, name: str, batch: Batch, before: Sequence[Argument], after: Sequence[Argument], results: Sequence[int]
+        self,
+        name: str,
+        batch: Batch,
+        before: Sequence[Argument],
+        after: Sequence[Argument],
+        shapes: Sequence[ResultShape],
+        wanted: Sequence[int],
     ) -> list[NDArray[np.float32]]:
-        """Call `name(metadata, slots, *before, *caches, *after)` on a checked batch. Return the chosen `results`."""
-        device = self.device
-        arguments = [batch.metadata, *before, *after]
-        self._input_buffers += [InputBuffer(device) for _ in arguments[len(self._input_buffers) :]]
+        """Call `name(metadata, slots, *before, *caches, *after)` on a checked batch, and return the `wanted` results.
+
+        `shapes` has that of each result before the caches.
+        """
+        device, arguments = self.device, [batch.metadata, batch.read_slots, *before, *after]
         try:
             device.make_current()
             views = [
-                each.view if isinstance(each, DeviceArray) else buffer.put(each)
-                for each, buffer in zip(arguments, self._input_buffers, strict=False)
+                each.view if isinstance(each, DeviceArray) else self._arguments.put(place, each)
+                for place, each in enumerate(arguments)
             ]
-            views.insert(1, self._slots_buffer.put(batch.read_slots))
-            if views != self._views:  # In plain decoding on a CPU, only their contents change.
-                self._inputs = rt.VmVariantList(len(views) + len(self._caches))
+            views += self._arguments.result_buffers(shapes)
+            if (name, views) != self._last_call:  # In plain decoding, only their contents change.
                 split = 2 + len(before)
-                for view in (*views[:split], *(each.view for each in self._caches), *views[split:]):
-                    self._inputs.push_ref(view.ref)
-                self._views = views
-            outputs = rt.VmVariantList(3 + len(self._caches))
+                self._inputs = self._input_list(name, [*views[:split], *(x.view for x in self._caches), *views[split:]])
+                self._last_call = name, views
+            outputs, inputs = rt.VmVariantList(3 + len(self._caches)), self._inputs
             with self._parameters.unchanged():
                 if device.is_cpu:
                     self._parameters.load_embeddings(batch.metadata)
-                    call_as_batch_thread(self._context.invoke, self._entry_points[name], self._inputs, outputs)
-                else:  # Its views must not outlive the call, or they would keep removed tenants in memory.
-                    inputs = self._inputs
-                    self._views, self._inputs = [], rt.VmVariantList(0)
+                    call_as_batch_thread(self._context.invoke, self._entry_points[name], inputs, outputs)
+                else:
+                    if any(isinstance(each, DeviceArray) for each in after):  # A removed tenant must not stay in memory.
+                        self._last_call, self._inputs = None, rt.VmVariantList(0)
                     self._context.invoke(self._entry_points[name], inputs, outputs)
-            return [device.download(outputs.get_as_object(index, rt.HalBufferView)) for index in results]
+            return [self._arguments.result(index, outputs) for index in wanted]
         except (*IREE_ERRORS, OSError, MemoryError) as error:
             raise self._user_error("failed in a step", error) from error
+
+    def _input_list(self, name: str, views: list[rt.HalBufferView]) -> rt.VmVariantList:
+        """List a call's arguments. A fast GPU build's last is its temporary memory, whose size it tells."""
+        refs = [each.ref for each in views]
+        if query := self._entry_points.get(f"{name}$async_transients_size"):
+            unused = rt.HalFence(0).ref
+            self._context.invoke(query, _listed([*refs, self._scratch.ref, unused, unused]), size := rt.VmVariantList(1))
+            if (needed := size.get_variant(0)) > self._scratch.byte_length():
+                self._scratch = self.device.allocate(needed)
+            refs.append(self._scratch.ref)
+        return _listed(refs)
 
     def _allocate_caches(self, shape: Shape, precision: str, slots: int) -> list[DeviceArray]:
         size = shape.of_cache(self.capacity)
         too_large = IngotError(f"A cache of {slots} slots does not fit in memory. Ask for fewer with --cache-slots.")
         if size[0] * (1 if self.device.is_cpu else 4 * size[1]) >= 2**31:  # Row indices are i32, and a GPU's bytes too.
             raise too_large
+        if not self.device.is_cpu and (layer := size[0] * size[1] * ELEMENTS[precision][1]) > self.device.max_buffer:
+            most = self.capacity * self.device.max_buffer // layer // PAGE * PAGE - (self.capacity - slots)
+            limit = f"{self.device.hardware.name} takes no buffer over {readable_size(self.device.max_buffer)}"
+            raise IngotError(f"{limit}, so a layer's cache holds {most} slots, not {slots}. Lower --cache-slots.")
         try:
             return [self.device.allocate_cache(size, precision) for _ in range(shape.layers)]
         except (*IREE_ERRORS, OSError) as error:
@@ -107,6 +133,23 @@ class CompiledModule:
             advice = "It is out of memory: ask for fewer --cache-slots, or use int4 or a smaller model."
         cause = first_line(error) or type(error).__name__
         return IngotError(f"{self.device.hardware.name} {what} ({cause}). {advice}")
+
+
+def _listed(refs: Sequence[rt.VmRef]) -> rt.VmVariantList:
+    items = rt.VmVariantList(len(refs))
+    for each in refs:
+        items.push_ref(each)
+    return items
+
+
+def _check_sizes(parameters: Mapping[str, int], manifest: Manifest, device: Device) -> None:
+    """Refuse weights beyond a Vulkan device's limits. A driver may read such a buffer wrongly, with no error."""
+    name, hardware = max(parameters, key=parameters.__getitem__), device.hardware
+    if hardware.capabilities and parameters[name] > device.max_buffer:
+        would_fit = hardware.architecture and parameters[name] <= hardware.capabilities.max_allocation
+        advice = f"Export it with --target {hardware.architecture}" if would_fit and not manifest.gpu_features else ""
+        sizes = f"{readable_size(parameters[name])}, and {hardware.name} takes {readable_size(device.max_buffer)}"
+        raise IngotError(f"The model's {name} has {sizes} in one buffer. {advice or 'Use fewer bits, or the CPU'}.")
 
 
 def _read_module(instance: rt.VmInstance, file: BuildFile) -> rt.VmModule:

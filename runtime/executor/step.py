@@ -14,9 +14,9 @@ from runtime.executor.device import Device
 from runtime.executor.module import REBUILD, Argument, CompiledModule
 from runtime.format.batch import Batch
 from runtime.format.known_answer import KnownAnswer
-from runtime.format.layout import GROUP, round_up
-from runtime.format.manifest import MODULE_FILE, RULES_FILE, WEIGHTS_FILES, Column, Manifest
-from runtime.format.sparsity import Skipping
+from runtime.format.layout import EXTRA_TOKENS, GROUP, round_up
+from runtime.format.manifest import FEW_TOKENS, MODULE_FILE, PREFILL_ENTRY, RULES_FILE, WEIGHTS_FILES, Column, Manifest
+from runtime.format.sparsity import STATS_WIDTH, Skipping
 from runtime.system.errors import IngotError
 from runtime.system.receipts import cached_check
 
@@ -46,6 +46,8 @@ class Step:
         self._module = CompiledModule(folder / MODULE_FILE, self.weights, manifest, device, capacity)
         num_buffers = manifest.base.spec.delta_buffer_count if manifest.base else 0
         self.delta_buffers = DeltaBuffers(device, num_buffers, manifest.shape.vocab_size)
+        self._logits_width = round_up(manifest.shape.vocab_size, GROUP) + EXTRA_TOKENS * bool(manifest.base)
+        self._states_width = round_up(manifest.shape.hidden_size, GROUP)
         self._skipping: Skipping | None = None  # The known answer was made with no expert skipped.
         facts = manifest.checksum, device.hardware.name, device.hardware.details, version("iree-base-runtime")
         cached_check(self._check_answer, *facts)
@@ -80,13 +82,17 @@ class Step:
         if self.manifest.has_stats:
             after.append(batch.initial_stats(self._skipping))
         entry_point = "run_forward" if len(batch.metadata) == len(logit_rows) == 1 else "run_initialize"
+        if self.manifest.gpu_features and len(batch.metadata) > FEW_TOKENS:
+            entry_point = PREFILL_ENTRY
         return entry_point, [state_rows, logit_rows], after
 
     def _invoke(self, batch: Batch, tenant_indices: Sequence[int]) -> NDArray[np.float32]:
         entry_point, before, after = self.arguments(batch, tenant_indices)
         has_stats = self.manifest.has_stats
         results = [0, *([1] if self.states else []), *([2] if has_stats else [])]
-        logits, *others = self._module.call(entry_point, batch, before, after, results)
+        finished, wanted = map(len, before)
+        shapes = [(wanted, self._logits_width), (finished, self._states_width), *[(finished, STATS_WIDTH)] * has_stats]
+        logits, *others = self._module.call(entry_point, batch, before, after, shapes, results)
         if self.states:
             written = batch.metadata[:, Column.WRITE_SLOT]
             self.states.rows[written] = others[0]
@@ -100,7 +106,7 @@ class Step:
         failure = f"{self.folder}, built for {manifest.target}, fails its known answer on {self._device.hardware.name}."
         try:
             allowed = answer.tolerance_for(manifest)
-            error = answer.error(self, manifest.shape.sliding_window, allowed)
+            error = answer.error(self, manifest, allowed)
         except IngotError as cause:
             raise IngotError(f"{failure} {cause}") from cause
         if error > allowed:

@@ -1,15 +1,18 @@
 """A build's known answer. Code for the wrong target can give wrong numbers with no error, and this is what notices."""
 
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime.format.batch import Batch, Chunk
-from runtime.format.manifest import ANSWER_FILE, Manifest
+from runtime.format.manifest import ANSWER_FILE, Column, Manifest
+
+_PREFILL_ROWS, _PREFILL_KEYS = 65, 40  # More than a tile of a matmul, and than a block of attention.
+_DECODE_KEYS = 1100  # A block for every workgroup that shares a token's keys, at the usual shapes.
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class KnownAnswer:
     columns: list[int]  # A sample of the vocabulary.
     logits: list[list[float]]  # The reference's, `[tokens, columns]`.
     tolerance: float  # On the root mean square of the difference.
-    int8_tolerance: float  # For kernels that round their activations: the CPU's, on quantized weights.
+    int8_tolerance: float  # For kernels that round their activations: a CPU's or a GPU's fast ones, on quantized weights.
     # Rounding can send a token to another expert, and then right kernels are far off. So a model with experts has
     # other tokens and logits to try, and one match is enough.
     spares: list[tuple[list[int], list[list[float]]]] = field(default_factory=list)
@@ -31,19 +34,44 @@ class KnownAnswer:
         return cls(**json.loads((folder / ANSWER_FILE).read_bytes()))
 
     def tolerance_for(self, manifest: Manifest) -> float:
-        return self.int8_tolerance if manifest.backend == "cpu" and manifest.quantization != "none" else self.tolerance
+        rounds = manifest.quantization != "none" and (manifest.backend == "cpu" or manifest.gpu_features)
+        return self.int8_tolerance if rounds else self.tolerance
 
-    def error(self, step: Callable[[Batch], NDArray[np.float32]], window: int | None, allowed: float = 0) -> float:
-        """Return the worse error of the two entry points, from a prefill of all but the last token and its decode."""
+    def error(self, step: Callable[[Batch], NDArray[np.float32]], manifest: Manifest, allowed: float = 0) -> float:
+        """Return the worst error of any entry point: in a prefill of all but the last token, and in its decode.
+
+        A fast GPU build has more kernels, which take more tokens and keys. Those are made of copies of the same few.
+        """
         least = np.inf
         for tokens, expected in [(self.tokens, self.logits), *self.spares]:
             count, errors = len(tokens), []
             for start, stop in [(0, count - 1), (count - 1, count)]:
-                logits = step(Batch.causal([Chunk(tokens[start:stop], range(stop), stop - start)], window))
-                errors.append(root_mean_square(logits[:, self.columns] - expected[start:stop]))
+                batch = Batch.causal([Chunk(tokens[start:stop], range(stop), stop - start)], manifest.shape.sliding_window)
+                for each in [batch, *(_enlarged(batch) if manifest.gpu_features else [])]:
+                    differences = step(each)[:, self.columns].reshape(-1, stop - start, len(self.columns))
+                    errors += map(root_mean_square, differences - expected[start:stop])
             if (least := min(least, max(errors))) <= allowed:
                 break
         return least
+
+
+def _enlarged(batch: Batch) -> Iterator[Batch]:
+    """Yield batches that give this one's logits, or copies of them, once it has run.
+
+    A softmax is the same if every key is read several times. And a token with no gap in what it reads has its position
+    for its rank, so its first keys may be called sinks, and its last a tail.
+    """
+    parted = batch.metadata.copy()
+    if (parted[:, Column.START] == 0).all():
+        parted[:, Column.TAIL_START] = parted[:, Column.LENGTH] = (parted[:, Column.LENGTH] + 1) // 2
+        parted[:, Column.TAIL_LENGTH] = batch.metadata[:, Column.LENGTH] - parted[:, Column.LENGTH]
+        parted[:, Column.SINKS] = parted[:, Column.LENGTH] // 2
+        yield replace(batch, metadata=parted)
+    is_decode = len(batch.metadata) == 1
+    rows, keys = (1, _DECODE_KEYS) if is_decode else (-(-_PREFILL_ROWS // len(batch.metadata)), _PREFILL_KEYS)
+    metadata, repeats = np.tile(batch.metadata, (rows, 1)), -(-keys // len(batch.read_slots))
+    metadata[:, [Column.START, Column.LENGTH]] *= repeats
+    yield Batch(metadata, batch.read_slots.repeat(repeats), np.arange(len(metadata), dtype=np.int32))
 
 
 def root_mean_square(values: NDArray[np.floating]) -> float:

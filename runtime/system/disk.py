@@ -1,4 +1,4 @@
-"""Tells a full disk from other failures, in whatever words a library reports it."""
+"""Tells a full disk from other failures, in whatever words a library reports it, and spells sizes."""
 
 import errno
 import os
@@ -11,6 +11,10 @@ from runtime.system.errors import FULL_DISK, DiskFull, causes
 
 OTHER_OUTPUT = "Make room, or give --output a place on another disk."
 _NEARLY_FULL = 16 * 2**20  # A program that fails takes its scratch files with it, which frees a little.
+
+
+def readable_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 @contextmanager

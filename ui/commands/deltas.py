@@ -9,9 +9,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aot.progress import readable_size
 from runtime.format.builds import is_build, whole_number
 from runtime.format.layout import MAX_TENANTS
+from runtime.system.disk import readable_size
 from runtime.system.errors import IngotError
 from runtime.system.files import BadFile, read_json, user_path
 from runtime.text.prompt_formats import find_format

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from aot.cache import upkeep
-from aot.progress import readable_size
 from aot.targets import choose_target
 from runtime.format.builds import flags
 from runtime.system import hardware
+from runtime.system.disk import readable_size
 from ui.terminal.output import print_table, show
 
 Entries = Sequence[upkeep.CacheEntry]

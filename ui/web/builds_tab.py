@@ -6,11 +6,11 @@ import gradio as gr
 
 from aot.cache import upkeep
 from aot.catalog import read_rows
-from aot.progress import readable_size
 from runtime import IngotError
 from runtime.format.builds import PRECISIONS, QUANTIZATIONS, export, flags
 from runtime.system import hardware
 from runtime.system.child import Progress
+from runtime.system.disk import readable_size
 from ui.terminal import inventory
 from ui.web import markup
 from ui.web.jobs import PageJob

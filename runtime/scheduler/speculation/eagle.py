@@ -14,6 +14,7 @@ from runtime.executor.device import Device
 from runtime.executor.module import CompiledModule
 from runtime.executor.step import HiddenStates
 from runtime.format.batch import Batch, Chunk
+from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import DRAFT_ENTRY, DRAFT_FILES, Column, Manifest
 from runtime.scheduler.limits import PREFILL_CHUNK, SINKS
 from runtime.scheduler.sampling import Floats
@@ -66,7 +67,9 @@ class EagleHead:
         tokens[tokens >= self._vocab_size] = 0  # A tenant's added tokens.
         batch.check([self._vocab_size] * len(batch.metadata), self._module.capacity)
         output_rows = self._module.device.not_empty(batch.logit_rows)
-        logits, estimates = self._module.call(DRAFT_ENTRY, batch, [output_rows], [np.concatenate(states)], (0, 1))
+        shapes = [(len(output_rows), width) for width in (round_up(len(self.token_ids), GROUP), states[0].shape[1])]
+        after = [np.concatenate(states)]
+        logits, estimates = self._module.call(DRAFT_ENTRY, batch, [output_rows], after, shapes, (0, 1))
         for chunk in chunks:
             self._states.in_head_cache[chunk.slots[len(chunk.slots) - len(chunk.tokens) :]] = True
         return logits[: len(batch.logit_rows), : len(self.token_ids)], estimates[: len(batch.logit_rows)]

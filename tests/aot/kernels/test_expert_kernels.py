@@ -52,7 +52,7 @@ def operands(tokens):
 @pytest.mark.parametrize("name", targets_except("armv8.0", "x86-64-v4", "emulated-vnni"))
 def test_against_the_reference(name, tmp_path):
     compiled = Compiled(mixture, operands, ["tokens"] * 5, name, tmp_path)
-    for tokens in (1, 143):
+    for tokens in (1, 13, 143):
         tensors = operands(tokens)
         outputs, expected = compiled.run(tensors), mixture("generic", *tensors)
         torch.testing.assert_close(outputs, expected, rtol=2e-5, atol=2e-5)

@@ -135,7 +135,7 @@ def test_attention_against_the_reference(name, tmp_path):
     check_attention(NARROW, name, tmp_path)
 
 
-@pytest.mark.parametrize("name", [HOST.name, *GPU_BACKENDS])
+@pytest.mark.parametrize("name", [HOST.name, *GPU_BACKENDS, "vulkan-portable"])
 def test_attention_with_heads_of_128_and_256(name, tmp_path):
     if name != "cuda" and not runs_here(VARIANTS[name]):  # CUDA is emulated.
         pytest.skip(f"not run: this machine has no {name} device")
@@ -164,9 +164,9 @@ def product_inputs(tokens):
 @pytest.mark.parametrize("name", targets_except("armv8.0"))  # Its lowering is x86-64's.
 def test_the_other_widths(name, tmp_path):
     """Tiles of tokens unpack as one token does, and take most of the compiler's time. So two targets run those."""
-    counts = {"one": 1, "many": 15} if name in VERIFIED else {"one": 1}
-    compiled = Compiled(products, product_inputs, ["tokens"] * 2, name, tmp_path, tuple(counts), verify=False)
-    for tensors in map(product_inputs, counts.values()):
+    entries, counts = (("one", "many"), (1, 15, 33)) if name in VERIFIED else (("one",), (1,))
+    compiled = Compiled(products, product_inputs, ["tokens"] * 2, name, tmp_path, entries, verify=False)
+    for tensors in map(product_inputs, counts):
         torch.testing.assert_close(compiled.run(tensors), products("generic", *tensors), rtol=1e-5, atol=1e-5)
 
 

@@ -65,7 +65,7 @@ def inputs(tokens):
 @pytest.mark.parametrize("name", targets_except("armv8.0"))  # Its lowering is x86-64's.
 def test_against_the_reference(name, tmp_path):
     compiled = Compiled(every_op, inputs, ["tokens"] * 3 + ["words"], name, tmp_path)
-    for tokens in (1, 79):
+    for tokens in (1, 11, 79):
         tensors = inputs(tokens)
         (coarse, *outputs), (exact, *expected) = compiled.run(tensors), every_op("generic", *tensors)
         torch.testing.assert_close(outputs, expected, rtol=2e-5, atol=2e-5)

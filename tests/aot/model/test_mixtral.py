@@ -167,7 +167,7 @@ def test_one_try_of_the_known_answer_is_enough_and_none_is_not(checkpoint):
     (tokens, logits), *others = [(tokens, (np.array(each) * 0.8).tolist()) for tokens, each in answer.spares]
 
     def error(spares):
-        return KnownAnswer(tokens, answer.columns, logits, 0, 0, spares).error(engine.step, None)
+        return KnownAnswer(tokens, answer.columns, logits, 0, 0, spares).error(engine.step, engine.manifest)
 
     assert error([*others, answer.spares[-1]]) < 1e-4 < answer.int8_tolerance < 0.3 * np.std(answer.logits)
     assert error(others) > answer.tolerance

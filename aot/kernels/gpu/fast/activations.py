@@ -92,7 +92,7 @@ def _round_piece(
     # Compared as integers, NaN is the largest magnitude, so it reaches the scale and then the logits.
     largest = reduce(Value.max, (each.view("i32") & 0x7FFFFFFF for each in values))
     peak = kernel.across_team(largest, PIECES, Value.max).view("f32").max(1e-30)
-    inverse, rounder = peak.like(127) / peak, peak.like(ROUNDER + 128)
+    inverse, rounder = kernel.isa.reciprocal(peak) * 127, peak.like(ROUNDER + 128)
     # Each low byte is the rounded value plus 128. Of the bits above it, a sum of shifted words keeps only a constant.
     bits = [each.fma(inverse, rounder).view("i32") for each in values]
     excess = ROUNDER_BITS * EACH_BYTE % 2**32

@@ -179,21 +179,25 @@ class _Attention:
         with kernel.loop(0, _PARTS, carry=flattened([team.empty()] * shape.queries)) as part:
             start, end = _part(reading, part.index)
             with kernel.when(start.below(end), part.carried) as state:
-                offsets = [turn + sharers * i for i in range(shape.keys)]
-                slots = [self._read_slots.load((start + each).min(end - 1)) for each in offsets]
+                # In 32 bits, which an index is not, places take half the registers and instructions.
+                offsets, last = [(turn + sharers * i).to("i32") for i in range(shape.keys)], end.to("i32") - 1
+                slots = [self._slot(start.to("i32") + each, last) for each in offsets]
                 rotation = part.index.equals(0).select(kernel.index(1), 0)
                 queries = [team.query(each, first_head + i, rotation) for each in tokens for i in range(shape.heads)]
-                seen = [_part(each, part.index) for each in visible] if visible else []
+                spans = [_part(each, part.index) for each in visible] if visible else [(start, end)]
+                seen = [(low.to("i32"), (high - low).to("i32")) for low, high in spans]
                 with kernel.loop(start, end, step, state.carried + slots) as block:
-                    places = [block.index + each for each in offsets]
-                    masks = [[(low - 1).below(at) & at.below(high) for at in places] for low, high in seen]
-                    masks = masks or [[at.below(end) for at in places]]
+                    places = [block.index.to("i32") + each for each in offsets]
+                    masks = [[(at - low).is_within(length) for at in places] for low, length in seen]
                     softmaxes, slots = block.carried[: -shape.keys], block.carried[-shape.keys :]
-                    ahead = [self._read_slots.load((at + step).min(end - 1)) for at in places]
+                    ahead = [self._slot(at + kernel.index(step).to("i32"), last) for at in places]
                     block.carried = self._add_keys(softmaxes, queries, masks, slots, key_head) + ahead
                 state.carried = block.carried[: -shape.keys]
             part.carried = state.carried
         return part.carried
+
+    def _slot(self, place: Value, last: Value) -> Value:
+        return self._read_slots.load(place.min(last).to("index"))
 
     def _add_keys(
         self, state: list[Value], queries: list[list[Value]], masks: list[list[Value]], slots: list[Value], head: Value

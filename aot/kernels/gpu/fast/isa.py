@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from aot.kernels.gpu.workgroup import QUAD, QUADS, THREADS, GpuKernel
 from aot.kernels.matmul import choose
-from aot.kernels.vectors import Buffer, Value, vector_of
+from aot.kernels.vectors import LOG2_E, Buffer, Value, vector_of
 
 # Takes a piece's eight codes, with input `i` in the low nibble of byte `i` and input `4 + i` in the high one.
 # Gives their levels as two words of int8.
@@ -37,6 +37,10 @@ class GpuIsa(ABC):
     @abstractmethod
     def exp2(self, value: Value) -> Value: ...
 
+    def reciprocal(self, value: Value) -> Value:
+        """Return `1 / value`, within a bit or two."""
+        return value.like(1) / value
+
     def shuffle(self, value: Value, distance: int) -> Value:
         """Return the value of the thread whose number differs in that bit. The whole subgroup must reach it."""
         code = value.code
@@ -53,9 +57,14 @@ class Nvidia(GpuIsa):
     def exp2(self, value: Value) -> Value:
         return value.code.intrinsic("nvvm.ex2.approx.ftz", "f32", 0, value)
 
+    def reciprocal(self, value: Value) -> Value:
+        return value.code.intrinsic("nvvm.rcp.approx.ftz.f", "f32", 0, value)
+
     def look_up(self, kernel: GpuKernel, levels: Sequence[int]) -> LookUp:
         """`prmt` picks four of eight bytes, by the selector's low nibbles. A third joins the table's halves."""
-        table = [kernel.constant(each, "i32") for each in _words(levels)]
+        # An instruction holds one constant, and ptxas loads any other anew for each use. It cannot tell that this is 0.
+        own, lower = (kernel.intrinsic(f"nvvm.read.ptx.sreg.lanemask.{each}", "i32", 0) for each in ("eq", "lt"))
+        *table, in_order = (own & lower ^ each for each in (*_words(levels), 0x32103210))
 
         def pick(a: Value, b: Value, selector: Value) -> Value:
             return kernel.intrinsic("nvvm.prmt", "i32", 0, a, b, selector)
@@ -63,7 +72,7 @@ class Nvidia(GpuIsa):
         def look_up(nibbles: Value) -> list[Value]:
             if len(levels) <= 8:
                 return [pick(table[0], table[1], nibbles >> at) for at in (0, 16)]
-            within, half = nibbles & 0x77777777, nibbles >> 1 & 0x44444444 | 0x32103210
+            within, half = nibbles & 0x77777777, nibbles >> 1 & 0x44444444 | in_order
             halves = [(pick(table[0], table[1], within >> at), pick(table[2], table[3], within >> at)) for at in (0, 16)]
             return [pick(low, high, half >> at) for (low, high), at in zip(halves, (0, 16), strict=True)]
 
@@ -78,6 +87,9 @@ class Amd(GpuIsa):
 
     def exp2(self, value: Value) -> Value:
         return value.code.intrinsic("amdgcn.exp2", "f32", 0, value)
+
+    def reciprocal(self, value: Value) -> Value:
+        return value.code.intrinsic("amdgcn.rcp", "f32", 0, value)
 
     def pick(self, low: Value, high: Value, selector: Value) -> Value:
         """Pick four of two words' eight bytes, by the selector's bytes."""
@@ -129,6 +141,9 @@ class SubgroupKernel(GpuKernel):
     def __init__(self, isa: GpuIsa, threads: int = THREADS, is_subgroup_exact: bool = False) -> None:
         super().__init__(threads, isa.subgroup if is_subgroup_exact or isa.is_subgroup_exact else None)
         self.isa, self.partials = isa, threads // isa.subgroup
+
+    def exp(self, value: Value) -> Value:
+        return self.isa.exp2(value * LOG2_E)
 
     def across_team(self, value: Value, team: int, combine: Callable[[Value, Value], Value], stride: int = 1) -> Value:
         """Combine the values of the team's threads that are `stride` apart. The whole subgroup must reach it."""

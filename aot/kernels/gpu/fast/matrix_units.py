@@ -76,6 +76,8 @@ class Mma(MatrixUnit):
 class _Wmma(MatrixUnit):
     """AMD's `wmma_i32_16x16x16_iu8` on a wave of 32. A group takes two."""
 
+    groups_at_once = 2  # More would not fit in the registers.
+
     def multiply(self, isa: GpuIsa, rows: list[list[Value]], x: list[Value], start: Value) -> list[Value]:
         code, sums, half = start.code, start.splat(self.sum_rows), len(x) // 2
         signed, clamped = (code.emit(f"arith.constant {each}", "i1") for each in ("true", "false"))
@@ -100,7 +102,7 @@ class Rdna4Wmma(_Wmma):
 
 
 class _Mfma(MatrixUnit):
-    team, shares, sum_rows, threads = 64, 4, 4, 256
+    team, shares, sum_rows, threads, groups_at_once = 64, 4, 4, 256, 2
 
     def seat(self, lane: Value) -> Seat:
         return Seat(lane // 16, lane % 16, lane % 16, lane // 16 * 4, lane % 16)

@@ -1,0 +1,115 @@
+"""How a call's small arrays reach a device, and its results come back. Each kind of build has its own way."""
+
+import math
+import mmap
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.executor.device import Array, Device, element_of
+from runtime.format.manifest import NOMINAL_LENGTH
+
+SLOTS = 1  # The place of `read_slots` among every entry point's arguments.
+_MAX_UPLOADS_KEPT = 64
+_LEAST_MAPPED = 4096  # Bytes.
+
+ResultShape = tuple[int, int]
+
+
+class Arguments(ABC):
+    """Keeps memory for each of a module's arguments from one call to the next."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    @abstractmethod
+    def put(self, place: int, array: Array) -> rt.HalBufferView:
+        """Return a view of the array, for the argument at this place."""
+
+    def result_buffers(self, shapes: Sequence[ResultShape]) -> list[rt.HalBufferView]:
+        """Return any arguments that the results are written into."""
+        return []
+
+    def result(self, index: int, outputs: rt.VmVariantList) -> NDArray[np.float32]:
+        return self._device.download(outputs.get_as_object(index, rt.HalBufferView))
+
+
+class CpuArguments(Arguments):
+    """The kernels read the host's memory. A view is made anew only when its shape changes."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._memories: dict[int, tuple[mmap.mmap, rt.HalBuffer]] = {}
+        self._views: dict[int, tuple[object, rt.HalBufferView]] = {}
+
+    def put(self, place: int, array: Array) -> rt.HalBufferView:
+        contents = array.tobytes()
+        if place not in self._memories or len(self._memories[place][0]) < len(contents):
+            memory = mmap.mmap(-1, 2 * len(contents) + mmap.PAGESIZE, mmap.MAP_PRIVATE)
+            self._memories[place] = memory, self._device.import_host_memory(memory)
+            self._views.pop(place, None)
+        memory, buffer = self._memories[place]
+        memory[: len(contents)] = contents
+        shape = (NOMINAL_LENGTH,) if place == SLOTS else array.shape
+        if place not in self._views or self._views[place][0] != shape:
+            self._views[place] = shape, rt.HalBufferView(buffer, shape, element_of(array.dtype))
+        return self._views[place][1]
+
+
+class UploadedArguments(Arguments):
+    """For a portable GPU build. Each upload is a transfer of its own, so an earlier call's is used if it is the same."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._uploads = defaultdict[int, dict[object, rt.HalBufferView]](dict)
+
+    def put(self, place: int, array: Array) -> rt.HalBufferView:
+        uploads, key = self._uploads[place], (array.shape, array.tobytes())
+        if key not in uploads:
+            if len(uploads) >= _MAX_UPLOADS_KEPT or array.nbytes > mmap.PAGESIZE:
+                uploads.clear()
+            uploads[key] = self._device.upload(array)
+        return uploads[key]
+
+
+class MappedArguments(Arguments):
+    """For a fast GPU build, whose step itself copies from and to memory that the host has mapped. That only grows."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._memories: dict[object, tuple[rt.HalBuffer, NDArray[np.uint8]]] = {}
+        self._views: dict[object, tuple[rt.HalBufferView, NDArray[Any]]] = {}
+        self._slots = _LEAST_MAPPED // 4
+
+    def put(self, place: int, array: Array) -> rt.HalBufferView:
+        shape = array.shape
+        if place == SLOTS:  # Its length seldom changes, since the step is recorded again whenever a size does.
+            self._slots = max(self._slots, _power_of_two(len(array)))
+            shape = (self._slots,)
+        view, memory = self._mapped(place, shape, array.dtype)
+        memory[: len(array)] = array
+        return view
+
+    def result_buffers(self, shapes: Sequence[ResultShape]) -> list[rt.HalBufferView]:
+        return [self._mapped(("result", at), shape, np.dtype(np.float32))[0] for at, shape in enumerate(shapes)]
+
+    def result(self, index: int, outputs: rt.VmVariantList) -> NDArray[np.float32]:
+        return self._views["result", index][1].copy()
+
+    def _mapped(self, key: object, shape: tuple[int, ...], kind: np.dtype[Any]) -> tuple[rt.HalBufferView, NDArray[Any]]:
+        if key not in self._views or self._views[key][1].shape != shape:
+            size = math.prod(shape) * kind.itemsize
+            if key not in self._memories or len(self._memories[key][1]) < size:
+                self._memories[key] = self._device.allocate_mapped(max(_power_of_two(size), _LEAST_MAPPED))
+            buffer, memory = self._memories[key]
+            self._views[key] = rt.HalBufferView(buffer, shape, element_of(kind)), memory[:size].view(kind).reshape(shape)
+        return self._views[key]
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
