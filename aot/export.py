@@ -8,14 +8,15 @@ from functools import partial
 from pathlib import Path
 
 from aot.build.request import AUTO, ExportRequest
+from aot.build.trial import fails_known_answer
 from aot.cache import store
 from aot.catalog import Row, find_draft, find_row
 from aot.compiler.driver import check_target
 from aot.methods.experts.pruning import PruningFile
 from aot.methods.sparse.thresholds import ThresholdsFile
 from aot.progress import say
-from aot.targets import choose_target, runs_here
-from runtime.format.builds import REFUSE_ON_STDOUT, add_export_options
+from aot.targets import choose_target, portable_twin, runs_here
+from runtime.format.builds import FOR_DEVICE, REFUSE_ON_STDOUT, add_export_options
 from runtime.format.manifest import MIXED, WEIGHTS_FILES, Manifest
 from runtime.format.spec import ModelSpec
 from runtime.system import cpu, hardware
@@ -59,6 +60,20 @@ def export(request: ExportRequest, if_quantized: ExportRequest | None = None) ->
     return folder
 
 
+def export_for_device(request: ExportRequest, if_quantized: ExportRequest | None, address: str | None) -> Path:
+    """Export for a target that no user named. If its fast kernels are wrong on a GPU here, take the portable ones."""
+    folder, target = export(request, if_quantized), request.target
+    if not (target.is_fast_gpu and hardware.devices(target.backend)):
+        return folder
+    device = hardware.find_device(target.backend, address)
+    if not fails_known_answer(folder, device, will_run=bool(address)):
+        return folder
+    failure = f"the build for {target.name} fails its known answer on {device.name}"
+    say(f"warning: {failure}, so the portable one is used, which is slower. A newer driver may mend that.")
+    portable = portable_twin(target)
+    return export(replace(request, target=portable), if_quantized and replace(if_quantized, target=portable))
+
+
 def _writer(request: ExportRequest, spec: ModelSpec) -> Path:
     """Return an uncalibrated build that generates calibration text here. For the same target, both share a module."""
     from aot.build.planning import new_model
@@ -70,8 +85,8 @@ def _writer(request: ExportRequest, spec: ModelSpec) -> Path:
     if request.sets_expert_bits and sum(new_model(plain, spec).sizes.values()) > hardware.host_memory():
         say("warning: in int4 the model does not fit in memory, so a coarser one writes. Prefer --calibration FILE.")
         widths = {name: getattr(request, name) for name in ("expert_bits", "expert_allocation", "expert_rule")}
-        return export(replace(plain, quantization=MIXED, **widths))
-    return export(plain, replace(plain, quantization=MIXED))
+        return export_for_device(replace(plain, quantization=MIXED, **widths), None, None)
+    return export_for_device(plain, replace(plain, quantization=MIXED), None)
 
 
 def _verified(folder: Path) -> Manifest | None:
@@ -89,6 +104,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--model", required=True, help=help_text)
     add_export_options(parser)
     parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument(FOR_DEVICE, help=argparse.SUPPRESS)
     parser.set_defaults(backend="cpu", quantization=AUTO, precision="f16", external_weights="irpa", tenants=0)
     options = parser.parse_args(arguments)
     cpu.keep_to_quota()
@@ -96,12 +112,14 @@ def main(arguments: list[str] | None = None) -> None:
         request = _request(options)
         asks_for_format = options.quantization != AUTO or request.quantization == MIXED
         keeps_codes = not (asks_for_format or options.calibration not in (None, "none") or options.random_weights)
-        print(export(request, replace(request, quantization=MIXED, calibration=None) if keeps_codes else None))
+        requests = request, replace(request, quantization=MIXED, calibration=None) if keeps_codes else None
+        is_named = options.target not in (None, "host")
+        print(export(*requests) if is_named else export_for_device(*requests, options.for_device))
 
 
 def _request(options: argparse.Namespace) -> ExportRequest:
     row = find_row(options.model)
-    target, remark = choose_target(options.backend, options.target)
+    target, remark = choose_target(options.backend, options.target, options.for_device)
     if remark:
         say(remark)
     quantization, calibration = _rounding(options, row)

@@ -169,8 +169,8 @@ def runs_here(target: Target) -> bool:
     return any(not each.mismatch(target.name, target.features) for each in hardware.devices(target.backend)[:1])
 
 
-def choose_target(backend: str, name: str | None) -> tuple[Target, str | None]:
-    """Return the target, and what to tell the user if no device here named it."""
+def choose_target(backend: str, name: str | None, address: str | None = None) -> tuple[Target, str | None]:
+    """Return the target, and what to tell the user if no device named it: that at `address`, or the default one."""
     name = None if name == "host" else name
     remark = None
     if backend == "cpu":
@@ -180,10 +180,10 @@ def choose_target(backend: str, name: str | None) -> tuple[Target, str | None]:
         return CPU_TARGETS[name], None
     row = GPU_BACKENDS[backend]
     if name == PORTABLE and row.default != PORTABLE:  # These backends need an architecture all the same.
-        target, remark = choose_target(backend, None)
+        target, remark = choose_target(backend, None, address)
         return portable_twin(target), remark
     if name is None and row.names != PORTABLE:  # Where all take one target, asking the driver would only be slow.
-        found = hardware.devices(backend)
+        found = [hardware.find_device(backend, address)] if address else hardware.devices(backend)
         name, remark = (found[0].architecture, None) if found else (None, f"No {backend} device is here. ")
     if name is None:
         name = row.default

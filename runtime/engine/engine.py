@@ -45,7 +45,7 @@ class Engine:
         opened = Device(manifest, device, threads)
         manifest.verify(folder)
         self.speculation = self._check_speculation(speculation or Speculation())
-        self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window)
+        self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window, opened.max_buffer)
         self.max_tokens, self.window = limits.max_tokens, limits.window
         self.step = Step(folder, manifest, opened, limits.capacity)
         head = EagleHead(folder, manifest, opened, self.step.keep_states()) if manifest.draft else None

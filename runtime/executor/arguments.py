@@ -62,7 +62,7 @@ class CpuArguments(Arguments):
 
 
 class UploadedArguments(Arguments):
-    """For a portable GPU build. Each upload is a transfer of its own, so an earlier call's is used if it is the same."""
+    """For a portable GPU build. Each upload is a transfer of its own, so an earlier call's serves if it can."""
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -101,13 +101,18 @@ class MappedArguments(Arguments):
     def result(self, index: int, outputs: rt.VmVariantList) -> NDArray[np.float32]:
         return self._views["result", index][1].copy()
 
-    def _mapped(self, key: object, shape: tuple[int, ...], kind: np.dtype[Any]) -> tuple[rt.HalBufferView, NDArray[Any]]:
+    def _mapped(
+        self, key: object, shape: tuple[int, ...], kind: np.dtype[Any]
+    ) -> tuple[rt.HalBufferView, NDArray[Any]]:
         if key not in self._views or self._views[key][1].shape != shape:
             size = math.prod(shape) * kind.itemsize
             if key not in self._memories or len(self._memories[key][1]) < size:
                 self._memories[key] = self._device.allocate_mapped(max(_power_of_two(size), _LEAST_MAPPED))
             buffer, memory = self._memories[key]
-            self._views[key] = rt.HalBufferView(buffer, shape, element_of(kind)), memory[:size].view(kind).reshape(shape)
+            self._views[key] = (
+                rt.HalBufferView(buffer, shape, element_of(kind)),
+                memory[:size].view(kind).reshape(shape),
+            )
         return self._views[key]
 
 

@@ -152,7 +152,9 @@ class Device:
         """Allocate host memory that a GPU can use, as a buffer and as an array. Uncached, it is very slow to read."""
         allocator, usage = self.hal.allocator, int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
         cached = int(_HOST_MEMORY | rt.MemoryType.HOST_CACHED)
-        is_offered = allocator.query_buffer_compatibility(cached, usage, usage, size) & rt.BufferCompatibility.ALLOCATABLE
+        is_offered = (
+            allocator.query_buffer_compatibility(cached, usage, usage, size) & rt.BufferCompatibility.ALLOCATABLE
+        )
         buffer = allocator.allocate_buffer(cached if is_offered else int(_HOST_MEMORY), usage, size)
         return buffer, buffer.map().asarray([size], np.dtype(np.uint8))
 

@@ -1,6 +1,7 @@
 """A compiled module on a device, with its weights and a KV cache for each of its layers."""
 
 import errno
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from runtime.format.batch import Batch
 from runtime.format.layout import round_up
 from runtime.format.manifest import PAGE, PARAMETER_SCOPE, Manifest, Shape
 from runtime.system.disk import readable_size
-from runtime.system.errors import IREE_ERRORS, IngotError, first_line
+from runtime.system.errors import IREE_ERRORS, IngotError, TooLarge, first_line
 
 REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
 _LEAST_SCRATCH = 2**20
@@ -77,6 +78,9 @@ class CompiledModule:
         `shapes` has that of each result before the caches.
         """
         device, arguments = self.device, [batch.metadata, batch.read_slots, *before, *after]
+        if (size := 4 * math.prod(shapes[0])) > device.max_buffer:
+            sizes = f"{readable_size(size)}, and {device.hardware.name} takes {readable_size(device.max_buffer)}"
+            raise TooLarge(f"The logits of {shapes[0][0]} tokens have {sizes} in one buffer. Ask for fewer at once.")
         try:
             device.make_current()
             views = [
@@ -94,7 +98,9 @@ class CompiledModule:
                     self._parameters.load_embeddings(batch.metadata)
                     call_as_batch_thread(self._context.invoke, self._entry_points[name], inputs, outputs)
                 else:
-                    if any(isinstance(each, DeviceArray) for each in after):  # A removed tenant must not stay in memory.
+                    if any(
+                        isinstance(each, DeviceArray) for each in after
+                    ):  # A removed tenant must not stay in memory.
                         self._last_call, self._inputs = None, rt.VmVariantList(0)
                     self._context.invoke(self._entry_points[name], inputs, outputs)
             return [self._arguments.result(index, outputs) for index in wanted]
@@ -106,7 +112,9 @@ class CompiledModule:
         refs = [each.ref for each in views]
         if query := self._entry_points.get(f"{name}$async_transients_size"):
             unused = rt.HalFence(0).ref
-            self._context.invoke(query, _listed([*refs, self._scratch.ref, unused, unused]), size := rt.VmVariantList(1))
+            self._context.invoke(
+                query, _listed([*refs, self._scratch.ref, unused, unused]), size := rt.VmVariantList(1)
+            )
             if (needed := size.get_variant(0)) > self._scratch.byte_length():
                 self._scratch = self.device.allocate(needed)
             refs.append(self._scratch.ref)
@@ -114,25 +122,25 @@ class CompiledModule:
 
     def _allocate_caches(self, shape: Shape, precision: str, slots: int) -> list[DeviceArray]:
         size = shape.of_cache(self.capacity)
-        too_large = IngotError(f"A cache of {slots} slots does not fit in memory. Ask for fewer with --cache-slots.")
+        too_large = TooLarge(f"A cache of {slots} slots does not fit in memory. Ask for fewer with --cache-slots.")
         if size[0] * (1 if self.device.is_cpu else 4 * size[1]) >= 2**31:  # Row indices are i32, and a GPU's bytes too.
             raise too_large
         if not self.device.is_cpu and (layer := size[0] * size[1] * ELEMENTS[precision][1]) > self.device.max_buffer:
-            most = self.capacity * self.device.max_buffer // layer // PAGE * PAGE - (self.capacity - slots)
+            most = self.capacity * self.device.max_buffer // layer // PAGE * PAGE
             limit = f"{self.device.hardware.name} takes no buffer over {readable_size(self.device.max_buffer)}"
-            raise IngotError(f"{limit}, so a layer's cache holds {most} slots, not {slots}. Lower --cache-slots.")
+            raise TooLarge(f"{limit}, so a layer's cache holds {most} slots, not {slots}. Lower --cache-slots.")
         try:
             return [self.device.allocate_cache(size, precision) for _ in range(shape.layers)]
         except (*IREE_ERRORS, OSError) as error:
             raise too_large from error
 
     def _user_error(self, what: str, error: Exception) -> IngotError:
-        advice = REBUILD
+        kind, advice = IngotError, REBUILD
         is_host_full = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
         if is_host_full or "RESOURCE_EXHAUSTED" in str(error):
-            advice = "It is out of memory: ask for fewer --cache-slots, or use int4 or a smaller model."
+            kind, advice = TooLarge, "It is out of memory: ask for fewer --cache-slots, or use int4 or a smaller model."
         cause = first_line(error) or type(error).__name__
-        return IngotError(f"{self.device.hardware.name} {what} ({cause}). {advice}")
+        return kind(f"{self.device.hardware.name} {what} ({cause}). {advice}")
 
 
 def _listed(refs: Sequence[rt.VmRef]) -> rt.VmVariantList:
@@ -149,7 +157,7 @@ def _check_sizes(parameters: Mapping[str, int], manifest: Manifest, device: Devi
         would_fit = hardware.architecture and parameters[name] <= hardware.capabilities.max_allocation
         advice = f"Export it with --target {hardware.architecture}" if would_fit and not manifest.gpu_features else ""
         sizes = f"{readable_size(parameters[name])}, and {hardware.name} takes {readable_size(device.max_buffer)}"
-        raise IngotError(f"The model's {name} has {sizes} in one buffer. {advice or 'Use fewer bits, or the CPU'}.")
+        raise TooLarge(f"The model's {name} has {sizes} in one buffer. {advice or 'Use fewer bits, or the CPU'}.")
 
 
 def _read_module(instance: rt.VmInstance, file: BuildFile) -> rt.VmModule:

@@ -17,7 +17,7 @@ from runtime.format.known_answer import KnownAnswer
 from runtime.format.layout import EXTRA_TOKENS, GROUP, round_up
 from runtime.format.manifest import FEW_TOKENS, MODULE_FILE, PREFILL_ENTRY, RULES_FILE, WEIGHTS_FILES, Column, Manifest
 from runtime.format.sparsity import STATS_WIDTH, Skipping
-from runtime.system.errors import IngotError
+from runtime.system.errors import IngotError, TooLarge
 from runtime.system.receipts import cached_check
 
 
@@ -107,6 +107,8 @@ class Step:
         try:
             allowed = answer.tolerance_for(manifest)
             error = answer.error(self, manifest, allowed)
+        except TooLarge:
+            raise
         except IngotError as cause:
             raise IngotError(f"{failure} {cause}") from cause
         if error > allowed:

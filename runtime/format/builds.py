@@ -28,6 +28,7 @@ QUANTIZATIONS = ("auto", "int4", "int8", "none")
 EXPERT_RULES = ("error", "mcmoe")
 PRECISIONS = ("f16", "f32")
 REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
+FOR_DEVICE = "--for-device"  # The one that the build is about to run on. It chooses the target, unless that is given.
 _RULES = {"thresholds": (THRESHOLDS_FILE, "thresholds"), "prune_experts": (PRUNING_FILE, "rules")}
 
 
@@ -54,7 +55,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
     bits, expert_bits = partial(_bits, 16, 3.5), partial(_bits, 3, 2.5)
     return [
         add("--backend", choices=DRIVERS, help="default: cpu"),
-        add("--target", help="what to build for, such as aarch64, sm_80 or gfx1100 (default: what is here)"),
+        add("--target", help="what to build for, such as aarch64, sm_80 or portable (default: what is here)"),
         add("--quantization", choices=QUANTIZATIONS, help="auto, the default, is int4 or a checkpoint's own codes"),
         add("--bits", type=bits, metavar="X", help="bits per weight in all, spent where they lower the error most"),
         add("--expert-bits", type=expert_bits, metavar="X", help="a Mixtral's experts get 1 to 3 bits, X on average"),
@@ -98,9 +99,7 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
         return folder
     # If the device is not here, say so before the build rather than after.
     backend = given.setdefault("backend", parse_address(device or "cpu")[0])
-    if architecture := find_device(backend, device).architecture:
-        given.setdefault("target", architecture)
-    return export(model, flags(given), **how)
+    return export(model, [*flags(given), f"{FOR_DEVICE}={find_device(backend, device).address}"], **how)
 
 
 def _check_rules(folder: Path, manifest: Manifest, given: Path, name: str, noun: str) -> None:
@@ -126,16 +125,23 @@ def run_builder(
     module: str, options: Sequence[str], work: str, watch: child.Watcher | None = None, token: str | None = None
 ) -> str:
     """Run one of the builder's modules as a child, and return its stdout. `work` is what errors call it."""
-    # -P keeps the user's folder off the child's import path; it gets this copy of Ingot instead.
-    search = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    command = [sys.executable, "-P", "-m", module, REFUSE_ON_STDOUT, *options]
-    if any("\0" in each or len(each) > 4096 for each in command):
-        raise IngotError("The model's name or an option is too long, or holds a null character. Type it again.")
-    # Other users can read a command line, but not an environment.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)} | ({"HF_TOKEN": token} if token else {})
-    status, output = child.run(command, environment, watch)
+    status, output = run_module(module, [REFUSE_ON_STDOUT, *options], watch, token)
     if status < 0:
         raise IngotError(f"The {work} was killed by signal {-status}. Is there enough free memory?")
     if status:
         raise IngotError(output or f"The {work} failed. `python -m {module}` will show why.")
     return output
+
+
+def run_module(
+    module: str, options: Sequence[str], watch: child.Watcher | None = None, token: str | None = None
+) -> tuple[int, str]:
+    """Run one of our modules as a child, and return its exit status and its stdout."""
+    # -P keeps the user's folder off the child's import path; it gets this copy of Ingot instead.
+    search = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    command = [sys.executable, "-P", "-m", module, *options]
+    if any("\0" in each or len(each) > 4096 for each in command):
+        raise IngotError("The model's name or an option is too long, or holds a null character. Type it again.")
+    # Other users can read a command line, but not an environment.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)} | ({"HF_TOKEN": token} if token else {})
+    return child.run(command, environment, watch)

@@ -21,7 +21,9 @@ class KnownAnswer:
     columns: list[int]  # A sample of the vocabulary.
     logits: list[list[float]]  # The reference's, `[tokens, columns]`.
     tolerance: float  # On the root mean square of the difference.
-    int8_tolerance: float  # For kernels that round their activations: a CPU's or a GPU's fast ones, on quantized weights.
+    int8_tolerance: (
+        float  # For kernels that round their activations: a CPU's or a GPU's fast ones, on quantized weights.
+    )
     # Rounding can send a token to another expert, and then right kernels are far off. So a model with experts has
     # other tokens and logits to try, and one match is enough.
     spares: list[tuple[list[int], list[list[float]]]] = field(default_factory=list)
@@ -44,9 +46,11 @@ class KnownAnswer:
         """
         least = np.inf
         for tokens, expected in [(self.tokens, self.logits), *self.spares]:
-            count, errors = len(tokens), []
+            count, errors = len(tokens), list[float]()
             for start, stop in [(0, count - 1), (count - 1, count)]:
-                batch = Batch.causal([Chunk(tokens[start:stop], range(stop), stop - start)], manifest.shape.sliding_window)
+                batch = Batch.causal(
+                    [Chunk(tokens[start:stop], range(stop), stop - start)], manifest.shape.sliding_window
+                )
                 for each in [batch, *(_enlarged(batch) if manifest.gpu_features else [])]:
                     differences = step(each)[:, self.columns].reshape(-1, stop - start, len(self.columns))
                     errors += map(root_mean_square, differences - expected[start:stop])

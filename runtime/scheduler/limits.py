@@ -3,7 +3,7 @@
 from numbers import Integral
 from typing import Literal
 
-from runtime.format.manifest import Manifest
+from runtime.format.manifest import PAGE, Manifest
 from runtime.system.errors import IngotError, PromptTooLong
 from runtime.system.hardware import host_memory, whole_memory
 
@@ -18,13 +18,18 @@ Window = int | Literal["auto"] | None
 
 
 class Limits:
-    def __init__(self, manifest: Manifest, is_cpu: bool, cache_slots: int | None, window: Window) -> None:
+    def __init__(
+        self, manifest: Manifest, is_cpu: bool, cache_slots: int | None, window: Window, max_buffer: int = 2**31
+    ) -> None:
+        """`max_buffer` is the bytes that a GPU takes in one buffer, as a layer's cache is."""
         if cache_slots is not None and cache_slots < 1:
             raise IngotError(f"cache_slots is {cache_slots}, but must be at least 1.")
         self._context = manifest.max_tokens
         sliding = manifest.shape.sliding_window
         largest = min(self._context, cache_slots or self._context)
-        size = min(largest, DEFAULT_WINDOW) if window == "auto" else window
+        spare = PREFILL_CHUNK if window else 0  # A chunk's first tokens still attend to what its last ones evict.
+        in_buffer = max_buffer * manifest.shape.layers // manifest.slot_bytes // PAGE * PAGE - spare
+        size = min(largest, DEFAULT_WINDOW, largest if is_cpu else in_buffer) if window == "auto" else window
         if size is not None and not (isinstance(size, Integral) and MIN_WINDOW <= size <= largest):
             raise IngotError(
                 f"The window is {size!r}, but must be from {MIN_WINDOW} to {largest} tokens, which is what the"
@@ -41,9 +46,9 @@ class Limits:
             default_slots = max(one_sequence, min(4 * one_sequence, affordable))
         else:
             default_slots = 2 * self.window if self.window else min(self._context, GPU_SLOTS)
+            default_slots = max(min(default_slots, in_buffer), self.window or 1)
         self.slots: int = cache_slots or default_slots
-        # The first tokens of a chunk still attend to what its last ones push out of the window.
-        self.capacity = self.slots + (PREFILL_CHUNK if self.window else 0)
+        self.capacity = self.slots + spare
         # Cached prefixes are evicted once this many slots are in use. On a CPU, a slot takes memory when first written.
         self.soft_capacity = min(self.capacity, affordable) if is_cpu and not cache_slots else self.capacity
         self.mixed_chunk = CPU_MIXED_CHUNK if is_cpu else PREFILL_CHUNK

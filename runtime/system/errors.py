@@ -32,6 +32,10 @@ class PromptTooLong(IngotError):
     """The prompt does not fit the context. Clients then shorten a chat, so the server gives this its own code."""
 
 
+class TooLarge(IngotError):
+    """The model or its cache does not fit the device, which says nothing against the build."""
+
+
 class DiskFull(IngotError):
     def __init__(self, place: object, way_out: str) -> None:
         super().__init__(f"The disk that holds {place} is full. {way_out}")

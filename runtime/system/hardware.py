@@ -145,7 +145,7 @@ def _describe(backend: str, index: int, record: dict[str, Any], details: str) ->
         handle=record["device_id"],
         capabilities=record.get("capabilities"),
     )
-    # Imitated dots are slower than the portable kernels' floats. A device in software is for trying things, not for speed.
+    # Imitated dots are slower than the portable kernels' floats. A device in software is not there for speed.
     if found.capabilities and (found.capabilities.has_fast_dots or found.is_software):
         return replace(found, architecture=found.capabilities.best_target)
     return found

@@ -103,7 +103,7 @@ class Compiled:
         if "many" in entries and LOWERINGS[self.target.lowering].for_prefill:
             entries = (*entries, "prefill")
         self._entries = entries
-        mlir, self._outputs = _traced(function, inputs, tuple(dynamic), self.target.lowering, entries)
+        mlir, self._outputs = _traced(function, inputs, tuple(dynamic), self.target.lowering, tuple(entries))
         (folder / "ops.mlir").write_text(mlir)
         flags = [*self.target.flags, f"--verify={int(verify and name in VERIFIED)}", *flags]
         flags += [f"--iree-hal-dump-executable-binaries-to={folder}"] * (self.target.backend == "vulkan")

@@ -61,7 +61,9 @@ class GpuMatmul:
             return kernel.finish("bank_matmul")
         if spec.tenant_head:
             base, sums = (self.weight, self.scales), self.zeros
-            for count, head in DeltaBufferView.beside(kernel, spec.tokens, base).heads(self.first, base, spec.row_blocks):
+            for count, head in DeltaBufferView.beside(kernel, spec.tokens, base).heads(
+                self.first, base, spec.row_blocks
+            ):
                 with kernel.when(self.row_block.below(count), sums) as chosen:
                     chosen.carried = self.with_matrix(head, spec.fmt).multiply()
                 sums = chosen.carried

@@ -9,7 +9,9 @@ from aot.kernels.vectors import Buffer, Value
 from runtime.format.layout import Field
 
 
-def normalize(kernel: GpuKernel, tokens: Dim, width: int, epsilon: float, true_width: int, has_tenants: bool) -> Function:
+def normalize(
+    kernel: GpuKernel, tokens: Dim, width: int, epsilon: float, true_width: int, has_tenants: bool
+) -> Function:
     """`(x, norm_weight, then any of tenants and deltas) -> y`. `true_width` leaves out the padding."""
     x, weight = kernel.input("f32", tokens, width), kernel.input("f32", width)
     y = kernel.output("f32", tokens, width)

@@ -168,4 +168,6 @@ def _first_registers(code, launch, blocks):
         registers[f"%ntid.{axis}"] = np.array([launch.block[index]], "u4")
         registers[f"%nctaid.{axis}"] = np.array([launch.grid[index]], "u4")
     registers["%laneid"] = np.tile((numbers % WARP).astype("u4"), len(blocks))
+    registers["%lanemask_eq"] = np.uint32(1) << registers["%laneid"]
+    registers["%lanemask_lt"] = registers["%lanemask_eq"] - 1
     return registers

@@ -9,7 +9,8 @@ import numpy as np
 from tests.support.ptx import KernelError
 from tests.support.ptx.syntax import TYPES, elements, literal
 
-SPECIAL = [f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"] + ["%laneid"]
+SPECIAL = [f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"]
+SPECIAL += ["%laneid", "%lanemask_eq", "%lanemask_lt"]
 
 
 def unsigned(size):

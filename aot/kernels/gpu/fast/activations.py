@@ -103,5 +103,5 @@ def _round_piece(
     if not fmt.zero:
         return vector_of(words), [scale]
     ones = words[0].like(EACH_BYTE)
-    piece_sum = kernel.isa.dot(words[0], ones, kernel.isa.dot(words[1], ones, ones.like(0)))
+    piece_sum = kernel.isa.dot_all(words, [ones, ones], ones.like(0))
     return vector_of(words), [scale, kernel.team_sum(piece_sum, PIECES).to("f32") * scale]

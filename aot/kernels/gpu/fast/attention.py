@@ -33,7 +33,7 @@ def key_splits(spec: AttentionSpec, shape: TeamShape) -> int:
 def split(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
     """`(qkv, rotations, metadata, any norm weight, cache, read_slots) -> the cache if written, stats, sums`.
 
-    For each query and workgroup, `stats` has the peak score and the total weight. Where that is 0, sums are not written.
+    `stats` has each query's peak score and total weight in each workgroup. Where that is 0, sums are not written.
     """
     heads, is_decode, splits = spec.heads, spec.tokens == 1, key_splits(spec, shape)
     attention, count = _Attention(isa, spec, shape, writes=is_decode), splits + is_decode
@@ -105,7 +105,11 @@ def tiled(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
         spans = [attention.spans(each) for each in tokens]
         attention.share(attention.attend(tokens, first_head, hulls, spans, team.number % sharers, sharers, 1))
         with kernel.spread(count * (shape.heads * quads)) as each:
-            place, head, quad = each.index // (shape.heads * quads), each.index // quads % shape.heads, each.index % quads
+            place, head, quad = (
+                each.index // (shape.heads * quads),
+                each.index // quads % shape.heads,
+                each.index % quads,
+            )
             query = place % shape.tokens * shape.heads + head
             _, weight, (value,) = attention.merged(query, quad, place // shape.tokens * sharers, sharers)
             out.store((token + place) * (heads.out_width // QUAD) + (first_head + head) * quads + quad, value / weight)

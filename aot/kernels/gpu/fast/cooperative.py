@@ -38,7 +38,9 @@ def narrow(isa: GpuIsa, fmt: Format, tokens: Dim, groups: int, norm: NormSetting
     inverse = factor.like(1) / factor
     with kernel.spread(groups * PIECES) as piece:
         places = [piece.index * 2 + half for half in (0, 1)]
-        values = in_order(isa, fmt, [(x.load(at) * weight.load(at) if weight else x.load(at)) * inverse for at in places])
+        values = in_order(
+            isa, fmt, [(x.load(at) * weight.load(at) if weight else x.load(at)) * inverse for at in places]
+        )
         for at, quad in zip(places, (values[:QUAD], values[QUAD:]), strict=True):
             halves.store(at, vector_of(quad).to("f16"))
     if norm:
@@ -113,7 +115,9 @@ class _Cooperative:
         (weight, scales), pairs, pair = matrix, BLOCK_ROWS // 2, self._kernel.thread // 2
         assert scales
         start = group.min(self._groups - 1) * WORDS
-        inputs = [self._x.load(self.tile.token(place) * (self._groups * WORDS) + start + at) for place, at in self._quads()]
+        inputs = [
+            self._x.load(self.tile.token(place) * (self._groups * WORDS) + start + at) for place, at in self._quads()
+        ]
         block = self.tile.block(self.tile.row_block + pair // pairs, group)
         weight = weight.after(block * (fmt.bits * pairs) + pair % pairs)
         scales = scales.after(block // fmt.groups_per_scale * (fmt.num_qparams * pairs) + pair % pairs)
@@ -129,9 +133,9 @@ class _Cooperative:
         for row in (0, 1):
             numbers = [each.lane(row).to("f32") for each in qparams]
             start = (thread // 2 * 2 + row) * _STRIDE + thread % 2 * (WORDS // 2)
-            for at, word in enumerate(decoder.levels([each.lane(row) for each in vectors])):
+            for i, word in enumerate(decoder.levels([each.lane(row) for each in vectors])):
                 levels = (word.splat(QUAD) << to_top).apply("arith.shrsi", 24).to("f32")
-                self._weights.store(start + at, weights_of(levels, numbers, fmt).to("f16"))
+                self._weights.store(start + i, weights_of(levels, numbers, fmt).to("f16"))
 
     def _type(self, element: str, role: str) -> str:
         return f'!gpu.mma_matrix<{self._size}x{self._size}x{element}, "{role}Op">'

@@ -30,6 +30,11 @@ class GpuIsa(ABC):
     def dot(self, a: Value, b: Value, addend: Value) -> Value:
         """Add the products of two words' signed bytes to `addend`."""
 
+    def dot_all(self, a: Sequence[Value], b: Sequence[Value], addend: Value) -> Value:
+        for x, y in zip(a, b, strict=True):
+            addend = self.dot(x, y, addend)
+        return addend
+
     @abstractmethod
     def look_up(self, kernel: GpuKernel, levels: Sequence[int]) -> LookUp:
         """Prepare a table. A barrier must come before its first use."""
@@ -73,7 +78,9 @@ class Nvidia(GpuIsa):
             if len(levels) <= 8:
                 return [pick(table[0], table[1], nibbles >> at) for at in (0, 16)]
             within, half = nibbles & 0x77777777, nibbles >> 1 & 0x44444444 | in_order
-            halves = [(pick(table[0], table[1], within >> at), pick(table[2], table[3], within >> at)) for at in (0, 16)]
+            halves = [
+                (pick(table[0], table[1], within >> at), pick(table[2], table[3], within >> at)) for at in (0, 16)
+            ]
             return [pick(low, high, half >> at) for (low, high), at in zip(halves, (0, 16), strict=True)]
 
         return look_up

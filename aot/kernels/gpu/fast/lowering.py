@@ -95,7 +95,8 @@ GPUS: dict[str, tuple[GpuIsa, Matrices]] = {
     "rdna4": (Amd(32), matrix_units.Rdna4Wmma()),
     "cdna2": (Amd(64), matrix_units.Cdna2Mfma()),
     "cdna3": (Amd(64), matrix_units.Cdna3Mfma()),
-    **{target_name(size): (Spirv(size), matrix_units.PackedDots()) for size in SUBGROUP_SIZES},
+    **{target_name(size): (Spirv(size), matrix_units.NarrowPackedDots()) for size in SUBGROUP_SIZES[:-1]},
+    target_name(32): (Spirv(32), matrix_units.PackedDots()),
     **{target_name(size, matrix): (Spirv(size), matrix) for size, matrix in COOPERATIVE_SIZES.items()},
 }
 

@@ -7,7 +7,6 @@ whole pieces, and gets the sums of neighbouring rows, as SwiGLU needs.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import reduce
 from typing import NamedTuple
 
 from aot.kernels.gpu.fast.isa import GpuIsa
@@ -55,7 +54,13 @@ class PackedDots(MatrixUnit):
         return Seat(lane.like(0), lane * 2, lane.like(0), lane * 2, lane.like(0))
 
     def multiply(self, isa: GpuIsa, rows: list[list[Value]], x: list[Value], start: Value) -> list[Value]:
-        return [reduce(lambda sums, pair: isa.dot(*pair, sums), zip(row, x, strict=True), start) for row in rows]
+        return [isa.dot_all(row, x, start) for row in rows]
+
+
+class NarrowPackedDots(PackedDots):
+    """With half the sums in each thread, for GPUs with small subgroups, whose threads have few registers."""
+
+    threads = 256
 
 
 class Mma(MatrixUnit):
@@ -115,11 +120,14 @@ class _Mfma(MatrixUnit):
 
 class Cdna2Mfma(_Mfma):
     def multiply(self, isa: GpuIsa, rows: list[list[Value]], x: list[Value], start: Value) -> list[Value]:
-        pairs = zip(rows[0], x, strict=True)
-        return reduce(lambda sums, pair: self._mfma("16x16x16i8", *pair, sums), pairs, start.splat(4)).scalars()
+        half = self._mfma("16x16x16i8", rows[0][0], x[0], start.splat(4))
+        return self._mfma("16x16x16i8", rows[0][1], x[1], half).scalars()
 
 
 class Cdna3Mfma(_Mfma):
     def multiply(self, isa: GpuIsa, rows: list[list[Value]], x: list[Value], start: Value) -> list[Value]:
-        a, b = (start.code.emit(f"llvm.bitcast {vector_of(each).name} : vector<2xi32> to i64", "i64") for each in (rows[0], x))
+        a, b = (
+            start.code.emit(f"llvm.bitcast {vector_of(each).name} : vector<2xi32> to i64", "i64")
+            for each in (rows[0], x)
+        )
         return self._mfma("16x16x32.i8", a, b, start.splat(4)).scalars()

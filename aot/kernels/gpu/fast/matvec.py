@@ -4,7 +4,7 @@ As in the portable kernel, a workgroup makes a row block, and its threads divide
 whole group at a time, and has the next group's loads under way while it multiplies.
 """
 
-from functools import cache, reduce
+from functools import cache
 
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu.fast.activations import FLOAT_QUADS, WIDE_THREADS, NormSettings, round_row
@@ -97,8 +97,10 @@ class _Matvec(GpuMatmul):
         zero, results = self.kernel.constant(0, "i32"), []
         for token, before in zip(self.tile, sums, strict=True):
             at = group if self._rounds else token * self.spec.groups + group
-            words = [each for i in range(WORDS // lanes) for each in self._words.load(at * (WORDS // lanes) + i).scalars()]
-            dots = [reduce(lambda acc, pair: isa.dot(*pair, acc), zip(row, words, strict=True), zero) for row in rows]
+            words = [
+                each for i in range(WORDS // lanes) for each in self._words.load(at * (WORDS // lanes) + i).scalars()
+            ]
+            dots = [isa.dot_all(row, words, zero) for row in rows]
             scale, *input_sum = (self._qparams.load(at * fmt.num_qparams + i) for i in range(fmt.num_qparams))
             result = vector_of(dots).to("f32").fma(qparams[0] * scale, before)
             results.append(zero_term(qparams, fmt).fma(input_sum[0], result) if fmt.zero else result)

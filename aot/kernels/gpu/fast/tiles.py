@@ -56,7 +56,9 @@ class Tile:
             multiply_and_store(self._matrix, spec.fmt)
             return self.kernel.finish(f"tiles_{spec.fmt.name}_{spec.row_blocks * BLOCK_ROWS}x{spec.groups * GROUP}")
         rows = spec.row_blocks * BLOCK_ROWS
-        for each in self._tiling.matrices(spec.formats, self._matrix, rows * spec.groups // self._rows_loaded, rows // 2):
+        for each in self._tiling.matrices(
+            spec.formats, self._matrix, rows * spec.groups // self._rows_loaded, rows // 2
+        ):
             multiply_and_store(*each)
         return self.kernel.finish("bank_tiles")
 
@@ -69,7 +71,7 @@ class Tile:
         return (self.first + place).min(self.last - 1)
 
     def store(self, place: Value, row: Value, sums: Sequence[Value]) -> None:
-        """Apply the epilogue to a token's sums for a run of rows within a row block, and store them if they are real."""
+        """Apply the epilogue to a token's sums for a run of a row block's rows, and store them if they are real."""
         token, rows = self.first + place, self.spec.row_blocks * BLOCK_ROWS
         with self.kernel.when(token.below(self.last) & row.below(rows)):
             start = token * rows + row
@@ -124,7 +126,9 @@ class _StagedActivations:
 
     def _stage(self, group: Value) -> tuple[Buffer, Buffer]:
         half = group // self._groups % 2 * TOKENS
-        return self._shared_words.after(half * self._stride), self._shared_qparams.after(half * self._groups * self._count)
+        return self._shared_words.after(half * self._stride), self._shared_qparams.after(
+            half * self._groups * self._count
+        )
 
 
 class _Reader(NamedTuple):
@@ -196,8 +200,12 @@ class _Product:
         """Return a block's levels for each row loaded, and for each row summed the factors on a token's two terms."""
         vectors = [next(stored).scalars() for _ in self._decoder.vectors]
         pairs = range(self._unit.sum_rows // 2)
-        qparams = [[each for _ in pairs for each in next(stored).to("f32").scalars()] for _ in range(self._fmt.num_qparams)]
-        factors = [[row[0], zero_term(row, self._fmt)] if self._fmt.zero else [row[0]] for row in zip(*qparams, strict=True)]
+        qparams = [
+            [each for _ in pairs for each in next(stored).to("f32").scalars()] for _ in range(self._fmt.num_qparams)
+        ]
+        factors = [
+            [row[0], zero_term(row, self._fmt)] if self._fmt.zero else [row[0]] for row in zip(*qparams, strict=True)
+        ]
         return [self._decoder.levels(row) for row in zip(*vectors, strict=True)], factors
 
     def _add_group(
@@ -208,7 +216,7 @@ class _Product:
         group: int,
     ) -> None:
         kernel, unit = self._tile.kernel, self._unit
-        # A sum that starts at ROUNDER's bits ends as the float `ROUNDER + sum`. One multiply-add then converts and scales.
+        # A sum that starts at ROUNDER's bits ends as the float `ROUNDER + sum`, which one multiply-add can scale.
         start = kernel.constant(ROUNDER_BITS if unit.fuses_exactly else 0, "i32")
         for run in self._runs:
             x, qparams = reader.words(group, run), [reader.qparams(group, run + i) for i in range(unit.sum_tokens)]
@@ -216,6 +224,8 @@ class _Product:
                 dots = unit.multiply(kernel.isa, levels, x, start)
                 for dot, (row, i) in zip(dots, product(range(unit.sum_rows), range(unit.sum_tokens)), strict=True):
                     scale, *input_sum = qparams[i]
-                    scaled = dot.view("f32").fma(scale, scale * -ROUNDER) if unit.fuses_exactly else dot.to("f32") * scale
+                    scaled = (
+                        dot.view("f32").fma(scale, scale * -ROUNDER) if unit.fuses_exactly else dot.to("f32") * scale
+                    )
                     for term, factor in zip([scaled, *input_sum], factors[row], strict=True):
                         sums[number, run + i, row] = term.fma(factor, sums[number, run + i, row])

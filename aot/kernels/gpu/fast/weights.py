@@ -54,7 +54,9 @@ class Decoder:
             return [word for low, high in pairs for word in self._look_up(low | high << 4)]
         lowest, step = fmt.levels[0], fmt.levels[1] - fmt.levels[0]
         # With 128 added, no byte borrows from the next.
-        return [(each * step + (128 + lowest) * EACH_BYTE) ^ 128 * EACH_BYTE if lowest else each * step for each in codes]
+        return [
+            (each * step + (128 + lowest) * EACH_BYTE) ^ 128 * EACH_BYTE if lowest else each * step for each in codes
+        ]
 
     def _bits(self, stored: Sequence[Value], field: Sequence[BitField]) -> Value:
         _, starts, sizes, ats = zip(*field, strict=True)
