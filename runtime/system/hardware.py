@@ -145,7 +145,7 @@ def _describe(backend: str, index: int, record: dict[str, Any], details: str) ->
         handle=record["device_id"],
         capabilities=record.get("capabilities"),
     )
-    # Imitated dots are slower than the portable kernels' floats. A device in software is not there for speed.
-    if found.capabilities and (found.capabilities.has_fast_dots or found.is_software):
-        return replace(found, architecture=found.capabilities.best_target)
-    return found
+    offered = found.capabilities
+    if offered and found.is_software:  # It imitates everything, and takes minutes to compile cooperative matrices.
+        offered = offered._replace(has_fast_dots=True, cooperative=0)
+    return replace(found, architecture=offered.best_target) if offered else found

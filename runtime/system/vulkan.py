@@ -22,7 +22,7 @@ class Capabilities(NamedTuple):
     max_allocation: int
     subgroup: int = 0  # The least size, if the device has all that the fast kernels need.
     cooperative: int = 0  # The size of its matrices, if there are kernels for them.
-    has_fast_dots: bool = False  # Every device takes packed dots, but some only imitate them.
+    has_fast_dots: bool = False  # Every device takes packed dots, but some imitate them, more slowly than floats.
 
     @property
     def features(self) -> frozenset[str]:
@@ -31,7 +31,8 @@ class Capabilities(NamedTuple):
 
     @property
     def best_target(self) -> str | None:
-        return target_name(min(self.subgroup, SUBGROUP_SIZES[-1]), self.cooperative) if self.subgroup else None
+        is_worth_it = self.subgroup and self.has_fast_dots
+        return target_name(min(self.subgroup, SUBGROUP_SIZES[-1]), self.cooperative) if is_worth_it else None
 
 
 def target_name(subgroup: int, cooperative: int = 0) -> str:

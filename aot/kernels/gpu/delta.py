@@ -1,12 +1,17 @@
-"""What a tenant adds to a Linear on a GPU: the product with its signs, and with its low-rank pair. Both are in f32."""
+"""What a tenant adds to a Linear on a GPU: the product with its signs, and with its low-rank pair."""
 
+from collections.abc import Callable
 from functools import cache
 
 from aot.kernels.delta_buffer import REDUCED_WIDTH, DeltaBufferView
 from aot.kernels.dispatch import Dim, Function
-from aot.kernels.gpu.workgroup import PIECE, QUAD, QUADS, THREADS, GpuKernel
+from aot.kernels.gpu.workgroup import QUAD, QUADS, THREADS, GpuKernel
 from aot.kernels.vectors import Buffer, Value
 from runtime.format.layout import BLOCK_ROWS, Field
+
+# Takes a token, its signs, and 1 if it has any or else 0. Gives this thread's part of four rows' sums of signed inputs.
+# Word `QUADS * piece` of the signs has a byte for each of those rows.
+SumSigned = Callable[[Value, Buffer, Value], Value]
 
 _QUADS = ("f32", QUAD)
 
@@ -47,19 +52,12 @@ class GpuDelta:
         self.deltas = DeltaBufferView(kernel, tokens, ("f32", 0), _QUADS)
         self._reduced = kernel.input("f32", tokens, REDUCED_WIDTH)
 
-    def multiply(self, x: Buffer, token: Value, row_block: Value) -> Value:
-        """Return this thread's part of four rows' sums. A word holds their signs for a piece of `x`, given in quads."""
+    def multiply(self, token: Value, row_block: Value, sum_signed: SumSigned) -> Value:
+        """Return this thread's part of four rows' sums."""
         kernel, deltas, quad = self._kernel, self.deltas, self._kernel.thread % QUADS
         has_signs, rank = deltas.has(token, Field.SIGNS), deltas.field(token, Field.RANK)
-        signs = deltas.array(token, Field.SIGNS, ("i32", 0))
-        one = kernel.constant(1, "f32", QUAD)
-        with kernel.loop(kernel.thread // QUADS, has_signs * self._pieces, kernel.slices, [one.like(0)]) as piece:
-            word = signs.load((row_block * self._pieces + piece.index) * QUADS + quad)
-            rows = word.splat(QUAD) >> kernel.table(range(0, 32, 8), "i32")
-            quads = [x.load((token * self._pieces + piece.index) * 2 + half) for half in (0, 1)]
-            for bit in range(PIECE):
-                sign = (rows & 1 << bit).below(1).select(one.like(-1), one)
-                piece.carried = [sign.fma(quads[bit // QUAD].lane(bit % QUAD), piece.carried[0])]
+        signs = deltas.array(token, Field.SIGNS, ("i32", 0)).after(row_block * (self._pieces * QUADS) + quad)
+        sums = sum_signed(token, signs, has_signs)
         scales = deltas.array(token, Field.SIGN_SCALES, _QUADS).load(has_signs * (row_block * QUADS + quad))
         up = deltas.array(token, Field.UP, _QUADS).after(row_block * rank * QUADS)
-        return piece.carried[0].fma(scales, _product(kernel, up, self._reduced.after(token * REDUCED_WIDTH), rank))
+        return sums.fma(scales, _product(kernel, up, self._reduced.after(token * REDUCED_WIDTH), rank))

@@ -11,10 +11,10 @@ from typing import Self
 from aot.kernels.delta_buffer import DeltaBufferView, Matrix
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu.delta import GpuDelta
-from aot.kernels.gpu.workgroup import PIECES, QUAD, QUADS, GpuKernel
+from aot.kernels.gpu.workgroup import PIECE, PIECES, QUAD, QUADS, GpuKernel
 from aot.kernels.matmul import MatmulSpec, read_word, swiglu, weights_of
 from aot.kernels.tiling import RowTiling, is_single_token
-from aot.kernels.vectors import Value
+from aot.kernels.vectors import Buffer, Value
 from aot.quant.formats import Format
 from runtime.format.layout import BLOCK_ROWS, GROUP, Field
 
@@ -69,7 +69,7 @@ class GpuMatmul:
                 sums = chosen.carried
             self.store(sums)
             return kernel.finish(f"own_head_{spec.fmt.name}")
-        self.store(self.multiply() if spec.base else self.zeros)
+        self.store(self.multiply() if spec.base else self.skip_base())
         return kernel.finish(f"matmul_{spec.fmt.name}_{self.rows}x{spec.groups * GROUP}")
 
     def store(self, sums: list[Value]) -> None:
@@ -99,6 +99,20 @@ class GpuMatmul:
         if not self.fmt.is_uniform:
             kernel.barrier()  # Until here, another thread may still need the levels.
         return piece.carried
+
+    def skip_base(self) -> list[Value]:
+        """Stand in for `multiply` where there is only a delta."""
+        return self.zeros
+
+    def sum_signed(self, token: Value, signs: Buffer, has_signs: Value) -> Value:
+        kernel, one = self.kernel, self.kernel.constant(1, "f32", QUAD)
+        with kernel.loop(kernel.thread // QUADS, has_signs * self.pieces, kernel.slices, [one.like(0)]) as piece:
+            rows = signs.load(piece.index * QUADS).splat(QUAD) >> kernel.table(range(0, 32, 8), "i32")
+            quads = [self.x.load((token * self.pieces + piece.index) * 2 + half) for half in (0, 1)]
+            for bit in range(PIECE):
+                sign = (rows & 1 << bit).below(1).select(one.like(-1), one)
+                piece.carried = [sign.fma(quads[bit // QUAD].lane(bit % QUAD), piece.carried[0])]
+        return piece.carried[0]
 
     def product(self, token: Value, row: Value) -> Value:
         """Add up the threads' parts of one of the tile's sums."""
@@ -133,7 +147,7 @@ class GpuMatmul:
         if self.delta:
             with kernel.loop(self.first, self.last) as each:
                 shared = self.shared.after((each.index - self.first) * self._per_token)
-                kernel.share(shared, self.delta.multiply(self.x, each.index, self.row_block), adds=True)
+                kernel.share(shared, self.delta.multiply(each.index, self.row_block, self.sum_signed), adds=True)
         kernel.barrier()
 
     def _place(self, token: Value, row: Value) -> Value:

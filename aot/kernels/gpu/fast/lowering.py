@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from aot.kernels.gpu import attention as portable_attention
 from aot.kernels.gpu import delta
-from aot.kernels.gpu import matmul as portable_matmul
 from aot.kernels.gpu.fast import attention, cooperative, matrix_units, tiles
 from aot.kernels.gpu.fast.activations import NormSettings, quantize
 from aot.kernels.gpu.fast.attention_team import team_shape
@@ -31,14 +30,14 @@ class FastLowering(GpuLowering):
         return SubgroupKernel(self.isa)
 
     def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
-        if not (spec.fmt.quantized and spec.base):
+        if not spec.fmt.quantized:
             return super().linear(emit, spec, x, operands, norm)
         prepared = emit(delta.prepare(spec.tokens, x.shape[1]), x, *operands[-2:]) if spec.delta else []
         norm_weight, settings = _parts(norm)
         if rounds_its_input(spec):
             return emit(matvec(self.isa, spec, settings), x, norm_weight, *operands, *prepared)
         rounded = emit(quantize(self.isa, spec.fmt, spec.tokens, spec.groups, settings), x, norm_weight)
-        return emit(matvec(self.isa, spec), x if spec.delta else None, *rounded, *operands, *prepared)
+        return emit(matvec(self.isa, spec), *rounded, *operands, *prepared)
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
         if not (shape := team_shape(self.isa, spec, has_tiles=False)):
@@ -66,9 +65,7 @@ class PrefillLowering(FastLowering):
             weight, scales, bias, residual, *tenancy = operands
             base = spec._replace(bias=False, gated=False, delta=False)
             (product,) = self.linear(emit, base, x, [weight, scales, residual])
-            prepared = emit(delta.prepare(spec.tokens, x.shape[1]), x, *tenancy)
-            add = portable_matmul.GpuMatmul(self.new_kernel(), spec._replace(base=False, residual=True)).finish()
-            return emit(add, x, bias, product, *tenancy, *prepared)
+            return super().linear(emit, spec._replace(base=False, residual=True), x, [bias, product, *tenancy])
         norm_weight, settings = _parts(norm)
         if isinstance(self.matrices, int):
             prepare, multiply = cooperative.narrow, cooperative.matmul(self.isa, self.matrices, spec)

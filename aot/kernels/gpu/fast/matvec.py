@@ -9,11 +9,11 @@ from functools import cache
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu.fast.activations import FLOAT_QUADS, WIDE_THREADS, NormSettings, round_row
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
-from aot.kernels.gpu.fast.weights import Decoder, zero_term
+from aot.kernels.gpu.fast.weights import EACH_BYTE, Decoder, bit_words, zero_term
 from aot.kernels.gpu.matmul import GpuMatmul, tile_size
 from aot.kernels.gpu.workgroup import PIECES, QUAD, QUADS, THREADS
 from aot.kernels.matmul import MatmulSpec
-from aot.kernels.vectors import Value, vector_of
+from aot.kernels.vectors import Buffer, Value, vector_of
 from aot.quant.formats import WORDS
 from runtime.format.layout import GROUP
 
@@ -30,8 +30,7 @@ def rounds_its_input(spec: MatmulSpec) -> bool:
 def matvec(isa: GpuIsa, spec: MatmulSpec, norm: NormSettings | None = None) -> Function:
     """`(activations, the operands that `MatmulSpec` lists) -> y`.
 
-    If it rounds its input, the activations are `x, any norm weight`. Else they are `words, qparams`, after `x` if there
-    is a delta.
+    If it rounds its input, the activations are `x, any norm weight`. Else they are `words, qparams`.
     """
     is_wide = tile_size(spec) == 1 and spec.row_blocks <= _FEW_ROW_BLOCKS and spec.groups * QUADS >= WIDE_THREADS
     return _Matvec(SubgroupKernel(isa, WIDE_THREADS if is_wide else THREADS), spec, norm).finish()
@@ -46,9 +45,8 @@ class _Matvec(GpuMatmul):
 
     def declare_activations(self) -> None:
         kernel, tokens, groups = self.kernel, self.spec.tokens, self.spec.groups
-        if self._rounds or self.spec.delta:
-            super().declare_activations()
         if self._rounds:
+            super().declare_activations()
             self._norm_weight = kernel.input("f32", groups * GROUP, unit=FLOAT_QUADS) if self._norm else None
             self._words = kernel.shared("i32", groups * PIECES, 2)
             self._qparams = kernel.shared("f32", groups * self.fmt.num_qparams)
@@ -61,17 +59,30 @@ class _Matvec(GpuMatmul):
         kernel, groups, count = self.kernel, self.spec.groups, len(self.tile)
         first, decoder = kernel.thread // QUADS, Decoder(kernel, self.fmt)
         stored = self._load(decoder, first)  # These arrive while the input is rounded.
-        if self._rounds:
-            x = self.x.after(self.first * (groups * GROUP // QUAD))
-            squares = round_row(kernel, self.fmt, groups, x, self._norm_weight, self._words, self._qparams)
-            if self._squares:
-                kernel.share_sum(self._squares, squares)
-        kernel.barrier()
+        self._round()
         with kernel.loop(first, groups, kernel.slices, self.zeros + stored) as group:
             sums, stored = group.carried[:count], group.carried[count:]
             ahead = self._load(decoder, group.index + kernel.slices)
             group.carried = self._add_group(decoder, stored, group.index, sums) + ahead
         return group.carried[:count]
+
+    def skip_base(self) -> list[Value]:
+        self._round()
+        return self.zeros
+
+    def sum_signed(self, token: Value, signs: Buffer, has_signs: Value) -> Value:
+        """A signed sum is twice that of the inputs whose bit is 1, less that of them all."""
+        kernel, isa, zero = self.kernel, self.kernel.isa, self.kernel.constant(0, "i32")
+        with kernel.loop(kernel.thread // QUADS, has_signs * self.spec.groups, kernel.slices, self.zeros[:1]) as group:
+            stored = [signs.load((group.index * PIECES + piece) * QUADS) for piece in range(PIECES)]
+            words, (scale, *_) = self._inputs(token, group.index)
+            rows = [
+                [word for each in stored for word in bit_words(isa, self.fmt, each >> 8 * row)] for row in range(QUAD)
+            ]
+            whole = isa.dot_all([zero.like(EACH_BYTE)] * WORDS, words, zero)
+            sums = vector_of([isa.dot_all(row, words, zero) * 2 - whole for row in rows])
+            group.carried = [sums.to("f32").fma(scale, group.carried[0])]
+        return group.carried[0]
 
     def product(self, token: Value, row: Value) -> Value:
         """RMSNorm's factor is the same for a whole row, so it can wait until here."""
@@ -90,18 +101,30 @@ class _Matvec(GpuMatmul):
         vectors = [weight.load(each * QUADS) for each in decoder.vectors]
         return vectors + [scales.load(i * QUADS) for i in range(fmt.num_qparams)]
 
+    def _round(self) -> None:
+        """Ready the activations, and any table. Every thread must reach it."""
+        kernel, groups = self.kernel, self.spec.groups
+        if self._rounds:
+            x = self.x.after(self.first * (groups * GROUP // QUAD))
+            squares = round_row(kernel, self.fmt, groups, x, self._norm_weight, self._words, self._qparams)
+            if self._squares:
+                kernel.share_sum(self._squares, squares)
+        kernel.barrier()
+
+    def _inputs(self, token: Value, group: Value) -> tuple[list[Value], list[Value]]:
+        """Return the words and the qparams of a group of a token's rounded inputs."""
+        at, loads = group if self._rounds else token * self.spec.groups + group, WORDS // self._words.lanes
+        words = [each for i in range(loads) for each in self._words.load(at * loads + i).scalars()]
+        return words, [self._qparams.load(at * self.fmt.num_qparams + i) for i in range(self.fmt.num_qparams)]
+
     def _add_group(self, decoder: Decoder, stored: list[Value], group: Value, sums: list[Value]) -> list[Value]:
-        isa, fmt, lanes = self.kernel.isa, self.fmt, self._words.lanes
+        isa, fmt = self.kernel.isa, self.fmt
         vectors, qparams = stored[: -fmt.num_qparams], [each.to("f32") for each in stored[-fmt.num_qparams :]]
         rows = [decoder.levels([each.lane(row) for each in vectors]) for row in range(QUAD)]
         zero, results = self.kernel.constant(0, "i32"), []
         for token, before in zip(self.tile, sums, strict=True):
-            at = group if self._rounds else token * self.spec.groups + group
-            words = [
-                each for i in range(WORDS // lanes) for each in self._words.load(at * (WORDS // lanes) + i).scalars()
-            ]
-            dots = [isa.dot_all(row, words, zero) for row in rows]
-            scale, *input_sum = (self._qparams.load(at * fmt.num_qparams + i) for i in range(fmt.num_qparams))
-            result = vector_of(dots).to("f32").fma(qparams[0] * scale, before)
+            words, (scale, *input_sum) = self._inputs(token, group)
+            dots = vector_of([isa.dot_all(row, words, zero) for row in rows])
+            result = dots.to("f32").fma(qparams[0] * scale, before)
             results.append(zero_term(qparams, fmt).fma(input_sum[0], result) if fmt.zero else result)
         return results

@@ -22,6 +22,16 @@ def is_interleaved(isa: GpuIsa, fmt: Format) -> bool:
     return isa.interleaves and has_table(fmt)
 
 
+def bit_words(isa: GpuIsa, fmt: Format, bits: Value) -> list[Value]:
+    """Return the low eight bits as bytes of 0 or 1, in the order of the format's levels.
+
+    A product adds up shifted copies of four bits, so that each lands on the lowest bit of its own byte.
+    """
+    if is_interleaved(isa, fmt):
+        return [(bits >> at & 0x33) * (1 | 1 << 4 | 1 << 15 | 1 << 19) & EACH_BYTE for at in (0, 2)]
+    return [(bits >> at & 0x0F) * (1 | 1 << 7 | 1 << 14 | 1 << 21) & EACH_BYTE for at in (0, 4)]
+
+
 def zero_term(qparams: Sequence[Value], fmt: Format) -> Value:
     """Return the part of a group's weights that its zero adds to all alike. It multiplies their inputs' sum."""
     return qparams[0] * qparams[1] * -1 if fmt.zero == ZeroKind.POINT else qparams[1]
