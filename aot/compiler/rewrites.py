@@ -25,6 +25,12 @@ def needed(flags: Sequence[str]) -> Iterator[tuple[str, Callable[[str], str]]]:
         yield "vm", record_decode_once
 
 
+def _replaced(pattern: str, replacement: str, text: str) -> str:
+    text, count = re.subn(pattern, replacement, text)
+    assert count, f"The compiler wrote nothing like {pattern}"
+    return text
+
+
 def mend_spirv(text: str) -> str:
     """Make each kernel valid for the target's version of SPIR-V.
 
@@ -47,7 +53,7 @@ def _with_memory_model(module: str) -> str:
         (r"(spirv\.KHR\.CooperativeMatrix(?:Load|Store) .*Major>) :", r"\1, <NonPrivatePointer> :"),
         (r"AcquireRelease\|WorkgroupMemory", r"\g<0>|MakeAvailable|MakeVisible"),
     ]:
-        module = re.sub(pattern, replacement, module)
+        module = _replaced(pattern, replacement, module)
     return module
 
 
@@ -63,8 +69,8 @@ def record_decode_once(text: str) -> str:
     def rewrite(recorder: re.Match[str]) -> str:
         name, is_decode = recorder["name"], recorder["entry"] == "run_forward"
         mode = _UNRETAINED * is_vulkan if is_decode else _ONE_SHOT
-        creation = r"(%\w+ = vm\.call @hal\.command_buffer\.create\(%\w+), %\w+"
-        function = re.sub(creation, rf"%mode = vm.const.i32 {mode}\n\1, %mode", recorder[0])
+        creation = r"(%\w+ = vm\.call @hal\.command_buffer\.create\([^,]+), [^,]+"
+        function = _replaced(creation, rf"%mode = vm.const.i32 {mode}\n\1, %mode", recorder[0])
         if not is_decode:
             return function
         kept.append(name)
@@ -72,7 +78,7 @@ def record_decode_once(text: str) -> str:
 
     text = _RECORDER.sub(rewrite, text)
     for name in kept:
-        text = re.sub(rf"(%ref\w* = vm\.call @{re.escape(name)})\(", r"\1_kept(", text)
+        text = _replaced(rf"(%ref\w* = vm\.call @{re.escape(name)})\(", r"\1_kept(", text)
     return text
 
 

@@ -10,7 +10,7 @@
     X(vkBindBufferMemory) X(vkCmdBindDescriptorSets) X(vkCmdBindPipeline) X(vkCmdCopyBuffer) X(vkCmdDispatch) \
     X(vkCmdDispatchIndirect) X(vkCmdFillBuffer) X(vkCmdPipelineBarrier) X(vkCmdPipelineBarrier2) \
     X(vkCmdPushConstants) X(vkCmdPushDescriptorSetKHR) X(vkCmdUpdateBuffer) X(vkCreateBuffer) X(vkCreateCommandPool) \
-    X(vkCreateComputePipelines) X(vkCreateDescriptorPool) X(vkCreateFence) X(vkCreateSemaphore) X(vkDestroyBuffer) \
+    X(vkCreateComputePipelines) X(vkDestroyPipeline) X(vkCreateDescriptorPool) X(vkCreateFence) X(vkCreateSemaphore) X(vkDestroyBuffer) \
     X(vkDestroyCommandPool) X(vkDestroyDescriptorPool) X(vkDestroyFence) X(vkDestroySemaphore) X(vkDeviceWaitIdle) \
     X(vkFlushMappedMemoryRanges) X(vkFreeCommandBuffers) X(vkFreeMemory) X(vkGetSemaphoreCounterValue) \
     X(vkInvalidateMappedMemoryRanges) X(vkMapMemory) X(vkQueueBindSparse) X(vkQueueSubmit) X(vkQueueSubmit2) \

@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import iree.runtime as rt
 import numpy as np
@@ -98,17 +99,36 @@ def _cuda_binder() -> Callable[[], object]:
     return partial(library.cuCtxSetCurrent, context)
 
 
-@cache
-def _open_gpu(hardware: Hardware) -> tuple[rt.HalDevice, Callable[[], object] | None]:
-    if hardware.is_software:
+class _OpenGpu(NamedTuple):
+    hal: rt.HalDevice
+    bind: Callable[[], object] | None
+    users: "WeakSet[Device]"
+
+
+_gpus: dict[tuple[str, int], _OpenGpu] = {}  # By backend and index.
+
+
+def _open_gpu(hardware: Hardware, user: "Device") -> tuple[rt.HalDevice, Callable[[], object] | None]:
+    """Return the GPU's device, which a process's engines share.
+
+    IREE 3.14 never gives a Vulkan device's pooled memory back, and uses little of it again. So one that no engine uses
+    any more is closed here, before it could crowd out the next. Closing it with its last engine would race its buffers.
+    """
+    key = hardware.backend, hardware.index
+    if hardware.is_software and key not in _gpus:
         warning = f"warning: {hardware.address} is {hardware.name}, which imitates a GPU on the CPU."
         logging.getLogger("ingot").warning(f"{warning} --backend cpu is much faster.")
-    try:
-        options = _VULKAN_OPTIONS if hardware.backend == "vulkan" else None
-        hal = rt.get_driver(DRIVERS[hardware.backend]).create_device(hardware.handle, options)
-    except (RuntimeError, ValueError) as error:
-        raise IngotError(f"Cannot open {hardware.name} ({first_line(error)}). Update its driver.") from error
-    return hal, _cuda_binder() if hardware.backend == "cuda" else None
+    if hardware.backend == "vulkan" and key in _gpus and not _gpus[key].users:
+        del _gpus[key]
+    if key not in _gpus:
+        try:
+            options = _VULKAN_OPTIONS if hardware.backend == "vulkan" else None
+            hal = rt.get_driver(DRIVERS[hardware.backend]).create_device(hardware.handle, options)
+        except (RuntimeError, ValueError) as error:
+            raise IngotError(f"Cannot open {hardware.name} ({first_line(error)}). Update its driver.") from error
+        _gpus[key] = _OpenGpu(hal, _cuda_binder() if hardware.backend == "cuda" else None, WeakSet())
+    _gpus[key].users.add(user)
+    return _gpus[key].hal, _gpus[key].bind
 
 
 class Device:
@@ -126,7 +146,7 @@ class Device:
             advice = "Export the model on this machine, without --target."
             raise IngotError(f"This build is for {manifest.target}, and {mismatch}. {advice}")
         with _lock:
-            self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware)
+            self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware, self)
         self.make_current()
 
     def make_current(self) -> None:

@@ -20,7 +20,7 @@ GREEDY = Sampling(temperature=0)
 
 @pytest.mark.parametrize("backend", MARKS)
 def test_int4_agrees_with_the_cpu(checkpoint, backend):
-    """Only the CPU rounds activations to int8, which is all that may differ."""
+    """How activations are rounded to int8, if at all, is all that may differ."""
     folder, tokens = export(checkpoint("llama"), "--backend", backend), random_tokens(40)
     assert MARKS[backend] in (folder / "model.vmfb").read_bytes()
     on_cpu = export(checkpoint("llama"))
@@ -46,7 +46,7 @@ def test_a_target_that_gives_wrong_numbers_is_caught(checkpoint, monkeypatch):
     """IREE's default Vulkan target lacks 8- and 16-bit types, and on lavapipe its code misreads them."""
     if not (software := [each.address for each in hardware.devices("vulkan") if each.is_software]):
         pytest.skip("needs lavapipe")
-    row = replace(targets.GPU_BACKENDS["vulkan"], flags=lambda _: ["vulkan"])
+    row = replace(targets.GPU_BACKENDS["vulkan"], code=lambda _: targets.GpuCode(["vulkan"]))
     monkeypatch.setitem(targets.GPU_BACKENDS, "vulkan", row)
     folder = export(checkpoint("llama"), "--backend=vulkan")
     for _ in range(2):  # A failure is not remembered as a pass.

@@ -11,7 +11,7 @@ from runtime import Engine
 from tests.conftest import EXACT, ROOT, export, random_tokens, run
 from tests.support.ptx import child
 
-# The last token is also decoded alone, which takes the other entry point.
+# A prompt, a few tokens and then one each take their own entry point.
 SCRIPT = """
 import sys
 import numpy as np
@@ -20,14 +20,14 @@ from runtime.format.batch import Batch, Chunk
 
 build, output, *tokens = sys.argv[1:]
 engine, tokens = Engine(build), list(map(int, tokens))
-chunks = Chunk(tokens[:-1], range(len(tokens) - 1), len(tokens) - 1), Chunk(tokens[-1:], range(len(tokens)), 1)
+chunks = [Chunk(tokens[start:stop], range(stop), stop - start) for start, stop in [(0, 40), (40, 45), (45, 46)]]
 np.save(output, np.concatenate([engine.step(Batch.causal([each])) for each in chunks]))
 assert engine.manifest.backend == "cuda" and "torch" not in sys.modules
 """
 
 
 def test_a_cuda_build_passes_its_known_answer_and_gives_the_cpus_logits(one_layer, one_layer_build, tmp_path):
-    build, tokens = export(one_layer[1], *EXACT, "--backend=cuda", "--target=sm_80"), random_tokens(12)
+    build, tokens = export(one_layer[1], *EXACT, "--backend=cuda", "--target=sm_80"), random_tokens(46)
     result = run(child.python("-c", SCRIPT, build, tmp_path / "logits.npy", *tokens))
     assert (result.returncode, result.stderr) == (0, "")
     expected = Engine(one_layer_build).logits(tokens)
@@ -43,10 +43,11 @@ def test_a_fault_in_a_kernel_fails_the_step_and_is_shown(one_layer):
     assert "failed in a step" in result.stderr
 
 
-def test_a_steps_calls_to_the_driver_are_counted(one_layer):
+def test_a_decode_step_waits_once_and_allocates_nothing(one_layer):
     build = export(one_layer[1], *EXACT, "--backend=cuda", "--target=sm_80")
     if not shutil.which("cc"):
         pytest.skip("not run: the stand-in needs a C compiler, `cc`")
     result = run([sys.executable, "-m", "benchmarks.gpu.calls", build, "--steps=2"], cwd=ROOT, check=True)
-    launches = json.loads(result.stdout)["cuLaunchKernel"]
-    assert launches == int(launches) > 0
+    calls = json.loads(result.stdout)
+    assert calls.keys() == {"cuCtxSetCurrent", "cuEventRecord", "cuEventSynchronize", "cuLaunchKernel"}
+    assert calls["cuEventSynchronize"] == 1

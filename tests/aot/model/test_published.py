@@ -55,14 +55,16 @@ def test_a_gpu_decode_step_is_spread_out_and_writes_no_matrix(artifacts):
     source = compiled("Llama-2-7b", target, artifacts)[0] / "model.mlir"
     command = [find_tool("iree-compile"), source, *target.flags, "--compile-to=stream"]
     program = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    step = program[program.index("util.func public @run_forward$async") :]
+    step = program[program.index("util.func public @run_forward$async") : program.index("public @run_prefill$async")]
 
-    # A workgroup of 128 threads for every 16 rows of o and down, qkv, gate and up, and the head.
-    grids = re.findall(r"export public @matmul_\w+ workgroups.*?stream\.return %\w+, %c(\d+),", program, re.DOTALL)
-    assert sorted({16 * int(each) for each in grids}) == [4096, 3 * 4096, 2 * 11008, 32000]
-    assert set(re.findall(r"workgroup_size = \[(.*?)]", program)) == {"128, 1, 1"}
-    # All that the step allocates is the logits and a few rows of activations. The smallest matrix has 16M weights.
-    sizes = re.findall(r"stream\.resource\.alloca .*?resource<\w+>\{%(\w+)}", step)
-    assert sizes
-    assert sum(int(each.removeprefix("c")) for each in sizes) < 300_000
-    assert "stream.cmd.copy" not in program, "the KV cache must be updated in place"
+    # Six dispatches a layer. Before them come two copies, the embedding and RoPE, and after them the head and two more.
+    kernels = re.findall(r"stream\.cmd\.dispatch @([a-z]+)", step)
+    assert kernels[4:-4] == ["matmul", "attend", "merge", "matmul", "matmul", "matmul"] * 2
+    # A workgroup for every 16 rows of o and down, qkv, gate and up, and the head, and 17 for each head's keys.
+    grids = re.findall(r"export public @([a-z]+)_\w+ workgroups.*?stream\.return %\w+, %c(\d+),", program, re.DOTALL)
+    assert sorted({16 * int(size) for name, size in grids if name == "matmul"}) == [4096, 3 * 4096, 2 * 11008, 32000]
+    assert ("attend", str(17 * 32)) in grids
+    # Its memory is a copy of the slots, the logits, some activations and attention's parts. A matrix has 16M weights.
+    (size,) = re.findall(r"stream\.resource\.alloca .*?resource<\w+>\{(%\w+)}", step)
+    assert int(re.search(rf"{size} = arith\.addi %\w+, %c(\d+)", step)[1]) < 600_000
+    assert "stream.cmd.copy" not in program, "the KV cache and the results must be written in place"
