@@ -3,8 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # One more than two cores, since a worker often waits: for a browser, a server, or a module that another compiles.
 WORKERS ?= 3
 BIN := .venv/bin
+REPORT ?= gpu-report.json
 
-.PHONY: chat setup check quick-test test lint bench
+.PHONY: chat setup check quick-test test lint bench gpu-pack gpu-report
 
 chat: setup
 	$(BIN)/ingot ui $(MODEL)
@@ -35,6 +36,15 @@ lint: setup
 bench: setup
 	$(BIN)/pip install --no-binary llama-cpp-python -e ".[bench]"
 	$(BIN)/python -m benchmarks.speed
+
+# docs/gpu-report.md explains these two. ARGS holds more options for either.
+gpu-pack: setup
+	$(BIN)/python -m benchmarks.gpu.pack $(ARGS)
+
+# With a pack, it needs no setup.
+PACK := $(wildcard gpu-pack/pack.json)
+gpu-report: $(if $(PACK),,setup)
+	$(if $(PACK),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(BIN)/python) -m benchmarks.gpu.report --output "$(REPORT)" $(ARGS)
 
 # Another llama.cpp, for `python -m benchmarks.speed --races avx2`.
 .venv/avx2: | setup
