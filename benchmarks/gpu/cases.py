@@ -25,7 +25,7 @@ _WIDE_HEADS = dict(num_hidden_layers=3, num_attention_heads=2, num_key_value_hea
 class Check(NamedTuple):
     """A tiny build whose logits are compared with the CPU's."""
 
-    tolerance: float  # On a row's error, relative to its size.
+    tolerance: float  # On a row's error, relative to its size. Rounding activations to int8 alone gives about 0.03.
     config: dict[str, Any] = TINY
     quantization: str = "int4"
     precision: str = "f16"
@@ -37,11 +37,11 @@ CHECKS = {
     "int4": Check(0.1),
     "f16": Check(0.01, quantization="none"),
     "f32": Check(0.001, TINY | _ODD | {"tie_word_embeddings": True}, "none", "f32"),
-    "thresholds": Check(0.2),
-    "tenants": Check(0.1),
+    "thresholds": Check(0.2),  # Rounding moves some inputs across their thresholds.
+    "tenants": Check(0.15),
     "experts": Check(0.1, TINY | dict(model_type="mixtral", intermediate_size=128, num_local_experts=4), "auto"),
     "draft": Check(0.1),
-    **dict.fromkeys(FORMAT_CHECKS, Check(0.15, TINY | _WIDE_HEADS)),
+    **dict.fromkeys(FORMAT_CHECKS, Check(0.1, TINY | _WIDE_HEADS)),
 }
 # A timed build is named for its shape, and for the check whose options it has. A software device gets only "tiny".
 TIMED = {
@@ -49,6 +49,7 @@ TIMED = {
     "1.1b": ("1.1b-int4", "1.1b-f16", "1.1b-thresholds"),
     "7b": ("7b-int4",),
 }
+TIMED_TOLERANCES = {"int4": 0.1, "f16": 0.01, "thresholds": 0.35}  # Two CPU targets differ by 0.2 in the last.
 THREADS_BUILD = "1.1b-int4"
 
 

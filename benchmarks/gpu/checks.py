@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from benchmarks.gpu.cases import CHECKS, build_folder, shape_and_check
+from benchmarks.gpu.cases import CHECKS, TIMED_TOLERANCES, build_folder, shape_and_check
 from benchmarks.shapes import random_delta
 from runtime import Engine, IngotError, Sampling, Speculation
 from runtime.bench.speed import random_prompt
@@ -27,10 +28,11 @@ _SLOTS = 1024
 _STEPS = (1, 1, 1, 2, 7, 70, 200, 64, 33, 32, 17, 8, 3, 1, 1, 1, 1, 1, 1)
 _MAX_LOGITS = 70
 _RANK = 8
+_USUAL_ROUTES = 0.8  # At least this share of the tokens take the same experts on any device.
 
 
 def compare(root: Path, name: str, target: str, cpu: str) -> dict[str, Any]:
-    """Return each kind of step's error: the root mean square of a row's difference, over that of the CPU's row."""
+    """Return each kind of step's error on the target, and whether all are within the tolerance."""
     saved = root / f"{name}.npz"
     if not saved.exists():  # A large model takes the CPU seconds, so all targets share its logits.
         with TemporaryDirectory(dir=root) as folder:
@@ -42,11 +44,15 @@ def compare(root: Path, name: str, target: str, cpu: str) -> dict[str, Any]:
 
 
 def judge(name: str, found: Logits, expected: Logits) -> dict[str, Any]:
-    tolerance, errors = CHECKS[name if name in CHECKS else shape_and_check(name)[1]].tolerance, {}
-    for kind, rows in expected.items():
-        each = np.linalg.norm(found[kind] - rows, axis=1) / np.linalg.norm(rows, axis=1)
-        # Rounding sends a few tokens to another expert, and then right kernels are far off.
-        errors[kind] = float(np.median(each) if name == "experts" else each.max())
+    """A row's error is the length of its difference from the CPU's row, over the length of that."""
+    tolerance = CHECKS[name].tolerance if name in CHECKS else TIMED_TOLERANCES[shape_and_check(name)[1]]
+    norm = partial(np.linalg.norm, axis=1)
+    rows = {kind: norm(found[kind] - each) / norm(each) for kind, each in expected.items()}
+    if name == "experts":  # Rounding sends a few tokens to another expert, and then right kernels are far off.
+        errors = {kind: float(np.median(each)) for kind, each in rows.items()}
+        errors["all"] = float(np.quantile(np.concatenate([*rows.values()]), _USUAL_ROUTES))
+    else:
+        errors = {kind: float(each.max()) for kind, each in rows.items()}
     status = "ok" if all(each <= tolerance for each in errors.values()) else "wrong"
     return {"status": status, "tolerance": tolerance, "errors": errors}
 

@@ -1,9 +1,8 @@
 """Each dispatch's share of a step, by the device's own clock."""
 
 import json
-import re
 import subprocess
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -45,15 +44,15 @@ def shares(build: Path) -> dict[str, Any]:
 
 
 def summarize(events: Iterable[Event], steps: int) -> list[dict[str, Any]]:
-    """Return each kernel's calls and time in a mean step, slowest first. Its hash tells apart shapes of one kind."""
-    calls, times = Counter[str](), dict[str, float]()
+    """Return each kernel's calls and median time in a step, slowest first. A name's hash tells its shapes apart."""
+    calls = defaultdict[str, list[float]](list)
     for name, microseconds in events:
-        calls[name] += 1
-        times[name] = times.get(name, 0) + microseconds
+        calls[name.removesuffix("_kernel")].append(microseconds)
+    times = {name: float(np.median([*map(np.sum, np.array_split(each, steps))])) for name, each in calls.items()}
     if not (total := sum(times.values())):
         raise IngotError("The profiler saw no dispatch.")
     return [
-        {"name": re.sub("_kernel$", "", name), "calls": calls[name] / steps, "us": each / steps, "share": each / total}
+        {"name": name, "calls": len(calls[name]) / steps, "us": each, "share": each / total}
         for name, each in sorted(times.items(), key=lambda item: -item[1])
     ]
 

@@ -1,6 +1,7 @@
 """Describes this machine, and finds which targets its devices can run."""
 
 import platform
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from aot.cache.keys import code_version
 from runtime.executor.device import target_mismatch
 from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.system import cpu, hardware
+from runtime.system.errors import IngotError
 
 
 def describe() -> dict[str, Any]:
@@ -32,15 +34,16 @@ def builder() -> str:
     return code_version("aot", "runtime/format")
 
 
-def own_targets() -> dict[str, Any]:
-    """Return the targets that an export would choose here, and each GPU's portable one. It needs the compiler."""
-    from aot.targets import GPU_BACKENDS, choose_target
+def own_targets(backends: list[str]) -> dict[str, Any]:
+    """Return the best target of the CPU and of each backend here, and any portable one. It needs the compiler."""
+    from aot.targets import choose_target
 
-    targets = [f"cpu:{choose_target('cpu', None)[0].name}"]
-    for backend in GPU_BACKENDS:
-        for device in hardware.devices(backend)[:1]:
-            names = [device.architecture or "portable", *["portable"] * (backend == "vulkan")]
-            targets += [f"{backend}:{each}" for each in dict.fromkeys(names)]
+    targets = []
+    for backend in ("cpu", *backends):
+        best = choose_target(backend, hardware.devices(backend)[0].architecture)[0].name
+        for name in dict.fromkeys([best, "portable" if backend == "vulkan" else f"{best}-portable"]):
+            with suppress(IngotError):
+                targets.append(f"{backend}:{choose_target(backend, name)[0].name}")
     return {"targets": targets}
 
 

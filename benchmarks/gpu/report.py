@@ -2,15 +2,18 @@
 
 import argparse
 import json
+import operator
 import os
 import shutil
 import signal
 import sys
 import tarfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -59,26 +62,26 @@ class Schedule:
         self._broken = set[tuple[str, str]]()  # Builds and targets that would only fail again.
 
     def run(self, shapes: Sequence[str], rounds: int) -> None:
-        # A driver compiles each build's kernels on one core, and that is most of a check's time.
+        main, others = [TIMED[each][0] for each in shapes], [name for each in shapes for name in TIMED[each][1:]]
+        # These are not timed, so they share the cores. Most of a check is the driver compiling kernels, on one core.
+        jobs: list[Callable[[], None]] = [partial(self._write_weights, name) for name in main]
+        jobs += [partial(self._check, name, gpu) for name in CHECKS for gpu in self._gpus]
         with ThreadPoolExecutor(max(1, min(self._cores // 2, 8))) as pool:
             try:
-                list(pool.map(lambda each: self._check(*each), [(x, gpu) for x in CHECKS for gpu in self._gpus]))
+                list(pool.map(operator.call, jobs))
             except BaseException:
                 self._runner.stop()  # Or the pool would wait for its children.
                 raise
-        main, others = [TIMED[each][0] for each in shapes], [name for each in shapes for name in TIMED[each][1:]]
         for name in main:
             self._check_and_time(name)
         for name in main:
             for gpu in self._gpus:
                 self._part("dispatches", name, gpu, "dispatches:shares", build=build_folder(self._root, gpu, name))
         self._time_threads()
-        for number in range(2, rounds + 1):
-            for name in main:
-                self._time(name, number)
-            if number == 2:
-                for name in others:
-                    self._check_and_time(name)
+        for name in others:
+            self._check_and_time(name)
+        for number, name in product(range(2, rounds + 1), main):
+            self._time(name, number)
 
     def _check_and_time(self, name: str) -> None:
         self._write_weights(name)
@@ -146,7 +149,7 @@ def run(report: Report, runner: Runner, root: Path, options: argparse.Namespace)
     firsts = {each["backend"]: each for each in reversed(machine["devices"]) if each["backend"] != "cpu"}
     real = [backend for backend, device in firsts.items() if not device["is_software"]]
     shapes = options.shapes or (["1.1b", "7b"] if real else ["tiny"] if firsts else [])
-    targets = packed["targets"] if packed else prepare("targets", "machine:own_targets").get("targets", [])
+    targets = (packed or prepare("targets", "machine:own_targets", backends=real or [*firsts])).get("targets", [])
     if targets and not packed:
         limit = _BUILDING_SHARE * options.seconds
         prepare("building", "builds:make_all", limit, root=root, targets=targets, shapes=shapes)
@@ -179,7 +182,7 @@ def main() -> None:
         except (OSError, EOFError, ValueError, tarfile.TarError) as error:
             sys.exit(f"error: cannot read the pack in {options.pack} ({error}). Run `make gpu-pack` again.")
         # With no receipts from earlier runs, every known answer is checked.
-        environment = {**os.environ, **pack.environment(root), "XDG_CACHE_HOME": str(root / "cache")}
+        environment = {**os.environ, **pack.environment(root), "XDG_CACHE_HOME": str(root / "cache"), "TMPDIR": name}
         fault = run(report, Runner(options.seconds, environment, report.add), root, options)
     report.fields["is_finished"] = True
     report.save()
