@@ -45,7 +45,7 @@ from runtime.system import cpu, hardware
 from runtime.system.digests import digest_files
 
 _WORKER_BYTES = 3 * 2**30
-_THRESHOLDS = {"gate_proj": 0.52, "up_proj": 0.52, "down_proj": 0.12}  # Each prunes about half of a random model's.
+_THRESHOLDS = {"gate_proj": 0.52, "up_proj": 0.52, "down_proj": 0.12}  # Each prunes about 40% of a random model's.
 _ATTENTION_GAIN = 1.5  # On queries and keys. Even attention would average the values away, and hide its own faults.
 
 
