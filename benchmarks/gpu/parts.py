@@ -26,26 +26,30 @@ class Runner:
     """Keeps parts within a budget, and tells `on_part` of each as it ends. Threads may share it."""
 
     def __init__(self, seconds: float, environment: Mapping[str, str], on_part: Callable[[Part], None]) -> None:
-        self.deadline = time.monotonic() + seconds
+        self.seconds, self._began = seconds, time.monotonic()
         self._environment, self._on_part = environment, on_part
         self._lock, self._children = threading.Lock(), set[int]()
 
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
     def run(self, labels: Part, limit: float, function: str, **arguments: object) -> Part:
         """Call `module:function` in a child, for at most `limit` seconds. An argument may be a Path, or plain JSON."""
-        began = time.monotonic()
-        if (left := self.deadline - began) < _LEAST_SECONDS:
+        began = self.elapsed
+        if (left := self.seconds - began) < _LEAST_SECONDS:
             return self.skip(labels, "No time was left.")
         outcome = self._child(min(limit, left), function, arguments)
         if outcome["status"] == "timed out" and left < limit:
             outcome = {"status": "skipped", "reason": "The report's time ran out."}
-        return self._record(labels | outcome | {"seconds": round(time.monotonic() - began, 1)})
+        return self._record(labels | outcome | {"seconds": round(self.elapsed - began, 1)})
 
     def skip(self, labels: Part, reason: str) -> Part:
         return self._record(labels | {"status": "skipped", "reason": reason})
 
     def stop(self) -> None:
         """End the children, and begin no more."""
-        self.deadline = 0
+        self.seconds = 0
         for each in list(self._children):
             _kill(each)
 

@@ -24,8 +24,10 @@ from benchmarks.gpu.parts import FAILURES, Part, Runner
 
 FORMAT_VERSION = 1
 THREADS = (16, 8, 4, 2, 1)
-_PART_SECONDS = 100
-_BUILDING_SHARE = 0.6  # Of the budget. The cache keeps what was built by then, for the next run.
+_SECONDS, _SOFTWARE_SECONDS = 540, 400  # The whole budget.
+_PART_SHARE, _SOFTWARE_PART_SHARE = 0.2, 0.5  # Of the budget. A software driver may compile one build for minutes.
+_CHECKS_SHARE = 0.35  # Likewise. Tiny checks that have not begun by then wait, so that a slow target stops no timing.
+_BUILDING_SHARE = 0.6  # Likewise. The cache keeps what was built by then, for the next run.
 
 
 class Report:
@@ -56,16 +58,24 @@ class Report:
 class Schedule:
     """Runs the parts, the most valuable first."""
 
-    def __init__(self, runner: Runner, root: Path, cpus: list[str], gpus: list[str], cores: int) -> None:
+    def __init__(self, runner: Runner, root: Path, cpus: list[str], gpus: list[str], cores: int, limit: float) -> None:
         self._runner, self._root, self._cpus, self._gpus, self._cores = runner, root, cpus, gpus, cores
-        self._written = set[str]()
+        self._limit, self._written = limit, set[str]()
         self._broken = set[tuple[str, str]]()  # Builds and targets that would only fail again.
 
     def run(self, shapes: Sequence[str], rounds: int) -> None:
         main, others = [TIMED[each][0] for each in shapes], [name for each in shapes for name in TIMED[each][1:]]
+        late: list[tuple[str, str]] = []
+
+        def check_if_early(name: str, gpu: str) -> None:
+            if self._runner.elapsed < _CHECKS_SHARE * self._runner.seconds:
+                self._check(name, gpu)
+            else:
+                late.append((name, gpu))
+
         # These are not timed, so they share the cores. Most of a check is the driver compiling kernels, on one core.
         jobs: list[Callable[[], None]] = [partial(self._write_weights, name) for name in main]
-        jobs += [partial(self._check, name, gpu) for name in CHECKS for gpu in self._gpus]
+        jobs += [partial(check_if_early, name, gpu) for name in CHECKS for gpu in self._gpus]
         with ThreadPoolExecutor(max(1, min(self._cores // 2, 8))) as pool:
             try:
                 list(pool.map(operator.call, jobs))
@@ -78,6 +88,8 @@ class Schedule:
             for gpu in self._gpus:
                 self._part("dispatches", name, gpu, "dispatches:shares", build=build_folder(self._root, gpu, name))
         self._time_threads()
+        for name, gpu in late:
+            self._check(name, gpu)
         for name in others:
             self._check_and_time(name)
         for number, name in product(range(2, rounds + 1), main):
@@ -114,7 +126,7 @@ class Schedule:
         if targets and name not in self._written:
             self._written.add(name)
             labels, function = {"kind": "weights", "build": name}, f"{__package__}.weights:write"
-            part = self._runner.run(labels, _PART_SECONDS, function, root=self._root, name=name, targets=targets)
+            part = self._runner.run(labels, self._limit, function, root=self._root, name=name, targets=targets)
             if part["status"] in FAILURES:
                 self._broken |= {(name, each) for each in targets}
 
@@ -130,7 +142,7 @@ class Schedule:
         elif (name, target) in self._broken:
             self._runner.skip(labels, "An earlier part of this build failed.")
         else:
-            status = self._runner.run(labels, _PART_SECONDS, f"{__package__}.{function}", **given)["status"]
+            status = self._runner.run(labels, self._limit, f"{__package__}.{function}", **given)["status"]
             if status in ("error", "timed out") and kind != "dispatches":
                 self._broken.add((name, target))
 
@@ -138,7 +150,7 @@ class Schedule:
 def run(report: Report, runner: Runner, root: Path, options: argparse.Namespace) -> str | None:
     """Fill the report. Return what kept it from checking any GPU, if anything did."""
 
-    def prepare(kind: str, function: str, limit: float = _PART_SECONDS, **given: Any) -> Part:
+    def prepare(kind: str, function: str, limit: float = _PART_SHARE * _SECONDS, **given: Any) -> Part:
         return runner.run({"kind": kind}, limit, f"{__package__}.{function}", **given)
 
     if (machine := prepare("machine", "machine:describe"))["status"] != "ok":
@@ -148,10 +160,11 @@ def run(report: Report, runner: Runner, root: Path, options: argparse.Namespace)
         print("warning: the pack was made from other code than this. Run `make gpu-pack` again.", file=sys.stderr)
     firsts = {each["backend"]: each for each in reversed(machine["devices"]) if each["backend"] != "cpu"}
     real = [backend for backend, device in firsts.items() if not device["is_software"]]
+    runner.seconds = options.seconds or (_SECONDS if real else _SOFTWARE_SECONDS)
     shapes = options.shapes or (["1.1b", "7b"] if real else ["tiny"] if firsts else [])
     targets = (packed or prepare("targets", "machine:own_targets", backends=real or [*firsts])).get("targets", [])
     if targets and not packed:
-        limit = _BUILDING_SHARE * options.seconds
+        limit = _BUILDING_SHARE * runner.seconds
         prepare("building", "builds:make_all", limit, root=root, targets=targets, shapes=shapes)
     obstacles = prepare("obstacles", "machine:obstacles", root=root).get("targets", {})
     for target, obstacle in obstacles.items():
@@ -161,7 +174,8 @@ def run(report: Report, runner: Runner, root: Path, options: argparse.Namespace)
     usable = [each for each, verdict in report.fields["targets"].items() if verdict == "runs"]
     cpus, gpus = ([each for each in usable if each.startswith("cpu:") == is_cpu] for is_cpu in (True, False))
     if cpus:
-        Schedule(runner, root, cpus, gpus, machine["cores"]).run(shapes if gpus else [], options.rounds)
+        limit = (_PART_SHARE if real else _SOFTWARE_PART_SHARE) * runner.seconds
+        Schedule(runner, root, cpus, gpus, machine["cores"], limit).run(shapes if gpus else [], options.rounds)
     return None if cpus and gpus else f"The report needs a CPU target and a GPU target: {report.fields['targets']}"
 
 
@@ -169,7 +183,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.report", description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu-report.json"), help="default: %(default)s")
     parser.add_argument("--pack", type=Path, default=PACK_FOLDER, help="if it is not there, the builds are made here")
-    parser.add_argument("--seconds", type=float, default=540, help="the budget for all parts (default: %(default)s)")
+    parser.add_argument(
+        "--seconds", type=float, help=f"for all parts (default: {_SECONDS}, or {_SOFTWARE_SECONDS} with no GPU)"
+    )
     parser.add_argument("--shapes", nargs="*", choices=TIMED, help="default: 1.1b and 7b, or tiny on a software device")
     parser.add_argument("--rounds", type=int, default=3, help="of timings (default: %(default)s)")
     options = parser.parse_args()
@@ -183,7 +199,7 @@ def main() -> None:
             sys.exit(f"error: cannot read the pack in {options.pack} ({error}). Run `make gpu-pack` again.")
         # With no receipts from earlier runs, every known answer is checked.
         environment = {**os.environ, **pack.environment(root), "XDG_CACHE_HOME": str(root / "cache"), "TMPDIR": name}
-        fault = run(report, Runner(options.seconds, environment, report.add), root, options)
+        fault = run(report, Runner(options.seconds or _SECONDS, environment, report.add), root, options)
     report.fields["is_finished"] = True
     report.save()
     print(*summary.lines(report.parts), f"Wrote {options.output} in {report.fields['seconds']} seconds.", sep="\n")
