@@ -114,10 +114,12 @@ class _Intercepted(Exception):
 
 def _call(engine: Engine, hal: rt.HalDevice, batch: Batch, stem: Path) -> list[str]:
     """Return the tool's options for the call that the step makes, whatever its entry point and arguments."""
+    invoke = rt.VmContext.invoke
 
-    def intercept(_: rt.VmContext, function: rt.VmFunction, inputs: rt.VmVariantList, *__: object) -> None:
-        views = (inputs.get_as_object(index, rt.HalBufferView) for index in range(len(inputs)))
-        given = [f"--input={_input(hal, view, Path(f'{stem}-{index}.bin'))}" for index, view in enumerate(views)]
+    def intercept(context: rt.VmContext, function: rt.VmFunction, inputs: rt.VmVariantList, outputs: object) -> None:
+        if "$" in function.name:  # The compiler added it, to tell a size.
+            return invoke(context, function, inputs, outputs)
+        given = [f"--input={_input(hal, inputs.get_as_ref(at), Path(f'{stem}-{at}.bin'))}" for at in range(len(inputs))]
         raise _Intercepted(f"--function={function.name}", *given)
 
     try:
@@ -128,7 +130,10 @@ def _call(engine: Engine, hal: rt.HalDevice, batch: Batch, stem: Path) -> list[s
     raise IngotError("The step did not call VmContext.invoke.")
 
 
-def _input(hal: rt.HalDevice, view: rt.HalBufferView, path: Path) -> str:
+def _input(hal: rt.HalDevice, argument: rt.VmRef, path: Path) -> str:
+    if argument.isinstance(rt.HalBuffer):  # Memory for the step's own use.
+        return f"&{argument.deref(rt.HalBuffer).byte_length()}xi8=0"
+    view = argument.deref(rt.HalBufferView)
     element = next(
         short for name, short in _TYPES.items() if int(getattr(rt.HalElementType, name)) == view.element_type
     )
