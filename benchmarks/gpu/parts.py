@@ -42,6 +42,8 @@ class Runner:
         outcome = self._child(min(limit, left), function, arguments)
         if outcome["status"] == "timed out" and left < limit:
             outcome = {"status": "skipped", "reason": "The report's time ran out."}
+        elif outcome["status"] == "error" and not self.seconds:
+            outcome = {"status": "skipped", "reason": "The report was stopped."}
         return self._record(labels | outcome | {"seconds": round(self.elapsed - began, 1)})
 
     def skip(self, labels: Part, reason: str) -> Part:
