@@ -24,7 +24,7 @@ from tests.aot.kernels.test_kernels import activations
 from tests.support import emulated_amd
 from tests.support.targets import SPIRV_VAL, Compiled
 
-MATRIX_DRIVER = "INGOT_TEST_MATRIX_DRIVER"  # The manifest of a lavapipe that has cooperative matrices; .ci/run sets it.
+MATRIX_DRIVER = "INGOT_TEST_MATRIX_DRIVER"  # The manifest of a lavapipe that has cooperative matrices.
 slow = partial(pytest.param, marks=pytest.mark.slow)
 ROWS, GROUPS, SLOTS = 160, 70, 1536  # A tile and a part of one, and several rounds for each thread.
 ZEROS = FORMATS["int3_zero64"]
@@ -82,6 +82,7 @@ def test_long_rows_and_part_filled_tiles(name, tmp_path):
             assert each[1:].isfinite().all()
 
 
+@pytest.mark.slow
 def test_cooperative_matrices_take_inputs_far_beyond_f16(tmp_path):
     target, environment = lavapipe("subgroup8-coop8")
     compiled, tensors = Compiled(linears, linear_inputs, ["tokens"], target, tmp_path, ["prefill"]), linear_inputs(70)
@@ -91,7 +92,8 @@ def test_cooperative_matrices_take_inputs_far_beyond_f16(tmp_path):
     assert_close(compiled.run(tensors, environment), linears("generic", *tensors), 2e-3)
 
 
-@pytest.mark.parametrize("lowering", ["rdna3", slow("rdna4"), slow("cdna2"), slow("cdna3")])
+@pytest.mark.slow
+@pytest.mark.parametrize("lowering", ["rdna3", "rdna4", "cdna2", "cdna3"])
 def test_rocms_kernels_with_their_instructions_emulated(lowering, tmp_path):
     with emulated_amd.target(lowering) as target:
         compiled = Compiled(linears, linear_inputs, ["tokens"], target, tmp_path, ["one", "prefill"])
