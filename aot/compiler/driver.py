@@ -24,10 +24,8 @@ def compile_module(source: Path, output: Path, flags: Sequence[str]) -> None:
     """Compile to a vmfb, stopping after each phase whose result these flags need rewritten."""
     path, text, resume = str(source.absolute()), b"", list[str]()
     for phase, rewrite in rewrites.needed(flags):
-        text = rewrite(
-            _checked(_compile(path, "-", [*flags, *resume, f"--compile-to={phase}"], text)).decode()
-        ).encode()
-        path, resume = "-", [f"--compile-from={phase}"]
+        written = _checked(_compile(path, "-", [*flags, *resume, f"--compile-to={phase}"], text))
+        path, text, resume = "-", rewrite(written.decode()).encode(), [f"--compile-from={phase}"]
     _checked(_compile(path, str(output.absolute()), [*flags, *resume], text))
 
 

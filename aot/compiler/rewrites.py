@@ -40,13 +40,13 @@ def mend_spirv(text: str) -> str:
     version = re.search(r'features = "spirv:(v1\.\d)', text)
     assert version
     text = re.sub(r"(requires #spirv\.vce<)v1\.\d", rf"\g<1>{version[1]}", text)
-    return _SPIRV_MODULE.sub(
-        lambda each: _with_memory_model(each[0]) if "CooperativeMatrixKHR" in each[0] else each[0], text
-    )
+    return _SPIRV_MODULE.sub(lambda each: _with_memory_model(each[0]), text)
 
 
 def _with_memory_model(module: str) -> str:
     """In Vulkan's memory model, a barrier orders only what is marked as not private, and must itself publish that."""
+    if "spirv.KHR.CooperativeMatrix" not in module:
+        return module
     for pattern, replacement in [
         (r"GLSL450 (requires #spirv\.vce<v1\.\d, \[)", r"Vulkan \1VulkanMemoryModel, "),
         (r'(spirv\.(?:Load|Store) "Workgroup" [^:]+):', r'\1["NonPrivatePointer"] :'),

@@ -1,5 +1,6 @@
 """What the attention kernels of every backend share: the heads' shape, the operands and the cache's addressing."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -88,6 +89,12 @@ class VisibleSlots:
         self._tail = operands.field(token, Column.TAIL_START)
         self.count = self._length + operands.field(token, Column.TAIL_LENGTH)
         self.sinks = operands.field(token, Column.SINKS)
+
+    def to(self, element: str) -> "VisibleSlots":
+        """Return the same, for ranks of another type."""
+        other = copy(self)
+        vars(other).update({name: each.to(element) for name, each in vars(self).items()})
+        return other
 
     def span_end(self, rank: Value) -> Value:
         """Return the rank after the last of the span that holds this one."""

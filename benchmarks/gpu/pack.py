@@ -21,7 +21,7 @@ from typing import Any
 
 from benchmarks.gpu.cases import PACK_FOLDER, ROOT, TIMED
 
-TARGETS = ("cuda:sm_80", "vulkan:portable")
+TARGETS = ("cuda:sm_80", "vulkan:subgroup32-coop16", "vulkan:subgroup32", "cuda:sm_80-portable", "vulkan:portable")
 # By machine. The first runs nearly anywhere and gives the logits. Threads are timed on the last that can run.
 CPU_TARGETS = {"x86_64": ("cpu:x86-64-v3", "cpu:x86-64-v4-vnni"), "aarch64": ("cpu:aarch64",)}
 MAX_BYTES = 45 * 2**20  # With the source tree, that is well under 64 MiB.

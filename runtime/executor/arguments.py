@@ -89,7 +89,7 @@ class MappedArguments(Arguments):
     def put(self, place: int, array: Array) -> rt.HalBufferView:
         shape = array.shape
         if place == SLOTS:  # Its length seldom changes, since the step is recorded again whenever a size does.
-            self._slots = max(self._slots, _power_of_two(len(array)))
+            self._slots = max(self._slots, power_of_two(len(array)))
             shape = (self._slots,)
         view, memory = self._mapped(place, shape, array.dtype)
         memory[: len(array)] = array
@@ -107,7 +107,7 @@ class MappedArguments(Arguments):
         if key not in self._views or self._views[key][1].shape != shape:
             size = math.prod(shape) * kind.itemsize
             if key not in self._memories or len(self._memories[key][1]) < size:
-                self._memories[key] = self._device.allocate_mapped(max(_power_of_two(size), _LEAST_MAPPED))
+                self._memories[key] = self._device.allocate_mapped(max(power_of_two(size), _LEAST_MAPPED))
             buffer, memory = self._memories[key]
             self._views[key] = (
                 rt.HalBufferView(buffer, shape, element_of(kind)),
@@ -116,5 +116,6 @@ class MappedArguments(Arguments):
         return self._views[key]
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
+    """Round a size up, so that what grows is seldom made anew."""
     return 1 << (least - 1).bit_length()

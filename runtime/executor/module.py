@@ -9,7 +9,7 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.executor.arguments import CpuArguments, MappedArguments, ResultShape, UploadedArguments
+from runtime.executor.arguments import CpuArguments, MappedArguments, ResultShape, UploadedArguments, power_of_two
 from runtime.executor.build_file import BuildFile
 from runtime.executor.device import ELEMENTS, Array, Device, DeviceArray, call_as_batch_thread
 from runtime.executor.memory import Parameters, lookup_only_parameters
@@ -116,7 +116,7 @@ class CompiledModule:
                 query, _listed([*refs, self._scratch.ref, unused, unused]), size := rt.VmVariantList(1)
             )
             if (needed := size.get_variant(0)) > self._scratch.byte_length():
-                self._scratch = self.device.allocate(needed)
+                self._scratch = self.device.allocate(power_of_two(needed))
             refs.append(self._scratch.ref)
         return _listed(refs)
 

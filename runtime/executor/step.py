@@ -82,7 +82,8 @@ class Step:
         if self.manifest.has_stats:
             after.append(batch.initial_stats(self._skipping))
         entry_point = "run_forward" if len(batch.metadata) == len(logit_rows) == 1 else "run_initialize"
-        if self.manifest.gpu_features and len(batch.metadata) > FEW_TOKENS:
+        # Its kernels add in another order. Were drafts or other replies to choose them, they would change a reply.
+        if self.manifest.gpu_features and batch.longest_chunk > FEW_TOKENS:
             entry_point = PREFILL_ENTRY
         return entry_point, [state_rows, logit_rows], after
 

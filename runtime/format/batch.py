@@ -75,6 +75,7 @@ class Batch:
     logit_rows: NDArray[np.int32]  # [R], the rows that need logits.
     tenants: Sequence[int] = ()  # The key of each row's. If empty, all are the base's.
     generated: Sequence[int] = ()  # The rows that thresholds may prune.
+    longest_chunk: int = 0  # The most new tokens of any one sequence, without its drafts.
 
     @property
     def owners(self) -> Sequence[int]:
@@ -95,8 +96,9 @@ class Batch:
         logit_rows: list[int] = []
         tenants: list[int] = []
         generated: list[int] = []
-        reads = _ReadSlots(window)
+        reads, longest = _ReadSlots(window), 0
         for chunk in chunks:
+            longest = max(longest, len(chunk.tokens))
             start = reads.add(chunk.slots)
             for place, token in enumerate(chunk.tokens, len(chunk.slots) - len(chunk.tokens)):
                 rows.append((token, place + chunk.evicted, chunk.slots[place], *reads.of_token(chunk, start, place)))
@@ -108,7 +110,7 @@ class Batch:
             tenants += [chunk.tenant] * (len(rows) - len(tenants))
         slots = np.concatenate(reads.lists, dtype=np.int32)
         metadata, tenants = np.array(rows, np.int32), tenants if any(tenants) else []
-        return Batch(metadata, slots, np.array(logit_rows, np.int32), tenants, generated)
+        return Batch(metadata, slots, np.array(logit_rows, np.int32), tenants, generated, longest)
 
     def check(self, vocab_sizes: Sequence[int], capacity: int) -> None:
         """Refuse a bad index, which would corrupt memory or kill the process: the compiled step checks nothing.

@@ -1,6 +1,7 @@
 """A build's known answer. Code for the wrong target can give wrong numbers with no error, and this is what notices."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -44,19 +45,21 @@ class KnownAnswer:
 
         A fast GPU build has more kernels, which take more tokens and keys. Those are made of copies of the same few.
         """
-        least = np.inf
+        least = defaultdict[object, float](lambda: np.inf)  # By check, each of which rounds in its own way.
         for tokens, expected in [(self.tokens, self.logits), *self.spares]:
-            count, errors = len(tokens), list[float]()
+            count, errors = len(tokens), defaultdict[object, list[float]](list)
             for start, stop in [(0, count - 1), (count - 1, count)]:
-                batch = Batch.causal(
-                    [Chunk(tokens[start:stop], range(stop), stop - start)], manifest.shape.sliding_window
-                )
-                for each in [batch, *(_enlarged(batch) if manifest.gpu_features else [])]:
-                    differences = step(each)[:, self.columns].reshape(-1, stop - start, len(self.columns))
-                    errors += map(root_mean_square, differences - expected[start:stop])
-            if (least := min(least, max(errors))) <= allowed:
+                chunk = Chunk(tokens[start:stop], range(stop), stop - start)
+                batch = Batch.causal([chunk], manifest.shape.sliding_window)
+                for number, each in enumerate([batch, *(_enlarged(batch) if manifest.gpu_features else [])]):
+                    copies = step(each)[:, self.columns].reshape(-1, stop - start, len(self.columns))
+                    errors[(number, start) if number else "plain"] += map(
+                        root_mean_square, copies - expected[start:stop]
+                    )
+            least.update({check: min(least[check], max(each)) for check, each in errors.items()})
+            if max(least.values()) <= allowed:
                 break
-        return least
+        return max(least.values())
 
 
 def _enlarged(batch: Batch) -> Iterator[Batch]:
@@ -75,7 +78,8 @@ def _enlarged(batch: Batch) -> Iterator[Batch]:
     rows, keys = (1, _DECODE_KEYS) if is_decode else (-(-_PREFILL_ROWS // len(batch.metadata)), _PREFILL_KEYS)
     metadata, repeats = np.tile(batch.metadata, (rows, 1)), -(-keys // len(batch.read_slots))
     metadata[:, [Column.START, Column.LENGTH]] *= repeats
-    yield Batch(metadata, batch.read_slots.repeat(repeats), np.arange(len(metadata), dtype=np.int32))
+    all_rows = np.arange(len(metadata), dtype=np.int32)
+    yield Batch(metadata, batch.read_slots.repeat(repeats), all_rows, longest_chunk=len(metadata))
 
 
 def root_mean_square(values: NDArray[np.floating]) -> float:

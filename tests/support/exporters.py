@@ -9,6 +9,7 @@ from pathlib import Path
 from aot.build import pipeline
 from aot.export import main
 
+TARGET = ("--backend=vulkan", "--target=portable")  # It compiles fastest.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__])
 
@@ -33,4 +34,4 @@ def _export(model, artifacts, log, die_after):
         setattr(pipeline, die_after, run_and_die)
     with open(log, "w", buffering=1) as sys.stdout:
         sys.stderr = sys.stdout
-        main(["--model", model, "--backend=vulkan", "--artifacts", artifacts])
+        main(["--model", model, *TARGET, "--artifacts", artifacts])

@@ -64,8 +64,9 @@ def test_each_change_remakes_just_what_it_shapes(llama_copy, tmp_path, stages, m
     assert remade("--target=armv8.0") == "vmfb"
     assert remade("--target=aarch64") == "mlir vmfb"
     assert remade("--backend=rocm", "--target=gfx942") == "mlir vmfb"
-    assert remade("--backend=rocm", "--target=gfx1100") == "vmfb"
-    assert remade("--backend=cuda", "--target=sm_80") == "vmfb"
+    assert remade("--backend=rocm", "--target=gfx950") == "vmfb"
+    assert remade("--backend=rocm", "--target=gfx1100-portable") == "mlir vmfb"
+    assert remade("--backend=cuda", "--target=sm_60") == "vmfb"
     assert remade("--precision=f32") == "mlir vmfb"
     assert remade("--quantization=int8") == remade("--quantization=none") == remade(*EXACT) == "weights mlir vmfb"
     assert remade("--random-weights") == "weights"
@@ -143,7 +144,7 @@ def test_a_failed_export_leaves_nothing(llama_copy, tmp_path, monkeypatch, fault
 
 def assert_good(folder, checkpoint):
     """The files are, to the bit, those of an undisturbed export."""
-    manifest, expected = Manifest.load(folder), Manifest.load(export(checkpoint("llama"), "--backend=vulkan"))
+    manifest, expected = Manifest.load(folder), Manifest.load(export(checkpoint("llama"), *exporters.TARGET))
     manifest.verify(folder)
     assert [manifest.files[name] == expected.files[name] for name in expected.files if name != "model.vmfb"] == [
         True
@@ -159,7 +160,7 @@ def test_an_export_killed_at_each_stage_is_finished_by_the_next(checkpoint, tmp_
         assert [".partial-" in path.name for path in (tmp_path / "cache/builds").iterdir()] == [True]
     with monkeypatch.context() as patch:
         forbid(patch, *STAGES)
-        folder = export(checkpoint("llama"), "--backend=vulkan", "--artifacts", tmp_path / "cache")
+        folder = export(checkpoint("llama"), *exporters.TARGET, "--artifacts", tmp_path / "cache")
     assert_good(folder, checkpoint)
 
 

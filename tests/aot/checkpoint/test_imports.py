@@ -178,12 +178,17 @@ def mix(name):
     return MIX.get(name.split(".")[-2], "Q4_0")
 
 
-@pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"])
-def test_a_file_of_several_types_runs(tmp_path, backend, capsys):
+@pytest.mark.parametrize("name", ["cpu:host", "vulkan:portable", "cuda:portable", "vulkan:host", "cuda:host"])
+def test_a_file_of_several_types_runs(tmp_path, name, capsys):
+    """Only the portable kernels do not round activations."""
+    backend, target = name.split(":")
     need_device(backend)
     path = gguf_file(tmp_path, mix, changes={"num_hidden_layers": 1})
-    expected, engine = tiny.logits(read_by_transformers(path), TOKENS), Engine(export(path, "--backend", backend))
-    assert_near(engine.logits(TOKENS), expected, 0.03 if backend == "cpu" else 0.002)
+    expected, engine = (
+        tiny.logits(read_by_transformers(path), TOKENS),
+        Engine(export(path, "--backend", backend, "--target", target)),
+    )
+    assert_near(engine.logits(TOKENS), expected, 0.002 if target == "portable" else 0.03)
     assert "Q4_1, 7% of the weights: codes kept in int8_offset32, 9 bits a weight for the file's 5." in (
         capsys.readouterr().err
     )

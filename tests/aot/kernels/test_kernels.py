@@ -13,7 +13,7 @@ from aot.quant.formats import FORMATS, INT4, ZeroKind, pack
 from aot.targets import GPU_BACKENDS, runs_here
 from runtime.format.layout import GROUP
 from runtime.format.manifest import PAGE, Column
-from tests.support.targets import HOST, VARIANTS, VERIFIED, Compiled, targets_except
+from tests.support.targets import HOST, VARIANTS, Compiled, targets_except
 
 MAIN_FORMATS = [FORMATS[name] for name in ("int4", "int8", "f16", "f32")]
 # Between them: each width, with a table and without, both kinds of zeros, and each length of a run of 16-bit sums.
@@ -163,8 +163,10 @@ def product_inputs(tokens):
 
 @pytest.mark.parametrize("name", targets_except("armv8.0"))  # Its lowering is x86-64's.
 def test_the_other_widths(name, tmp_path):
-    """Tiles of tokens unpack as one token does, and take most of the compiler's time. So two targets run those."""
-    entries, counts = (("one", "many"), (1, 15, 33)) if name in VERIFIED else (("one",), (1,))
+    """Tiles of tokens unpack as one token does, and take most of the compiler's time. So few targets run those."""
+    entries, counts = (
+        (("one", "many"), (1, 15, 33)) if name in ("x86-64-v3", "vulkan-portable", "cuda") else (("one",), (1,))
+    )
     compiled = Compiled(products, product_inputs, ["tokens"] * 2, name, tmp_path, entries, verify=False)
     for tensors in map(product_inputs, counts):
         torch.testing.assert_close(compiled.run(tensors), products("generic", *tensors), rtol=1e-5, atol=1e-5)

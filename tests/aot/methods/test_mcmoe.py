@@ -127,7 +127,8 @@ def test_the_originals_allocation_for_every_budget(original):
     assert len(found) == 9
     assert files.read_widths(folder / "experts_mixture_bitwidth_combination_16bit.pkl", config, None) == expected["16"]
     options = ["--expert-allocation", folder, "--expert-bits=2", "--calibration=none"]
-    build = export(original[0] / "model", *options, "--backend=vulkan")  # It is not run, and this compiles fastest.
+    options += ["--backend=vulkan", "--target=portable"]  # It is not run, and this compiles fastest.
+    build = export(original[0] / "model", *options)
     assert widths_of(build) == expected["16"]
 
 

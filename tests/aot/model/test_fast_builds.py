@@ -97,7 +97,7 @@ def test_the_known_answer_reaches_every_kernel(checkpoint, name):
     engine, batches = Engine(folder := export(checkpoint(name), *EXACT)), []
     manifest = replace(engine.manifest, gpu_features=["int8-dot"])
     assert KnownAnswer.load(folder).error(lambda batch: batches.append(batch) or engine.step(batch), manifest) < 1e-4
-    sizes = [(len(each.metadata), each.metadata[:, Column.LENGTH].max()) for each in batches]
+    sizes = [(each.longest_chunk, each.metadata[:, Column.LENGTH].max()) for each in batches]
     assert any(1 < tokens <= FEW_TOKENS for tokens, _ in sizes)
     assert any(tokens > tiles.TOKENS and keys > 32 for tokens, keys in sizes)
     assert any(tokens == 1 and keys > 900 for tokens, keys in sizes)

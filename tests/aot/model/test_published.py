@@ -37,9 +37,9 @@ def compiled(name, target, artifacts):
 
 
 def cases():
-    """The configs take the targets in turn. The two that the README exports take all, and any other pair is slow."""
+    """The configs take the targets in turn. The one that the README exports takes all, and any other pair is slow."""
     for (row, name), (column, target) in product(enumerate(CONFIGS), enumerate(TARGETS)):
-        is_usual = name in ("Llama-2-7b", "Mixtral-8x7B") or row % len(TARGETS) == column
+        is_usual = name == "Llama-2-7b" or row % len(TARGETS) == column
         yield pytest.param(name, *target, marks=[] if is_usual else [pytest.mark.slow])
 
 

@@ -1,7 +1,7 @@
 """Rounds a Linear's input to int8 in groups of 32, as the CPU does, after any RMSNorm.
 
 A row becomes words of int8 values, and qparams: each group's f32 scale, followed in a format with zeros by the sum of
-the group's rounded inputs.
+the group's rounded inputs. RMSNorm's factor is the same for a whole row, so it is left for the product's sums.
 """
 
 from functools import cache, reduce
@@ -21,27 +21,23 @@ _ROUNDS_AT_ONCE = 4  # Their loads overlap.
 
 
 @cache
-def quantize(isa: GpuIsa, fmt: Format, tokens: Dim, groups: int, norm: NormSettings | None) -> Function:
-    """`(x, any norm weight) -> words, qparams`, with a workgroup for each token."""
-    kernel, width = SubgroupKernel(isa, WIDE_THREADS), groups * GROUP
+def quantize(
+    isa: GpuIsa, fmt: Format, tokens: Dim, groups: int, norm: NormSettings | None, threads: int = WIDE_THREADS
+) -> Function:
+    """`(x, any norm weight) -> words, qparams, and with a norm its factors`, with a workgroup for each token."""
+    kernel, width = SubgroupKernel(isa, threads), groups * GROUP
     x = kernel.input("f32", tokens, width, unit=FLOAT_QUADS)
     weight = kernel.input("f32", width, unit=FLOAT_QUADS) if norm else None
     words = kernel.output("i32", tokens, groups * WORDS, unit=("i32", 2))
     qparams = kernel.output("f32", tokens, groups * fmt.num_qparams)
     token = kernel.workgroup_per_row(tokens)
-    x = x.after(token * (width // QUAD))
-    factor = sum_of_squares(kernel, x, width).inverse_rms(norm[1], norm[0]) if norm else None
     out = words.after(token * (groups * PIECES)), qparams.after(token * (groups * fmt.num_qparams))
-    round_row(kernel, fmt, groups, x, weight, *out, factor)
+    squares = round_row(kernel, fmt, groups, x.after(token * (width // QUAD)), weight, *out)
+    if norm:
+        factors, factor = kernel.output("f32", tokens), kernel.workgroup_sum(squares).inverse_rms(norm[1], norm[0])
+        with kernel.spread(1):
+            factors.store(token, factor)
     return kernel.finish("quantize")
-
-
-def sum_of_squares(kernel: SubgroupKernel, x: Buffer, width: int, weight: Buffer | None = None) -> Value:
-    """Return that of a row given in quads, after any weight. Every thread must reach it."""
-    with kernel.loop(kernel.thread, width // QUAD, kernel.threads, [kernel.constant(0, "f32", QUAD)]) as each:
-        values = x.load(each.index) * weight.load(each.index) if weight else x.load(each.index)
-        each.carried = [values.fma(values, each.carried[0])]
-    return kernel.workgroup_sum(total(each.carried[0].scalars()))
 
 
 def in_order(isa: GpuIsa, fmt: Format, quads: list[Value]) -> list[Value]:
@@ -51,16 +47,9 @@ def in_order(isa: GpuIsa, fmt: Format, quads: list[Value]) -> list[Value]:
 
 
 def round_row(
-    kernel: SubgroupKernel,
-    fmt: Format,
-    groups: int,
-    x: Buffer,
-    weight: Buffer | None,
-    words: Buffer,
-    qparams: Buffer,
-    factor: Value | None = None,
+    kernel: SubgroupKernel, fmt: Format, groups: int, x: Buffer, weight: Buffer | None, words: Buffer, qparams: Buffer
 ) -> Value:
-    """Store `x * weight * factor`, rounded. Return this thread's part of the sum of the squares of `x`.
+    """Store `x * weight`, rounded. Return this thread's part of the sum of the squares of `x`.
 
     A thread takes a piece at a time, and a team of four a group. All run the same rounds, for the shuffles' sake.
     """
@@ -78,7 +67,7 @@ def round_row(
             batch.carried = [is_inside.select(squares, batch.carried[0])]
             if weights:
                 quads = [a * b for a, b in zip(quads, weights[0], strict=True)]
-            rounded, numbers = _round_piece(kernel, fmt, in_order(kernel.isa, fmt, quads), factor)
+            rounded, numbers = _round_piece(kernel, fmt, in_order(kernel.isa, fmt, quads))
             with kernel.when(is_inside):
                 words.store(piece, rounded)
                 for i, number in enumerate(numbers):  # The team's threads store the same.
@@ -86,9 +75,7 @@ def round_row(
     return batch.carried[0]
 
 
-def _round_piece(
-    kernel: SubgroupKernel, fmt: Format, values: list[Value], factor: Value | None
-) -> tuple[Value, list[Value]]:
+def _round_piece(kernel: SubgroupKernel, fmt: Format, values: list[Value]) -> tuple[Value, list[Value]]:
     # Compared as integers, NaN is the largest magnitude, so it reaches the scale and then the logits.
     largest = reduce(Value.max, (each.view("i32") & 0x7FFFFFFF for each in values))
     peak = kernel.across_team(largest, PIECES, Value.max).view("f32").max(1e-30)
@@ -98,8 +85,7 @@ def _round_piece(
     excess = ROUNDER_BITS * EACH_BYTE % 2**32
     sums = (total([bits[at + i] << 8 * i for i in range(4)]) for at in (0, 4))
     words = [(each - excess) ^ 128 * EACH_BYTE for each in sums]
-    scale = peak * (factor * (1 / 127) if factor else 1 / 127)
-    scale = (scale.view("i32") & -4).view("f32")  # With two bits to spare, its product with ROUNDER is exact.
+    scale = ((peak * (1 / 127)).view("i32") & -4).view("f32")  # Two bits short, its product with ROUNDER is exact.
     if not fmt.zero:
         return vector_of(words), [scale]
     ones = words[0].like(EACH_BYTE)

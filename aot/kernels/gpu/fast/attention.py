@@ -1,27 +1,42 @@
 """Attention by the teams of `attention_team.py`, in two arrangements that share their loop over the keys.
 
-*Split*, for one token or a few: each token's keys are dealt out to several workgroups and to their teams. `merge`
-then joins the workgroups' softmaxes. For exactly one token, one more workgroup writes its key and value to the cache
-and attends to just those, so nothing reads what the dispatch writes.
+*Split*, for one token or a few: each token's keys are dealt out by rank to several workgroups and to their teams, and
+`merge` joins the workgroups' softmaxes. One more workgroup attends to just the token's own key, so in a step of one
+token it can write that to the cache too. A draft token adds in the order of a decoded one, and gets the same bits.
 
 *Tiled*, for a prompt: a workgroup takes a run of one sequence's tokens, and its teams read the same keys for different
 ones. If the run is too short to occupy them, they divide its keys too.
 """
 
+from collections.abc import Callable
 from functools import cache, reduce
+from typing import NamedTuple
 
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu.fast.attention_team import Softmax, Team, TeamShape, flattened, restored
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.workgroup import QUAD
-from aot.kernels.heads import MASKED, AttentionSpec
+from aot.kernels.heads import MASKED, AttentionSpec, VisibleSlots
 from aot.kernels.vectors import Buffer, Index, Value, total, vector_of
 from runtime.format.manifest import Column
 
-Span = tuple[Value, Value]  # Of `read_slots`: the first place, and the one after the last.
+Span = tuple[Value, Value]  # The first, and the one after the last: of ranks, or of places in `read_slots`.
 
 _PARTS = 3  # Of what a token reads: its sinks, the rest of its first span, and its tail.
 _NOWHERE = 2**31 - 1
+
+
+@cache
+def write(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
+    """`(qkv, rotations, metadata, any norm weight, cache) -> cache`, with a team for each key head of each token."""
+    kernel = SubgroupKernel(isa, shape.teams * shape.size)
+    team = Team(kernel, spec, shape, writes=True)
+    column, token, _ = kernel.workgroup(-(-spec.heads.keys // shape.teams), spec.tokens)
+    head = column * shape.teams + team.number
+    stored = team.new_rows(token, head.min(spec.heads.keys - 1))
+    with kernel.when(head.below(spec.heads.keys)):
+        team.write(token, head, *stored)
+    return kernel.finish("write_cache")
 
 
 def key_splits(spec: AttentionSpec, shape: TeamShape) -> int:
@@ -35,25 +50,25 @@ def split(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
 
     `stats` has each query's peak score and total weight in each workgroup. Where that is 0, sums are not written.
     """
-    heads, is_decode, splits = spec.heads, spec.tokens == 1, key_splits(spec, shape)
-    attention, count = _Attention(isa, spec, shape, writes=is_decode), splits + is_decode
+    heads, splits = spec.heads, key_splits(spec, shape)
+    attention, count = _Attention(isa, spec, shape, writes=spec.tokens == 1), splits + 1
     kernel, team = attention.kernel, attention.team
     stats = kernel.output("f32", spec.tokens, heads.queries, count, 2, unit=("f32", 2))
     sums = kernel.output("f32", spec.tokens, heads.queries, count, heads.dim, unit=("f32", QUAD))
     column, token, _ = kernel.workgroup(heads.queries // shape.heads * count, spec.tokens)
     number, first_head = column % count, column // count * shape.heads
-    spans, block = attention.spans(token, leaves_last=is_decode), shape.teams * shape.keys
-    longest = reduce(Value.max, (end - start for start, end in spans))
-    is_own, has_keys = number.equals(splits), (number * block).below(longest) & number.below(splits)
+    visible, skipped = VisibleSlots(team.operands, token), number * (shape.teams * shape.keys)
+    own = visible.count - 1
+    sinks = visible.sinks.min(own)
+    is_own, has_keys = number.equals(splits), skipped.below(sinks.max(own - sinks)) & number.below(splits)
     first = (token * heads.queries + first_head) * count + number
 
     with kernel.when(has_keys | is_own):
         with kernel.when(has_keys, flattened([team.empty()] * shape.queries)) as state:
-            reading = [(start + number * block, end) for start, end in spans]
-            state.carried = attention.attend([token], first_head, reading, None, team.number, shape.teams, splits)
-        if is_decode:
-            with kernel.when(is_own, state.carried) as state:
-                state.carried = attention.attend_to_itself(token, first_head)
+            reading = _Reading([(skipped, sinks), (sinks + skipped, own)], team.number, shape.teams, splits)
+            state.carried = attention.attend([token], first_head, reading, visible.to("i32").place)
+        with kernel.when(is_own, state.carried) as state:
+            state.carried = attention.attend_to_itself(token, first_head, own.below(visible.sinks))
         attention.share(state.carried)
         with kernel.spread(shape.heads * heads.dim // QUAD) as each:
             head, quad = each.index // (heads.dim // QUAD), each.index % (heads.dim // QUAD)
@@ -69,7 +84,7 @@ def split(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
 @cache
 def merge(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
     """`(stats, sums) -> out`, with a workgroup for each head of each token. No load waits for another."""
-    kernel, heads, count = SubgroupKernel(isa), spec.heads, key_splits(spec, shape) + (spec.tokens == 1)
+    kernel, heads, count = SubgroupKernel(isa), spec.heads, key_splits(spec, shape) + 1
     stats = kernel.input("f32", spec.tokens, heads.queries, count, 2, unit=("f32", 2))
     sums = kernel.input("f32", spec.tokens, heads.queries, count, heads.dim)
     out = kernel.output("f32", spec.tokens, heads.out_width)
@@ -103,7 +118,8 @@ def tiled(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
         sharers = kernel.index(shape.teams) // ((count + (shape.tokens - 1)) // shape.tokens)
         tokens = [token + (team.number // sharers * shape.tokens + i).min(count - 1) for i in range(shape.tokens)]
         spans = [attention.spans(each) for each in tokens]
-        attention.share(attention.attend(tokens, first_head, hulls, spans, team.number % sharers, sharers, 1))
+        reading = _Reading(hulls, team.number % sharers, sharers, visible=spans)
+        attention.share(attention.attend(tokens, first_head, reading))
         with kernel.spread(count * (shape.heads * quads)) as each:
             place, head, quad = (
                 each.index // (shape.heads * quads),
@@ -126,22 +142,29 @@ def _pad(kernel: SubgroupKernel, spec: AttentionSpec, out: Buffer, token: Value,
             out.store(end - padding + each.index % padding, kernel.constant(0, "f32", out.lanes))
 
 
+class _Reading(NamedTuple):
+    """Which keys a team reads: its turns in every `skip`th block of each part, in which `sharers` teams take turns."""
+
+    parts: list[Span]  # The sinks come first.
+    turn: Value
+    sharers: Index
+    skip: int = 1
+    visible: list[list[Span]] | None = None  # What each token sees of each part, if not all.
+
+
 class _Attention:
     def __init__(self, isa: GpuIsa, spec: AttentionSpec, shape: TeamShape, writes: bool) -> None:
         self.kernel = kernel = SubgroupKernel(isa, shape.teams * shape.size)
         self.team, self._shape, self._heads = Team(kernel, spec, shape, writes), shape, spec.heads
-        self._field = self.team.operands.field
+        self._writes, self._field = writes, self.team.operands.field
         self._read_slots = kernel.input("i32", "slots_read")
         self._stats = kernel.shared("f32", shape.teams * shape.queries, 2)
         self._sums = kernel.shared("f32", shape.teams * shape.queries * spec.heads.dim // QUAD, QUAD)
 
-    def spans(self, token: Value, leaves_last: bool = False) -> list[Span]:
-        """Return each part of what a token reads. The last key of all is its own."""
+    def spans(self, token: Value) -> list[Span]:
+        """Return the places of each part of what a token reads."""
         columns = (Column.START, Column.LENGTH, Column.TAIL_START, Column.TAIL_LENGTH, Column.SINKS)
         start, length, tail, tail_length, sinks = (self._field(token, each) for each in columns)
-        if leaves_last:
-            length, tail_length = tail_length.equals(0).select(length - 1, length), tail_length.max(1) - 1
-            sinks = sinks.min(length)
         return [(start, start + sinks), (start + sinks, start + length), (tail, tail + tail_length)]
 
     def starts_run(self, token: Value) -> Value:
@@ -165,43 +188,37 @@ class _Attention:
         return end - first, list(zip(bounds[::2], bounds[1::2], strict=True))
 
     def attend(
-        self,
-        tokens: list[Value],
-        first_head: Value,
-        reading: list[Span],
-        visible: list[list[Span]] | None,
-        turn: Value,
-        sharers: Index,
-        skip: int,
+        self, tokens: list[Value], first_head: Value, reading: _Reading, place: Callable[[Value], Value] = lambda at: at
     ) -> list[Value]:
-        """Return the team's softmaxes, flattened, over its turns at every `skip`th block of the `reading` spans.
-
-        `sharers` teams take turns in a block. If `visible` is given, it has the spans that each token sees.
-        """
-        kernel, team, shape = self.kernel, self.team, self._shape
+        """Return the team's softmaxes, flattened. `place` finds one of the reading's keys in `read_slots`."""
+        kernel, team, shape, (parts, turn, sharers, skip, visible) = self.kernel, self.team, self._shape, reading
         key_head, step = first_head // (self._heads.queries // self._heads.keys), sharers * (shape.keys * skip)
-        with kernel.loop(0, _PARTS, carry=flattened([team.empty()] * shape.queries)) as part:
-            start, end = _part(reading, part.index)
+
+        def slot(key: Value) -> Value:
+            return self._read_slots.load(place(key.min(last)).to("index"))
+
+        with kernel.loop(0, len(parts), carry=flattened([team.empty()] * shape.queries)) as part:
+            start, end = _part(parts, part.index)
             with kernel.when(start.below(end), part.carried) as state:
-                # In 32 bits, which an index is not, places take half the registers and instructions.
+                # In 32 bits, which an index is not, these take half the registers and instructions.
                 offsets, last = [(turn + sharers * i).to("i32") for i in range(shape.keys)], end.to("i32") - 1
-                slots = [self._slot(start.to("i32") + each, last) for each in offsets]
-                rotation = part.index.equals(0).select(kernel.index(1), 0)
-                queries = [team.query(each, first_head + i, rotation) for each in tokens for i in range(shape.heads)]
+                slots = [slot(start.to("i32") + each) for each in offsets]
+                queries = [
+                    team.query(each, first_head + i, part.index.equals(0))
+                    for each in tokens
+                    for i in range(shape.heads)
+                ]
                 spans = [_part(each, part.index) for each in visible] if visible else [(start, end)]
                 seen = [(low.to("i32"), (high - low).to("i32")) for low, high in spans]
                 with kernel.loop(start, end, step, state.carried + slots) as block:
-                    places = [block.index.to("i32") + each for each in offsets]
-                    masks = [[(at - low).is_within(length) for at in places] for low, length in seen]
+                    keys = [block.index.to("i32") + each for each in offsets]
+                    masks = [[(each - low).is_within(length) for each in keys] for low, length in seen]
                     softmaxes, slots = block.carried[: -shape.keys], block.carried[-shape.keys :]
-                    ahead = [self._slot(at + kernel.index(step).to("i32"), last) for at in places]
+                    ahead = [slot(each + kernel.index(step).to("i32")) for each in keys]
                     block.carried = self._add_keys(softmaxes, queries, masks, slots, key_head) + ahead
                 state.carried = block.carried[: -shape.keys]
             part.carried = state.carried
         return part.carried
-
-    def _slot(self, place: Value, last: Value) -> Value:
-        return self._read_slots.load(place.min(last).to("index"))
 
     def _add_keys(
         self, state: list[Value], queries: list[list[Value]], masks: list[list[Value]], slots: list[Value], head: Value
@@ -215,20 +232,14 @@ class _Attention:
             softmaxes.append(team.add(softmax, scores, values))
         return flattened(softmaxes)
 
-    def attend_to_itself(self, token: Value, first_head: Value) -> list[Value]:
-        """Write the token's key and value. Return softmaxes over them alone, which count for the first team only."""
-        kernel, team, heads, group = self.kernel, self.team, self._heads, self._heads.queries // self._heads.keys
-        key_head, is_first = first_head // group, team.number.equals(0)
-        key = team.packed(team.rotated(token, key_head + heads.queries, kernel.index(0)))
-        value = team.packed(team.head(token, key_head + (heads.queries + heads.keys)))
-        with kernel.when(is_first & (first_head % group).equals(0)):
-            key_places, value_places = team.places(self._field(token, Column.WRITE_SLOT).to("i32"), key_head)
-            for at, each in zip(key_places + value_places, key + value, strict=True):
-                team.operands.cache.store(at, each)
-        # Were it one of its own sinks, it would see itself from its rank.
-        _, rest, tail = self.spans(token)
-        rotation = (rest[0].equals(rest[1]) & tail[0].equals(tail[1])).select(kernel.index(1), 0)
-        queries = [team.query(token, first_head + i, rotation) for i in range(self._shape.heads)]
+    def attend_to_itself(self, token: Value, first_head: Value, is_sink: Value) -> list[Value]:
+        """Return softmaxes over the token's own key alone, which count for the first team only."""
+        team, group, is_first = self.team, self._heads.queries // self._heads.keys, self.team.number.equals(0)
+        key, value = team.new_rows(token, first_head // group)
+        if self._writes:
+            with self.kernel.when(is_first & (first_head % group).equals(0)):
+                team.write(token, first_head // group, key, value)
+        queries = [team.query(token, first_head + i, is_sink) for i in range(self._shape.heads)]
         scores = [is_first.select(team.score(each, team.unpacked(key)), MASKED) for each in queries]
         return flattened([Softmax(each, each.like(1), team.unpacked(value)) for each in scores])
 
@@ -259,5 +270,7 @@ class _Attention:
 
 
 def _part(spans: list[Span], number: Value) -> Span:
-    start, end = (number.equals(0).select(a, number.equals(1).select(b, c)) for a, b, c in zip(*spans, strict=True))
+    start, end = spans[0]
+    for at, (low, high) in enumerate(spans[1:], 1):
+        start, end = number.equals(at).select(low, start), number.equals(at).select(high, end)
     return start, end

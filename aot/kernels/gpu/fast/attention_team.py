@@ -13,7 +13,7 @@ from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.workgroup import QUAD, THREADS
 from aot.kernels.heads import MASKED, AttentionOperands, AttentionSpec
 from aot.kernels.vectors import BITS, LOG2_E, Value, joined, largest_divisor, total
-from runtime.format.manifest import PAGE
+from runtime.format.manifest import PAGE, Column
 
 Row = list[Value]  # A thread's columns of a query, a key or a value, in f32 quads.
 
@@ -61,7 +61,7 @@ class Softmax(NamedTuple):
 
 
 class Team:
-    """Declares attention's first operands. Every thread of a subgroup must reach `rotated`, `query` and `score`."""
+    """Declares attention's first operands. Every thread of a subgroup must reach `query`, `new_rows` and `score`."""
 
     def __init__(self, kernel: SubgroupKernel, spec: AttentionSpec, shape: TeamShape, writes: bool) -> None:
         self._kernel, self._shape, self._heads, self._precision = kernel, shape, spec.heads, spec.precision
@@ -70,15 +70,15 @@ class Team:
         self._loads = [self.lane + i * shape.size for i in range(shape.loads)]
         self.quads = [each * shape.quads + i for each in self._loads for i in range(shape.quads)]  # Its own, of a row.
 
-    def head(self, token: Value, head: Value) -> Row:
+    def _head(self, token: Value, head: Value) -> Row:
         start = self.operands.head_start(token, head) // QUAD
         return [self.operands.qkv.load(start + each) for each in self.quads]
 
-    def rotated(self, token: Value, head: Value, rotation: Value) -> Row:
+    def _rotated(self, token: Value, head: Value, rotation: Value) -> Row:
         """Return a head of qkv after any norm, rotated to the token's position (rotation 0) or to its rank (1)."""
         operands, dim, half = self.operands, self._heads.dim, self._heads.dim // (2 * QUAD)
         partners = [(each + half) % (2 * half) for each in self.quads]
-        own, start = self.head(token, head), operands.head_start(token, head) // QUAD
+        own, start = self._head(token, head), operands.head_start(token, head) // QUAD
         others = [operands.qkv.load(start + each) for each in partners]
         if operands.norm_weight:
             factor = self.score(own, own).inverse_rms(dim, self._heads.norm_epsilon)
@@ -88,11 +88,22 @@ class Team:
         angles, row = operands.rotations.after((token * 2 + rotation) * (2 * half)), []
         for at, a, b in zip(self.quads, own, others, strict=True):
             sign = at.below(half).select(self._kernel.constant(-1, "f32"), 1)
-            row.append(a * angles.load(at % half) + b * angles.load(at % half + half) * sign)
+            row.append(a.fma(angles.load(at % half), b * angles.load(at % half + half) * sign))
         return row
 
-    def query(self, token: Value, head: Value, rotation: Value) -> Row:
-        return [each * (self._heads.softmax_scale * LOG2_E) for each in self.rotated(token, head, rotation)]
+    def query(self, token: Value, head: Value, is_for_sinks: Value) -> Row:
+        row = self._rotated(token, head, is_for_sinks.select(self._kernel.index(1), 0))
+        return [each * (self._heads.softmax_scale * LOG2_E) for each in row]
+
+    def new_rows(self, token: Value, head: Value) -> tuple[list[Value], list[Value]]:
+        """Return a token's key and value for one key head, as the cache stores them."""
+        key = self._rotated(token, head + self._heads.queries, self._kernel.index(0))
+        return self._packed(key), self._packed(self._head(token, head + (self._heads.queries + self._heads.keys)))
+
+    def write(self, token: Value, head: Value, key: list[Value], value: list[Value]) -> None:
+        key_places, value_places = self.places(self.operands.field(token, Column.WRITE_SLOT).to("i32"), head)
+        for at, each in zip(key_places + value_places, key + value, strict=True):
+            self.operands.cache.store(at, each)
 
     def score(self, query: Row, key: Row) -> Value:
         pairs = [pair for a, b in zip(query, key, strict=True) for pair in zip(a.scalars(), b.scalars(), strict=True)]
@@ -110,7 +121,7 @@ class Team:
         halves = (quad for each in stored for quad in (each.split(2) if self._shape.quads == 2 else [each]))
         return [each.view(self._precision).to("f32") for each in halves]
 
-    def packed(self, row: Row) -> list[Value]:
+    def _packed(self, row: Row) -> list[Value]:
         words, count = [each.to(self._precision).view("i32") for each in row], self._shape.quads
         return [joined(words[at : at + count]) for at in range(0, len(words), count)]
 

@@ -9,13 +9,13 @@ from itertools import product
 
 from aot.kernels.delta_buffer import Matrix
 from aot.kernels.dispatch import Dim, Function
-from aot.kernels.gpu.fast.activations import FLOAT_QUADS, WIDE_THREADS, NormSettings, in_order, sum_of_squares
+from aot.kernels.gpu.fast.activations import FLOAT_QUADS, WIDE_THREADS, NormSettings, in_order
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.fast.tiles import ROW_BLOCKS, TOKENS, Tile
 from aot.kernels.gpu.fast.weights import Decoder
 from aot.kernels.gpu.workgroup import PIECES, QUAD
 from aot.kernels.matmul import MatmulSpec, weights_of
-from aot.kernels.vectors import Buffer, Value, vector_of
+from aot.kernels.vectors import Buffer, Value, total, vector_of
 from aot.quant.formats import WORDS, Format
 from runtime.format.layout import BLOCK_ROWS, GROUP
 
@@ -34,7 +34,7 @@ def narrow(isa: GpuIsa, fmt: Format, tokens: Dim, groups: int, norm: NormSetting
     halves, factors = kernel.output("f16", tokens, width, unit=_HALF_QUADS), kernel.output("f32", tokens)
     token = kernel.workgroup_per_row(tokens)
     x, halves = (each.after(token * (width // QUAD)) for each in (x, halves))
-    factor = sum_of_squares(kernel, x, width, weight).apply("math.sqrt").max(1e-30) * (1 / _LENGTH)
+    factor = _sum_of_squares(kernel, x, width, weight).apply("math.sqrt").max(1e-30) * (1 / _LENGTH)
     inverse = factor.like(1) / factor
     with kernel.spread(groups * PIECES) as piece:
         places = [piece.index * 2 + half for half in (0, 1)]
@@ -44,10 +44,18 @@ def narrow(isa: GpuIsa, fmt: Format, tokens: Dim, groups: int, norm: NormSetting
         for at, quad in zip(places, (values[:QUAD], values[QUAD:]), strict=True):
             halves.store(at, vector_of(quad).to("f16"))
     if norm:
-        factor *= sum_of_squares(kernel, x, width).inverse_rms(norm[1], norm[0])
+        factor *= _sum_of_squares(kernel, x, width).inverse_rms(norm[1], norm[0])
     with kernel.spread(1):
         factors.store(token, factor)
     return kernel.finish("narrow")
+
+
+def _sum_of_squares(kernel: SubgroupKernel, x: Buffer, width: int, weight: Buffer | None = None) -> Value:
+    """Return that of a row given in quads, after any weight. Every thread must reach it."""
+    with kernel.loop(kernel.thread, width // QUAD, kernel.threads, [kernel.constant(0, "f32", QUAD)]) as each:
+        values = x.load(each.index) * weight.load(each.index) if weight else x.load(each.index)
+        each.carried = [values.fma(values, each.carried[0])]
+    return kernel.workgroup_sum(total(each.carried[0].scalars()))
 
 
 @cache
@@ -61,8 +69,7 @@ class _Cooperative:
     def __init__(self, kernel: SubgroupKernel, size: int, spec: MatmulSpec) -> None:
         self._kernel, self._size, self._groups = kernel, size, spec.groups
         self._x = kernel.input("f16", spec.tokens, spec.groups * GROUP, unit=_HALF_QUADS)
-        self._factors = kernel.input("f32", spec.tokens)
-        self.tile = Tile(kernel, spec, rows_loaded=2)
+        self.tile = Tile(kernel, spec, rows_loaded=2, has_factors=True)
         self._inputs = kernel.shared("f16", TOKENS * _STRIDE, QUAD)
         self._weights = kernel.shared("f16", ROW_BLOCKS * BLOCK_ROWS * _STRIDE, QUAD)
         self._sums = kernel.shared("f32", kernel.partials * size * size)
@@ -100,10 +107,8 @@ class _Cooperative:
             target = f"{self._sums.name}[{(self._subgroup * (size * size)).name}] leadDimension {size}"
             kernel.lines.append(f"gpu.subgroup_mma_store_matrix {sums.name}, {target} : {sums.type}, {self._sums.type}")
             kernel.barrier()
-            place = token + within // size
-            factor = self._factors.load(self.tile.token(place))
-            values = [self._sums.load(kernel.thread * run + i) * factor for i in range(run)]
-            self.tile.store(place, self.tile.row_block * BLOCK_ROWS + row + within % size, values)
+            values = [self._sums.load(kernel.thread * run + i) for i in range(run)]
+            self.tile.store(token + within // size, self.tile.row_block * BLOCK_ROWS + row + within % size, values)
 
     def _quads(self) -> list[tuple[Value, Value]]:
         """Return this thread's quads of a group's inputs, each as a token's place and a number."""

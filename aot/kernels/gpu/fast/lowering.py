@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from aot.kernels.gpu import attention as portable_attention
 from aot.kernels.gpu import delta
 from aot.kernels.gpu.fast import attention, cooperative, matrix_units, tiles
 from aot.kernels.gpu.fast.activations import NormSettings, quantize
 from aot.kernels.gpu.fast.attention_team import team_shape
 from aot.kernels.gpu.fast.isa import Amd, GpuIsa, Nvidia, Spirv, SubgroupKernel
-from aot.kernels.gpu.fast.matvec import matvec, rounds_its_input
+from aot.kernels.gpu.fast.matvec import matvec, matvec_threads, rounds_its_input
 from aot.kernels.gpu.lowering import GpuLowering
 from aot.kernels.heads import AttentionSpec
 from aot.kernels.lowering import Emit, Lowering, NormRef, Ref, Refs
@@ -36,8 +35,8 @@ class FastLowering(GpuLowering):
         norm_weight, settings = _parts(norm)
         if rounds_its_input(spec):
             return emit(matvec(self.isa, spec, settings), x, norm_weight, *operands, *prepared)
-        rounded = emit(quantize(self.isa, spec.fmt, spec.tokens, spec.groups, settings), x, norm_weight)
-        return emit(matvec(self.isa, spec), *rounded, *operands, *prepared)
+        rounding = quantize(self.isa, spec.fmt, spec.tokens, spec.groups, settings, matvec_threads(self.isa, spec))
+        return emit(matvec(self.isa, spec, settings), *emit(rounding, x, norm_weight), *operands, *prepared)
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
         if not (shape := team_shape(self.isa, spec, has_tiles=False)):
@@ -46,13 +45,13 @@ class FastLowering(GpuLowering):
         if spec.tokens == 1:
             cache, *parts = emit(attend, *inputs, cache, read_slots)
         else:
-            (cache,) = emit(portable_attention.write(spec), *inputs, cache)
+            (cache,) = emit(attention.write(self.isa, spec, shape), *inputs, cache)
             parts = emit(attend, *inputs, cache, read_slots)
         return [cache, *emit(attention.merge(self.isa, spec, shape), *parts)]
 
 
 class PrefillLowering(FastLowering):
-    """For many tokens, in tiles."""
+    """For a long prompt, in tiles."""
 
     def __init__(self, isa: GpuIsa, matrices: Matrices) -> None:
         super().__init__(isa)
@@ -67,17 +66,17 @@ class PrefillLowering(FastLowering):
             (product,) = self.linear(emit, base, x, [weight, scales, residual])
             return super().linear(emit, spec._replace(base=False, residual=True), x, [bias, product, *tenancy])
         norm_weight, settings = _parts(norm)
+        inputs = (self.isa, spec.fmt, spec.tokens, spec.groups, settings)
         if isinstance(self.matrices, int):
-            prepare, multiply = cooperative.narrow, cooperative.matmul(self.isa, self.matrices, spec)
+            prepare, multiply = cooperative.narrow(*inputs), cooperative.matmul(self.isa, self.matrices, spec)
         else:
-            prepare, multiply = quantize, tiles.matmul(self.isa, self.matrices, spec)
-        activations = emit(prepare(self.isa, spec.fmt, spec.tokens, spec.groups, settings), x, norm_weight)
-        return emit(multiply, *activations, *operands)
+            prepare, multiply = quantize(*inputs), tiles.matmul(self.isa, self.matrices, spec, bool(norm))
+        return emit(multiply, *emit(prepare, x, norm_weight), *operands)
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
         if not (shape := team_shape(self.isa, spec, has_tiles=True)):
             return super().attention(emit, spec, inputs, cache, read_slots)
-        (cache,) = emit(portable_attention.write(spec), *inputs, cache)
+        (cache,) = emit(attention.write(self.isa, spec, shape), *inputs, cache)
         return [cache, *emit(attention.tiled(self.isa, spec, shape), *inputs, cache, read_slots)]
 
 

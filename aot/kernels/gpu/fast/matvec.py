@@ -1,7 +1,8 @@
 """The matmul for one token or a few, on packed int8 dots. Reading the weights takes most of its time.
 
 As in the portable kernel, a workgroup makes a row block, and its threads divide the inputs. A thread takes 4 rows by a
-whole group at a time, and has the next group's loads under way while it multiplies.
+whole group at a time, and has the next group's loads under way while it multiplies. A token's arithmetic is the same
+alone and among a few, so speculation changes no bit of it.
 """
 
 from functools import cache
@@ -26,14 +27,19 @@ def rounds_its_input(spec: MatmulSpec) -> bool:
     return tile_size(spec) == 1 and spec.groups <= _MAX_SHARED_GROUPS
 
 
+def matvec_threads(isa: GpuIsa, spec: MatmulSpec) -> int:
+    """Return a workgroup's size. It orders the sums, so one token and a few have the same, here and in `quantize`."""
+    is_long = spec.row_blocks <= _FEW_ROW_BLOCKS and spec.groups * QUADS >= WIDE_THREADS
+    return WIDE_THREADS if is_long and isa.subgroup > QUADS else THREADS  # Unshuffled, the sums would not fit.
+
+
 @cache
 def matvec(isa: GpuIsa, spec: MatmulSpec, norm: NormSettings | None = None) -> Function:
     """`(activations, the operands that `MatmulSpec` lists) -> y`.
 
-    If it rounds its input, the activations are `x, any norm weight`. Else they are `words, qparams`.
+    If it rounds its input, the activations are `x, any norm weight`. Else they are what `quantize` gives.
     """
-    is_wide = tile_size(spec) == 1 and spec.row_blocks <= _FEW_ROW_BLOCKS and spec.groups * QUADS >= WIDE_THREADS
-    return _Matvec(SubgroupKernel(isa, WIDE_THREADS if is_wide else THREADS), spec, norm).finish()
+    return _Matvec(SubgroupKernel(isa, matvec_threads(isa, spec)), spec, norm).finish()
 
 
 class _Matvec(GpuMatmul):
@@ -50,10 +56,12 @@ class _Matvec(GpuMatmul):
             self._norm_weight = kernel.input("f32", groups * GROUP, unit=FLOAT_QUADS) if self._norm else None
             self._words = kernel.shared("i32", groups * PIECES, 2)
             self._qparams = kernel.shared("f32", groups * self.fmt.num_qparams)
-            self._squares = kernel.shared("f32", kernel.partials) if self._norm else None
+            self._squares = kernel.shared("f32", kernel.partials)
         else:
             self._words = kernel.input("i32", tokens, groups * WORDS, unit=("i32", QUAD))
             self._qparams = kernel.input("f32", tokens, groups * self.fmt.num_qparams)
+            if self._norm:
+                self._factors = kernel.input("f32", tokens)
 
     def multiply(self) -> list[Value]:
         kernel, groups, count = self.kernel, self.spec.groups, len(self.tile)
@@ -85,10 +93,11 @@ class _Matvec(GpuMatmul):
         return group.carried[0]
 
     def product(self, token: Value, row: Value) -> Value:
-        """RMSNorm's factor is the same for a whole row, so it can wait until here."""
         value = super().product(token, row)
-        if not (self._norm and self._squares):
+        if not self._norm:
             return value
+        if not self._rounds:
+            return value * self._factors.load(self.first + token)
         return value * self._squares.total(0, self.kernel.partials).inverse_rms(self._norm[1], self._norm[0])
 
     def _load(self, decoder: Decoder, group: Value) -> list[Value]:
@@ -107,7 +116,7 @@ class _Matvec(GpuMatmul):
         if self._rounds:
             x = self.x.after(self.first * (groups * GROUP // QUAD))
             squares = round_row(kernel, self.fmt, groups, x, self._norm_weight, self._words, self._qparams)
-            if self._squares:
+            if self._norm:
                 kernel.share_sum(self._squares, squares)
         kernel.barrier()
 

@@ -25,24 +25,25 @@ ROW_BLOCKS, TOKENS = 8, 64
 
 
 @cache
-def matmul(isa: GpuIsa, unit: MatrixUnit, spec: MatmulSpec) -> Function:
-    """`(words, qparams, the operands that `MatmulSpec` lists) -> y`. It takes no delta and no tenant's head."""
+def matmul(isa: GpuIsa, unit: MatrixUnit, spec: MatmulSpec, has_norm: bool = False) -> Function:
+    """`(what `quantize` gives, the operands that `MatmulSpec` lists) -> y`. It takes no delta or tenant's head."""
     kernel, lanes = SubgroupKernel(isa, unit.threads), min(QUAD, WORDS // unit.shares)
     words = kernel.input("i32", spec.tokens, spec.groups * WORDS, unit=("i32", lanes))
     qparams = kernel.input("f32", spec.tokens, spec.groups * spec.fmt.num_qparams)
-    tile = Tile(kernel, spec, unit.rows_loaded)
+    tile = Tile(kernel, spec, unit.rows_loaded, has_norm)
     staged = _StagedActivations(tile, unit, words, qparams)
     return tile.finish(lambda matrix, fmt: _Product(tile, unit, staged, matrix, fmt).store())
 
 
 class Tile:
-    """Declares a matmul's operands after its activations, and gives a workgroup its tile.
+    """Declares any factor for each token and a matmul's further operands, and gives a workgroup its tile.
 
     Weights are loaded for `rows_loaded` rows at a time, and scales for two.
     """
 
-    def __init__(self, kernel: SubgroupKernel, spec: MatmulSpec, rows_loaded: int) -> None:
+    def __init__(self, kernel: SubgroupKernel, spec: MatmulSpec, rows_loaded: int, has_factors: bool) -> None:
         self.kernel, self.spec, self._rows_loaded = kernel, spec, rows_loaded
+        self._factors = kernel.input("f32", spec.tokens) if has_factors else None
         weight, scales = spec.declare_matrix(kernel, 2)
         self._matrix = (weight if rows_loaded == 2 else kernel.alias(weight, ("i32", 0))), scales
         self._bias, self._residual, self._y = spec.declare_epilogue(kernel)
@@ -74,7 +75,8 @@ class Tile:
         """Apply the epilogue to a token's sums for a run of a row block's rows, and store them if they are real."""
         token, rows = self.first + place, self.spec.row_blocks * BLOCK_ROWS
         with self.kernel.when(token.below(self.last) & row.below(rows)):
-            start = token * rows + row
+            start, factor = token * rows + row, self._factors and self._factors.load(token)
+            sums = [each * factor for each in sums] if factor else sums
             for addends, at in [(self._bias, row), (self._residual, start)]:
                 sums = [each + addends.load(at + i) for i, each in enumerate(sums)] if addends else sums
             if self.spec.gated:
