@@ -98,9 +98,7 @@ class CompiledModule:
                     self._parameters.load_embeddings(batch.metadata)
                     call_as_batch_thread(self._context.invoke, self._entry_points[name], inputs, outputs)
                 else:
-                    if any(
-                        isinstance(each, DeviceArray) for each in after
-                    ):  # A removed tenant must not stay in memory.
+                    if any(isinstance(each, DeviceArray) for each in after):  # Or a removed tenant would stay.
                         self._last_call, self._inputs = None, rt.VmVariantList(0)
                     self._context.invoke(self._entry_points[name], inputs, outputs)
             return [self._arguments.result(index, outputs) for index in wanted]
@@ -111,10 +109,8 @@ class CompiledModule:
         """List a call's arguments. A fast GPU build's last is its temporary memory, whose size it tells."""
         refs = [each.ref for each in views]
         if query := self._entry_points.get(f"{name}$async_transients_size"):
-            unused = rt.HalFence(0).ref
-            self._context.invoke(
-                query, _listed([*refs, self._scratch.ref, unused, unused]), size := rt.VmVariantList(1)
-            )
+            unused, size = rt.HalFence(0).ref, rt.VmVariantList(1)
+            self._context.invoke(query, _listed([*refs, self._scratch.ref, unused, unused]), size)
             if (needed := size.get_variant(0)) > self._scratch.byte_length():
                 self._scratch = self.device.allocate(power_of_two(needed))
             refs.append(self._scratch.ref)

@@ -29,6 +29,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 ROWS, GROUPS, SLOTS = 160, 70, 1536  # A tile and a part of one, and several rounds for each thread.
 ZEROS = FORMATS["int3_zero64"]
 HEADS = Heads(4, 2, 64, 1e-6)
+ATTENTION_AXES = ["tokens", "slots", "tokens", "tokens", None, "rows"]
 
 
 def lavapipe(name):
@@ -112,20 +113,20 @@ def test_a_row_too_long_for_shared_memory_is_rounded_beforehand(tmp_path):
     assert_close(compiled.run(tensors), wide("generic", *tensors), 1e-5)
 
 
-def attend(lowering, metadata, read_slots, qkv, rotations, norm_weight, cache):
-    return attention(qkv, rotations, metadata, norm_weight, cache, read_slots, HEADS, lowering)
+def attend(lowering, metadata, read_slots, qkv, rotations, norm_weight, cache, heads=HEADS):
+    return attention(qkv, rotations, metadata, norm_weight, cache, read_slots, heads, lowering)
 
 
-def attention_inputs(batch):
+def attention_inputs(batch, heads=HEADS):
     tokens = len(batch.metadata)
-    angles, qkv = torch.rand(tokens, 2, HEADS.dim // 2) * 6, torch.randn(tokens, HEADS.in_width)
-    cache = torch.randn(2 * HEADS.keys * SLOTS, HEADS.dim).half()
+    angles, qkv = torch.rand(tokens, 2, heads.dim // 2) * 6, torch.randn(tokens, heads.in_width)
+    cache = torch.randn(2 * heads.keys * SLOTS, heads.dim).half()
     indices = map(torch.from_numpy, (batch.metadata, batch.read_slots))
-    return [*indices, qkv, torch.cat([angles.cos(), angles.sin()], -1), torch.rand(2, HEADS.dim) + 0.5, cache]
+    return [*indices, qkv, torch.cat([angles.cos(), angles.sin()], -1), torch.rand(2, heads.dim) + 0.5, cache]
 
 
-def example(tokens):
-    return attention_inputs(Batch.causal([Chunk([0] * tokens, range(tokens + 2), 1)]))
+def example(tokens, heads=HEADS):
+    return attention_inputs(Batch.causal([Chunk([0] * tokens, range(tokens + 2), 1)]), heads)
 
 
 def batches():
@@ -145,12 +146,20 @@ def batches():
     yield from (Batch.causal([each]) for each in (mixed[1], chunk(1, 50, **evicted), chunk(1, 1200)))
 
 
-@pytest.mark.parametrize("name", ["sm_80", slow("subgroup4"), slow("subgroup8"), "subgroup16"])
-def test_attention_on_a_schedulers_batches(name, tmp_path):
-    target, environment = gpu(name)
-    compiled = Compiled(attend, example, ["tokens", "slots", "tokens", "tokens", None, "rows"], target, tmp_path)
-    for tensors in map(attention_inputs, batches()):
-        expected = list(attend("generic", *tensors))
+@pytest.mark.parametrize(
+    ("name", "heads"),
+    [
+        ("sm_80", HEADS),
+        ("subgroup16", HEADS),
+        *(slow(name, HEADS) for name in ("subgroup4", "subgroup8")),
+        *(slow("sm_80", Heads(*sizes, 1e-6)) for sizes in [(2, 2, 128), (7, 1, 128), (3, 3, 96), (3, 1, 40)]),
+    ],
+)
+def test_attention_on_a_schedulers_batches(name, heads, tmp_path):
+    (target, environment), function = gpu(name), partial(attend, heads=heads)
+    compiled = Compiled(function, partial(example, heads=heads), ATTENTION_AXES, target, tmp_path)
+    for tensors in (attention_inputs(each, heads) for each in batches()):
+        expected = list(function("generic", *tensors))
         torch.testing.assert_close(compiled.run(tensors, environment), expected, rtol=1e-3, atol=1e-3)
 
 
@@ -175,7 +184,7 @@ def every_input(tokens):
     return linear_inputs(tokens) + example(tokens)
 
 
-EVERY_AXIS = ["tokens", *[None] * 5, "tokens", "slots", "tokens", "tokens", None, "rows"]
+EVERY_AXIS = ["tokens", *[None] * 5, *ATTENTION_AXES]
 
 
 @pytest.mark.parametrize("name", ["ampere", "valhall4", slow("rdna3"), slow("subgroup32"), slow("adreno")])

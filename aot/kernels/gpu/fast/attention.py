@@ -117,7 +117,7 @@ def tiled(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
         count, hulls = attention.run(token, (token + most - token % most).min(kernel.size(spec.tokens)))
         sharers = kernel.index(shape.teams) // ((count + (shape.tokens - 1)) // shape.tokens)
         tokens = [token + (team.number // sharers * shape.tokens + i).min(count - 1) for i in range(shape.tokens)]
-        spans = [attention.spans(each) for each in tokens]
+        spans = [[(low.to("i32"), high.to("i32")) for low, high in attention.spans(each)] for each in tokens]
         reading = _Reading(hulls, team.number % sharers, sharers, visible=spans)
         attention.share(attention.attend(tokens, first_head, reading))
         with kernel.spread(count * (shape.heads * quads)) as each:
@@ -203,11 +203,10 @@ class _Attention:
                 # In 32 bits, which an index is not, these take half the registers and instructions.
                 offsets, last = [(turn + sharers * i).to("i32") for i in range(shape.keys)], end.to("i32") - 1
                 slots = [slot(start.to("i32") + each) for each in offsets]
-                queries = [
-                    team.query(each, first_head + i, part.index.equals(0))
-                    for each in tokens
-                    for i in range(shape.heads)
-                ]
+                # Adding what is always 0 keeps the queries' addresses out of the registers until they are needed.
+                rows = [each + start.min(0) for each in tokens] if len(tokens) > 1 else tokens
+                for_sinks = part.index.equals(0)
+                queries = [team.query(each, first_head + i, for_sinks) for each in rows for i in range(shape.heads)]
                 spans = [_part(each, part.index) for each in visible] if visible else [(start, end)]
                 seen = [(low.to("i32"), (high - low).to("i32")) for low, high in spans]
                 with kernel.loop(start, end, step, state.carried + slots) as block:
@@ -223,14 +222,13 @@ class _Attention:
     def _add_keys(
         self, state: list[Value], queries: list[list[Value]], masks: list[list[Value]], slots: list[Value], head: Value
     ) -> list[Value]:
-        team, cache, softmaxes = self.team, self.team.operands.cache, []
+        team, cache, scores = self.team, self.team.operands.cache, [list[Value]() for _ in queries]
         stored = [[[cache.load(at) for at in row] for row in team.places(slot, head)] for slot in slots]
-        keys, values = ([team.unpacked(each) for each in rows] for rows in zip(*stored, strict=True))
-        for number, (query, softmax) in enumerate(zip(queries, restored(state, len(queries)), strict=True)):
-            pairs = zip(masks[number // self._shape.heads], keys, strict=True)
-            scores = [is_seen.select(team.score(query, key), MASKED) for is_seen, key in pairs]
-            softmaxes.append(team.add(softmax, scores, values))
-        return flattened(softmaxes)
+        for number, (key, _) in enumerate(stored):
+            row = team.unpacked(key)
+            for at, query in enumerate(queries):
+                scores[at].append(masks[at // self._shape.heads][number].select(team.score(query, row), MASKED))
+        return flattened(team.add(restored(state, len(queries)), scores, [value for _, value in stored]))
 
     def attend_to_itself(self, token: Value, first_head: Value, is_sink: Value) -> list[Value]:
         """Return softmaxes over the token's own key alone, which count for the first team only."""

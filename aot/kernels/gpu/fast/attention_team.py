@@ -49,7 +49,8 @@ def team_shape(isa: GpuIsa, spec: AttentionSpec, has_tiles: bool) -> TeamShape |
     teams = THREADS // size
     while teams * heads * tokens * (dim + 2) * 4 > _SHARED_BYTES:
         teams //= 2
-    return TeamShape(size, columns // per_load, per_load // QUAD, heads, tokens, max(min(32 // columns, 4), 1), teams)
+    keys = max(min(32 // columns, 4 if heads <= _USUAL_QUERIES else 2), 1)  # As many as the registers hold.
+    return TeamShape(size, columns // per_load, per_load // QUAD, heads, tokens, keys, teams)
 
 
 class Softmax(NamedTuple):
@@ -129,14 +130,22 @@ class Team:
         zero = self._kernel.constant(0, "f32")
         return Softmax(zero.like(MASKED), zero, [zero.splat(QUAD)] * len(self.quads))
 
-    def add(self, softmax: Softmax, scores: list[Value], values: list[Row]) -> Softmax:
-        """Add keys to a softmax. What masked ones leave in an empty one decays to nothing when a real score comes."""
-        peak = reduce(Value.max, scores, softmax.peak)
-        decay, *shares = (self._kernel.isa.exp2(each - peak) for each in (softmax.peak, *scores))
-        sums = [each * decay for each in softmax.sums]
-        for share, value in zip(shares, values, strict=True):
-            sums = [quad.fma(share, before) for quad, before in zip(value, sums, strict=True)]
-        return Softmax(peak, softmax.weight.fma(decay, total(shares)), sums)
+    def add(self, softmaxes: list[Softmax], scores: list[list[Value]], values: list[list[Value]]) -> list[Softmax]:
+        """Add keys, given each query's scores and the stored values. One value at a time is unpacked, for all queries.
+
+        What masked keys leave in an empty softmax decays to nothing when a real score comes.
+        """
+        added, shares = [], []
+        for softmax, own in zip(softmaxes, scores, strict=True):
+            peak = reduce(Value.max, own, softmax.peak)
+            decay, *each = (self._kernel.isa.exp2(score - peak) for score in (softmax.peak, *own))
+            added.append(Softmax(peak, softmax.weight.fma(decay, total(each)), [x * decay for x in softmax.sums]))
+            shares.append(each)
+        for key, stored in enumerate(values):
+            value = self.unpacked(stored)
+            for (_, _, sums), each in zip(added, shares, strict=True):
+                sums[:] = [quad.fma(each[key], before) for quad, before in zip(value, sums, strict=True)]
+        return added
 
 
 def flattened(softmaxes: Sequence[Softmax]) -> list[Value]:

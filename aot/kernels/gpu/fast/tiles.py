@@ -57,14 +57,13 @@ class Tile:
             multiply_and_store(self._matrix, spec.fmt)
             return self.kernel.finish(f"tiles_{spec.fmt.name}_{spec.row_blocks * BLOCK_ROWS}x{spec.groups * GROUP}")
         rows = spec.row_blocks * BLOCK_ROWS
-        for each in self._tiling.matrices(
-            spec.formats, self._matrix, rows * spec.groups // self._rows_loaded, rows // 2
-        ):
+        steps = rows * spec.groups // self._rows_loaded, rows // 2
+        for each in self._tiling.matrices(spec.formats, self._matrix, *steps):
             multiply_and_store(*each)
         return self.kernel.finish("bank_tiles")
 
     def block(self, row_block: Value, group: Value) -> Value:
-        """Return a block's number. Past either end of the matrix, the last stands in."""
+        """Return a block's number. Past the matrix's last row or input, the last block stands in."""
         return row_block.min(self.spec.row_blocks - 1) * self.spec.groups + group.min(self.spec.groups - 1)
 
     def token(self, place: Value) -> Value:
@@ -127,10 +126,8 @@ class _StagedActivations:
         return _Reader(words, qparams.after(sum_place), self._stride, self._per_group, self._per_share, self._count)
 
     def _stage(self, group: Value) -> tuple[Buffer, Buffer]:
-        half = group // self._groups % 2 * TOKENS
-        return self._shared_words.after(half * self._stride), self._shared_qparams.after(
-            half * self._groups * self._count
-        )
+        tokens, per_token = group // self._groups % 2 * TOKENS, self._groups * self._count  # Those before its half.
+        return self._shared_words.after(tokens * self._stride), self._shared_qparams.after(tokens * per_token)
 
 
 class _Reader(NamedTuple):
