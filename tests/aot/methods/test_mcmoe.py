@@ -63,17 +63,21 @@ def test_the_originals_model_dequantized(original, tmp_path):
     assert expected["protected_tokens"].tolist() == [[102, 103]] * 2, "it protects the prompt's end, and we cannot"
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
-def test_the_originals_model_with_its_codes(original, backend):
-    """A CPU rounds activations, which sends a few tokens to another expert."""
+@pytest.mark.parametrize(
+    ("backend", "target"),
+    [("cpu", "host"), *(pytest.param("vulkan", each, marks=pytest.mark.slow) for each in ("host", "portable"))],
+)
+def test_the_originals_model_with_its_codes(original, backend, target):
+    """All but the portable kernels round activations, which sends a few tokens to another expert."""
     need_device(backend)
     folder, expected = original
-    engine, tokens = Engine(build := export(folder / "model", "--backend", backend)), expected["input_ids"].tolist()
+    build = export(folder / "model", "--backend", backend, "--target", target)
+    engine, tokens = Engine(build), expected["input_ids"].tolist()
     assert widths_of(build) == json.loads((folder / "allocation/expected.json").read_text())["bits_by_budget"]["16"]
     errors = np.linalg.norm(engine.logits(tokens) - expected["logits"], axis=1) / np.linalg.norm(
         expected["logits"], axis=1
     )
-    assert np.quantile(errors, 0.9) < (0.03 if backend == "cpu" else 0.002)
+    assert np.quantile(errors, 0.9) < (0.002 if target == "portable" else 0.03)
     assert generate_ids(engine, tokens, count=12) == expected["greedy"].tolist()
 
 

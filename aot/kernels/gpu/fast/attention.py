@@ -204,7 +204,7 @@ class _Attention:
                 offsets, last = [(turn + sharers * i).to("i32") for i in range(shape.keys)], end.to("i32") - 1
                 slots = [slot(start.to("i32") + each) for each in offsets]
                 # Adding what is always 0 keeps the queries' addresses out of the registers until they are needed.
-                rows = [each + start.min(0) for each in tokens] if len(tokens) > 1 else tokens
+                rows = [each + start.min(0) for each in tokens]
                 for_sinks = part.index.equals(0)
                 queries = [team.query(each, first_head + i, for_sinks) for each in rows for i in range(shape.heads)]
                 spans = [_part(each, part.index) for each in visible] if visible else [(start, end)]
