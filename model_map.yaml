@@ -3,11 +3,9 @@
 
 smollm2_135m:
   hf_model_name: HuggingFaceTB/SmolLM2-135M-Instruct
-  calibration: auto
 
 smollm2_360m:
   hf_model_name: HuggingFaceTB/SmolLM2-360M-Instruct
-  calibration: auto
 
 smollm2_1.7b:
   hf_model_name: HuggingFaceTB/SmolLM2-1.7B-Instruct

@@ -55,7 +55,7 @@ _FIELDS: dict[str, tuple[type, str]] = {
     "system_prompt": (str, "text"),
     "chat_template": (str, "text"),
     "draft": (str, "a Hugging Face id or a folder"),
-    "calibration": (str, "auto, or a text file's path"),
+    "calibration": (str, "builtin, auto, none, or a text file's path"),
     "sampling": (dict, "settings and their values, such as {temperature: 0.6}"),
 }
 

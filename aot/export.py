@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from aot.build.request import AUTO, ExportRequest
+from aot.build.request import AUTO, BUILTIN, ExportRequest
 from aot.build.trial import fails_known_answer
 from aot.cache import store
 from aot.catalog import Row, find_draft, find_row
@@ -75,18 +75,23 @@ def export_for_device(request: ExportRequest, if_quantized: ExportRequest | None
 
 
 def _writer(request: ExportRequest, spec: ModelSpec) -> Path:
-    """Return an uncalibrated build that generates calibration text here. For the same target, both share a module."""
+    """Return a quick build that generates calibration text here. With the same formats, both share a module."""
     from aot.build.planning import new_model
 
     target = request.target
     if not runs_here(target) or all(each.is_software for each in hardware.devices(target.backend)):
         target = choose_target("cpu", None)[0]
     plain = ExportRequest(request.row, target, "int4", request.precision, False, request.artifacts)
+    plain = replace(plain, calibration=BUILTIN, is_mix=request.is_mix or bool(request.bits))
     if request.sets_expert_bits and sum(new_model(plain, spec).sizes.values()) > hardware.host_memory():
         say("warning: in int4 the model does not fit in memory, so a coarser one writes. Prefer --calibration FILE.")
         widths = {name: getattr(request, name) for name in ("expert_bits", "expert_allocation", "expert_rule")}
-        return export_for_device(replace(plain, quantization=MIXED, **widths), None, None)
-    return export_for_device(plain, replace(plain, quantization=MIXED), None)
+        return export_for_device(replace(plain, quantization=MIXED, is_mix=False, **widths), None, None)
+    return export_for_device(plain, _keeping_codes(plain), None)
+
+
+def _keeping_codes(request: ExportRequest) -> ExportRequest:
+    return replace(request, quantization=MIXED, calibration=None, is_mix=False)
 
 
 def _verified(folder: Path) -> Manifest | None:
@@ -111,8 +116,9 @@ def main(arguments: list[str] | None = None) -> None:
     with report_errors(sys.stdout if options.refuse_on_stdout else None):
         request = _request(options)
         asks_for_format = options.quantization != AUTO or request.quantization == MIXED
-        keeps_codes = not (asks_for_format or options.calibration not in (None, "none") or options.random_weights)
-        requests = request, replace(request, quantization=MIXED, calibration=None) if keeps_codes else None
+        asks_for_gptq = options.calibration not in (None, "none", BUILTIN)
+        keeps_codes = not (asks_for_format or asks_for_gptq or options.random_weights)
+        requests = request, _keeping_codes(request) if keeps_codes else None
         is_named = options.target not in (None, "host")
         print(export(*requests) if is_named else export_for_device(*requests, options.for_device))
 
@@ -136,6 +142,7 @@ def _request(options: argparse.Namespace) -> ExportRequest:
         draft=None if options.draft is None else find_draft(options.draft, row),
         thresholds=options.thresholds and ThresholdsFile.read(options.thresholds),
         calibration=calibration,
+        is_mix=options.quantization == AUTO and quantization != MIXED,
         bits=options.bits,
         expert_bits=options.expert_bits,
         expert_allocation=options.expert_allocation and _allocation(options.expert_allocation),
@@ -151,7 +158,7 @@ def _allocation(given: Path) -> str:
 
 
 def _rounding(options: argparse.Namespace, row: Row) -> tuple[str, str | None]:
-    """Return the quantization for a float checkpoint, and the calibration: a file's path, auto or None."""
+    """Return the quantization for a float checkpoint, and the calibration: a file's path, AUTO, BUILTIN or None."""
     for_experts = "--expert-allocation" if options.expert_allocation else options.expert_bits and "--expert-bits"
     if options.expert_rule and not options.expert_bits:
         raise IngotError("--expert-rule tells how to spend --expert-bits. Give that too, or leave it out.")
@@ -162,16 +169,20 @@ def _rounding(options: argparse.Namespace, row: Row) -> tuple[str, str | None]:
         raise IngotError(f"{budget} chooses each Linear's format itself. Leave it or --quantization out.")
     quantization = MIXED if budget else "int4" if options.quantization == AUTO else options.quantization
     given = options.calibration
-    if given is None and not options.random_weights and quantization in ("int4", MIXED):
-        given = row.calibration or (AUTO if budget else None)
+    if given is None and quantization in ("int4", MIXED):
+        given = row.calibration or (AUTO if budget else BUILTIN)
+        if options.random_weights and given != "none":  # They get input scales of 1, and so the same module.
+            return quantization, BUILTIN
     if given in (None, "none"):
         return quantization, None
     if quantization == "none" or options.random_weights:
         other = "--random-weights" if options.random_weights else "--quantization none"
         raise IngotError(f"With {other} there is nothing to calibrate. Leave it or --calibration out.")
-    if given != AUTO and not user_path(given).is_file():
-        raise IngotError(f"There is no file {given}. Give --calibration a text file, auto or none.")
-    return quantization, given if given == AUTO else str(user_path(given).resolve())
+    if given in (AUTO, BUILTIN):
+        return quantization, given
+    if not user_path(given).is_file():
+        raise IngotError(f"There is no file {given}. Give --calibration a text file, builtin, auto or none.")
+    return quantization, str(user_path(given).resolve())
 
 
 if __name__ == "__main__":

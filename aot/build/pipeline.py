@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from aot.build import resources
-from aot.build.planning import BuildPlan, Writer, make_plan, new_model, report_plan
+from aot.build.planning import BuildPlan, Writer, calibrate_weights, make_plan, new_model, report_plan, text_key
 from aot.build.request import ExportRequest
 from aot.cache import keys, provenance, store
 from aot.catalog import short_name
@@ -26,7 +26,7 @@ from aot.model.decoder import USUAL, Plan
 from aot.model.imported_formats import report
 from aot.model.known_answer import compute_answer
 from aot.model.trace import trace, trace_draft
-from aot.model.weights import write_weights
+from aot.model.weights import UNCALIBRATED, write_weights
 from aot.progress import say, stopwatch
 from runtime.format import manifest
 from runtime.format.manifest import Base, DraftHead, Manifest, Shape, weight_format
@@ -39,7 +39,7 @@ from runtime.system.files import read_json
 _MLIR_FILE = "model.mlir"
 _FINGERPRINTS_FILE = "fingerprints.json"
 _MODEL_CODE = ["aot/model", "aot/ops", "aot/quant", "aot/methods/draft", "runtime/format"]
-_WEIGHTS_CODE = [*_MODEL_CODE, "aot/architectures", "aot/checkpoint", "aot/methods/gptq"]
+_WEIGHTS_CODE = [*_MODEL_CODE, "aot/architectures", "aot/checkpoint", "aot/methods/awq", "aot/methods/gptq"]
 _MODULE_CODE = [*_MODEL_CODE, "aot/kernels"]
 
 
@@ -66,7 +66,7 @@ def build(
     mlir, vmfb = module(request, spec, plan)
     parts = [weights, mlir, vmfb, *draft_parts, *([calibration.folder] if calibration else [])]
     imported = None if request.random_weights else source.quantized_as
-    if imported and not (calibration or request.sets_expert_bits):
+    if imported and not (planned.is_scaled or request.sets_expert_bits):
         report(model, source.checkpoint())
     if plan:
         report_plan(model, calibration, folder)
@@ -104,11 +104,11 @@ def build(
         base=base if request.tenants else None,
         draft=draft,
         thresholds=pruned_inputs(thresholds.rules, spec) if thresholds else None,
-        calibration=request.calibration and Path(request.calibration).name,
+        calibration=Path(str(request.calibration)).name if planned.is_scaled and not request.random_weights else None,
         bits=request.bits,
         bits_per_weight=round(model.bits_per_weight, 4),
         imported=imported,
-        formats={name: each.fmt.name for name, each in model.matrices.items() if name in plan},
+        formats={name: each.storage.fmt for name, each in model.matrices.items() if name in plan},
         expert_bits=request.expert_bits,
         expert_allocation=request.expert_allocation and Path(request.expert_allocation).name,
         expert_rule=request.expert_rule,
@@ -201,13 +201,19 @@ def _weights(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, 
         if checkpoint and spec.tie_word_embeddings and not checkpoint.is_tied(spec):
             say(f"warning: {source.name} is said to be tied, but its lm_head differs. Using that head.")
             model = new_model(request, replace(spec, tie_word_embeddings=False), plan)
-        write_weights(model, checkpoint, entry / request.weights_file, calibration.packed if calibration else None)
+        found = calibrate_weights(request, source, model.spec, checkpoint, planned) if checkpoint else UNCALIBRATED
+        write_weights(model, checkpoint, entry / request.weights_file, found)
         (entry / _FINGERPRINTS_FILE).write_text(json.dumps(fingerprints(checkpoint, spec)))
         with stopwatch("Computing the known answer"):
             compute_answer(model, entry / request.weights_file).save(entry)
 
     shape = replace(spec, max_position_embeddings=0)
-    layout = (shape, list(request.rules(spec)), request.weights_file, plan, calibration and calibration.folder.name)
+    text = (
+        calibration.folder.name
+        if calibration
+        else planned.is_scaled and not request.random_weights and text_key(request, source)
+    )
+    layout = (shape, list(request.rules(spec)), request.weights_file, plan, text)
     return store.get_or_make_part(_weights_entry(request, [source], layout), make)
 
 

@@ -1,4 +1,4 @@
-"""Chooses each Linear's format: the default, that of a quantized checkpoint, or what a calibration finds."""
+"""Chooses each Linear's format, by the default mix, a budget or a quantized checkpoint, and runs any calibration."""
 
 import sys
 from collections import Counter
@@ -14,19 +14,24 @@ from torch import Tensor
 from aot.build import resources
 from aot.build.request import AUTO, ExportRequest
 from aot.cache import provenance, store
+from aot.checkpoint.reader import Checkpoint
 from aot.checkpoint.source import CheckpointSource
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
+from aot.methods.awq.passages import builtin_passages
+from aot.methods.awq.statistics import find_scalings
 from aot.methods.experts import picture
 from aot.methods.experts.allocation import evenly
 from aot.methods.experts.calibration import layer_plan
 from aot.methods.experts.files import read_widths
-from aot.methods.gptq import keying, migration, text
-from aot.methods.gptq.allocation import BitBudget, even_losses
+from aot.methods.gptq import keying, text
+from aot.methods.gptq.allocation import BitBudget, usual_losses
 from aot.methods.gptq.calibration import Calibration, calibrate
 from aot.methods.saving import ResumeState
 from aot.model.decoder import USUAL, Model, Plan
 from aot.model.imported_formats import keeping_plan
+from aot.model.mix import default_mix, with_input_scales, without_tables
 from aot.model.tensors import CheckpointTensors
+from aot.model.weights import UNCALIBRATED, Calibrated
 from aot.progress import say
 from runtime.format.builds import flags
 from runtime.format.manifest import MIXED
@@ -38,7 +43,11 @@ Writer = Callable[[], Path]  # Returns another build of the model, which runs he
 
 class BuildPlan(NamedTuple):
     plan: Plan
-    calibration: Calibration | None = None
+    calibration: Calibration | None = None  # GPTQ's.
+
+    @property
+    def is_scaled(self) -> bool:
+        return any(each.is_scaled for each in self.plan.values())
 
 
 def new_model(request: ExportRequest, spec: ModelSpec, plan: Plan = USUAL) -> Model:
@@ -48,28 +57,48 @@ def new_model(request: ExportRequest, spec: ModelSpec, plan: Plan = USUAL) -> Mo
 
 
 def make_plan(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Writer) -> BuildPlan:
-    """Plan a build, calibrating if asked."""
+    """Plan a build. If it asks for GPTQ, that runs now, since it may choose the formats."""
     is_quantized = source.quantized_as and not request.random_weights
-    if is_quantized and (request.calibration or request.bits or request.sets_expert_bits):
+    if is_quantized and (request.uses_gptq or request.bits or request.sets_expert_bits):
         say(f"warning: {source.name} is quantized already, and rounding it again adds error. Prefer its float weights.")
-    if request.calibration:
-        calibration = _calibrated(request, source, spec, writer)
-        return BuildPlan(calibration.plan, calibration)
-    if request.sets_expert_bits:
-        return BuildPlan(_experts_plan(request, spec))
-    if budget := _budget(request, spec):
-        return BuildPlan(budget.spend(even_losses(budget, new_model(request, spec))))
-    if is_quantized:
+    elif is_quantized:
         keeps_all = request.quantization == MIXED
         return BuildPlan(keeping_plan(new_model(request, spec), source.checkpoint(), keeps_all, bool(request.tenants)))
-    return BuildPlan({})
+    calibration = _calibrated(request, source, spec, writer) if request.uses_gptq else None
+    if calibration:
+        formats: Plan = calibration.plan
+    elif budget := _budget(request, spec):
+        formats = budget.spend(usual_losses(budget, spec))
+    else:
+        formats = _given_formats(request, spec)
+    return BuildPlan(_scaled(request, spec, without_tables(formats) if request.tenants else formats), calibration)
+
+
+def calibrate_weights(
+    request: ExportRequest, source: CheckpointSource, spec: ModelSpec, checkpoint: Checkpoint, planned: BuildPlan
+) -> Calibrated:
+    """Return what the weights are rounded by. Input scales are found now, unless GPTQ has found them already."""
+    if planned.calibration:
+        return Calibrated(planned.calibration.scalings(), planned.calibration.packed)
+    if not planned.is_scaled:
+        return UNCALIBRATED
+    tokenizer = read_tokenizer(source.folder)
+    tokens = builtin_passages(spec, tokenizer, read_text_settings(source.folder, tokenizer, request.row))
+    return Calibrated(find_scalings(spec, CheckpointTensors(spec, checkpoint), tokens))
+
+
+def text_key(request: ExportRequest, source: CheckpointSource) -> object:
+    """Return what, besides the weights, decides the tokens of the built-in text or of the model's own."""
+    tokenizer = read_tokenizer(source.folder)
+    return keying.writer_inputs(tokenizer, read_text_settings(source.folder, tokenizer, request.row))
 
 
 def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> None:
     """Print each format's share of the weights. If each expert has one width, print and save a picture of those."""
     counts = Counter[str]()
     for each in model.matrices.values():
-        counts[each.fmt.name] += each.weight_count
+        for fmt, rows in zip(each.formats, each.rows, strict=True):
+            counts[fmt.name] += each.weight_count * rows // sum(each.rows)
     shares = ", ".join(f"{count / counts.total():.0%} {name}" for name, count in counts.most_common())
     say(f"The weights are {shares}: {model.bits_per_weight:.2f} bits each in all.")
     stacks = [linear.experts for linear in model.linears.values() if linear.experts]
@@ -81,6 +110,21 @@ def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> 
     if widths and widths[::2] == widths[1::2]:  # Each layer has two stacks.
         picture.save(widths[::2], calibration.statistics(model.spec) if calibration else [], folder)
         say(picture.as_text(widths[::2], sys.stderr.isatty()))
+
+
+def _scaled(request: ExportRequest, spec: ModelSpec, formats: Plan) -> Plan:
+    return with_input_scales(new_model(request, spec, formats), formats) if request.calibration else formats
+
+
+def _scaled_model(request: ExportRequest, spec: ModelSpec, formats: Plan) -> Model:
+    return new_model(request, spec, _scaled(request, spec, formats))
+
+
+def _given_formats(request: ExportRequest, spec: ModelSpec) -> Plan:
+    """Return the formats that follow from the options alone."""
+    if request.sets_expert_bits:
+        return _experts_plan(request, spec)
+    return default_mix(spec, request.rules(spec)) if request.is_mix else USUAL
 
 
 def _experts_plan(request: ExportRequest, spec: ModelSpec) -> Plan:
@@ -99,22 +143,18 @@ def _budget(request: ExportRequest, spec: ModelSpec) -> BitBudget | None:
     """Return the budget for --bits, or None."""
     # Embedding and head stay int8 with tenants, whose copies are int8, or with no calibration to price fewer bits.
     pins_tables = bool(request.tenants or not request.calibration)
-    return BitBudget(partial(new_model, request, spec), request.bits, pins_tables) if request.bits else None
+    return BitBudget(partial(_scaled_model, request, spec), request.bits, pins_tables) if request.bits else None
 
 
 def _calibrated(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Writer) -> Calibration:
     """Return the calibration, running or resuming it unless it is cached. Its codes serve every backend and layout."""
-    tokenizer = read_tokenizer(source.folder)
     file = None if request.calibration == AUTO else Path(str(request.calibration))
-    tokens = text.from_file(file, tokenizer, spec) if file else None
-    if tokens is None:
-        text_key = keying.writer_inputs(tokenizer, read_text_settings(source.folder, tokenizer, request.row))
-    else:
-        text_key = tokens.tolist()
+    tokens = text.from_file(file, read_tokenizer(source.folder), spec) if file else None
+    text_inputs = text_key(request, source) if tokens is None else tokens.tolist()
     rounding = keying.Rounding(
         request.quantization,
         limits=(request.bits, bool(request.tenants), list(request.rules(spec))) if request.bits else None,
-        given=_experts_plan(request, spec) if request.sets_expert_bits else USUAL,
+        given=_given_formats(request, spec),
         for_experts=None if request.expert_allocation else request.expert_budget(spec),
     )
     _budget(request, spec)  # Refuses too small a one before the download.
@@ -130,15 +170,14 @@ def _calibrated(request: ExportRequest, source: CheckpointSource, spec: ModelSpe
         def passages() -> Tensor:
             return text.generate(writer(), spec, state) if tokens is None else tokens
 
-        say("Calibrating is done once. If it is stopped it goes on where it was, and --calibration none skips it.")
-        models = partial(new_model, request, settled)
+        say("Calibrating is done once, and goes on where it was if it is stopped. --calibration builtin is quicker.")
+        models = partial(_scaled_model, request, settled)
         tensors = CheckpointTensors(settled, checkpoint)
         calibrate(models, tensors, passages, _budget(request, settled) or rounding.given, rounding.for_experts, state)
 
-    entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, spec, text_key, rounding)
+    entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, spec, text_inputs, rounding)
     options = {name: getattr(request, name) for name in _LISTED_OPTIONS}
-    options["quantization"] = None if request.quantization == MIXED else request.quantization
+    options["quantization"] = None if request.quantization == MIXED or request.is_mix else request.quantization
     with store.lock_entry(entry):
-        migration.adopt(entry, source, spec, request.row, file, rounding)
         provenance.add(entry, source.name, " ".join(flags(options)))
     return Calibration(store.get_or_make_part(entry, make, resumes=True))

@@ -17,7 +17,7 @@ from runtime.format.manifest import WEIGHTS_FILES, weight_format
 from runtime.format.spec import ModelSpec
 from runtime.system.digests import file_state
 
-AUTO = "auto"
+AUTO, BUILTIN = "auto", "builtin"
 _REVISION_DIGITS = 10
 _CHECKPOINT_FILES = (".json", ".jinja", ".safetensors", ".bin", ".pt", ".pkl", *keys.SLOW_TOKENIZER_FILES)
 
@@ -34,12 +34,17 @@ class ExportRequest:
     tenants: int = 0
     draft: str | None = None  # An absolute path, or a Hugging Face id.
     thresholds: ThresholdsFile | None = None
-    calibration: str | None = None  # An absolute path, or AUTO.
+    calibration: str | None = None  # An absolute path, AUTO or BUILTIN.
+    is_mix: bool = False  # Whether int4 is the default mix, in which some matrices are wider.
     bits: float | None = None
     expert_bits: float | None = None
     expert_allocation: str | None = None  # An absolute path.
     expert_rule: str | None = None
     pruning: PruningFile | None = None
+
+    @property
+    def uses_gptq(self) -> bool:
+        return self.calibration not in (None, BUILTIN)
 
     @property
     def sets_expert_bits(self) -> bool:

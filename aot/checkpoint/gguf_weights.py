@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aot.checkpoint.gguf_file import FLOATS, GgufFile
 from aot.checkpoint.reader import Checkpoint, QuantInfo
-from aot.quant.formats import FORMATS, Format, QuantizedMatrix
+from aot.quant.formats import FORMATS, Format, QuantizedMatrix, join_sub_scales
 from runtime.format.layout import GROUP, MAX_EXPERTS, MOE_BLOCK
 from runtime.system.files import BadFile
 
@@ -30,17 +30,29 @@ _NAMES = {
 _EXPERT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 _ONE, _ZERO = b"\x00\x3c", b"\x00\x00"  # In f16.
 _K_HEADER = _ONE + _ZERO + bytes([1] * 4 + [0] * 4 + [1] * 4)
-# Our format for a type's codes, and a block header that sets every scale to 1, so that dequantizing gives the levels.
+
+
+class _Kept(NamedTuple):
+    """How a type's codes are kept. With `ones` in place of a block's scales, dequantizing it gives its levels."""
+
+    fmt: str
+    ones: bytes
+    start: int = 0  # Of the scales, which in Q2_K go on from the block's last four bytes to its first sixteen.
+
+
 _KEPT_TYPES = {
-    "Q4_0": ("int4_even", _ONE),
-    "Q4_1": ("int4_offset32", _ONE + _ZERO),
-    "Q5_0": ("int5", _ONE),
-    "Q5_1": ("int5_offset32", _ONE + _ZERO),
-    "Q8_0": ("int8", _ONE),
-    "IQ4_NL": ("int4_wide", _ONE),
-    "IQ4_XS": ("int4_wide", _ONE + b"\xaa" * 2 + b"\x11" * 4),
-    "Q4_K": ("int4_offset32", _K_HEADER),
-    "Q5_K": ("int5_offset32", _K_HEADER),
+    "Q4_0": _Kept("int4_even", _ONE),
+    "Q4_1": _Kept("int4_offset32", _ONE + _ZERO),
+    "Q5_0": _Kept("int5", _ONE),
+    "Q5_1": _Kept("int5_offset32", _ONE + _ZERO),
+    "Q8_0": _Kept("int8", _ONE),
+    "IQ4_NL": _Kept("int4_wide", _ONE),
+    "IQ4_XS": _Kept("int4_wide", _ONE + b"\xaa" * 2 + b"\x11" * 4),
+    "Q2_K": _Kept("int2_k", _ONE + _ZERO + b"\x01" * 16, -4),
+    "Q3_K": _Kept("int3_k", b"\x11" * 8 + b"\xaa" * 4 + _ONE, -14),
+    "Q4_K": _Kept("int4_k", _K_HEADER),
+    "Q5_K": _Kept("int5_k", _K_HEADER),
+    "Q6_K": _Kept("int6_k", b"\x01" * 16 + _ONE, -18),
 }
 _ROWS_AT_ONCE = 256
 
@@ -59,7 +71,7 @@ class GgufCheckpoint(Checkpoint):
             return None
         kind = self._tensors[name].tensor_type
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        fmt = FORMATS[_KEPT_TYPES[kind.name][0]] if kind.name in _KEPT_TYPES else None
+        fmt = FORMATS[_KEPT_TYPES[kind.name].fmt] if kind.name in _KEPT_TYPES else None
         return QuantInfo(kind.name, 8 * block_bytes / block_size, fmt)
 
     def _add_view(self, name: str, whole: str, index: Any) -> None:
@@ -78,12 +90,13 @@ class GgufCheckpoint(Checkpoint):
 
     def _load_quantized(self, name: str, fmt: Format) -> QuantizedMatrix:
         kind, rows = self._tensors[name].tensor_type, self._rows(name)
-        header = np.frombuffer(_KEPT_TYPES[kind.name][1], np.uint8)
+        _, ones, start = _KEPT_TYPES[kind.name]
+        places = np.arange(start, start + len(ones))
         codes, scales = [], []
         for chunk in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
             blocks = chunk.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-            scales.append(torch.from_numpy(_scales(blocks[:, : len(header)].copy(), kind.name)).half())
-            blocks[:, : len(header)] = header
+            scales.append(_scales(blocks.take(places, 1), kind.name, fmt))
+            blocks[:, places] = np.frombuffer(ones, np.uint8)
             levels = torch.from_numpy(gguf.dequantize(chunk, kind))
             if not fmt.is_uniform:
                 levels = torch.bucketize(levels, torch.tensor(fmt.levels))
@@ -118,15 +131,28 @@ def _renamed(tensor: Any) -> Iterator[tuple[str, Any]]:
         yield name, tensor
 
 
-def _scales(headers: np.ndarray, kind: str) -> np.ndarray:
-    """Return each group's scale and any offset. In a super-block they are products, which f16 then rounds."""
-    if kind in ("Q4_K", "Q5_K"):
-        scales, offsets = gguf.quants.Q4_K.get_scale_min(headers[:, 4:])
-        both = headers[:, :4].view(np.float16).astype(np.float32)
-        return np.stack([both[:, :1] * scales, -both[:, 1:] * offsets], -1)
+def _scales(headers: np.ndarray, kind: str, fmt: Format) -> Tensor:
+    """Return each block's scales as `fmt` stores them. Those of IQ4_XS are products, which f16 then rounds."""
+    if fmt.sub_block:
+        qparams, sub_scales = map(torch.tensor, _super_blocks(headers, kind))
+        return join_sub_scales(qparams, sub_scales, fmt)
     if kind == "IQ4_XS":
         groups = np.arange(256 // GROUP)
         high = headers[:, 2:4].view(np.uint16) >> 2 * groups & 3
         low = headers[:, 4:].view(np.uint32) >> 4 * groups & 15
-        return headers[:, :2].view(np.float16).astype(np.float32) * (high * 16 + low - 32)
-    return headers.view(np.float16)
+        return torch.from_numpy(headers[:, :2].view(np.float16).astype(np.float32) * (high * 16 + low - 32)).half()
+    return torch.from_numpy(headers.view(np.float16))
+
+
+def _super_blocks(headers: np.ndarray, kind: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return a K type's f16 qparams and its sub-scales. It subtracts a minimum, where we add an offset."""
+    if kind == "Q6_K":
+        return headers[:, -2:].view(np.float16), headers[:, :-2].view(np.int8)
+    if kind == "Q3_K":
+        at = np.arange(16)
+        low, high = headers[:, at % 8] >> at // 8 * 4 & 15, headers[:, 8 + at % 4] >> at // 4 * 2 & 3
+        return headers[:, -2:].view(np.float16), high * 16 + low - 32
+    pairs = (
+        (headers[:, 4:] & 15, headers[:, 4:] >> 4) if kind == "Q2_K" else gguf.quants.Q4_K.get_scale_min(headers[:, 4:])
+    )
+    return headers[:, :4].view(np.float16) * np.array([1, -1], np.float16), np.stack(pairs, -1)

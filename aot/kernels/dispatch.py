@@ -101,6 +101,12 @@ class Kernel(Code):
             each.carried = [add(x.load(each.index, GROUP), each.carried[0])]
         return each.carried[0].sum()
 
+    def bits_on_top(self, halves: Value) -> Value:
+        """Return each f16 lane's bits as the high half of an i32 lane. The low half may hold anything."""
+        # IREE 3.14 crashes if it has to widen what `view` gives here.
+        text = f"llvm.bitcast {halves.name} : {halves.type} to {type_of('i16', halves.lanes)}"
+        return self.emit(text, "i16", halves.lanes).to("i32") << 16
+
     def spread(self, count: Index) -> AbstractContextManager[Loop]:
         """Loop with the rounds dealt out to the workgroup's threads. On a CPU it has only one."""
         return self.loop(0, count)

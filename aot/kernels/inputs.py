@@ -7,7 +7,7 @@ import math
 
 from aot.kernels.delta_buffer import DeltaBufferView
 from aot.kernels.dispatch import Dim, Function, Kernel
-from aot.kernels.matmul import choose, read_word, weights_of
+from aot.kernels.matmul import choose, read_word, scale_rows, span_qparams, weights_of
 from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import Buffer, Value
 from aot.quant.formats import Format
@@ -17,13 +17,16 @@ from runtime.format.manifest import Column
 _COPIED_AT_ONCE = 128
 
 
-def embed(kernel: Kernel, fmt: Format, tokens: Dim, blocks: tuple[int, ...], has_tenants: bool = False) -> Function:
-    """`(metadata, weight, then any of scales, tenants and deltas) -> x`: each token's row of the matrix."""
+def embed(
+    kernel: Kernel, fmt: Format, tokens: Dim, blocks: tuple[int, ...], scaled: bool = False, has_tenants: bool = False
+) -> Function:
+    """`(metadata, weight, then any of scales, input scales, tenants and deltas) -> x`: each token's row."""
     row_blocks, groups = blocks
-    width = groups * GROUP
+    width, pairs = groups * GROUP, ("f16", 2)  # Scales are loaded for two rows, which makes a whole word.
     metadata = kernel.input("i32", tokens, len(Column))
     weight = kernel.input("i8" if fmt.quantized else fmt.name, row_blocks, groups, *fmt.block_shape)
-    scales = kernel.input("f16", row_blocks, fmt.scale_rows(groups), BLOCK_ROWS) if fmt.quantized else None
+    scales = kernel.input("f16", row_blocks, fmt.scale_rows(groups), BLOCK_ROWS, unit=pairs) if fmt.quantized else None
+    input_scales = kernel.input("f32", width) if scaled else None
     x = kernel.output("f32", tokens, width)
     token = kernel.workgroup_per_row(tokens)
     row = metadata.load(token * len(Column) + Column.TOKEN).to("index")
@@ -37,10 +40,10 @@ def embed(kernel: Kernel, fmt: Format, tokens: Dim, blocks: tuple[int, ...], has
             within = column.index % GROUP
             value = _level(weight.after(block * math.prod(fmt.block_shape)), fmt, row % BLOCK_ROWS, within)
             if scales:
-                first = block // fmt.groups_per_scale * fmt.num_qparams
-                places = ((first + i) * BLOCK_ROWS + row % BLOCK_ROWS for i in range(fmt.num_qparams))
-                value = weights_of(value, [scales.load(at).to("f32") for at in places], fmt)
-            x.store(token * width + column.index, value)
+                stored = [scales.load((each * BLOCK_ROWS + row % BLOCK_ROWS) // 2) for each in scale_rows(fmt, block)]
+                both = span_qparams(kernel, fmt, stored, within // fmt.inputs_per_scale)
+                value = weights_of(value, [(row % 2).equals(0).select(*each.scalars()) for each in both], fmt)
+            x.store(token * width + column.index, value * input_scales.load(column.index) if input_scales else value)
     return kernel.finish("embed")
 
 
@@ -75,6 +78,17 @@ def reorder(kernel: Kernel, tokens: Dim, width: int, experts: int) -> Function:
     with kernel.spread(width) as column:
         y.store(token * width + column.index, x.load(token * width + order.load(column.index).to("index")))
     return kernel.finish("reorder")
+
+
+def scale_inputs(kernel: Kernel, tokens: Dim, width: int, experts: int) -> Function:
+    """`(x, each expert's input scales, routes) -> x times those of each row's expert`."""
+    x, stacked = kernel.input("f32", tokens, width), kernel.input("f32", experts * width)
+    y, lanes = kernel.output("f32", tokens, width), kernel.lanes_for(width)
+    token, input_scales = RowTiling(kernel, tokens, experts).row_with(stacked, width)
+    with kernel.spread(width // (lanes or 1)) as each:
+        column = each.index * (lanes or 1)
+        y.store(token * width + column, x.load(token * width + column, lanes) * input_scales.load(column, lanes))
+    return kernel.finish("scale_inputs")
 
 
 def rotations(kernel: Kernel, tokens: Dim, pairs: int) -> Function:

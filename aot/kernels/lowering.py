@@ -32,6 +32,14 @@ class NormRef(NamedTuple):
     width: int  # Without padding.
 
 
+class Input(NamedTuple):
+    """What a matmul reads: `x`, after any norm, times any input scales."""
+
+    x: Ref
+    norm: NormRef | None = None
+    scales: Ref | None = None
+
+
 class Emit(Protocol):
     def __call__(self, kernel: Function, *operands: Ref | None) -> list[Ref]:
         """Dispatch the kernel on the operands that are not None, and return its results."""
@@ -52,7 +60,7 @@ class Lowering(Protocol):
 
     def rms_norm(self, emit: Emit, x: Ref, norm: NormRef, tenancy: Refs = ()) -> list[Ref]: ...
 
-    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
+    def linear(self, emit: Emit, spec: MatmulSpec, source: Input, operands: Refs) -> list[Ref]:
         """Emit any kind of matmul. `operands` is as `MatmulSpec` lists them: with a delta, the tenancy is last."""
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:

@@ -1,14 +1,15 @@
 """What the matmul kernels of every backend share, and the decoding of packed codes that the embedding needs too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
 from aot.kernels.delta_buffer import Matrix
 from aot.kernels.dispatch import Dim, Kernel
-from aot.kernels.vectors import Buffer, Value, total
+from aot.kernels.vectors import BITS, Buffer, Index, Value, total
 from aot.quant.formats import BitField, Format, ZeroKind, low_bits_mask
-from runtime.format.layout import BLOCK_ROWS, head_blocks
+from aot.quant.parts import Part, Parts, offsets
+from runtime.format.layout import BLOCK_ROWS, GROUP, head_blocks
 
 
 class MatmulSpec(NamedTuple):
@@ -30,6 +31,23 @@ class MatmulSpec(NamedTuple):
     tenant_head: bool = False  # Each token is multiplied by its tenant's head, if that has one.
     experts: int = 0  # If not 0, the weight stacks so many matrices,
     formats: tuple[Format, ...] = ()  # each in one of these formats. `fmt` is the first.
+    split: Parts = ()  # The parts, if there are several. `fmt` is the first's.
+    scaled: bool = False  # The base reads each input times its input scale. A delta reads it as it is.
+
+    @property
+    def parts(self) -> Parts:
+        return self.split or (Part(self.fmt, 0, self.row_blocks),)
+
+    @property
+    def input_formats(self) -> tuple[Format, ...]:
+        """The formats that the input must be prepared for. Stacked experts all read it alike."""
+        return tuple(dict.fromkeys(each.fmt for each in self.parts))
+
+    @property
+    def label(self) -> str:
+        """The formats and the size, for a kernel's name."""
+        formats = "_".join(each.fmt.name for each in self.parts)
+        return f"{formats}_{self.row_blocks * BLOCK_ROWS}x{self.groups * GROUP}"
 
     @property
     def out_row_blocks(self) -> int:
@@ -37,12 +55,21 @@ class MatmulSpec(NamedTuple):
 
     def declare_matrix(self, kernel: Kernel, lanes: int = 0) -> Matrix:
         """Declare the weight and any scales. With `lanes`, they are loaded as vectors, and codes as i32."""
-        shape: tuple[Dim, ...] = ("items",) if self.experts else (self.row_blocks, self.groups, *self.fmt.block_shape)
+        shapes: Sequence[tuple[Dim, ...]] = self.parts[0].shapes(self.groups)
+        if self.experts or self.split:
+            shapes = [
+                (each,) for each in (("items", "numbers") if self.experts else offsets(self.split, self.groups)[-1])
+            ]
         if not self.fmt.quantized:
-            return kernel.input(self.fmt.name, *shape, unit=(self.fmt.name, lanes)), None
-        weight = kernel.input("i8", *shape, unit=("i32", lanes) if lanes else None)
-        shape = ("numbers",) if self.experts else (self.row_blocks, self.fmt.scale_rows(self.groups), BLOCK_ROWS)
-        return weight, kernel.input("f16", *shape, unit=("f16", lanes))
+            return kernel.input(self.fmt.name, *shapes[0], unit=(self.fmt.name, lanes)), None
+        weight = kernel.input("i8", *shapes[0], unit=("i32", lanes) if lanes else None)
+        return weight, kernel.input("f16", *shapes[1], unit=("f16", lanes))
+
+    def part_matrices(self, matrix: Matrix) -> Iterator[tuple[Part, Matrix]]:
+        """Yield each part with its own matrix, whose row blocks count from the part's first."""
+        weight, scales = matrix
+        for part, (at, scales_at) in zip(self.parts, offsets(self.parts, self.groups), strict=False):
+            yield part, (_after_bytes(weight, at), scales and _after_bytes(scales, 2 * scales_at))
 
     def declare_epilogue(self, kernel: Kernel) -> tuple[Buffer | None, Buffer | None, Buffer]:
         """Declare the bias, the residual and the result."""
@@ -50,6 +77,10 @@ class MatmulSpec(NamedTuple):
         bias = kernel.input("f32", rows) if self.bias else None
         residual = kernel.input("f32", self.tokens, rows) if self.residual else None
         return bias, residual, kernel.output("f32", self.tokens, rows // 2 if self.gated else rows)
+
+
+def _after_bytes(buffer: Buffer, count: int) -> Buffer:
+    return buffer.after(buffer.code.index(8 * count // (BITS[buffer.element] * (buffer.lanes or 1))))
 
 
 def swiglu(gate: Value, up: Value) -> Value:
@@ -76,6 +107,25 @@ def read_word(words: Sequence[Sequence[BitField]], number: Value, load: Callable
         bits = load(choose(number, vectors)) >> choose(small, starts) & choose(small, [*map(low_bits_mask, counts)])
         parts.append(bits << choose(small, ats))
     return total(parts)
+
+
+def scale_rows(fmt: Format, block: Value) -> list[Value]:
+    """Return the rows of `scales`, of BLOCK_ROWS numbers each, that hold a block's qparams and then any sub-scales."""
+    first = block // fmt.groups_per_scale * fmt.rows_per_scale
+    rows = [first + i for i in range(fmt.num_qparams)]
+    return [*rows, first + block % fmt.groups_per_scale + fmt.num_qparams] if fmt.sub_block else rows
+
+
+def span_qparams(kernel: Kernel, fmt: Format, stored: Sequence[Value], span: Index = 0) -> list[Value]:
+    """Return the f32 scale and any zero of one span of a block, from some lanes of each of its `scale_rows`."""
+    qparams = [each.to("f32") for each in stored[: fmt.num_qparams]]
+    if not fmt.sub_block:
+        return qparams
+    size, words = fmt.sub_scale_bits, kernel.bits_on_top(stored[-1])
+    before = (span if isinstance(span, int) else span.to("i32")) * -(size * fmt.num_qparams)
+    on_top = (words << before + (16 - size * (i + 1)) for i in range(fmt.num_qparams))
+    sub_scales = (each.apply("arith.shrui" if fmt.zero else "arith.shrsi", 32 - size) for each in on_top)
+    return [whole * each.to("f32") for whole, each in zip(qparams, sub_scales, strict=True)]
 
 
 def weights_of(levels: Value, numbers: Sequence[Value], fmt: Format) -> Value:

@@ -32,13 +32,16 @@ class SparseSpec(NamedTuple):
     joining: Joining
     bias: bool
     residual: bool
+    scaled: bool  # Whether the inputs that are kept are multiplied by input scales.
 
-    def declare_inputs(self, kernel: Kernel) -> tuple[Buffer, Buffer, Buffer, Buffer | None]:
-        """Declare a prune kernel's `x, rules, stats, any norm weight`."""
+    def declare_inputs(self, kernel: Kernel) -> tuple[Buffer, Buffer, Buffer, Buffer | None, Buffer | None]:
+        """Declare a prune kernel's `x, rules, stats, any norm weight, any input scales`."""
         x = kernel.input("f32", self.tokens, self.panels.width)
         rules = kernel.input("f32", (self.experts or 1) * len(self.panels.parts), 2)
         stats = kernel.input("f32", self.tokens, STATS_WIDTH)
-        return x, rules, stats, None if self.epsilon is None else kernel.input("f32", self.panels.width)
+        norm_weight = None if self.epsilon is None else kernel.input("f32", self.panels.width)
+        input_scales = kernel.input("f32", (self.experts or 1) * self.panels.width) if self.scaled else None
+        return x, rules, stats, norm_weight, input_scales
 
 
 class PruneRule:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from aot.model.linears import Linear, Operands, SparseLinear, Storage
 from aot.ops.experts import directory, expert_linear
-from aot.quant.formats import FORMATS, formats_for_stack
+from aot.ops.inputs import scale_inputs
+from aot.quant.formats import formats_for_stack
 from runtime.format.stages import LinearStage
 
 
@@ -18,7 +19,7 @@ class StackedExperts(Linear):
 
     def __init__(self, stage: LinearStage, experts: Sequence[Linear], lowering: str) -> None:
         widest = max((each.fmt for each in experts), key=lambda fmt: fmt.bits)
-        super().__init__(stage.in_features, stage.out_features, Storage(widest.name), lowering, gated=stage.is_gated)
+        super().__init__(stage.in_features, experts[0].rows, Storage(widest.name), lowering, gated=stage.is_gated)
         _stack(self, experts, stage.in_features)
         self._formats = self.directory()[0]
         self.register_buffer("places", torch.empty(len(experts), 3, dtype=torch.int32))
@@ -28,7 +29,9 @@ class StackedExperts(Linear):
 
     def _base(self, x: Tensor, operands: Operands) -> Tensor:
         assert operands.routes
-        tensors = operands.routes.experts, operands.routes.starts, self.places, self.weight, self.scales
+        routes = operands.routes.experts, operands.routes.starts
+        x = x if self.input_scales is None else scale_inputs(x, self.input_scales, *routes, self.lowering)
+        tensors = *routes, self.places, self.weight, self.scales
         gated = int(self.gated and operands.is_last)
         return expert_linear(x, *tensors, self.blocks[0], gated, self._formats, self.lowering)
 
@@ -47,16 +50,18 @@ def _stack(linear: Linear, experts: Sequence[Linear], inputs: int) -> None:
 def new_linear(stages: Sequence[LinearStage], wanted: Sequence[Storage], is_sparse: bool, lowering: str) -> Linear:
     """Return the Linear for one stage, or for one of each expert. Formats that cannot be stacked are widened to one."""
     stage = stages[0]
-    formats = formats_for_stack([FORMATS[each.fmt] for each in wanted])
+    formats = formats_for_stack([each.formats[0] for each in wanted])
 
     def matrix(storage: Storage) -> Linear:
         if is_sparse:
             return SparseLinear(stage, storage, lowering, formats)
-        return Linear(stage.in_features, stage.out_features, storage, lowering, stage.has_bias, stage.is_gated)
+        return Linear(
+            stage.in_features, [*stage.projections.values()], storage, lowering, stage.has_bias, stage.is_gated
+        )
 
+    if len(stages) == 1:
+        return matrix(wanted[0])
     matrices = [matrix(each._replace(fmt=fmt.name)) for each, fmt in zip(wanted, formats, strict=True)]
-    if len(matrices) == 1:
-        return matrices[0]
     if not is_sparse:
         return StackedExperts(stage, matrices, lowering)
     stacked = matrix(Storage(matrices[0].stored_fmt.name))

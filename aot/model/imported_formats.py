@@ -5,7 +5,7 @@ from collections import Counter
 
 from aot.checkpoint.reader import Checkpoint, QuantInfo
 from aot.model.decoder import Model, Plan
-from aot.model.linears import Storage, Table
+from aot.model.linears import SparseLinear, Storage, Table
 from aot.model.weights import kept_format, sources
 from aot.progress import say
 from aot.quant.formats import F16, FORMATS, INT4, INT8, Format, common_format
@@ -32,15 +32,18 @@ def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tena
         if (isinstance(linear, Table) and (has_tenants or any(orders))) or len(orders) > 1:
             plan[name] = Storage(INT8.name)
         else:
-            fmt = common_format([*map(_fitting, infos)]) or INT8
-            plan[name] = Storage(fmt.name, any(orders))
+            formats = [_fitting(each, isinstance(linear, SparseLinear)) for each in infos]
+            formats = formats if linear.can_split else [common_format(formats) or INT8]
+            plan[name] = Storage.of(formats, is_reordered=any(orders))
     return plan
 
 
-def _fitting(info: QuantInfo | None) -> Format:
+def _fitting(info: QuantInfo | None, is_sparse: bool) -> Format:
     """Return the format for these codes. If none holds them they get about two bits more, so rounding adds little."""
-    if not info or info.fmt:
-        return info.fmt if info and info.fmt else INT8
+    if not info:
+        return INT8
+    if info.fmt and not (is_sparse and info.fmt.spans > 1):  # A panel has one scale for each group.
+        return info.fmt
     return next((each for each in (INT4, FORMATS["int5"]) if each.bits_per_weight >= info.bits + 1.2), INT8)
 
 
@@ -48,22 +51,22 @@ def report(model: Model, checkpoint: Checkpoint) -> None:
     """Say what each kind of codes becomes. A rounding error is measured on some rows of the first such matrix."""
     counts, lines = Counter[tuple[str, str]](), dict[tuple[str, str], str]()
     for name, linear in model.matrices.items():
-        for part, shape in sources(name, model.spec, checkpoint).items():
+        for (part, shape), rounded in zip(sources(name, model.spec, checkpoint).items(), linear.formats, strict=True):
             if is_router(part.removesuffix(".weight")):
                 continue
-            info, fmt = checkpoint.quant_info(part), linear.stored_fmt
+            info, fmt = checkpoint.quant_info(part), linear.stored_fmt if isinstance(linear, SparseLinear) else rounded
             key = info.label if info else "Floats", fmt.name
             counts[key] += math.prod(shape)
             if key in lines:
                 continue
             size = f"{fmt.bits_per_weight:.3g} bits a weight"
             size += f" for the file's {info.bits:.3g}" if info else ""
-            if kept_format(info, linear) or not fmt.quantized:
+            if kept_format(info, linear, rounded) or not fmt.quantized:
                 fate = "codes kept in" if fmt.quantized else "widened to" if info else "kept as"
                 lines[key] = f"{fate} {fmt.name}, {size}"
             else:
                 rows = checkpoint.read(part, *shape)[:: -(-shape[0] // _SAMPLED_ROWS)].float()
-                error = (fake_quantize(rows, linear.fmt) - rows).norm() / rows.norm().clamp(min=1e-30)
+                error = (fake_quantize(rows, rounded) - rows).norm() / rows.norm().clamp(min=1e-30)
                 lines[key] = f"rounded to {fmt.name}, {size}, which adds an error of {error:.1%}"
     for key, count in counts.most_common():
         say(f"{key[0]}, {count / counts.total():.0%} of the weights: {lines[key]}.")

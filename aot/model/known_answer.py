@@ -13,6 +13,7 @@ from torch import Tensor
 from aot.model import archive
 from aot.model.decoder import Model
 from aot.model.linears import Deltas, Linear, is_rule
+from aot.ops.inputs import for_each_row
 from aot.ops.linear import rms_norm
 from runtime.format.batch import Batch, Chunk
 from runtime.format.known_answer import KnownAnswer, root_mean_square
@@ -70,15 +71,17 @@ def _loaded(model: Model, weights: Path, rows: int) -> Model:
 
 
 def _round_to_int8(
-    first: int, _: Linear, inputs: tuple[Tensor, Deltas], options: dict[str, Any]
+    first: int, linear: Linear, inputs: tuple[Tensor, Deltas], options: dict[str, Any]
 ) -> tuple[tuple[Tensor, Deltas], Any]:
-    """Round the inputs from row `first` on, after the norm, as the CPU kernels do."""
+    """Round the inputs from row `first` on, after the norm and any input scales, as the CPU kernels do."""
     x, deltas = inputs
     norm, routes = options.pop("norm", None), options.get("routes")
-    exact = (rms_norm(x, *norm.operands()) if norm else x).unflatten(1, (-1, GROUP))
-    step = exact.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    exact = rms_norm(x, *norm.operands()) if norm else x
+    gains = 1 if linear.input_scales is None else for_each_row(linear.input_scales, x, routes and routes.experts)
+    peaks = (exact * gains).abs().unflatten(1, (-1, GROUP)).amax(-1).clamp(min=1e-30)
+    step = peaks.repeat_interleave(GROUP, 1) / 127 / gains
     is_exact = (routes.sources if routes else torch.arange(len(x))) < first
-    return (exact.where(is_exact[:, None, None], (exact / step).round() * step).flatten(1), deltas), options
+    return (exact.where(is_exact[:, None], (exact / step).round() * step), deltas), options
 
 
 def _round_to_f16(first: int, _: Linear, __: Any, qkv: Tensor) -> Tensor:

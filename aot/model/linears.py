@@ -17,6 +17,7 @@ from aot.ops.routing import Routes
 from aot.ops.sparse import sparse_linear
 from aot.quant.formats import FORMATS, Format
 from aot.quant.panels import Panels, panel_format
+from aot.quant.parts import into_parts, offsets, spell
 from runtime.format.layout import BLOCK_ROWS, GROUP, round_up
 from runtime.format.sparsity import FIRST_COUNT, KINDS, kind_of
 from runtime.format.spec import ModelSpec
@@ -28,8 +29,18 @@ Deltas = tuple[Tensor, ...]  # Each token's tenant, and a Linear's delta buffer.
 class Storage(NamedTuple):
     """How a Linear's matrix is stored."""
 
-    fmt: str
+    fmt: str  # Or, if `can_split` allows it, one for each projection, with spaces between them.
     is_reordered: bool = False  # Whether its columns are permuted, as by GPTQ's act-order. The inputs then are too.
+    is_scaled: bool = False  # Whether it has the input scales of `aot/quant/scaling.py`.
+
+    @classmethod
+    def of(cls, formats: Sequence[Format], **fields: bool) -> "Storage":
+        """Return the storage of projections in these formats."""
+        return cls(" ".join(each.name for each in (formats if len(set(formats)) > 1 else formats[:1])), **fields)
+
+    @property
+    def formats(self) -> list[Format]:
+        return [FORMATS[name] for name in self.fmt.split()]
 
 
 @dataclass
@@ -84,23 +95,42 @@ class Linear(nn.Module):
     scales: Tensor | None
     bias: Tensor | None
     order: Tensor | None
+    input_scales: Tensor | None
     experts: Sequence["Linear"] = ()  # If it stacks experts, a Linear that describes each one's part of its tensors.
 
     def __init__(
-        self, inputs: int, outputs: int, storage: Storage, lowering: str, bias: bool = False, gated: bool = False
+        self, inputs: int, rows: Sequence[int], storage: Storage, lowering: str, bias: bool = False, gated: bool = False
     ) -> None:
+        """`rows` has those of each projection."""
         super().__init__()
-        self.fmt = self.stored_fmt = fmt = FORMATS[storage.fmt]
-        self.lowering, self.gated = lowering, gated
-        self.weight_count = inputs * outputs * (2 if gated else 1)
-        row_blocks = round_up(outputs, GROUP) * (2 if gated else 1) // BLOCK_ROWS
+        self.storage, self.lowering, self.gated, self.rows = storage, lowering, gated, rows
+        self.fmt = self.stored_fmt = fmt = storage.formats[0]
+        self.weight_count = inputs * sum(rows)
+        row_blocks = round_up(sum(rows), GROUP * (2 if gated else 1)) // BLOCK_ROWS
         groups = round_up(inputs, GROUP) // GROUP
         self.blocks = row_blocks, groups
-        self.register_buffer("weight", torch.empty(row_blocks, groups, *fmt.block_shape, dtype=fmt.dtype))
-        scales = torch.empty(row_blocks, fmt.scale_rows(groups), BLOCK_ROWS, dtype=torch.float16)
-        self.register_buffer("scales", scales if fmt.quantized else None)
+        assert len(storage.formats) == 1 or self.can_split
+        firsts = [each // BLOCK_ROWS for each in rows[: len(storage.formats) - 1]]
+        self.row_blocks = [*firsts, row_blocks - sum(firsts)]  # Those in each of the storage's formats.
+        self.parts = into_parts(storage.formats, self.row_blocks)
+        (weight, scales), dtype = self.parts[0].shapes(groups), fmt.dtype
+        if len(self.parts) > 1:
+            (weight, scales), dtype = ((each,) for each in offsets(self.parts, groups)[-1]), torch.uint8
+        self.register_buffer("weight", torch.empty(weight, dtype=dtype))
+        self.register_buffer("scales", torch.empty(scales, dtype=torch.float16) if fmt.quantized else None)
+        self.register_buffer("input_scales", torch.empty(groups * GROUP) if storage.is_scaled else None)
         self.register_buffer("bias", torch.empty(row_blocks * BLOCK_ROWS) if bias else None)
         self.register_buffer("order", torch.empty(inputs, dtype=torch.int32) if storage.is_reordered else None)
+
+    @property
+    def can_split(self) -> bool:
+        """Whether its projections may differ in format. Each must be whole row blocks, one after another."""
+        return len(self.rows) > 1 and not self.gated and not any(each % BLOCK_ROWS for each in self.rows[:-1])
+
+    @property
+    def formats(self) -> list[Format]:
+        """The format of each projection."""
+        return self.storage.formats if len(self.parts) > 1 else [self.fmt] * len(self.rows)
 
     def matrices(self, name: str) -> dict[str, "Linear"]:
         """Return its experts by name, or else itself."""
@@ -122,17 +152,17 @@ class Linear(nn.Module):
         operands = Operands(norm, residual, stats, routes, is_last=not deltas)
         if not deltas:
             return self._base(ordered, operands)
-        weights: tuple[Tensor | None, ...] = (self.weight, self.scales)
+        weights: tuple[Tensor | None, ...] = (self.weight, self.scales, self.input_scales)
         # A delta sees every input in the original order, so these cannot share its dispatch.
         if routes or self.order is not None or isinstance(self, SparseLinear):
-            weights, residual = (None, None), self._base(ordered, operands)
-        options = int(self.gated), self.fmt.name, self.lowering
+            weights, residual = (None, None, None), self._base(ordered, operands)
+        options = int(self.gated), spell(self.parts), self.lowering
         return tenants.delta_linear(x, *weights, self.bias, residual, *deltas, *options)
 
     def _base(self, x: Tensor, operands: Operands) -> Tensor:
         norm, residual, _, _, is_last = operands
         fused = norm.operands() if norm else None, self.bias if is_last else None, residual, self.gated and is_last
-        return linear(x, self.weight, self.scales, self.fmt, self.lowering, *fused)
+        return linear(x, self.weight, self.scales, self.parts, self.lowering, *fused, self.input_scales)
 
 
 class SparseLinear(Linear):
@@ -140,10 +170,13 @@ class SparseLinear(Linear):
 
     rules: Tensor
     constants: Tensor
+    can_split = False
 
     def __init__(self, stage: LinearStage, storage: Storage, lowering: str, beside: Sequence[Format] = ()) -> None:
         """Choose a panel format that also holds the formats `beside` it, which are the other experts'."""
-        super().__init__(stage.in_features, stage.out_features, storage, lowering, stage.has_bias, stage.is_gated)
+        super().__init__(
+            stage.in_features, [*stage.projections.values()], storage, lowering, stage.has_bias, stage.is_gated
+        )
         self.stored_fmt = fmt = panel_format(self.fmt, *beside)
         row_blocks, groups = self.blocks
         *firsts, _ = stage.projections.values()
@@ -162,21 +195,22 @@ class SparseLinear(Linear):
         norm_weight, epsilon, _ = norm.operands() if norm else (None, 0.0, 0)
         joining = Joining.CONCAT if not self.gated else Joining.SWIGLU if is_last else Joining.INTERLEAVE
         tensors = self.rules, stats.rows, self.weight, self.constants, self.scales
-        fused = norm_weight, self.bias if is_last else None, residual, *_expert_rows(routes)
+        fused = norm_weight, self.input_scales, self.bias if is_last else None, residual, *_expert_rows(routes)
         shape = self._width, self._stats_column, " ".join(map(str, self.panels.parts)), joining.value
         y, stats.rows = sparse_linear(x, *tensors, *fused, epsilon, *shape, self.stored_fmt.name, self.lowering)
         return y
 
 
 class Table(Linear):
-    """The embedding, the LM head, or both. A tenant replaces one rather than adding to it."""
+    """The embedding, the LM head, or both. A tenant replaces one, so with tenants it has no input scales."""
 
     def __init__(self, spec: ModelSpec, storage: Storage, lowering: str) -> None:
-        super().__init__(spec.hidden_size, spec.vocab_size, storage, lowering)
+        super().__init__(spec.hidden_size, [spec.vocab_size], storage, lowering)
 
     def embed(self, metadata: Tensor, deltas: Deltas) -> Tensor:
-        op = tenants.tenant_embed if deltas else inputs.embed
-        return op(metadata, self.weight, self.scales, *deltas, self.fmt.name, self.lowering)
+        if not deltas:
+            return inputs.embed(metadata, self.weight, self.scales, self.input_scales, self.fmt.name, self.lowering)
+        return tenants.tenant_embed(metadata, self.weight, self.scales, *deltas, self.fmt.name, self.lowering)
 
     def logits(self, x: Tensor, deltas: Deltas) -> Tensor:
         if not deltas:

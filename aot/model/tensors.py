@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from aot.checkpoint.reader import Checkpoint
-from aot.model.decoder import Model
+from aot.model.decoder import USUAL, Model
+from aot.model.mix import default_mix
 from aot.model.weights import random_pieces
 from aot.quant.formats import dequantize
 from runtime.format.layout import EMBEDDING, HEAD
@@ -43,8 +44,9 @@ class RandomTensors(_LazyTensors):
 
     def __init__(self, spec: ModelSpec, quantization: str) -> None:
         super().__init__(spec)
+        quantization, plan = ("int4", default_mix(spec)) if quantization == "auto" else (quantization, USUAL)
         with torch.device("meta"):
-            self._linears = Model(spec, "int4" if quantization == "auto" else quantization, "f16", "").matrices
+            self._linears = Model(spec, quantization, "f16", "", plan=plan).matrices
         self._last: dict[str, Tensor] = {}  # A Linear's projections are asked for one after another.
         head = "embed_tokens" if spec.tie_word_embeddings else "lm_head"
         self._places = {EMBEDDING: ("embed_tokens", slice(spec.vocab_size)), HEAD: (head, slice(spec.vocab_size))}
@@ -62,6 +64,5 @@ class RandomTensors(_LazyTensors):
         matrix, rows = self._places[name]
         if matrix not in self._last:
             self._last.clear()
-            linear = self._linears[matrix]
-            self._last[matrix] = torch.cat([dequantize(*each, linear.fmt) for each in random_pieces(matrix, linear)])
+            self._last[matrix] = torch.cat([dequantize(*each) for each in random_pieces(matrix, self._linears[matrix])])
         return self._last[matrix][rows, : shape[1]].contiguous()

@@ -1,9 +1,11 @@
 """Fills the model's tensors from a checkpoint and writes them to the weight file, one at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,20 +17,30 @@ from aot.model.decoder import Decoder, rope_parameter
 from aot.model.experts import StackedExperts
 from aot.model.linears import Linear, RMSNorm, SparseLinear, is_rule
 from aot.progress import bar
-from aot.quant.formats import Format, QuantizedMatrix, ZeroKind, pack, unpack
+from aot.quant.formats import Format, QuantizedMatrix, ZeroKind, pack, read_qparams, unpack
 from aot.quant.matrices import PackedWeights, check_finite, join_rows, padded, split_rows
-from aot.quant.quantize import quantize
+from aot.quant.quantize import quantize, store_qparams
+from aot.quant.scaling import Scaling
 from runtime.format.layout import BLOCK_ROWS, EMBEDDING, FINAL_NORM, GROUP, HEAD
 from runtime.format.spec import ModelSpec
 
 Pieces = Iterator[PackedWeights]
-Calibrated = Callable[[str], PackedWeights | None]  # By the name of a Linear.
 
 _ROWS_AT_ONCE = 64 * BLOCK_ROWS
 
 
+class Calibrated(NamedTuple):
+    """What a calibration found, by the name of a matrix. One that has no codes yet is rounded to nearest."""
+
+    scalings: Mapping[str, Scaling] = {}
+    codes: Callable[[str], PackedWeights | None] = lambda _: None
+
+
+UNCALIBRATED = Calibrated()
+
+
 def write_weights(
-    model: Decoder, checkpoint: Checkpoint | None, path: Path, calibrated: Calibrated | None = None
+    model: Decoder, checkpoint: Checkpoint | None, path: Path, calibrated: Calibrated = UNCALIBRATED
 ) -> None:
     """Write the weight file. Without a checkpoint the weights are random."""
     tensors = {name: each for name, each in model.named_buffers() if not is_rule(name)}
@@ -44,9 +56,7 @@ def write_weights(
         checkpoint.check_all_read()
 
 
-def _pieces(
-    model: Decoder, checkpoint: Checkpoint | None, calibrated: Calibrated | None
-) -> Iterator[tuple[str, Tensor]]:
+def _pieces(model: Decoder, checkpoint: Checkpoint | None, calibrated: Calibrated) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor's name and bytes. A large one comes in several pieces, in order."""
     spec = model.spec
     for table, inv_freq in enumerate(spec.rope_tables):
@@ -57,13 +67,13 @@ def _pieces(
         weight = checkpoint.read(name, width).float() if checkpoint else torch.ones(width)
         return weight * spec.logit_scale if name == FINAL_NORM else weight
 
-    def packed(name: str, linear: Linear) -> Pieces:
+    def packed(name: str, linear: Linear, scaling: Scaling | None) -> Pieces:
         if not checkpoint:
-            return random_pieces(name, linear)
-        if calibrated and (codes := calibrated(name)):
+            return (each[:2] for each in random_pieces(name, linear))
+        if codes := calibrated.codes(name):
             checkpoint.mark_read(*sources(name, spec, checkpoint))
             return iter([codes])
-        return _from_checkpoint(name, linear, spec, checkpoint)
+        return _Packer(name, linear, spec, checkpoint, scaling).pieces()
 
     def order(name: str, linear: Linear) -> Tensor:
         """Return a matrix's column order. An expert may have the plain order, beside others that do not."""
@@ -80,14 +90,21 @@ def _pieces(
             yield f"{name}.weight", padded(norm_weight(f"model.{name}.weight", module.width), *module.weight.shape)
         elif isinstance(module, Linear):
             if module.bias is not None:
-                bias = _assemble(name, "bias", spec, checkpoint).float() if checkpoint else torch.zeros(0)
+                bias = _bias(name, spec, checkpoint).float() if checkpoint else torch.zeros(0)
                 yield f"{name}.bias", padded(bias, *module.bias.shape)
             if isinstance(module, StackedExperts):
                 yield f"{name}.places", module.directory()[1]
             for part, matrix in module.matrices(name).items():
                 if module.order is not None:
                     yield f"{name}.order", order(part, matrix)
-                pieces = packed(part, matrix)
+                scaling = None
+                if matrix.input_scales is not None:
+                    scaling = calibrated.scalings.get(part)
+                    yield (
+                        f"{name}.input_scales",
+                        scaling.input_scales if scaling else torch.ones(len(matrix.input_scales)),
+                    )
+                pieces = packed(part, matrix, scaling)
                 for weight, scales in _in_panels(matrix, pieces) if isinstance(matrix, SparseLinear) else pieces:
                     yield f"{name}.weight", weight
                     if scales is not None:
@@ -102,57 +119,78 @@ def sources(name: str, spec: ModelSpec, checkpoint: Checkpoint) -> dict[str, tup
     return {table: (spec.vocab_size, spec.hidden_size)}
 
 
-def _assemble(name: str, tensor: str, spec: ModelSpec, checkpoint: Checkpoint) -> Tensor:
-    """Return the weight or the bias of one of our Linears, put together from the checkpoint's."""
+def _bias(name: str, spec: ModelSpec, checkpoint: Checkpoint) -> Tensor:
+    """Return the bias of one of our Linears, put together from the checkpoint's."""
     if not (stage := spec.matrices.get(name)):
-        return checkpoint.read_top_level(f"{name}.{tensor}", spec)
-    inputs = [stage.in_features] if tensor == "weight" else []
-    parts = [checkpoint.read(f"{part}.{tensor}", rows, *inputs) for part, rows in stage.projections.items()]
-    return join_rows(parts, stage.is_gated)
+        return checkpoint.read_top_level(f"{name}.bias", spec)
+    return join_rows(
+        [checkpoint.read(f"{part}.bias", rows) for part, rows in stage.projections.items()], stage.is_gated
+    )
 
 
-def kept_format(info: QuantInfo | None, linear: Linear) -> Format | None:
-    """Return the format of a checkpoint's codes, if the Linear can keep them without rounding again."""
-    if not (info and info.fmt and linear.fmt.quantized and linear.fmt.can_represent(info.fmt)):
+def kept_format(info: QuantInfo | None, linear: Linear, fmt: Format) -> Format | None:
+    """Return the format of a checkpoint's codes, if the Linear can keep them in `fmt` without rounding again."""
+    if not (info and info.fmt and fmt.quantized and fmt.can_represent(info.fmt)) or linear.storage.is_scaled:
         return None
     return info.fmt if bool(info.order) == (linear.order is not None) else None
 
 
-def _from_checkpoint(name: str, linear: Linear, spec: ModelSpec, checkpoint: Checkpoint) -> Pieces:
-    parts, fmt, rows = sources(name, spec, checkpoint), linear.fmt, linear.blocks[0] * BLOCK_ROWS
-    kept = {part: own for part in parts if (own := kept_format(checkpoint.quant_info(part), linear))}
-    if not kept:
-        for each in _rounded(name, linear, _assemble(name, "weight", spec, checkpoint), rows):
-            yield pack(*each)
-        return
-    joined = [
-        _whole([*_held(name, linear, checkpoint.read_quantized(part, kept[part], *shape))])
-        if part in kept
-        else _whole([*_rounded(name, linear, checkpoint.read(part, *shape), shape[0])])
-        for part, shape in parts.items()
-    ]
-    codes, scales = (join_rows(each, linear.gated) for each in zip(*joined, strict=True))
-    yield pack(padded(codes, rows, codes.shape[1]), padded(scales, rows, scales.shape[1]), fmt)
+@dataclass
+class _Packer:
+    """Packs one matrix from a checkpoint: its codes where those can be kept, and else its floats, rounded."""
+
+    name: str
+    linear: Linear
+    spec: ModelSpec
+    checkpoint: Checkpoint
+    scaling: Scaling | None
+
+    def pieces(self) -> Pieces:
+        projections = list(sources(self.name, self.spec, self.checkpoint).items())
+        runs = [[each] for each in projections] if len(self.linear.parts) > 1 else [projections]
+        for run, fmt, row_blocks in zip(runs, self.linear.storage.formats, self.linear.row_blocks, strict=True):
+            yield from self._run(dict(run), fmt, row_blocks * BLOCK_ROWS)
+
+    def _run(self, projections: dict[str, tuple[int, int]], fmt: Format, rows: int) -> Pieces:
+        """Pack projections that share a format, padded to so many rows."""
+        read, gated = self.checkpoint, self.linear.gated
+        kept = {each: own for each in projections if (own := kept_format(read.quant_info(each), self.linear, fmt))}
+        if not kept:
+            matrix = join_rows([self._floats(*each) for each in projections.items()], gated)
+            yield from (pack(*each) for each in self._rounded(matrix, fmt, rows))
+            return
+        joined = [
+            _whole([*self._held(read.read_quantized(each, kept[each], *shape), fmt)])
+            if each in kept
+            else _whole([*self._rounded(read.read(each, *shape), fmt, shape[0])])
+            for each, shape in projections.items()
+        ]
+        codes, scales = (join_rows(each, gated) for each in zip(*joined, strict=True))
+        yield pack(padded(codes, rows, codes.shape[1]), padded(scales, rows, scales.shape[1]), fmt)
+
+    def _floats(self, projection: str, shape: tuple[int, int]) -> Tensor:
+        if self.name in self.spec.matrices:
+            return self.checkpoint.read(projection, *shape)
+        return self.checkpoint.read_top_level(f"{self.name}.weight", self.spec)
+
+    def _held(self, coded: QuantizedMatrix, fmt: Format) -> Iterator[QuantizedMatrix]:
+        for start in range(0, len(coded.codes), _ROWS_AT_ONCE):
+            chunk = coded.rows(slice(start, start + _ROWS_AT_ONCE))
+            assert chunk.scales is not None
+            check_finite(self.name, read_qparams(chunk.scales, chunk.fmt))
+            yield chunk.to_format(fmt)
+
+    def _rounded(self, matrix: Tensor, fmt: Format, rows: int) -> Iterator[QuantizedMatrix]:
+        width, round_to = self.linear.blocks[1] * GROUP, self.scaling.quantize if self.scaling else quantize
+        for start in range(0, rows, _ROWS_AT_ONCE):
+            chunk = padded(matrix[start : start + _ROWS_AT_ONCE].float(), min(_ROWS_AT_ONCE, rows - start), width)
+            check_finite(self.name, chunk, fmt.name)
+            yield round_to(chunk, fmt) if fmt.quantized else QuantizedMatrix(chunk, None, fmt)
 
 
 def _whole(chunks: Sequence[QuantizedMatrix]) -> PackedWeights:
     scales = [each.scales for each in chunks if each.scales is not None]
     return torch.cat([each.codes for each in chunks]), torch.cat(scales) if scales else None
-
-
-def _held(name: str, linear: Linear, coded: QuantizedMatrix) -> Iterator[QuantizedMatrix]:
-    assert coded.scales is not None
-    check_finite(name, coded.scales)
-    for start in range(0, len(coded.codes), _ROWS_AT_ONCE):
-        yield coded.rows(slice(start, start + _ROWS_AT_ONCE)).to_format(linear.fmt)
-
-
-def _rounded(name: str, linear: Linear, matrix: Tensor, rows: int) -> Iterator[QuantizedMatrix]:
-    width, fmt = linear.blocks[1] * GROUP, linear.fmt
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        chunk = padded(matrix[start : start + _ROWS_AT_ONCE].float(), min(_ROWS_AT_ONCE, rows - start), width)
-        check_finite(name, chunk, fmt.name)
-        yield quantize(chunk, fmt) if fmt.quantized else QuantizedMatrix(chunk, None, fmt)
 
 
 def _in_panels(linear: SparseLinear, pieces: Pieces) -> Pieces:
@@ -162,18 +200,19 @@ def _in_panels(linear: SparseLinear, pieces: Pieces) -> Pieces:
     return linear.panels.pack(parts(codes), None if scales is None else parts(scales))
 
 
-def random_pieces(name: str, linear: Linear) -> Pieces:
+def random_pieces(name: str, linear: Linear) -> Iterator[tuple[Tensor, Tensor | None, Format]]:
     """Yield random codes, which is far quicker than rounding, scaled so that outputs are about as large as inputs."""
-    fmt, (row_blocks, groups) = linear.fmt, linear.blocks
-    random = np.random.default_rng(list(name.encode()))
-    middle, step = np.mean(fmt.values) if fmt.zero else 0, _ROWS_AT_ONCE // BLOCK_ROWS
-    scale = (groups * GROUP * np.mean((np.array(fmt.values) - middle) ** 2)) ** -0.5
-    for count in (min(step, row_blocks - start) for start in range(0, row_blocks, step)):
-        codes = torch.from_numpy(random.integers(-127, 128, (count, groups, *fmt.block_shape), np.int8))
-        if not fmt.quantized:
-            yield (codes * float(scale)).to(fmt.dtype), None
-            continue
-        scales = random.choice([-scale, scale], (count, fmt.scale_rows(groups), BLOCK_ROWS))
-        if fmt.zero:
-            scales[:, 1::2] = middle if fmt.zero == ZeroKind.POINT else -middle * scales[:, ::2]
-        yield codes.view(fmt.dtype), torch.from_numpy(scales).half()
+    random, groups, step = np.random.default_rng(list(name.encode())), linear.blocks[1], _ROWS_AT_ONCE // BLOCK_ROWS
+    for fmt, first, end in linear.parts:
+        middle = float(np.mean(fmt.values)) if fmt.zero else 0
+        scale = (groups * GROUP * np.mean((np.array(fmt.values) - middle) ** 2)) ** -0.5
+        for count in (min(step, end - start) for start in range(first, end, step)):
+            codes = torch.from_numpy(random.integers(-127, 128, (count, groups, *fmt.block_shape), np.int8))
+            if not fmt.quantized:
+                yield (codes * float(scale)).to(fmt.dtype), None, fmt
+                continue
+            shape = (count * BLOCK_ROWS, groups * GROUP // fmt.inputs_per_scale)
+            scales = torch.from_numpy(random.choice([scale if fmt.zero else -scale, scale], shape))
+            zeros = torch.full(shape, middle if fmt.zero == ZeroKind.POINT else -middle * scale)
+            stored = store_qparams(torch.stack([scales, zeros][: fmt.num_qparams], -1), fmt)
+            yield codes.view(fmt.dtype), stored.view(count, BLOCK_ROWS, -1).transpose(1, 2), fmt

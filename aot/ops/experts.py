@@ -7,11 +7,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from aot.kernels.lowering import Emit, Lowering, Ref
+from aot.kernels.lowering import Emit, Input, Lowering, Ref
 from aot.kernels.matmul import MatmulSpec
 from aot.ops.custom_op import Args, Op
 from aot.ops.linear import packed_matmul, swiglu
 from aot.quant.formats import FORMATS, Format
+from aot.quant.parts import leading
 from runtime.format.layout import BLOCK_ROWS, GROUP
 
 
@@ -51,12 +52,12 @@ class _ExpertLinear(Op):
             number, vectors, scale_rows = args.directory[expert].tolist()
             fmt = FORMATS[args.formats.split()[number]]
             weight = args.weight[vectors * row_blocks * groups * math.prod(fmt.block_shape[1:]) :]
-            weight = _leading(weight, row_blocks, groups, *fmt.block_shape)
+            weight = leading(weight, row_blocks, groups, *fmt.block_shape)
             scales = None
             if fmt.quantized:
                 scales = args.scales[scale_rows * row_blocks * BLOCK_ROWS :]
-                scales = _leading(scales, row_blocks, fmt.scale_rows(groups), BLOCK_ROWS)
-            y[rows] = packed_matmul(args.x[rows], weight, scales, fmt.name)
+                scales = leading(scales, row_blocks, fmt.scale_rows(groups), BLOCK_ROWS)
+            y[rows] = packed_matmul(args.x[rows], weight, scales, fmt)
         return swiglu(y) if args.gated else y
 
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
@@ -64,11 +65,7 @@ class _ExpertLinear(Op):
         sizes = (args.x.rows(), args.row_blocks, args.x.shape[1] // GROUP)
         spec = MatmulSpec(formats[0], *sizes, gated=bool(args.gated), experts=args.directory.shape[0], formats=formats)
         operands = [args.weight, args.scales, args.experts, args.starts, args.directory]
-        return lowering.linear(emit, spec, args.x, operands)
-
-
-def _leading(flat: Tensor, *shape: int) -> Tensor:
-    return flat[: math.prod(shape)].view(shape)
+        return lowering.linear(emit, spec, Input(args.x), operands)
 
 
 expert_linear = _ExpertLinear.define()

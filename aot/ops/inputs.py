@@ -20,14 +20,22 @@ def embedding_rows(tokens: Tensor, weight: Tensor, scales: Tensor | None, fmt: s
     return rows[torch.arange(len(tokens)) * BLOCK_ROWS + tokens % BLOCK_ROWS]
 
 
+def for_each_row(vectors: Tensor, x: Tensor, experts: Tensor | None) -> Tensor:
+    """Return a number for each of `x`: from the one vector, or from the vector of each row's expert."""
+    stacked = vectors.view(-1, x.shape[1])
+    return stacked.expand_as(x) if experts is None else stacked[experts.clamp(max=len(stacked) - 1)]
+
+
 class _Embed(PortableOp):
-    signature = "embed(Tensor metadata, Tensor weight, Tensor? scales, str fmt) -> Tensor"
+    signature = "embed(Tensor metadata, Tensor weight, Tensor? scales, Tensor? input_scales, str fmt) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
-        return embedding_rows(args.metadata[:, Column.TOKEN], args.weight, args.scales, args.fmt)
+        rows = embedding_rows(args.metadata[:, Column.TOKEN], args.weight, args.scales, args.fmt)
+        return rows if args.input_scales is None else rows * args.input_scales
 
     def write(self, args: Args, kernel: Kernel) -> Function:
-        return kernels.embed(kernel, FORMATS[args.fmt], args.metadata.rows(), args.weight.shape[:2])
+        sizes = args.metadata.rows(), args.weight.shape[:2]
+        return kernels.embed(kernel, FORMATS[args.fmt], *sizes, scaled=bool(args.input_scales))
 
 
 class _Rotations(PortableOp):
@@ -64,16 +72,26 @@ class _Reorder(PortableOp):
     signature = "reorder(Tensor x, Tensor order, Tensor? experts, Tensor? starts) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
-        orders = args.order.long().view(-1, args.x.shape[1])
-        if args.experts is None:
-            return args.x[:, orders[0]]
-        return args.x.gather(1, orders[args.experts.clamp(max=len(orders) - 1)])
+        return args.x.gather(1, for_each_row(args.order.long(), args.x, args.experts))
 
     def write(self, args: Args, kernel: Kernel) -> Function:
         return kernels.reorder(kernel, args.x.rows(), args.x.shape[1], expert_count(args.starts))
+
+
+class _ScaleInputs(PortableOp):
+    """Multiplies each row by its expert's input scales. `input_scales` has one expert's after another's."""
+
+    signature = "scale_inputs(Tensor x, Tensor input_scales, Tensor experts, Tensor starts) -> Tensor"
+
+    def reference(self, args: Args) -> Tensor:
+        return args.x * for_each_row(args.input_scales, args.x, args.experts)
+
+    def write(self, args: Args, kernel: Kernel) -> Function:
+        return kernels.scale_inputs(kernel, args.x.rows(), args.x.shape[1], expert_count(args.starts))
 
 
 embed = _Embed.define()
 rotations = _Rotations.define()
 gather_rows = _GatherRows.define()
 reorder = _Reorder.define()
+scale_inputs = _ScaleInputs.define()

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from aot.kernels.lowering import Emit, Lowering, NormRef, Ref
+from aot.kernels.lowering import Emit, Input, Lowering, NormRef, Ref
 from aot.kernels.matmul import MatmulSpec
 from aot.ops.custom_op import Args, Op
-from aot.quant.formats import FORMATS, Format, dequantize
+from aot.quant.formats import Format, dequantize
+from aot.quant.parts import Part, Parts, parse, spell, views
+from runtime.format.layout import GROUP
 
 Norm = tuple[Tensor, float, int]  # RMSNorm's weight, its epsilon, and the width without padding.
 
@@ -17,29 +19,49 @@ def linear(
     x: Tensor,
     weight: Tensor,
     scales: Tensor | None,
-    fmt: Format,
+    fmt: Format | Parts,
     lowering: str,
     norm: Norm | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     gated: bool = False,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
-    """Return `norm(x) @ W.T + bias + residual`, in f32. If `gated`, rows alternate gate and up, and SwiGLU follows."""
+    """Return `(norm(x) * input_scales) @ W.T + bias + residual`, in f32.
+
+    If `gated`, rows alternate gate and up, and SwiGLU follows.
+    """
+    parts = (Part(fmt, 0, weight.shape[0]),) if isinstance(fmt, Format) else fmt
     norm_weight, epsilon, width = norm or (None, 0.0, 0)
-    tensors = (x, weight, scales, norm_weight, bias, residual)
-    return _packed_linear(*tensors, epsilon, width, int(gated), fmt.name, lowering)
+    tensors = (x, weight, scales, norm_weight, input_scales, bias, residual)
+    return _packed_linear(*tensors, epsilon, width, int(gated), spell(parts), lowering)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, width: int) -> Tensor:
     return x * torch.rsqrt((x * x).sum(-1, keepdim=True) / width + epsilon) * weight
 
 
-def packed_matmul(x: Tensor, weight: Tensor, scales: Tensor | None, fmt: str) -> Tensor:
+def packed_matmul(x: Tensor, weight: Tensor, scales: Tensor | None, fmt: Format) -> Tensor:
     """Return `x @ W.T` in torch. Unlike the CPU's kernels, it does not round activations."""
     step = max(1, _BLOCKS_AT_ONCE // weight.shape[1])
     parts = [slice(at, at + step) for at in range(0, len(weight), step)]
-    matrices = (dequantize(weight[each], None if scales is None else scales[each], FORMATS[fmt]) for each in parts)
+    matrices = (dequantize(weight[each], None if scales is None else scales[each], fmt) for each in parts)
     return torch.cat([x @ each.T for each in matrices], 1)
+
+
+def base_product(x: Tensor, args: Args) -> Tensor:
+    """Return the product with an op's `weight, scales, input_scales, parts`."""
+    x = x if args.input_scales is None else x * args.input_scales
+    matrices = views(args.weight, args.scales, parse(args.parts), x.shape[1] // GROUP)
+    return torch.cat([packed_matmul(x, *each) for each in matrices], 1)
+
+
+def matmul_spec(args: Args) -> MatmulSpec:
+    """Return the spec of an op's `x, weight, input_scales, bias, residual, gated, parts`."""
+    parts = parse(args.parts)
+    sizes = (args.x.rows(), parts[-1].end, args.x.shape[1] // GROUP)
+    spec = MatmulSpec(parts[0].fmt, *sizes, bool(args.bias), bool(args.residual), bool(args.gated))
+    return spec._replace(split=parts if args.weight and len(parts) > 1 else (), scaled=bool(args.input_scales))
 
 
 def swiglu(y: Tensor) -> Tensor:
@@ -53,21 +75,19 @@ def add_present(*terms: Tensor | None) -> Tensor:
 
 class _PackedLinear(Op):
     signature = (
-        "packed_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? norm_weight, Tensor? bias, Tensor? residual,"
-        " float epsilon, int width, int gated, str fmt) -> Tensor"
+        "packed_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? norm_weight, Tensor? input_scales,"
+        " Tensor? bias, Tensor? residual, float epsilon, int width, int gated, str parts) -> Tensor"
     )
 
     def reference(self, args: Args) -> Tensor:
         x = args.x if args.norm_weight is None else rms_norm(args.x, args.norm_weight, args.epsilon, args.width)
-        y = add_present(args.bias, args.residual, packed_matmul(x, args.weight, args.scales, args.fmt))
+        y = add_present(args.bias, args.residual, base_product(x, args))
         return swiglu(y) if args.gated else y
 
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
-        row_blocks, groups = args.weight.shape[:2]
-        fused = (bool(args.bias), bool(args.residual), bool(args.gated))
-        spec = MatmulSpec(FORMATS[args.fmt], args.x.rows(), row_blocks, groups, *fused)
         norm = NormRef(args.norm_weight, args.epsilon, args.width) if args.norm_weight else None
-        return lowering.linear(emit, spec, args.x, [args.weight, args.scales, args.bias, args.residual], norm)
+        operands = [args.weight, args.scales, args.bias, args.residual]
+        return lowering.linear(emit, matmul_spec(args), Input(args.x, norm, args.input_scales), operands)
 
 
 class _RmsNorm(Op):

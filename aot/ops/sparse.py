@@ -26,7 +26,7 @@ def _masked_linear(args: Args) -> tuple[Tensor, Tensor]:
     for part, (mode, threshold) in enumerate(args.rules):
         centred = x - mode * is_sparse
         is_pruned = (centred.abs() <= threshold) & is_sparse.bool()
-        inputs.append(centred.masked_fill(is_pruned, 0))
+        inputs.append(centred.masked_fill(is_pruned, 0) * (1 if args.input_scales is None else args.input_scales))
         stats[:, args.column + part] += is_pruned[:, : args.width].sum(1)
     sums = torch.cat([inputs[part] @ each for part, each in panels.matrices(args.weight, args.scales)], 1)
     sums += args.constants * is_sparse
@@ -43,13 +43,14 @@ class _SparseLinear(Op):
     gets `pruned(norm(x) - mode) @ W.T + constants`, and a dense one `norm(x) @ W.T`. The parts' rows, of which `parts`
     spells the counts, are then joined, and the bias and the residual added. `width` leaves out the padding of `x`.
 
-    With `experts` and `starts`, the rules, weight, constants and scales hold one expert's after another's.
+    Any input scales multiply what pruning leaves, so thresholds are of the model's own activations.
+    With `experts` and `starts`, the rules, weight, constants and both scales hold one expert's after another's.
     """
 
     signature = (
         "sparse_linear(Tensor x, Tensor rules, Tensor stats, Tensor weight, Tensor constants, Tensor? scales,"
-        " Tensor? norm_weight, Tensor? bias, Tensor? residual, Tensor? experts, Tensor? starts, float epsilon,"
-        " int width, int column, str parts, str joining, str fmt) -> (Tensor, Tensor)"
+        " Tensor? norm_weight, Tensor? input_scales, Tensor? bias, Tensor? residual, Tensor? experts, Tensor? starts,"
+        " float epsilon, int width, int column, str parts, str joining, str fmt) -> (Tensor, Tensor)"
     )
 
     def reference(self, args: Args) -> tuple[Tensor, Tensor]:
@@ -59,7 +60,7 @@ class _SparseLinear(Op):
         y, stats = torch.zeros(len(args.x), outputs), args.stats.clone()
         for expert, rows in rows_by_expert(args.starts):
             single = vars(args) | {"x": args.x[rows], "stats": args.stats[rows]}
-            for name in ("rules", "weight", "constants", "scales"):
+            for name in ("rules", "weight", "constants", "scales", "input_scales"):
                 if single[name] is not None:
                     single[name] = single[name].chunk(len(args.starts) - 1)[expert]
             y[rows], stats[rows] = _masked_linear(Args(**single))
@@ -68,10 +69,12 @@ class _SparseLinear(Op):
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
         pruning = (args.epsilon if args.norm_weight else None, args.width, args.column)
         fused = (Joining(args.joining), bool(args.bias), bool(args.residual))
-        spec = SparseSpec(_panels(args), args.x.rows(), expert_count(args.starts), *pruning, *fused)
+        spec = SparseSpec(
+            _panels(args), args.x.rows(), expert_count(args.starts), *pruning, *fused, scaled=bool(args.input_scales)
+        )
         prune, multiply = lowering.sparse_kernels(spec)
         routes = (args.experts, args.starts)
-        pruned, stats = emit(prune, args.x, args.rules, args.stats, args.norm_weight, *routes)
+        pruned, stats = emit(prune, args.x, args.rules, args.stats, args.norm_weight, args.input_scales, *routes)
         (sums,) = emit(multiply, pruned, args.weight, args.scales, *routes)
         epilogue = (args.stats, args.constants, args.bias, args.residual)
         return [*emit(join(lowering.new_kernel(), spec), sums, *epilogue, *routes), stats]

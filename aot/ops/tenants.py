@@ -12,13 +12,13 @@ from torch import Tensor
 
 from aot.kernels import inputs as kernels
 from aot.kernels.dispatch import Function, Kernel
-from aot.kernels.lowering import Emit, Lowering, NormRef, Ref
+from aot.kernels.lowering import Emit, Input, Lowering, NormRef, Ref
 from aot.kernels.matmul import MatmulSpec
 from aot.ops.custom_op import Args, Op, PortableOp
 from aot.ops.inputs import embedding_rows
-from aot.ops.linear import add_present, packed_matmul, rms_norm, swiglu
+from aot.ops.linear import add_present, base_product, matmul_spec, packed_matmul, rms_norm, swiglu
 from aot.quant.formats import FORMATS
-from runtime.format.layout import BLOCK_ROWS, GROUP, Field, head_blocks
+from runtime.format.layout import BLOCK_ROWS, Field, head_blocks
 from runtime.format.manifest import Column
 
 
@@ -67,12 +67,12 @@ def _by_tenant(x: Tensor, args: Args, work: Callable[[Tensor, _TenantArrays], Te
 class _DeltaLinear(Op):
     """Returns `x @ (W + scales * signs + (DOWN @ UP).T).T + bias + residual`, and then SwiGLU if `gated`.
 
-    Without a weight, the residual holds the product with W already.
+    Any input scales belong to W alone. Without a weight, the residual holds the product with W already.
     """
 
     signature = (
-        "delta_linear(Tensor x, Tensor? weight, Tensor? scales, Tensor? bias, Tensor? residual, Tensor tenants,"
-        " Tensor deltas, int gated, str fmt) -> Tensor"
+        "delta_linear(Tensor x, Tensor? weight, Tensor? scales, Tensor? input_scales, Tensor? bias, Tensor? residual,"
+        " Tensor tenants, Tensor deltas, int gated, str parts) -> Tensor"
     )
 
     def reference(self, args: Args) -> Tensor:
@@ -80,18 +80,15 @@ class _DeltaLinear(Op):
             bias = None if args.bias is None else tenant.vector(Field.BIAS, args.bias)
             return add_present(tenant.delta(x, base.shape[1] // BLOCK_ROWS), bias)
 
-        product = None if args.weight is None else packed_matmul(args.x, args.weight, args.scales, args.fmt)
+        product = None if args.weight is None else base_product(args.x, args)
         base = add_present(product, args.residual)
         y = base + _by_tenant(args.x, args, delta)
         return swiglu(y) if args.gated else y
 
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
-        row_blocks = args.weight.shape[0] if args.weight else args.residual.shape[1] // BLOCK_ROWS
-        sizes = (args.x.rows(), row_blocks, args.x.shape[1] // GROUP)
-        fused = (bool(args.bias), bool(args.residual), bool(args.gated))
-        spec = MatmulSpec(FORMATS[args.fmt], *sizes, *fused, delta=True, base=bool(args.weight))
+        spec = matmul_spec(args)._replace(delta=True, base=bool(args.weight))
         operands = [args.weight, args.scales, args.bias, args.residual, args.tenants, args.deltas]
-        return lowering.linear(emit, spec, args.x, operands)
+        return lowering.linear(emit, spec, Input(args.x, scales=args.input_scales), operands)
 
 
 class _TenantHead(Op):
@@ -99,7 +96,7 @@ class _TenantHead(Op):
 
     def reference(self, args: Args) -> Tensor:
         def logits(x: Tensor, tenant: _TenantArrays) -> Tensor:
-            y = packed_matmul(x, *tenant.matrix(Field.HEAD, tenant.field(Field.HEAD_BLOCKS), args), args.fmt)
+            y = packed_matmul(x, *tenant.matrix(Field.HEAD, tenant.field(Field.HEAD_BLOCKS), args), FORMATS[args.fmt])
             return torch.nn.functional.pad(y, (0, head_blocks(len(args.weight)) * BLOCK_ROWS - y.shape[1]))
 
         return _by_tenant(args.x, args, logits)
@@ -107,7 +104,7 @@ class _TenantHead(Op):
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
         row_blocks, groups = args.weight.shape[:2]
         spec = MatmulSpec(FORMATS[args.fmt], args.x.rows(), row_blocks, groups, tenant_head=True)
-        return lowering.linear(emit, spec, args.x, [args.weight, args.scales, args.tenants, args.deltas])
+        return lowering.linear(emit, spec, Input(args.x), [args.weight, args.scales, args.tenants, args.deltas])
 
 
 class _TenantEmbed(PortableOp):

@@ -11,6 +11,11 @@ interleaved, so a vector lane belongs to one row and a matmul never needs a hori
 Four neighbouring inputs are a word. Input `4j + i` of row `r` is in the bytes `weight[b, g, :, r, i]`, at the bits that
 `Format.bit_fields[j]` gives. A weight's value is `levels[code] * scale`. A scale group is one or more groups that share
 their qparams: a scale and, in some formats, a zero. `scales` is then twice as long, with each zero after its scale.
+
+The `_k` formats hold llama.cpp's K types. Their scale group is a super-block of 256 inputs, in which each sub-block of
+16 or 32 multiplies the qparams by small integers, its sub-scales. After a super-block's qparams, `scales` has 16 bits
+for each of its groups. From the lowest bit, equal fields hold each sub-block's sub-scales. They are signed if the
+format has no zero.
 """
 
 from collections.abc import Collection, Sequence
@@ -53,14 +58,21 @@ class Format:
     levels: tuple[int, ...] = ()  # The rising int8 values that a code of under 8 bits indexes.
     zero: ZeroKind = ZeroKind.NONE
     groups_per_scale: int = 1
+    sub_block: int = 0  # Its inputs, if the format has sub-scales.
 
     def __post_init__(self) -> None:
         self.quantized = self.bits <= 8
         self.dtype = {8: torch.int8, 16: torch.float16, 32: torch.float32}.get(self.bits, torch.uint8)
         self.block_shape = (self.bits, BLOCK_ROWS, 4) if self.quantized else (GROUP, BLOCK_ROWS, 1)
-        self.inputs_per_scale = self.groups_per_scale * GROUP  # GPTQ's `group_size`.
+        self.inputs_per_scale = self.sub_block or self.groups_per_scale * GROUP  # GPTQ's `group_size`.
+        self.spans = max(
+            GROUP // self.inputs_per_scale, 1
+        )  # A span is those of a group's inputs that are scaled alike.
         self.num_qparams = 2 if self.zero else 1
-        self.bits_per_weight = self.bits + (16 * self.num_qparams / self.inputs_per_scale if self.quantized else 0.0)
+        self.sub_scale_bits = 16 // (self.spans * self.num_qparams) if self.sub_block else 0
+        self.rows_per_scale = self.num_qparams + (self.groups_per_scale if self.sub_block else 0)  # Of `scales`.
+        scale_bits = 16 * self.rows_per_scale / (self.groups_per_scale * GROUP)
+        self.bits_per_weight = self.bits + (scale_bits if self.quantized else 0.0)
         self.values = self.levels or tuple(range(-128, 128))  # All that a code can stand for.
         self.is_uniform = self.values[-1] - self.values[0] == len(self.values) - 1  # Then a level is code + lowest.
 
@@ -74,12 +86,14 @@ class Format:
         return [[BitField(at + j * size // 8, j * size % 8, size, at) for at, size in planes] for j in range(WORDS)]
 
     def scale_rows(self, groups: int) -> int:
-        """Return how many qparams a matrix row of so many groups has."""
-        return groups // self.groups_per_scale * self.num_qparams
+        """Return how many numbers a matrix row of so many groups has in `scales`."""
+        return groups // self.groups_per_scale * self.rows_per_scale
 
     def can_represent(self, other: "Format") -> bool:
-        """Whether this format can store the other's weights exactly."""
-        shares_scales = other.groups_per_scale % self.groups_per_scale == 0
+        """Whether this format can store the other's weights exactly, but for rounding sub-blocks' qparams to f16."""
+        if self.sub_block:
+            return self == other
+        shares_scales = other.inputs_per_scale % self.inputs_per_scale == 0
         return shares_scales and other.zero in (self.zero, ZeroKind.NONE) and set(other.values) <= set(self.values)
 
 
@@ -100,9 +114,14 @@ NATIVE_FORMATS = (
     Format("int6", 6, _uniform(6)),
     INT8,
 )
-_LLAMA_CPP = (  # The levels of its Q4_0 and of its IQ4_NL.
+_LLAMA_CPP = (  # Its Q4_0, its IQ4_NL, and its K types.
     Format("int4_even", 4, _uniform(4)),
     Format("int4_wide", 4, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
+    Format("int2_k", 2, tuple(range(4)), ZeroKind.OFFSET, 8, 16),
+    Format("int3_k", 3, _uniform(3), ZeroKind.NONE, 8, 16),
+    Format("int4_k", 4, tuple(range(16)), ZeroKind.OFFSET, 8, 32),
+    Format("int5_k", 5, tuple(range(32)), ZeroKind.OFFSET, 8, 32),
+    Format("int6_k", 6, _uniform(6), ZeroKind.NONE, 8, 16),
 )
 _ASYMMETRIC = [
     Format(f"int{bits}_{zero}{groups * GROUP}", bits, tuple(range(2**bits)) if bits < 8 else (), zero, groups)
@@ -144,7 +163,7 @@ class QuantizedMatrix(NamedTuple):
         values = code_values(self.codes, self.fmt)
         if self.scales is None:
             return values
-        qparams = self.scales.float().view(len(values), -1, 1, self.fmt.num_qparams)
+        qparams = read_qparams(self.scales, self.fmt)[:, :, None]
         return apply_scales(values.unflatten(1, (-1, self.fmt.inputs_per_scale)), qparams, self.fmt).flatten(1)
 
     def to_format(self, fmt: Format) -> "QuantizedMatrix":
@@ -153,10 +172,29 @@ class QuantizedMatrix(NamedTuple):
             return self
         values = code_values(self.codes, self.fmt)
         codes = torch.bucketize(values, torch.tensor(fmt.levels), out_int32=True) if fmt.levels else values
-        qparams = self.scales.unflatten(1, (-1, self.fmt.num_qparams))
+        qparams = read_qparams(self.scales, self.fmt).half()
         qparams = torch.nn.functional.pad(qparams, (0, fmt.num_qparams - self.fmt.num_qparams))
-        qparams = qparams.repeat_interleave(self.fmt.groups_per_scale // fmt.groups_per_scale, 1)
+        qparams = qparams.repeat_interleave(self.fmt.inputs_per_scale // fmt.inputs_per_scale, 1)
         return QuantizedMatrix(codes.to(fmt.dtype), qparams.flatten(1), fmt)
+
+
+def read_qparams(scales: Tensor, fmt: Format) -> Tensor:
+    """Return the scale and any zero of each `fmt.inputs_per_scale` inputs, in f32: `[out, those, fmt.num_qparams]`."""
+    stored = scales.reshape(len(scales), -1, fmt.rows_per_scale)
+    if not fmt.sub_block:
+        return stored.float()
+    size, words = fmt.sub_scale_bits, stored[..., fmt.num_qparams :].view(torch.int16).int()
+    fields = words[..., None] << torch.arange(32 - size, 15, -size, dtype=torch.int32) >> 32 - size
+    sub_scales = (fields & 2**size - 1 if fmt.zero else fields).reshape(*stored.shape[:2], -1, fmt.num_qparams)
+    return (stored[:, :, None, : fmt.num_qparams].float() * sub_scales).flatten(1, 2)
+
+
+def join_sub_scales(qparams: Tensor, sub_scales: Tensor, fmt: Format) -> Tensor:
+    """Return super-blocks as they are stored, from f16 `[..., num_qparams]` and integers `[..., sub-blocks, same]`."""
+    size = fmt.sub_scale_bits
+    fields = sub_scales.int().reshape(*qparams.shape[:-1], fmt.groups_per_scale, -1) & 2**size - 1
+    words = (fields << torch.arange(0, 16, size)).sum(-1).short()
+    return torch.cat([qparams.view(torch.int16), words], -1).view(torch.float16)
 
 
 def apply_scales(values: Tensor, qparams: Tensor, fmt: Format) -> Tensor:

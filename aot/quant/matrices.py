@@ -7,6 +7,7 @@ from torch import Tensor
 
 from aot.quant.formats import Format
 from aot.quant.quantize import quantize
+from aot.quant.scaling import Scaling
 from runtime.format.layout import GROUP, round_up
 from runtime.system.errors import IngotError
 
@@ -37,7 +38,10 @@ def check_finite(name: str, weights: Tensor, kind: str = "f16") -> None:
         )
 
 
-def fake_quantize(matrix: Tensor, fmt: Format) -> Tensor:
+def fake_quantize(matrix: Tensor, fmt: Format, scaling: Scaling | None = None) -> Tensor:
     """Quantize a matrix of any width, and dequantize it to f32."""
     rows, inputs = matrix.shape
-    return quantize(padded(matrix.float(), rows, round_up(inputs, GROUP)), fmt).dequantize()[:, :inputs]
+    whole = padded(matrix.float(), rows, round_up(inputs, GROUP))
+    return (scaling.dequantize(scaling.quantize(whole, fmt)) if scaling else quantize(whole, fmt).dequantize())[
+        :, :inputs
+    ]

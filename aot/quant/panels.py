@@ -33,7 +33,7 @@ _MIN_GROUPS_PER_SPLIT = 32  # Each split's partial sums are written out and read
 
 
 def panel_format(*formats: Format) -> Format:
-    """Return the smallest format that has a panel layout and can represent all of `formats`."""
+    """Return the smallest format that has a panel layout and can represent all of `formats`, each of one span."""
     choices = [each for each in FORMATS.values() if each.bits in _MAX_LINES and each.groups_per_scale == 1]
     common = formats[0] if set(formats) == {formats[0]} and formats[0] in choices else common_format(formats, choices)
     assert common

@@ -5,7 +5,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from aot.quant.formats import Format, QuantizedMatrix, ZeroKind, apply_scales, code_values
+from aot.quant.formats import (
+    Format,
+    QuantizedMatrix,
+    ZeroKind,
+    apply_scales,
+    code_values,
+    join_sub_scales,
+    read_qparams,
+)
 
 _WEIGHTS_AT_ONCE = 2**18  # Keeps the search's temporaries in the processor's cache.
 _STEPS = 1024  # The search sees a weight to this fraction of its group's largest.
@@ -18,12 +26,12 @@ def quantize(matrix: Tensor, fmt: Format, importance: Tensor | None = None) -> Q
     for rows in _chunks(matrix):
         scales.append(search_scales(rows, fmt, importance))
         groups = rows.unflatten(1, (-1, fmt.inputs_per_scale))
-        codes.append(nearest_codes(groups, scales[-1].float()[:, :, None], fmt).flatten(1))
+        codes.append(nearest_codes(groups, read_qparams(scales[-1], fmt)[:, :, None], fmt).flatten(1))
     return QuantizedMatrix(torch.cat(codes), torch.cat(scales).flatten(1), fmt)
 
 
 def search_scales(matrix: Tensor, fmt: Format, importance: Tensor | None = None) -> Tensor:
-    """Return the best qparams for a matrix, f16 `[out, scale groups, fmt.num_qparams]`."""
+    """Return the best qparams for a matrix, as `store_qparams` gives them."""
     found = []
     for rows in _chunks(matrix):
         groups = rows.reshape(-1, fmt.inputs_per_scale)
@@ -32,7 +40,18 @@ def search_scales(matrix: Tensor, fmt: Format, importance: Tensor | None = None)
             found.append(_fit_affine(groups, fmt, torch.ones(fmt.inputs_per_scale) if weights is None else weights))
         else:
             found.append(_search_levels(groups, fmt.levels, weights) if fmt.levels else groups.abs().amax(1) / 127)
-    return torch.cat(found).half().view(len(matrix), -1, fmt.num_qparams)
+    return store_qparams(torch.cat(found).view(len(matrix), -1, fmt.num_qparams), fmt)
+
+
+def store_qparams(qparams: Tensor, fmt: Format) -> Tensor:
+    """Round what `read_qparams` would give to the stored form: f16 `[out, scale groups, fmt.rows_per_scale]`."""
+    if not fmt.sub_block:
+        return qparams.half()
+    blocks = qparams.unflatten(1, (-1, fmt.groups_per_scale * fmt.spans))
+    most = 2 ** (fmt.sub_scale_bits - (not fmt.zero)) - 1
+    units = (blocks.gather(2, blocks.abs().argmax(2, keepdim=True)) / most).half()
+    sub_scales = _divide(blocks, units.float()).round().clamp(0 if fmt.zero else -most, most)
+    return join_sub_scales(units[:, :, 0], sub_scales, fmt)
 
 
 def nearest_codes(weights: Tensor, qparams: Tensor, fmt: Format) -> Tensor:

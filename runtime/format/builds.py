@@ -56,12 +56,20 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
     return [
         add("--backend", choices=DRIVERS, help="default: cpu"),
         add("--target", help="what to build for, such as aarch64, sm_80 or portable (default: what is here)"),
-        add("--quantization", choices=QUANTIZATIONS, help="auto, the default, is int4 or a checkpoint's own codes"),
+        add(
+            "--quantization",
+            choices=QUANTIZATIONS,
+            help="auto, the default, is an int4 mix or a checkpoint's own codes",
+        ),
         add("--bits", type=bits, metavar="X", help="bits per weight in all, spent where they lower the error most"),
         add("--expert-bits", type=expert_bits, metavar="X", help="a Mixtral's experts get 1 to 3 bits, X on average"),
         add("--expert-allocation", type=Path, metavar="PATH", help="their widths, or MC-MoE's statistics for them"),
         add("--expert-rule", choices=EXPERT_RULES, help="spends --expert-bits (default: error; mcmoe for its files)"),
-        add("--calibration", metavar="FILE|auto|none", help="text to round the weights on; auto: the model writes it"),
+        add(
+            "--calibration",
+            metavar="builtin|FILE|auto|none",
+            help="text to round the weights on; auto: the model writes it",
+        ),
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
         add("--tenants", type=whole_number(0, MAX_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
         add("--draft", metavar="PATH|ID|auto", help="an EAGLE head; auto is the one in model_map.yaml (default: none)"),

@@ -55,7 +55,7 @@ def usual_format(quantization: str, precision: str) -> str:
 
 
 def table_format(quantization: str, precision: str) -> str:
-    """Return the format of the embedding and the LM head. It has 8 bits or more: nothing damps their errors."""
+    """Return the usual format of the embedding and the LM head, which with tenants they always have."""
     return precision if quantization == "none" else "int8"
 
 
@@ -159,11 +159,11 @@ class Manifest:
     base: Base | None = None  # If it has room for any.
     draft: DraftHead | None = None
     thresholds: Thresholds | None = None
-    calibration: str | None = None  # The name of the text's file, or auto.
+    calibration: str | None = None  # The name of the text's file, auto or builtin.
     bits: float | None = None  # The budget that was given,
     bits_per_weight: float | None = None  # and what the weight file has in all.
     imported: str | None = None  # The kind of checkpoint, if it was quantized already.
-    formats: dict[str, str] = field(default_factory=dict)  # Of each Linear that has another than the usual.
+    formats: dict[str, str] = field(default_factory=dict)  # By matrix. One that is left out has the usual.
     expert_bits: float | None = None  # The budget that was given,
     expert_allocation: str | None = None  # and the name of the file or folder.
     expert_rule: str | None = None  # By which the budget was spent.
@@ -234,7 +234,9 @@ class Manifest:
     def weights_label(self) -> str:
         is_mixed = self.quantization == MIXED
         kind = f"{self.bits_per_weight or 0:.2f} bits" if is_mixed else weight_format(self.quantization, self.precision)
-        return "calibrated " * bool(self.calibration) + kind + f" from {self.imported}" * bool(self.imported)
+        is_mix = kind == "int4" and bool({*self.formats.values()} - {kind, self.table_format})
+        prefix = "calibrated " * (self.calibration not in (None, "builtin"))
+        return prefix + kind + " mix" * is_mix + f" from {self.imported}" * bool(self.imported)
 
     @property
     def label(self) -> str:

@@ -64,7 +64,8 @@ def add_writer_options(parser: argparse.ArgumentParser) -> None:
 
 
 def writer_build(options: argparse.Namespace) -> Path:
-    chosen = {"quantization": options.quantization, "calibration": "none", "artifacts": options.artifacts}
+    calibration = "builtin" if options.quantization in ("auto", "int4") else "none"  # A row's own could take hours.
+    chosen = {"quantization": options.quantization, "calibration": calibration, "artifacts": options.artifacts}
     return find_build(options.model, options.device, chosen)
 
 

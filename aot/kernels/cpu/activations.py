@@ -1,7 +1,7 @@
-"""The CPU kernels that ready a Linear's input: any RMSNorm, any pruning, and int8 rounding if weights are quantized.
+"""The CPU kernels that ready a Linear's input: any RMSNorm, pruning and input scales, and then any int8 rounding.
 
 Each group of 32 rounded activations is a record of i32 words: eight of int8 values, the f32 scale, whatever
-corrections the instruction set asks for, and, if the weights have zeros, the f32 that those are multiplied by.
+corrections the instruction set asks for, and, if the weights have zeros, an f32 for each span that multiplies its zero.
 """
 
 from functools import cache, partial
@@ -20,20 +20,29 @@ ROWS_PER_WORKGROUP = 2
 
 
 def record_words(dot: Dot) -> int:
-    return WORDS + 1 + dot.correction_words + bool(dot.fmt.zero)
+    return WORDS + 1 + dot.correction_words + (dot.fmt.spans if dot.fmt.zero else 0)
 
 
 @cache
-def prepare(isa: Isa, fmt: Format, tokens: Dim, groups: int, norm: tuple[float, int] | None, tenants: bool) -> Function:
-    """`(x, then any of norm_weight, tenants and deltas) -> records`, or floats for float weights.
+def prepare(
+    isa: Isa,
+    formats: tuple[Format, ...],
+    tokens: Dim,
+    groups: int,
+    norm: tuple[float, int] | None,
+    scaled: bool,
+    tenants: bool,
+) -> Function:
+    """`(x, then any of norm_weight, input scales, tenants and deltas) -> records for each format`, or floats.
 
     `norm` is epsilon and the unpadded width.
     """
-    kernel, dot, width = Kernel(), isa.dot(fmt), groups * GROUP
+    kernel, width = Kernel(), groups * GROUP
     x = kernel.input("f32", tokens, width)
     norm_weight = kernel.input("f32", width) if norm else None
+    input_scales = kernel.input("f32", width) if scaled else None
     deltas = DeltaBufferView(kernel, tokens, ("f32", 0)) if tenants else None
-    out = kernel.output(*prepared_type(dot, tokens, groups))
+    outputs = [(kernel.output(*prepared_type(dot, tokens, groups)), dot) for dot in map(isa.dot, formats)]
     _, first, last = kernel.workgroup(1, tokens, ROWS_PER_WORKGROUP)
     with kernel.loop(first, last) as token:
         factor = _inverse_rms(x, token.index * width, width, *norm) if norm else None
@@ -43,19 +52,23 @@ def prepare(isa: Isa, fmt: Format, tokens: Dim, groups: int, norm: tuple[float, 
             if factor and norm_weight:
                 load = partial(deltas.load, token.index, Field.NORM_WEIGHT, norm_weight) if deltas else norm_weight.load
                 values = values * factor * load(group.index * GROUP, GROUP)
-            _store_group(out, number, values, dot)
+            values = values * input_scales.load(group.index * GROUP, GROUP) if input_scales else values
+            for out, dot in outputs:
+                _store_group(out, number, values, dot)
     return kernel.finish("prepare")
 
 
 @cache
 def prune(isa: Isa, spec: SparseSpec) -> Function:
-    """`(x, rules, stats, then any of norm weight and routes) -> records or floats for each part, stats`."""
+    """`(x, rules, stats, then any of norm weight, input scales and routes) -> prepared x for each part, stats`."""
     kernel, panels, dot = Kernel(), spec.panels, isa.dot(spec.panels.fmt)
     width, parts = panels.width, len(panels.parts)
-    x, rules, stats, norm_weight = spec.declare_inputs(kernel)
+    x, rules, stats, norm_weight, input_scales = spec.declare_inputs(kernel)
     out = kernel.output(*prepared_type(dot, spec.tokens, parts * panels.groups))
     new_stats = kernel.output("f32", spec.tokens, STATS_WIDTH)
-    token, rules = RowTiling(kernel, spec.tokens, spec.experts).row_with(rules, parts * 2)
+    tiling = RowTiling(kernel, spec.tokens, spec.experts)
+    token, rules = tiling.row_with(rules, parts * 2)
+    input_scales = input_scales and tiling.expert_slice(input_scales, width)
     factor = None if spec.epsilon is None else _inverse_rms(x, token * width, width, spec.epsilon, spec.true_width)
     new_stats.store(token * STATS_WIDTH, stats.load(token * STATS_WIDTH, STATS_WIDTH))
     with kernel.loop(0, parts) as part:
@@ -67,6 +80,7 @@ def prune(isa: Isa, spec: SparseSpec) -> Function:
             if factor and norm_weight:
                 values = values * factor * norm_weight.load(start, GROUP)
             kept, pruned = rule.apply(values)
+            kept = kept * input_scales.load(start, GROUP) if input_scales else kept
             _store_group(out, (token * parts + part.index) * panels.groups + group.index, kept, dot)
             is_input = (kernel.table(range(GROUP), "i32") + start.to("i32")).below(spec.true_width)
             group.carried = [group.carried[0] + is_input.select(pruned, 0)]
@@ -102,6 +116,7 @@ def _store_group(out: Buffer, number: Value, values: Value, dot: Dot) -> None:
     scale = peak * (1 / 127)
     words = [scale.view("i32"), *dot.corrections(rounded)]
     if dot.fmt.zero:
-        words.append((rounded.sum().to("f32") * (-1 if dot.fmt.zero == ZeroKind.POINT else scale)).view("i32"))
+        factor = -1 if dot.fmt.zero == ZeroKind.POINT else scale
+        words += [(each.sum().to("f32") * factor).view("i32") for each in rounded.split(dot.fmt.spans)]
     for i, word in enumerate(words):
         out.store(at + WORDS + i, word)

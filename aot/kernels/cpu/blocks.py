@@ -8,7 +8,9 @@ from itertools import product
 
 from aot.kernels.cpu.activations import record_words
 from aot.kernels.cpu.isa import Dot, Record, Values, Weights
-from aot.kernels.vectors import Buffer, Index, Value, largest_divisor
+from aot.kernels.dispatch import Kernel
+from aot.kernels.matmul import span_qparams
+from aot.kernels.vectors import Buffer, Value, largest_divisor
 from aot.quant.formats import WORDS, ZeroKind
 from runtime.format.layout import BLOCK_ROWS, GROUP
 
@@ -16,20 +18,26 @@ Buffers = Sequence[Buffer]
 
 
 def add_quantized(
-    dot: Dot, weights: Sequence[Weights], scales: Buffers, rows: Values, x: Buffer, inputs: Values, sums: Values
+    kernel: Kernel,
+    dot: Dot,
+    weights: Sequence[Weights],
+    scales: Buffers,
+    rows: Values,
+    x: Buffer,
+    inputs: Values,
+    sums: Values,
 ) -> list[Value]:
-    """Add a quantized block, from each run of rows' unpacked vectors. `scales` starts at its scales, then any zeros."""
-    lanes = sums[0].lanes
-    added: list[Value] = []
+    """Add a quantized block, from each run of rows' unpacked vectors. `scales` start at its `scale_rows`."""
+    lanes, added, words = sums[0].lanes, list(sums), WORDS // dot.fmt.spans
     size = largest_divisor(len(inputs), dot.tokens_at_once)
-    for first in range(0, len(inputs), size):
+    for first, span in product(range(0, len(inputs), size), range(dot.fmt.spans)):
         records = [record(dot, x, number, lanes) for number in inputs[first : first + size]]
-        exact = iter(dot.sums(weights, records))
-        loaded = [load_scales(scales, row, lanes) for row in rows]
-        for token in records:
-            factors = load_factors(dot, token)
-            for numbers in loaded:
-                added.append(dot.pin(add_scaled(dot, next(exact), numbers, factors, sums[len(added)])))
+        exact = iter(dot.sums(weights, records, range(span * words, (span + 1) * words)))
+        loaded = [span_qparams(kernel, dot.fmt, [each.load(row, lanes) for each in scales], span) for row in rows]
+        for token, own in enumerate(records, first):
+            factors = load_factors(dot, own, span)
+            for at, numbers in enumerate(loaded, token * len(rows)):
+                added[at] = dot.pin(add_scaled(dot, next(exact), numbers, factors, added[at]))
     return added
 
 
@@ -37,13 +45,9 @@ def record(dot: Dot, x: Buffer, number: Value, lanes: int) -> Record:
     return lambda j: x.load(number * record_words(dot) + j).splat(lanes)
 
 
-def load_scales(scales: Buffers, row: Index, lanes: int) -> list[Value]:
-    return [each.load(row, lanes).to("f32") for each in scales]
-
-
-def load_factors(dot: Dot, token: Record) -> list[Value]:
-    """Load the activations' factors for the weights' scales, and for any zeros."""
-    return [token(j).view("f32") for j in (WORDS, record_words(dot) - 1)[: dot.fmt.num_qparams]]
+def load_factors(dot: Dot, token: Record, span: int = 0) -> list[Value]:
+    """Load the activations' factors for the weights' scales, and for any zeros of this span."""
+    return [token(j).view("f32") for j in (WORDS, record_words(dot) - dot.fmt.spans + span)[: dot.fmt.num_qparams]]
 
 
 def add_scaled(dot: Dot, exact: Value, numbers: Values, factors: Values, sums: Value) -> Value:

@@ -28,10 +28,10 @@ class Dot:
     offset = 0  # Added to every weight, for instructions that want one side unsigned.
     tokens_at_once = 1  # In one call of `sums`. If more than one, it is given all of a row block's rows.
     odd_tiles: tuple[int, ...] = ()  # Counts of tokens that are worth a tile, beside the powers of two.
-    run = WORDS  # Words whose products are added up before `widen`.
 
     def __init__(self, fmt: Format) -> None:
         self.fmt = fmt
+        self.run = WORDS // fmt.spans  # Words whose products are added up before `widen`.
 
     @property
     def correction_words(self) -> int:
@@ -77,15 +77,15 @@ class Dot:
         """Return the correction words for a group of activations, given as 32 i32 lanes."""
         return []
 
-    def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
-        """Return, for one token after another, its dot product with each register's worth of rows."""
+    def sums(self, rows: Sequence[Weights], records: Sequence[Record], span: range) -> list[Value]:
+        """Return, for one token after another, its dot product with each register's worth of rows, over these words."""
         sums = []
         for record in records:
-            words = [record(j).view("i8") for j in range(WORDS)]
-            first = self.begin(record, 0)
+            words = {j: record(j).view("i8") for j in span}
+            first = self.begin(record, span.start // self.run)
             for weights in rows:
                 sums.append(first)
-                for j, word in enumerate(words):
+                for j, word in words.items():
                     sums[-1] = self.add(sums[-1], weights[j], word)
         return sums
 
@@ -167,10 +167,10 @@ class Vnni(X86):
         self.offset = -fmt.values[0]
 
     def corrections(self, activations: Value) -> list[Value]:
-        return [activations.sum() * -self.offset] * self.correction_words
+        return [each.sum() * -self.offset for each in activations.split(self.fmt.spans)][: self.correction_words]
 
-    def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
-        return self._sum_run(rows, records, range(WORDS), [self.begin(each, 0) for each in records])
+    def sums(self, rows: Sequence[Weights], records: Sequence[Record], span: range) -> list[Value]:
+        return self._sum_run(rows, records, span, [self.begin(each, span.start // self.run) for each in records])
 
     def add(self, sums: Value, weight: Value, word: Value) -> Value:
         return sums.code.intrinsic("x86.avx512.vpdpbusd.512", "i32", 16, sums, weight, word)
@@ -190,8 +190,8 @@ class Pairs(X86):
         text = f'llvm.inline_asm has_side_effects "", "=v,0" {value.name} : ({value.type}) -> {value.type}'
         return value.code.emit(text, value.element, value.lanes)
 
-    def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
-        return self._sum_run(rows, records, range(WORDS), [])
+    def sums(self, rows: Sequence[Weights], records: Sequence[Record], span: range) -> list[Value]:
+        return self._sum_run(rows, records, span, [])
 
     def add(self, sums: Value, weight: Value, word: Value) -> Value:
         return self.pin(sums + self.product(weight, word))
@@ -222,17 +222,17 @@ class NarrowPairs(Pairs):
     def __init__(self, fmt: Format) -> None:
         super().__init__(fmt)
         self.offset = -fmt.values[0]
-        self.run = max(each for each in (2, 4, 8) if each * _largest(fmt) <= 128)
+        self.run = min(self.run, max(each for each in (2, 4, 8) if each * _largest(fmt) <= 128))
 
     def corrections(self, activations: Value) -> list[Value]:
         runs = total(activations.deinterleave()).split(WORDS // self.run)
         words = (joined([total(each.split(self.run)) for each in runs]) * -self.offset).to("i16").view("i32")
         return [words.lane(each) for each in range(self.correction_words)]
 
-    def sums(self, rows: Sequence[Weights], records: Sequence[Record]) -> list[Value]:
+    def sums(self, rows: Sequence[Weights], records: Sequence[Record], span: range) -> list[Value]:
         runs = []
-        for run, first in enumerate(range(0, WORDS, self.run)):
-            corrections = [self.begin(record, run) for record in records if self.offset]
+        for first in span[:: self.run]:
+            corrections = [self.begin(record, first // self.run) for record in records if self.offset]
             sums = self._sum_run(rows, records, range(first, first + self.run), corrections)
             runs.append([self.widen(each) for each in sums])
         return [total(each) for each in zip(*runs, strict=True)]

@@ -4,7 +4,7 @@ from aot.kernels.cpu import activations, attention, delta, matmul, sparse
 from aot.kernels.cpu.isa import Isa
 from aot.kernels.dispatch import Function, Kernel
 from aot.kernels.heads import AttentionSpec
-from aot.kernels.lowering import Emit, Lowering, NormRef, Ref, Refs
+from aot.kernels.lowering import Emit, Input, Lowering, NormRef, Ref, Refs
 from aot.kernels.matmul import MatmulSpec
 from aot.kernels.sparse import SparseSpec
 from aot.quant.formats import F32, Format
@@ -21,12 +21,13 @@ class CpuLowering(Lowering):
         return Kernel()
 
     def rms_norm(self, emit: Emit, x: Ref, norm: NormRef, tenancy: Refs = ()) -> list[Ref]:
-        return [self._prepare(emit, F32, x, norm, tenancy)]
+        return self._prepare(emit, (F32,), Input(x, norm), tenancy)
 
-    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
+    def linear(self, emit: Emit, spec: MatmulSpec, source: Input, operands: Refs) -> list[Ref]:
+        x = source.x
         prepared = emit(delta.prepare(spec.fmt, spec.tokens, spec.groups), x, *operands[-2:]) if spec.delta else []
-        x = self._prepare(emit, spec.fmt, x, norm) if spec.base else x
-        return emit(matmul.matmul(self.isa, spec), x, *operands, *prepared)
+        inputs = self._prepare(emit, spec.input_formats, source) if spec.base else [x]
+        return emit(matmul.matmul(self.isa, spec), *inputs, *operands, *prepared)
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
         attend = attention.attend(self.isa, spec)
@@ -39,10 +40,13 @@ class CpuLowering(Lowering):
     def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
         return activations.prune(self.isa, spec), sparse.multiply(self.isa, spec)
 
-    def _prepare(self, emit: Emit, fmt: Format, x: Ref, norm: NormRef | None, tenancy: Refs = ()) -> Ref:
-        """Return `x` after any norm, and rounded to int8 if the weights are quantized."""
-        if not norm and not fmt.quantized:
-            return x
+    def _prepare(self, emit: Emit, formats: tuple[Format, ...], source: Input, tenancy: Refs = ()) -> list[Ref]:
+        """Return the input as each format reads it, which is rounded to int8 if the weights are quantized."""
+        x, norm, scales = source
+        if not (norm or scales or formats[0].quantized):
+            return [x]
         settings = (norm.epsilon, norm.width) if norm else None
-        kernel = activations.prepare(self.isa, fmt, x.rows(), x.shape[1] // GROUP, settings, bool(tenancy))
-        return emit(kernel, x, norm.weight if norm else None, *tenancy)[0]
+        kernel = activations.prepare(
+            self.isa, formats, x.rows(), x.shape[1] // GROUP, settings, bool(scales), bool(tenancy)
+        )
+        return emit(kernel, x, norm.weight if norm else None, scales, *tenancy)

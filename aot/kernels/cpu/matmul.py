@@ -14,7 +14,7 @@ from aot.kernels.cpu.delta import BLOCK, ROW_BLOCKS, CpuDelta
 from aot.kernels.cpu.isa import CACHE_LINE, Isa, Values
 from aot.kernels.delta_buffer import DeltaBufferView, Matrix
 from aot.kernels.dispatch import Function, Kernel
-from aot.kernels.matmul import MatmulSpec, swiglu
+from aot.kernels.matmul import MatmulSpec, scale_rows, swiglu
 from aot.kernels.tiling import RowTiling, is_single_token
 from aot.kernels.vectors import Value, joined
 from aot.quant.formats import F32, Format
@@ -32,7 +32,7 @@ PREFETCH_BYTES = 4096  # Hardware prefetchers stop at every 4 KB.
 
 @cache
 def matmul(isa: Isa, spec: MatmulSpec) -> Function:
-    """`(prepared x, the operands that `MatmulSpec` lists) -> y`."""
+    """`(x as prepared for each format, the operands that `MatmulSpec` lists) -> y`."""
     matmul = _CpuMatmul(isa, spec)
     kernel = matmul.kernel
     if spec.experts:
@@ -50,9 +50,8 @@ def matmul(isa: Isa, spec: MatmulSpec) -> Function:
     elif matmul.delta:
         _multiply_with_deltas(matmul, matmul.delta)
     else:
-        with kernel.loop(*matmul.row_blocks) as row_block:
-            matmul.multiply_all(row_block.index, matmul.store)
-    return kernel.finish(f"matmul_{spec.fmt.name}_{spec.row_blocks * BLOCK_ROWS}x{spec.groups * GROUP}")
+        matmul.multiply_parts(*matmul.row_blocks, matmul.store)
+    return kernel.finish(f"matmul_{spec.label}")
 
 
 def _multiply_with_deltas(matmul: "_CpuMatmul", delta: CpuDelta) -> None:
@@ -74,8 +73,7 @@ def _multiply_with_deltas(matmul: "_CpuMatmul", delta: CpuDelta) -> None:
 
     with kernel.loop(start, end, ROW_BLOCKS_AT_ONCE) as first:
         row_blocks = first.index, (first.index + ROW_BLOCKS_AT_ONCE).min(end)
-        with kernel.loop(*row_blocks) as row_block:
-            matmul.multiply_all(row_block.index, keep)
+        matmul.multiply_parts(*row_blocks, keep)
         with kernel.loop(matmul.first, matmul.last) as token, kernel.loop(*row_blocks, ROW_BLOCKS) as row_block:
             row = row_block.index * BLOCK_ROWS
             sums = base.load(place(token.index, row), ROW_BLOCKS * BLOCK_ROWS)
@@ -100,9 +98,11 @@ class _CpuMatmul:
     def __init__(self, isa: Isa, spec: MatmulSpec) -> None:
         fmt, tokens, groups = spec.fmt, spec.tokens, spec.groups
         self.kernel = kernel = Kernel()
-        self.isa, self.fmt, self.dot = isa, fmt, isa.dot(fmt)
+        self.isa, self.spec, self.fmt, self.dot = isa, spec, fmt, isa.dot(fmt)
         self.rows, self.groups, self.gated = spec.out_row_blocks * BLOCK_ROWS, groups, spec.gated
-        self.x = kernel.input(*prepared_type(self.dot if spec.base else isa.dot(F32), tokens, groups))
+        formats = spec.input_formats if spec.base else (F32,)
+        self.inputs = {each: kernel.input(*prepared_type(isa.dot(each), tokens, groups)) for each in formats}
+        self.x, self.start = self.inputs[formats[0]], 0  # `start` is the row block at which `weight` starts.
         if spec.base:
             self.weight, self.scales = spec.declare_matrix(kernel)
         self.bias, self.residual, self.y = spec.declare_epilogue(kernel)
@@ -121,11 +121,17 @@ class _CpuMatmul:
         start, end = (each * (spec.out_row_blocks // unit) // shares * unit for each in (share, share + 1))
         self.row_blocks = start, end
 
-    def with_matrix(self, matrix: Matrix, fmt: Format) -> "_CpuMatmul":
+    def with_matrix(self, matrix: Matrix, fmt: Format, start: int = 0) -> "_CpuMatmul":
         other = copy(self)
         other.weight, other.scales = matrix
-        other.fmt, other.dot = fmt, self.isa.dot(fmt)
+        other.fmt, other.dot, other.x, other.start = fmt, self.isa.dot(fmt), self.inputs.get(fmt, self.x), start
         return other
+
+    def multiply_parts(self, start: Value, end: Value, store: Store) -> None:
+        """Multiply a range of row blocks, each in the format of its part."""
+        for part, matrix in self.spec.part_matrices((self.weight, self.scales)):
+            with self.kernel.loop(start.max(part.start), end.min(part.end)) as row_block:
+                self.with_matrix(matrix, part.fmt, part.start).multiply_all(row_block.index, store)
 
     def multiply_all(self, row_block: Value, store: Store) -> None:
         """Multiply whole tiles of tokens first, then what is left in ever smaller ones."""
@@ -149,7 +155,7 @@ class _CpuMatmul:
             rows = [row.index + i for i in range(0, span, lanes)]
             zero = kernel.constant(0, "f32", lanes)
             with kernel.loop(0, self.groups, carry=[zero] * len(rows) * len(tokens)) as group:
-                block = row_block * self.groups + group.index
+                block = (row_block - self.start) * self.groups + group.index
                 inputs = [token * self.groups + group.index for token in tokens]
                 self._prefetch(block)
                 for signs in all_signs:
@@ -163,7 +169,9 @@ class _CpuMatmul:
         for offset in range(0, size, CACHE_LINE // itemsize):
             self.weight.prefetch(ahead * size + offset, 2)
         if self.scales:
-            self.scales.prefetch(ahead // self.fmt.groups_per_scale * (self.fmt.num_qparams * BLOCK_ROWS), 2)
+            rows = scale_rows(self.fmt, ahead)
+            for row in [rows[0], rows[-1]] if self.fmt.sub_block else rows[:1]:
+                self.scales.prefetch(row * BLOCK_ROWS, 2)
 
     def _add_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
         lanes, vectors, scales = self.isa.lanes, self.fmt.block_shape[0], self.scales
@@ -173,9 +181,8 @@ class _CpuMatmul:
         for row in rows:
             starts = (((block * vectors + j) * BLOCK_ROWS + row) * 4 for j in range(vectors))
             weights.append(self.dot.unpack([self.weight.load(at, lanes * 4) for at in starts]))
-        first = block // self.fmt.groups_per_scale * self.fmt.num_qparams
-        numbers = [scales.after((first + i) * BLOCK_ROWS) for i in range(self.fmt.num_qparams)]
-        return blocks.add_quantized(self.dot, weights, numbers, rows, self.x, inputs, sums)
+        numbers = [scales.after(each * BLOCK_ROWS) for each in scale_rows(self.fmt, block)]
+        return blocks.add_quantized(self.kernel, self.dot, weights, numbers, rows, self.x, inputs, sums)
 
     def store(self, sums: Value, tokens: Values, row: Value) -> None:
         """Apply the epilogue and store. `sums` holds the same run of rows for one token after another."""

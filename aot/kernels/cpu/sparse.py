@@ -192,7 +192,7 @@ class _OneToken(_CpuSparseMatmul):
             exact = outer.carried
         factors = blocks.load_factors(dot, blocks.record(dot, self.x, self.number(self.first, group), lanes))
         for at, each in zip(range(0, self.panels.line_rows, BLOCK_ROWS), exact, strict=True):
-            numbers = blocks.load_scales(scales, at, lanes)
+            numbers = [stored.load(at, lanes).to("f32") for stored in scales]
             sums.store(at, blocks.add_scaled(dot, each, numbers, factors, sums.load(at, lanes)))
 
     def _add_floats(self, group: Value, count: Value, row: Value, read: Read) -> None:
@@ -272,7 +272,9 @@ class _ManyTokens(_CpuSparseMatmul):
                 for numbers in scales:
                     numbers.prefetch(count * self.fmt.num_qparams * self.rows)
                 weights = [_LazyLoads(block.after(at), lanes * 4) for at in places]
-                each.carried = blocks.add_quantized(self.dot, weights, scales, rows, self.x, inputs, each.carried)
+                each.carried = blocks.add_quantized(
+                    self.kernel, self.dot, weights, scales, rows, self.x, inputs, each.carried
+                )
             else:
                 each.carried = blocks.add_float(block, places, self.x, inputs, each.carried)
         for place, value in zip(sums, each.carried, strict=True):

@@ -5,7 +5,7 @@ from aot.kernels.gpu import attention, delta, matmul, sparse
 from aot.kernels.gpu.norm import normalize
 from aot.kernels.gpu.workgroup import GpuKernel
 from aot.kernels.heads import AttentionSpec
-from aot.kernels.lowering import Emit, Lowering, NormRef, Ref, Refs
+from aot.kernels.lowering import Emit, Input, Lowering, NormRef, Ref, Refs
 from aot.kernels.matmul import MatmulSpec
 from aot.kernels.sparse import SparseSpec
 
@@ -20,10 +20,11 @@ class GpuLowering(Lowering):
         kernel = normalize(self.new_kernel(), x.rows(), x.shape[1], norm.epsilon, norm.width, bool(tenancy))
         return emit(kernel, x, norm.weight, *tenancy)
 
-    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
+    def linear(self, emit: Emit, spec: MatmulSpec, source: Input, operands: Refs) -> list[Ref]:
+        x, norm, input_scales = source
         prepared = emit(delta.prepare(spec.tokens, x.shape[1]), x, *operands[-2:]) if spec.delta else []
         x = self.rms_norm(emit, x, norm)[0] if norm else x
-        return emit(matmul.matmul(spec), x, *operands, *prepared)
+        return emit(matmul.matmul(spec), x, input_scales, *operands, *prepared)
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
         (cache,) = emit(attention.write(spec), *inputs, cache)

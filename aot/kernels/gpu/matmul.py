@@ -12,7 +12,7 @@ from aot.kernels.delta_buffer import DeltaBufferView, Matrix
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu.delta import GpuDelta
 from aot.kernels.gpu.workgroup import PIECE, PIECES, QUAD, QUADS, GpuKernel
-from aot.kernels.matmul import MatmulSpec, read_word, swiglu, weights_of
+from aot.kernels.matmul import MatmulSpec, read_word, scale_rows, span_qparams, swiglu, weights_of
 from aot.kernels.tiling import RowTiling, is_single_token
 from aot.kernels.vectors import Buffer, Value
 from aot.quant.formats import Format
@@ -23,7 +23,7 @@ TILE = 8  # Tokens that share one decoding of the weights. Their partial sums fi
 
 @cache
 def matmul(spec: MatmulSpec) -> Function:
-    """`(x, the operands that `MatmulSpec` lists) -> y`."""
+    """`(x, any input scales, the operands that `MatmulSpec` lists) -> y`."""
     return GpuMatmul(GpuKernel(), spec).finish()
 
 
@@ -47,10 +47,13 @@ class GpuMatmul:
         self.tiling = RowTiling(kernel, spec.tokens, spec.experts)
         self.row_block, self.first, self.last = self.tiling.workgroup(spec.out_row_blocks, tile)
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]  # If part-filled, it repeats its last.
+        self.start = 0  # The row block at which `weight` starts.
         self.zeros = [kernel.constant(0, "f32", QUAD)] * tile
 
     def declare_activations(self) -> None:
-        self.x = self.kernel.input("f32", self.spec.tokens, self.spec.groups * GROUP, unit=("f32", QUAD))
+        kernel, width = self.kernel, self.spec.groups * GROUP
+        self.x = kernel.input("f32", self.spec.tokens, width, unit=("f32", QUAD))
+        self.input_scales = kernel.input("f32", width, unit=("f32", QUAD)) if self.spec.scaled else None
 
     def finish(self) -> Function:
         kernel, spec = self.kernel, self.spec
@@ -69,21 +72,32 @@ class GpuMatmul:
                 sums = chosen.carried
             self.store(sums)
             return kernel.finish(f"own_head_{spec.fmt.name}")
-        self.store(self.multiply() if spec.base else self.skip_base())
-        return kernel.finish(f"matmul_{spec.fmt.name}_{self.rows}x{spec.groups * GROUP}")
+        self.store(self._multiply_part() if spec.split else self.multiply() if spec.base else self.skip_base())
+        return kernel.finish(f"matmul_{spec.label}")
+
+    def _multiply_part(self) -> list[Value]:
+        """Multiply in the format of the part that this workgroup's row block is in."""
+        sums = self.zeros
+        for part, matrix in self.spec.part_matrices((self.weight, self.scales)):
+            is_inside = (self.row_block - part.start).is_within(self.kernel.index(part.end - part.start))
+            with self.kernel.when(is_inside, sums) as chosen:
+                chosen.carried = self.with_matrix(matrix, part.fmt, part.start).multiply()
+            sums = chosen.carried
+        return sums
 
     def store(self, sums: list[Value]) -> None:
         self._share_sums(sums)
-        step = 2 if self.spec.gated else 1
+        gated = self.spec.gated
+        step = 2 if gated else 1
         with self.kernel.spread((self.last - self.first) * (BLOCK_ROWS // step)) as output:
             token, row = output.index * step // BLOCK_ROWS, output.index * step % BLOCK_ROWS
-            value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if step == 2 else self._sum(token, row)
+            value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if gated else self._sum(token, row)
             self.y.store(self._place(token, row) // step, value)
 
-    def with_matrix(self, matrix: Matrix, fmt: Format) -> Self:
+    def with_matrix(self, matrix: Matrix, fmt: Format, start: int = 0) -> Self:
         other = copy(self)
         other.weight, other.scales = matrix
-        other.fmt = fmt
+        other.fmt, other.start = fmt, start
         return other
 
     def multiply(self) -> list[Value]:
@@ -91,7 +105,10 @@ class GpuMatmul:
         kernel, tokens = self.kernel, self.tile
         kernel.share_table(self.shared, self.fmt)
         with kernel.loop(kernel.thread // QUADS, self.pieces, kernel.slices, self.zeros) as piece:
-            columns = self._columns(self.row_block * self.pieces + piece.index, kernel.thread % QUADS)
+            columns = self._columns((self.row_block - self.start) * self.pieces + piece.index, kernel.thread % QUADS)
+            if self.input_scales:
+                factors = [each for half in (0, 1) for each in self.input_scales.load(piece.index * 2 + half).scalars()]
+                columns = [column * factor for column, factor in zip(columns, factors, strict=True)]
             for i, token in enumerate(tokens):
                 quads = [self.x.load((token * self.pieces + piece.index) * 2 + half) for half in (0, 1)]
                 for column, value in zip(columns, (x.lane(j) for x in quads for j in range(QUAD)), strict=True):
@@ -136,8 +153,8 @@ class GpuMatmul:
             levels = [each.to("f32") for each in stored]
         if not self.scales:
             return levels
-        first = block // fmt.groups_per_scale * fmt.num_qparams
-        numbers = [self.scales.load((first + i) * QUADS + quad).to("f32") for i in range(fmt.num_qparams)]
+        stored = [self.scales.load(each * QUADS + quad) for each in scale_rows(fmt, block)]
+        numbers = span_qparams(self.kernel, fmt, stored, piece % PIECES // (PIECES // fmt.spans))
         return [weights_of(each, numbers, fmt) for each in levels]
 
     def _share_sums(self, sums: list[Value]) -> None:

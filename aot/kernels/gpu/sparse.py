@@ -16,13 +16,15 @@ from runtime.format.sparsity import STATS_WIDTH
 
 @cache
 def prune(spec: SparseSpec) -> Function:
-    """`(x, rules, stats, then any of norm weight and routes) -> x for each part, stats`."""
+    """`(x, rules, stats, then any of norm weight, input scales and routes) -> x for each part, stats`."""
     kernel, width, parts, epsilon = GpuKernel(), spec.panels.width, len(spec.panels.parts), spec.epsilon
-    x, rules, stats, norm_weight = spec.declare_inputs(kernel)
+    x, rules, stats, norm_weight, input_scales = spec.declare_inputs(kernel)
     out = kernel.output("f32", spec.tokens, parts, width)
     new_stats = kernel.output("f32", spec.tokens, STATS_WIDTH)
     counts = kernel.shared("f32", parts * THREADS)
-    token, rules = RowTiling(kernel, spec.tokens, spec.experts).row_with(rules, parts * 2)
+    tiling = RowTiling(kernel, spec.tokens, spec.experts)
+    token, rules = tiling.row_with(rules, parts * 2)
+    input_scales = input_scales and tiling.expert_slice(input_scales, width)
     factor = None if epsilon is None else inverse_rms(kernel, x.after(token * width), width, epsilon, spec.true_width)
     for part in range(parts):
         rule = PruneRule(rules, stats, token, part)
@@ -31,6 +33,7 @@ def prune(spec: SparseSpec) -> Function:
             if factor and norm_weight:
                 value = value * factor * norm_weight.load(column.index)
             kept, pruned = rule.apply(value)
+            kept = kept * input_scales.load(column.index) if input_scales else kept
             out.store((token * parts + part) * width + column.index, kept)
             column.carried = [column.carried[0] + column.index.below(spec.true_width).select(pruned, 0)]
         counts.store(kernel.thread + part * THREADS, column.carried[0])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from aot.kernels.dispatch import Kernel
-from aot.kernels.vectors import Buffer, Index, Loop, Value, type_of
+from aot.kernels.vectors import Buffer, Index, Loop, Value, type_of, vector_of
 from aot.quant.formats import Format
 from runtime.format.layout import BLOCK_ROWS, GROUP
 
@@ -57,6 +57,10 @@ class GpuKernel(Kernel):
     def levels(shared: Buffer, fmt: Format, codes: Value) -> Value:
         """Return the codes' levels as f32."""
         return (codes + fmt.levels[0]).to("f32") if fmt.is_uniform else shared.gather(codes)
+
+    def bits_on_top(self, halves: Value) -> Value:
+        """Go by whole words, since Vulkan does not promise 16-bit integers."""
+        return vector_of([each for word in halves.view("i32").scalars() for each in (word << 16, word)])
 
     def lanes_for(self, *sizes: int) -> int:
         return 0

@@ -24,8 +24,8 @@ class DraftModel(Decoder):
     def __init__(self, head: HeadCheckpoint, quantization: str, precision: str, lowering: str) -> None:
         super().__init__(head.spec, quantization, precision, lowering)
         hidden = head.spec.hidden_size
-        self.fc_token = Linear(hidden, hidden, self.usual, lowering, bias=head.has_bias)
-        self.fc_state = Linear(hidden, hidden, self.usual, lowering)
+        self.fc_token = Linear(hidden, [hidden], self.usual, lowering, bias=head.has_bias)
+        self.fc_state = Linear(hidden, [hidden], self.usual, lowering)
         self.lm_head = Table(replace(head.spec, vocab_size=len(head.vocabulary)), self.usual, lowering)
 
     def forward(

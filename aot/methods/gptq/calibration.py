@@ -1,7 +1,8 @@
 """Rounds every layer's Linears on calibration text, and keeps their codes in a folder of the cache.
 
-Each Linear is rounded on the inputs that the rounded ones before it give. Its matrix is first moved part of the way to
-the one that would give the float model's outputs from those, so that it makes up for their errors as well as its own.
+Input scales come first, as for the default build. Then each Linear is rounded on the inputs that the rounded ones
+before it give. Its matrix is first moved part of the way to the one that would give the float model's outputs from
+those, so that it makes up for their errors as well as its own.
 """
 
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from aot.methods.awq.statistics import find_scalings
 from aot.methods.experts.allocation import ExpertBudget, ExpertStatistics
 from aot.methods.experts.calibration import layer_plan, measure_experts
 from aot.methods.gptq.allocation import BitBudget
@@ -20,23 +22,26 @@ from aot.methods.gptq.rounding import Hessian, round_matrix
 from aot.methods.gptq.sensitivity import sensitivities
 from aot.methods.saving import Results, ResumeState
 from aot.model.decoder import Model, Plan
-from aot.model.linears import Storage
+from aot.model.linears import Linear, Storage
 from aot.model.reference import ReferenceModel, Tensors
-from aot.quant.formats import Format, pack
+from aot.quant.formats import pack
 from aot.quant.matrices import PackedWeights, fake_quantize, padded
+from aot.quant.parts import join_parts
+from aot.quant.scaling import Scaling
 from runtime.format.layout import BLOCK_ROWS, EMBEDDING, ROUTER
 from runtime.format.spec import ModelSpec
 from runtime.format.stages import MoeStage
 from runtime.system.atomic import atomic_write
 from runtime.system.files import read_json
 
-_CODES, _STATISTICS, _PLAN_FILE = "codes", "statistics", "plan.json"
+_CODES, _SCALINGS, _STATISTICS, _PLAN_FILE = "codes", "scalings", "statistics", "plan.json"
+_SCALING_STRIDE = 4  # Input scales need little text, so they are found on one in so many passages.
 _CORRECTED_SHARE = 0.5  # Of the earlier errors. All of them would fit the calibration text too closely.
 _TOKENS_AT_ONCE = 2048
 
 
 class Calibration:
-    """A finished calibration: each Linear's format and codes."""
+    """A finished calibration: each Linear's format, input scales and codes."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -45,6 +50,9 @@ class Calibration:
     def statistics(self, spec: ModelSpec) -> list[ExpertStatistics]:
         """Return each layer's expert statistics, if they were measured."""
         return _statistics(ResumeState(self.folder), spec)
+
+    def scalings(self) -> dict[str, Scaling]:
+        return _scalings(ResumeState(self.folder))
 
     def packed(self, name: str) -> PackedWeights | None:
         """Return a Linear's codes, or None for the tables, which are rounded to nearest, and for a float router."""
@@ -72,16 +80,21 @@ def calibrate(
         return
     spec = new_model({}).spec
     tokens = state.cached("text", lambda: {"tokens": text()})["tokens"]
+    if not state.path(_SCALINGS).exists():
+        found = find_scalings(spec, tensors, tokens[::_SCALING_STRIDE])
+        state.write(_SCALINGS, {name: torch.stack(each) for name, each in found.items()})
+    scalings = _scalings(state)
     if isinstance(formats, BitBudget):
-        losses = state.cached("survey", partial(sensitivities, spec, tensors, tokens, formats.choices, state))
+        losses = state.cached("survey", partial(sensitivities, spec, tensors, tokens, formats.choices, scalings, state))
         formats = formats.spend({name: each.tolist() for name, each in losses.items()})
     plan = dict(formats)
     linears = new_model(plan).matrices
     model = ReferenceModel(spec, tensors)
 
     def embedded() -> Tensor:
-        rows = tensors[EMBEDDING][tokens.flatten()].float()
-        streams = torch.stack([rows, fake_quantize(rows, linears["embed_tokens"].fmt)])
+        rows, table = tensors[EMBEDDING][tokens.flatten()].float(), linears["embed_tokens"]
+        scaling = scalings["embed_tokens"] if table.storage.is_scaled else None
+        streams = torch.stack([rows, fake_quantize(rows, table.fmt, scaling)])
         return streams.mul_(spec.embedding_scale).unflatten(1, tokens.shape)
 
     def round_layer(number: int, states: Tensor) -> tuple[Tensor, Results]:
@@ -95,8 +108,7 @@ def calibrate(
             linears.update(new_model({**plan, **layer_plan(spec, number, for_experts.spend(statistics))}).matrices)
 
         def requantize(inputs: LinearInputs) -> Tensor:
-            linear = linears[inputs.name]
-            matrix, (weight, scales) = _round(inputs, linear.fmt, linear.blocks[0] * BLOCK_ROWS)
+            matrix, (weight, scales) = _round(inputs, linears[inputs.name], scalings[inputs.name])
             assert scales is not None
             results.update({f"{inputs.name}.weight": weight, f"{inputs.name}.scales": scales})
             return matrix
@@ -114,8 +126,13 @@ def calibrate(
 
 
 def _delete_progress(folder: Path) -> None:
-    for path in set(folder.iterdir()) - {folder / _PLAN_FILE, *folder.glob(f"{_CODES}.*.safetensors")}:
+    kept = {folder / _PLAN_FILE, ResumeState(folder).path(_SCALINGS), *folder.glob(f"{_CODES}.*.safetensors")}
+    for path in set(folder.iterdir()) - kept:
         path.unlink()
+
+
+def _scalings(state: ResumeState) -> dict[str, Scaling]:
+    return {name: Scaling(*each) for name, each in state.read(_SCALINGS).items()}
 
 
 def _statistics(state: ResumeState, spec: ModelSpec) -> list[ExpertStatistics]:
@@ -124,13 +141,20 @@ def _statistics(state: ResumeState, spec: ModelSpec) -> list[ExpertStatistics]:
     return [ExpertStatistics(*each) for each in found]
 
 
-def _round(linear: LinearInputs, fmt: Format, padded_rows: int) -> tuple[Tensor, PackedWeights]:
-    hessian = Hessian(linear.inputs[1])
-    rows, width = linear.matrix.shape
-    target = hessian.fit(_error_products(linear)).mul_(_CORRECTED_SHARE)
-    target[:, :width] += linear.matrix
-    coded = round_matrix(padded(target, padded_rows, target.shape[1]), hessian, fmt)
-    return coded.dequantize()[:rows, :width], pack(*coded)
+def _round(inputs: LinearInputs, linear: Linear, scaling: Scaling) -> tuple[Tensor, PackedWeights]:
+    """Return the matrix as it is rounded, and as it is stored."""
+    hessian = Hessian(inputs.inputs[1], scaling.input_scales)
+    rows, width = inputs.matrix.shape
+    target = hessian.fit(_error_products(inputs)).mul_(_CORRECTED_SHARE)
+    target[:, :width].addcdiv_(inputs.matrix, scaling.input_scales[:width])
+    target = padded(target, linear.blocks[0] * BLOCK_ROWS, target.shape[1])
+    packed = []
+    for fmt, start, end in linear.parts:
+        own = target[start * BLOCK_ROWS : end * BLOCK_ROWS]
+        coded = round_matrix(own, hessian, fmt)
+        own.copy_(scaling.dequantize(coded))
+        packed.append(pack(*coded))
+    return target[:rows, :width], packed[0] if len(packed) == 1 else join_parts(packed)
 
 
 def _error_products(linear: LinearInputs) -> Tensor:

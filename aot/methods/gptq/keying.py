@@ -18,7 +18,7 @@ from runtime.system.receipts import cached_check
 
 # Raise it when the same inputs would give other codes, or the files in a calibration's folder change their meaning.
 # That costs users hours. tests/aot/methods/test_calibration_version.py holds this version's output.
-VERSION = 1
+VERSION = 2
 
 
 class Rounding(NamedTuple):

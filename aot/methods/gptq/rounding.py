@@ -14,13 +14,17 @@ _BLOCK = 128  # Inputs that take in all earlier errors with one product.
 
 
 class Hessian:
-    """The Hessian of a Linear's squared output error on `inputs`, `[tokens, in]`: damped, padded and factored."""
+    """The Hessian of a Linear's squared output error on `inputs`, `[tokens, in]`: damped, padded and factored.
 
-    def __init__(self, inputs: Tensor) -> None:
+    It is that of the stored matrix, which reads the inputs times any `input_scales`.
+    """
+
+    def __init__(self, inputs: Tensor, input_scales: Tensor | None = None) -> None:
         width = round_up(inputs.shape[1], GROUP)
         matrix = (inputs.T @ inputs).div_(len(inputs))
         matrix = padded(matrix, width, width) if width > len(matrix) else matrix
-        energies = matrix.diagonal()
+        self._input_scales = scales = torch.ones(width) if input_scales is None else input_scales
+        energies = matrix.mul_(scales).mul_(scales[:, None]).diagonal()
         energies += energies.mean() * max(_DAMPING, _PRIOR_TOKENS / len(inputs)) + 1e-20
         self.rising = energies.argsort()
         matrix = matrix[self.rising[:, None], self.rising]
@@ -32,8 +36,8 @@ class Hessian:
         return self.factor.diagonal().square()[self.rising.argsort()]
 
     def fit(self, products: Tensor) -> Tensor:
-        """Return the matrix that best gives some outputs, from their mean products with the inputs, `[in, out]`."""
-        products = padded(products, len(self.factor), products.shape[1])[self.rising]
+        """Return the stored matrix that best gives some outputs, from their mean products with inputs, `[in, out]`."""
+        products = padded(products, len(self.factor), products.shape[1]).mul_(self._input_scales[:, None])[self.rising]
         halfway = torch.linalg.solve_triangular(self.factor, products, upper=False)
         return torch.linalg.solve_triangular(self.factor.T, halfway, upper=True)[self.rising.argsort()].T
 

@@ -17,27 +17,36 @@ from aot.model.reference import ReferenceModel, Tensors
 from aot.quant.formats import Format
 from aot.quant.matrices import padded
 from aot.quant.quantize import quantize
+from aot.quant.scaling import Scaling
 from runtime.format.layout import EMBEDDING, GROUP, HEAD, round_up
 from runtime.format.spec import ModelSpec
 
-Choices = Mapping[str, Sequence[Format]]  # By the name of a Linear.
+Choices = Mapping[str, Sequence[Format]]  # By the name of a matrix, or of each projection if those may differ.
 
 _GRADIENT_PASSAGES = 8
 _SAMPLED_ROWS = 256
 
 
-def relative_errors(matrix: Tensor, formats: Sequence[Format], costs: Tensor | None = None) -> Tensor:
-    """Return, for each format, the squared output error of a row of norm 1. `costs` weigh the inputs."""
+def relative_errors(matrix: Tensor, formats: Sequence[Format], scaling: Scaling | None = None) -> Tensor:
+    """Return, for each format, the squared output error of a row of norm 1. Without a scaling, inputs have size 1."""
     width = round_up(matrix.shape[1], GROUP)
     rows = matrix[:: -(-len(matrix) // _SAMPLED_ROWS) | 1].float()  # An odd stride takes both gate and up rows.
     rows = padded(rows, len(rows), width)
-    costs = padded(torch.ones(matrix.shape[1]) if costs is None else costs, width)
-    errors = ((quantize(rows, each, costs / costs.mean()).dequantize() - rows).square() @ costs for each in formats)
+    scales, costs = scaling or (torch.ones(width), padded(torch.ones(matrix.shape[1]), width))
+    stored = rows / scales
+    errors = ((quantize(stored, each, costs / costs.mean()).dequantize() - stored).square() @ costs for each in formats)
     return torch.stack([each.sum() for each in errors]) / rows.square().sum().clamp(min=1e-30)
 
 
-def sensitivities(spec: ModelSpec, tensors: Tensors, tokens: Tensor, choices: Choices, state: ResumeState) -> Results:
-    """Return, for each Linear, a KL for each of its choices."""
+def sensitivities(
+    spec: ModelSpec,
+    tensors: Tensors,
+    tokens: Tensor,
+    choices: Choices,
+    scalings: Mapping[str, Scaling],
+    state: ResumeState,
+) -> Results:
+    """Return a KL for each of the choices."""
     layers = range(len(spec.layers))
     model = ReferenceModel(spec, tensors)
     head_name = "embed_tokens" if spec.tie_word_embeddings else "lm_head"
@@ -46,8 +55,11 @@ def sensitivities(spec: ModelSpec, tensors: Tensors, tokens: Tensor, choices: Ch
         results = {"inputs": states[0, :_GRADIENT_PASSAGES].clone()}
 
         def measure(linear: LinearInputs) -> Tensor:
-            costs = Hessian(linear.inputs[0]).costs
-            results[linear.name] = relative_errors(linear.matrix, choices[linear.name], costs)
+            scales, projections = scalings[linear.name].input_scales, spec.matrices[linear.name].projections
+            scaling = Scaling(scales, Hessian(linear.inputs[0], scales).costs)
+            apart = dict(zip(projections, linear.matrix.split([*projections.values()]), strict=True))
+            for name, matrix in ({linear.name: linear.matrix} if linear.name in choices else apart).items():
+                results[name] = relative_errors(matrix, choices[name], scaling)
             return linear.matrix
 
         through_layer(model, number, states, measure)
@@ -59,17 +71,21 @@ def sensitivities(spec: ModelSpec, tensors: Tensors, tokens: Tensor, choices: Ch
         return gradients, {name: errors[name] * each for name, each in weights.items() if name in choices}
 
     last = state.by_layer("errors", "Measuring errors", layers, lambda: model.embed(tokens)[None], forward)
-    head = state.cached("head", lambda: _backward_head(model, last[0, :_GRADIENT_PASSAGES], choices[head_name]))
+    head_scales = scalings[head_name].input_scales
+    head = state.cached(
+        "head", lambda: _backward_head(model, last[0, :_GRADIENT_PASSAGES], choices[head_name], head_scales)
+    )
     first = state.by_layer("losses", "Weighing errors", layers[::-1], lambda: head["gradients"], backward)
     traced = tokens[:_GRADIENT_PASSAGES]
     weight = (first.square().mean(-1) * model.embed(traced).square().sum(-1)).sum()
     losses = {name: each for number in layers for name, each in state.read(f"losses.{number}").items()}
-    losses["embed_tokens"] = relative_errors(tensors[EMBEDDING], choices["embed_tokens"]) * weight
+    if_tied = Scaling(head_scales, head_scales.square()) if spec.tie_word_embeddings else None
+    losses["embed_tokens"] = relative_errors(tensors[EMBEDDING], choices["embed_tokens"], if_tied) * weight
     losses[head_name] = losses.get(head_name, 0) + head["losses"]
     return {name: each / (2 * traced.numel()) for name, each in losses.items()}
 
 
-def _backward_head(model: ReferenceModel, last: Tensor, formats: Sequence[Format]) -> Results:
+def _backward_head(model: ReferenceModel, last: Tensor, formats: Sequence[Format], scales: Tensor) -> Results:
     """Return the gradients of the last layer's outputs, and the head's own losses."""
     head = model.tensors[HEAD].float()
     energies = torch.linalg.vector_norm(head, dim=1).square()
@@ -84,16 +100,17 @@ def _backward_head(model: ReferenceModel, last: Tensor, formats: Sequence[Format
         gradients += torch.autograd.grad(states, x, probabilities @ head - head[sampled])
         costs += states.square().mean(0) / len(last)
         weight += (probabilities * (1 - probabilities) @ energies).sum()
-    return {"gradients": torch.stack(gradients), "losses": relative_errors(head, formats, costs) * weight}
+    scaling = Scaling(scales, padded(costs, len(scales)) * scales.square())
+    return {"gradients": torch.stack(gradients), "losses": relative_errors(head, formats, scaling) * weight}
 
 
 def _backward_layer(model: ReferenceModel, number: int, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Results]:
-    """Return the inputs' gradients, and for each Linear the sum over rows of squared gradient times squared norm."""
+    """Return the inputs' gradients, and each matrix's and projection's sum of squared gradient times squared norm."""
     stages = model.spec.stages[number]
     linears = [each for stage in stages for stack in stage.linears.values() for each in stack]
     linear_of = {projection: linear.name for linear in linears for projection in linear.projections}
     matrices = {name: model.tensors[f"{name}.weight"].float() for name in linear_of}
-    weights = {linear.name: torch.zeros(()) for linear in linears}
+    weights = {name: torch.zeros(()) for name in (*linear_of, *linear_of.values())}
     outputs, before = dict[str, Tensor](), []
 
     def matmul(name: str, x: Tensor) -> Tensor:
@@ -108,5 +125,7 @@ def _backward_layer(model: ReferenceModel, number: int, inputs: Tensor, gradient
         first, *others = torch.autograd.grad(y, [x, *outputs.values()], after[None])
         before.append(first)
         for name, each in zip(outputs, others, strict=True):
-            weights[linear_of[name]] += each.square().flatten(0, -2).sum(0) @ matrices[name].square().sum(1)
+            weight = each.square().flatten(0, -2).sum(0) @ matrices[name].square().sum(1)
+            weights[name] += weight
+            weights[linear_of[name]] += weight
     return torch.cat(before), weights

@@ -33,5 +33,6 @@ def _constants(name: str, linear: SparseLinear, rules: list[list[ThresholdRule]]
             stored = archive.Mapped(weights).read(dict(linear.named_buffers(name)))
             parts = {key: each.view(len(rules), -1)[number] for key, each in stored.items()}
             matrices = linear.panels.matrices(parts[f"{name}.weight"], parts.get(f"{name}.scales"))
-            constants[number] = torch.cat([each.sum(0) * matrix_rules[part].mode for part, each in matrices])
+            gains = parts.get(f"{name}.input_scales", torch.ones(linear.panels.width))
+            constants[number] = torch.cat([gains @ each * matrix_rules[part].mode for part, each in matrices])
     return constants

@@ -3,6 +3,7 @@
 import math
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -22,6 +23,7 @@ from aot.model.imported_formats import keeping_plan
 from aot.model.weights import sources, write_weights
 from aot.quant.formats import dequantize
 from aot.quant.matrices import join_rows
+from aot.quant.parts import views
 from runtime import Engine, IngotError
 from runtime.format.manifest import Manifest
 from tests.conftest import EXACT, GREEDY, PARROT_TEXT, export, export_error, need_device, random_tokens
@@ -53,8 +55,9 @@ def imported(path, reference, folder):
     for name, linear in model.matrices.items():
         matrix = join_rows([expected[part] for part in sources(name, config, checkpoint)], linear.gated)
         matrix = matrix if linear.order is None else matrix[:, linear.order]
-        error = dequantize(linear.weight, linear.scales, linear.fmt)[: len(matrix)] - matrix
-        found[name] = linear.fmt.name, float(error.abs().max() / matrix.abs().max())
+        parts = views(linear.weight, linear.scales, linear.parts, linear.blocks[1])
+        error = torch.cat([dequantize(*each) for each in parts])[: len(matrix)] - matrix
+        found[name] = linear.storage.fmt, float(error.abs().max() / matrix.abs().max())
     return found
 
 
@@ -72,11 +75,7 @@ def assert_near(actual, expected, most):
         ("Q8_0", "int8", 0),
         ("IQ4_NL", "int4_wide", 0),
         ("IQ4_XS", "int4_wide", 2**-11),  # Only the scales are rounded, to f16.
-        ("Q4_K", "int4_offset32", 2**-10),
-        ("Q5_K", "int5_offset32", 2**-10),
-        ("Q6_K", "int8", 0.005),
-        ("Q3_K", "int5", 0.1),
-        ("Q2_K", "int4", 0.2),
+        *((f"Q{bits}_K", f"int{bits}_k", 0) for bits in (2, 3, 4, 5, 6)),
     ],
 )
 def test_gguf_codes(tmp_path, kind, fmt, most):
@@ -189,11 +188,45 @@ def test_a_file_of_several_types_runs(tmp_path, name, capsys):
         Engine(export(path, "--backend", backend, "--target", target)),
     )
     assert_near(engine.logits(TOKENS), expected, 0.002 if target == "portable" else 0.03)
-    assert "Q4_1, 7% of the weights: codes kept in int8_offset32, 9 bits a weight for the file's 5." in (
+    assert "Q4_1, 7% of the weights: codes kept in int4_offset32, 5 bits a weight for the file's 5." in (
         capsys.readouterr().err
     )
     assert (engine.manifest.quantization, engine.manifest.imported) == ("mixed", "GGUF")
     assert engine.manifest.formats["embed_tokens"] == "int4_even"
+    assert engine.manifest.formats["layers.0.qkv_proj"] == "int4_offset32 int4_offset32 int8"
+
+
+def k_mix(narrow, wide):
+    """As llama.cpp mixes them: the head, V and down are wider."""
+    return lambda name: wide if name.split(".")[-2] in ("output", "attn_v", "ffn_down", "ffn_down_exps") else narrow
+
+
+@pytest.mark.parametrize(
+    ("name", "narrow", "wide", "most"),
+    [("llama", "Q4_K", "Q6_K", 1.05), ("llama", "Q5_K", "Q6_K", 1.05), ("llama", "Q2_K", "Q3_K", 1.06), ("mixtral", "Q4_K", "Q6_K", 1.05)],
+)
+def test_a_file_of_k_types_keeps_its_size_and_its_weights(tmp_path, name, narrow, wide, most):
+    kinds = k_mix(narrow, wide)
+    path = gguf_file(tmp_path, lambda each: "F32" if "gate_inp" in each else kinds(each), name, WIDE)
+    source = CheckpointSource.open(str(path))
+    spec = read_spec(source.folder)
+    plan = keeping_plan(Model(spec, "mixed", "f16", ""), source.checkpoint(), keeps_all=True, has_tenants=False)
+    ours = sum(Model(spec, "mixed", "f16", "", plan=plan).sizes.values())
+    assert ours <= most * sum(each.n_bytes for each in gguf.GGUFReader(path).tensors)
+    if name == "llama":
+        assert {error for _, error in imported(path, read_by_transformers(path), tmp_path).values()} == {0}
+
+
+def test_a_file_of_k_types_runs_with_a_tenant_and_thresholds(tmp_path, capsys):
+    """Panels cannot hold sub-blocks of 16, so there alone Q6_K is rounded again."""
+    path = gguf_file(tmp_path, k_mix("Q4_K", "Q6_K"), changes=WIDE)
+    file = save_thresholds(tmp_path / "thresholds.json", {"mlp.down_proj": (0, 0.1), "mlp.up_proj": (0, 0.2)}, layers=1)
+    engine, base = Engine(export(path, "--tenants=1", "--thresholds", file)), read_by_transformers(path)
+    assert engine.manifest.formats["layers.0.qkv_proj"] == "int4_k int4_k int6_k"
+    assert engine.manifest.formats["layers.0.down_proj"] == "int8"
+    assert "codes kept in int4_offset32" in capsys.readouterr().err
+    assert_near(engine.logits(TOKENS), tiny.logits(base, TOKENS), 0.05)
+    assert_near(engine.logits(TOKENS, generated=8), pruned_logits(base, file, TOKENS, 4)[0], 0.06)
 
 
 def test_without_quantization_a_file_is_its_floats(tmp_path):

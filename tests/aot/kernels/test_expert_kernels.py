@@ -9,6 +9,7 @@ from aot.ops import experts, inputs, routing
 from aot.quant.formats import FORMATS, can_mix_in_stack, formats_for_stack, pack
 from runtime.format.layout import BLOCK_ROWS, GROUP
 from runtime.format.sparsity import MAY_SKIP, STATS_WIDTH
+from tests.aot.kernels.test_kernels import input_scales
 from tests.support.targets import Compiled, targets_except
 
 EXPERT_FORMATS = [FORMATS[f"int{each}"] for each in ("3_zero128", "1_zero64", "3_zero128", "1_zero64", "1_zero64")]
@@ -16,10 +17,11 @@ COUNT, TOP_K, ROW_BLOCKS, GROUPS, UNUSED = len(EXPERT_FORMATS), 3, 2, 4, 3
 NAMES, DIRECTORY = experts.directory(EXPERT_FORMATS, GROUPS)
 
 
-def mixture(lowering, x, logits, stats, tenants, residual, rule, places, weight, scales):
+def mixture(lowering, x, logits, stats, tenants, residual, rule, places, weight, scales, gains):
     choices, weights = routing.select_experts(logits, x, rule, stats, COUNT, TOP_K, lowering)
     routes = routing.Routes(*routing.sort_by_expert(choices, COUNT, lowering))
     rows = inputs.gather_rows(x, routes.sources, lowering)
+    rows = inputs.scale_inputs(rows, gains, routes.experts, routes.starts, lowering)
     stacked = (places, weight, scales, ROW_BLOCKS)
     y = experts.expert_linear(rows, routes.experts, routes.starts, *stacked, 0, NAMES, lowering)
     row_stats = inputs.gather_rows(stats, routes.sources, lowering)
@@ -46,7 +48,7 @@ def operands(tokens):
     logits[0, :3] = torch.tensor([-5, 3, 3])
     per_token = [x.flatten(1) / 128, logits, stats, torch.randint(3, (tokens,)).int(), torch.randn(tokens, 32)]
     held = [torch.cat([each.flatten() for each in tensors]) for tensors in zip(*parts, strict=True)]
-    return [*per_token, torch.tensor([0.52, 66]), DIRECTORY, *held]
+    return [*per_token, torch.tensor([0.52, 66]), DIRECTORY, *held, input_scales(COUNT * GROUPS)]
 
 
 @pytest.mark.parametrize("name", targets_except("armv8.0", "x86-64-v4", "emulated-vnni"))

@@ -55,6 +55,11 @@ def activations(tokens, groups):
     return (x * (torch.rand(tokens, groups, 1) / 127)).flatten(1)
 
 
+def input_scales(groups):
+    """Within a group they differ only in sign, so int8 still holds the activations exactly."""
+    return (torch.rand(groups) + 0.5).repeat_interleave(GROUP) * torch.randn(groups * GROUP).sign()
+
+
 def random_weights(fmt, groups):
     low, high = (0, 2**fmt.bits - 1) if fmt.levels else (-128, 127)
     codes = torch.randint(low, high + 1, (ROWS, groups * GROUP))
@@ -152,7 +157,7 @@ def test_the_attention_scale_multiplies_query_key_products():
 
 def products(lowering, x, metadata, *packed):
     matrices = list(zip(packed[::2], packed[1::2], OTHER_FORMATS, strict=True))
-    rows = [embed(metadata, weight, scales, fmt.name, lowering) for weight, scales, fmt in matrices]
+    rows = [embed(metadata, weight, scales, None, fmt.name, lowering) for weight, scales, fmt in matrices]
     return [linear(x, *each, lowering) for each in matrices] + rows
 
 

@@ -14,6 +14,7 @@ from aot.quant.formats import F16, FORMATS, INT4, dequantize, pack, unpack
 from aot.quant.panels import Panels, panel_format
 from runtime.format.layout import GROUP
 from runtime.format.sparsity import IS_SPARSE, STATS_WIDTH
+from tests.aot.kernels.test_kernels import input_scales
 from tests.support.targets import Compiled, targets_except
 
 GROUPS, ROWS, PADDING = 11, 704, 7
@@ -44,13 +45,13 @@ def packed(panels, codes, scales):
     return torch.cat(weights), None if scales[0] is None else torch.cat([each.flatten() for each in scales])
 
 
-def linears(lowering, x, stats, residual, norm_weight, bias, *operands):
+def linears(lowering, x, stats, residual, norm_weight, bias, gains, *operands):
     operands, outputs = iter(operands), []
     for (panels, joining), column in zip(CASES, (5, 1, 6), strict=True):
         rules, weight, constants = (next(operands) for _ in range(3))
         scales = next(operands) if panels.fmt.quantized else None
-        extras = {Joining.CONCAT: (None, bias, residual), Joining.SWIGLU: (norm_weight, None, None)}
-        tensors = (x, rules, stats, weight, constants, scales, *extras.get(joining, [None] * 3), None, None)
+        extras = {Joining.CONCAT: (None, None, bias, residual), Joining.SWIGLU: (norm_weight, gains, None, None)}
+        tensors = (x, rules, stats, weight, constants, scales, *extras.get(joining, [None] * 4), None, None)
         shape = (panels.width - PADDING, column, " ".join(map(str, panels.parts)), joining.value, panels.fmt.name)
         y, stats = sparse_linear(*tensors, 1e-5, *shape, lowering)
         outputs.append(y)
@@ -67,7 +68,7 @@ def inputs(tokens, poisoned=False):
     stats = torch.randint(9, (tokens, STATS_WIDTH)).float()
     stats[:, IS_SPARSE] = (torch.arange(tokens) % 3 != 1).float()
     tensors = [x, stats, torch.randn(tokens, ROWS), (torch.rand(GROUPS) + 0.5).repeat_interleave(GROUP)]
-    tensors.append(torch.randn(ROWS))
+    tensors += [torch.randn(ROWS), input_scales(GROUPS)]
     rules = [[[0, 0.3], [0, 0.6]], [[0, 0.25], [0, -1], [0, 0]], [[0.1, 0.25], [-0.2, 0.5]]]
     for (panels, _), own in zip(CASES, rules, strict=True):
         codes, scales = random_parts(panels)
@@ -99,7 +100,7 @@ def test_against_the_reference(name, tmp_path):
 
 
 @given(
-    st.sampled_from([each for each in FORMATS.values() if panel_format(each) == each]),
+    st.sampled_from([each for each in FORMATS.values() if not each.sub_block and panel_format(each) == each]),
     st.lists(st.integers(1, 130), min_size=1, max_size=3),
     st.integers(1, 3),
 )

@@ -9,18 +9,19 @@ from aot.quant.formats import F32, INT4, INT8, pack
 from runtime.executor.delta_buffers import PackedDelta, directory
 from runtime.format.layout import BLOCK_ROWS, GROUP, Field
 from runtime.format.manifest import Column
+from tests.aot.kernels.test_kernels import input_scales
 from tests.support.targets import Compiled, targets_except
 
 ROW_BLOCKS, GROUPS, RANK, SCALE = 4, 3, 32, 0.1
 ROWS, WIDTH = ROW_BLOCKS * BLOCK_ROWS, GROUPS * GROUP
 
 
-def every_op(lowering, x, tenants, metadata, deltas, vector, norm_weight, floats, int4, int8, scales):
+def every_op(lowering, x, tenants, metadata, deltas, vector, norm_weight, floats, int4, int8, scales, gains):
     tenancy = tenants, deltas
     normed = ops.tenant_rms_norm(x, norm_weight, tenants, deltas, 1e-5, WIDTH - 7, lowering)
     return [
-        ops.delta_linear(x, int4, scales, None, None, *tenancy, 0, "int4", lowering),
-        ops.delta_linear(normed, floats, None, vector, None, *tenancy, 1, "f32", lowering),
+        ops.delta_linear(x, int4, scales, gains, None, None, *tenancy, 0, f"int4:{ROW_BLOCKS}", lowering),
+        ops.delta_linear(normed, floats, None, None, vector, None, *tenancy, 1, f"f32:{ROW_BLOCKS}", lowering),
         ops.tenant_head(x, int8, scales, *tenancy, "int8", lowering),
         ops.tenant_embed(metadata, int8, scales, *tenancy, "int8", lowering),
     ]
@@ -59,7 +60,8 @@ def inputs(tokens):
     metadata, (codes, scales) = torch.randint(ROWS, (tokens, len(Column)), dtype=torch.int32), int8(ROWS)
     floats = pack(torch.randn(ROWS, WIDTH) / 9, None, F32)[0]
     int4 = pack(torch.randint(16, (ROWS, WIDTH)), None, INT4)[0]
-    return [x.flatten(1), tenants, metadata, deltas, torch.randn(ROWS), torch.rand(WIDTH), floats, int4, codes, scales]
+    weights = [floats, int4, codes, scales, input_scales(GROUPS)]
+    return [x.flatten(1), tenants, metadata, deltas, torch.randn(ROWS), torch.rand(WIDTH), *weights]
 
 
 @pytest.mark.parametrize("name", targets_except("armv8.0"))  # Its lowering is x86-64's.

@@ -17,7 +17,7 @@ from runtime.format.manifest import Manifest
 from tests.conftest import ROOT, export, export_error
 from tests.support import tiny
 from tests.support.releases import run_released
-from tests.support.tuning import ingot, ingot_error
+from tests.support.tuning import ingot
 
 
 @pytest.fixture
@@ -186,14 +186,12 @@ def test_removing_a_model_leaves_anothers_calibration(cache, checkpoint, notes, 
     assert not upkeep.calibrations(cache)
 
 
-# Stops its first export in the second layer, and the others once their calibration is finished. Random tokens stand
-# for the model's own text, so that nothing is compiled.
+# Stops its first export in the second layer, and the other once its calibration is finished.
 RELEASED_EXPORTS = """
 import sys
 from contextlib import suppress
-import torch
 from aot import build, export
-from aot.gptq import calibration, text
+from aot.gptq import calibration
 
 def stop(*_):
     raise KeyboardInterrupt
@@ -207,29 +205,20 @@ through_layer = calibration.through_layer
 calibration.through_layer = lambda *given: stop() if given[2] else through_layer(*given)
 attempt("--calibration", notes)
 calibration.through_layer, build.write_weights = through_layer, stop
-export._writer, text.written = lambda *_: None, lambda *_: torch.randint(400, (4, 64))
 attempt("--calibration", notes, "--bits=6")
-attempt("--calibration=auto")
 """
 
 
-def test_the_releases_calibrations_are_used(released, cache, llama_copy, notes, layers, tmp_path, monkeypatch):
+def test_the_releases_calibrations_stay_until_they_are_named(released, cache, llama_copy, notes, layers, monkeypatch):
+    """They have no input scales, so they would make a build that is worse than the default."""
     tiny.edit_json(llama_copy / "config.json", max_position_embeddings=128)
-    tiny.edit_json(llama_copy / "tokenizer_config.json", mask_token="<mask>")  # The release passed over it.
     run_released(released, "-c", RELEASED_EXPORTS, llama_copy, notes, env={"OMP_NUM_THREADS": "1"})
-    states = sorted(each.state for each in upkeep.calibrations(cache))
-    assert states == ["finished", "finished", "unfinished"]
-    assert ingot("cache", "prune", "--outdated").count("calibration ") == 3
-    assert "has no build or model" in ingot_error("cache", "remove", llama_copy)
-
+    old = upkeep.calibrations(cache)
+    assert sorted(each.state for each in old) == ["finished", "unfinished"]
     monkeypatch.setattr(pipeline, "trace", lambda _, path, __: path.touch())
     monkeypatch.setattr(pipeline, "compile_module", lambda _, path, __: path.touch())
-    export(llama_copy, "--calibration=auto")
-    budgeted = export(llama_copy, "--calibration", notes, "--bits=6")
-    assert layers == []
-    resumed = export(llama_copy, "--calibration", notes)
-    assert layers == [1]
-    assert [each.sources for each in upkeep.calibrations(cache)] == [{str(llama_copy)}] * 3
-    for folder, options in [(budgeted, ["--bits=6"]), (resumed, [])]:
-        fresh = export(llama_copy, "--calibration", notes, *options, "--artifacts", tmp_path / "fresh")
-        assert (folder / "weights.irpa").read_bytes() == (fresh / "weights.irpa").read_bytes()
+    export(llama_copy, "--calibration", notes)
+    assert layers == [0, 1]
+    assert ingot("cache", "prune", "--outdated").count("calibration ") == 2
+    ingot("cache", "remove", *(each.name for each in old))
+    assert [each.sources for each in upkeep.calibrations(cache)] == [{str(llama_copy)}]

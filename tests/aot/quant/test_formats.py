@@ -5,12 +5,23 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aot.quant.formats import FORMATS, INT4, NATIVE_FORMATS, QuantizedMatrix, ZeroKind, common_format, dequantize, pack
+from aot.quant.formats import (
+    FORMATS,
+    INT4,
+    NATIVE_FORMATS,
+    QuantizedMatrix,
+    ZeroKind,
+    common_format,
+    dequantize,
+    pack,
+    read_qparams,
+)
 from aot.quant.quantize import quantize
 from runtime.format.layout import BLOCK_ROWS, GROUP
 
 seeds, sizes = st.integers(0, 2**31), st.integers(1, 4)
 QUANTIZED = [each for each in FORMATS.values() if each.quantized]
+PLAIN = [each for each in QUANTIZED if not each.sub_block]
 
 
 def levels_of(codes, fmt):
@@ -24,14 +35,16 @@ def rounded(matrix, fmt):
 def random_coded(fmt, strips, runs):
     shape = (strips * BLOCK_ROWS, runs * fmt.groups_per_scale * GROUP)
     codes = torch.randint(*((0, 2**fmt.bits) if fmt.levels else (-128, 128)), shape)
-    return QuantizedMatrix(
-        codes, torch.randn(len(codes), runs * fmt.num_qparams).half() if fmt.quantized else None, fmt
-    )
+    scales = torch.randn(len(codes), runs, fmt.num_qparams).half()
+    if fmt.sub_block:  # Any bits, which as f16 are often NaN.
+        sub_scales = torch.randint(-(2**15), 2**15, (len(codes), runs, fmt.groups_per_scale), dtype=torch.int16)
+        scales = torch.cat([(scales / 256).view(torch.int16), sub_scales], 2).view(torch.half)
+    return QuantizedMatrix(codes, scales.flatten(1) if fmt.quantized else None, fmt)
 
 
 def weights_of(levels, scales, fmt):
     """`levels` may have further axes."""
-    runs = scales.float().view(len(scales), -1, fmt.num_qparams).repeat_interleave(fmt.groups_per_scale * GROUP, 1)
+    runs = read_qparams(scales, fmt).repeat_interleave(fmt.inputs_per_scale, 1)
     scale, zero = (runs[..., i].view(*runs.shape[:2], *[1] * (levels.ndim - 2)) for i in (0, -1))
     return {
         ZeroKind.NONE: levels * scale,
@@ -51,13 +64,30 @@ def test_packing_loses_nothing_and_wastes_nothing(fmt, strips, runs, seed):
     assert 8 * sum(each.nbytes for each in packed if each is not None) == fmt.bits_per_weight * codes.numel()
 
 
-@given(st.sampled_from(QUANTIZED), st.sampled_from(QUANTIZED), seeds)
+@given(st.sampled_from(PLAIN), st.sampled_from(PLAIN), seeds)
 def test_a_format_that_holds_two_others_changes_no_weight(first, second, seed):
     torch.manual_seed(seed)
     common = common_format([first, second])
     assert (common is None) == ({first.zero, second.zero} == {ZeroKind.POINT, ZeroKind.OFFSET})
     for coded in (random_coded(each, 1, 2) for each in (first, second) if common):
         assert torch.equal(dequantize(*pack(*coded.to_format(common)), common), coded.dequantize())
+
+
+@pytest.mark.parametrize("bits", [4, 5])
+def test_a_super_block_is_widened_with_only_its_qparams_rounded(bits):
+    coded = random_coded(FORMATS[f"int{bits}_k"], 1, 2)
+    common = common_format([coded.fmt, FORMATS["int4_offset32"]])
+    assert common.name == f"int{bits}_offset32"
+    error = coded.to_format(common).dequantize() - coded.dequantize()
+    assert error.abs().max() < 2**-10 * coded.dequantize().abs().max()
+    assert common_format([coded.fmt, FORMATS["int6_k"]]) is None
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6])
+def test_rounding_to_a_k_format_is_as_good_as_to_whole_groups(bits):
+    matrix = torch.randn(64, 512, generator=torch.manual_seed(0))
+    ours, plain = (rounded(matrix, FORMATS[name]) - matrix for name in (f"int{bits}_k", f"int{bits}"))
+    assert ours.norm() < 1.1 * plain.norm()
 
 
 @given(st.integers(0, 31), st.integers(0, 63))

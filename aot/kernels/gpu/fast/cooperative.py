@@ -4,17 +4,19 @@ Vulkan does not tell which thread holds which sum, so a group's scales cannot be
 weights are dequantized to f16 in shared memory, a group at a time, and the sums are f32 throughout.
 """
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, reduce
 from itertools import product
+from operator import mul
 
 from aot.kernels.delta_buffer import Matrix
-from aot.kernels.dispatch import Dim, Function
-from aot.kernels.gpu.fast.activations import FLOAT_QUADS, WIDE_THREADS, NormSettings, in_order
+from aot.kernels.dispatch import Function
+from aot.kernels.gpu.fast.activations import WIDE_THREADS, NormSettings, declare_floats, in_order
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.fast.tiles import ROW_BLOCKS, TOKENS, Tile
-from aot.kernels.gpu.fast.weights import Decoder
+from aot.kernels.gpu.fast.weights import Decoder, InputLayout
 from aot.kernels.gpu.workgroup import PIECES, QUAD
-from aot.kernels.matmul import MatmulSpec, weights_of
+from aot.kernels.matmul import MatmulSpec, scale_rows, span_qparams, weights_of
 from aot.kernels.vectors import Buffer, Value, total, vector_of
 from aot.quant.formats import WORDS, Format
 from runtime.format.layout import BLOCK_ROWS, GROUP
@@ -26,21 +28,18 @@ _ROWS = 32  # That a subgroup takes.
 
 
 @cache
-def narrow(isa: GpuIsa, fmt: Format, tokens: Dim, groups: int, norm: NormSettings | None) -> Function:
-    """`(x, any norm weight) -> f16 inputs, factors`. A token's factor turns its products into those of `norm(x)`."""
-    kernel, width = SubgroupKernel(isa, WIDE_THREADS), groups * GROUP
-    x = kernel.input("f32", tokens, width, unit=FLOAT_QUADS)
-    weight = kernel.input("f32", width, unit=FLOAT_QUADS) if norm else None
+def narrow(isa: GpuIsa, spec: MatmulSpec, norm: NormSettings | None) -> Function:
+    """`(what `declare_floats` lists) -> f16 inputs, factors`. A token's factor undoes its scaling, and norms it."""
+    kernel, tokens, width = SubgroupKernel(isa, WIDE_THREADS), spec.tokens, spec.groups * GROUP
+    x, *gains = declare_floats(kernel, spec, norm)
     halves, factors = kernel.output("f16", tokens, width, unit=_HALF_QUADS), kernel.output("f32", tokens)
     token = kernel.workgroup_per_row(tokens)
     x, halves = (each.after(token * (width // QUAD)) for each in (x, halves))
-    factor = _sum_of_squares(kernel, x, width, weight).apply("math.sqrt").max(1e-30) * (1 / _LENGTH)
+    factor = _sum_of_squares(kernel, x, width, gains).apply("math.sqrt").max(1e-30) * (1 / _LENGTH)
     inverse = factor.like(1) / factor
-    with kernel.spread(groups * PIECES) as piece:
+    with kernel.spread(spec.groups * PIECES) as piece:
         places = [piece.index * 2 + half for half in (0, 1)]
-        values = in_order(
-            isa, fmt, [(x.load(at) * weight.load(at) if weight else x.load(at)) * inverse for at in places]
-        )
+        values = in_order(InputLayout.of(isa, spec), [_gained(x, gains, at) * inverse for at in places])
         for at, quad in zip(places, (values[:QUAD], values[QUAD:]), strict=True):
             halves.store(at, vector_of(quad).to("f16"))
     if norm:
@@ -50,10 +49,14 @@ def narrow(isa: GpuIsa, fmt: Format, tokens: Dim, groups: int, norm: NormSetting
     return kernel.finish("narrow")
 
 
-def _sum_of_squares(kernel: SubgroupKernel, x: Buffer, width: int, weight: Buffer | None = None) -> Value:
-    """Return that of a row given in quads, after any weight. Every thread must reach it."""
+def _gained(x: Buffer, gains: Sequence[Buffer], at: Value) -> Value:
+    return reduce(mul, (each.load(at) for each in (x, *gains)))
+
+
+def _sum_of_squares(kernel: SubgroupKernel, x: Buffer, width: int, gains: Sequence[Buffer] = ()) -> Value:
+    """Return that of a row given in quads, after any gains. Every thread must reach it."""
     with kernel.loop(kernel.thread, width // QUAD, kernel.threads, [kernel.constant(0, "f32", QUAD)]) as each:
-        values = x.load(each.index) * weight.load(each.index) if weight else x.load(each.index)
+        values = _gained(x, gains, each.index)
         each.carried = [values.fma(values, each.carried[0])]
     return kernel.workgroup_sum(total(each.carried[0].scalars()))
 
@@ -81,7 +84,7 @@ class _Cooperative:
     def multiply(self, matrix: Matrix, fmt: Format) -> list[Value]:
         """Return this subgroup's matrices of sums, `[tokens, rows]` each."""
         kernel, count = self._kernel, len(self._tokens) * len(self._rows)
-        decoder, kind = Decoder(kernel, fmt, 2, kernel.thread % 2), self._type("f32", "C")
+        decoder, kind = Decoder(kernel, fmt, self.tile.layout, 2, kernel.thread % 2), self._type("f32", "C")
         zeros = kernel.emit(f"gpu.subgroup_mma_constant_matrix {kernel.constant(0, 'f32').name} : {kind}", kind)
         loaded = self._load(matrix, fmt, decoder, kernel.index(0))
         with kernel.loop(0, self._groups, carry=[zeros] * count + loaded) as group:
@@ -116,7 +119,7 @@ class _Cooperative:
         return [(each // WORDS, each % WORDS) for each in items]
 
     def _load(self, matrix: Matrix, fmt: Format, decoder: Decoder, group: Value) -> list[Value]:
-        """Return this thread's inputs, its stored vectors for half a group of two rows, and those rows' qparams."""
+        """Return this thread's inputs, its stored vectors for half a group of two rows, and their `scale_rows`."""
         (weight, scales), pairs, pair = matrix, BLOCK_ROWS // 2, self._kernel.thread // 2
         assert scales
         start = group.min(self._groups - 1) * WORDS
@@ -125,18 +128,18 @@ class _Cooperative:
         ]
         block = self.tile.block(self.tile.row_block + pair // pairs, group)
         weight = weight.after(block * (fmt.bits * pairs) + pair % pairs)
-        scales = scales.after(block // fmt.groups_per_scale * (fmt.num_qparams * pairs) + pair % pairs)
         vectors = [weight.load(each * pairs) for each in decoder.vectors]
-        return inputs + vectors + [scales.load(i * pairs) for i in range(fmt.num_qparams)]
+        return inputs + vectors + [scales.load(each * pairs + pair % pairs) for each in scale_rows(fmt, block)]
 
     def _share(self, fmt: Format, decoder: Decoder, loaded: list[Value]) -> None:
         thread, quads = self._kernel.thread, self._quads()
         for (place, at), value in zip(quads, loaded, strict=False):
             self._inputs.store(place * _STRIDE + at, value)
-        vectors, qparams = loaded[len(quads) : -fmt.num_qparams], loaded[-fmt.num_qparams :]
+        vectors, scales = loaded[len(quads) :][: len(decoder.vectors)], loaded[len(quads) + len(decoder.vectors) :]
+        qparams = span_qparams(self._kernel, fmt, scales, thread % fmt.spans)
         to_top = self._kernel.table(range(24, -8, -8), "i32")
         for row in (0, 1):
-            numbers = [each.lane(row).to("f32") for each in qparams]
+            numbers = [each.lane(row) for each in qparams]
             start = (thread // 2 * 2 + row) * _STRIDE + thread % 2 * (WORDS // 2)
             for i, word in enumerate(decoder.levels([each.lane(row) for each in vectors])):
                 levels = (word.splat(QUAD) << to_top).apply("arith.shrsi", 24).to("f32")

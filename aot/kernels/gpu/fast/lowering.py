@@ -10,7 +10,7 @@ from aot.kernels.gpu.fast.isa import Amd, GpuIsa, Nvidia, Spirv, SubgroupKernel
 from aot.kernels.gpu.fast.matvec import matvec, matvec_threads, rounds_its_input
 from aot.kernels.gpu.lowering import GpuLowering
 from aot.kernels.heads import AttentionSpec
-from aot.kernels.lowering import Emit, Lowering, NormRef, Ref, Refs
+from aot.kernels.lowering import Emit, Input, Lowering, Ref, Refs
 from aot.kernels.matmul import MatmulSpec
 from runtime.system.vulkan import COOPERATIVE_SIZES, SUBGROUP_SIZES, target_name
 
@@ -28,15 +28,25 @@ class FastLowering(GpuLowering):
     def new_kernel(self) -> SubgroupKernel:
         return SubgroupKernel(self.isa)
 
-    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
+    def linear(self, emit: Emit, spec: MatmulSpec, source: Input, operands: Refs) -> list[Ref]:
         if not spec.fmt.quantized:
-            return super().linear(emit, spec, x, operands, norm)
+            return super().linear(emit, spec, source, operands)
+        if spec.delta and spec.scaled:  # The signs would read the base's activations, which are scaled.
+            return self._delta_apart(emit, spec, source, operands)
+        x = source.x
         prepared = emit(delta.prepare(spec.tokens, x.shape[1]), x, *operands[-2:]) if spec.delta else []
-        norm_weight, settings = _parts(norm)
-        if rounds_its_input(spec):
-            return emit(matvec(self.isa, spec, settings), x, norm_weight, *operands, *prepared)
-        rounding = quantize(self.isa, spec.fmt, spec.tokens, spec.groups, settings, matvec_threads(self.isa, spec))
-        return emit(matvec(self.isa, spec, settings), *emit(rounding, x, norm_weight), *operands, *prepared)
+        inputs, settings = _floats(source)
+        if not rounds_its_input(spec):
+            inputs = emit(quantize(self.isa, spec, settings, matvec_threads(self.isa, spec)), *inputs)
+        return emit(matvec(self.isa, spec, settings), *inputs, *operands, *prepared)
+
+    def _delta_apart(self, emit: Emit, spec: MatmulSpec, source: Input, operands: Refs) -> list[Ref]:
+        """Make the base's product the residual of a second matmul, which adds each token's delta."""
+        weight, scales, bias, residual, *tenancy = operands
+        base = spec._replace(bias=False, gated=False, delta=False)
+        (product,) = self.linear(emit, base, source, [weight, scales, residual])
+        only_delta = spec._replace(base=False, residual=True, split=(), scaled=False)
+        return self.linear(emit, only_delta, Input(source.x), [bias, product, *tenancy])
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
         if not (shape := team_shape(self.isa, spec, has_tiles=False)):
@@ -57,21 +67,18 @@ class PrefillLowering(FastLowering):
         super().__init__(isa)
         self.matrices = matrices
 
-    def linear(self, emit: Emit, spec: MatmulSpec, x: Ref, operands: Refs, norm: NormRef | None = None) -> list[Ref]:
+    def linear(self, emit: Emit, spec: MatmulSpec, source: Input, operands: Refs) -> list[Ref]:
         if not (spec.fmt.quantized and spec.base) or spec.tenant_head:
-            return super().linear(emit, spec, x, operands, norm)
-        if spec.delta:  # The base's product is the residual of a second dispatch, which adds each token's delta.
-            weight, scales, bias, residual, *tenancy = operands
-            base = spec._replace(bias=False, gated=False, delta=False)
-            (product,) = self.linear(emit, base, x, [weight, scales, residual])
-            return super().linear(emit, spec._replace(base=False, residual=True), x, [bias, product, *tenancy])
-        norm_weight, settings = _parts(norm)
-        inputs = (self.isa, spec.fmt, spec.tokens, spec.groups, settings)
+            return super().linear(emit, spec, source, operands)
+        if spec.delta:
+            return self._delta_apart(emit, spec, source, operands)
+        floats, norm = _floats(source)
         if isinstance(self.matrices, int):
-            prepare, multiply = cooperative.narrow(*inputs), cooperative.matmul(self.isa, self.matrices, spec)
+            prepare = cooperative.narrow(self.isa, spec, norm)
+            multiply = cooperative.matmul(self.isa, self.matrices, spec)
         else:
-            prepare, multiply = quantize(*inputs), tiles.matmul(self.isa, self.matrices, spec, bool(norm))
-        return emit(multiply, *emit(prepare, x, norm_weight), *operands)
+            prepare, multiply = quantize(self.isa, spec, norm), tiles.matmul(self.isa, self.matrices, spec, bool(norm))
+        return emit(multiply, *emit(prepare, *floats), *operands)
 
     def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
         if not (shape := team_shape(self.isa, spec, has_tiles=True)):
@@ -80,8 +87,10 @@ class PrefillLowering(FastLowering):
         return [cache, *emit(attention.tiled(self.isa, spec, shape), *inputs, cache, read_slots)]
 
 
-def _parts(norm: NormRef | None) -> tuple[Ref | None, NormSettings | None]:
-    return (norm.weight, (norm.epsilon, norm.width)) if norm else (None, None)
+def _floats(source: Input) -> tuple[Refs, NormSettings | None]:
+    """Return the operands that `declare_floats` lists, and the settings of any norm."""
+    x, norm, scales = source
+    return ([x, norm.weight, scales], (norm.epsilon, norm.width)) if norm else ([x, scales], None)
 
 
 GPUS: dict[str, tuple[GpuIsa, Matrices]] = {

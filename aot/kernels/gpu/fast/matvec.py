@@ -8,17 +8,17 @@ alone and among a few, so speculation changes no bit of it.
 from functools import cache
 
 from aot.kernels.dispatch import Function
-from aot.kernels.gpu.fast.activations import FLOAT_QUADS, WIDE_THREADS, NormSettings, round_row
+from aot.kernels.gpu.fast.activations import WIDE_THREADS, NormSettings, declare_floats, round_row
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
-from aot.kernels.gpu.fast.weights import EACH_BYTE, Decoder, bit_words, zero_term
+from aot.kernels.gpu.fast.weights import EACH_BYTE, Decoder, InputLayout, bit_words, span_sum, zero_term
 from aot.kernels.gpu.matmul import GpuMatmul, tile_size
 from aot.kernels.gpu.workgroup import PIECES, QUAD, QUADS, THREADS
-from aot.kernels.matmul import MatmulSpec
+from aot.kernels.matmul import MatmulSpec, scale_rows, span_qparams
 from aot.kernels.vectors import Buffer, Value, vector_of
 from aot.quant.formats import WORDS
 from runtime.format.layout import GROUP
 
-_MAX_SHARED_GROUPS = 640  # 25 KB with their qparams, which leaves room for the sums and a table in 32 KB.
+_MAX_SHARED_GROUPS = 600  # 26 KB with their qparams, which leaves room for the sums and a table in 32 KB.
 _FEW_ROW_BLOCKS = 512  # With no more than these, a large GPU needs wider workgroups to have enough loads under way.
 
 
@@ -37,7 +37,7 @@ def matvec_threads(isa: GpuIsa, spec: MatmulSpec) -> int:
 def matvec(isa: GpuIsa, spec: MatmulSpec, norm: NormSettings | None = None) -> Function:
     """`(activations, the operands that `MatmulSpec` lists) -> y`.
 
-    If it rounds its input, the activations are `x, any norm weight`. Else they are what `quantize` gives.
+    If it rounds its input, the activations are what `declare_floats` lists. Else they are what `quantize` gives.
     """
     return _Matvec(SubgroupKernel(isa, matvec_threads(isa, spec)), spec, norm).finish()
 
@@ -46,26 +46,25 @@ class _Matvec(GpuMatmul):
     kernel: SubgroupKernel
 
     def __init__(self, kernel: SubgroupKernel, spec: MatmulSpec, norm: NormSettings | None) -> None:
-        self._norm, self._rounds = norm, rounds_its_input(spec)
+        self._norm, self._rounds, self._layout = norm, rounds_its_input(spec), InputLayout.of(kernel.isa, spec)
         super().__init__(kernel, spec)
 
     def declare_activations(self) -> None:
         kernel, tokens, groups = self.kernel, self.spec.tokens, self.spec.groups
         if self._rounds:
-            super().declare_activations()
-            self._norm_weight = kernel.input("f32", groups * GROUP, unit=FLOAT_QUADS) if self._norm else None
+            self.x, *self._gains = declare_floats(kernel, self.spec, self._norm)
             self._words = kernel.shared("i32", groups * PIECES, 2)
-            self._qparams = kernel.shared("f32", groups * self.fmt.num_qparams)
+            self._qparams = kernel.shared("f32", groups * self._layout.num_qparams)
             self._squares = kernel.shared("f32", kernel.partials)
         else:
             self._words = kernel.input("i32", tokens, groups * WORDS, unit=("i32", QUAD))
-            self._qparams = kernel.input("f32", tokens, groups * self.fmt.num_qparams)
+            self._qparams = kernel.input("f32", tokens, groups * self._layout.num_qparams)
             if self._norm:
                 self._factors = kernel.input("f32", tokens)
 
     def multiply(self) -> list[Value]:
         kernel, groups, count = self.kernel, self.spec.groups, len(self.tile)
-        first, decoder = kernel.thread // QUADS, Decoder(kernel, self.fmt)
+        first, decoder = kernel.thread // QUADS, Decoder(kernel, self.fmt, self._layout)
         stored = self._load(decoder, first)  # These arrive while the input is rounded.
         self._round()
         with kernel.loop(first, groups, kernel.slices, self.zeros + stored) as group:
@@ -85,7 +84,7 @@ class _Matvec(GpuMatmul):
             stored = [signs.load((group.index * PIECES + piece) * QUADS) for piece in range(PIECES)]
             words, (scale, *_) = self._inputs(token, group.index)
             rows = [
-                [word for each in stored for word in bit_words(isa, self.fmt, each >> 8 * row)] for row in range(QUAD)
+                [word for each in stored for word in bit_words(self._layout, each >> 8 * row)] for row in range(QUAD)
             ]
             whole = isa.dot_all([zero.like(EACH_BYTE)] * WORDS, words, zero)
             sums = vector_of([isa.dot_all(row, words, zero) * 2 - whole for row in rows])
@@ -101,21 +100,20 @@ class _Matvec(GpuMatmul):
         return value * self._squares.total(0, self.kernel.partials).inverse_rms(self._norm[1], self._norm[0])
 
     def _load(self, decoder: Decoder, group: Value) -> list[Value]:
-        """Return four rows' stored vectors and then their qparams. A group past the end stands for the last."""
+        """Return four rows' stored vectors and then their `scale_rows`. A group past the end stands for the last."""
         assert self.scales
         fmt, quad = self.fmt, self.kernel.thread % QUADS
-        block = self.row_block * self.spec.groups + group.min(self.spec.groups - 1)
+        block = (self.row_block - self.start) * self.spec.groups + group.min(self.spec.groups - 1)
         weight = self.weight.after(block * (fmt.bits * QUADS) + quad)
-        scales = self.scales.after(block // fmt.groups_per_scale * (fmt.num_qparams * QUADS) + quad)
         vectors = [weight.load(each * QUADS) for each in decoder.vectors]
-        return vectors + [scales.load(i * QUADS) for i in range(fmt.num_qparams)]
+        return vectors + [self.scales.load(each * QUADS + quad) for each in scale_rows(fmt, block)]
 
     def _round(self) -> None:
         """Ready the activations, and any table. Every thread must reach it."""
         kernel, groups = self.kernel, self.spec.groups
         if self._rounds:
             x = self.x.after(self.first * (groups * GROUP // QUAD))
-            squares = round_row(kernel, self.fmt, groups, x, self._norm_weight, self._words, self._qparams)
+            squares = round_row(kernel, self._layout, groups, x, self._gains, self._words, self._qparams)
             if self._norm:
                 kernel.share_sum(self._squares, squares)
         kernel.barrier()
@@ -124,16 +122,22 @@ class _Matvec(GpuMatmul):
         """Return the words and the qparams of a group of a token's rounded inputs."""
         at, loads = group if self._rounds else token * self.spec.groups + group, WORDS // self._words.lanes
         words = [each for i in range(loads) for each in self._words.load(at * loads + i).scalars()]
-        return words, [self._qparams.load(at * self.fmt.num_qparams + i) for i in range(self.fmt.num_qparams)]
+        count = self._layout.num_qparams
+        return words, [self._qparams.load(at * count + i) for i in range(count)]
 
     def _add_group(self, decoder: Decoder, stored: list[Value], group: Value, sums: list[Value]) -> list[Value]:
-        isa, fmt = self.kernel.isa, self.fmt
-        vectors, qparams = stored[: -fmt.num_qparams], [each.to("f32") for each in stored[-fmt.num_qparams :]]
+        isa, fmt, size = self.kernel.isa, self.fmt, WORDS // self.fmt.spans
+        vectors, scales = stored[: len(decoder.vectors)], stored[len(decoder.vectors) :]
+        spans = [span_qparams(self.kernel, fmt, scales, span) for span in range(fmt.spans)]
         rows = [decoder.levels([each.lane(row) for each in vectors]) for row in range(QUAD)]
         zero, results = self.kernel.constant(0, "i32"), []
         for token, before in zip(self.tile, sums, strict=True):
-            words, (scale, *input_sum) = self._inputs(token, group)
-            dots = vector_of([isa.dot_all(row, words, zero) for row in rows])
-            result = dots.to("f32").fma(qparams[0] * scale, before)
-            results.append(zero_term(qparams, fmt).fma(input_sum[0], result) if fmt.zero else result)
+            words, (scale, *input_sums) = self._inputs(token, group)
+            result = before
+            for span, qparams in enumerate(spans):
+                own = slice(span * size, (span + 1) * size)
+                dots = vector_of([isa.dot_all(row[own], words[own], zero) for row in rows])
+                result = dots.to("f32").fma(qparams[0] * scale, result)
+                result = zero_term(qparams, fmt).fma(span_sum(input_sums, fmt, span), result) if fmt.zero else result
+            results.append(result)
         return results

@@ -5,21 +5,22 @@ memory, a few groups at a time. While one such stage is multiplied, the loads of
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache
-from itertools import product
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from aot.kernels.delta_buffer import Matrix
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.fast.matrix_units import MatrixUnit
-from aot.kernels.gpu.fast.weights import Decoder, zero_term
+from aot.kernels.gpu.fast.weights import Decoder, InputLayout, span_sum, zero_term
 from aot.kernels.gpu.workgroup import QUAD
-from aot.kernels.matmul import MatmulSpec, swiglu
+from aot.kernels.matmul import MatmulSpec, scale_rows, span_qparams, swiglu
 from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import ROUNDER, ROUNDER_BITS, Buffer, Value
 from aot.quant.formats import WORDS, Format
-from runtime.format.layout import BLOCK_ROWS, GROUP
+from runtime.format.layout import BLOCK_ROWS
 
 ROW_BLOCKS, TOKENS = 8, 64
 
@@ -29,7 +30,7 @@ def matmul(isa: GpuIsa, unit: MatrixUnit, spec: MatmulSpec, has_norm: bool = Fal
     """`(what `quantize` gives, the operands that `MatmulSpec` lists) -> y`. It takes no delta or tenant's head."""
     kernel, lanes = SubgroupKernel(isa, unit.threads), min(QUAD, WORDS // unit.shares)
     words = kernel.input("i32", spec.tokens, spec.groups * WORDS, unit=("i32", lanes))
-    qparams = kernel.input("f32", spec.tokens, spec.groups * spec.fmt.num_qparams)
+    qparams = kernel.input("f32", spec.tokens, spec.groups * InputLayout.of(isa, spec).num_qparams)
     tile = Tile(kernel, spec, unit.rows_loaded, has_norm)
     staged = _StagedActivations(tile, unit, words, qparams)
     return tile.finish(lambda matrix, fmt: _Product(tile, unit, staged, matrix, fmt).store())
@@ -38,24 +39,34 @@ def matmul(isa: GpuIsa, unit: MatrixUnit, spec: MatmulSpec, has_norm: bool = Fal
 class Tile:
     """Declares any factor for each token and a matmul's further operands, and gives a workgroup its tile.
 
-    Weights are loaded for `rows_loaded` rows at a time, and scales for two.
+    No tile crosses from one part to the next. Weights are loaded for `rows_loaded` rows at a time, and scales for two.
     """
 
     def __init__(self, kernel: SubgroupKernel, spec: MatmulSpec, rows_loaded: int, has_factors: bool) -> None:
         self.kernel, self.spec, self._rows_loaded = kernel, spec, rows_loaded
+        self.layout, self._part = InputLayout.of(kernel.isa, spec), spec.parts[0]
         self._factors = kernel.input("f32", spec.tokens) if has_factors else None
         weight, scales = spec.declare_matrix(kernel, 2)
         self._matrix = (weight if rows_loaded == 2 else kernel.alias(weight, ("i32", 0))), scales
         self._bias, self._residual, self._y = spec.declare_epilogue(kernel)
         self._tiling = RowTiling(kernel, spec.tokens, spec.experts)
-        column, self.first, self.last = self._tiling.workgroup(-(-spec.row_blocks // ROW_BLOCKS), TOKENS)
-        self.row_block = column * ROW_BLOCKS
+        self._columns = list(accumulate((-((each.start - each.end) // ROW_BLOCKS) for each in spec.parts), initial=0))
+        self._column, self.first, self.last = self._tiling.workgroup(self._columns[-1], TOKENS)
+        self.row_block = self._column * ROW_BLOCKS  # It counts from the part's first.
 
     def finish(self, multiply_and_store: Callable[[Matrix, Format], None]) -> Function:
         spec = self.spec
         if not spec.experts:
-            multiply_and_store(self._matrix, spec.fmt)
-            return self.kernel.finish(f"tiles_{spec.fmt.name}_{spec.row_blocks * BLOCK_ROWS}x{spec.groups * GROUP}")
+            for (part, matrix), (start, end) in zip(
+                spec.part_matrices(self._matrix), pairwise(self._columns), strict=True
+            ):
+                column = self._column - start
+                with (
+                    self.kernel.when(column.is_within(self.kernel.index(end - start))) if spec.split else nullcontext()
+                ):
+                    self._part, self.row_block = part, column * ROW_BLOCKS
+                    multiply_and_store(matrix, part.fmt)
+            return self.kernel.finish(f"tiles_{spec.label}")
         rows = spec.row_blocks * BLOCK_ROWS
         steps = rows * spec.groups // self._rows_loaded, rows // 2
         for each in self._tiling.matrices(spec.formats, self._matrix, *steps):
@@ -63,8 +74,8 @@ class Tile:
         return self.kernel.finish("bank_tiles")
 
     def block(self, row_block: Value, group: Value) -> Value:
-        """Return a block's number. Past the matrix's last row or input, the last block stands in."""
-        return row_block.min(self.spec.row_blocks - 1) * self.spec.groups + group.min(self.spec.groups - 1)
+        """Return a block's number. Past the part's last row or input, the last block stands in."""
+        return row_block.min(self._part.end - self._part.start - 1) * self.spec.groups + group.min(self.spec.groups - 1)
 
     def token(self, place: Value) -> Value:
         """Return the token at this place in the tile. If that is part-filled, its last stands in."""
@@ -73,7 +84,8 @@ class Tile:
     def store(self, place: Value, row: Value, sums: Sequence[Value]) -> None:
         """Apply the epilogue to a token's sums for a run of a row block's rows, and store them if they are real."""
         token, rows = self.first + place, self.spec.row_blocks * BLOCK_ROWS
-        with self.kernel.when(token.below(self.last) & row.below(rows)):
+        row += self._part.start * BLOCK_ROWS
+        with self.kernel.when(token.below(self.last) & row.below(self._part.end * BLOCK_ROWS)):
             start, factor = token * rows + row, self._factors and self._factors.load(token)
             sums = [each * factor for each in sums] if factor else sums
             for addends, at in [(self._bias, row), (self._residual, start)]:
@@ -89,7 +101,7 @@ class _StagedActivations:
 
     def __init__(self, tile: Tile, unit: MatrixUnit, words: Buffer, qparams: Buffer) -> None:
         self._tile, self._kernel, self._groups = tile, tile.kernel, unit.groups_at_once
-        self._words, self._qparams, self._count = words, qparams, tile.spec.fmt.num_qparams
+        self._words, self._qparams, self._count = words, qparams, tile.layout.num_qparams
         self._per_group, self._per_share = WORDS // words.lanes, WORDS // words.lanes // unit.shares
         # A token's words are padded, so that the tokens which a team reads together lie in different banks.
         self._stride = self._groups * self._per_group + (0 if unit.tokens == 1 else 4 if unit.shares == 4 else 1)
@@ -149,6 +161,13 @@ class _Reader(NamedTuple):
         return [self.shared_qparams.load(start + token) for start in starts]
 
 
+class _Span(NamedTuple):
+    """What one thread holds of a span of a block."""
+
+    levels: list[list[Value]]  # For each row loaded.
+    factors: list[list[Value]]  # For each row summed: on a token's dot product, and on any sum of its inputs.
+
+
 class _Product:
     """One thread's part of a tile: its seat in some row blocks, for some runs of an instruction's tokens."""
 
@@ -157,7 +176,7 @@ class _Product:
         kernel, row_teams = tile.kernel, ROW_BLOCKS // unit.row_blocks
         team, tokens = kernel.thread // unit.team, TOKENS * row_teams * unit.team // unit.threads
         self._seat = unit.seat(kernel.thread % unit.team)
-        self._decoder = Decoder(kernel, fmt, unit.shares, self._seat.share)
+        self._decoder = Decoder(kernel, fmt, tile.layout, unit.shares, self._seat.share)
         self._row_blocks = [tile.row_block + team % row_teams * unit.row_blocks + i for i in range(unit.row_blocks)]
         self._place, self._runs = team // row_teams * tokens, range(0, tokens, unit.tokens)
 
@@ -190,41 +209,48 @@ class _Product:
             block, per_vector = self._tile.block(row_block, first_group + group), BLOCK_ROWS // unit.rows_loaded
             start = block * (fmt.bits * per_vector) + self._seat.row // unit.rows_loaded
             loaded += [weight.load(start + each * per_vector) for each in self._decoder.vectors]
-            start = (block // fmt.groups_per_scale * (fmt.num_qparams * BLOCK_ROWS) + self._seat.sum_row) // 2
-            pairs = product(range(fmt.num_qparams), range(unit.sum_rows // 2))
-            loaded += [scales.load(start + (i * BLOCK_ROWS // 2 + pair)) for i, pair in pairs]
+            starts = [(each * BLOCK_ROWS + self._seat.sum_row) // 2 for each in scale_rows(fmt, block)]
+            loaded += [scales.load(start + pair) for pair, start in product(range(unit.sum_rows // 2), starts)]
         return loaded
 
-    def _decode(self, stored: Iterator[Value]) -> tuple[list[list[Value]], list[list[Value]]]:
-        """Return a block's levels for each row loaded, and for each row summed the factors on a token's two terms."""
+    def _decode(self, stored: Iterator[Value]) -> list[_Span]:
+        """Return each span of a block."""
+        fmt, spans = self._fmt, []
         vectors = [next(stored).scalars() for _ in self._decoder.vectors]
-        pairs = range(self._unit.sum_rows // 2)
-        qparams = [
-            [each for _ in pairs for each in next(stored).to("f32").scalars()] for _ in range(self._fmt.num_qparams)
-        ]
-        factors = [
-            [row[0], zero_term(row, self._fmt)] if self._fmt.zero else [row[0]] for row in zip(*qparams, strict=True)
-        ]
-        return [self._decoder.levels(row) for row in zip(*vectors, strict=True)], factors
+        levels = [self._decoder.levels(row) for row in zip(*vectors, strict=True)]
+        count = fmt.num_qparams + bool(fmt.sub_block)
+        pairs = [[next(stored) for _ in range(count)] for _ in range(self._unit.sum_rows // 2)]
+        for span in range(fmt.spans):
+            both = (span_qparams(self._tile.kernel, fmt, each, span) for each in pairs)
+            rows = [row for qparams in both for row in zip(*(each.scalars() for each in qparams), strict=True)]
+            factors = [[row[0], zero_term(row, fmt)] if fmt.zero else [row[0]] for row in rows]
+            spans.append(_Span([self._within(row, span) for row in levels], factors))
+        return spans
+
+    def _within(self, words: list[Value], span: int) -> list[Value]:
+        """Clear the levels outside a span. A matrix unit sums a whole group, so each span needs its own product."""
+        if self._fmt.spans == 1:
+            return words
+        places = (self._seat.share * len(words) + j for j in range(len(words)))
+        is_inside = ((each // (WORDS // self._fmt.spans)).equals(span) for each in places)
+        return [inside.select(word, 0) for inside, word in zip(is_inside, words, strict=True)]
 
     def _add_group(
-        self,
-        sums: dict[tuple[int, int, int], Value],
-        blocks: list[tuple[list[list[Value]], list[list[Value]]]],
-        reader: _Reader,
-        group: int,
+        self, sums: dict[tuple[int, int, int], Value], blocks: list[list[_Span]], reader: _Reader, group: int
     ) -> None:
-        kernel, unit = self._tile.kernel, self._unit
+        kernel, unit, fmt = self._tile.kernel, self._unit, self._fmt
         # A sum that starts at ROUNDER's bits ends as the float `ROUNDER + sum`, which one multiply-add can scale.
         start = kernel.constant(ROUNDER_BITS if unit.fuses_exactly else 0, "i32")
         for run in self._runs:
             x, qparams = reader.words(group, run), [reader.qparams(group, run + i) for i in range(unit.sum_tokens)]
-            for number, (levels, factors) in enumerate(blocks):
+            for number, span in product(range(len(blocks)), range(fmt.spans)):
+                levels, factors = blocks[number][span]
                 dots = unit.multiply(kernel.isa, levels, x, start)
                 for dot, (row, i) in zip(dots, product(range(unit.sum_rows), range(unit.sum_tokens)), strict=True):
-                    scale, *input_sum = qparams[i]
+                    scale, *input_sums = qparams[i]
                     scaled = (
                         dot.view("f32").fma(scale, scale * -ROUNDER) if unit.fuses_exactly else dot.to("f32") * scale
                     )
-                    for term, factor in zip([scaled, *input_sum], factors[row], strict=True):
+                    terms = [scaled, span_sum(input_sums, fmt, span)] if fmt.zero else [scaled]
+                    for term, factor in zip(terms, factors[row], strict=True):
                         sums[number, run + i, row] = term.fma(factor, sums[number, run + i, row])
