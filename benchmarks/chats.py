@@ -74,7 +74,7 @@ def main() -> None:
 
         contenders: dict[str, Callable[[list[int]], Answer]] = {}
         for name, head in {"n-grams": None, **({"n-grams and a head": options.draft} if options.draft else {})}.items():
-            build = find_build(options.model, "cpu", {"draft": head, "calibration": "none"})
+            build = find_build(options.model, "cpu", {"draft": head, "quantization": "int4", "calibration": "none"})
             engine = Engine(build, threads=options.threads)
             contenders[f"Ingot, {name}"] = partial(_ours, engine, "auto", options.new_tokens)
         questions = read_questions(options.questions)[:: options.every]

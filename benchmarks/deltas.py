@@ -19,7 +19,7 @@ QUESTIONS = 20
 _OPTIONS = {
     "f32": ["--quantization=none", "--precision=f32"],
     "int8": ["--quantization=int8", "--calibration=none"],
-    "int4": ["--calibration=none"],
+    "int4": ["--quantization=int4", "--calibration=none"],
 }
 
 

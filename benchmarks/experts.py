@@ -31,7 +31,7 @@ def _config(options: argparse.Namespace, experts: int = 8) -> dict[str, Any]:
 def _engine(options: argparse.Namespace, *flags: str, experts: int = 8) -> Engine:
     folder = saved_config(f"{options.shape}-{options.layers}x{experts}", _config(options, experts))
     return Engine(
-        export(str(folder), ["--random-weights", f"--target={options.target}", *flags]),
+        export(str(folder), ["--random-weights", "--calibration=none", f"--target={options.target}", *flags]),
         threads=options.threads,
         cache_slots=1024,
     )
@@ -51,7 +51,7 @@ def count(options: argparse.Namespace) -> None:
     """Time with eight experts over that with two."""
     print("| Weights | Prefill time, 8 experts over 2 | Decode time |", "| --- " * 3 + "|", sep="\n")
     for flag in ("--quantization=int4", "--expert-bits=2.5"):
-        engines = {f"{each} experts": _engine(options, flag, "--calibration=none", experts=each) for each in (8, 2)}
+        engines = {f"{each} experts": _engine(options, flag, experts=each) for each in (8, 2)}
         print(f"| `{flag}` | {' | '.join(map(ratio, *map(_times, _in_step(options, engines).values())))} |")
 
 

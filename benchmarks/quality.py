@@ -1,6 +1,7 @@
 """Measure how far builds, and any GGUF files, are from the float model, as `llama-perplexity` scores."""
 
 import argparse
+import shlex
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -60,10 +61,12 @@ class Yardstick:
 
 
 def chats(engine: Engine, questions: list[str]) -> str:
-    """Every third question, which meets each kind, and its answer, in the model's template."""
+    """Every third question, and its answer, in the model's template, until there is enough to score."""
     tokens, tokenizer = list[int](), engine.prompts.tokenizer
     assert tokenizer
     for question in questions[::3]:
+        if len(tokens) > (CHUNKS + 1) * CHUNK:
+            break
         reply = engine.chat(exchange(question), Sampling(seed=0), max_tokens=_LONGEST_REPLY).finish()
         tokens += engine.prompts.chat(exchange(question)) + engine.prompts.assistant_turn(reply.text)
     return str(tokenizer.decode(tokens, skip_special_tokens=False))
@@ -71,33 +74,30 @@ def chats(engine: Engine, questions: list[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
-    parser.add_argument("text", type=Path, help="a text file, such as WikiText-2's test split")
+    parser.add_argument("texts", type=Path, nargs="+", help="text files, such as a split of WikiText-2")
     parser.add_argument("--questions", type=Path, help="MT-Bench's, to score on chats too")
-    parser.add_argument("--calibration", type=Path, help="another text file, such as the validation split")
-    parser.add_argument("--bits", nargs="+", default=[], help="budgets to try with each calibration")
+    parser.add_argument("--build", action="append", default=[], metavar="OPTIONS", help="another beside the default")
     parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="files of the same model")
     parser.add_argument("--model", default="smollm2_135m", help="default: %(default)s")
     options = parser.parse_args()
-    settings, budgets = [["--quantization=int8"], ["--calibration=none"]], [[f"--bits={n}"] for n in options.bits]
-    for source in filter(None, ("auto", options.calibration)):
-        settings += [[f"--calibration={source}", *budget] for budget in ([], *budgets)]
     with report_errors():
-        texts = [read_text(options.text)]
+        texts = {each.stem: read_text(each) for each in options.texts}
         if options.questions:
-            texts.append(chats(Engine(export(options.model, settings[0])), read_questions(options.questions)))
-        yardsticks = [Yardstick(find_row(options.model).hf_model_name, each) for each in texts]
+            writer = Engine(export(options.model, ["--quantization=int8"]))
+            texts["chats"] = chats(writer, read_questions(options.questions))
+        yardsticks = [Yardstick(find_row(options.model).hf_model_name, each) for each in texts.values()]
 
         def report(name: str, bits: float, logits: Logits, seconds: str = "") -> None:
-            (perplexity, kl), *others = (each.score(logits) for each in yardsticks)
-            on_chats = "".join(f"{each:.3g}" for _, each in others)
-            print(f"| {name} | {bits:.2f} | {perplexity:.2f} | {kl:.3g} | {on_chats} | {seconds} |", flush=True)
+            scores = [each.score(logits) for each in yardsticks]
+            kls = " | ".join(f"{kl:.3g}" for _, kl in scores)
+            print(f"| {name} | {bits:.3f} | {scores[0][0]:.2f} | {kls} | {seconds} |", flush=True)
 
-        print("| Weights | Bits | Perplexity | Mean KL | On chats | Export, s |", "| --- " * 6 + "|", sep="\n")
-        print(f"| transformers | 32 | {yardsticks[0].perplexity:.2f} | | | |")
-        for flags in settings:
-            start, folder = time.perf_counter(), export(options.model, flags)
+        print(f"| Weights | Bits | Perplexity | KL: {' | '.join(texts)} | Export, s |")
+        print("| --- " * (4 + len(texts)) + "|", f"| transformers | 32 | {yardsticks[0].perplexity:.2f} |", sep="\n")
+        for flags in ["", *options.build]:
+            start, folder = time.perf_counter(), export(options.model, shlex.split(flags))
             seconds, engine = f"{time.perf_counter() - start:.0f}", Engine(folder)
-            report(" ".join(flags), engine.manifest.bits_per_weight or 0, compiled(engine), seconds)
+            report(flags or "The default", engine.manifest.bits_per_weight or 0, compiled(engine), seconds)
         for path in options.gguf:
             tensors = gguf.GGUFReader(path).tensors
             bits = 8 * sum(each.n_bytes for each in tensors) / sum(each.n_elements for each in tensors)

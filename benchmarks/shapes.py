@@ -25,6 +25,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 MIXTRAL = SHAPES["7b"] | {"intermediate_size": 14336, "num_key_value_heads": 8, "num_local_experts": 8}
 WITH_MIXTRAL = SHAPES | {"8x7b": MIXTRAL}
+PLAIN_INT4 = ("--quantization=int4", "--calibration=none")  # The size of llama.cpp's Q4_0.
 
 
 def scratch_folder() -> Path:
@@ -32,8 +33,8 @@ def scratch_folder() -> Path:
 
 
 def random_build(shape: str, *options: str) -> Path:
-    """An int4 build of the shape."""
-    return export(str(config_folder(shape)), ["--random-weights", *options])
+    """A plain int4 build of the shape."""
+    return export(str(config_folder(shape)), ["--random-weights", *PLAIN_INT4, *options])
 
 
 def config_folder(shape: str, layers: int | None = None) -> Path:

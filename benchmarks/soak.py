@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     options, serving = parser.parse_known_args()
     with report_errors():
-        build = export(options.model, ["--calibration=none", "--tenants=256"])
+        build = export(options.model, ["--tenants=256"])
         with served(build, serving) as (server, port):
             stop, hosting = threading.Event(), threading.Lock()
             clients = [

@@ -36,6 +36,7 @@ def builds(model: Path, quantization: str) -> dict[str, Path]:
     options, file = ["--random-weights", f"--quantization={quantization}"], model / quantization / "thresholds.json"
     if not file.exists():
         peak_memory("calibrate", model, *options, "--passages=1", "-o", file)
+    options.append("--calibration=none")
     return {"dense": export(str(model), options), "sparse": export(str(model), [*options, f"--thresholds={file}"])}
 
 

@@ -44,7 +44,7 @@ def calibrated(model: str) -> list[Path]:
     opened, folder = SourceModel(model), scratch_folder() / "thresholds" / Path(model).name
     files = [folder / f"{level}.json" for level in LEVELS]
     if not all(each.exists() for each in files):
-        text = passages.generate(export(model, [_PLAIN]), opened.spec, _PASSAGES, None, None)
+        text = passages.generate(export(model), opened.spec, _PASSAGES, None, None)
         for level, file in zip(LEVELS, files, strict=True):
             targets, weights = (
                 scale_targets(parse_targets(DEFAULT_TARGETS), level),

@@ -96,7 +96,9 @@ def main() -> None:
                 ways[f"eagle, {size} tokens"] = draft, fixed
         engines = {
             name: Engine(
-                find_build(options.model, options.device, {"draft": head, "calibration": "none"}),
+                find_build(
+                    options.model, options.device, {"draft": head, "quantization": "int4", "calibration": "none"}
+                ),
                 device=options.device,
                 threads=options.threads,
                 speculation=speculation,

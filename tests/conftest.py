@@ -32,6 +32,7 @@ LONGEST_FIRST = [
 ]
 RELEASE = "076ca57750c3c8ed3899bd2ba7602cfe74671749"
 EXACT = ("--quantization=none", "--precision=f32")
+PLAIN = ("--quantization=int4", "--calibration=none")
 GREEDY = Sampling(temperature=0)
 INGOT = [sys.executable, "-m", "ui.cli"]
 MARKUP = '<img src="x" onerror="document.title=1"><script>document.title=2</script><b>bold</b> ![picture](/y.png)'

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from aot.build import resources
-from aot.build.planning import BuildPlan, Writer, calibrate_weights, make_plan, new_model, report_plan, text_key
+from aot.build.planning import BuildPlan, Writer, calibrate_weights, make_plan, new_model, report_plan
 from aot.build.request import ExportRequest
 from aot.cache import keys, provenance, store
 from aot.catalog import short_name
@@ -96,7 +96,7 @@ def build(
         toolchain=keys.builder_version(),
         parts=[each.relative_to(request.artifacts).as_posix() for each in parts],
         max_tokens=max_tokens,
-        shape=_shape(spec, spec.sliding_window),
+        shape=shape_of(spec, spec.sliding_window),
         text=text,
         files=digest_files(folder),
         parameters=model.sizes,
@@ -112,6 +112,7 @@ def build(
         expert_bits=request.expert_bits,
         expert_allocation=request.expert_allocation and Path(request.expert_allocation).name,
         expert_rule=request.expert_rule,
+        is_mix=request.is_mix and not imported,
         skipping=pruning.skipping(spec) if pruning else None,
     ).save(folder)
     provenance.add(request.build_folder(source.revision), source.name)
@@ -181,11 +182,11 @@ def _add_head(
     for path in (weights / weights_file, vmfb / module_file):
         store.link(path, folder)
     (folder / tokens_file).write_text(json.dumps({"tokens": head.vocabulary}))
-    shape = _shape(head.spec, window=head.spec.max_position_embeddings)
+    shape = shape_of(head.spec, window=head.spec.max_position_embeddings)
     return DraftHead(short_name(head.source.name), head.source.revision, shape, model.sizes), [weights, mlir, vmfb]
 
 
-def _shape(spec: ModelSpec, window: int | None) -> Shape:
+def shape_of(spec: ModelSpec, window: int | None) -> Shape:
     first = spec.layers[0].attention
     return Shape(len(spec.layers), first.num_kv_heads, first.head_dim, spec.vocab_size, window, spec.hidden_size)
 
@@ -208,11 +209,10 @@ def _weights(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, 
             compute_answer(model, entry / request.weights_file).save(entry)
 
     shape = replace(spec, max_position_embeddings=0)
-    text = (
-        calibration.folder.name
-        if calibration
-        else planned.is_scaled and not request.random_weights and text_key(request, source)
-    )
+    text: object = calibration and calibration.folder.name
+    if planned.is_scaled and not (calibration or request.random_weights):
+        # The template is left out. It hardly moves the input scales, and editing it should not take minutes.
+        text = (tokenizer := read_tokenizer(source.folder)) and tokenizer.get_vocab(with_added_tokens=False)
     layout = (shape, list(request.rules(spec)), request.weights_file, plan, text)
     return store.get_or_make_part(_weights_entry(request, [source], layout), make)
 

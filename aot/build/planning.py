@@ -64,14 +64,18 @@ def make_plan(request: ExportRequest, source: CheckpointSource, spec: ModelSpec,
     elif is_quantized:
         keeps_all = request.quantization == MIXED
         return BuildPlan(keeping_plan(new_model(request, spec), source.checkpoint(), keeps_all, bool(request.tenants)))
-    calibration = _calibrated(request, source, spec, writer) if request.uses_gptq else None
-    if calibration:
-        formats: Plan = calibration.plan
-    elif budget := _budget(request, spec):
-        formats = budget.spend(usual_losses(budget, spec))
-    else:
-        formats = _given_formats(request, spec)
-    return BuildPlan(_scaled(request, spec, without_tables(formats) if request.tenants else formats), calibration)
+    if not request.uses_gptq:
+        return BuildPlan(usual_plan(request, spec))
+    calibration = _calibrated(request, source, spec, writer)
+    return BuildPlan(_finished(request, spec, calibration.plan), calibration)
+
+
+def usual_plan(request: ExportRequest, spec: ModelSpec) -> Plan:
+    """Return the plan that follows from the options and the model's shape alone."""
+    budget = _budget(request, spec)
+    return _finished(
+        request, spec, budget.spend(usual_losses(budget, spec)) if budget else _given_formats(request, spec)
+    )
 
 
 def calibrate_weights(
@@ -85,12 +89,6 @@ def calibrate_weights(
     tokenizer = read_tokenizer(source.folder)
     tokens = builtin_passages(spec, tokenizer, read_text_settings(source.folder, tokenizer, request.row))
     return Calibrated(find_scalings(spec, CheckpointTensors(spec, checkpoint), tokens))
-
-
-def text_key(request: ExportRequest, source: CheckpointSource) -> object:
-    """Return what, besides the weights, decides the tokens of the built-in text or of the model's own."""
-    tokenizer = read_tokenizer(source.folder)
-    return keying.writer_inputs(tokenizer, read_text_settings(source.folder, tokenizer, request.row))
 
 
 def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> None:
@@ -112,6 +110,10 @@ def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> 
         say(picture.as_text(widths[::2], sys.stderr.isatty()))
 
 
+def _finished(request: ExportRequest, spec: ModelSpec, formats: Plan) -> Plan:
+    return _scaled(request, spec, without_tables(formats) if request.tenants else formats)
+
+
 def _scaled(request: ExportRequest, spec: ModelSpec, formats: Plan) -> Plan:
     return with_input_scales(new_model(request, spec, formats), formats) if request.calibration else formats
 
@@ -124,7 +126,7 @@ def _given_formats(request: ExportRequest, spec: ModelSpec) -> Plan:
     """Return the formats that follow from the options alone."""
     if request.sets_expert_bits:
         return _experts_plan(request, spec)
-    return default_mix(spec, request.rules(spec)) if request.is_mix else USUAL
+    return default_mix(spec) if request.is_mix else USUAL
 
 
 def _experts_plan(request: ExportRequest, spec: ModelSpec) -> Plan:
@@ -148,9 +150,13 @@ def _budget(request: ExportRequest, spec: ModelSpec) -> BitBudget | None:
 
 def _calibrated(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Writer) -> Calibration:
     """Return the calibration, running or resuming it unless it is cached. Its codes serve every backend and layout."""
+    tokenizer = read_tokenizer(source.folder)
     file = None if request.calibration == AUTO else Path(str(request.calibration))
-    tokens = text.from_file(file, read_tokenizer(source.folder), spec) if file else None
-    text_inputs = text_key(request, source) if tokens is None else tokens.tolist()
+    tokens = text.from_file(file, tokenizer, spec) if file else None
+    if tokens is None:
+        text_key = keying.writer_inputs(tokenizer, read_text_settings(source.folder, tokenizer, request.row))
+    else:
+        text_key = tokens.tolist()
     rounding = keying.Rounding(
         request.quantization,
         limits=(request.bits, bool(request.tenants), list(request.rules(spec))) if request.bits else None,
@@ -175,7 +181,7 @@ def _calibrated(request: ExportRequest, source: CheckpointSource, spec: ModelSpe
         tensors = CheckpointTensors(settled, checkpoint)
         calibrate(models, tensors, passages, _budget(request, settled) or rounding.given, rounding.for_experts, state)
 
-    entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, spec, text_inputs, rounding)
+    entry = request.artifacts / store.CALIBRATIONS / keying.calibration_key(weights.hash, spec, text_key, rounding)
     options = {name: getattr(request, name) for name in _LISTED_OPTIONS}
     options["quantization"] = None if request.quantization == MIXED or request.is_mix else request.quantization
     with store.lock_entry(entry):

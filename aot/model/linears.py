@@ -109,7 +109,6 @@ class Linear(nn.Module):
         row_blocks = round_up(sum(rows), GROUP * (2 if gated else 1)) // BLOCK_ROWS
         groups = round_up(inputs, GROUP) // GROUP
         self.blocks = row_blocks, groups
-        assert len(storage.formats) == 1 or self.can_split
         firsts = [each // BLOCK_ROWS for each in rows[: len(storage.formats) - 1]]
         self.row_blocks = [*firsts, row_blocks - sum(firsts)]  # Those in each of the storage's formats.
         self.parts = into_parts(storage.formats, self.row_blocks)
@@ -170,14 +169,14 @@ class SparseLinear(Linear):
 
     rules: Tensor
     constants: Tensor
-    can_split = False
+    can_split = False  # It takes parts, but widens them all to one format.
 
     def __init__(self, stage: LinearStage, storage: Storage, lowering: str, beside: Sequence[Format] = ()) -> None:
         """Choose a panel format that also holds the formats `beside` it, which are the other experts'."""
         super().__init__(
             stage.in_features, [*stage.projections.values()], storage, lowering, stage.has_bias, stage.is_gated
         )
-        self.stored_fmt = fmt = panel_format(self.fmt, *beside)
+        self.stored_fmt = fmt = panel_format(*storage.formats, *beside)
         row_blocks, groups = self.blocks
         *firsts, _ = stage.projections.values()
         parts = [row_blocks * BLOCK_ROWS // 2] * 2 if self.gated else [*firsts, row_blocks * BLOCK_ROWS - sum(firsts)]

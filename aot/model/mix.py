@@ -3,7 +3,7 @@
 It follows from the model's shape alone, so fine-tunes of one model share a module.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -54,8 +54,8 @@ class _Unit(NamedTuple):
     sensitivity: float
 
 
-def default_mix(spec: ModelSpec, sparse: Collection[str] = ()) -> Plan:
-    """Return the formats. The `sparse` matrices' Linears stay int4, since skipping inputs needs panels."""
+def default_mix(spec: ModelSpec) -> Plan:
+    """Widen one step at a time, wherever a bit buys most, for as long as there is room."""
     tables = dict.fromkeys(_TABLES, Storage(INT4.name))
     model = _model(spec, with_input_scales(_model(spec, tables), tables))
     spare = _q4_k_m_bits(spec) - 8 * sum(model.sizes.values())
@@ -75,9 +75,6 @@ def default_mix(spec: ModelSpec, sparse: Collection[str] = ()) -> Plan:
         for name, index in unit.places:
             formats.setdefault(name, {})[index] = fmt
     plan = {name: Storage.of([each[index] for index in sorted(each)]) for name, each in formats.items()}
-    for stages in spec.linears.values():
-        if any(each.name in sparse for each in stages):
-            plan |= {each.name: Storage(INT4.name) for each in stages}
     return {"lm_head": plan["embed_tokens"]} | plan  # A checkpoint that is said to be tied may still have a head.
 
 

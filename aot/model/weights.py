@@ -19,6 +19,7 @@ from aot.model.linears import Linear, RMSNorm, SparseLinear, is_rule
 from aot.progress import bar
 from aot.quant.formats import Format, QuantizedMatrix, ZeroKind, pack, read_qparams, unpack
 from aot.quant.matrices import PackedWeights, check_finite, join_rows, padded, split_rows
+from aot.quant.parts import join_parts, views
 from aot.quant.quantize import quantize, store_qparams
 from aot.quant.scaling import Scaling
 from runtime.format.layout import BLOCK_ROWS, EMBEDDING, FINAL_NORM, GROUP, HEAD
@@ -174,8 +175,7 @@ class _Packer:
         return self.checkpoint.read_top_level(f"{self.name}.weight", self.spec)
 
     def _held(self, coded: QuantizedMatrix, fmt: Format) -> Iterator[QuantizedMatrix]:
-        for start in range(0, len(coded.codes), _ROWS_AT_ONCE):
-            chunk = coded.rows(slice(start, start + _ROWS_AT_ONCE))
+        for chunk in _chunks(coded):
             assert chunk.scales is not None
             check_finite(self.name, read_qparams(chunk.scales, chunk.fmt))
             yield chunk.to_format(fmt)
@@ -188,6 +188,10 @@ class _Packer:
             yield round_to(chunk, fmt) if fmt.quantized else QuantizedMatrix(chunk, None, fmt)
 
 
+def _chunks(coded: QuantizedMatrix) -> Iterator[QuantizedMatrix]:
+    return (coded.rows(slice(start, start + _ROWS_AT_ONCE)) for start in range(0, len(coded.codes), _ROWS_AT_ONCE))
+
+
 def _whole(chunks: Sequence[QuantizedMatrix]) -> PackedWeights:
     scales = [each.scales for each in chunks if each.scales is not None]
     return torch.cat([each.codes for each in chunks]), torch.cat(scales) if scales else None
@@ -195,7 +199,8 @@ def _whole(chunks: Sequence[QuantizedMatrix]) -> PackedWeights:
 
 def _in_panels(linear: SparseLinear, pieces: Pieces) -> Pieces:
     """Repack a dense layout's weights in a sparse Linear's panels."""
-    codes, scales = _whole([unpack(*each, linear.fmt).to_format(linear.stored_fmt) for each in pieces])
+    dense = (unpack(*each) for each in views(*join_parts([*pieces]), linear.parts, linear.blocks[1]))
+    codes, scales = _whole([chunk.to_format(linear.stored_fmt) for each in dense for chunk in _chunks(each)])
     parts = partial(split_rows, counts=linear.panels.parts, is_gated=linear.gated)
     return linear.panels.pack(parts(codes), None if scales is None else parts(scales))
 

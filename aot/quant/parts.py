@@ -55,10 +55,11 @@ def offsets(parts: Parts, groups: int) -> list[tuple[int, int]]:
     return list(zip(weights, scales, strict=True))
 
 
-def join_parts(packed: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor]:
-    """Return the flat weight and scales of quantized parts."""
+def join_parts(packed: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
+    """Return the flat weight and scales of runs of row blocks."""
     weight = torch.cat([each.flatten().view(torch.uint8) for each, _ in packed])
-    return weight, torch.cat([each.flatten() for _, each in packed if each is not None])
+    scales = [each.flatten() for _, each in packed if each is not None]
+    return weight, torch.cat(scales) if scales else None
 
 
 def views(

@@ -27,9 +27,7 @@ class Scaling(NamedTuple):
     @classmethod
     def of(cls, energies: Tensor, column_energies: Tensor) -> "Scaling":
         """Return the scaling for inputs of these mean squares, and columns of those. Only their proportions matter."""
-        energies, column_energies = (
-            _relative(each) for each in (energies, column_energies)
-        )
+        energies, column_energies = (_relative(each) for each in (energies, column_energies))
         logs = (column_energies / energies).log() * (_STRENGTH / 2)
         scales = (logs - logs.mean()).exp().clamp(1 / _LIMIT, _LIMIT).float()
         gap = (0, round_up(len(scales), GROUP) - len(scales))

@@ -11,13 +11,15 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from aot.architectures.registry import read_spec
 from aot.build import pipeline
-from aot.build.request import ExportRequest
+from aot.build.planning import usual_plan
+from aot.build.request import BUILTIN, ExportRequest
 from aot.cache import store
 from aot.catalog import Row
 from aot.compiler.driver import compile_module
@@ -97,12 +99,13 @@ def instructions(fmt: Format) -> Iterator[Figure]:
 
 
 def spills(shape: str, target: str) -> Iterator[Figure]:
-    """Look at every kernel of a shape's module. Two layers have them all."""
+    """Look at every kernel of a shape's default build."""
     backend, name = target.split(":")
     artifacts = store.artifacts_folder(None)
     request = ExportRequest(Row(shape), choose_target(backend, name)[0], "int4", "f16", True, artifacts)
+    request, spec = replace(request, calibration=BUILTIN, is_mix=True), read_spec(config_folder(shape))
     with store.lock_cache(artifacts), TemporaryDirectory() as folder:
-        source = pipeline.module(request, read_spec(config_folder(shape, 2)))[0] / "model.mlir"
+        source = pipeline.module(request, spec, usual_plan(request, spec))[0] / "model.mlir"
         if backend == "cuda":
             kernels = [assembled(each) for each in dumped(source, target, Path(folder), "*_nvptx_fb.ptx")]
             registers, spilled = [each.registers for each in kernels], [each.spilled for each in kernels]

@@ -19,9 +19,9 @@ from safetensors.numpy import save
 
 from aot import export
 from aot.architectures.registry import read_spec
-from aot.build.pipeline import module
-from aot.build.planning import new_model
-from aot.build.request import ExportRequest
+from aot.build.pipeline import module, shape_of
+from aot.build.planning import new_model, usual_plan
+from aot.build.request import BUILTIN, ExportRequest
 from aot.cache import store
 from aot.catalog import find_row
 from aot.checkpoint.source import CheckpointSource
@@ -80,7 +80,8 @@ def make(root: Path, target: str, name: str) -> None:
 def _exported(target: str, check: str) -> Path:
     backend, _, name = target.partition(":")
     model, files = _sources(check)
-    options = {"model": model, "backend": backend, "target": name, "calibration": "none", **files}
+    options = {"model": model, "backend": backend, "target": name, **files}
+    options |= {"calibration": "builtin"} if CHECKS[check].quantization == "auto" else {}
     options |= {"quantization": CHECKS[check].quantization, "precision": CHECKS[check].precision}
     options |= {"tenants": 2} if check == "tenants" else {}
     with redirect_stdout(io.StringIO()) as output:
@@ -107,12 +108,13 @@ def _without_weights(target: str, name: str, folder: Path) -> None:
     """Make a build that has a recipe in place of its weights."""
     check = shape_and_check(name)[1]
     (request, spec), like = _request(target, name, CHECKS[check].quantization), _exported(target, check)
-    model = new_model(request, spec)
+    plan = usual_plan(request, spec)
+    model = new_model(request, spec, plan)
     # With no weights there is no known answer, so this one takes any finite logits. The report compares the CPU's.
     replace(KnownAnswer.load(like), tolerance=math.inf, int8_tolerance=math.inf).save(folder)
     if request.thresholds:  # Their modes are 0, so no weights are read.
         write_rules(model, request.rules(spec), (), folder / request.weights_file, folder / manifest.RULES_FILE)
-    _finish(request, model, {}, like, folder)
+    _finish(request, model, plan, like, folder)
     (folder / RECIPE_FILE).write_text(json.dumps(_recipes(model)))
 
 
@@ -121,22 +123,21 @@ def _request(target: str, name: str, quantization: str) -> tuple[ExportRequest, 
     model, files = _sources(name)
     thresholds = ThresholdsFile.read(files["thresholds"]) if files else None
     settings = find_row(str(model)), choose_target(backend, target_name)[0], quantization, "f16"
-    return ExportRequest(*settings, True, store.artifacts_folder(None), thresholds=thresholds), read_spec(model, name)
+    request = ExportRequest(*settings, True, store.artifacts_folder(None), thresholds=thresholds)
+    default = replace(request, quantization="int4", calibration=BUILTIN, is_mix=True)
+    return default if quantization == "auto" else request, read_spec(model, name)
 
 
 def _finish(request: ExportRequest, model: Model, plan: Plan, like: Path, folder: Path) -> None:
     """Add the module, and a manifest that is that of the exported build `like` but for the model."""
     spec, usual = model.spec, Manifest.load(like)
     shutil.copy(module(request, spec, plan)[1] / manifest.MODULE_FILE, folder)
-    heads = spec.layers[0].attention
     replace(
         usual,
         model=request.row.model,
         random_weights=True,
         parts=[],
-        shape=manifest.Shape(
-            len(spec.layers), heads.num_kv_heads, heads.head_dim, spec.vocab_size, None, spec.hidden_size
-        ),
+        shape=shape_of(spec, None),
         files=digest_files(folder),
         parameters=model.sizes,
         thresholds=pruned_inputs(request.thresholds.rules, spec) if request.thresholds else None,
@@ -156,6 +157,8 @@ def _recipes(model: Model) -> dict[str, Recipe]:
         elif isinstance(each, Linear):
             levels = each.stored_fmt.values if each.fmt.quantized else range(-7, 8)
             scale = float(each.blocks[1] * GROUP * np.mean(np.square(levels))) ** -0.5
+            if each.input_scales is not None:
+                values[f"{name}.input_scales"] = "float32", [1]
             if each.fmt.quantized:
                 values |= {f"{name}.weight": ("uint8", None), f"{name}.scales": ("float16", [-scale, scale])}
             else:

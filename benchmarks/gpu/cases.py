@@ -19,7 +19,7 @@ TINY: dict[str, Any] = dict(
     tie_word_embeddings=False,
 )
 _ODD = dict(model_type="qwen3", hidden_size=72, intermediate_size=77, head_dim=24, vocab_size=401, attention_bias=True)
-_WIDE_HEADS = dict(num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1)
+_WIDE_HEADS = dict(num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1, intermediate_size=256)
 
 
 class Check(NamedTuple):
@@ -27,7 +27,7 @@ class Check(NamedTuple):
 
     tolerance: float  # On a row's error, relative to its size. Rounding activations to int8 alone gives about 0.03.
     config: dict[str, Any] = TINY
-    quantization: str = "int4"
+    quantization: str = "auto"
     precision: str = "f16"
 
 
@@ -39,7 +39,7 @@ CHECKS = {
     "f32": Check(0.001, TINY | _ODD | {"tie_word_embeddings": True}, "none", "f32"),
     "thresholds": Check(0.2),  # Rounding moves some inputs across their thresholds.
     "tenants": Check(0.15),
-    "experts": Check(0.1, TINY | dict(model_type="mixtral", intermediate_size=128, num_local_experts=4), "auto"),
+    "experts": Check(0.1, TINY | dict(model_type="mixtral", intermediate_size=128, num_local_experts=4)),
     "draft": Check(0.1),
     **dict.fromkeys(FORMAT_CHECKS, Check(0.1, TINY | _WIDE_HEADS)),
 }

@@ -168,6 +168,7 @@ class Manifest:
     expert_allocation: str | None = None  # and the name of the file or folder.
     expert_rule: str | None = None  # By which the budget was spent.
     skipping: Skipping | None = None
+    is_mix: bool = False  # Whether its int4 is the default mix, in which some matrices are wider.
     # What a GPU must have. A build with any has the fast kernels, and is called as `docs/step.md` tells for those.
     gpu_features: list[str] = field(default_factory=list)
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
@@ -234,9 +235,8 @@ class Manifest:
     def weights_label(self) -> str:
         is_mixed = self.quantization == MIXED
         kind = f"{self.bits_per_weight or 0:.2f} bits" if is_mixed else weight_format(self.quantization, self.precision)
-        is_mix = kind == "int4" and bool({*self.formats.values()} - {kind, self.table_format})
         prefix = "calibrated " * (self.calibration not in (None, "builtin"))
-        return prefix + kind + " mix" * is_mix + f" from {self.imported}" * bool(self.imported)
+        return prefix + kind + " mix" * self.is_mix + f" from {self.imported}" * bool(self.imported)
 
     @property
     def label(self) -> str:

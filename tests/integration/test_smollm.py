@@ -11,14 +11,13 @@ import transformers
 from aot.targets import GPU_BACKENDS
 from benchmarks.quality import Yardstick, compiled, in_transformers
 from runtime import Engine, Sampling
-from tests.conftest import EXACT, GREEDY, export, need_device, run, shared
+from tests.conftest import EXACT, GREEDY, PLAIN, export, need_device, run, shared
 from tests.support.packing import save_gguf
 from tests.support.serving import serving
 from tests.support.tuning import create
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE = "HuggingFaceTB/SmolLM2-135M"
-PLAIN = "--calibration=none"
 
 pytestmark = pytest.mark.download
 
@@ -40,9 +39,7 @@ def test_a_short_answer():
     question, greedy = [{"role": "user", "content": "What is the capital of France?"}], Sampling(temperature=0)
     exact = Engine(export(MODEL, *EXACT)).chat(question, greedy, max_tokens=20).finish()
     assert (exact.text, exact.finish_reason) == ("The capital of France is Paris.", "stop")
-    assert (
-        Engine(export("smollm2_135m", PLAIN)).chat(question, greedy, max_tokens=20).finish().text.startswith(exact.text)
-    )
+    assert Engine(export("smollm2_135m")).chat(question, greedy, max_tokens=20).finish().text.startswith(exact.text)
 
 
 def test_the_openai_client_gets_an_answer_and_then_json():
@@ -50,7 +47,7 @@ def test_the_openai_client_gets_an_answer_and_then_json():
         capital: str
 
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    with serving(export("smollm2_135m", PLAIN)) as server:
+    with serving(export("smollm2_135m")) as server:
         chunks = server.chat(messages, temperature=0, stop=".", stream=True)
         assert "".join(each.choices[0].delta.content or "" for each in chunks) == "The capital of France is Paris"
         answer = server.client.chat.completions.parse(
@@ -64,11 +61,7 @@ def test_the_openai_client_gets_an_answer_and_then_json():
 def test_a_gpu_answers_in_int4(backend):
     need_device(backend)
     messages = [{"role": "system", "content": "Help."}, {"role": "user", "content": "What is the capital of France?"}]
-    reply = (
-        Engine(export(MODEL, PLAIN, "--backend", backend))
-        .chat(messages, Sampling(temperature=0), max_tokens=6)
-        .finish()
-    )
+    reply = Engine(export(MODEL, "--backend", backend)).chat(messages, Sampling(temperature=0), max_tokens=6).finish()
     assert reply.text == "The capital of France is Paris"
 
 
@@ -101,15 +94,22 @@ def yardstick():
 
 
 @pytest.mark.parametrize(
-    ("quantization", "most"), [("int4", 0.16), pytest.param("int8", 0.005, marks=pytest.mark.slow)]
+    ("options", "most"),
+    [
+        ((), 0.03),  # Q4_K_M has 0.05 here.
+        pytest.param(PLAIN, 0.16, marks=pytest.mark.slow),
+        pytest.param(["--quantization=int8"], 0.005, marks=pytest.mark.slow),
+    ],
 )
-def test_mean_kl(yardstick, quantization, most):
-    _, divergence = yardstick.score(compiled(Engine(export(MODEL, PLAIN, "--quantization", quantization))))
+def test_mean_kl(yardstick, options, most):
+    _, divergence = yardstick.score(compiled(Engine(export("smollm2_135m", *options))))
     assert 0 < divergence <= most
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("options", "bits", "most"), [((), 5.36, 0.045), (("--bits=6.17",), 6.17, 0.032)])
+@pytest.mark.parametrize(
+    ("options", "bits", "most"), [(("--quantization=int4",), 5.38, 0.045), (("--bits=6.17",), 6.17, 0.032)]
+)
 def test_mean_kl_when_calibrated(yardstick, tmp_path, options, bits, most):
     """The yardstick reads the text's first 4,096 tokens, and calibration only later articles."""
     (tmp_path / "later.txt").write_bytes(shared("data/wikitext2-valid.txt").read_text("utf-8")[60_000:].encode())

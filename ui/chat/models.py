@@ -105,7 +105,7 @@ class ModelPool:
             manifest = Manifest.load(folder)
             device = device if backend == manifest.backend else manifest.backend
             backend = manifest.backend
-            quantization = "auto" if manifest.quantization == MIXED else manifest.quantization
+            quantization = "auto" if manifest.quantization == MIXED or manifest.is_mix else manifest.quantization
         elif not os.path.isdir(model):
             model = next((name for name, row in read_rows().items() if row.hf_model_name == model), model)
         return ModelChoice(model, hardware.find_device(backend, device).address, quantization)

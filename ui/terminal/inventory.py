@@ -114,8 +114,12 @@ def _options(entry: upkeep.CacheEntry) -> str:
         return entry.options
     if not (manifest := entry.manifest):
         return ""
-    names = ("bits", "expert_bits", "expert_allocation", "expert_rule", "calibration", "tenants", "random_weights")
+    names = ("bits", "expert_bits", "expert_allocation", "expert_rule", "tenants", "random_weights")
+    is_calibrated_by_default = manifest.quantization == "int4" and not (manifest.imported or manifest.random_weights)
+    calibration = manifest.calibration or "none" * is_calibrated_by_default
     options = {name: getattr(manifest, name) for name in names} | {
+        "quantization": manifest.quantization == "int4" and not manifest.is_mix and "int4",
+        "calibration": not (calibration == "builtin" and is_calibrated_by_default) and calibration,
         "precision": manifest.precision != "f16" and manifest.precision,
         "external_weights": manifest.external_weights != "irpa" and manifest.external_weights,
         "draft": manifest.draft and manifest.draft.name,

@@ -203,7 +203,12 @@ def k_mix(narrow, wide):
 
 @pytest.mark.parametrize(
     ("name", "narrow", "wide", "most"),
-    [("llama", "Q4_K", "Q6_K", 1.05), ("llama", "Q5_K", "Q6_K", 1.05), ("llama", "Q2_K", "Q3_K", 1.06), ("mixtral", "Q4_K", "Q6_K", 1.05)],
+    [
+        ("llama", "Q4_K", "Q6_K", 1.05),
+        ("llama", "Q5_K", "Q6_K", 1.05),
+        ("llama", "Q2_K", "Q3_K", 1.06),
+        ("mixtral", "Q4_K", "Q6_K", 1.05),
+    ],
 )
 def test_a_file_of_k_types_keeps_its_size_and_its_weights(tmp_path, name, narrow, wide, most):
     kinds = k_mix(narrow, wide)

@@ -219,6 +219,6 @@ def test_the_releases_calibrations_stay_until_they_are_named(released, cache, ll
     monkeypatch.setattr(pipeline, "compile_module", lambda _, path, __: path.touch())
     export(llama_copy, "--calibration", notes)
     assert layers == [0, 1]
-    assert ingot("cache", "prune", "--outdated").count("calibration ") == 2
+    assert ingot("cache", "prune", "--outdated").count("calibration ") == 3
     ingot("cache", "remove", *(each.name for each in old))
     assert [each.sources for each in upkeep.calibrations(cache)] == [{str(llama_copy)}]

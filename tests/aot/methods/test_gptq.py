@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from aot import catalog
 from aot.checkpoint.source_model import SourceModel
+from aot.methods.awq.statistics import find_scalings
 from aot.methods.gptq import calibration, text
 from aot.methods.gptq.allocation import BitBudget, solve
 from aot.methods.gptq.layers import through_layer
@@ -23,6 +24,7 @@ from aot.model.decoder import Model
 from aot.model.reference import ReferenceModel
 from aot.model.tensors import CheckpointTensors
 from aot.quant.formats import FORMATS, NATIVE_FORMATS, apply_scales, code_values
+from aot.quant.matrices import fake_quantize
 from aot.quant.quantize import nearest_codes, quantize
 from runtime import Engine
 from runtime.format.layout import EMBEDDING
@@ -110,15 +112,18 @@ def test_sensitivity_predicts_the_kl(checkpoint, tmp_path):
     opened, tokens = SourceModel(str(checkpoint("llama"))), torch.randint(400, (8, 128), generator=torch.manual_seed(0))
     budget = BitBudget(lambda plan: Model(opened.spec, "mixed", "f16", "", plan=plan), 6, pins_tables=False)
     tensors = dict(CheckpointTensors(opened.spec, opened.checkpoint))
-    losses = sensitivities(opened.spec, tensors, tokens, budget.choices, ResumeState(tmp_path))
+    scalings = find_scalings(opened.spec, tensors, tokens)
+    losses = sensitivities(opened.spec, tensors, tokens, budget.choices, scalings, ResumeState(tmp_path))
     expected, fmt = tiny.random_model("llama")(tokens).logits.log_softmax(-1), FORMATS["int5"]
     for name, stored in [
         ("embed_tokens", EMBEDDING),
         ("layers.0.down_proj", "model.layers.0.mlp.down_proj.weight"),
         ("layers.1.o_proj", "model.layers.1.self_attn.o_proj.weight"),
+        ("model.layers.1.self_attn.v_proj", "model.layers.1.self_attn.v_proj.weight"),
         ("lm_head", "lm_head.weight"),
     ]:
-        network = ReferenceModel(opened.spec, tensors | {stored: quantize(tensors[stored], fmt).dequantize()})
+        scaling = scalings.get("layers.1.qkv_proj" if "v_proj" in name else name)
+        network = ReferenceModel(opened.spec, tensors | {stored: fake_quantize(tensors[stored], fmt, scaling)})
         kl = (
             (expected.exp() * (expected - network.logits(network.hidden_states(tokens)).log_softmax(-1))).sum(-1).mean()
         )
@@ -164,7 +169,7 @@ def test_a_row_calibrates_on_the_models_own_text(checkpoint, llama_build, monkey
     assert Manifest.load(folder).calibration == "auto"
     assert "Writing calibration text" in capsys.readouterr().err
     assert (Engine(folder).logits([5, 6]) != Engine(llama_build).logits([5, 6])).any()
-    assert (export("tiny", "--calibration=none") / "weights.irpa").samefile(llama_build / "weights.irpa")
+    assert (export("tiny", "--calibration=builtin") / "weights.irpa").samefile(llama_build / "weights.irpa")
     monkeypatch.setattr(calibration, "through_layer", lambda *_: pytest.fail("It was calibrated again."))
     assert export("tiny", "--external-weights=safetensors") != folder
 
@@ -176,7 +181,9 @@ def test_a_budget_is_kept_and_a_stopped_calibration_goes_on(checkpoint, texts, t
     count = sum(each.numel() for each in tiny.random_model("llama").parameters() if each.ndim == 2)
     assert 5.8 < 8 * sum(manifest.parameters.values()) / count <= 6
     assert len(set(manifest.formats.values())) > 1
-    usual = score(export(checkpoint("llama"), "--calibration", texts[0]), checkpoint("llama"), texts[1])
+    usual = score(
+        export(checkpoint("llama"), "--quantization=int4", "--calibration", texts[0]), checkpoint("llama"), texts[1]
+    )
     assert found["bits_per_weight"] < usual["bits_per_weight"]
     assert found["kl"] < usual["kl"]
 
@@ -211,8 +218,8 @@ def test_refusals(checkpoint, llama_build, texts, tmp_path):
     assert "nothing to calibrate" in export_error(folder, "--calibration=auto", "--quantization=none")
     assert "nothing to calibrate" in export_error(folder, "--calibration=auto", "--random-weights")
     assert "Leave it or --quantization out" in export_error(folder, "--bits=5", "--quantization=int4")
-    assert "needs at least 2.7" in export_error(folder, "--bits=2")
-    assert "built with calibration none" in ingot_error("generate", llama_build, "Hi", "--calibration", texts[0])
+    assert "needs at least 2.95" in export_error(folder, "--bits=2")
+    assert "built with calibration builtin" in ingot_error("generate", llama_build, "Hi", "--calibration", texts[0])
     assert "built with bits None" in ingot_error("generate", llama_build, "Hi", "--bits=4")
     assert "--reference" in ingot_error("perplexity", llama_build, texts[1])
     assert "401 tokens" in ingot_error("perplexity", llama_build, texts[1], "--reference", checkpoint("odd"))

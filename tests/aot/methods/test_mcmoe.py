@@ -277,4 +277,4 @@ def test_the_build_that_writes_the_text_fits_in_memory(checkpoint, monkeypatch, 
     monkeypatch.setattr(exporting, "export", lambda request, keeping=None: request)
     request = ExportRequest(Row("any"), choose_target("cpu", None)[0], "mixed", "f16", False, None, expert_bits=2.5)
     writer = exporting._writer(replace(request, calibration="auto"), read_spec(checkpoint("mixtral")))
-    assert (writer.quantization, writer.expert_bits, writer.calibration) == (*expected, None)
+    assert (writer.quantization, writer.expert_bits, writer.calibration) == (*expected, "builtin")

@@ -1,0 +1,67 @@
+"""Time a real model's default build against llama.cpp on a GGUF file of that model, in turns."""
+
+import argparse
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from statistics import median
+
+from benchmarks.contenders import Apart, Ingot, llama
+from benchmarks.rounds import Speeds, interleave, ratio
+from benchmarks.shapes import PLAIN_INT4
+from runtime import IngotError
+from runtime.bench.speed import random_prompt
+from runtime.format.builds import export
+from runtime.format.manifest import Manifest
+from runtime.system.errors import report_errors
+
+
+def race(options: argparse.Namespace) -> tuple[dict[str, list[Speeds]], dict[str, list[Speeds]]]:
+    """Our rounds, and llama.cpp's."""
+    target, sizes = [f"--target={options.target}"], (options.threads, options.prompt_tokens + options.new_tokens)
+    builds = {
+        "The default": export(options.model, target),
+        "Plain int4": export(options.model, [*target, *PLAIN_INT4]),
+        f"A build of {options.gguf.name}": export(str(options.gguf), target),
+    }
+    peers = {f"llama.cpp, flash {each}": partial(llama, options.gguf, *sizes, each == "on") for each in ("on", "off")}
+    prompt = partial(random_prompt, Manifest.load(builds["The default"]).shape.vocab_size, options.prompt_tokens)
+
+    def contender(engine: Apart) -> Callable[[], Speeds]:
+        rounds = count()
+        return lambda: engine.measure(prompt(next(rounds)), options.new_tokens)
+
+    with ExitStack() as stack:
+        makers = {**{name: partial(Ingot, each, *sizes) for name, each in builds.items()}, **peers}
+        engines = {name: stack.enter_context(closing(Apart(make, {}))) for name, make in makers.items()}
+        print(*dict.fromkeys(each.description for each in engines.values()), sep="\n")
+        results = interleave({name: contender(each) for name, each in engines.items()}, options.rounds)
+    return {name: results[name] for name in builds}, {name: results[name] for name in peers}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.default_speed", description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("gguf", type=Path, help="such as its Q4_K_M")
+    parser.add_argument("--target", default="host", help="a CPU's (default: this one's)")
+    for name, default in {"threads": 2, "prompt-tokens": 512, "new-tokens": 64, "rounds": 5}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    options = parser.parse_args()
+    with report_errors():
+        if not find_spec("llama_cpp"):
+            raise IngotError('llama.cpp is not installed. Run `pip install -e ".[bench]"`.')
+        ours, theirs = (
+            {name: list(zip(*rounds, strict=True)) for name, rounds in each.items()} for each in race(options)
+        )
+    best = [max(stage, key=median) for stage in zip(*theirs.values(), strict=True)]  # Its better setting for each.
+    print("| | Prefill, tokens/s | Ratio (range) | Decode, tokens/s | Ratio (range) |", "| --- " * 5 + "|", sep="\n")
+    for name, stages in (ours | theirs).items():
+        cells = [f"{median(own):.1f} | {ratio(own, peer)}" for own, peer in zip(stages, best, strict=True)]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
