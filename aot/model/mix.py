@@ -18,12 +18,12 @@ from runtime.format.spec import ModelSpec
 _TABLES = ("embed_tokens", "lm_head")
 _ERRORS = {INT4: 1, FORMATS["int5"]: 0.28, FORMATS["int6"]: 0.07, INT8: 0.005}  # Squared, of normal weights.
 
-# The KL that a projection adds in int4, for each of the hidden state's channels that it reads or writes. These are
-# rounded from gradients on SmolLM2's three sizes, and only their proportions matter.
-_ATTENTION = {"q_proj": 0.6, "k_proj": 0.8, "v_proj": 0.8, "o_proj": 0.8}
-_MLP = {"gate_up_proj": 4.5, "down_proj": 3.5}
-_MLP_BY_LAYER = {0: 2.5, 1: 1.5, -2: 2, -1: 12}  # Factors. Between these, the ends count for twice the middle.
-_HEAD, _EMBEDDING = 8, 0.5  # For each layer that the model has.
+# The KL that a matrix adds in int4 with input scales. Only the proportions matter. They are alike in SmolLM2's three
+# sizes, where gradients measured them, although K and V there have from a third of Q's rows to as many.
+_ATTENTION = {"q_proj": 0.6, "k_proj": 0.75, "v_proj": 0.85, "o_proj": 0.9}
+_MLP = {"gate_up_proj": 5, "down_proj": 3.6}
+_MLP_BY_LAYER = {0: 2, 1: 1.4, -2: 1.5, -1: 3.5}  # Factors. Between these, the ends count for twice the middle.
+_HEAD, _EMBEDDING = 3, 0.5  # For each layer that the model has.
 
 _SUPER_BLOCK = 256
 _FALLBACK_SHARE = 0.895  # Where a width forbids K types, Q4_K_M has older and larger ones. We can do with less.
@@ -36,7 +36,7 @@ def usual_sensitivities(spec: ModelSpec) -> dict[str, float]:
     by_layer = {layer % count: factor for layer, factor in _MLP_BY_LAYER.items()}
     for module, stages in spec.linears.items():
         _, layer, kind = module.split(".")
-        factor = by_layer.get(int(layer), 0.6 + 2.4 * (int(layer) / count - 0.5) ** 2)
+        factor = by_layer.get(int(layer), 0.6 + 2.8 * (int(layer) / count - 0.5) ** 2)
         for stage in stages:
             if kind in _MLP:
                 found[stage.name] = _MLP[kind] * factor / len(stages)
