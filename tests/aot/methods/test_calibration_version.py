@@ -4,7 +4,6 @@ If the method's output changes on purpose, raise the version and record the new 
 """
 
 import json
-from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from aot.methods.gptq.allocation import BitBudget
 from aot.methods.gptq.calibration import Calibration, calibrate
 from aot.methods.saving import ResumeState
 from aot.model.decoder import Model
+from aot.model.mix import with_input_scales
 from aot.quant.formats import dequantize
 from aot.quant.matrices import join_rows
 from runtime.format.manifest import TextSettings
@@ -30,12 +30,12 @@ MIXTRAL = parse_spec(
 )
 
 GOLDEN = {
-    1: {
-        "distances": [0.0971, 0.0937, 0.0984, 0.0948, 0.0969, 0.1020, 0.0958, 0.1471],
-        "formats": "int8 int5 int5 int6 int5 int3_zero128 int3_zero128 int4 int4 int6",
+    2: {
+        "distances": [0.1147, 0.0946, 0.1192, 0.1026, 0.1160, 0.1050, 0.1127, 0.1571],
+        "formats": "int8, int5, int4, int6, int6 int5 int5, int3, int3, int4, int4 int4_zero128 int3, int6",
         "widths": ["int3_zero128", "int1_zero128", "int3_zero128", "int1_zero128"],
-        "losses": [336.3, 125.7, 747.6, 107.4],
-        "keys": ["658b55e55fef9666", "fe12a436bfdf77a0", "98e6c48aba6896b9"],
+        "losses": [339.3, 124.7, 741.8, 110.0],
+        "keys": ["f09d854591321acc", "77e4c78c67695748", "acd2832adb772942"],
         "passages": [(16, 512), (32, 512)],
     }
 }
@@ -51,7 +51,11 @@ def calibrated(config, quantization, bits, for_experts, folder):
     tensors |= {name: random.uniform(0.2, 2, 128) for name in sorted(config.vector_sizes)}
     tensors = {name: torch.from_numpy(each).float() for name, each in tensors.items()}
     tokens = torch.from_numpy(random.zipf(1.3, (16, 128)) % 128)
-    new_model = partial(Model, config, quantization, "f16", "", ())
+
+    def new_model(plan):
+        settings = (config, quantization, "f16", "", ())
+        return Model(*settings, with_input_scales(Model(*settings, plan), plan))
+
     formats = BitBudget(new_model, bits, pins_tables=False) if bits else {}
     calibrate(new_model, tensors, lambda: tokens, formats, for_experts, ResumeState(folder))
     return Calibration(folder), new_model, tensors
@@ -64,13 +68,14 @@ def test_the_codes(tmp_path):
     for name, stage in DENSE.matrices.items():
         exact = join_rows([tensors[f"{each}.weight"] for each in stage.projections], stage.is_gated)
         rounded = dequantize(*found.packed(name), new_model({}).matrices[name].fmt)
+        rounded *= found.scalings()[name].input_scales
         distances.append(((rounded - exact).norm() / exact.norm()).item())
     assert distances == pytest.approx(GOLDEN[keying.VERSION]["distances"], rel=0.02)
 
 
 def test_the_formats_that_a_budget_buys(tmp_path):
     plan = calibrated(DENSE, "mixed", 5, None, tmp_path)[0].plan
-    assert " ".join(plan[name].fmt for name in sorted(plan)) == GOLDEN[keying.VERSION]["formats"]
+    assert ", ".join(plan[name].fmt for name in sorted(plan)) == GOLDEN[keying.VERSION]["formats"]
 
 
 def test_the_experts_statistics_and_widths(tmp_path):
