@@ -42,6 +42,5 @@ def fake_quantize(matrix: Tensor, fmt: Format, scaling: Scaling | None = None) -
     """Quantize a matrix of any width, and dequantize it to f32."""
     rows, inputs = matrix.shape
     whole = padded(matrix.float(), rows, round_up(inputs, GROUP))
-    return (scaling.dequantize(scaling.quantize(whole, fmt)) if scaling else quantize(whole, fmt).dequantize())[
-        :, :inputs
-    ]
+    rounded = scaling.dequantize(scaling.quantize(whole, fmt)) if scaling else quantize(whole, fmt).dequantize()
+    return rounded[:, :inputs]

@@ -18,7 +18,7 @@ from aot.methods.draft.model import DraftCheckpoint, DraftModel
 from aot.model.decoder import Model
 from aot.model.imported_formats import keeping_plan, report
 from aot.model.linears import is_rule
-from aot.model.weights import _pieces
+from aot.model.weights import UNCALIBRATED, _pieces
 from runtime.format.layout import EMBEDDING, HEAD
 from tests.support import packing, tiny
 from tests.support.fuzzing import Reader, loaded, torch_saved
@@ -36,7 +36,7 @@ def floats(config):
 def pack_all(model, checkpoint):
     """As an export does. The weight file has room for just so many bytes."""
     sizes = Counter()
-    for name, piece in _pieces(model, checkpoint, None):
+    for name, piece in _pieces(model, checkpoint, UNCALIBRATED):
         sizes[name] += piece.nbytes
     checkpoint.check_all_read()
     assert sizes == {name: each.nbytes for name, each in model.named_buffers() if not is_rule(name)}

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from aot.quant.formats import INT4, INT8
+from aot.quant.formats import INT8
 from aot.quant.quantize import quantize
 from runtime import Engine, Sampling, Speculation
 from runtime.scheduler.request import Prompt
@@ -17,6 +17,7 @@ from runtime.scheduler.speculation.settings import OFF
 from tests.conftest import EXACT, export, need_device, random_tokens
 from tests.support import mixing, pruning, tiny, tuning
 from tests.support.drafting import oracle_drafts, save_head
+from tests.support.rounding import as_built
 
 OF_BUILDS = ("int4", "tenants", "sparsity", "mixtral")
 FEATURES = (*OF_BUILDS, "eviction", "batching", "reuse", "speculation")
@@ -42,7 +43,7 @@ def cases():
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
-    """A base that int4 holds almost exactly, what a delta leaves of a fine-tune, and the folder of their files."""
+    """A base, what a delta leaves of a fine-tune, and the folder of their files."""
 
     @cache
     def make(name):
@@ -51,9 +52,6 @@ def family(tmp_path_factory):
         if name == "mixtral":  # Rounding sends a few tokens to another expert, which here would move all later ones.
             for model in (base, finetune):
                 model.model.layers[0].mlp.experts.down_proj.data /= 4
-        for key, each in base.model.layers.named_parameters():
-            if "_proj" in key:
-                each.data = quantize(each.data.flatten(0, -2), INT4).dequantize().view(each.shape)
         for each in (table.weight for model in (base, finetune) for table in (model.model.embed_tokens, model.lm_head)):
             each.data = quantize(each.data, INT8).dequantize()
         tuning.save_delta(tiny.save(base, folder / "base"), finetune, folder / "delta")
@@ -61,6 +59,14 @@ def family(tmp_path_factory):
         return base, (mixing if name == "mixtral" else tuning).compressed(base, finetune), folder
 
     return make
+
+
+def with_rounded_base(base, finetune, folder, manifest):
+    """Both, as the default build has them. A tenant adds its delta to the rounded weights."""
+    rounded, finetune = as_built(folder / "base", manifest), deepcopy(finetune)
+    for name, each in finetune.named_parameters():
+        each.data += rounded.get_parameter(name).data - base.get_parameter(name).data
+    return rounded, finetune
 
 
 def in_a_window(model):
@@ -108,6 +114,8 @@ def test_together(family, monkeypatch, backend, features):
     need_device(backend)
     base, finetune, folder = family("mixtral" if "mixtral" in features else "llama")
     engine, tenants = open_engine(backend, features, folder), ["tuned" if "tenants" in features else None, None]
+    if "int4" in features:
+        base, finetune = with_rounded_base(base, finetune, folder, engine.manifest)
     prompts = [random_tokens(SHARED) + random_tokens(PROMPT - SHARED, seed) for seed in (1, 2)]
 
     def replies(speculation, reuse):
@@ -147,7 +155,7 @@ def test_together(family, monkeypatch, backend, features):
         for each in {*features} & {"sparsity", "eviction"}:
             assert found.median() < errors({*features} - {each}, *models, folder, text, own).median()
     took_effect = {
-        "int4": engine.manifest.quantization == "int4",
+        "int4": engine.manifest.is_mix,
         "tenants": bool(engine.tenants),
         "sparsity": all(each.sparsity and min(each.sparsity.kinds.values()) > 0.05 for each in tested),
         "mixtral": any(".router." in name for name in engine.manifest.parameters),

@@ -7,14 +7,11 @@ import pytest
 import torch
 
 from aot.architectures.registry import parse_spec
-from aot.checkpoint.source_model import SourceModel
 from aot.methods.awq import text
 from aot.methods.awq.passages import builtin_passages
-from aot.methods.awq.statistics import find_scalings
 from aot.model import archive
 from aot.model.decoder import Model
 from aot.model.mix import default_mix, with_input_scales
-from aot.model.tensors import CheckpointTensors
 from aot.quant.formats import INT4, pack
 from aot.quant.quantize import quantize
 from aot.quant.scaling import Scaling
@@ -24,6 +21,7 @@ from runtime.format.manifest import Manifest, TextSettings
 from tests.conftest import PLAIN, export, random_tokens
 from tests.support import tiny
 from tests.support.pruning import pruned_logits, save_thresholds
+from tests.support.rounding import as_built, scalings_of
 
 SHAPES = WITH_MIXTRAL | {
     "1.7b": WITH_MIXTRAL["135m"]
@@ -46,11 +44,6 @@ def default_model(spec):
         )
 
 
-def scalings_of(folder, tokens):
-    opened = SourceModel(str(folder))
-    return find_scalings(opened.spec, CheckpointTensors(opened.spec, opened.checkpoint), tokens)
-
-
 def with_outliers(name):
     """The same function, but a few inputs of each MLP's and attention's first matrices are large, as in real models."""
     model = tiny.random_model(name)
@@ -58,17 +51,7 @@ def with_outliers(name):
         for norm, block in [(layer.input_layernorm, layer.self_attn), (layer.post_attention_layernorm, layer.mlp)]:
             norm.weight.data[::16] *= 30
             for key, each in block.named_parameters():
-                if key.endswith(
-                    (
-                        "q_proj.weight",
-                        "k_proj.weight",
-                        "v_proj.weight",
-                        "gate_proj.weight",
-                        "up_proj.weight",
-                        "gate_up_proj",
-                        "gate.weight",
-                    )
-                ):
+                if each.ndim > 1 and "o_proj" not in key and "down_proj" not in key:
                     each.data[..., ::16] /= 30
     return model
 
@@ -95,9 +78,9 @@ def test_thresholds_on_every_linear_change_no_weight(one_layer, tmp_path):
     dense, sparse = (Engine(export(one_layer[1], *each)) for each in ([], ["--thresholds", file]))
     assert len(dense.manifest.formats["layers.0.qkv_proj"].split()) == 3
     np.testing.assert_allclose(sparse.logits(tokens), dense.logits(tokens), rtol=0, atol=1e-4)
-    expected = pruned_logits(one_layer[0], file, tokens, 4)[0].numpy()
+    expected = pruned_logits(as_built(one_layer[1], dense.manifest), file, tokens, 4)[0].numpy()
     errors = [np.linalg.norm(each.logits(tokens, generated=8) - expected) for each in (sparse, dense)]
-    assert errors[0] < errors[1]
+    assert errors[0] < errors[1] / 2
 
 
 @pytest.mark.parametrize("name", ["llama", "odd", "mixtral"])

@@ -217,9 +217,9 @@ def test_no_buffer_exceeds_the_devices_limits(checkpoint, fast_build, lavapipe, 
     assert Engine(fast_build).max_tokens == 512
     with pytest.raises(IngotError, match="logits of 30 tokens"):
         Engine(portable).logits(random_tokens(30))
-    limit(20_000, 2**31)
+    limit(10_000, 2**31)
     with pytest.raises(IngotError, match=f"in one buffer. Export it with --target {lavapipe.architecture}"):
         Engine(portable)
-    limit(2**31, 20_000)
+    limit(2**31, 10_000)
     with pytest.raises(IngotError, match=r"in one buffer\. Use fewer bits"):
         Engine(fast_build)

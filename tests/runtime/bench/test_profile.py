@@ -17,7 +17,7 @@ from runtime.executor.build_file import BuildFile
 from runtime.executor.device import call_as_batch_thread
 from runtime.system.cpu import tool
 from runtime.system.digests import digest_files
-from tests.conftest import export, need_device, random_tokens
+from tests.conftest import PLAIN, export, need_device, random_tokens
 from tests.support import tuning
 from tests.support.pruning import save_thresholds
 from tests.support.tuning import ingot
@@ -31,8 +31,9 @@ def _little_memory(monkeypatch):
     monkeypatch.setattr("runtime.bench.bandwidth._SIZE", 2**24)
 
 
-def test_a_profile_names_each_kernel_and_counts_the_bytes(llama_build):
-    found = json.loads(ingot("bench", llama_build, "--profile", "--json", *SIZES))["profile"]
+def test_a_profile_names_each_kernel_and_counts_the_bytes(checkpoint, llama_build):
+    plain = export(checkpoint("llama"), *PLAIN)
+    found = json.loads(ingot("bench", plain, "--profile", "--json", *SIZES))["profile"]
     matmuls = {"int4_128x64": 2, "int4_64x64": 2, "int4_320x64": 2, "int4_64x160": 2, "int8_416x64": 1}
     for kernels in (found["decode_kernels"], found["prefill_kernels"]):
         calls, seconds = {each["name"]: each["calls"] for each in kernels}, [each["seconds"] for each in kernels]
@@ -52,7 +53,7 @@ def test_a_profile_of_a_build_with_tenants_and_thresholds(one_layer, tmp_path):
     options = ("--thresholds", save_thresholds(tmp_path / "t.json", rules, layers=1), "--tenants=1")
     export(base, *options)  # The command then finds it in the cache, and starts no second torch.
     printed = ingot("bench", base, "--profile", *options, f"--delta=tuned={delta}", "--tenant=tuned", *SIZES)
-    assert [each for each in ("the bytes read vary", "sparse_int4", "prepare_delta") if each not in printed] == []
+    assert [each for each in ("the bytes read vary", "sparse_int", "prepare_delta") if each not in printed] == []
 
 
 def test_a_gpu_has_only_the_hosts_time(checkpoint):

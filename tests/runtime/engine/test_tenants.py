@@ -171,12 +171,17 @@ def test_int4_stays_as_near_the_fine_tune_as_it_does_to_the_base(start):
     )
 
 
-def test_a_batch_changes_no_bit_of_a_tenant_nor_of_the_base(start, llama_build):
+def test_a_batch_changes_no_bit_of_a_tenant_nor_of_the_base(start):
     engine, prompts = start(a=1, b=2), {"a": random_tokens(70), None: random_tokens(5, 1), "b": random_tokens(2, 2)}
     for (tenant, prompt), mixed in zip(prompts.items(), one_batch(engine, prompts), strict=True):
         np.testing.assert_array_equal(mixed, engine.logits(prompt, tenant=tenant))
         np.testing.assert_array_equal(mixed[:1], engine.logits(prompt[:1], tenant=tenant))
-    np.testing.assert_array_equal(engine.logits(prompts["a"]), Engine(llama_build).logits(prompts["a"]))
+
+
+def test_tenants_change_no_bit_of_a_base_whose_tables_are_int8_anyway(checkpoint, delta):
+    alone, roomy = (export(checkpoint("llama"), "--quantization=int4", *each) for each in ([], [ROOM]))
+    tokens = random_tokens(70)
+    np.testing.assert_array_equal(Engine(roomy, deltas={"a": delta(1)}).logits(tokens), Engine(alone).logits(tokens))
 
 
 @pytest.mark.parametrize("window", [None, 32])

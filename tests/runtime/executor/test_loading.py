@@ -70,7 +70,7 @@ def test_parameter_sizes_are_checked_even_if_the_manifest_vouches_for_the_file(c
     manifest = Manifest.load(build_copy)
     (build_copy / "manifest.json").unlink()
     replace(manifest, files=digests.digest_files(build_copy)).save(build_copy)
-    with pytest.raises(IngotError, match=r"weights\.irpa has 106496 bytes of embed_tokens\.weight, but .* reads 26624"):
+    with pytest.raises(IngotError, match=r"weights\.irpa has 106496 bytes of embed_tokens\.weight, but .* reads 13312"):
         Engine(build_copy)
 
 

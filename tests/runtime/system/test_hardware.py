@@ -93,7 +93,7 @@ def test_the_device_chooses_the_backend(parrot):
     export(parrot, "--backend=vulkan")
     result = run([*INGOT, "generate", parrot, "hi", "--device=vulkan"])
     assert result.stdout == PARROT_TEXT + "\n"
-    assert f"int4, vulkan {choose_target('vulkan', None)[0].name}" in result.stderr
+    assert f"int4 mix, vulkan {choose_target('vulkan', None)[0].name}" in result.stderr
     assert ("imitates a GPU" in result.stderr) == hardware.find_device("vulkan", None).is_software
 
 

@@ -64,11 +64,11 @@ def test_generate_json(llama_build, prompt, flag, same):
     }
 
 
-def test_a_checkpoint_without_a_tokenizer_takes_token_ids(llama_build, llama_copy):
+def test_a_checkpoint_without_a_tokenizer_takes_token_ids(llama_copy):
     for path in llama_copy.glob("tokenizer*"):
         path.unlink()
     build = export(llama_copy)
-    expected = Engine(llama_build).generate([5, 6], Sampling(temperature=0), max_tokens=3).finish().token_ids
+    expected = Engine(build).generate([5, 6], Sampling(temperature=0), max_tokens=3).finish().token_ids
     result = ingot("generate", build, "5,6", "--token-ids", "--temperature=0", "--max-tokens=3")
     assert result.stdout == "{},{},{}\n".format(*expected)
     assert_refused(ingot("generate", build, "hi"), "no tokenizer. Give token ids")

@@ -55,9 +55,9 @@ def test_picking_building_and_removing(serve, parrot, parrot_build, artifacts, o
     assert [path.name for path in (tmp_path / "cache/builds").iterdir()] == [parrot_build.name]
 
     rows.get_by_role("button", name="Chat").click()
-    expect(page.get_by_label("Quantization")).to_have_value("int4")
+    expect(page.get_by_label("Quantization")).to_have_value("auto")
     say(page, "two", "one")
-    expect(page.locator("#label")).to_contain_text("(int4, cpu")
+    expect(page.locator("#label")).to_contain_text("(int4 mix, cpu")
 
 
 def test_the_tenant_answers_however_its_base_is_picked(serve, open_page, parrot, parrot_build, parrots):
