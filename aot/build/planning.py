@@ -86,9 +86,7 @@ def calibrate_weights(
         return Calibrated(planned.calibration.scalings(), planned.calibration.packed)
     if not planned.is_scaled:
         return UNCALIBRATED
-    tokenizer = read_tokenizer(source.folder)
-    tokens = builtin_passages(spec, tokenizer, read_text_settings(source.folder, tokenizer, request.row))
-    return Calibrated(find_scalings(spec, CheckpointTensors(spec, checkpoint), tokens))
+    return Calibrated(find_scalings(spec, CheckpointTensors(spec, checkpoint), _builtin(request, source, spec)))
 
 
 def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> None:
@@ -108,6 +106,11 @@ def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> 
     if widths and widths[::2] == widths[1::2]:  # Each layer has two stacks.
         picture.save(widths[::2], calibration.statistics(model.spec) if calibration else [], folder)
         say(picture.as_text(widths[::2], sys.stderr.isatty()))
+
+
+def _builtin(request: ExportRequest, source: CheckpointSource, spec: ModelSpec) -> Tensor:
+    tokenizer = read_tokenizer(source.folder)
+    return builtin_passages(spec, tokenizer, read_text_settings(source.folder, tokenizer, request.row))
 
 
 def _finished(request: ExportRequest, spec: ModelSpec, formats: Plan) -> Plan:
@@ -174,7 +177,8 @@ def _calibrated(request: ExportRequest, source: CheckpointSource, spec: ModelSpe
         state = ResumeState(folder, weights.check_unchanged)
 
         def passages() -> Tensor:
-            return text.generate(writer(), spec, state) if tokens is None else tokens
+            own = text.generate(writer(), spec, state) if tokens is None else tokens
+            return text.with_builtin(own, _builtin(request, source, spec))
 
         say("Calibrating is done once, and goes on where it was if it is stopped. --calibration builtin is quicker.")
         models = partial(_scaled_model, request, settled)

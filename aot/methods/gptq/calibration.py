@@ -35,7 +35,6 @@ from runtime.system.atomic import atomic_write
 from runtime.system.files import read_json
 
 _CODES, _SCALINGS, _STATISTICS, _PLAN_FILE = "codes", "scalings", "statistics", "plan.json"
-_SCALING_STRIDE = 4  # Input scales need little text, so they are found on one in so many passages.
 _CORRECTED_SHARE = 0.5  # Of the earlier errors. All of them would fit the calibration text too closely.
 _TOKENS_AT_ONCE = 2048
 
@@ -81,7 +80,7 @@ def calibrate(
     spec = new_model({}).spec
     tokens = state.cached("text", lambda: {"tokens": text()})["tokens"]
     if not state.path(_SCALINGS).exists():
-        found = find_scalings(spec, tensors, tokens[::_SCALING_STRIDE])
+        found = find_scalings(spec, tensors, tokens[: max(len(tokens) // 4, 4)])  # They need little text.
         state.write(_SCALINGS, {name: torch.stack(each) for name, each in found.items()})
     scalings = _scalings(state)
     if isinstance(formats, BitBudget):

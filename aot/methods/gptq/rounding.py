@@ -8,7 +8,7 @@ from aot.quant.matrices import padded
 from aot.quant.quantize import ColumnQuantizer, search_scales
 from runtime.format.layout import GROUP, round_up
 
-_DAMPING = 0.03  # Of the inputs' mean energy. With less, the codes fit the calibration text too closely,
+_DAMPING = 0.3  # Of the scaled inputs' mean energy. With less, the codes fit the calibration text too closely,
 _PRIOR_TOKENS = 250  # and a short text needs more: as if it had so many tokens of noise.
 _BLOCK = 128  # Inputs that take in all earlier errors with one product.
 

@@ -32,6 +32,13 @@ def from_file(path: Path, tokenizer: Tokenizer | None, spec: ModelSpec) -> Tenso
     return tokens
 
 
+def with_builtin(tokens: Tensor, builtin: Tensor) -> Tensor:
+    """Start up to a quarter of the passages with the built-in ones. Without them, other languages and code suffer."""
+    rows, mixed = builtin[: len(tokens) // 4, : tokens.shape[1]], tokens.clone()
+    mixed[: len(rows), : rows.shape[1]] = rows
+    return mixed
+
+
 def generate(build: Path, spec: ModelSpec, state: ResumeState) -> Tensor:
     """Generate chats and prose in turn. A passage starts with one, and as many more follow as it has room for.
 

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from aot.architectures.registry import parse_spec
+from aot.cache import keys
 from aot.checkpoint.source import CheckpointSource
+from aot.methods.awq import text as builtin
 from aot.methods.experts.allocation import ExpertBudget
 from aot.methods.gptq import keying, text
 from aot.methods.gptq.allocation import BitBudget
@@ -31,12 +33,13 @@ MIXTRAL = parse_spec(
 
 GOLDEN = {
     2: {
-        "distances": [0.1147, 0.0946, 0.1192, 0.1026, 0.1160, 0.1050, 0.1127, 0.1571],
-        "formats": "int8, int5, int4, int6, int6 int5 int5, int3, int3, int4, int4 int4_zero128 int3, int6",
+        "distances": [0.0999, 0.0875, 0.1035, 0.0940, 0.1017, 0.0936, 0.0990, 0.1365],
+        "formats": "int6, int5, int5, int6, int6 int5 int5, int3, int3_zero128, int4, int4_zero128 int3 int3, int6",
         "widths": ["int3_zero128", "int1_zero128", "int3_zero128", "int1_zero128"],
         "losses": [339.3, 124.7, 741.8, 110.0],
         "keys": ["f09d854591321acc", "77e4c78c67695748", "acd2832adb772942"],
         "passages": [(16, 512), (32, 512)],
+        "builtin": "b94cfd1f817719c7",
     }
 }
 
@@ -101,3 +104,4 @@ def test_the_keys(tmp_path):
     ]
     assert found == GOLDEN[keying.VERSION]["keys"]
     assert [text.size(DENSE), text.size(MIXTRAL)] == GOLDEN[keying.VERSION]["passages"]
+    assert keys.key(builtin.CHATS, builtin.PROSE, builtin.CODE, builtin.LANGUAGES) == GOLDEN[keying.VERSION]["builtin"]

@@ -162,6 +162,13 @@ def test_calibration_lowers_the_kl_and_needs_no_other_module(checkpoint, texts, 
     assert "calibrated int4" in after["build"]
 
 
+def test_the_builtin_text_joins_a_files(checkpoint, tmp_path, monkeypatch):
+    read, find = [], calibration.find_scalings
+    monkeypatch.setattr(calibration, "find_scalings", lambda *given: read.append(given[2]) or find(*given))
+    export(checkpoint("llama"), "--calibration", save_text(tmp_path / "words.txt", 2))
+    assert "sourdough" in tiny.byte_level_tokenizer().decode(read[0][0].tolist())
+
+
 def test_a_row_calibrates_on_the_models_own_text(checkpoint, llama_build, monkeypatch, capsys):
     row = catalog.Row(str(checkpoint("llama")), calibration="auto")
     monkeypatch.setattr(catalog, "read_rows", lambda: {"tiny": row})
