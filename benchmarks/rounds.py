@@ -42,7 +42,8 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
 
 def in_step(contenders: Mapping[str, Callable[[], Reply]], rounds: int) -> dict[str, list[Reply]]:
     """For small differences between builds: their replies take turns token by token, so all meet the same drift."""
-    names, results = list(contenders), {name: list[Reply]() for name in contenders}
+    names = list(contenders)
+    results: dict[str, list[Reply]] = {name: [] for name in names}
     for number in range(rounds + 1):
         replies = {name: contenders[name]() for name in in_turn(names, number)}
         for _ in zip_longest(*(each.pieces() for each in replies.values())):
