@@ -33,8 +33,12 @@ class MatrixUnit(ABC):
     sum_tokens = 1
     row_blocks = 2  # That a team takes. Each load of activations serves them all.
     threads = 128  # In a workgroup.
-    groups_at_once = 4  # Between two barriers.
+    groups_at_once = 4
     fuses_exactly = True  # Whether a fused multiply-add is sure to round only once.
+
+    def stage_groups(self, bits: int) -> int:
+        """Return how many groups to take between two barriers, for codes of up to so many bits."""
+        return self.groups_at_once
 
     @abstractmethod
     def seat(self, lane: Value) -> Seat: ...
@@ -94,6 +98,9 @@ class _Wmma(MatrixUnit):
 
 class Rdna3Wmma(_Wmma):
     """Both halves of the wave hold all the operands. One gets the instruction's even rows, and the other its odd."""
+
+    def stage_groups(self, bits: int) -> int:
+        return self.groups_at_once if bits <= 4 else 1  # A thread holds whole rows, and wider ones would spill.
 
     def seat(self, lane: Value) -> Seat:
         return Seat(lane.like(0), lane % 2 * 8 + lane % 16 // 2, lane % 16, lane // 16 * 8, lane % 16)

@@ -100,13 +100,14 @@ class _StagedActivations:
     """Brings the tile's activations into shared memory. That holds two stages, so each needs only one barrier."""
 
     def __init__(self, tile: Tile, unit: MatrixUnit, words: Buffer, qparams: Buffer) -> None:
-        self._tile, self._kernel, self._groups = tile, tile.kernel, unit.groups_at_once
+        self._tile, self._kernel = tile, tile.kernel
+        self.groups = unit.stage_groups(max(each.bits for each in tile.spec.formats or tile.spec.input_formats))
         self._words, self._qparams, self._count = words, qparams, tile.layout.num_qparams
         self._per_group, self._per_share = WORDS // words.lanes, WORDS // words.lanes // unit.shares
         # A token's words are padded, so that the tokens which a team reads together lie in different banks.
-        self._stride = self._groups * self._per_group + (0 if unit.tokens == 1 else 4 if unit.shares == 4 else 1)
+        self._stride = self.groups * self._per_group + (0 if unit.tokens == 1 else 4 if unit.shares == 4 else 1)
         self._shared_words = self._kernel.shared("i32", 2 * TOKENS * self._stride, words.lanes)
-        self._shared_qparams = self._kernel.shared("f32", 2 * self._groups * self._count * TOKENS)
+        self._shared_qparams = self._kernel.shared("f32", 2 * self.groups * self._count * TOKENS)
 
     def _mine(self, per_token: int) -> list[tuple[Value, Value]]:
         """Deal out a stage's items. Return this thread's, as a token's place and an item of it."""
@@ -118,7 +119,7 @@ class _StagedActivations:
         """Return this thread's part of the stage that starts at this group."""
         loaded, groups = [], self._tile.spec.groups
         for source, per_group in [(self._words, self._per_group), (self._qparams, self._count)]:
-            for place, item in self._mine(self._groups * per_group):
+            for place, item in self._mine(self.groups * per_group):
                 within = (group * per_group + item).min(groups * per_group - 1)
                 loaded.append(source.load(self._tile.token(place) * (groups * per_group) + within))
         return loaded
@@ -126,9 +127,9 @@ class _StagedActivations:
     def store(self, group: Value, loaded: list[Value]) -> None:
         """Share what `load` gave. A group past the end gets qparams of 0, and so adds nothing."""
         items, (words, qparams) = iter(loaded), self._stage(group)
-        for place, item in self._mine(self._groups * self._per_group):
+        for place, item in self._mine(self.groups * self._per_group):
             words.store(place * self._stride + item, next(items))
-        for place, item in self._mine(self._groups * self._count):
+        for place, item in self._mine(self.groups * self._count):
             is_inside = (group * self._count + item).below(self._tile.spec.groups * self._count)
             qparams.store(item * TOKENS + place, is_inside.select(next(items), 0))
 
@@ -138,7 +139,7 @@ class _StagedActivations:
         return _Reader(words, qparams.after(sum_place), self._stride, self._per_group, self._per_share, self._count)
 
     def _stage(self, group: Value) -> tuple[Buffer, Buffer]:
-        tokens, per_token = group // self._groups % 2 * TOKENS, self._groups * self._count  # Those before its half.
+        tokens, per_token = group // self.groups % 2 * TOKENS, self.groups * self._count  # Those before its half.
         return self._shared_words.after(tokens * self._stride), self._shared_qparams.after(tokens * per_token)
 
 
@@ -186,14 +187,14 @@ class _Product:
         keys = list(product(range(unit.row_blocks), tokens, range(unit.sum_rows)))
         activations, weights = staged.load(kernel.index(0)), self._load(kernel.index(0))
         carry = [kernel.constant(0, "f32")] * len(keys) + activations + weights
-        with kernel.loop(0, self._tile.spec.groups, unit.groups_at_once, carry) as stage:
+        with kernel.loop(0, self._tile.spec.groups, staged.groups, carry) as stage:
             sums, weights = dict(zip(keys, stage.carried, strict=False)), stage.carried[-len(weights) :]
             staged.store(stage.index, stage.carried[len(keys) : -len(weights)])
-            ahead = staged.load(stage.index + unit.groups_at_once) + self._load(stage.index + unit.groups_at_once)
+            ahead = staged.load(stage.index + staged.groups) + self._load(stage.index + staged.groups)
             kernel.barrier()
             reader = staged.reader(stage.index, self._place + seat.token, seat.share, self._place + seat.sum_token)
             stored = iter(weights)
-            for group in range(unit.groups_at_once):
+            for group in range(staged.groups):
                 self._add_group(sums, [self._decode(stored) for _ in self._row_blocks], reader, group)
             stage.carried = [*sums.values(), *ahead]
         sums = dict(zip(keys, stage.carried, strict=False))
@@ -205,7 +206,7 @@ class _Product:
         """Return what `_decode` takes, for each block of the stage."""
         (weight, scales), fmt, unit, loaded = self._matrix, self._fmt, self._unit, []
         assert scales
-        for group, row_block in product(range(unit.groups_at_once), self._row_blocks):
+        for group, row_block in product(range(self._staged.groups), self._row_blocks):
             block, per_vector = self._tile.block(row_block, first_group + group), BLOCK_ROWS // unit.rows_loaded
             start = block * (fmt.bits * per_vector) + self._seat.row // unit.rows_loaded
             loaded += [weight.load(start + each * per_vector) for each in self._decoder.vectors]
