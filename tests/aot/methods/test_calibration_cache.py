@@ -120,6 +120,7 @@ def test_a_models_own_text_survives_a_stop_and_new_sampling_settings(
     layers.before[0, 1] = stop
     stopped_export(llama_copy, "--calibration=auto")
     whole = ResumeState(folder).read("text")["tokens"]
+    assert torch.equal(ResumeState(folder).read("written")["tokens"][:5], begun)
     assert torch.equal(whole[4], begun[4]), "the first four have the built-in text"
     assert len(whole.unique(dim=0)) == 16
 

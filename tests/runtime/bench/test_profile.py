@@ -50,10 +50,15 @@ def test_a_profile_of_a_build_with_tenants_and_thresholds(one_layer, tmp_path):
     model, base = one_layer
     delta = tuning.save_delta(base, tuning.tuned(model, 1), tmp_path / "delta")
     rules = {f"mlp.{each}_proj": (0, 0.4) for each in ("gate", "up", "down")}
-    options = ("--thresholds", save_thresholds(tmp_path / "t.json", rules, layers=1), "--tenants=1")
+    options = (
+        "--thresholds",
+        save_thresholds(tmp_path / "t.json", rules, layers=1),
+        "--tenants=1",
+        "--quantization=int4",
+    )
     export(base, *options)  # The command then finds it in the cache, and starts no second torch.
     printed = ingot("bench", base, "--profile", *options, f"--delta=tuned={delta}", "--tenant=tuned", *SIZES)
-    assert [each for each in ("the bytes read vary", "sparse_int", "prepare_delta") if each not in printed] == []
+    assert [each for each in ("the bytes read vary", "sparse_int4", "prepare_delta") if each not in printed] == []
 
 
 def test_a_gpu_has_only_the_hosts_time(checkpoint):

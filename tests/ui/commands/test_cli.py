@@ -11,7 +11,7 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 import pytest
 
 from runtime import Engine, Sampling
-from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, generate_ids, random_tokens, run
+from tests.conftest import INGOT, PARROT_TEXT, PLAIN, assert_refused, export, generate_ids, random_tokens, run
 from tests.support import tiny
 from ui.cli import main
 
@@ -64,11 +64,12 @@ def test_generate_json(llama_build, prompt, flag, same):
     }
 
 
-def test_a_checkpoint_without_a_tokenizer_takes_token_ids(llama_copy):
+def test_a_checkpoint_without_a_tokenizer_takes_token_ids(checkpoint, llama_copy):
+    """In plain int4, since a calibration would read other tokens."""
     for path in llama_copy.glob("tokenizer*"):
         path.unlink()
-    build = export(llama_copy)
-    expected = Engine(build).generate([5, 6], Sampling(temperature=0), max_tokens=3).finish().token_ids
+    build, with_tokenizer = (export(each, *PLAIN) for each in (llama_copy, checkpoint("llama")))
+    expected = Engine(with_tokenizer).generate([5, 6], Sampling(temperature=0), max_tokens=3).finish().token_ids
     result = ingot("generate", build, "5,6", "--token-ids", "--temperature=0", "--max-tokens=3")
     assert result.stdout == "{},{},{}\n".format(*expected)
     assert_refused(ingot("generate", build, "hi"), "no tokenizer. Give token ids")
