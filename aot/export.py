@@ -21,7 +21,7 @@ from runtime.format.manifest import MIXED, WEIGHTS_FILES, Manifest
 from runtime.format.spec import ModelSpec
 from runtime.system import cpu, hardware
 from runtime.system.errors import IngotError, report_errors
-from runtime.system.files import user_path
+from runtime.system.files import read_json, user_path
 
 
 def export(request: ExportRequest, if_quantized: ExportRequest | None = None) -> Path:
@@ -35,12 +35,14 @@ def export(request: ExportRequest, if_quantized: ExportRequest | None = None) ->
                 return folder
     check_target(request.target)
     # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
-    from aot.architectures.registry import read_spec
+    from aot.architectures.registry import is_multimodal, read_spec
     from aot.checkpoint.source import CheckpointSource
     from aot.methods.draft.head import HeadCheckpoint
 
     source = CheckpointSource.open(request.row.hf_model_name)
     spec = read_spec(source.folder, source.name)
+    if is_multimodal(read_json(source.folder / "config.json")):
+        say(f"{source.name} is multimodal. Only its text model is built, so it takes no images or sound.")
     request = if_quantized if if_quantized and source.quantized_as else request
     if request.thresholds:
         request.thresholds.check(spec, source.name)

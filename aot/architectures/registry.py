@@ -7,6 +7,7 @@ from typing import Any
 
 from aot.architectures import families
 from aot.architectures.config import Config
+from aot.architectures.packings import check_packing
 from runtime.format.spec import ModelSpec
 from runtime.system.files import BadFile, read_json
 from runtime.system.validation import validate
@@ -15,21 +16,35 @@ from runtime.system.validation import validate
 FAMILIES: dict[str, type[Config]] = {
     each.name: import_module(f"{families.__name__}.{each.name}").FAMILY for each in iter_modules(families.__path__)
 }
-USE_A_FAMILY = f"Use a model of one of these: {', '.join(FAMILIES)}."
+# The family that a multimodal model's `text_config` has if it names none.
+MULTIMODAL = {
+    each.multimodal_type: name for name, each in reversed(FAMILIES.items()) if "multimodal_type" in vars(each)
+}
+USE_A_FAMILY = f"Use a model of one of these: {', '.join(sorted(map(str, {*FAMILIES, *MULTIMODAL})))}."
+
+
+def is_multimodal(fields: dict[str, Any]) -> bool:
+    return str(fields.get("model_type")) in MULTIMODAL
+
+
+def text_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a config's fields, or of a multimodal model those of its text model."""
+    if not (is_multimodal(fields) and isinstance(inner := fields.get("text_config"), dict)):
+        return fields
+    outer = {name: fields[name] for name in ("tie_word_embeddings", "quantization_config") if name in fields}
+    return {"model_type": MULTIMODAL[fields["model_type"]]} | inner | outer | {"architectures": None}
 
 
 def family_of(folder: Path) -> type[Config]:
     """Return the family of the checkpoint in a folder, or the base class if it has no config or an unknown one."""
-    return FAMILIES.get(str(read_json(folder / "config.json", optional=True).get("model_type")), Config)
+    return FAMILIES.get(str(text_fields(read_json(folder / "config.json", optional=True)).get("model_type")), Config)
 
 
 def gguf_model_type(architecture: str, has_experts: bool) -> str | None:
     """Return the `model_type` of a GGUF file. Mistral's say llama and are read so, and Mixtral's say llama too."""
-    for name, family in FAMILIES.items():
-        is_moe = "num_local_experts" in family.model_fields
-        if (family.gguf_architecture or name) == architecture and is_moe == has_experts:
-            return name
-    return None
+    if architecture == "llama":
+        return "mixtral" if has_experts else "llama"
+    return next((name for name, each in FAMILIES.items() if (each.gguf_architecture or name) == architecture), None)
 
 
 def read_spec(folder: Path, name: str | None = None) -> ModelSpec:
@@ -43,6 +58,9 @@ def read_spec(folder: Path, name: str | None = None) -> ModelSpec:
 
 
 def parse_spec(fields: dict[str, Any], name: str) -> ModelSpec:
+    fields = text_fields(fields)
+    if is_multimodal(fields):
+        raise BadFile(f"config.json of {name} has no text_config. Download it again.")
     where, model_type = f"config.json of {name}", str(fields.get("model_type"))
     if model_type not in FAMILIES:
         raise BadFile(f"{where}: the architecture {model_type!r} (model_type) is not supported. {USE_A_FAMILY}")
@@ -57,22 +75,3 @@ def parse_spec(fields: dict[str, Any], name: str) -> ModelSpec:
         return config.spec()
     except ValueError as error:
         raise BadFile(f"{where}: {error}") from error
-
-
-_PACKINGS: dict[str, dict[str, tuple[str, ...]]] = {
-    "gptq": {"checkpoint_format": ("gptq", "gptq_v2"), "is_marlin_format": ("false",)},
-    "awq": {"version": ("gemm",), "zero_point": ("true",)},
-}
-
-
-def check_packing(settings: Any, where: str) -> None:
-    """Refuse a `quantization_config` unless it describes GPTQ or AWQ codes in a layout that we read."""
-    method = str(settings.get("quant_method") if isinstance(settings, dict) else None).lower()
-    if method not in _PACKINGS:
-        raise BadFile(f"{where}: quantization_config has the method {method!r}. Use GPTQ, AWQ, GGUF or float weights.")
-    for name, choices in _PACKINGS[method].items():
-        if settings.get(name) is not None and str(settings[name]).lower() not in choices:
-            raise BadFile(
-                f"{where}: quantization_config has {name} = {settings[name]!r}."
-                f" Use a checkpoint with {' or '.join(choices)}."
-            )

@@ -29,7 +29,7 @@ from aot.model.trace import trace, trace_draft
 from aot.model.weights import UNCALIBRATED, write_weights
 from aot.progress import say, stopwatch
 from runtime.format import manifest
-from runtime.format.manifest import Base, DraftHead, Manifest, Shape, weight_format
+from runtime.format.manifest import Base, CacheShape, DraftHead, Manifest, Shape, weight_format
 from runtime.format.spec import ModelSpec
 from runtime.system import disk
 from runtime.system.digests import digest_files
@@ -157,8 +157,11 @@ def _without_data(spec: ModelSpec) -> ModelSpec:
     """Blank what reaches the step as data and so does not shape the module. Of RoPE, only the table's index is left."""
     layers = []
     for layer in spec.layers:
-        table = spec.rope_tables.index(layer.attention.inv_freq)
-        layers.append(replace(layer, attention=replace(layer.attention, inv_freq=(table,), sliding_window=None)))
+        attention = layer.attention
+        table = (float(spec.rope_tables.index(attention.rotary)),)
+        tables = {name: table * len(getattr(attention, name)) for name in ("inv_freq", "long_inv_freq")}
+        window = 1 if attention.sliding_window and spec.has_mixed_windows else None
+        layers.append(replace(layer, attention=replace(attention, sliding_window=window, **tables)))  # type: ignore[arg-type]
     return replace(spec, layers=tuple(layers), max_position_embeddings=0, logit_scale=1)
 
 
@@ -188,7 +191,9 @@ def _add_head(
 
 def shape_of(spec: ModelSpec, window: int | None) -> Shape:
     first = spec.layers[0].attention
-    return Shape(len(spec.layers), first.num_kv_heads, first.head_dim, spec.vocab_size, window, spec.hidden_size)
+    shape = Shape(len(spec.layers), first.num_kv_heads, first.head_dim, spec.vocab_size, window, spec.hidden_size)
+    caches = [CacheShape(each.num_kv_heads, each.head_dim, bool(each.sliding_window)) for each in spec.cached_layers]
+    return replace(shape, by_layer=[] if caches == caches[:1] * shape.layers else caches, long_after=spec.long_after)
 
 
 def _weights(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, planned: BuildPlan) -> Path:

@@ -26,6 +26,7 @@ from aot.methods.experts.files import read_widths
 from aot.methods.gptq import keying, text
 from aot.methods.gptq.allocation import BitBudget, usual_losses
 from aot.methods.gptq.calibration import Calibration, calibrate
+from aot.methods.gptq.layers import check_layers_stand_alone
 from aot.methods.saving import ResumeState
 from aot.model.decoder import USUAL, Model, Plan
 from aot.model.imported_formats import keeping_plan
@@ -140,8 +141,9 @@ def _experts_plan(request: ExportRequest, spec: ModelSpec) -> Plan:
     else:
         assert budget
         assert spec.moe
-        widths = [evenly(layer, spec.moe.num_experts, budget.bits) for layer in range(len(spec.layers))]
-    return {name: each for layer, bits in enumerate(widths) for name, each in layer_plan(spec, layer, bits).items()}
+        widths = [evenly(layer, spec.moe.num_experts, budget.bits) for layer in range(len(spec.moe_layers))]
+    plans = (layer_plan(spec, layer, bits) for layer, bits in zip(spec.moe_layers, widths, strict=True))
+    return {name: each for plan in plans for name, each in plan.items()}
 
 
 def _budget(request: ExportRequest, spec: ModelSpec) -> BitBudget | None:
@@ -153,6 +155,7 @@ def _budget(request: ExportRequest, spec: ModelSpec) -> BitBudget | None:
 
 def _calibrated(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Writer) -> Calibration:
     """Return the calibration, running or resuming it unless it is cached. Its codes serve every backend and layout."""
+    check_layers_stand_alone(spec, source.name)
     tokenizer = read_tokenizer(source.folder)
     file = None if request.calibration == AUTO else Path(str(request.calibration))
     tokens = text.from_file(file, tokenizer, spec) if file else None

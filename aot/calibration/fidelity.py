@@ -49,14 +49,14 @@ def measure(engine: Engine, reference: SourceModel, chunks: Tensor, path: Path) 
     """Score the second half of each chunk. A build with thresholds prunes that half, as it would a reply."""
     spec, length = reference.spec, chunks.shape[1]
     model = ReferenceModel(spec, CheckpointTensors(spec, reference.checkpoint))
-    head = model.tensors[HEAD]
+    model = model.replacing({HEAD: model.tensors[HEAD]})
     scored = slice(length // 2, length - 1)
     rows = []
     with counter("Scoring", len(chunks), unit="chunk") as progress:
         for batch in check_tokens(chunks, path, spec).split(max(1, _TOKENS_AT_ONCE // length)):
             for chunk, states in zip(batch, model.hidden_states(batch), strict=True):
                 logits = torch.from_numpy(engine.logits(chunk.tolist(), generated=length - scored.start))
-                ours, theirs = logits[scored].log_softmax(1), (states[scored] @ head.float().T).log_softmax(1)
+                ours, theirs = logits[scored].log_softmax(1), model.logits(states[scored]).log_softmax(1)
                 losses = [-each.gather(1, chunk[1:][scored, None])[:, 0] for each in (ours, theirs)]
                 agreed = (ours.argmax(1) == theirs.argmax(1)).float()
                 rows.append(torch.stack([*losses, (theirs.exp() * (theirs - ours)).sum(1), agreed], 1))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aot.calibration.generation import MAX_SEQS, PassageWriter
 from aot.checkpoint.tokenizer import read_tokenizer
-from aot.model.reference import ReferenceModel, Tensors
+from aot.model.reference import ReferenceModel
 from aot.progress import counter
 from runtime.engine.engine import Engine
 from runtime.format.layout import HEAD
@@ -46,12 +46,14 @@ def check_inputs(name: str, x: Tensor) -> None:
         raise IngotError(f"The inputs of {name} are not finite. Download the checkpoint again.")
 
 
-def compare_states(tensors: Tensors, evaluated: Sequence[Passage], states: Tensor) -> tuple[float, float]:
+def compare_states(model: ReferenceModel, evaluated: Sequence[Passage], states: Tensor) -> tuple[float, float]:
     """Return the mean KL and the top-1 agreement after the prompts. `states` holds pruned passages, then dense ones."""
-    head = tensors[HEAD].float()
+    model = model.replacing({HEAD: model.tensors[HEAD].float()})
     count, kl, agreed = 0, 0.0, 0
     for passage, *pair in zip(evaluated, *states.chunk(2), strict=True):
-        pruned, dense = ((each[passage.prompt_length : len(passage.tokens)] @ head.T).log_softmax(1) for each in pair)
+        pruned, dense = (
+            model.logits(each[passage.prompt_length : len(passage.tokens)]).log_softmax(1) for each in pair
+        )
         kl += float((dense.exp() * (dense - pruned)).sum())
         agreed += int((pruned.argmax(1) == dense.argmax(1)).sum())
         count += len(pruned)

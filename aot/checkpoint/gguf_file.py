@@ -28,6 +28,21 @@ _CONFIG_FIELDS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "rope.freq_base": "rope_theta",
 }
+_BY_LAYER = ("feed_forward_length", "attention.head_count_kv")  # These may be lists, if the family reads those.
+_ROPE_FIELDS = {  # By what follows `rope.scaling.`.
+    "factor": "factor",
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
+    "yarn_log_multiplier": "mscale_all_dim",
+}
+ROPE_TENSORS = {
+    "rope_freqs.weight": "divisors",
+    "rope_factors_short.weight": "short_factor",
+    "rope_factors_long.weight": "long_factor",
+}
 _MAX_DIVISORS = 1024
 _MAX_READS = 4_000_000  # A vocabulary of 256,000 tokens with its merges takes about half of these.
 
@@ -83,6 +98,16 @@ class GgufFile:
                 return value
         raise BadFile(f"{self.path} is damaged: its {key} cannot be read. Download it again.")
 
+    def setting(self, key: str, kind: Any = int | float, default: Any = None) -> Any:
+        """Return a value by its key after the architecture's name. A list must be of numbers."""
+        value = self.get(f"{self.get('general.architecture', str)}.{key}", kind, default)
+        if isinstance(value, list) and not all(isinstance(each, int | float) for each in value):
+            raise BadFile(f"{self.path} is damaged: its {key} cannot be read. Download it again.")
+        return value
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self.tensors
+
     @property
     def family(self) -> type[Config]:
         return FAMILIES[self.config["model_type"]]
@@ -94,34 +119,46 @@ class GgufFile:
         has_experts = self.get(f"{kind}.expert_count", int | float, 0) > 1
         model_type = gguf_model_type(kind, has_experts)
         if not model_type:
-            experts = " with experts" if has_experts else ""
-            raise BadFile(f"{self.path} has the architecture {kind!r}{experts}. {USE_A_FAMILY}")
+            raise BadFile(f"{self.path} has the architecture {kind!r}. {USE_A_FAMILY}")
         if "token_embd.weight" not in self.tensors:
             raise BadFile(f"{self.path} has no token_embd.weight. Give a whole model, not an adapter or vocabulary.")
         stated = _CONFIG_FIELDS | FAMILIES[model_type].gguf_fields
-        fields = {name: value for key, name in stated.items() if (value := self.get(f"{kind}.{key}", int | float))}
+        values = {
+            name: self.setting(key, int | float | list if key in _BY_LAYER else int | float)
+            for key, name in stated.items()
+        }
+        fields = {name: value for name, value in values.items() if value}
         heads = fields.get("num_attention_heads", 1)
         dim = fields.setdefault("head_dim", fields.get("hidden_size", 0) // heads)
         fields.setdefault("num_key_value_heads", heads)
         fields.setdefault("rope_theta", 10000.0)  # llama.cpp's default for every model.
-        return fields | {
+        fields |= {
             "model_type": model_type,
             "vocab_size": int(self.tensors["token_embd.weight"].shape[-1]),
             "tie_word_embeddings": "output.weight" not in self.tensors,
             "attention_bias": "blk.0.attn_output.bias" in self.tensors,
             "partial_rotary_factor": self.get(f"{kind}.rope.dimension_count", int, dim) / (dim or 1),
-            "rope_scaling": self._rope_scaling(kind),
+            "rope_scaling": self._rope_scaling(),
         }
+        if fields["partial_rotary_factor"] != 1 and FAMILIES[model_type].gguf_permutes_qk:
+            raise BadFile(
+                f"{self.path} has a partial_rotary_factor in interleaved RoPE. Use its Hugging Face checkpoint."
+            )
+        return FAMILIES[model_type].from_gguf(fields, self)
 
-    def _rope_scaling(self, kind: str) -> dict[str, Any] | None:
-        if "rope_factors_long.weight" in self.tensors:
-            return {"rope_type": "longrope"}
-        if "rope_freqs.weight" in self.tensors:  # Llama 3's rule, worked out for each frequency.
-            divisors = self.tensors["rope_freqs.weight"].data
-            return {"rope_type": "divisors", "divisors": divisors.tolist() if divisors.size <= _MAX_DIVISORS else None}
-        factor = self.get(f"{kind}.rope.scaling.factor", float) or self.get(f"{kind}.rope.scale_linear", float)
-        method = self.get(f"{kind}.rope.scaling.type", str, "linear")
-        return {"rope_type": method, "factor": factor} if factor and method != "none" else None
+    def _rope_scaling(self) -> dict[str, Any] | None:
+        stated = {name: self.setting(f"rope.scaling.{key}") for key, name in _ROPE_FIELDS.items()}
+        rope = {name: value for name, value in stated.items() if value is not None}
+        for tensor in ROPE_TENSORS.keys() & self.tensors.keys():
+            numbers = self.tensors[tensor].data
+            rope[ROPE_TENSORS[tensor]] = numbers.tolist() if numbers.size <= _MAX_DIVISORS else None
+        if "long_factor" in rope:
+            return rope | {"rope_type": "longrope", "attention_factor": self.setting("rope.scaling.attn_factor")}
+        if "divisors" in rope:  # Llama 3's or Gemma 4's rule, worked out for each frequency.
+            return rope | {"rope_type": "divisors"}
+        factor = rope.get("factor") or self.setting("rope.scale_linear")
+        method = self.setting("rope.scaling.type", str, "linear")
+        return rope | {"rope_type": method, "factor": factor, "mscale": 1.0} if factor and method != "none" else None
 
 
 def _open(path: Path) -> _BoundedReader:

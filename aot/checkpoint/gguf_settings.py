@@ -20,7 +20,8 @@ from runtime.system.errors import IngotError, first_line
 from runtime.system.files import BadFile
 
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS, _PUNCT = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+", r" ?[^\s\p{L}\p{N}]+"
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS, _PUNCT = rf"{_SUFFIX}|{_LEAD}\p{{L}}+", r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LLAMA_3, _QWEN = ("llama-bpe", "llama3", "llama-v3"), ("qwen2", "deepseek-r1-qwen")
 _WORDS_OF_LLAMA_3 = (*_LLAMA_3, "smaug-bpe", "dbrx")  # SmolLM3's files, and Phi-4's.
@@ -29,11 +30,16 @@ _PATTERNS = {  # By the pre-tokenizer's name. None stands for GPT-2's.
     **dict.fromkeys(_WORDS_OF_LLAMA_3, rf"{_WORDS}|\p{{N}}{{1,3}}|{_PUNCT}[\r\n]*|{_SPACES}"),
     **dict.fromkeys(_QWEN, rf"{_WORDS}|\p{{N}}|{_PUNCT}[\r\n]*|{_SPACES}"),
     "tekken": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_PUNCT}[\r\n/]*|{_SPACES}",
+    "gpt-4o": (  # gpt-oss's and Phi-4-mini's.
+        rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?|\p{{N}}{{1,3}}"
+        rf"|{_PUNCT}[\r\n/]*|{_SPACES}"
+    ),
     **dict.fromkeys(("gpt-2", *_SINGLE_DIGITS)),
 }
 _SAMPLING = dict(temp="temperature", top_k="top_k", top_p="top_p", min_p="min_p", penalty_repeat="repetition_penalty")
 # A file names one token that ends a text, and llama.cpp knows a chat's others by their spelling.
-_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
+_END_TOKENS: tuple[str, ...] = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
+_END_TOKENS += ("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>")
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
@@ -52,7 +58,7 @@ def write_settings(file: GgufFile) -> Path:
 
 def _write_tokenizer(file: GgufFile, model: str, folder: Path) -> list[int]:
     """Write the tokenizer and its chat templates, and return the stop tokens."""
-    if model not in ("llama", "gpt2"):
+    if model not in ("llama", "gemma4", "gpt2"):
         raise BadFile(f"{file.path} has a tokenizer of type {model!r}. Use the model's Hugging Face checkpoint.")
     tokens = file.get("tokenizer.ggml.tokens", list, of=str)
     if not tokens:
@@ -61,7 +67,9 @@ def _write_tokenizer(file: GgufFile, model: str, folder: Path) -> list[int]:
     named = {name: tokens[ids[key]] for name, key in _NAMED.items() if 0 <= ids[key] < len(tokens)}
     vocab = {token: index for index, token in enumerate(tokens)}
     try:
-        tokenizer = _spm(file, vocab, named.get("unk_token")) if model == "llama" else _byte_level_bpe(file, vocab)
+        tokenizer = (
+            _byte_level_bpe(file, vocab) if model == "gpt2" else _spm(file, vocab, named.get("unk_token"), model)
+        )
     except IngotError:
         raise
     except Exception as error:  # The library raises nothing narrower.
@@ -75,7 +83,7 @@ def _write_tokenizer(file: GgufFile, model: str, folder: Path) -> list[int]:
         rstrip = rstrips and token not in ("<unk>", "<s>", "<|endoftext|>")
         added_tokens.append(AddedToken(token, special=is_special, normalized=False, rstrip=rstrip))
     tokenizer.add_tokens(added_tokens)
-    usually_adds_bos = model == "llama" or file.get("tokenizer.ggml.pre") in (*_LLAMA_3, "tekken")
+    usually_adds_bos = model != "gpt2" or file.get("tokenizer.ggml.pre") in (*_LLAMA_3, "tekken")
     if "bos_token" in named and file.get("tokenizer.ggml.add_bos_token", bool, usually_adds_bos):
         tokenizer.post_processor = bos_processor(ids["bos"], named["bos_token"])
     tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
@@ -84,17 +92,24 @@ def _write_tokenizer(file: GgufFile, model: str, folder: Path) -> list[int]:
     templates = [{"name": name, "template": file.get(key, str)} for name, key in keys.items()]
     (folder / "tokenizer_config.json").write_text(json.dumps(named | {"chat_template": templates}))
     stops = [ids[each] for each in ("eos", "eot", "eom") if 0 <= ids[each] < len(tokens)]
-    return stops + [tokens.index(each) for each in _END_TOKENS if special.get(each)]
+    goes_on = "<|end|>" if "<|return|>" in special else None  # In gpt-oss that ends only the thinking.
+    return stops + [tokens.index(each) for each in _END_TOKENS if each in special and each != goes_on]
 
 
-def _spm(file: GgufFile, vocab: dict[str, int], unknown: str | None) -> Tokenizer:
-    merges = merges_by_score(vocab, file.get("tokenizer.ggml.scores", list, of=float))
+def _spm(file: GgufFile, vocab: dict[str, int], unknown: str | None, model: str) -> Tokenizer:
+    """Return a tokenizer in the manner of SentencePiece. Gemma 4's lists its merges, and the others have scores."""
+    is_scored = model == "llama"
+    merges = merges_by_score(vocab, file.get("tokenizer.ggml.scores", list, of=float)) if is_scored else _merges(file)
     tokenizer = Tokenizer(BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    has_prefix = file.get("tokenizer.ggml.add_space_prefix", bool, True)
+    has_prefix = file.get("tokenizer.ggml.add_space_prefix", bool, is_scored)
     prefix = [normalizers.Prepend("▁")] if has_prefix else []
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
     tokenizer.decoder = piece_decoder(has_prefix)
     return tokenizer
+
+
+def _merges(file: GgufFile) -> list[tuple[str, str]]:
+    return [each.partition(" ")[::2] for each in file.get("tokenizer.ggml.merges", list, of=str)]
 
 
 def _byte_level_bpe(file: GgufFile, vocab: dict[str, int]) -> Tokenizer:
@@ -104,8 +119,7 @@ def _byte_level_bpe(file: GgufFile, vocab: dict[str, int]) -> Tokenizer:
             f"{file.path} cuts text into words by the rule {rule!r}, which is not one of {', '.join(_PATTERNS)}."
             " Use a newer GGUF file of the model, or its Hugging Face checkpoint."
         )
-    merges = [tuple(each.split(" ", 1)) for each in file.get("tokenizer.ggml.merges", list, of=str)]
-    tokenizer = Tokenizer(BPE(vocab, merges, ignore_merges=rule in (*_LLAMA_3, "smaug-bpe", "tekken")))
+    tokenizer = Tokenizer(BPE(vocab, _merges(file), ignore_merges=rule in (*_LLAMA_3, "smaug-bpe", "tekken", "gpt-4o")))
     pattern = _PATTERNS[rule]
     digits = [pre_tokenizers.Digits(individual_digits=True)] if rule in _SINGLE_DIGITS else []
     words = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []

@@ -1,6 +1,7 @@
 """Reads a GGUF file's tensors, under a Hugging Face checkpoint's names and in its order of rows."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aot.checkpoint.gguf_file import FLOATS, GgufFile
-from aot.checkpoint.reader import Checkpoint, QuantInfo
+from aot.checkpoint.gguf_file import FLOATS, ROPE_TENSORS, GgufFile
+from aot.checkpoint.mxfp4 import mxfp4_info, mxfp4_matrix
+from aot.checkpoint.names import EXPERT_NAMES
+from aot.checkpoint.reader import ALL_ROWS, Checkpoint, QuantInfo, View
 from aot.quant.formats import FORMATS, Format, QuantizedMatrix, join_sub_scales
-from runtime.format.layout import GROUP, MAX_EXPERTS, MOE_BLOCK
+from runtime.format.layout import GROUP, MAX_EXPERTS, MOE_BLOCK, SHARED_EXPERT_GATE
+from runtime.format.spec import ModelSpec
 from runtime.system.files import BadFile
 
 _NAMES = {
@@ -27,7 +31,6 @@ _NAMES = {
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
     "ffn_gate_inp": f"{MOE_BLOCK}.gate",
 }
-_EXPERT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 _ONE, _ZERO = b"\x00\x3c", b"\x00\x00"  # In f16.
 _K_HEADER = _ONE + _ZERO + bytes([1] * 4 + [0] * 4 + [1] * 4)
 
@@ -58,38 +61,68 @@ _ROWS_AT_ONCE = 256
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, file: GgufFile) -> None:
-        self._file = file
-        weights = (each for each in file.tensors.values() if each.name != "rope_freqs.weight")
-        self._tensors = dict(pair for each in weights for pair in _renamed(each))
+    def __init__(self, file: GgufFile, spec: ModelSpec) -> None:
+        self._file, self._norm_offset, names = file, spec.norm_offset, _NAMES | file.family.gguf_tensors
+        weights = (each for each in file.tensors.values() if each.name not in ROPE_TENSORS)
+        self._tensors = dict(pair for each in weights for pair in _renamed(each, names))
         if file.family.fused_projections:  # GGUF's `ffn_up` then holds the gate too.
             self._tensors = {name.replace(".up_proj.", ".gate_up_proj."): each for name, each in self._tensors.items()}
         super().__init__({file.path: []}, list(self._tensors))
+
+    def read(self, name: str, *shape: int, rows: slice = ALL_ROWS) -> Tensor:
+        name, shape, rows = self._narrowed(name, shape, rows)
+        return super().read(name, *shape, rows=rows)
+
+    def read_quantized(self, name: str, fmt: Format, *shape: int, rows: slice = ALL_ROWS) -> QuantizedMatrix:
+        name, shape, rows = self._narrowed(name, shape, rows)
+        return super().read_quantized(name, fmt, *shape, rows=rows)
+
+    def _narrowed(self, name: str, shape: tuple[int, ...], rows: slice) -> tuple[str, tuple[int, ...], slice]:
+        """Restate the reading of some rows as that of a smaller tensor, so that no others are dequantized."""
+        if rows == ALL_ROWS or name not in self or self._is_permuted(name) or len(self._tensors[name].data) != shape[0]:
+            return name, shape, rows
+        self._add_view(part := f"{name} (some rows)", name, rows)
+        return part, (len(range(shape[0])[rows]), *shape[1:]), ALL_ROWS
 
     def _quant_info(self, name: str) -> QuantInfo | None:
         if name not in self or self._tensors[name].tensor_type.name in FLOATS:
             return None
         kind = self._tensors[name].tensor_type
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        if kind.name == "MXFP4":
+            return mxfp4_info(self._tensors[name].data.shape[-1] // block_bytes)
         fmt = FORMATS[_KEPT_TYPES[kind.name].fmt] if kind.name in _KEPT_TYPES else None
         return QuantInfo(kind.name, 8 * block_bytes / block_size, fmt)
 
-    def _add_view(self, name: str, whole: str, index: Any) -> None:
+    def _add_view(self, name: str, whole: str, view: View) -> None:
         """Slice the mapped file, so that the whole tensor is not dequantized again for each part."""
-        self._tensors[name] = self._tensors[whole]._replace(data=self._tensors[whole].data[index])
+        tensor = self._tensors[whole]
+        data = view(tensor.data) if callable(view) else tensor.data[view]
+        if data.shape[-1] * data.itemsize % gguf.GGML_QUANT_SIZES[tensor.tensor_type][1]:
+            raise BadFile(
+                f"The blocks of {tensor.name} in {self._file.path} cross layers. Use a file such as its Q8_0."
+            )
+        self._tensors[name] = tensor._replace(data=data)
         self._add_derived(name, whole)
 
     def _load(self, name: str) -> Tensor:
-        kind, rows = self._tensors[name].tensor_type, self._rows(name)
+        kind, data = self._tensors[name].tensor_type, self._tensors[name].data
         if kind.name in FLOATS:
-            return torch.from_numpy(rows).view(torch.bfloat16) if kind.name == "BF16" else torch.from_numpy(rows)
+            with warnings.catch_warnings(action="ignore"):  # Torch has no read-only tensors, and a table is not copied.
+                tensor = torch.from_numpy(data if re.search("embed_tokens|lm_head", name) else self._rows(name))
+            tensor = tensor.view(torch.bfloat16) if kind.name == "BF16" else tensor
+            has_offset = self._norm_offset and name.endswith("norm.weight")  # llama.cpp's converter adds it.
+            return tensor.float() - self._norm_offset if has_offset else tensor
         try:
-            return torch.from_numpy(gguf.dequantize(rows, kind))
+            return torch.from_numpy(gguf.dequantize(self._rows(name), kind))
         except NotImplementedError:
             raise BadFile(f"{self._file.path} has {kind.name} weights. Use a file such as its Q4_K_M.") from None
 
     def _load_quantized(self, name: str, fmt: Format) -> QuantizedMatrix:
         kind, rows = self._tensors[name].tensor_type, self._rows(name)
+        if kind.name == "MXFP4":  # A block is the exponent, and 16 bytes whose low halves come first.
+            exponents, pairs = torch.from_numpy(rows).unflatten(1, (-1, 1 + GROUP // 2)).tensor_split([1], 2)
+            return mxfp4_matrix(torch.cat([pairs & 15, pairs >> 4], 2).flatten(1), exponents[..., 0], fmt)
         _, ones, start = _KEPT_TYPES[kind.name]
         places = np.arange(start, start + len(ones))
         codes, scales = [], []
@@ -109,24 +142,31 @@ class GgufCheckpoint(Checkpoint):
         """Copy a tensor's rows, undoing the permutation of Q and K that llama.cpp makes for its interleaved RoPE."""
         data = self._tensors[name].data
         dim = int(self._file.config["head_dim"])
-        if self._file.family.gguf_permutes_qk and re.search(r"\.[qk]_proj\.", name) and len(data) % dim == 0:
+        if self._is_permuted(name) and len(data) % dim == 0:
             return data[np.arange(len(data)).reshape(-1, dim // 2, 2).swapaxes(1, 2).flatten()]
         return np.array(data)
 
+    def _is_permuted(self, name: str) -> bool:
+        return self._file.family.gguf_permutes_qk and bool(re.search(r"\.[qk]_proj\.", name))
 
-def _renamed(tensor: Any) -> Iterator[tuple[str, Any]]:
+
+def _renamed(tensor: Any, names: dict[str, str]) -> Iterator[tuple[str, Any]]:
     """Yield a tensor under its Hugging Face name, or each expert of a stack. Early files number their experts."""
     name = tensor.name
-    if match := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down)(?:_exps|\.(\d+))\.weight", name):
-        layer, part, number = match.groups()
-        if not number and (tensor.data.ndim != 3 or len(tensor.data) > MAX_EXPERTS):
+    if match := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down|gate_up)(?:_exps|\.(\d+))\.(weight|bias)", name):
+        layer, parts, number, ending = match.groups()
+        if not number and (tensor.data.ndim != 2 + (ending == "weight") or len(tensor.data) > MAX_EXPERTS):
             raise BadFile(f"The GGUF file's {name} is not a stack of up to {MAX_EXPERTS} experts. Download it again.")
         stem = f"model.layers.{layer}.{MOE_BLOCK}.experts"
         for expert, data in [(number, tensor.data)] if number else enumerate(tensor.data):
-            yield f"{stem}.{expert}.{_EXPERT_NAMES[part]}.weight", tensor._replace(data=data)
+            for part, rows in zip(parts.split("_"), np.array_split(data, parts.count("_") + 1), strict=True):
+                yield f"{stem}.{expert}.{EXPERT_NAMES[part]}.{ending}", tensor._replace(data=rows)
     elif match := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(\w+)", name):
         layer, part, ending = match.groups()
-        yield f"{f'model.layers.{layer}.' if layer else ''}{_NAMES.get(part, part)}.{ending}", tensor
+        own = names.get(f"{part}.{ending}", f"{names.get(part, part)}.{ending}")
+        if own == f"{SHARED_EXPERT_GATE}.weight":  # It has one row, which is stored as a vector.
+            tensor = tensor._replace(data=np.atleast_2d(tensor.data))
+        yield f"model.layers.{layer}.{own}" if layer else own, tensor
     else:
         yield name, tensor
 

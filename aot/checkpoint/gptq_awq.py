@@ -14,28 +14,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint, QuantInfo
+from aot.checkpoint.fp8 import UNUSED_SCALES
+from aot.checkpoint.reader import FLOAT_TYPES, QuantInfo
+from aot.checkpoint.stacked import StackedCheckpoint
 from aot.quant.formats import FORMATS, Format, QuantizedMatrix
 from runtime.format.layout import GROUP
+from runtime.format.spec import ModelSpec
 from runtime.system.files import BadFile
 
-_PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # The nibble that holds each of a word's rows.
 
 
-class GptqAwqCheckpoint(Checkpoint):
+class GptqAwqCheckpoint(StackedCheckpoint):
     """A GPTQ or AWQ checkpoint. Each packed projection has a `weight`, as in a float checkpoint."""
 
-    def __init__(self, files: dict[Path, list[str]], settings: dict[str, Any]) -> None:
-        super().__init__(files)
+    parts: tuple[str, ...] = ("qweight", "qzeros", "scales", "g_idx")
+    label = "GPTQ"
+
+    def __init__(self, files: dict[Path, list[str]], spec: ModelSpec, settings: dict[str, Any]) -> None:
+        super().__init__(files, spec)
+        self.mark_read(*(name for name in self if name.endswith(UNUSED_SCALES)))
         self._is_awq = str(settings["quant_method"]).lower() == "awq"
         is_v2 = str(settings.get("checkpoint_format")).lower() == "gptq_v2"
         self._zero_offset = 0 if self._is_awq or is_v2 else 1  # GPTQ's first format stores each zero point less one.
-        stems = [name.removesuffix("qweight") for name in self if name.endswith("qweight")]
+        stems = [name.removesuffix(self.parts[0]) for name in self if name.endswith(self.parts[0])]
         self._stems = {f"{stem}weight": stem for stem in stems}
         for name, stem in self._stems.items():
-            self._add_derived(name, *(stem + part for part in _PARTS))
-            if f"{stem}bias" in self and not self._load(f"{stem}bias").any():  # AutoGPTQ gave every Linear one.
+            self._add_derived(name, *(stem + part for part in self.parts))
+            if (
+                f"{stem}bias" in self._stored and not self._load_stored(f"{stem}bias").any()
+            ):  # AutoGPTQ gave every Linear one.
                 self.mark_read(f"{stem}bias")
 
     def _quant_info(self, name: str) -> QuantInfo | None:
@@ -47,7 +55,7 @@ class GptqAwqCheckpoint(Checkpoint):
         fmt = FORMATS.get(f"int{bits}_zero{group_size}")
         order = tuple(g_idx.argsort(stable=True).tolist()) if fmt and (g_idx.diff() < 0).any() else None
         bits_per_weight = bits + (16 + bits) * len(sizes) / len(g_idx)
-        return QuantInfo(f"{bits}-bit {'AWQ' if self._is_awq else 'GPTQ'}", bits_per_weight, fmt, order)
+        return QuantInfo(f"{bits}-bit {'AWQ' if self._is_awq else self.label}", bits_per_weight, fmt, order)
 
     def _load(self, name: str) -> Tensor:
         if name not in self._stems:
@@ -67,11 +75,16 @@ class GptqAwqCheckpoint(Checkpoint):
         bits, g_idx, qweight, qzeros, scales = self._checked(name)
         if self._is_awq:
             return _awq_codes(qweight).T, _awq_codes(qzeros).T, scales.T, g_idx
-        return _codes(qweight.T, bits), (_codes(qzeros, bits).T + self._zero_offset) & 2**bits - 1, scales.T, g_idx
+        return (
+            unpack_words(qweight.T, bits),
+            (unpack_words(qzeros, bits).T + self._zero_offset) & 2**bits - 1,
+            scales.T,
+            g_idx,
+        )
 
     def _checked(self, name: str) -> tuple[int, Tensor, Tensor, Tensor, Tensor]:
         """Return the bits, `g_idx` and the other parts. The shapes tell the bits, also where projections differ."""
-        *names, listed = (self._stems[name] + part for part in _PARTS)
+        *names, listed = (self._stems[name] + part for part in self.parts)
         qweight, qzeros, scales = map(self.read_raw, names)
         are_words = qweight.dtype == qzeros.dtype == torch.int32 and scales.dtype in FLOAT_TYPES
         if are_words and all(each.ndim == 2 and each.numel() for each in (qweight, qzeros, scales)):
@@ -86,17 +99,20 @@ class GptqAwqCheckpoint(Checkpoint):
                 and 0 <= g_idx.min() <= g_idx.max() < groups
             ):
                 return bits, g_idx, qweight, qzeros, scales
-        raise BadFile(
+        raise self._misfit(name)
+
+    def _misfit(self, name: str) -> BadFile:
+        return BadFile(
             f"The tensors of {self._stems[name][:-1]} in {self._files[name]} do not fit one another."
             " Download it again, or use the model's float weights."
         )
 
 
 def _awq_codes(words: Tensor) -> Tensor:
-    return _codes(words, 4).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1)
+    return unpack_words(words, 4).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1)
 
 
-def _codes(words: Tensor, bits: int) -> Tensor:
+def unpack_words(words: Tensor, bits: int) -> Tensor:
     """Cut each row's stream of bits into uint8 codes."""
     packed = words.contiguous().view(torch.uint8)
     if bits == 3:

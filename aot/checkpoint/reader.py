@@ -1,7 +1,8 @@
 """Reads a checkpoint's tensors one at a time. Nothing in it is ever executed."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +13,15 @@ from torch import Tensor
 
 from aot.checkpoint.pickles import check_saved, load_saved, plain_tensors
 from aot.quant.formats import Format, QuantizedMatrix
-from runtime.format.layout import EMBEDDING, HEAD
+from runtime.format.layout import EMBEDDING, HEAD, PER_LAYER_PROJECTION, PER_LAYER_TABLE
 from runtime.format.spec import ModelSpec
 from runtime.system.files import BadFile
 
 FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+ALL_ROWS, ROWS_READ_AT_ONCE = slice(None), 8192
+_MAX_MAPPED = 2**26  # Bytes read from a file before it is opened afresh, so that they do not stay mapped.
+
+View = slice | Callable[[Tensor], Tensor]  # Some rows of a tensor, or any other part of it.
 
 
 class QuantInfo(NamedTuple):
@@ -32,18 +37,27 @@ class Checkpoint:
     """The tensors of a float checkpoint. Subclasses for quantized ones give floats too, and also their codes."""
 
     has_f16_tables = False  # If so they stay f16 beside the codes: rounding an embedding can change a token's experts.
+    has_own_tables = True  # A draft head's are made from its model's.
 
-    def __init__(self, files: dict[Path, list[str]], names: list[str] | None = None) -> None:
-        """`files` has what an index lists in each file. A subclass that opens its file itself gives its `names`."""
+    def __init__(
+        self, files: dict[Path, list[str]], names: list[str] | None = None, rename: Callable[[str], str | None] = str
+    ) -> None:
+        """`files` has what an index lists in each file. A subclass that opens its file itself gives its `names`.
+
+        `rename` gives the name that a stored tensor is read under, or None to leave it out.
+        """
         self._folder = next(iter(files)).parent
         self._last_pickle: dict[Path, dict[str, Tensor]] = {}
-        self._views: dict[str, tuple[str, Any]] = {}  # The stored tensor behind a name, and any index into it.
+        self._last_opened: tuple[Path, Any, int] | None = None  # With the bytes that were read from it.
+        self._views: dict[str, tuple[str, View]] = {}  # The tensor that a name is a part of.
         found = {path: self._names(path) if names is None else names for path in files}
-        self._files = {name: path for path in files for name in found[path]}
+        places = {name: path for path in files for name in found[path]}
         for path, listed in files.items():
             if missing := set(listed).difference(found[path]):
                 raise BadFile(f"{path} lacks {min(missing)}, which the index says is in it. Download it again.")
-            self._files |= dict.fromkeys(listed, path)
+            places |= dict.fromkeys(listed, path)
+        self._stored = {own: name for name in places if (own := rename(name)) is not None}
+        self._files = {own: places[name] for own, name in self._stored.items()}
         self._unread = {name for name in self._files if ".layers." in f".{name}" and not name.endswith(".inv_freq")}
 
     def __contains__(self, name: str) -> bool:
@@ -57,31 +71,35 @@ class Checkpoint:
         if name not in self._files:
             raise BadFile(f"The checkpoint in {self._folder} has no tensor {name}. Does config.json belong to it?")
         self.mark_read(name)
-        whole, index = self._views.get(name, (name, None))
-        return self._load(whole) if index is None else torch.atleast_1d(self._load(whole))[index]
+        if name not in self._views:
+            return self._load(name)
+        whole, view = self._views[name]
+        return view(self.read_raw(whole)) if callable(view) else torch.atleast_1d(self.read_raw(whole))[view]
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        """Return a float tensor of this shape, in its stored type."""
+    def read(self, name: str, *shape: int, rows: slice = ALL_ROWS) -> Tensor:
+        """Return a float tensor of this shape, or some of its rows, in its stored type."""
         tensor = self.read_raw(name)
         if tuple(tensor.shape) != shape or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise BadFile(
                 f"{name} in {self._files[name]} is {tensor.dtype} {list(tensor.shape)}, but config.json calls for"
                 f" f32, f16 or bf16 {list(shape)}. Does config.json belong to these weights?"
             )
-        return tensor
+        return tensor[rows]
 
     def quant_info(self, name: str) -> QuantInfo | None:
         """Return how a matrix is quantized, or None if it is stored as floats."""
-        return self._quant_info(self._views[name][0] if name in self._views else name)
+        whole, view = self._views.get(name, (name, ALL_ROWS))
+        return None if callable(view) else self._quant_info(whole)
 
-    def read_quantized(self, name: str, fmt: Format, *shape: int) -> QuantizedMatrix:
+    def read_quantized(self, name: str, fmt: Format, *shape: int, rows: slice = ALL_ROWS) -> QuantizedMatrix:
         """Return a matrix's codes, in the format and the order of inputs that `quant_info` gives."""
         self.mark_read(name)
-        whole, rows = self._views.get(name, (name, slice(None)))
-        matrix = self._load_quantized(whole, fmt).rows(rows)
+        whole, view = self._views.get(name, (name, ALL_ROWS))
+        assert isinstance(view, slice)
+        matrix = self._load_quantized(whole, fmt).rows(view)
         if matrix.codes.shape != shape:
             self.read(name, *shape)  # This raises the error.
-        return matrix
+        return matrix.rows(rows)
 
     def table(self, name: str, spec: ModelSpec) -> Tensor:
         """Return the embedding or the LM head."""
@@ -112,6 +130,18 @@ class Checkpoint:
                 for name, rows in zip(stage.projections, pairwise([0, *cuts, None]), strict=True):
                     self._add_view(f"{name}.weight", whole, slice(*rows))
 
+    def split_by_layer(self, spec: ModelSpec) -> None:
+        """Offer each layer's part of Gemma 4's per-layer tensors, and let it store keys that no layer makes."""
+        width, count = spec.layers[0].per_layer_input_size, len(spec.layers)
+        table, projection = (f"model.{each}.weight" for each in (PER_LAYER_TABLE, PER_LAYER_PROJECTION))
+        for at in range(count if width and table in self and projection in self else 0):
+            rows = slice(at * width, (at + 1) * width if at < count - 1 else None)
+            self._add_view(f"model.layers.{at}.{PER_LAYER_PROJECTION}.weight", projection, rows)
+            self._add_view(f"model.layers.{at}.{PER_LAYER_TABLE}.weight", table, partial(column_share, at, count))
+        shared = [f"model.layers.{at}.self_attn" for at in range(len(spec.cached_layers), count)]
+        unused = tuple(f"{block}.{part}." for block in shared for part in ("k_proj", "v_proj", "k_norm"))
+        self.mark_read(*(name for name in self if name.startswith(unused)))
+
     def mark_read(self, *names: str) -> None:
         self._unread.difference_update(names)
 
@@ -129,8 +159,8 @@ class Checkpoint:
         self.mark_read(*sources)
         self._unread.add(name)
 
-    def _add_view(self, name: str, whole: str, index: Any) -> None:
-        self._views[name] = whole, index
+    def _add_view(self, name: str, whole: str, view: View) -> None:
+        self._views[name] = whole, view
         self._add_derived(name, whole)
 
     def _quant_info(self, name: str) -> QuantInfo | None:
@@ -140,12 +170,19 @@ class Checkpoint:
         raise NotImplementedError
 
     def _load(self, name: str) -> Tensor:
-        """Map a stored tensor. Its file is reopened each time, so what was read does not stay mapped."""
+        return self._load_stored(name)
+
+    def _load_stored(self, name: str) -> Tensor:
+        """Map a stored tensor. Its file stays open for a while, since with many experts the header is long."""
         path = self._files[name]
         if path.suffix != ".safetensors":
-            return self._unpickle(path)[name].detach()
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(name)
+            return self._unpickle(path)[self._stored[name]].detach()
+        if not self._last_opened or self._last_opened[0] != path:
+            self._last_opened = path, safe_open(path, "pt"), 0
+        _, file, size = self._last_opened
+        tensor: Tensor = file.get_tensor(self._stored[name])
+        self._last_opened = (path, file, size + tensor.nbytes) if size + tensor.nbytes < _MAX_MAPPED else None
+        return tensor
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
         """Return a `torch.save` file's tensors. A file that cannot be mapped is kept until the next is read."""
@@ -165,3 +202,9 @@ class Checkpoint:
                 return list(file.keys())
         except Exception as error:  # A foreign file can make the unpickler raise anything.
             raise BadFile(f"{path} is damaged, or holds more than plain tensors. Download it again.") from error
+
+
+def column_share(at: int, count: int, whole: Any) -> Any:
+    """Return one of `count` equal runs of a tensor's or an array's columns. The last has any that are over."""
+    width = whole.shape[-1] // count if whole.ndim else 0
+    return whole[..., at * width : (at + 1) * width if at < count - 1 else None] if whole.ndim else whole

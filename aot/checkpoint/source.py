@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
-from aot.architectures.registry import check_packing, family_of, read_spec
+from aot.architectures.packings import check_packing, has_codes, method_of
+from aot.architectures.registry import family_of, read_spec, text_fields
 from aot.cache.keys import SLOW_TOKENIZER_FILES, TOOL_TEMPLATE_FILE, folder_state
+from aot.checkpoint.names import usual_name
 from aot.progress import json_tqdm
 from runtime.system import disk
 from runtime.system.digests import file_state
@@ -28,7 +30,7 @@ _INDEX = ".index.json"
 MCMOE_FILE = "qmodel.pt"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "quantize_config.json", "chat_template.jinja", TOOL_TEMPLATE_FILE),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json"),
 ]
 
 
@@ -77,23 +79,33 @@ class CheckpointSource:
             return "GGUF" if self.gguf.is_quantized else None
         if self._is_mcmoe:
             return "MC-MoE"
-        return str(self.quantization_config["quant_method"]).upper() if self.quantization_config else None
+        settings = self.quantization_config
+        if not (settings and has_codes(settings)):
+            return None
+        return method if (method := method_of(settings)) == "compressed-tensors" else method.upper()
 
     def checkpoint(self) -> Checkpoint:
         """Open the weights, downloading them first if need be."""
-        from aot.checkpoint import gptq_awq, mcmoe, reader, stacked
+        from aot.checkpoint import compressed, fp8, gptq_awq, mcmoe, mxfp4, stacked
 
-        spec = read_spec(self.folder, self.name)
+        spec, settings = read_spec(self.folder, self.name), self.quantization_config
         if self.gguf:
             from aot.checkpoint.gguf_weights import GgufCheckpoint
 
-            checkpoint: Checkpoint = GgufCheckpoint(self.gguf)
+            checkpoint: Checkpoint = GgufCheckpoint(self.gguf, spec)
         elif self._is_mcmoe:
             checkpoint = mcmoe.McMoeCheckpoint(self.folder / MCMOE_FILE)
-        elif self.quantization_config:
-            checkpoint = gptq_awq.GptqAwqCheckpoint(self.weight_files(), self.quantization_config)
+        elif not settings:
+            checkpoint = stacked.StackedCheckpoint(self.weight_files(), spec)
+        elif not has_codes(settings):
+            checkpoint = fp8.Fp8Checkpoint(self.weight_files(), spec, settings)
+        elif method_of(settings) == "mxfp4":
+            checkpoint = mxfp4.Mxfp4Checkpoint(self.weight_files(), spec)
+        elif method_of(settings) == "compressed-tensors":
+            checkpoint = compressed.CompressedCheckpoint(self.weight_files(), spec, settings)
         else:
-            checkpoint = (stacked.StackedCheckpoint if spec.moe else reader.Checkpoint)(self.weight_files())
+            checkpoint = gptq_awq.GptqAwqCheckpoint(self.weight_files(), spec, settings)
+        checkpoint.split_by_layer(spec)
         if family_of(self.folder).fused_projections:
             checkpoint.split_fused(spec)
         return checkpoint
@@ -104,8 +116,8 @@ class CheckpointSource:
 
     @property
     def quantization_config(self) -> dict[str, Any]:
-        """The settings of a GPTQ or AWQ checkpoint. AutoGPTQ once kept them in a file of their own."""
-        if stated := read_json(self.folder / "config.json").get("quantization_config"):
+        """The settings of a quantized checkpoint. AutoGPTQ once kept them in a file of their own."""
+        if stated := text_fields(read_json(self.folder / "config.json")).get("quantization_config"):
             return dict(stated)
         path = self.folder / "quantize_config.json"
         settings = read_json(path, optional=True)
@@ -143,6 +155,9 @@ class CheckpointSource:
         weight_map = read_json(index).get("weight_map")
         if not weight_map or not isinstance(weight_map, dict):
             raise IngotError(f"{index} has no weight_map. Download it again.")
+        weight_map = {tensor: file for tensor, file in weight_map.items() if usual_name(tensor) is not None}
+        if not weight_map:
+            raise IngotError(f"{index} lists no tensor of a text model. Download it again.")
         shards = {}
         for name in sorted(set(map(str, weight_map.values()))):
             is_name = Path(name).name == name and name.isprintable() and len(name.encode()) < 256

@@ -7,11 +7,12 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from aot.architectures.registry import read_spec
 from aot.catalog import find_row
-from aot.checkpoint.reader import Checkpoint
+from aot.checkpoint.reader import ROWS_READ_AT_ONCE, Checkpoint
 from aot.checkpoint.source import CheckpointSource
 from runtime.format.builds import is_build
 from runtime.format.delta_check import sample_places
@@ -21,7 +22,6 @@ from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
 
 _HASHED_WEIGHTS = 4096  # Per matrix. Tuning moves nearly all weights, and reading them all takes minutes.
-_AT_ONCE = 2**22  # Weights of a table that are rounded together.
 
 
 class SourceModel:
@@ -47,22 +47,39 @@ class SourceModel:
 
 
 def embedding_sample(embedding: Tensor, base_size: int) -> list[float]:
-    return [float(f"{each:.3g}") for each in embedding[sample_places(base_size, len(embedding))].flatten().tolist()]
+    return _rounded(embedding[sample_places(base_size, len(embedding))])
+
+
+def _rounded(sample: Tensor) -> list[float]:
+    return [float(f"{each:.3g}") for each in sample.flatten().tolist()]
 
 
 def fingerprints(checkpoint: Checkpoint | None, spec: ModelSpec) -> dict[str, Any]:
     """Return the fingerprints and the `sample` of a `Base`. Deltas store the former, so neither method may change."""
     if checkpoint is None:
         return {"fingerprint": None, "sample": None}
-    embedding = checkpoint.table(EMBEDDING, spec)
-    projections = (checkpoint.read(f"{name}.weight", *shape) for name, shape in spec.projection_shapes.items())
+    shapes, size = spec.tensor_shapes, spec.vocab_size
+
+    def read(name: str, rows: slice) -> Tensor:
+        return checkpoint.read(
+            checkpoint.table_name(name, spec) if name in (EMBEDDING, HEAD) else name, *shapes[name], rows=rows
+        )
+
+    matrices = [EMBEDDING, *(f"{name}.weight" for name in spec.projection_shapes)]
+    starts = (
+        read(name, slice(-(-_HASHED_WEIGHTS // shapes[name][1]))).flatten()[:_HASHED_WEIGHTS] for name in matrices
+    )
     vectors = (checkpoint.read(name, size) for name, size in spec.vector_sizes.items())
     # The tables are hashed whole, since tuning may move only a few tokens' rows.
-    tables = (part for each in (embedding, checkpoint.table(HEAD, spec)) for part in each.flatten().split(_AT_ONCE))
+    names = [EMBEDDING, HEAD, *(f"model.{each}.weight" for each in spec.layer_tables)]
+    tables = (
+        read(name, slice(at, at + ROWS_READ_AT_ONCE)) for name in names for at in range(0, size, ROWS_READ_AT_ONCE)
+    )
+    rows, columns = sample_places(size, size)
     return {
-        "fingerprint": _digest(each.flatten()[:_HASHED_WEIGHTS] for each in chain([embedding], projections)),
+        "fingerprint": _digest(starts),
         "tables_fingerprint": _digest(chain(tables, vectors)),
-        "sample": embedding_sample(embedding, spec.vocab_size),
+        "sample": _rounded(torch.cat([read(EMBEDDING, slice(row, row + 1))[0, columns] for row in rows])),
     }
 
 

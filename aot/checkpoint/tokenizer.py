@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from aot.architectures.registry import text_fields
 from aot.cache.keys import TOOL_TEMPLATE_FILE
 from aot.catalog import Row
 from aot.checkpoint.generation_config import read_sampling
@@ -70,7 +71,8 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
     special = {name: each.content for name, each in config.named_tokens(tokenizer).items()}
     stops = set(row.stop_token)
     for path in (folder / "config.json", folder / "generation_config.json"):
-        ids = read_json(path, optional=True).get("eos_token_id")
+        fields = read_json(path, optional=True)
+        ids = fields.get("eos_token_id", text_fields(fields).get("eos_token_id"))
         for each in ids if isinstance(ids, list) else [] if ids is None else [ids]:
             if type(each) is not int:
                 raise BadFile(f"{path}: eos_token_id is {ids!r}. Set it to a token id or a list of them.")
@@ -80,7 +82,7 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
         stops.add(eos)
     template = _template(config) or row.chat_template
     text = TextSettings(template, special, sorted(stops), row.system_prompt, read_sampling(folder) | row.sampling)
-    vocab_size = read_json(folder / "config.json", optional=True).get("vocab_size")
+    vocab_size = text_fields(read_json(folder / "config.json", optional=True)).get("vocab_size")
     if tokenizer and isinstance(vocab_size, int):
         check_vocabulary(row.hf_model_name, tokenizer, text, vocab_size)
     return text
@@ -88,7 +90,8 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
 
 def _template(config: TokenizerConfig) -> str | None:
     """Return the chat template. If the model has a second one for chats with tools, the two become one."""
-    given = config.settings.get("chat_template") or []
+    of_processor = read_json(config.folder / "chat_template.json", optional=True)  # A multimodal model's may be here.
+    given = config.settings.get("chat_template") or of_processor.get("chat_template") or []
     named = {}
     for entry in given if isinstance(given, list) else [{"name": "default", "template": given}]:
         match entry:

@@ -11,14 +11,18 @@ REDUCED_WIDTH = 3 * MAX_RANK  # Of a token's product with DOWN. Only its first R
 class DeltaBufferView:
     """Declares the operands `tenants, deltas`. The buffer's i32 words can be read as `units` too."""
 
-    def __init__(self, kernel: Kernel, tokens: Dim, *units: Unit) -> None:
+    def __init__(self, kernel: Kernel, tokens: Dim, *units: Unit, entry: tuple[int, int] = (0, 1)) -> None:
+        """If a tenant has several entries in the directory, `entry` is which one to read, and how many it has."""
+        self._entry = entry
         self._tenants = kernel.input("i32", tokens)
         self._words = kernel.input("i32", "words")
         self._views = {unit: kernel.alias(self._words, unit) for unit in dict.fromkeys(units)}
         self._views.setdefault(("i32", 0), self._words)
 
     def field(self, token: Value, field: Field) -> Value:
-        return self._words.load(self._tenants.load(token).to("index") * len(Field) + field).to("index")
+        row, (number, count) = self._tenants.load(token).to("index"), self._entry
+        row = row if count == 1 else row.equals(0).select(row, (row - 1) * count + (number + 1))
+        return self._words.load(row * len(Field) + field).to("index")
 
     def has(self, token: Value, field: Field) -> Value:
         """Return 1 if the token's tenant has this array, and else 0."""

@@ -66,6 +66,11 @@ class Kernel(Code):
         """Declare an argument. With a `unit`, the tensor's bytes are seen as an array of those."""
         return self._bind(element, shape, self._inputs, unit=unit)
 
+    def vectors(self, rows: Dim, width: int) -> Callable[[Value], Buffer]:
+        """Declare an f32 vector for each token, or with one row for all. Return what gives a token's."""
+        buffer = self.input("f32", rows, width)
+        return lambda token: buffer if rows == 1 else buffer.after(token * width)
+
     def alias(self, buffer: Buffer, unit: Unit) -> Buffer:
         """View an input once more, as an array of another unit."""
         return self._view(self._bound[buffer.name], unit)

@@ -1,11 +1,12 @@
 """What the attention kernels of every backend share: the heads' shape, the operands and the cache's addressing."""
 
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from aot.kernels.dispatch import Dim, Kernel, Unit
-from aot.kernels.vectors import Value
+from aot.kernels.vectors import LOG2_E, Value, vector_of
 from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import PAGE, Column
 
@@ -22,6 +23,22 @@ class Heads:
     norm_epsilon: float = 0.0  # If not 0, each query and key head goes through RMSNorm before RoPE, as in Qwen 3.
     per_token_norm: bool = False  # Whether that norm's weights are given for each token.
     scale: float | None = None  # The factor on query-key products. None means `dim ** -0.5`.
+    unrotated: int = 0  # So many of a head's last numbers are left out of RoPE.
+    # The rest are as in `runtime.format.stages.Attention`.
+    query_growth: float = 0
+    original_context: int = 0
+    value_norm: bool = False
+    keys_are_values: bool = False
+    writes: bool = True  # If not, it has only queries, and reads another layer's cache.
+
+    @property
+    def rotated(self) -> int:
+        return self.dim - self.unrotated
+
+    @property
+    def first_value(self) -> int:
+        """The number of the first value head, where heads are numbered through queries, keys and values."""
+        return self.queries + (0 if self.keys_are_values else self.keys)
 
     @property
     def softmax_scale(self) -> float:
@@ -30,7 +47,7 @@ class Heads:
     @property
     def in_width(self) -> int:
         """The padded width of the q, k and v projections side by side."""
-        return round_up((self.queries + 2 * self.keys) * self.dim, GROUP)
+        return round_up((self.first_value + self.keys if self.writes else self.queries) * self.dim, GROUP)
 
     @property
     def out_width(self) -> int:
@@ -41,6 +58,22 @@ class AttentionSpec(NamedTuple):
     heads: Heads
     tokens: Dim
     precision: str  # Of the cache.
+    sink_logits: Dim | None = None  # Their rows, if the heads have any: one, or one for each token.
+
+
+class SinkLogits:
+    """Declares any sink logits, as the operand that follows all of a kernel's other inputs."""
+
+    def __init__(self, kernel: Kernel, spec: AttentionSpec, exp2: Callable[[Value], Value] = Value.exp2) -> None:
+        rows, self._exp2 = spec.sink_logits, exp2
+        self._of = kernel.vectors(rows, round_up(spec.heads.queries, GROUP)) if rows else None
+
+    def added(self, weight: Value, peak: Value, tokens: Sequence[Value], head: Value) -> Value:
+        """Add a head's sink to a softmax's total weight, for a token in each lane. `peak` is in units of `ln 2`."""
+        if not self._of:
+            return weight
+        logits = [self._of(token).load(head) for token in tokens]
+        return weight + self._exp2((vector_of(logits) if weight.lanes else logits[0]) * LOG2_E - peak)
 
 
 class AttentionOperands:
@@ -52,12 +85,13 @@ class AttentionOperands:
     def __init__(
         self, kernel: Kernel, spec: AttentionSpec, writes: bool, unit: Unit | None = None, lanes: int = 0
     ) -> None:
-        heads, tokens, precision = spec
+        heads, tokens, precision, _ = spec
         self.kernel, self.heads = kernel, heads
         self.qkv = kernel.input("f32", tokens, heads.in_width, unit=("f32", lanes))
-        self.rotations = kernel.input("f32", tokens, 2, heads.dim, unit=("f32", lanes))
+        self.rotations = kernel.input("f32", tokens, 2, heads.rotated, unit=("f32", lanes))
         self.metadata = kernel.input("i32", tokens, len(Column))
-        norm_shape = (tokens, 2, heads.dim) if heads.per_token_norm else (2, heads.dim)
+        self._norm_width = (2 if heads.writes else 1) * heads.dim
+        norm_shape = (tokens if heads.per_token_norm else 1, self._norm_width)
         self.norm_weight = kernel.input("f32", *norm_shape, unit=("f32", lanes)) if heads.norm_epsilon else None
         self.cache = (kernel.in_place if writes else kernel.input)(precision, "cache_rows", heads.dim, unit=unit)
         self.key_to_value = heads.keys * PAGE * heads.dim
@@ -70,8 +104,21 @@ class AttentionOperands:
         return token * self.heads.in_width + head * self.heads.dim
 
     def norm_start(self, token: Value, head: Value) -> Value:
-        rows_per_token = 2 if self.heads.per_token_norm else 0
-        return (token * rows_per_token + (head // self.heads.queries).min(1)) * self.heads.dim
+        return (
+            token * (self._norm_width * self.heads.per_token_norm)
+            + (head // self.heads.queries).min(1) * self.heads.dim
+        )
+
+    def query_scale(self, token: Value, unit: float = 1) -> Value:
+        """Return the factor on a token's scores, times `unit`. After an eviction it grows with the token's rank."""
+        heads = self.heads
+        scale = self.kernel.constant(heads.softmax_scale * unit, "f32")
+        if not heads.query_growth:
+            return scale
+        visible = VisibleSlots(self, token)
+        place = visible.sinks.equals(0).select(self.field(token, Column.POSITION), visible.count - 1)
+        rounds = (place // heads.original_context + 1).to("i32").to("f32")
+        return scale * (rounds.apply("math.log") * heads.query_growth + 1)
 
     def key_row(self, slot: Value, head: Value) -> Value:
         return (slot // PAGE * (2 * self.heads.keys) + head) * PAGE + slot % PAGE

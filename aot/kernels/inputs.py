@@ -12,15 +12,21 @@ from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import Buffer, Value
 from aot.quant.formats import Format
 from runtime.format.layout import BLOCK_ROWS, GROUP, Field
-from runtime.format.manifest import Column
+from runtime.format.manifest import LONG_TEXT, Column
 
 _COPIED_AT_ONCE = 128
 
 
 def embed(
-    kernel: Kernel, fmt: Format, tokens: Dim, blocks: tuple[int, ...], scaled: bool = False, has_tenants: bool = False
+    kernel: Kernel,
+    fmt: Format,
+    tokens: Dim,
+    blocks: tuple[int, ...],
+    factor: float,
+    scaled: bool = False,
+    has_tenants: bool = False,
 ) -> Function:
-    """`(metadata, weight, then any of scales, input scales, tenants and deltas) -> x`: each token's row."""
+    """`(metadata, weight, then any of scales, input scales, tenants and deltas) -> x`: `factor` * its rows."""
     row_blocks, groups = blocks
     width, pairs = groups * GROUP, ("f16", 2)  # Scales are loaded for two rows, which makes a whole word.
     metadata = kernel.input("i32", tokens, len(Column))
@@ -41,9 +47,10 @@ def embed(
             value = _level(weight.after(block * math.prod(fmt.block_shape)), fmt, row % BLOCK_ROWS, within)
             if scales:
                 stored = [scales.load((each * BLOCK_ROWS + row % BLOCK_ROWS) // 2) for each in scale_rows(fmt, block)]
-                both = span_qparams(kernel, fmt, stored, within // fmt.inputs_per_scale)
+                both = span_qparams(kernel, fmt, stored, block, within // fmt.inputs_per_scale)
                 value = weights_of(value, [(row % 2).equals(0).select(*each.scalars()) for each in both], fmt)
-            x.store(token * width + column.index, value * input_scales.load(column.index) if input_scales else value)
+            value = value * input_scales.load(column.index) if input_scales else value
+            x.store(token * width + column.index, value * factor)
     return kernel.finish("embed")
 
 
@@ -59,15 +66,26 @@ def _level(block: Buffer, fmt: Format, row: Value, column: Value) -> Value:
     return choose(code, fmt.levels).to("f32")
 
 
-def tenant_qk_norm(kernel: Kernel, tokens: Dim, dim: int) -> Function:
-    """`(norm_weight, tenants, deltas) -> each token's norm_weight`."""
-    norm_weight = kernel.input("f32", 2, dim)
-    deltas = DeltaBufferView(kernel, tokens, ("f32", 0))
-    out = kernel.output("f32", tokens, 2, dim)
+def tenant_vector(kernel: Kernel, tokens: Dim, width: int, field: Field, entry: tuple[int, int]) -> Function:
+    """`(the base's vector, tenants, deltas) -> each token's`. `entry` is as `DeltaBufferView` takes it."""
+    base = kernel.input("f32", 1, width)
+    deltas = DeltaBufferView(kernel, tokens, ("f32", 0), entry=entry)
+    out = kernel.output("f32", tokens, width)
     token = kernel.workgroup_per_row(tokens)
-    with kernel.spread(2 * dim) as column:
-        out.store(token * (2 * dim) + column.index, deltas.load(token, Field.QK_NORM_WEIGHT, norm_weight, column.index))
-    return kernel.finish("own_head_gains")
+    with kernel.spread(width) as column:
+        out.store(token * width + column.index, deltas.load(token, field, base, column.index))
+    return kernel.finish("own_vector")
+
+
+def add_expert_biases(kernel: Kernel, rows: Dim, width: int, experts: int) -> Function:
+    """`(y, each expert's bias, routes, tenants, deltas) -> y + the bias of each row's expert, or its tenant's`."""
+    y, stacked = kernel.input("f32", rows, width), kernel.input("f32", experts * width)
+    row, bias = RowTiling(kernel, rows, experts).row_with(stacked, width)
+    deltas, out = DeltaBufferView(kernel, rows, ("f32", 0)), kernel.output("f32", rows, width)
+    with kernel.spread(width) as column:
+        at = row * width + column.index
+        out.store(at, y.load(at) + deltas.load(row, Field.BIAS, bias, column.index))
+    return kernel.finish("own_biases")
 
 
 def reorder(kernel: Kernel, tokens: Dim, width: int, experts: int) -> Function:
@@ -91,25 +109,27 @@ def scale_inputs(kernel: Kernel, tokens: Dim, width: int, experts: int) -> Funct
     return kernel.finish("scale_inputs")
 
 
-def rotations(kernel: Kernel, tokens: Dim, pairs: int) -> Function:
-    """`(metadata, turns) -> rotations`."""
-    metadata, turns = kernel.input("i32", tokens, len(Column)), kernel.input("i32", pairs)
+def rotations(kernel: Kernel, tokens: Dim, tables: int, pairs: int, factor: float) -> Function:
+    """`(metadata, turns) -> rotations`. A second table of turns is for long texts."""
+    metadata, turns = kernel.input("i32", tokens, len(Column)), kernel.input("i32", tables, pairs)
     out = kernel.output("f32", tokens, 2, 2 * pairs)
     token = kernel.workgroup_per_row(tokens)
     columns = (Column.POSITION, Column.LENGTH, Column.TAIL_LENGTH)
     position, length, tail_length = (metadata.load(token * len(Column) + each) for each in columns)
+    if tables > 1:
+        turns, position = turns.after((position // LONG_TEXT).to("index") * pairs), position % LONG_TEXT
     with kernel.spread(pairs) as pair:
         for i, place in enumerate([position, length + tail_length - 1]):
             angle = (place * turns.load(pair.index)).to("f32") * (math.tau / 2**32)
             for j, function in enumerate(["math.cos", "math.sin"]):
-                out.store((token * 4 + 2 * i + j) * pairs + pair.index, angle.apply(function))
+                out.store((token * 4 + 2 * i + j) * pairs + pair.index, angle.apply(function) * factor)
     return kernel.finish("rotations")
 
 
-def gather_rows(kernel: Kernel, tokens: Dim, rows: Dim, width: int) -> Function:
+def gather_rows(kernel: Kernel, element: str, tokens: Dim, rows: Dim, width: int) -> Function:
     """`(x, indices) -> x[indices]`."""
-    x, indices = kernel.input("f32", tokens, width), kernel.input("i32", rows)
-    y = kernel.output("f32", rows, width)
+    x, indices = kernel.input(element, tokens, width), kernel.input("i32", rows)
+    y = kernel.output(element, rows, width)
     row = kernel.workgroup_per_row(rows)
     source = x.after(indices.load(row).to("index") * width)
     lanes = kernel.lanes_for(width)

@@ -40,6 +40,13 @@ class Input(NamedTuple):
     scales: Ref | None = None
 
 
+class AttentionRefs(NamedTuple):
+    inputs: Refs  # `qkv, rotations, metadata, any norm weight`
+    cache: Ref
+    read_slots: Ref
+    sink_logits: Ref | None
+
+
 class Emit(Protocol):
     def __call__(self, kernel: Function, *operands: Ref | None) -> list[Ref]:
         """Dispatch the kernel on the operands that are not None, and return its results."""
@@ -63,8 +70,8 @@ class Lowering(Protocol):
     def linear(self, emit: Emit, spec: MatmulSpec, source: Input, operands: Refs) -> list[Ref]:
         """Emit any kind of matmul. `operands` is as `MatmulSpec` lists them: with a delta, the tenancy is last."""
 
-    def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
-        """Emit the cache write and attention. `inputs` is `qkv, rotations, metadata, norm weight`."""
+    def attention(self, emit: Emit, spec: AttentionSpec, operands: AttentionRefs) -> list[Ref]:
+        """Emit any cache write, and attention. Return the cache and the output."""
 
     def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
         """Return a sparse Linear's kernels that prune and that multiply. All targets share the one that joins."""

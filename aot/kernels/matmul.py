@@ -1,5 +1,6 @@
 """What the matmul kernels of every backend share, and the decoding of packed codes that the embedding needs too."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from aot.kernels.vectors import BITS, Buffer, Index, Value, total
 from aot.quant.formats import BitField, Format, ZeroKind, low_bits_mask
 from aot.quant.parts import Part, Parts, offsets
 from runtime.format.layout import BLOCK_ROWS, GROUP, head_blocks
+from runtime.format.stages import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 
 class MatmulSpec(NamedTuple):
@@ -25,7 +27,7 @@ class MatmulSpec(NamedTuple):
     groups: int
     bias: bool = False
     residual: bool = False
-    gated: bool = False  # Rows alternate between gate and up, and SwiGLU makes one output of each pair.
+    activation: Activation = Activation.NONE  # With one, rows alternate between gate and up, and it joins each pair.
     delta: bool = False  # Each token's tenant adds to the product, and may have a bias of its own.
     base: bool = True  # If not, there is only the delta: the base's product is in the residual.
     tenant_head: bool = False  # Each token is multiplied by its tenant's head, if that has one.
@@ -72,19 +74,30 @@ class MatmulSpec(NamedTuple):
             yield part, (_after_bytes(weight, at), scales and _after_bytes(scales, 2 * scales_at))
 
     def declare_epilogue(self, kernel: Kernel) -> tuple[Buffer | None, Buffer | None, Buffer]:
-        """Declare the bias, the residual and the result."""
+        """Declare the bias, the residual and the result. Stacked experts have a bias each."""
         rows = self.out_row_blocks * BLOCK_ROWS
-        bias = kernel.input("f32", rows) if self.bias else None
+        bias = kernel.input("f32", (self.experts or 1) * rows) if self.bias else None
         residual = kernel.input("f32", self.tokens, rows) if self.residual else None
-        return bias, residual, kernel.output("f32", self.tokens, rows // 2 if self.gated else rows)
+        return bias, residual, kernel.output("f32", self.tokens, rows // 2 if self.activation else rows)
 
 
 def _after_bytes(buffer: Buffer, count: int) -> Buffer:
     return buffer.after(buffer.code.index(8 * count // (BITS[buffer.element] * (buffer.lanes or 1))))
 
 
-def swiglu(gate: Value, up: Value) -> Value:
-    return gate / (gate.code.exp(gate * -1) + 1) * up
+def times_sigmoid(x: Value, argument: Value) -> Value:
+    return x / (x.code.exp(argument * -1) + 1)
+
+
+def activate(activation: Activation, gate: Value, up: Value) -> Value:
+    """Join a gate and an up projection. NaN in either gives NaN."""
+    if activation == Activation.GEGLU:  # (1 + tanh(x)) / 2 is sigmoid(2x).
+        return times_sigmoid(gate, gate * (gate * gate * 0.044715 + 1) * math.sqrt(8 / math.pi)) * up
+    if activation == Activation.CLAMPED_SWIGLU:
+        limit = gate.like(SWIGLU_LIMIT)
+        gate, up = (limit.below(each).select(limit, each) for each in (gate, up.max(-SWIGLU_LIMIT)))
+        return times_sigmoid(gate, gate * SWIGLU_ALPHA) * (up + 1)
+    return times_sigmoid(gate, gate) * up
 
 
 def choose(number: Value, choices: Sequence[int]) -> Value:
@@ -113,11 +126,13 @@ def scale_rows(fmt: Format, block: Value) -> list[Value]:
     """Return the rows of `scales`, of BLOCK_ROWS numbers each, that hold a block's qparams and then any sub-scales."""
     first = block // fmt.groups_per_scale * fmt.rows_per_scale
     rows = [first + i for i in range(fmt.num_qparams)]
-    return [*rows, first + block % fmt.groups_per_scale + fmt.num_qparams] if fmt.sub_block else rows
+    return [*rows, first + block % fmt.groups_per_scale + fmt.num_qparams] if fmt.has_sub_scale_rows else rows
 
 
-def span_qparams(kernel: Kernel, fmt: Format, stored: Sequence[Value], span: Index = 0) -> list[Value]:
-    """Return the f32 scale and any zero of one span of a block, from some lanes of each of its `scale_rows`."""
+def span_qparams(kernel: Kernel, fmt: Format, stored: Sequence[Value], group: Value, span: Index) -> list[Value]:
+    """Return the f32 scale and any zero of one span of a group, from some lanes of each of its `scale_rows`."""
+    if fmt.has_exponents:
+        return [((kernel.bits_on_top(stored[0]) << (group % 2).to("i32") * 8) >> 1 & 0x7F800000).view("f32")]
     qparams = [each.to("f32") for each in stored[: fmt.num_qparams]]
     if not fmt.sub_block:
         return qparams

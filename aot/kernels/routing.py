@@ -2,6 +2,7 @@
 
 from functools import reduce
 from operator import and_
+from typing import NamedTuple
 
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.vectors import Buffer, Value, total
@@ -9,11 +10,21 @@ from runtime.format.layout import GROUP, round_up
 from runtime.format.sparsity import MAY_SKIP, SKIPPED, STATS_WIDTH
 
 
-def select_experts(kernel: Kernel, tokens: Dim, count: int, top_k: int, width: int | None) -> Function:
-    """`(logits, then x, rule and stats if x has a width) -> choices, weights`. A skipped choice is `count`."""
-    padded = round_up(count, GROUP)
+class Routing(NamedTuple):
+    experts: int
+    top_k: int
+    normalizes: bool  # As in `Moe`.
+    logits_width: int
+    scales: Dim | None  # The rows of any scales for the experts.
+    width: int | None  # Of `x`, if experts may be skipped.
+
+
+def select_experts(kernel: Kernel, tokens: Dim, routing: Routing) -> Function:
+    """`(logits, any scales, then any x, rule and stats) -> choices, weights`. A skipped choice is `count`."""
+    count, top_k, normalizes, padded, scale_rows, width = routing
     logits = kernel.input("f32", tokens, padded)
     token = kernel.workgroup_per_row(tokens)
+    scales = kernel.vectors(scale_rows, round_up(count, GROUP))(token) if scale_rows else None
     threshold = _skip_threshold(kernel, tokens, token, width) if width else None
     choices, weights = kernel.output("i32", tokens, top_k), kernel.output("f32", tokens, top_k)
     with kernel.spread(1):
@@ -22,6 +33,9 @@ def select_experts(kernel: Kernel, tokens: Dim, count: int, top_k: int, width: i
         for _ in range(top_k):
             experts.append(_argmax(row, count, experts))
         scores = [(row.load(each) - row.load(experts[0])).apply("math.exp") for each in experts]
+        gains = [scales.load(each) for each in experts] if scales else []
+        with kernel.loop(0, 0 if normalizes else count, carry=[scores[0].like(0)]) as whole:
+            whole.carried = [whole.carried[0] + (row.load(whole.index) - row.load(experts[0])).apply("math.exp")]
         if threshold:
             for rank in range(1, top_k):
                 is_skipped = scores[rank].below(threshold)
@@ -29,7 +43,8 @@ def select_experts(kernel: Kernel, tokens: Dim, count: int, top_k: int, width: i
                 scores[rank] = is_skipped.select(threshold.like(0), scores[rank])
         for rank, (expert, score) in enumerate(zip(experts, scores, strict=True)):
             choices.store(token * top_k + rank, expert.to("i32"))
-            weights.store(token * top_k + rank, score / total(scores))
+            weight = score / (total(scores) if normalizes else whole.carried[0])
+            weights.store(token * top_k + rank, weight * gains[rank] if gains else weight)
     return kernel.finish("choose")
 
 
@@ -87,10 +102,11 @@ def delta_indices(kernel: Kernel, tokens: Dim, rows: Dim, count: int) -> Functio
     return kernel.finish("owners")
 
 
-def combine(kernel: Kernel, tokens: Dim, rows: Dim, top_k: int, width: int) -> Function:
-    """`(residual, y, places, weights) -> residual + each token's weighted rows`. A skipped row may hold anything."""
+def combine(kernel: Kernel, tokens: Dim, rows: Dim, top_k: int, width: int, has_residual: bool) -> Function:
+    """`(any residual, y, places, weights) -> residual + each token's weighted rows`. Skipped rows hold anything."""
     lanes = kernel.lanes_for(width)
-    residual, y = kernel.input("f32", tokens, width), kernel.input("f32", rows, width)
+    residual = kernel.input("f32", tokens, width) if has_residual else None
+    y = kernel.input("f32", rows, width)
     places, weights = kernel.input("i32", tokens, top_k), kernel.input("f32", tokens, top_k)
     out = kernel.output("f32", tokens, width)
     token = kernel.workgroup_per_row(tokens)
@@ -98,7 +114,8 @@ def combine(kernel: Kernel, tokens: Dim, rows: Dim, top_k: int, width: int) -> F
     with kernel.spread(width // (lanes or 1)) as each:
         column = each.index * (lanes or 1)
         terms = [w.is_not_zero().select(y.load(row * width + column, lanes) * w, 0) for row, w in pairs]
-        out.store(token * width + column, residual.load(token * width + column, lanes) + total(terms))
+        at = token * width + column
+        out.store(at, residual.load(at, lanes) + total(terms) if residual else total(terms))
     return kernel.finish("combine")
 
 

@@ -1,23 +1,15 @@
 """What the sparse kernels of all backends share. A sparse Linear is three dispatches: prune, multiply and join."""
 
-from enum import StrEnum, auto
 from typing import NamedTuple
 
 from aot.kernels.dispatch import Dim, Function, Kernel
-from aot.kernels.matmul import swiglu
+from aot.kernels.matmul import activate
 from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import Buffer, Index, Value, joined, total
 from aot.quant.panels import Panels
 from runtime.format.layout import BLOCK_ROWS
 from runtime.format.sparsity import IS_SPARSE, STATS_WIDTH
-
-
-class Joining(StrEnum):
-    """How the parts' rows become the result."""
-
-    CONCAT = auto()
-    INTERLEAVE = auto()
-    SWIGLU = auto()
+from runtime.format.stages import Activation
 
 
 class SparseSpec(NamedTuple):
@@ -29,7 +21,8 @@ class SparseSpec(NamedTuple):
     epsilon: float | None  # Of any RMSNorm before pruning.
     true_width: int  # Without padding.
     first_column: int  # Where the sparsity stats count the first part's pruned inputs.
-    joining: Joining
+    is_paired: bool  # Whether the two parts' rows alternate in the result, and in any bias.
+    activation: Activation  # That then joins each pair.
     bias: bool
     residual: bool
     scaled: bool  # Whether the inputs that are kept are multiplied by input scales.
@@ -78,15 +71,16 @@ def split_groups(panels: Panels, split: Value) -> list[Value]:
 def join(kernel: Kernel, spec: SparseSpec) -> Function:
     """`(sums, stats, constants, then any of bias, residual and routes) -> y`. Only sparse tokens get the constants."""
     panels, tokens, starts = spec.panels, spec.tokens, spec.panels.starts
-    is_paired = spec.joining != Joining.CONCAT
-    width = panels.parts[0] if spec.joining == Joining.SWIGLU else sum(panels.parts)
+    width = panels.parts[0] if spec.activation else sum(panels.parts)
     sums = kernel.input("f32", tokens, panels.num_splits, panels.rows)
     stats = kernel.input("f32", tokens, STATS_WIDTH)
     constants = kernel.input("f32", (spec.experts or 1) * panels.rows)
-    bias = kernel.input("f32", width) if spec.bias else None
+    bias = kernel.input("f32", (spec.experts or 1) * sum(panels.parts)) if spec.bias else None
     residual = kernel.input("f32", tokens, width) if spec.residual else None
     y = kernel.output("f32", tokens, width)
-    token, constants = RowTiling(kernel, tokens, spec.experts).row_with(constants, panels.rows)
+    tiling = RowTiling(kernel, tokens, spec.experts)
+    token, constants = tiling.row_with(constants, panels.rows)
+    bias = bias and tiling.expert_slice(bias, sum(panels.parts))
     is_sparse = stats.load(token * STATS_WIDTH + IS_SPARSE)
     lanes = kernel.lanes_for(BLOCK_ROWS, *panels.parts)
     step = lanes or 1
@@ -96,17 +90,26 @@ def join(kernel: Kernel, spec: SparseSpec) -> Function:
         return constants.load(row, lanes).fma(is_sparse, total([sums.load(at, lanes) for at in places]))
 
     def store(column: Value, value: Value) -> None:
-        value = value + bias.load(column, value.lanes) if bias else value
+        value = value + bias.load(column, value.lanes) if bias and not spec.activation else value
         place = token * width + column
         y.store(place, value + residual.load(token * width + column, value.lanes) if residual else value)
 
-    for part in range(1 if is_paired else len(panels.parts)):
+    def activated(row: Value) -> Value:
+        pair = [summed(row), summed(row + starts[1])]
+        if bias:
+            addends = (
+                bias.load(row * 2, 2 * lanes).deinterleave() if lanes else [bias.load(row * 2 + i) for i in (0, 1)]
+            )
+            pair = [each + addend for each, addend in zip(pair, addends, strict=True)]
+        return activate(spec.activation, *pair)
+
+    for part in range(1 if spec.is_paired else len(panels.parts)):
         with kernel.spread(panels.parts[part] // step) as each:
             row = each.index * step
-            if not is_paired:
+            if not spec.is_paired:
                 store(row + sum(panels.parts[:part]), summed(row + starts[part]))
-            elif spec.joining == Joining.SWIGLU:
-                store(row, swiglu(summed(row), summed(row + starts[1])))
+            elif spec.activation:
+                store(row, activated(row))
             elif lanes:
                 both = joined([summed(row), summed(row + starts[1])])
                 store(row * 2, both.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]))

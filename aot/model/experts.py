@@ -19,7 +19,7 @@ class StackedExperts(Linear):
 
     def __init__(self, stage: LinearStage, experts: Sequence[Linear], lowering: str) -> None:
         widest = max((each.fmt for each in experts), key=lambda fmt: fmt.bits)
-        super().__init__(stage.in_features, experts[0].rows, Storage(widest.name), lowering, gated=stage.is_gated)
+        super().__init__(stage.in_features, experts[0].rows, Storage(widest.name), lowering, False, stage.activation)
         _stack(self, experts, stage.in_features)
         self._formats = self.directory()[0]
         self.register_buffer("places", torch.empty(len(experts), 3, dtype=torch.int32))
@@ -31,9 +31,9 @@ class StackedExperts(Linear):
         assert operands.routes
         routes = operands.routes.experts, operands.routes.starts
         x = x if self.input_scales is None else scale_inputs(x, self.input_scales, *routes, self.lowering)
-        tensors = *routes, self.places, self.weight, self.scales
-        gated = int(self.gated and operands.is_last)
-        return expert_linear(x, *tensors, self.blocks[0], gated, self._formats, self.lowering)
+        bias, activation = self.ending(operands)
+        tensors = *routes, self.places, self.weight, self.scales, bias
+        return expert_linear(x, *tensors, self.blocks[0], activation.value, self._formats, self.lowering)
 
 
 def _stack(linear: Linear, experts: Sequence[Linear], inputs: int) -> None:
@@ -56,7 +56,7 @@ def new_linear(stages: Sequence[LinearStage], wanted: Sequence[Storage], is_spar
         if is_sparse:
             return SparseLinear(stage, storage, lowering, formats)
         return Linear(
-            stage.in_features, [*stage.projections.values()], storage, lowering, stage.has_bias, stage.is_gated
+            stage.in_features, [*stage.projections.values()], storage, lowering, stage.has_bias, stage.activation
         )
 
     if len(stages) == 1:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from runtime.format.stages import AttentionStage, LinearStage, MoeStage, Stage
+from runtime.format.stages import Addend, AttentionStage, LinearStage, MoeStage, NormStage, PerLayerInputStage, Stage
 
 
 class Primitives(Protocol):
@@ -20,12 +20,18 @@ class Primitives(Protocol):
         """Return attention's output and the residual, without any tokens that no later stage needs."""
 
     def moe(self, stage: MoeStage, residual: Tensor) -> Tensor:
-        """Return `residual + experts(norm(residual))`."""
+        """Return `experts(norm(residual))`, plus the residual if the stage adds it."""
+
+    def add_norm(self, stage: NormStage, x: Tensor, addend: Tensor | None) -> Tensor:
+        """Return `(addend + norm(x)) * scale`, with those parts that the stage has."""
+
+    def per_layer_input(self, stage: PerLayerInputStage, gate: Tensor) -> Tensor:
+        """Return `gelu(gate)` times the layer's own embedding of each token."""
 
 
 def run_layer(stages: Iterable[Stage], primitives: Primitives, residual: Tensor) -> Tensor:
     """Take the residual stream through one layer's stages."""
-    x = residual
+    x = branch = residual
     for stage in stages:
         match stage:
             case LinearStage(adds_residual=False):
@@ -34,6 +40,14 @@ def run_layer(stages: Iterable[Stage], primitives: Primitives, residual: Tensor)
                 x = residual = primitives.linear(stage, x, residual)
             case AttentionStage():
                 x, residual = primitives.attention(stage, x, residual)
+            case MoeStage(adds_residual=False):
+                branch, x = x, primitives.moe(stage, residual)
             case MoeStage():
                 x = residual = primitives.moe(stage, residual)
+            case NormStage(addend=Addend.RESIDUAL):
+                x = residual = primitives.add_norm(stage, x, residual)
+            case NormStage():
+                x = primitives.add_norm(stage, x, branch if stage.addend == Addend.BRANCH else None)
+            case PerLayerInputStage():
+                x = primitives.per_layer_input(stage, x)
     return residual

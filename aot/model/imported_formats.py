@@ -23,6 +23,8 @@ def keeping_plan(model: Model, checkpoint: Checkpoint, keeps_all: bool, has_tena
         infos = [checkpoint.quant_info(part) for part in sources(name, model.spec, checkpoint)]
         if keeps_all and not has_tenants and checkpoint.has_f16_tables and isinstance(linear, Table):
             plan[name] = Storage(F16.name)
+        if keeps_all and not any(infos) and linear.fmt.quantized and not isinstance(linear, Table):
+            plan[name] = Storage(INT8.name)  # Its makers left it as floats, as gpt-oss's attention is.
         if not any(infos) or not linear.fmt.quantized:
             continue
         if not keeps_all and any(not each or each.bits > linear.fmt.bits + _MAX_OVERHEAD for each in infos):
@@ -65,7 +67,7 @@ def report(model: Model, checkpoint: Checkpoint) -> None:
                 fate = "codes kept in" if fmt.quantized else "widened to" if info else "kept as"
                 lines[key] = f"{fate} {fmt.name}, {size}"
             else:
-                rows = checkpoint.read(part, *shape)[:: -(-shape[0] // _SAMPLED_ROWS)].float()
+                rows = checkpoint.read(part, *shape, rows=slice(0, None, -(-shape[0] // _SAMPLED_ROWS))).float()
                 error = (fake_quantize(rows, rounded) - rows).norm() / rows.norm().clamp(min=1e-30)
                 lines[key] = f"rounded to {fmt.name}, {size}, which adds an error of {error:.1%}"
     for key, count in counts.most_common():

@@ -39,12 +39,14 @@ def compute_answer(model: Model, weights: Path) -> KnownAnswer:
     length, count = (_ROUTED_TOKENS, _ROUTED_TRIES) if spec.moe else (_TOKENS, 1)
     tries = random.integers(spec.vocab_size, size=(count, length)).tolist()
     chunks = [Chunk(tokens, range(at * length, (at + 1) * length), length) for at, tokens in enumerate(tries * 3)]
-    batch = Batch.causal(chunks, spec.sliding_window)
-    slots, attentions = round_up(len(batch.metadata), PAGE), [layer.attention for layer in spec.layers]
-    caches = [torch.zeros(2 * each.num_kv_heads * slots, each.head_dim) for each in attentions]
+    batch = Batch.causal(chunks, None if spec.has_mixed_windows else spec.sliding_window)
+    windowed = batch.with_window(spec.sliding_window).windowed if spec.has_mixed_windows else None
+    slots = round_up(len(batch.metadata), PAGE)
+    caches = [torch.zeros(2 * each.num_kv_heads * slots, each.head_dim) for each in spec.cached_layers]
     indices = map(torch.from_numpy, (batch.metadata, batch.read_slots, batch.logit_rows, batch.logit_rows))
     stats = [torch.zeros(len(batch.metadata), STATS_WIDTH)] * model.has_stats
-    logits = _loaded(model, weights, count * length)(*indices, caches, stats=stats)[0]
+    others = [torch.from_numpy(windowed.metadata)] if windowed else []
+    logits = _loaded(model, weights, count * length)(*indices, caches, stats=stats, windowed=others)[0]
     copies = logits[:, : spec.vocab_size].unflatten(0, (3, count, length)).numpy()
     if not np.isfinite(copies).all():
         raise IngotError("The model's output is not finite, even in f32. Download the checkpoint again.")

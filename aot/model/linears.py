@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from aot.kernels.sparse import Joining
 from aot.ops import inputs, tenants
 from aot.ops.linear import Norm, linear, normalized
 from aot.ops.routing import Routes
@@ -21,7 +20,7 @@ from aot.quant.parts import into_parts, offsets, spell
 from runtime.format.layout import BLOCK_ROWS, GROUP, round_up
 from runtime.format.sparsity import FIRST_COUNT, KINDS, kind_of
 from runtime.format.spec import ModelSpec
-from runtime.format.stages import LinearStage
+from runtime.format.stages import Activation, LinearStage
 
 Deltas = tuple[Tensor, ...]  # Each token's tenant, and a Linear's delta buffer. Empty in a build without tenants.
 
@@ -89,7 +88,7 @@ class RMSNorm(nn.Module):
 
 
 class Linear(nn.Module):
-    """A matmul on packed weights, with any norm before it, and any bias, SwiGLU or residual after it."""
+    """A matmul on packed weights, with any norm before it, and any bias, activation or residual after it."""
 
     weight: Tensor
     scales: Tensor | None
@@ -99,14 +98,21 @@ class Linear(nn.Module):
     experts: Sequence["Linear"] = ()  # If it stacks experts, a Linear that describes each one's part of its tensors.
 
     def __init__(
-        self, inputs: int, rows: Sequence[int], storage: Storage, lowering: str, bias: bool = False, gated: bool = False
+        self,
+        inputs: int,
+        rows: Sequence[int],
+        storage: Storage,
+        lowering: str,
+        bias: bool = False,
+        activation: Activation = Activation.NONE,
     ) -> None:
         """`rows` has those of each projection."""
         super().__init__()
-        self.storage, self.lowering, self.gated, self.rows = storage, lowering, gated, rows
+        self.storage, self.lowering, self.rows = storage, lowering, rows
+        self.activation, self.gated = activation, bool(activation)
         self.fmt = self.stored_fmt = fmt = storage.formats[0]
         self.weight_count = inputs * sum(rows)
-        row_blocks = round_up(sum(rows), GROUP * (2 if gated else 1)) // BLOCK_ROWS
+        row_blocks = round_up(sum(rows), GROUP * (2 if activation else 1)) // BLOCK_ROWS
         groups = round_up(inputs, GROUP) // GROUP
         self.blocks = row_blocks, groups
         firsts = [each // BLOCK_ROWS for each in rows[: len(storage.formats) - 1]]
@@ -155,12 +161,22 @@ class Linear(nn.Module):
         # A delta sees every input in the original order, so these cannot share its dispatch.
         if routes or self.order is not None or isinstance(self, SparseLinear):
             weights, residual = (None, None, None), self._base(ordered, operands)
-        options = int(self.gated), spell(self.parts), self.lowering
-        return tenants.delta_linear(x, *weights, self.bias, residual, *deltas, *options)
+        bias = self.bias
+        if routes and bias is not None:
+            bias, residual = (
+                None,
+                tenants.add_expert_biases(residual, bias, *_expert_rows(routes), *deltas, self.lowering),
+            )
+        options = self.activation.value, spell(self.parts), self.lowering
+        return tenants.delta_linear(x, *weights, bias, residual, *deltas, *options)
+
+    def ending(self, operands: Operands) -> tuple[Tensor | None, Activation]:
+        """Return the bias and the activation, unless a delta's op is to apply them."""
+        return (self.bias, self.activation) if operands.is_last else (None, Activation.NONE)
 
     def _base(self, x: Tensor, operands: Operands) -> Tensor:
-        norm, residual, _, _, is_last = operands
-        fused = norm.operands() if norm else None, self.bias if is_last else None, residual, self.gated and is_last
+        norm, (bias, activation) = operands.norm, self.ending(operands)
+        fused = norm.operands() if norm else None, bias, operands.residual, activation
         return linear(x, self.weight, self.scales, self.parts, self.lowering, *fused, self.input_scales)
 
 
@@ -174,7 +190,7 @@ class SparseLinear(Linear):
     def __init__(self, stage: LinearStage, storage: Storage, lowering: str, beside: Sequence[Format] = ()) -> None:
         """Choose a panel format that also holds the formats `beside` it, which are the other experts'."""
         super().__init__(
-            stage.in_features, [*stage.projections.values()], storage, lowering, stage.has_bias, stage.is_gated
+            stage.in_features, [*stage.projections.values()], storage, lowering, stage.has_bias, stage.activation
         )
         self.stored_fmt = fmt = panel_format(*storage.formats, *beside)
         row_blocks, groups = self.blocks
@@ -189,27 +205,33 @@ class SparseLinear(Linear):
         self.register_buffer("constants", torch.empty(panels.rows))
 
     def _base(self, x: Tensor, operands: Operands) -> Tensor:
-        norm, residual, stats, routes, is_last = operands
+        (norm, residual, stats, routes, _), (bias, activation) = operands, self.ending(operands)
         assert stats
         norm_weight, epsilon, _ = norm.operands() if norm else (None, 0.0, 0)
-        joining = Joining.CONCAT if not self.gated else Joining.SWIGLU if is_last else Joining.INTERLEAVE
         tensors = self.rules, stats.rows, self.weight, self.constants, self.scales
-        fused = norm_weight, self.input_scales, self.bias if is_last else None, residual, *_expert_rows(routes)
-        shape = self._width, self._stats_column, " ".join(map(str, self.panels.parts)), joining.value
+        fused = norm_weight, self.input_scales, bias, residual, *_expert_rows(routes)
+        shape = (
+            self._width,
+            self._stats_column,
+            " ".join(map(str, self.panels.parts)),
+            int(self.gated),
+            activation.value,
+        )
         y, stats.rows = sparse_linear(x, *tensors, *fused, epsilon, *shape, self.stored_fmt.name, self.lowering)
         return y
 
 
 class Table(Linear):
-    """The embedding, the LM head, or both. A tenant replaces one, so with tenants it has no input scales."""
+    """An embedding, the LM head, or both. A tenant replaces one, so with tenants it has no input scales."""
 
-    def __init__(self, spec: ModelSpec, storage: Storage, lowering: str) -> None:
-        super().__init__(spec.hidden_size, [spec.vocab_size], storage, lowering)
+    def __init__(self, width: int, vocab_size: int, storage: Storage, lowering: str) -> None:
+        super().__init__(width, [vocab_size], storage, lowering)
 
-    def embed(self, metadata: Tensor, deltas: Deltas) -> Tensor:
+    def embed(self, metadata: Tensor, deltas: Deltas, factor: float) -> Tensor:
+        settings = self.fmt.name, float(factor), self.lowering
         if not deltas:
-            return inputs.embed(metadata, self.weight, self.scales, self.input_scales, self.fmt.name, self.lowering)
-        return tenants.tenant_embed(metadata, self.weight, self.scales, *deltas, self.fmt.name, self.lowering)
+            return inputs.embed(metadata, self.weight, self.scales, self.input_scales, *settings)
+        return tenants.tenant_embed(metadata, self.weight, self.scales, *deltas, *settings)
 
     def logits(self, x: Tensor, deltas: Deltas) -> Tensor:
         if not deltas:

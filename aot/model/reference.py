@@ -4,16 +4,27 @@ Nothing that a user is served comes from it. Weights stay as they are given, and
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from aot.model.forward import run_layer
+from aot.ops.attention import rotate
+from aot.ops.linear import activate
 from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD
 from runtime.format.spec import ModelSpec
-from runtime.format.stages import AttentionStage, LinearStage, MoeStage
+from runtime.format.stages import (
+    Activation,
+    Attention,
+    AttentionStage,
+    LinearStage,
+    MoeStage,
+    NormStage,
+    PerLayerInputStage,
+)
 
 Tensors = Mapping[str, Tensor]  # By the checkpoint's names.
 Matmul = Callable[[str, Tensor], Tensor]  # From a projection's name and its input to `x @ W.T`.
@@ -31,6 +42,7 @@ class ReferenceModel:
     ) -> None:
         self.spec, self.tensors, self._past = spec, tensors, past
         self.routed: Tensor | None = None  # While an expert runs, which of the flattened tokens it has.
+        self._shared = PastKeyValues()  # Of the layers whose keys later ones read.
         self._matmul = matmul or (lambda name, x: x @ tensors[f"{name}.weight"].float().T)
 
     def replacing(self, tensors: dict[str, Tensor]) -> "ReferenceModel":
@@ -42,7 +54,10 @@ class ReferenceModel:
         return self.final_norm(self.decode(self.embed(tokens)))
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.tensors[EMBEDDING][tokens].float() * self.spec.embedding_scale
+        embedded = self.tensors[EMBEDDING][tokens].float() * self.spec.embedding_scale
+        if self.spec.layer_tables:
+            self._tokens, self._embedded = tokens, embedded
+        return embedded
 
     def decode(self, x: Tensor) -> Tensor:
         for stages in self.spec.stages:
@@ -50,15 +65,27 @@ class ReferenceModel:
         return x
 
     def final_norm(self, x: Tensor) -> Tensor:
-        return self.norm(FINAL_NORM, x) * self.spec.logit_scale
+        return self.norm(FINAL_NORM, x)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        return hidden_states @ self.tensors[HEAD].float().T
+        return capped(self.spec, hidden_states @ self.tensors[HEAD].float().T)
 
     def norm(self, weight: str | None, x: Tensor) -> Tensor:
         if weight is None:
             return x
-        return functional.rms_norm(x, x.shape[-1:], self.tensors[weight].float(), self.spec.rms_norm_eps)
+        return functional.rms_norm(x, x.shape[-1:], self._vector(weight), self.spec.rms_norm_eps)
+
+    def _vector(self, name: str) -> Tensor:
+        return self.spec.effective(name, self.tensors[name].float())
+
+    def add_norm(self, stage: NormStage, x: Tensor, addend: Tensor | None) -> Tensor:
+        y = self.norm(stage.weight, x) if addend is None else addend + self.norm(stage.weight, x)
+        return y * self._vector(stage.scale) if stage.scale else y
+
+    def per_layer_input(self, stage: PerLayerInputStage, gate: Tensor) -> Tensor:
+        looked_up = self.tensors[f"model.{stage.table}.weight"][self._tokens].float() * stage.width**0.5
+        projected = self.project(stage.projection, self._embedded) * self.spec.hidden_size**-0.5
+        return activate(Activation.GEGLU, gate, (looked_up + self.norm(stage.norm, projected)) * 0.5**0.5)
 
     def linear(self, stage: LinearStage, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = self.project(stage, self.norm(stage.norm, x))
@@ -72,44 +99,73 @@ class ReferenceModel:
             return y + self.tensors[f"{name}.bias"] if stage.has_bias else y
 
         if stage.is_gated:
-            gate, up = stage.projections
-            return functional.silu(product(gate)) * product(up)
+            return activate(stage.activation, *map(product, stage.projections))
         return torch.cat([product(name) for name in stage.projections], -1)
 
     def attention(self, stage: AttentionStage, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        spec = stage.spec
+        parts = qkv.split([*stage.qkv.projections.values()], -1)
+        queries, *others = (each.unflatten(-1, (-1, spec.head_dim)).transpose(1, 2) for each in parts)
+        keys, values = self._keys_and_values(stage, others) if spec.kv_source is None else self._shared[spec.kv_source]
+        positions = torch.arange(keys.shape[2])[-qkv.shape[1] :]
+        queries = _rotated(spec, self.norm(next(iter(stage.qkv.head_norms), None), queries), positions)
+        if spec.query_growth:
+            queries = queries * (1 + spec.query_growth * (positions[:, None] // spec.original_context).log1p())
+        distances = positions[:, None] - torch.arange(keys.shape[2])
+        mask = (distances >= 0) & (distances < (spec.sliding_window or keys.shape[2]))
+        if stage.sink_logits:  # A sink is a key of zeros with no value, whose score comes from the mask.
+            keys, values = (functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+            sinks = self._vector(stage.sink_logits)[:, None, None].expand(-1, len(mask), 1)
+            mask = torch.cat([mask.float().log().expand(len(sinks), -1, -1), sinks], 2)
+        y = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=True)
+        return y.transpose(1, 2).flatten(2), residual
+
+    def _keys_and_values(self, stage: AttentionStage, projected: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return those of every token so far."""
         spec, past = stage.spec, (self._past or {}).get(stage.layer)
-        heads = qkv.unflatten(-1, (-1, spec.head_dim)).transpose(1, 2)
-        queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
-        if spec.qk_norm:
-            queries, keys = map(self.norm, stage.qkv.head_norms, (queries, keys))
-        positions = torch.arange(qkv.shape[1]) + (past[0].shape[2] if past else 0)
-        angles = positions[:, None] * torch.tensor(spec.inv_freq)
-        queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        keys, values = self.norm([None, *stage.qkv.head_norms][-1], projected[0]), projected[-1]
+        keys = _rotated(spec, keys, torch.arange(keys.shape[2]) + (past[0].shape[2] if past else 0))
+        if spec.value_norm:
+            values = functional.rms_norm(values, values.shape[-1:], eps=self.spec.rms_norm_eps)
         if past:
             keys, values = torch.cat([past[0], keys], 2), torch.cat([past[1], values], 2)
         if self._past is not None:
             self._past[stage.layer] = keys, values
-        distances = positions[:, None] - torch.arange(keys.shape[2])
-        mask = (distances >= 0) & (distances < (spec.sliding_window or keys.shape[2]))
-        y = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=True)
-        return y.transpose(1, 2).flatten(2), residual
+        if any(each.attention.kv_source == stage.layer for each in self.spec.layers):
+            self._shared[stage.layer] = keys, values
+        return keys, values
 
     def moe(self, stage: MoeStage, residual: Tensor) -> Tensor:
-        normed = self.norm(stage.router.norm, residual)
-        return residual + self.experts(stage, normed.flatten(0, -2)).view_as(residual)
+        y = self.experts(stage, residual.flatten(0, -2)).view_as(residual)
+        if stage.shared:
+            x = self.experts_input(stage, residual)
+            gate = self.project(stage.router, x)[..., -1:].sigmoid()
+            y = y + gate * reduce(lambda x, linear: self.project(linear, x), stage.shared, x)
+        return residual + y if stage.adds_residual else y
 
-    def experts(self, stage: MoeStage, x: Tensor) -> Tensor:
-        """Return the weighted sum of each token's experts. `x` is normed, `[tokens, hidden]`."""
-        y = torch.zeros_like(x)
-        for expert, (tokens, weights) in tokens_by_expert(*self.route(stage, x)).items():
+    def experts_input(self, stage: MoeStage, residual: Tensor) -> Tensor:
+        return self.norm(stage.norm or stage.router.norm, residual)
+
+    def experts(self, stage: MoeStage, residual: Tensor) -> Tensor:
+        """Return the weighted sum of each token's chosen experts. `residual` is `[tokens, hidden]`."""
+        x, y = self.experts_input(stage, residual), torch.zeros_like(residual)
+        for expert, (tokens, weights) in self.tokens_by_expert(stage, *self.route(stage, residual)).items():
             self.routed = tokens
             y = y.index_add(0, tokens, self.expert(stage, expert, x[tokens]) * weights)
         self.routed = None
         return y
 
-    def route(self, stage: MoeStage, x: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, stage: MoeStage, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Return the router's probabilities for each token's top experts, the highest first, and those experts."""
-        return self.project(stage.router, x).softmax(-1).topk(stage.spec.top_k)
+        logits = self.project(stage.router, self.norm(stage.router.norm, residual))
+        return logits[:, : stage.spec.num_experts].softmax(-1).topk(stage.spec.top_k)
+
+    def tokens_by_expert(self, stage: MoeStage, weights: Tensor, choices: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
+        """Return, for each expert that `route` chose, its tokens and their routing weights, `[tokens, 1]`."""
+        weights = weights / weights.sum(1, keepdim=True) if stage.spec.normalizes else weights
+        weights = weights * self._vector(stage.expert_scales)[choices] if stage.expert_scales else weights
+        places = {expert: torch.where(choices == expert) for expert in choices.unique().tolist()}
+        return {expert: (tokens, weights[tokens, ranks, None]) for expert, (tokens, ranks) in places.items()}
 
     def expert(self, stage: MoeStage, expert: int, x: Tensor) -> Tensor:
         for linear in stage.experts[expert]:
@@ -117,13 +173,11 @@ class ReferenceModel:
         return x
 
 
-def tokens_by_expert(probabilities: Tensor, choices: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
-    """Return, for each expert that was chosen, its tokens and their routing weights, `[tokens, 1]`."""
-    weights = probabilities / probabilities.sum(1, keepdim=True)
-    places = {expert: torch.where(choices == expert) for expert in choices.unique().tolist()}
-    return {expert: (tokens, weights[tokens, ranks, None]) for expert, (tokens, ranks) in places.items()}
+def capped(spec: ModelSpec, logits: Tensor) -> Tensor:
+    return (logits / spec.logit_cap).tanh() * spec.logit_cap if spec.logit_cap else logits
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    a, b = x.chunk(2, -1)
-    return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
+def _rotated(spec: Attention, x: Tensor, positions: Tensor) -> Tensor:
+    is_long = spec.long_inv_freq and positions[-1] >= spec.original_context
+    angles = positions[:, None] * torch.tensor(spec.long_inv_freq if is_long else spec.inv_freq)
+    return rotate(x, angles.cos() * spec.attention_factor, angles.sin() * spec.attention_factor)

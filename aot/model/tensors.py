@@ -50,6 +50,7 @@ class RandomTensors(_LazyTensors):
         self._last: dict[str, Tensor] = {}  # A Linear's projections are asked for one after another.
         head = "embed_tokens" if spec.tie_word_embeddings else "lm_head"
         self._places = {EMBEDDING: ("embed_tokens", slice(spec.vocab_size)), HEAD: (head, slice(spec.vocab_size))}
+        self._places |= {f"model.{name}.weight": (name, slice(spec.vocab_size)) for name in spec.layer_tables}
         for name, stage in spec.matrices.items():
             start = 0
             for part, (projection, rows) in enumerate(stage.projections.items()):

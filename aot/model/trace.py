@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
 
     If the lowering has other kernels for many tokens, `run_prefill` is `run_initialize` with those.
     """
-    buffers, entries = len(model.linears) if has_tenants else 0, {}
+    buffers, entries = len(model.spec.delta_buffers) if has_tenants else 0, {}
     lowerings = {"run_initialize": model.lowering, "run_forward": model.lowering}
     if for_prefill := LOWERINGS[model.lowering].for_prefill:
         lowerings[PREFILL_ENTRY] = for_prefill
@@ -50,7 +51,9 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
         tokens, finished, wanted = rows = [(1, None)] * 3 if name == "run_forward" else varying
         deltas = [_indices((64, _varying(f"words{each}")))._replace(stays_on_device=True) for each in range(buffers)]
         tenancy = [*map(_indices, rows), *deltas] if buffers else []
-        arguments = [*_step_arguments(model, rows), tenancy, [_floats(tokens, STATS_WIDTH)] * model.has_stats]
+        stats = [_floats(tokens, STATS_WIDTH)] * model.has_stats
+        windowed = [_indices(tokens, len(Column))] * model.spec.has_mixed_windows
+        arguments = [*_step_arguments(model, rows), tenancy, stats, windowed]
         results = [_floats(wanted, vocabulary), _floats(finished, _hidden_width(model))]
         entries[name] = _Entry(lowering, arguments, results + [_floats(finished, STATS_WIDTH)] * model.has_stats)
     _export(model, entries, path)
@@ -85,11 +88,17 @@ def _step_arguments(model: Decoder, rows: Sequence[Rows]) -> list[_Operand | lis
     """Return the metadata, the slots to read, each choice of rows and the caches."""
     tokens, *choices = rows
     is_dynamic = LOWERINGS[model.lowering].dynamic_cache_shape
-    slots, cache_rows = (_varying(each) if is_dynamic else None for each in ("slots", "rows"))
-    widths = [layer.attention.head_dim for layer in model.spec.layers]
-    caches = [torch.empty(NOMINAL_LENGTH, width, dtype=model.cache_dtype, device="meta") for width in widths]
-    indices = [_indices(tokens, len(Column)), _indices((NOMINAL_LENGTH, slots)), *map(_indices, choices)]
-    return [*indices, [_Operand(each, cache_rows, stays_on_device=True) for each in caches]]
+    varying = cache(lambda name: _varying(name) if is_dynamic else None)
+    caches = [
+        _Operand(
+            torch.empty(NOMINAL_LENGTH, each.head_dim, dtype=model.cache_dtype, device="meta"),
+            varying(f"rows_{each.num_kv_heads}_{bool(each.sliding_window)}"),  # Caches that are alike share their size.
+            stays_on_device=True,
+        )
+        for each in model.spec.cached_layers
+    ]
+    indices = [_indices(tokens, len(Column)), _indices((NOMINAL_LENGTH, varying("slots"))), *map(_indices, choices)]
+    return [*indices, caches]
 
 
 def _each(arguments: Sequence[Any], field: str) -> tuple[Any, ...]:

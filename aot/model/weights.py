@@ -11,18 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aot.checkpoint.reader import Checkpoint, QuantInfo
+from aot.checkpoint.reader import ROWS_READ_AT_ONCE, Checkpoint, QuantInfo
 from aot.model import archive
-from aot.model.decoder import Decoder, rope_parameter
+from aot.model.decoder import Decoder
 from aot.model.experts import StackedExperts
-from aot.model.linears import Linear, RMSNorm, SparseLinear, is_rule
+from aot.model.linears import Linear, RMSNorm, SparseLinear, Table, is_rule
+from aot.model.step import rope_parameter, vector_parameter
 from aot.progress import bar
 from aot.quant.formats import Format, QuantizedMatrix, ZeroKind, pack, read_qparams, unpack
 from aot.quant.matrices import PackedWeights, check_finite, join_rows, padded, split_rows
 from aot.quant.parts import join_parts, views
 from aot.quant.quantize import quantize, store_qparams
 from aot.quant.scaling import Scaling
-from runtime.format.layout import BLOCK_ROWS, EMBEDDING, FINAL_NORM, GROUP, HEAD
+from runtime.format.layout import BLOCK_ROWS, EMBEDDING, GROUP, HEAD, round_up
 from runtime.format.spec import ModelSpec
 
 Pieces = Iterator[PackedWeights]
@@ -60,13 +61,12 @@ def write_weights(
 def _pieces(model: Decoder, checkpoint: Checkpoint | None, calibrated: Calibrated) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor's name and bytes. A large one comes in several pieces, in order."""
     spec = model.spec
-    for table, inv_freq in enumerate(spec.rope_tables):
-        turns = torch.tensor(inv_freq, dtype=torch.float64) / math.tau
+    for table, (inv_freq, long_inv_freq, _) in enumerate(spec.rope_tables):
+        turns = torch.tensor(inv_freq + long_inv_freq, dtype=torch.float64) / math.tau
         yield rope_parameter(table), (turns * 2**32).round().long().int()
 
-    def norm_weight(name: str, width: int) -> Tensor:
-        weight = checkpoint.read(name, width).float() if checkpoint else torch.ones(width)
-        return weight * spec.logit_scale if name == FINAL_NORM else weight
+    def vector(name: str, width: int) -> Tensor:
+        return spec.effective(name, checkpoint.read(name, width).float() if checkpoint else torch.ones(width))
 
     def packed(name: str, linear: Linear, scaling: Scaling | None) -> Pieces:
         if not checkpoint:
@@ -85,17 +85,20 @@ def _pieces(model: Decoder, checkpoint: Checkpoint | None, calibrated: Calibrate
 
     for name, stage in spec.matrices.items():
         for norm, width in stage.head_norms.items():
-            yield f"{name.rpartition('.')[0]}.qk_norm", norm_weight(norm, width)
+            yield f"{name.rpartition('.')[0]}.qk_norm", vector(norm, width)
+    for layer, vectors in spec.layer_vectors.items():
+        for name, width in vectors.items():
+            yield f"layers.{layer}.{vector_parameter(name)}", padded(vector(name, width), round_up(width, GROUP))
     for name, module in model.named_modules():
         if isinstance(module, RMSNorm):
-            yield f"{name}.weight", padded(norm_weight(f"model.{name}.weight", module.width), *module.weight.shape)
+            yield f"{name}.weight", padded(vector(f"model.{name}.weight", module.width), *module.weight.shape)
         elif isinstance(module, Linear):
-            if module.bias is not None:
-                bias = _bias(name, spec, checkpoint).float() if checkpoint else torch.zeros(0)
-                yield f"{name}.bias", padded(bias, *module.bias.shape)
             if isinstance(module, StackedExperts):
                 yield f"{name}.places", module.directory()[1]
             for part, matrix in module.matrices(name).items():
+                if matrix.bias is not None:
+                    bias = _bias(part, spec, checkpoint).float() if checkpoint else torch.zeros(0)
+                    yield f"{name}.bias", padded(bias, *matrix.bias.shape)
                 if module.order is not None:
                     yield f"{name}.order", order(part, matrix)
                 scaling = None
@@ -116,6 +119,8 @@ def sources(name: str, spec: ModelSpec, checkpoint: Checkpoint) -> dict[str, tup
     """Return the checkpoint's tensors that make one of the model's matrices, with their shapes."""
     if stage := spec.matrices.get(name):
         return {f"{part}.weight": (rows, stage.in_features) for part, rows in stage.projections.items()}
+    if width := spec.layer_tables.get(name):
+        return {f"model.{name}.weight": (spec.vocab_size, width)}
     table = checkpoint.table_name(HEAD if name == "lm_head" else EMBEDDING, spec)
     return {table: (spec.vocab_size, spec.hidden_size)}
 
@@ -156,6 +161,9 @@ class _Packer:
         """Pack projections that share a format, padded to so many rows."""
         read, gated = self.checkpoint, self.linear.gated
         kept = {each: own for each in projections if (own := kept_format(read.quant_info(each), self.linear, fmt))}
+        if isinstance(self.linear, Table) and read.has_own_tables:
+            yield from self._table(*next(iter(projections.items())), next(iter(kept.values()), None), fmt, rows)
+            return
         if not kept:
             matrix = join_rows([self._floats(*each) for each in projections.items()], gated)
             yield from (pack(*each) for each in self._rounded(matrix, fmt, rows))
@@ -168,6 +176,19 @@ class _Packer:
         ]
         codes, scales = (join_rows(each, gated) for each in zip(*joined, strict=True))
         yield pack(padded(codes, rows, codes.shape[1]), padded(scales, rows, scales.shape[1]), fmt)
+
+    def _table(self, name: str, shape: tuple[int, int], kept: Format | None, fmt: Format, rows: int) -> Pieces:
+        """Pack a table some rows at a time, since a whole one can take gigabytes as floats."""
+        for start in range(0, rows, ROWS_READ_AT_ONCE):
+            some, count = slice(start, start + ROWS_READ_AT_ONCE), min(ROWS_READ_AT_ONCE, rows - start)
+            if kept:
+                codes, scales = _whole(
+                    [*self._held(self.checkpoint.read_quantized(name, kept, *shape, rows=some), fmt)]
+                )
+                assert scales is not None
+                yield pack(padded(codes, count, codes.shape[1]), padded(scales, count, scales.shape[1]), fmt)
+            else:
+                yield from (pack(*x) for x in self._rounded(self.checkpoint.read(name, *shape, rows=some), fmt, count))
 
     def _floats(self, projection: str, shape: tuple[int, int]) -> Tensor:
         if self.name in self.spec.matrices:

@@ -10,10 +10,11 @@ from torch import Tensor
 from aot.kernels.lowering import Emit, Input, Lowering, Ref
 from aot.kernels.matmul import MatmulSpec
 from aot.ops.custom_op import Args, Op
-from aot.ops.linear import packed_matmul, swiglu
+from aot.ops.linear import join_pairs, packed_matmul
 from aot.quant.formats import FORMATS, Format
 from aot.quant.parts import leading
 from runtime.format.layout import BLOCK_ROWS, GROUP
+from runtime.format.stages import Activation
 
 
 def rows_by_expert(starts: Tensor) -> Iterator[tuple[int, slice]]:
@@ -33,16 +34,16 @@ def directory(formats: Sequence[Format], groups: int) -> tuple[str, Tensor]:
 
 
 class _ExpertLinear(Op):
-    """Multiplies each row of `x` by its expert's matrix. If `gated`, SwiGLU follows.
+    """Multiplies each row of `x` by its expert's matrix. Any bias and activation follow.
 
-    `weight` and `scales` are flat, with one expert's after another's. `directory` has, for each expert: its format's
+    `weight`, `scales` and `bias` are flat, with one expert's after another's. `directory` has, for each: its format's
     index in `formats`, and the totals over earlier experts of a block's vectors and of a row block's rows of scales.
     The formats must be ones that `aot.quant.formats` lets experts mix.
     """
 
     signature = (
         "expert_linear(Tensor x, Tensor experts, Tensor starts, Tensor directory, Tensor weight, Tensor? scales,"
-        " int row_blocks, int gated, str formats) -> Tensor"
+        " Tensor? bias, int row_blocks, str activation, str formats) -> Tensor"
     )
 
     def reference(self, args: Args) -> Tensor:
@@ -58,13 +59,16 @@ class _ExpertLinear(Op):
                 scales = args.scales[scale_rows * row_blocks * BLOCK_ROWS :]
                 scales = leading(scales, row_blocks, fmt.scale_rows(groups), BLOCK_ROWS)
             y[rows] = packed_matmul(args.x[rows], weight, scales, fmt)
-        return swiglu(y) if args.gated else y
+            if args.bias is not None:
+                y[rows] += args.bias.view(-1, y.shape[1])[expert]
+        return join_pairs(args.activation, y)
 
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
         formats = tuple(FORMATS[each] for each in args.formats.split())
         sizes = (args.x.rows(), args.row_blocks, args.x.shape[1] // GROUP)
-        spec = MatmulSpec(formats[0], *sizes, gated=bool(args.gated), experts=args.directory.shape[0], formats=formats)
-        operands = [args.weight, args.scales, args.experts, args.starts, args.directory]
+        spec = MatmulSpec(formats[0], *sizes, bool(args.bias), activation=Activation(args.activation))
+        spec = spec._replace(experts=args.directory.shape[0], formats=formats)
+        operands = [args.weight, args.scales, args.bias, args.experts, args.starts, args.directory]
         return lowering.linear(emit, spec, Input(args.x), operands)
 
 

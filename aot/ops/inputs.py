@@ -7,11 +7,11 @@ from torch import Tensor
 
 from aot.kernels import inputs as kernels
 from aot.kernels.dispatch import Function, Kernel
-from aot.ops.custom_op import Args, PortableOp
+from aot.ops.custom_op import ELEMENTS, Args, PortableOp
 from aot.ops.experts import expert_count
 from aot.quant.formats import FORMATS, dequantize
 from runtime.format.layout import BLOCK_ROWS
-from runtime.format.manifest import Column
+from runtime.format.manifest import LONG_TEXT, Column
 
 
 def embedding_rows(tokens: Tensor, weight: Tensor, scales: Tensor | None, fmt: str) -> Tensor:
@@ -27,33 +27,38 @@ def for_each_row(vectors: Tensor, x: Tensor, experts: Tensor | None) -> Tensor:
 
 
 class _Embed(PortableOp):
-    signature = "embed(Tensor metadata, Tensor weight, Tensor? scales, Tensor? input_scales, str fmt) -> Tensor"
+    signature = (
+        "embed(Tensor metadata, Tensor weight, Tensor? scales, Tensor? input_scales, str fmt, float factor) -> Tensor"
+    )
 
     def reference(self, args: Args) -> Tensor:
         rows = embedding_rows(args.metadata[:, Column.TOKEN], args.weight, args.scales, args.fmt)
-        return rows if args.input_scales is None else rows * args.input_scales
+        return (rows if args.input_scales is None else rows * args.input_scales) * args.factor
 
     def write(self, args: Args, kernel: Kernel) -> Function:
         sizes = args.metadata.rows(), args.weight.shape[:2]
-        return kernels.embed(kernel, FORMATS[args.fmt], *sizes, scaled=bool(args.input_scales))
+        return kernels.embed(kernel, FORMATS[args.fmt], *sizes, args.factor, scaled=bool(args.input_scales))
 
 
 class _Rotations(PortableOp):
-    """Returns RoPE's cosines then sines, for each token's position and for its rank: f32 `[T, 2, head_dim]`.
+    """Returns RoPE's cosines then sines, for each token's position and for its rank: f32 `[T, 2, rotated width]`.
 
     `turns` counts 2^-32 of a turn per position, so i32 overflow drops whole turns and far positions stay exact.
+    It has one row, or with LongRoPE a second, for positions that have LONG_TEXT added.
     """
 
-    signature = "rotations(Tensor metadata, Tensor turns) -> Tensor"
+    signature = "rotations(Tensor metadata, Tensor turns, float factor) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         rank = args.metadata[:, Column.LENGTH] + args.metadata[:, Column.TAIL_LENGTH] - 1
-        positions = torch.stack([args.metadata[:, Column.POSITION], rank], 1)
-        angles = (positions[..., None] * args.turns).float() * (math.tau / 2**32)
-        return torch.cat([angles.cos(), angles.sin()], -1)
+        position, turns = args.metadata[:, Column.POSITION], args.turns
+        if len(turns) > 1:
+            position, turns = position % LONG_TEXT, turns[position // LONG_TEXT, None]
+        angles = (torch.stack([position, rank], 1)[..., None] * turns).float() * (math.tau / 2**32)
+        return torch.cat([angles.cos(), angles.sin()], -1) * args.factor
 
     def write(self, args: Args, kernel: Kernel) -> Function:
-        return kernels.rotations(kernel, args.metadata.rows(), args.turns.shape[0])
+        return kernels.rotations(kernel, args.metadata.rows(), args.turns.shape[0], args.turns.shape[1], args.factor)
 
 
 class _GatherRows(PortableOp):
@@ -63,7 +68,8 @@ class _GatherRows(PortableOp):
         return args.x[args.indices.long()]
 
     def write(self, args: Args, kernel: Kernel) -> Function:
-        return kernels.gather_rows(kernel, args.x.rows(), args.indices.rows("wanted"), args.x.shape[1])
+        sizes = args.x.rows(), args.indices.rows("wanted"), args.x.shape[1]
+        return kernels.gather_rows(kernel, ELEMENTS[args.x.dtype], *sizes)
 
 
 class _Reorder(PortableOp):

@@ -9,6 +9,7 @@ from aot.ops.custom_op import Args, Op
 from aot.quant.formats import Format, dequantize
 from aot.quant.parts import Part, Parts, parse, spell, views
 from runtime.format.layout import GROUP
+from runtime.format.stages import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 Norm = tuple[Tensor, float, int]  # RMSNorm's weight, its epsilon, and the width without padding.
 
@@ -24,17 +25,17 @@ def linear(
     norm: Norm | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
-    gated: bool = False,
+    activation: Activation = Activation.NONE,
     input_scales: Tensor | None = None,
 ) -> Tensor:
     """Return `(norm(x) * input_scales) @ W.T + bias + residual`, in f32.
 
-    If `gated`, rows alternate gate and up, and SwiGLU follows.
+    With an `activation`, rows alternate gate and up, and it joins them.
     """
     parts = (Part(fmt, 0, weight.shape[0]),) if isinstance(fmt, Format) else fmt
     norm_weight, epsilon, width = norm or (None, 0.0, 0)
     tensors = (x, weight, scales, norm_weight, input_scales, bias, residual)
-    return _packed_linear(*tensors, epsilon, width, int(gated), spell(parts), lowering)
+    return _packed_linear(*tensors, epsilon, width, activation.value, spell(parts), lowering)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, width: int) -> Tensor:
@@ -57,15 +58,25 @@ def base_product(x: Tensor, args: Args) -> Tensor:
 
 
 def matmul_spec(args: Args) -> MatmulSpec:
-    """Return the spec of an op's `x, weight, input_scales, bias, residual, gated, parts`."""
+    """Return the spec of an op's `x, weight, input_scales, bias, residual, activation, parts`."""
     parts = parse(args.parts)
     sizes = (args.x.rows(), parts[-1].end, args.x.shape[1] // GROUP)
-    spec = MatmulSpec(parts[0].fmt, *sizes, bool(args.bias), bool(args.residual), bool(args.gated))
+    spec = MatmulSpec(parts[0].fmt, *sizes, bool(args.bias), bool(args.residual), Activation(args.activation))
     return spec._replace(split=parts if args.weight and len(parts) > 1 else (), scaled=bool(args.input_scales))
 
 
-def swiglu(y: Tensor) -> Tensor:
-    return torch.nn.functional.silu(y[:, 0::2]) * y[:, 1::2]
+def activate(activation: str, gate: Tensor, up: Tensor) -> Tensor:
+    if activation == Activation.GEGLU:
+        return torch.nn.functional.gelu(gate, approximate="tanh") * up
+    if activation == Activation.CLAMPED_SWIGLU:
+        gate = gate.clamp(max=SWIGLU_LIMIT)
+        return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+    return torch.nn.functional.silu(gate) * up
+
+
+def join_pairs(activation: str, y: Tensor) -> Tensor:
+    """Apply any activation to outputs that alternate between gate and up."""
+    return activate(activation, y[:, 0::2], y[:, 1::2]) if activation else y
 
 
 def add_present(*terms: Tensor | None) -> Tensor:
@@ -76,13 +87,13 @@ def add_present(*terms: Tensor | None) -> Tensor:
 class _PackedLinear(Op):
     signature = (
         "packed_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? norm_weight, Tensor? input_scales,"
-        " Tensor? bias, Tensor? residual, float epsilon, int width, int gated, str parts) -> Tensor"
+        " Tensor? bias, Tensor? residual, float epsilon, int width, str activation, str parts) -> Tensor"
     )
 
     def reference(self, args: Args) -> Tensor:
         x = args.x if args.norm_weight is None else rms_norm(args.x, args.norm_weight, args.epsilon, args.width)
         y = add_present(args.bias, args.residual, base_product(x, args))
-        return swiglu(y) if args.gated else y
+        return join_pairs(args.activation, y)
 
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
         norm = NormRef(args.norm_weight, args.epsilon, args.width) if args.norm_weight else None

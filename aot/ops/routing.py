@@ -8,6 +8,7 @@ from torch import Tensor
 from aot.kernels import routing as kernels
 from aot.kernels.dispatch import Function, Kernel
 from aot.ops.custom_op import Args, PortableOp
+from aot.ops.linear import add_present
 from runtime.format.sparsity import MAY_SKIP, SKIPPED
 
 
@@ -21,31 +22,36 @@ class Routes(NamedTuple):
 
 
 class _SelectExperts(PortableOp):
-    """Returns each token's top `top_k` of `count` experts, and their weights, which sum to 1.
+    """Returns each token's top `top_k` of `count` experts, and their weights, times any of the experts' `scales`.
+
+    The weights are a softmax over the chosen experts if it `normalizes`, and else over all.
 
     With a `rule` of a ratio and a magnitude, an expert is skipped if its weight is under that ratio of the first one's,
     the sparsity stats let the token skip, and the L1 norm of its `x` is under that magnitude.
     """
 
     signature = (
-        "select_experts(Tensor logits, Tensor? x, Tensor? rule, Tensor? stats, int count, int top_k)"
-        " -> (Tensor, Tensor)"
+        "select_experts(Tensor logits, Tensor? scales, Tensor? x, Tensor? rule, Tensor? stats, int count, int top_k,"
+        " int normalizes) -> (Tensor, Tensor)"
     )
 
     def reference(self, args: Args) -> tuple[Tensor, Tensor]:
         ranked = args.logits[:, : args.count].sort(dim=1, descending=True, stable=True)
         logits, choices = (each[:, : args.top_k] for each in ranked)
         weights = (logits - logits[:, :1]).exp()
+        gains = 1 if args.scales is None else args.scales.expand(len(choices), -1).gather(1, choices)
         if args.rule is not None:
             may_skip = args.stats[:, MAY_SKIP].bool() & (args.x.abs().sum(1) < args.rule[1])
             is_skipped = (weights < args.rule[0]) & may_skip[:, None] & (torch.arange(args.top_k) > 0)
             weights = weights.masked_fill(is_skipped, 0)
             choices = choices.masked_fill(is_skipped, args.count)
-        return choices.int(), weights / weights.sum(1, keepdim=True)
+        terms = weights if args.normalizes else (ranked.values - logits[:, :1]).exp()
+        return choices.int(), weights / terms.sum(1, keepdim=True) * gains
 
     def write(self, args: Args, kernel: Kernel) -> Function:
-        width = args.x.shape[1] if args.x else None
-        return kernels.select_experts(kernel, args.logits.rows(), args.count, args.top_k, width)
+        optional = args.scales and args.scales.rows(), args.x and args.x.shape[1]
+        routing = kernels.Routing(args.count, args.top_k, bool(args.normalizes), args.logits.shape[1], *optional)
+        return kernels.select_experts(kernel, args.logits.rows(), routing)
 
 
 class _SortByExpert(PortableOp):
@@ -75,17 +81,17 @@ class _DeltaIndices(PortableOp):
 
 
 class _Combine(PortableOp):
-    """Adds the weighted sum of each token's rows of `y` to the residual."""
+    """Adds the weighted sum of each token's rows of `y` to any residual."""
 
-    signature = "combine(Tensor residual, Tensor y, Tensor places, Tensor weights) -> Tensor"
+    signature = "combine(Tensor? residual, Tensor y, Tensor places, Tensor weights) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
         weights = args.weights[..., None]
-        return args.residual + (args.y[args.places.long()] * weights).where(weights != 0, 0).sum(1)
+        return add_present(args.residual, (args.y[args.places.long()] * weights).where(weights != 0, 0).sum(1))
 
     def write(self, args: Args, kernel: Kernel) -> Function:
         top_k, width = args.places.shape[1], args.y.shape[1]
-        return kernels.combine(kernel, args.residual.rows(), args.y.rows("pairs"), top_k, width)
+        return kernels.combine(kernel, args.places.rows(), args.y.rows("pairs"), top_k, width, bool(args.residual))
 
 
 class _MergeStats(PortableOp):

@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from aot.kernels.lowering import Emit, Lowering, Ref
-from aot.kernels.sparse import Joining, SparseSpec, join
+from aot.kernels.sparse import SparseSpec, join
 from aot.ops.custom_op import Args, Op
 from aot.ops.experts import expert_count, rows_by_expert
-from aot.ops.linear import add_present, rms_norm, swiglu
+from aot.ops.linear import add_present, join_pairs, rms_norm
 from aot.quant.formats import FORMATS
 from aot.quant.panels import Panels
 from runtime.format.layout import GROUP
 from runtime.format.sparsity import IS_SPARSE
+from runtime.format.stages import Activation
 
 
 def _panels(args: Args) -> Panels:
@@ -31,9 +32,8 @@ def _masked_linear(args: Args) -> tuple[Tensor, Tensor]:
     sums = torch.cat([inputs[part] @ each for part, each in panels.matrices(args.weight, args.scales)], 1)
     sums += args.constants * is_sparse
     rows = [sums[:, start : start + count] for start, count in zip(panels.starts, panels.parts, strict=False)]
-    y = torch.cat(rows, 1) if args.joining == Joining.CONCAT else torch.stack(rows, 2).flatten(1)
-    y = swiglu(y) if args.joining == Joining.SWIGLU else y
-    return add_present(args.bias, args.residual, y), stats
+    y = torch.stack(rows, 2).flatten(1) if args.is_paired else torch.cat(rows, 1)
+    return join_pairs(args.activation, add_present(args.bias, args.residual, y)), stats
 
 
 class _SparseLinear(Op):
@@ -41,26 +41,28 @@ class _SparseLinear(Op):
 
     `rules` has each part's mode and threshold, and `constants` each row's sum of weights times its mode. A sparse token
     gets `pruned(norm(x) - mode) @ W.T + constants`, and a dense one `norm(x) @ W.T`. The parts' rows, of which `parts`
-    spells the counts, are then joined, and the bias and the residual added. `width` leaves out the padding of `x`.
+    spells the counts, follow one another or if `is_paired` alternate. Then come the bias, and the residual or the
+    activation. `width` leaves out the padding of `x`.
 
     Any input scales multiply what pruning leaves, so thresholds are of the model's own activations.
-    With `experts` and `starts`, the rules, weight, constants and both scales hold one expert's after another's.
+    With `experts` and `starts`, the rules, weight, constants, bias and both scales hold one expert's after another's.
     """
 
     signature = (
         "sparse_linear(Tensor x, Tensor rules, Tensor stats, Tensor weight, Tensor constants, Tensor? scales,"
         " Tensor? norm_weight, Tensor? input_scales, Tensor? bias, Tensor? residual, Tensor? experts, Tensor? starts,"
-        " float epsilon, int width, int column, str parts, str joining, str fmt) -> (Tensor, Tensor)"
+        " float epsilon, int width, int column, str parts, int is_paired, str activation, str fmt)"
+        " -> (Tensor, Tensor)"
     )
 
     def reference(self, args: Args) -> tuple[Tensor, Tensor]:
         if args.starts is None:
             return _masked_linear(args)
-        outputs = sum(_panels(args).parts) // (2 if args.joining == Joining.SWIGLU else 1)
+        outputs = sum(_panels(args).parts) // (2 if args.activation else 1)
         y, stats = torch.zeros(len(args.x), outputs), args.stats.clone()
         for expert, rows in rows_by_expert(args.starts):
             single = vars(args) | {"x": args.x[rows], "stats": args.stats[rows]}
-            for name in ("rules", "weight", "constants", "scales", "input_scales"):
+            for name in ("rules", "weight", "constants", "scales", "input_scales", "bias"):
                 if single[name] is not None:
                     single[name] = single[name].chunk(len(args.starts) - 1)[expert]
             y[rows], stats[rows] = _masked_linear(Args(**single))
@@ -68,10 +70,9 @@ class _SparseLinear(Op):
 
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
         pruning = (args.epsilon if args.norm_weight else None, args.width, args.column)
-        fused = (Joining(args.joining), bool(args.bias), bool(args.residual))
-        spec = SparseSpec(
-            _panels(args), args.x.rows(), expert_count(args.starts), *pruning, *fused, scaled=bool(args.input_scales)
-        )
+        sizes = _panels(args), args.x.rows(), expert_count(args.starts)
+        fused = (bool(args.is_paired), Activation(args.activation), bool(args.bias), bool(args.residual))
+        spec = SparseSpec(*sizes, *pruning, *fused, bool(args.input_scales))
         prune, multiply = lowering.sparse_kernels(spec)
         routes = (args.experts, args.starts)
         pruned, stats = emit(prune, args.x, args.rules, args.stats, args.norm_weight, args.input_scales, *routes)

@@ -15,8 +15,9 @@ from aot.kernels.dispatch import Function, Kernel
 from aot.kernels.lowering import Emit, Input, Lowering, NormRef, Ref
 from aot.kernels.matmul import MatmulSpec
 from aot.ops.custom_op import Args, Op, PortableOp
-from aot.ops.inputs import embedding_rows
-from aot.ops.linear import add_present, base_product, matmul_spec, packed_matmul, rms_norm, swiglu
+from aot.ops.experts import expert_count
+from aot.ops.inputs import embedding_rows, for_each_row
+from aot.ops.linear import add_present, base_product, join_pairs, matmul_spec, packed_matmul, rms_norm
 from aot.quant.formats import FORMATS
 from runtime.format.layout import BLOCK_ROWS, Field, head_blocks
 from runtime.format.manifest import Column
@@ -65,14 +66,14 @@ def _by_tenant(x: Tensor, args: Args, work: Callable[[Tensor, _TenantArrays], Te
 
 
 class _DeltaLinear(Op):
-    """Returns `x @ (W + scales * signs + (DOWN @ UP).T).T + bias + residual`, and then SwiGLU if `gated`.
+    """Returns `x @ (W + scales * signs + (DOWN @ UP).T).T + bias + residual`, and then any activation.
 
     Any input scales belong to W alone. Without a weight, the residual holds the product with W already.
     """
 
     signature = (
         "delta_linear(Tensor x, Tensor? weight, Tensor? scales, Tensor? input_scales, Tensor? bias, Tensor? residual,"
-        " Tensor tenants, Tensor deltas, int gated, str parts) -> Tensor"
+        " Tensor tenants, Tensor deltas, str activation, str parts) -> Tensor"
     )
 
     def reference(self, args: Args) -> Tensor:
@@ -83,7 +84,7 @@ class _DeltaLinear(Op):
         product = None if args.weight is None else base_product(args.x, args)
         base = add_present(product, args.residual)
         y = base + _by_tenant(args.x, args, delta)
-        return swiglu(y) if args.gated else y
+        return join_pairs(args.activation, y)
 
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
         spec = matmul_spec(args)._replace(delta=True, base=bool(args.weight))
@@ -109,7 +110,8 @@ class _TenantHead(Op):
 
 class _TenantEmbed(PortableOp):
     signature = (
-        "tenant_embed(Tensor metadata, Tensor weight, Tensor? scales, Tensor tenants, Tensor deltas, str fmt) -> Tensor"
+        "tenant_embed(Tensor metadata, Tensor weight, Tensor? scales, Tensor tenants, Tensor deltas, str fmt,"
+        " float factor) -> Tensor"
     )
 
     def reference(self, args: Args) -> Tensor:
@@ -117,10 +119,11 @@ class _TenantEmbed(PortableOp):
             row_blocks = int(ids.max()) // BLOCK_ROWS + 1
             return embedding_rows(ids, *tenant.matrix(Field.EMBEDDING, row_blocks, args), args.fmt)
 
-        return _by_tenant(args.metadata[:, Column.TOKEN], args, rows)
+        return _by_tenant(args.metadata[:, Column.TOKEN], args, rows) * args.factor
 
     def write(self, args: Args, kernel: Kernel) -> Function:
-        return kernels.embed(kernel, FORMATS[args.fmt], args.metadata.rows(), args.weight.shape[:2], has_tenants=True)
+        sizes = args.metadata.rows(), args.weight.shape[:2]
+        return kernels.embed(kernel, FORMATS[args.fmt], *sizes, args.factor, has_tenants=True)
 
 
 class _TenantRmsNorm(Op):
@@ -139,21 +142,42 @@ class _TenantRmsNorm(Op):
         return lowering.rms_norm(emit, args.x, norm, [args.tenants, args.deltas])
 
 
-class _TenantQkNorm(PortableOp):
-    """Returns each token's weights for attention's query and key norms: f32 `[T, 2, head_dim]`."""
+class _TenantVector(PortableOp):
+    """Returns each token's own version of `base`, which is f32 `[1, width]`.
 
-    signature = "tenant_qk_norm(Tensor weight, Tensor tenants, Tensor deltas) -> Tensor"
+    It is the `field` of entry `number`, out of the `count` that each tenant has in the directory.
+    """
+
+    signature = "tenant_vector(Tensor base, Tensor tenants, Tensor deltas, int field, int number, int count) -> Tensor"
 
     def reference(self, args: Args) -> Tensor:
-        tenants = [_TenantArrays(args.deltas, each) for each in args.tenants.tolist()]
-        return torch.stack([each.vector(Field.QK_NORM_WEIGHT, args.weight) for each in tenants])
+        entries = (each and (each - 1) * args.count + args.number + 1 for each in args.tenants.tolist())
+        return torch.cat([_TenantArrays(args.deltas, each).vector(Field(args.field), args.base) for each in entries])
 
     def write(self, args: Args, kernel: Kernel) -> Function:
-        return kernels.tenant_qk_norm(kernel, args.tenants.rows(), args.weight.shape[1])
+        entry = args.number, args.count
+        return kernels.tenant_vector(kernel, args.tenants.rows(), args.base.shape[1], Field(args.field), entry)
+
+
+class _AddExpertBiases(PortableOp):
+    """Adds to each row the bias of its expert: the tenant's own, or else the base's part of `bias`."""
+
+    signature = (
+        "add_expert_biases(Tensor y, Tensor bias, Tensor experts, Tensor starts, Tensor tenants, Tensor deltas)"
+        " -> Tensor"
+    )
+
+    def reference(self, args: Args) -> Tensor:
+        rows = zip(args.tenants.tolist(), for_each_row(args.bias, args.y, args.experts), strict=True)
+        return args.y + torch.stack([_TenantArrays(args.deltas, each).vector(Field.BIAS, base) for each, base in rows])
+
+    def write(self, args: Args, kernel: Kernel) -> Function:
+        return kernels.add_expert_biases(kernel, args.y.rows(), args.y.shape[1], expert_count(args.starts))
 
 
 delta_linear = _DeltaLinear.define()
 tenant_head = _TenantHead.define()
 tenant_embed = _TenantEmbed.define()
 tenant_rms_norm = _TenantRmsNorm.define()
-tenant_qk_norm = _TenantQkNorm.define()
+tenant_vector = _TenantVector.define()
+add_expert_biases = _AddExpertBiases.define()

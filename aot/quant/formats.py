@@ -16,6 +16,9 @@ The `_k` formats hold llama.cpp's K types. Their scale group is a super-block of
 16 or 32 multiplies the qparams by small integers, its sub-scales. After a super-block's qparams, `scales` has 16 bits
 for each of its groups. From the lowest bit, equal fields hold each sub-block's sub-scales. They are signed if the
 format has no zero.
+
+`mxfp4` has only a power of two for each group: a byte, as in an f32's exponent. Two groups share 16 bits of `scales`,
+the first in the high byte.
 """
 
 from collections.abc import Collection, Sequence
@@ -59,6 +62,7 @@ class Format:
     zero: ZeroKind = ZeroKind.NONE
     groups_per_scale: int = 1
     sub_block: int = 0  # Its inputs, if the format has sub-scales.
+    has_exponents: bool = False  # Whether those are powers of two, with no qparams above them.
 
     def __post_init__(self) -> None:
         self.quantized = self.bits <= 8
@@ -70,7 +74,8 @@ class Format:
         )  # A span is those of a group's inputs that are scaled alike.
         self.num_qparams = 2 if self.zero else 1
         self.sub_scale_bits = 16 // (self.spans * self.num_qparams) if self.sub_block else 0
-        self.rows_per_scale = self.num_qparams + (self.groups_per_scale if self.sub_block else 0)  # Of `scales`.
+        self.has_sub_scale_rows = bool(self.sub_block) and not self.has_exponents
+        self.rows_per_scale = self.num_qparams + self.groups_per_scale * self.has_sub_scale_rows  # Of `scales`.
         scale_bits = 16 * self.rows_per_scale / (self.groups_per_scale * GROUP)
         self.bits_per_weight = self.bits + (scale_bits if self.quantized else 0.0)
         self.values = self.levels or tuple(range(-128, 128))  # All that a code can stand for.
@@ -128,7 +133,10 @@ _ASYMMETRIC = [
     for bits in (1, 2, 3, 4, 5, 6, 8)
     for zero, groups in [(ZeroKind.POINT, 1), (ZeroKind.POINT, 2), (ZeroKind.POINT, 4), (ZeroKind.OFFSET, 1)]
 ]
-FORMATS = {each.name: each for each in (*NATIVE_FORMATS, *_LLAMA_CPP, *_ASYMMETRIC, F16, F32)}
+_FP4_LEVELS = (-12, -8, -6, -4, -3, -2, -1, 0, 0, 1, 2, 3, 4, 6, 8, 12)  # Twice those of the float type E2M1.
+MXFP4 = Format("mxfp4", 4, _FP4_LEVELS, ZeroKind.NONE, 2, GROUP, has_exponents=True)
+FP4 = Format("fp4", 4, _FP4_LEVELS)  # The same with f16 scales, as a sparse Linear's panels need.
+FORMATS = {each.name: each for each in (*NATIVE_FORMATS, *_LLAMA_CPP, *_ASYMMETRIC, MXFP4, FP4, F16, F32)}
 
 
 def common_format(formats: Collection[Format], choices: Collection[Format] = FORMATS.values()) -> Format | None:
@@ -183,6 +191,9 @@ def read_qparams(scales: Tensor, fmt: Format) -> Tensor:
     stored = scales.reshape(len(scales), -1, fmt.rows_per_scale)
     if not fmt.sub_block:
         return stored.float()
+    if fmt.has_exponents:
+        words = stored.view(torch.int16).int()
+        return ((torch.cat([words >> 8, words], 2) & 255) << 23).view(torch.float32).view(len(scales), -1, 1)
     size, words = fmt.sub_scale_bits, stored[..., fmt.num_qparams :].view(torch.int16).int()
     fields = words[..., None] << torch.arange(32 - size, 15, -size, dtype=torch.int32) >> 32 - size
     sub_scales = (fields & 2**size - 1 if fmt.zero else fields).reshape(*stored.shape[:2], -1, fmt.num_qparams)
@@ -195,6 +206,11 @@ def join_sub_scales(qparams: Tensor, sub_scales: Tensor, fmt: Format) -> Tensor:
     fields = sub_scales.int().reshape(*qparams.shape[:-1], fmt.groups_per_scale, -1) & 2**size - 1
     words = (fields << torch.arange(0, 16, size)).sum(-1).short()
     return torch.cat([qparams.view(torch.int16), words], -1).view(torch.float16)
+
+
+def join_exponents(exponents: Tensor) -> Tensor:
+    """Return `mxfp4`'s scales, from each group's exponent `[out, groups]`."""
+    return (exponents[:, 0::2].int() << 8 | exponents[:, 1::2]).short().view(torch.float16)
 
 
 def apply_scales(values: Tensor, qparams: Tensor, fmt: Format) -> Tensor:

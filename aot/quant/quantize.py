@@ -11,6 +11,7 @@ from aot.quant.formats import (
     ZeroKind,
     apply_scales,
     code_values,
+    join_exponents,
     join_sub_scales,
     read_qparams,
 )
@@ -47,6 +48,8 @@ def store_qparams(qparams: Tensor, fmt: Format) -> Tensor:
     """Round what `read_qparams` would give to the stored form: f16 `[out, scale groups, fmt.rows_per_scale]`."""
     if not fmt.sub_block:
         return qparams.half()
+    if fmt.has_exponents:
+        return join_exponents((qparams[..., 0].abs().log2().round() + 127).clamp(0, 254).int())[..., None]
     blocks = qparams.unflatten(1, (-1, fmt.groups_per_scale * fmt.spans))
     most = 2 ** (fmt.sub_scale_bits - (not fmt.zero)) - 1
     units = (blocks.gather(2, blocks.abs().argmax(2, keepdim=True)) / most).half()

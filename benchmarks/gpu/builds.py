@@ -149,7 +149,7 @@ def _finish(request: ExportRequest, model: Model, plan: Plan, like: Path, folder
 def _recipes(model: Model) -> dict[str, Recipe]:
     """Describe random weights under which each Linear's outputs are about as large as its inputs."""
     values: dict[str, tuple[str, list[float] | None]] = {}
-    for table, frequencies in enumerate(model.spec.rope_tables):
+    for table, (frequencies, *_) in enumerate(model.spec.rope_tables):
         values[rope_parameter(table)] = "int32", [round(each / math.tau * 2**32) for each in frequencies]
     for name, each in model.named_modules():
         if isinstance(each, RMSNorm):

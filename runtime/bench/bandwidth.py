@@ -36,8 +36,8 @@ class Bandwidth:
 
 def bytes_per_token(manifest: Manifest, context: int) -> int | None:
     """Return the bytes of weights and KV cache that a step reads, or None if experts or thresholds make it vary."""
-    shape, sizes = manifest.shape, manifest.parameters
+    sizes = manifest.parameters
     if manifest.thresholds or any(".router." in name for name in sizes):
         return None
-    cache = min(context, shape.sliding_window or context) * manifest.slot_bytes
+    cache = manifest.read_bytes(context)
     return sum(sizes.values()) - sum(sizes[name] for name in lookup_only_parameters(sizes)) + cache

@@ -32,8 +32,9 @@ class KernelTime(NamedTuple):
 def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int) -> list[KernelTime]:
     """Return each kernel's median time, slowest first. The cache holds zeros, which changes no kernel's work."""
     step, manifest = engine.step, engine.manifest
-    entry, before, after = step.arguments(batch, [step.delta_buffers.entry(each).tenant_index for each in batch.owners])
-    rows, width = manifest.shape.of_cache(round_up(len(batch.read_slots), PAGE))
+    caches = [each.of(round_up(len(batch.read_slots), PAGE)) for each in manifest.shape.caches]
+    tenants = [step.delta_buffers.entry(each).tenant_index for each in batch.owners]
+    entry, batch, before, after = step.arguments(batch, tenants)
     with TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "build").symlink_to(step.folder.resolve())  # The tool would take an @ in its path for a separator.
@@ -44,11 +45,11 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
                 each = each.buffer.map().asarray(each.view.shape, np.dtype("i4"))
             np.save(folder / f"{number}.npy", each)
             inputs.append(f"@{number}.npy")
-        first, layers = 2 + len(before), manifest.shape.layers
-        inputs[first:first] = [f"{rows}x{width}x{manifest.precision}=0"] * layers
-        nominal = dict.fromkeys(range(first, first + layers), ELEMENTS[manifest.precision][0])
-        results = 2 + manifest.has_stats + layers
-        text = _caller(entry, len(inputs), results, {1: rt.HalElementType.INT_32} | nominal, width)
+        first, element = 2 + len(before), ELEMENTS[manifest.precision][0]
+        inputs[first:first] = [f"{rows}x{width}x{manifest.precision}=0" for rows, width in caches]
+        nominal = {at: (element, width) for at, (_, width) in enumerate(caches, first)}
+        results = 2 + manifest.has_stats + len(caches)
+        text = _caller(entry, len(inputs), results, {1: (rt.HalElementType.INT_32, 0)} | nominal)
         (folder / "replay.vmasm").write_text(text)
         _run(folder, "iree-as-module", "--output=replay.vmfb", "replay.vmasm")
         _run(
@@ -63,13 +64,14 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
         return _summary(_run(folder, "iree-profile", "dispatch", "--format=jsonl", "--dispatch_events", "profile"))
 
 
-def _caller(entry: str, count: int, results: int, nominal: Mapping[int, rt.HalElementType], width: int) -> str:
+def _caller(entry: str, count: int, results: int, nominal: Mapping[int, tuple[rt.HalElementType, int]]) -> str:
     """Return a module that gives the slots (argument 1) and the caches their nominal shapes, as the tools cannot."""
     views = ""
-    for index, element in nominal.items():
+    for index, (element, width) in nominal.items():
         rank, shape = (1, "%i4") if index == 1 else (2, "%i4, %i6")
         segments = f"segments[{'65535, ' * 5}{rank}]"
         views += f"""  %i1 = vm.const.i32 {int(element)}
+  %i6:7 = vm.const.i64 {width}
   %r{count} = vm.call @hal.buffer_view.buffer(%r{index})
   %i8:9 = vm.call @hal.buffer.length(%r{count})
   %r{index} = vm.call.variadic @hal.buffer_view.create {segments}(%r{count}, %i2, %i8, %i1, %i0, {shape})
@@ -90,7 +92,6 @@ vm.func @step({", ".join(f"{each}: !vm.ref<?>" for each in registers[:count])}) 
   %i0 = vm.const.i32 1
   %i2:3 = vm.const.i64.zero
   %i4:5 = vm.const.i64 {NOMINAL_LENGTH}
-  %i6:7 = vm.const.i64 {width}
 {views}
   {", ".join(registers[count:])} = vm.call @module.{entry}({", ".join(registers[:count])})
   vm.return

@@ -65,7 +65,8 @@ def profile(engine: Engine, new_reply: Callable[[], Reply], threads: int | None,
         tokens = random_prompt(engine.manifest.shape.vocab_size, count)
         chunk = Chunk(tokens, range(held), 1, tenant=engine.registry.find(tenant).key, generated=int(held > length))
         repeats = min(max(round(_REPLAY_SECONDS / expected_seconds), _MIN_REPLAYS), _MAX_REPLAYS)
-        return time_kernels(engine, Batch.causal([chunk], engine.limits.attention_window), threads, repeats)
+        batch = Batch.causal([chunk], engine.limits.attention_window).with_window(engine.limits.layer_window)
+        return time_kernels(engine, batch, threads, repeats)
 
     decode = kernels(1, context, seconds)
     chunk_size = min(length, PREFILL_CHUNK)

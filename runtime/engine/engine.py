@@ -47,7 +47,7 @@ class Engine:
         self.speculation = self._check_speculation(speculation or Speculation())
         self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window, opened.max_buffer)
         self.max_tokens, self.window = limits.max_tokens, limits.window
-        self.step = Step(folder, manifest, opened, limits.capacity)
+        self.step = Step(folder, manifest, opened, limits.capacity, limits.window_capacity)
         head = EagleHead(folder, manifest, opened, self.step.keep_states()) if manifest.draft else None
         self.scheduler = Scheduler(self.step, limits, Speculator(limits, head, opened.is_cpu))
         self.prompts = Prompts.of_build(folder, manifest, limits)

@@ -10,6 +10,7 @@ from runtime.format.delta import Delta
 from runtime.format.delta_check import head_name
 from runtime.format.layout import BLOCK_ROWS, EMBEDDING, FINAL_NORM, GROUP, Field, round_up
 from runtime.format.manifest import Base
+from runtime.format.spec import ModelSpec
 from runtime.format.stages import LinearStage
 from runtime.system.errors import IngotError
 
@@ -20,22 +21,37 @@ _ROWS_AT_ONCE = 64 * BLOCK_ROWS
 
 
 def records(delta: Delta, base: Base, table_format: str) -> Iterator[list[Record]]:
-    """Yield each delta buffer's records: one, or one for each expert. The delta must have passed `check_fit`."""
+    """Yield each delta buffer's records: one, or one for each expert or vector.
+
+    The delta must have passed `check_fit`.
+    """
     spec, head = base.spec, head_name(delta, base)
     embedding = _table(delta, EMBEDDING, table_format) if EMBEDDING in delta.shapes else []
-    first: Record = dict(zip((Field.EMBEDDING, Field.EMBEDDING_SCALES), embedding, strict=False))
-    last: Record = {}
+    first, last = _as_embedding(embedding), Record()
     if head:
         arrays = embedding if head == EMBEDDING else _table(delta, head, table_format)
         last |= zip((Field.HEAD, Field.HEAD_SCALES), arrays, strict=False)
         last[Field.HEAD_BLOCKS] = len(arrays[0])
-    if FINAL_NORM in delta.shapes:
-        last[Field.NORM_WEIGHT] = _padded(delta.read(FINAL_NORM) * spec.logit_scale, GROUP)
+    last |= _vector(delta, spec, FINAL_NORM)
     yield [first | last if spec.tie_word_embeddings else first]
     for stages in spec.linears.values():
-        yield [_linear(delta, stage) for stage in stages]
+        yield [_linear(delta, spec, stage) for stage in stages]
     if not spec.tie_word_embeddings:
         yield [last]
+    for name in (f"model.{each}.weight" for each in spec.layer_tables):
+        yield [_as_embedding(_table(delta, name, table_format) if name in delta.shapes else [])]
+    for vectors in spec.layer_vectors.values():
+        yield [_vector(delta, spec, name) for name in vectors]
+
+
+def _as_embedding(arrays: Sequence[Array]) -> Record:
+    return dict(zip((Field.EMBEDDING, Field.EMBEDDING_SCALES), arrays, strict=False))
+
+
+def _vector(delta: Delta, spec: ModelSpec, name: str | None) -> Record:
+    if not name or name not in delta.shapes:
+        return {}
+    return {Field.NORM_WEIGHT: _padded(spec.effective(name, delta.read(name)), GROUP)}
 
 
 def _padded(array: Array, *multiples: int) -> Array:
@@ -47,8 +63,8 @@ def _row_blocks(matrix: Array) -> Array:
     return np.ascontiguousarray(matrix.reshape(len(matrix), -1, BLOCK_ROWS).swapaxes(0, 1))
 
 
-def _linear(delta: Delta, linear: LinearStage) -> Record:
-    parts, record = linear.projections, Record()
+def _linear(delta: Delta, spec: ModelSpec, linear: LinearStage) -> Record:
+    parts, record = linear.projections, _vector(delta, spec, linear.norm)
     width = round_up(linear.in_features, GROUP)
 
     def has(suffix: str) -> bool:
@@ -63,10 +79,8 @@ def _linear(delta: Delta, linear: LinearStage) -> Record:
         whole = np.stack(arrays, -1).reshape(*axes, -1) if linear.is_gated else np.concatenate(arrays, -1)
         return _padded(whole, *[1] * len(axes), GROUP * (2 if linear.is_gated else 1))
 
-    if linear.norm and linear.norm in delta.shapes:
-        record[Field.NORM_WEIGHT] = _padded(delta.read(linear.norm), GROUP)
     if head_norms := [name for name in linear.head_norms if name in delta.shapes]:
-        record[Field.QK_NORM_WEIGHT] = np.stack([delta.read(each) for each in head_norms])
+        record[Field.QK_NORM_WEIGHT] = np.stack([spec.effective(each, delta.read(each)) for each in head_norms])
     if has("bias"):
         record[Field.BIAS] = joined([read(part, "bias") for part in parts])
     if has("mask"):

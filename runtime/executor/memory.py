@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.executor.build_file import BuildFile
-from runtime.format.layout import BLOCK_ROWS, GROUP, round_up
+from runtime.format.layout import BLOCK_ROWS, GROUP, PER_LAYER_TABLE, round_up
 from runtime.format.manifest import Column
 from runtime.system.hardware import host_memory
 
@@ -48,8 +48,9 @@ def should_copy(size: int) -> bool:
 
 
 def lookup_only_parameters(names: Collection[str]) -> list[str]:
-    """Return the parameters of which a step reads only its tokens' rows: the embedding's, unless it is the head too."""
-    return [name for name in ("embed_tokens.weight", "embed_tokens.scales") if {name, "lm_head.weight"} <= {*names}]
+    """Return the parameters of which a step reads only its tokens' rows: embeddings that are not the head too."""
+    tables = (PER_LAYER_TABLE, "embed_tokens") if "lm_head.weight" in names else (PER_LAYER_TABLE,)
+    return [name for name in names if name.endswith(tuple(f"{x}.{y}" for x in tables for y in ("weight", "scales")))]
 
 
 class _LazyEmbedding:

@@ -15,7 +15,7 @@ from runtime.executor.device import ELEMENTS, Array, Device, DeviceArray, call_a
 from runtime.executor.memory import Parameters, lookup_only_parameters
 from runtime.format.batch import Batch
 from runtime.format.layout import round_up
-from runtime.format.manifest import PAGE, PARAMETER_SCOPE, Manifest, Shape
+from runtime.format.manifest import PAGE, PARAMETER_SCOPE, CacheShape, Manifest
 from runtime.system.disk import readable_size
 from runtime.system.errors import IREE_ERRORS, IngotError, TooLarge, first_line
 
@@ -29,10 +29,18 @@ class CompiledModule:
     """A build's model, or its draft head, loaded into IREE. For one thread at a time."""
 
     def __init__(
-        self, path: Path, weights: list[Path], manifest: Manifest, device: Device, slots: int, is_draft: bool = False
+        self,
+        path: Path,
+        weights: list[Path],
+        manifest: Manifest,
+        device: Device,
+        slots: int,
+        window_slots: int | None = None,
+        is_draft: bool = False,
     ) -> None:
+        """The caches of windowed layers have `window_slots`, if that is given."""
         self.device = device
-        self.capacity = round_up(slots, PAGE)
+        self.capacity, self.window_capacity = round_up(slots, PAGE), round_up(window_slots or slots, PAGE)
         part = manifest.draft if is_draft and manifest.draft else manifest
         _check_sizes(part.parameters, manifest, device)
         try:
@@ -54,7 +62,7 @@ class CompiledModule:
         except (*IREE_ERRORS, OSError) as error:
             raise self._user_error(f"cannot load {path}", error) from error
         self._entry_points = {name: self._module.lookup_function(name) for name in self._module.function_names}
-        self._caches = self._allocate_caches(part.shape, manifest.precision, slots)
+        self._caches = [self._allocate_cache(each, manifest.precision, slots) for each in part.shape.caches]
         on_gpu = MappedArguments if manifest.gpu_features else UploadedArguments
         self._arguments = CpuArguments(device) if device.is_cpu else on_gpu(device)
         self._scratch: rt.HalBuffer = device.allocate(_LEAST_SCRATCH) if manifest.gpu_features else None
@@ -116,17 +124,18 @@ class CompiledModule:
             refs.append(self._scratch.ref)
         return _listed(refs)
 
-    def _allocate_caches(self, shape: Shape, precision: str, slots: int) -> list[DeviceArray]:
-        size = shape.of_cache(self.capacity)
+    def _allocate_cache(self, shape: CacheShape, precision: str, slots: int) -> DeviceArray:
+        capacity = self.window_capacity if shape.is_windowed else self.capacity
+        size = shape.of(capacity)
         too_large = TooLarge(f"A cache of {slots} slots does not fit in memory. Ask for fewer with --cache-slots.")
         if size[0] * (1 if self.device.is_cpu else 4 * size[1]) >= 2**31:  # Row indices are i32, and a GPU's bytes too.
             raise too_large
         if not self.device.is_cpu and (layer := size[0] * size[1] * ELEMENTS[precision][1]) > self.device.max_buffer:
-            most = self.capacity * self.device.max_buffer // layer // PAGE * PAGE
+            most = capacity * self.device.max_buffer // layer // PAGE * PAGE
             limit = f"{self.device.hardware.name} takes no buffer over {readable_size(self.device.max_buffer)}"
             raise TooLarge(f"{limit}, so a layer's cache holds {most} slots, not {slots}. Lower --cache-slots.")
         try:
-            return [self.device.allocate_cache(size, precision) for _ in range(shape.layers)]
+            return self.device.allocate_cache(size, precision)
         except (*IREE_ERRORS, OSError) as error:
             raise too_large from error
 

@@ -1,10 +1,12 @@
 """The model's compiled step: one forward pass over a batch, which writes the KV cache and returns logits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from importlib.metadata import version
 from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +28,15 @@ def _arange(count: int) -> NDArray[np.int32]:
     return np.arange(count, dtype=np.int32)
 
 
+class Call(NamedTuple):
+    """An entry point, and its arguments: the batch's first two arrays, and others before the caches and after them."""
+
+    entry_point: str
+    batch: Batch
+    before: list[Argument]
+    after: list[Argument]
+
+
 class HiddenStates:
     """A host copy of the last norm's output for each slot's token. It is a draft head's input."""
 
@@ -37,14 +48,16 @@ class HiddenStates:
 class Step:
     """The model runner, for one thread at a time. It takes a verified manifest, and checks the known answer."""
 
-    def __init__(self, folder: Path, manifest: Manifest, device: Device, capacity: int) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, device: Device, capacity: int, window_capacity: int | None = None
+    ) -> None:
         self.folder, self.manifest, self._device = folder, manifest, device
         self.states: HiddenStates | None = None
         self.sparsity_stats: NDArray[np.float32] | None = None  # If the build prunes: for each row of the last logits.
         weight_files = WEIGHTS_FILES[manifest.external_weights], RULES_FILE
         self.weights = [folder / each for each in weight_files if each in manifest.files]
-        self._module = CompiledModule(folder / MODULE_FILE, self.weights, manifest, device, capacity)
-        num_buffers = manifest.base.spec.delta_buffer_count if manifest.base else 0
+        self._module = CompiledModule(folder / MODULE_FILE, self.weights, manifest, device, capacity, window_capacity)
+        num_buffers = len(manifest.base.spec.delta_buffers) if manifest.base else 0
         self.delta_buffers = DeltaBuffers(device, num_buffers, manifest.shape.vocab_size)
         self._logits_width = round_up(manifest.shape.vocab_size, GROUP) + EXTRA_TOKENS * bool(manifest.base)
         self._states_width = round_up(manifest.shape.hidden_size, GROUP)
@@ -63,6 +76,8 @@ class Step:
         entries = [self.delta_buffers.entry(each) for each in batch.owners]
         tenant_indices, vocab_sizes = zip(*entries, strict=True) if entries else ((), ())
         batch.check(vocab_sizes, self._module.capacity)
+        if self.manifest.shape.sliding_window:
+            (batch.windowed or batch).check(vocab_sizes, self._module.window_capacity)
         logits = self._invoke(batch, tenant_indices)[: len(batch.logit_rows), : max(vocab_sizes)]
         if logits.size and not -inf < logits.min() <= logits.max() < inf:
             overflow = "f16 may have overflowed: export with --precision f32."
@@ -70,8 +85,7 @@ class Step:
             raise IngotError(f"The model's output is not finite. {advice}")
         return logits
 
-    def arguments(self, batch: Batch, tenant_indices: Sequence[int]) -> tuple[str, list[Argument], list[Argument]]:
-        """Return the entry point, and its arguments before the caches and after them."""
+    def arguments(self, batch: Batch, tenant_indices: Sequence[int]) -> Call:
         rows = self._device.not_empty(batch.logit_rows)
         # The tokens that need a hidden state, and which of those need logits.
         state_rows, logit_rows = (_arange(len(batch.metadata)), rows) if self.states else (rows, _arange(len(rows)))
@@ -85,15 +99,23 @@ class Step:
         # Its kernels add in another order. Were drafts or other replies to choose them, they would change a reply.
         if self.manifest.gpu_features and batch.longest_chunk > FEW_TOKENS:
             entry_point = PREFILL_ENTRY
-        return entry_point, [state_rows, logit_rows], after
+        shape, windowed = self.manifest.shape, batch.windowed or batch
+        if shape.has_mixed_windows:  # The windowed layers' slots follow the others', in one list.
+            metadata = windowed.metadata.copy()
+            metadata[:, [Column.START, Column.TAIL_START]] += len(batch.read_slots)
+            after.append(metadata)
+            batch = replace(batch, read_slots=np.concatenate([batch.read_slots, windowed.read_slots]))
+        elif shape.sliding_window:
+            batch = windowed
+        return Call(entry_point, batch, [state_rows, logit_rows], after)
 
     def _invoke(self, batch: Batch, tenant_indices: Sequence[int]) -> NDArray[np.float32]:
-        entry_point, before, after = self.arguments(batch, tenant_indices)
+        call = self.arguments(batch, tenant_indices)
         has_stats = self.manifest.has_stats
         results = [0, *([1] if self.states else []), *([2] if has_stats else [])]
-        finished, wanted = map(len, before)
+        finished, wanted = map(len, call.before)
         shapes = [(wanted, self._logits_width), (finished, self._states_width), *[(finished, STATS_WIDTH)] * has_stats]
-        logits, *others = self._module.call(entry_point, batch, before, after, shapes, results)
+        logits, *others = self._module.call(*call, shapes, results)
         if self.states:
             written = batch.metadata[:, Column.WRITE_SLOT]
             self.states.rows[written] = others[0]

@@ -1,13 +1,13 @@
 """One call's worth of tokens as plain arrays, and the checks that keep a bad index away from the kernels."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.format.manifest import Column
+from runtime.format.manifest import LONG_TEXT, Column
 from runtime.format.sparsity import IS_SPARSE, MAY_SKIP, STATS_WIDTH, Skipping
 
 
@@ -30,6 +30,7 @@ class Chunk:
     tenant: int = 0  # Its key.
     draft_tokens: Sequence[DraftToken] = ()
     generated: int = 0  # How many of the last tokens the model wrote itself. Thresholds prune those, and drafts.
+    is_long: bool = False  # Whether its sequence takes LongRoPE's long frequencies.
 
 
 class _ReadSlots:
@@ -76,6 +77,7 @@ class Batch:
     tenants: Sequence[int] = ()  # The key of each row's. If empty, all are the base's.
     generated: Sequence[int] = ()  # The rows that thresholds may prune.
     longest_chunk: int = 0  # The most new tokens of any one sequence, without its drafts.
+    windowed: "Batch | None" = None  # What the layers with a sliding window write and read, if that differs.
 
     @property
     def owners(self) -> Sequence[int]:
@@ -86,7 +88,8 @@ class Batch:
         """Return the sparsity stats that go into the step: the flags, and counts of 0."""
         stats = np.zeros((len(self.metadata), STATS_WIDTH), np.float32)
         stats[list(self.generated), IS_SPARSE] = 1
-        stats[:, MAY_SKIP] = self.metadata[:, Column.POSITION] >= skipping.protected_tokens if skipping else 0
+        if skipping:
+            stats[:, MAY_SKIP] = self.metadata[:, Column.POSITION] % LONG_TEXT >= skipping.protected_tokens
         return stats
 
     @staticmethod
@@ -99,11 +102,11 @@ class Batch:
         reads, longest = _ReadSlots(window), 0
         for chunk in chunks:
             longest = max(longest, len(chunk.tokens))
-            start = reads.add(chunk.slots)
+            start, offset = reads.add(chunk.slots), chunk.evicted + LONG_TEXT * chunk.is_long
             for place, token in enumerate(chunk.tokens, len(chunk.slots) - len(chunk.tokens)):
-                rows.append((token, place + chunk.evicted, chunk.slots[place], *reads.of_token(chunk, start, place)))
+                rows.append((token, place + offset, chunk.slots[place], *reads.of_token(chunk, start, place)))
             for token, path in chunk.draft_tokens:
-                position = len(chunk.slots) + len(path) - 1 + chunk.evicted
+                position = len(chunk.slots) + len(path) - 1 + offset
                 rows.append((token, position, path[-1], *reads.of_draft_token(chunk, start, path)))
             logit_rows += range(len(rows) - chunk.num_logits - len(chunk.draft_tokens), len(rows))
             generated += range(len(rows) - chunk.generated - len(chunk.draft_tokens), len(rows))
@@ -111,6 +114,26 @@ class Batch:
         slots = np.concatenate(reads.lists, dtype=np.int32)
         metadata, tenants = np.array(rows, np.int32), tenants if any(tenants) else []
         return Batch(metadata, slots, np.array(logit_rows, np.int32), tenants, generated, longest)
+
+    def with_window(self, window: int | None, own_slots: NDArray[np.int32] | None = None) -> "Batch":
+        """Add what the windowed layers see: the last of each token's recent tokens, and no sinks.
+
+        `own_slots` has their slot for each of the batch's. Without it, they use the same numbers.
+        """
+        if not window:
+            return self
+        rows = []
+        for *token, start, length, tail_start, tail_length, sinks in self.metadata.tolist():
+            in_tail = min(tail_length, window)
+            in_first = min(length - sinks, window - in_tail)
+            tail = (tail_start + tail_length - in_tail, in_tail) if in_tail else (0, 0)
+            spans = (start + length - in_first, in_first, *tail) if in_first else (*tail, 0, 0)
+            rows.append((*token, *spans, 0))
+        metadata, slots = np.array(rows, np.int32), self.read_slots
+        if own_slots is not None:
+            metadata[:, Column.WRITE_SLOT] = own_slots[metadata[:, Column.WRITE_SLOT]]
+            slots = own_slots[slots].clip(0)  # Those that have none lie outside every span.
+        return replace(self, windowed=Batch(metadata, slots, self.logit_rows))
 
     def check(self, vocab_sizes: Sequence[int], capacity: int) -> None:
         """Refuse a bad index, which would corrupt memory or kill the process: the compiled step checks nothing.

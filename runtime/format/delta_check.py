@@ -96,7 +96,14 @@ def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
     spec, shapes, matrices = base.spec, delta.shapes, base.spec.projection_shapes
     wanted: dict[str, tuple[int, ...]] = {name: (size,) for name, size in spec.vector_sizes.items()}
     wanted |= dict.fromkeys([EMBEDDING, HEAD], (vocab_size, spec.hidden_size))
-    together = [[f"{name}.mask" for name in matrices] + [f"{name}.coeff" for name in matrices]]
+    tables = {f"model.{name}.weight": (vocab_size, width) for name, width in spec.layer_tables.items()}
+    wanted |= tables
+    if vocab_size > spec.vocab_size and (lacking := tables.keys() - shapes.keys()):
+        raise BadFile(f"{delta.name} adds tokens, but lacks {min(lacking)}. Save the per-layer embedding with it.")
+    signed = [
+        name for name in matrices if f"{name}.mask" in shapes or f"{name}.A" not in shapes
+    ]  # A pair may stand in.
+    together = [[f"{name}.{kind}" for kind in ("mask", "coeff") for name in signed]]
     for name, (rows, inputs) in matrices.items():
         if (rank := _length(delta, f"{name}.B", 1) or 1) > MAX_RANK:
             raise BadFile(
@@ -107,8 +114,6 @@ def _check_shapes(delta: Delta, base: Base, vocab_size: int) -> None:
         wanted[f"{name}.coeff"] = (rows,) if shapes.get(f"{name}.coeff") else ()
         wanted |= {f"{name}.A": (inputs, rank), f"{name}.B": (rank, rows)}
         together.append([f"{name}.A", f"{name}.B"])
-        if f"{name}.A" in shapes and f"{name}.mask" not in shapes:  # A pair may stand in for signs.
-            together[0] = [each for each in together[0] if not each.startswith(f"{name}.")]
     for stage in spec.matrices.values():  # One array holds each of these groups.
         together += [[f"{part}.bias" for part in stage.projections], list(stage.head_norms)]
     for name, shape in shapes.items():

@@ -50,7 +50,7 @@ class KnownAnswer:
             count, errors = len(tokens), defaultdict[object, list[float]](list)
             for start, stop in [(0, count - 1), (count - 1, count)]:
                 chunk = Chunk(tokens[start:stop], range(stop), stop - start)
-                batch = Batch.causal([chunk], manifest.shape.sliding_window)
+                batch = Batch.causal([chunk]).with_window(manifest.shape.sliding_window)
                 for number, each in enumerate([batch, *(_enlarged(batch) if manifest.gpu_features else [])]):
                     copies = step(each)[:, self.columns].reshape(-1, stop - start, len(self.columns))
                     errors[(number, start) if number else "plain"] += map(
@@ -68,18 +68,26 @@ def _enlarged(batch: Batch) -> Iterator[Batch]:
     A softmax is the same if every key is read several times. And a token with no gap in what it reads has its position
     for its rank, so its first keys may be called sinks, and its last a tail.
     """
+    for change in (_parted, _repeated):
+        yield replace(change(batch), windowed=batch.windowed and change(batch.windowed))
+
+
+def _parted(batch: Batch) -> Batch:
     parted = batch.metadata.copy()
     if (parted[:, Column.START] == 0).all():
         parted[:, Column.TAIL_START] = parted[:, Column.LENGTH] = (parted[:, Column.LENGTH] + 1) // 2
         parted[:, Column.TAIL_LENGTH] = batch.metadata[:, Column.LENGTH] - parted[:, Column.LENGTH]
         parted[:, Column.SINKS] = parted[:, Column.LENGTH] // 2
-        yield replace(batch, metadata=parted)
+    return replace(batch, metadata=parted)
+
+
+def _repeated(batch: Batch) -> Batch:
     is_decode = len(batch.metadata) == 1
     rows, keys = (1, _DECODE_KEYS) if is_decode else (-(-_PREFILL_ROWS // len(batch.metadata)), _PREFILL_KEYS)
     metadata, repeats = np.tile(batch.metadata, (rows, 1)), -(-keys // len(batch.read_slots))
     metadata[:, [Column.START, Column.LENGTH]] *= repeats
     all_rows = np.arange(len(metadata), dtype=np.int32)
-    yield Batch(metadata, batch.read_slots.repeat(repeats), all_rows, longest_chunk=len(metadata))
+    return Batch(metadata, batch.read_slots.repeat(repeats), all_rows, longest_chunk=len(metadata))
 
 
 def root_mean_square(values: NDArray[np.floating]) -> float:

@@ -2,7 +2,8 @@
 
 Each Linear of a build with tenants has a delta buffer: i32 words that hold every tenant's arrays for it. It starts with
 a directory, `[tenant number, Field]`. Number 0 is the base, and its row is all zeros. Stacked experts share one buffer,
-in whose directory each other tenant has a row for each expert.
+in whose directory each other tenant has a row for each expert. A layer's vectors that no Linear holds share one in the
+same way, each as a NORM_WEIGHT.
 """
 
 from enum import IntEnum, auto
@@ -15,7 +16,9 @@ MAX_RANK = 256  # Of one projection's low-rank pair. A Linear joins up to three.
 EXTRA_TOKENS = 1024  # That a tenant may add to the vocabulary.
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 MOE_BLOCK = "block_sparse_moe"  # In a layer of the published Mixtrals. Other layouts are read under the same names.
-ROUTER = "router"
+ROUTER, ROUTER_NORM, SHARED_EXPERT_GATE = "router", "router_norm", "mlp.shared_expert_gate"
+# Gemma 4's checkpoints have each of these once, with every layer's part. They are read as a tensor for each layer.
+PER_LAYER_TABLE, PER_LAYER_PROJECTION = "embed_tokens_per_layer", "per_layer_model_projection"
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -42,7 +45,7 @@ class Field(IntEnum):
 
 
 def is_router(projection: str) -> bool:
-    return projection.endswith(f"{MOE_BLOCK}.gate")
+    return projection.endswith((f"{MOE_BLOCK}.gate", SHARED_EXPERT_GATE))
 
 
 def head_blocks(base_blocks: int) -> int:

@@ -41,6 +41,7 @@ PAGE = 32
 # A CPU's step is told that its caches and `read_slots` have this length, and reads on through their real one. With no
 # size that varies, IREE records a decode step's commands once and not at every call.
 NOMINAL_LENGTH = 2
+LONG_TEXT = 2**30  # Added to the positions of a text that takes LongRoPE's long frequencies.
 MIXED = "mixed"  # The quantization of a build whose Linears each have their own format: chosen, or a checkpoint's.
 
 
@@ -74,13 +75,26 @@ class Column(IntEnum):
     """A column of the step's token metadata, i32. A token attends to two spans of `read_slots`, itself last."""
 
     TOKEN = 0
-    POSITION = 1  # Counts every earlier token of the sequence, evicted or not.
+    POSITION = 1  # Counts every earlier token of the sequence, evicted or not. It may have LONG_TEXT added.
     WRITE_SLOT = 2
     START = 3
     LENGTH = 4
     TAIL_START = 5  # The tail is the recent tokens after an eviction, or a draft node's path from its root.
     TAIL_LENGTH = 6
     SINKS = 7  # The first slots read, which the token sees from its rank among what it reads, not from its position.
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """One layer's KV cache. A windowed one has slots of its own, and fewer."""
+
+    kv_heads: int
+    head_dim: int
+    is_windowed: bool
+
+    def of(self, slots: int) -> tuple[int, int]:
+        """Return its rows and their width. `slots` must fill whole pages."""
+        return slots * 2 * self.kv_heads, self.head_dim
 
 
 @dataclass(frozen=True)
@@ -93,10 +107,16 @@ class Shape:
     vocab_size: int
     sliding_window: int | None
     hidden_size: int
+    by_layer: list[CacheShape] = field(default_factory=list)  # Each cache, unless all the layers have one alike.
+    long_after: int | None = None  # With LongRoPE, a text of more tokens is a long one.
 
-    def of_cache(self, slots: int) -> tuple[int, int]:
-        """Return the shape of one layer's cache. `slots` must fill whole pages."""
-        return slots * 2 * self.kv_heads, self.head_dim
+    @cached_property
+    def caches(self) -> list[CacheShape]:
+        return self.by_layer or [CacheShape(self.kv_heads, self.head_dim, bool(self.sliding_window))] * self.layers
+
+    @cached_property
+    def has_mixed_windows(self) -> bool:
+        return len({each.is_windowed for each in self.caches}) > 1
 
 
 @dataclass(frozen=True)
@@ -221,11 +241,19 @@ class Manifest:
         """Whether the step prunes inputs or experts, and counts them."""
         return RULES_FILE in self.files
 
+    def token_bytes(self, cache: CacheShape) -> int:
+        """Return the bytes that a token takes in one layer's KV cache."""
+        return 2 * cache.kv_heads * cache.head_dim * (2 if self.precision == "f16" else 4)
+
     @property
     def slot_bytes(self) -> int:
-        """The bytes that a token takes in the KV cache."""
-        shape = self.shape
-        return 2 * shape.layers * shape.kv_heads * shape.head_dim * (2 if self.precision == "f16" else 4)
+        """The bytes that a token takes in all the caches, for as long as it is within any window."""
+        return sum(map(self.token_bytes, self.shape.caches))
+
+    def read_bytes(self, context: int) -> int:
+        """Return the bytes of the caches that a text of so many tokens needs to go on."""
+        window = min(context, self.shape.sliding_window or context)
+        return sum(self.token_bytes(each) * (window if each.is_windowed else context) for each in self.shape.caches)
 
     @property
     def table_format(self) -> str:

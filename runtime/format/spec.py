@@ -6,13 +6,23 @@ The builder makes one from a `config.json` (see `aot/architectures/`). The runti
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD
-from runtime.format.stages import Attention, LayerSpec, LinearStage, Mlp, Moe, Stage
+from runtime.format.layer import LayerSpec
+from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD, ROUTER_NORM
+from runtime.format.stages import Activation, Attention, LinearStage, Mlp, Moe, PerLayerInputStage, Rotary, Stage
+
+Vector = TypeVar("Vector", bound=Any)  # NumPy's or torch's.
 
 # A stored config leaves these out when they have these values, so it reads as it did before they existed.
-CONFIG_DEFAULTS: dict[str, Any] = {"attention_scale": None, "embedding_scale": 1, "logit_scale": 1, "by_layer": {}}
+CONFIG_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(["attention_scale", "kv_source", "logit_cap"]),
+    **dict.fromkeys(["embedding_scale", "logit_scale", "attention_factor"], 1),
+    **dict.fromkeys(["norm_offset", "original_context", "query_growth", "per_layer_input_size"], 0),
+    **dict.fromkeys(["shared_expert_size", "dense_mlp_size"], 0),
+    **dict.fromkeys(["has_sink_logits", "value_norm", "keys_are_values", "has_post_norms", "has_layer_scalar"], False),
+    **{"by_layer": {}, "long_rope_frequencies": [], "activation": "swiglu", "norm_topk_prob": True, "moe_bias": False},
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,8 @@ class ModelSpec:
     max_position_embeddings: int
     embedding_scale: float = 1
     logit_scale: float = 1  # It is folded into the final norm's weight, so the hidden states include it.
+    logit_cap: float | None = None  # With one, a logit becomes `cap * tanh(logit / cap)`.
+    norm_offset: float = 0  # Added to each norm's weight. Gemma 3 stores them less 1.
 
     @cached_property
     def stages(self) -> list[tuple[Stage, ...]]:
@@ -58,24 +70,59 @@ class ModelSpec:
             sizes |= each.head_norms
             if each.norm:
                 sizes[each.norm] = each.in_features
+        for vectors in self.layer_vectors.values():
+            sizes |= vectors
         return sizes | {FINAL_NORM: self.hidden_size}
+
+    @cached_property
+    def layer_vectors(self) -> dict[int, dict[str, int]]:
+        """The vectors that no Linear holds, with their lengths, for each layer that has any."""
+        found = ({name: size for stage in layer for name, size in stage.vectors.items()} for layer in self.stages)
+        return {index: vectors for index, vectors in enumerate(found) if vectors}
+
+    @cached_property
+    def layer_tables(self) -> dict[str, int]:
+        """The width of each layer's own embedding, by module name."""
+        return {
+            each.table: each.width for layer in self.stages for each in layer if isinstance(each, PerLayerInputStage)
+        }
+
+    def effective(self, name: str, stored: Vector) -> Vector:
+        """Return one of the checkpoint's vectors, in f32, with the constants that go with it folded in."""
+        if not name.endswith("norm.weight"):
+            return stored
+        is_routers = name.endswith(f"{ROUTER_NORM}.weight")
+        factor = self.logit_scale if name == FINAL_NORM else self.hidden_size**-0.5 if is_routers else 1
+        return (stored + self.norm_offset) * factor
 
     @property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every tensor in the checkpoint. A tied head is listed too."""
         shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": each for name, each in self.projection_shapes.items()}
         shapes |= {name: (size,) for name, size in self.vector_sizes.items()}
+        shapes |= {f"model.{name}.weight": (self.vocab_size, width) for name, width in self.layer_tables.items()}
         return shapes | dict.fromkeys([EMBEDDING, HEAD], (self.vocab_size, self.hidden_size))
 
     @property
-    def delta_buffer_count(self) -> int:
-        """One for the embedding, then one for each of `linears`, and one for the LM head unless that is tied."""
-        return len(self.linears) + (1 if self.tie_word_embeddings else 2)
+    def delta_buffers(self) -> list[str]:
+        """The modules that have a delta buffer, in the order of the step's arguments. A layer's holds its vectors."""
+        head = [] if self.tie_word_embeddings else ["lm_head"]
+        return [
+            "embed_tokens",
+            *self.linears,
+            *head,
+            *self.layer_tables,
+            *(f"layers.{at}" for at in self.layer_vectors),
+        ]
 
     @property
     def moe(self) -> Moe | None:
-        """The mixture of experts, if the model has one. Every layer then has the same."""
+        """The mixture of experts, if the model has one. All of `moe_layers` have the same."""
         return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, Moe)), None)
+
+    @property
+    def moe_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if isinstance(layer.mlp, Moe)]
 
     @property
     def experts_per_token(self) -> int:
@@ -83,18 +130,33 @@ class ModelSpec:
         return sum(layer.mlp.top_k for layer in self.layers if isinstance(layer.mlp, Moe))
 
     @property
-    def rope_tables(self) -> list[tuple[float, ...]]:
-        """The distinct sets of RoPE frequencies, in the order that the layers first use them."""
-        return list(dict.fromkeys(layer.attention.inv_freq for layer in self.layers))
+    def rope_tables(self) -> list[Rotary]:
+        """The distinct tables of RoPE, in the order that the layers first use them."""
+        return list(dict.fromkeys(layer.attention.rotary for layer in self.layers))
+
+    @property
+    def long_after(self) -> int | None:
+        """With LongRoPE, the most tokens that a text can have and still take the short frequencies."""
+        return next((each.attention.original_context for each in self.layers if each.attention.long_inv_freq), None)
 
     @property
     def sliding_window(self) -> int | None:
-        """The window of every layer: the step gives them all the same slots to read."""
-        return self.layers[0].attention.sliding_window
+        """The window of the layers that have one. It is the same for all of them."""
+        return next(filter(None, (layer.attention.sliding_window for layer in self.layers)), None)
+
+    @property
+    def has_mixed_windows(self) -> bool:
+        """Whether only some layers have the window. The step then takes a second set of token metadata, for those."""
+        return len({layer.attention.sliding_window for layer in self.layers}) > 1
+
+    @property
+    def cached_layers(self) -> list[Attention]:
+        """The attention of each layer that has a KV cache. Any others come after them all."""
+        return [layer.attention for layer in self.layers if layer.attention.kv_source is None]
 
     @property
     def kv_numbers_per_token(self) -> int:
-        return sum(2 * layer.attention.num_kv_heads * layer.attention.head_dim for layer in self.layers)
+        return sum(2 * each.num_kv_heads * each.head_dim for each in self.cached_layers)
 
     def to_config(self) -> dict[str, Any]:
         """Return the flat JSON form that manifests and deltas store, and that calibrations are keyed on.
@@ -120,30 +182,41 @@ class ModelSpec:
 
 
 _MODEL_FIELDS = [name for name in ModelSpec.__dataclass_fields__ if name != "layers"]
-_ATTENTION_FIELDS = {  # By their stored names.
+_LAYER_FIELDS = ("has_post_norms", "per_layer_input_size", "has_layer_scalar")
+_ATTENTION_FIELDS = {  # By their stored names, as are the next two.
     "num_attention_heads": "num_heads",
     "num_key_value_heads": "num_kv_heads",
     "rope_frequencies": "inv_freq",
+    "long_rope_frequencies": "long_inv_freq",
     "attention_scale": "scale",
-    **{name: name for name in ("head_dim", "qkv_bias", "o_bias", "qk_norm", "sliding_window")},
+    **{name: name for name in ("head_dim", "qkv_bias", "o_bias", "qk_norm", "sliding_window", "attention_factor")},
+    **{name: name for name in ("original_context", "query_growth", "has_sink_logits", "value_norm")},
+    **{name: name for name in ("keys_are_values", "kv_source")},
+}
+_FREQUENCIES = ("rope_frequencies", "long_rope_frequencies")
+_MOE_FIELDS = {
+    "num_local_experts": "num_experts",
+    "num_experts_per_tok": "top_k",
+    "norm_topk_prob": "normalizes",
+    "moe_bias": "has_bias",
+    "shared_expert_size": "shared_size",
+    "dense_mlp_size": "dense_size",
 }
 
 
 def _layer_config(layer: LayerSpec) -> dict[str, Any]:
     config = {stored: getattr(layer.attention, name) for stored, name in _ATTENTION_FIELDS.items()}
-    return config | {
-        "rope_frequencies": [float(f"{each:.7g}") for each in layer.attention.inv_freq],
-        "intermediate_size": layer.mlp.intermediate_size,
-        "num_local_experts": layer.mlp.num_experts if isinstance(layer.mlp, Moe) else 0,
-        "num_experts_per_tok": layer.mlp.top_k if isinstance(layer.mlp, Moe) else 0,
-    }
+    config |= {name: [float(f"{each:.7g}") for each in config[name]] for name in _FREQUENCIES}
+    config |= {"intermediate_size": layer.mlp.intermediate_size, "activation": layer.mlp.activation.value}
+    moe = layer.mlp if isinstance(layer.mlp, Moe) else Moe(0, 0, 0)
+    config |= {stored: getattr(moe, name) for stored, name in _MOE_FIELDS.items()}
+    return config | {name: getattr(layer, name) for name in _LAYER_FIELDS}
 
 
 def _layer_spec(config: dict[str, Any]) -> LayerSpec:
-    fields = {name: config[stored] for stored, name in _ATTENTION_FIELDS.items()}
-    fields["inv_freq"] = tuple(fields["inv_freq"])
-    attention = Attention(**fields)
-    if not config["num_local_experts"]:
-        return LayerSpec(attention, Mlp(config["intermediate_size"]))
-    moe = Moe(config["intermediate_size"], config["num_local_experts"], config["num_experts_per_tok"])
-    return LayerSpec(attention, moe)
+    config = config | {name: tuple(config[name]) for name in _FREQUENCIES}
+    attention = Attention(**{name: config[stored] for stored, name in _ATTENTION_FIELDS.items()})
+    size, activation = config["intermediate_size"], Activation(config["activation"])
+    moe = Moe(size, activation=activation, **{name: config[stored] for stored, name in _MOE_FIELDS.items()})
+    mlp = moe if moe.num_experts else Mlp(size, activation)
+    return LayerSpec(attention, mlp, **{name: config[name] for name in _LAYER_FIELDS})

@@ -1,11 +1,30 @@
-"""One layer's spec, and the stages that it runs as. `aot/model/forward.py` has the loop over them.
+"""The parts of a layer, and the stages that they run as. `aot/model/forward.py` has the loop over them.
 
 Stages name their tensors as a Llama or Mixtral checkpoint does. Other layouts are read under the same names.
 """
 
 from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
-from runtime.format.layout import MOE_BLOCK, ROUTER
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+
+
+class Activation(StrEnum):
+    """How a feed-forward block joins its gate and up projections."""
+
+    NONE = ""
+    SWIGLU = auto()  # silu(gate) * up
+    GEGLU = auto()  # gelu(gate) * up, with GELU's tanh form.
+    CLAMPED_SWIGLU = auto()  # gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1), once both are cut off at SWIGLU_LIMIT.
+
+
+class Rotary(NamedTuple):
+    """One table of RoPE's cosines and sines, which `Attention` describes."""
+
+    inv_freq: tuple[float, ...]
+    long_inv_freq: tuple[float, ...]
+    attention_factor: float
 
 
 @dataclass(frozen=True)
@@ -15,32 +34,66 @@ class Attention:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    inv_freq: tuple[float, ...]  # RoPE's radians per position. All are 0 in a layer without RoPE.
+    # RoPE's radians per position, for each pair of a head's first numbers. All are 0 in a layer without RoPE.
+    inv_freq: tuple[float, ...]
     scale: float | None = None  # On the query-key products. None is `head_dim ** -0.5`.
     sliding_window: int | None = None
     qk_norm: bool = False  # Whether each query and key head goes through RMSNorm before RoPE.
     qkv_bias: bool = False
     o_bias: bool = False
+    attention_factor: float = 1  # On RoPE's cosines and sines.
+    original_context: int = 0  # The length that it was first trained on, if one of the next two needs that.
+    long_inv_freq: tuple[float, ...] = ()  # LongRoPE's, for every token of a text that is longer.
+    query_growth: float = 0  # Queries are multiplied by `1 + query_growth * log(1 + position // original_context)`.
+    has_sink_logits: bool = False  # Whether each head's softmax has one more score, which is learnt and has no value.
+    value_norm: bool = False  # Whether each value head goes through RMSNorm, with no weight.
+    keys_are_values: bool = False  # Whether k_proj gives the values too.
+    kv_source: int | None = None  # An earlier layer whose keys and values it reads, having none of its own.
+
+    @property
+    def rotary(self) -> Rotary:
+        return Rotary(self.inv_freq, self.long_inv_freq, self.attention_factor)
 
 
 @dataclass(frozen=True)
 class Mlp:
-    """A SwiGLU feed-forward block."""
+    """A gated feed-forward block."""
 
     intermediate_size: int
+    activation: Activation = Activation.SWIGLU
 
 
 @dataclass(frozen=True)
 class Moe:
-    """A mixture of SwiGLU experts. A token's `top_k` routing weights are normalized to sum to 1."""
+    """A mixture of gated experts, of which a token chooses `top_k`."""
 
     intermediate_size: int
     num_experts: int
     top_k: int
+    activation: Activation = Activation.SWIGLU
+    normalizes: bool = True  # Whether the chosen experts' routing weights sum to 1. If not, those of all experts do.
+    has_bias: bool = False  # In the router and in the experts.
+    shared_size: int = 0  # Of Qwen's shared expert, which every token takes, weighted by a sigmoid.
+    # Of Gemma 4's dense block beside the experts. Each of the two then has its own norms, and each expert a scale.
+    dense_size: int = 0
+
+
+class Stage:
+    """A step of a layer. It reads the output of the stage before it."""
+
+    @property
+    def linears(self) -> dict[str, tuple["LinearStage", ...]]:
+        """Its Linears by module name. Each has one matrix, or one for each expert."""
+        return {}
+
+    @property
+    def vectors(self) -> dict[str, int]:
+        """The lengths of its vectors that no Linear holds, by the checkpoint's names."""
+        return {}
 
 
 @dataclass(frozen=True)
-class LinearStage:
+class LinearStage(Stage):
     """One matmul, with what the kernels fuse into it. Projections of the same input are one matrix."""
 
     module: str  # Such as `layers.0.qkv_proj`.
@@ -48,7 +101,7 @@ class LinearStage:
     projections: dict[str, int]  # The checkpoint's, with the rows of each.
     norm: str | None = None  # The weight of an RMSNorm on the input.
     has_bias: bool = False
-    is_gated: bool = False  # If so the two projections' rows alternate, and SwiGLU joins them.
+    activation: Activation = Activation.NONE  # With one, the two projections' rows alternate, and it joins them.
     adds_residual: bool = False
     head_norms: dict[str, int] = field(default_factory=dict)  # The q and k norms' weights after it, and their lengths.
     expert: int | None = None
@@ -56,6 +109,10 @@ class LinearStage:
     @property
     def name(self) -> str:
         return self.module if self.expert is None else f"{self.module}.{self.expert}"
+
+    @property
+    def is_gated(self) -> bool:
+        return bool(self.activation)
 
     @property
     def out_features(self) -> int:
@@ -67,82 +124,84 @@ class LinearStage:
 
 
 @dataclass(frozen=True)
-class AttentionStage:
+class AttentionStage(Stage):
     """Attention over the cache, on the output of `qkv`."""
 
     layer: int
     spec: Attention
     qkv: LinearStage
+    sink_logits: str | None
 
     @property
-    def linears(self) -> dict[str, tuple[LinearStage, ...]]:
-        return {}
+    def vectors(self) -> dict[str, int]:
+        return {self.sink_logits: self.spec.num_heads} if self.sink_logits else {}
 
 
 @dataclass(frozen=True)
-class MoeStage:
-    """Routes each token to experts, and adds their outputs to the residual. They read the router's normed input."""
+class MoeStage(Stage):
+    """Routes each token of the residual stream to experts, and sums their outputs."""
 
     layer: int
     spec: Moe
-    router: LinearStage
+    router: LinearStage  # A shared expert's gate is its last row.
     experts: list[tuple[LinearStage, ...]]  # Each one's stages.
+    shared: tuple[LinearStage, ...] = ()
+    adds_residual: bool = True  # If not, it starts a second branch, and the last stage's output waits for its end.
+    norm: str | None = None  # The weight of the experts' RMSNorm. Without one, they read the router's normed input.
+    expert_scales: str | None = None  # A factor on each expert's routing weight.
 
     @property
     def linears(self) -> dict[str, tuple[LinearStage, ...]]:
-        """The router, and then a Linear for each of an expert's stages, which stacks every expert's matrix."""
-        return self.router.linears | {stack[0].module: stack for stack in zip(*self.experts, strict=True)}
+        stacks = {stack[0].module: stack for stack in zip(*self.experts, strict=True)}
+        return self.router.linears | stacks | {each.module: (each,) for each in self.shared}
+
+    @property
+    def vectors(self) -> dict[str, int]:
+        sizes = {self.norm: self.router.in_features, self.expert_scales: self.spec.num_experts}
+        return {name: size for name, size in sizes.items() if name}
 
 
-Stage = LinearStage | AttentionStage | MoeStage
+class Addend(Enum):
+    NONE = auto()
+    RESIDUAL = auto()
+    BRANCH = auto()  # The output that was waiting while a `MoeStage` ran.
 
 
 @dataclass(frozen=True)
-class LayerSpec:
-    """A pre-norm decoder layer."""
+class NormStage(Stage):
+    """An RMSNorm on a block's output: `(addend + norm(x)) * scale`."""
 
-    attention: Attention
-    mlp: Mlp | Moe
-    has_input_norm: bool = True  # An EAGLE head's first layer has none.
+    layer: int
+    weight: str
+    width: int
+    addend: Addend = Addend.RESIDUAL
+    scale: str | None = None  # It is one number.
 
-    def stages(self, index: int, hidden: int) -> tuple[Stage, ...]:
-        return *self._attention_stages(index, hidden), *self._mlp_stages(index, hidden)
+    @property
+    def vectors(self) -> dict[str, int]:
+        return {self.weight: self.width} | ({self.scale: 1} if self.scale else {})
 
-    def _attention_stages(self, index: int, hidden: int) -> tuple[Stage, ...]:
-        spec, layer, block = self.attention, f"layers.{index}", f"model.layers.{index}.self_attn"
-        queries = spec.num_heads * spec.head_dim
-        keys = spec.num_kv_heads * spec.head_dim
-        qkv = LinearStage(
-            f"{layer}.qkv_proj",
-            hidden,
-            {f"{block}.q_proj": queries, f"{block}.k_proj": keys, f"{block}.v_proj": keys},
-            norm=f"model.{layer}.input_layernorm.weight" if self.has_input_norm else None,
-            has_bias=spec.qkv_bias,
-            head_norms={f"{block}.{part}_norm.weight": spec.head_dim for part in "qk" if spec.qk_norm},
-        )
-        o_proj = {f"{block}.o_proj": hidden}
-        out = LinearStage(f"{layer}.o_proj", queries, o_proj, has_bias=spec.o_bias, adds_residual=True)
-        return qkv, AttentionStage(index, spec, qkv), out
 
-    def _mlp_stages(self, index: int, hidden: int) -> tuple[Stage, ...]:
-        layer, inner = f"layers.{index}", self.mlp.intermediate_size
-        norm = f"model.{layer}.post_attention_layernorm.weight"
-        if isinstance(self.mlp, Mlp):
-            block = f"model.{layer}.mlp"
-            gate_up = {f"{block}.gate_proj": inner, f"{block}.up_proj": inner}
-            return (
-                LinearStage(f"{layer}.gate_up_proj", hidden, gate_up, norm, is_gated=True),
-                LinearStage(f"{layer}.down_proj", inner, {f"{block}.down_proj": hidden}, adds_residual=True),
-            )
+@dataclass(frozen=True)
+class PerLayerInputStage(Stage):
+    """Gemma 4's per-layer embedding: `gelu(x)` times an input that follows from the token alone.
 
-        def expert(number: int) -> tuple[LinearStage, ...]:
-            block = f"model.{layer}.{MOE_BLOCK}.experts.{number}"
-            gate_up = {f"{block}.w1": inner, f"{block}.w3": inner}
-            return (
-                LinearStage(f"{layer}.gate_up_proj", hidden, gate_up, is_gated=True, expert=number),
-                LinearStage(f"{layer}.down_proj", inner, {f"{block}.w2": hidden}, expert=number),
-            )
+    That input is the token's row of this layer's table, plus a normed projection of the token's usual embedding.
+    """
 
-        count = self.mlp.num_experts
-        router = LinearStage(f"{layer}.{ROUTER}", hidden, {f"model.{layer}.{MOE_BLOCK}.gate": count}, norm)
-        return (MoeStage(index, self.mlp, router, [expert(number) for number in range(count)]),)
+    layer: int
+    table: str  # A module, such as `layers.0.embed_tokens_per_layer`.
+    projection: LinearStage
+    norm: str
+
+    @property
+    def width(self) -> int:
+        return self.projection.out_features
+
+    @property
+    def linears(self) -> dict[str, tuple[LinearStage, ...]]:
+        return self.projection.linears
+
+    @property
+    def vectors(self) -> dict[str, int]:
+        return {self.norm: self.width}

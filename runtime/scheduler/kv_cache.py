@@ -4,6 +4,7 @@ import heapq
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from weakref import WeakSet
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class SlotPool:
         self.capacity = capacity
         self._ref_counts: list[int] = []  # One for each slot that was ever allocated. The others take no memory.
         self._freed: list[int] = []  # A heap of exactly the slots whose count is 0.
+        self.sequences = WeakSet["CachedSequence"]()  # All that may hold any.
 
     @property
     def num_used(self) -> int:
@@ -64,6 +66,8 @@ class CachedSequence:
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     slots: "array[int]" = field(default_factory=lambda: array("i"))
     boundaries: set[int] = field(default_factory=set)  # Lengths at which a prompt or a reply ended, in a scope.
+    resume_points: tuple[int, ...] = ()  # Lengths from which a later prompt is likely to go on in another way.
+    is_long: bool = False  # Whether its keys have LongRoPE's long frequencies.
 
     @property
     def evicted(self) -> int:
@@ -88,7 +92,7 @@ class CachedSequence:
         del self.tokens[length:]
 
     def may_share(self, other: "CachedSequence") -> bool:
-        return self.tenant == other.tenant and self.scope == other.scope
+        return (self.tenant, self.scope, self.is_long) == (other.tenant, other.scope, other.is_long)
 
     def mark_boundary(self, length: int) -> None:
         if self.scope is not None:
@@ -123,6 +127,12 @@ class CachedSequence:
 
     def prefix_slots(self, length: int) -> "array[int]":
         return self.slots[: self._num_prefix_slots(length)]
+
+    def recent_slots(self, length: int, count: int) -> "array[int]":
+        """Return the slots of up to `count` tokens just before this length. They do not reach across an eviction."""
+        end = self._num_prefix_slots(min(length, len(self.tokens)))
+        first = self.sinks if self.evicted and length > self.sinks else 0
+        return self.slots[max(first, end - count) : end]
 
     def _num_prefix_slots(self, length: int) -> int:
         return max(min(length, self.sinks), length - self.evicted)

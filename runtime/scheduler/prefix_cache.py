@@ -1,6 +1,6 @@
 """Prefix caching: sequences that no request is using keep their slots, for later prompts that start the same way."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from threading import Condition
 
@@ -15,8 +15,9 @@ MAX_TOKENS = 2**22  # Evicted and shared tokens take no slot of their own, but e
 class PrefixCache:
     """An LRU cache of sequences, which are evicted from their ends. A prefix stays while any sequence shares it."""
 
-    def __init__(self, pool: SlotPool) -> None:
-        self._pool = pool
+    def __init__(self, pool: SlotPool, usable_length: Callable[[CachedSequence, int], int] = lambda _, n: n) -> None:
+        """`usable_length` cuts a sequence's prefix down to one that its windowed layers can go on from."""
+        self._pool, self.usable_length = pool, usable_length
         self._lru: dict[CachedSequence, None] = {}  # Oldest first.
         self.pinned: dict[CachedSequence, object] = {}  # Never evicted. Each has the group of requests that needs it.
 
@@ -74,7 +75,8 @@ class PrefixCache:
             length = each.reusable_length(prefix, request.sinks, recent - 1)
             if each.has_owner and each.evicted:  # Its owner may have gone on with less than a window.
                 length = min(length, each.sinks)
-            if length > longest:
+            request.longest_match = max(request.longest_match, length)
+            if (length := self.usable_length(each, length)) > longest:
                 best, longest = each, length
         return best, longest
 
@@ -96,6 +98,7 @@ class LookaheadSlots:
     _prefix_cache: PrefixCache
     _max_used: int
     _lock: Condition
+    _most: int
     _slots: list[int] = field(default_factory=list)
 
     def allocate_up_to(self, count: int) -> list[int]:
@@ -103,7 +106,7 @@ class LookaheadSlots:
             return []
         with self._lock:
             self._prefix_cache.evict_lru(self._max_used - count)
-            slots = self._pool.allocate(min(count, self._pool.num_free))
+            slots = self._pool.allocate(min(count, self._pool.num_free, self._most - len(self._slots)))
             self._slots += slots
         return slots
 

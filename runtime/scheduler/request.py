@@ -53,6 +53,7 @@ class Request:
         self.sparsity_stats = np.zeros(STATS_WIDTH)  # Summed over the tokens that gave logits.
         self.progress: RequestOutput | None = None
         self.cached_tokens: int | None = None  # The prefix cache's hit when it was first admitted.
+        self.longest_match = 0  # The hit that it would have had, if windowed layers kept everything.
         self.error: Exception | None = None
         self.is_running = self.is_finished = False
         self.group: object = None  # The same for requests that were submitted together, such as `n` choices.
@@ -89,6 +90,7 @@ class Request:
         self.is_running = True
         self.sequence.sinks = self.sinks
         self.sequence.mark_boundary(self.prompt_length)
+        self.sequence.resume_points = self.longest_match, self.prompt_length
         self._skip_to = 0
         first_needed = min(self._turn_start, len(self.tokens) - recent)
         if first_needed > max(self.sinks, len(self.sequence.tokens) + 1):  # A reply's last token is never computed.
@@ -111,7 +113,8 @@ class Request:
         tokens = self.tokens[end - count : end]
         cached.extend(tokens)
         num_logits, generated = (min(count, max(0, end - start)) for start in (self._logits_from, self.prompt_length))
-        return Chunk(tokens, cached.slots[:], num_logits, cached.sinks, cached.evicted, cached.tenant, (), generated)
+        state = cached.sinks, cached.evicted, cached.tenant
+        return Chunk(tokens, cached.slots[:], num_logits, *state, (), generated, cached.is_long)
 
     def process_logits(self, chunk: Chunk, logits: Floats, draft_tokens: Container[int] = ()) -> None:
         """Take the logits that a chunk asked for. The model has also computed `draft_tokens` for the next position."""

@@ -14,12 +14,13 @@ from runtime.executor.step import Step
 from runtime.format.batch import Batch, Chunk
 from runtime.scheduler.fairness import fair_ranks, split_token_budget
 from runtime.scheduler.kv_cache import CachedSequence, SlotPool, common_prefix_length
-from runtime.scheduler.limits import MAX_RUNNING, PREFILL_CHUNK, Limits
+from runtime.scheduler.limits import PREFILL_CHUNK, Limits
 from runtime.scheduler.prefix_cache import LookaheadSlots, PrefixCache
 from runtime.scheduler.request import PrefillRequest, Request
 from runtime.scheduler.sampling import Floats
 from runtime.scheduler.speculation.speculator import Draft, Speculator
 from runtime.scheduler.speculation.tree import DraftTree
+from runtime.scheduler.window_slots import WindowSlots
 from runtime.system.errors import IngotError
 
 _MIN_SHARED_PREFIX = 16  # A request waits for another to prefill their common prefix if that saves so many tokens.
@@ -45,14 +46,20 @@ class Scheduler:
         self.steps = self.preemptions = self.accepted_drafts = 0
         self._limits = limits
         self._pool = SlotPool(limits.capacity)
-        self._prefix_cache = PrefixCache(self._pool)
+        window = limits.layer_window
+        self.windows = WindowSlots(window, limits.window_capacity, self._pool) if window else None
+        self._prefix_cache = PrefixCache(self._pool, *([self.windows.usable_length] if self.windows else []))
         self._requests: list[Request] = []  # Waiting and running, oldest first.
         self._lock = threading.Condition()
         self._is_stepping = False
-        self._lookahead = LookaheadSlots(self._pool, self._prefix_cache, limits.soft_capacity, self._lock)
+        pools = self._pool, self._prefix_cache
+        self._lookahead = LookaheadSlots(*pools, limits.soft_capacity, self._lock, limits.max_drafts)
 
     def new_sequence(self, tenant: int = BASE, has_owner: bool = True, scope: str | None = None) -> CachedSequence:
-        return CachedSequence(self._pool, self._limits.sinks(), has_owner, tenant, scope)
+        sequence = CachedSequence(self._pool, self._limits.sinks(), has_owner, tenant, scope)
+        with self._lock:
+            self._pool.sequences.add(sequence)
+        return sequence
 
     def drop_tenant(self, tenant: int) -> bool:
         """Drop a tenant's delta and cached prefixes, unless a request is using it. Return whether it was dropped."""
@@ -115,6 +122,10 @@ class Scheduler:
                 self._pool.share(write_slots)  # If their owner frees them meanwhile, no draft token may get them.
             if chunks:
                 drafts = self.speculator.propose(chunks, self._lookahead)
+                if self.windows:
+                    drafted = [each.path[-1] for draft in drafts.values() for each in draft.tree.draft_tokens]
+                    with self._lock:
+                        self.windows.assign(chunks.values(), drafted)
                 self._execute(chunks, list(chunks), drafts)
                 self.speculator.observe(drafts)
         finally:
@@ -158,13 +169,16 @@ class Scheduler:
     def _admit_waiting(self) -> list[Request]:
         """Start waiting requests in a fair order, for as long as their prompts fit. Return those to schedule."""
         self._remove_finished()
+        for request in filter(self._is_stale, self._requests):
+            request.is_running = False
+            self._prefix_cache.add(request.sequence)
         ranks = fair_ranks(each for each in self._requests if not each.is_paused)
         running = [each for each in ranks if each.is_running]
         has_room = True
         for index, (request, rank) in enumerate(ranks.items()):
             if request.is_running:
                 continue
-            has_room = has_room and index < MAX_RUNNING
+            has_room = has_room and index < self._limits.max_running
             if has_room and self._waits_for_prefix(request, running):
                 continue
             # Only those that rank before it count. The others are preempted for it if need be.
@@ -173,7 +187,17 @@ class Scheduler:
                 running.append(request)
             else:
                 request.update_progress()
-        return [each for each in ranks if each.is_running][:MAX_RUNNING]
+        return [each for each in ranks if each.is_running][: self._limits.max_running]
+
+    def _is_stale(self, request: Request) -> bool:
+        """Return whether a running request must start again: it has outgrown LongRoPE's short frequencies, or it lost
+        its window slots while it stood still.
+        """
+        sequence = request.sequence
+        if not request.is_running or request.is_paused:
+            return False
+        has_window = not self.windows or self.windows.has_window(sequence, len(sequence.tokens))
+        return not has_window or sequence.is_long != self._limits.is_long(len(request.tokens))
 
     def _waits_for_prefix(self, request: Request, running: list[Request]) -> bool:
         """Return whether a running request is about to prefill a prefix of this one, which can then share it."""
@@ -195,7 +219,11 @@ class Scheduler:
         """Start a request from its longest cached prefix. Return False if the rest would not fit beside `running`."""
         recent = self._limits.recent(request.sinks)
         source = request.sequence  # It may still hold a conversation's turns, or what a preemption left.
+        if source.is_long != self._limits.is_long(len(request.tokens)):
+            self._prefix_cache.free(source)
+            source.is_long = not source.is_long
         hit = source.reusable_length(request.tokens[: request.max_cache_hit], request.sinks, request.min_recent(recent))
+        hit = self._prefix_cache.usable_length(source, hit)
         if request.reuse_prefix:
             active = [each.sequence for each in self._requests if each.is_running]
             other, other_hit = self._prefix_cache.find_longest_hit(request, recent, active)
@@ -236,7 +264,7 @@ class Scheduler:
         try:
             began = time.perf_counter()
             batch = Batch.causal(inputs, self._limits.attention_window)
-            logits = self.model(batch)
+            logits = self.model(self.windows.add_to(batch) if self.windows else batch)
         except Exception as error:
             if len(requests) == 1 and not trees:
                 requests[0].fail(error)
@@ -300,6 +328,7 @@ class Scheduler:
             pinned = (each for each, needed_by in self._prefix_cache.pinned.items() if needed_by is group)
             if request.reuse_prefix and choices > 1 and not any(each.tokens == sequence.tokens for each in pinned):
                 copy = self.new_sequence(sequence.tenant, has_owner=False, scope=sequence.scope)
+                copy.is_long = sequence.is_long
                 copy.fork_from(sequence, len(sequence.tokens))
                 self._prefix_cache.pinned[copy] = group
 

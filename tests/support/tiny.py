@@ -1,6 +1,7 @@
 """Tiny checkpoints and tokenizers, made by transformers and tokenizers as published ones are."""
 
 import json
+from copy import deepcopy
 from itertools import pairwise
 
 import torch
@@ -16,6 +17,8 @@ TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\
 _COMMON = dict(num_hidden_layers=2, vocab_size=400, max_position_embeddings=512, initializer_range=0.15)
 _HEADS = dict(num_attention_heads=4, num_key_value_heads=2)
 _SMALL = dict(hidden_size=64, intermediate_size=96, rms_norm_eps=2**-17, **_HEADS)
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_GEMMA_4 = dict(head_dim=16, sliding_window=8, final_logit_softcapping=4.0, **_SMALL)
 CONFIGS = {
     "llama": dict(model_type="llama", hidden_size=64, intermediate_size=160, **_HEADS),
     # Its head_dim is not hidden_size over heads.
@@ -45,6 +48,90 @@ CONFIGS = {
         logits_scaling=1.5,
         tie_word_embeddings=True,
         **_SMALL | dict(rms_norm_eps=2**-5),  # So large that it matters.
+    ),
+    # Its middle layer is dense. YaRN is as Qwen advises for long texts.
+    "qwen3_moe": dict(
+        model_type="qwen3_moe",
+        num_hidden_layers=3,
+        mlp_only_layers=[1],
+        num_experts=32,
+        num_experts_per_tok=4,
+        moe_intermediate_size=32,
+        norm_topk_prob=True,
+        rope_parameters=dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=128),
+        **_SMALL,
+    ),
+    "qwen2_moe": dict(
+        model_type="qwen2_moe", num_experts=6, moe_intermediate_size=32, shared_expert_intermediate_size=64, **_SMALL
+    ),
+    "gemma3_text": dict(
+        model_type="gemma3_text",
+        num_hidden_layers=3,
+        layer_types=[_SLIDING, _FULL, _SLIDING],
+        head_dim=32,
+        query_pre_attn_scalar=32,
+        sliding_window=8,
+        rope_parameters={_SLIDING: dict(rope_type="default"), _FULL: dict(rope_type="linear", factor=8.0)},
+        **_SMALL,
+    ),
+    # As E2B: an embedding for each layer, and last layers that read earlier keys and have wider blocks.
+    "gemma4_text": dict(
+        model_type="gemma4_text",
+        num_hidden_layers=4,
+        layer_types=[_SLIDING, _FULL] * 2,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=32,
+        vocab_size_per_layer_input=400,
+        global_head_dim=32,
+        **_GEMMA_4,
+    ),
+    # As 26B-A4B: experts beside the dense blocks, and full layers whose keys are their values.
+    "gemma4_moe": dict(
+        model_type="gemma4_text",
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=8,
+        top_k_experts=2,
+        moe_intermediate_size=32,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        global_head_dim=32,
+        **_GEMMA_4,
+    ),
+    "gemma4_unified_text": dict(model_type="gemma4_unified_text", **_GEMMA_4),  # Its full layer's heads have 512.
+    "gpt_oss": dict(
+        model_type="gpt_oss", num_local_experts=8, head_dim=16, sliding_window=8, **_SMALL | dict(intermediate_size=64)
+    ),
+    "ministral": dict(model_type="ministral", head_dim=16, sliding_window=8, layer_types=[_FULL, _SLIDING], **_SMALL),
+    "ministral3": dict(
+        model_type="ministral3",
+        head_dim=16,
+        rope_parameters=dict(
+            rope_type="yarn",
+            rope_theta=1e4,
+            factor=32.0,
+            original_max_position_embeddings=16,
+            mscale=1.0,
+            mscale_all_dim=1.0,
+            llama_4_scaling_beta=0.25,
+        ),
+        **_SMALL,
+    ),
+    # As Phi-4-mini: LongRoPE, on three quarters of each head.
+    "phi4_mini": dict(
+        model_type="phi3",
+        pad_token_id=0,
+        eos_token_id=2,
+        original_max_position_embeddings=32,
+        rope_parameters=dict(
+            rope_type="longrope",
+            rope_theta=1e4,
+            partial_rotary_factor=0.75,
+            short_factor=[1 + each / 8 for each in range(12)],
+            long_factor=[1.5 + each for each in range(12)],
+        ),
+        **_SMALL | dict(num_attention_heads=2, num_key_value_heads=1),
     ),
     # No width is a multiple of a weight group or a vector.
     "odd": dict(
@@ -84,13 +171,22 @@ def sentencepiece_tokenizer():
 
 def random_model(name, seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(**_COMMON | CONFIGS[name] | changes)
+    config = transformers.AutoConfig.for_model(**deepcopy(_COMMON | CONFIGS[name] | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     for parameter_name, parameter in model.named_parameters():
-        if "norm" in parameter_name:
-            parameter.data.uniform_(0.5, 1.5)
+        if "norm" in parameter_name or parameter_name.endswith("scale"):
+            parameter.data.uniform_(0.5, 1.5).sub_(float(config.model_type == "gemma3_text"))  # It adds 1 to them.
+            if config.model_type.startswith("gemma4") and "q_norm" in parameter_name:  # No other factor scales scores.
+                parameter.data /= len(parameter) ** 0.5
+        elif parameter_name.endswith("gate_up_proj_bias"):  # Some pass gpt-oss's limit.
+            parameter.data.normal_(0, 0.5).add_(7 * torch.randn(parameter.shape).trunc().clamp(-1, 1))
+        elif parameter_name.endswith("sinks"):
+            parameter.data.normal_(1, 1)
         elif "bias" in parameter_name:
             parameter.data.normal_(0, 0.5)
+    for buffer_name, buffer in model.named_buffers():
+        if buffer_name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     return model
 
 

@@ -1,15 +1,12 @@
 """Granite 3: a Llama with constant factors on the embedding, attention, each block's output and the logits."""
 
 from dataclasses import replace
-from typing import Annotated, ClassVar
-
-from pydantic import Field
+from typing import ClassVar
 
 from aot.architectures.families.llama import Llama
+from aot.architectures.rope import Factor
 from runtime.format.spec import ModelSpec
 from runtime.format.stages import Attention
-
-Factor = Annotated[float, Field(ge=1e-6, le=1e6, description="a number from 1e-6 to 1e6")]
 
 
 class Granite(Llama):

@@ -1,9 +1,12 @@
 """Mistral: a Llama with a sliding window."""
 
+from typing import ClassVar
+
 from aot.architectures.config import Config, Count
 
 
 class Mistral(Config):
+    multimodal_type: ClassVar[str | None] = "mistral3"
     follows_tokenizer_class = False
 
     max_position_embeddings: Count = 131072

@@ -11,7 +11,7 @@ from aot.kernels.cpu.attention_tile import QueryTile
 from aot.kernels.cpu.isa import Isa
 from aot.kernels.cpu.kv_cache import BLOCK, KvCache, head_group_size, merge_factors, partition_count, zero_padding
 from aot.kernels.dispatch import Function, Kernel
-from aot.kernels.heads import MASKED, AttentionSpec, Heads, VisibleSlots
+from aot.kernels.heads import MASKED, AttentionSpec, Heads, SinkLogits, VisibleSlots
 from aot.kernels.vectors import Buffer, Index, Value, largest_divisor, total
 
 _TOKENS_WRITTEN_AT_ONCE = 16
@@ -31,26 +31,29 @@ def write(isa: Isa, spec: AttentionSpec) -> Function:
 
 @cache
 def attend(isa: Isa, spec: AttentionSpec) -> Function:
-    """`(qkv, rotations, metadata, any norm weight, cache, read_slots) -> out`.
+    """`(qkv, rotations, metadata, any norm weight, cache, read_slots, any sink logits) -> out`.
 
-    For one token it also does `write`'s job, saving a barrier. It returns `(cache, partitions)`, which `merge` takes.
+    For one token it also does `write`'s job, saving a barrier. It then returns the cache if it wrote, and partitions
+    for `merge`, which takes the sink logits instead.
     """
     return _CpuAttention(isa, spec).kernel.finish("attend")
 
 
 @cache
-def merge(isa: Isa, heads: Heads) -> Function:
-    """`(partitions) -> out`, for one token."""
-    kernel, count = Kernel(), partition_count(heads)
+def merge(isa: Isa, spec: AttentionSpec) -> Function:
+    """`(partitions, any sink logits) -> out`, for one token."""
+    kernel, heads, count = Kernel(), spec.heads, partition_count(spec.heads)
     parts = kernel.input("f32", heads.queries, count, heads.dim + _EXTRA)
-    out = kernel.output("f32", 1, heads.out_width)
+    sinks, out = SinkLogits(kernel, spec), kernel.output("f32", 1, heads.out_width)
     with kernel.loop(0, heads.queries) as head:
-        _merge(isa, heads, parts.after(head.index * (count * (heads.dim + _EXTRA))), out, head.index)
+        own = parts.after(head.index * (count * (heads.dim + _EXTRA)))
+        _merge(isa, heads, own, sinks, out, kernel.index(0), head.index)
     return kernel.finish("merge_attention")
 
 
-def _merge(isa: Isa, heads: Heads, parts: Buffer, out: Buffer, head: Value) -> None:
-    """Merge one head's partitions into `out`, which starts at the token's row."""
+def _merge(isa: Isa, heads: Heads, parts: Buffer, sinks: SinkLogits, out: Buffer, token: Value, head: Value) -> None:
+    """Merge the partitions of one of a token's heads into `out`."""
+    out = out.after(token * heads.out_width)
     kernel, dim, size = parts.code, heads.dim, heads.dim + _EXTRA
     starts = range(0, partition_count(heads) * size, size)
     lanes = math.gcd(isa.lanes, dim)
@@ -65,7 +68,7 @@ def _merge(isa: Isa, heads: Heads, parts: Buffer, out: Buffer, head: Value) -> N
             sums = parts.load(column + start, lanes).fma(added, sums * kept)
         return sums
 
-    factor = top.like(1) / merged(dim).sum()
+    factor = top.like(1) / sinks.added(merged(dim).sum(), top, [token], head)
     with kernel.loop(0, dim, lanes) as column:
         out.store(head * dim + column.index, merged(column.index) * factor)
     zero_padding(out, heads)
@@ -75,14 +78,15 @@ class _CpuAttention(KvCache):
     """The attention kernel. Each block prefetches its values while it scores, and then the next one's keys."""
 
     def __init__(self, isa: Isa, spec: AttentionSpec) -> None:
-        heads, tokens, _ = spec
-        super().__init__(isa, spec, writes=tokens == 1)
+        heads, tokens = spec.heads, spec.tokens
+        super().__init__(isa, spec, writes=tokens == 1 and heads.writes)
         kernel, parts, size = self.kernel, partition_count(heads), heads.dim + _EXTRA
         self.group = head_group_size(heads)
         self.lanes = math.gcd(isa.lanes, heads.dim)
         self._is_decode = tokens == 1
         kernel.column_axis = 1  # A worker's next token finds the same head's keys in its cache.
         self.read_slots = kernel.input("i32", "slots_read")
+        self.sink_logits = SinkLogits(kernel, spec._replace(sink_logits=None) if tokens == 1 else spec)
         out = kernel.output("f32", *((heads.queries, parts, size) if tokens == 1 else (tokens, heads.out_width)))
         self.queries = kernel.scratch("f32", 2, self.group, heads.dim)
         self.scores = kernel.scratch("f32", self.group, BLOCK)
@@ -94,13 +98,13 @@ class _CpuAttention(KvCache):
         first_query, part = column // spread * self.group, column % spread
         self.visible = VisibleSlots(self, token)
         self.key_head = first_query // (heads.queries // heads.keys)
-        if tokens == 1:  # Head groups that share a key head write the same bytes, so their race is harmless.
+        if tokens == 1 and heads.writes:  # Head groups that share a key head write the same bytes: a harmless race.
             with kernel.when(((self.visible.count - 1) // BLOCK % parts).equals(part)):
                 self.write(token, self.key_head)
         if tokens == 1 or not QueryTile.fits(isa, heads):
             self._attend_one(token, first_query, part, spread, state, out)
             return
-        tile = QueryTile(self, token, tokens)
+        tile = QueryTile(self, token, tokens, self.sink_logits)
         with kernel.when(tile.is_causal & tile.first.equals(token)):
             tile.attend(first_query, self.key_head, out)
         with kernel.when(tile.is_causal.equals(0)):
@@ -119,7 +123,7 @@ class _CpuAttention(KvCache):
             if self._is_decode:
                 out.store((number * parts + part) * size, head_state.load(part * size, size))
             else:
-                _merge(self.isa, heads, head_state, out.after(token * heads.out_width), number)
+                _merge(self.isa, heads, head_state, self.sink_logits, out, token, number)
 
     def _walk_blocks(self, token: Value, first_query: Value, start: Value, stride: int, state: Buffer) -> None:
         kernel, dim, count, sinks = self.kernel, self.heads.dim, self.visible.count, self.visible.sinks

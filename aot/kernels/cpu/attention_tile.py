@@ -10,7 +10,7 @@ from itertools import product
 from aot.kernels.cpu.isa import Isa
 from aot.kernels.cpu.kv_cache import BLOCK, KvCache, head_group_size, merge_factors, partition_count, zero_padding
 from aot.kernels.dispatch import Dim
-from aot.kernels.heads import MASKED, Heads, VisibleSlots
+from aot.kernels.heads import MASKED, Heads, SinkLogits, VisibleSlots
 from aot.kernels.vectors import Buffer, Index, Value, largest_divisor, transposed
 from runtime.format.manifest import Column
 
@@ -39,7 +39,8 @@ class QueryTile:
     def fits(isa: Isa, heads: Heads) -> bool:
         return heads.dim % isa.lanes == 0 and heads.dim <= _WIDEST
 
-    def __init__(self, kv: KvCache, token: Value, tokens: Dim) -> None:
+    def __init__(self, kv: KvCache, token: Value, tokens: Dim, sink_logits: SinkLogits) -> None:
+        self._sink_logits = sink_logits
         kernel, lanes, dim = kv.kernel, kv.isa.lanes, kv.heads.dim
         self._kv, self._kernel, self._lanes, self._dim = kv, kernel, lanes, dim
         self._group = group = largest_divisor(head_group_size(kv.heads), min(3, _WIDEST // dim))
@@ -181,7 +182,8 @@ class QueryTile:
             weights = [self._whole[dim + lane, head.index] for lane in range(lanes)]
             while half := len(weights) // 2:
                 weights = [a + b for a, b in zip(weights[:half], weights[half:], strict=True)]
-            factor = self._vector(1) / weights[0]
+            tokens, peak = [self.first + i for i in range(lanes)], self._whole[dim + lanes, head.index]
+            factor = self._vector(1) / self._sink_logits.added(weights[0], peak, tokens, first_query + head.index)
             with kernel.loop(0, dim, lanes) as column:
                 rows = transposed([self._whole[column.index + i, head.index] * factor for i in range(lanes)])
                 for token, row in enumerate(rows):

@@ -22,6 +22,7 @@ def add_quantized(
     dot: Dot,
     weights: Sequence[Weights],
     scales: Buffers,
+    group: Value,
     rows: Values,
     x: Buffer,
     inputs: Values,
@@ -33,7 +34,8 @@ def add_quantized(
     for first, span in product(range(0, len(inputs), size), range(dot.fmt.spans)):
         records = [record(dot, x, number, lanes) for number in inputs[first : first + size]]
         exact = iter(dot.sums(weights, records, range(span * words, (span + 1) * words)))
-        loaded = [span_qparams(kernel, dot.fmt, [each.load(row, lanes) for each in scales], span) for row in rows]
+        stored = ([each.load(row, lanes) for each in scales] for row in rows)
+        loaded = [span_qparams(kernel, dot.fmt, each, group, span) for each in stored]
         for token, own in enumerate(records, first):
             factors = load_factors(dot, own, span)
             for at, numbers in enumerate(loaded, token * len(rows)):

@@ -38,24 +38,27 @@ class KvCache(AttentionOperands):
 
     def rotate(self, token: Value, head: Value, rotation: Index) -> Value:
         """Return head number `head` of qkv, rotated to the token's position (rotation 0) or its rank (1)."""
-        dim = self.heads.dim
+        dim, rotated = self.heads.dim, self.heads.rotated
         x = self.qkv.load(self.head_start(token, head), dim)
         if self.norm_weight:
             x *= (x * x).sum().inverse_rms(dim, self.heads.norm_epsilon)
             x *= self.norm_weight.load(self.norm_start(token, head), dim)
-        a, b = x.split(2)
-        cos, sin = self.rotations.load((token * 2 + rotation) * dim, dim).split(2)
-        return a.fma(cos, b * sin * -1).join(b.fma(cos, a * sin))
+        a, b = x.shuffle(range(rotated)).split(2)
+        cos, sin = self.rotations.load((token * 2 + rotation) * rotated, rotated).split(2)
+        turned = a.fma(cos, b * sin * -1).join(b.fma(cos, a * sin))
+        return turned.join(x.shuffle(range(rotated, dim))) if rotated < dim else turned
 
     def write(self, token: Value, head: Value) -> None:
         heads, at = self.heads, self.new_key_start(token, head)
-        value = self.qkv.load(self.head_start(token, head + heads.queries + heads.keys), heads.dim)
+        value = self.qkv.load(self.head_start(token, head + heads.first_value), heads.dim)
+        if heads.value_norm:
+            value *= (value * value).sum().inverse_rms(heads.dim, heads.norm_epsilon)
         self.cache.store(at, self.rotate(token, head + heads.queries, 0).to(self.cache.element))
         self.cache.store(at + self.key_to_value, value.to(self.cache.element))
 
     def query(self, token: Value, head: Value, rotation: Index) -> Value:
         """Return a rotated query, scaled so that its products with keys are scores."""
-        return self.rotate(token, head, rotation) * (self.heads.softmax_scale * LOG2_E)
+        return self.rotate(token, head, rotation) * self.query_scale(token, LOG2_E)
 
     def find_rows(self, rows: Buffer, visible: VisibleSlots, head: Value, first: Value) -> None:
         """Store the cache rows of a block's keys. The last key fills its block, and a later block is left as it is."""

@@ -4,7 +4,7 @@ from aot.kernels.cpu import activations, attention, delta, matmul, sparse
 from aot.kernels.cpu.isa import Isa
 from aot.kernels.dispatch import Function, Kernel
 from aot.kernels.heads import AttentionSpec
-from aot.kernels.lowering import Emit, Input, Lowering, NormRef, Ref, Refs
+from aot.kernels.lowering import AttentionRefs, Emit, Input, Lowering, NormRef, Ref, Refs
 from aot.kernels.matmul import MatmulSpec
 from aot.kernels.sparse import SparseSpec
 from aot.quant.formats import F32, Format
@@ -29,13 +29,15 @@ class CpuLowering(Lowering):
         inputs = self._prepare(emit, spec.input_formats, source) if spec.base else [x]
         return emit(matmul.matmul(self.isa, spec), *inputs, *operands, *prepared)
 
-    def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
+    def attention(self, emit: Emit, spec: AttentionSpec, operands: AttentionRefs) -> list[Ref]:
+        inputs, cache, read_slots, sink_logits = operands
         attend = attention.attend(self.isa, spec)
         if spec.tokens == 1:
-            cache, partitions = emit(attend, *inputs, cache, read_slots)
-            return [cache, *emit(attention.merge(self.isa, spec.heads), partitions)]
-        (cache,) = emit(attention.write(self.isa, spec), *inputs, cache)
-        return [cache, *emit(attend, *inputs, cache, read_slots)]
+            *written, partitions = emit(attend, *inputs, cache, read_slots)
+            return [*(written or [cache]), *emit(attention.merge(self.isa, spec), partitions, sink_logits)]
+        if spec.heads.writes:
+            (cache,) = emit(attention.write(self.isa, spec), *inputs, cache)
+        return [cache, *emit(attend, *inputs, cache, read_slots, sink_logits)]
 
     def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
         return activations.prune(self.isa, spec), sparse.multiply(self.isa, spec)

@@ -14,7 +14,7 @@ from aot.kernels.cpu.delta import BLOCK, ROW_BLOCKS, CpuDelta
 from aot.kernels.cpu.isa import CACHE_LINE, Isa, Values
 from aot.kernels.delta_buffer import DeltaBufferView, Matrix
 from aot.kernels.dispatch import Function, Kernel
-from aot.kernels.matmul import MatmulSpec, scale_rows, swiglu
+from aot.kernels.matmul import MatmulSpec, activate, scale_rows
 from aot.kernels.tiling import RowTiling, is_single_token
 from aot.kernels.vectors import Value, joined
 from aot.quant.formats import F32, Format
@@ -99,7 +99,7 @@ class _CpuMatmul:
         fmt, tokens, groups = spec.fmt, spec.tokens, spec.groups
         self.kernel = kernel = Kernel()
         self.isa, self.spec, self.fmt, self.dot = isa, spec, fmt, isa.dot(fmt)
-        self.rows, self.groups, self.gated = spec.out_row_blocks * BLOCK_ROWS, groups, spec.gated
+        self.rows, self.groups = spec.out_row_blocks * BLOCK_ROWS, groups
         formats = spec.input_formats if spec.base else (F32,)
         self.inputs = {each: kernel.input(*prepared_type(isa.dot(each), tokens, groups)) for each in formats}
         self.x, self.start = self.inputs[formats[0]], 0  # `start` is the row block at which `weight` starts.
@@ -117,6 +117,7 @@ class _CpuMatmul:
             self.tiles = sorted([*self.tiles, *([6] if spec.delta else self.dot.odd_tiles)], reverse=True)
         shares = min(spec.row_blocks, MAX_WORKGROUPS, 2 ** max(1, (size // BYTES_PER_WORKGROUP).bit_length() - 1))
         share, self.first, self.last = self.tiling.workgroup(shares, TOKENS_PER_WORKGROUP)
+        self.bias = self.bias and self.tiling.expert_slice(self.bias, self.rows)
         unit = ROW_BLOCKS if spec.delta else 1
         start, end = (each * (spec.out_row_blocks // unit) // shares * unit for each in (share, share + 1))
         self.row_blocks = start, end
@@ -170,7 +171,7 @@ class _CpuMatmul:
             self.weight.prefetch(ahead * size + offset, 2)
         if self.scales:
             rows = scale_rows(self.fmt, ahead)
-            for row in [rows[0], rows[-1]] if self.fmt.sub_block else rows[:1]:
+            for row in [rows[0], rows[-1]] if self.fmt.has_sub_scale_rows else rows[:1]:
                 self.scales.prefetch(row * BLOCK_ROWS, 2)
 
     def _add_block(self, block: Value, rows: Values, inputs: Values, sums: Values) -> list[Value]:
@@ -182,7 +183,7 @@ class _CpuMatmul:
             starts = (((block * vectors + j) * BLOCK_ROWS + row) * 4 for j in range(vectors))
             weights.append(self.dot.unpack([self.weight.load(at, lanes * 4) for at in starts]))
         numbers = [scales.after(each * BLOCK_ROWS) for each in scale_rows(self.fmt, block)]
-        return blocks.add_quantized(self.kernel, self.dot, weights, numbers, rows, self.x, inputs, sums)
+        return blocks.add_quantized(self.kernel, self.dot, weights, numbers, block, rows, self.x, inputs, sums)
 
     def store(self, sums: Value, tokens: Values, row: Value) -> None:
         """Apply the epilogue and store. `sums` holds the same run of rows for one token after another."""
@@ -194,8 +195,8 @@ class _CpuMatmul:
             sums = sums + joined([self.bias.load(row, count)] * len(tokens))
         if self.residual:
             sums = sums + joined([self.residual.load(at, count) for at in places])
-        if self.gated:
-            sums = swiglu(*sums.deinterleave())
+        if self.spec.activation:
+            sums = activate(self.spec.activation, *sums.deinterleave())
             places = [at // 2 for at in places]
         for at, values in zip(places, sums.split(len(tokens)), strict=True):
             self.y.store(at, values)

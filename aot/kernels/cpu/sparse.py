@@ -273,7 +273,7 @@ class _ManyTokens(_CpuSparseMatmul):
                     numbers.prefetch(count * self.fmt.num_qparams * self.rows)
                 weights = [_LazyLoads(block.after(at), lanes * 4) for at in places]
                 each.carried = blocks.add_quantized(
-                    self.kernel, self.dot, weights, scales, rows, self.x, inputs, each.carried
+                    self.kernel, self.dot, weights, scales, group + each.index, rows, self.x, inputs, each.carried
                 )
             else:
                 each.carried = blocks.add_float(block, places, self.x, inputs, each.carried)

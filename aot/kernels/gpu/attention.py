@@ -10,8 +10,8 @@ from functools import cache
 
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu.workgroup import QUAD, THREADS, GpuKernel
-from aot.kernels.heads import MASKED, AttentionOperands, AttentionSpec, VisibleSlots
-from aot.kernels.vectors import Buffer, Index, Value
+from aot.kernels.heads import MASKED, AttentionOperands, AttentionSpec, SinkLogits, VisibleSlots
+from aot.kernels.vectors import LOG2_E, Buffer, Index, Value
 from runtime.format.manifest import PAGE
 
 
@@ -22,48 +22,57 @@ def write(spec: AttentionSpec) -> Function:
     operands = AttentionOperands(kernel, spec, writes=True)
     head, token, _ = kernel.workgroup(heads.keys, spec.tokens)
     key = operands.new_key_start(token, head)
-    value = operands.head_start(token, head + heads.queries + heads.keys)
+    value = operands.head_start(token, head + heads.first_value)
     _rotate(operands, token, head + heads.queries, 0, operands.cache, key)
     with kernel.spread(heads.dim) as column:
         place = key + operands.key_to_value + column.index
-        operands.cache.store(place, operands.qkv.load(value + column.index).to(spec.precision))
+        number = operands.qkv.load(value + column.index)
+        number = number * _inverse_rms(operands, value) if heads.value_norm else number
+        operands.cache.store(place, number.to(spec.precision))
     return kernel.finish("write_cache")
 
 
 @cache
 def attend(spec: AttentionSpec) -> Function:
-    """`(qkv, rotations, metadata, any norm weight, cache, read_slots) -> out`."""
+    """`(qkv, rotations, metadata, any norm weight, cache, read_slots, any sink logits) -> out`."""
     return _GpuAttention(spec).kernel.finish("attend")
+
+
+def _inverse_rms(operands: AttentionOperands, start: Value) -> Value:
+    kernel, heads = operands.kernel, operands.heads
+    with kernel.loop(start, start + heads.dim, carry=[kernel.constant(0, "f32")]) as squares:
+        value = operands.qkv.load(squares.index)
+        squares.carried = [value.fma(value, squares.carried[0])]
+    return squares.carried[0].inverse_rms(heads.dim, heads.norm_epsilon)
 
 
 def _rotate(operands: AttentionOperands, token: Value, head: Value, rotation: int, out: Buffer, at: Index) -> None:
     """Store head number `head` of qkv, rotated to the token's position (rotation 0) or its rank (1)."""
-    kernel, dim = operands.kernel, operands.heads.dim
-    start = operands.head_start(token, head)
+    kernel, dim, half = operands.kernel, operands.heads.dim, operands.heads.rotated // 2
+    start, angles = operands.head_start(token, head), operands.rotations.after((token * 2 + rotation) * (2 * half))
     with kernel.spread(dim // 2) as pair:
-        columns = (pair.index, pair.index + dim // 2)
+        is_turned = pair.index.below(half)  # The other pairs are of the numbers that follow, and keep their values.
+        columns = [is_turned.select(pair.index + a, pair.index + b) for a, b in [(0, half), (half, dim // 2)]]
         a, b = (operands.qkv.load(start + each) for each in columns)
         if operands.norm_weight:
-            with kernel.loop(start, start + dim, carry=[a.like(0)]) as squares:
-                value = operands.qkv.load(squares.index)
-                squares.carried = [value.fma(value, squares.carried[0])]
-            factor = squares.carried[0].inverse_rms(dim, operands.heads.norm_epsilon)
+            factor = _inverse_rms(operands, start)
             norm_weight = [operands.norm_weight.load(operands.norm_start(token, head) + each) for each in columns]
             a, b = a * factor * norm_weight[0], b * factor * norm_weight[1]
-        cos, sin = (operands.rotations.load((token * 2 + rotation) * dim + each) for each in columns)
+        cos, sin = (is_turned.select(angles.load(pair.index % half + i * half), 1 - i) for i in (0, 1))
         for column, value in zip(columns, (a * cos - b * sin, b * cos + a * sin), strict=True):
             out.store(column + at, value.to(out.element))
 
 
 class _GpuAttention:
     def __init__(self, spec: AttentionSpec) -> None:
-        heads, tokens, _ = spec
+        heads, tokens = spec.heads, spec.tokens
         self.kernel = kernel = GpuKernel()
         self.heads, self.lanes = heads, math.gcd(QUAD, heads.dim)
         self.group_size = heads.dim // self.lanes  # Threads in a group, and vectors in a row of the cache.
         self.groups = THREADS // self.group_size
         self.operands = AttentionOperands(kernel, spec, writes=False, unit=(spec.precision, self.lanes))
         self.read_slots = kernel.input("i32", "slots_read")
+        self.sink_logits = SinkLogits(kernel, spec, lambda power: kernel.exp(power * (1 / LOG2_E)))
         self.out = kernel.output("f32", tokens, heads.out_width)
         self.queries = kernel.shared("f32", 2 * heads.dim)
         self.scores, self.key_rows = kernel.shared("f32", THREADS), kernel.shared("i32", THREADS)
@@ -91,7 +100,7 @@ class _GpuAttention:
             key = self.operands.cache.load(row.to("index") * self.group_size + part.index).to("f32")
             for i in range(self.lanes):
                 part.carried = [key.lane(i).fma(self.queries.load(query + part.index * self.lanes + i), *part.carried)]
-        self.scores.store(kernel.thread, part.carried[0] * heads.softmax_scale)
+        self.scores.store(kernel.thread, part.carried[0] * self.operands.query_scale(self.token))
         self.key_rows.store(kernel.thread, row)
 
     def _add_values(self, size: Value, state: list[Value]) -> list[Value]:
@@ -126,7 +135,8 @@ class _GpuAttention:
                 value = values.load(group.index * heads.dim + column.index)
                 terms = zip((value, weights.load(group.index * self.group_size)), group.carried, strict=True)
                 group.carried = [term.fma(decay, before) for term, before in terms]
-            self.out.store(row + self.head * heads.dim + column.index, group.carried[0] / group.carried[1])
+            total = self.sink_logits.added(group.carried[1], top * LOG2_E, [self.token], self.head)
+            self.out.store(row + self.head * heads.dim + column.index, group.carried[0] / total)
         if heads.out_width > used:
             with kernel.spread(heads.out_width - used) as column:
                 self.out.store(row + used + column.index, peak.like(0))

@@ -5,7 +5,7 @@ from aot.kernels.gpu import attention, delta, matmul, sparse
 from aot.kernels.gpu.norm import normalize
 from aot.kernels.gpu.workgroup import GpuKernel
 from aot.kernels.heads import AttentionSpec
-from aot.kernels.lowering import Emit, Input, Lowering, NormRef, Ref, Refs
+from aot.kernels.lowering import AttentionRefs, Emit, Input, Lowering, NormRef, Ref, Refs
 from aot.kernels.matmul import MatmulSpec
 from aot.kernels.sparse import SparseSpec
 
@@ -26,9 +26,11 @@ class GpuLowering(Lowering):
         x = self.rms_norm(emit, x, norm)[0] if norm else x
         return emit(matmul.matmul(spec), x, input_scales, *operands, *prepared)
 
-    def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
-        (cache,) = emit(attention.write(spec), *inputs, cache)
-        return [cache, *emit(attention.attend(spec), *inputs, cache, read_slots)]
+    def attention(self, emit: Emit, spec: AttentionSpec, operands: AttentionRefs) -> list[Ref]:
+        inputs, cache, read_slots, sink_logits = operands
+        if spec.heads.writes:
+            (cache,) = emit(attention.write(spec), *inputs, cache)
+        return [cache, *emit(attention.attend(spec), *inputs, cache, read_slots, sink_logits)]
 
     def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
         return sparse.prune(spec), sparse.multiply(spec)

@@ -12,7 +12,7 @@ from aot.kernels.delta_buffer import DeltaBufferView, Matrix
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu.delta import GpuDelta
 from aot.kernels.gpu.workgroup import PIECE, PIECES, QUAD, QUADS, GpuKernel
-from aot.kernels.matmul import MatmulSpec, read_word, scale_rows, span_qparams, swiglu, weights_of
+from aot.kernels.matmul import MatmulSpec, activate, read_word, scale_rows, span_qparams, weights_of
 from aot.kernels.tiling import RowTiling, is_single_token
 from aot.kernels.vectors import Buffer, Value
 from aot.quant.formats import Format
@@ -46,6 +46,7 @@ class GpuMatmul:
         self.shared = kernel.shared("f32", tile * self._per_token)  # First any levels, then the partial sums.
         self.tiling = RowTiling(kernel, spec.tokens, spec.experts)
         self.row_block, self.first, self.last = self.tiling.workgroup(spec.out_row_blocks, tile)
+        self.bias = self.bias and self.tiling.expert_slice(self.bias, self.rows)
         self.tile = [(self.first + i).min(self.last - 1) for i in range(tile)]  # If part-filled, it repeats its last.
         self.start = 0  # The row block at which `weight` starts.
         self.zeros = [kernel.constant(0, "f32", QUAD)] * tile
@@ -87,11 +88,12 @@ class GpuMatmul:
 
     def store(self, sums: list[Value]) -> None:
         self._share_sums(sums)
-        gated = self.spec.gated
-        step = 2 if gated else 1
+        activation = self.spec.activation
+        step = 2 if activation else 1
         with self.kernel.spread((self.last - self.first) * (BLOCK_ROWS // step)) as output:
             token, row = output.index * step // BLOCK_ROWS, output.index * step % BLOCK_ROWS
-            value = swiglu(self._sum(token, row), self._sum(token, row + 1)) if gated else self._sum(token, row)
+            value = self._sum(token, row)
+            value = activate(activation, value, self._sum(token, row + 1)) if activation else value
             self.y.store(self._place(token, row) // step, value)
 
     def with_matrix(self, matrix: Matrix, fmt: Format, start: int = 0) -> Self:
@@ -154,7 +156,7 @@ class GpuMatmul:
         if not self.scales:
             return levels
         stored = [self.scales.load(each * QUADS + quad) for each in scale_rows(fmt, block)]
-        numbers = span_qparams(self.kernel, fmt, stored, piece % PIECES // (PIECES // fmt.spans))
+        numbers = span_qparams(self.kernel, fmt, stored, block, piece % PIECES // (PIECES // fmt.spans))
         return [weights_of(each, numbers, fmt) for each in levels]
 
     def _share_sums(self, sums: list[Value]) -> None:

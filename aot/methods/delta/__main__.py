@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runtime.format.builds import REFUSE_ON_STDOUT
+from runtime.format.manifest import Manifest
 from runtime.system.errors import report_errors
 
 
@@ -21,7 +22,9 @@ def main() -> None:
         from aot.methods.delta import importing
 
         source, output = options.source, options.output
-        description = importing.tied_to_named_folder(importing.write_foreign(source, output), source)
+        base = Manifest.load(options.build).base
+        assert base
+        description = importing.tied_to_named_folder(importing.write_foreign(source, output, lambda: base.spec), source)
         tokenizer = importing.listed_tokenizer(source, options.tokenizer)
         text = importing.write_foreign_text(source, tokenizer, options.build, output)
         replace(description, text=text).save(output)

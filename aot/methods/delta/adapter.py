@@ -4,17 +4,20 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from aot.checkpoint.names import usual_name
 from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint
-from aot.checkpoint.stacked import EXPERT_STACKS
+from aot.checkpoint.stacked import EXPERT_STACKS, alternates_rows, split_stacked
 from runtime.format.delta import DeltaMetadata
-from runtime.format.layout import EMBEDDING, HEAD, MAX_EXPERTS, MOE_BLOCK
+from runtime.format.layout import EMBEDDING, HEAD, MAX_EXPERTS, PER_LAYER_PROJECTION, PER_LAYER_TABLE
+from runtime.format.spec import ModelSpec
 from runtime.system.files import BadFile, read_json
 
 MERGE = "Merge it into its base with PEFT, and use `ingot delta create`."
@@ -72,8 +75,11 @@ def named_folder(named: str | None, adapter: Path) -> str | None:
     return os.path.realpath(named) if is_placed else None
 
 
-def read_adapter(path: Path) -> tuple[dict[str, Tensor], DeltaMetadata]:
-    """Return a delta's tensors and description, given the path of an `adapter_config.json`."""
+def read_adapter(path: Path, base: Callable[[], ModelSpec]) -> tuple[dict[str, Tensor], DeltaMetadata]:
+    """Return a delta's tensors and description, given the path of an `adapter_config.json`.
+
+    The `base` is asked for only if a tensor must be split as its layout has it.
+    """
     config = read_json(path)
     check_plain_lora(config, path)
     file = next((path.parent / name for name in _WEIGHT_FILES if (path.parent / name).is_file()), None)
@@ -81,6 +87,7 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], DeltaMetadata]:
         raise BadFile(f"{path.parent} has no {_WEIGHT_FILES[0]}. Copy the adapter's whole folder.")
     checkpoint = Checkpoint({file: []})
     tensors = {_renamed(name, config): checkpoint.read_raw(name) for name in checkpoint}
+    tensors = {name: each for name, each in tensors.items() if usual_name(name) is not None}
     if odd := next((name for name, each in tensors.items() if each.dtype not in FLOAT_TYPES or not each.numel()), None):
         raise BadFile(f"{odd} in {file} is not a plain tensor of floats. Save the adapter again.")
     for name in list(tensors):
@@ -90,17 +97,27 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], DeltaMetadata]:
             if up is None or (down.ndim, up.ndim) != (2, 2) or not 0 < len(down) == up.shape[1]:
                 raise BadFile(f"{name} in {file} has no partner that fits it. Copy the adapter again.")
             if ".experts." in module and module.rpartition(".")[2] in EXPERT_STACKS:
-                _add_stack(tensors, module, down, up.float(), config, path)
+                _add_stack(tensors, module, down, up.float(), config, path, alternates_rows(base()))
             else:
                 _add_pair(tensors, module, down, up.float() * _scale(config, module, len(down), path), file)
     if stray := next((name for name in tensors if "lora_" in name or "trainable_tokens" in name), None):
         raise BadFile(f"{file} holds {stray}, which plain LoRA has no place for. {MERGE}")
     if not tensors:
         raise BadFile(f"{file} holds no tensors. Save the adapter again.")
-    tensors = {re.sub(r"\.mlp(?=\.(gate|experts)\.)", f".{MOE_BLOCK}", name): each for name, each in tensors.items()}
+    tensors = {usual_name(name) or name: each for name, each in tensors.items()}
+    _split_by_layer(tensors, base)
     # PEFT leaves a tied base's head alone when it changes the embedding, unless it is told otherwise.
     settings = None if config.get("ensure_weight_tying") else {"tie_word_embeddings": False}
     return tensors, DeltaMetadata(named_base(config), config=settings)
+
+
+def _split_by_layer(tensors: dict[str, Tensor], base: Callable[[], ModelSpec]) -> None:
+    """Give each layer its part of what Gemma 4 has once for all. The projection's pairs share their first factor."""
+    for name in (f"{PER_LAYER_PROJECTION}.A", f"{PER_LAYER_PROJECTION}.B", f"{PER_LAYER_TABLE}.weight"):
+        if (whole := tensors.pop(f"model.{name}", None)) is not None:
+            count = len(base().layers)
+            parts = [whole] * count if name.endswith(".A") else torch.atleast_1d(whole).tensor_split(count, -1)
+            tensors |= {f"model.layers.{at}.{name}": each for at, each in enumerate(parts)}
 
 
 def _renamed(name: str, config: dict[str, Any]) -> str:
@@ -146,7 +163,13 @@ def _scale(config: dict[str, Any], module: str, rank: int, path: Path) -> float:
 
 
 def _add_stack(
-    tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor, config: dict[str, Any], path: Path
+    tensors: dict[str, Tensor],
+    module: str,
+    down: Tensor,
+    up: Tensor,
+    config: dict[str, Any],
+    path: Path,
+    alternates: bool,
 ) -> None:
     """Split one pair for all experts, where `down` is `[experts * rank, in]` and `up` is `[out, rank * experts]`."""
     stem, _, stack = module.rpartition(".")
@@ -155,17 +178,18 @@ def _add_stack(
         raise BadFile(f"{path}: the rank {rank:g} does not fit the weights of {module}. Copy the adapter again.")
     ups = (up * _scale(config, module, int(rank), path)).unflatten(1, (int(rank), -1)).unbind(2)
     for expert, (expert_down, expert_up) in enumerate(zip(down.split(int(rank)), ups, strict=True)):
-        for part, rows in zip(EXPERT_STACKS[stack], expert_up.tensor_split(len(EXPERT_STACKS[stack])), strict=True):
+        for part, rows in zip(EXPERT_STACKS[stack], split_stacked(expert_up, stack, alternates), strict=True):
             _add_pair(tensors, f"{stem}.{expert}.{part}", expert_down, rows, path)
 
 
 def _add_pair(tensors: dict[str, Tensor], module: str, down: Tensor, up: Tensor, file: Path) -> None:
     """Add a pair. A tenant replaces an embedding or head, so such a pair is merged into the weights saved with it."""
-    if (name := f"{module}.weight") not in (EMBEDDING, HEAD):
+    name = f"{module}.weight"
+    if usual_name(name) not in (EMBEDDING, HEAD, f"model.{PER_LAYER_TABLE}.weight"):
         for part, rows in _unfused(module, up, down.shape[1]).items():
             tensors |= {f"{part}.A": down.T, f"{part}.B": rows.T}
         return
-    left, right = (up, down) if name == HEAD else (down.T, up.T)
+    left, right = (up, down) if usual_name(name) == HEAD else (down.T, up.T)
     if name not in tensors or tensors[name].shape != (len(left), right.shape[1]):
         raise BadFile(f"{file} adapts {module}, but lacks its weights. Save it with save_embedding_layers=True.")
     tensors[name] = tensors[name].float() + left @ right

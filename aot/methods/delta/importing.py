@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -16,15 +18,16 @@ from aot.checkpoint.reader import FLOAT_TYPES
 from aot.checkpoint.source import CheckpointSource
 from aot.checkpoint.source_model import SourceModel
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer_file
-from aot.methods.delta.adapter import named_folder, read_adapter
+from aot.methods.delta.adapter import named_base, named_folder, read_adapter
 from aot.methods.delta.writing import has_tokenizer, write_tensors, write_text
 from aot.progress import say
 from runtime.format.delta import DELTA_FILE, Delta, DeltaMetadata
 from runtime.format.delta_check import check_fit
 from runtime.format.delta_source import ADAPTER_FILE
 from runtime.format.manifest import TextSettings
+from runtime.format.spec import ModelSpec
 from runtime.system.errors import IngotError
-from runtime.system.files import BadFile
+from runtime.system.files import BadFile, read_json
 from runtime.text.vocabulary import check_vocabulary
 
 TokenizerSource = tuple[Path, Row]  # The folder of a tokenizer, and its model's row.
@@ -34,8 +37,13 @@ def import_delta(file: Path, base_model: str | None, tokenizer: str | None, outp
     """Convert a BitDelta file or an adapter, check it against its base, and return its description."""
     if file.name == DELTA_FILE:
         raise BadFile(f"{file.parent} is an Ingot delta already. Give it to --delta as it is.")
-    description = write_foreign(file, output)
-    opened = SourceModel(base_model or _named_model(description.base_name, file))
+
+    @cache
+    def base() -> SourceModel:
+        named = named_base(read_json(file)) if file.name == ADAPTER_FILE else None
+        return SourceModel(base_model or _named_model(named, file))
+
+    description, opened = write_foreign(file, output, lambda: base().spec), base()
     source = _tokenizer_of(tokenizer) if tokenizer else listed_tokenizer(file, None)
     text = write_foreign_text(file, source, opened.folder, output)
     description = replace(description, text=text)
@@ -67,10 +75,10 @@ def write_foreign_text(file: Path, source: TokenizerSource, base_folder: Path, o
     return replace(text, sampling=own.sampling or text.sampling, stop_tokens=stop_tokens)
 
 
-def write_foreign(file: Path, output: Path) -> DeltaMetadata:
+def write_foreign(file: Path, output: Path, base: Callable[[], ModelSpec]) -> DeltaMetadata:
     """Write the tensors of a BitDelta file or an adapter, and return what it says of itself."""
     if file.name == ADAPTER_FILE:
-        tensors, description = read_adapter(file)
+        tensors, description = read_adapter(file, base)
     else:
         config = read_spec(file.parent).to_config() if (file.parent / "config.json").is_file() else None
         tensors, description = _read_bitdelta(file), DeltaMetadata(config=config)

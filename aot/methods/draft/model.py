@@ -1,14 +1,13 @@
 """An EAGLE head's step, from the same layers and kernels as the model's, and where its weights come from."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from aot.checkpoint.reader import Checkpoint
+from aot.checkpoint.reader import ALL_ROWS, Checkpoint
 from aot.methods.draft.head import HeadCheckpoint
-from aot.model.decoder import CompiledStep, Decoder
+from aot.model.decoder import Decoder
 from aot.model.linears import Linear, Table
+from aot.model.step import CompiledStep, StepInputs
 from aot.progress import say
 from runtime.format.layout import EMBEDDING, HEAD
 from runtime.format.spec import ModelSpec
@@ -26,19 +25,21 @@ class DraftModel(Decoder):
         hidden = head.spec.hidden_size
         self.fc_token = Linear(hidden, [hidden], self.usual, lowering, bias=head.has_bias)
         self.fc_state = Linear(hidden, [hidden], self.usual, lowering)
-        self.lm_head = Table(replace(head.spec, vocab_size=len(head.vocabulary)), self.usual, lowering)
+        self.lm_head = Table(hidden, len(head.vocabulary), self.usual, lowering)
 
     def forward(
         self, metadata: Tensor, read_slots: Tensor, logit_rows: Tensor, caches: list[Tensor], states: Tensor
     ) -> tuple[Tensor, ...]:
         """Return logits and estimated states for `logit_rows`, then the caches. `states` precede the tokens."""
-        step = CompiledStep(self, metadata, read_slots, logit_rows, caches)
+        step = CompiledStep(self, StepInputs(metadata, read_slots, logit_rows), caches)
         x = step.decode(self.fc_state(states, (), residual=self.fc_token(step.embed(), ())))
         return self.lm_head.logits(x, ()), x, *step.caches
 
 
 class DraftCheckpoint(Checkpoint):
     """A head's tensors under a model's names. The embedding and the output head are the target's."""
+
+    has_own_tables = False
 
     def __init__(self, head: HeadCheckpoint, target: Checkpoint, spec: ModelSpec) -> None:
         super().__init__(head.source.weight_files())
@@ -56,8 +57,8 @@ class DraftCheckpoint(Checkpoint):
             if not torch.cosine_similarity(ours, theirs, dim=0) > 0.999:
                 say(f"warning: {name} holds another model's embedding. Replies stay the same, but may gain no speed.")
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        return super().read(name.removeprefix("model."), *shape)
+    def read(self, name: str, *shape: int, rows: slice = ALL_ROWS) -> Tensor:
+        return super().read(name.removeprefix("model."), *shape, rows=rows)
 
     def read_top_level(self, name: str, spec: ModelSpec) -> Tensor:
         hidden = spec.hidden_size

@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from aot.calibration.generation import RecordedPassage
 from aot.model.reference import ReferenceModel
+from runtime.format.layer import LayerSpec
 from runtime.format.layout import GROUP, round_up
 from runtime.format.spec import ModelSpec
-from runtime.format.stages import Attention, LayerSpec, Mlp
+from runtime.format.stages import Attention, Mlp
 from runtime.scheduler.kv_cache import common_prefix_length
 
 ROPE_THETA = 10000.0

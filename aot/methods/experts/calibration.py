@@ -12,7 +12,7 @@ from aot.methods.experts.allocation import WIDTHS, ExpertStatistics
 from aot.methods.experts.pruning import ANY_MAGNITUDE, PROTECTED_TOKENS, SkipRule
 from aot.model.decoder import Plan
 from aot.model.linears import Storage
-from aot.model.reference import ReferenceModel, Tensors, tokens_by_expert
+from aot.model.reference import ReferenceModel, Tensors
 from aot.progress import counter, stopwatch
 from aot.quant.formats import FORMATS, Format
 from aot.quant.matrices import check_finite, fake_quantize
@@ -37,12 +37,12 @@ def layer_plan(spec: ModelSpec, index: int, widths: Sequence[int]) -> Plan:
     }
 
 
-def measure_experts(model: ReferenceModel, stage: MoeStage, x: Tensor) -> ExpertStatistics:
-    """Measure a layer's experts on their normed input, `[tokens, hidden]`. One expert is in memory at a time."""
-    count = stage.spec.num_experts
-    probabilities, choices = model.route(stage, x)
+def measure_experts(model: ReferenceModel, stage: MoeStage, residual: Tensor) -> ExpertStatistics:
+    """Measure a layer's experts on the residual stream, `[tokens, hidden]`. One expert is in memory at a time."""
+    count, x = stage.spec.num_experts, model.experts_input(stage, residual)
+    probabilities, choices = model.route(stage, residual)
     losses = torch.zeros(count, len(WIDTHS))
-    for expert, (tokens, weights) in tokens_by_expert(probabilities, choices).items():
+    for expert, (tokens, weights) in model.tokens_by_expert(stage, probabilities, choices).items():
         names = [f"{name}.weight" for linear in stage.experts[expert] for name in linear.projections]
         exact = model.expert(stage, expert, x[tokens])
         for at, bits in enumerate(WIDTHS):
@@ -56,6 +56,10 @@ def measure_experts(model: ReferenceModel, stage: MoeStage, x: Tensor) -> Expert
 def _rounded(name: str, matrix: Tensor, bits: int) -> Tensor:
     check_finite(name, matrix)
     return fake_quantize(matrix, expert_format(bits, matrix.shape[1]))
+
+
+def _magnitudes(model: ReferenceModel, stage: MoeStage, residual: Tensor) -> Tensor:
+    return model.norm(stage.router.norm, residual).abs().sum(1)
 
 
 class PruningResult(NamedTuple):
@@ -73,10 +77,10 @@ class _PrunedModel(ReferenceModel):
         self._rules, self._may_skip = rules, may_skip
         self.skipped = 0
 
-    def route(self, stage: MoeStage, x: Tensor) -> tuple[Tensor, Tensor]:
-        probabilities, choices = super().route(stage, x)
-        ratio, magnitude = self._rules[stage.layer]
-        may_skip = self._may_skip & (x.abs().sum(1) < magnitude)
+    def route(self, stage: MoeStage, residual: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities, choices = super().route(stage, residual)
+        ratio, magnitude = self._rules[self.spec.moe_layers.index(stage.layer)]
+        may_skip = self._may_skip & (_magnitudes(self, stage, residual) < magnitude)
         is_skipped = (probabilities < ratio * probabilities[:, :1]) & may_skip[:, None]
         self.skipped += int(is_skipped.sum())
         return probabilities.masked_fill(is_skipped, 0), choices
@@ -103,20 +107,20 @@ def calibrate(
         raise IngotError(f"No passage has more than {PROTECTED_TOKENS} tokens. Give --calibration longer ones.")
 
     class ObservedModel(ReferenceModel):
-        def experts(self, stage: MoeStage, x: Tensor) -> Tensor:
-            inputs = x[sample]
+        def experts(self, stage: MoeStage, residual: Tensor) -> Tensor:
+            inputs = residual[sample]
             check_inputs(f"layer {stage.layer}", inputs)
             probabilities = self.route(stage, inputs)[0]
-            magnitude = float(inputs.abs().sum(1).quantile(1 - protected)) if protected else ANY_MAGNITUDE
+            magnitude = float(_magnitudes(self, stage, inputs).quantile(1 - protected)) if protected else ANY_MAGNITUDE
             rules.append(SkipRule(float((probabilities[:, 1:] / probabilities[:, :1]).quantile(share)), magnitude))
-            y = super().experts(stage, x)
-            if layers < len(spec.layers):
+            y = super().experts(stage, residual)
+            if layers < len(spec.moe_layers):
                 pruned = _PrunedModel(spec, tensors, rules, torch.tensor(True)).experts(stage, inputs)
                 losses.append(float((pruned - y[sample]).norm() / y[sample].norm()))
             progress.update()
             return y
 
-    with counter("Calibrating", len(spec.layers), unit="layer") as progress:
+    with counter("Calibrating", len(spec.moe_layers), unit="layer") as progress:
         ObservedModel(spec, tensors).hidden_states(tokens)
     for number in sorted(range(len(losses)), key=losses.__getitem__)[layers:]:
         rules[number] = SkipRule(0)
@@ -124,7 +128,7 @@ def calibrate(
     tokens, is_real = padded_tokens(evaluated)  # One batch holds these twice: pruned, and not.
     model = _PrunedModel(spec, tensors, rules, torch.cat([_prunable(is_real), torch.zeros_like(is_real)]).flatten())
     with stopwatch("Evaluating"):
-        kl, agreement = compare_states(tensors, evaluated, model.hidden_states(tokens.repeat(2, 1)))
+        kl, agreement = compare_states(model, evaluated, model.hidden_states(tokens.repeat(2, 1)))
     return PruningResult(rules, model.skipped / (int(is_real.sum()) * spec.experts_per_token), kl, agreement)
 
 

@@ -88,7 +88,7 @@ def _read_table(path: Path, spec: ModelSpec, has_widths: bool = False) -> list[l
         return list(map(number, items(value, WIDTHS, "widths"))) if has_widths else number(value)
 
     assert spec.moe
-    layers = items(_load(path), range(len(spec.layers)), "layers")
+    layers = items(_load(path), range(len(spec.moe_layers)), "layers")
     return [list(map(entry, items(each, range(spec.moe.num_experts), "experts"))) for each in layers]
 
 

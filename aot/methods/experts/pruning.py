@@ -48,8 +48,8 @@ class PruningFile:
 
     def check(self, spec: ModelSpec, model: str) -> None:
         check_prunable(spec, model)
-        if len(self.rules) != len(spec.layers):
-            raise IngotError(f"{self.path} has {len(self.rules)} layers, and {model} {len(spec.layers)}. {_REMAKE}")
+        if len(self.rules) != (count := len(spec.moe_layers)):
+            raise IngotError(f"{self.path} has {len(self.rules)} layers, and {model} {count}. {_REMAKE}")
 
     def skipping(self, spec: ModelSpec) -> Skipping:
         return Skipping(self.protected_tokens, spec.experts_per_token)
@@ -57,7 +57,9 @@ class PruningFile:
 
 def check_prunable(spec: ModelSpec, model: str) -> None:
     if not spec.moe or spec.moe.top_k < 2:
-        raise IngotError(f"{model} has no second expert to skip. Use a Mixtral, or --thresholds for a dense model.")
+        raise IngotError(
+            f"{model} has no second expert to skip. Use a model with experts, or --thresholds for a dense model."
+        )
 
 
 def save(rules: list[SkipRule], path: Path) -> None:

@@ -117,7 +117,7 @@ def calibrate(
 
     state.by_layer(_CODES, "Calibrating", range(len(spec.layers)), embedded, round_layer)
     if for_experts:
-        for number, each in enumerate(_statistics(state, spec)):
+        for number, each in zip(spec.moe_layers, _statistics(state, spec), strict=True):
             plan |= layer_plan(spec, number, for_experts.spend(each))
     with atomic_write(state.folder / _PLAN_FILE) as file:  # It marks the work as done, so it precedes the deletion.
         file.write_text(json.dumps({name: each.fmt for name, each in plan.items()}))

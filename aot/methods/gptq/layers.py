@@ -6,6 +6,7 @@ them. The first is the float model's, and the last goes on with the matrices tha
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,11 @@ from torch import Tensor
 
 from aot.calibration.passages import check_inputs
 from aot.model.forward import run_layer
-from aot.model.reference import ReferenceModel, tokens_by_expert
+from aot.model.reference import ReferenceModel
 from aot.quant.matrices import check_finite, join_rows, split_rows
-from runtime.format.stages import AttentionStage, LinearStage, MoeStage
+from runtime.format.spec import ModelSpec
+from runtime.format.stages import AttentionStage, LinearStage, MoeStage, NormStage, PerLayerInputStage
+from runtime.system.errors import IngotError
 
 
 class LinearInputs(NamedTuple):
@@ -26,7 +29,16 @@ class LinearInputs(NamedTuple):
 
 
 Requantize = Callable[[LinearInputs], Tensor]  # Gives the matrix that the last stream goes on with.
-ExpertsHook = Callable[[MoeStage, Tensor], None]  # Gets the last stream's normed inputs before any expert is rounded.
+ExpertsHook = Callable[[MoeStage, Tensor], None]  # Gets the last stream's residuals before any expert is rounded.
+
+
+def check_layers_stand_alone(spec: ModelSpec, name: str) -> None:
+    """Refuse a model whose layers read more than the residual stream, which is all that goes from one to the next."""
+    if spec.layer_tables or len(spec.cached_layers) < len(spec.layers):
+        raise IngotError(
+            f"{name} has layers that share keys or have embeddings of their own, which GPTQ cannot calibrate."
+            " Use --calibration builtin."
+        )
 
 
 def through_layer(
@@ -62,13 +74,14 @@ class _Streams:
     def moe(self, stage: MoeStage, residual: Tensor) -> Tensor:
         """Round each expert on the tokens that the last stream sends it, each scaled by its routing weight."""
         states = residual.flatten(1, 2)
-        x = self.model.norm(stage.router.norm, states)
+        x = self.model.experts_input(stage, states)
         if self.before_experts:
-            self.before_experts(stage, self._inputs(stage.router, x).inputs[-1])
-        routed = tokens_by_expert(*self.model.route(stage, x[-1]))
+            self.before_experts(stage, self._inputs(stage.router, states).inputs[-1])
+        routed = self.model.tokens_by_expert(stage, *self.model.route(stage, states[-1]))
         unused = torch.zeros(1, dtype=torch.long), torch.zeros(1, 1)  # With no input to go by, it is rounded plainly.
+        sums = states if stage.adds_residual else torch.zeros_like(states)
         for stream in range(len(states) - 1):
-            states[stream] += self.model.experts(stage, x[stream])
+            sums[stream] += self.model.experts(stage, states[stream])
         for expert, linears in enumerate(stage.experts):
             tokens, weights = routed.get(expert, unused)
             emphasis = weights / weights.square().mean().sqrt().clamp(min=1e-30)
@@ -77,8 +90,18 @@ class _Streams:
                 streams = zip(self._models(linear, y * emphasis), y, strict=True)
                 y = torch.stack([model.project(linear, inputs) for model, inputs in streams])
                 del streams
-            states[-1].index_add_(0, tokens, y[-1] * weights)
-        return residual
+            sums[-1].index_add_(0, tokens, y[-1] * weights)
+        if stage.shared:
+            shared = reduce(lambda y, linear: self.linear(linear, y), stage.shared, x.view_as(residual))
+            sums += self.model.project(stage.router, x)[..., -1:].sigmoid() * shared.flatten(1, 2)
+        return sums.view_as(residual)
+
+    def add_norm(self, stage: NormStage, x: Tensor, addend: Tensor | None) -> Tensor:
+        y = self.model.add_norm(stage, x, addend)
+        return y if addend is None else addend.copy_(y)
+
+    def per_layer_input(self, stage: PerLayerInputStage, gate: Tensor) -> Tensor:
+        raise AssertionError("`check_layers_stand_alone` refuses such a model.")
 
     def _models(self, stage: LinearStage, inputs: Tensor, residual: Tensor | None = None) -> list[ReferenceModel]:
         """Hand a Linear to `requantize`, and return each stream's model."""

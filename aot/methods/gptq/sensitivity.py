@@ -13,7 +13,7 @@ from aot.methods.gptq.layers import LinearInputs, through_layer
 from aot.methods.gptq.rounding import Hessian
 from aot.methods.saving import Results, ResumeState
 from aot.model.forward import run_layer
-from aot.model.reference import ReferenceModel, Tensors
+from aot.model.reference import ReferenceModel, Tensors, capped
 from aot.quant.formats import Format
 from aot.quant.matrices import padded
 from aot.quant.quantize import quantize
@@ -95,7 +95,7 @@ def _backward_head(model: ReferenceModel, last: Tensor, formats: Sequence[Format
         x = passage.clone().requires_grad_()
         with torch.enable_grad():
             states = model.final_norm(x)
-        probabilities = (states @ head.T).softmax(1)
+        probabilities = capped(model.spec, states @ head.T).softmax(1)
         sampled = torch.multinomial(probabilities, 1, generator=generator)[:, 0]
         gradients += torch.autograd.grad(states, x, probabilities @ head - head[sampled])
         costs += states.square().mean(0) / len(last)

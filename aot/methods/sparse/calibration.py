@@ -116,7 +116,7 @@ def calibrate(
 
     model = ReferenceModel(spec, tensors, matmul)
     with counter("Calibrating", len(spec.projection_shapes)) as progress:
-        kl, agreement = compare_states(tensors, evaluated, model.hidden_states(tokens)[first:])
+        kl, agreement = compare_states(model, evaluated, model.hidden_states(tokens)[first:])
     count = sum(len(each.tokens) - each.prompt_length for each in evaluated)
     return SparsityResult(targets, rules, Sparsity.of_counts(pruned, count, pruned_inputs(rules, spec)), kl, agreement)
 

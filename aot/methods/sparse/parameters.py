@@ -15,8 +15,9 @@ from aot.model.linears import SparseLinear
 def write_rules(
     model: Model, rules: dict[str, list[ThresholdRule]], skipping: Sequence[Sequence[float]], weights: Path, path: Path
 ) -> None:
-    """Write each Linear's rules, and `skipping`, which has each layer's rule for its experts or is empty."""
-    tensors = {f"layers.{at}.rules": torch.tensor(each, dtype=torch.float32) for at, each in enumerate(skipping)}
+    """Write each Linear's rules, and `skipping`, which has a rule for each layer with experts, or is empty."""
+    by_layer = zip(model.spec.moe_layers, skipping, strict=False)
+    tensors = {f"layers.{at}.rules": torch.tensor(each, dtype=torch.float32) for at, each in by_layer}
     for name, linear in model.named_modules():
         if isinstance(linear, SparseLinear):
             matrix_rules = [rules.get(each, [KEEP_ALL] * len(linear.panels.parts)) for each in linear.matrices(name)]

@@ -61,6 +61,8 @@ class ThresholdsFile:
         matrices = spec.projection_shapes
         if router := next((name for name in self.rules if name in matrices and is_router(name)), None):
             raise IngotError(f"{self.path} names {router}, a router, whose inputs are never pruned. Remove that entry.")
+        if other := next((name for name in self.rules if name in matrices and kind_of(name) not in KINDS), None):
+            raise IngotError(f"{self.path} names {other}, whose inputs are never pruned. Remove that entry.")
         if missing := [name for name in self.rules if name not in matrices]:
             raise IngotError(
                 f"{self.path} names {missing[0]!r:.100}, which {model} does not have: its projections run from"
@@ -78,13 +80,15 @@ class ThresholdsFile:
 
 def pruned_inputs(rules: Rules, spec: ModelSpec) -> Thresholds:
     """Return, for each kind of projection, a token's prunable inputs. Experts count as equally likely."""
-    inputs, rows = dict[str, float](), dict[str, int]()
+    inputs, weights = dict[str, float](), dict[str, float]()
     for name in rules:
         kind = kind_of(name)
-        rows[kind], width = spec.projection_shapes[name]
+        rows, width = spec.projection_shapes[name]
         reached = width * spec.moe.top_k / spec.moe.num_experts if spec.moe and MOE_BLOCK in name else width
         inputs[kind] = inputs.get(kind, 0) + reached
-    return Thresholds({kind: inputs[kind] for kind in KINDS if kind in inputs}, rows)
+        weights[kind] = weights.get(kind, 0) + reached * rows
+    mean_rows = {kind: round(weights[kind] / count) for kind, count in inputs.items()}
+    return Thresholds({kind: inputs[kind] for kind in KINDS if kind in inputs}, mean_rows)
 
 
 def save(rules: Rules, targets: Targets, path: Path) -> None:

@@ -62,7 +62,7 @@ class EagleHead:
     def forward(self, inputs: Sequence[HeadInput]) -> tuple[Floats, Floats]:
         """Return logits over the head's vocabulary, and its estimates of the model's hidden states."""
         chunks, states = zip(*inputs, strict=True)
-        batch = Batch.causal(chunks, self._window)
+        batch = Batch.causal((replace(each, is_long=False) for each in chunks), self._window)
         tokens = batch.metadata[:, Column.TOKEN]
         tokens[tokens >= self._vocab_size] = 0  # A tenant's added tokens.
         batch.check([self._vocab_size] * len(batch.metadata), self._module.capacity)

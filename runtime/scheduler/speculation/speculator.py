@@ -93,7 +93,7 @@ class Speculator:
     def __init__(self, limits: Limits, head: EagleHead | None, is_cpu: bool) -> None:
         self.head = head
         self.budget = DraftBudget(is_cpu)
-        self._window = limits.attention_window
+        self._limits = limits
         self._estimators = defaultdict[tuple[int, bool], AcceptanceEstimator](AcceptanceEstimator)
         self._steps_since_head = 0
         self._head_seconds = 0.0  # In this step.
@@ -139,9 +139,11 @@ class Speculator:
         settings = request.params.speculation
         if settings.method == "off" or settings.total_token == 1 or (settings.is_adaptive and has_prefill):
             return None
-        max_depth = request.tokens_left - 1
-        if self._window:  # The root must stay within each node's attention window.
-            max_depth = min(max_depth, self._window - chunk.sinks - 1)
+        max_depth, limits = request.tokens_left - 1, self._limits
+        if limits.attention_window:  # The root must stay within each node's attention window.
+            max_depth = min(max_depth, limits.attention_window - chunk.sinks - 1)
+        if limits.long_after and not chunk.is_long:  # A longer text would need other keys.
+            max_depth = min(max_depth, limits.long_after - len(request.tokens))
         if max_depth <= 0:
             return None
         kind = bisect(_TEMPERATURE_EDGES, request.sampler.settings.temperature), chunk.tenant == BASE

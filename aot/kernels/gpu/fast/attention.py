@@ -16,7 +16,7 @@ from aot.kernels.dispatch import Function
 from aot.kernels.gpu.fast.attention_team import Softmax, Team, TeamShape, flattened, restored
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.workgroup import QUAD
-from aot.kernels.heads import MASKED, AttentionSpec, VisibleSlots
+from aot.kernels.heads import MASKED, AttentionSpec, SinkLogits, VisibleSlots
 from aot.kernels.vectors import Buffer, Index, Value, total, vector_of
 from runtime.format.manifest import Column
 
@@ -51,24 +51,26 @@ def split(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
     `stats` has each query's peak score and total weight in each workgroup. Where that is 0, sums are not written.
     """
     heads, splits = spec.heads, key_splits(spec, shape)
-    attention, count = _Attention(isa, spec, shape, writes=spec.tokens == 1), splits + 1
+    attention, count = _Attention(isa, spec, shape, writes=spec.tokens == 1 and heads.writes), splits + 1
     kernel, team = attention.kernel, attention.team
     stats = kernel.output("f32", spec.tokens, heads.queries, count, 2, unit=("f32", 2))
     sums = kernel.output("f32", spec.tokens, heads.queries, count, heads.dim, unit=("f32", QUAD))
     column, token, _ = kernel.workgroup(heads.queries // shape.heads * count, spec.tokens)
     number, first_head = column % count, column // count * shape.heads
     visible, skipped = VisibleSlots(team.operands, token), number * (shape.teams * shape.keys)
-    own = visible.count - 1
+    own = visible.count - int(heads.writes)  # A layer that has no keys finds the token's own in the cache too.
     sinks = visible.sinks.min(own)
-    is_own, has_keys = number.equals(splits), skipped.below(sinks.max(own - sinks)) & number.below(splits)
+    is_own = number.equals(splits if heads.writes else count)
+    has_keys = skipped.below(sinks.max(own - sinks)) & number.below(splits)
     first = (token * heads.queries + first_head) * count + number
 
     with kernel.when(has_keys | is_own):
         with kernel.when(has_keys, flattened([team.empty()] * shape.queries)) as state:
             reading = _Reading([(skipped, sinks), (sinks + skipped, own)], team.number, shape.teams, splits)
             state.carried = attention.attend([token], first_head, reading, visible.to("i32").place)
-        with kernel.when(is_own, state.carried) as state:
-            state.carried = attention.attend_to_itself(token, first_head, own.below(visible.sinks))
+        if heads.writes:
+            with kernel.when(is_own, state.carried) as state:
+                state.carried = attention.attend_to_itself(token, first_head, own.below(visible.sinks))
         attention.share(state.carried)
         with kernel.spread(shape.heads * heads.dim // QUAD) as each:
             head, quad = each.index // (heads.dim // QUAD), each.index % (heads.dim // QUAD)
@@ -83,11 +85,11 @@ def split(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
 
 @cache
 def merge(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
-    """`(stats, sums) -> out`, with a workgroup for each head of each token. No load waits for another."""
+    """`(stats, sums, any sink logits) -> out`, with a workgroup for each head of each token. No load waits."""
     kernel, heads, count = SubgroupKernel(isa), spec.heads, key_splits(spec, shape) + 1
     stats = kernel.input("f32", spec.tokens, heads.queries, count, 2, unit=("f32", 2))
     sums = kernel.input("f32", spec.tokens, heads.queries, count, heads.dim)
-    out = kernel.output("f32", spec.tokens, heads.out_width)
+    sink_logits, out = SinkLogits(kernel, spec, isa.exp2), kernel.output("f32", spec.tokens, heads.out_width)
     head, token, _ = kernel.workgroup(heads.queries, spec.tokens)
     first = (token * heads.queries + head) * count
     with kernel.spread(heads.dim) as column:
@@ -97,6 +99,7 @@ def merge(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
         top = reduce(Value.max, peaks)
         decays = [isa.exp2(each - top) for each in peaks]
         value, weight = (total([a * b for a, b in zip(each, decays, strict=True)]) for each in (values, weights))
+        weight = sink_logits.added(weight, top, [token], head)
         out.store(token * heads.out_width + head * heads.dim + column.index, value / weight)
     _pad(kernel, spec, out, token, 1, head)
     return kernel.finish("merge")
@@ -104,12 +107,13 @@ def merge(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
 
 @cache
 def tiled(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
-    """`(qkv, rotations, metadata, any norm weight, cache, read_slots) -> out`.
+    """`(qkv, rotations, metadata, any norm weight, cache, read_slots, any sink logits) -> out`.
 
     The grid has a row for every token, but only the first of a run does any work.
     """
     attention, heads = _Attention(isa, spec, shape, writes=False), spec.heads
     kernel, team, quads = attention.kernel, attention.team, heads.dim // QUAD
+    sink_logits = SinkLogits(kernel, spec, isa.exp2)
     out = kernel.output("f32", spec.tokens, heads.out_width, unit=("f32", QUAD))
     column, token, _ = kernel.workgroup(heads.queries // shape.heads, spec.tokens)
     first_head, most = column * shape.heads, shape.teams * shape.tokens
@@ -127,7 +131,8 @@ def tiled(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
                 each.index % quads,
             )
             query = place % shape.tokens * shape.heads + head
-            _, weight, (value,) = attention.merged(query, quad, place // shape.tokens * sharers, sharers)
+            peak, weight, (value,) = attention.merged(query, quad, place // shape.tokens * sharers, sharers)
+            weight = sink_logits.added(weight, peak, [token + place], first_head + head)
             out.store((token + place) * (heads.out_width // QUAD) + (first_head + head) * quads + quad, value / weight)
         _pad(kernel, spec, out, token, count, column)
     return kernel.finish("attend_tiles")

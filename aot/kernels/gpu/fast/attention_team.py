@@ -40,7 +40,7 @@ def team_shape(isa: GpuIsa, spec: AttentionSpec, has_tiles: bool) -> TeamShape |
     """Return how teams attend, or None if the heads' width does not divide among their threads."""
     dim, group, per_load = spec.heads.dim, spec.heads.queries // spec.heads.keys, 128 // BITS[spec.precision]
     size = math.gcd(dim // per_load, isa.subgroup)
-    if dim % (2 * QUAD) or (columns := dim // size) > _MAX_COLUMNS:
+    if dim % (2 * QUAD) or spec.heads.rotated % (2 * QUAD) or (columns := dim // size) > _MAX_COLUMNS:
         return None
     room = _MAX_COLUMNS // columns
     heads = largest_divisor(group, min(room, _USUAL_QUERIES))
@@ -77,7 +77,7 @@ class Team:
 
     def _rotated(self, token: Value, head: Value, rotation: Value) -> Row:
         """Return a head of qkv after any norm, rotated to the token's position (rotation 0) or to its rank (1)."""
-        operands, dim, half = self.operands, self._heads.dim, self._heads.dim // (2 * QUAD)
+        operands, dim, half = self.operands, self._heads.dim, self._heads.rotated // (2 * QUAD)
         partners = [(each + half) % (2 * half) for each in self.quads]
         own, start = self._head(token, head), operands.head_start(token, head) // QUAD
         others = [operands.qkv.load(start + each) for each in partners]
@@ -89,17 +89,23 @@ class Team:
         angles, row = operands.rotations.after((token * 2 + rotation) * (2 * half)), []
         for at, a, b in zip(self.quads, own, others, strict=True):
             sign = at.below(half).select(self._kernel.constant(-1, "f32"), 1)
-            row.append(a.fma(angles.load(at % half), b * angles.load(at % half + half) * sign))
+            turned = a.fma(angles.load(at % half), b * angles.load(at % half + half) * sign)
+            row.append(at.below(2 * half).select(turned, a) if self._heads.unrotated else turned)
         return row
 
     def query(self, token: Value, head: Value, is_for_sinks: Value) -> Row:
         row = self._rotated(token, head, is_for_sinks.select(self._kernel.index(1), 0))
-        return [each * (self._heads.softmax_scale * LOG2_E) for each in row]
+        scale = self.operands.query_scale(token, LOG2_E)
+        return [each * scale for each in row]
 
     def new_rows(self, token: Value, head: Value) -> tuple[list[Value], list[Value]]:
         """Return a token's key and value for one key head, as the cache stores them."""
         key = self._rotated(token, head + self._heads.queries, self._kernel.index(0))
-        return self._packed(key), self._packed(self._head(token, head + (self._heads.queries + self._heads.keys)))
+        value = self._head(token, head + self._heads.first_value)
+        if self._heads.value_norm:
+            factor = self.score(value, value).inverse_rms(self._heads.dim, self._heads.norm_epsilon)
+            value = [each * factor for each in value]
+        return self._packed(key), self._packed(value)
 
     def write(self, token: Value, head: Value, key: list[Value], value: list[Value]) -> None:
         key_places, value_places = self.places(self.operands.field(token, Column.WRITE_SLOT).to("i32"), head)

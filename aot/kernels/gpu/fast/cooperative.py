@@ -90,7 +90,7 @@ class _Cooperative:
         with kernel.loop(0, self._groups, carry=[zeros] * count + loaded) as group:
             sums = group.carried[:count]
             kernel.barrier()  # Until here, another subgroup may still need the last group.
-            self._share(fmt, decoder, group.carried[count:])
+            self._share(fmt, decoder, group.index, group.carried[count:])
             ahead = self._load(matrix, fmt, decoder, group.index + 1)
             kernel.barrier()
             for at in range(0, WORDS, self._size // QUAD):
@@ -131,12 +131,12 @@ class _Cooperative:
         vectors = [weight.load(each * pairs) for each in decoder.vectors]
         return inputs + vectors + [scales.load(each * pairs + pair % pairs) for each in scale_rows(fmt, block)]
 
-    def _share(self, fmt: Format, decoder: Decoder, loaded: list[Value]) -> None:
+    def _share(self, fmt: Format, decoder: Decoder, group: Value, loaded: list[Value]) -> None:
         thread, quads = self._kernel.thread, self._quads()
         for (place, at), value in zip(quads, loaded, strict=False):
             self._inputs.store(place * _STRIDE + at, value)
         vectors, scales = loaded[len(quads) :][: len(decoder.vectors)], loaded[len(quads) + len(decoder.vectors) :]
-        qparams = span_qparams(self._kernel, fmt, scales, thread % fmt.spans)
+        qparams = span_qparams(self._kernel, fmt, scales, group, thread % fmt.spans)
         to_top = self._kernel.table(range(24, -8, -8), "i32")
         for row in (0, 1):
             numbers = [each.lane(row) for each in qparams]

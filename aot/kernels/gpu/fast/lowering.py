@@ -10,8 +10,9 @@ from aot.kernels.gpu.fast.isa import Amd, GpuIsa, Nvidia, Spirv, SubgroupKernel
 from aot.kernels.gpu.fast.matvec import matvec, matvec_threads, rounds_its_input
 from aot.kernels.gpu.lowering import GpuLowering
 from aot.kernels.heads import AttentionSpec
-from aot.kernels.lowering import Emit, Input, Lowering, Ref, Refs
+from aot.kernels.lowering import AttentionRefs, Emit, Input, Lowering, Ref, Refs
 from aot.kernels.matmul import MatmulSpec
+from runtime.format.stages import Activation
 from runtime.system.vulkan import COOPERATIVE_SIZES, SUBGROUP_SIZES, target_name
 
 Matrices = matrix_units.MatrixUnit | int  # A number is the size of Vulkan's cooperative matrices.
@@ -43,21 +44,20 @@ class FastLowering(GpuLowering):
     def _delta_apart(self, emit: Emit, spec: MatmulSpec, source: Input, operands: Refs) -> list[Ref]:
         """Make the base's product the residual of a second matmul, which adds each token's delta."""
         weight, scales, bias, residual, *tenancy = operands
-        base = spec._replace(bias=False, gated=False, delta=False)
+        base = spec._replace(bias=False, activation=Activation.NONE, delta=False)
         (product,) = self.linear(emit, base, source, [weight, scales, residual])
         only_delta = spec._replace(base=False, residual=True, split=(), scaled=False)
         return self.linear(emit, only_delta, Input(source.x), [bias, product, *tenancy])
 
-    def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
+    def attention(self, emit: Emit, spec: AttentionSpec, operands: AttentionRefs) -> list[Ref]:
+        inputs, cache, read_slots, sink_logits = operands
         if not (shape := team_shape(self.isa, spec, has_tiles=False)):
-            return super().attention(emit, spec, inputs, cache, read_slots)
+            return super().attention(emit, spec, operands)
         attend = attention.split(self.isa, spec, shape)
-        if spec.tokens == 1:
-            cache, *parts = emit(attend, *inputs, cache, read_slots)
-        else:
+        if spec.heads.writes and spec.tokens != 1:
             (cache,) = emit(attention.write(self.isa, spec, shape), *inputs, cache)
-            parts = emit(attend, *inputs, cache, read_slots)
-        return [cache, *emit(attention.merge(self.isa, spec, shape), *parts)]
+        *written, stats, sums = emit(attend, *inputs, cache, read_slots)
+        return [*(written or [cache]), *emit(attention.merge(self.isa, spec, shape), stats, sums, sink_logits)]
 
 
 class PrefillLowering(FastLowering):
@@ -80,11 +80,13 @@ class PrefillLowering(FastLowering):
             prepare, multiply = quantize(self.isa, spec, norm), tiles.matmul(self.isa, self.matrices, spec, bool(norm))
         return emit(multiply, *emit(prepare, *floats), *operands)
 
-    def attention(self, emit: Emit, spec: AttentionSpec, inputs: Refs, cache: Ref, read_slots: Ref) -> list[Ref]:
+    def attention(self, emit: Emit, spec: AttentionSpec, operands: AttentionRefs) -> list[Ref]:
+        inputs, cache, read_slots, sink_logits = operands
         if not (shape := team_shape(self.isa, spec, has_tiles=True)):
-            return super().attention(emit, spec, inputs, cache, read_slots)
-        (cache,) = emit(attention.write(self.isa, spec, shape), *inputs, cache)
-        return [cache, *emit(attention.tiled(self.isa, spec, shape), *inputs, cache, read_slots)]
+            return super().attention(emit, spec, operands)
+        if spec.heads.writes:
+            (cache,) = emit(attention.write(self.isa, spec, shape), *inputs, cache)
+        return [cache, *emit(attention.tiled(self.isa, spec, shape), *inputs, cache, read_slots, sink_logits)]
 
 
 def _floats(source: Input) -> tuple[Refs, NormSettings | None]:

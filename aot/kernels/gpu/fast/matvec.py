@@ -128,7 +128,7 @@ class _Matvec(GpuMatmul):
     def _add_group(self, decoder: Decoder, stored: list[Value], group: Value, sums: list[Value]) -> list[Value]:
         isa, fmt, size = self.kernel.isa, self.fmt, WORDS // self.fmt.spans
         vectors, scales = stored[: len(decoder.vectors)], stored[len(decoder.vectors) :]
-        spans = [span_qparams(self.kernel, fmt, scales, span) for span in range(fmt.spans)]
+        spans = [span_qparams(self.kernel, fmt, scales, group, span) for span in range(fmt.spans)]
         rows = [decoder.levels([each.lane(row) for each in vectors]) for row in range(QUAD)]
         zero, results = self.kernel.constant(0, "i32"), []
         for token, before in zip(self.tile, sums, strict=True):

@@ -6,7 +6,7 @@ memory, a few groups at a time. While one such stage is multiplied, the loads of
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.fast.matrix_units import MatrixUnit
 from aot.kernels.gpu.fast.weights import Decoder, InputLayout, span_sum, zero_term
 from aot.kernels.gpu.workgroup import QUAD
-from aot.kernels.matmul import MatmulSpec, scale_rows, span_qparams, swiglu
+from aot.kernels.matmul import MatmulSpec, activate, scale_rows, span_qparams
 from aot.kernels.tiling import RowTiling
 from aot.kernels.vectors import ROUNDER, ROUNDER_BITS, Buffer, Value
 from aot.quant.formats import WORDS, Format
@@ -52,6 +52,7 @@ class Tile:
         self._tiling = RowTiling(kernel, spec.tokens, spec.experts)
         self._columns = list(accumulate((-((each.start - each.end) // ROW_BLOCKS) for each in spec.parts), initial=0))
         self._column, self.first, self.last = self._tiling.workgroup(self._columns[-1], TOKENS)
+        self._bias = self._bias and self._tiling.expert_slice(self._bias, spec.row_blocks * BLOCK_ROWS)
         self.row_block = self._column * ROW_BLOCKS  # It counts from the part's first.
 
     def finish(self, multiply_and_store: Callable[[Matrix, Format], None]) -> Function:
@@ -90,8 +91,8 @@ class Tile:
             sums = [each * factor for each in sums] if factor else sums
             for addends, at in [(self._bias, row), (self._residual, start)]:
                 sums = [each + addends.load(at + i) for i, each in enumerate(sums)] if addends else sums
-            if self.spec.gated:
-                start, sums = start // 2, [*map(swiglu, sums[::2], sums[1::2])]
+            if self.spec.activation:
+                start, sums = start // 2, [*map(partial(activate, self.spec.activation), sums[::2], sums[1::2])]
             for i, each in enumerate(sums):
                 self._y.store(start + i, each)
 
@@ -195,7 +196,9 @@ class _Product:
             reader = staged.reader(stage.index, self._place + seat.token, seat.share, self._place + seat.sum_token)
             stored = iter(weights)
             for group in range(staged.groups):
-                self._add_group(sums, [self._decode(stored) for _ in self._row_blocks], reader, group)
+                self._add_group(
+                    sums, [self._decode(stored, stage.index + group) for _ in self._row_blocks], reader, group
+                )
             stage.carried = [*sums.values(), *ahead]
         sums = dict(zip(keys, stage.carried, strict=False))
         for token, (number, row_block) in product(tokens, enumerate(self._row_blocks)):
@@ -214,15 +217,15 @@ class _Product:
             loaded += [scales.load(start + pair) for pair, start in product(range(unit.sum_rows // 2), starts)]
         return loaded
 
-    def _decode(self, stored: Iterator[Value]) -> list[_Span]:
+    def _decode(self, stored: Iterator[Value], group: Value) -> list[_Span]:
         """Return each span of a block."""
         fmt, spans = self._fmt, []
         vectors = [next(stored).scalars() for _ in self._decoder.vectors]
         levels = [self._decoder.levels(row) for row in zip(*vectors, strict=True)]
-        count = fmt.num_qparams + bool(fmt.sub_block)
+        count = fmt.num_qparams + fmt.has_sub_scale_rows
         pairs = [[next(stored) for _ in range(count)] for _ in range(self._unit.sum_rows // 2)]
         for span in range(fmt.spans):
-            both = (span_qparams(self._tile.kernel, fmt, each, span) for each in pairs)
+            both = (span_qparams(self._tile.kernel, fmt, each, group, span) for each in pairs)
             rows = [row for qparams in both for row in zip(*(each.scalars() for each in qparams), strict=True)]
             factors = [[row[0], zero_term(row, fmt)] if fmt.zero else [row[0]] for row in rows]
             spans.append(_Span([self._within(row, span) for row in levels], factors))

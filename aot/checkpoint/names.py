@@ -1,0 +1,28 @@
+"""The names that tensors are read under: a text model's own, with experts as in the published Mixtrals."""
+
+import re
+
+from runtime.format.layout import MOE_BLOCK, ROUTER_NORM
+
+EXPERT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+_OTHER_MODALITY = re.compile(r"(model\.)?(vision_|audio_|embed_vision|embed_audio|multi_modal_)")
+_RENAMES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"^(model\.)?language_model\.(?=lm_head\.)", ""),
+        (r"^(model\.)?language_model\.(model\.)?", "model."),
+        (r"(?<=\d\.)(mlp\.)?experts\.", f"{MOE_BLOCK}.experts."),
+        (r"(?<=\d\.)(mlp\.gate|mlp\.router|router\.proj)\.", f"{MOE_BLOCK}.gate."),
+        (r"(?<=\d\.)router\.scale$", f"{ROUTER_NORM}.weight"),
+        *((rf"(\.experts\.\d+\.){part}_proj\.", rf"\1{name}.") for part, name in EXPERT_NAMES.items()),
+    ]
+]
+
+
+def usual_name(stored: str) -> str | None:
+    """Return a stored tensor's name, or None if it is for images or sound."""
+    if _OTHER_MODALITY.match(stored):
+        return None
+    for pattern, replacement in _RENAMES:
+        stored = pattern.sub(replacement, stored)
+    return stored
