@@ -117,11 +117,20 @@ def alternate(messages: list[Message]) -> list[Message]:
     return turns
 
 
+def fill_empty_replies(messages: list[Message]) -> list[Message]:
+    """Make each reply that has neither text nor calls a single space."""
+    turns: list[Message] = []
+    for message in messages:
+        is_empty = message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+        turns.append({**message, "content": " "} if is_empty else message)
+    return turns
+
+
 def rewritten(messages: Sequence[Message], rewrites: Collection[Rewrite]) -> list[Message]:
     """Return the conversation with these changes made, in a fixed order. It takes time in proportion to its length."""
     roles = tools_as_text, later_system_as_user, join_runs, system_in_first_user_turn, system_in_last_user_turn
     turns = list(messages)
-    for rewrite in (*roles, one_call_a_turn, text_before_calls, alternate):
+    for rewrite in (*roles, one_call_a_turn, text_before_calls, alternate, fill_empty_replies):
         if rewrite in rewrites:
             turns = rewrite(turns)
     return turns

@@ -169,6 +169,8 @@ class ChatTemplate:
             yield histories.tools_as_text
         if not (self._accepts(exchange("U", "A", "V")[1:], tools) and self._accepts(exchange("U") * 2, tools)):
             yield histories.alternate
+        if not self._accepts(exchange("U", "", "V"), tools):
+            yield histories.fill_empty_replies
         yield histories.one_call_a_turn
         yield histories.system_in_first_user_turn
 

@@ -11,7 +11,7 @@ from aot.catalog import read_rows
 from runtime import IngotError
 from runtime.format.manifest import TextSettings
 from runtime.text.prompt_formats import find_format
-from runtime.text.template import ChatTemplate
+from runtime.text.template import ChatTemplate, exchange
 from tests.conftest import shared
 from tests.support import tiny
 
@@ -29,7 +29,15 @@ PUBLISHED = [
     *("llama-2-default", "llama-3.1-instruct", "zephyr"),
     *("mistral-7b-instruct-v0.1", "mixtral-8x7b-instruct-v0.1", NEMO),
 ]
+NO_EMPTY_REPLIES = (  # Like Ministral 3's, it also wants an answer between any two questions.
+    "{% for m in messages if m.role == 'user' or m.role == 'assistant' and not m.tool_calls %}"
+    "{{ raise_exception('Take turns') if m.role != loop.cycle('user', 'assistant') }}"
+    "{{ raise_exception('Say something') if m.role == 'assistant' and not m.content }}{% endfor %}"
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %};{% endfor %}"
+)
 OURS = {
+    "no empty replies": NO_EMPTY_REPLIES,
     "llama2_7b": read_rows()["llama2_7b"].chat_template,
     "fastchat": find_format("mistral").chat_template,
     "no system": "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.role }}: {{ m.content }}{% endfor %}",
@@ -165,6 +173,13 @@ def test_nemo_gets_its_system_prompt_in_the_last_question_after_a_tools_result()
 )
 def test_how_a_history_is_put_to_a_strict_template(kinds, expected):
     assert render(published("mixtral-8x7b-instruct-v0.1"), history(kinds)[0]) == expected
+
+
+def test_an_empty_reply_is_a_space_only_where_it_is_refused():
+    messages = [SYSTEM, *exchange("a", "", "b")]
+    assert render(NO_EMPTY_REPLIES, messages) == "system:Be brief.;user:a;assistant: ;user:b;"
+    assert render(NO_EMPTY_REPLIES, history("ucu")[0]).endswith(":f00000001x;tool:r00000001x;assistant: ;user:<u2>;")
+    assert render(tiny.TEMPLATE, messages) == reference(tiny.TEMPLATE, messages)
 
 
 @pytest.mark.parametrize("typo", ["m.contnet", "'S: ' + m.contnet", "m.content.stirp()", "m.content | trmi", "sytem"])
