@@ -95,9 +95,7 @@ def text_before_calls(messages: list[Message]) -> list[Message]:
     turns: list[Message] = []
     for message in messages:
         if "tool_calls" in message and message["content"].strip():
-            turns.append({"role": message["role"], "content": message["content"]})
-            if message["tool_calls"]:
-                turns.append({**message, "content": ""})
+            turns += [{"role": message["role"], "content": message["content"]}, {**message, "content": ""}]
         else:
             turns.append(message)
     return turns

@@ -116,6 +116,8 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: Tools = None) -> str:
         """Return the prompt for the assistant's next turn, special tokens included."""
         _check(messages)
+        # Some templates take the key alone for a call.
+        messages = [{key: value for key, value in each.items() if value or key != "tool_calls"} for each in messages]
         if messages[0]["role"] != "system":
             messages = [*system_messages(self._system_prompt or None), *messages]
         elif not messages[0]["content"]:  # Some templates put a prompt of their own in place of a missing one.

@@ -182,6 +182,12 @@ def test_an_empty_reply_is_a_space_only_where_it_is_refused():
     assert render(tiny.TEMPLATE, messages) == reference(tiny.TEMPLATE, messages)
 
 
+@pytest.mark.parametrize("calls", [[], None])
+def test_a_reply_with_no_calls_is_a_plain_one(calls):
+    template = "{% for m in messages %}{{ m.tool_calls[0].name if 'tool_calls' in m else m.content }}{% endfor %}"
+    assert render(template, [TURNS[0], {**TURNS[1], "tool_calls": calls}, TURNS[2]]) == reference(template, TURNS)
+
+
 @pytest.mark.parametrize("typo", ["m.contnet", "'S: ' + m.contnet", "m.content.stirp()", "m.content | trmi", "sytem"])
 def test_a_typo_in_the_system_branch_is_not_taken_for_a_missing_role(typo):
     template = "{% for m in messages %}{% if m.role == 'system' %}{{ TYPO }}{% else %}{{ m.content }}{% endif %}"
