@@ -193,7 +193,8 @@ def shape_of(spec: ModelSpec, window: int | None) -> Shape:
     first = spec.layers[0].attention
     shape = Shape(len(spec.layers), first.num_kv_heads, first.head_dim, spec.vocab_size, window, spec.hidden_size)
     caches = [CacheShape(each.num_kv_heads, each.head_dim, bool(each.sliding_window)) for each in spec.cached_layers]
-    return replace(shape, by_layer=[] if caches == caches[:1] * shape.layers else caches, long_after=spec.long_after)
+    by_layer = [] if caches == caches[:1] * shape.layers else caches
+    return replace(shape, by_layer=by_layer, long_after=spec.long_after, has_sink_logits=first.has_sink_logits)
 
 
 def _weights(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, planned: BuildPlan) -> Path:

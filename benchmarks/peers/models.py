@@ -36,7 +36,7 @@ def converted(model: str) -> Path:
 
     opened = SourceModel(model)
     config = opened.spec.to_config()
-    config["rope_theta"] = opened.spec.rope_tables[0][1] ** (-config["head_dim"] / 2)
+    config["rope_theta"] = opened.spec.rope_tables[0].inv_freq[1] ** (-config["head_dim"] / 2)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(opened.spec.layers))
     own = {names.get_name(each, [".weight"]): each for each in opened.checkpoint}
 

@@ -76,7 +76,7 @@ class Step:
         entries = [self.delta_buffers.entry(each) for each in batch.owners]
         tenant_indices, vocab_sizes = zip(*entries, strict=True) if entries else ((), ())
         batch.check(vocab_sizes, self._module.capacity)
-        if self.manifest.shape.sliding_window:
+        if batch.windowed or self._module.window_capacity < self._module.capacity:
             (batch.windowed or batch).check(vocab_sizes, self._module.window_capacity)
         logits = self._invoke(batch, tenant_indices)[: len(batch.logit_rows), : max(vocab_sizes)]
         if logits.size and not -inf < logits.min() <= logits.max() < inf:

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,8 @@ class KnownAnswer:
             for start, stop in [(0, count - 1), (count - 1, count)]:
                 chunk = Chunk(tokens[start:stop], range(stop), stop - start)
                 batch = Batch.causal([chunk]).with_window(manifest.shape.sliding_window)
-                for number, each in enumerate([batch, *(_enlarged(batch) if manifest.gpu_features else [])]):
+                larger = _enlarged(batch, manifest.shape.has_sink_logits) if manifest.gpu_features else ()
+                for number, each in enumerate([batch, *larger]):
                     copies = step(each)[:, self.columns].reshape(-1, stop - start, len(self.columns))
                     errors[(number, start) if number else "plain"] += map(
                         root_mean_square, copies - expected[start:stop]
@@ -62,13 +64,13 @@ class KnownAnswer:
         return max(least.values())
 
 
-def _enlarged(batch: Batch) -> Iterator[Batch]:
+def _enlarged(batch: Batch, has_sink_logits: bool) -> Iterator[Batch]:
     """Yield batches that give this one's logits, or copies of them, once it has run.
 
-    A softmax is the same if every key is read several times. And a token with no gap in what it reads has its position
-    for its rank, so its first keys may be called sinks, and its last a tail.
+    A softmax with no sink logit is the same if every key is read several times. And a token with no gap in what it
+    reads has its position for its rank, so its first keys may be called sinks, and its last a tail.
     """
-    for change in (_parted, _repeated):
+    for change in (_parted, partial(_repeated, repeats_keys=not has_sink_logits)):
         yield replace(change(batch), windowed=batch.windowed and change(batch.windowed))
 
 
@@ -81,10 +83,10 @@ def _parted(batch: Batch) -> Batch:
     return replace(batch, metadata=parted)
 
 
-def _repeated(batch: Batch) -> Batch:
+def _repeated(batch: Batch, repeats_keys: bool) -> Batch:
     is_decode = len(batch.metadata) == 1
     rows, keys = (1, _DECODE_KEYS) if is_decode else (-(-_PREFILL_ROWS // len(batch.metadata)), _PREFILL_KEYS)
-    metadata, repeats = np.tile(batch.metadata, (rows, 1)), -(-keys // len(batch.read_slots))
+    metadata, repeats = np.tile(batch.metadata, (rows, 1)), -(-keys // len(batch.read_slots)) if repeats_keys else 1
     metadata[:, [Column.START, Column.LENGTH]] *= repeats
     all_rows = np.arange(len(metadata), dtype=np.int32)
     return Batch(metadata, batch.read_slots.repeat(repeats), all_rows, longest_chunk=len(metadata))

@@ -109,6 +109,7 @@ class Shape:
     hidden_size: int
     by_layer: list[CacheShape] = field(default_factory=list)  # Each cache, unless all the layers have one alike.
     long_after: int | None = None  # With LongRoPE, a text of more tokens is a long one.
+    has_sink_logits: bool = False
 
     @cached_property
     def caches(self) -> list[CacheShape]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from runtime.format.sampling_ranges import check_setting
 
 _BLOCK = 256  # Tokens. Sampling picks a block first, as a cumulative sum over the whole vocabulary is slow.
+_COLUMNS = 1024  # Top-k first narrows a large vocabulary down, by the largest logit in each of so many shares of it.
 
 Floats = NDArray[np.float32]
 
@@ -89,29 +90,41 @@ class Sampler:
         self._bias, self._constraint = bias, constraint
         penalties = (settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty)
         self._has_processors = bool(bias or constraint or any(penalties))
+        self._memory = np.empty(0, np.float32)  # For the weights. Fresh pages would cost more than the arithmetic.
 
     def sample(self, logits: Floats) -> int:
         if is_greedy(self.settings):
             token = int(self._process_logits(logits).argmax())
         else:
-            token = self._sample_top_p(*self.weights(logits))
+            weights, nucleus, tokens = self.weights(logits)
+            token = self._sample_top_p(weights, nucleus)
+            token = token if tokens is None else int(tokens[token])
         self._output_counts[token] += 1
         if self._constraint:
             self._constraint.accept(token)
         return token
 
-    def weights(self, logits: Floats) -> tuple[Floats, float]:
-        """Return unnormalized probabilities after top-k and min-p, with a maximum of 1, and the mass of the nucleus."""
-        settings = self.settings
+    def weights(self, logits: Floats) -> tuple[Floats, float, NDArray[np.intp] | None]:
+        """Return unnormalized probabilities after top-k and min-p, with a maximum of 1, and the mass of the nucleus.
+
+        Last come the tokens that those are of, unless they are of all. The next call overwrites the probabilities.
+        """
+        settings, tokens = self.settings, None
         logits = self._process_logits(logits)
-        weights = logits - logits.max()
+        if 0 < settings.top_k <= _COLUMNS < len(logits) // 4:
+            peaks = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(0)
+            tokens = np.flatnonzero(logits >= np.partition(peaks, -settings.top_k)[-settings.top_k])
+            logits = logits[tokens]
+        if len(self._memory) < len(logits):
+            self._memory = np.empty(len(logits), np.float32)
+        weights = np.subtract(logits, logits.max(), out=self._memory[: len(logits)])
         np.exp(np.multiply(weights, 1 / settings.temperature, out=weights), out=weights)
         if 0 < settings.top_k < len(weights):
             weights *= logits >= np.partition(logits, -settings.top_k)[-settings.top_k]
         nucleus = settings.top_p * float(weights.sum()) if settings.top_p < 1 else inf
         if settings.min_p:
             weights *= weights >= settings.min_p
-        return weights, nucleus
+        return weights, nucleus, tokens
 
     def _sample_top_p(self, weights: Floats, nucleus: float) -> int:
         """Sample by rejection, with no sort. A token outside the nucleus rules out all that are no more probable."""
@@ -148,5 +161,5 @@ def reject_outside_nucleus(weights: Floats, token: int, nucleus: float) -> Float
     """Return None if `token` is in the top-p nucleus, and else the weights of only the more probable tokens."""
     if nucleus == inf or weights[token] == 1:
         return None
-    more_probable = weights * (weights > weights[token])
-    return more_probable if more_probable.sum() >= nucleus else None
+    is_more_probable = weights > weights[token]
+    return weights * is_more_probable if np.einsum("i,i", weights, is_more_probable) >= nucleus else None

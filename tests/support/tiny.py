@@ -97,9 +97,12 @@ CONFIGS = {
         attention_k_eq_v=True,
         num_global_key_value_heads=1,
         global_head_dim=32,
+        layer_types=[_SLIDING, _FULL],
         **_GEMMA_4,
     ),
-    "gemma4_unified_text": dict(model_type="gemma4_unified_text", **_GEMMA_4),  # Its full layer's heads have 512.
+    "gemma4_unified_text": dict(
+        model_type="gemma4_unified_text", layer_types=[_SLIDING, _FULL], global_head_dim=32, **_GEMMA_4
+    ),
     "gpt_oss": dict(
         model_type="gpt_oss", num_local_experts=8, head_dim=16, sliding_window=8, **_SMALL | dict(intermediate_size=64)
     ),

@@ -44,7 +44,7 @@ def gguf_of(model, folder, kind="F32", tokenizer=None, **options):
     return save_gguf(model, tokenizer or tiny.byte_level_tokenizer(), folder / "model.gguf", lambda _: kind, **options)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", dict.fromkeys([*FAMILIES, *tiny.CONFIGS]))
 def test_plain_torch_matches_transformers(checkpoint, name):
     assert_matches(torch_logits(checkpoint(name)), tiny.random_model(name))
 
@@ -56,7 +56,6 @@ def test_a_gguf_file_matches_transformers(tmp_path, name):
 
 
 def test_granite_on_vulkan(checkpoint):
-    """Its embedding's scale is the one step that IREE compiles from a torch op, and not from a kernel of ours."""
     need_device("vulkan")
     engine = Engine(export(checkpoint("granite"), *EXACT, "--backend=vulkan"))
     assert_matches(engine.logits(TOKENS), tiny.random_model("granite"))
@@ -75,13 +74,14 @@ def test_defaults_are_those_of_transformers(name):
     assert parse_spec(sizes | {"model_type": name}, "it") == parse_spec(written, "it")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_the_stored_config_gives_the_spec_back(checkpoint, name):
     spec = read_spec(checkpoint(name))
     restored = ModelSpec.from_config(json.loads(json.dumps(spec.to_config())))
     assert restored.to_config() == spec.to_config()
     assert restored.tensor_shapes == spec.tensor_shapes
-    np.testing.assert_allclose(restored.rope_tables, spec.rope_tables, rtol=1e-6)
+    for ours, theirs in zip(restored.rope_tables, spec.rope_tables, strict=True):
+        np.testing.assert_allclose(np.hstack(ours), np.hstack(theirs), rtol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("smollm3", "by layer"), ("granite", "attention_scale")])
@@ -128,7 +128,7 @@ def test_lora_on_fused_projections(tmp_path):
     settings = peft.LoraConfig(r=4, target_modules=["qkv_proj", "gate_up_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(deepcopy(base), settings)
     adapted.save_pretrained(tmp_path / "lora")
-    pairs, _ = read_adapter(tmp_path / "lora/adapter_config.json")
+    pairs, _ = read_adapter(tmp_path / "lora/adapter_config.json", pytest.fail)
     source = CheckpointSource.open(str(tiny.save(base, tmp_path / "base")))
     spec = read_spec(source.folder)
     tensors = dict(CheckpointTensors(spec, source.checkpoint()))
@@ -138,11 +138,11 @@ def test_lora_on_fused_projections(tmp_path):
     assert_matches(model.logits(model.hidden_states(torch.tensor([TOKENS])))[0], adapted)
 
 
-def test_a_gguf_file_with_longrope_is_refused(tmp_path):
+def test_a_gguf_file_with_half_of_longrope_is_refused(tmp_path):
     factors = np.ones(64, np.float32)
     model = tiny.random_model("phi3")
     path = gguf_of(model, tmp_path, edit=lambda file: file.add_tensor("rope_factors_long.weight", factors))
-    with pytest.raises(IngotError, match="'longrope' is not supported"):
+    with pytest.raises(IngotError, match="short_factor must list 64 numbers"):
         torch_logits(path)
 
 

@@ -105,12 +105,14 @@ def test_gptq_and_awq_codes(tmp_path, method, bits, size, is_reordered, fmt):
 
 
 @pytest.mark.parametrize(("method", "word", "row"), [("gptq", 0x76543210, 0), ("awq", 0x75316420, 1)])
-def test_the_order_within_a_word(tmp_path, method, word, row):
+def test_the_order_within_a_word(checkpoint, tmp_path, method, word, row):
     """These are the words that AutoGPTQ and AutoAWQ make of the codes 0 to 7: along the inputs, and along the rows."""
     words = torch.full((32, 1) if method == "awq" else (4, 8), word, dtype=torch.int32)
     parts = {"a.qweight": words, "a.qzeros": torch.zeros(1, 1).int(), "a.scales": torch.ones(1, 8).half()}
     save_file(parts, path := tmp_path / "model.safetensors")
-    matrix = GptqAwqCheckpoint({path: []}, {"quant_method": method}).read("a.weight", 8, 32)
+    matrix = GptqAwqCheckpoint({path: []}, read_spec(checkpoint("llama")), {"quant_method": method}).read(
+        "a.weight", 8, 32
+    )
     assert (matrix[:, 0] if row else matrix[0, :8] + 1).tolist() == list(range(8))
 
 
@@ -132,7 +134,7 @@ def test_llama_3s_frequencies(tmp_path):
     divisors = np.linspace(1, 8, 8, dtype=np.float32)
     path = gguf_file(tmp_path, lambda _: "BF16", edit=lambda writer: writer.add_tensor("rope_freqs.weight", divisors))
     source = CheckpointSource.open(str(path))
-    assert read_spec(source.folder).rope_tables[0] == pytest.approx(10000 ** -(np.arange(8) / 8) / divisors)
+    assert read_spec(source.folder).rope_tables[0].inv_freq == pytest.approx(10000 ** -(np.arange(8) / 8) / divisors)
     expected = tiny.random_model("llama").lm_head.weight.bfloat16()
     assert torch.equal(source.checkpoint().read_raw("lm_head.weight"), expected)
 

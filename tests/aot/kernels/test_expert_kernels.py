@@ -18,12 +18,12 @@ NAMES, DIRECTORY = experts.directory(EXPERT_FORMATS, GROUPS)
 
 
 def mixture(lowering, x, logits, stats, tenants, residual, rule, places, weight, scales, gains):
-    choices, weights = routing.select_experts(logits, x, rule, stats, COUNT, TOP_K, lowering)
+    choices, weights = routing.select_experts(logits, None, x, rule, stats, COUNT, TOP_K, 1, lowering)
     routes = routing.Routes(*routing.sort_by_expert(choices, COUNT, lowering))
     rows = inputs.gather_rows(x, routes.sources, lowering)
     rows = inputs.scale_inputs(rows, gains, routes.experts, routes.starts, lowering)
-    stacked = (places, weight, scales, ROW_BLOCKS)
-    y = experts.expert_linear(rows, routes.experts, routes.starts, *stacked, 0, NAMES, lowering)
+    stacked = (places, weight, scales, None, ROW_BLOCKS)
+    y = experts.expert_linear(rows, routes.experts, routes.starts, *stacked, "", NAMES, lowering)
     row_stats = inputs.gather_rows(stats, routes.sources, lowering)
     return [
         routing.combine(residual, y, routes.places, weights, lowering),

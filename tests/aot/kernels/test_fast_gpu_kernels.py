@@ -19,6 +19,7 @@ from aot.quant.formats import FORMATS, INT4, pack
 from aot.targets import choose_target
 from runtime.format.batch import Batch, Chunk, DraftToken
 from runtime.format.layout import GROUP
+from runtime.format.stages import Activation
 from runtime.system import hardware
 from tests.aot.kernels.test_kernels import activations
 from tests.support import emulated_amd
@@ -50,7 +51,10 @@ def gpu(name):
 
 def linears(lowering, x, norm_weight, *packed):
     norm = (norm_weight, 1e-5, GROUPS * GROUP - 7)
-    return [linear(x, *packed[:2], INT4, lowering, norm=norm, gated=True), linear(x, *packed[2:], ZEROS, lowering)]
+    return [
+        linear(x, *packed[:2], INT4, lowering, norm=norm, activation=Activation.SWIGLU),
+        linear(x, *packed[2:], ZEROS, lowering),
+    ]
 
 
 def linear_inputs(tokens):
@@ -122,7 +126,7 @@ def attention_inputs(batch, heads=HEADS):
     angles, qkv = torch.rand(tokens, 2, heads.dim // 2) * 6, torch.randn(tokens, heads.in_width)
     cache = torch.randn(2 * heads.keys * SLOTS, heads.dim).half()
     indices = map(torch.from_numpy, (batch.metadata, batch.read_slots))
-    return [*indices, qkv, torch.cat([angles.cos(), angles.sin()], -1), torch.rand(2, heads.dim) + 0.5, cache]
+    return [*indices, qkv, torch.cat([angles.cos(), angles.sin()], -1), torch.rand(1, 2 * heads.dim) + 0.5, cache]
 
 
 def example(tokens, heads=HEADS):
@@ -166,14 +170,14 @@ def test_attention_on_a_schedulers_batches(name, heads, tmp_path):
 @pytest.mark.parametrize("lowering", GPUS)
 def test_every_head_that_teams_take_fits_a_workgroup(lowering):
     isa, taken = GPUS[lowering][0], set()
-    for dim, group, precision, has_tiles in np.ndindex(129, 17, 2, 2):
+    for dim, group, precision, has_tiles in np.ndindex(256, 17, 2, 2):
         spec = AttentionSpec(Heads(group + 1, 1, 2 * dim + 2), 1, ("f16", "f32")[precision])
         if shape := team_shape(isa, spec, bool(has_tiles)):
             taken.add(spec.heads.dim)
             assert shape.size * shape.loads * shape.quads * 4 == spec.heads.dim
             assert shape.size * shape.teams % isa.subgroup == spec.heads.queries % shape.heads == 0
             assert shape.teams * shape.queries * (spec.heads.dim + 2) * 4 <= 32768
-    assert taken >= {64, 80, 96, 128, 256}
+    assert taken >= {64, 80, 96, 128, 256} | ({512} if isa.subgroup > 8 else set())
 
 
 def everything(lowering, *tensors):

@@ -9,16 +9,17 @@ from aot.kernels.heads import Heads
 from aot.ops.attention import attention
 from aot.ops.inputs import embed
 from aot.ops.linear import linear
-from aot.quant.formats import FORMATS, INT4, ZeroKind, pack
+from aot.quant.formats import FORMATS, INT4, ZeroKind, join_exponents, pack
 from aot.targets import GPU_BACKENDS, runs_here
 from runtime.format.layout import GROUP
 from runtime.format.manifest import PAGE, Column
+from runtime.format.stages import Activation
 from tests.support.targets import HOST, VARIANTS, Compiled, targets_except
 
 MAIN_FORMATS = [FORMATS[name] for name in ("int4", "int8", "f16", "f32")]
 # Between them: each width, with a table and without, both kinds of zeros, and each length of a run of 16-bit sums.
 OTHERS = ("int1", "int1_zero128", "int2", "int3", "int3_zero64", "int4_wide", "int5_offset32", "int6_zero32")
-OTHER_FORMATS = [FORMATS[name] for name in (*OTHERS, "int2_zero128", "int5", "int8_zero128")]
+OTHER_FORMATS = [FORMATS[name] for name in (*OTHERS, "int2_zero128", "int5", "int8_zero128", "mxfp4")]
 ROWS, GROUPS = 96, 3
 HEADS = [
     (Heads(6, 2, 64), torch.float16),
@@ -43,7 +44,9 @@ def linears(lowering, x, residual, norm_weight, bias, *packed):
         operands = (x, next(packed), next(packed) if fmt.quantized else None, fmt, lowering)
         outputs.append(linear(*operands, bias=bias if fmt.quantized else None, residual=residual))
         if fmt.name in ("int4", "f16"):
-            outputs.append(linear(*operands, norm=(norm_weight, 1e-5, GROUPS * GROUP - 7), gated=True))
+            outputs.append(
+                linear(*operands, norm=(norm_weight, 1e-5, GROUPS * GROUP - 7), activation=Activation.SWIGLU)
+            )
     return outputs
 
 
@@ -66,6 +69,8 @@ def random_weights(fmt, groups):
     codes[0], codes[1] = low, high
     if not fmt.quantized:
         return pack(codes / 300, None, fmt)[:1]
+    if fmt.has_exponents:
+        return pack(codes, join_exponents(torch.randint(117, 122, (ROWS, groups))), fmt)
     scales = torch.randn(ROWS, fmt.scale_rows(groups)) / 300
     scales[:, 1::2] *= 900 if fmt.zero == ZeroKind.POINT else 1
     return pack(codes, scales, fmt)
@@ -102,7 +107,11 @@ def attention_inputs(cases, tokens):
     if tokens > 16:  # A tile of a prompt, across the end of a block.
         metadata[:16, Column.START :] = 0
         metadata[:16, Column.START], metadata[:16, Column.LENGTH] = 3, torch.arange(121, 137)
-    tensors = [metadata, read_slots, torch.rand(2, next(heads.dim for heads, _ in cases if heads.norm_epsilon)) + 0.5]
+    tensors = [
+        metadata,
+        read_slots,
+        torch.rand(1, 2 * next(heads.dim for heads, _ in cases if heads.norm_epsilon)) + 0.5,
+    ]
     for heads, dtype in cases:
         angles = torch.rand(tokens, 2, heads.dim // 2) * 6
         tensors += [torch.randn(tokens, heads.in_width), torch.cat([angles.cos(), angles.sin()], -1)]
@@ -157,7 +166,7 @@ def test_the_attention_scale_multiplies_query_key_products():
 
 def products(lowering, x, metadata, *packed):
     matrices = list(zip(packed[::2], packed[1::2], OTHER_FORMATS, strict=True))
-    rows = [embed(metadata, weight, scales, None, fmt.name, lowering) for weight, scales, fmt in matrices]
+    rows = [embed(metadata, weight, scales, None, fmt.name, 1.5, lowering) for weight, scales, fmt in matrices]
     return [linear(x, *each, lowering) for each in matrices] + rows
 
 

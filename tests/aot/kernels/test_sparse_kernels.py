@@ -7,7 +7,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aot.kernels.sparse import Joining
 from aot.ops.sparse import sparse_linear
 from aot.quant import panels as layout
 from aot.quant.formats import F16, FORMATS, INT4, dequantize, pack, unpack
@@ -18,13 +17,14 @@ from tests.aot.kernels.test_kernels import input_scales
 from tests.support.targets import Compiled, targets_except
 
 GROUPS, ROWS, PADDING = 11, 704, 7
+IN_A_ROW, PAIRED, ACTIVATED = (0, ""), (1, ""), (1, "swiglu")
 # It gives these small matrices several panels and splits, as real ones have.
 small_panels = patch.multiple(layout, _MAX_LINES={4: 4, 8: 6, 16: 6}, _MIN_GROUPS_PER_SPLIT=5)
 with small_panels:
     CASES = [
-        (Panels(INT4, (ROWS, ROWS), GROUPS), Joining.SWIGLU),
-        (Panels(FORMATS["int8_offset32"], (ROWS - 30, 10, 20), GROUPS), Joining.CONCAT),
-        (Panels(F16, (ROWS // 2, ROWS // 2), GROUPS), Joining.INTERLEAVE),
+        (Panels(INT4, (ROWS, ROWS), GROUPS), ACTIVATED),
+        (Panels(FORMATS["int8_offset32"], (ROWS - 30, 10, 20), GROUPS), IN_A_ROW),
+        (Panels(F16, (ROWS // 2, ROWS // 2), GROUPS), PAIRED),
     ]
 
 
@@ -50,9 +50,9 @@ def linears(lowering, x, stats, residual, norm_weight, bias, gains, *operands):
     for (panels, joining), column in zip(CASES, (5, 1, 6), strict=True):
         rules, weight, constants = (next(operands) for _ in range(3))
         scales = next(operands) if panels.fmt.quantized else None
-        extras = {Joining.CONCAT: (None, None, bias, residual), Joining.SWIGLU: (norm_weight, gains, None, None)}
+        extras = {IN_A_ROW: (None, None, bias, residual), ACTIVATED: (norm_weight, gains, None, None)}
         tensors = (x, rules, stats, weight, constants, scales, *extras.get(joining, [None] * 4), None, None)
-        shape = (panels.width - PADDING, column, " ".join(map(str, panels.parts)), joining.value, panels.fmt.name)
+        shape = (panels.width - PADDING, column, " ".join(map(str, panels.parts)), *joining, panels.fmt.name)
         y, stats = sparse_linear(*tensors, 1e-5, *shape, lowering)
         outputs.append(y)
     return [*outputs, stats]

@@ -28,7 +28,7 @@ def products(lowering, x, metadata, residual, bias, norm_weight, scales, *packed
         linear(x, *first, SPLITS[0], lowering, norm, bias, residual, input_scales=scales),
         linear(x, *second, SPLITS[1], lowering, input_scales=scales),
         linear(x, *third, SPLITS[2], lowering),
-        *(embed(metadata, *each, scales, fmt.name, lowering) for each, fmt in zip(tables, TABLES, strict=True)),
+        *(embed(metadata, *each, scales, fmt.name, 1.0, lowering) for each, fmt in zip(tables, TABLES, strict=True)),
     ]
 
 

@@ -20,10 +20,10 @@ def every_op(lowering, x, tenants, metadata, deltas, vector, norm_weight, floats
     tenancy = tenants, deltas
     normed = ops.tenant_rms_norm(x, norm_weight, tenants, deltas, 1e-5, WIDTH - 7, lowering)
     return [
-        ops.delta_linear(x, int4, scales, gains, None, None, *tenancy, 0, f"int4:{ROW_BLOCKS}", lowering),
-        ops.delta_linear(normed, floats, None, None, vector, None, *tenancy, 1, f"f32:{ROW_BLOCKS}", lowering),
+        ops.delta_linear(x, int4, scales, gains, None, None, *tenancy, "", f"int4:{ROW_BLOCKS}", lowering),
+        ops.delta_linear(normed, floats, None, None, vector, None, *tenancy, "swiglu", f"f32:{ROW_BLOCKS}", lowering),
         ops.tenant_head(x, int8, scales, *tenancy, "int8", lowering),
-        ops.tenant_embed(metadata, int8, scales, *tenancy, "int8", lowering),
+        ops.tenant_embed(metadata, int8, scales, *tenancy, "int8", 1.5, lowering),
     ]
 
 

@@ -97,7 +97,7 @@ def test_each_start_that_is_allowed_adds_to_the_base_what_peft_does(tmp_path, se
         if each.requires_grad:
             each.data += torch.randn_like(each) * 0.1
     model.save_pretrained(tmp_path)
-    tensors, _ = read_adapter(tmp_path / "adapter_config.json")
+    tensors, _ = read_adapter(tmp_path / "adapter_config.json", pytest.fail)
     base.get_parameter(f"{MODULE}.weight").data += (tensors[f"{MODULE}.A"] @ tensors[f"{MODULE}.B"]).T
     torch.testing.assert_close(tiny.logits(base, tokens), tiny.logits(model, tokens), rtol=0, atol=1e-4)
 

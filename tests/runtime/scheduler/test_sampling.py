@@ -14,9 +14,9 @@ from runtime.scheduler.sampling import Sampler, SamplingParams, reject_outside_n
 
 
 def probabilities(sampler, logits):
-    weights, nucleus = sampler.weights(logits)
-    kept = weights * [reject_outside_nucleus(weights, token, nucleus) is None for token in range(len(logits))]
-    return kept / kept.sum()
+    weights, nucleus, tokens = sampler.weights(logits)
+    kept = weights * [reject_outside_nucleus(weights, token, nucleus) is None for token in range(len(weights))]
+    return np.bincount(np.arange(len(logits)) if tokens is None else tokens, kept, len(logits)) / kept.sum()
 
 
 @given(
@@ -39,6 +39,18 @@ def test_same_distribution_as_transformers(seed, **settings):
     scores = transformers.LogitsProcessorList(processors)(torch.tensor([prompt]), torch.tensor(logits)[None])
     actual = probabilities(Sampler(SamplingParams(**settings), prompt), logits)
     np.testing.assert_allclose(actual, scores.softmax(-1)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("top_k", [1, 64, 1024])
+def test_top_k_in_a_large_vocabulary(top_k):
+    """The best tokens lie in one share of it, and in the part that is left over."""
+    logits = np.random.default_rng(top_k).normal(0, 3, 262_208).astype(np.float32)
+    logits[[5, 1029, 2053, 262_207]] = 14, 15, 14.5, 15.5
+    processors = [transformers.TopKLogitsWarper(top_k), transformers.TopPLogitsWarper(0.95)]
+    expected = transformers.LogitsProcessorList(processors)(None, torch.tensor(logits)[None]).softmax(-1)[0]
+    sampler = Sampler(SamplingParams(1, top_k, 0.95, seed=0), [])
+    np.testing.assert_allclose(probabilities(sampler, logits), expected, atol=1e-6)
+    assert expected[[sampler.sample(logits) for _ in range(200)]].all()
 
 
 @pytest.mark.parametrize("top_p", [1, 0.9, 0.3, 0])

@@ -19,6 +19,7 @@ Row = list[Value]  # A thread's columns of a query, a key or a value, in f32 qua
 
 _MAX_COLUMNS = 64  # Of all its queries, that a thread holds. It has as many sums.
 _USUAL_QUERIES = 4
+_WIDE_HEAD = 256
 _SHARED_BYTES = 30 * 1024
 
 
@@ -41,6 +42,8 @@ def team_shape(isa: GpuIsa, spec: AttentionSpec, has_tiles: bool) -> TeamShape |
     dim, group, per_load = spec.heads.dim, spec.heads.queries // spec.heads.keys, 128 // BITS[spec.precision]
     size = math.gcd(dim // per_load, isa.subgroup)
     if dim % (2 * QUAD) or spec.heads.rotated % (2 * QUAD) or (columns := dim // size) > _MAX_COLUMNS:
+        return None
+    if columns > _MAX_COLUMNS // 2 and dim > _WIDE_HEAD:  # A driver takes many minutes to compile that.
         return None
     room = _MAX_COLUMNS // columns
     heads = largest_divisor(group, min(room, _USUAL_QUERIES))
