@@ -43,3 +43,69 @@ mistral_7b:
 mixtral_8x7b:
   hf_model_name: mistralai/Mixtral-8x7B-Instruct-v0.1
   draft: yuhuili/EAGLE-mixtral-instruct-8x7B
+
+gemma3_270m:
+  hf_model_name: google/gemma-3-270m-it
+
+gemma3_1b:
+  hf_model_name: google/gemma-3-1b-it
+
+gemma3_4b:
+  hf_model_name: google/gemma-3-4b-it
+
+gemma3_12b:
+  hf_model_name: google/gemma-3-12b-it
+
+gemma3_27b:
+  hf_model_name: google/gemma-3-27b-it
+
+gemma4_e2b:
+  hf_model_name: google/gemma-4-E2B-it
+
+gemma4_e4b:
+  hf_model_name: google/gemma-4-E4B-it
+
+gemma4_12b:
+  hf_model_name: google/gemma-4-12B-it
+
+gemma4_26b_a4b:
+  hf_model_name: google/gemma-4-26B-A4B-it
+
+gemma4_31b:
+  hf_model_name: google/gemma-4-31B-it
+
+gpt_oss_20b:
+  hf_model_name: openai/gpt-oss-20b
+
+gpt_oss_120b:
+  hf_model_name: openai/gpt-oss-120b
+
+qwen3_30b_a3b:
+  hf_model_name: Qwen/Qwen3-30B-A3B-Instruct-2507
+
+qwen3_coder_30b_a3b:
+  hf_model_name: Qwen/Qwen3-Coder-30B-A3B-Instruct
+
+qwen1.5_moe:
+  hf_model_name: Qwen/Qwen1.5-MoE-A2.7B-Chat
+
+ministral_8b:
+  hf_model_name: mistralai/Ministral-8B-Instruct-2410
+
+ministral3_3b:
+  hf_model_name: mistralai/Ministral-3-3B-Instruct-2512
+
+ministral3_8b:
+  hf_model_name: mistralai/Ministral-3-8B-Instruct-2512
+
+ministral3_14b:
+  hf_model_name: mistralai/Ministral-3-14B-Instruct-2512
+
+mistral_small_24b:
+  hf_model_name: mistralai/Mistral-Small-3.1-24B-Instruct-2503
+
+devstral2_24b:
+  hf_model_name: mistralai/Devstral-Small-2-24B-Instruct-2512
+
+phi4_mini:
+  hf_model_name: microsoft/Phi-4-mini-instruct

@@ -19,16 +19,16 @@ from runtime.format.manifest import Manifest
 from runtime.system.errors import report_errors
 
 
-def race(options: argparse.Namespace) -> tuple[dict[str, list[Speeds]], dict[str, list[Speeds]]]:
+Rounds = dict[str, list[Speeds]]
+
+
+def race(builds: dict[str, Path], gguf: Path, options: argparse.Namespace) -> tuple[Rounds, Rounds]:
     """Our rounds, and llama.cpp's."""
-    target, sizes = [f"--target={options.target}"], (options.threads, options.prompt_tokens + options.new_tokens)
-    builds = {
-        "The default": export(options.model, target),
-        "Plain int4": export(options.model, [*target, *PLAIN_INT4]),
-        f"A build of {options.gguf.name}": export(str(options.gguf), target),
-    }
-    peers = {f"llama.cpp, flash {each}": partial(llama, options.gguf, *sizes, each == "on") for each in ("on", "off")}
-    prompt = partial(random_prompt, Manifest.load(builds["The default"]).shape.vocab_size, options.prompt_tokens)
+    if not find_spec("llama_cpp"):
+        raise IngotError('llama.cpp is not installed. Run `pip install -e ".[bench]"`.')
+    sizes = options.threads, options.prompt_tokens + options.new_tokens
+    peers = {f"llama.cpp, flash {each}": partial(llama, gguf, *sizes, each == "on") for each in ("on", "off")}
+    prompt = partial(random_prompt, Manifest.load(next(iter(builds.values()))).shape.vocab_size, options.prompt_tokens)
 
     def contender(engine: Apart) -> Callable[[], Speeds]:
         rounds = count()
@@ -42,25 +42,35 @@ def race(options: argparse.Namespace) -> tuple[dict[str, list[Speeds]], dict[str
     return {name: results[name] for name in builds}, {name: results[name] for name in peers}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.default_speed", description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("gguf", type=Path, help="such as its Q4_K_M")
+def add_race_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default="host", help="a CPU's (default: this one's)")
     for name, default in {"threads": 2, "prompt-tokens": 512, "new-tokens": 64, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    options = parser.parse_args()
-    with report_errors():
-        if not find_spec("llama_cpp"):
-            raise IngotError('llama.cpp is not installed. Run `pip install -e ".[bench]"`.')
-        ours, theirs = (
-            {name: list(zip(*rounds, strict=True)) for name, rounds in each.items()} for each in race(options)
-        )
+
+
+def print_race(*results: Rounds) -> None:
+    ours, theirs = ({name: list(zip(*rounds, strict=True)) for name, rounds in each.items()} for each in results)
     best = [max(stage, key=median) for stage in zip(*theirs.values(), strict=True)]  # Its better setting for each.
     print("| | Prefill, tokens/s | Ratio (range) | Decode, tokens/s | Ratio (range) |", "| --- " * 5 + "|", sep="\n")
     for name, stages in (ours | theirs).items():
         cells = [f"{median(own):.1f} | {ratio(own, peer)}" for own, peer in zip(stages, best, strict=True)]
         print(f"| {name} | {' | '.join(cells)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.default_speed", description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("gguf", type=Path, help="such as its Q4_K_M")
+    add_race_options(parser)
+    options = parser.parse_args()
+    with report_errors():
+        target = [f"--target={options.target}"]
+        builds = {
+            "The default": export(options.model, target),
+            "Plain int4": export(options.model, [*target, *PLAIN_INT4]),
+            f"A build of {options.gguf.name}": export(str(options.gguf), target),
+        }
+        print_race(*race(builds, options.gguf, options))
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ class Checkpoint:
         for at in range(count if width and table in self and projection in self else 0):
             rows = slice(at * width, (at + 1) * width if at < count - 1 else None)
             self._add_view(f"model.layers.{at}.{PER_LAYER_PROJECTION}.weight", projection, rows)
-            self._add_view(f"model.layers.{at}.{PER_LAYER_TABLE}.weight", table, partial(column_share, at, count))
+            self._add_view(f"model.layers.{at}.{PER_LAYER_TABLE}.weight", table, partial(_layer_table, spec, at))
         shared = [f"model.layers.{at}.self_attn" for at in range(len(spec.cached_layers), count)]
         unused = tuple(f"{block}.{part}." for block in shared for part in ("k_proj", "v_proj", "k_norm"))
         self.mark_read(*(name for name in self if name.startswith(unused)))
@@ -204,7 +204,9 @@ class Checkpoint:
             raise BadFile(f"{path} is damaged, or holds more than plain tensors. Download it again.") from error
 
 
-def column_share(at: int, count: int, whole: Any) -> Any:
-    """Return one of `count` equal runs of a tensor's or an array's columns. The last has any that are over."""
-    width = whole.shape[-1] // count if whole.ndim else 0
-    return whole[..., at * width : (at + 1) * width if at < count - 1 else None] if whole.ndim else whole
+def _layer_table(spec: ModelSpec, layer: int, whole: Any) -> Any:
+    """Return a layer's columns of a tensor or an array, for the tokens that there are. The last has any left over."""
+    if whole.ndim != 2:
+        return whole
+    width, is_last = whole.shape[1] // len(spec.layers), layer == len(spec.layers) - 1
+    return whole[: spec.vocab_size, layer * width : None if is_last else (layer + 1) * width]

@@ -1,7 +1,7 @@
 """The default mix of formats: int4, with the most sensitive matrices widened up to the size of llama.cpp's Q4_K_M.
 
-It follows from the model's shape alone, so fine-tunes of one model share a module. A model with experts is also held
-to the bytes that Q4_K_M reads for a token, which set its speed.
+It follows from the model's shape alone, so fine-tunes of one model share a module. A model with many experts is also
+held to the bytes that Q4_K_M reads for a token, which set its speed.
 """
 
 from collections.abc import Iterator
@@ -29,6 +29,7 @@ _PER_LAYER_INPUT = 0.3  # For each of the matrices that make Gemma 4's.
 _MLP_BY_LAYER = {0: 2, 1: 1.4, -2: 1.5, -1: 3.5}  # Factors. Between these, the ends count for twice the middle.
 _HEAD, _EMBEDDING = 3, 0.5  # For each layer that the model has.
 
+_FEW_EXPERTS = 8
 _SUPER_BLOCK = 256
 _FALLBACK_SHARE = 0.895  # Where a width forbids K types, Q4_K_M has older and larger ones. We can do with less.
 
@@ -118,8 +119,8 @@ def _model(spec: ModelSpec, plan: Plan) -> Model:
 
 
 def _read_share(spec: ModelSpec) -> float:
-    """Return the share of the experts that a token reads."""
-    return spec.moe.top_k / spec.moe.num_experts if spec.moe else 1
+    """Return the share of the experts that a token reads. Mixtral's few count whole: attention is little beside them."""
+    return spec.moe.top_k / spec.moe.num_experts if spec.moe and spec.moe.num_experts > _FEW_EXPERTS else 1
 
 
 def _gain_per_bit(unit: _Unit, narrow: Format, wide: Format) -> float:

@@ -99,6 +99,7 @@ class CompiledStep:
 
     def decode(self, x: Tensor) -> Tensor:
         """Run every layer, updating `caches`, and return the last one's output for the state rows."""
+        self._rotations = {each: self._rotations_of(each) for each in self._spec.rope_tables}
         for stages in self._spec.stages:
             x = run_layer(stages, self, x)
         return x

@@ -25,7 +25,7 @@ def random_model(shape: str, config: dict[str, Any] | None = None, kind: str = "
     """Any `config` stands for that of the shape."""
     config = config or SHAPES[shape]
     if not (path := scratch_folder() / f"{shape}-{kind}-{key(config, _VERSION)}.gguf").exists():
-        blocks = cache(_random_blocks)
+        blocks = cache(random_blocks)
         _write(path, config, Kind[kind], lambda each: blocks(each.shape, each.kind))
     return path
 
@@ -75,7 +75,7 @@ def _tensors(config: dict[str, Any], kind: Any) -> Iterator[Tensor]:
 
 def _write(path: Path, config: dict[str, Any], kind: Any, read: Callable[[Tensor], np.ndarray]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(draft := path.with_suffix(".partial"), "llama")
+    writer = gguf.GGUFWriter(path.with_suffix(".partial"), "llama")
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.name}"])
     writer.add_context_length(8192)
     writer.add_embedding_length(config["hidden_size"])
@@ -92,21 +92,29 @@ def _write(path: Path, config: dict[str, Any], kind: Any, read: Callable[[Tensor
         writer.add_expert_used_count(config["num_experts_per_tok"])
     for tensor in _tensors(config, kind):
         writer.add_tensor(tensor.name, read(tensor), raw_dtype=tensor.kind)
+    finish(writer, path)
+
+
+def finish(writer: Any, path: Path) -> None:
+    """Write a file that was begun under the suffix .partial."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    draft.replace(path)
+    path.with_suffix(".partial").replace(path)
 
 
-def _random_blocks(shape: tuple[int, ...], kind: Any) -> np.ndarray:
+def random_blocks(shape: tuple[int, ...], kind: Any, gain: float = 1) -> np.ndarray:
     """Random codes under small scales of either sign, so that activations stay ordinary numbers."""
     (*rows, width), random = shape, np.random.default_rng(0)
     if kind == Kind.F32:  # A router, or a norm.
         return random.standard_normal(shape, np.float32) / width**0.5 if rows else np.ones(width, np.float32)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(256, size=(*rows, width // weights, size), dtype=np.uint8)
-    scale = {Kind.Q4_0: 0.2 / width**0.5, Kind.Q2_K: 0.05 / width**0.5}.get(kind, 1e-4)
-    for place in {Kind.Q6_K: [-1], Kind.Q2_K: [-2, -1]}.get(kind, [0]):
+    if kind == Kind.MXFP4:
+        blocks[..., 0] = 127 - round(np.log2(3 * width**0.5))
+        return blocks.reshape(*rows, -1)
+    scale = gain * {Kind.Q4_0: 0.2 / width**0.5, Kind.Q2_K: 0.05 / width**0.5}.get(kind, 1e-4)
+    for place in {Kind.Q6_K: [-1], Kind.Q2_K: [-2, -1], Kind.Q4_K: [0, 1]}.get(kind, [0]):
         blocks.view(np.float16)[..., place] = random.choice([-scale, scale], blocks.shape[:-1])
     return blocks.reshape(*rows, -1)

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from functools import cache
-from itertools import combinations, zip_longest
+from itertools import combinations, product, zip_longest
 
 import numpy as np
 import pytest
@@ -19,26 +19,35 @@ from tests.support import mixing, pruning, tiny, tuning
 from tests.support.drafting import oracle_drafts, save_head
 from tests.support.rounding import as_built
 
-OF_BUILDS = ("int4", "tenants", "sparsity", "mixtral")
+FAMILIES = {"mixtral": "mixtral", "windows": "gemma3_text", "experts": "qwen3_moe"}  # A case has one, or else a Llama.
+OF_BUILDS = ("int4", "tenants", "sparsity")
 FEATURES = (*OF_BUILDS, "eviction", "batching", "reuse", "speculation")
 SHARED, PROMPT, NEW, WINDOW, SINKS = 18, 22, 24, 32, 4
-RULES = {
-    "llama": {"mlp.gate_proj": (0, 0.4), "mlp.up_proj": (0, 0.4), "mlp.down_proj": (0, 0.2)},
-    "mixtral": {
+DENSE_RULES = {"mlp.gate_proj": (0, 0.4), "mlp.up_proj": (0, 0.4), "mlp.down_proj": (0, 0.2)}
+RULES = {"llama": DENSE_RULES, "gemma3_text": DENSE_RULES} | {
+    name: {
         f"block_sparse_moe.experts.{expert}.{part}": rule
-        for expert in range(1, 8)
+        for expert in range(1, count)
         for part, rule in {"w1": (0.1, 0.3), "w3": (0, 0.4), "w2": (-0.05, 0.2)}.items()
-    },
+    }
+    for name, count in {"mixtral": 8, "qwen3_moe": 32}.items()
 }
 
 
 def cases():
-    """Lavapipe takes up to a minute over each new build. Its pairs that need one also meet in the run with all."""
+    """Lavapipe takes up to a minute over each new build. Its pairs that need one also meet in a run with all."""
     for backend in ("cpu", "vulkan"):
-        for features in (*combinations(FEATURES, 2), FEATURES):
-            is_slow = backend == "vulkan" and {*features} <= {*OF_BUILDS}
-            name = "all" if features == FEATURES else "+".join(features)
-            yield pytest.param(backend, features, id=f"{backend}-{name}", marks=[pytest.mark.slow] * is_slow)
+        pairs = [*combinations(FEATURES, 2), *product(FAMILIES, FEATURES)]
+        for features in (*pairs, *((name, *FEATURES) for name in FAMILIES)):
+            is_all = len(features) > 2
+            is_slow = features[0] != "mixtral" if is_all else {*features} <= {*OF_BUILDS, *FAMILIES}
+            name = f"{features[0]}+all" if is_all else "+".join(features)
+            marks = [pytest.mark.slow] * (is_slow and backend == "vulkan")
+            yield pytest.param(backend, features, id=f"{backend}-{name}", marks=marks)
+
+
+def has_experts(features):
+    return bool({*features} & {"mixtral", "experts"})
 
 
 @pytest.fixture(scope="module")
@@ -49,14 +58,16 @@ def family(tmp_path_factory):
     def make(name):
         base, folder = tiny.random_model(name), tmp_path_factory.mktemp(name)
         finetune = tuning.tuned(base, 1)
-        if name == "mixtral":  # Rounding sends a few tokens to another expert, which here would move all later ones.
+        if mixing.has_experts(
+            base.model.layers[0]
+        ):  # Rounding sends a few tokens to another expert, which here would move all later ones.
             for model in (base, finetune):
                 model.model.layers[0].mlp.experts.down_proj.data /= 4
         for each in (table.weight for model in (base, finetune) for table in (model.model.embed_tokens, model.lm_head)):
             each.data = quantize(each.data, INT8).dequantize()
         tuning.save_delta(tiny.save(base, folder / "base"), finetune, folder / "delta")
-        pruning.save_thresholds(folder / "thresholds.json", RULES[name])
-        return base, (mixing if name == "mixtral" else tuning).compressed(base, finetune), folder
+        pruning.save_thresholds(folder / "thresholds.json", RULES[name], (0, 2) if name == "qwen3_moe" else (0, 1))
+        return base, mixing.compressed(base, finetune), folder
 
     return make
 
@@ -70,16 +81,19 @@ def with_rounded_base(base, finetune, folder, manifest):
 
 
 def in_a_window(model):
-    """A copy in which a token sees the sinks, as from its rank, and the last tokens."""
-    model, turns = deepcopy(model), model.model.rotary_emb.inv_freq
+    """A copy in which a token sees the sinks, as from its rank, and the last tokens. A window has only those."""
+    model, rotary = deepcopy(model), model.model.rotary_emb
+    turns = rotary.inv_freq if hasattr(rotary, "inv_freq") else rotary.full_attention_inv_freq
 
-    def attend(module, queries, keys, values, _, scaling, **__):
+    def attend(module, queries, keys, values, _, scaling, sliding_window=None, **__):
         keys, values = (each.repeat_interleave(module.num_key_value_groups, 1) for each in (keys, values))
         rows, columns = (places := torch.arange(keys.shape[2]))[:, None], places
         angles, (a, b) = (WINDOW - 1 - rows).clamp(max=0) * turns, queries.chunk(2, -1)
         ranked = torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
         scores = torch.where(columns < SINKS, ranked @ keys.mT, queries @ keys.mT) * scaling
         is_seen = (columns <= rows) & ((columns < SINKS) | (rows - columns < WINDOW - SINKS))
+        if sliding_window:
+            scores, is_seen = queries @ keys.mT * scaling, (columns <= rows) & (rows - columns < sliding_window)
         return (scores.where(is_seen, -torch.inf).softmax(-1) @ values).transpose(1, 2), None
 
     transformers.AttentionInterface.register("in_a_window", attend)
@@ -91,7 +105,7 @@ def reference_logits(features, model, base, folder, tokens):
     model, thresholds = in_a_window(model) if "eviction" in features else model, folder / "thresholds.json"
     if "sparsity" not in features:
         return torch.tensor(tiny.logits(model, tokens))
-    if "mixtral" in features:
+    if has_experts(features):
         return torch.tensor(tiny.logits(mixing.sparse(model, base, thresholds, PROMPT)[0], tokens))
     return pruning.pruned_logits(base, thresholds, tokens, PROMPT, model)[0]
 
@@ -104,7 +118,7 @@ def errors(features, model, base, folder, text, scores):
 def open_engine(backend, features, folder):
     options = [*(() if "int4" in features else EXACT), "--backend", backend, *["--tenants=1"] * ("tenants" in features)]
     options += ["--thresholds", folder / "thresholds.json"] * ("sparsity" in features)
-    options += ["--draft", save_head(folder / "head")] if features == FEATURES else []
+    options += ["--draft", save_head(folder / "head")] if len(features) > 2 else []
     deltas = {"tuned": folder / "delta"} if "tenants" in features else None
     return Engine(export(folder / "base", *options), window=WINDOW if "eviction" in features else None, deltas=deltas)
 
@@ -112,7 +126,7 @@ def open_engine(backend, features, folder):
 @pytest.mark.parametrize(("backend", "features"), list(cases()))
 def test_together(family, monkeypatch, backend, features):
     need_device(backend)
-    base, finetune, folder = family("mixtral" if "mixtral" in features else "llama")
+    base, finetune, folder = family(FAMILIES.get(features[0], "llama"))
     engine, tenants = open_engine(backend, features, folder), ["tuned" if "tenants" in features else None, None]
     if "int4" in features:
         base, finetune = with_rounded_base(base, finetune, folder, engine.manifest)
@@ -154,11 +168,15 @@ def test_together(family, monkeypatch, backend, features):
         assert found.median() < 0.1 if "int4" in features else found.max() < 2e-4
         for each in {*features} & {"sparsity", "eviction"}:
             assert found.median() < errors({*features} - {each}, *models, folder, text, own).median()
+    routers = [name for name in engine.manifest.parameters if ".router." in name]
+    experts = len(base.model.layers[0].mlp.experts.down_proj) if routers else 0
     took_effect = {
         "int4": engine.manifest.is_mix,
         "tenants": bool(engine.tenants),
         "sparsity": all(each.sparsity and min(each.sparsity.kinds.values()) > 0.05 for each in tested),
-        "mixtral": any(".router." in name for name in engine.manifest.parameters),
+        "mixtral": experts == 8,
+        "experts": experts == 32,
+        "windows": engine.limits.layer_window == 8,
         "eviction": all(each.evicted_tokens > 8 for each in tested),
         "batching": engine.scheduler.steps - steps < sum(each.steps + 1 for each in tested),
         "reuse": all(each.cached_tokens >= SHARED for each in tested),

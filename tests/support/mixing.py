@@ -12,10 +12,14 @@ def save_pruning(path, *layers, **fields):
     return path
 
 
+def has_experts(layer):
+    return hasattr(layer.mlp, "experts")
+
+
 def skipping(model, path):
     """A copy that goes by the file, and a list that gets each layer's mask of skipped experts."""
     model, fields, masks = deepcopy(model), json.loads(path.read_text()), []
-    for layer, rule in zip(model.model.layers, fields["layers"], strict=True):
+    for layer, rule in zip(filter(has_experts, model.model.layers), fields["layers"], strict=True):
 
         def skip(_, inputs, outputs, rule=rule):
             (x,), (logits, weights, choices) = inputs, outputs
@@ -38,6 +42,8 @@ def sparse(model, base, path, prompt_length):
     """A copy whose experts prune what the base's weights read after the prompt, and each kind's masks."""
     model, rules, masks = deepcopy(model), json.loads(path.read_text()), {"w1": [], "w3": [], "w2": []}
     for number, (layer, original) in enumerate(zip(model.model.layers, base.model.layers, strict=True)):
+        if not has_experts(layer):
+            continue
         own, usual = (dict(matrices(each.mlp.experts)) for each in (layer, original))
 
         def linear(name, x, token, is_counted, number=number, own=own, usual=usual):
@@ -64,9 +70,11 @@ def compressed(base, finetune):
     """The fine-tune as BitDelta leaves it before distilling. Its routers stay whole."""
     model = deepcopy(finetune)
     for own, usual in zip(model.model.layers, base.model.layers, strict=True):
-        pairs = [[matrix for _, matrix in matrices(each.mlp.experts)] for each in (own, usual)]
+        pairs = [
+            [matrix for _, matrix in matrices(each.mlp.experts)] if has_experts(each) else [] for each in (own, usual)
+        ]
         for held, layer in zip(pairs, (own, usual), strict=True):
-            held += [each.data for each in layer.self_attn.parameters()]
+            held += [each.data for name, each in layer.named_parameters() if name.endswith("_proj.weight")]
         for tuned, original in zip(*pairs, strict=True):
             difference = tuned - original
             tuned.copy_(original + difference.abs().mean() * torch.where(difference >= 0, 1, -1))

@@ -104,7 +104,7 @@ def _add_tokenizer(writer, tokenizer, config, rule):
     writer.add_add_bos_token(bool(tokenizer.encode("").ids))
 
 
-def _words(codes, bits):
+def words(codes, bits):
     """Each row as a stream of bits."""
     stream = (codes.numpy()[..., None] >> np.arange(bits) & 1).reshape(len(codes), -1)
     return torch.from_numpy(np.ascontiguousarray(np.packbits(stream, axis=1, bitorder="little")).view(np.int32))
@@ -114,10 +114,10 @@ def packed_tensors(method, bits, codes, zeros, scales, groups):
     """Codes are `[out, in]`, and zeros and scales `[out, groups]`. The result equals what those libraries pack."""
     if method == "awq":
         rows = torch.arange(len(codes)).view(-1, 4, 2).transpose(1, 2).flatten()
-        tensors = {"qweight": _words(codes[rows].T, bits), "qzeros": _words(zeros[rows].T, bits)}
+        tensors = {"qweight": words(codes[rows].T, bits), "qzeros": words(zeros[rows].T, bits)}
     else:
         stored = zeros - int(method == "gptq")
-        tensors = {"qweight": _words(codes, bits).T, "qzeros": _words(stored.T, bits), "g_idx": groups.int()}
+        tensors = {"qweight": words(codes, bits).T, "qzeros": words(stored.T, bits), "g_idx": groups.int()}
     return {name: each.contiguous() for name, each in (tensors | {"scales": scales.T}).items()}
 
 

@@ -6,11 +6,11 @@ from copy import deepcopy
 import torch
 
 
-def save_thresholds(path, rules, layers=2):
+def save_thresholds(path, rules, layers=(0, 1)):
     """`rules` has a mode and a threshold for names such as `mlp.up_proj`. Each layer's are a little larger."""
     entries = {
         f"model.layers.{layer}.{name}": {"mode": mode * (1 + layer / 4), "threshold": threshold * (1 + layer / 4)}
-        for layer in range(layers)
+        for layer in layers
         for name, (mode, threshold) in rules.items()
     }
     path.write_text(json.dumps(entries))

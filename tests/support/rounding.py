@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from aot.checkpoint.names import usual_name
 from aot.checkpoint.source_model import SourceModel
 from aot.checkpoint.tokenizer import read_tokenizer
 from aot.methods.awq.passages import builtin_passages
@@ -22,18 +23,27 @@ def scalings_of(folder, tokens):
     return find_scalings(opened.spec, CheckpointTensors(opened.spec, opened.checkpoint), tokens)
 
 
-def as_built(folder, manifest):
-    """`folder` is the checkpoint. Of its build, only the formats are read."""
-    spec, tensors = SourceModel(str(folder)).spec, load_file(folder / "model.safetensors")
+def built_tensors(folder, manifest):
+    """The spec, and every tensor by our names. `folder` is the checkpoint. Of its build, only the formats are read."""
+    opened = SourceModel(str(folder))
+    spec, tensors = opened.spec, dict(CheckpointTensors(opened.spec, opened.checkpoint))
     scalings = scalings_of(folder, builtin_passages(spec, read_tokenizer(folder), manifest.text))
     for name, stage in spec.matrices.items():
         formats = [] if name.endswith(ROUTER) else manifest.formats[name].split()
         for key, fmt in zip((f"{each}.weight" for each in stage.projections), cycle(formats)):
-            tensors[key] = fake_quantize(tensors[key], FORMATS[fmt], scalings[name]).contiguous()
-    for name, key in {"embed_tokens": EMBEDDING, "lm_head": HEAD}.items():
+            tensors[key] = fake_quantize(tensors[key], FORMATS[fmt], scalings[name])
+    tables = {EMBEDDING: "embed_tokens", HEAD: "embed_tokens" if spec.tie_word_embeddings else "lm_head"}
+    for key, name in (tables | {f"model.{each}.weight": each for each in spec.layer_tables}).items():
         scaling = scalings[name] if f"{name}.input_scales" in manifest.parameters else None
-        tensors[key] = fake_quantize(tensors[key], FORMATS[manifest.formats.get(name, "int8")], scaling).contiguous()
+        tensors[key] = fake_quantize(tensors[key], FORMATS[manifest.formats.get(name, "int8")], scaling)
+    return spec, tensors
+
+
+def as_built(folder, manifest):
+    """Its checkpoint must have each matrix as a tensor of its own."""
+    _, tensors = built_tensors(folder, manifest)
+    stored = {name: tensors[usual_name(name)].contiguous() for name in load_file(folder / "model.safetensors")}
     with TemporaryDirectory() as rounded:
         shutil.copy(folder / "config.json", rounded)
-        save_file(tensors, f"{rounded}/model.safetensors")
+        save_file(stored, f"{rounded}/model.safetensors")
         return AutoModelForCausalLM.from_pretrained(rounded)

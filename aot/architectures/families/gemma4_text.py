@@ -88,11 +88,12 @@ class Gemma4(Gemma3):
             "num_experts": fields.get("num_local_experts"),
             "top_k_experts": fields.get("num_experts_per_tok"),
             "num_local_experts": None,
+            "rope_parameters": {"full_attention": {}},  # The file's divisors tell which pairs stand still.
         }
 
     def spec(self) -> ModelSpec:
-        if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input != self.vocab_size:
-            raise ValueError(f"vocab_size_per_layer_input must be {self.vocab_size}, as vocab_size is.")
+        if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input < self.vocab_size:
+            raise ValueError(f"vocab_size_per_layer_input must be at least vocab_size, {self.vocab_size}.")
         return replace(super().spec(), norm_offset=0)
 
     def layer(self, layer: int) -> LayerSpec:

@@ -28,7 +28,8 @@ class Qwen2Moe(Qwen3Moe):
 
     @classmethod
     def from_gguf(cls, fields: dict[str, Any], file: GgufMetadata) -> dict[str, Any]:
-        return super().from_gguf(fields, file) | {"norm_topk_prob": False}
+        """llama.cpp leaves the weights as they are, which is the default."""
+        return fields
 
     def attention(self, layer: int) -> Attention:
         return replace(super().attention(layer), qk_norm=False, qkv_bias=self.qkv_bias, o_bias=False)

@@ -23,10 +23,8 @@ class Qwen3Moe(Qwen3):
 
     @classmethod
     def from_gguf(cls, fields: dict[str, Any], file: GgufMetadata) -> dict[str, Any]:
-        """A file says neither of these. llama.cpp normalizes the weights, as every published model does."""
-        layers = range(min(fields.get("num_hidden_layers", 0), 1024))
-        dense = [each for each in layers if not file.has_tensor(f"blk.{each}.ffn_gate_inp.weight")]
-        return fields | {"norm_topk_prob": True, "mlp_only_layers": dense}
+        """A file does not say so, but llama.cpp normalizes the weights, as every published model does."""
+        return fields | {"norm_topk_prob": True}
 
     def mlp(self, layer: int) -> Mlp | Moe:
         if layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:

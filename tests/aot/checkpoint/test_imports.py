@@ -227,7 +227,9 @@ def test_a_file_of_k_types_keeps_its_size_and_its_weights(tmp_path, name, narrow
 def test_a_file_of_k_types_runs_with_a_tenant_and_thresholds(tmp_path, capsys):
     """Panels cannot hold sub-blocks of 16, so there alone Q6_K is rounded again."""
     path = gguf_file(tmp_path, k_mix("Q4_K", "Q6_K"), changes=WIDE)
-    file = save_thresholds(tmp_path / "thresholds.json", {"mlp.down_proj": (0, 0.1), "mlp.up_proj": (0, 0.2)}, layers=1)
+    file = save_thresholds(
+        tmp_path / "thresholds.json", {"mlp.down_proj": (0, 0.1), "mlp.up_proj": (0, 0.2)}, layers=[0]
+    )
     engine, base = Engine(export(path, "--tenants=1", "--thresholds", file)), read_by_transformers(path)
     assert engine.manifest.formats["layers.0.qkv_proj"] == "int4_k int4_k int6_k"
     assert engine.manifest.formats["layers.0.down_proj"] == "int8"
@@ -258,7 +260,7 @@ def test_reordered_codes_with_a_tenant_and_thresholds(tmp_path):
     base = save_packed(tiny.random_model("llama", num_hidden_layers=1), tmp_path / "base", "gptq", 3, 32, True)
     finetune = tuning.compressed(base, whole := tuning.tuned(base, 1))
     delta = tuning.save_delta(tmp_path / "base", whole, tmp_path / "delta")
-    file = save_thresholds(tmp_path / "thresholds.json", {"mlp.down_proj": (0.05, 0.1)}, layers=1)
+    file = save_thresholds(tmp_path / "thresholds.json", {"mlp.down_proj": (0.05, 0.1)}, layers=[0])
     engine = Engine(export(tmp_path / "base", "--tenants=1", "--thresholds", file), deltas={"tuned": delta})
     assert engine.manifest.formats["layers.0.qkv_proj"] == "int3_zero32"
     assert_near(engine.logits(TOKENS), tiny.logits(base, TOKENS), 0.04)
@@ -284,7 +286,7 @@ def test_the_default_keeps_codes_that_int4_would_round(tmp_path, monkeypatch):
         (lambda writer: writer.add_expert_count(200), "num_local_experts is 200"),
         (lambda writer: writer.add_tokenizer_pre("novel"), "by the rule 'novel'"),
         (lambda writer: writer.add_tokenizer_model("bert"), "tokenizer of type 'bert'"),
-        (lambda writer: writer.add_string("general.architecture", "gemma3"), "the architecture 'gemma3'"),
+        (lambda writer: writer.add_string("general.architecture", "mamba"), "the architecture 'mamba'"),
         (lambda writer: writer.add_string("llama.block_count", "two"), "its llama.block_count cannot be read"),
         (lambda writer: writer.add_token_merges(["no such"]), "tokenizer in"),
         (lambda writer: writer.add_feed_forward_length(96), "calls for f32, f16 or bf16 [96, 64]"),

@@ -74,7 +74,7 @@ def test_the_mix_has_few_kernels_to_compile(shape):
 def test_thresholds_on_every_linear_change_no_weight(one_layer, tmp_path):
     """Q, K and V differ in format, and panels hold them all in one."""
     rules = dict.fromkeys(["self_attn.v_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"], (0.1, 0.2))
-    file, tokens = save_thresholds(tmp_path / "thresholds.json", rules, layers=1), random_tokens(12)
+    file, tokens = save_thresholds(tmp_path / "thresholds.json", rules, layers=[0]), random_tokens(12)
     dense, sparse = (Engine(export(one_layer[1], *each)) for each in ([], ["--thresholds", file]))
     assert len(dense.manifest.formats["layers.0.qkv_proj"].split()) == 3
     np.testing.assert_allclose(sparse.logits(tokens), dense.logits(tokens), rtol=0, atol=1e-4)

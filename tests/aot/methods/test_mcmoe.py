@@ -213,7 +213,8 @@ def test_the_allocation_is_the_best_of_all(costs, spare, is_published):
 def test_statistics_are_what_transformers_gives(checkpoint):
     opened, block = SourceModel(str(checkpoint("mixtral"))), tiny.random_model("mixtral").model.layers[1].mlp
     model = ReferenceModel(opened.spec, CheckpointTensors(opened.spec, opened.checkpoint))
-    found = measure_experts(model, opened.spec.stages[1][-1], x := torch.randn(200, 64))
+    found = measure_experts(model, opened.spec.stages[1][-1], residual := torch.randn(200, 64))
+    x = tiny.random_model("mixtral").model.layers[1].post_attention_layernorm(residual)
     exact, (logits, _, choices) = block(x[None]), block.gate(x)
     for name, matrix in mixing.matrices(block.experts):
         if name.startswith("5."):

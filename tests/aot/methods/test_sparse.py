@@ -71,7 +71,7 @@ def test_every_kind_of_projection_with_odd_widths_biases_and_a_tenant(backend, t
     model = tiny.random_model("odd", attention_bias=True, num_hidden_layers=1)
     rules = {"self_attn.q_proj": (0.1, 0.3), "self_attn.v_proj": (0, 0.5), "self_attn.o_proj": (-0.05, 0.2)}
     rules |= {"mlp.gate_proj": (0.2, 0.3), "mlp.up_proj": (0, 0.6), "mlp.down_proj": (0.01, 0.1)}
-    base, file = tiny.save(model, tmp_path / "base"), save_thresholds(tmp_path / "all.json", rules, layers=1)
+    base, file = tiny.save(model, tmp_path / "base"), save_thresholds(tmp_path / "all.json", rules, layers=[0])
     finetune = tuning.tuned(model, 1)
     deltas = {"tuned": tuning.save_delta(base, finetune, tmp_path / "delta")}
     engine = Engine(export(base, *EXACT, "--thresholds", file, "--tenants=1", "--backend", backend), deltas=deltas)
@@ -182,7 +182,7 @@ def test_a_bad_file_is_refused_by_name(checkpoint, tmp_path, text, advice):
 def test_int4_with_a_tenant_reads_a_prompt_as_the_dense_build_does(one_layer, tmp_path):
     model, base = one_layer
     deltas = {"tuned": tuning.save_delta(base, tuning.tuned(model, 1), tmp_path / "delta")}
-    file, tokens = save_thresholds(tmp_path / "one.json", USUAL, layers=1), random_tokens(12)
+    file, tokens = save_thresholds(tmp_path / "one.json", USUAL, layers=[0]), random_tokens(12)
     sparse, dense = (Engine(export(base, "--tenants=1", *each), deltas=deltas) for each in (["--thresholds", file], []))
     pruned, expected = sparse.logits(tokens, tenant="tuned", generated=4), dense.logits(tokens, tenant="tuned")
     close(pruned[:8], expected[:8])

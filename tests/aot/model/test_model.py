@@ -27,7 +27,7 @@ def test_logits(checkpoint, name, length):
     assert_matches(checkpoint(name), length)
 
 
-@pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.parametrize("name", [each for each in tiny.CONFIGS if each != "phi4_mini"])  # See test_window_slots.py.
 def test_greedy_decoding(checkpoint, name):
     prompt, engine = random_tokens(5), Engine(export(checkpoint(name), *EXACT))
     new = engine.generate(prompt, Sampling(temperature=0), max_tokens=80, ignore_eos=True).finish().token_ids
@@ -40,6 +40,7 @@ def test_greedy_decoding(checkpoint, name):
     [
         dict(use_sliding_window=True, sliding_window=8, max_window_layers=0),
         dict(use_sliding_window=True, sliding_window=8, max_window_layers=2),
+        dict(use_sliding_window=True, sliding_window=8, max_window_layers=1),
         dict(use_sliding_window=False, sliding_window=8, max_window_layers=0),
     ],
 )
@@ -78,6 +79,9 @@ _LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_m
         dict(rope_theta=500000.0, rope_scaling=dict(type="linear", factor=4.0)),
         dict(rope_theta=500000.0, rope_scaling=dict(rope_type="llama3", **_LLAMA3)),
         dict(rope_parameters=dict(rope_type="llama3", rope_theta=500000.0, **_LLAMA3)),
+        dict(rope_scaling=dict(type="yarn", factor=4.0, attention_factor=1.0)),
+        dict(rope_scaling=dict(type="yarn", factor=4.0, mscale=1.0, mscale_all_dim=1.0, beta_fast=8, truncate=False)),
+        dict(rope_parameters=dict(rope_type="proportional", rope_theta=1e4, partial_rotary_factor=0.5, factor=2.0)),
     ],
 )
 def test_rope_spellings(llama_copy, rope):

@@ -1,4 +1,4 @@
-"""Published models' shapes, cut to two layers, in int4. Compiled, not run."""
+"""Published models' shapes, cut to two layers or to one of each kind, in int4. Compiled, not run."""
 
 import re
 import subprocess
@@ -8,12 +8,14 @@ from itertools import product
 import pytest
 from iree.compiler.tools.binaries import find_tool
 
-from aot.architectures.registry import read_spec
+from aot.architectures.registry import parse_spec, read_spec
 from aot.build import pipeline
 from aot.build.request import ExportRequest
 from aot.cache import store
 from aot.catalog import Row
+from aot.model.linears import Storage
 from aot.targets import choose_target
+from benchmarks.published import PUBLISHED
 from tests.conftest import shared
 
 CONFIGS = [
@@ -29,11 +31,24 @@ CONFIGS = [
 TARGETS = [("cpu", None), ("vulkan", None), ("cuda", "sm_80"), ("rocm", "gfx1100"), ("rocm", "gfx942")]
 
 
+RECENT = [("gemma4_e2b", "cuda"), ("gpt_oss_20b", "rocm"), ("qwen3_30b_a3b", "vulkan"), ("gemma4_26b_a4b", "cpu")]
+
+
+def few_layers(name):
+    if name not in PUBLISHED:
+        config = read_spec(shared(f"data/configs/{name}"))
+        return replace(config, layers=config.layers[:2])
+    fields = PUBLISHED[name] | {"num_hidden_layers": 2, "sliding_window_pattern": 2}
+    fields |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2} if "num_kv_shared_layers" in fields else {}
+    return parse_spec(fields, name)
+
+
 def compiled(name, target, artifacts):
-    config = read_spec(shared(f"data/configs/{name}"))
-    config = replace(config, layers=config.layers[:2])
+    config = few_layers(name)
+    experts = [each.name for each in config.matrices.values() if each.expert is not None and "gpt_oss" in name]
+    request = ExportRequest(Row(name), target, "int4", "f16", True, artifacts)
     with store.lock_cache(artifacts):
-        return pipeline.module(ExportRequest(Row(name), target, "int4", "f16", True, artifacts), config)
+        return pipeline.module(request, config, dict.fromkeys(experts, Storage("mxfp4")))
 
 
 def cases():
@@ -41,6 +56,8 @@ def cases():
     for (row, name), (column, target) in product(enumerate(CONFIGS), enumerate(TARGETS)):
         is_usual = name == "Llama-2-7b" or row % len(TARGETS) == column
         yield pytest.param(name, *target, marks=[] if is_usual else [pytest.mark.slow])
+    for name, target in product(PUBLISHED, TARGETS[:4]):
+        yield pytest.param(name, *target, marks=[] if (name, target[0]) in RECENT else [pytest.mark.slow])
 
 
 @pytest.mark.parametrize(("name", "backend", "target"), list(cases()))

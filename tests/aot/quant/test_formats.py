@@ -13,6 +13,7 @@ from aot.quant.formats import (
     ZeroKind,
     common_format,
     dequantize,
+    join_exponents,
     pack,
     read_qparams,
 )
@@ -36,7 +37,9 @@ def random_coded(fmt, strips, runs):
     shape = (strips * BLOCK_ROWS, runs * fmt.groups_per_scale * GROUP)
     codes = torch.randint(*((0, 2**fmt.bits) if fmt.levels else (-128, 128)), shape)
     scales = torch.randn(len(codes), runs, fmt.num_qparams).half()
-    if fmt.sub_block:  # Any bits, which as f16 are often NaN.
+    if fmt.has_exponents:
+        scales = join_exponents(torch.randint(100, 140, (len(codes), 2 * runs)))
+    elif fmt.sub_block:  # Any bits, which as f16 are often NaN.
         sub_scales = torch.randint(-(2**15), 2**15, (len(codes), runs, fmt.groups_per_scale), dtype=torch.int16)
         scales = torch.cat([(scales / 256).view(torch.int16), sub_scales], 2).view(torch.half)
     return QuantizedMatrix(codes, scales.flatten(1) if fmt.quantized else None, fmt)
@@ -106,7 +109,8 @@ def test_each_weight_gets_its_nearest_level(fmt, magnitude, seed):
     matrix = torch.randn(BLOCK_ROWS, GROUP * fmt.groups_per_scale) ** 3 * 10 ** min(magnitude, 3 if fmt.bits > 3 else 2)
     coded = quantize(matrix, fmt)
     best = (weights_of(torch.tensor(fmt.values).view(1, 1, -1), coded.scales, fmt) - matrix[..., None]).abs().amin(-1)
-    assert ((coded.dequantize() - matrix).abs() <= best + 1e-4 * coded.scales[:, :1].abs()).all()
+    unit = read_qparams(coded.scales, fmt)[:, 0] if fmt.has_exponents else coded.scales[:, :1]
+    assert ((coded.dequantize() - matrix).abs() <= best + 1e-4 * unit.abs()).all()
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_a_profile_of_a_build_with_tenants_and_thresholds(one_layer, tmp_path):
     rules = {f"mlp.{each}_proj": (0, 0.4) for each in ("gate", "up", "down")}
     options = (
         "--thresholds",
-        save_thresholds(tmp_path / "t.json", rules, layers=1),
+        save_thresholds(tmp_path / "t.json", rules, layers=[0]),
         "--tenants=1",
         "--quantization=int4",
     )

@@ -135,7 +135,7 @@ def test_bad_models(llama_copy, llama_build, tmp_path):
     (llama_copy / "chat_template.jinja").unlink()
     assert_refused(ingot("chat", export(llama_copy)), "generate --raw")
     tiny.edit_json(llama_copy / "config.json", model_type="gpt2")
-    assert_refused(spawn("generate", llama_copy, "hi"), "Use a model of one of these: granite, llama, ")
+    assert_refused(spawn("generate", llama_copy, "hi"), "Use a model of one of these: gemma3, gemma3_text, ")
 
 
 @pytest.mark.parametrize(("command", "port", "lowest"), [("ui", 0, 1), ("ui", 65536, 1), ("serve", 65536, 0)])

@@ -1,0 +1,90 @@
+"""GGUF files of recent families with random weights, in the types that their published files have."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from aot.architectures.registry import FAMILIES, parse_spec
+from aot.cache.keys import key
+from benchmarks.peers.models import Kind, finish, random_blocks
+from benchmarks.published import Config
+from benchmarks.shapes import scratch_folder
+from runtime.format.layout import HEAD
+from runtime.format.spec import ModelSpec
+
+_VERSION = 1  # Of what is written here.
+_EXPERT = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(w\d)\.(\w+)")
+_STACKS = {"w1": "gate", "w3": "up", "w2": "down"}
+
+
+def random_file(name: str, config: Config) -> Path:
+    """gpt-oss is MXFP4 and Q8_0, and any other family Q4_K_M."""
+    if (path := scratch_folder() / f"{name}-{key(config, _VERSION)}.gguf").exists():
+        return path
+    spec, architecture = parse_spec(config, name), str(FAMILIES[config["model_type"]].gguf_architecture)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer, blocks = gguf.GGUFWriter(path.with_suffix(".partial"), architecture), cache(random_blocks)
+    _add_settings(writer, spec, config)
+    for own, shape in _shapes(spec, architecture).items():
+        kind = _kind(own, shape, spec, architecture)
+        # Large embeddings keep the tokens apart, so that they choose all experts alike, as trained routers do.
+        gain = 100 * spec.hidden_size**0.5 if own == "token_embd.weight" and spec.moe else 1
+        data = np.zeros(shape, np.float32) if own.endswith(".bias") else blocks(shape, kind, gain)
+        writer.add_tensor(own, data, raw_dtype=kind)
+    finish(writer, path)
+    return path
+
+
+def _shapes(spec: ModelSpec, architecture: str) -> dict[str, tuple[int, ...]]:
+    number = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, shapes = gguf.get_tensor_name_map(number, len(spec.layers)), dict[str, tuple[int, ...]]()
+    for name, shape in spec.tensor_shapes.items():
+        if (found := _EXPERT.fullmatch(name)) and spec.moe:
+            shapes[f"blk.{found[1]}.ffn_{_STACKS[found[3]]}_exps.{found[4]}"] = (spec.moe.num_experts, *shape)
+        elif not (name == HEAD and spec.tie_word_embeddings):
+            shapes[names.get_name(name + ".weight" * name.endswith("sinks"), (".weight", ".bias"))] = shape
+    return shapes
+
+
+def _kind(name: str, shape: tuple[int, ...], spec: ModelSpec, architecture: str) -> Any:
+    """Choose as `llama-quantize` does."""
+    if len(shape) == 1 or name.endswith(".bias") or "ffn_gate_inp" in name:
+        return Kind.F32
+    if architecture == "gpt-oss":
+        return Kind.MXFP4 if "_exps" in name else Kind.Q8_0
+    if not name.startswith("blk."):
+        return Kind.Q6_K if name == "output.weight" or spec.tie_word_embeddings else Kind.Q4_K
+    layer, count = int(name.split(".")[1]), len(spec.layers)
+    has_more = layer < count // 8 or layer >= 7 * count // 8 or (layer - count // 8) % 3 == 2
+    return Kind.Q6_K if has_more and ("attn_v" in name or "ffn_down" in name) else Kind.Q4_K
+
+
+def _add_settings(writer: Any, spec: ModelSpec, config: Config) -> None:
+    fields = FAMILIES[config["model_type"]].model_validate(config)
+    attention, rope = spec.layers[0].attention, fields.rope(len(spec.layers) * 6 - 1)
+    writer.add_context_length(spec.max_position_embeddings)
+    writer.add_embedding_length(spec.hidden_size)
+    writer.add_feed_forward_length(fields.intermediate_size)
+    writer.add_block_count(len(spec.layers))
+    writer.add_head_count(attention.num_heads)
+    writer.add_head_count_kv(attention.num_kv_heads)
+    writer.add_key_length(attention.head_dim)
+    writer.add_value_length(attention.head_dim)
+    writer.add_layer_norm_rms_eps(spec.rms_norm_eps)
+    writer.add_rope_freq_base(rope.rope_theta)
+    writer.add_vocab_size(spec.vocab_size)
+    writer.add_tokenizer_model("none")
+    if rope.factor:
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope.kind))
+        writer.add_rope_scaling_factor(rope.factor)
+        writer.add_rope_scaling_orig_ctx_len(rope.original_max_position_embeddings or spec.max_position_embeddings)
+    if spec.sliding_window:
+        writer.add_sliding_window(spec.sliding_window)
+    if spec.moe:
+        writer.add_expert_count(spec.moe.num_experts)
+        writer.add_expert_used_count(spec.moe.top_k)
+        writer.add_expert_feed_forward_length(spec.moe.intermediate_size)
