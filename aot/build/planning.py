@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,7 +92,7 @@ def calibrate_weights(
 
 
 def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> None:
-    """Print each format's share of the weights. If each expert has one width, print and save a picture of those."""
+    """Print each format's share of the weights. Save a picture of the experts' widths, and print any that differ."""
     counts = Counter[str]()
     for each in model.matrices.values():
         for fmt, rows in zip(each.formats, each.rows, strict=True):
@@ -106,7 +107,8 @@ def report_plan(model: Model, calibration: Calibration | None, folder: Path) -> 
     widths = [[each.fmt.bits for each in experts] for experts in stacks]
     if widths and widths[::2] == widths[1::2]:  # Each layer has two stacks.
         picture.save(widths[::2], calibration.statistics(model.spec) if calibration else [], folder)
-        say(picture.as_text(widths[::2], sys.stderr.isatty()))
+        if len({*chain(*widths)}) > 1:
+            say(picture.as_text(widths[::2], sys.stderr.isatty()))
 
 
 def _builtin(request: ExportRequest, source: CheckpointSource, spec: ModelSpec) -> Tensor:

@@ -165,8 +165,9 @@ class _Packer:
             yield from self._table(*next(iter(projections.items())), next(iter(kept.values()), None), fmt, rows)
             return
         if not kept:
-            matrix = join_rows([self._floats(*each) for each in projections.items()], gated)
-            yield from (pack(*each) for each in self._rounded(matrix, fmt, rows))
+            yield from (
+                pack(*each) for each in self._joined([self._floats(*x) for x in projections.items()], fmt, rows)
+            )
             return
         joined = [
             _whole([*self._held(read.read_quantized(each, kept[each], *shape), fmt)])
@@ -176,6 +177,15 @@ class _Packer:
         ]
         codes, scales = (join_rows(each, gated) for each in zip(*joined, strict=True))
         yield pack(padded(codes, rows, codes.shape[1]), padded(scales, rows, scales.shape[1]), fmt)
+
+    def _joined(self, floats: Sequence[Tensor], fmt: Format, rows: int) -> Iterator[QuantizedMatrix]:
+        """Round projections as one matrix. A gate and an up are large, so they are joined some rows at a time."""
+        if not self.linear.gated:
+            yield from self._rounded(join_rows(floats, False), fmt, rows)
+            return
+        for start in range(0, rows, _ROWS_AT_ONCE):
+            pairs = join_rows([each[start // 2 : (start + _ROWS_AT_ONCE) // 2] for each in floats], True)
+            yield from self._rounded(pairs, fmt, min(_ROWS_AT_ONCE, rows - start))
 
     def _table(self, name: str, shape: tuple[int, int], kept: Format | None, fmt: Format, rows: int) -> Pieces:
         """Pack a table some rows at a time, since a whole one can take gigabytes as floats."""

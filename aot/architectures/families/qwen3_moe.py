@@ -18,6 +18,7 @@ class Qwen3Moe(Qwen3):
     num_local_experts: Count | None = None  # Its name in configs that transformers 5 saved.
     num_experts_per_tok: Count = 8
     norm_topk_prob: Flag = False
+    use_qk_norm: Flag = True  # Qwen3-Coder states it. transformers norms them whatever it says.
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
 
