@@ -18,7 +18,6 @@ from runtime.format.builds import export
 from runtime.format.manifest import Manifest
 from runtime.system.errors import report_errors
 
-
 Rounds = dict[str, list[Speeds]]
 
 

@@ -37,3 +37,8 @@ def check_packing(settings: Any, where: str) -> None:
                 f"{where}: quantization_config has {name} = {settings[name]!r:.100}."
                 f" Use a checkpoint with {' or '.join(choices)}."
             )
+    groups = settings.get("config_groups")
+    for group in groups.values() if isinstance(groups, dict) else ():
+        match group:
+            case {"weights": {"num_bits": bits}} if bits not in (2, 4, 8):
+                raise BadFile(f"{where}: quantization_config has num_bits = {bits!r:.100}. Use 2, 4 or 8 bits.")

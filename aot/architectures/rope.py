@@ -44,9 +44,8 @@ class Rope(StrictModel):
     mscale_all_dim: Small | None = None
     short_factor: list[Real] | None = None  # These two are LongRoPE's.
     long_factor: list[Real] | None = None
-    divisors: list[Annotated[float, Field(ge=1e-30, description="a positive number")]] | None = (
-        None  # From a GGUF file, which has a rule worked out for each frequency.
-    )
+    # From a GGUF file, which has a rule worked out for each frequency.
+    divisors: list[Annotated[float, Field(ge=1e-30, description="a positive number")]] | None = None
 
     @property
     def kind(self) -> str:

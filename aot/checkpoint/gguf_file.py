@@ -43,6 +43,10 @@ ROPE_TENSORS = {
     "rope_factors_short.weight": "short_factor",
     "rope_factors_long.weight": "long_factor",
 }
+# Ollama's converter has keys of its own, and puts in the parts for images and sound. Its files leave out settings or
+# misstate them, such as RoPE's scaling and the tokenizer's type, so they would give plausible but wrong text.
+_OLLAMA_KEYS = ("rope.local.freq_base", "rope.global.freq_base", "rope.scaling_beta", "rope.scaling.beta_fast")
+_OLLAMA_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.")
 _MAX_DIVISORS = 1024
 _MAX_READS = 4_000_000  # A vocabulary of 256,000 tokens with its merges takes about half of these.
 
@@ -122,6 +126,12 @@ class GgufFile:
             raise BadFile(f"{self.path} has the architecture {kind!r}. {USE_A_FAMILY}")
         if "token_embd.weight" not in self.tensors:
             raise BadFile(f"{self.path} has no token_embd.weight. Give a whole model, not an adapter or vocabulary.")
+        has_ollamas_keys = any(f"{kind}.{key}" in self._fields for key in _OLLAMA_KEYS)
+        if has_ollamas_keys or any(name.startswith(_OLLAMA_TENSORS) for name in self.tensors):
+            raise BadFile(
+                f"{self.path} is in Ollama's own layout, which lacks some of the model's settings."
+                " Use a GGUF file that was made for llama.cpp, or the model's Hugging Face checkpoint."
+            )
         stated = _CONFIG_FIELDS | FAMILIES[model_type].gguf_fields
         values = {
             name: self.setting(key, int | float | list if key in _BY_LAYER else int | float)

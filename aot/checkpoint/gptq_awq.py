@@ -41,10 +41,9 @@ class GptqAwqCheckpoint(StackedCheckpoint):
         self._stems = {f"{stem}weight": stem for stem in stems}
         for name, stem in self._stems.items():
             self._add_derived(name, *(stem + part for part in self.parts))
-            if (
-                f"{stem}bias" in self._stored and not self._load_stored(f"{stem}bias").any()
-            ):  # AutoGPTQ gave every Linear one.
-                self.mark_read(f"{stem}bias")
+            bias = f"{stem}bias"  # AutoGPTQ gave every Linear one.
+            if bias in self._stored and not self._load_stored(bias).any():
+                self.mark_read(bias)
 
     def _quant_info(self, name: str) -> QuantInfo | None:
         if name not in self._stems:

@@ -119,7 +119,7 @@ def _model(spec: ModelSpec, plan: Plan) -> Model:
 
 
 def _read_share(spec: ModelSpec) -> float:
-    """Return the share of the experts that a token reads. Mixtral's few count whole: attention is little beside them."""
+    """Return the share of the experts that a token reads. Mixtral's few count whole, as they dwarf the rest."""
     return spec.moe.top_k / spec.moe.num_experts if spec.moe and spec.moe.num_experts > _FEW_EXPERTS else 1
 
 

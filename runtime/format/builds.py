@@ -62,7 +62,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
             help="auto, the default, is an int4 mix or a checkpoint's own codes",
         ),
         add("--bits", type=bits, metavar="X", help="bits per weight in all, spent where they lower the error most"),
-        add("--expert-bits", type=expert_bits, metavar="X", help="a Mixtral's experts get 1 to 3 bits, X on average"),
+        add("--expert-bits", type=expert_bits, metavar="X", help="each expert gets 1 to 3 bits, X on average"),
         add("--expert-allocation", type=Path, metavar="PATH", help="their widths, or MC-MoE's statistics for them"),
         add("--expert-rule", choices=EXPERT_RULES, help="spends --expert-bits (default: error; mcmoe for its files)"),
         add(

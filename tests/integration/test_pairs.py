@@ -58,9 +58,8 @@ def family(tmp_path_factory):
     def make(name):
         base, folder = tiny.random_model(name), tmp_path_factory.mktemp(name)
         finetune = tuning.tuned(base, 1)
-        if mixing.has_experts(
-            base.model.layers[0]
-        ):  # Rounding sends a few tokens to another expert, which here would move all later ones.
+        # Rounding sends a few tokens to another expert, which here would move all later ones.
+        if mixing.has_experts(base.model.layers[0]):
             for model in (base, finetune):
                 model.model.layers[0].mlp.experts.down_proj.data /= 4
         for each in (table.weight for model in (base, finetune) for table in (model.model.embed_tokens, model.lm_head)):

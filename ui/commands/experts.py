@@ -1,4 +1,4 @@
-"""`ingot experts`: shows a Mixtral's bit widths, and calibrates the pruning of its experts."""
+"""`ingot experts`: shows the experts' bit widths, and calibrates their pruning."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ from ui.terminal.output import show
 
 
 def add_commands(commands: Any) -> None:
-    actions = add_command_group(commands, "experts", "Show a Mixtral's bit widths, or find when it can skip an expert.")
+    actions = add_command_group(commands, "experts", "Show the experts' bit widths, or find when one can be skipped.")
     parser = add_command(actions, "show", _show)
     parser.add_argument("model", metavar="MODEL", help="a build's folder, or a model to build with the export options")
     parser.set_defaults(export_options=add_export_options(parser))
@@ -47,7 +47,9 @@ def _show(options: argparse.Namespace) -> None:
     manifest = Manifest.load(folder)
     manifest.verify(folder)
     if ALLOCATION_FILE not in manifest.files:
-        raise IngotError(f"{manifest.label} has no width for each expert. Export a Mixtral with --expert-bits.")
+        raise IngotError(
+            f"{manifest.label} has no width for each expert. Export a model that has experts, with --expert-bits."
+        )
     show(picture.as_text(read_json(folder / ALLOCATION_FILE)["bits"], sys.stdout.isatty()))
     show(folder / PICTURE_FILE)
 

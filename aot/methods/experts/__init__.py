@@ -1,1 +1,1 @@
-"""MC-MoE: a bit width for each of a Mixtral's experts, and skipping experts that weigh little."""
+"""MC-MoE: a bit width for each expert, and skipping experts that weigh little."""

@@ -288,6 +288,8 @@ def test_the_default_keeps_codes_that_int4_would_round(tmp_path, monkeypatch):
         (lambda writer: writer.add_tokenizer_model("bert"), "tokenizer of type 'bert'"),
         (lambda writer: writer.add_string("general.architecture", "mamba"), "the architecture 'mamba'"),
         (lambda writer: writer.add_string("llama.block_count", "two"), "its llama.block_count cannot be read"),
+        (lambda writer: writer.add_float32("llama.rope.global.freq_base", 1e6), "in Ollama's own layout"),
+        (lambda writer: writer.add_tensor("v.post_layernorm.weight", np.ones(4, "f")), "in Ollama's own layout"),
         (lambda writer: writer.add_token_merges(["no such"]), "tokenizer in"),
         (lambda writer: writer.add_feed_forward_length(96), "calls for f32, f16 or bf16 [96, 64]"),
         (lambda writer: writer.add_block_count(1), "model.layers.1."),

@@ -146,10 +146,17 @@ def test_compressed_tensors_keep_their_codes(tmp_path, name, bits, is_symmetric)
     assert torch.equal(checkpoint.read_quantized(key, fmt, *expected.shape).dequantize(), expected)
 
 
-@pytest.mark.parametrize("change", [{"format": "nvfp4-pack-quantized"}, {"transform_config": {"config_groups": {}}}])
-def test_other_kinds_of_compressed_tensors_are_refused(llama_copy, change):
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"format": "nvfp4-pack-quantized"}, "format"),
+        ({"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"config_groups": {"a": {"weights": {"num_bits": 3}}}}, "num_bits"),
+    ],
+)
+def test_other_kinds_of_compressed_tensors_are_refused(llama_copy, change, field):
     tiny.edit_json(llama_copy / "config.json", quantization_config=COMPRESSED | change)
-    assert f"has {next(iter(change))} = " in export_error(llama_copy)
+    assert f"has {field} = " in export_error(llama_copy)
 
 
 @pytest.mark.parametrize(("inner", "fmt"), [(64, MXFP4), (96, FP4)])
