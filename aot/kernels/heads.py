@@ -73,7 +73,8 @@ class SinkLogits:
         if not self._of:
             return weight
         logits = [self._of(token).load(head) for token in tokens]
-        return weight + self._exp2((vector_of(logits) if weight.lanes else logits[0]) * LOG2_E - peak)
+        sinks = vector_of(logits) if weight.lanes else logits[0]
+        return weight + self._exp2(sinks.fma(sinks.like(LOG2_E), peak * -1))  # Left to the compiler, only some fuse.
 
 
 class AttentionOperands:

@@ -86,6 +86,8 @@ class Value:
 
         It is exactly 1 at 0, and 0 from -127 down.
         """
+        if not self.lanes:  # Without an FMA instruction, a scalar's `fma` rounds once and a vector's twice.
+            return self.splat(4).exp2().lane(0)
         bounded = self.like(126).below(self).select(self.like(126), self).max(-127)
         shifted = bounded + (ROUNDER + 127)
         fraction = bounded - (shifted - (ROUNDER + 127))

@@ -68,7 +68,8 @@ def _merge(isa: Isa, heads: Heads, parts: Buffer, sinks: SinkLogits, out: Buffer
             sums = parts.load(column + start, lanes).fma(added, sums * kept)
         return sums
 
-    factor = top.like(1) / sinks.added(merged(dim).sum(), top, [token], head)
+    weight = merged(dim).sum().splat(_QUAD)  # As a vector, it is rounded as a tile's are.
+    factor = top.like(1) / sinks.added(weight, top.splat(_QUAD), [token] * _QUAD, head).lane(0)
     with kernel.loop(0, dim, lanes) as column:
         out.store(head * dim + column.index, merged(column.index) * factor)
     zero_padding(out, heads)

@@ -15,7 +15,7 @@ from runtime.format.stages import Activation
 from tests.aot.kernels.test_kernels import ROWS, activations, attention_inputs, random_weights
 from tests.support.targets import HOST, VARIANTS, Compiled
 
-USUAL = (HOST.name, "vulkan", "vulkan-portable", "cuda", "rocm")
+USUAL = (HOST.name, "x86-64", "vulkan", "vulkan-portable", "cuda", "rocm")
 TARGETS = [pytest.param(name, marks=[] if name in USUAL else [pytest.mark.slow]) for name in VARIANTS]
 GROUPS, COUNT, WIDTH = 6, 3, 96
 NAMES, DIRECTORY = experts.directory([MXFP4] * COUNT, GROUPS)
