@@ -71,8 +71,8 @@ class _SparseLinear(Op):
     def lower(self, args: Args, lowering: Lowering, emit: Emit) -> list[Ref]:
         pruning = (args.epsilon if args.norm_weight else None, args.width, args.column)
         sizes = _panels(args), args.x.rows(), expert_count(args.starts)
-        fused = (bool(args.is_paired), Activation(args.activation), bool(args.bias), bool(args.residual))
-        spec = SparseSpec(*sizes, *pruning, *fused, bool(args.input_scales))
+        fused = (bool(args.bias), bool(args.residual), bool(args.input_scales))
+        spec = SparseSpec(*sizes, *pruning, bool(args.is_paired), Activation(args.activation), *fused)
         prune, multiply = lowering.sparse_kernels(spec)
         routes = (args.experts, args.starts)
         pruned, stats = emit(prune, args.x, args.rules, args.stats, args.norm_weight, args.input_scales, *routes)
