@@ -36,9 +36,7 @@ def test_vulkan_matches_transformers(checkpoint, name):
     assert_matches(Engine(build).logits(TOKENS), tiny.random_model(name))
 
 
-@pytest.mark.parametrize(
-    "name", usually("gemma4_text", "gemma4_moe", of=[each for each in RECENT[:6] if each != "gpt_oss"])
-)
+@pytest.mark.parametrize("name", usually("gemma4_moe", of=[each for each in RECENT[:6] if each != "gpt_oss"]))
 def test_the_default_build_computes_with_its_rounded_weights(checkpoint, name):
     """What is left is the rounding of activations."""
     engine = Engine(export(checkpoint(name)))

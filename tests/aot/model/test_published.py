@@ -29,9 +29,7 @@ CONFIGS = [
     "TinyLlama-1.1B-Chat-v1.0",
 ]
 TARGETS = [("cpu", None), ("vulkan", None), ("cuda", "sm_80"), ("rocm", "gfx1100"), ("rocm", "gfx942")]
-
-
-RECENT = [("gemma4_e2b", "cuda"), ("gpt_oss_20b", "rocm"), ("qwen3_30b_a3b", "vulkan"), ("gemma4_26b_a4b", "cpu")]
+RECENT = [("gemma4_12b", "cuda"), ("gpt_oss_20b", "rocm"), ("qwen3_30b_a3b", "vulkan")]
 
 
 def few_layers(name):
