@@ -24,6 +24,15 @@ def has_codes(settings: dict[str, Any]) -> bool:
     return method_of(settings) != "fp8" and settings.get("format") not in _BYTE_FORMATS
 
 
+def weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return how compressed-tensors stores the weights of each of its groups of modules."""
+    groups = settings.get("config_groups")
+    stated = (
+        (each.get("weights") for each in groups.values() if isinstance(each, dict)) if isinstance(groups, dict) else ()
+    )
+    return [each for each in stated if isinstance(each, dict)]
+
+
 def check_packing(settings: Any, where: str) -> None:
     """Refuse a `quantization_config` unless it describes weights in a layout that we read."""
     if (method := method_of(settings)) not in _PACKINGS:
@@ -37,8 +46,6 @@ def check_packing(settings: Any, where: str) -> None:
                 f"{where}: quantization_config has {name} = {settings[name]!r:.100}."
                 f" Use a checkpoint with {' or '.join(choices)}."
             )
-    groups = settings.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        match group:
-            case {"weights": {"num_bits": bits}} if bits not in (2, 4, 8):
-                raise BadFile(f"{where}: quantization_config has num_bits = {bits!r:.100}. Use 2, 4 or 8 bits.")
+    for weights in weight_settings(settings):
+        if (bits := weights.get("num_bits", 8)) not in (2, 4, 8):
+            raise BadFile(f"{where}: quantization_config has num_bits = {bits!r:.100}. Use 2, 4 or 8 bits.")

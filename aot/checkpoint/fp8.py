@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aot.architectures.packings import weight_settings
 from aot.checkpoint.reader import FLOAT_TYPES
 from aot.checkpoint.stacked import StackedCheckpoint
 from runtime.format.spec import ModelSpec
@@ -58,11 +59,8 @@ class Fp8Checkpoint(StackedCheckpoint):
 
 def _block_size(settings: dict[str, Any]) -> tuple[int, int] | None:
     """Return the rows and the inputs that share a scale, if the settings have blocks."""
-    groups = settings.get("config_groups")
-    for each in [settings, *(groups.values() if isinstance(groups, dict) else ())]:
+    for each in [settings.get("weight_block_size"), *(own.get("block_structure") for own in weight_settings(settings))]:
         match each:
-            case {"weight_block_size": [int(rows), int(inputs)]} | {
-                "weights": {"block_structure": [int(rows), int(inputs)]}
-            } if 0 < rows < 2**31 and 0 < inputs < 2**31:
+            case [int(rows), int(inputs)] if 0 < rows < 2**31 and 0 < inputs < 2**31:
                 return rows, inputs
     return None

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aot.architectures.packings import method_of
 from aot.checkpoint.fp8 import UNUSED_SCALES
 from aot.checkpoint.reader import FLOAT_TYPES, QuantInfo
 from aot.checkpoint.stacked import StackedCheckpoint
@@ -34,7 +35,7 @@ class GptqAwqCheckpoint(StackedCheckpoint):
     def __init__(self, files: dict[Path, list[str]], spec: ModelSpec, settings: dict[str, Any]) -> None:
         super().__init__(files, spec)
         self.mark_read(*(name for name in self if name.endswith(UNUSED_SCALES)))
-        self._is_awq = str(settings["quant_method"]).lower() == "awq"
+        self._is_awq = method_of(settings) == "awq"
         is_v2 = str(settings.get("checkpoint_format")).lower() == "gptq_v2"
         self._zero_offset = 0 if self._is_awq or is_v2 else 1  # GPTQ's first format stores each zero point less one.
         stems = [name.removesuffix(self.parts[0]) for name in self if name.endswith(self.parts[0])]

@@ -6,12 +6,11 @@ A weight has a row for each token in a build with tenants, and else one for all.
 from collections.abc import Iterator
 
 from aot.kernels.dispatch import Dim, Function, Kernel
-from aot.kernels.matmul import activate, times_sigmoid
+from aot.kernels.matmul import NormSettings, activate, times_sigmoid
 from aot.kernels.vectors import Buffer, Value
 from runtime.format.layout import GROUP
 from runtime.format.stages import Activation
 
-NormSettings = tuple[float, int]  # The epsilon, and the width without padding.
 _CAPPED_AT_ONCE = 4096
 
 

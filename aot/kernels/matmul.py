@@ -13,6 +13,8 @@ from aot.quant.parts import Part, Parts, offsets
 from runtime.format.layout import BLOCK_ROWS, GROUP, head_blocks
 from runtime.format.stages import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
+NormSettings = tuple[float, int]  # RMSNorm's epsilon, and the width without padding.
+
 
 class MatmulSpec(NamedTuple):
     """A matmul's sizes, and what is fused into it.

@@ -72,11 +72,10 @@ def default_mix(spec: ModelSpec) -> Plan:
     tables = dict.fromkeys(_TABLES, Storage(INT4.name))
     tables |= dict.fromkeys(spec.layer_tables, Storage(_LAYER_TABLES.name))
     model = _model(spec, with_input_scales(_model(spec, tables), tables))
-    spare = _q4_k_m_bits(spec, 1) - 8 * sum(model.sizes.values())
-    unread = sum(each.nbytes for linear in model.linears.values() if linear.experts for each in linear.buffers())
-    spare_read = _q4_k_m_bits(spec, _read_share(spec)) - 8 * (
-        sum(model.sizes.values()) - unread * (1 - _read_share(spec))
-    )
+    size, share = sum(model.sizes.values()), _read_share(spec)
+    experts = sum(each.nbytes for linear in model.linears.values() if linear.experts for each in linear.buffers())
+    spare = _q4_k_m_bits(spec, 1) - 8 * size
+    spare_read = _q4_k_m_bits(spec, share) - 8 * (size - experts * (1 - share))
     units = list(_units(model))
     steps = sorted(
         ((at, *pair) for at in range(len(units)) for pair in pairwise(_ERRORS)),
@@ -146,6 +145,11 @@ def _units(model: Model) -> Iterator[_Unit]:
         yield _Unit([each[:2] for each in alike], weights, sum(each[3] for each in alike), read)
 
 
+def q4_k_m_widens(layer: int, count: int) -> bool:
+    """Return whether Q4_K_M gives Q6_K to the V and down of one of so many layers."""
+    return layer < count // 8 or layer >= 7 * count // 8 or (layer - count // 8) % 3 == 2
+
+
 def _q4_k_m_bits(spec: ModelSpec, expert_share: float) -> float:
     """Return the size of the matrices in Q4_K_M: Q6_K for the head and for some layers' V and down, and else Q4_K.
 
@@ -161,8 +165,7 @@ def _q4_k_m_bits(spec: ModelSpec, expert_share: float) -> float:
     total = bits(*table, True) + (0 if spec.tie_word_embeddings else bits(*table, False))
     total += sum(spec.vocab_size * width * _LAYER_TABLES.bits_per_weight for width in spec.layer_tables.values())
     for name, stage in spec.matrices.items():
-        layer = int(name.split(".")[1])
-        has_more = layer < count // 8 or layer >= 7 * count // 8 or (layer - count // 8) % 3 == 2
+        has_more = q4_k_m_widens(int(name.split(".")[1]), count)
         for projection, rows in stage.projections.items():
             is_wide = has_more and (projection.endswith("v_proj") or stage.module.endswith("down_proj"))
             size = 32 * rows * stage.in_features if name.endswith(ROUTER) else bits(rows, stage.in_features, is_wide)

@@ -139,9 +139,12 @@ class ReferenceModel:
         y = self.experts(stage, residual.flatten(0, -2)).view_as(residual)
         if stage.shared:
             x = self.experts_input(stage, residual)
-            gate = self.project(stage.router, x)[..., -1:].sigmoid()
-            y = y + gate * reduce(lambda x, linear: self.project(linear, x), stage.shared, x)
+            y = y + self.shared_weight(stage, x) * reduce(lambda x, linear: self.project(linear, x), stage.shared, x)
         return residual + y if stage.adds_residual else y
+
+    def shared_weight(self, stage: MoeStage, x: Tensor) -> Tensor:
+        """Return each token's factor on the shared expert, given the experts' input."""
+        return self.project(stage.router, x)[..., -1:].sigmoid()
 
     def experts_input(self, stage: MoeStage, residual: Tensor) -> Tensor:
         return self.norm(stage.norm or stage.router.norm, residual)

@@ -10,7 +10,9 @@ import numpy as np
 
 from aot.architectures.registry import FAMILIES, parse_spec
 from aot.cache.keys import key
-from benchmarks.peers.models import Kind, finish, random_blocks
+from aot.checkpoint.names import EXPERT_NAMES
+from aot.model.mix import q4_k_m_widens
+from benchmarks.peers.models import Kind, begin, finish, random_blocks
 from benchmarks.published import Config
 from benchmarks.shapes import scratch_folder
 from runtime.format.layout import HEAD
@@ -18,7 +20,7 @@ from runtime.format.spec import ModelSpec
 
 _VERSION = 1  # Of what is written here.
 _EXPERT = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(w\d)\.(\w+)")
-_STACKS = {"w1": "gate", "w3": "up", "w2": "down"}
+_STACKS = {name: part for part, name in EXPERT_NAMES.items()}
 
 
 def random_file(name: str, config: Config) -> Path:
@@ -26,9 +28,7 @@ def random_file(name: str, config: Config) -> Path:
     if (path := scratch_folder() / f"{name}-{key(config, _VERSION)}.gguf").exists():
         return path
     spec, architecture = parse_spec(config, name), str(FAMILIES[config["model_type"]].gguf_architecture)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    writer, blocks = gguf.GGUFWriter(path.with_suffix(".partial"), architecture), cache(random_blocks)
-    _add_settings(writer, spec, config)
+    writer, blocks = _with_settings(path, architecture, spec, config), cache(random_blocks)
     for own, shape in _shapes(spec, architecture).items():
         kind = _kind(own, shape, spec, architecture)
         # Large embeddings keep the tokens apart, so that they choose all experts alike, as trained routers do.
@@ -58,26 +58,17 @@ def _kind(name: str, shape: tuple[int, ...], spec: ModelSpec, architecture: str)
         return Kind.MXFP4 if "_exps" in name else Kind.Q8_0
     if not name.startswith("blk."):
         return Kind.Q6_K if name == "output.weight" or spec.tie_word_embeddings else Kind.Q4_K
-    layer, count = int(name.split(".")[1]), len(spec.layers)
-    has_more = layer < count // 8 or layer >= 7 * count // 8 or (layer - count // 8) % 3 == 2
+    has_more = q4_k_m_widens(int(name.split(".")[1]), len(spec.layers))
     return Kind.Q6_K if has_more and ("attn_v" in name or "ffn_down" in name) else Kind.Q4_K
 
 
-def _add_settings(writer: Any, spec: ModelSpec, config: Config) -> None:
+def _with_settings(path: Path, architecture: str, spec: ModelSpec, config: Config) -> Any:
     fields = FAMILIES[config["model_type"]].model_validate(config)
-    attention, rope = spec.layers[0].attention, fields.rope(len(spec.layers) * 6 - 1)
-    writer.add_context_length(spec.max_position_embeddings)
-    writer.add_embedding_length(spec.hidden_size)
-    writer.add_feed_forward_length(fields.intermediate_size)
-    writer.add_block_count(len(spec.layers))
-    writer.add_head_count(attention.num_heads)
-    writer.add_head_count_kv(attention.num_kv_heads)
-    writer.add_key_length(attention.head_dim)
-    writer.add_value_length(attention.head_dim)
-    writer.add_layer_norm_rms_eps(spec.rms_norm_eps)
-    writer.add_rope_freq_base(rope.rope_theta)
-    writer.add_vocab_size(spec.vocab_size)
-    writer.add_tokenizer_model("none")
+    head_dim, rope = spec.layers[0].attention.head_dim, fields.rope(len(spec.layers) * 6 - 1)
+    shared = spec.to_config() | {"intermediate_size": fields.intermediate_size, "rope_theta": rope.rope_theta}
+    writer = begin(path, architecture, shared, spec.max_position_embeddings)
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
     if rope.factor:
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope.kind))
         writer.add_rope_scaling_factor(rope.factor)
@@ -85,6 +76,5 @@ def _add_settings(writer: Any, spec: ModelSpec, config: Config) -> None:
     if spec.sliding_window:
         writer.add_sliding_window(spec.sliding_window)
     if spec.moe:
-        writer.add_expert_count(spec.moe.num_experts)
-        writer.add_expert_used_count(spec.moe.top_k)
         writer.add_expert_feed_forward_length(spec.moe.intermediate_size)
+    return writer

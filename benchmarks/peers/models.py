@@ -74,10 +74,18 @@ def _tensors(config: dict[str, Any], kind: Any) -> Iterator[Tensor]:
 
 
 def _write(path: Path, config: dict[str, Any], kind: Any, read: Callable[[Tensor], np.ndarray]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(path.with_suffix(".partial"), "llama")
+    writer = begin(path, "llama", config, context=8192)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.name}"])
-    writer.add_context_length(8192)
+    for tensor in _tensors(config, kind):
+        writer.add_tensor(tensor.name, read(tensor), raw_dtype=tensor.kind)
+    finish(writer, path)
+
+
+def begin(path: Path, architecture: str, config: dict[str, Any], context: int) -> Any:
+    """Return a writer that has the settings which all architectures share, and no tokenizer."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path.with_suffix(".partial"), architecture)
+    writer.add_context_length(context)
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_block_count(config["num_hidden_layers"])
@@ -90,13 +98,11 @@ def _write(path: Path, config: dict[str, Any], kind: Any, read: Callable[[Tensor
     if experts := config.get("num_local_experts"):
         writer.add_expert_count(experts)
         writer.add_expert_used_count(config["num_experts_per_tok"])
-    for tensor in _tensors(config, kind):
-        writer.add_tensor(tensor.name, read(tensor), raw_dtype=tensor.kind)
-    finish(writer, path)
+    return writer
 
 
 def finish(writer: Any, path: Path) -> None:
-    """Write a file that was begun under the suffix .partial."""
+    """Write the file that `begin` started, and put it in its place."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

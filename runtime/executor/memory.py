@@ -50,7 +50,8 @@ def should_copy(size: int) -> bool:
 def lookup_only_parameters(names: Collection[str]) -> list[str]:
     """Return the parameters of which a step reads only its tokens' rows: embeddings that are not the head too."""
     tables = (PER_LAYER_TABLE, "embed_tokens") if "lm_head.weight" in names else (PER_LAYER_TABLE,)
-    return [name for name in names if name.endswith(tuple(f"{x}.{y}" for x in tables for y in ("weight", "scales")))]
+    endings = tuple(f"{table}.{part}" for table in tables for part in ("weight", "scales"))
+    return [name for name in names if name.endswith(endings)]
 
 
 class _LazyEmbedding:

@@ -93,7 +93,7 @@ class _Streams:
             sums[-1].index_add_(0, tokens, y[-1] * weights)
         if stage.shared:
             shared = reduce(lambda y, linear: self.linear(linear, y), stage.shared, x.view_as(residual))
-            sums += self.model.project(stage.router, x)[..., -1:].sigmoid() * shared.flatten(1, 2)
+            sums += self.model.shared_weight(stage, x) * shared.flatten(1, 2)
         return sums.view_as(residual)
 
     def add_norm(self, stage: NormStage, x: Tensor, addend: Tensor | None) -> Tensor:

@@ -12,12 +12,11 @@ from aot.kernels.dispatch import Function
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.fast.weights import EACH_BYTE, InputLayout
 from aot.kernels.gpu.workgroup import PIECES, QUAD
-from aot.kernels.matmul import MatmulSpec
+from aot.kernels.matmul import MatmulSpec, NormSettings
 from aot.kernels.vectors import ROUNDER, ROUNDER_BITS, Buffer, Value, total, vector_of
 from aot.quant.formats import WORDS
 from runtime.format.layout import GROUP
 
-NormSettings = tuple[float, int]  # RMSNorm's epsilon, and the width without padding.
 FLOAT_QUADS = ("f32", QUAD)
 WIDE_THREADS = 256
 _ROUNDS_AT_ONCE = 4  # Their loads overlap.

@@ -11,12 +11,12 @@ from operator import mul
 
 from aot.kernels.delta_buffer import Matrix
 from aot.kernels.dispatch import Function
-from aot.kernels.gpu.fast.activations import WIDE_THREADS, NormSettings, declare_floats, in_order
+from aot.kernels.gpu.fast.activations import WIDE_THREADS, declare_floats, in_order
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.fast.tiles import ROW_BLOCKS, TOKENS, Tile
 from aot.kernels.gpu.fast.weights import Decoder, InputLayout
 from aot.kernels.gpu.workgroup import PIECES, QUAD
-from aot.kernels.matmul import MatmulSpec, scale_rows, span_qparams, weights_of
+from aot.kernels.matmul import MatmulSpec, NormSettings, scale_rows, span_qparams, weights_of
 from aot.kernels.vectors import Buffer, Value, total, vector_of
 from aot.quant.formats import WORDS, Format
 from runtime.format.layout import BLOCK_ROWS, GROUP

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from aot.kernels.gpu import delta
 from aot.kernels.gpu.fast import attention, cooperative, matrix_units, tiles
-from aot.kernels.gpu.fast.activations import NormSettings, quantize
+from aot.kernels.gpu.fast.activations import quantize
 from aot.kernels.gpu.fast.attention_team import team_shape
 from aot.kernels.gpu.fast.isa import Amd, GpuIsa, Nvidia, Spirv, SubgroupKernel
 from aot.kernels.gpu.fast.matvec import matvec, matvec_threads, rounds_its_input
 from aot.kernels.gpu.lowering import GpuLowering
 from aot.kernels.heads import AttentionSpec
 from aot.kernels.lowering import AttentionRefs, Emit, Input, Lowering, Ref, Refs
-from aot.kernels.matmul import MatmulSpec
+from aot.kernels.matmul import MatmulSpec, NormSettings
 from runtime.format.stages import Activation
 from runtime.system.vulkan import COOPERATIVE_SIZES, SUBGROUP_SIZES, target_name
 

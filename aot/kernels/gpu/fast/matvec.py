@@ -8,12 +8,12 @@ alone and among a few, so speculation changes no bit of it.
 from functools import cache
 
 from aot.kernels.dispatch import Function
-from aot.kernels.gpu.fast.activations import WIDE_THREADS, NormSettings, declare_floats, round_row
+from aot.kernels.gpu.fast.activations import WIDE_THREADS, declare_floats, round_row
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.fast.weights import EACH_BYTE, Decoder, InputLayout, bit_words, span_sum, zero_term
 from aot.kernels.gpu.matmul import GpuMatmul, tile_size
 from aot.kernels.gpu.workgroup import PIECES, QUAD, QUADS, THREADS
-from aot.kernels.matmul import MatmulSpec, scale_rows, span_qparams
+from aot.kernels.matmul import MatmulSpec, NormSettings, scale_rows, span_qparams
 from aot.kernels.vectors import Buffer, Value, vector_of
 from aot.quant.formats import WORDS
 from runtime.format.layout import GROUP
