@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from runtime.scheduler.sampling import Sampling
     from runtime.scheduler.speculation.settings import Speculation
     from runtime.system.errors import IngotError
+    from runtime.text.thoughts import Thinking
 
-__all__ = ["EaModel", "Engine", "IngotError", "LanguageModel", "Reply", "Sampling", "Speculation"]
+__all__ = ["EaModel", "Engine", "IngotError", "LanguageModel", "Reply", "Sampling", "Speculation", "Thinking"]
 _MODULES = {
     "EaModel": "compat.ea_model",
     "Engine": "engine.engine",
@@ -21,6 +22,7 @@ _MODULES = {
     "Reply": "engine.reply",
     "Sampling": "scheduler.sampling",
     "Speculation": "scheduler.speculation.settings",
+    "Thinking": "text.thoughts",
 }
 
 

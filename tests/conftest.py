@@ -38,6 +38,7 @@ INGOT = [sys.executable, "-m", "ui.cli"]
 MARKUP = '<img src="x" onerror="document.title=1"><script>document.title=2</script><b>bold</b> ![picture](/y.png)'
 PARROT_SCRIPT = ["ab", "c<E", "ND>d", *"🦙鬱".encode(), MARKUP, "\x1b[2J", "\n    x = a < b & *c*"]
 PARROT_TEXT = f"abc<END>d🦙鬱{MARKUP}\x1b[2J\n    x = a < b & *c*"
+THOUGHT, ANSWER = "Let me <b>see", "Yes!!"
 
 torch.set_num_threads(1)  # The other cores have their own workers, and torch spins while it waits for them.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # In a background job, our children would ignore Ctrl-C.
@@ -221,6 +222,15 @@ def parrot(tmp_path_factory):
 @pytest.fixture(scope="session")
 def parrot_build(parrot):
     return export(parrot)
+
+
+@pytest.fixture(scope="session")
+def thinker_build(tmp_path_factory):
+    """A parrot that thinks THOUGHT, and then answers ANSWER."""
+    script = ["<think>", "Let", " me <b>", "see", "</think>", "\n\n", "Yes", "!!"]
+    return export(
+        tiny.save_parrot(tmp_path_factory.mktemp("thinker") / "thinker", script, template=tiny.THINKING_TEMPLATE)
+    )
 
 
 @pytest.fixture(scope="session")

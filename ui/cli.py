@@ -20,7 +20,7 @@ from runtime.scheduler.limits import DEFAULT_WINDOW, MIN_WINDOW, Window
 from runtime.system import cpu
 from runtime.system.errors import report_errors
 from runtime.system.hardware import find_device
-from ui.commands import calibration, deltas, drafts, experts, inventory, perplexity, serving
+from ui.commands import calibration, deltas, drafts, experts, inventory, perplexity, serving, thinking
 from ui.commands.common import add_command, count, export_options, port_from
 from ui.commands.prompt_input import read_prompt
 from ui.terminal import output
@@ -62,6 +62,7 @@ def _add_reply_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="system prompt (default: the model's)")
     parser.add_argument("--max-tokens", type=count, metavar="N", help="default: as many as the context holds")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end the reply here; repeatable")
+    thinking.add_options(parser)
     group = parser.add_argument_group("sampling")
     for name, usual in SamplingParams()._asdict().items():
         kind = float if isinstance(usual, float) else int
@@ -125,7 +126,8 @@ def _parser() -> argparse.ArgumentParser:
     ui.add_argument("--port", type=port_from(1), help="on 127.0.0.1 (default: the first free one from 7860)")
     ui.add_argument("--no-browser", action="store_true", help="do not open the page")
 
-    serve = _add_model_command(commands, "serve", _serve)
+    serve = _add_model_command(commands, "serve", _serve, "every model that has been built")
+    serve.set_defaults(model=None)
     serving.add_options(serve)
     _add_window(serve, "off")
     for module in (deltas, drafts, calibration, experts, inventory):
@@ -172,8 +174,12 @@ def _sampling(options: argparse.Namespace) -> runtime.Sampling:
 def _generate(options: argparse.Namespace) -> None:
     """Answer one prompt."""
     sampling = _sampling(options)
-    if options.system is not None and (options.raw or options.token_ids):
-        raise IngotError("--system needs the chat template, which --raw and --token-ids skip. Leave one of them out.")
+    for name in ("system", "think", "reasoning_effort", "thinking_budget") if options.raw or options.token_ids else ():
+        if getattr(options, name) is not None:
+            flag = f"--{name.replace('_', '-')}"
+            raise IngotError(
+                f"{flag} needs the chat template, which --raw and --token-ids skip. Leave one of them out."
+            )
     prompt: Any = read_prompt(options.prompt, options.file)
     if not prompt or not (options.raw or prompt.strip()):
         raise IngotError('The prompt is empty. Give some text, as in: ingot generate MODEL "Hello"')
@@ -191,7 +197,8 @@ def _generate(options: argparse.Namespace) -> None:
     else:
         from runtime.text.template import exchange, system_messages
 
-        reply = engine.chat([*system_messages(options.system), *exchange(prompt)], sampling, **limits)
+        messages = [*system_messages(options.system), *exchange(prompt)]
+        reply = engine.chat(messages, sampling, thinking=thinking.chosen(options), **limits)
     if reply.notice:
         output.tell(f"warning: {reply.notice}")
     if options.json:
@@ -212,7 +219,7 @@ def _chat(options: argparse.Namespace) -> None:
     chat = ChatSession(_models(options))
     chat.restore(contents, file)
     chat.system = chat.system if options.system is None else options.system
-    shell.Shell(chat, sampling, max_tokens=options.max_tokens, stop=options.stop).run()
+    shell.Shell(chat, sampling, thinking.chosen(options), max_tokens=options.max_tokens, stop=options.stop).run()
 
 
 def _bench(options: argparse.Namespace) -> None:
@@ -245,7 +252,7 @@ def _ui(options: argparse.Namespace) -> None:
 
 
 def _serve(options: argparse.Namespace) -> None:
-    """Serve the OpenAI API."""
+    """Serve the APIs of OpenAI, Anthropic and Ollama."""
     serving.run(options, lambda: _engine(options))
 
 

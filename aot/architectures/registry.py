@@ -8,6 +8,7 @@ from typing import Any
 from aot.architectures import families
 from aot.architectures.config import Config
 from aot.architectures.packings import check_packing
+from aot.architectures.pooling import read_pooling
 from runtime.format.spec import ModelSpec
 from runtime.system.files import BadFile, read_json
 from runtime.system.validation import validate
@@ -54,7 +55,10 @@ def read_spec(folder: Path, name: str | None = None) -> ModelSpec:
         raise BadFile(
             f"{name} has no config.json. Give the folder of a Hugging Face checkpoint or a build, or a GGUF file."
         )
-    return parse_spec(read_json(path), name)
+    fields = read_json(path)
+    if read_pooling(folder, name):  # It is saved without a head, and the step's goes unused.
+        fields |= {"architectures": None, "tie_word_embeddings": True}
+    return parse_spec(fields, name)
 
 
 def parse_spec(fields: dict[str, Any], name: str) -> ModelSpec:
@@ -66,7 +70,8 @@ def parse_spec(fields: dict[str, Any], name: str) -> ModelSpec:
         raise BadFile(f"{where}: the architecture {model_type!r} (model_type) is not supported. {USE_A_FAMILY}")
     if "CausalLM" not in str(fields.get("architectures") or "CausalLM"):
         raise BadFile(
-            f"{where}: architectures = {fields['architectures']!r} does not write text. Use a ...ForCausalLM model."
+            f"{where}: architectures = {fields['architectures']!r} does not write text. Use a ...ForCausalLM model,"
+            " or an embedding model that sentence-transformers has saved."
         )
     if fields.get("quantization_config"):
         check_packing(fields["quantization_config"], where)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from aot.architectures.pooling import read_pooling
 from aot.build import resources
 from aot.build.planning import BuildPlan, Writer, calibrate_weights, make_plan, new_model, report_plan
 from aot.build.request import ExportRequest
@@ -114,6 +115,7 @@ def build(
         expert_rule=request.expert_rule,
         is_mix=request.is_mix and not imported,
         skipping=pruning.skipping(spec) if pruning else None,
+        pooling=read_pooling(source.folder, source.name),
     ).save(folder)
     provenance.add(request.build_folder(source.revision), source.name)
 

@@ -11,7 +11,8 @@ from runtime.system.errors import IngotError
 
 _ROOT = Path(__file__).resolve().parents[2]
 KEY_PATTERN = "[0-9a-f]{16}"
-TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"  # The one file of a checkpoint that is in a subfolder.
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+POOLING_FILES = "*Pooling/config.json"  # With the one above, all that is read from a checkpoint's subfolders.
 SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # They stand in for a missing tokenizer.json.
 
 
@@ -38,6 +39,6 @@ def builder_version() -> dict[str, str]:
 
 def folder_state(folder: Path, endings: Iterable[str]) -> list[tuple[str, tuple[int, int, int]]]:
     """Return a fingerprint of a checkpoint's files that have these endings, without reading gigabytes."""
-    paths = [*folder.iterdir(), folder / TOOL_TEMPLATE_FILE]
+    paths = [*folder.iterdir(), folder / TOOL_TEMPLATE_FILE, *folder.glob(POOLING_FILES)]
     files = (path for path in paths if path.name.endswith(tuple(endings)) and path.is_file())
     return sorted((path.name, file_state(path)) for path in files)

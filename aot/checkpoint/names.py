@@ -11,6 +11,7 @@ _RENAMES = [
     for pattern, replacement in [
         (r"^(model\.)?language_model\.(?=lm_head\.)", ""),
         (r"^(model\.)?language_model\.(model\.)?", "model."),
+        (r"^(?=(embed_tokens|layers|norm)\.)", "model."),  # A model that was saved without its head.
         (r"(?<=\d\.)(mlp\.)?experts\.", f"{MOE_BLOCK}.experts."),
         (r"(?<=\d\.)(mlp\.gate|mlp\.router|router\.proj)\.", f"{MOE_BLOCK}.gate."),
         (r"(?<=\d\.)router\.scale$", f"{ROUTER_NORM}.weight"),

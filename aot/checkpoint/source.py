@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
 from aot.architectures.packings import check_packing, has_codes, method_of
+from aot.architectures.pooling import MODULES_FILE, SETTINGS_FILES
 from aot.architectures.registry import family_of, read_spec, text_fields
-from aot.cache.keys import SLOW_TOKENIZER_FILES, TOOL_TEMPLATE_FILE, folder_state
+from aot.cache.keys import POOLING_FILES, SLOW_TOKENIZER_FILES, TOOL_TEMPLATE_FILE, folder_state
 from aot.checkpoint.names import usual_name
 from aot.progress import json_tqdm
 from runtime.system import disk
@@ -31,6 +32,7 @@ MCMOE_FILE = "qmodel.pt"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "quantize_config.json", "chat_template.jinja", TOOL_TEMPLATE_FILE),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json"),
+    *(MODULES_FILE, POOLING_FILES, *SETTINGS_FILES),
 ]
 
 

@@ -61,7 +61,7 @@ class Ingress:
         key, delta_dir = resolve_api_key(), resolve_delta_dir(settings.delta_dir)
         gateway = Gateway(handle, settings)
         await gateway.start()
-        self._app = make_app(gateway, settings.name, key, delta_dir)
+        self._app = make_app(gateway, key, delta_dir)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

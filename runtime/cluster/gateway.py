@@ -22,9 +22,10 @@ from runtime.format.delta_source import DeltaSource
 from runtime.format.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
 from runtime.server.budget import Reservation
 from runtime.server.errors import SHUTTING_DOWN, ApiError
+from runtime.server.metrics import labelled
 from runtime.server.protocol import Event, RequestGroup
 from runtime.server.response import ends_before
-from runtime.server.service import EventBatches, ModelCard
+from runtime.server.service import EventBatches, ModelCard, check_alias
 
 _WAIT_SECONDS = 120  # For a replica to take a call, which is long enough to start another.
 _STATUS_SECONDS = 3  # For a replica to say how it is.
@@ -44,14 +45,15 @@ class Gateway:
 
     async def start(self) -> None:
         """Wait for the first replica, and register the tenants that the settings name."""
-        self._cards[self._manifest.model] = await self._replicas.describe.remote()
+        base = await self._replicas.describe.remote()
+        self._cards[base.name] = base
         for name, tenant in self._settings.tenants.items():
             await self._register(name, tenant)
 
     def running(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def model_cards(self) -> list[ModelCard]:
+    async def model_cards(self) -> list[ModelCard]:
         return list(self._cards.values())
 
     async def generate(self, group: RequestGroup, reservation: Reservation) -> EventBatches:
@@ -90,12 +92,13 @@ class Gateway:
     async def add_tenant(self, name: str, source: DeltaSource) -> ModelCard:
         assert self._settings.store
         async with self._tenants_lock:
+            check_alias(self._settings.alias, [name])
             check_sources({name: source}, self._tenants, self._manifest)
             tenant = await asyncio.to_thread(publish_tenant, source, self._build, self._settings.store)
             return await self._register(name, tenant)
 
     async def remove_tenant(self, name: str) -> None:
-        check_removal(name, self._manifest)
+        check_removal(self._manifest.model if name == self._settings.alias else name, self._manifest)
         async with self._tenants_lock:
             self._tenants.pop(name, None)
             self._cards.pop(name, None)
@@ -110,12 +113,8 @@ class Gateway:
 
     async def metrics(self) -> list[Metric]:
         reports = await _broadcast(self._replicas, "report")
-        merged: dict[str, Metric] = {}
-        for replica, families in reports:
-            for each in families:
-                family = merged.setdefault(each.name, Metric(each.name, each.documentation, each.type))
-                family.samples += [one._replace(labels={**one.labels, "replica": replica}) for one in each.samples]
-        return [GaugeMetricFamily("ingot_replicas", "Those that answered just now.", len(reports)), *merged.values()]
+        count = GaugeMetricFamily("ingot_replicas", "Those that answered just now.", len(reports))
+        return [count, *labelled(reports, "replica")]
 
     def abort_all(self) -> None:
         self._stopping.set()

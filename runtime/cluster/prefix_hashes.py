@@ -22,15 +22,16 @@ class PrefixHashes(NamedTuple):
 
 
 def prefix_hashes(group: RequestGroup) -> PrefixHashes | None:
-    """Hash the group's first prompt. Return None if that is empty."""
+    """Hash the group's first prompt. Return None if that is empty, or if nothing is generated from it."""
     request = group.requests[0]
     prompt: str | list[int]
     if isinstance(request, ChatRequest):
         texts = [repr((message.role, message.content)) for message in request.messages]
         prompt, block = "".join(texts), _TEXT_BLOCK
         ends = list(accumulate(map(len, texts)))
+    elif not isinstance(request, CompletionRequest):
+        return None
     else:
-        assert isinstance(request, CompletionRequest)
         prompt = request.prompt
         block = _TEXT_BLOCK if isinstance(prompt, str) else SHARED_BLOCK
         ends = list(range(1, min(len(prompt) + 1, block)))  # An earlier prompt may have been shorter than a block.

@@ -25,7 +25,16 @@ from runtime.server.budget import MemoryBudget
 from runtime.server.connections import STALL_SECONDS
 from runtime.server.errors import ApiError
 from runtime.server.local import LocalService
-from runtime.server.protocol import Event, Finished, Logprobs, Started, ToolCallDelta
+from runtime.server.protocol import (
+    Embedding,
+    Event,
+    Finished,
+    Logprobs,
+    ReasoningDelta,
+    Started,
+    Tokenized,
+    ToolCallDelta,
+)
 from runtime.server.service import ModelCard
 
 # Ray takes about a millisecond of a core to pass an output on. So a stream's events gather, for so many seconds for
@@ -37,8 +46,12 @@ def portable(event: Event) -> tuple[Event, int]:
     """Return the event with its own tokens' bytes in place of the vocabulary, and an estimate of its memory."""
     if isinstance(event, Started | Finished):
         return event, 200
+    if isinstance(event, Embedding):
+        return event, 200 + event.vector.nbytes
     size = 200 + sys.getsizeof(event.arguments if isinstance(event, ToolCallDelta) else event.text)
-    if not event.logprobs:
+    if isinstance(event, Tokenized):
+        return event, size + 40 * (len(event.tokens) + len(event.pieces))
+    if isinstance(event, ReasoningDelta) or not event.logprobs:
         return event, size
     scores, bytes_of = event.logprobs
     tokens = set(scores.tokens)
@@ -87,7 +100,7 @@ class Replica:
         keep_to_loopback()
         self._log = SimpleQueue[logging.LogRecord]()
         logging.getLogger("ingot").addHandler(QueueHandler(self._log))
-        self._service = LocalService(lambda: load_engine(settings), settings.queue)
+        self._service = LocalService(lambda: load_engine(settings), settings.service_options)
         self._lifetime = ExitStack()
         self._lifetime.enter_context(self._service.running())
         self._budget = MemoryBudget()
@@ -97,7 +110,7 @@ class Replica:
         self._outboxes: dict[str, _Outbox] = {}  # By the id of each open call.
 
     async def describe(self) -> ModelCard:
-        return self._service.model_cards()[0]
+        return (await self._service.model_cards())[0]
 
     async def generate(self, call: GenerateCall) -> AsyncIterator[ReplicaOutput]:
         """Yield the call's outputs. The first is empty, and says that the call has arrived."""
@@ -149,7 +162,7 @@ class Replica:
                 await self._load({name: tenant}, all_tenants)
             except Exception as error:
                 return ApiError.of(error)
-            return next(card for card in self._service.model_cards() if card.name == name)
+            return next(card for card in await self._service.model_cards() if card.name == name)
 
         return await asyncio.shield(load())
 

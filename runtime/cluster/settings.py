@@ -7,8 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from runtime.scheduler.limits import Window
 from runtime.scheduler.speculation.settings import Speculation
+from runtime.server.service import ServiceOptions
 from runtime.system.errors import IngotError
 from runtime.system.hardware import DRIVERS
+from runtime.text.thoughts import Thinking
 
 FORMAT_VERSION = 1
 
@@ -37,7 +39,7 @@ class StoredTenant(_Frozen):
 
 class ClusterSettings(_Frozen):
     format_version: int = FORMAT_VERSION
-    name: str  # An alias of the base model.
+    name: str  # MODEL as it was typed, to which the base model answers too.
     backend: str = Field(pattern=f"^({'|'.join(DRIVERS)})$")
     builds: list[StoredFolder] = Field(min_length=1)  # Of one model, for different targets.
     tenants: dict[str, StoredTenant] = {}
@@ -48,6 +50,12 @@ class ClusterSettings(_Frozen):
     cache_slots: PositiveInt | None = None
     window: Window = None
     speculation: Speculation = Speculation()
+    alias: str | None = None  # The name that the base model is listed by.
+    thinking: Thinking | None = None
+
+    @property
+    def service_options(self) -> ServiceOptions:
+        return ServiceOptions(self.queue, self.alias, (self.name,), self.thinking or Thinking())
 
     @staticmethod
     def read(args: dict[str, Any]) -> "ClusterSettings":

@@ -8,6 +8,7 @@ from typing import Any
 from runtime.engine.prompts import Prompts
 from runtime.engine.reply import Reply
 from runtime.engine.tenant_registry import Tenant, TenantRegistry
+from runtime.engine.thought_constraint import ThoughtConstraint
 from runtime.executor.device import Device
 from runtime.executor.step import Step
 from runtime.format.delta_source import DeltaSource
@@ -15,7 +16,7 @@ from runtime.format.manifest import Manifest
 from runtime.scheduler.kv_cache import CachedSequence
 from runtime.scheduler.limits import Limits, Window
 from runtime.scheduler.request import GenerationParams, GenerationRequest, Prompt
-from runtime.scheduler.sampling import Constraint, Floats, Sampler, Sampling
+from runtime.scheduler.sampling import AnswerConstraint, Constraint, Floats, Sampler, Sampling
 from runtime.scheduler.scheduler import Scheduler
 from runtime.scheduler.speculation.eagle import EagleHead
 from runtime.scheduler.speculation.settings import Speculation
@@ -24,6 +25,7 @@ from runtime.system.errors import IngotError
 from runtime.system.files import user_path
 from runtime.text.detokenizer import Detokenizer
 from runtime.text.template import Message, Tools, exchange
+from runtime.text.thoughts import Phase, Thinking, ThoughtParser
 
 
 class Engine:
@@ -48,6 +50,8 @@ class Engine:
         self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window, opened.max_buffer)
         self.max_tokens, self.window = limits.max_tokens, limits.window
         self.step = Step(folder, manifest, opened, limits.capacity, limits.window_capacity)
+        if manifest.pooling:
+            self.step.keep_states()
         head = EagleHead(folder, manifest, opened, self.step.keep_states()) if manifest.draft else None
         self.scheduler = Scheduler(self.step, limits, Speculator(limits, head, opened.is_cpu))
         self.prompts = Prompts.of_build(folder, manifest, limits)
@@ -86,11 +90,18 @@ class Engine:
         sampling: Sampling | None = None,
         *,
         tenant: str | None = None,
+        thinking: Thinking | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         **options: Any,
     ) -> Reply:
-        """Return the assistant's next turn. The options are `generate`'s."""
+        """Return the assistant's next turn, or the rest of its last. The options are `generate`'s."""
+        if not isinstance(thinking := thinking or Thinking(), Thinking):
+            raise IngotError(f"thinking is {thinking!r}. Give a Thinking, as in Thinking(enabled=False).")
         found = self.registry.find(tenant)
-        return self.reply(found, self.chat_prompt(found, messages), sampling, **options)
+        prompts = found.prompts.with_variables({**thinking.template_variables, **(chat_template_kwargs or {})})
+        prompt = self.chat_prompt(prompts, messages, continues=continue_final_message)
+        return self.reply(found, prompt, sampling, thought_budget=thinking.max_tokens, **options)
 
     def generate(
         self,
@@ -110,9 +121,8 @@ class Engine:
         tokens = prompts.text(prompt, add_special=True) if isinstance(prompt, str) else prompts.checked(prompt)
         return self.reply(
             found,
-            Prompt(tokens, self.limits.sinks()),
+            Prompt(tokens, self.limits.sinks(), is_continued=isinstance(prompt, str)),
             sampling,
-            continued=tokens if isinstance(prompt, str) else (),
             max_tokens=max_tokens,
             stop=stop,
             ignore_eos=ignore_eos,
@@ -122,14 +132,20 @@ class Engine:
 
     def check_chat(self, system: Sequence[Message] = (), tenant: str | None = None) -> None:
         """Raise now, before anyone has typed a message, if the model cannot chat with this system prompt."""
-        self.chat_prompt(self.registry.find(tenant), [*system, *exchange("Hello")])
+        self.chat_prompt(self.registry.find(tenant).prompts, [*system, *exchange("Hello")])
 
-    def chat_prompt(self, tenant: Tenant, messages: Sequence[Message], tools: Tools = None) -> Prompt:
+    def chat_prompt(
+        self, prompts: Prompts, messages: Sequence[Message], tools: Tools = None, continues: bool = False
+    ) -> Prompt:
+        """Return a chat's prompt. With a window, its sinks are what comes before the user's first word."""
+        if self.manifest.pooling:
+            raise IngotError(f"{self.manifest.model} makes embeddings, and cannot chat. Use it for /v1/embeddings.")
+        if self.window:
+            prompts.check_system(messages)
+        prompt = (prompts.continued_turn if continues else prompts.next_turn)(messages, tools)
         if not self.window:
-            return Prompt(tenant.prompts.chat(messages, tools), sinks=0)
-        tenant.prompts.check_system(messages)
-        tokens = tenant.prompts.chat(messages, tools)
-        return Prompt(tokens, self.limits.sinks(tenant.prompts.system_length(messages, tools, tokens)))
+            return prompt
+        return prompt._replace(sinks=self.limits.sinks(prompts.system_length(messages, tools, prompt.tokens)))
 
     def reply(
         self,
@@ -145,10 +161,11 @@ class Engine:
         speculation: Speculation | None = None,
         sequence: CachedSequence | None = None,  # A conversation's own.
         scope: str | None = None,  # A server's client shares cached prefixes only within its scope.
-        continued: Sequence[int] = (),  # The prompt, if the reply's text is to join on to it.
         spelled: Collection[int] = (),  # Special tokens that the text shows.
         bias: Mapping[int, float] | None = None,
-        constraint: Constraint | None = None,
+        stop_tokens: Collection[int] = (),  # Beside the model's own.
+        constraint: AnswerConstraint | None = None,
+        thought_budget: int | None = None,
         logprobs: int | None = None,
         prompt_logprobs: bool = False,
     ) -> Reply:
@@ -163,16 +180,28 @@ class Engine:
         if bias:
             prompts.checked(bias)
         stop += () if ignore_eos else tenant.stops
-        stop_tokens = () if ignore_eos else prompts.settings.stop_tokens
+        stop_tokens = set() if ignore_eos else {*prompts.settings.stop_tokens, *stop_tokens}
+        form = None if prompt.phase is Phase.ANSWER else prompts.thoughts
+        marks = set(prompts.tokens_in(form.marks)) if form else set()
+        whole: Constraint | None = constraint
+        if form:
+            stop += [form.answer_end] if form.answer_end and not constraint else []  # Calls may follow it.
+            if constraint or thought_budget is not None or form.answer_headers:
+                whole = ThoughtConstraint(prompts, form, prompt.phase, thought_budget, constraint, stop_tokens)
+        if prompts.may_think(prompt) and len(prompt.tokens) <= self.limits.max_sinks:
+            prompt = prompt._replace(sinks=len(prompt.tokens))  # However long the thought, the question stays.
         max_tokens = (max_tokens or room) if self.window else min(max_tokens or room, room)
         speculation = self._check_speculation(speculation or self.speculation)
         params = GenerationParams(max_tokens, reuse_prefix, logprobs, prompt_logprobs, speculation)
         settings = (sampling or Sampling()).resolve(prompts.settings.sampling)
-        sampler = Sampler(settings, prompt.tokens[-(self.window or 0) :], bias, constraint)
+        sampler = Sampler(settings, prompt.tokens[-(self.window or 0) :], bias, whole)
         sequence = sequence or self.scheduler.new_sequence(tenant.key, has_owner=False, scope=scope)
         request = GenerationRequest(prompt, sequence, sampler, stop_tokens, params)
-        detokenizer = Detokenizer(prompts.tokenizer, continued, spelled) if prompts.tokenizer else None
-        return Reply(self.scheduler, request, self._eviction_notice(prompts, prompt), stop, detokenizer)
+        continued = prompt.tokens if prompt.is_continued else ()
+        detokenizer = Detokenizer(prompts.tokenizer, continued, {*spelled, *marks}) if prompts.tokenizer else None
+        thoughts = ThoughtParser(form, prompt.phase, prompt.is_continued) if form else None
+        notice = self._eviction_notice(prompts, prompt)
+        return Reply(self.scheduler, request, notice, stop, detokenizer, thoughts, marks - {*spelled})
 
     def _check_speculation(self, speculation: Speculation) -> Speculation:
         if not isinstance(speculation, Speculation):

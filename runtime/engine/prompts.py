@@ -1,18 +1,23 @@
 """Encodes text and conversations as token ids: whole, or a turn at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from runtime.format.manifest import TOKENIZER_FILE, Manifest, TextSettings
 from runtime.scheduler.kv_cache import common_prefix_length
 from runtime.scheduler.limits import Limits
+from runtime.scheduler.request import Prompt
 from runtime.system.errors import IngotError
+from runtime.text.infill import InfillFormat
 from runtime.text.quoting import SpecialTokenEscaper
-from runtime.text.template import REPLY_MARK, ChatTemplate, Message, Tools, exchange
+from runtime.text.template import REPLY_MARK, ChatTemplate, Message, Tools, check_messages, exchange
+from runtime.text.thoughts import Phase, ThoughtFormat
 from runtime.text.tokenizing import encode, without_word_cache
 from runtime.text.vocabulary import is_too_small
 
@@ -58,8 +63,52 @@ class Prompts:
         """Encode plain text, in which the spelling of a special token is that token."""
         return self._encode(text, partial(encode, self.need_tokenizer(), add_special=add_special))
 
+    def with_variables(self, variables: Mapping[str, Any]) -> "Prompts":
+        """Return the prompts of a template that is given these variables. All else is shared."""
+        if not variables:
+            return self
+        template = self.template.with_variables(self._escaper.escape(variables))
+        changed = copy.copy(self)
+        changed.template = template
+        vars(changed).pop("_around_reply", None)
+        return changed
+
     def chat(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
-        return self._encode_rendered(self.template.render(self._escaped(messages), self._escaper.escape(tools)))
+        return self.next_turn(messages, tools).tokens
+
+    def next_turn(self, messages: Sequence[Message], tools: Tools = None) -> Prompt:
+        """Return the prompt for the assistant's next turn, without sinks."""
+        return self._prompt(self.template.render(self._escaped(messages), self._escaper.escape(tools)))
+
+    def finished_chat(self, messages: Sequence[Message]) -> list[int]:
+        return self._encode_rendered(self.template.render_finished(self._escaped(messages)))
+
+    def continued_turn(self, messages: Sequence[Message], tools: Tools = None) -> Prompt:
+        """Return the prompt that goes on with the last message: with its thought, if that is all that it has."""
+        check_messages([*messages, *exchange("?")])  # The last may be empty.
+        *earlier, last = self._escaped(messages) or exchange("")
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            raise IngotError("Only an assistant's text can be continued. End the messages with one that has no calls.")
+        form, content, thought = self.thoughts, last["content"], last.get("reasoning_content") or ""
+        if form and content.lstrip().startswith(form.opening) and form.closing not in content:
+            content, thought = "", content.lstrip().removeprefix(form.opening) or "\n"
+        if content.strip():
+            text = self.template.render_continued([*earlier, last], self._escaper.escape(tools))
+            return Prompt(self._encode_rendered(text), sinks=0, is_continued=True)
+        text = self.template.render(earlier, self._escaper.escape(tools))
+        if not (form and thought):
+            return self._prompt(text)
+        phase, marks = form.after_prompt(text)
+        opening = marks if phase is Phase.THOUGHT else form.opening + form.gap
+        text = text.removesuffix(marks) + opening + thought.lstrip("\n")
+        return Prompt(self._encode_rendered(text), sinks=0, phase=Phase.THOUGHT, is_continued=bool(thought.strip()))
+
+    def fill_in_middle(self, prefix: str, suffix: str) -> tuple[list[int], list[int]]:
+        """Encode the texts on both sides of a gap. Return them, and the further tokens that end what fills it."""
+        if not (form := self.infill):
+            raise IngotError("This model has no fill-in-the-middle tokens. Leave suffix out, or use a coder model.")
+        ends = map(self.need_tokenizer().token_to_id, form.ends)
+        return self.text(form.prompt(prefix, suffix), add_special=True), [each for each in ends if each is not None]
 
     def check_system(self, messages: Sequence[Message]) -> None:
         """Refuse a huge system prompt from its start alone. With a window, any other text may have any length."""
@@ -73,8 +122,10 @@ class Prompts:
         return min(common_prefix_length(tokens, self.chat([*system, *exchange(word)], tools)) for word in ("A", "z"))
 
     def follow_up(self, message: str) -> list[int]:
-        """Encode the end of a reply and the next user turn. They are the same after any history, so none is needed."""
-        text = self._render_turns("Hi", REPLY_MARK, message)
+        """Encode the end of a reply and the next user turn, up to any marks of a thought. They are the same after any
+        history, so none is needed.
+        """
+        text = self._render_turns(exchange("Hi", REPLY_MARK, message))
         if REPLY_MARK not in text:
             raise IngotError("The model's chat template leaves out earlier replies. Start a new chat for each message.")
         end = text.index(REPLY_MARK) + len(REPLY_MARK)
@@ -82,12 +133,13 @@ class Prompts:
         head = self._encode_rendered(text[:end])  # On its own, the rest might gain a leading space.
         return whole[len(head) :] if whole[: len(head)] == head else self._encode_rendered(text[end:])
 
-    def assistant_turn(self, text: str) -> list[int]:
-        """Encode a reply as it would stand between its prompt and a follow-up."""
-        if not text:
+    def assistant_turn(self, text: str, thought: str = "") -> list[int]:
+        """Encode a reply as it would stand between its prompt and a follow-up. Most templates drop its thought."""
+        if not (text or (self.thoughts and self.thoughts.answer_headers)):
             return []
         head, tail = self._around_reply
-        whole = self._encode_rendered(self._render_turns("Hi", text, "Hi"))
+        hello, reply, again = exchange("Hi", text, "Hi")
+        whole = self._encode_rendered(self._render_turns([hello, {**reply, "reasoning_content": thought}, again]))
         return whole[common_prefix_length(head, whole) : -len(tail)]
 
     def excerpt(self, tokens: Sequence[int]) -> str:
@@ -103,6 +155,33 @@ class Prompts:
         self.need_tokenizer()
         return ChatTemplate(self.settings)
 
+    @cached_property
+    def unlimited(self) -> "Prompts":
+        """The same, for a text that need not fit the model."""
+        changed = copy.copy(self)
+        changed._limits = None
+        return changed
+
+    @cached_property
+    def thoughts(self) -> ThoughtFormat | None:
+        return ThoughtFormat.of(self.settings.chat_template or "", self._added_tokens)
+
+    @cached_property
+    def thinks(self) -> bool:
+        """Whether the template knows of thoughts. Many a model that never thinks has the tokens for it."""
+        return bool(ThoughtFormat.of(self.settings.chat_template or ""))
+
+    def may_think(self, prompt: Prompt) -> bool:
+        return self.thinks and prompt.phase is not Phase.ANSWER
+
+    @cached_property
+    def infill(self) -> InfillFormat | None:
+        return InfillFormat.of(self._added_tokens)
+
+    def tokens_in(self, marks: str) -> list[int]:
+        """Return the added tokens, such as <think>, that are spelled in a text."""
+        return [token for spelling, token in self._added_tokens.items() if spelling[:1] in "<[" and spelling in marks]
+
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise IngotError(self._no_text)
@@ -111,8 +190,17 @@ class Prompts:
     def _escaped(self, messages: Sequence[Message]) -> list[Message]:
         return [self._escaper.escape_message(each) for each in messages]
 
-    def _render_turns(self, *texts: str) -> str:
-        return self.template.render_turns(self._escaped(exchange(*texts)))
+    def _prompt(self, text: str) -> Prompt:
+        tokens = self._encode_rendered(text)
+        phase, marks = self.thoughts.after_prompt(text) if self.thoughts else (Phase.ANSWER, "")
+        tail = text[-len(marks) - 64 :]  # On their own, the marks might gain a leading space.
+        count = len(self._escaper.encode(tail)) - len(self._escaper.encode(tail.removesuffix(marks))) if marks else 0
+        return Prompt(tokens, sinks=0, phase=phase, thought_marks=count)
+
+    def _render_turns(self, messages: Sequence[Message]) -> str:
+        """Render without the system prompt, and without any marks that open the next reply's thought."""
+        text = self.template.render_turns(self._escaped(messages))
+        return text.removesuffix(self.thoughts.after_prompt(text)[1]) if self.thoughts else text
 
     def _encode_rendered(self, text: str) -> list[int]:
         return self._encode(text, self._escaper.encode)
@@ -131,7 +219,12 @@ class Prompts:
 
     @cached_property
     def _around_reply(self) -> tuple[list[int], list[int]]:
-        return self._encode_rendered(self._render_turns("Hi")), self.follow_up("Hi")
+        return self._encode_rendered(self._render_turns(exchange("Hi"))), self.follow_up("Hi")
+
+    @cached_property
+    def _added_tokens(self) -> dict[str, int]:
+        added = self.tokenizer.get_added_tokens_decoder() if self.tokenizer else {}
+        return {each.content: token for token, each in added.items() if token < self.vocab_size}
 
     @cached_property
     def _escaper(self) -> SpecialTokenEscaper:

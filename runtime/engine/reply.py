@@ -1,17 +1,18 @@
 """A reply being generated: its text as a stream, why it ended, and how long it took."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing
 
 from runtime.format.sparsity import Sparsity
 from runtime.scheduler.request import GenerationRequest, RequestOutput
 from runtime.scheduler.scheduler import Scheduler
 from runtime.text.detokenizer import Detokenizer, StopFilter
+from runtime.text.thoughts import Phase, ThoughtParser
 
 
 class Reply:
-    """A request's output. Iterate over it for pieces of text. The attributes describe what has come so far."""
+    """A request's output. Iterate over it for pieces of its answer. The attributes describe what has come so far."""
 
     def __init__(
         self,
@@ -20,8 +21,12 @@ class Reply:
         notice: str | None,
         stop: Sequence[str],
         detokenizer: Detokenizer | None,
+        thoughts: ThoughtParser | None = None,
+        marks: Collection[int] = (),
     ) -> None:
-        self.text = ""
+        """`marks` are the special tokens that the detokenizer spells only so that `thoughts` can find them."""
+        self.text = self.reasoning_content = ""
+        self.answer_start = 0  # The tokens before this are the thought and its marks.
         self.token_ids: list[int] = []
         self.drafted: list[bool] = []  # For each token, whether it was an accepted draft token.
         self.drafted_spans: list[tuple[int, int]] = []  # Where in `text` those are.
@@ -32,6 +37,7 @@ class Reply:
         self.prefill_seconds = self.decode_seconds = 0.0
         self.request = request
         self._scheduler, self._detokenizer = scheduler, detokenizer
+        self._thoughts, self._marks = thoughts, marks
         self._stop = StopFilter(stop)
         self._is_submitted = self._is_closed = False
 
@@ -60,8 +66,21 @@ class Reply:
         return self.progress.evicted if self.progress else 0
 
     @property
+    def reasoning_tokens(self) -> int:
+        return self._thoughts.thought_tokens if self._thoughts else 0
+
+    @property
+    def is_thinking(self) -> bool:
+        return bool(self._thoughts and self._thoughts.phase is Phase.THOUGHT)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it."""
+        return self._stop.matched
+
+    @property
     def text_tokens(self) -> list[int] | None:
-        """The tokens of `text`, or None if it ends in the middle of them."""
+        """The tokens of `text` and any thought, or None if the text ends in the middle of them."""
         if self._stop.has_cut:
             return None
         return self.token_ids[:-1] if self.finish_reason == "stop" else self.token_ids
@@ -97,7 +116,7 @@ class Reply:
         return not self._is_closed and bool(self.request.outputs or self.request.error)
 
     def next_piece(self) -> str:
-        """Return the text of the next token that has been sampled, if there is one."""
+        """Take the next token that has been sampled, if there is one, and return what it adds to the answer."""
         if not self.request.outputs:
             if self.request.error:
                 self.close()
@@ -126,11 +145,23 @@ class Reply:
         piece = ""
         if self._detokenizer:
             piece = "" if is_stop else self._detokenizer.push(token)
-            piece = self._stop.push(piece + self._detokenizer.flush() if is_last else piece, is_last)
-        if is_last or self._stop.stopped:
-            self.finish_reason = "stop" if is_stop or self._stop.stopped else "length"
+            piece += self._detokenizer.flush() if is_last else ""
+            piece = self._stop.push(self._without_thought(piece, is_last), is_last)
+        if is_last or self._stop.matched:
+            self.finish_reason = "stop" if is_stop or self._stop.matched else "length"
             self.close()
         if piece and self.drafted[-1]:
             self.drafted_spans.append((len(self.text), len(self.text) + len(piece)))
         self.text += piece
         return piece
+
+    def _without_thought(self, piece: str, is_last: bool) -> str:
+        if not (self._thoughts and self._detokenizer) or self._thoughts.is_past_marks:
+            return piece
+        thought, answer = self._thoughts.push(piece, is_last)
+        self.reasoning_content += thought
+        if self._thoughts.is_past_marks:
+            self._detokenizer.hide(self._marks)
+        if self._thoughts.has_marks:
+            self.answer_start = len(self.token_ids) - bool(answer)
+        return answer

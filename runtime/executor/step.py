@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
 
 class HiddenStates:
-    """A host copy of the last norm's output for each slot's token. It is a draft head's input."""
+    """A host copy of the last norm's output for each slot's token. A draft head reads it, and embeddings pool it."""
 
     def __init__(self, slots: int, width: int) -> None:
         self.rows = np.zeros((slots, round_up(width, GROUP)), np.float32)  # Takes memory only as it is written.

@@ -42,6 +42,7 @@ PAGE = 32
 # size that varies, IREE records a decode step's commands once and not at every call.
 NOMINAL_LENGTH = 2
 LONG_TEXT = 2**30  # Added to the positions of a text that takes LongRoPE's long frequencies.
+POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 MIXED = "mixed"  # The quantization of a build whose Linears each have their own format: chosen, or a checkpoint's.
 
 
@@ -159,6 +160,18 @@ class DraftHead:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """How an embedding model makes one vector of a text's hidden states, in the words of sentence-transformers."""
+
+    modes: list[str]  # Their results are joined.
+    normalize: bool
+    max_tokens: int | None = None
+    prompt: str = ""  # It goes before every text.
+    uses_chat_template: bool = False  # If so a text is a user's message, and the prompt a system message.
+    truncate_dim: int | None = None
+
+
+@dataclass(frozen=True)
 class Manifest:
     model: str
     revision: str | None
@@ -192,6 +205,7 @@ class Manifest:
     is_mix: bool = False  # Whether its int4 is the default mix, in which some matrices are wider.
     # What a GPU must have. A build with any has the fast kernels, and is called as `docs/step.md` tells for those.
     gpu_features: list[str] = field(default_factory=list)
+    pooling: Pooling | None = None  # Of an embedding model.
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False

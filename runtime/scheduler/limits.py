@@ -40,7 +40,7 @@ class Limits:
                 f" {'model' if largest == self._context else 'cache (--cache-slots)'} holds."
             )
         # A model whose own sliding window is shorter than ours would never look back as far as the sinks.
-        self._has_sinks = bool(size and size <= (sliding or size))
+        self.max_sinks = int(size) * 3 // 4 if size and size <= (sliding or size) else 0
         self.window = int(min(size, sliding or size)) if size else None
         self.attention_window = self.window or sliding  # The most tokens that one token attends to.
         affordable = host_memory() // 4 // manifest.slot_bytes
@@ -75,13 +75,12 @@ class Limits:
 
     def sinks(self, system_tokens: int = 0, is_part: bool = False) -> int:
         """Return how many of a text's first tokens are never evicted. With `is_part`, only a start was counted."""
-        if not (self.window and self._has_sinks):
+        if not self.max_sinks:
             return 0
-        max_sinks = self.window * 3 // 4
-        if system_tokens > max_sinks:
+        if system_tokens > self.max_sinks:
             raise IngotError(
                 f"The system prompt takes {'over ' if is_part else ''}{system_tokens} tokens, but a window of"
-                f" {self.window} can keep {max_sinks}. Shorten it, or raise --window."
+                f" {self.window} can keep {self.max_sinks}. Shorten it, or raise --window."
             )
         return max(SINKS, system_tokens)
 

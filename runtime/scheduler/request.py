@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from runtime.scheduler.sampling import Floats, Sampler
 from runtime.scheduler.speculation.ngram import NgramProposer
 from runtime.scheduler.speculation.settings import Speculation
 from runtime.system.errors import IngotError
+from runtime.text.thoughts import Phase
 
 MAX_PENDING_OUTPUTS = 8  # A request pauses once its reader is so many tokens behind, and may then be preempted.
 
@@ -23,6 +24,9 @@ class Prompt(NamedTuple):
     tokens: list[int]
     sinks: int
     turn_start: int = 0  # The tokens before this are a conversation's earlier turns.
+    phase: Phase = Phase.ANSWER  # In which the reply starts.
+    thought_marks: int = 0  # So many of its last tokens open a thought, or close it too. Later turns may lack them.
+    is_continued: bool = False  # Whether the reply's text joins on to the prompt's.
 
 
 class RequestOutput(NamedTuple):
@@ -58,7 +62,7 @@ class Request:
         self.is_running = self.is_finished = False
         self.group: object = None  # The same for requests that were submitted together, such as `n` choices.
         self.awaited_prefix: tuple[Request, int] | None = None  # It waits for that request to prefill so many tokens.
-        self._turn_start = prompt.turn_start
+        self._turn_start, self._thought_marks = prompt.turn_start, prompt.thought_marks
         self._logits_from = logits_from  # The next position whose logits it needs.
         self._skip_to = 0  # If not 0, the tokens from the sinks up to here are too old to prefill.
         self._prefilled = 0
@@ -89,7 +93,8 @@ class Request:
         """Mark it as running, from the prefix in its sequence. A conversation prefills at most a window of history."""
         self.is_running = True
         self.sequence.sinks = self.sinks
-        self.sequence.mark_boundary(self.prompt_length)
+        for length in range(self.prompt_length - self._thought_marks, self.prompt_length + 1):
+            self.sequence.mark_boundary(length)
         self.sequence.resume_points = self.longest_match, self.prompt_length
         self._skip_to = 0
         first_needed = min(self._turn_start, len(self.tokens) - recent)
@@ -149,6 +154,20 @@ class PrefillRequest(Request):
         super().process_logits(chunk, logits)
         self.logits.append(logits)
         if not self.num_uncomputed:
+            self.is_finished = True
+
+
+class PoolingRequest(Request):
+    """A request that prefills a text, and makes one vector of the hidden states in its slots."""
+
+    def __init__(self, tokens: list[int], sequence: CachedSequence, pool: Callable[[Sequence[int]], Floats]) -> None:
+        super().__init__(Prompt(tokens, 0), sequence, len(tokens), reuse_prefix=True)
+        self._pool = pool
+        self.vector: Floats | None = None
+
+    def process_logits(self, chunk: Chunk, logits: Floats, draft_tokens: Container[int] = ()) -> None:
+        if not self.num_uncomputed:
+            self.vector = self._pool(chunk.slots)
             self.is_finished = True
 
 

@@ -15,6 +15,7 @@ _BLOCK = 256  # Tokens. Sampling picks a block first, as a cumulative sum over t
 _COLUMNS = 1024  # Top-k first narrows a large vocabulary down, by the largest logit in each of so many shares of it.
 
 Floats = NDArray[np.float32]
+Mask = NDArray[np.bool_]
 
 
 class SamplingParams(NamedTuple):
@@ -67,10 +68,15 @@ def is_greedy(settings: SamplingParams) -> bool:
 
 
 class Constraint(Protocol):
-    def allowed(self) -> NDArray[np.bool_]:
-        """Return a mask of the tokens that may come next, as a grammar decides."""
+    def allowed(self) -> Mask | None:
+        """Return a mask of the tokens that may come next, as a grammar decides, or None if all may."""
 
     def accept(self, token: int) -> None: ...
+
+
+class AnswerConstraint(Constraint, Protocol):
+    def copy(self) -> "AnswerConstraint":
+        """Return one in the same state. The original can then start the answer again, after a thought."""
 
 
 class Sampler:
@@ -152,8 +158,8 @@ class Sampler:
             counts = np.fromiter(self._output_counts.values(), np.float32)
             sampled = np.fromiter(self._output_counts, np.intp)
             logits[sampled] -= self.settings.presence_penalty + self.settings.frequency_penalty * counts
-        if self._constraint:
-            logits[~self._constraint.allowed()] = -inf
+        if self._constraint and (allowed := self._constraint.allowed()) is not None:
+            logits[~allowed] = -inf
         return logits
 
 

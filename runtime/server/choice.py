@@ -1,13 +1,26 @@
-"""One of a request's `n` choices, which turns the engine's tokens into events."""
+"""One of a request's `n` choices or its inputs to embed, which turns what the engine computes into events."""
 
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from runtime.engine.reply import Reply
 from runtime.scheduler.logprobs import LogprobList
-from runtime.server.constraints.tool_calls import CallParser
+from runtime.scheduler.request import PoolingRequest, Request
+from runtime.server.constraints.call_parser import CallParser
 from runtime.server.model import ServedModel
-from runtime.server.protocol import BaseRequest, Event, Finished, Logprobs, PromptEcho, TextDelta, ToolCallDelta, Usage
+from runtime.server.protocol import (
+    Embedding,
+    Event,
+    Finished,
+    Logprobs,
+    PromptEcho,
+    ReasoningDelta,
+    SamplingRequest,
+    TextDelta,
+    ToolCallDelta,
+    Usage,
+)
 
 _CHOICE_BYTES = 32_000  # Its objects, and the events that may wait for the client.
 _PROMPT_TOKEN_BYTES = 12  # Its id in the request and in the sequence, and its slot.
@@ -24,10 +37,49 @@ def logprob_bytes(top_logprobs: int | None) -> int:
     return 0 if top_logprobs is None else 8 * (1 + top_logprobs)
 
 
-@dataclass(eq=False)
 class Choice(ABC):
+    scheduled: Request  # What the scheduler computes for it.
+    token_bytes = 0  # The memory that each call of `next_events` adds.
+    is_finished = False  # Whether it has given its last event.
+
+    @property
+    @abstractmethod
+    def has_output(self) -> bool:
+        """Whether `next_events` has something to take, or an error to raise."""
+
+    @abstractmethod
+    def next_events(self, index: int, stream: bool) -> list[Event]:
+        """Take the next output, and return the events that are then due for the choice at `index`."""
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+
+class EmbeddingChoice(Choice):
+    scheduled: PoolingRequest
+
+    def __init__(self, request: PoolingRequest) -> None:
+        self.scheduled = request
+
+    @property
+    def has_output(self) -> bool:
+        return not self.is_finished and (self.scheduled.vector is not None or bool(self.scheduled.error))
+
+    def next_events(self, index: int, stream: bool) -> list[Event]:
+        if self.scheduled.error:
+            raise self.scheduled.error
+        assert self.scheduled.vector is not None
+        self.is_finished = True
+        return [Embedding(index, self.scheduled.vector), Finished(index, "stop", self.usage())]
+
+    def usage(self) -> Usage:
+        return Usage(0, self.scheduled.prompt_length, self.scheduled.cached_tokens or 0)
+
+
+@dataclass(eq=False)
+class TextChoice(Choice):
     model: ServedModel
-    request: BaseRequest
+    request: SamplingRequest
     reply: Reply
     is_first: bool  # Of its request's choices.
 
@@ -37,9 +89,16 @@ class Choice(ABC):
         self._vocabulary = None if self.request.logprobs is None else self.model.vocabulary
         self._held = LogprobList()  # Of the tokens whose text is held back.
         self._ready = LogprobList()
+        self.scheduled = self.reply.request
+        self._started_at = self._first_token_at = time.monotonic()
+
+    @property
+    def has_output(self) -> bool:
+        return self.reply.has_output
 
     def next_events(self, index: int, stream: bool) -> list[Event]:
-        """Take the reply's next token, and return the events that are then due for the choice at `index`."""
+        if not self.reply.token_ids:
+            self._first_token_at = time.monotonic()
         text = self.reply.next_piece()
         if self._vocabulary:
             self._add_logprob(text)
@@ -51,15 +110,19 @@ class Choice(ABC):
             self._ready = LogprobList()
         events = self._deltas(index, text if stream else self.reply.text, logprobs, stream)
         if self.reply.finish_reason:
-            events.append(Finished(index, self._finish_reason(), self.usage()))
+            self.is_finished = True
+            stops = [self.request.stop] if isinstance(self.request.stop, str) else self.request.stop
+            stop_string = self.reply.stop_string if self.reply.stop_string in stops else None
+            seconds = self._first_token_at - self._started_at, time.monotonic() - self._first_token_at
+            events.append(Finished(index, self._finish_reason(), self.usage(), stop_string, *seconds))
         return events
 
     def usage(self) -> Usage:
         reply = self.reply
         if not self.is_first:
-            return Usage(len(reply.token_ids))
+            return Usage(len(reply.token_ids), reasoning_tokens=reply.reasoning_tokens)
         evicted = reply.evicted_tokens if self.model.engine.window else None
-        return Usage(len(reply.token_ids), reply.prompt_tokens, reply.cached_tokens, evicted)
+        return Usage(len(reply.token_ids), reply.prompt_tokens, reply.cached_tokens, evicted, reply.reasoning_tokens)
 
     @abstractmethod
     def _deltas(self, index: int, text: str, logprobs: Logprobs | None, stream: bool) -> list[Event]:
@@ -69,10 +132,12 @@ class Choice(ABC):
         return str(self.reply.finish_reason)
 
     def _add_logprob(self, text: str) -> None:
-        """Release logprobs with their tokens' text. A stop token or stop string has no text, and so no logprob."""
+        """Release logprobs with their tokens' text. A thought, a stop token or a stop string has none of either."""
         reply = self.reply
         score = reply.progress and reply.progress.logprob
-        if score and score.token not in reply.request.stop_tokens:
+        if reply.answer_start == len(reply.token_ids):
+            self._held = LogprobList()
+        elif score and score.token not in reply.request.stop_tokens:
             self._held.append(score)
         if text or (reply.finish_reason and reply.text_tokens is not None):
             self._ready.extend(self._held)
@@ -80,9 +145,9 @@ class Choice(ABC):
 
 
 @dataclass(eq=False)
-class ChatChoice(Choice):
+class ChatChoice(TextChoice):
     parser: CallParser | None
-    _calls = 0
+    _calls = _thought_length = 0  # Given so far.
 
     def _deltas(self, index: int, text: str, logprobs: Logprobs | None, stream: bool) -> list[Event]:
         is_last = bool(self.reply.finish_reason)
@@ -96,7 +161,10 @@ class ChatChoice(Choice):
             else:
                 deltas.append(ToolCallDelta(index, self._calls - 1, arguments=piece, logprobs=logprobs))
             logprobs = None  # They go with the first delta.
-        return deltas or [TextDelta(index, "", is_last, logprobs)]
+        deltas = deltas or [TextDelta(index, "", is_last, logprobs)]
+        thought = self.reply.reasoning_content[self._thought_length :]
+        self._thought_length += len(thought)
+        return [ReasoningDelta(index, thought), *deltas] if thought else deltas
 
     def _finish_reason(self) -> str:
         # Calls that a stop string or the limit has cut off are not ready to be made.
@@ -105,7 +173,7 @@ class ChatChoice(Choice):
 
 
 @dataclass(eq=False)
-class CompletionChoice(Choice):
+class CompletionChoice(TextChoice):
     """A text completion's choice. With `max_tokens` at 0, it hides the token that the engine still samples."""
 
     prompt: str

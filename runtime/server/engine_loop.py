@@ -10,10 +10,10 @@ from queue import SimpleQueue
 
 from runtime.scheduler.scheduler import Scheduler
 from runtime.server.budget import Reservation
-from runtime.server.choice import Choice
+from runtime.server.choice import Choice, TextChoice
 from runtime.server.errors import SHUTTING_DOWN, ApiError
 from runtime.server.metrics import EngineMetrics
-from runtime.server.protocol import Event, Started
+from runtime.server.protocol import MAX_CHOICES, Event, Started
 from runtime.server.service import MAX_SILENCE_SECONDS, EventBatches
 
 _WAKE = "wake"  # In the inbox: a job has room for more events, or has been aborted.
@@ -35,6 +35,7 @@ class Job:
     consumed: int = 0
     is_aborted: bool = False
     # The engine thread's side.
+    active: range = range(0)  # The choices that the scheduler has been given last.
     produced: int = 0
     has_tokens: bool = False
 
@@ -95,7 +96,7 @@ class EngineLoop:
             self._open.remove(job)
             job.is_aborted = True
             for choice in job.choices:
-                choice.reply.close()
+                choice.scheduled.is_finished = True
             self._inbox.put(_WAKE)
 
     def abort_all(self) -> None:
@@ -108,8 +109,8 @@ class EngineLoop:
         while (arrivals := self._wait_for_work(jobs)) is not None:
             jobs += arrivals
             try:
-                for job in arrivals:
-                    self._scheduler.submit([choice.reply.request for choice in job.choices])
+                for job in jobs:
+                    self._submit_next(job)
                 self._scheduler.step(expects_more=True)
                 updates = {job: self._collect(job) for job in jobs}
             except Exception as error:
@@ -117,6 +118,12 @@ class EngineLoop:
             jobs = [job for job, (_, has_ended, _) in updates.items() if not (has_ended or job.is_aborted)]
             if updates := {job: update for job, update in updates.items() if any(update)}:
                 loop.call_soon_threadsafe(_deliver, updates)
+
+    def _submit_next(self, job: Job) -> None:
+        """Submit a job's choices. Many inputs to embed go a part at a time, as each step looks at all that wait."""
+        if job.active.stop < len(job.choices) and all(job.choices[index].is_finished for index in job.active):
+            job.active = range(job.active.stop, min(job.active.stop + MAX_CHOICES, len(job.choices)))
+            self._scheduler.submit([job.choices[index].scheduled for index in job.active])
 
     def _wait_for_work(self, jobs: list[Job]) -> list[Job] | None:
         """Wait until some job can go on, and return the new ones. None means that the server is stopping."""
@@ -134,18 +141,18 @@ class EngineLoop:
         if job.is_backed_up:
             return events, False, None
         try:
-            for index, choice in enumerate(job.choices):
-                while choice.reply.has_output:
+            for index in job.active:
+                while (choice := job.choices[index]).has_output:
                     job.reservation.add(choice.token_bytes)
                     events += choice.next_events(index, job.stream)
-                    metrics.generated_tokens.inc()
+                    metrics.generated_tokens.inc(isinstance(choice, TextChoice))
                     if not job.has_tokens:
                         job.has_tokens = True
                         metrics.first_token.observe(time.monotonic() - job.arrival_time)
         except Exception as error:
             return events, True, ApiError.of(error, 500)
         job.produced += len(events)
-        has_ended = all(choice.reply.finish_reason for choice in job.choices)
+        has_ended = all(choice.is_finished for choice in reversed(job.choices))
         if has_ended:
             metrics.prompt_tokens.inc(sum(choice.usage().prompt_tokens for choice in job.choices))
             metrics.cached_tokens.inc(sum(choice.usage().cached_tokens for choice in job.choices))

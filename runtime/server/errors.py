@@ -14,9 +14,19 @@ SHUTTING_DOWN = "The server is shutting down. Try again once it is back."
 class ApiError(IngotError):
     model: str | None = None  # The one that could not take the prompt, if that is the cause.
 
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        reason: str | None = None,
+    ) -> None:
+        """`reason` is for the log. By default it is the message up to where that may quote a client or a file."""
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
+        self.reason = reason or re.split(r"""(?:^| )['"(/]|: """, message, maxsplit=1)[0]
 
     @staticmethod
     def of(error: Exception, status: int = 400) -> "ApiError":
@@ -43,11 +53,16 @@ class ApiError(IngotError):
         steps = (f"[{each}]" if isinstance(each, int) else f".{each[:64]}" for each in _path(error))
         if not (param := "".join(steps).lstrip(".")):
             return ApiError(f"The body must be {expected_body}.")
+        field = (
+            top if re.fullmatch(r"[a-z_]{1,40}", top := str(_path(error)[0])) else "a field"
+        )  # A key may be any text.
         if error["type"] in ("extra_forbidden", "none_required"):
-            return ApiError(f"Ingot does not support {param}. Leave it out.", param, code="unsupported_parameter")
+            reason = f"Ingot does not support {field if field == param else f'a part of {field}'}."
+            message = f"Ingot does not support {param}. Leave it out."
+            return ApiError(message, param, code="unsupported_parameter", reason=reason)
         causes = dict.fromkeys(each["msg"] for each in errors if _path(each) == _path(error))
         cause = " or ".join(causes).replace(" or Input should be", " or").removeprefix("Value error, ")
-        return ApiError(f"{param}: {cause[:300]}.", param, code="invalid_value")
+        return ApiError(f"{param}: {cause[:300]}.", param, code="invalid_value", reason=f"Bad value in {field}.")
 
 
 def _path(error: Mapping[str, Any]) -> list[str | int]:

@@ -56,12 +56,14 @@ def cache_scope(headers: Headers, request: BaseRequest) -> str:
     """
     if not request.cache_prompt:
         return secrets.token_hex(32)
-    return hashlib.sha256(json.dumps([_bearer_key(headers), request.cache_salt], sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([_sent_keys(headers), request.cache_salt], sort_keys=True).encode()).hexdigest()
 
 
-def _bearer_key(headers: Headers) -> str:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else ""
+def _sent_keys(headers: Headers) -> list[str]:
+    """Return the keys in OpenAI's header and in Anthropic's. Claude Code may fill both."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return sorted({each.strip() for each in keys} - {""})
 
 
 class Guard:
@@ -107,9 +109,11 @@ class Guard:
 
     def _check_sender(self, path: str, headers: Headers) -> None:
         if self._api_key:
-            if path != "/health" and not secrets.compare_digest(_bearer_key(headers).encode(), self._api_key.encode()):
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-                raise ApiError(message, status=401, code="invalid_api_key")
+            keys = [each.encode() for each in _sent_keys(headers)]
+            if path != "/health" and not any(secrets.compare_digest(each, self._api_key.encode()) for each in keys):
+                reason = "The API key is missing or wrong."
+                message = f"{reason} Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+                raise ApiError(message, status=401, code="invalid_api_key", reason=reason)
         elif "origin" in headers and not re.fullmatch(LOCAL_ORIGINS, headers["origin"]):
             raise ApiError("Other sites' pages may use this server only if it has an API key. Give one.", status=403)
         elif not self._is_own_host(headers.get("host", "")):

@@ -1,6 +1,6 @@
 """What `/metrics` reports."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
@@ -10,6 +10,20 @@ from prometheus_client.registry import Collector
 from runtime.engine.engine import Engine
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+def process_metrics() -> list[Metric]:
+    return list(ProcessCollector(registry=None).collect())
+
+
+def labelled(reports: Iterable[tuple[str, list[Metric]]], label: str) -> list[Metric]:
+    """Merge several engines' metrics. Each one's name becomes the value of `label`."""
+    merged: dict[str, Metric] = {}
+    for name, families in reports:
+        for each in families:
+            family = merged.setdefault(each.name, Metric(each.name, each.documentation, each.type))
+            family.samples += [one._replace(labels={**one.labels, label: name}) for one in each.samples]
+    return list(merged.values())
 
 
 class HttpMetrics:
@@ -23,7 +37,7 @@ class HttpMetrics:
 
 
 class EngineMetrics(Collector):
-    """The metrics of one engine and its process."""
+    """The metrics of one engine."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self.registry = engine, CollectorRegistry()
@@ -34,7 +48,6 @@ class EngineMetrics(Collector):
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
         self.first_token = histogram("first_token_seconds", "From a request's arrival to its first token.")
         self.duration = histogram("request_seconds", "From a request's arrival to its last token.")
-        ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:

@@ -6,53 +6,87 @@ from functools import cached_property
 from typing import Any
 
 from runtime.engine.engine import Engine
+from runtime.engine.prompts import Prompts
 from runtime.engine.reply import Reply
 from runtime.engine.tenant_registry import Tenant
+from runtime.format.manifest import Manifest
 from runtime.scheduler.request import Prompt
 from runtime.scheduler.sampling import UNFILTERED, Sampling
+from runtime.server.constraints.call_formats import CALL_ENDS, CallFormat
 from runtime.server.constraints.grammar import Vocabulary
-from runtime.server.constraints.tool_calls import CallFormat
 from runtime.server.errors import ApiError
-from runtime.server.protocol import BaseRequest
-from runtime.server.service import ModelCard
+from runtime.server.protocol import SamplingRequest
+from runtime.server.service import ModelCard, ServiceOptions
 from runtime.system.errors import IngotError
 
 # Unless the model's context is longer. With a window a reply could go on without end, and fill the memory.
 MAX_REPLY_TOKENS = 32_768
 
 
+def find_call_format(prompts: Prompts) -> CallFormat | None:
+    with suppress(IngotError):  # With no tokenizer or template, a model can still complete text or token ids.
+        stop_spellings = map(prompts.need_tokenizer().id_to_token, prompts.settings.stop_tokens)
+        return CallFormat.of(prompts.template, list(filter(None, stop_spellings)))
+    return None
+
+
+def base_card(manifest: Manifest, prompts: Prompts, max_model_len: int, has_tools: bool) -> ModelCard:
+    able = {"completion": True, "tools": has_tools, "thinking": prompts.thinks, "insert": prompts.infill}
+    return ModelCard(
+        name=manifest.model,
+        aliases=(),
+        is_tenant=False,
+        created=int(time.time()),
+        max_model_len=max_model_len,
+        random_weights=manifest.random_weights,
+        capabilities=("embedding",) if manifest.pooling else tuple(name for name, can in able.items() if can),
+        checksum=manifest.checksum,
+        size=sum(each["size"] for each in manifest.files.values()),
+        weights=manifest.weights_label,
+        hidden_size=manifest.shape.hidden_size,
+        chat_template=prompts.settings.chat_template,
+        on_gpu=manifest.backend != "cpu",
+    )
+
+
 class ServedModel:
-    def __init__(self, engine: Engine, tenant: Tenant) -> None:
+    def __init__(self, engine: Engine, tenant: Tenant, options: ServiceOptions) -> None:
         self.engine, self.tenant, self.prompts = engine, tenant, tenant.prompts
+        self.thinking = options.thinking
         self.fingerprint = f"fp_{tenant.checksum[:10]}"
-        self.call_format: CallFormat | None = None
-        with suppress(IngotError):  # With no tokenizer or template, it can still complete text or token ids.
-            stop_spellings = map(self.prompts.need_tokenizer().id_to_token, self.prompts.settings.stop_tokens)
-            self.call_format = CallFormat.of(self.prompts.template, list(filter(None, stop_spellings)))
-        max_model_len, random_weights = engine.limits.per_sequence, engine.manifest.random_weights
-        self.card = ModelCard(tenant.name, int(time.time()), max_model_len, random_weights, bool(self.call_format))
+        self.call_format = find_call_format(self.prompts)
+        self._call_ends = self.prompts.tokens_in(" ".join(CALL_ENDS))
+        card = base_card(engine.manifest, self.prompts, engine.limits.per_sequence, bool(self.call_format))
+        if tenant is engine.registry.base:
+            self.card = card._replace(name=options.name or tenant.name, aliases=(tenant.name, *options.aliases))
+        else:
+            self.card = card._replace(name=tenant.name, is_tenant=True, checksum=tenant.checksum)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.prompts.need_tokenizer(), self.prompts.vocab_size, self.prompts.settings.stop_tokens)
+        stop_tokens = dict.fromkeys([*self.prompts.settings.stop_tokens, *self._call_ends])
+        return Vocabulary(self.prompts.need_tokenizer(), self.prompts.vocab_size, stop_tokens)
 
     def need_call_format(self) -> CallFormat:
         if self.call_format:
             return self.call_format
         raise ApiError(
-            f"{self.card.name} does not support tools: its chat template does not write calls with JSON arguments."
-            " Leave them out, or serve a model such as Llama 3.1, Mistral Nemo or Qwen 2.5.",
+            f"{self.card.name} does not support tools: its chat template does not write calls in a way that Ingot"
+            " knows. Leave them out, or serve a model such as Qwen 3, Llama 3.1, gpt-oss or Gemma 4.",
             "tools",
             code="unsupported_parameter",
         )
 
-    def reply(self, request: BaseRequest, number: int, prompt: Prompt, **options: Any) -> Reply:
+    def reply(self, request: SamplingRequest, number: int, prompt: Prompt, **options: Any) -> Reply:
         """Return the reply for the request's choice `number`, not yet submitted. The options are `Engine.reply`'s."""
-        sampling = {**UNFILTERED.named, **self.prompts.settings.sampling, **request.sampling.named}
+        sampling = {**UNFILTERED.named, **request.api_sampling.named, **self.prompts.settings.sampling}
+        sampling |= request.sampling.named
         if "seed" in sampling:
             sampling["seed"] = (sampling["seed"] + number) % 2**64
         if request.max_tokens is not None:
             limit = max(self.engine.manifest.max_tokens, MAX_REPLY_TOKENS)
             options["max_tokens"] = min(max(request.max_tokens, 1), limit)
+        if options.get("constraint"):  # Its grammar may end with any of the vocabulary's stop tokens.
+            options["stop_tokens"] = [*options.get("stop_tokens", ()), *self._call_ends]
         options |= dict(stop=request.stop, ignore_eos=request.ignore_eos, logprobs=request.logprobs)
         return self.engine.reply(self.tenant, prompt, Sampling(**sampling), bias=request.logit_bias, **options)

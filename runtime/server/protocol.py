@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from runtime.scheduler.logprobs import LogprobList
-from runtime.scheduler.sampling import Sampling
+from runtime.scheduler.sampling import UNFILTERED, Floats, Sampling
+from runtime.text.thoughts import Thinking
 
 MAX_CHOICES = 64  # In one `RequestGroup`.
 MAX_MESSAGES = 10_000
+MAX_TOOLS = 128
+MAX_INPUTS = 2048  # To embed, in one request.
 
 
 class ToolCall(NamedTuple):
@@ -35,7 +38,8 @@ class Tool(NamedTuple):
     description: str | None
     parameters: Mapping[str, Any] | None
     strict: bool  # Whether a schema that cannot be enforced is an error.
-    param: str  # Where the client's body has it, for errors.
+    param: str  # Where the client's body has it, for errors,
+    schema_field: str = "parameters"  # and where that has its schema.
 
 
 class ToolChoice(NamedTuple):
@@ -51,31 +55,61 @@ class ResponseSchema(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class BaseRequest:
+    """On its own, it only has the model loaded."""
+
     model: str  # The name on a model card.
-    sampling: Sampling  # Choice `i` uses `seed + i`. What neither this nor the model sets filters nothing.
+    cache_salt: Any = None  # Any JSON. Requests share cached prompts only if it and their API key are the same.
+    cache_prompt: bool = True
+    keep_alive: float | None = None  # In a server of many models, the seconds for which this one then stays loaded.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingRequest(BaseRequest):
+    sampling: Sampling = field(default_factory=Sampling)  # Choice `i` uses `seed + i`.
+    api_sampling: Sampling = UNFILTERED  # For what neither the request nor the model sets.
     max_tokens: int | None = None
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     n: int = 1
     logprobs: int | None = None  # How many top logprobs come with each token's own. None for no logprobs at all.
-    cache_salt: Any = None  # Any JSON. Requests share cached prompts only if it and their API key are the same.
-    cache_prompt: bool = True
+    response_schema: ResponseSchema | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatRequest(BaseRequest):
+class ChatRequest(SamplingRequest):
     messages: Sequence[ChatMessage]
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
-    response_schema: ResponseSchema | None = None
+    thinking: Thinking = field(default_factory=Thinking)
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
     skip_special_tokens: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompletionRequest(BaseRequest):
+class CompletionRequest(SamplingRequest):
     prompt: str | list[int]
+    suffix: str = ""  # With one, the model fills the gap between the prompt and it.
     echo: bool = False  # With `max_tokens` at 0, this scores a text.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingRequest(BaseRequest):
+    """Each input is a choice, whose events are an `Embedding` and a `Finished`."""
+
+    inputs: Sequence[str | list[int]]
+    dimensions: int | None = None
+    truncate: bool = False  # Whether an input that is too long is cut, or refused.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeRequest(BaseRequest):
+    """It gives one `Tokenized`: a text's or a chat's tokens, or the text of tokens."""
+
+    prompt: str | list[int] | ChatRequest
+    add_special_tokens: bool = False
+    with_pieces: bool = False
 
 
 class RequestGroup(NamedTuple):
@@ -107,6 +141,7 @@ class Usage(NamedTuple):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     evicted_tokens: int | None = None  # None without a window.
+    reasoning_tokens: int = 0  # They are among the completion's.
 
 
 class Started(NamedTuple):
@@ -114,6 +149,7 @@ class Started(NamedTuple):
 
     model: str  # Of the first request.
     fingerprint: str  # Of that model's weights.
+    prompt_tokens: int = 0  # Of all the requests.
 
 
 class PromptEcho(NamedTuple):
@@ -133,6 +169,13 @@ class TextDelta(NamedTuple):
     logprobs: Logprobs | None = None
 
 
+class ReasoningDelta(NamedTuple):
+    """More of the thought, which comes before all of the choice's text and calls."""
+
+    choice: int
+    text: str
+
+
 class ToolCallDelta(NamedTuple):
     choice: int
     call: int  # Its index among the choice's calls.
@@ -147,6 +190,20 @@ class Finished(NamedTuple):
     choice: int
     reason: str  # "stop", "length" or "tool_calls".
     usage: Usage
+    stop_string: str | None = None  # The request's own that ended it.
+    prefill_seconds: float = 0.0  # From its start to its first token,
+    decode_seconds: float = 0.0  # and from there to its last.
 
 
-Event = Started | PromptEcho | TextDelta | ToolCallDelta | Finished
+class Embedding(NamedTuple):
+    choice: int
+    vector: Floats
+
+
+class Tokenized(NamedTuple):
+    tokens: list[int]
+    text: str = ""  # If tokens were given.
+    pieces: Sequence[bytes] = ()  # Each token's bytes, if they were asked for.
+
+
+Event = Started | PromptEcho | ReasoningDelta | TextDelta | ToolCallDelta | Finished | Embedding | Tokenized

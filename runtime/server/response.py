@@ -16,12 +16,13 @@ from runtime.server.errors import ApiError
 from runtime.server.guard import RESERVATION, cache_scope
 from runtime.server.lazy_json import COMPACT, json_pieces
 from runtime.server.protocol import BaseRequest, Event, RequestGroup
+from runtime.server.request_log import Outcome
 from runtime.server.service import MAX_SILENCE_SECONDS, EventBatches, Service
 
 STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # For the OpenAPI document.
+EVENT_STREAM = "text/event-stream; charset=utf-8"
 _CHUNK = 2**15  # Characters that are written before other requests get a turn.
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
@@ -30,7 +31,11 @@ _STREAM_HEADERS = [
 class StreamRenderer(Protocol):
     """A dialect's text for one stream. It does no I/O, and keeps only what one event must tell a later one."""
 
-    keep_alive: str
+    media_type: str
+
+    @property
+    def keep_alive(self) -> str:
+        """What it can send while there is nothing to say."""
 
     def render(self, event: Event) -> Iterable[str]: ...
 
@@ -57,16 +62,29 @@ class GeneratedResponse(Response):
         group = RequestGroup(requests, cache_scope(Headers(scope=scope), requests[0]), stream=not callable(renderer))
 
         async def respond() -> None:
-            async with aclosing(self._service.generate(group, scope[RESERVATION])) as batches:
+            generated = self._service.generate(group, scope[RESERVATION])
+            async with aclosing(generated), aclosing(_recorded(generated, Outcome.of(scope))) as batches:
                 await (_whole(batches, renderer, send) if callable(renderer) else _stream(batches, renderer, send))
 
         if not await ends_before(respond(), receive()):  # The body has been read, so only a disconnect can come.
             raise ClientDisconnect
 
 
+async def _recorded(batches: EventBatches, outcome: Outcome) -> EventBatches:
+    try:
+        async for events in batches:
+            for event in events:
+                outcome.record(event)
+            yield events
+    except ApiError as error:
+        outcome.error = error
+        raise
+
+
 async def _stream(batches: EventBatches, renderer: StreamRenderer, send: Send) -> None:
     events: list[Event] | None = await anext(batches)  # An error here still gets its own status.
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    headers = [(b"content-type", renderer.media_type.encode()), *_STREAM_HEADERS]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
     failure = None
     written_at = time.monotonic()
     try:

@@ -35,18 +35,18 @@ def check_takes_tenants(manifest: Manifest) -> None:
 
 
 def serve(
-    opening: AbstractContextManager[Service], name: str, host: str, port: int, key: str | None, delta_dir: Path | None
+    opening: AbstractContextManager[Service], host: str, port: int, key: str | None, delta_dir: Path | None
 ) -> None:
     """Serve until SIGINT or SIGTERM. `opening` loads the service, once the options and the port are known good."""
     api_key, delta_dir = resolve_api_key(key), resolve_delta_dir(delta_dir)
     with _bind(host, port) as listener, opening as service:
         config = uvicorn.Config(
-            make_app(service, name, api_key, delta_dir, host),
+            make_app(service, api_key, delta_dir, host),
             loop="asyncio",  # With `http`, so that nothing changes when Ray installs uvloop and httptools.
             http="h11",
             ws="none",
             log_level="error",
-            access_log=False,  # An address can hold a key or a prompt.
+            access_log=False,  # An address can hold a key or a prompt. `RequestLog` has ours.
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         host, port = listener.getsockname()[:2]
@@ -55,8 +55,7 @@ def serve(
             logging.getLogger("ingot").warning(warning)
         listener.listen(MAX_CONNECTIONS)
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        greeting = f"Serving {service.model_cards()[0].name} at {address} (Ctrl-C to stop)"
-        _Server(config, service, greeting).run([listener])
+        _Server(config, service, address).run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -73,9 +72,9 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, greeting: str) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, address: str) -> None:
         super().__init__(config)
-        self._service, self._greeting = service, greeting
+        self._service, self._address = service, address
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
@@ -84,7 +83,9 @@ class _Server(uvicorn.Server):
         factory = partial(Connection, self.config, self.server_state, self.lifespan.state)
         accepting = accept(sockets[0], factory, self.server_state.connections, self._max_connections)
         self._accepting = asyncio.create_task(accepting)
-        print(self._greeting, flush=True)
+        names = [card.name for card in await self._service.model_cards() if not card.is_tenant]
+        served = names[0] if len(names) == 1 else f"{len(names)} models"
+        print(f"Serving {served} at {self._address} (Ctrl-C to stop)", flush=True)
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:  # Twice a second.

@@ -21,6 +21,9 @@ class Detokenizer:
         self._held: list[int] = []
         self._withheld = 0  # How many characters at the end of `_shown` have not been given out.
 
+    def hide(self, tokens: Collection[int]) -> None:
+        self._hidden.update(tokens)
+
     def push(self, token: int) -> str:
         if not self._visible(token):
             return ""
@@ -66,22 +69,22 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.matched: str | None = None
 
     @property
     def has_cut(self) -> bool:
         """Whether some of the text that came in has not been passed on."""
-        return self.stopped or bool(self._held)
+        return bool(self.matched or self._held)
 
     def push(self, piece: str, last: bool = False) -> str:
-        if self.stopped:
+        if self.matched:
             return ""
         text = self._held + piece
         # The match that ends first wins, as it would if the text came a character at a time.
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
-            self.stopped = True
-            return text[: min(matches)[1]]
+            _, start, self.matched = min(matches)
+            return text[:start]
         safe = len(text) if last else safe_length(text, self._stops)
         self._held = text[safe:]
         return text[:safe]

@@ -3,10 +3,33 @@
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 Message = Mapping[str, Any]  # A role and a content, and for tools whatever else transformers' templates read.
 Rewrite = Callable[[list[Message]], list[Message]]
+
+
+class CallWording(NamedTuple):
+    """How a model writes tool calls, if its template tells it so in words and cannot write earlier calls itself."""
+
+    opening: str
+    between: str
+    closing: str
+
+    def in_content(self, message: Message) -> Message:
+        if not (calls := [each.get("function", each) for each in message.get("tool_calls") or ()]):
+            return message
+        objects = ({key: each.get(key) for key in ("name", "arguments")} for each in calls)
+        written = self.between.join(json.dumps(each, ensure_ascii=False, default=str) for each in objects)
+        lines = [message["content"], f"{self.opening}{written}{self.closing}"]
+        others = {key: value for key, value in message.items() if key != "tool_calls"}
+        return {**others, "content": "\n".join(filter(None, lines))}
+
+
+CALL_WORDINGS = {  # By what the template says.
+    "within <tool_call></tool_call>": CallWording("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"),
+    "<|tool_call|> followed by a JSON list": CallWording("<|tool_call|>[", ", ", "]"),  # Granite 3's.
+}
 
 
 def _joined(run: Sequence[Message]) -> Message:

@@ -1,5 +1,6 @@
 """Renders a conversation with the model's chat template, in a sandbox that is set up as transformers' is."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,9 +17,11 @@ from runtime.format.manifest import TextSettings
 from runtime.system.errors import IngotError
 from runtime.text import histories
 from runtime.text.histories import Message, Rewrite
+from runtime.text.thoughts import ThoughtFormat
 
 Tools = Sequence[Mapping[str, Any]] | None
 REPLY_MARK = "Qz7Xj"  # Stands for a reply, to find where a template puts one.
+_RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 _TEXT_MARK = "7305918264"  # With a number, it stands for one text. Digits come through a template's filters unchanged.
 
 
@@ -66,7 +69,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter would escape HTML.
 
 
-def _check(messages: Sequence[Message]) -> None:
+def check_messages(messages: Sequence[Message]) -> None:
     for message in messages:
         fields = [message.get(name) for name in ("role", "content")] if isinstance(message, Mapping) else [None]
         if not all(isinstance(field, str) for field in fields):
@@ -74,6 +77,8 @@ def _check(messages: Sequence[Message]) -> None:
         calls = message.get("tool_calls") or []
         if not (isinstance(calls, list | tuple) and all(isinstance(each, Mapping) for each in calls)):
             raise IngotError('Give tool_calls as [{"function": {"name": "f", "arguments": {}}}].')
+        if not isinstance(message.get("reasoning_content"), str | None):
+            raise IngotError("Give a message's reasoning_content as text, or leave it out.")
     if not messages or not (messages[-1]["content"].strip() or messages[-1]["role"] == "tool"):
         raise IngotError("The prompt is empty. Write a message for the model to answer.")
 
@@ -112,12 +117,20 @@ class ChatTemplate:
         self._system_prompt = settings.system_prompt
         self._template = self._compile(jinja2.Undefined)
         self._is_system_branch_checked = False
+        self._variables: Mapping[str, Any] = {"documents": None}
+        self._thoughts = ThoughtFormat.of(self._source)
+        described = (wording for phrase, wording in histories.CALL_WORDINGS.items() if phrase in self._source)
+        self._call_wording = None if "tool_calls" in self._source else next(described, None)
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        """Return the template with more variables for it to read, such as `enable_thinking`."""
+        if taken := [name for name in (*_RESERVED, *self._special_tokens) if name in variables]:
+            raise IngotError(f"chat_template_kwargs cannot set {taken[0]}, which Ingot gives itself. Leave it out.")
+        return self._with(variables)
 
     def render(self, messages: Sequence[Message], tools: Tools = None) -> str:
         """Return the prompt for the assistant's next turn, special tokens included."""
-        _check(messages)
-        # Some templates take the key alone for a call.
-        messages = [{key: value for key, value in each.items() if value or key != "tool_calls"} for each in messages]
+        messages = self._adapted(messages)
         if messages[0]["role"] != "system":
             messages = [*system_messages(self._system_prompt or None), *messages]
         elif not messages[0]["content"]:  # Some templates put a prompt of their own in place of a missing one.
@@ -127,14 +140,40 @@ class ChatTemplate:
             return min(prompts, key=len)
         return self._render_with_rewrites(messages, tools)
 
+    def render_finished(self, messages: Sequence[Message], tools: Tools = None) -> str:
+        """Return the conversation alone, with no start of a further turn."""
+        return self._with({"add_generation_prompt": False}).render(messages, tools)
+
+    def render_continued(self, messages: Sequence[Message], tools: Tools = None) -> str:
+        """Return a prompt that ends with the text of the last message, as transformers' `continue_final_message`."""
+        *earlier, last = messages
+        marked = [*earlier, {**last, "content": f"{last['content']}{REPLY_MARK} "}]
+        prompt, mark, rest = self.render_finished(marked, tools).rpartition(REPLY_MARK)
+        if not mark:
+            raise IngotError("The model's chat template leaves out the last message, so it cannot be continued.")
+        return prompt if rest.startswith(" ") else prompt.rstrip()  # The template trims a message.
+
     def before_user_text(self) -> str:
         """Return a chat's text up to the user's first word."""
         return self.render(exchange(REPLY_MARK)).partition(REPLY_MARK)[0]
 
     def render_turns(self, messages: Sequence[Message], tools: Tools = None) -> str:
         """Render without the model's system prompt, which some templates would move to the last turn."""
-        _check(messages)
-        return self._render(messages, tools)
+        return self._render(self._adapted(messages), tools)
+
+    def _with(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        changed = copy.copy(self)
+        changed._variables = {**self._variables, **variables}
+        return changed
+
+    def _adapted(self, messages: Sequence[Message]) -> list[Message]:
+        """Check the messages, and put their thoughts and calls where this template looks for them."""
+        check_messages(messages)
+        # Some templates take the key alone for a call.
+        turns: list[Message] = [{k: v for k, v in each.items() if v or k != "tool_calls"} for each in messages]
+        if self._thoughts:
+            turns = [self._thoughts.in_history(each) if each["role"] == "assistant" else each for each in turns]
+        return [*map(self._call_wording.in_content, turns)] if self._call_wording else turns
 
     def _render_with_rewrites(self, messages: Sequence[Message], tools: Tools) -> str:
         """Render the conversation, with one more rewrite each time that the template refuses it or leaves text out."""
@@ -244,7 +283,9 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Message], tools: Tools) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=tools, documents=None)
+            return self._template.render(
+                {"add_generation_prompt": True, **self._variables}, messages=messages, tools=tools
+            )
         except _Refused:
             raise
         except Exception as error:  # A template is a program, and can fail in any way.

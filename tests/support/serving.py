@@ -9,8 +9,11 @@ import subprocess
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import cached_property
 
+import anthropic
 import httpx
+import ollama
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,6 +23,7 @@ from tests.conftest import INGOT
 
 HI = [{"role": "user", "content": "hi"}]
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
+REQUEST_LINE = r"(?m)^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (.+? \d{3}) \d+\.\d\ds ?(.*)\n"
 TWO_CORES = pytest.mark.skipif(cpu.cores() < 2, reason="two replicas need two cores")
 
 
@@ -46,6 +50,16 @@ class Api:
             http_client=direct,
             _strict_response_validation=True,
         )
+
+    @cached_property
+    def claude(self):
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        options = {"max_retries": 0, "http_client": direct, "_strict_response_validation": True}
+        return anthropic.Anthropic(base_url=self.url, api_key=self.client.api_key, **options)
+
+    @cached_property
+    def ollama(self):
+        return ollama.Client(self.url, headers=self._headers, trust_env=False)
 
     def chat(self, messages=HI, **options):
         return self.client.chat.completions.create(model=self.model, messages=messages, **options)
@@ -95,19 +109,27 @@ class Api:
 class Server(Api):
     def __init__(self, process, log, key):
         self.process, self._log = process, log
-        ready = re.fullmatch(r"Serving (\S+) at http://127\.0\.0\.1:(\d+)/v1 .*\n", process.stdout.readline())
+        ready = re.fullmatch(r"Serving (.+) at http://127\.0\.0\.1:(\d+)/v1 .*\n", process.stdout.readline())
         assert ready, self.log()
         super().__init__(ready[1], int(ready[2]), key)
 
-    def log(self):
+    def whole_log(self):
         self._log.seek(0)
         return self._log.read()
+
+    def log(self):
+        """All but the line of each request."""
+        return re.sub(REQUEST_LINE, "", self.whole_log())
+
+    def requests_logged(self):
+        """Each one's method, path and status, and the rest after its time."""
+        return re.findall(REQUEST_LINE, self.whole_log())
 
 
 @contextmanager
 def serving(build, *options, key="", ingot=INGOT, env=None):
     """Serve on one thread, which is quickest for a tiny model while another test has the other core."""
-    command = [*ingot, "serve", str(build), "--port=0", "--threads=1", *options]
+    command = [*ingot, "serve", *map(str, filter(None, [build])), "--port=0", "--threads=1", *options]
     environment = {name: value for name, value in os.environ.items() if name != "INGOT_API_KEY"}
     environment |= ({"INGOT_API_KEY": key} if key else {}) | (env or {})
     with (

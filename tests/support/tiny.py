@@ -13,6 +13,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 SPECIAL = ["<unk>", "<s>", "</s>"]
 CORPUS = ["The quick brown fox jumps over the lazy dog.", "def f(x):\n    return x  # naïve café", "a b  c, user: hi"]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+# Unless told not to think, a reply may start with a thought. The mention of its marks is what says so.
+THINKING_TEMPLATE = TEMPLATE + "{{ '<think></think>' if enable_thinking is false }}"
 
 _COMMON = dict(num_hidden_layers=2, vocab_size=400, max_position_embeddings=512, initializer_range=0.15)
 _HEADS = dict(num_attention_heads=4, num_key_value_heads=2)
@@ -193,10 +195,10 @@ def random_model(name, seed=0, **changes):
     return model
 
 
-def save(model, folder, tokenizer=None, **options):
+def save(model, folder, tokenizer=None, template=TEMPLATE, **options):
     model.save_pretrained(folder, **options)
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer or byte_level_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+        tokenizer_object=tokenizer or byte_level_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=template
     ).save_pretrained(folder)
     return folder
 
@@ -213,7 +215,7 @@ def reshard(folder, kind, **options):
     return sorted(folder.glob(f"{stem}-*"))
 
 
-def save_parrot(folder, script, cue=":"):
+def save_parrot(folder, script, cue=":", template=TEMPLATE):
     """A model that answers `cue` with `script`, whose items are a token's text or a single byte, and then ends."""
     tokenizer, model = byte_level_tokenizer(), random_model("llama")
     byte_names = bytes_to_unicode()
@@ -230,7 +232,7 @@ def save_parrot(folder, script, cue=":"):
         model.lm_head.weight.zero_()
         for before, after in pairwise(map(tokenizer.token_to_id, names)):
             model.lm_head.weight[after] = 10 * model.model.embed_tokens.weight[before]
-    return save(model, folder, tokenizer)
+    return save(model, folder, tokenizer, template)
 
 
 def edit_json(path, drop=(), **changes):

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from platformdirs import user_data_path
 
 from runtime import IngotError
+from runtime.engine.conversation import Thoughts
 from runtime.system.atomic import atomic_write
 from runtime.system.files import parse_json, read_text, user_path
 from runtime.system.locks import file_lock
@@ -27,9 +28,13 @@ class SavedChat:
     system: str | None
     turns: list[tuple[str, str]]
     model: str | None = None  # Only a record. A chat can go on with any model.
+    thoughts: Thoughts = field(default_factory=dict)
 
     def to_json(self) -> str:
         messages = exchange(*(text for turn in self.turns for text in turn))
+        for turn, thought in self.thoughts.items():
+            if turn < len(self.turns):  # Another thread may have added it since the turns were read.
+                messages[2 * turn + 1] = {**messages[2 * turn + 1], "reasoning_content": thought}
         fields = {"format_version": FORMAT_VERSION, "model": self.model, "system": self.system, "messages": messages}
         return json.dumps(fields, ensure_ascii=False, indent=2) + "\n"
 
@@ -43,7 +48,8 @@ class SavedChat:
                 raise IngotError(f"{source} has chat format {version!r:.40}, not {FORMAT_VERSION}. Upgrade Ingot.")
             if not all(isinstance(fields.get(name), str | None) for name in ("system", "model")):
                 raise ValueError("its system and model must be text or null")
-            chat = SavedChat(fields.get("system"), _turns(fields.get("messages")), fields.get("model"))
+            turns = _turns(fields.get("messages"))
+            chat = SavedChat(fields.get("system"), turns, fields.get("model"), _thoughts(fields["messages"][1::2]))
             chat.to_json().encode()  # JSON can spell half a character.
         except ValueError as error:
             raise IngotError(f"{source} is not a saved chat ({error}). Correct it, or open another.") from error
@@ -61,6 +67,11 @@ def _turns(messages: Any) -> list[tuple[str, str]]:
             raise ValueError(f"message {number + 1} is empty")
     texts = [message["content"] for message in messages]
     return list(zip(texts[::2], [*texts[1::2], ""], strict=False))
+
+
+def _thoughts(replies: list[dict[str, Any]]) -> Thoughts:
+    thoughts = (reply.get("reasoning_content") for reply in replies)
+    return {turn: thought for turn, thought in enumerate(thoughts) if thought and isinstance(thought, str)}
 
 
 def folder() -> Path:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runtime import IngotError
-from runtime.engine.conversation import Conversation
+from runtime.engine.conversation import Conversation, Thoughts
 from runtime.system.child import Watcher
 from ui.chat import saved
 from ui.chat.models import ModelChoice, ModelPool
@@ -27,6 +27,7 @@ class ChatSession:
         self.system: str | None = None
         self.conversation: Conversation | None = None  # While a model is loaded for it.
         self._turns: list[tuple[str, str]] = []  # While none is.
+        self._thoughts: Thoughts = {}
         self._file: Path | None = None  # The one that it was opened from or last saved to,
         self._on_disk: saved.SavedChat | None = None  # and what that held at the time.
         self._lock = threading.Lock()  # A page may save while another of its events opens or clears the chat.
@@ -37,8 +38,13 @@ class ChatSession:
         return conversation.turns if conversation else self._turns
 
     @property
+    def thoughts(self) -> Thoughts:
+        conversation = self.conversation
+        return conversation.thoughts if conversation else self._thoughts
+
+    @property
     def contents(self) -> saved.SavedChat:
-        return saved.SavedChat(self.system, self.turns, self.choice.model)
+        return saved.SavedChat(self.system, self.turns, self.choice.model, self.thoughts)
 
     @property
     def label(self) -> str:
@@ -75,7 +81,7 @@ class ChatSession:
             engine = models.load(choice, folder)
         if not (self.conversation and self.conversation.engine is engine):
             self.release()
-            self.conversation = Conversation(engine, None, self._turns, models.tenant(engine))
+            self.conversation = Conversation(engine, None, self._turns, models.tenant(engine), self._thoughts)
         self.choice = choice
         self.conversation.system = self.system
         return self.conversation
@@ -92,7 +98,7 @@ class ChatSession:
         """Let go of the model. The turns stay."""
         if self.conversation:
             self.conversation.close()
-            self._turns = self.conversation.turns
+            self._turns, self._thoughts = self.conversation.turns, self.conversation.thoughts
             self.conversation = None
 
     def clear(self) -> None:
@@ -100,10 +106,10 @@ class ChatSession:
 
     def restore(self, contents: saved.SavedChat, file: Path | None = None) -> None:
         with self._lock:
-            self.system, self._turns = contents.system, contents.turns
+            self.system, self._turns, self._thoughts = contents.system, contents.turns, contents.thoughts
             self._file, self._on_disk = file, contents
             if self.conversation:
-                self.conversation.restore(contents.turns)
+                self.conversation.restore(contents.turns, contents.thoughts)
                 self.conversation.close()
 
     def open(self, file: Path) -> None:

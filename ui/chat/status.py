@@ -69,7 +69,8 @@ class CacheUsage:
         progress = conversation.reply.progress if conversation.reply else None
         if not progress:
             return CacheUsage(size)
-        return CacheUsage(size, progress.sinks, progress.held, progress.evicted, conversation.kept()[1::2].count(0))
+        evicted = progress.evicted + conversation.layout.skipped_tokens
+        return CacheUsage(size, progress.sinks, progress.held, evicted, conversation.kept()[1::2].count(0))
 
     def __str__(self) -> str:
         text = f"cache {self.held:,} of {self.size:,} tokens"
@@ -78,6 +79,12 @@ class CacheUsage:
         if self.lost_turns:
             text += f" (the first {'turn' if self.lost_turns == 1 else f'{self.lost_turns:,} turns'})"
         return text
+
+
+def thought_label(thought: str, is_thinking: bool = False) -> str:
+    """Return what stands for a thought while it is folded."""
+    words = len(thought.split())
+    return f"{'Thinking:' if is_thinking else 'Thought for'} {words:,} word{'s' * (words != 1)}"
 
 
 def eviction_label(share_kept: float) -> str:

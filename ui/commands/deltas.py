@@ -43,7 +43,7 @@ def resolve_options(options: argparse.Namespace) -> None:
     if options.tenant is not None and options.tenant not in sources:
         advice = f"The tenants are {', '.join(sources)}." if sources else "Load it with --delta NAME=PATH."
         raise IngotError(f"There is no tenant {options.tenant!r}. {advice} Without --tenant, the base answers.")
-    if (sources or options.delta_dir) and options.tenants is None and not is_build(options.model):
+    if options.model and (sources or options.delta_dir) and options.tenants is None and not is_build(options.model):
         options.tenants = MAX_TENANTS
 
 

@@ -19,10 +19,12 @@ from runtime.format.builds import export, find_build, flags, is_build
 from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.scheduler.limits import Limits
 from runtime.server.run import check_takes_tenants
-from runtime.server.service import Service
+from runtime.server.service import Service, check_alias
 from runtime.system import cpu, hardware
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path, write_output
+from runtime.text.thoughts import Thinking
+from ui.commands import thinking
 from ui.commands.common import export_options
 from ui.terminal.output import tell
 
@@ -122,6 +124,7 @@ def _settings(options: argparse.Namespace, builds: list[Path], threads: int, scr
         manifest.verify(each)
     Limits(manifest, manifest.backend == "cpu", options.cache_slots, options.window)
     check_sources(options.deltas, (), manifest)
+    check_alias(options.alias, options.deltas)
     if options.delta_dir:
         check_takes_tenants(manifest)
     if manifest.random_weights and is_build(options.model):
@@ -138,5 +141,7 @@ def _settings(options: argparse.Namespace, builds: list[Path], threads: int, scr
         tenants={name: publish_tenant(source, builds[0], store) for name, source in options.deltas.items()},
         store=store,
         threads=threads,
+        alias=options.alias,
+        thinking=None if (asked := thinking.chosen(options)) == Thinking() else asked,
         **{name: getattr(options, name) for name in ("delta_dir", "queue", "cache_slots", "window", "speculation")},
     )

@@ -31,17 +31,27 @@ def show(text: object) -> None:
     print(printable(str(text)))
 
 
-def tell(text: str, faint: bool = False) -> None:
+def tell(text: str, faint: bool = False, end: str = "\n") -> None:
     """Print to stderr, which leaves stdout to the replies."""
     text = printable(text, sys.stderr)
     faint = faint and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-    print(f"\x1b[2m{text}\x1b[0m" if faint else text, file=sys.stderr, flush=True)
+    print(f"\x1b[2m{text}\x1b[0m" if faint else text, end=end, file=sys.stderr, flush=True)
 
 
 def stream(reply: Reply, engine: Engine, tenant: str | None) -> None:
+    """Print the answer, after any thought. That goes to stderr, so that a pipe gets the answer alone."""
+    shown, is_open = 0, False
     with closing(reply):
-        for piece in reply:
+        for piece in reply.pieces():
+            if thought := reply.reasoning_content[shown:]:
+                tell(thought, faint=True, end="")
+                shown, is_open = shown + len(thought), True
+            if is_open and (reply.finish_reason or not reply.is_thinking):
+                tell("\n")
+                is_open = False
             print(printable(piece), end="", flush=True)
+    if reply.is_thinking and reply.finish_reason == "length":
+        tell("The reply ended in its thought. Give it more tokens, a --thinking-budget, or --no-think.")
     print("" if engine.registry.find(tenant).prompts.tokenizer else ",".join(map(str, reply.token_ids)), flush=True)
     total = reply.prompt_tokens + len(reply.token_ids)
     if not engine.window and total > engine.max_tokens:
@@ -50,6 +60,8 @@ def stream(reply: Reply, engine: Engine, tenant: str | None) -> None:
 
 def print_json(reply: Reply, engine: Engine) -> None:
     fields = {name: getattr(reply, name) for name in _JSON_FIELDS}
+    if reply.reasoning_content:
+        fields |= {"reasoning_content": reply.reasoning_content, "reasoning_tokens": reply.reasoning_tokens}
     print(json.dumps(fields | build_fields(reply, engine)))
 
 

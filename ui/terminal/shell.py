@@ -9,11 +9,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from runtime import IngotError, Sampling
+from runtime import IngotError, Reply, Sampling, Thinking
 from runtime.system.files import user_path
+from runtime.text.thoughts import EFFORTS
 from ui.chat import saved, status
 from ui.chat.session import ChatSession, parse_system_prompt, system_prompt_text
 from ui.terminal import inventory
@@ -33,8 +35,8 @@ def chat_file(name: str) -> Path:
 
 
 class Shell:
-    def __init__(self, chat: ChatSession, sampling: Sampling, **limits: Any) -> None:
-        self._chat, self._sampling, self._limits = chat, sampling, limits
+    def __init__(self, chat: ChatSession, sampling: Sampling, thinking: Thinking, **limits: Any) -> None:
+        self._chat, self._sampling, self._thinking, self._limits = chat, sampling, thinking, limits
         self._commands: dict[str, tuple[str, str, Callable[[str], None]]] = {
             "retry": ("", "Answer the last message again", self._retry),
             "edit": ("[N]", "Change your last message, or message N, and go on from there", self._edit),
@@ -42,6 +44,8 @@ class Shell:
             "history": ("", "Show the chat, and what has been evicted", self._history),
             "system": ("[TEXT]", "Show or set the system prompt, or give default or none", self._system),
             "set": ("[NAME VALUE]", "Show or change the sampling settings; default is the model's own", self._set),
+            "think": ("[on|off|EFFORT]", "Show or set whether the model thinks; default is its own way", self._think),
+            "thought": ("[N]", "Show the thought before the last answer, or before answer N", self._thought),
             "save": ("[NAME]", "Save the chat under a name, or to a path that ends in .json", self._save),
             "open": ("[NAME]", "List the saved chats, or reopen one", self._open),
             "model": ("[MODEL]", "List the models, or go on with another", self._model),
@@ -90,11 +94,14 @@ class Shell:
 
     def _send(self, text: str, turn: int | None = None) -> None:
         conversation = self._chat.ensure_loaded()
-        with _interrupts() as stop, closing(conversation.say(text, self._sampling, turn=turn, **self._limits)) as reply:
+        reply = conversation.say(text, self._sampling, turn=turn, thinking=self._thinking, **self._limits)
+        with _interrupts() as stop, closing(reply):
             if reply.notice:
                 tell(f"warning: {reply.notice}")
+            pieces = reply.pieces()
+            first = _first_piece(reply, pieces, stop)
             with _reply_writer() as write:
-                for piece in reply.pieces():
+                for piece in chain([first], () if stop.is_set() else pieces):
                     write(printable(piece))
                     if stop.is_set():
                         break
@@ -123,6 +130,8 @@ class Shell:
         for number, (text, share) in enumerate(zip(texts, conversation.kept(), strict=True)):
             prompt = "" if number % 2 else f"{number // 2 + 1}> "
             label = status.eviction_label(share)
+            if number % 2 and (thought := conversation.thoughts.get(number // 2)):
+                tell(f"[{status.thought_label(thought)}]", faint=True)
             tell(f"{prompt}[{label}] {text}" if label else prompt + text, faint=not share)
 
     def _system(self, text: str) -> None:
@@ -150,6 +159,19 @@ class Shell:
             self._limits[name] = value
         else:
             raise IngotError(f"max_tokens is {value!r}, but must be a whole number, at least 1, or none.")
+
+    def _think(self, setting: str) -> None:
+        switches = {"on": True, "off": False, "default": None}
+        if setting and setting not in (*switches, *EFFORTS):
+            raise IngotError(f"There is no setting {setting!r}. Give on, off, default, or an effort such as low.")
+        if setting:
+            effort = None if setting in switches else setting
+            self._thinking = Thinking.of_effort(effort, switches.get(setting), self._thinking.budget or None)
+        state = next(name for name, value in switches.items() if value is self._thinking.is_on)
+        tell(f"Thinking: {self._thinking.effort or state}")
+
+    def _thought(self, number: str) -> None:
+        tell(self._chat.thoughts.get(self._turn(number), "That answer had no thought."))
 
     def _save(self, name: str) -> None:
         file, remark = self._chat.save(chat_file(name) if name else None)
@@ -205,6 +227,21 @@ def _number(text: str) -> Any:
         with suppress(ValueError):
             return kind(text)
     return None if text in ("none", "default") else text
+
+
+def _first_piece(reply: Reply, pieces: Iterator[str], stop: threading.Event) -> str:
+    """Read a reply up to the start of its answer. Any thought is folded into one line."""
+    piece, is_live = "", sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    for piece in pieces:
+        if piece or stop.is_set():
+            break
+        if is_live and reply.is_thinking:
+            print(f"\rThinking: {reply.reasoning_tokens:,} tokens", end="", file=sys.stderr, flush=True)
+    if is_live and reply.answer_start:
+        print("\r\x1b[K", end="", file=sys.stderr)
+    if reply.reasoning_content:
+        tell(f"[{status.thought_label(reply.reasoning_content)}; /thought shows it]", faint=True)
+    return piece
 
 
 def _reply_writer() -> AbstractContextManager[Callable[[str], None]]:

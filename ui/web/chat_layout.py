@@ -9,6 +9,7 @@ import gradio as gr
 from runtime.format.builds import QUANTIZATIONS
 from runtime.scheduler.sampling import Sampling
 from runtime.system import hardware
+from runtime.text.thoughts import Thinking
 from ui.chat.models import ModelPool
 from ui.web.page import Values, actions, message_box, typed_dropdown
 
@@ -20,6 +21,12 @@ _SLIDERS = {  # Label, lowest, highest and step.
     "repetition_penalty": ("Repetition penalty", 1, 2, 0.01),
     "presence_penalty": ("Presence penalty", -2, 2, 0.01),
     "frequency_penalty": ("Frequency penalty", -2, 2, 0.01),
+}
+THINKING = {
+    "The model's way": Thinking(),
+    "On": Thinking(enabled=True),
+    "Off": Thinking(enabled=False),
+    **{each.capitalize(): Thinking.of_effort(each) for each in ("low", "medium", "high")},
 }
 
 
@@ -78,6 +85,8 @@ class ChatLayout:
         # loses what was typed meanwhile. So this one starts open and unseen, and is folded once the page has loaded.
         with gr.Accordion("Settings", open=True, elem_classes=["unfolded"]) as self._settings_panel:
             self._system = gr.Textbox("", label="System prompt", placeholder="The model's own; or type none", lines=2)
+            hint = "For a model that can. The levels are gpt-oss's"
+            self._thinking = gr.Dropdown(list(THINKING), value=next(iter(THINKING)), label="Thinking", info=hint)
             self._sampling = SamplingSliders()
             hint = "In tokens; 0 is the model's context"
             self._max_tokens = gr.Number(0, precision=0, label="Longest reply", info=hint)

@@ -13,7 +13,7 @@ from ui.chat import saved
 from ui.chat.models import ModelChoice
 from ui.chat.session import system_prompt_text
 from ui.web import markup
-from ui.web.chat_layout import ChatLayout, defaults_text
+from ui.web.chat_layout import THINKING, ChatLayout, defaults_text
 from ui.web.jobs import PageJob
 from ui.web.page import QUIET, Updates, Values, asset, box_buttons
 from ui.web.page_state import TURNS_AT_ONCE, PageState, PageStates, check_message
@@ -27,6 +27,7 @@ class ChatTab(ChatLayout):
         self._pages = pages
         self._pickers = [self.model, self.device, self.quantization]
         self._settings = [self._system, *self._sampling.chosen.values(), self._max_tokens, self._seed, self._tint]
+        self._settings.append(self._thinking)
         fields = [self._snapshot, self._box, self._name, self._saved, self._system, *self._pickers]
         self._inputs: set[Any] = {*fields, *self._settings}
         shown = [self._chat, self._status, self._label, self._saving, self._sampling.defaults]
@@ -136,7 +137,8 @@ class ChatTab(ChatLayout):
             seed = None if values[self._seed] == -1 else values[self._seed]
             sampling = Sampling(**self._sampling.named(values), seed=seed)
             conversation = state.load(job, self._choice(values))
-            state.follow(job, conversation.say(text, sampling, turn=turn, max_tokens=values[self._max_tokens] or None))
+            options = {"thinking": THINKING.get(values[self._thinking]), "max_tokens": values[self._max_tokens] or None}
+            state.follow(job, conversation.say(text, sampling, turn=turn, **options))
 
         return work
 

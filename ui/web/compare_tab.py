@@ -41,7 +41,8 @@ class _Column:
             return markup.column(self.name, "", markup.note(self.remark, "error"))
         ending = "" if is_running or reply.finish_reason else "stopped"
         notes = ", ".join(filter(None, [ending, status.speed(reply, self.timer), self.sampling, self.remark]))
-        return markup.column(self.name, reply.text or ("…" if is_running else ""), markup.note(notes))
+        text, is_thinking = reply.text or ("…" if is_running else ""), is_running and reply.is_thinking
+        return markup.column(self.name, text, markup.note(notes), reply.reasoning_content, is_thinking)
 
 
 def _described(params: SamplingParams) -> str:

@@ -11,7 +11,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
-from ui.chat.status import CacheUsage
+from ui.chat.status import CacheUsage, thought_label
 from ui.web.jobs import PageJob
 
 Spans = tuple[tuple[int, int], ...]
@@ -48,10 +48,18 @@ def _reply(text: str) -> str:
     return _MARKDOWN.render(text) or '<p class="absent">No reply.</p>'
 
 
-def column(name: str, text: str, footer: str) -> str:
+def _folded(name: str, thought: str, is_thinking: bool) -> str:
+    """Return a thought, folded. By its `name`, `page.js` keeps it open through a redraw."""
+    summary = f"<summary>{thought_label(thought, is_thinking)}</summary>"
+    text = f'<div class="verbatim">{escape(thought)}</div>'
+    return f'<details class="thought" name="{escape(name)}">{summary}{text}</details>' if thought else ""
+
+
+def column(name: str, text: str, footer: str, thought: str = "", is_thinking: bool = False) -> str:
     """Return one column of the Compare tab."""
     heading = f"<header><h3>{escape(name)}</h3>{button('Copy', 'copy', text)}</header>"
-    return f'<section>{heading}<div class="text">{_reply(text)}</div>{footer}</section>'
+    body = _folded(f"column {name}", thought, is_thinking) + _reply(text)
+    return f'<section>{heading}<div class="text">{body}</div>{footer}</section>'
 
 
 def _tinted(text: str, spans: Spans) -> str:
@@ -61,10 +69,10 @@ def _tinted(text: str, spans: Spans) -> str:
     return f'<div class="verbatim">{"".join(marked)}</div>'
 
 
-def bubble(number: int, text: str, mark: str, spans: Spans) -> str:
+def bubble(number: int, text: str, mark: str, spans: Spans, thought: str = "", is_thinking: bool = False) -> str:
     """Return a chat's message, with its button. Those with an odd number are replies."""
     if number % 2:
-        body = _tinted(text, spans) if spans else _reply(text)
+        body = _folded(f"message {number}", thought, is_thinking) + (_tinted(text, spans) if spans else _reply(text))
         action = button("Copy", "copy", text)
     else:
         body = f'<div class="verbatim">{escape(text)}</div>'

@@ -87,6 +87,7 @@ class PageState:
         kept = conversation.kept() if conversation else []  # The share of each message that is still in the cache.
         tints = conversation.drafted() if conversation and self.tints else []
         texts = [text for turn in self.chat.turns for text in turn]
+        thoughts, reply = self.chat.thoughts, conversation and conversation.reply
         is_replying = job and job.is_running
         hidden = max(0, len(texts) // 2 - self.shown)
         earlier = markup.button(f"Show earlier turns ({hidden:,})", "earlier")
@@ -96,10 +97,11 @@ class PageState:
             if editing is not None and number >= 2 * editing:
                 mark = "to be replaced"
             spans = tuple(tints[number // 2]) if number % 2 and number // 2 < len(tints) else ()
+            thought = thoughts.get(number // 2, "") if number % 2 else ""
             if is_replying and number == len(texts) - 1:
-                content = markup.bubble(number, text or "…", mark, spans)
+                content = markup.bubble(number, text or "…", mark, spans, thought, bool(reply and reply.is_thinking))
             else:
-                content = markup.finished_bubble(number, text, mark, spans)
+                content = markup.finished_bubble(number, text, mark, spans, thought)
             messages.append({"role": ("user", "assistant")[number % 2], "content": content})
         return messages
 

@@ -1,10 +1,10 @@
-"""Turns a client's JSON Schema into a grammar rule."""
+"""Checks a client's JSON Schema, and turns it into a grammar rule."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
@@ -24,34 +24,62 @@ _LISTING = {"properties", "required"}
 _OPENING = {"additionalProperties", "minProperties", "patternProperties", "unevaluatedProperties"}
 
 
-def json_rule(schema: Mapping[str, Any], param: str, is_strict: bool = True) -> str:
-    """Return the rule for a schema, or refuse one that cannot be enforced. Unless strict, some keywords are ignored."""
-    _check_size(schema, param)
-    if not any(_is_composed(each) for _, each in _objects(schema)):
-        schema = _closed(schema)
-    rule = _rule(schema, is_strict)
-    is_error, errors = LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=LIMITS)
-    if is_error:
-        cause = first_line(re.sub(r".*compile JSON schema: ", "", errors[0]))
-        raise ApiError(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
-    return rule
+class Schema(NamedTuple):
+    value: Mapping[str, Any]
+    param: str = ""  # Where the client's body has it, for errors.
+    is_strict: bool = True  # If not, what cannot be enforced is left to the model.
+
+    def part(self, node: Mapping[str, Any]) -> "Schema":
+        """Return a part as a schema of its own. It takes the whole along if it refers to any of that."""
+        if not any("$ref" in each for _, each in _objects(node)):
+            return self._replace(value=node)
+        return self._replace(value={**_rerooted(node), "$defs": {"whole": _rerooted(self.value)}})
 
 
-def loose_rule(schema: Mapping[str, Any]) -> str:
-    """Return the rule for the arguments of a tool that is not strict. What cannot be enforced is left to the model."""
+ANY_OBJECT = Schema({"type": "object"}, is_strict=False)
+
+
+def enforceable(schema: Schema) -> Schema:
+    """Return as much of the schema as can be enforced. A strict one is refused unless that is all of it."""
+    if schema.is_strict:
+        return _checked(schema)
     with suppress(ApiError):
-        return json_rule(schema, "", is_strict=False)
+        return _checked(schema)
     with suppress(ApiError):
-        return json_rule(_without_bad_patterns(schema), "", is_strict=False)
+        return _checked(schema._replace(value=_without_bad_patterns(schema.value)))
     return ANY_OBJECT
 
 
-def _rule(schema: Mapping[str, Any], is_strict: bool) -> str:
-    options = {"whitespace_pattern": _WHITE_SPACE, "lenient": not is_strict, "coerce_one_of": not is_strict}
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+def schema_rule(schema: Schema) -> str:
+    is_loose = not schema.is_strict
+    options = {"whitespace_pattern": _WHITE_SPACE, "lenient": is_loose, "coerce_one_of": is_loose}
+    return f"%json {json.dumps({**schema.value, 'x-guidance': options})}"
 
 
-ANY_OBJECT = _rule({"type": "object"}, is_strict=True)
+def cannot_enforce(param: str, cause: str) -> ApiError:
+    return ApiError(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
+
+
+def _checked(schema: Schema) -> Schema:
+    _check_size(schema.value, schema.param)
+    if not any(_is_composed(each) for _, each in _objects(schema.value)):
+        schema = schema._replace(value=_closed(schema.value))
+    is_error, errors = LLMatcher.validate_grammar_with_warnings(f"start: {schema_rule(schema)}", limits=LIMITS)
+    if is_error:
+        raise cannot_enforce(schema.param, first_line(re.sub(r".*compile JSON schema: ", "", errors[0])))
+    return schema
+
+
+def _rerooted(value: Any) -> Any:
+    """Point each reference at the copy of the whole schema that `Schema.part` adds."""
+    if isinstance(value, list):
+        return [_rerooted(each) for each in value]
+    if not isinstance(value, Mapping):
+        return value
+    moved = {key: _rerooted(each) for key, each in value.items() if not (key == "$id" and isinstance(each, str))}
+    if isinstance(pointer := value.get("$ref"), str) and (pointer == "#" or pointer.startswith("#/")):
+        moved["$ref"] = f"#/$defs/whole{pointer[1:]}"
+    return moved
 
 
 def _without_bad_patterns(value: Any) -> Any:
@@ -70,7 +98,7 @@ def _without_bad_patterns(value: Any) -> Any:
 def _is_bad_pattern(pattern: str) -> bool:
     if len(pattern) > MAX_PATTERN:
         return True
-    rule = _rule({"type": "string", "pattern": pattern}, is_strict=True)
+    rule = schema_rule(Schema({"type": "string", "pattern": pattern}))
     return LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=LIMITS)[0]
 
 

@@ -62,7 +62,7 @@ def test_hi_gives_the_ids_that_transformers_does(llama_build, llama_copy, name, 
     """This tokenizer adds a start token to plain text, and most of the templates write one too."""
     shutil.copy(shared(f"data/chat-templates/{name}.jinja"), llama_copy / "chat_template.jinja")
     engine = Engine(export(llama_copy))
-    monkeypatch.setattr(engine, "reply", lambda _, prompt, __: prompt.tokens)
+    monkeypatch.setattr(engine, "reply", lambda _, prompt, __, **___: prompt.tokens)
     expected = transformers.AutoTokenizer.from_pretrained(llama_copy).apply_chat_template(
         HI, add_generation_prompt=True
     )

@@ -7,7 +7,7 @@ from runtime.scheduler.logprobs import Logprob, LogprobList
 from runtime.server.protocol import Logprobs, TextDelta
 from tests.test_layout import imports
 
-DIALECTS = ("runtime.server.openai", "runtime.server.bitdelta")
+DIALECTS = "runtime.server.dialects"
 
 
 def test_only_the_app_imports_a_dialect():
@@ -16,7 +16,7 @@ def test_only_the_app_imports_a_dialect():
 
 
 def test_a_dialect_knows_neither_the_engine_nor_the_cluster():
-    hidden = ("runtime.engine", "runtime.cluster", "runtime.server.local")
+    hidden = ("runtime.engine", "runtime.cluster", "runtime.server.local", "runtime.server.pool")
     assert [
         (module, name) for module, name in imports() if module.startswith(DIALECTS) and name.startswith(hidden)
     ] == []

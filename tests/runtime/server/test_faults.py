@@ -59,7 +59,11 @@ BAD_CHATS = [
     ({"logit_bias": {"400": 1}}, None, "not a token id"),
     ({"logit_bias": {"the": 1}}, "logit_bias.the", "pattern"),
     ({"mirostat": 2}, "mirostat", "does not support"),
-    ({"reasoning_effort": "high"}, "reasoning_effort", "does not support"),
+    ({"reasoning_effort": "utmost"}, "reasoning_effort", "'high'"),
+    ({"thinking_token_budget": -2}, "thinking_token_budget", "greater than or equal to -1"),
+    ({"chat_template_kwargs": {"messages": []}}, None, "cannot set messages"),
+    ({"continue_final_message": True}, None, "Only an assistant's text"),
+    ({"add_generation_prompt": False}, "add_generation_prompt", "and only then"),
     ({"modalities": ["audio"]}, "modalities[0]", "'text'"),
     ({"tools": [TOOL]}, "tools", "does not support tools"),
     ({"tool_choice": "required"}, "tool_choice", "not in tools"),
@@ -96,7 +100,8 @@ BAD_BODIES = [
 def server(roomy, request):
     with serving(export(roomy), "--cache-slots=4096", *request.param) as running:
         yield running
-        assert running.log() == ""  # So it holds neither a prompt nor a fault.
+        assert running.log() == ""  # So it holds no fault.
+        assert SECRET not in running.whole_log()
 
 
 def error_of(response, status=400):
@@ -136,7 +141,7 @@ def test_a_body_as_people_save_and_send_it(server):
 def test_a_body_over_the_limit_and_a_wrong_route(server):
     for content in (b" " * (4 * 2**20 + 1), iter([b" " * 2**20] * 5)):
         assert "4,194,304 bytes" in error_of(server.http.post("/v1/completions", content=content), 413)["message"]
-    assert "/v1/chat/completions" in error_of(server.http.post("/v1/responses", json={}), 404)["message"]
+    assert "/v1/chat/completions" in error_of(server.http.post("/v1/moderations", json={}), 404)["message"]
     error_of(server.http.get("/v1/completions"), 405)
 
 
@@ -207,7 +212,7 @@ def test_schemathesis_finds_no_fault(parrot, parrots, tmp_path):
         result = run([*command, *options, "--suppress-health-check=all"], cwd=tmp_path, env={"NO_PROXY": "127.0.0.1"})
         assert server.log() == ""
     assert result.returncode == 0, result.stdout[-6000:]
-    assert "Tested: 10" in result.stdout
+    assert "Tested: 24" in result.stdout
 
 
 def test_a_key_a_full_queue_and_a_graceful_end(roomy):

@@ -19,6 +19,6 @@ def test_a_stream_whose_text_is_held_back_is_kept_alive(monkeypatch):
     async def send(message):
         bodies.append(message.get("body", b""))
 
-    renderer = SimpleNamespace(keep_alive=":", render=lambda text: [text], end=lambda _: ".")
+    renderer = SimpleNamespace(media_type="", keep_alive=":", render=lambda text: [text], end=lambda _: ".")
     asyncio.run(response._stream(batches(), renderer, send))
     assert b"".join(bodies) == b"a:b."

@@ -12,15 +12,14 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from runtime.format.manifest import TextSettings
-from runtime.server.constraints.grammar import Grammar, Vocabulary
-from runtime.server.constraints.schemas import json_rule
-from runtime.server.constraints.tool_calls import CallFormat, CallParser
-from runtime.server.openai.requests import ChatBody, parse_chat
-from runtime.server.preprocess import template_messages
-from runtime.text.detokenizer import Detokenizer
+from runtime.server.chat_prompt import template_messages
+from runtime.server.constraints.call_formats import CallFormat
+from runtime.server.constraints.schemas import ANY_OBJECT
+from runtime.server.dialects.openai.requests import ChatBody, parse_chat
 from runtime.text.template import ChatTemplate
 from tests.conftest import export, shared
 from tests.support import tiny
+from tests.support.calling import CallWriter
 from tests.support.serving import HI, serving
 
 # In the manner of Hermes and Qwen.
@@ -45,57 +44,19 @@ def template_of(name):
     return TAGGED if name.startswith("tagged") else shared(f"data/chat-templates/{name}.jinja").read_text("utf-8")
 
 
-class Writer:
-    """Plays a model that wants to write a certain reply."""
-
+class Writer(CallWriter):
     def __init__(self, name, kind):
-        self.tokenizer = tokenizer = kind()
+        tokenizer = kind()
         tokenizer.add_tokens(TOKENS[name])
-        self.end = tokenizer.token_to_id("<|eot_id|>") or 2
-        self.vocabulary = Vocabulary(tokenizer, 400, [self.end])
-        self.bytes_of = [self.vocabulary.bytes_of(token) for token in range(400)]
+        end = tokenizer.token_to_id("<|eot_id|>") or 2
         text = TextSettings(template_of(name), {"bos_token": "<s>", "eos_token": "</s>"}, [], None)
-        self.call_format = CallFormat.of(ChatTemplate(text), [tokenizer.id_to_token(self.end)])
+        call_format = CallFormat.of(ChatTemplate(text), [tokenizer.id_to_token(end)])
+        super().__init__(tokenizer, end, call_format, {"get": ANY_OBJECT, "get-time": ANY_OBJECT})
 
     def calls(self, calls):
         form = self.call_format
         written = [f"{name}{form.middle}{json.dumps(arguments, ensure_ascii=False)}" for name, arguments in calls]
         return form.opening + (form.between or "").join(written) + form.closing if calls else ""
-
-    def write(self, text, otherwise="", parallel=True):
-        """Return the content and the calls that a client gets, or None if the grammar forbids the text."""
-        vocabulary, rule = self.vocabulary, json_rule({"type": "object"}, "")
-        lark = self.call_format.grammar(vocabulary, {"get": rule, "get-time": rule}, parallel, otherwise)
-        grammar, left, tokens = Grammar.compile(lark, vocabulary), text.encode(), []
-        while left:
-            fitting = [each for each in grammar.allowed().nonzero()[0].tolist() if left.startswith(self.bytes_of[each])]
-            if not fitting:
-                return None
-            token = max(fitting, key=lambda each: len(self.bytes_of[each]))
-            tokens.append(token)
-            grammar.accept(token)
-            left = left[len(self.bytes_of[token]) :]
-        if not grammar.allowed()[self.end]:
-            return None
-        decoder = Detokenizer(
-            self.tokenizer, [self.tokenizer.token_to_id("a")], self.call_format.special_tokens(vocabulary)
-        )
-        pieces = [*map(decoder.push, tokens), decoder.flush()]
-        streamed = self.parse(pieces, required=otherwise is None)
-        assert streamed == self.parse(["".join(pieces)], required=otherwise is None)  # As when it is not streamed.
-        return streamed
-
-    def parse(self, pieces, required):
-        parser, content, calls = CallParser(self.call_format, ["get", "get-time"], required), "", []
-        for number, piece in enumerate(pieces, 1):
-            for kind, text in parser.push(piece, number == len(pieces)):
-                if kind == "content":
-                    content += text
-                elif kind == "name":
-                    calls.append([text, ""])
-                else:
-                    calls[-1][1] += text
-        return content, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
 @pytest.fixture(
@@ -120,7 +81,7 @@ calls = st.lists(
 @given(st.sampled_from(["", "Let me see.", "<think>é<tool", '{"name": "Bob"}', "[TOOL a\n"]), calls)
 def test_any_reply_comes_apart_into_its_content_and_its_calls(writer, content, wanted):
     wanted = wanted[: 2 if writer.call_format.between else 1]
-    content = content if writer.call_format.tag or not wanted else ""
+    content = content if writer.call_format.tags or not wanted else ""
     assert writer.write(content + writer.calls(wanted)) == (content.rstrip() if wanted else content, wanted)
     if wanted:
         assert writer.write(writer.calls(wanted), otherwise=None) == ("", wanted)
@@ -136,7 +97,7 @@ def test_what_the_grammar_forbids(writer):
 
 
 def test_a_reply_is_a_call_or_keeps_to_the_response_format(writer):
-    rule, one = json_rule({"type": "object"}, ""), [("get-time", {})]
+    rule, one = ANY_OBJECT, [("get-time", {})]
     assert writer.write(writer.calls(one), rule) == ("", one)
     assert writer.write('{"name": "Bob"}', rule) == ('{"name": "Bob"}', [])
     assert writer.write("Bob", rule) is None

@@ -57,7 +57,7 @@ def test_stop_strings_do_not_depend_on_the_pieces(pieces, stops):
     cuts = ([len(each) - len(stop) for stop in stops if each.endswith(stop)] for each in ends)
     cut = min(next(filter(None, cuts), [None]))
     assert "".join(map(stop_filter.push, pieces)) + stop_filter.push("", last=True) == text[:cut]
-    assert stop_filter.stopped == (cut is not None)
+    assert bool(stop_filter.matched) == (cut is not None)
 
 
 def test_a_false_start_is_released_at_once():

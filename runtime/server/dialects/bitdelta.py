@@ -10,10 +10,10 @@ from fastapi import APIRouter, Body, Query, Response
 from pydantic import BaseModel
 
 from runtime.scheduler.sampling import UNFILTERED
+from runtime.server.dialects.openai import rendering
 from runtime.server.errors import ApiError
-from runtime.server.openai import responses
 from runtime.server.protocol import MAX_CHOICES, MAX_MESSAGES, ChatMessage, ChatRequest, Event, Finished, TextDelta
-from runtime.server.response import STREAMED, GeneratedResponse
+from runtime.server.response import EVENT_STREAM, STREAMED, GeneratedResponse
 from runtime.server.service import Service
 
 MAX_NEW_TOKENS = 4096  # Each frame repeats all the text so far.
@@ -31,7 +31,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/models")
     async def list_tenants() -> list[str]:
-        return [card.name for card in service.model_cards()[1:]]
+        return [card.name for card in await service.model_cards() if card.is_tenant]
 
     @router.post("/generate", response_class=Response, responses=STREAMED)
     async def generate(
@@ -61,9 +61,9 @@ def parse(turns: Sequence[Turn], tenants: Sequence[str], max_tokens: int) -> lis
     ]
 
 
-def error_body(error: ApiError) -> responses.ErrorBody:
+def error_body(error: ApiError) -> rendering.ErrorBody:
     """Return OpenAI's error body, with the name of the tenant that could not take the prompt."""
-    body = responses.error_body(error)
+    body = rendering.error_body(error)
     if error.model:
         body["error"]["message"] = f"{error.model}: {error}"
     return body
@@ -72,7 +72,7 @@ def error_body(error: ApiError) -> responses.ErrorBody:
 class FrameRenderer:
     """Renders frames in step: frame `n` has `n` tokens of each tenant, although their prefills end at other times."""
 
-    keep_alive = ""
+    media_type, keep_alive = EVENT_STREAM, ""
 
     def __init__(self, tenants: int) -> None:
         self._unsent = [deque[TextDelta]() for _ in range(tenants)]

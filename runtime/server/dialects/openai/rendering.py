@@ -8,17 +8,28 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, islice
-from typing import Any, Literal, NotRequired
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic cannot read typing's.
 
+from runtime.server.dialects.blocks import Json
+from runtime.server.dialects.openai.requests import ChatBody, CommonBody, CompletionBody
 from runtime.server.errors import ApiError
 from runtime.server.lazy_json import ASCII, json_pieces
-from runtime.server.openai.requests import ChatBody, CommonBody, CompletionBody
-from runtime.server.protocol import Event, Finished, Logprobs, PromptEcho, Started, TextDelta, ToolCallDelta, Usage
+from runtime.server.protocol import (
+    Event,
+    Finished,
+    Logprobs,
+    PromptEcho,
+    ReasoningDelta,
+    Started,
+    TextDelta,
+    ToolCallDelta,
+    Usage,
+)
+from runtime.server.response import EVENT_STREAM
 from runtime.server.service import ModelCard
 
-Json = dict[str, Any]
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -58,11 +69,16 @@ class PromptDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class UsageInfo(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
     evicted_tokens: NotRequired[int]
 
 
@@ -104,6 +120,7 @@ class ResponseMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     refusal: None
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ResponseCall]]
 
 
@@ -152,14 +169,14 @@ def model_object(card: ModelCard) -> ModelObject:
         "max_model_len": card.max_model_len,
         "random_weights": card.random_weights,
         # Unless this says not to, Open WebUI sends tools of its own with every chat.
-        "info": {"meta": {"capabilities": {"builtin_tools": card.supports_tools, "vision": False}}},
+        "info": {"meta": {"capabilities": {"builtin_tools": "tools" in card.capabilities, "vision": False}}},
     }
 
 
 class OpenAiRenderer(ABC):
     """Renders one response, as server-sent events or whole. A subclass gives the entries of `choices`."""
 
-    keep_alive = ":\n\n"
+    media_type, keep_alive = EVENT_STREAM, ":\n\n"
 
     def __init__(self, body: CommonBody, id_prefix: str, kind: str) -> None:
         self._head: Json = {"id": f"{id_prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time())}
@@ -184,7 +201,7 @@ class OpenAiRenderer(ABC):
         by_choice: dict[int, list[Event]] = {}
         for event in events:
             self._record(event)
-            if not isinstance(event, Started):
+            if isinstance(event, PromptEcho | ReasoningDelta | TextDelta | ToolCallDelta | Finished):
                 by_choice.setdefault(event.choice, []).append(event)
         entries = (self._whole_entry(by_choice[choice]) for choice in sorted(by_choice))
         return {**self._head, "choices": entries, "usage": self._usage()}
@@ -210,6 +227,7 @@ class OpenAiRenderer(ABC):
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in self._usages)},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in self._usages)},
         }
         if evicted := [each.evicted_tokens for each in self._usages if each.evicted_tokens is not None]:
             usage["evicted_tokens"] = sum(evicted)
@@ -231,6 +249,8 @@ class ChatRenderer(OpenAiRenderer):
                 return [entry(choice, {"role": "assistant", "content": ""}) for choice in range(self._body.n or 1)]
             case TextDelta() if event.text or event.logprobs:
                 return [entry(event.choice, {"content": event.text} if event.text else {}, event.logprobs)]
+            case ReasoningDelta():
+                return [entry(event.choice, {"reasoning_content": event.text})]
             case ToolCallDelta():
                 call = _new_call(event.name) if event.name else {"function": {"arguments": event.arguments}}
                 return [entry(event.choice, {"tool_calls": [{"index": event.call, **call}]}, event.logprobs)]
@@ -239,8 +259,7 @@ class ChatRenderer(OpenAiRenderer):
         return []
 
     def _whole_entry(self, events: Sequence[Event]) -> Json:
-        first, finished = events[0], events[-1]
-        assert isinstance(first, TextDelta | ToolCallDelta)
+        first, finished = next(each for each in events if isinstance(each, TextDelta | ToolCallDelta)), events[-1]
         assert isinstance(finished, Finished)
         content = "".join(event.text for event in events if isinstance(event, TextDelta))
         calls = []
@@ -250,6 +269,8 @@ class ChatRenderer(OpenAiRenderer):
                     calls.append(_new_call(event.name))
                 calls[-1]["function"]["arguments"] += event.arguments
         message: ResponseMessage = {"role": "assistant", "content": content, "refusal": None}
+        if isinstance(events[0], ReasoningDelta):
+            message["reasoning_content"] = events[0].text
         if calls:
             message.update({"content": content or None, "tool_calls": calls})
         logprobs = _chat_logprobs(first.logprobs) if self._body.logprobs else None
