@@ -150,7 +150,8 @@ class Conversation:
             reply.close()
             last = self._turns[-1]
             last.assistant, last.thought = reply.text, reply.reasoning_content
-            last.assistant_tokens = reply.text_tokens if self._keeps_tokens and not reply.answer_start else None
+            is_plain = self._keeps_tokens and reply.text and not reply.answer_start
+            last.assistant_tokens = reply.text_tokens if is_plain else None
 
     def _prompt(self, turns: list[_Turn], prompts: Prompts, thinking: Thinking) -> tuple[Prompt, _Layout]:
         """Encode the turns. A prompt that may be thought about is all sinks, so its oldest turns go if it is long."""

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from runtime.scheduler.sampling import Sampling
 from runtime.text.thoughts import EFFORTS
 
 # In place of a picture that a tool returned. Refusing it would end an agent's session, as it is sent with every turn.
 NO_PICTURE = "[An image or file was left out, since the model reads only text.]"
+_EMPTY: list[Any] = [None, False, 0, "", [], {}]
 
 
 def _as_integer(value: object) -> object:
@@ -57,7 +58,7 @@ Tokens = Annotated[Items[Count], Field(min_length=1)]
 Ignored = Annotated[Any, Field(description="Accepted, and without effect. It would not change the answer.")]
 CacheScope = Annotated[Any, Field(description="Requests share cached prompts only if this is the same in both.")]
 Unsupported = Annotated[None, Field(description="Refused unless null.")]
-Unused = Annotated[None, BeforeValidator(lambda value: value or None), Field(description="Refused unless empty.")]
+Unused = Annotated[None, BeforeValidator(lambda value: value or None), WithJsonSchema({"enum": _EMPTY})]
 
 
 class Strict(BaseModel):

@@ -28,7 +28,7 @@ TOOLS = [
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
 XML = (
     '<tool_call>\n<function=get>\n<parameter=city>\nZürich "Nord"\n{1}\n</parameter>\n'
-    '<parameter=days>\n3\n</parameter>\n<parameter=metric>\nTrue\n</parameter>\n'
+    "<parameter=days>\n3\n</parameter>\n<parameter=metric>\nTrue\n</parameter>\n"
     '<parameter=where>\n{"at": [1.5, null], "name": "x"}\n</parameter>\n'
     "</function>\n</tool_call>"
 )

@@ -11,7 +11,18 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 import pytest
 
 from runtime import Engine, Sampling
-from tests.conftest import INGOT, PARROT_TEXT, PLAIN, assert_refused, export, generate_ids, random_tokens, run
+from tests.conftest import (
+    ANSWER,
+    INGOT,
+    PARROT_TEXT,
+    PLAIN,
+    THOUGHT,
+    assert_refused,
+    export,
+    generate_ids,
+    random_tokens,
+    run,
+)
 from tests.support import tiny
 from ui.cli import main
 
@@ -187,3 +198,14 @@ def test_too_little_memory_gives_no_traceback(parrot_build, limit):
     result = run(["sh", "-c", f'ulimit {limit}; exec "$@"', "sh", *INGOT, "generate", parrot_build, "hi"])
     assert "Traceback" not in result.stderr
     assert (result.stdout == PARROT_TEXT + "\n") if result.returncode == 0 else ("memory" in result.stderr.lower())
+
+
+def test_generate_keeps_a_thought_out_of_stdout(thinker_build):
+    command = "generate", thinker_build, "hi", "--temperature=0"
+    result = ingot(*command, "--think")
+    assert (result.stdout, result.stderr) == (f"{ANSWER}\n", f"{THOUGHT}\n\n")
+    reply = json.loads(ingot(*command, "--json", "--thinking-budget=1").stdout)
+    assert (reply["text"], reply["reasoning_content"], reply["reasoning_tokens"]) == (ANSWER, "Let", 1)
+    assert json.loads(ingot(*command, "--json", "--no-think").stdout)["prompt_tokens"] == reply["prompt_tokens"] + 2
+    assert "ended in its thought" in ingot(*command, "--max-tokens=2").stderr
+    assert_refused(ingot(*command, "--raw", "--no-think"), "needs the chat template")

@@ -13,7 +13,7 @@ import pytest
 
 from runtime import Engine, IngotError
 from runtime.engine.conversation import Conversation
-from tests.conftest import GREEDY, INGOT, PARROT_TEXT, run
+from tests.conftest import ANSWER, GREEDY, INGOT, PARROT_TEXT, THOUGHT, run
 from ui.chat import saved
 from ui.chat.models import ModelPool
 from ui.chat.session import ChatSession
@@ -197,3 +197,16 @@ def test_a_chat_whose_file_was_deleted_leaves_the_names_new_owner_alone(parrot_b
 @pytest.mark.parametrize("name", ["chat.json", "CHAT.JSON"])
 def test_a_name_that_ends_in_json_is_a_path(tmp_path, name):
     assert chat_file(str(tmp_path / name)) == tmp_path / name
+
+
+def test_a_thought_is_folded_saved_and_turned_off(thinker_build, chats):
+    lines = ["one", "/thought", "/think maybe", "/think off", "/set max_tokens 1", "two", "/thought", "/save both"]
+    result = chat(thinker_build, lines, "--temperature=0")
+    assert result.stdout.startswith(f"{ANSWER}\n")
+    assert THOUGHT not in result.stdout
+    for told in ("[Thought for 3 words; /thought shows it]", f"\n{THOUGHT}\n", "no setting 'maybe'", "had no thought"):
+        assert told in result.stderr
+    assert json.loads((chats / "both.json").read_text())["messages"][1]["reasoning_content"] == THOUGHT
+    reopened = chat(thinker_build, ["/thought 1", "/save"], "--open=both").stderr
+    assert ("1> one\n[Thought for 3 words]\n" in reopened, f"\n{THOUGHT}\n" in reopened) == (True, True)
+    assert saved.read(chats / "both.json").thoughts == {0: THOUGHT}

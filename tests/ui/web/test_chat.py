@@ -1,13 +1,15 @@
 """Chatting, in Chromium."""
 
 import re
+import threading
 
 import pytest
 from playwright.sync_api import expect
 
-from runtime import Speculation
-from tests.conftest import MARKUP, PARROT_TEXT
-from tests.ui.web.actions import answers, box, click, command, expect_messages, frames_held, save, say, send, stop
+from runtime import Engine, Speculation
+from runtime.scheduler.sampling import Sampler
+from tests.conftest import ANSWER, MARKUP, PARROT_TEXT
+from tests.ui.web.actions import answers, box, click, command, expect_messages, frames_held, pick, save, say, send, stop
 
 
 @pytest.mark.download
@@ -130,3 +132,34 @@ def test_new_chat_during_a_reply_clears_the_page(serve, parrot_build, open_page,
         page.wait_for_timeout(700)  # The reply's own event has ended by then.
         expect_messages(page)
         assert "erased" not in page.evaluate("sessionStorage.getItem('ingot-chat')")
+
+
+def test_a_thought_is_folded_and_stays_open_while_it_grows(serve, thinker_build, open_page, chats, monkeypatch):
+    page, more, draw = open_page(serve(thinker_build)), threading.Event(), Sampler.sample
+    word = Engine(thinker_build).prompts.tokenizer.token_to_id(" me <b>")
+
+    def ponder(sampler, logits):
+        token = draw(sampler, logits)
+        return word if token == word + 1 and not more.wait(0.05) else token
+
+    monkeypatch.setattr(Sampler, "sample", ponder)
+    send(page, "one")
+    thought = page.locator("details.thought")
+    expect(thought.locator("summary")).to_contain_text("Thinking")
+    expect(thought.locator("div")).to_be_hidden()
+    thought.locator("summary").click(force=True)
+    expect(thought.locator("div")).to_contain_text(thought.locator("div").text_content() + " me <b>" * 9)
+    more.set()
+    expect(answers(page).locator("p")).to_have_text(ANSWER)
+    expect(thought.locator("div")).to_be_visible()
+    thought.locator("summary").press("Enter")
+    expect(thought.locator("div")).to_be_hidden()
+    assert save(page, chats, "wise").turns == [("one", ANSWER)]
+
+    page.reload()
+    expect(thought.locator("summary")).to_contain_text("Thought for")
+    page.get_by_role("button", name="Settings").click()
+    pick(page, "Thinking", "Off")
+    page.get_by_label("Longest reply").fill("3")
+    say(page, "two", "one")
+    expect(thought).to_have_count(1)

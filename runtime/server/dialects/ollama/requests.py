@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import inf
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from runtime.scheduler.sampling import Sampling
 from runtime.server import protocol
@@ -31,7 +31,7 @@ _OLLAMAS_SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.9)
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _SPAN = r"([0-9]{1,12}(?:\.[0-9]{1,12})?)(ms|s|m|h)"
 Duration = Annotated[str, Field(pattern=rf"^-?(?:(?:{_SPAN}){{1,4}}|[0-9]{{1,12}})$")]
-Neutral = Annotated[None, BeforeValidator(lambda value: None if value == 1 else value)]
+Neutral = Annotated[float, Field(ge=1, le=1)] | None
 NumPredict: Any = integer(-2)
 
 
