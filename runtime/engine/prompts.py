@@ -67,11 +67,7 @@ class Prompts:
         """Return the prompts of a template that is given these variables. All else is shared."""
         if not variables:
             return self
-        template = self.template.with_variables(self._escaper.escape(variables))
-        changed = copy.copy(self)
-        changed.template = template
-        vars(changed).pop("_around_reply", None)
-        return changed
+        return self._with(template=self.template.with_variables(self._escaper.escape(variables)))
 
     def chat(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
         return self.next_turn(messages, tools).tokens
@@ -155,12 +151,10 @@ class Prompts:
         self.need_tokenizer()
         return ChatTemplate(self.settings)
 
-    @cached_property
+    @property
     def unlimited(self) -> "Prompts":
         """The same, for a text that need not fit the model."""
-        changed = copy.copy(self)
-        changed._limits = None
-        return changed
+        return self._with(_limits=None)
 
     @cached_property
     def thoughts(self) -> ThoughtFormat | None:
@@ -186,6 +180,13 @@ class Prompts:
         if self.tokenizer is None:
             raise IngotError(self._no_text)
         return self.tokenizer
+
+    def _with(self, **changes: Any) -> "Prompts":
+        """Return a copy that shares what is slow to make, such as the second tokenizer that escaping needs."""
+        changed = copy.copy(self)
+        vars(changed).update(changes, _escaper=self._escaper)
+        vars(changed).pop("_around_reply", None)
+        return changed
 
     def _escaped(self, messages: Sequence[Message]) -> list[Message]:
         return [self._escaper.escape_message(each) for each in messages]

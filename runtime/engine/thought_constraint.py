@@ -88,8 +88,16 @@ class ThoughtConstraint:
         if self._parser.phase is not Phase.THOUGHT:
             return
         self._answer = self._after_thought
-        rest = self._form.closing.removeprefix(self._parser.partial_closing)
-        # A token that ran on past the mark's last character would start the answer unseen by its grammar.
-        if not self._forced.tokens and (self._left == 0 or (self._answer and len(rest) == 1)):
-            whole = self._tokenizer.token_to_id(rest)
-            self._forced.tokens = encode(self._tokenizer, rest) if whole is None else [whole]
+        if self._forced.tokens:
+            return
+        form, partial = self._form, self._parser.partial_closing
+        if self._answer and partial == form.closing[:-1]:
+            # A token that ran on past the mark's last character would start the answer unseen by its grammar.
+            self._forced.tokens = [*filter(None, [self._tokenizer.token_to_id(form.closing[-1])])]
+        elif self._left == 0:
+            # The gap matters: without it, a model often takes no notice of the mark, and thinks on in its answer.
+            begun, closing = (encode(self._tokenizer, each) for each in (partial, form.closing))
+            is_begun = begun and closing[: len(begun)] == begun
+            self._forced.tokens = (
+                closing[len(begun) :] if is_begun else encode(self._tokenizer, form.gap + form.closing)
+            )

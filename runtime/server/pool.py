@@ -24,7 +24,7 @@ from runtime.server.errors import SHUTTING_DOWN, ApiError
 from runtime.server.local import LocalService, prepare_process
 from runtime.server.metrics import labelled, process_metrics
 from runtime.server.model import base_card, find_call_format
-from runtime.server.protocol import RequestGroup
+from runtime.server.protocol import BaseRequest, RequestGroup, Started
 from runtime.server.service import EventBatches, ModelCard, ServiceOptions, model_not_found
 from runtime.system.errors import IngotError
 from runtime.system.hardware import Hardware, host_memory
@@ -105,6 +105,9 @@ class PoolService:
         (name,), request = group.models, group.requests[0]
         if not (entry := self._entries.get(name)):
             raise model_not_found(name, self._entries)
+        if type(request) is BaseRequest and request.keep_alive == 0 and entry.built.folder not in self._loaded:
+            yield [Started(name, "")]  # It asks only that the model be unloaded.
+            return
         async with self._using(
             entry, self._keep_alive if request.keep_alive is None else request.keep_alive
         ) as service:

@@ -14,15 +14,16 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), spelled: Collection[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._hidden = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
-        self._hidden -= set(spelled)  # Other special tokens give no text.
+        self._special = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
+        self._hidden = self._special - set(spelled)  # Other special tokens give no text.
         # Of the context, only one whole token is needed: enough to keep a continuation's leading space.
         self._shown = [token for token in context[-64:] if self._visible(token) and self._complete([token])][-1:]
         self._held: list[int] = []
         self._withheld = 0  # How many characters at the end of `_shown` have not been given out.
 
     def hide(self, tokens: Collection[int]) -> None:
-        self._hidden.update(tokens)
+        """Stop spelling those of these tokens that are special."""
+        self._hidden |= self._special.intersection(tokens)
 
     def push(self, token: int) -> str:
         if not self._visible(token):

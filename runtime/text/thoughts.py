@@ -78,8 +78,9 @@ class ThoughtFormat:
 
     opening: str
     closing: str
-    gap: str = ""  # What the model usually writes between the opening and its thought.
+    gap: str = ""  # What the model usually writes between each mark and its thought.
     history_field: str = "reasoning_content"  # Where the template looks for an earlier turn's thought.
+    has_remarks: bool = True  # Whether the template can put text before a call. If not, that joins the thought.
     answer_headers: tuple[str, ...] = ()  # If there are any, an answer starts with one. The first is the usual.
     answer_end: str | None = None
 
@@ -105,9 +106,9 @@ class ThoughtFormat:
         thought, content = message.get("reasoning_content") or "", message["content"]
         if self.history_field == "content" and thought:
             return {**message, "content": f"{self.opening}{thought}{self.closing}{content}"}
-        if self.history_field == "thinking" and message.get("tool_calls"):  # It takes the text before a call for one.
-            thought = "\n\n".join(filter(None, [thought or message.get("thinking"), content]))
-            return {**message, "content": "", "thinking": thought}
+        if message.get("tool_calls") and not self.has_remarks:
+            thought = "\n\n".join(filter(None, [thought or message.get(self.history_field), content]))
+            return {**message, "content": "", self.history_field: thought}
         return message
 
 
@@ -115,13 +116,14 @@ HARMONY = ThoughtFormat(  # gpt-oss's. Its thought, its answer and each call are
     "<|channel|>analysis<|message|>",
     "<|end|><|start|>assistant",
     history_field="thinking",
+    has_remarks=False,
     answer_headers=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
     answer_end="<|end|>",
 )
 FORMATS = (
     ThoughtFormat("<think>", "</think>", "\n"),
     ThoughtFormat("[THINK]", "[/THINK]", history_field="content"),  # Mistral's.
-    ThoughtFormat("<|channel>thought", "<channel|>", "\n"),  # Gemma 4's.
+    ThoughtFormat("<|channel>thought", "<channel|>", "\n", has_remarks=False),  # Gemma 4's.
     HARMONY,
 )
 
@@ -136,7 +138,7 @@ class ThoughtParser:
         self.has_marks = phase is Phase.THOUGHT or bool(form.answer_headers)  # Whether any text is not the answer's.
         self._form = form
         self._held = ""
-        self._held_tokens = 0  # Those that may turn out to be the closing mark's.
+        self._held_tokens = 0  # Those that may turn out to be the closing mark's, or the gap before it.
         self._is_at_header = not is_continued and phase is not Phase.ANSWER  # Of the thought, or of the answer.
 
     @property
@@ -177,9 +179,9 @@ class ThoughtParser:
             self.phase, self._held, self._is_at_header = Phase.ANSWER, answer, True
             return text.rstrip()
         safe = len(text) if last else safe_length(text, [self._form.closing])
-        if safe == len(text):
-            self.thought_tokens, self._held_tokens = self.thought_tokens + self._held_tokens, 0
         thought = text[:safe].rstrip()
+        if thought and safe == len(text):
+            self.thought_tokens, self._held_tokens = self.thought_tokens + self._held_tokens, 0
         self._held = text[len(thought) :]
         return thought
 

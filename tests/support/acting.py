@@ -89,7 +89,7 @@ class Actor:
             said = self._bytes[token := sample(sampler, np.array(wanted, np.float32))]
             if sampler.script and not sampler.script.startswith(said):
                 self.refused.append(sampler.script.decode(errors="replace"))
-            sampler.script = sampler.script.partition(said)[2]
+            sampler.script = sampler.script.split(said, 1)[-1]
             return token
 
         patch.setattr(Sampler, "__init__", with_script)

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from aot.cache import upkeep
+from aot.cache.store import BUILDS
 from aot.catalog import read_rows
 from runtime.executor.device import target_mismatch
 from runtime.format.manifest import MANIFEST_FILE
 from runtime.server.pool import BuiltModel
 from runtime.system import hardware
+from runtime.system.digests import file_state
 
 
 def finder(artifacts: Path, device: str | None) -> Callable[[], list[BuiltModel]]:
@@ -24,7 +26,8 @@ def finder(artifacts: Path, device: str | None) -> Callable[[], list[BuiltModel]
             return only if only.backend == backend else None
         return next(iter(hardware.devices(backend)), None)
 
-    def find() -> list[BuiltModel]:
+    @lru_cache(1)  # Every request asks, and reading the manifests takes tens of milliseconds.
+    def find(_state: object) -> list[BuiltModel]:
         """A model's name goes to its newest build, with real weights and devices first. Others go by their own."""
         usable = []
         for build in upkeep.builds(artifacts):
@@ -42,4 +45,12 @@ def finder(artifacts: Path, device: str | None) -> Callable[[], list[BuiltModel]
             found[name] = BuiltModel(name, tuple(aliases), build.folder, manifest, runs_on)
         return list(found.values())
 
-    return find
+    return lambda: find(_state_of(artifacts))
+
+
+def _state_of(artifacts: Path) -> frozenset[object]:
+    state: set[object] = set()
+    for path in (artifacts / BUILDS).glob(f"*/{MANIFEST_FILE}"):
+        with suppress(OSError):
+            state.add((path, file_state(path)))
+    return frozenset(state)

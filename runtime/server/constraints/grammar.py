@@ -85,10 +85,10 @@ class Rules:
             raise ApiError("The schemas are too complex together. Simplify them, or send fewer tools.")
         self._lines.append(f"{name}: {body}")
 
-    def add(self, body: str, prefix: str = "rule") -> str:
-        if (key := prefix + body) not in self._names:
+    def add(self, body: str, prefix: str = "rule", attributes: str = "") -> str:
+        if (key := prefix + attributes + body) not in self._names:
             self._names[key] = self.reserve(prefix)
-            self.define(self._names[key], body)
+            self.define(self._names[key] + attributes, body)
         return self._names[key]
 
     def lexeme(self, body: str) -> str:
@@ -97,13 +97,17 @@ class Rules:
     def one_of(self, choices: Iterable[str]) -> str:
         return self.add(" | ".join(each or '""' for each in choices))
 
-    def until(self, mark: str, pattern: str = "(?s:.*)") -> str:
-        """Return terms for a text that matches the pattern and does not hold the mark, and then for the mark."""
-        marked = f"{ANY_TEXT} {json.dumps(mark)}"
+    def until(self, mark: str, pattern: str = "(?s:.*)", shortest: int = 0) -> str:
+        """Return terms for a text that matches the pattern and does not hold the mark, and then for the mark.
+
+        `shortest` is the length from which the pattern is sure to let the text end.
+        """
+        quoted = json.dumps(mark)
         if self._vocabulary.special_tokens_in(mark) and " " not in self.terms(mark):
-            text = self.lexeme(f"/{pattern}/ & /(?s:.+)/ & ~({marked} {ANY_TEXT})")
+            text = self.lexeme(f"/{pattern}/ & /(?s:.+)/ & ~({ANY_TEXT} {quoted} {ANY_TEXT})")
             return f"{text}{'?' * bool(re.fullmatch(pattern, ''))} {self.terms(mark)}"
-        return self.lexeme(f"(/{pattern}/ {json.dumps(mark)}) & ~({marked} /(?s:.+)/)")
+        # A lazy lexeme ends at its first match. Barring every earlier mark instead is too much for a long maxLength.
+        return self.add(f"(/{pattern}/ {quoted}) & ~(/(?s:.{{0,{shortest}}})/ {quoted} /(?s:.+)/)", attributes="[lazy]")
 
     def text(self, without: Collection[str], marks: str, unless: str = "") -> str:
         """Return terms for free text that holds none of some strings. It may hold tags, but not those in `marks`."""

@@ -84,6 +84,12 @@ def test_beside_a_message_that_nearly_fills_the_window_a_thought_is_cut_short(qw
     assert f"a thought of {reply.reasoning_tokens} tokens" in reply.notice
 
 
+def test_an_answer_may_mention_the_marks(qwen, monkeypatch):
+    engine = Engine(qwen)
+    Actor(engine, monkeypatch).will_say("<think>Hm.</think>I write <think>, then </think>.")
+    assert engine.chat(exchange("How?")).finish().text == "I write <think>, then </think>."
+
+
 def test_the_python_api(thinker_build):
     engine, hi = Engine(thinker_build, window=16), exchange("a")
     reply = engine.chat(hi, GREEDY, stop="me")

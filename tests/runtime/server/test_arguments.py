@@ -23,7 +23,7 @@ SCHEMA = {
     "type": "object",
     "$defs": {"tree": TREE, "unit": {"enum": ["°C", "12", 7, True, None]}},
     "properties": {
-        "code": TEXT,
+        "code": {"type": "string", "maxLength": 524288},  # As one of Claude Code's tools has it.
         "count": {"type": "integer", "minimum": -5, "maximum": 50},
         "flags": {"type": "array", "items": FLAG, "minItems": 1, "maxItems": 2},
         "key: odd": {"type": "number"},
@@ -115,7 +115,9 @@ def test_a_model_that_writes_at_random_keeps_to_the_schema(writer_of):
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"count": 51}, {"count": "x"}, {"note": "four"}, {"flags": []}, {"unit": "K"}, {"zip": 1}], ids=str
+    "wrong",
+    [{"count": 51}, {"count": "x"}, {"note": "four"}, {"note": ""}, {"flags": []}, {"unit": "K"}, {"zip": 1}],
+    ids=str,
 )
 def test_what_the_schema_forbids(writer_of, wrong):
     writer = writer_of(SCHEMA)

@@ -175,6 +175,22 @@ def test_what_codex_sends(model):
     assert "reads only text" in model.actor.prompts[1]
 
 
+def test_what_vercels_sdk_sends_back(model):
+    """It refers to stored items by default, and with `store` off it keeps only a thought's encrypted content."""
+    model.actor.will_say(LOOP[0], "Cold.", "Cold.")
+    thought, text, call, _ = model.post(
+        "responses", input=HI, tools=[{"type": "function", **FUNCTION}], include=["reasoning.encrypted_content"]
+    ).json()["output"]
+    result = {"type": "function_call_output", "call_id": call["call_id"], "output": "Snow."}
+    references = [{"type": "item_reference", "id": each["id"]} for each in (thought, text)]
+    for items in (
+        references,
+        [{"type": "reasoning", "summary": [], "encrypted_content": thought["encrypted_content"]}],
+    ):
+        assert model.post("responses", input=[*HI, *items, call, result]).json()["status"] == "completed"
+    assert ["<think>\nAsk.\n</think>" in each for each in model.actor.prompts] == [False, False, True]
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [

@@ -1,6 +1,7 @@
 """Thoughts and tool calls as each family writes them, on its published template."""
 
 import json
+import re
 
 import jsonschema
 import openai
@@ -67,7 +68,7 @@ WAYS = {
     ),
     "ministral": ("[THINK]", "[/THINK]", "", [f"[TOOL_CALLS]get[ARGS]{JSON}"]),
     "mistral-small": (None, None, "", [f"[TOOL_CALLS]get[CALL_ID]a1B2c3D4e[ARGS]{JSON}"]),
-    "granite": ("<think>\n", "</think>", "", [f'<|tool_call|>[{{"name": "get", "arguments": {JSON}}}]']),
+    "granite": ("<think>\n", "\n</think>", "", [f'<|tool_call|>[{{"name": "get", "arguments": {JSON}}}]']),
 }
 
 
@@ -107,7 +108,7 @@ def test_a_thought_comes_apart_from_the_answer(model, tools):
     *said, response = ask(model, model.thinking() + model.header + ANSWER, tools=tools)
     assert (said, model.actor.refused) == ([THOUGHT * model.thinks, ANSWER, []], [])
     counted, written = response.usage.completion_tokens_details.reasoning_tokens, len(model.tokenizer.tokenize(THOUGHT))
-    assert written * model.thinks <= counted <= (written + 2) * model.thinks  # The line breaks at its ends count.
+    assert written * model.thinks <= counted <= (written + 1) * model.thinks  # A line break before it counts.
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
@@ -122,8 +123,16 @@ def test_text_before_a_call(model):
     if model.family == "llama3":
         pytest.skip("its call is the whole reply")
     remark = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant" if model.header else "Wait.\n"
-    *said, _ = ask(model, model.thinking() + remark + model.calls[0], tools=TOOLS)
+    *said, response = ask(model, model.thinking() + remark + model.calls[0], tools=TOOLS)
     assert (said, model.actor.refused) == ([THOUGHT * model.thinks, "Wait.", [("get", ARGUMENTS)]], [])
+
+    message = response.choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Snow."}
+    model.actor.will_say("")
+    model.chat([*HI, message.model_dump(exclude_none=True), result], tools=TOOLS, max_tokens=1)
+    assert re.search(
+        r"(?s)Wait\..*Nord.*Snow\.", model.actor.prompts[0]
+    )  # Gemma's own order would end the model's turn.
 
 
 def test_arguments_are_held_to_their_schema(model):
@@ -157,6 +166,8 @@ def test_a_budget_ends_the_thought(model):
     thought, content, _, response = ask(model, script, extra_body={"thinking_token_budget": 9})
     assert (thought in ("x" * 8, "x" * 9), content) == (True, ANSWER)
     assert response.usage.completion_tokens_details.reasoning_tokens == 9
+    closing = model.tokenizer.tokenize(model.thinking("@").partition("@")[2].rstrip())  # With any line break before it.
+    assert response.usage.completion_tokens >= 9 + len(closing) + len(model.tokenizer.tokenize(ANSWER))
 
 
 def test_no_effort_is_no_thought_with_or_without_a_switch_in_the_template(model):

@@ -72,6 +72,8 @@ def test_models_are_found_loaded_and_unloaded_and_no_request_names_a_path(builds
         ]
         assert server.ollama.generate(names(server)["parrot"], keep_alive=0).done_reason == "unload"
         wait_until_loaded(server, [])
+        server.ollama.generate("thinker", keep_alive=0)
+        assert server.log().count("Loaded") == 2
 
         for name in (roomy, thinker, builds["roomy"], f"../builds/{thinker.name}", "smollm2_135m", "owner/model"):
             with pytest.raises(openai.NotFoundError):

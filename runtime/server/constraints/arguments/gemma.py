@@ -70,8 +70,8 @@ class _Grammar:
         if kind.type in _WORDS:
             return rules.one_of(map(rules.terms, _WORDS[kind.type]))
         if kind.type == "string":
-            text = f"(?s:.{repeated(*kind.repeats('Length'))})"
-            return f"{rules.terms(_QUOTE)} {rules.until(_QUOTE, text)}"
+            lengths = kind.repeats("Length")
+            return f"{rules.terms(_QUOTE)} {rules.until(_QUOTE, f'(?s:.{repeated(*lengths)})', lengths[0])}"
         if kind.type not in ("object", "array"):
             limits = {name: kind.node[name] for name in _LIMITS if name in kind.node}
             return rules.add(schema_rule(self._schema.part({"type": kind.type, **limits})))

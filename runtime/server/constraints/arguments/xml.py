@@ -75,7 +75,7 @@ def _value(rules: Rules, node: Any, schema: Schema) -> str:
         strings[0].check(schema)
         lengths, null = strings[0].repeats("Length"), "|null|None" * any(each.type == "null" for each in kinds)
         text = rf"\n(?s:.{repeated(*lengths)}{null})"
-        return rules.until(_END_OF_VALUE, text if lengths[0] else f"(?:{text})?") + ' "\\n"'
+        return rules.until(_END_OF_VALUE, text if lengths[0] else f"(?:{text})?", lengths[0] + 1) + ' "\\n"'
     choices: list[str] = []
     for kind in kinds:
         if kind.type == "const":

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from runtime.server.dialects.blocks import Block, Blocks, Json, named_event
-from runtime.server.dialects.responses.requests import REASONING_ID, ResponseBody, functions_of
+from runtime.server.dialects.responses.requests import OWN_THOUGHT, REASONING_ID, ResponseBody, functions_of
 from runtime.server.errors import ApiError
 from runtime.server.protocol import Event, Started
 from runtime.server.response import EVENT_STREAM
@@ -23,6 +23,7 @@ class ResponseRenderer:
     def __init__(self, body: ResponseBody) -> None:
         self._blocks, self._functions, self._numbers = Blocks(), dict(functions_of(body)), count()
         self._has_summary = bool(body.reasoning and body.reasoning.summary not in (None, "none"))
+        self._has_encrypted = body.store is False or "reasoning.encrypted_content" in (body.include or ())
         self._head = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
@@ -109,7 +110,8 @@ class ResponseRenderer:
             return {"id": f"msg_{block.id}", "type": "message", "role": "assistant", "content": content, **status}
         if block.kind == "thought":
             content, summary = ([] if is_new else [_part(each, block)] for each in ("reasoning_text", "summary_text"))
-            parts = {"content": content, "summary": summary * self._has_summary}
+            parts: Json = {"content": content, "summary": summary * self._has_summary}
+            parts |= {"encrypted_content": OWN_THOUGHT + block.text} if self._has_encrypted and not is_new else {}
             return {"id": f"{REASONING_ID}{block.id}", "type": "reasoning", **parts, **status}
         tool, namespace, _ = self._functions[block.name]
         call = {"id": f"fc_{block.id}", "call_id": f"call_{block.id}", "name": tool.name, **status}

@@ -27,6 +27,7 @@ from runtime.server.errors import ApiError
 from runtime.text.thoughts import Thinking
 
 REASONING_ID = "rs_"
+OWN_THOUGHT = "plain:"  # It starts our `encrypted_content`, which is all that some clients send back of a thought.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _STATELESS = "Ingot stores no responses"
 
@@ -61,6 +62,13 @@ class ReasoningItem(Lenient):
     type: Literal["reasoning"]
     content: Items[TextContent] | None = None
     summary: Items[TextContent] | None = None
+    encrypted_content: str | None = None
+
+    @property
+    def thought(self) -> str:
+        if self.encrypted_content and self.encrypted_content.startswith(OWN_THOUGHT):
+            return self.encrypted_content.removeprefix(OWN_THOUGHT)
+        return _text(self.content or self.summary)
 
 
 class CallItem(Lenient):
@@ -162,10 +170,10 @@ class ResponseBody(ScopedBody, SamplingFields):
     thinking_token_budget: Unlimited | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     metadata: dict[str, str] | None = None
+    include: Items[str] | None = None
     previous_response_id: Any = None
     conversation: Any = None
     client_metadata: Ignored = None
-    include: Ignored = None
     max_tool_calls: Ignored = None  # It limits only built-in tools.
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
@@ -249,7 +257,7 @@ def _messages(body: ResponseBody) -> list[protocol.ChatMessage]:
                 messages.append(turn(may_join)._replace(content=_text(item.content)))
             case MessageItem():
                 messages.append(protocol.ChatMessage("user" if item.role == "user" else "system", _text(item.content)))
-            case ReasoningItem() if thought := _text(item.content or item.summary):
+            case ReasoningItem(thought=thought) if thought:
                 messages.append(turn(may_join=False)._replace(reasoning_content=thought))
             case CallItem():
                 arguments = item.arguments if item.type == "function_call" else json.dumps({"input": item.input})
@@ -259,7 +267,10 @@ def _messages(body: ResponseBody) -> list[protocol.ChatMessage]:
                 calls.append(protocol.ToolCall(item.call_id, flat_name(item.name, item.namespace), arguments))
             case CallOutputItem():
                 messages.append(protocol.ChatMessage("tool", _text(item.output), tool_call_id=item.call_id))
-            case ItemReference() if not item.id.startswith(REASONING_ID):  # The model can do without an old thought.
+            case ItemReference():  # The model can do without an old thought, or its remark before a call.
+                following = items[number + 1 : number + 2]
+                if item.id.startswith(REASONING_ID) or any(isinstance(each, CallItem) for each in following):
+                    continue
                 message = f"{_STATELESS}, so input[{number}] cannot refer to one. Have the client set store to false."
                 raise ApiError(message, f"input[{number}]", code="unsupported_parameter")
     return [protocol.ChatMessage("system", "\n\n".join(system)), *messages] if system else messages
