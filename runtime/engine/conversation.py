@@ -82,11 +82,13 @@ class Conversation:
         if not (reply and reply.progress):
             return [1.0] * 2 * len(turns)
         first, last = reply.progress.sinks, reply.progress.sinks + reply.progress.evicted
-        spans = [*pairwise(starts), (starts[-1] + reply.answer_start, starts[-1] + len(reply.token_ids))]
-        lost = ((max(min(end, last) - max(start, first), 0), end - start, start) for start, end in spans)
-        return [0.0] * 2 * skipped + [
-            1 - gone / size if size else 1.0 - (first <= at < last) for gone, size, at in lost
-        ]
+
+        def share(start: int, end: int) -> float:
+            end = max(end, start + 1)  # An empty reply goes with the token after it.
+            return 1 - max(min(end, last) - max(start, first), 0) / (end - start)
+
+        answer = starts[-1] + reply.answer_start, starts[-1] + len(reply.token_ids)
+        return [0.0] * 2 * skipped + [share(*each) for each in (*pairwise(starts), answer)]
 
     @property
     def label(self) -> str:
@@ -133,12 +135,11 @@ class Conversation:
         self.reply = None
         known, self._turns = self._turns, _new_turns(turns, thoughts)
         for index, (old, new) in enumerate(zip(known, self._turns, strict=False)):
-            if (old.user, old.assistant) == (new.user, new.assistant) and (
-                thoughts is None or old.thought == new.thought
-            ):
+            has_same_thought = thoughts is None or old.thought == new.thought
+            if has_same_thought and (old.user, old.assistant) == (new.user, new.assistant):
                 self._turns[index] = old
-            else:
-                self.layout = _Layout()
+        if len(self._turns) < len(known) or any(old is not new for old, new in zip(known, self._turns, strict=False)):
+            self.layout = _Layout()
 
     def close(self) -> None:
         """Free the cache slots. The turns stay, and the chat can go on."""
@@ -155,7 +156,8 @@ class Conversation:
 
     def _prompt(self, turns: list[_Turn], prompts: Prompts, thinking: Thinking) -> tuple[Prompt, _Layout]:
         """Encode the turns. A prompt that may be thought about is all sinks, so its oldest turns go if it is long."""
-        skipped = self.layout.skipped_turns if self.layout.skipped_turns < len(turns) else 0
+        goes_on = len(turns) >= len(self._turns)  # After an edit further back, more turns may fit again.
+        skipped = self.layout.skipped_turns if goes_on else 0
         first = self._first_prompt(turns[skipped], prompts, thinking)
         for previous, turn in pairwise(turns):
             if previous.assistant_tokens is None:

@@ -53,8 +53,8 @@ class ThoughtConstraint:
         self._fits_answer: Mask | None = None
         self._in_thought: Mask | None = None
         first = answer.allowed() if answer else None
-        if first is not None and stop_tokens and not first[list(stop_tokens)].any():  # Then it must get to the answer.
-            self._in_thought = ~np.isin(np.arange(len(first)), list(stop_tokens))
+        if first is not None and not first[is_stop := np.isin(np.arange(len(first)), [*stop_tokens])].any():
+            self._in_thought = ~is_stop  # The answer may not be empty, so the reply must get there.
         self._close_if_due()
 
     def allowed(self) -> Mask | None:

@@ -20,6 +20,7 @@ from runtime.server.budget import MemoryBudget, Reservation
 from runtime.server.errors import ApiError
 from runtime.server.metrics import HttpMetrics
 from runtime.server.protocol import BaseRequest
+from runtime.server.request_log import Outcome
 from runtime.system.errors import IngotError
 
 MAX_BODY_BYTES = 4 * 2**20
@@ -103,7 +104,7 @@ class Guard:
             self._metrics.dropped.inc()
             raise
         except Exception as error:
-            failure = ApiError.of(error)
+            failure = Outcome.of(scope).error = ApiError.of(error)
             if not has_started:
                 await self._error_response(scope, failure)(scope, receive, counting_send)
 

@@ -80,5 +80,7 @@ class RequestLog:
         try:
             await self._app(scope, receive, logging_send)
         finally:
-            if not is_logged:
+            if not is_logged and outcome.error:
+                log(outcome.error.status)
+            elif not is_logged:
                 log(_CLIENT_LEFT, "The client left before the end.")

@@ -16,7 +16,7 @@ from runtime.text.quoting import any_of
 # Each optional property that may come next takes four items, and a schema's 100,000 characters can list 10,000.
 LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
 ANY_TEXT = "/(?s:.*)/"
-MAX_CHARACTERS = 16 * 2**20  # Of a grammar.
+MAX_CHARACTERS = 8 * 2**20  # Of a grammar's rules.
 
 
 def repeated(least: int, most: int | None) -> str:
@@ -80,12 +80,12 @@ class Rules:
         return f"{prefix}{self._count}"
 
     def define(self, name: str, body: str) -> None:
-        self._size += len(body)
-        if self._size > MAX_CHARACTERS:
-            raise ApiError("The schemas are too complex together. Simplify them, or send fewer tools.")
         self._lines.append(f"{name}: {body}")
 
     def add(self, body: str, prefix: str = "rule", attributes: str = "") -> str:
+        self._size += len(body)  # One that is there already has cost as much time to write.
+        if self._size > MAX_CHARACTERS:
+            raise ApiError("The schemas are too complex together. Simplify them, or send fewer tools.")
         if (key := prefix + attributes + body) not in self._names:
             self._names[key] = self.reserve(prefix)
             self.define(self._names[key] + attributes, body)

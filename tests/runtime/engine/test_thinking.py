@@ -70,9 +70,11 @@ def test_no_thought_evicts_its_question_and_few_turns_are_prefilled_afresh(qwen,
         ]
         prefilled.append(reply.progress.prefilled)
     assert 0 < sum(each > 60 for each in prefilled[1:]) <= 4
-    actor.will_say("No.")
+    actor.will_say("No.", "No.")
+    assert chat.say("Edited", turn=kept.index(1) // 2).finish().text == "No."
+    assert chat.kept().count(1) > 2  # Turns that had been left out are back.
     assert chat.say("Edited", turn=1).finish().text == "No."
-    assert "Question 0?" in actor.prompts[0]
+    assert "Question 0?" in actor.prompts[1]
 
 
 def test_beside_a_message_that_nearly_fills_the_window_a_thought_is_cut_short(qwen, monkeypatch):

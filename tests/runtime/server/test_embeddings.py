@@ -12,7 +12,7 @@ from tokenizers import processors
 
 from runtime import Engine, IngotError
 from runtime.engine.embeddings import Embedder
-from tests.conftest import EXACT, export, export_error
+from tests.conftest import EXACT, export, export_error, need_device
 from tests.support import tiny
 from tests.support.serving import HI, alone_and_in_replicas, serving
 
@@ -98,8 +98,8 @@ def test_it_writes_no_text(server, embedder):
         Engine(export(embedder, *EXACT)).chat(HI)
 
 
-def vectors(folder, texts=TEXTS * 2):
-    engine = Engine(export(folder, *EXACT))
+def vectors(folder, texts=TEXTS * 2, options=EXACT):
+    engine = Engine(export(folder, *options))
     requests = [Embedder(engine, engine.registry.base).request(each, None, truncate=True) for each in texts]
     engine.scheduler.submit(requests)
     while not all(each.is_finished for each in requests):
@@ -113,6 +113,13 @@ def test_every_pooling_a_default_prompt_and_a_saved_width(tmp_path):
     settings = {"prompts": {"query": "Find: "}, "default_prompt_name": "query", "truncate_dim": 280}
     folder = save(tmp_path, *modes, normalize=False, **settings)
     np.testing.assert_allclose(vectors(folder), reference(folder, TEXTS * 2), atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
+def test_the_default_build_is_close(embedder, backend):
+    need_device(backend)
+    cosines = np.einsum("ij,ij->i", vectors(embedder, options=[f"--backend={backend}"]), reference(embedder, TEXTS * 2))
+    assert cosines.min() > 0.95
 
 
 def test_a_model_that_was_saved_with_a_chat_template_reads_messages(tmp_path):
