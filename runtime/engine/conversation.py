@@ -58,6 +58,7 @@ class Conversation:
         self.reply: Reply | None = None  # The last turn's.
         self.layout = _Layout()
         self._turns = _new_turns(turns, thoughts)
+        self._thinking = Thinking()  # With which the turns were encoded.
         self._keeps_tokens = True  # Whether the last reply's prompt ends as it will in later ones.
 
     @property
@@ -118,8 +119,12 @@ class Conversation:
         thinking = thinking or Thinking()
         turns = [*self._turns[:turn], _Turn(message)]
         prompts = self.tenant.prompts.with_variables(thinking.template_variables)
-        prompt, layout = self._prompt(turns, prompts, thinking)
-        budget, notice = self._thought_budget(prompts, prompt, thinking)
+        if prompts.thinks and thinking.is_on != self._thinking.is_on:  # The template may now write replies otherwise.
+            for each in self._turns:
+                each.assistant_tokens = None
+        self._thinking = thinking
+        prompt, layout = self._prompt(turns, prompts)
+        budget, notice = self._thought_budget(prompts, prompt)
         options |= dict(sequence=self.sequence, thought_budget=budget)
         reply = self.engine.reply(self.tenant, prompt, sampling, **options)
         reply.notice = " ".join(filter(None, [reply.notice, notice])) or None
@@ -154,11 +159,11 @@ class Conversation:
             is_plain = self._keeps_tokens and reply.text and not reply.answer_start
             last.assistant_tokens = reply.text_tokens if is_plain else None
 
-    def _prompt(self, turns: list[_Turn], prompts: Prompts, thinking: Thinking) -> tuple[Prompt, _Layout]:
+    def _prompt(self, turns: list[_Turn], prompts: Prompts) -> tuple[Prompt, _Layout]:
         """Encode the turns. A prompt that may be thought about is all sinks, so its oldest turns go if it is long."""
         goes_on = len(turns) >= len(self._turns)  # After an edit further back, more turns may fit again.
         skipped = self.layout.skipped_turns if goes_on else 0
-        first = self._first_prompt(turns[skipped], prompts, thinking)
+        first = self._first_prompt(turns[skipped], prompts)
         for previous, turn in pairwise(turns):
             if previous.assistant_tokens is None:
                 previous.assistant_tokens = prompts.assistant_turn(previous.assistant, previous.thought)
@@ -172,7 +177,7 @@ class Conversation:
             while skipped < len(sizes) and length > limits.per_sequence // 2:
                 length -= len(turns[skipped].user_tokens or first.tokens[first.sinks :]) + len(later[skipped][0])
                 skipped += 1
-        first = self._first_prompt(turns[skipped], prompts, thinking)
+        first = self._first_prompt(turns[skipped], prompts)
         marks_start = len(first.tokens) - first.thought_marks
         parts = [first.tokens[:marks_start], *chain.from_iterable(later[skipped:])]
         parts[-1] = parts[-1] + first.tokens[marks_start:]
@@ -180,15 +185,15 @@ class Conversation:
         prompt = first._replace(tokens=[*chain.from_iterable(parts)], turn_start=starts[-1] - len(parts[-1]))
         return prompt, _Layout(skipped, sum(sizes[:skipped]), starts)
 
-    def _first_prompt(self, turn: _Turn, prompts: Prompts, thinking: Thinking) -> Prompt:
-        if not turn.first_prompt or turn.first_prompt[0] != (self.system, thinking):
+    def _first_prompt(self, turn: _Turn, prompts: Prompts) -> Prompt:
+        if not turn.first_prompt or turn.first_prompt[0] != (self.system, self._thinking):
             messages = [*system_messages(self.system), *exchange(turn.user)]
-            turn.first_prompt = (self.system, thinking), self.engine.chat_prompt(prompts, messages)
+            turn.first_prompt = (self.system, self._thinking), self.engine.chat_prompt(prompts, messages)
         return turn.first_prompt[1]
 
-    def _thought_budget(self, prompts: Prompts, prompt: Prompt, thinking: Thinking) -> tuple[int | None, str | None]:
+    def _thought_budget(self, prompts: Prompts, prompt: Prompt) -> tuple[int | None, str | None]:
         """Return the budget, and any notice. If a message is too long to be sinks, its thought must fit beside it."""
-        limits, asked = self.engine.limits, thinking.max_tokens
+        limits, asked = self.engine.limits, self._thinking.max_tokens
         if not (0 < limits.max_sinks < len(prompt.tokens) and prompts.may_think(prompt)):
             return asked, None
         room = max(limits.per_sequence - len(prompt.tokens), 0) // 2

@@ -131,11 +131,16 @@ class Prompts:
 
     def assistant_turn(self, text: str, thought: str = "") -> list[int]:
         """Encode a reply as it would stand between its prompt and a follow-up. Most templates drop its thought."""
-        if not (text or (self.thoughts and self.thoughts.answer_headers)):
+        if not (text or self.thinks):  # With thoughts, even an empty reply may have marks.
             return []
         head, tail = self._around_reply
         hello, reply, again = exchange("Hi", text, "Hi")
-        whole = self._encode_rendered(self._render_turns([hello, {**reply, "reasoning_content": thought}, again]))
+        try:
+            whole = self._encode_rendered(self._render_turns([hello, {**reply, "reasoning_content": thought}, again]))
+        except IngotError:
+            if text:
+                raise
+            return []  # Some templates refuse an empty one.
         return whole[common_prefix_length(head, whole) : -len(tail)]
 
     def excerpt(self, tokens: Sequence[int]) -> str:

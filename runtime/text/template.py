@@ -171,9 +171,18 @@ class ChatTemplate:
         check_messages(messages)
         # Some templates take the key alone for a call.
         turns: list[Message] = [{k: v for k, v in each.items() if v or k != "tool_calls"} for each in messages]
-        if self._thoughts:
-            turns = [self._thoughts.in_history(each) if each["role"] == "assistant" else each for each in turns]
+        if form := self._thoughts:
+            is_in_content = any(each.get("reasoning_content") for each in turns) and self._keeps_written_thoughts(form)
+            turns = [form.in_history(each, is_in_content) if each["role"] == "assistant" else each for each in turns]
         return [*map(self._call_wording.in_content, turns)] if self._call_wording else turns
+
+    def _keeps_written_thoughts(self, form: ThoughtFormat) -> bool:
+        """Whether it takes replies as they were written. SmolLM3 stops thinking if its earlier ones have no thought."""
+        if form.history_field in self._source:
+            return False
+        with suppress(IngotError):
+            return REPLY_MARK in self._render(exchange("U", form.written(REPLY_MARK, "A"), "V"), None)
+        return False
 
     def _render_with_rewrites(self, messages: Sequence[Message], tools: Tools) -> str:
         """Render the conversation, with one more rewrite each time that the template refuses it or leaves text out."""

@@ -79,7 +79,9 @@ class ThoughtFormat:
     opening: str
     closing: str
     gap: str = ""  # What the model usually writes between each mark and its thought.
-    history_field: str = "reasoning_content"  # Where the template looks for an earlier turn's thought.
+    history_field: str = (
+        "reasoning_content"  # Where a template looks for an earlier turn's thought, if not in its text.
+    )
     has_remarks: bool = True  # Whether the template can put text before a call. If not, that joins the thought.
     answer_headers: tuple[str, ...] = ()  # If there are any, an answer starts with one. The first is the usual.
     answer_end: str | None = None
@@ -101,11 +103,14 @@ class ThoughtFormat:
             return Phase.START, ""
         return Phase.ANSWER if found[1] else Phase.THOUGHT, found[0]
 
-    def in_history(self, message: Message) -> Message:
+    def written(self, thought: str, answer: str) -> str:
+        return self.gap.join([self.opening, thought, self.closing, answer])
+
+    def in_history(self, message: Message, is_in_content: bool) -> Message:
         """Return an earlier turn with its `reasoning_content` where the template looks for it."""
         thought, content = message.get("reasoning_content") or "", message["content"]
-        if self.history_field == "content" and thought:
-            return {**message, "content": f"{self.opening}{thought}{self.closing}{content}"}
+        if is_in_content and thought:
+            return {**message, "content": self.written(thought, content)}
         if message.get("tool_calls") and not self.has_remarks:
             thought = "\n\n".join(filter(None, [thought or message.get(self.history_field), content]))
             return {**message, "content": "", self.history_field: thought}
@@ -122,7 +127,7 @@ HARMONY = ThoughtFormat(  # gpt-oss's. Its thought, its answer and each call are
 )
 FORMATS = (
     ThoughtFormat("<think>", "</think>", "\n"),
-    ThoughtFormat("[THINK]", "[/THINK]", history_field="content"),  # Mistral's.
+    ThoughtFormat("[THINK]", "[/THINK]"),  # Mistral's.
     ThoughtFormat("<|channel>thought", "<channel|>", "\n", has_remarks=False),  # Gemma 4's.
     HARMONY,
 )

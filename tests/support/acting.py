@@ -45,6 +45,7 @@ FAMILIES = {
     "llama3": ("meta-llama-Llama-3.2-3B-Instruct", "<|eot_id|> <|eom_id|> <|python_tag|> <|start_header_id|>", ""),
     "ministral": ("mistralai-Ministral-3-14B-Reasoning-2512", _MISTRAL, ""),
     "mistral-small": ("Mistral-Small-3.2-24B-Instruct-2506", _MISTRAL, ""),
+    "smollm3": ("HuggingFaceTB-SmolLM3-3B", _CHATML, _THINK),
     "granite": ("ibm-granite-granite-3.3-2B-Instruct", "<|end_of_text|> <|tool_call|> <|start_of_role|>", ""),
 }
 

@@ -14,6 +14,7 @@ REPLIES = {
     "qwen3.5": ("Hm.\n</think>\n\nYes.", "Yes."),
     "gemma4": ("<|channel>thought\nHm.\n<channel|>Yes.", "Yes."),
     "ministral": ("[THINK]Hm.[/THINK]Yes.", "Yes."),
+    "smollm3": ("<think>\nHm.\n</think>\nYes.", "Yes."),
     "gpt-oss": (
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
         "<|channel|>final<|message|>Yes.",
@@ -23,7 +24,7 @@ REPLIES = {
 
 @pytest.mark.parametrize("family", REPLIES)
 def test_later_turns_are_what_transformers_makes_of_the_chat(roomy, tmp_path, monkeypatch, family):
-    """Ministral's template keeps a thought, and the others drop it. One reply is stopped before it has begun."""
+    """Two of the templates keep a thought, and the others drop it. One reply is stopped before it has begun."""
     folder, tokenizer = dressed_as(family, roomy, tmp_path)
     engine = Engine(export(folder))
     actor, chat, messages = Actor(engine, monkeypatch), Conversation(engine), []
@@ -40,7 +41,10 @@ def test_later_turns_are_what_transformers_makes_of_the_chat(roomy, tmp_path, mo
             continue
         assert (reply.finish().reasoning_content, reply.text) == ("Hm." * enabled, "Yes.")
         messages.append(
-            {"role": "assistant", "content": REPLIES[family][not enabled] if family == "ministral" else "Yes."}
+            {
+                "role": "assistant",
+                "content": REPLIES[family][not enabled] if family in ("ministral", "smollm3") else "Yes.",
+            }
         )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import agents
 import anthropic
@@ -10,6 +11,8 @@ import openai
 import pydantic
 import pytest
 
+from runtime import IngotError
+from runtime.executor.step import Step
 from tests.support.acting import acting, dressed_as
 from tests.support.serving import HI
 
@@ -407,3 +410,43 @@ def test_a_cache_scope_is_the_same_in_every_dialect(model):
         model.post("responses", input=messages, user="two").json()["usage"]["input_tokens_details"]["cached_tokens"]
         == length - 1
     )
+
+
+def streamed_texts(model):
+    """Return a function for each dialect that streams an answer through its client."""
+
+    def openais():
+        with model.client.responses.stream(model=model.model, input="hi") as stream:
+            return stream.get_final_response().output_text
+
+    def claudes():
+        with model.claude.messages.stream(model=model.model, messages=HI, max_tokens=99) as stream:
+            return stream.get_final_text()
+
+    return (
+        openais,
+        claudes,
+        lambda: "".join(each.message.content for each in model.ollama.chat(model.model, HI, stream=True)),
+    )
+
+
+def test_each_client_passes_over_what_keeps_a_stream_alive(model, monkeypatch):
+    call = Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda *arguments: time.sleep(0.02) or call(*arguments))
+    monkeypatch.setattr("runtime.server.engine_loop.MAX_SILENCE_SECONDS", 0.005)
+    model.actor.will_say(*[thinking("Hm.") + "Yes."] * 4)
+    assert [each() for each in streamed_texts(model)] == ["Yes."] * 3
+    assert "event: ping" in model.post("messages", messages=HI, stream=True).text
+
+
+def test_an_error_in_mid_stream_reaches_each_client(model, monkeypatch):
+    def fail(*_):
+        raise IngotError("It broke.")
+
+    monkeypatch.setattr(Step, "__call__", fail)
+    model.actor.will_say(*"aaa")
+    *_, last = model.client.responses.create(model=model.model, input="hi", stream=True)
+    assert (last.type, last.response.error.message) == ("response.failed", "It broke.")
+    for ask, kind in zip(streamed_texts(model)[1:], (anthropic.APIStatusError, ollama.ResponseError), strict=True):
+        with pytest.raises(kind, match="It broke"):
+            ask()

@@ -208,7 +208,7 @@ def test_the_second_turn_of_a_tool_loop_reuses_the_first_prompt(model, effort):
     assert "Snow." in after
     assert "Nord" in after
     assert (THOUGHT in after) == (
-        effort != "none" and model.family in ("qwen3", "qwen3.5", "gpt-oss", "gemma4", "ministral")
+        effort != "none" and model.family in ("qwen3", "qwen3.5", "gpt-oss", "gemma4", "ministral", "granite")
     )
     # A template may take back the marks with which it opened or closed the thought.
     lost = model.tokenizer.tokenize(before[len(before.partition("<think>\n")[0].partition("<|channel>thought")[0]) :])
