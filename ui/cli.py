@@ -21,7 +21,7 @@ from runtime.system import cpu
 from runtime.system.errors import report_errors
 from runtime.system.hardware import find_device
 from ui.commands import calibration, deltas, drafts, experts, inventory, perplexity, serving, thinking
-from ui.commands.common import add_command, count, export_options, port_from
+from ui.commands.common import add_command, count, export_options, port_from, refuse_options
 from ui.commands.prompt_input import read_prompt
 from ui.terminal import output
 
@@ -174,12 +174,9 @@ def _sampling(options: argparse.Namespace) -> runtime.Sampling:
 def _generate(options: argparse.Namespace) -> None:
     """Answer one prompt."""
     sampling = _sampling(options)
-    for name in ("system", "think", "reasoning_effort", "thinking_budget") if options.raw or options.token_ids else ():
-        if getattr(options, name) is not None:
-            flag = f"--{name.replace('_', '-')}"
-            raise IngotError(
-                f"{flag} needs the chat template, which --raw and --token-ids skip. Leave one of them out."
-            )
+    if options.raw or options.token_ids:
+        cause = "needs the chat template, which --raw and --token-ids skip. Leave one of them out."
+        refuse_options(options, ["system", "think", "reasoning_effort", "thinking_budget"], cause)
     prompt: Any = read_prompt(options.prompt, options.file)
     if not prompt or not (options.raw or prompt.strip()):
         raise IngotError('The prompt is empty. Give some text, as in: ingot generate MODEL "Hello"')

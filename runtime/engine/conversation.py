@@ -28,7 +28,7 @@ class _Turn:
     first_prompt: tuple[object, Prompt] | None = None  # If it has started a prompt: the settings then, and that prompt.
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     """Where the messages are in the last prompt."""
 
     skipped_turns: int = 0  # The oldest, which were left out to make room for a thought.
@@ -56,7 +56,7 @@ class Conversation:
         self.sequence = engine.scheduler.new_sequence(self.tenant.key)
         self.system = system  # None is the model's own, and "" is none at all.
         self.reply: Reply | None = None  # The last turn's.
-        self.layout = _Layout()
+        self.layout = Layout()
         self._turns = _new_turns(turns, thoughts)
         self._thinking = Thinking()  # With which the turns were encoded.
         self._keeps_tokens = True  # Whether the last reply's prompt ends as it will in later ones.
@@ -143,8 +143,10 @@ class Conversation:
             has_same_thought = thoughts is None or old.thought == new.thought
             if has_same_thought and (old.user, old.assistant) == (new.user, new.assistant):
                 self._turns[index] = old
-        if len(self._turns) < len(known) or any(old is not new for old, new in zip(known, self._turns, strict=False)):
-            self.layout = _Layout()
+            else:
+                self.layout = Layout()
+        if len(self._turns) < len(known):
+            self.layout = Layout()
 
     def close(self) -> None:
         """Free the cache slots. The turns stay, and the chat can go on."""
@@ -159,7 +161,7 @@ class Conversation:
             is_plain = self._keeps_tokens and reply.text and not reply.answer_start
             last.assistant_tokens = reply.text_tokens if is_plain else None
 
-    def _prompt(self, turns: list[_Turn], prompts: Prompts) -> tuple[Prompt, _Layout]:
+    def _prompt(self, turns: list[_Turn], prompts: Prompts) -> tuple[Prompt, Layout]:
         """Encode the turns. A prompt that may be thought about is all sinks, so its oldest turns go if it is long."""
         goes_on = len(turns) >= len(self._turns)  # After an edit further back, more turns may fit again.
         skipped = self.layout.skipped_turns if goes_on else 0
@@ -183,7 +185,7 @@ class Conversation:
         parts[-1] = parts[-1] + first.tokens[marks_start:]
         starts = (first.sinks, *accumulate(map(len, parts)))
         prompt = first._replace(tokens=[*chain.from_iterable(parts)], turn_start=starts[-1] - len(parts[-1]))
-        return prompt, _Layout(skipped, sum(sizes[:skipped]), starts)
+        return prompt, Layout(skipped, sum(sizes[:skipped]), starts)
 
     def _first_prompt(self, turn: _Turn, prompts: Prompts) -> Prompt:
         if not turn.first_prompt or turn.first_prompt[0] != (self.system, self._thinking):

@@ -25,7 +25,7 @@ from runtime.system.errors import IngotError
 from runtime.system.files import user_path
 from runtime.text.detokenizer import Detokenizer
 from runtime.text.template import Message, Tools, exchange
-from runtime.text.thoughts import Phase, Thinking, ThoughtParser
+from runtime.text.thoughts import Thinking, ThoughtParser
 
 
 class Engine:
@@ -142,7 +142,7 @@ class Engine:
             raise IngotError(f"{self.manifest.model} makes embeddings, and cannot chat. Use it for /v1/embeddings.")
         if self.window:
             prompts.check_system(messages)
-        prompt = (prompts.continued_turn if continues else prompts.next_turn)(messages, tools)
+        prompt = prompts.turn(messages, tools, continues)
         if not self.window:
             return prompt
         return prompt._replace(sinks=self.limits.sinks(prompts.system_length(messages, tools, prompt.tokens)))
@@ -181,7 +181,7 @@ class Engine:
             prompts.checked(bias)
         stop += () if ignore_eos else tenant.stops
         stop_tokens = set() if ignore_eos else {*prompts.settings.stop_tokens, *stop_tokens}
-        form = None if prompt.phase is Phase.ANSWER else prompts.thoughts
+        form = prompts.thoughts_after(prompt)
         marks = set(prompts.tokens_in(form.marks)) if form else set()
         whole: Constraint | None = constraint
         if form:

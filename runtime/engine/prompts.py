@@ -70,34 +70,16 @@ class Prompts:
         return self._with(template=self.template.with_variables(self._escaper.escape(variables)))
 
     def chat(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
-        return self.next_turn(messages, tools).tokens
+        return self.turn(messages, tools).tokens
 
-    def next_turn(self, messages: Sequence[Message], tools: Tools = None) -> Prompt:
-        """Return the prompt for the assistant's next turn, without sinks."""
+    def turn(self, messages: Sequence[Message], tools: Tools = None, continues: bool = False) -> Prompt:
+        """Return the prompt for the assistant's next turn, or for the rest of its last one. It has no sinks."""
+        if continues:
+            return self._continued_turn(messages, tools)
         return self._prompt(self.template.render(self._escaped(messages), self._escaper.escape(tools)))
 
     def finished_chat(self, messages: Sequence[Message]) -> list[int]:
         return self._encode_rendered(self.template.render_finished(self._escaped(messages)))
-
-    def continued_turn(self, messages: Sequence[Message], tools: Tools = None) -> Prompt:
-        """Return the prompt that goes on with the last message: with its thought, if that is all that it has."""
-        check_messages([*messages, *exchange("?")])  # The last may be empty.
-        *earlier, last = self._escaped(messages) or exchange("")
-        if last["role"] != "assistant" or last.get("tool_calls"):
-            raise IngotError("Only an assistant's text can be continued. End the messages with one that has no calls.")
-        form, content, thought = self.thoughts, last["content"], last.get("reasoning_content") or ""
-        if form and content.lstrip().startswith(form.opening) and form.closing not in content:
-            content, thought = "", content.lstrip().removeprefix(form.opening) or "\n"
-        if content.strip():
-            text = self.template.render_continued([*earlier, last], self._escaper.escape(tools))
-            return Prompt(self._encode_rendered(text), sinks=0, is_continued=True)
-        text = self.template.render(earlier, self._escaper.escape(tools))
-        if not (form and thought):
-            return self._prompt(text)
-        phase, marks = form.after_prompt(text)
-        opening = marks if phase is Phase.THOUGHT else form.opening + form.gap
-        text = text.removesuffix(marks) + opening + thought.lstrip("\n")
-        return Prompt(self._encode_rendered(text), sinks=0, phase=Phase.THOUGHT, is_continued=bool(thought.strip()))
 
     def fill_in_middle(self, prefix: str, suffix: str) -> tuple[list[int], list[int]]:
         """Encode the texts on both sides of a gap. Return them, and the further tokens that end what fills it."""
@@ -156,7 +138,7 @@ class Prompts:
         self.need_tokenizer()
         return ChatTemplate(self.settings)
 
-    @property
+    @cached_property
     def unlimited(self) -> "Prompts":
         """The same, for a text that need not fit the model."""
         return self._with(_limits=None)
@@ -169,6 +151,10 @@ class Prompts:
     def thinks(self) -> bool:
         """Whether the template knows of thoughts. Many a model that never thinks has the tokens for it."""
         return bool(ThoughtFormat.of(self.settings.chat_template or ""))
+
+    def thoughts_after(self, prompt: Prompt) -> ThoughtFormat | None:
+        """Return how a reply to this prompt would mark a thought, or None if it can only answer."""
+        return None if prompt.phase is Phase.ANSWER else self.thoughts
 
     def may_think(self, prompt: Prompt) -> bool:
         return self.thinks and prompt.phase is not Phase.ANSWER
@@ -190,11 +176,32 @@ class Prompts:
         """Return a copy that shares what is slow to make, such as the second tokenizer that escaping needs."""
         changed = copy.copy(self)
         vars(changed).update(changes, _escaper=self._escaper)
-        vars(changed).pop("_around_reply", None)
+        for name in ("_around_reply", "unlimited"):  # They depend on what has changed.
+            vars(changed).pop(name, None)
         return changed
 
     def _escaped(self, messages: Sequence[Message]) -> list[Message]:
         return [self._escaper.escape_message(each) for each in messages]
+
+    def _continued_turn(self, messages: Sequence[Message], tools: Tools) -> Prompt:
+        """Return the prompt that goes on with the last message: with its thought, if that is all that it has."""
+        check_messages([*messages, *exchange("?")])  # The last may be empty.
+        *earlier, last = self._escaped(messages) or exchange("")
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            raise IngotError("Only an assistant's text can be continued. End the messages with one that has no calls.")
+        form, content, thought = self.thoughts, last["content"], last.get("reasoning_content") or ""
+        if form and content.lstrip().startswith(form.opening) and form.closing not in content:
+            content, thought = "", content.lstrip().removeprefix(form.opening) or "\n"
+        if content.strip():
+            text = self.template.render_continued([*earlier, last], self._escaper.escape(tools))
+            return Prompt(self._encode_rendered(text), sinks=0, is_continued=True)
+        text = self.template.render(earlier, self._escaper.escape(tools))
+        if not (form and thought):
+            return self._prompt(text)
+        phase, marks = form.after_prompt(text)
+        opening = marks if phase is Phase.THOUGHT else form.opening + form.gap
+        text = text.removesuffix(marks) + opening + thought.lstrip("\n")
+        return Prompt(self._encode_rendered(text), sinks=0, phase=Phase.THOUGHT, is_continued=bool(thought.strip()))
 
     def _prompt(self, text: str) -> Prompt:
         tokens = self._encode_rendered(text)

@@ -128,7 +128,7 @@ def _tokenize(model: ServedModel, request: TokenizeRequest, reservation: Reserva
         tokens = prompts.text(given, request.add_special_tokens) if given else []
     else:
         prompts, messages, tools = template_inputs(model, given, prompts)
-        tokens = (prompts.continued_turn if given.continue_final_message else prompts.next_turn)(messages, tools).tokens
+        tokens = prompts.turn(messages, tools, given.continue_final_message).tokens
     reservation.add(len(tokens) * (_PIECE_BYTES if request.with_pieces else _TOKEN_ID_BYTES))
     return Tokenized(tokens, pieces=[*map(model.vocabulary.bytes_of, tokens)] if request.with_pieces else ())
 

@@ -13,7 +13,8 @@ from runtime.system.files import BadFile
 
 T = TypeVar("T")
 # JSON does not tell 4 from 4.0.
-WholeNumber = Annotated[int, BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
+AS_INTEGER = BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)
+WholeNumber = Annotated[int, AS_INTEGER]
 
 
 class StrictModel(BaseModel):

@@ -79,9 +79,7 @@ class ThoughtFormat:
     opening: str
     closing: str
     gap: str = ""  # What the model usually writes between each mark and its thought.
-    history_field: str = (
-        "reasoning_content"  # Where a template looks for an earlier turn's thought, if not in its text.
-    )
+    history_field: str = "reasoning_content"  # Where a template looks for an earlier thought, if not in the text.
     has_remarks: bool = True  # Whether the template can put text before a call. If not, that joins the thought.
     answer_headers: tuple[str, ...] = ()  # If there are any, an answer starts with one. The first is the usual.
     answer_end: str | None = None

@@ -25,6 +25,7 @@ from runtime.server.constraints.grammar import Vocabulary
 from runtime.server.local import LocalService
 from runtime.server.service import ServiceOptions
 from tests.conftest import export
+from tests.support import converting
 from tests.support.serving import Api
 
 _CHATML, _THINK, _CALL = "<|im_end|> <|im_start|>", "<think> </think>", "<tool_call> </tool_call>"
@@ -51,9 +52,9 @@ FAMILIES = {
 
 
 def published_template(name):
-    path = Path(os.environ.get("INGOT_TEST_LLAMA_CPP", "")) / "models" / "templates" / f"{name}.jinja"
+    path = Path(os.environ.get(converting.SOURCE, "")) / "models" / "templates" / f"{name}.jinja"
     if not path.is_file():
-        pytest.skip("needs INGOT_TEST_LLAMA_CPP, a folder with llama.cpp's models/templates")
+        pytest.skip(f"needs {converting.SOURCE}, a folder with llama.cpp's models/templates")
     return path.read_text(encoding="utf-8")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.format.builds import QUANTIZATIONS, find_build, whole_number
+from runtime.system.errors import IngotError
 from runtime.system.files import user_path
 
 CHECKPOINT_HELP = "a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder"
@@ -74,3 +75,10 @@ def limit_torch(options: argparse.Namespace) -> None:
 
     if options.threads:
         torch.set_num_threads(min(options.threads, torch.get_num_threads()))
+
+
+def refuse_options(options: argparse.Namespace, names: list[str], cause: str) -> None:
+    """Refuse the first of these options that was given. `cause` follows its flag in the message."""
+    for name in names:
+        if getattr(options, name) is not None:
+            raise IngotError(f"--{name.replace('_', '-')} {cause}")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from runtime.format.builds import whole_number
 from runtime.system.errors import IngotError
 from ui.commands import thinking
-from ui.commands.common import count, export_options, port_from, positive_number
+from ui.commands.common import count, export_options, port_from, positive_number, refuse_options
 
 if TYPE_CHECKING:
     from runtime import Engine
@@ -64,13 +64,13 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
     from runtime.server.run import serve
 
     if options.model is not None:
-        _refuse(options, ["keep_alive", "max_memory"], "is for a server of many models. Leave out it or MODEL.")
+        refuse_options(options, ["keep_alive", "max_memory"], "is for a server of many models. Leave out it or MODEL.")
     if options.replicas is None:
         names = ["max_replicas", "ray_address", "store", "write_config"]
-        _refuse(options, names, "is for replicas. Say how many, as in --replicas 2.")
+        refuse_options(options, names, "is for replicas. Say how many, as in --replicas 2.")
     if options.model is None:
         built = [name for name in export_options(options) if name not in ("artifacts", "backend")]
-        _refuse(options, ["alias", "delta_dir", "replicas", *built], "needs a MODEL. Name one, or leave it out.")
+        refuse_options(options, ["alias", "delta_dir", "replicas", *built], "needs a MODEL. Name one, or leave it out.")
         opening = _pool_service(options)
     elif options.replicas is None:
         opening = _local_service(options, load)
@@ -84,12 +84,6 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
             return replicas.write_config(options)
         opening = replicas.deployed(options)
     serve(opening, options.host, options.port, options.api_key, options.delta_dir)
-
-
-def _refuse(options: argparse.Namespace, names: list[str], cause: str) -> None:
-    for name in names:
-        if getattr(options, name) is not None:
-            raise IngotError(f"--{name.replace('_', '-')} {cause}")
 
 
 @contextmanager

@@ -38,12 +38,13 @@ class CallFormat:
     @staticmethod
     def of(template: ChatTemplate, stop_spellings: Collection[str]) -> "CallFormat | None":
         """Find the format. Return None unless the template shows tools, and writes a name and then its arguments."""
+        if not _shows_tools(template):
+            return None
         for syntax in (JsonArguments, XmlArguments, GemmaArguments):
             one = two = []
             with suppress(IngotError):
-                if _NAME in template.render_turns(exchange("Hi"), _TOOLS):
-                    one = _around_calls(template, 1, syntax.example, stop_spellings)
-                    two = _around_calls(template, 2, syntax.example, stop_spellings)
+                one = _around_calls(template, 1, syntax.example, stop_spellings)
+                two = _around_calls(template, 2, syntax.example, stop_spellings)
             if one and one[0]:
                 kind = {'{"name": "': LlamaCalls, "to=functions.": HarmonyCalls}.get(one[0], CallFormat)
                 return kind(one[0], one[1], two[2] if two else None, one[2], syntax)
@@ -169,6 +170,12 @@ def _text_or_call(
         return calls
     any_head = " | ".join(starts.values())
     return f"{rules.text([], form.marks, unless=f'({any_head}) {ANY_TEXT}')} | {calls}"
+
+
+def _shows_tools(template: ChatTemplate) -> bool:
+    with suppress(IngotError):
+        return _NAME in template.render_turns(exchange("Hi"), _TOOLS)
+    return False
 
 
 def _around_calls(template: ChatTemplate, count: int, arguments: str, stop_spellings: Collection[str]) -> list[str]:

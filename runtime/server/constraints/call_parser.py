@@ -15,6 +15,7 @@ class CallParser:
 
     def __init__(self, call_format: CallFormat, schemas: Mapping[str, Schema], required: bool) -> None:
         self._syntax, self._schemas, self._tags = call_format.syntax, schemas, call_format.tags
+        self._any_tag = any_of(self._tags)
         self._starts = [_squeezed(each) for name in schemas for each in call_format.starts(name)]
         self._head = re.compile(call_format.head_pattern(f"({any_of(schemas).pattern})") + "(?=[{<])")
         self._held = ""
@@ -53,7 +54,7 @@ class CallParser:
             self._is_calling = bool(self._head.search(text)) and start.startswith(tuple(self._starts))
             if self._starts and (self._is_calling or not last):
                 return ""
-        found = any_of(self._tags).search(text)
+        found = self._any_tag.search(text)
         self._is_calling = bool(found)
         if last and not found:
             return self._take(len(text))

@@ -103,7 +103,7 @@ class Rules:
         `shortest` is the length from which the pattern is sure to let the text end.
         """
         quoted = json.dumps(mark)
-        if self._vocabulary.special_tokens_in(mark) and " " not in self.terms(mark):
+        if self.is_token(mark) and " " not in self.terms(mark):
             text = self.lexeme(f"/{pattern}/ & /(?s:.+)/ & ~({ANY_TEXT} {quoted} {ANY_TEXT})")
             return f"{text}{'?' * bool(re.fullmatch(pattern, ''))} {self.terms(mark)}"
         # A lazy lexeme ends at its first match. Barring every earlier mark instead is too much for a long maxLength.

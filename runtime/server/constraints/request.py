@@ -9,7 +9,6 @@ from runtime.server.constraints.schemas import ANY_OBJECT, Schema, enforceable, 
 from runtime.server.errors import ApiError
 from runtime.server.model import ServedModel
 from runtime.server.protocol import ChatRequest, SamplingRequest, Tool, ToolChoice
-from runtime.text.thoughts import Phase
 
 
 def response_schema(request: SamplingRequest) -> Schema | None:
@@ -42,7 +41,7 @@ def answer_grammar(
         return None
     if request.ignore_eos or not model.prompts.settings.stop_tokens:
         raise ApiError("Tools and response_format need a stop token to end on. Leave them out, or ignore_eos.")
-    thoughts = None if prompt.phase is Phase.ANSWER else model.prompts.thoughts
+    thoughts = model.prompts.thoughts_after(prompt)
     headers = thoughts.answer_headers if thoughts else ()
 
     def compiled(schemas: Mapping[str, Schema]) -> Grammar:

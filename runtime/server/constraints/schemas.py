@@ -19,7 +19,7 @@ MAX_OBJECTS = 1000
 MAX_PATTERN = 1000
 
 _WHITE_SPACE = r"( |\n[ \t]{0,32})"  # Given a free hand, a small model can write it without end.
-_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
+COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
 _LISTING = {"properties", "required"}
 _OPENING = {"additionalProperties", "minProperties", "patternProperties", "unevaluatedProperties"}
 
@@ -56,6 +56,11 @@ def schema_rule(schema: Schema) -> str:
     return f"%json {json.dumps({**schema.value, 'x-guidance': options})}"
 
 
+def is_json_pointer(reference: str) -> bool:
+    """Whether a `$ref` is a path from the schema's root, and does not go by an `$id` or an `$anchor`."""
+    return reference == "#" or reference.startswith("#/")
+
+
 def cannot_enforce(param: str, cause: str) -> ApiError:
     return ApiError(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
 
@@ -77,7 +82,7 @@ def _rerooted(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
     moved = {key: _rerooted(each) for key, each in value.items() if not (key == "$id" and isinstance(each, str))}
-    if isinstance(pointer := value.get("$ref"), str) and (pointer == "#" or pointer.startswith("#/")):
+    if isinstance(pointer := value.get("$ref"), str) and is_json_pointer(pointer):
         moved["$ref"] = f"#/$defs/whole{pointer[1:]}"
     return moved
 
@@ -104,7 +109,7 @@ def _is_bad_pattern(pattern: str) -> bool:
 
 def _is_composed(schema: Mapping[str, Any]) -> bool:
     """Whether an object's properties may come from several schemas. Closing one would then bar the others'."""
-    combining = _COMBINING & schema.keys()
+    combining = COMBINING & schema.keys()
     return "allOf" in schema or len(combining) > 1 or bool(combining and (_LISTING | _OPENING) & schema.keys())
 
 
@@ -141,6 +146,6 @@ def _closed(schema: Any) -> Any:
         closed["items"] = _closed(schema["items"])
     listed, required = schema.get("properties"), schema.get("required", [])
     is_plain = listed and isinstance(listed, Mapping) and isinstance(required, list)
-    if is_plain and not (_COMBINING | _OPENING) & schema.keys() and set(map(str, required)) <= set(listed or ()):
+    if is_plain and not (COMBINING | _OPENING) & schema.keys() and set(map(str, required)) <= set(listed or ()):
         closed["additionalProperties"] = False
     return closed

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from runtime.scheduler.sampling import Sampling
+from runtime.system.validation import AS_INTEGER
 from runtime.text.thoughts import EFFORTS
 
 # In place of a picture that a tool returned. Refusing it would end an agent's session, as it is sent with every turn.
@@ -13,13 +14,8 @@ NO_PICTURE = "[An image or file was left out, since the model reads only text.]"
 _EMPTY: list[Any] = [None, False, 0, "", [], {}]
 
 
-def _as_integer(value: object) -> object:
-    """Return 100.0 as 100, since JSON does not tell them apart."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
 def integer(low: int, high: int = 2**31 - 1) -> Any:
-    return Annotated[int, Field(ge=low, le=high), BeforeValidator(_as_integer)]
+    return Annotated[int, Field(ge=low, le=high), AS_INTEGER]
 
 
 def _not_zero(count: int) -> int:
@@ -117,6 +113,11 @@ class SamplingFields(BaseModel):
 
 def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def each_prompt(given: str | list[Any]) -> list[str | list[int]]:
+    """Return the prompts of a field that holds a text, token ids, or a list of either."""
+    return [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
 
 def limit(count: int | None) -> int | None:

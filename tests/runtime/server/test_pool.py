@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.conftest import ANSWER, PARROT_TEXT, export
+from tests.support.clustering import wait_until
 from tests.support.serving import ENDLESS, HI, events_of, serving
 from ui.cli import main
 
@@ -46,13 +47,6 @@ def loaded(server):
     return sorted(each.model.rstrip("0123456789") for each in server.ollama.ps().models)
 
 
-def wait_until_loaded(server, expected):
-    deadline = time.monotonic() + 30
-    while loaded(server) != expected:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def test_models_are_found_loaded_and_unloaded_and_no_request_names_a_path(builds, roomy, tmp_path):
     with serving(None, f"--artifacts={tmp_path}", "--keep-alive=1") as server:
         assert (server.model, names(server)) == ("0 models", {})
@@ -65,13 +59,13 @@ def test_models_are_found_loaded_and_unloaded_and_no_request_names_a_path(builds
         assert server.http.post("/v1/chat/completions", json={"messages": HI}).json()["error"]["param"] == "model"
         server.ollama.generate(names(server)["parrot"], keep_alive="1h")
         assert ask(server, thinker.name).choices[0].message.content == ANSWER
-        wait_until_loaded(server, ["parrot"])
+        wait_until(lambda: loaded(server) == ["parrot"], seconds=30)
         assert str(thinker) not in "".join(each.path for each in psutil.Process(server.process.pid).memory_maps())
         assert [*{each.labels["model"] for each in server.samples() if each.name == "ingot_steps_total"}] == [
             names(server)["parrot"]
         ]
         assert server.ollama.generate(names(server)["parrot"], keep_alive=0).done_reason == "unload"
-        wait_until_loaded(server, [])
+        wait_until(lambda: loaded(server) == [], seconds=30)
         server.ollama.generate("thinker", keep_alive=0)
         assert server.log().count("Loaded") == 2
 

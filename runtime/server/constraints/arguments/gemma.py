@@ -35,9 +35,8 @@ class GemmaArguments(Arguments):
         if not (found := _OUTSIDE_STRINGS.match(text)):
             return "", 0
         if word := found[1]:
-            return json.dumps(word, ensure_ascii=False) if found[2] == ":" else word.replace(
-                "None", "null"
-            ), found.end()
+            is_key = found[2] == ":"
+            return json.dumps(word, ensure_ascii=False) if is_key else word.replace("None", "null"), found.end()
         self._in_string = found[0] == _QUOTE
         self._depth += (found[0] == "{") - (found[0] == "}")
         self.is_complete = not self._depth

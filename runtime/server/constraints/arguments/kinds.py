@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from runtime.server.constraints.schemas import Schema, cannot_enforce
+from runtime.server.constraints.schemas import COMBINING, Schema, cannot_enforce, is_json_pointer
 
 TYPES = ("string", "object", "array", "number", "boolean", "null")
 _BEYOND_US = {  # By type. In JSON they can be enforced.
@@ -45,17 +45,17 @@ def kinds_of(node: Any, schema: Schema) -> list[Kind]:
         node = node if isinstance(node, Mapping) else {}
         choices = [*node.get("anyOf", ()), *node.get("oneOf", ()), *node.get("allOf", ())[:1]]
         choices += [_referred(node["$ref"], schema)] if "$ref" in node else []
-        if len(node.get("allOf", ())) > 1 or len({"anyOf", "oneOf", "allOf", "$ref"} & node.keys()) > 1:
+        if len(node.get("allOf", ())) > 1 or len(COMBINING & node.keys()) > 1:
             _refuse(schema, node, ("allOf", "anyOf", "oneOf"))
             choices = [True]
         if "const" in node or "enum" in node:
             kinds += [Kind("const", each) for each in ([node["const"]] if "const" in node else node["enum"])]
-        elif choices and "properties" not in node:
+        elif choices:
             _refuse(schema, node, _BESIDE_A_CHOICE)
-            pending += choices
-        elif choices:  # The properties are spread over several schemas.
-            _refuse(schema, node, _BESIDE_A_CHOICE)
-            kinds.append(Kind("object", {}))
+            if "properties" in node:  # They are spread over several schemas.
+                kinds.append(Kind("object", {}))
+            else:
+                pending += choices
         else:
             types = node.get("type", TYPES)
             kinds += [Kind(each, node) for each in ([types] if isinstance(types, str) else types)]
@@ -91,7 +91,7 @@ def _referred(pointer: str, schema: Schema) -> Any:
             node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
     except (LookupError, ValueError, TypeError):
         node = None
-    if node is None or not (pointer == "#" or pointer.startswith("#/")):  # It goes by an $id or an $anchor.
+    if node is None or not is_json_pointer(pointer):
         _refuse(schema, ["$ref"], ("$ref",))
         return True
     return node

@@ -67,6 +67,11 @@ def render_embeddings(began: float, events: list[Event]) -> Json:
     return {"model": started.model, "embeddings": (each.tolist() for each in vectors), **counts}
 
 
+def render_one_embedding(events: list[Event]) -> Json:
+    _, vectors = embedded(events)
+    return {"embedding": vectors[0].tolist() if vectors else []}
+
+
 class OllamaRenderer:
     """Renders a chat's reply as `message`, and that of `/api/generate` as `response`."""
 

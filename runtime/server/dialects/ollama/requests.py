@@ -22,7 +22,6 @@ from runtime.server.dialects.fields import (
     Stops,
     Unused,
     integer,
-    without_nulls,
 )
 from runtime.server.errors import ApiError
 from runtime.text.thoughts import Thinking
@@ -206,6 +205,6 @@ def _messages(given: list[OllamaMessage]) -> list[protocol.ChatMessage]:
             )
             unanswered.pop(last or "", None)
             role = role if last else "user"  # Ollama takes a result that answers no call.
-        fields = {"reasoning_content": message.thinking, "tool_call_id": last if role == "tool" else None}
-        messages.append(protocol.ChatMessage(role, message.content or "", tool_calls=calls, **without_nulls(fields)))
+        answered = last if role == "tool" else None
+        messages.append(protocol.ChatMessage(role, message.content or "", None, message.thinking, calls, answered))
     return messages

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 
 from runtime.server.dialects.blocks import Json
 from runtime.server.dialects.ollama import rendering, requests
-from runtime.server.protocol import BaseRequest, Event
+from runtime.server.protocol import BaseRequest
 from runtime.server.response import GeneratedResponse
 from runtime.server.service import Service, find_model
 
@@ -38,12 +38,9 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/embeddings")
     async def embed_one(body: requests.OlderEmbedBody) -> Response:
-        def render(events: list[Event]) -> Json:
-            return {"embedding": next(rendering.render_embeddings(0, events)["embeddings"], [])}
-
         newer = requests.EmbedBody(input=body.prompt, **body.model_dump(exclude={"prompt", "options"}))
         request = requests.parse_embed(newer, (await find_model(service, body.model)).name)
-        return GeneratedResponse(service, [request], render)
+        return GeneratedResponse(service, [request], rendering.render_one_embedding)
 
     @router.get("/tags")
     async def list_tags() -> Json:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from runtime.scheduler.sampling import Floats
 from runtime.server.dialects.blocks import embedded
-from runtime.server.dialects.fields import Items, Positive, ScopedBody, Tokens
+from runtime.server.dialects.fields import Items, Positive, ScopedBody, Tokens, each_prompt
 from runtime.server.protocol import MAX_INPUTS, EmbeddingRequest, Event
 
 
@@ -18,8 +18,7 @@ class EmbeddingBody(ScopedBody):
 
 
 def parse_embedding(body: EmbeddingBody, model: str) -> EmbeddingRequest:
-    inputs: Any = [body.input] if isinstance(body.input, str) or isinstance(body.input[0], int) else body.input
-    return EmbeddingRequest(model=model, inputs=inputs, dimensions=body.dimensions, **body.scope())
+    return EmbeddingRequest(model=model, inputs=each_prompt(body.input), dimensions=body.dimensions, **body.scope())
 
 
 def render_embeddings(body: EmbeddingBody, events: list[Event]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from runtime.server.dialects.fields import (
     Unlimited,
     Unsupported,
     Unused,
+    each_prompt,
     integer,
     limit,
     only_text,
@@ -247,7 +248,7 @@ def parse_completion(body: CompletionBody, model: str) -> list[protocol.Completi
     """Return one request for each prompt."""
     if (body.best_of or 1) > (body.n or 1):
         raise ApiError("Ingot does not support best_of above n. Raise n, and pick by logprobs.", "best_of")
-    prompts: Any = [body.prompt] if isinstance(body.prompt, str) or isinstance(body.prompt[0], int) else body.prompt
+    prompts = each_prompt(body.prompt)
     if body.suffix and (body.echo or not all(isinstance(each, str) for each in prompts)):
         raise ApiError("suffix needs a prompt that is text, and no echo.", "suffix")
     max_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else limit(body.max_tokens)
