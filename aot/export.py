@@ -50,6 +50,10 @@ def export(request: ExportRequest, if_quantized: ExportRequest | None = None) ->
         request.pruning.check(spec, source.name)
     if request.sets_expert_bits and not spec.moe:
         raise IngotError(f"{source.name} has no experts to give bits to. For a dense model, use --bits.")
+    if request.kv_cache and any(each.head_dim % 4 for each in spec.attentions.values()):
+        raise IngotError(
+            f"An int8 cache needs a head_dim that 4 divides, unlike {source.name}'s. Leave --kv-cache out."
+        )
     head = HeadCheckpoint.open(request.draft, spec) if request.draft else None
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning, torch's threads crawl if any core is in use.
     from aot.build.pipeline import build
@@ -150,6 +154,7 @@ def _request(options: argparse.Namespace) -> ExportRequest:
         expert_allocation=options.expert_allocation and _allocation(options.expert_allocation),
         expert_rule=options.expert_rule or (usual_rule if options.expert_bits else None),
         pruning=options.prune_experts and PruningFile.read(options.prune_experts),
+        kv_cache=None if options.kv_cache == AUTO else options.kv_cache,
     )
 
 

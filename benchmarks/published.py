@@ -20,6 +20,7 @@ _GEMMA_3 = {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "fac
 _GEMMA_4 = {"final_logit_softcapping": 30.0}
 _LARGE_GEMMA_4 = _GEMMA_4 | {"sliding_window": 1024, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
 _QWEN = {"vocab_size": 151936, "rope_theta": 1e6}
+_QWEN_35 = {"vocab_size": 248320, "rope_theta": 1e7, "max_position_embeddings": 262144}
 _MISTRAL = {"vocab_size": 131072, "head_dim": 128}
 
 PUBLISHED: dict[str, Config] = {
@@ -39,6 +40,10 @@ PUBLISHED: dict[str, Config] = {
     "gpt_oss_20b": _config("gpt_oss", 24, 2880, 2880, 64, 8, vocab_size=201088, num_local_experts=32),
     "gpt_oss_120b": _config("gpt_oss", 36, 2880, 2880, 64, 8, vocab_size=201088),
     "qwen3_30b_a3b": _config("qwen3_moe", 48, 2048, 6144, 32, 4, head_dim=128, norm_topk_prob=True, **_QWEN),
+    "qwen3.5_4b": _config("qwen3_5_text", 32, 2560, 9216, 16, 4, tie_word_embeddings=True, **_QWEN_35),
+    "qwen3.5_27b": _config("qwen3_5_text", 64, 5120, 17408, 24, 4, linear_num_value_heads=48, **_QWEN_35),
+    "qwen3.5_35b_a3b": _config("qwen3_5_moe_text", 40, 2048, 512, 16, 2, **_QWEN_35),
+    "qwen3_next_80b": _config("qwen3_next", 48, 2048, 5120, 16, 2, **_QWEN_35 | {"vocab_size": 151936}),
     "qwen1.5_moe": _config("qwen2_moe", 24, 2048, 5632, 16, 16, **_QWEN),
     "ministral3_3b": _config("ministral3", 26, 3072, 9216, 32, 8, tie_word_embeddings=True, **_MISTRAL),
     "ministral3_8b": _config("ministral3", 34, 4096, 14336, 32, 8, **_MISTRAL),

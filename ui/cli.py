@@ -16,7 +16,7 @@ import runtime
 from runtime import IngotError
 from runtime.format.builds import add_export_options, find_build, is_build
 from runtime.format.manifest import Manifest
-from runtime.scheduler.limits import DEFAULT_WINDOW, MIN_WINDOW, Window
+from runtime.scheduler.limits import MIN_WINDOW, Window
 from runtime.system import cpu
 from runtime.system.errors import report_errors
 from runtime.system.hardware import find_device
@@ -52,7 +52,9 @@ def _window(text: str) -> Window:
 
 
 def _add_window(parser: argparse.ArgumentParser, default: str) -> None:
-    help_text = f"evict old tokens to keep N; auto is up to {DEFAULT_WINDOW} (default: %(default)s)"
+    help_text = (
+        "evict old tokens to keep N; auto is the model's context, as far as memory allows (default: %(default)s)"
+    )
     parser.add_argument("--window", type=_window, default=default, metavar="N|auto|off", help=help_text)
 
 
@@ -83,7 +85,7 @@ def _add_model_command(
         add("model", metavar="MODEL", help=help_text)
     add("--device", help="such as cpu, vulkan or cuda://1 (default: the backend's best)")
     add("--threads", type=count, metavar="N", help="at most this many (default: one per core)")
-    help_text = "tokens cached (default: up to four contexts or windows on a CPU, and fewer on a GPU)"
+    help_text = "tokens cached (default: up to four contexts or windows, as far as memory allows)"
     add("--cache-slots", type=count, metavar="N", help=help_text)
     deltas.add_tenant_options(parser, can_pick=name != "serve")
     drafts.add_speculation_options(parser, "off" if name == "bench" else "auto")
@@ -163,7 +165,7 @@ def _models(options: argparse.Namespace) -> ModelPool:
     name = options.model or DEFAULT_MODEL
     models = ModelPool(name, export_options(options), _engine_options(options), options.tenant)
     if folder:
-        models.load(models.first, folder)
+        output.tell(str(models.load(models.first, folder).limits), faint=True)
     return models
 
 
@@ -186,6 +188,8 @@ def _generate(options: argparse.Namespace) -> None:
         except ValueError:
             raise IngotError("With --token-ids, the prompt must be whole numbers, as in 1,15,42.") from None
     engine = _engine(options)
+    if engine.limits.is_cut_by_memory:
+        output.tell(str(engine.limits), faint=True)
     if options.deltas and not options.tenant:
         output.tell("The base answers. Pick a tenant with --tenant.", faint=True)
     limits = {name: getattr(options, name) for name in ("tenant", "max_tokens", "stop", "ignore_eos")}

@@ -23,7 +23,7 @@ from aot.methods.draft.model import DraftCheckpoint, DraftModel
 from aot.methods.sparse.parameters import write_rules
 from aot.methods.sparse.thresholds import pruned_inputs
 from aot.model import archive
-from aot.model.decoder import USUAL, Plan
+from aot.model.decoder import USUAL, Model, Plan
 from aot.model.imported_formats import report
 from aot.model.known_answer import compute_answer
 from aot.model.trace import trace, trace_draft
@@ -58,12 +58,12 @@ def build(
     max_tokens = request.row.max_tokens or spec.max_position_embeddings
     draft, draft_parts = _add_head(request, source, spec, head, folder) if head else (None, [])
     plan, calibration = planned = make_plan(request, source, spec, writer)
-    resources.check_memory(new_model(request, spec, plan), request.target, max_tokens)
+    resources.check_memory(_with_cache(request, spec, plan), request.target, max_tokens)
     weights = _weights(request, source, spec, planned)
     weights_file = weights / request.weights_file
     # The weights have the last word on whether the head is tied.
     spec = replace(spec, tie_word_embeddings="lm_head.weight" not in archive.places(weights_file))
-    model = new_model(request, spec, plan)
+    model = _with_cache(request, spec, plan)
     mlir, vmfb = module(request, spec, plan)
     parts = [weights, mlir, vmfb, *draft_parts, *([calibration.folder] if calibration else [])]
     imported = None if request.random_weights else source.quantized_as
@@ -73,6 +73,8 @@ def build(
         report_plan(model, calibration, folder)
     for path in (weights_file, weights / manifest.ANSWER_FILE, vmfb / manifest.MODULE_FILE):
         store.link(path, folder)
+    if request.kv_cache:
+        store.link(weights / manifest.SMOOTHING_FILE, folder)
     if thresholds := request.thresholds:
         (folder / manifest.THRESHOLDS_FILE).write_text(thresholds.text, encoding="utf-8")
     if pruning := request.pruning:
@@ -115,6 +117,7 @@ def build(
         expert_rule=request.expert_rule,
         is_mix=request.is_mix and not imported,
         skipping=pruning.skipping(spec) if pruning else None,
+        kv_cache=request.kv_cache,
         pooling=read_pooling(source.folder, source.name),
     ).save(folder)
     provenance.add(request.build_folder(source.revision), source.name)
@@ -123,9 +126,16 @@ def build(
 def module(request: ExportRequest, spec: ModelSpec, plan: Plan = USUAL) -> tuple[Path, Path]:
     """Trace and compile the model unless that is cached. Return the cache entries of its MLIR and its vmfb."""
     has_tenants = bool(request.tenants)
-    variant = (has_tenants, list(request.rules(spec)), plan, bool(request.pruning))
-    model = new_model(request, spec, plan)
+    variant = (has_tenants, list(request.rules(spec)), plan, bool(request.pruning), request.kv_cache)
+    model = _with_cache(request, spec, plan)
     return _compiled(request, spec, variant, manifest.MODULE_FILE, lambda path: trace(model, path, has_tenants))
+
+
+def _with_cache(request: ExportRequest, spec: ModelSpec, plan: Plan) -> Model:
+    model = new_model(request, spec, plan)
+    if request.kv_cache:
+        model.use_int8_cache()
+    return model
 
 
 def _compiled(
@@ -157,13 +167,12 @@ def _compiled(
 
 def _without_data(spec: ModelSpec) -> ModelSpec:
     """Blank what reaches the step as data and so does not shape the module. Of RoPE, only the table's index is left."""
-    layers = []
-    for layer in spec.layers:
-        attention = layer.attention
+    layers = list(spec.layers)
+    for at, attention in spec.attentions.items():
         table = (float(spec.rope_tables.index(attention.rotary)),)
         tables = {name: table * len(getattr(attention, name)) for name in ("inv_freq", "long_inv_freq")}
         window = 1 if attention.sliding_window and spec.has_mixed_windows else None
-        layers.append(replace(layer, attention=replace(attention, sliding_window=window, **tables)))  # type: ignore[arg-type]
+        layers[at] = replace(layers[at], attention=replace(attention, sliding_window=window, **tables))  # type: ignore[arg-type]
     return replace(spec, layers=tuple(layers), max_position_embeddings=0, logit_scale=1)
 
 
@@ -192,11 +201,14 @@ def _add_head(
 
 
 def shape_of(spec: ModelSpec, window: int | None) -> Shape:
-    first = spec.layers[0].attention
+    first = spec.first_attention
     shape = Shape(len(spec.layers), first.num_kv_heads, first.head_dim, spec.vocab_size, window, spec.hidden_size)
-    caches = [CacheShape(each.num_kv_heads, each.head_dim, bool(each.sliding_window)) for each in spec.cached_layers]
+    caches = [
+        CacheShape(each.num_kv_heads, each.head_dim, bool(each.sliding_window)) for each in spec.cached_layers.values()
+    ]
     by_layer = [] if caches == caches[:1] * shape.layers else caches
-    return replace(shape, by_layer=by_layer, long_after=spec.long_after, has_sink_logits=first.has_sink_logits)
+    shape = replace(shape, by_layer=by_layer, recurrent_sizes=[each.state_size for each in spec.delta_nets.values()])
+    return replace(shape, long_after=spec.long_after, has_sink_logits=first.has_sink_logits)
 
 
 def _weights(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, planned: BuildPlan) -> Path:
@@ -214,7 +226,9 @@ def _weights(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, 
         write_weights(model, checkpoint, entry / request.weights_file, found)
         (entry / _FINGERPRINTS_FILE).write_text(json.dumps(fingerprints(checkpoint, spec)))
         with stopwatch("Computing the known answer"):
-            compute_answer(model, entry / request.weights_file).save(entry)
+            answer, smoothing = compute_answer(model, entry / request.weights_file)
+        answer.save(entry)
+        archive.write(smoothing, iter(smoothing.items()), entry / manifest.SMOOTHING_FILE)
 
     shape = replace(spec, max_position_embeddings=0)
     text: object = calibration and calibration.folder.name

@@ -41,6 +41,7 @@ class ExportRequest:
     expert_allocation: str | None = None  # An absolute path.
     expert_rule: str | None = None
     pruning: PruningFile | None = None
+    kv_cache: str | None = None  # int8, or else it has the precision.
 
     @property
     def uses_gptq(self) -> bool:

@@ -10,6 +10,7 @@ from aot.model.decoder import Decoder
 from aot.progress import say
 from aot.targets import Target
 from runtime.format.layout import BLOCK_ROWS, GROUP
+from runtime.format.manifest import CacheShape
 from runtime.system import hardware
 from runtime.system.disk import readable_size
 from runtime.system.errors import IngotError
@@ -23,7 +24,8 @@ def check_memory(model: Decoder, target: Target, max_tokens: int) -> None:
     device = next(iter(hardware.devices(target.backend)), None)
     memory, owner = (device.memory, device.address) if device and device.memory else (hardware.host_memory(), "cpu")
     tokens = min(max_tokens, _TYPICAL_CONTEXT)
-    needed = sum(model.sizes.values()) + tokens * model.spec.kv_numbers_per_token * model.cache_dtype.itemsize
+    caches = (CacheShape(each.num_kv_heads, each.head_dim, False) for each in model.spec.cached_layers.values())
+    needed = sum(model.sizes.values()) + tokens * sum(each.token_bytes(model.cache_type) for each in caches)
     if needed > memory:
         say(
             f"warning: with a cache of {tokens} tokens this build needs {readable_size(needed)} of memory to run,"

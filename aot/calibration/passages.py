@@ -82,7 +82,7 @@ def check_tokens(tokens: Tensor, path: Path, spec: ModelSpec) -> Tensor:
 
 def start_writer(build: Path, spec: ModelSpec, length: int, streams: int = MAX_SEQS, **options: Any) -> PassageWriter:
     """Load a build, with any of the engine's `options`, to generate passages of up to `length` tokens."""
-    stream_bytes = length * 2 * spec.kv_numbers_per_token
+    stream_bytes = length * 2 * spec.kv_numbers_per_token + 2 * 4 * spec.recurrent_numbers
     streams = min(max(_CACHE_BYTES // stream_bytes, 1), streams)
     return PassageWriter(Engine(build, cache_slots=streams * length, window=length, **options), 0, streams)
 
@@ -96,7 +96,7 @@ def sample_from_reference(
     if tokenizer:  # A chat model is given its template up to the user's first word, and writes both sides of a chat.
         chat = ChatTemplate(text).before_user_text() if text.chat_template else ""
         prompt = encode(tokenizer, chat.rstrip(" "), add_special=not chat) or text.stop_tokens[:1] or prompt
-    row_bytes = 4 * model.spec.kv_numbers_per_token * (len(prompt) + length)
+    row_bytes = 4 * (model.spec.kv_numbers_per_token * (len(prompt) + length) + model.spec.recurrent_numbers)
     tokens = torch.tensor([prompt + [0] * length] * count)
     batches = tokens.split(max(1, _REFERENCE_CACHE_BYTES // row_bytes))
     generator = torch.Generator().manual_seed(0)

@@ -29,6 +29,7 @@ _SINGLE_DIGITS = ("smollm", "refact", "starcoder")  # Granite's files say refact
 _PATTERNS = {  # By the pre-tokenizer's name. None stands for GPT-2's.
     **dict.fromkeys(_WORDS_OF_LLAMA_3, rf"{_WORDS}|\p{{N}}{{1,3}}|{_PUNCT}[\r\n]*|{_SPACES}"),
     **dict.fromkeys(_QWEN, rf"{_WORDS}|\p{{N}}|{_PUNCT}[\r\n]*|{_SPACES}"),
+    "qwen35": rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",
     "tekken": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_PUNCT}[\r\n/]*|{_SPACES}",
     "gpt-4o": (  # gpt-oss's and Phi-4-mini's.
         rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?|\p{{N}}{{1,3}}"
@@ -126,6 +127,6 @@ def _byte_level_bpe(file: GgufFile, vocab: dict[str, int]) -> Tokenizer:
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*digits, *words, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    if rule in _QWEN:
+    if rule in (*_QWEN, "qwen35"):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer

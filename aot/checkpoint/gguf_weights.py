@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import gguf
@@ -13,7 +13,7 @@ from torch import Tensor
 from aot.checkpoint.gguf_file import FLOATS, ROPE_TENSORS, GgufFile
 from aot.checkpoint.mxfp4 import mxfp4_info, mxfp4_matrix
 from aot.checkpoint.names import EXPERT_NAMES
-from aot.checkpoint.reader import ALL_ROWS, Checkpoint, QuantInfo, View
+from aot.checkpoint.reader import ALL_ROWS, Checkpoint, QuantInfo
 from aot.quant.formats import FORMATS, Format, QuantizedMatrix, join_sub_scales
 from runtime.format.layout import GROUP, MAX_EXPERTS, MOE_BLOCK, SHARED_EXPERT_GATE
 from runtime.format.spec import ModelSpec
@@ -62,12 +62,14 @@ _ROWS_AT_ONCE = 256
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, file: GgufFile, spec: ModelSpec) -> None:
-        self._file, self._norm_offset, names = file, spec.norm_offset, _NAMES | file.family.gguf_tensors
+        self._file, self._spec, names = file, spec, _NAMES | file.family.gguf_tensors
         weights = (each for each in file.tensors.values() if each.name not in ROPE_TENSORS)
         self._tensors = dict(pair for each in weights for pair in _renamed(each, names))
         if file.family.fused_projections:  # GGUF's `ffn_up` then holds the gate too.
             self._tensors = {name.replace(".up_proj.", ".gate_up_proj."): each for name, each in self._tensors.items()}
         super().__init__({file.path: []}, list(self._tensors))
+        further = range(len(spec.layers), len(spec.layers) + min(file.setting("nextn_predict_layers", int, 0), 16))
+        self.mark_read(*(name for name in self if name.startswith(tuple(f"model.layers.{at}." for at in further))))
 
     def read(self, name: str, *shape: int, rows: slice = ALL_ROWS) -> Tensor:
         name, shape, rows = self._narrowed(name, shape, rows)
@@ -79,7 +81,8 @@ class GgufCheckpoint(Checkpoint):
 
     def _narrowed(self, name: str, shape: tuple[int, ...], rows: slice) -> tuple[str, tuple[int, ...], slice]:
         """Restate the reading of some rows as that of a smaller tensor, so that no others are dequantized."""
-        if rows == ALL_ROWS or name not in self or self._is_permuted(name) or len(self._tensors[name].data) != shape[0]:
+        stored = self._tensors.get(name)
+        if rows == ALL_ROWS or not stored or self._is_permuted(name) or len(stored.data) != shape[0]:
             return name, shape, rows
         self._add_view(part := f"{name} (some rows)", name, rows)
         return part, (len(range(shape[0])[rows]), *shape[1:]), ALL_ROWS
@@ -94,7 +97,7 @@ class GgufCheckpoint(Checkpoint):
         fmt = FORMATS[_KEPT_TYPES[kind.name].fmt] if kind.name in _KEPT_TYPES else None
         return QuantInfo(kind.name, 8 * block_bytes / block_size, fmt)
 
-    def _add_view(self, name: str, whole: str, view: View) -> None:
+    def _add_view(self, name: str, whole: str, view: slice | Callable[[Any], Any]) -> None:
         """Slice the mapped file, so that the whole tensor is not dequantized again for each part."""
         tensor = self._tensors[whole]
         data = view(tensor.data) if callable(view) else tensor.data[view]
@@ -111,8 +114,8 @@ class GgufCheckpoint(Checkpoint):
             with warnings.catch_warnings(action="ignore"):  # Torch has no read-only tensors, and a table is not copied.
                 tensor = torch.from_numpy(data if re.search("embed_tokens|lm_head", name) else self._rows(name))
             tensor = tensor.view(torch.bfloat16) if kind.name == "BF16" else tensor
-            has_offset = self._norm_offset and name.endswith("norm.weight")  # llama.cpp's converter adds it.
-            return tensor.float() - self._norm_offset if has_offset else tensor
+            offset = self._spec.offset_of(name)  # llama.cpp's converter adds it.
+            return tensor.float() - offset if offset else tensor
         try:
             return torch.from_numpy(gguf.dequantize(self._rows(name), kind))
         except NotImplementedError:
@@ -161,9 +164,9 @@ def _renamed(tensor: Any, names: dict[str, str]) -> Iterator[tuple[str, Any]]:
         for expert, data in [(number, tensor.data)] if number else enumerate(tensor.data):
             for part, rows in zip(parts.split("_"), np.array_split(data, parts.count("_") + 1), strict=True):
                 yield f"{stem}.{expert}.{EXPERT_NAMES[part]}.{ending}", tensor._replace(data=rows)
-    elif match := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(\w+)", name):
+    elif match := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)(\.\w+|)", name):
         layer, part, ending = match.groups()
-        own = names.get(f"{part}.{ending}", f"{names.get(part, part)}.{ending}")
+        own = names.get(part + ending, names.get(part, part) + ending)
         if own == f"{SHARED_EXPERT_GATE}.weight":  # It has one row, which is stored as a vector.
             tensor = tensor._replace(data=np.atleast_2d(tensor.data))
         yield f"model.layers.{layer}.{own}" if layer else own, tensor

@@ -5,7 +5,7 @@ import re
 from runtime.format.layout import MOE_BLOCK, ROUTER_NORM
 
 EXPERT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
-_OTHER_MODALITY = re.compile(r"(model\.)?(vision_|audio_|embed_vision|embed_audio|multi_modal_)")
+_UNUSED = re.compile(r"(model\.)?(vision_|visual\.|mtp\.|audio_|embed_vision|embed_audio|multi_modal_)")
 _RENAMES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -21,8 +21,8 @@ _RENAMES = [
 
 
 def usual_name(stored: str) -> str | None:
-    """Return a stored tensor's name, or None if it is for images or sound."""
-    if _OTHER_MODALITY.match(stored):
+    """Return a stored tensor's name, or None if it is for images, for sound or for predicting further tokens."""
+    if _UNUSED.match(stored):
         return None
     for pattern, replacement in _RENAMES:
         stored = pattern.sub(replacement, stored)

@@ -21,7 +21,16 @@ FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 ALL_ROWS, ROWS_READ_AT_ONCE = slice(None), 8192
 _MAX_MAPPED = 2**26  # Bytes read from a file before it is opened afresh, so that they do not stay mapped.
 
-View = slice | Callable[[Tensor], Tensor]  # Some rows of a tensor, or any other part of it.
+
+class Picked(NamedTuple):
+    """Some of a tensor's rows in any order, or all of a matrix's columns. Either keeps a quantized one's codes."""
+
+    indices: Tensor
+    length: int  # That the tensor must have along the axis.
+    axis: int = 0
+
+
+View = slice | Picked | Callable[[Tensor], Tensor]  # A function may give any other part of a tensor, as floats.
 
 
 class QuantInfo(NamedTuple):
@@ -74,7 +83,11 @@ class Checkpoint:
         if name not in self._views:
             return self._load(name)
         whole, view = self._views[name]
-        return view(self.read_raw(whole)) if callable(view) else torch.atleast_1d(self.read_raw(whole))[view]
+        tensor = self.read_raw(whole)
+        if isinstance(view, Picked):
+            self._check_length(whole, tensor, view)
+            return tensor.index_select(view.axis, view.indices)
+        return view(tensor) if callable(view) else torch.atleast_1d(tensor)[view]
 
     def read(self, name: str, *shape: int, rows: slice = ALL_ROWS) -> Tensor:
         """Return a float tensor of this shape, or some of its rows, in its stored type."""
@@ -89,14 +102,20 @@ class Checkpoint:
     def quant_info(self, name: str) -> QuantInfo | None:
         """Return how a matrix is quantized, or None if it is stored as floats."""
         whole, view = self._views.get(name, (name, ALL_ROWS))
-        return None if callable(view) else self._quant_info(whole)
+        info = None if callable(view) else self._quant_info(whole)
+        if info and info.fmt and isinstance(view, Picked) and view.axis:  # The codes stay, and the inputs move.
+            return info._replace(order=tuple(view.indices.argsort().tolist()))
+        return info
 
     def read_quantized(self, name: str, fmt: Format, *shape: int, rows: slice = ALL_ROWS) -> QuantizedMatrix:
         """Return a matrix's codes, in the format and the order of inputs that `quant_info` gives."""
         self.mark_read(name)
         whole, view = self._views.get(name, (name, ALL_ROWS))
-        assert isinstance(view, slice)
-        matrix = self._load_quantized(whole, fmt).rows(view)
+        assert not callable(view)
+        matrix = self._load_quantized(whole, fmt)
+        if isinstance(view, Picked):
+            self._check_length(whole, matrix.codes, view)
+        matrix = matrix.rows(view if isinstance(view, slice) else ALL_ROWS if view.axis else view.indices)
         if matrix.codes.shape != shape:
             self.read(name, *shape)  # This raises the error.
         return matrix.rows(rows)
@@ -138,9 +157,14 @@ class Checkpoint:
             rows = slice(at * width, (at + 1) * width if at < count - 1 else None)
             self._add_view(f"model.layers.{at}.{PER_LAYER_PROJECTION}.weight", projection, rows)
             self._add_view(f"model.layers.{at}.{PER_LAYER_TABLE}.weight", table, partial(_layer_table, spec, at))
-        shared = [f"model.layers.{at}.self_attn" for at in range(len(spec.cached_layers), count)]
+        shared = [f"model.layers.{at}.self_attn" for at in spec.sharing_layers]
         unused = tuple(f"{block}.{part}." for block in shared for part in ("k_proj", "v_proj", "k_norm"))
         self.mark_read(*(name for name in self if name.startswith(unused)))
+
+    def offer(self, name: str, whole: str, view: View) -> None:
+        """List a part of a tensor under a name of its own. It is cut when it is read."""
+        self._views[name] = whole, view
+        self._add_derived(name, whole)
 
     def mark_read(self, *names: str) -> None:
         self._unread.difference_update(names)
@@ -159,9 +183,15 @@ class Checkpoint:
         self.mark_read(*sources)
         self._unread.add(name)
 
-    def _add_view(self, name: str, whole: str, view: View) -> None:
-        self._views[name] = whole, view
-        self._add_derived(name, whole)
+    def _add_view(self, name: str, whole: str, view: slice | Callable[[Tensor], Tensor]) -> None:
+        self.offer(name, whole, view)
+
+    def _check_length(self, name: str, tensor: Tensor, view: Picked) -> None:
+        if tensor.shape[view.axis : view.axis + 1] != (view.length,):
+            raise BadFile(
+                f"{name} in {self._files[name]} is {list(tensor.shape)}, but config.json calls for {view.length}"
+                f" {'columns' if view.axis else 'rows'}. Does config.json belong to these weights?"
+            )
 
     def _quant_info(self, name: str) -> QuantInfo | None:
         return None

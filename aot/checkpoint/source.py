@@ -88,7 +88,7 @@ class CheckpointSource:
 
     def checkpoint(self) -> Checkpoint:
         """Open the weights, downloading them first if need be."""
-        from aot.checkpoint import compressed, fp8, gptq_awq, mcmoe, mxfp4, stacked
+        from aot.checkpoint import compressed, delta_nets, fp8, gptq_awq, mcmoe, mxfp4, stacked
 
         spec, settings = read_spec(self.folder, self.name), self.quantization_config
         if self.gguf:
@@ -108,6 +108,7 @@ class CheckpointSource:
         else:
             checkpoint = gptq_awq.GptqAwqCheckpoint(self.weight_files(), spec, settings)
         checkpoint.split_by_layer(spec)
+        delta_nets.offer_usual_layout(checkpoint, spec)
         if family_of(self.folder).fused_projections:
             checkpoint.split_fused(spec)
         return checkpoint

@@ -6,6 +6,7 @@ A weight has a row for each token in a build with tenants, and else one for all.
 from collections.abc import Iterator
 
 from aot.kernels.dispatch import Dim, Function, Kernel
+from aot.kernels.heads import Heads
 from aot.kernels.matmul import NormSettings, activate, times_sigmoid
 from aot.kernels.vectors import Buffer, Value
 from runtime.format.layout import GROUP
@@ -62,6 +63,19 @@ def add_gated(kernel: Kernel, tokens: Dim, width: int, logits_width: int, gate_c
         value = x.load(column, lanes)
         y.store(token * width + column, residual.load(column, lanes) + times_sigmoid(value, value.like(gate)))
     return kernel.finish("add_gated")
+
+
+def gate_heads(kernel: Kernel, tokens: Dim, heads: Heads) -> Function:
+    """`(attention's output, qkv) -> the output times the sigmoid of the gates that follow each query`."""
+    x, qkv = (kernel.vectors(tokens, width) for width in (heads.out_width, heads.in_width))
+    y, lanes = kernel.output("f32", tokens, heads.out_width), kernel.lanes_for(heads.dim)
+    head, token, _ = kernel.workgroup(-(-heads.out_width // heads.dim), tokens)  # Any padding is 0, whatever its gate.
+    start, gates = head * heads.dim, qkv(token).after((head.min(heads.queries - 1) * 2 + 1) * heads.dim)
+    with kernel.spread((start.like(heads.out_width) - start).min(heads.dim) // (lanes or 1)) as each:
+        column = each.index * (lanes or 1)
+        gated = times_sigmoid(x(token).load(start + column, lanes), gates.load(column, lanes))
+        y.store(token * heads.out_width + start + column, gated)
+    return kernel.finish("gate_heads")
 
 
 def soft_cap(kernel: Kernel, tokens: Dim, width: int, cap: float) -> Function:

@@ -5,7 +5,7 @@ from aot.kernels.vectors import BITS, Buffer, Index, Value
 from runtime.format.layout import MAX_RANK, Field
 
 Matrix = tuple[Buffer, Buffer | None]  # Codes or floats, and any scales.
-REDUCED_WIDTH = 3 * MAX_RANK  # Of a token's product with DOWN. Only its first RANK numbers are written.
+REDUCED_WIDTH = 4 * MAX_RANK  # Of a token's product with DOWN. Only its first RANK numbers are written.
 
 
 class DeltaBufferView:

@@ -102,8 +102,9 @@ class Kernel(Code):
 
     def reduce(self, x: Buffer, width: int, add: Callable[[Value, Value], Value]) -> Value:
         """Sum a term of each of `width` floats, with the whole workgroup. `add(value, partial_sum)` adds one."""
-        with self.loop(0, width, GROUP, [self.constant(0, "f32", GROUP)]) as each:
-            each.carried = [add(x.load(each.index, GROUP), each.carried[0])]
+        lanes = self.lanes_for(width)
+        with self.loop(0, width, lanes, [self.constant(0, "f32", lanes)]) as each:
+            each.carried = [add(x.load(each.index, lanes), each.carried[0])]
         return each.carried[0].sum()
 
     def bits_on_top(self, halves: Value) -> Value:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from aot.kernels.dispatch import Dim, Kernel, Unit
-from aot.kernels.vectors import LOG2_E, Value, vector_of
+from aot.kernels.vectors import LOG2_E, ROUNDER, Value, total, vector_of
 from runtime.format.layout import GROUP, round_up
-from runtime.format.manifest import PAGE, Column
+from runtime.format.manifest import PAGE, Column, cache_row
 
 MASKED = -1e30  # The score of a key that is not seen.
 
@@ -30,6 +30,7 @@ class Heads:
     value_norm: bool = False
     keys_are_values: bool = False
     writes: bool = True  # If not, it has only queries, and reads another layer's cache.
+    has_gates: bool = False  # Whether each query is followed by as many numbers, which attention skips.
 
     @property
     def rotated(self) -> int:
@@ -47,7 +48,8 @@ class Heads:
     @property
     def in_width(self) -> int:
         """The padded width of the q, k and v projections side by side."""
-        return round_up((self.first_value + self.keys if self.writes else self.queries) * self.dim, GROUP)
+        count = self.first_value + self.keys if self.writes else self.queries
+        return round_up((count + self.queries * self.has_gates) * self.dim, GROUP)
 
     @property
     def out_width(self) -> int:
@@ -57,8 +59,12 @@ class Heads:
 class AttentionSpec(NamedTuple):
     heads: Heads
     tokens: Dim
-    precision: str  # Of the cache.
+    cache_type: str  # f32, f16 or int8.
     sink_logits: Dim | None = None  # Their rows, if the heads have any: one, or one for each token.
+
+    @property
+    def is_int8(self) -> bool:
+        return self.cache_type == "int8"
 
 
 class SinkLogits:
@@ -78,15 +84,16 @@ class SinkLogits:
 
 
 class AttentionOperands:
-    """Declares `qkv, rotations, metadata, any norm weight, cache`, with which each attention kernel begins.
+    """Declares `qkv, rotations, metadata, any norm weight, any smoothing, cache`, with which each kernel begins.
 
-    The cache is seen as an array of `unit`, and the f32 operands as vectors of `lanes`.
+    Kernels call the first five their *inputs*. The cache is seen as an array of `unit`, and the f32 operands as
+    vectors of `lanes`.
     """
 
     def __init__(
         self, kernel: Kernel, spec: AttentionSpec, writes: bool, unit: Unit | None = None, lanes: int = 0
     ) -> None:
-        heads, tokens, precision, _ = spec
+        heads, tokens, cache_type, _ = spec
         self.kernel, self.heads = kernel, heads
         self.qkv = kernel.input("f32", tokens, heads.in_width, unit=("f32", lanes))
         self.rotations = kernel.input("f32", tokens, 2, heads.rotated, unit=("f32", lanes))
@@ -94,15 +101,18 @@ class AttentionOperands:
         self._norm_width = (2 if heads.writes else 1) * heads.dim
         norm_shape = (tokens if heads.per_token_norm else 1, self._norm_width)
         self.norm_weight = kernel.input("f32", *norm_shape, unit=("f32", lanes)) if heads.norm_epsilon else None
-        self.cache = (kernel.in_place if writes else kernel.input)(precision, "cache_rows", heads.dim, unit=unit)
-        self.key_to_value = heads.keys * PAGE * heads.dim
+        factors, (width, element) = (heads.queries + heads.keys) * heads.dim, cache_row(heads.dim, cache_type)
+        self.smoothing = kernel.input("f32", factors, unit=("f32", lanes)) if spec.is_int8 else None
+        self.cache = (kernel.in_place if writes else kernel.input)(element, "cache_rows", width, unit=unit)
+        self.scales = kernel.alias(self.cache, ("f32", 0)) if spec.is_int8 else None
 
     def field(self, token: Value, column: Column) -> Value:
         return self.metadata.load(token * len(Column) + column).to("index")
 
     def head_start(self, token: Value, head: Value) -> Value:
         """Return a head's offset in `qkv`, whose heads are numbered through queries, keys and values."""
-        return token * self.heads.in_width + head * self.heads.dim
+        place = head + head.min(self.heads.queries) if self.heads.has_gates else head
+        return token * self.heads.in_width + place * self.heads.dim
 
     def norm_start(self, token: Value, head: Value) -> Value:
         return (
@@ -124,8 +134,38 @@ class AttentionOperands:
     def key_row(self, slot: Value, head: Value) -> Value:
         return (slot // PAGE * (2 * self.heads.keys) + head) * PAGE + slot % PAGE
 
-    def new_key_start(self, token: Value, head: Value) -> Value:
-        return self.key_row(self.field(token, Column.WRITE_SLOT), head) * self.heads.dim
+    def new_key_row(self, token: Value, head: Value) -> Value:
+        return self.key_row(self.field(token, Column.WRITE_SLOT), head)
+
+    def row_start(self, row: Value, units: int) -> Value:
+        """Return where a key's row starts in the cache, if its numbers take so many of the cache's units."""
+        return row * units + row // PAGE * self._scale_units(units) if self.scales else row * units
+
+    def key_to_value(self, units: int) -> int:
+        """Return how far a value is behind its key, in the same units."""
+        return self.heads.keys * (PAGE * units + (self._scale_units(units) if self.scales else 0))
+
+    def scale_place(self, row: Value, is_value: bool) -> Value:
+        """Return where the scale of a key's row, or that of its value, is in `scales`."""
+        words = self.heads.dim // 4
+        return (row // PAGE * (PAGE * words) + row).to("index") + (PAGE * words + is_value * self.key_to_value(words))
+
+    def _scale_units(self, units: int) -> int:
+        return 4 * PAGE * units // self.heads.dim
+
+
+def to_int8(x: Value, peak: Value) -> tuple[Value, Value]:
+    """Round part of a row whose largest magnitude is `peak`. Return i32 with the codes as low bytes, and the scale."""
+    return x.fma(peak.like(127) / peak.max(1e-30), x.like(ROUNDER)).view("i32"), peak * (1 / 127)
+
+
+def packed_word(codes: Sequence[Value]) -> Value:
+    return total([(each & 255) << 8 * at for at, each in enumerate(codes)])
+
+
+def unpacked_word(word: Value, scale: Value) -> Value:
+    """Return the four numbers that a word of codes stands for."""
+    return vector_of([(word << 24 - 8 * at).apply("arith.shrsi", 24).to("f32") for at in range(4)]) * scale
 
 
 class VisibleSlots:

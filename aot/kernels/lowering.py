@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from aot.kernels.delta_net import DeltaNetSpec
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.heads import AttentionSpec
 from aot.kernels.matmul import MatmulSpec
@@ -41,7 +42,7 @@ class Input(NamedTuple):
 
 
 class AttentionRefs(NamedTuple):
-    inputs: Refs  # `qkv, rotations, metadata, any norm weight`
+    inputs: Refs  # `qkv, rotations, metadata, any norm weight, any smoothing`
     cache: Ref
     read_slots: Ref
     sink_logits: Ref | None
@@ -72,6 +73,9 @@ class Lowering(Protocol):
 
     def attention(self, emit: Emit, spec: AttentionSpec, operands: AttentionRefs) -> list[Ref]:
         """Emit any cache write, and attention. Return the cache and the output."""
+
+    def delta_rule(self, spec: DeltaNetSpec) -> Function:
+        """Return the middle one of Gated DeltaNet's three kernels. All targets share the others."""
 
     def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
         """Return a sparse Linear's kernels that prune and that multiply. All targets share the one that joins."""

@@ -45,18 +45,26 @@ class RowTiling:
             last = expert.below(count).select(last, first)
         else:
             column, place, _ = kernel.workgroup(columns, self._rows, rows_each, spare_rows=count)
-            with kernel.loop(0, count, carry=[place, *[kernel.index(0)] * 3]) as each:
-                place, *found = each.carried
-                start, end = (self._starts.load(at).to("index") for at in (each.index, each.index + 1))
-                tile = (each.index, start + place, (start + place + rows_each).min(end))
-                whole_tiles = (end - start + (rows_each - 1)) // rows_each * rows_each
-                is_past = place.below(0)
-                each.carried = [place - whole_tiles, *(is_past.select(a, b) for a, b in zip(found, tile, strict=True))]
-            _, expert, first, last = each.carried
+            expert = self._expert_at(place, rows_each)
+            start, end = (self._starts.load(at).to("index") for at in (expert, expert + 1))
+            first = start + place - self._first_place(expert, rows_each)
+            last = (first + rows_each).min(end)
             first = first.min(last)
         self._expert = expert.min(count - 1)
         self._has_rows = first.below(last)
         return column, first, last
+
+    def _first_place(self, expert: Value, rows_each: int) -> Value:
+        """Return where an expert's workgroups start in the grid. Each one before it has a spare, for its odd rows."""
+        return (expert + self._starts.load(expert).to("index") // rows_each) * rows_each
+
+    def _expert_at(self, place: Value, rows_each: int) -> Value:
+        """Find whose workgroups a place is among, by bisection."""
+        expert = self._kernel.index(0)
+        for bit in reversed(range((self._count - 1).bit_length())):
+            later = (expert + 2**bit).min(self._count - 1)
+            expert = place.below(self._first_place(later, rows_each)).select(expert, later)
+        return expert
 
     def expert_slice(self, buffer: Buffer, size: int) -> Buffer:
         """Return this workgroup's part of an array that has `size` items for each expert."""

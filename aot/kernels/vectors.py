@@ -189,6 +189,8 @@ class Value:
     def largest(self) -> Value:
         if self.lanes == 1:
             return self.lane(0)
+        if self.lanes % 2:
+            return self.shuffle(range(1, self.lanes)).largest().max(self.lane(0))
         low, high = self.split(2)
         return low.max(high).largest()
 

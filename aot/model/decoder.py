@@ -10,7 +10,7 @@ from aot.model.experts import new_linear
 from aot.model.linears import Linear, RMSNorm, SparsityStats, Storage, Table
 from aot.model.step import CompiledStep, Rows, StepInputs, norm_module, rope_parameter, vector_parameter
 from aot.ops.blocks import soft_cap
-from aot.quant.formats import F32, FORMATS
+from aot.quant.formats import F32
 from runtime.format.layout import GROUP, ROUTER, round_up
 from runtime.format.manifest import table_format, usual_format
 from runtime.format.spec import ModelSpec
@@ -24,8 +24,11 @@ class Layer(nn.Module):
 
     def __init__(self, spec: ModelSpec, index: int, skips: bool) -> None:
         super().__init__()
-        head_norms = sum(spec.matrices[f"layers.{index}.qkv_proj"].head_norms.values())
+        head_norms = (
+            sum(spec.matrices[f"layers.{index}.qkv_proj"].head_norms.values()) if index in spec.attentions else 0
+        )
         self.register_buffer("qk_norm", torch.empty(1, head_norms) if head_norms else None)
+        self.register_buffer("smoothing", None)  # For an int8 cache.
         # The ratio and the magnitude under which experts are skipped.
         self.register_buffer("rules", torch.empty(2) if skips and index in spec.moe_layers else None)
         for name, size in spec.layer_vectors.get(index, {}).items():
@@ -51,7 +54,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.spec, self.lowering = spec, lowering
         self.has_stats = bool(sparse) or skips
-        self.cache_dtype = FORMATS[precision].dtype
+        self.cache_type = precision
         self.usual = Storage(usual_format(quantization, precision))
         self.usual_table = Storage(table_format(quantization, precision))
         self.embed_tokens = self._table("embed_tokens", spec.hidden_size, plan)
@@ -72,6 +75,13 @@ class Decoder(nn.Module):
 
     def _table(self, name: str, width: int, plan: Plan) -> Table:
         return Table(width, self.spec.vocab_size, plan.get(name, self.usual_table), self.lowering)
+
+    def use_int8_cache(self) -> None:
+        """Add the parameters that such a cache needs. They are no part of the weights, which serve any cache."""
+        self.cache_type = "int8"
+        for layer, each in self.spec.cached_layers.items():
+            factors = torch.empty((each.num_heads + each.num_kv_heads) * each.head_dim, device="meta")
+            self.layers[layer].register_buffer("smoothing", factors)
 
     @contextmanager
     def lowered_by(self, lowering: str) -> Iterator[None]:
@@ -131,15 +141,19 @@ class Model(Decoder):
         tenancy: Sequence[Tensor] = (),
         stats: Sequence[Tensor] = (),
         windowed: Sequence[Tensor] = (),
+        transitions: Sequence[Tensor] = (),
     ) -> tuple[Tensor, ...]:
         """Return the logits, the hidden states after the final norm, any sparsity stats, and the updated caches.
 
         The hidden states and stats are of the `state_rows` of `metadata`, and the logits of the `logit_rows` of
         those. `stats` is empty unless the model prunes inputs or experts. If only some layers have a sliding window,
-        `windowed` holds their metadata.
+        `windowed` holds their metadata. `transitions` is empty unless it is a hybrid.
         """
         counted = SparsityStats(*stats) if stats else None
-        step = CompiledStep(self, StepInputs(metadata, read_slots, state_rows, *windowed), caches, tenancy, counted)
+        given = StepInputs(
+            metadata, read_slots, state_rows, *(each[0] if each else None for each in (windowed, transitions))
+        )
+        step = CompiledStep(self, given, caches, tenancy, counted)
         head, name = (self.lm_head, "lm_head") if self.lm_head else (self.embed_tokens, "embed_tokens")
         hidden_states = self.norm(step.decode(step.embed()), step.deltas(name), self.lowering)
         logits = head.logits(step.gather_rows(hidden_states, logit_rows), step.deltas(name, Rows.LOGITS))

@@ -9,7 +9,16 @@ from typing import Protocol
 
 from torch import Tensor
 
-from runtime.format.stages import Addend, AttentionStage, LinearStage, MoeStage, NormStage, PerLayerInputStage, Stage
+from runtime.format.stages import (
+    Addend,
+    AttentionStage,
+    DeltaNetStage,
+    LinearStage,
+    MoeStage,
+    NormStage,
+    PerLayerInputStage,
+    Stage,
+)
 
 
 class Primitives(Protocol):
@@ -18,6 +27,9 @@ class Primitives(Protocol):
 
     def attention(self, stage: AttentionStage, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Return attention's output and the residual, without any tokens that no later stage needs."""
+
+    def delta_net(self, stage: DeltaNetStage, projected: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Do as `attention`, with Gated DeltaNet."""
 
     def moe(self, stage: MoeStage, residual: Tensor) -> Tensor:
         """Return `experts(norm(residual))`, plus the residual if the stage adds it."""
@@ -40,6 +52,8 @@ def run_layer(stages: Iterable[Stage], primitives: Primitives, residual: Tensor)
                 x = residual = primitives.linear(stage, x, residual)
             case AttentionStage():
                 x, residual = primitives.attention(stage, x, residual)
+            case DeltaNetStage():
+                x, residual = primitives.delta_net(stage, x, residual)
             case MoeStage(adds_residual=False):
                 branch, x = x, primitives.moe(stage, residual)
             case MoeStage():

@@ -1,6 +1,10 @@
-"""Computes a build's known answer, by running the ops' torch references on the packed weights."""
+"""Computes a build's known answer, by running the ops' torch references on the packed weights.
+
+The same pass finds the smoothing that an int8 cache would need.
+"""
 
 import mmap
+from collections import defaultdict
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -13,6 +17,7 @@ from torch import Tensor
 from aot.model import archive
 from aot.model.decoder import Model
 from aot.model.linears import Deltas, Linear, is_rule
+from aot.model.smoothing import Smoothing
 from aot.ops.inputs import for_each_row
 from aot.ops.linear import rms_norm
 from runtime.format.batch import Batch, Chunk
@@ -24,51 +29,66 @@ from runtime.system.errors import IngotError
 
 _TOKENS = 9  # A whole tile as a prompt, then one to decode.
 _ROUTED_TOKENS, _ROUTED_TRIES = 5, 15  # With experts. That most keep their routes here, and none on a device, is rare.
-_COLUMNS = 64
+_COPIES, _COLUMNS = 4, 64
 _MARGIN = 5
 _FLOOR = 0.01  # Of the logits' size.
 
 
-def compute_answer(model: Model, weights: Path) -> KnownAnswer:
-    """Return reference logits for some random tokens, and how far from them right kernels may be.
+def compute_answer(model: Model, weights: Path) -> tuple[KnownAnswer, dict[str, Tensor]]:
+    """Return reference logits for some random tokens, with how far from them right kernels may be, and the smoothing.
 
-    How far rounding carries depends on the model. So one batch has three copies of the tokens: exact, with an f16
-    cache, and with int8 activations too. A tolerance is a multiple of a copy's error, in the median try.
+    How far rounding carries depends on the model. So one batch has four copies of the tokens: exact, with an f16 cache,
+    with an int8 cache, and with int8 activations. A tolerance is a multiple of a copy's error, in the median try.
     """
     spec, random = model.spec, np.random.default_rng(0)
     length, count = (_ROUTED_TOKENS, _ROUTED_TRIES) if spec.moe else (_TOKENS, 1)
     tries = random.integers(spec.vocab_size, size=(count, length)).tolist()
-    chunks = [Chunk(tokens, range(at * length, (at + 1) * length), length) for at, tokens in enumerate(tries * 3)]
+    chunks = [Chunk(tokens, range(at * length, (at + 1) * length), length) for at, tokens in enumerate(tries * _COPIES)]
     batch = Batch.causal(chunks, None if spec.has_mixed_windows else spec.sliding_window)
     windowed = batch.with_window(spec.sliding_window).windowed if spec.has_mixed_windows else None
     slots = round_up(len(batch.metadata), PAGE)
-    caches = [torch.zeros(2 * each.num_kv_heads * slots, each.head_dim) for each in spec.cached_layers]
+    caches = [torch.zeros(2 * each.num_kv_heads * slots, each.head_dim) for each in spec.cached_layers.values()]
+    caches += [torch.zeros(1, each.state_size) for each in spec.delta_nets.values()]
+    # Torch takes the tokens in order, so one row serves every text.
+    transitions = [torch.from_numpy(batch.with_states(defaultdict(int)).transitions)] * bool(spec.delta_nets)
     indices = map(torch.from_numpy, (batch.metadata, batch.read_slots, batch.logit_rows, batch.logit_rows))
     stats = [torch.zeros(len(batch.metadata), STATS_WIDTH)] * model.has_stats
     others = [torch.from_numpy(windowed.metadata)] if windowed else []
-    logits = _loaded(model, weights, count * length)(*indices, caches, stats=stats, windowed=others)[0]
-    copies = logits[:, : spec.vocab_size].unflatten(0, (3, count, length)).numpy()
+    smoothing = dict[str, Tensor]()
+    logits = _loaded(model, weights, count * length, smoothing)(*indices, caches, (), stats, others, transitions)[0]
+    copies = logits[:, : spec.vocab_size].unflatten(0, (_COPIES, count, length)).numpy()
     if not np.isfinite(copies).all():
         raise IngotError("The model's output is not finite, even in f32. Download the checkpoint again.")
     columns = np.union1d(random.integers(spec.vocab_size, size=_COLUMNS), copies[0, 0].argmax(1))
     exact, *rounded = copies[..., columns]
     worst = (np.median([max(map(root_mean_square, errors)) for errors in each - exact]) for each in rounded)
-    tolerance, int8_tolerance = (float(_MARGIN * each + _FLOOR * root_mean_square(exact)) for each in worst)
+    of_f16, of_cache, of_int8 = (float(_MARGIN * each) for each in worst)
+    floor = _FLOOR * root_mean_square(exact)
     (tokens, expected), *spares = zip(tries, exact.tolist(), strict=True)
-    return KnownAnswer(tokens, columns.tolist(), expected, tolerance, int8_tolerance, spares)
+    return KnownAnswer(tokens, columns.tolist(), expected, of_f16 + floor, of_int8 + floor, spares, of_cache), smoothing
 
 
-def _loaded(model: Model, weights: Path, rows: int) -> Model:
+def _loaded(model: Model, weights: Path, rows: int, smoothing: dict[str, Tensor]) -> Model:
     """Return the model on the mapped weight file, with hooks that round the later copies, of `rows` tokens each."""
     model, file = deepcopy(model), archive.Mapped(weights)
     rules = {name: torch.zeros(each.shape) for name, each in model.named_buffers() if is_rule(name)}
     model.load_state_dict(rules | file.read(dict(model.named_buffers())), assign=True)
     for linear in model.linears.values():
         if linear.fmt.quantized:
-            linear.register_forward_pre_hook(partial(_round_to_int8, 2 * rows), with_kwargs=True)
+            linear.register_forward_pre_hook(partial(_round_to_int8, 3 * rows), with_kwargs=True)
         linear.register_forward_hook(lambda *_: file.memory.madvise(mmap.MADV_DONTNEED))  # One matrix stays mapped.
-    for layer in model.layers:
-        layer.get_submodule("qkv_proj").register_forward_hook(partial(_round_to_f16, rows))
+
+    def round_cache(layer: int, _: Linear, __: Any, qkv: Tensor) -> Tensor:
+        qkv = _round_to_f16(rows, qkv)
+        if spec := model.spec.cached_layers.get(layer):
+            norm_weight = model.get_buffer(f"layers.{layer}.qk_norm") if spec.qk_norm else None
+            found = Smoothing(spec, qkv[:rows], norm_weight, model.spec.rms_norm_eps)
+            found.round_in_place(qkv[2 * rows : 3 * rows])
+            smoothing[f"layers.{layer}.smoothing"] = found.factors
+        return qkv
+
+    for layer in model.spec.attentions:
+        model.get_submodule(f"layers.{layer}.qkv_proj").register_forward_hook(partial(round_cache, layer))
     return model
 
 
@@ -86,7 +106,7 @@ def _round_to_int8(
     return (exact.where(is_exact[:, None], (exact / step).round() * step), deltas), options
 
 
-def _round_to_f16(first: int, _: Linear, __: Any, qkv: Tensor) -> Tensor:
+def _round_to_f16(first: int, qkv: Tensor) -> Tensor:
     """Give the rows from `first` on f16's precision but not its range, so one answer serves either precision."""
     fraction, exponent = torch.frexp(qkv[first:])
     return torch.cat([qkv[:first], torch.ldexp(fraction.half().float(), exponent)])

@@ -23,6 +23,8 @@ _ERRORS = {INT4: 1, FORMATS["int5"]: 0.28, FORMATS["int6"]: 0.07, INT8: 0.005}  
 # The KL that a matrix adds in int4 with input scales. Only the proportions matter. They are alike in SmolLM2's three
 # sizes, where gradients measured them, although K and V there have from a third of Q's rows to as many.
 _ATTENTION = {"q_proj": 0.6, "k_proj": 0.75, "v_proj": 0.85, "o_proj": 0.9}
+# A DeltaNet's are not measured. Its rates and decays have so few rows that they come out in eight bits.
+_ATTENTION |= {"in_proj_qkv": 1.6, "in_proj_z": 0.6, "in_proj_b": 0.3, "in_proj_a": 0.3, "out_proj": 0.9}
 _MLP = {"gate_up_proj": 5, "down_proj": 3.6}
 _SHARED_MLP = 0.5  # Of those, for a block that runs beside experts. This and the next are not measured.
 _PER_LAYER_INPUT = 0.3  # For each of the matrices that make Gemma 4's.
@@ -167,7 +169,9 @@ def _q4_k_m_bits(spec: ModelSpec, expert_share: float) -> float:
     for name, stage in spec.matrices.items():
         has_more = q4_k_m_widens(int(name.split(".")[1]), count)
         for projection, rows in stage.projections.items():
-            is_wide = has_more and (projection.endswith("v_proj") or stage.module.endswith("down_proj"))
+            is_wide = has_more and (
+                projection.endswith(("v_proj", "in_proj_qkv")) or stage.module.endswith("down_proj")
+            )
             size = 32 * rows * stage.in_features if name.endswith(ROUTER) else bits(rows, stage.in_features, is_wide)
             total += size * (1 if stage.expert is None else expert_share)
     return total

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from aot.model.forward import run_layer
-from aot.ops.attention import rotate
+from aot.ops.attention import rotate, split_gates
+from aot.ops.delta_net import State, advance
 from aot.ops.linear import activate
 from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD
 from runtime.format.spec import ModelSpec
@@ -20,6 +21,7 @@ from runtime.format.stages import (
     Activation,
     Attention,
     AttentionStage,
+    DeltaNetStage,
     LinearStage,
     MoeStage,
     NormStage,
@@ -28,7 +30,7 @@ from runtime.format.stages import (
 
 Tensors = Mapping[str, Tensor]  # By the checkpoint's names.
 Matmul = Callable[[str, Tensor], Tensor]  # From a projection's name and its input to `x @ W.T`.
-PastKeyValues = dict[int, tuple[Tensor, Tensor]]  # By layer, `[batch, kv_heads, tokens, head_dim]`.
+PastKeyValues = dict[int, tuple[Tensor, Tensor]]  # By layer: `[batch, kv_heads, tokens, head_dim]`, or a `State`.
 
 
 class ReferenceModel:
@@ -104,7 +106,8 @@ class ReferenceModel:
 
     def attention(self, stage: AttentionStage, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         spec = stage.spec
-        parts = qkv.split([*stage.qkv.projections.values()], -1)
+        qkv, gates = split_gates(qkv, spec.num_heads, spec.head_dim) if spec.has_output_gate else (qkv, 1)
+        parts = qkv.split([spec.num_heads * spec.head_dim, *[*stage.qkv.projections.values()][1:]], -1)
         queries, *others = (each.unflatten(-1, (-1, spec.head_dim)).transpose(1, 2) for each in parts)
         keys, values = self._keys_and_values(stage, others) if spec.kv_source is None else self._shared[spec.kv_source]
         positions = torch.arange(keys.shape[2])[-qkv.shape[1] :]
@@ -118,7 +121,14 @@ class ReferenceModel:
             sinks = self._vector(stage.sink_logits)[:, None, None].expand(-1, len(mask), 1)
             mask = torch.cat([mask.float().log().expand(len(sinks), -1, -1), sinks], 2)
         y = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=True)
-        return y.transpose(1, 2).flatten(2), residual
+        return y.transpose(1, 2).flatten(2) * gates, residual
+
+    def delta_net(self, stage: DeltaNetStage, projected: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        past, vectors = (self._past or {}).get(stage.layer), [*map(self._vector, stage.vectors)]
+        y, state = advance(stage.spec, projected, vectors, self.spec.rms_norm_eps, past and State(*past))
+        if self._past is not None:
+            self._past[stage.layer] = state
+        return y, residual
 
     def _keys_and_values(self, stage: AttentionStage, projected: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Return those of every token so far."""
@@ -131,7 +141,7 @@ class ReferenceModel:
             keys, values = torch.cat([past[0], keys], 2), torch.cat([past[1], values], 2)
         if self._past is not None:
             self._past[stage.layer] = keys, values
-        if any(each.attention.kv_source == stage.layer for each in self.spec.layers):
+        if any(each.kv_source == stage.layer for each in self.spec.attentions.values()):
             self._shared[stage.layer] = keys, values
         return keys, values
 

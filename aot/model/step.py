@@ -12,10 +12,12 @@ from aot.model.forward import run_layer
 from aot.model.linears import Deltas, SparsityStats, Table
 from aot.ops import blocks, inputs, routing, tenants
 from aot.ops.attention import attention
+from aot.ops.delta_net import delta_net
 from runtime.format.layout import Field
 from runtime.format.stages import (
     Attention,
     AttentionStage,
+    DeltaNetStage,
     LinearStage,
     MoeStage,
     NormStage,
@@ -43,6 +45,7 @@ class StepInputs(NamedTuple):
     read_slots: Tensor
     state_rows: Tensor
     windowed: Tensor | None = None  # The windowed layers' metadata, if there are others too.
+    transitions: Tensor | None = None  # A hybrid's.
 
 
 def norm_module(weight: str) -> str:
@@ -62,6 +65,7 @@ def rope_parameter(table: int) -> str:
 class CompiledStep:
     """The compiled primitives, with the arguments of one call. Activations are f32 and padded.
 
+    `caches` has the KV caches, and then a hybrid's pools of recurrent states.
     `tenancy` is empty, or the tenants of each of `Rows` and then the spec's `delta_buffers`.
     """
 
@@ -74,12 +78,17 @@ class CompiledStep:
         stats: SparsityStats | None = None,
     ) -> None:
         self._model, self._spec, self._lowering, self._linears = model, model.spec, model.lowering, model.linears
-        self._metadata, self._read_slots, self._state_rows, self._windowed = given
+        self._metadata, self._read_slots, self._state_rows, self._windowed, self._transitions = given
         self._tenants = tenancy[: len(Rows)]
         self._delta_buffers = dict(zip(self._spec.delta_buffers, tenancy[len(Rows) :], strict=bool(tenancy)))
         self._rows = Rows.ALL
         self._rotations = dict[Rotary, Tensor]()
-        self.caches, self.stats = list(caches), stats
+        self.stats = stats
+        self._caches = dict(zip([*self._spec.cached_layers, *self._spec.delta_nets], caches, strict=True))
+
+    @property
+    def caches(self) -> list[Tensor]:
+        return [*self._caches.values()]
 
     def deltas(self, module: str, rows: Rows | None = None) -> Deltas:
         """Return a module's tenant arguments, for `rows` or else for the tokens that are still in the stream."""
@@ -115,15 +124,20 @@ class CompiledStep:
             qk_norm = tenants.tenant_vector(qk_norm, *self.deltas(stage.qkv.module), *entry, self._lowering)
         metadata = self._windowed if spec.sliding_window and self._windowed is not None else self._metadata
         source = stage.layer if spec.kv_source is None else spec.kv_source
-        operands = qkv, self._rotations_of(spec.rotary), metadata, qk_norm, self.caches[source], self._read_slots
+        operands = qkv, self._rotations_of(spec.rotary), metadata, qk_norm, self._caches[source], self._read_slots
         sink_logits = self._vector(stage.layer, stage.sink_logits)
-        cache, y = attention(*operands, self._heads(spec), self._lowering, sink_logits)
+        cache, y = attention(
+            *operands, self._heads(spec), self._lowering, sink_logits, self._parameter(source, "smoothing")
+        )
         if source == stage.layer:
-            self.caches[source] = cache
-        if stage.layer == len(self.caches) - 1:  # The caches are complete, so only the state rows matter now.
-            self._keep_state_rows()
-            residual, y = self.gather_rows(residual, self._state_rows), self.gather_rows(y, self._state_rows)
-        return y, residual
+            self._caches[source] = cache
+        return self._still_needed(stage.layer, y, residual)
+
+    def delta_net(self, stage: DeltaNetStage, projected: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        layer, vectors = stage.layer, [self._vector(stage.layer, name) for name in stage.vectors]
+        settings = stage.spec, self._spec.rms_norm_eps, self._lowering
+        self._caches[layer], y = delta_net(projected, vectors, self._transitions, self._caches[layer], *settings)
+        return self._still_needed(layer, y, residual)
 
     def moe(self, stage: MoeStage, residual: Tensor) -> Tensor:
         """Give each token a row for each expert that it chooses, and run the experts on the rows sorted by expert."""
@@ -164,16 +178,19 @@ class CompiledStep:
         epsilon = self._spec.rms_norm_eps * self._spec.hidden_size  # As if the projection were divided by its root.
         return blocks.per_layer_input(gate, looked_up, projected, weight, epsilon, stage.width, self._lowering)
 
-    def _keep_state_rows(self) -> None:
-        """Drop the other tokens from all that later stages read."""
+    def _still_needed(self, layer: int, y: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Once the caches are complete, drop all tokens but the state rows from what later stages read."""
+        if layer != max(self._caches):
+            return y, residual
         self._rows, rows = Rows.STATES, self._state_rows
         if self.stats:
             self.stats.rows = self.gather_rows(self.stats.rows, rows)
         if self._spec.layer_tables:
             self._embedded = self.gather_rows(self._embedded, rows)
-        if self._spec.layer_tables or len(self.caches) < len(self._spec.layers):
+        if self._spec.layer_tables or self._spec.sharing_layers:
             self._metadata, self._rotations = self.gather_rows(self._metadata, rows), {}
             self._windowed = None if self._windowed is None else self.gather_rows(self._windowed, rows)
+        return self.gather_rows(y, rows), self.gather_rows(residual, rows)
 
     def _heads(self, spec: Attention) -> Heads:
         return Heads(
@@ -187,6 +204,7 @@ class CompiledStep:
             value_norm=spec.value_norm,
             keys_are_values=spec.keys_are_values,
             writes=spec.kv_source is None,
+            has_gates=spec.has_output_gate,
         )
 
     def _rotations_of(self, rotary: Rotary) -> Tensor:

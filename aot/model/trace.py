@@ -13,9 +13,18 @@ from torch import Tensor
 from aot.kernels.registry import LOWERINGS
 from aot.model.decoder import Decoder, Model
 from aot.model.linears import Table
+from aot.ops.custom_op import DTYPES
 from aot.ops.transfers import copy
 from runtime.format.layout import BLOCK_ROWS, GROUP, head_blocks, round_up
-from runtime.format.manifest import DRAFT_ENTRY, NOMINAL_LENGTH, PARAMETER_SCOPE, PREFILL_ENTRY, Column
+from runtime.format.manifest import (
+    DRAFT_ENTRY,
+    NOMINAL_LENGTH,
+    PARAMETER_SCOPE,
+    PREFILL_ENTRY,
+    Column,
+    Transition,
+    cache_row,
+)
 from runtime.format.sparsity import STATS_WIDTH
 
 Shapes = dict[int, object] | None  # The axes of a tensor that may vary.
@@ -53,7 +62,8 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
         tenancy = [*map(_indices, rows), *deltas] if buffers else []
         stats = [_floats(tokens, STATS_WIDTH)] * model.has_stats
         windowed = [_indices(tokens, len(Column))] * model.spec.has_mixed_windows
-        arguments = [*_step_arguments(model, rows), tenancy, stats, windowed]
+        transitions = [_indices(tokens, len(Transition))] * bool(model.spec.delta_nets)
+        arguments = [*_step_arguments(model, rows), tenancy, stats, windowed, transitions]
         results = [_floats(wanted, vocabulary), _floats(finished, _hidden_width(model))]
         entries[name] = _Entry(lowering, arguments, results + [_floats(finished, STATS_WIDTH)] * model.has_stats)
     _export(model, entries, path)
@@ -89,14 +99,16 @@ def _step_arguments(model: Decoder, rows: Sequence[Rows]) -> list[_Operand | lis
     tokens, *choices = rows
     is_dynamic = LOWERINGS[model.lowering].dynamic_cache_shape
     varying = cache(lambda name: _varying(name) if is_dynamic else None)
+
+    def pool(width: int, element: str, rows: str) -> _Operand:
+        """Those that are alike share the name of their size."""
+        return _Operand(torch.empty(NOMINAL_LENGTH, width, dtype=DTYPES[element], device="meta"), varying(rows), True)
+
     caches = [
-        _Operand(
-            torch.empty(NOMINAL_LENGTH, each.head_dim, dtype=model.cache_dtype, device="meta"),
-            varying(f"rows_{each.num_kv_heads}_{bool(each.sliding_window)}"),  # Caches that are alike share their size.
-            stays_on_device=True,
-        )
-        for each in model.spec.cached_layers
+        pool(*cache_row(each.head_dim, model.cache_type), f"rows_{each.num_kv_heads}_{bool(each.sliding_window)}")
+        for each in model.spec.cached_layers.values()
     ]
+    caches += [pool(each.state_size, "f32", "states") for each in model.spec.delta_nets.values()]
     indices = [_indices(tokens, len(Column)), _indices((NOMINAL_LENGTH, varying("slots"))), *map(_indices, choices)]
     return [*indices, caches]
 

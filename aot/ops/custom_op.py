@@ -19,8 +19,8 @@ from aot.kernels.registry import LOWERINGS
 Args = SimpleNamespace  # An op's arguments, by the names in its signature.
 
 _LIBRARY = def_library("ingot")
-_DTYPES = {"f32": torch.float32, "f16": torch.float16, "i32": torch.int32, "i8": torch.int8}
-ELEMENTS = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "i32": torch.int32, "i8": torch.int8}
+ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
 _DECLARERS = {"Tensor": "arg_tensor", "Tensor?": "arg_optional_tensor"}
 _DECLARERS |= {"int": "attr_int", "float": "attr_float", "str": "attr_str"}
 
@@ -110,7 +110,7 @@ def _infer_results(kernel: Function, *operands: Ref | None) -> list[Ref]:
         sizes |= {dim: size for dim, size in zip(declared.shape, given.shape, strict=True) if isinstance(dim, str)}
     sizes |= {name: sizes[dim] * factor for name, (dim, factor) in kernel.multiples.items()}
     shapes = [tuple(dim if isinstance(dim, int) else sizes[dim] for dim in each.shape) for each in kernel.results]
-    return [Ref(None, _DTYPES[each.element], shape) for each, shape in zip(kernel.results, shapes, strict=True)]
+    return [Ref(None, DTYPES[each.element], shape) for each, shape in zip(kernel.results, shapes, strict=True)]
 
 
 def _specialize(kernel: Function, *operands: Ref | None) -> list[Ref]:

@@ -100,7 +100,7 @@ def _with_formats(target: str, name: str, folder: Path) -> None:
     plan = {matrix: Storage(fmt) for matrix, fmt in zip(matrices, cycle(formats))}
     model, weights = new_model(request, spec, plan), folder / request.weights_file
     write_weights(model, CheckpointSource.open(request.row.hf_model_name).checkpoint(), weights)
-    compute_answer(model, weights).save(folder)
+    compute_answer(model, weights)[0].save(folder)
     _finish(request, model, plan, _exported(target, "int4"), folder)
 
 

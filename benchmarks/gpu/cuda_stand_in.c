@@ -22,7 +22,7 @@ typedef int OnLaunch(const char *ptx, const char *name, const unsigned *sizes, v
     X(cuMemAllocManaged) X(cuMemFree) X(cuMemFreeAsync) X(cuMemFreeHost) X(cuMemHostAlloc) \
     X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyAsync) X(cuMemcpyHtoDAsync) \
     X(cuMemsetD16Async) X(cuMemsetD32Async) X(cuMemsetD8Async) X(cuModuleGetFunction) X(cuModuleLoadDataEx) \
-    X(cuModuleUnload)
+    X(cuModuleUnload) X(cuMemGetInfo_v2)
 // Those that only give a handle, through their first argument.
 #define CREATING(X) X(cuCtxCreate) X(cuDevicePrimaryCtxRetain) X(cuEventCreate) X(cuMemPoolCreate) X(cuStreamCreate)
 // Those that only succeed. Any call in none of the three lists, such as a graph's, fails as not supported.
@@ -117,6 +117,15 @@ int cuMemHostUnregister(void *start) { COUNT(cuMemHostUnregister); return forget
 int cuMemHostGetDevicePointer(void **out, void *host) { COUNT(cuMemHostGetDevicePointer); *out = host; return SUCCESS; }
 int cuMemcpyAsync(void *to, void *from, size_t size) { COUNT(cuMemcpyAsync); return copy(to, from, size); }
 int cuMemcpyHtoDAsync(void *to, void *from, size_t size) { COUNT(cuMemcpyHtoDAsync); return copy(to, from, size); }
+
+int cuMemGetInfo_v2(size_t *left, size_t *total) {
+    COUNT(cuMemGetInfo_v2);
+    *left = *total = (size_t)8 << 30;
+    pthread_mutex_lock(&lock);
+    for (size_t i = 0; i < num_allocations; i++) *left -= allocations[i].size < *left ? allocations[i].size : *left;
+    pthread_mutex_unlock(&lock);
+    return SUCCESS;
+}
 
 int cuMemHostAlloc(void **out, size_t size, unsigned flags) {
     COUNT(cuMemHostAlloc);

@@ -1,7 +1,7 @@
 """A stand-in for NVIDIA's driver, on which CUDA builds load and run without a GPU. It counts the calls made to it.
 
-It has one sm_90 device, whose memory is the host's and starts as 0xFF bytes. A kernel launch calls a Python function,
-or does nothing if there is none. The counts are exact, and say nothing of how long a real driver's calls take.
+It has one sm_90 device, whose 8 GiB are the host's memory and start as 0xFF bytes. A kernel launch calls a Python
+function, or does nothing if there is none. The counts are exact, and say nothing of a real driver's time.
 """
 
 import atexit

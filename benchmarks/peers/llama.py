@@ -8,13 +8,17 @@ import llama_cpp
 
 
 class Llama:
-    def __init__(self, path: Path, threads: int, context: int, flash_attention: bool) -> None:
+    def __init__(self, path: Path, threads: int, context: int, flash_attention: bool, int8_cache: bool = False) -> None:
+        """Without flash attention, it can have only its keys in eight bits."""
+        kind = llama_cpp.GGML_TYPE_Q8_0 if int8_cache else None
         self._model = llama_cpp.Llama(
             str(path),
             n_ctx=context,
             n_threads=threads,
             n_threads_batch=threads,
             flash_attn=flash_attention,
+            type_k=kind,
+            type_v=kind if flash_attention else None,
             use_mmap=False,  # It repacks the weights, and would hold the mapped ones too.
             verbose=False,
         )
@@ -23,13 +27,14 @@ class Llama:
         self.description = f"llama-cpp-python {llama_cpp.__version__}; {features}"
 
     def measure(self, prompt: list[int], new_tokens: int) -> tuple[float, float]:
-        """Prefill and decode tokens per second. Of a repeated prompt, only the last token is read again."""
+        """Prefill and decode tokens per second. Of a prompt that starts with the last one, only the rest is read."""
+        count = len(prompt) - self._kept(prompt)
         tokens, prefill_seconds, decode_seconds = self.answer(prompt, new_tokens + 1)
-        return len(prompt) / prefill_seconds, (len(tokens) - 1) / decode_seconds
+        return count / prefill_seconds, (len(tokens) - 1) / decode_seconds
 
     def answer(self, prompt: list[int], most: int, stop_tokens: Collection[int] = ()) -> tuple[list[int], float, float]:
         """Greedy tokens, the seconds until the first, and those for the rest."""
-        kept, self._prompt, size = (len(prompt) - 1) * (prompt == self._prompt), prompt, self._model.n_batch
+        kept, self._prompt, size = self._kept(prompt), prompt, self._model.n_batch
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._model.ctx), 0, kept, -1)
         began = time.perf_counter()
         tokens = [self._step(prompt[start : start + size]) for start in range(kept, len(prompt), size)][-1:]
@@ -37,6 +42,9 @@ class Llama:
         while len(tokens) < most and tokens[-1] not in stop_tokens:
             tokens.append(self._step(tokens[-1:]))
         return tokens, prefilled - began, time.perf_counter() - prefilled
+
+    def _kept(self, prompt: list[int]) -> int:
+        return min(len(self._prompt), len(prompt) - 1) * (prompt[: len(self._prompt)] == self._prompt)
 
     def _step(self, tokens: list[int]) -> int:
         array = (llama_cpp.llama_token * len(tokens))(*tokens)

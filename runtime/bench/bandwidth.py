@@ -39,5 +39,5 @@ def bytes_per_token(manifest: Manifest, context: int) -> int | None:
     sizes = manifest.parameters
     if manifest.thresholds or any(".router." in name for name in sizes):
         return None
-    cache = manifest.read_bytes(context)
+    cache = manifest.read_bytes(context) + manifest.state_bytes  # A recurrent state is written as well as read.
     return sum(sizes.values()) - sum(sizes[name] for name in lookup_only_parameters(sizes)) + cache

@@ -32,7 +32,8 @@ class KernelTime(NamedTuple):
 def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int) -> list[KernelTime]:
     """Return each kernel's median time, slowest first. The cache holds zeros, which changes no kernel's work."""
     step, manifest = engine.step, engine.manifest
-    caches = [each.of(round_up(len(batch.read_slots), PAGE)) for each in manifest.shape.caches]
+    caches = [each.of(round_up(len(batch.read_slots), PAGE), manifest.cache_type) for each in manifest.shape.caches]
+    caches += [(NOMINAL_LENGTH, each, "f32") for each in manifest.shape.recurrent_sizes]
     tenants = [step.delta_buffers.entry(each).tenant_index for each in batch.owners]
     entry, batch, before, after = step.arguments(batch, tenants)
     with TemporaryDirectory() as name:
@@ -45,9 +46,9 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
                 each = each.buffer.map().asarray(each.view.shape, np.dtype("i4"))
             np.save(folder / f"{number}.npy", each)
             inputs.append(f"@{number}.npy")
-        first, element = 2 + len(before), ELEMENTS[manifest.precision][0]
-        inputs[first:first] = [f"{rows}x{width}x{manifest.precision}=0" for rows, width in caches]
-        nominal = {at: (element, width) for at, (_, width) in enumerate(caches, first)}
+        first = 2 + len(before)
+        inputs[first:first] = [f"{rows}x{width}x{element}=0" for rows, width, element in caches]
+        nominal = {at: (ELEMENTS[element][0], width) for at, (_, width, element) in enumerate(caches, first)}
         results = 2 + manifest.has_stats + len(caches)
         text = _caller(entry, len(inputs), results, {1: (rt.HalElementType.INT_32, 0)} | nominal)
         (folder / "replay.vmasm").write_text(text)

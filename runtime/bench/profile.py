@@ -66,6 +66,8 @@ def profile(engine: Engine, new_reply: Callable[[], Reply], threads: int | None,
         chunk = Chunk(tokens, range(held), 1, tenant=engine.registry.find(tenant).key, generated=int(held > length))
         repeats = min(max(round(_REPLAY_SECONDS / expected_seconds), _MIN_REPLAYS), _MAX_REPLAYS)
         batch = Batch.causal([chunk], engine.limits.attention_window).with_window(engine.limits.layer_window)
+        if engine.limits.recurrent_states:
+            batch = batch.with_states({held - count - 1: 0, held - 1: 1})
         return time_kernels(engine, batch, threads, repeats)
 
     decode = kernels(1, context, seconds)

@@ -41,15 +41,20 @@ class Engine:
         window: Window = None,
         deltas: Mapping[str, str | os.PathLike[str] | DeltaSource] | None = None,
         speculation: Speculation | None = None,
+        gpu_memory: int | None = None,
     ) -> None:
         folder = user_path(build_folder)
         self.manifest = manifest = Manifest.load(folder)
         opened = Device(manifest, device, threads)
         manifest.verify(folder)
         self.speculation = self._check_speculation(speculation or Speculation())
-        self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window, opened.max_buffer)
+        if gpu_memory is not None and not (isinstance(gpu_memory, Integral) and gpu_memory > 0):
+            raise IngotError(f"gpu_memory is {gpu_memory!r}, but must be a whole number of bytes above 0.")
+        bounds = [] if opened.is_cpu else [each for each in (opened.free_memory(), gpu_memory) if each is not None]
+        memory = min(bounds, default=None)
+        self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window, opened.max_buffer, memory)
         self.max_tokens, self.window = limits.max_tokens, limits.window
-        self.step = Step(folder, manifest, opened, limits.capacity, limits.window_capacity)
+        self.step = Step(folder, manifest, opened, limits.capacity, limits.window_capacity, limits.recurrent_states)
         if manifest.pooling:
             self.step.keep_states()
         head = EagleHead(folder, manifest, opened, self.step.keep_states()) if manifest.draft else None

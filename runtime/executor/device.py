@@ -19,11 +19,15 @@ from numpy.typing import NDArray
 
 from runtime.executor.memory import HUGE_PAGE, reserve
 from runtime.format.manifest import NOMINAL_LENGTH, Manifest
-from runtime.system import cpu
+from runtime.system import cpu, gpu_memory
 from runtime.system.errors import IngotError, first_line
-from runtime.system.hardware import DRIVERS, Hardware, find_device, is_machine_shared
+from runtime.system.hardware import DRIVERS, Hardware, find_device, host_memory, is_machine_shared
 
-ELEMENTS = {"f16": (rt.HalElementType.FLOAT_16, 2), "f32": (rt.HalElementType.FLOAT_32, 4)}
+ELEMENTS = {
+    "f16": (rt.HalElementType.FLOAT_16, 2),
+    "f32": (rt.HalElementType.FLOAT_32, 4),
+    "i32": (rt.HalElementType.INT_32, 4),
+}
 _PLACEMENT = rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
 _FLOAT32 = np.dtype(np.float32)
 _HOST_MEMORY = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
@@ -154,16 +158,17 @@ class Device:
         if self._bind:
             self._bind()
 
-    def allocate_cache(self, shape: tuple[int, int], precision: str) -> DeviceArray:
-        """Allocate a layer's KV cache. On a CPU, its pages are committed only as they are written."""
-        element, element_size = ELEMENTS[precision]
-        size = element_size * shape[0] * shape[1]
-        if self.is_cpu:
-            buffer = self.import_host_memory(reserve(size, _CACHE_IN_SMALL_PAGES))
-            shape = NOMINAL_LENGTH, shape[1]
-        else:
-            buffer = self.allocate(size)
-        return DeviceArray(rt.HalBufferView(buffer, shape, element), buffer)
+    def free_memory(self) -> int | None:
+        """Return the bytes that a GPU has free, if its driver tells. A software device gets a part of the host's."""
+        self.make_current()
+        return host_memory() // 2 if self.hardware.is_software else gpu_memory.free(self.hardware)
+
+    def allocate_cache(self, rows: int, width: int, element: str) -> DeviceArray:
+        """Allocate a layer's KV cache or recurrent states. On a CPU, pages are committed only as they are written."""
+        kind, element_size = ELEMENTS[element]
+        size = element_size * rows * width
+        buffer = self.import_host_memory(reserve(size, _CACHE_IN_SMALL_PAGES)) if self.is_cpu else self.allocate(size)
+        return DeviceArray(rt.HalBufferView(buffer, (NOMINAL_LENGTH if self.is_cpu else rows, width), kind), buffer)
 
     def allocate(self, size: int) -> rt.HalBuffer:
         return self.hal.allocator.allocate_buffer(*_PLACEMENT, size)

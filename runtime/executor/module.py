@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from runtime.executor.arguments import CpuArguments, MappedArguments, ResultShape, UploadedArguments, power_of_two
 from runtime.executor.build_file import BuildFile
-from runtime.executor.device import ELEMENTS, Array, Device, DeviceArray, call_as_batch_thread
+from runtime.executor.device import Array, Device, DeviceArray, call_as_batch_thread
 from runtime.executor.memory import Parameters, lookup_only_parameters
 from runtime.format.batch import Batch
 from runtime.format.layout import round_up
@@ -36,9 +36,10 @@ class CompiledModule:
         device: Device,
         slots: int,
         window_slots: int | None = None,
+        recurrent_states: int = 0,
         is_draft: bool = False,
     ) -> None:
-        """The caches of windowed layers have `window_slots`, if that is given."""
+        """The caches of windowed layers have `window_slots`, if that is given. A hybrid has so many rows of states."""
         self.device = device
         self.capacity, self.window_capacity = round_up(slots, PAGE), round_up(window_slots or slots, PAGE)
         part = manifest.draft if is_draft and manifest.draft else manifest
@@ -62,7 +63,9 @@ class CompiledModule:
         except (*IREE_ERRORS, OSError) as error:
             raise self._user_error(f"cannot load {path}", error) from error
         self._entry_points = {name: self._module.lookup_function(name) for name in self._module.function_names}
-        self._caches = [self._allocate_cache(each, manifest.precision, slots) for each in part.shape.caches]
+        cache_type, self.recurrent_states = manifest.precision if is_draft else manifest.cache_type, recurrent_states
+        self._caches = [self._allocate_cache(each, cache_type, slots) for each in part.shape.caches]
+        self._caches += [self._allocate(recurrent_states, each, "f32", slots) for each in part.shape.recurrent_sizes]
         on_gpu = MappedArguments if manifest.gpu_features else UploadedArguments
         self._arguments = CpuArguments(device) if device.is_cpu else on_gpu(device)
         self._scratch: rt.HalBuffer = device.allocate(_LEAST_SCRATCH) if manifest.gpu_features else None
@@ -124,20 +127,21 @@ class CompiledModule:
             refs.append(self._scratch.ref)
         return _listed(refs)
 
-    def _allocate_cache(self, shape: CacheShape, precision: str, slots: int) -> DeviceArray:
-        capacity = self.window_capacity if shape.is_windowed else self.capacity
-        size = shape.of(capacity)
-        too_large = TooLarge(f"A cache of {slots} slots does not fit in memory. Ask for fewer with --cache-slots.")
-        if size[0] * (1 if self.device.is_cpu else 4 * size[1]) >= 2**31:  # Row indices are i32, and a GPU's bytes too.
-            raise too_large
-        if not self.device.is_cpu and (layer := size[0] * size[1] * ELEMENTS[precision][1]) > self.device.max_buffer:
-            most = capacity * self.device.max_buffer // layer // PAGE * PAGE
-            limit = f"{self.device.hardware.name} takes no buffer over {readable_size(self.device.max_buffer)}"
+    def _allocate_cache(self, shape: CacheShape, cache_type: str, slots: int) -> DeviceArray:
+        capacity, device = self.window_capacity if shape.is_windowed else self.capacity, self.device
+        if capacity * shape.token_bytes(cache_type) > device.max_buffer:
+            most = device.max_buffer // shape.token_bytes(cache_type) // PAGE * PAGE
+            limit = f"{device.hardware.name} takes no buffer over {readable_size(device.max_buffer)}"
             raise TooLarge(f"{limit}, so a layer's cache holds {most} slots, not {slots}. Lower --cache-slots.")
+        return self._allocate(*shape.of(capacity, cache_type), slots)
+
+    def _allocate(self, rows: int, width: int, element: str, slots: int) -> DeviceArray:
         try:
-            return self.device.allocate_cache(size, precision)
+            return self.device.allocate_cache(rows, width, element)
         except (*IREE_ERRORS, OSError) as error:
-            raise too_large from error
+            raise TooLarge(
+                f"A cache of {slots} slots does not fit in memory. Ask for fewer with --cache-slots."
+            ) from error
 
     def _user_error(self, what: str, error: Exception) -> IngotError:
         kind, advice = IngotError, REBUILD

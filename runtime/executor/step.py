@@ -17,7 +17,16 @@ from runtime.executor.module import REBUILD, Argument, CompiledModule
 from runtime.format.batch import Batch
 from runtime.format.known_answer import KnownAnswer
 from runtime.format.layout import EXTRA_TOKENS, GROUP, round_up
-from runtime.format.manifest import FEW_TOKENS, MODULE_FILE, PREFILL_ENTRY, RULES_FILE, WEIGHTS_FILES, Column, Manifest
+from runtime.format.manifest import (
+    FEW_TOKENS,
+    MODULE_FILE,
+    PREFILL_ENTRY,
+    RULES_FILE,
+    SMOOTHING_FILE,
+    WEIGHTS_FILES,
+    Column,
+    Manifest,
+)
 from runtime.format.sparsity import STATS_WIDTH, Skipping
 from runtime.system.errors import IngotError, TooLarge
 from runtime.system.receipts import cached_check
@@ -49,14 +58,21 @@ class Step:
     """The model runner, for one thread at a time. It takes a verified manifest, and checks the known answer."""
 
     def __init__(
-        self, folder: Path, manifest: Manifest, device: Device, capacity: int, window_capacity: int | None = None
+        self,
+        folder: Path,
+        manifest: Manifest,
+        device: Device,
+        capacity: int,
+        window_capacity: int | None = None,
+        recurrent_states: int = 2,
     ) -> None:
         self.folder, self.manifest, self._device = folder, manifest, device
         self.states: HiddenStates | None = None
         self.sparsity_stats: NDArray[np.float32] | None = None  # If the build prunes: for each row of the last logits.
-        weight_files = WEIGHTS_FILES[manifest.external_weights], RULES_FILE
+        weight_files = WEIGHTS_FILES[manifest.external_weights], RULES_FILE, SMOOTHING_FILE
         self.weights = [folder / each for each in weight_files if each in manifest.files]
-        self._module = CompiledModule(folder / MODULE_FILE, self.weights, manifest, device, capacity, window_capacity)
+        sizes = capacity, window_capacity, recurrent_states
+        self._module = CompiledModule(folder / MODULE_FILE, self.weights, manifest, device, *sizes)
         num_buffers = len(manifest.base.spec.delta_buffers) if manifest.base else 0
         self.delta_buffers = DeltaBuffers(device, num_buffers, manifest.shape.vocab_size)
         self._logits_width = round_up(manifest.shape.vocab_size, GROUP) + EXTRA_TOKENS * bool(manifest.base)
@@ -78,6 +94,8 @@ class Step:
         batch.check(vocab_sizes, self._module.capacity)
         if batch.windowed or self._module.window_capacity < self._module.capacity:
             (batch.windowed or batch).check(vocab_sizes, self._module.window_capacity)
+        if self.manifest.shape.recurrent_sizes:
+            batch.check_transitions(self._module.recurrent_states)
         logits = self._invoke(batch, tenant_indices)[: len(batch.logit_rows), : max(vocab_sizes)]
         if logits.size and not -inf < logits.min() <= logits.max() < inf:
             overflow = "f16 may have overflowed: export with --precision f32."
@@ -107,6 +125,8 @@ class Step:
             batch = replace(batch, read_slots=np.concatenate([batch.read_slots, windowed.read_slots]))
         elif shape.sliding_window:
             batch = windowed
+        if batch.transitions is not None:
+            after.append(batch.transitions)
         return Call(entry_point, batch, [state_rows, logit_rows], after)
 
     def _invoke(self, batch: Batch, tenant_indices: Sequence[int]) -> NDArray[np.float32]:

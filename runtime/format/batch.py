@@ -1,13 +1,13 @@
 """One call's worth of tokens as plain arrays, and the checks that keep a bad index away from the kernels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.format.manifest import LONG_TEXT, Column
+from runtime.format.manifest import EMPTY_STATE, LONG_TEXT, Column, Transition
 from runtime.format.sparsity import IS_SPARSE, MAY_SKIP, STATS_WIDTH, Skipping
 
 
@@ -78,6 +78,7 @@ class Batch:
     generated: Sequence[int] = ()  # The rows that thresholds may prune.
     longest_chunk: int = 0  # The most new tokens of any one sequence, without its drafts.
     windowed: "Batch | None" = None  # What the layers with a sliding window write and read, if that differs.
+    transitions: NDArray[np.int32] | None = None  # [T, len(Transition)], for a hybrid.
 
     @property
     def owners(self) -> Sequence[int]:
@@ -134,6 +135,41 @@ class Batch:
             metadata[:, Column.WRITE_SLOT] = own_slots[metadata[:, Column.WRITE_SLOT]]
             slots = own_slots[slots].clip(0)  # Those that have none lie outside every span.
         return replace(self, windowed=Batch(metadata, slots, self.logit_rows))
+
+    def with_states(self, rows: Mapping[int, int]) -> "Batch":
+        """Add a hybrid's transitions. `rows` has, by slot, the row for the recurrent state after that slot's token.
+
+        It must have the slots that chunks go on from, those that they end in, and those of draft tokens.
+        """
+        written, before = self.metadata[:, Column.WRITE_SLOT].tolist(), self._previous_slots()
+        loads = [True, *(slot != last for slot, last in zip(before[1:], written, strict=False))]
+        stores = [is_last or slot in rows for slot, is_last in zip(written, [*loads[1:], True], strict=True)]
+        targets, target = {}, 0
+        for slot, is_stored in zip(reversed(written), reversed(stores), strict=True):
+            targets[slot] = target = rows[slot] if is_stored else target
+        sources = [EMPTY_STATE if each is None else targets[each] if each in targets else rows[each] for each in before]
+        starts = [row for row, slot in enumerate(before) if slot not in targets]
+        lengths = np.zeros(len(written), np.int32)
+        lengths[starts] = np.diff([*starts, len(written)])
+        columns = [sources, [targets[each] for each in written], loads, stores, lengths]
+        return replace(self, transitions=np.array(columns, np.int32).T.copy())
+
+    def _previous_slots(self) -> list[int | None]:
+        """Return the slot of the token before each one, which is the last but one that it reads."""
+        found = []
+        for *_, start, length, tail_start, tail_length, _ in self.metadata.tolist():
+            place = tail_start + tail_length - 2 if tail_length > 1 else start + length + tail_length - 2
+            found.append(int(self.read_slots[place]) if length + tail_length > 1 else None)
+        return found
+
+    def check_transitions(self, capacity: int) -> None:
+        """Do as `check`, for a hybrid with so many rows of recurrent states."""
+        table = self.transitions
+        if table is None or table.dtype != np.int32 or table.shape != (len(self.metadata), len(Transition)):
+            raise ValueError("A hybrid's batch needs a transition for each token.")
+        for row, (source, target, _, _, length) in enumerate(table.tolist()):
+            if not (EMPTY_STATE <= source < capacity and 0 <= target < capacity and 0 <= length <= len(table) - row):
+                raise _out_of_range("transition")
 
     def check(self, vocab_sizes: Sequence[int], capacity: int) -> None:
         """Refuse a bad index, which would corrupt memory or kill the process: the compiled step checks nothing.

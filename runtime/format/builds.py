@@ -27,6 +27,7 @@ from runtime.system.hardware import DRIVERS, find_device, parse_address
 QUANTIZATIONS = ("auto", "int4", "int8", "none")
 EXPERT_RULES = ("error", "mcmoe")
 PRECISIONS = ("f16", "f32")
+KV_CACHES = ("auto", "int8")
 REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
 FOR_DEVICE = "--for-device"  # The one that the build is about to run on. It chooses the target, unless that is given.
 _RULES = {"thresholds": (THRESHOLDS_FILE, "thresholds"), "prune_experts": (PRUNING_FILE, "rules")}
@@ -71,6 +72,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
             help="text to round the weights on; auto: the model writes it",
         ),
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
+        add("--kv-cache", choices=KV_CACHES, help="int8 takes about half the memory (default: auto, the precision)"),
         add("--tenants", type=whole_number(0, MAX_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
         add("--draft", metavar="PATH|ID|auto", help="an EAGLE head; auto is the one in model_map.yaml (default: none)"),
         add("--thresholds", type=Path, metavar="FILE", help="from `ingot calibrate`: decode faster, and less exactly"),
@@ -89,8 +91,9 @@ def is_build(model: str) -> bool:
 def find_build(model: str, device: str | None, options: Mapping[str, Any], **how: Any) -> Path:
     """Return a build that runs here. `options` are the export's, None if not chosen; `how` goes to `export`."""
     given = {name: value for name, value in options.items() if value not in (None, "host")}
-    if given.get("quantization") == "auto":
-        del given["quantization"]
+    for name in ("quantization", "kv_cache"):
+        if given.get(name) == "auto":
+            del given[name]
     if is_build(model):
         folder = user_path(model)
         manifest = Manifest.load(folder)
@@ -100,6 +103,8 @@ def find_build(model: str, device: str | None, options: Mapping[str, Any], **how
                 actual = value if value == "auto" or Path(value).name == Path(actual.name).name else actual.name
             if name in ("calibration", "expert_allocation"):  # And only the file's.
                 value, actual = Path(value).name, actual or "none"
+            if name == "kv_cache":
+                actual = manifest.cache_type
             if name in _RULES:
                 _check_rules(folder, manifest, Path(value), *_RULES[name])
             elif value != actual:

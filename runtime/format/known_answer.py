@@ -29,6 +29,7 @@ class KnownAnswer:
     # Rounding can send a token to another expert, and then right kernels are far off. So a model with experts has
     # other tokens and logits to try, and one match is enough.
     spares: list[tuple[list[int], list[list[float]]]] = field(default_factory=list)
+    cache_tolerance: float = 0  # What an int8 cache adds to either.
 
     def save(self, folder: Path) -> None:
         (folder / ANSWER_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
@@ -39,7 +40,7 @@ class KnownAnswer:
 
     def tolerance_for(self, manifest: Manifest) -> float:
         rounds = manifest.quantization != "none" and (manifest.backend == "cpu" or manifest.gpu_features)
-        return self.int8_tolerance if rounds else self.tolerance
+        return (self.int8_tolerance if rounds else self.tolerance) + self.cache_tolerance * bool(manifest.kv_cache)
 
     def error(self, step: Callable[[Batch], NDArray[np.float32]], manifest: Manifest, allowed: float = 0) -> float:
         """Return the worst error of any entry point: in a prefill of all but the last token, and in its decode.
@@ -52,6 +53,8 @@ class KnownAnswer:
             for start, stop in [(0, count - 1), (count - 1, count)]:
                 chunk = Chunk(tokens[start:stop], range(stop), stop - start)
                 batch = Batch.causal([chunk]).with_window(manifest.shape.sliding_window)
+                if manifest.shape.recurrent_sizes:
+                    batch = batch.with_states({count - 2: 0, count - 1: 1})
                 larger = _enlarged(batch, manifest.shape.has_sink_logits) if manifest.gpu_features else ()
                 for number, each in enumerate([batch, *larger]):
                     copies = step(each)[:, self.columns].reshape(-1, stop - start, len(self.columns))
@@ -89,7 +92,9 @@ def _repeated(batch: Batch, repeats_keys: bool) -> Batch:
     metadata, repeats = np.tile(batch.metadata, (rows, 1)), -(-keys // len(batch.read_slots)) if repeats_keys else 1
     metadata[:, [Column.START, Column.LENGTH]] *= repeats
     all_rows = np.arange(len(metadata), dtype=np.int32)
-    return Batch(metadata, batch.read_slots.repeat(repeats), all_rows, longest_chunk=len(metadata))
+    transitions = None if batch.transitions is None else np.tile(batch.transitions, (rows, 1))
+    slots = batch.read_slots.repeat(repeats)
+    return Batch(metadata, slots, all_rows, longest_chunk=len(metadata), transitions=transitions)
 
 
 def root_mean_square(values: NDArray[np.floating]) -> float:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from runtime.format.layout import (
+    DELTA_NET_BLOCK,
     MOE_BLOCK,
     PER_LAYER_PROJECTION,
     PER_LAYER_TABLE,
@@ -14,6 +15,8 @@ from runtime.format.stages import (
     Addend,
     Attention,
     AttentionStage,
+    DeltaNet,
+    DeltaNetStage,
     LinearStage,
     Mlp,
     Moe,
@@ -28,7 +31,7 @@ from runtime.format.stages import (
 class LayerSpec:
     """A pre-norm decoder layer."""
 
-    attention: Attention
+    attention: Attention | DeltaNet
     mlp: Mlp | Moe
     has_input_norm: bool = True  # An EAGLE head's first layer has none.
     has_post_norms: bool = False  # Whether each block's output is normed too, as in Gemma. The next two need that.
@@ -45,16 +48,18 @@ class _Stages:
         self._module, self._stem = f"layers.{index}", f"model.layers.{index}"
 
     def all(self) -> tuple[Stage, ...]:
-        *stages, last = *self._attention(), *self._feed_forward(), *self._per_layer_input()
+        own = self._spec.attention
+        first = self._delta_net(own) if isinstance(own, DeltaNet) else self._attention(own)
+        *stages, last = *first, *self._feed_forward(), *self._per_layer_input()
         if self._spec.has_layer_scalar:
             assert isinstance(last, NormStage)
             last = replace(last, scale=f"{self._stem}.layer_scalar")
         return *stages, last
 
-    def _attention(self) -> tuple[Stage, ...]:
-        spec, block = self._spec.attention, f"{self._stem}.self_attn"
+    def _attention(self, spec: Attention) -> tuple[Stage, ...]:
+        block, width = f"{self._stem}.self_attn", spec.num_heads * spec.head_dim
         parts = "q" if spec.kv_source is not None else "qk" if spec.keys_are_values else "qkv"
-        rows = {part: (spec.num_heads if part == "q" else spec.num_kv_heads) * spec.head_dim for part in parts}
+        rows = dict.fromkeys(parts, spec.num_kv_heads * spec.head_dim) | {"q": width * (1 + spec.has_output_gate)}
         qkv = LinearStage(
             f"{self._module}.qkv_proj",
             self._hidden,
@@ -65,8 +70,15 @@ class _Stages:
         )
         attention = AttentionStage(self._index, spec, qkv, f"{block}.sinks" if spec.has_sink_logits else None)
         o_proj = {f"{block}.o_proj": self._hidden}
-        out = LinearStage(f"{self._module}.o_proj", rows["q"], o_proj, has_bias=spec.o_bias)
+        out = LinearStage(f"{self._module}.o_proj", width, o_proj, has_bias=spec.o_bias)
         return qkv, attention, *self._ending(out, "post_attention_layernorm")
+
+    def _delta_net(self, spec: DeltaNet) -> tuple[Stage, ...]:
+        block = f"{self._stem}.{DELTA_NET_BLOCK}"
+        rows = {f"{block}.in_proj_{part}": count for part, count in spec.projections.items()}
+        first = LinearStage(f"{self._module}.in_proj", self._hidden, rows, self._weight("input_layernorm"))
+        out = LinearStage(f"{self._module}.out_proj", spec.value_width, {f"{block}.out_proj": self._hidden})
+        return first, DeltaNetStage(self._index, spec, block), *self._ending(out, "post_attention_layernorm")
 
     def _feed_forward(self) -> tuple[Stage, ...]:
         mlp, ending = self._spec.mlp, "post_feedforward_layernorm"

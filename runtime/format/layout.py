@@ -11,12 +11,13 @@ from enum import IntEnum, auto
 BLOCK_ROWS = 16  # The rows of a block of weights,
 GROUP = 32  # and its inputs.
 MAX_TENANTS = 256
-MAX_EXPERTS, MAX_TOP_K = 128, 8
-MAX_RANK = 256  # Of one projection's low-rank pair. A Linear joins up to three.
+MAX_EXPERTS, MAX_TOP_K = 512, 10
+MAX_RANK = 256  # Of one projection's low-rank pair. A Linear joins up to four.
 EXTRA_TOKENS = 1024  # That a tenant may add to the vocabulary.
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 MOE_BLOCK = "block_sparse_moe"  # In a layer of the published Mixtrals. Other layouts are read under the same names.
 ROUTER, ROUTER_NORM, SHARED_EXPERT_GATE = "router", "router_norm", "mlp.shared_expert_gate"
+DELTA_NET_BLOCK, DELTA_NET_NORM = "linear_attn", "norm.weight"
 # Gemma 4's checkpoints have each of these once, with every layer's part. They are read as a tensor for each layer.
 PER_LAYER_TABLE, PER_LAYER_PROJECTION = "embed_tokens_per_layer", "per_layer_model_projection"
 

@@ -28,6 +28,7 @@ DRAFT_FILES = ("draft.vmfb", "draft.irpa", "draft.json")  # The module, its weig
 THRESHOLDS_FILE = "calibrated_thresholds.json"  # As it was given,
 PRUNING_FILE = "expert_pruning.json"  # likewise,
 RULES_FILE = "rules.irpa"  # and both as the module reads them.
+SMOOTHING_FILE = "smoothing.irpa"  # The factors on keys and queries, for an int8 cache.
 ALLOCATION_FILE, PICTURE_FILE = "expert_bits.json", "expert_bits.svg"
 DRAFT_ENTRY = "run_draft"
 PREFILL_ENTRY, FEW_TOKENS = "run_prefill", 32  # A fast GPU build has that entry point, for longer chunks.
@@ -36,12 +37,14 @@ _MAX_BYTES = 32_000_000
 _REPLACE = "Copy the build afresh, or export the model again."
 
 # A layer's cache is `[pages, 2 * kv_heads, PAGE, head_dim]`, keys before values, flattened to rows of `head_dim`.
-# Neighbouring slots of one head are neighbours in memory, and no stride depends on the capacity.
+# Neighbouring slots of one head are neighbours in memory, and no stride depends on the capacity. In int8, each head's
+# `[PAGE, head_dim]` codes are followed by an f32 scale for each row.
 PAGE = 32
 # A CPU's step is told that its caches and `read_slots` have this length, and reads on through their real one. With no
 # size that varies, IREE records a decode step's commands once and not at every call.
 NOMINAL_LENGTH = 2
 LONG_TEXT = 2**30  # Added to the positions of a text that takes LongRoPE's long frequencies.
+EMPTY_STATE = -1  # In place of a row of recurrent states, at a text's start.
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 MIXED = "mixed"  # The quantization of a build whose Linears each have their own format: chosen, or a checkpoint's.
 
@@ -59,6 +62,11 @@ def usual_format(quantization: str, precision: str) -> str:
 def table_format(quantization: str, precision: str) -> str:
     """Return the usual format of the embedding and the LM head, which with tenants they always have."""
     return precision if quantization == "none" else "int8"
+
+
+def cache_row(head_dim: int, cache_type: str) -> tuple[int, str]:
+    """Return the width and the element of a KV cache's rows. In int8 they only measure its size."""
+    return (head_dim // 4 + 1, "i32") if cache_type == "int8" else (head_dim, cache_type)
 
 
 def rules_file(given: Path, usual_name: str = THRESHOLDS_FILE) -> Path:
@@ -85,6 +93,19 @@ class Column(IntEnum):
     SINKS = 7  # The first slots read, which the token sees from its rank among what it reads, not from its position.
 
 
+class Transition(IntEnum):
+    """A column of a hybrid's transitions, i32. They tell each token's rows in the pool of recurrent states.
+
+    A run is a chunk with its draft tokens. Its tokens go in order, and it reads no row that another run writes.
+    """
+
+    SOURCE = 0  # The state before the token, or EMPTY_STATE.
+    TARGET = 1  # The state after it.
+    LOADS = 2  # 0 if the source is the last token's target, which a GPU still has in its registers.
+    STORES = 3  # 0 if the next token overwrites the target.
+    RUN_LENGTH = 4  # At a run's first token. Else it is 0.
+
+
 @dataclass(frozen=True)
 class CacheShape:
     """One layer's KV cache. A windowed one has slots of its own, and fewer."""
@@ -93,9 +114,13 @@ class CacheShape:
     head_dim: int
     is_windowed: bool
 
-    def of(self, slots: int) -> tuple[int, int]:
-        """Return its rows and their width. `slots` must fill whole pages."""
-        return slots * 2 * self.kv_heads, self.head_dim
+    def of(self, slots: int, cache_type: str) -> tuple[int, int, str]:
+        """Return its rows, their width and their element. `slots` must fill whole pages."""
+        return slots * 2 * self.kv_heads, *cache_row(self.head_dim, cache_type)
+
+    def token_bytes(self, cache_type: str) -> int:
+        rows, width, element = self.of(1, cache_type)
+        return rows * width * (2 if element == "f16" else 4)
 
 
 @dataclass(frozen=True)
@@ -111,6 +136,7 @@ class Shape:
     by_layer: list[CacheShape] = field(default_factory=list)  # Each cache, unless all the layers have one alike.
     long_after: int | None = None  # With LongRoPE, a text of more tokens is a long one.
     has_sink_logits: bool = False
+    recurrent_sizes: list[int] = field(default_factory=list)  # Of a hybrid: the f32 numbers of each layer's state.
 
     @cached_property
     def caches(self) -> list[CacheShape]:
@@ -206,6 +232,7 @@ class Manifest:
     # What a GPU must have. A build with any has the fast kernels, and is called as `docs/step.md` tells for those.
     gpu_features: list[str] = field(default_factory=list)
     pooling: Pooling | None = None  # Of an embedding model.
+    kv_cache: str | None = None  # int8, unless the cache has the build's precision.
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False
@@ -256,19 +283,31 @@ class Manifest:
         """Whether the step prunes inputs or experts, and counts them."""
         return RULES_FILE in self.files
 
-    def token_bytes(self, cache: CacheShape) -> int:
-        """Return the bytes that a token takes in one layer's KV cache."""
-        return 2 * cache.kv_heads * cache.head_dim * (2 if self.precision == "f16" else 4)
+    @property
+    def cache_type(self) -> str:
+        return self.kv_cache or self.precision
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.parameters.values()) + (sum(self.draft.parameters.values()) if self.draft else 0)
 
     @property
     def slot_bytes(self) -> int:
         """The bytes that a token takes in all the caches, for as long as it is within any window."""
-        return sum(map(self.token_bytes, self.shape.caches))
+        return sum(each.token_bytes(self.cache_type) for each in self.shape.caches)
+
+    @property
+    def state_bytes(self) -> int:
+        """The bytes of a hybrid's recurrent state, over all layers."""
+        return 4 * sum(self.shape.recurrent_sizes)
 
     def read_bytes(self, context: int) -> int:
         """Return the bytes of the caches that a text of so many tokens needs to go on."""
         window = min(context, self.shape.sliding_window or context)
-        return sum(self.token_bytes(each) * (window if each.is_windowed else context) for each in self.shape.caches)
+        tokens = (
+            each.token_bytes(self.cache_type) * (window if each.is_windowed else context) for each in self.shape.caches
+        )
+        return sum(tokens) + self.state_bytes
 
     @property
     def table_format(self) -> str:
@@ -287,5 +326,9 @@ class Manifest:
         warning = ", RANDOM WEIGHTS: for benchmarks only" if self.random_weights else ""
         room = f", room for {self.tenants} tenant{'s' * (self.tenants > 1)}" if self.tenants else ""
         draft = f", draft head {self.draft.name}" if self.draft else ""
-        sparse = ", sparse" * bool(self.thresholds) + ", experts pruned" * bool(self.skipping)
-        return f"{self.model} ({self.weights_label}, {self.backend} {self.target}{sparse}{room}{draft}{warning})"
+        notes = (
+            ", int8 cache" * bool(self.kv_cache)
+            + ", sparse" * bool(self.thresholds)
+            + ", experts pruned" * bool(self.skipping)
+        )
+        return f"{self.model} ({self.weights_label}, {self.backend} {self.target}{notes}{room}{draft}{warning})"

@@ -9,17 +9,35 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from runtime.format.layer import LayerSpec
-from runtime.format.layout import EMBEDDING, FINAL_NORM, HEAD, ROUTER_NORM
-from runtime.format.stages import Activation, Attention, LinearStage, Mlp, Moe, PerLayerInputStage, Rotary, Stage
+from runtime.format.layout import DELTA_NET_BLOCK, DELTA_NET_NORM, EMBEDDING, FINAL_NORM, HEAD, ROUTER_NORM
+from runtime.format.stages import (
+    Activation,
+    Attention,
+    DeltaNet,
+    LinearStage,
+    Mlp,
+    Moe,
+    PerLayerInputStage,
+    Rotary,
+    Stage,
+)
 
 Vector = TypeVar("Vector", bound=Any)  # NumPy's or torch's.
 
+_DELTA_NET_FIELDS = {  # By their stored names.
+    "linear_num_key_heads": "key_heads",
+    "linear_num_value_heads": "value_heads",
+    "linear_key_head_dim": "key_dim",
+    "linear_value_head_dim": "value_dim",
+    "linear_conv_kernel_dim": "conv_size",
+}
 # A stored config leaves these out when they have these values, so it reads as it did before they existed.
 CONFIG_DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["attention_scale", "kv_source", "logit_cap"]),
     **dict.fromkeys(["embedding_scale", "logit_scale", "attention_factor"], 1),
     **dict.fromkeys(["norm_offset", "original_context", "query_growth", "per_layer_input_size"], 0),
-    **dict.fromkeys(["shared_expert_size", "dense_mlp_size"], 0),
+    **dict.fromkeys(["shared_expert_size", "dense_mlp_size", *_DELTA_NET_FIELDS], 0),
+    "has_output_gate": False,
     **dict.fromkeys(["has_sink_logits", "value_norm", "keys_are_values", "has_post_norms", "has_layer_scalar"], False),
     **{"by_layer": {}, "long_rope_frequencies": [], "activation": "swiglu", "norm_topk_prob": True, "moe_bias": False},
 }
@@ -38,7 +56,7 @@ class ModelSpec:
     embedding_scale: float = 1
     logit_scale: float = 1  # It is folded into the final norm's weight, so the hidden states include it.
     logit_cap: float | None = None  # With one, a logit becomes `cap * tanh(logit / cap)`.
-    norm_offset: float = 0  # Added to each norm's weight. Gemma 3 stores them less 1.
+    norm_offset: float = 0  # Added to each norm's weight. Gemma 3 and Qwen 3.5 store them less 1.
 
     @cached_property
     def stages(self) -> list[tuple[Stage, ...]]:
@@ -93,7 +111,12 @@ class ModelSpec:
             return stored
         is_routers = name.endswith(f"{ROUTER_NORM}.weight")
         factor = self.logit_scale if name == FINAL_NORM else self.hidden_size**-0.5 if is_routers else 1
-        return (stored + self.norm_offset) * factor
+        return (stored + self.offset_of(name)) * factor
+
+    def offset_of(self, name: str) -> float:
+        """Return what is added to one of the checkpoint's tensors. A DeltaNet's norm is stored as it is used."""
+        has_offset = name.endswith("norm.weight") and not name.endswith(f"{DELTA_NET_BLOCK}.{DELTA_NET_NORM}")
+        return self.norm_offset if has_offset else 0
 
     @property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -129,34 +152,58 @@ class ModelSpec:
         """How many experts a token chooses, over all layers."""
         return sum(layer.mlp.top_k for layer in self.layers if isinstance(layer.mlp, Moe))
 
+    @cached_property
+    def attentions(self) -> dict[int, Attention]:
+        """By layer. There is always one."""
+        return {at: each.attention for at, each in enumerate(self.layers) if isinstance(each.attention, Attention)}
+
+    @cached_property
+    def delta_nets(self) -> dict[int, DeltaNet]:
+        """By layer. A model with any is a hybrid, and they are all alike."""
+        return {at: each.attention for at, each in enumerate(self.layers) if isinstance(each.attention, DeltaNet)}
+
+    @property
+    def first_attention(self) -> Attention:
+        return next(iter(self.attentions.values()))
+
     @property
     def rope_tables(self) -> list[Rotary]:
         """The distinct tables of RoPE, in the order that the layers first use them."""
-        return list(dict.fromkeys(layer.attention.rotary for layer in self.layers))
+        return list(dict.fromkeys(each.rotary for each in self.attentions.values()))
 
     @property
     def long_after(self) -> int | None:
         """With LongRoPE, the most tokens that a text can have and still take the short frequencies."""
-        return next((each.attention.original_context for each in self.layers if each.attention.long_inv_freq), None)
+        return next((each.original_context for each in self.attentions.values() if each.long_inv_freq), None)
 
     @property
     def sliding_window(self) -> int | None:
         """The window of the layers that have one. It is the same for all of them."""
-        return next(filter(None, (layer.attention.sliding_window for layer in self.layers)), None)
+        return next(filter(None, (each.sliding_window for each in self.attentions.values())), None)
 
     @property
     def has_mixed_windows(self) -> bool:
         """Whether only some layers have the window. The step then takes a second set of token metadata, for those."""
-        return len({layer.attention.sliding_window for layer in self.layers}) > 1
+        return len({each.sliding_window for each in self.attentions.values()}) > 1
 
     @property
-    def cached_layers(self) -> list[Attention]:
-        """The attention of each layer that has a KV cache. Any others come after them all."""
-        return [layer.attention for layer in self.layers if layer.attention.kv_source is None]
+    def cached_layers(self) -> dict[int, Attention]:
+        """The attention of each layer that has a KV cache."""
+        return {at: each for at, each in self.attentions.items() if each.kv_source is None}
+
+    @property
+    def sharing_layers(self) -> list[int]:
+        """The layers that read an earlier one's keys. They come after all others."""
+        return [at for at, each in self.attentions.items() if each.kv_source is not None]
 
     @property
     def kv_numbers_per_token(self) -> int:
-        return sum(2 * each.num_kv_heads * each.head_dim for each in self.cached_layers)
+        return sum(2 * each.num_kv_heads * each.head_dim for each in self.cached_layers.values())
+
+    @property
+    def recurrent_numbers(self) -> int:
+        """The size of one sequence's recurrent state, over all layers."""
+        return sum(each.state_size for each in self.delta_nets.values())
 
     def to_config(self) -> dict[str, Any]:
         """Return the flat JSON form that manifests and deltas store, and that calibrations are keyed on.
@@ -191,7 +238,7 @@ _ATTENTION_FIELDS = {  # By their stored names, as are the next two.
     "attention_scale": "scale",
     **{name: name for name in ("head_dim", "qkv_bias", "o_bias", "qk_norm", "sliding_window", "attention_factor")},
     **{name: name for name in ("original_context", "query_growth", "has_sink_logits", "value_norm")},
-    **{name: name for name in ("keys_are_values", "kv_source")},
+    **{name: name for name in ("keys_are_values", "kv_source", "has_output_gate")},
 }
 _FREQUENCIES = ("rope_frequencies", "long_rope_frequencies")
 _MOE_FIELDS = {
@@ -205,7 +252,10 @@ _MOE_FIELDS = {
 
 
 def _layer_config(layer: LayerSpec) -> dict[str, Any]:
-    config = {stored: getattr(layer.attention, name) for stored, name in _ATTENTION_FIELDS.items()}
+    own = layer.attention
+    attention, net = (Attention(0, 0, 0, ()), own) if isinstance(own, DeltaNet) else (own, DeltaNet(0, 0, 0, 0, 0))
+    config = {stored: getattr(attention, name) for stored, name in _ATTENTION_FIELDS.items()}
+    config |= {stored: getattr(net, name) for stored, name in _DELTA_NET_FIELDS.items()}
     config |= {name: [float(f"{each:.7g}") for each in config[name]] for name in _FREQUENCIES}
     config |= {"intermediate_size": layer.mlp.intermediate_size, "activation": layer.mlp.activation.value}
     moe = layer.mlp if isinstance(layer.mlp, Moe) else Moe(0, 0, 0)
@@ -216,7 +266,8 @@ def _layer_config(layer: LayerSpec) -> dict[str, Any]:
 def _layer_spec(config: dict[str, Any]) -> LayerSpec:
     config = config | {name: tuple(config[name]) for name in _FREQUENCIES}
     attention = Attention(**{name: config[stored] for stored, name in _ATTENTION_FIELDS.items()})
+    net = DeltaNet(**{name: config[stored] for stored, name in _DELTA_NET_FIELDS.items()})
     size, activation = config["intermediate_size"], Activation(config["activation"])
     moe = Moe(size, activation=activation, **{name: config[stored] for stored, name in _MOE_FIELDS.items()})
     mlp = moe if moe.num_experts else Mlp(size, activation)
-    return LayerSpec(attention, mlp, **{name: config[name] for name in _LAYER_FIELDS})
+    return LayerSpec(net if net.value_heads else attention, mlp, **{name: config[name] for name in _LAYER_FIELDS})

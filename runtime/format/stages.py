@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
+from runtime.format.layout import DELTA_NET_NORM, GROUP, round_up
+
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
 
@@ -49,10 +51,53 @@ class Attention:
     value_norm: bool = False  # Whether each value head goes through RMSNorm, with no weight.
     keys_are_values: bool = False  # Whether k_proj gives the values too.
     kv_source: int | None = None  # An earlier layer whose keys and values it reads, having none of its own.
+    has_output_gate: bool = False  # Whether q_proj gives a gate after each query, whose sigmoid scales the output.
 
     @property
     def rotary(self) -> Rotary:
         return Rotary(self.inv_freq, self.long_inv_freq, self.attention_factor)
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Gated DeltaNet: linear attention, with a recurrent state of a fixed size in place of keys and values.
+
+    Queries, keys and values first go through a short causal convolution. Each value head then has a matrix, which
+    decays a little at every token and is corrected so that it maps the token's key closer to its value.
+    """
+
+    key_heads: int  # Each serves as many neighbouring value heads.
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int  # The tokens that the convolution reads, with the current one.
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """The width of the queries, keys and values side by side."""
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def projections(self) -> dict[str, int]:
+        """The rows of its input's projections: the channels, the output's gates, and each head's rate and decay."""
+        return {"qkv": self.channels, "z": self.value_width, "b": self.value_heads, "a": self.value_heads}
+
+    @property
+    def matrices_size(self) -> int:
+        return self.key_dim * self.value_width
+
+    @property
+    def state_size(self) -> int:
+        """The f32 numbers of its state: the matrices, and then the last tokens' inputs to the convolution."""
+        return round_up(self.matrices_size + (self.conv_size - 1) * self.channels, GROUP)
 
 
 @dataclass(frozen=True)
@@ -135,6 +180,22 @@ class AttentionStage(Stage):
     @property
     def vectors(self) -> dict[str, int]:
         return {self.sink_logits: self.spec.num_heads} if self.sink_logits else {}
+
+
+@dataclass(frozen=True)
+class DeltaNetStage(Stage):
+    """Gated DeltaNet on the output of its projections, from the recurrent state that the token before left."""
+
+    layer: int
+    spec: DeltaNet
+    block: str  # Such as `model.layers.0.linear_attn`.
+
+    @property
+    def vectors(self) -> dict[str, int]:
+        """`conv_taps` is the convolution's weight, as `[conv_size, channels]` with the oldest token's first."""
+        spec = self.spec
+        sizes = {"conv_taps": spec.conv_size * spec.channels, "A_log": spec.value_heads, "dt_bias": spec.value_heads}
+        return {f"{self.block}.{name}": size for name, size in (sizes | {DELTA_NET_NORM: spec.value_dim}).items()}
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,9 @@ class SlotPool:
     def full_error(self) -> IngotError:
         return IngotError(f"The cache's {self.capacity} slots are in use. Raise --cache-slots.")
 
+    def is_used(self, slot: int) -> bool:
+        return bool(self._ref_counts[slot])
+
     def allocate(self, count: int) -> list[int]:
         if count > self.num_free:
             raise self.full_error

@@ -1,73 +1,102 @@
 """How many tokens an engine holds, and what StreamingLLM keeps of a text that is longer."""
 
-from bisect import bisect
 from numbers import Integral
 from typing import Literal
 
-from runtime.format.manifest import PAGE, Manifest
-from runtime.system.errors import IngotError, PromptTooLong
-from runtime.system.hardware import host_memory, whole_memory
+from runtime.format.manifest import Manifest
+from runtime.scheduler.cache_sizes import MAX_RUNNING, MAX_WINDOWED_DRAFTS, PREFILL_CHUNK, CacheSizes, Room
+from runtime.system.disk import readable_size
+from runtime.system.errors import IngotError, PromptTooLong, TooLarge
 
-PREFILL_CHUNK = 256  # Tokens per step. It bounds the step's temporary memory and does not change any result.
 CPU_MIXED_CHUNK = 32  # Beside other requests, whose next token waits for it. A CPU prefills no faster in larger ones.
-MAX_RUNNING = 64  # Requests in one step.
-GPU_SLOTS = 8192  # At most, by default: a GPU commits the whole cache at once, and some models allow 16 GB of it.
-GPU_WINDOWS = 16  # A GPU's windowed layers have room for so many requests' windows, at most.
-MAX_WINDOWED_DRAFTS = 1024  # Draft tokens in a step, which need room beside those windows.
 SINKS = 4  # As in the StreamingLLM paper.
-MIN_WINDOW, DEFAULT_WINDOW = 2 * SINKS, 4096
+MIN_WINDOW = 2 * SINKS
+_TEXTS = 4  # By default, the cache holds so many of the longest.
 
 Window = int | Literal["auto"] | None
 
 
 class Limits:
     def __init__(
-        self, manifest: Manifest, is_cpu: bool, cache_slots: int | None, window: Window, max_buffer: int = 2**31
+        self,
+        manifest: Manifest,
+        is_cpu: bool,
+        cache_slots: int | None,
+        window: Window,
+        max_buffer: int = 2**62,
+        memory: int | None = None,
     ) -> None:
-        """`max_buffer` is the bytes that a GPU takes in one buffer, as a layer's cache is."""
+        """`max_buffer` is the bytes that a GPU takes in one buffer, as a layer's cache is.
+
+        `memory` is what the weights and the caches may take: by default, on a CPU, all that the machine has.
+        """
         if cache_slots is not None and cache_slots < 1:
             raise IngotError(f"cache_slots is {cache_slots}, but must be at least 1.")
-        self._context = manifest.max_tokens
-        shape = manifest.shape
+        self._context, shape = manifest.max_tokens, manifest.shape
+        room = (Room.on_cpu if is_cpu else Room.on_gpu)(manifest, memory)
+        sizes = CacheSizes(manifest, is_cpu, room, max_buffer)
         sliding = None if shape.has_mixed_windows else shape.sliding_window  # That of every layer.
-        largest = min(self._context, cache_slots or self._context)
         spare = PREFILL_CHUNK if window else 0  # A chunk's first tokens still attend to what its last ones evict.
-        in_buffer = max_buffer // max(map(manifest.token_bytes, shape.caches)) // PAGE * PAGE - spare
-        size = min(largest, DEFAULT_WINDOW, largest if is_cpu else in_buffer) if window == "auto" else window
-        if size is not None and not (isinstance(size, Integral) and MIN_WINDOW <= size <= largest):
-            raise IngotError(
-                f"The window is {size!r}, but must be from {MIN_WINDOW} to {largest} tokens, which is what the"
-                f" {'model' if largest == self._context else 'cache (--cache-slots)'} holds."
-            )
+        # A context that memory cannot hold is cut down, so that a long prompt is refused and kills nothing.
+        longest = min(self._context, cache_slots or max(sizes.fitting(room.one_text, self._context, spare), MIN_WINDOW))
+        size = min(longest, sliding or longest) if window == "auto" else window
+        self._check_window(size, cache_slots)
         # A model whose own sliding window is shorter than ours would never look back as far as the sinks.
         self.max_sinks = int(size) * 3 // 4 if size and size <= (sliding or size) else 0
         self.window = int(min(size, sliding or size)) if size else None
         self.attention_window = self.window or sliding  # The most tokens that one token attends to.
-        affordable = host_memory() // 4 // manifest.slot_bytes
-        if is_cpu:
-            # A context that memory cannot hold is cut down, so that a long prompt is refused and kills nothing.
-            size_of = manifest.read_bytes if shape.has_mixed_windows else lambda tokens: tokens * manifest.slot_bytes
-            fitting = bisect(range(1, self._context + 1), whole_memory() // 2, key=size_of)
-            one_sequence = self.window or max(fitting, 1)
-            default_slots = max(one_sequence, min(4 * one_sequence, affordable))
-        else:
-            default_slots = 2 * self.window if self.window else min(self._context, GPU_SLOTS)
-            default_slots = max(min(default_slots, in_buffer), self.window or 1)
-        self.slots: int = cache_slots or default_slots
+        self.per_sequence = self.window or longest  # The most slots that a sequence holds between steps.
+        self.is_cut_by_memory = (
+            not cache_slots and window in ("auto", None) and self.per_sequence == longest < self._context
+        )
+        affordable = sizes.fitting(room.all_texts, _TEXTS * self.per_sequence, spare, self.per_sequence)
+        self.slots: int = cache_slots or max(self.per_sequence, affordable)
         self.capacity = self.slots + spare
+        self.max_tokens = min(self._context, self.slots) if self.window else longest
+        self.cache_bytes = sizes.bytes(self.capacity, self.per_sequence)
+        self._advice = "" if manifest.cache_type == "int8" else " An export with --kv-cache int8 holds more."
+        if self.cache_bytes > room.most:
+            most = sizes.fitting(room.most, self.slots, spare, self.window if cache_slots else None)
+            raise self._too_large(room, most, "--cache-slots" if cache_slots else "--window")
         # Cached prefixes are evicted once this many slots are in use. On a CPU, a slot takes memory when first written.
-        self.soft_capacity = min(self.capacity, affordable) if is_cpu and not cache_slots else self.capacity
+        self.soft_capacity = affordable + spare if is_cpu and not cache_slots else self.capacity
+        self.usual_bytes = sizes.bytes(self.soft_capacity, self.per_sequence)
         self.mixed_chunk = CPU_MIXED_CHUNK if is_cpu else PREFILL_CHUNK
-        self.max_tokens = min(self._context, self.slots)
-        self.per_sequence = self.window or self.max_tokens  # The most slots that a sequence holds between steps.
         # The model's own window, if a sequence can outgrow it. Its layers then have slots of their own.
         self.layer_window = shape.sliding_window if (shape.sliding_window or 0) < self.per_sequence else None
-        self.window_capacity, self.max_running, self.max_drafts = self.capacity, MAX_RUNNING, self.capacity
-        windows = MAX_RUNNING if is_cpu else GPU_WINDOWS
-        enough = windows * (self.layer_window or self.capacity) + PREFILL_CHUNK + MAX_WINDOWED_DRAFTS
-        if enough < self.capacity:
-            self.window_capacity, self.max_running, self.max_drafts = enough, windows, MAX_WINDOWED_DRAFTS
+        self.window_capacity = sizes.window_capacity(self.capacity, self.per_sequence)
+        self.recurrent_states = sizes.states
+        self.max_running, self.max_drafts = MAX_RUNNING, self.capacity
+        if self.window_capacity < self.capacity:
+            self.max_running, self.max_drafts = sizes.windows, MAX_WINDOWED_DRAFTS
+        if sizes.states:
+            self.max_running = self.max_drafts = sizes.running_on_states
         self.long_after = shape.long_after if (shape.long_after or 0) < self.per_sequence else None
+
+    def __str__(self) -> str:
+        """Say what was chosen, for a user."""
+        kind = "The window holds" if self.window else "A text may have"
+        text = f"{kind} {self.per_sequence:,} tokens"
+        if self.is_cut_by_memory:
+            text += f", as memory does not allow the model's {self._context:,}"
+        text += f". The cache has {self.slots:,} slots, and takes up to {readable_size(self.cache_bytes)}."
+        return text + self._advice * self.is_cut_by_memory
+
+    def _check_window(self, size: object, cache_slots: int | None) -> None:
+        largest = min(self._context, cache_slots or self._context)
+        if size is not None and not (isinstance(size, Integral) and MIN_WINDOW <= int(size) <= largest):
+            raise IngotError(
+                f"The window is {size!r}, but must be from {MIN_WINDOW} to {largest} tokens, which is what the"
+                f" {'model' if largest == self._context else 'cache (--cache-slots)'} holds."
+            )
+
+    def _too_large(self, room: Room, most: int, option: str) -> TooLarge:
+        advice = f"Lower {option} to {most} or less.{self._advice}"
+        return TooLarge(
+            f"A cache of {self.slots} slots takes {readable_size(self.cache_bytes)}, and does not fit in the"
+            f" {readable_size(room.most)} of memory that the weights leave."
+            f" {advice if most >= MIN_WINDOW else 'Free some, or use fewer bits or a smaller model.'}"
+        )
 
     def is_long(self, length: int) -> bool:
         """Return whether a text of so many tokens takes LongRoPE's long frequencies."""

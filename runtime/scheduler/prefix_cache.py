@@ -1,6 +1,6 @@
 """Prefix caching: sequences that no request is using keep their slots, for later prompts that start the same way."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from threading import Condition
 
@@ -16,7 +16,7 @@ class PrefixCache:
     """An LRU cache of sequences, which are evicted from their ends. A prefix stays while any sequence shares it."""
 
     def __init__(self, pool: SlotPool, usable_length: Callable[[CachedSequence, int], int] = lambda _, n: n) -> None:
-        """`usable_length` cuts a sequence's prefix down to one that its windowed layers can go on from."""
+        """`usable_length` cuts a sequence's prefix down to one that windowed or recurrent layers can go on from."""
         self._pool, self.usable_length = pool, usable_length
         self._lru: dict[CachedSequence, None] = {}  # Oldest first.
         self.pinned: dict[CachedSequence, object] = {}  # Never evicted. Each has the group of requests that needs it.
@@ -76,9 +76,16 @@ class PrefixCache:
             if each.has_owner and each.evicted:  # Its owner may have gone on with less than a window.
                 length = min(length, each.sinks)
             request.longest_match = max(request.longest_match, length)
-            if (length := self.usable_length(each, length)) > longest:
+            if (length := self.resumable_length(each, prefix[:length], request.sinks, recent - 1)) > longest:
                 best, longest = each, length
         return best, longest
+
+    def resumable_length(self, sequence: CachedSequence, tokens: Sequence[int], sinks: int, min_recent: int) -> int:
+        """Return the longest prefix of `tokens` that is both reusable and usable."""
+        length = sequence.reusable_length(tokens, sinks, min_recent)
+        while (usable := self.usable_length(sequence, length)) < length:
+            length = sequence.reusable_length(tokens[:usable], sinks, min_recent)
+        return length
 
     def _is_over_limits(self) -> bool:
         return len(self._lru) > MAX_SEQUENCES or sum(len(each.tokens) for each in self._lru) > MAX_TOKENS

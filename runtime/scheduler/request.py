@@ -57,7 +57,8 @@ class Request:
         self.sparsity_stats = np.zeros(STATS_WIDTH)  # Summed over the tokens that gave logits.
         self.progress: RequestOutput | None = None
         self.cached_tokens: int | None = None  # The prefix cache's hit when it was first admitted.
-        self.longest_match = 0  # The hit that it would have had, if windowed layers kept everything.
+        self.longest_match = 0  # The hit that it would have had, if windowed or recurrent layers kept everything.
+        self.snapshot_lengths = set[int]()  # At which a later prompt is likely to need a hybrid's state.
         self.error: Exception | None = None
         self.is_running = self.is_finished = False
         self.group: object = None  # The same for requests that were submitted together, such as `n` choices.
@@ -89,17 +90,22 @@ class Request:
         """
         return min(max(recent // 2, len(self.tokens) - self._turn_start), recent - 1)
 
-    def start(self, recent: int) -> None:
+    def start(self, recent: int, usable_length: Callable[[CachedSequence, int], int]) -> None:
         """Mark it as running, from the prefix in its sequence. A conversation prefills at most a window of history."""
         self.is_running = True
         self.sequence.sinks = self.sinks
         for length in range(self.prompt_length - self._thought_marks, self.prompt_length + 1):
             self.sequence.mark_boundary(length)
         self.sequence.resume_points = self.longest_match, self.prompt_length
+        self.snapshot_lengths |= {
+            self.longest_match,
+            self.prompt_length - max(self._thought_marks, 1),
+            self.prompt_length - 1,
+        }
         self._skip_to = 0
         first_needed = min(self._turn_start, len(self.tokens) - recent)
         if first_needed > max(self.sinks, len(self.sequence.tokens) + 1):  # A reply's last token is never computed.
-            self.sequence.truncate(self.sinks)
+            self.sequence.truncate(usable_length(self.sequence, min(self.sinks, len(self.sequence.tokens))))
             self._skip_to = first_needed
         if self.cached_tokens is None:
             self.cached_tokens = len(self.sequence.tokens)

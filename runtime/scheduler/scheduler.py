@@ -16,6 +16,7 @@ from runtime.scheduler.fairness import fair_ranks, split_token_budget
 from runtime.scheduler.kv_cache import CachedSequence, SlotPool, common_prefix_length
 from runtime.scheduler.limits import PREFILL_CHUNK, Limits
 from runtime.scheduler.prefix_cache import LookaheadSlots, PrefixCache
+from runtime.scheduler.recurrent_states import RecurrentStates
 from runtime.scheduler.request import PrefillRequest, Request
 from runtime.scheduler.sampling import Floats
 from runtime.scheduler.speculation.speculator import Draft, Speculator
@@ -48,7 +49,10 @@ class Scheduler:
         self._pool = SlotPool(limits.capacity)
         window = limits.layer_window
         self.windows = WindowSlots(window, limits.window_capacity, self._pool) if window else None
-        self._prefix_cache = PrefixCache(self._pool, *([self.windows.usable_length] if self.windows else []))
+        rows, message_ends = limits.recurrent_states, model.manifest.text.stop_tokens
+        self.recurrent = RecurrentStates(rows, self._pool, message_ends) if rows else None
+        self._lender = self.windows or self.recurrent  # What lends a slot more, which a sequence needs to go on.
+        self._prefix_cache = PrefixCache(self._pool, *([self._lender.usable_length] if self._lender else []))
         self._requests: list[Request] = []  # Waiting and running, oldest first.
         self._lock = threading.Condition()
         self._is_stepping = False
@@ -117,15 +121,13 @@ class Scheduler:
         write_slots: list[int] = []
         try:
             with self._lock:
-                self._schedule(chunks, expects_more)
+                running = self._schedule(chunks, expects_more)
                 write_slots = [slot for chunk in chunks.values() for slot in chunk.slots[-len(chunk.tokens) :]]
                 self._pool.share(write_slots)  # If their owner frees them meanwhile, no draft token may get them.
             if chunks:
                 drafts = self.speculator.propose(chunks, self._lookahead)
-                if self.windows:
-                    drafted = [each.path[-1] for draft in drafts.values() for each in draft.tree.draft_tokens]
-                    with self._lock:
-                        self.windows.assign(chunks.values(), drafted)
+                if self._lender:
+                    self._lend(chunks, drafts, running)
                 self._execute(chunks, list(chunks), drafts)
                 self.speculator.observe(drafts)
         finally:
@@ -147,8 +149,11 @@ class Scheduler:
             in_use = int(self._slot_mask(running).sum())
             return SchedulerStats(len(running), waiting, in_use, self._pool.num_used - in_use)
 
-    def _schedule(self, chunks: dict[Request, Chunk], expects_more: bool) -> None:
-        """Add the next chunk of each running request to `chunks`, and allocate its slots, preempting if need be."""
+    def _schedule(self, chunks: dict[Request, Chunk], expects_more: bool) -> list[Request]:
+        """Add the next chunk of each running request to `chunks`, and allocate its slots, preempting if need be.
+
+        Return those requests, with any that got no token this time.
+        """
         running = self._admit_waiting()
         paused = [each for each in self._requests if each.is_running and each not in running]
         for request in running:
@@ -165,6 +170,18 @@ class Scheduler:
                 self._prefix_cache.unpin(next(reversed(self._prefix_cache.pinned)))
             else:  # Nothing will finish and free a slot: sequences that their owners hold have them all.
                 running[0].fail(self._pool.full_error)
+        return running
+
+    def _lend(self, chunks: Mapping[Request, Chunk], drafts: Mapping[Request, Draft], running: list[Request]) -> None:
+        """Give the step's tokens their window slots, or their rows of recurrent states."""
+        drafted = {each: replace(chunks[each], draft_tokens=draft.tree.draft_tokens) for each, draft in drafts.items()}
+        with self._lock:
+            if self.windows:
+                self.windows.assign(
+                    chunks.values(), [x.path[-1] for each in drafted.values() for x in each.draft_tokens]
+                )
+            if self.recurrent:
+                self.recurrent.assign({**chunks, **drafted}, running)
 
     def _admit_waiting(self) -> list[Request]:
         """Start waiting requests in a fair order, for as long as their prompts fit. Return those to schedule."""
@@ -191,13 +208,13 @@ class Scheduler:
 
     def _is_stale(self, request: Request) -> bool:
         """Return whether a running request must start again: it has outgrown LongRoPE's short frequencies, or it lost
-        its window slots while it stood still.
+        its window slots or its recurrent state while it stood still.
         """
         sequence = request.sequence
         if not request.is_running or request.is_paused:
             return False
-        has_window = not self.windows or self.windows.has_window(sequence, len(sequence.tokens))
-        return not has_window or sequence.is_long != self._limits.is_long(len(request.tokens))
+        can_go_on = not self._lender or self._lender.can_go_on(sequence)
+        return not can_go_on or sequence.is_long != self._limits.is_long(len(request.tokens))
 
     def _waits_for_prefix(self, request: Request, running: list[Request]) -> bool:
         """Return whether a running request is about to prefill a prefix of this one, which can then share it."""
@@ -212,6 +229,7 @@ class Scheduler:
                 length = min(other.sequence.shareable_length(common), request.max_cache_hit)
                 if length - len(other.sequence.tokens) >= _MIN_SHARED_PREFIX:
                     request.awaited_prefix = other, length
+                    other.snapshot_lengths.add(length)
                     return True
         return False
 
@@ -222,8 +240,8 @@ class Scheduler:
         if source.is_long != self._limits.is_long(len(request.tokens)):
             self._prefix_cache.free(source)
             source.is_long = not source.is_long
-        hit = source.reusable_length(request.tokens[: request.max_cache_hit], request.sinks, request.min_recent(recent))
-        hit = self._prefix_cache.usable_length(source, hit)
+        prefix = request.tokens[: request.max_cache_hit]
+        hit = self._prefix_cache.resumable_length(source, prefix, request.sinks, request.min_recent(recent))
         if request.reuse_prefix:
             active = [each.sequence for each in self._requests if each.is_running]
             other, other_hit = self._prefix_cache.find_longest_hit(request, recent, active)
@@ -239,7 +257,9 @@ class Scheduler:
                 return False
         self._prefix_cache.remove(request.sequence)
         request.sequence.fork_from(source, hit)
-        request.start(recent)
+        request.start(recent, self._prefix_cache.usable_length)
+        if self.recurrent:
+            self.recurrent.keep(request.sequence)
         return True
 
     def _evict_or_preempt(self, count: int, victims: list[Request]) -> int:
@@ -264,7 +284,7 @@ class Scheduler:
         try:
             began = time.perf_counter()
             batch = Batch.causal(inputs, self._limits.attention_window)
-            logits = self.model(self.windows.add_to(batch) if self.windows else batch)
+            logits = self.model(self._lender.add_to(batch) if self._lender else batch)
         except Exception as error:
             if len(requests) == 1 and not trees:
                 requests[0].fail(error)

@@ -34,6 +34,9 @@ class WindowSlots:
         # The first lost token that has a whole window before it ends a usable prefix, as the first of all does.
         return int(lost[np.diff(lost, prepend=-self.window) >= self.window][-1])
 
+    def can_go_on(self, sequence: CachedSequence) -> bool:
+        return self.has_window(sequence, len(sequence.tokens))
+
     def has_window(self, sequence: CachedSequence, length: int) -> bool:
         return bool((self._own[sequence.recent_slots(length, self.window - 1)] != _NONE).all())
 

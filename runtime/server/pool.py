@@ -31,6 +31,8 @@ from runtime.system.hardware import Hardware, host_memory
 
 _log = logging.getLogger("ingot").warning
 
+_LEAST_GPU_CACHE = 4 * 2**30
+
 
 class BuiltModel(NamedTuple):
     name: str
@@ -46,6 +48,7 @@ class _Entry(NamedTuple):
     built: BuiltModel
     card: ModelCard
     memory: int  # The bytes of its weights, and of as much cache as it keeps.
+    gpu_memory: int | None  # That its engine may plan with.
 
 
 @dataclass(eq=False)
@@ -148,15 +151,19 @@ class PoolService:
 
     def _describe(self, built: BuiltModel) -> _Entry | None:
         manifest, options = built.manifest, self._engine_options
+        is_cpu, memory = manifest.backend == "cpu", None
+        if not (is_cpu or options["cache_slots"] or isinstance(options["window"], int)) and built.device.memory:
+            whole = built.device.memory  # A cache that took all of it would leave no room for a second model.
+            memory = min(whole, manifest.weight_bytes + max(whole // 4, _LEAST_GPU_CACHE))
         try:
-            limits = Limits(manifest, manifest.backend == "cpu", options["cache_slots"], options["window"])
+            limits = Limits(manifest, is_cpu, options["cache_slots"], options["window"], memory=memory)
             prompts = Prompts.of_build(built.folder, manifest)
             created = int((built.folder / MANIFEST_FILE).stat().st_mtime)
         except Exception as error:  # The tokenizer's library raises nothing narrower.
             _log(f"warning: {built.name} is not served. {error}")
             return None
         card = base_card(manifest, prompts, limits.per_sequence, bool(find_call_format(prompts)))
-        return _Entry(built, card._replace(created=created), card.size + limits.soft_capacity * manifest.slot_bytes)
+        return _Entry(built, card._replace(created=created), card.size + limits.usual_bytes, memory)
 
     @asynccontextmanager
     async def _using(self, entry: _Entry, keep_alive: float) -> AsyncIterator[LocalService]:
@@ -215,7 +222,7 @@ class PoolService:
 
     async def _load(self, entry: _Entry) -> None:
         built, began = entry.built, time.monotonic()
-        options = {**self._engine_options, "device": built.device.address}
+        options = {**self._engine_options, "device": built.device.address, "gpu_memory": entry.gpu_memory}
 
         def load() -> LocalService:
             return LocalService(lambda: Engine(built.folder, **options), self._options._replace(name=built.name))
@@ -230,7 +237,7 @@ class PoolService:
         )
         model.lifetime.enter_context(service.running())
         model.is_idle.set()
-        _log(f"Loaded {built.manifest.label} in {time.monotonic() - began:.1f} s")
+        _log(f"Loaded {built.manifest.label} in {time.monotonic() - began:.1f} s. {service.engine.limits}")
 
     async def _unload(self, folder: Path) -> None:
         model = self._loaded.pop(folder)

@@ -32,6 +32,7 @@ class Hardware:
     memory: int | None = None  # In bytes, if the driver tells.
     vulkan_type: str | None = None
     details: str = ""  # Enough to tell a change of device or of driver.
+    uuid: str = ""  # Of a Vulkan device, in hex.
     handle: int = 0  # IREE's id of it.
     capabilities: vulkan.Capabilities | None = None  # Of a Vulkan device.
 
@@ -121,7 +122,9 @@ def _query(backend: str) -> list[tuple[dict[str, Any], str]]:
         uuids = [record["path"].removeprefix("GPU-").replace("-", "") for record, _ in found]
         pairs = list(zip(uuids, found, strict=True))
         known = vulkan.capabilities({uuid for uuid, (_, details) in pairs if " cooperativeMatrix=yes" in details})
-        return [(record | {"capabilities": known.get(uuid)}, details) for uuid, (record, details) in pairs]
+        return [
+            (record | {"uuid": uuid, "capabilities": known.get(uuid)}, details) for uuid, (record, details) in pairs
+        ]
     return found
 
 
@@ -142,6 +145,7 @@ def _describe(backend: str, index: int, record: dict[str, Any], details: str) ->
         memory=max(sizes, default=None),
         vulkan_type=find(r"^type: (\S+)"),
         details=f"{record['path']}\n{details}",
+        uuid=record.get("uuid", ""),
         handle=record["device_id"],
         capabilities=record.get("capabilities"),
     )

@@ -4,6 +4,7 @@ import ctypes
 import struct
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 SUBGROUP_SIZES = (4, 8, 16, 32)  # That there are kernels for. A device with larger subgroups takes the last.
@@ -13,7 +14,7 @@ INT8_DOT = "int8-dot"
 
 _LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
 _VERSION = 1 << 22 | 3 << 12
-_SHUFFLES, _COMPUTE_STAGE = 0x10, 0x20
+_SHUFFLES, _COMPUTE_STAGE, _DEVICE_LOCAL = 0x10, 0x20, 0x1
 _F16_BY_F16_INTO_F32 = (0, 0, 1, 1, 0, 3)  # The four types, no saturation, and a subgroup's scope.
 
 
@@ -57,16 +58,42 @@ class _Structure:
 
 def capabilities(has_matrices: set[str]) -> dict[str, Capabilities]:
     """Return those of each Vulkan 1.3 device, by its UUID in hex. `has_matrices` has those with that extension."""
+    with _devices() as (loader, instance, devices):
+        return dict(_describe(loader, instance, each, has_matrices) for each in devices)
+
+
+def free_memory(uuid: str, is_discrete: bool) -> int | None:
+    """Return what a process may still take of a device's own heap, or of all if it shares the host's memory.
+
+    A driver without VK_EXT_memory_budget does not tell.
+    """
+    budget = _Structure(1000237000, 272)
+    memory = _Structure(1000059006, 536, budget)
+    with _devices() as (loader, instance, devices):
+        for each in devices:
+            if _describe(loader, instance, each, set())[0] == uuid:
+                loader.vkGetPhysicalDeviceMemoryProperties2(each, memory.memory)
+    heaps = [at for at in range(memory.read(276)) if memory.read(288 + 16 * at) & _DEVICE_LOCAL or not is_discrete]
+    if not any(budget.read(16 + 8 * at, "Q") for at in heaps):
+        return None
+    left = [max(budget.read(16 + 8 * at, "Q") - budget.read(144 + 8 * at, "Q"), 1) for at in heaps]
+    return max(left) if is_discrete else sum(left)
+
+
+@contextmanager
+def _devices() -> Iterator[tuple[ctypes.CDLL, ctypes.c_void_p, list[ctypes.c_void_p]]]:
+    """Give the loader, an instance and its physical devices."""
     loader, instance, count = ctypes.CDLL(_LOADER), ctypes.c_void_p(), ctypes.c_uint32()
     application, request = _Structure(0, 48), _Structure(1, 64)
     struct.pack_into("I", application.memory, 44, _VERSION)
     struct.pack_into("P", request.memory, 24, ctypes.addressof(application.memory))
     if loader.vkCreateInstance(request.memory, None, ctypes.byref(instance)):
-        return {}
+        yield loader, instance, []
+        return
     try:
         loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), None)
         loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles := (ctypes.c_void_p * count.value)())
-        return dict(_describe(loader, instance, ctypes.c_void_p(each), has_matrices) for each in handles)
+        yield loader, instance, [*map(ctypes.c_void_p, handles)]
     finally:
         loader.vkDestroyInstance(instance, None)
 

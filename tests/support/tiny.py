@@ -21,6 +21,10 @@ _HEADS = dict(num_attention_heads=4, num_key_value_heads=2)
 _SMALL = dict(hidden_size=64, intermediate_size=96, rms_norm_eps=2**-17, **_HEADS)
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _GEMMA_4 = dict(head_dim=16, sliding_window=8, final_logit_softcapping=4.0, **_SMALL)
+_LINEAR = "linear_attention"
+_HYBRID = dict(linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=16, linear_value_head_dim=32)
+_HYBRID |= dict(head_dim=32, **_SMALL)
+_SHARED = dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=64)
 CONFIGS = {
     "llama": dict(model_type="llama", hidden_size=64, intermediate_size=160, **_HEADS),
     # Its head_dim is not hidden_size over heads.
@@ -138,6 +142,12 @@ CONFIGS = {
         ),
         **_SMALL | dict(num_attention_heads=2, num_key_value_heads=1),
     ),
+    # One attention layer, as the references for a window need, and a DeltaNet on each side of it.
+    "qwen3_5_text": dict(
+        model_type="qwen3_5_text", num_hidden_layers=3, layer_types=[_LINEAR, _FULL, _LINEAR], **_HYBRID
+    ),
+    "qwen3_5_moe_text": dict(model_type="qwen3_5_moe_text", layer_types=[_LINEAR, _FULL], **_SHARED, **_HYBRID),
+    "qwen3_next": dict(model_type="qwen3_next", layer_types=[_LINEAR, _FULL], **_SHARED, **_HYBRID),
     # No width is a multiple of a weight group or a vector.
     "odd": dict(
         model_type="llama",
@@ -180,11 +190,14 @@ def random_model(name, seed=0, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     for parameter_name, parameter in model.named_parameters():
         if "norm" in parameter_name or parameter_name.endswith("scale"):
-            parameter.data.uniform_(0.5, 1.5).sub_(float(config.model_type == "gemma3_text"))  # It adds 1 to them.
+            adds_one = config.model_type == "gemma3_text" or hasattr(config, "linear_key_head_dim")
+            parameter.data.uniform_(0.5, 1.5).sub_(float(adds_one and "linear_attn" not in parameter_name))
             if config.model_type.startswith("gemma4") and "q_norm" in parameter_name:  # No other factor scales scores.
                 parameter.data /= len(parameter) ** 0.5
         elif parameter_name.endswith("gate_up_proj_bias"):  # Some pass gpt-oss's limit.
             parameter.data.normal_(0, 0.5).add_(7 * torch.randn(parameter.shape).trunc().clamp(-1, 1))
+        elif parameter_name.endswith("A_log"):  # As in trained models, some heads remember hundreds of tokens.
+            parameter.data.uniform_(-6, 1)
         elif parameter_name.endswith("sinks"):
             parameter.data.normal_(1, 1)
         elif "bias" in parameter_name:

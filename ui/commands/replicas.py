@@ -122,7 +122,7 @@ def _settings(options: argparse.Namespace, builds: list[Path], threads: int, scr
     for each in builds:
         manifest = Manifest.load(each)
         manifest.verify(each)
-    Limits(manifest, manifest.backend == "cpu", options.cache_slots, options.window)
+    Limits(manifest, manifest.backend == "cpu", options.cache_slots, options.window, memory=2**62)  # Nodes differ.
     check_sources(options.deltas, (), manifest)
     check_alias(options.alias, options.deltas)
     if options.delta_dir:

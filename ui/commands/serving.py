@@ -14,6 +14,7 @@ from runtime.format.builds import whole_number
 from runtime.system.errors import IngotError
 from ui.commands import thinking
 from ui.commands.common import count, export_options, port_from, positive_number, refuse_options
+from ui.terminal.output import tell
 
 if TYPE_CHECKING:
     from runtime import Engine
@@ -112,4 +113,5 @@ def _local_service(options: argparse.Namespace, load: Callable[[], Engine]) -> I
     )
     if options.delta_dir:
         check_takes_tenants(service.engine.manifest)
+    tell(str(service.engine.limits), faint=True)
     yield service

@@ -120,6 +120,7 @@ def _options(entry: upkeep.CacheEntry) -> str:
     options = {name: getattr(manifest, name) for name in names} | {
         "quantization": manifest.quantization == "int4" and not manifest.is_mix and "int4",
         "calibration": not (calibration == "builtin" and is_calibrated_by_default) and calibration,
+        "kv_cache": manifest.kv_cache,
         "precision": manifest.precision != "f16" and manifest.precision,
         "external_weights": manifest.external_weights != "irpa" and manifest.external_weights,
         "draft": manifest.draft and manifest.draft.name,

@@ -196,8 +196,9 @@ class Shell:
         wanted = replace(self._chat.choice, **change)
         if "model" not in change and self._chat.models.build_folder(wanted.model):
             raise IngotError(f"{wanted.model} is a build, which fixes that. Name its model with /model first.")
-        self._chat.ensure_loaded(wanted, reload=True)
+        engine = self._chat.ensure_loaded(wanted, reload=True).engine
         tell(self._chat.label)
+        tell(str(engine.limits), faint=True)
 
     def _help(self, _: str) -> None:
         lines = [f"{f'/{name} {usage}':30}{help_text}" for name, (usage, help_text, _) in self._commands.items()]

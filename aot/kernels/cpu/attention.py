@@ -21,7 +21,7 @@ _QUAD = 4  # Shuffles within so many lanes are the cheap ones.
 
 @cache
 def write(isa: Isa, spec: AttentionSpec) -> Function:
-    """`(qkv, rotations, metadata, any norm weight, cache) -> cache`, with rotated keys and values written in place."""
+    """`(inputs, cache) -> cache`, with rotated keys and values written in place."""
     kv = KvCache(isa, spec, writes=True)
     head, first, last = kv.kernel.workgroup(spec.heads.keys, spec.tokens, _TOKENS_WRITTEN_AT_ONCE)
     with kv.kernel.loop(first, last) as token:
@@ -31,7 +31,7 @@ def write(isa: Isa, spec: AttentionSpec) -> Function:
 
 @cache
 def attend(isa: Isa, spec: AttentionSpec) -> Function:
-    """`(qkv, rotations, metadata, any norm weight, cache, read_slots, any sink logits) -> out`.
+    """`(inputs, cache, read_slots, any sink logits) -> out`.
 
     For one token it also does `write`'s job, saving a barrier. It then returns the cache if it wrote, and partitions
     for `merge`, which takes the sink logits instead.
@@ -130,7 +130,7 @@ class _CpuAttention(KvCache):
         kernel, dim, count, sinks = self.kernel, self.heads.dim, self.visible.count, self.visible.sinks
         self.find_rows(self.key_rows, self.visible, self.key_head, start)
         with kernel.loop(0, (count - start).min(BLOCK)) as key:
-            self.prefetch(self.key_start(self.key_rows, key.index), dim)
+            self.prefetch(self.key_rows.load(key.index), False, 0, dim)
         with kernel.loop(0, sinks.min(1) + 1) as rotation, kernel.loop(0, self.group) as head:
             query = self.query(token, first_query + head.index, rotation.index)
             self.queries.store((rotation.index * self.group + head.index) * dim, query)
@@ -165,11 +165,11 @@ class _CpuAttention(KvCache):
         if keys > 1:
             halves = [self._products(rows, rotation, first_key + i, keys // 2) for i in (0, keys // 2)]
             return [_add_neighbours(low, high, keys > _QUAD) for low, high in zip(*halves, strict=True)]
-        at = self.key_start(rows, first_key)
+        row = rows.load(first_key)
         sums = [self.kernel.constant(0, "f32", lanes)] * self.group
-        self.prefetch(at + self.key_to_value, dim)
+        self.prefetch(row, True, 0, dim)
         for d in range(0, dim, lanes):
-            key = self.cache.load(at + d, lanes).to("f32")
+            key = self.load(row, False, d, lanes)
             queries = [self.queries.load((rotation * self.group + h) * dim + d, lanes) for h in range(self.group)]
             sums = [key.fma(query, each) for query, each in zip(queries, sums, strict=True)]
         return sums
@@ -193,9 +193,8 @@ class _CpuAttention(KvCache):
         with kernel.loop(0, dim, width) as column:
             sums = [part.load(column.index, width) * decay for part, decay in zip(parts, decays, strict=True)]
             with kernel.loop(0, size, carry=sums) as key:
-                self.prefetch(self.key_start(self.key_rows, coming + key.index) + column.index, width)
-                start = self.key_start(rows, key.index) + self.key_to_value + column.index
-                value = self.cache.load(start, width).to("f32")
+                self.prefetch(self.key_rows.load(coming + key.index), False, column.index, width)
+                value = self.load(rows.load(key.index), True, column.index, width)
                 weights = (self.scores.load(key.index + h * BLOCK) for h in range(self.group))
                 key.carried = [value.fma(weight, each) for weight, each in zip(weights, key.carried, strict=True)]
             for part, each in zip(parts, key.carried, strict=True):

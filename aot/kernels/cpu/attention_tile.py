@@ -103,9 +103,9 @@ class QueryTile:
         kv, kernel, dim = self._kv, self._kernel, self._dim
         with kernel.loop(0, size, self._keys) as key:
             for i in range(self._keys):
-                at = kv.key_start(self._rows, key.index + i)
-                self._floats.store(i * dim, kv.cache.load(at, dim).to("f32"))
-                kv.prefetch(at + kv.key_to_value, dim)
+                row = self._rows.load(key.index + i)
+                self._floats.store(i * dim, kv.load(row, False, 0, dim))
+                kv.prefetch(row, True, 0, dim)
             places = product(range(self._keys), range(self._group))
             for (i, head), score in zip(places, self._products(kernel.index(0), self._lanes), strict=True):
                 is_seen = (first_rank + key.index + i).to("i32").splat(self._lanes).below(self._counts)
@@ -156,8 +156,7 @@ class QueryTile:
         columns = largest_divisor(lanes, (kv.isa.registers - 4) // self._group)
         with kernel.loop(0, self._dim, lanes) as slab:
             with kernel.loop(0, size) as key:
-                start = kv.key_start(self._rows, key.index) + kv.key_to_value + slab.index
-                self._floats.store(key.index * lanes, kv.cache.load(start, lanes).to("f32"))
+                self._floats.store(key.index * lanes, kv.load(self._rows.load(key.index), True, slab.index, lanes))
             with kernel.loop(0, lanes, columns) as column:
                 places = [(slab.index + column.index + i, head) for i in range(columns) for head in range(self._group)]
                 with kernel.loop(0, size, carry=[self._part[at, head] * decays[head] for at, head in places]) as key:

@@ -6,7 +6,7 @@ heads deals the blocks out to several *partitions*, each with its own softmax, s
 
 from aot.kernels.cpu.isa import CACHE_LINE, Isa
 from aot.kernels.dispatch import Kernel
-from aot.kernels.heads import AttentionOperands, AttentionSpec, Heads, VisibleSlots
+from aot.kernels.heads import AttentionOperands, AttentionSpec, Heads, VisibleSlots, to_int8
 from aot.kernels.vectors import BITS, LOG2_E, Buffer, Index, Value, largest_divisor
 
 BLOCK = 64
@@ -33,8 +33,8 @@ class KvCache(AttentionOperands):
     read_slots: Buffer  # Declared by a kernel that reads.
 
     def __init__(self, isa: Isa, spec: AttentionSpec, writes: bool) -> None:
-        super().__init__(Kernel(), spec, writes)
-        self.isa = isa
+        super().__init__(Kernel(), spec, writes, ("i8", 0) if spec.is_int8 else None)
+        self.isa, self._to_value = isa, self.key_to_value(spec.heads.dim)
 
     def rotate(self, token: Value, head: Value, rotation: Index) -> Value:
         """Return head number `head` of qkv, rotated to the token's position (rotation 0) or its rank (1)."""
@@ -46,15 +46,19 @@ class KvCache(AttentionOperands):
         a, b = x.shuffle(range(rotated)).split(2)
         cos, sin = self.rotations.load((token * 2 + rotation) * rotated, rotated).split(2)
         turned = a.fma(cos, b * sin * -1).join(b.fma(cos, a * sin))
-        return turned.join(x.shuffle(range(rotated, dim))) if rotated < dim else turned
+        whole = turned.join(x.shuffle(range(rotated, dim))) if rotated < dim else turned
+        return whole * self.smoothing.load(head * dim, dim) if self.smoothing else whole
 
     def write(self, token: Value, head: Value) -> None:
-        heads, at = self.heads, self.new_key_start(token, head)
+        heads, row = self.heads, self.new_key_row(token, head)
         value = self.qkv.load(self.head_start(token, head + heads.first_value), heads.dim)
         if heads.value_norm:
             value *= (value * value).sum().inverse_rms(heads.dim, heads.norm_epsilon)
-        self.cache.store(at, self.rotate(token, head + heads.queries, 0).to(self.cache.element))
-        self.cache.store(at + self.key_to_value, value.to(self.cache.element))
+        for is_value, numbers in [(False, self.rotate(token, head + heads.queries, 0)), (True, value)]:
+            if self.scales:
+                numbers, scale = to_int8(numbers, numbers.apply("math.absf").largest())
+                self.scales.store(self.scale_place(row, is_value), scale)
+            self.cache.store(self._start(row, is_value), numbers.to(self.cache.element))
 
     def query(self, token: Value, head: Value, rotation: Index) -> Value:
         """Return a rotated query, scaled so that its products with keys are scores."""
@@ -71,15 +75,23 @@ class KvCache(AttentionOperands):
             with kernel.when(is_run, [last_slot.splat(lanes)]) as run:
                 run.carried = [slots.load(visible.place(start), lanes)]
             rows.store(keys.index, self.key_row(run.carried[0], head))
+            for is_value in (False, True):
+                if self.scales:
+                    self.scales.prefetch(self.scale_place(self.key_row(run.carried[0].lane(lanes - 1), head), is_value))
             with kernel.loop(0, is_run.select(kernel.index(0), (visible.count - start).min(lanes))) as key:
                 rows.store(keys.index + key.index, self.key_row(slots.load(visible.place(start + key.index)), head))
 
-    def key_start(self, rows: Buffer, key: Index) -> Value:
-        return rows.load(key).to("index") * self.heads.dim
+    def load(self, row: Value, is_value: bool, column: Index, count: int) -> Value:
+        """Return some columns of the key in a row that `find_rows` gave, or of its value, in f32."""
+        numbers = self.cache.load(self._start(row, is_value) + column, count).to("f32")
+        return numbers * self.scales.load(self.scale_place(row, is_value)) if self.scales else numbers
 
-    def prefetch(self, start: Value, count: int) -> None:
+    def prefetch(self, row: Value, is_value: bool, column: Index, count: int) -> None:
         for line in range(0, count, CACHE_LINE * 8 // BITS[self.cache.element]):
-            self.cache.prefetch(start + line, 2)
+            self.cache.prefetch(self._start(row, is_value) + column + line, 2)
+
+    def _start(self, row: Value, is_value: bool) -> Value:
+        return self.row_start(row.to("index"), self.heads.dim) + self._to_value * is_value
 
 
 def zero_padding(row: Buffer, heads: Heads) -> None:

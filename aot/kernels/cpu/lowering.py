@@ -1,7 +1,9 @@
 """The dispatches of each op on a CPU."""
 
 from aot.kernels.cpu import activations, attention, delta, matmul, sparse
+from aot.kernels.cpu.delta_rule import delta_rule
 from aot.kernels.cpu.isa import Isa
+from aot.kernels.delta_net import DeltaNetSpec
 from aot.kernels.dispatch import Function, Kernel
 from aot.kernels.heads import AttentionSpec
 from aot.kernels.lowering import AttentionRefs, Emit, Input, Lowering, NormRef, Ref, Refs
@@ -38,6 +40,9 @@ class CpuLowering(Lowering):
         if spec.heads.writes:
             (cache,) = emit(attention.write(self.isa, spec), *inputs, cache)
         return [cache, *emit(attend, *inputs, cache, read_slots, sink_logits)]
+
+    def delta_rule(self, spec: DeltaNetSpec) -> Function:
+        return delta_rule(self.isa, spec)
 
     def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
         return activations.prune(self.isa, spec), sparse.multiply(self.isa, spec)

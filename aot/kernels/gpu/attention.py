@@ -10,31 +10,60 @@ from functools import cache
 
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu.workgroup import QUAD, THREADS, GpuKernel
-from aot.kernels.heads import MASKED, AttentionOperands, AttentionSpec, SinkLogits, VisibleSlots
+from aot.kernels.heads import (
+    MASKED,
+    AttentionOperands,
+    AttentionSpec,
+    SinkLogits,
+    VisibleSlots,
+    packed_word,
+    to_int8,
+    unpacked_word,
+)
 from aot.kernels.vectors import LOG2_E, Buffer, Index, Value
-from runtime.format.manifest import PAGE
 
 
 @cache
 def write(spec: AttentionSpec) -> Function:
-    """`(qkv, rotations, metadata, any norm weight, cache) -> cache`, with rotated keys and values written in place."""
+    """`(inputs, cache) -> cache`, with rotated keys and values written in place."""
     kernel, heads = GpuKernel(), spec.heads
     operands = AttentionOperands(kernel, spec, writes=True)
     head, token, _ = kernel.workgroup(heads.keys, spec.tokens)
-    key = operands.new_key_start(token, head)
-    value = operands.head_start(token, head + heads.first_value)
-    _rotate(operands, token, head + heads.queries, 0, operands.cache, key)
+    row, value = operands.new_key_row(token, head), operands.head_start(token, head + heads.first_value)
+    if spec.is_int8:
+        out, to_value = kernel.shared("f32", 2 * heads.dim), heads.dim
+    else:
+        out, to_value = operands.cache.after(row * heads.dim), operands.key_to_value(heads.dim)
+    _rotate(operands, token, head + heads.queries, 0, out, 0)
     with kernel.spread(heads.dim) as column:
-        place = key + operands.key_to_value + column.index
         number = operands.qkv.load(value + column.index)
         number = number * _inverse_rms(operands, value) if heads.value_norm else number
-        operands.cache.store(place, number.to(spec.precision))
+        out.store(column.index + to_value, number.to(out.element))
+    if spec.is_int8:
+        kernel.barrier()
+        for is_value in (False, True):
+            _write_int8(operands, out.after(kernel.index(is_value * heads.dim)), row, is_value)
     return kernel.finish("write_cache")
+
+
+def _write_int8(operands: AttentionOperands, numbers: Buffer, row: Value, is_value: bool) -> None:
+    kernel, words = operands.kernel, operands.heads.dim // QUAD
+    assert operands.scales
+    with kernel.spread(words) as word:
+        with kernel.loop(0, operands.heads.dim, carry=[kernel.constant(0, "f32")]) as peak:
+            peak.carried = [peak.carried[0].max(numbers.load(peak.index).apply("math.absf"))]
+        codes, scales = zip(
+            *(to_int8(numbers.load(word.index * QUAD + i), *peak.carried) for i in range(QUAD)), strict=True
+        )
+        start = operands.row_start(row, words) + is_value * operands.key_to_value(words)
+        operands.cache.store(start + word.index, packed_word(codes))
+        with kernel.when(word.index.equals(0)):
+            operands.scales.store(operands.scale_place(row, is_value), scales[0])
 
 
 @cache
 def attend(spec: AttentionSpec) -> Function:
-    """`(qkv, rotations, metadata, any norm weight, cache, read_slots, any sink logits) -> out`."""
+    """`(inputs, cache, read_slots, any sink logits) -> out`."""
     return _GpuAttention(spec).kernel.finish("attend")
 
 
@@ -60,6 +89,7 @@ def _rotate(operands: AttentionOperands, token: Value, head: Value, rotation: in
             a, b = a * factor * norm_weight[0], b * factor * norm_weight[1]
         cos, sin = (is_turned.select(angles.load(pair.index % half + i * half), 1 - i) for i in (0, 1))
         for column, value in zip(columns, (a * cos - b * sin, b * cos + a * sin), strict=True):
+            value = value * operands.smoothing.load(head * dim + column) if operands.smoothing else value
             out.store(column + at, value.to(out.element))
 
 
@@ -70,7 +100,8 @@ class _GpuAttention:
         self.heads, self.lanes = heads, math.gcd(QUAD, heads.dim)
         self.group_size = heads.dim // self.lanes  # Threads in a group, and vectors in a row of the cache.
         self.groups = THREADS // self.group_size
-        self.operands = AttentionOperands(kernel, spec, writes=False, unit=(spec.precision, self.lanes))
+        unit = None if spec.is_int8 else (spec.cache_type, self.lanes)
+        self.operands = AttentionOperands(kernel, spec, writes=False, unit=unit)
         self.read_slots = kernel.input("i32", "slots_read")
         self.sink_logits = SinkLogits(kernel, spec, lambda power: kernel.exp(power * (1 / LOG2_E)))
         self.out = kernel.output("f32", tokens, heads.out_width)
@@ -91,13 +122,23 @@ class _GpuAttention:
             block.carried = self._add_values(size, block.carried)
         self._merge(*block.carried)
 
+    def _load(self, row: Value, is_value: bool, part: Value) -> Value:
+        """Return one thread's columns of a key, or of its value."""
+        operands, size = self.operands, self.group_size
+        stored = operands.cache.load(
+            operands.row_start(row.to("index"), size) + part + is_value * operands.key_to_value(size)
+        )
+        if not operands.scales:
+            return stored.to("f32")
+        return unpacked_word(stored, operands.scales.load(operands.scale_place(row, is_value)))
+
     def _score(self, visible: VisibleSlots, rank: Value) -> None:
         kernel, heads = self.kernel, self.heads
         slot = self.read_slots.load(visible.place(rank))
         row = self.operands.key_row(slot, (self.head // (heads.queries // heads.keys)).to("i32"))
         query = rank.below(visible.sinks).select(kernel.index(heads.dim), 0)
         with kernel.loop(0, self.group_size, carry=[kernel.constant(0, "f32")]) as part:
-            key = self.operands.cache.load(row.to("index") * self.group_size + part.index).to("f32")
+            key = self._load(row, False, part.index)
             for i in range(self.lanes):
                 part.carried = [key.lane(i).fma(self.queries.load(query + part.index * self.lanes + i), *part.carried)]
         self.scores.store(kernel.thread, part.carried[0] * self.operands.query_scale(self.token))
@@ -109,8 +150,7 @@ class _GpuAttention:
         with self.kernel.loop(thread // self.group_size, size, self.groups, state) as key:
             peak, weight, sums = key.carried
             score = self.scores.load(key.index)
-            row = self.key_rows.load(key.index).to("index") + self.heads.keys * PAGE
-            value = self.operands.cache.load(row * self.group_size + thread % self.group_size).to("f32")
+            value = self._load(self.key_rows.load(key.index), True, thread % self.group_size)
             top = peak.max(score)
             decay, share = ((each - top).apply("math.exp") for each in (peak, score))
             key.carried = [top, weight.fma(decay, share), value.fma(share, sums * decay)]

@@ -1,7 +1,9 @@
 """The dispatches of each op on any GPU: the portable lowering. `fast/lowering.py` overrides some of them."""
 
+from aot.kernels.delta_net import DeltaNetSpec
 from aot.kernels.dispatch import Function
 from aot.kernels.gpu import attention, delta, matmul, sparse
+from aot.kernels.gpu.delta_rule import delta_rule
 from aot.kernels.gpu.norm import normalize
 from aot.kernels.gpu.workgroup import GpuKernel
 from aot.kernels.heads import AttentionSpec
@@ -31,6 +33,9 @@ class GpuLowering(Lowering):
         if spec.heads.writes:
             (cache,) = emit(attention.write(spec), *inputs, cache)
         return [cache, *emit(attention.attend(spec), *inputs, cache, read_slots, sink_logits)]
+
+    def delta_rule(self, spec: DeltaNetSpec) -> Function:
+        return delta_rule(spec)
 
     def sparse_kernels(self, spec: SparseSpec) -> tuple[Function, Function]:
         return sparse.prune(spec), sparse.multiply(spec)

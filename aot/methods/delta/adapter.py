@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aot.checkpoint.delta_nets import interleaved_rows
 from aot.checkpoint.names import usual_name
 from aot.checkpoint.reader import FLOAT_TYPES, Checkpoint
 from aot.checkpoint.stacked import EXPERT_STACKS, alternates_rows, split_stacked
@@ -106,6 +107,7 @@ def read_adapter(path: Path, base: Callable[[], ModelSpec]) -> tuple[dict[str, T
         raise BadFile(f"{file} holds no tensors. Save the adapter again.")
     tensors = {usual_name(name) or name: each for name, each in tensors.items()}
     _split_by_layer(tensors, base)
+    _split_interleaved(tensors, base)
     # PEFT leaves a tied base's head alone when it changes the embedding, unless it is told otherwise.
     settings = None if config.get("ensure_weight_tying") else {"tie_word_embeddings": False}
     return tensors, DeltaMetadata(named_base(config), config=settings)
@@ -118,6 +120,17 @@ def _split_by_layer(tensors: dict[str, Tensor], base: Callable[[], ModelSpec]) -
             count = len(base().layers)
             parts = [whole] * count if name.endswith(".A") else torch.atleast_1d(whole).tensor_split(count, -1)
             tensors |= {f"model.layers.{at}.{name}": each for at, each in enumerate(parts)}
+
+
+def _split_interleaved(tensors: dict[str, Tensor], base: Callable[[], ModelSpec]) -> None:
+    """Split the pairs on Qwen3-Next's joined projections. One that does not fit the base is refused later."""
+    for found in filter(None, [re.fullmatch(r"(.+)\.(in_proj_qkvz|in_proj_ba)\.B", name) for name in tensors]):
+        (block, joined), net = found.groups(), next(iter(base().delta_nets.values()), None)
+        parts = interleaved_rows(net)[joined] if net else {}
+        if any(each.length == tensors[found[0]].shape[-1] for each in parts.values()):
+            down, up = tensors.pop(f"{block}.{joined}.A"), tensors.pop(found[0])
+            for part, rows in parts.items():
+                tensors |= {f"{block}.{part}.A": down, f"{block}.{part}.B": up[:, rows.indices]}
 
 
 def _renamed(name: str, config: dict[str, Any]) -> str:

@@ -53,7 +53,7 @@ class HeadCheckpoint:
                     " for this model, or make one with `ingot draft train`."
                 )
         if fields.get("qkv_bias"):
-            biased = (replace(each, attention=replace(each.attention, qkv_bias=True)) for each in spec.layers)
+            biased = (replace(each, attention=replace(spec.first_attention, qkv_bias=True)) for each in spec.layers)
             spec = replace(spec, layers=tuple(biased))
         first = replace(spec.layers[0], has_input_norm=False)
         spec = replace(spec, layers=(first, *spec.layers[1:]), tie_word_embeddings=False)

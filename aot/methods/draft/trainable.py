@@ -142,7 +142,7 @@ class TrainableHead:
 
 def _head_spec(target: ModelSpec) -> ModelSpec:
     """Return one Llama layer, with heads as EAGLE's loader expects them. A narrow MLP learns faster in a few hours."""
-    heads, hidden = target.layers[0].attention, target.hidden_size
+    heads, hidden = target.first_attention, target.hidden_size
     width, rest = divmod(hidden, heads.num_heads)
     if rest or width % 2:
         width = heads.head_dim

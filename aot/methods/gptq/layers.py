@@ -17,7 +17,7 @@ from aot.model.forward import run_layer
 from aot.model.reference import ReferenceModel
 from aot.quant.matrices import check_finite, join_rows, split_rows
 from runtime.format.spec import ModelSpec
-from runtime.format.stages import AttentionStage, LinearStage, MoeStage, NormStage, PerLayerInputStage
+from runtime.format.stages import AttentionStage, DeltaNetStage, LinearStage, MoeStage, NormStage, PerLayerInputStage
 from runtime.system.errors import IngotError
 
 
@@ -34,7 +34,7 @@ ExpertsHook = Callable[[MoeStage, Tensor], None]  # Gets the last stream's resid
 
 def check_layers_stand_alone(spec: ModelSpec, name: str) -> None:
     """Refuse a model whose layers read more than the residual stream, which is all that goes from one to the next."""
-    if spec.layer_tables or len(spec.cached_layers) < len(spec.layers):
+    if spec.layer_tables or spec.sharing_layers:
         raise IngotError(
             f"{name} has layers that share keys or have embeddings of their own, which GPTQ cannot calibrate."
             " Use --calibration builtin."
@@ -69,6 +69,12 @@ class _Streams:
         y = torch.empty(*qkv.shape[:3], stage.spec.num_heads * stage.spec.head_dim)
         for output, passage in zip(y.flatten(0, 1), qkv.flatten(0, 1), strict=True):
             output[None] = self.model.attention(stage, passage[None], residual)[0]
+        return y, residual
+
+    def delta_net(self, stage: DeltaNetStage, projected: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        y = torch.empty(*projected.shape[:3], stage.spec.value_width)
+        for output, passage in zip(y.flatten(0, 1), projected.flatten(0, 1), strict=True):
+            output[None] = self.model.delta_net(stage, passage[None], residual)[0]
         return y, residual
 
     def moe(self, stage: MoeStage, residual: Tensor) -> Tensor:

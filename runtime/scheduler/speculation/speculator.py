@@ -119,7 +119,7 @@ class Speculator:
         lookahead.release()
         nodes = [node for each in fixed for node in by_path_prob(each.tree.nodes)[: each.settings.total_token - 1]]
         if adaptive:
-            ranked = by_path_prob(node for each in adaptive for node in each.tree.nodes)
+            ranked = by_path_prob(node for each in adaptive for node in each.tree.nodes)[: self._limits.max_drafts]
             chosen = ranked[: self.budget.plan(batch_size, (each.path_prob for each in ranked)).num_tokens]
             self.budget.update_throughput(batch_size, [each.path_prob for each in chosen], self._head_seconds)
             nodes += chosen

@@ -29,14 +29,14 @@ CONFIGS = [
     "TinyLlama-1.1B-Chat-v1.0",
 ]
 TARGETS = [("cpu", None), ("vulkan", None), ("cuda", "sm_80"), ("rocm", "gfx1100"), ("rocm", "gfx942")]
-RECENT = [("gemma4_12b", "cuda"), ("gpt_oss_20b", "rocm"), ("qwen3_30b_a3b", "vulkan")]
+RECENT = [("gemma4_12b", "cuda"), ("gpt_oss_20b", "rocm"), ("qwen3.5_35b_a3b", "vulkan")]
 
 
 def few_layers(name):
     if name not in PUBLISHED:
         config = read_spec(shared(f"data/configs/{name}"))
         return replace(config, layers=config.layers[:2])
-    fields = PUBLISHED[name] | {"num_hidden_layers": 2, "sliding_window_pattern": 2}
+    fields = PUBLISHED[name] | {"num_hidden_layers": 2, "sliding_window_pattern": 2, "full_attention_interval": 2}
     fields |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2} if "num_kv_shared_layers" in fields else {}
     return parse_spec(fields, name)
 

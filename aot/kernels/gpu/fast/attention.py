@@ -28,7 +28,7 @@ _NOWHERE = 2**31 - 1
 
 @cache
 def write(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
-    """`(qkv, rotations, metadata, any norm weight, cache) -> cache`, with a team for each key head of each token."""
+    """`(inputs, cache) -> cache`, with a team for each key head of each token."""
     kernel = SubgroupKernel(isa, shape.teams * shape.size)
     team = Team(kernel, spec, shape, writes=True)
     column, token, _ = kernel.workgroup(-(-spec.heads.keys // shape.teams), spec.tokens)
@@ -46,7 +46,7 @@ def key_splits(spec: AttentionSpec, shape: TeamShape) -> int:
 
 @cache
 def split(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
-    """`(qkv, rotations, metadata, any norm weight, cache, read_slots) -> the cache if written, stats, sums`.
+    """`(inputs, cache, read_slots) -> the cache if written, stats, sums`.
 
     `stats` has each query's peak score and total weight in each workgroup. Where that is 0, sums are not written.
     """
@@ -107,7 +107,7 @@ def merge(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
 
 @cache
 def tiled(isa: GpuIsa, spec: AttentionSpec, shape: TeamShape) -> Function:
-    """`(qkv, rotations, metadata, any norm weight, cache, read_slots, any sink logits) -> out`.
+    """`(inputs, cache, read_slots, any sink logits) -> out`.
 
     The grid has a row for every token, but only the first of a run does any work.
     """
@@ -227,8 +227,8 @@ class _Attention:
     def _add_keys(
         self, state: list[Value], queries: list[list[Value]], masks: list[list[Value]], slots: list[Value], head: Value
     ) -> list[Value]:
-        team, cache, scores = self.team, self.team.operands.cache, [list[Value]() for _ in queries]
-        stored = [[[cache.load(at) for at in row] for row in team.places(slot, head)] for slot in slots]
+        team, scores = self.team, [list[Value]() for _ in queries]
+        stored = [[[buffer.load(at) for buffer, at in row] for row in team.places(slot, head)] for slot in slots]
         for number, (key, _) in enumerate(stored):
             row = team.unpacked(key)
             for at, query in enumerate(queries):

@@ -1,21 +1,23 @@
 """A team of threads that attends for a few queries. Each thread holds some columns of every row, in registers.
 
 The team reads a key or a value as one run of 16-byte loads, which serves all of its queries, and adds up each score
-by shuffles. Scores are in units of `ln 2`, for `exp2`.
+by shuffles. Scores are in units of `ln 2`, for `exp2`. In int8 a load has 8 bytes, so a team is as in f16.
 """
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 from typing import NamedTuple
 
 from aot.kernels.gpu.fast.isa import GpuIsa, SubgroupKernel
 from aot.kernels.gpu.workgroup import QUAD, THREADS
-from aot.kernels.heads import MASKED, AttentionOperands, AttentionSpec
-from aot.kernels.vectors import BITS, LOG2_E, Value, joined, largest_divisor, total
-from runtime.format.manifest import PAGE, Column
+from aot.kernels.heads import MASKED, AttentionOperands, AttentionSpec, packed_word, to_int8, unpacked_word
+from aot.kernels.vectors import LOG2_E, Buffer, Value, joined, largest_divisor, total, vector_of
+from runtime.format.manifest import Column
 
 Row = list[Value]  # A thread's columns of a query, a key or a value, in f32 quads.
+Places = list[tuple[Buffer, Value]]
 
 _MAX_COLUMNS = 64  # Of all its queries, that a thread holds. It has as many sums.
 _USUAL_QUERIES = 4
@@ -39,7 +41,7 @@ class TeamShape(NamedTuple):
 
 def team_shape(isa: GpuIsa, spec: AttentionSpec, has_tiles: bool) -> TeamShape | None:
     """Return how teams attend, or None if the heads' width does not divide among their threads."""
-    dim, group, per_load = spec.heads.dim, spec.heads.queries // spec.heads.keys, 128 // BITS[spec.precision]
+    dim, group, per_load = spec.heads.dim, spec.heads.queries // spec.heads.keys, 4 if spec.cache_type == "f32" else 8
     size = math.gcd(dim // per_load, isa.subgroup)
     if dim % (2 * QUAD) or spec.heads.rotated % (2 * QUAD) or (columns := dim // size) > _MAX_COLUMNS:
         return None
@@ -68,8 +70,8 @@ class Team:
     """Declares attention's first operands. Every thread of a subgroup must reach `query`, `new_rows` and `score`."""
 
     def __init__(self, kernel: SubgroupKernel, spec: AttentionSpec, shape: TeamShape, writes: bool) -> None:
-        self._kernel, self._shape, self._heads, self._precision = kernel, shape, spec.heads, spec.precision
-        self.operands = AttentionOperands(kernel, spec, writes, unit=("i32", QUAD), lanes=QUAD)
+        self._kernel, self._shape, self._heads, self._cache_type = kernel, shape, spec.heads, spec.cache_type
+        self.operands = AttentionOperands(kernel, spec, writes, unit=("i32", 2 if spec.is_int8 else QUAD), lanes=QUAD)
         self.number, self.lane = kernel.thread // shape.size, kernel.thread % shape.size
         self._loads = [self.lane + i * shape.size for i in range(shape.loads)]
         self.quads = [each * shape.quads + i for each in self._loads for i in range(shape.quads)]  # Its own, of a row.
@@ -94,6 +96,9 @@ class Team:
             sign = at.below(half).select(self._kernel.constant(-1, "f32"), 1)
             turned = a.fma(angles.load(at % half), b * angles.load(at % half + half) * sign)
             row.append(at.below(2 * half).select(turned, a) if self._heads.unrotated else turned)
+        if operands.smoothing:
+            factors = operands.smoothing.after(head * (dim // QUAD))
+            return [each * factors.load(at) for each, at in zip(row, self.quads, strict=True)]
         return row
 
     def query(self, token: Value, head: Value, is_for_sinks: Value) -> Row:
@@ -112,28 +117,43 @@ class Team:
 
     def write(self, token: Value, head: Value, key: list[Value], value: list[Value]) -> None:
         key_places, value_places = self.places(self.operands.field(token, Column.WRITE_SLOT).to("i32"), head)
-        for at, each in zip(key_places + value_places, key + value, strict=True):
-            self.operands.cache.store(at, each)
+        for (buffer, at), each in zip(key_places + value_places, key + value, strict=True):
+            with self._kernel.when(self.lane.equals(0)) if buffer is self.operands.scales else nullcontext():
+                buffer.store(at, each)
 
     def score(self, query: Row, key: Row) -> Value:
         pairs = [pair for a, b in zip(query, key, strict=True) for pair in zip(a.scalars(), b.scalars(), strict=True)]
         part = reduce(lambda before, pair: pair[0].fma(pair[1], before), pairs[1:], pairs[0][0] * pairs[0][1])
         return self._kernel.team_sum(part, self._shape.size)
 
-    def places(self, slot: Value, head: Value) -> tuple[list[Value], list[Value]]:
-        """Return where this thread's parts of a slot's key and of its value are in the cache."""
-        per_row = self._shape.size * self._shape.loads
-        start = (self.operands.key_row(slot, head.to("i32")) * per_row).to("index")
-        keys = [start + each for each in self._loads]
-        return keys, [each + self._heads.keys * PAGE * per_row for each in keys]
+    def places(self, slot: Value, head: Value) -> tuple[Places, Places]:
+        """Return where this thread's parts of a slot's key and of its value are in the cache, and then any scale."""
+        operands, per_row = self.operands, self._shape.size * self._shape.loads
+        row = operands.key_row(slot, head.to("i32"))
+        start = operands.row_start(row, per_row).to("index")
+        keys = [(operands.cache, start + each) for each in self._loads]
+        values = [(cache, at + operands.key_to_value(per_row)) for cache, at in keys]
+        if scales := operands.scales:
+            keys.append((scales, operands.scale_place(row, False)))
+            values.append((scales, operands.scale_place(row, True)))
+        return keys, values
 
     def unpacked(self, stored: Sequence[Value]) -> Row:
+        if self.operands.scales:
+            return [unpacked_word(word, stored[-1]) for each in stored[:-1] for word in each.scalars()]
         halves = (quad for each in stored for quad in (each.split(2) if self._shape.quads == 2 else [each]))
-        return [each.view(self._precision).to("f32") for each in halves]
+        return [each.view(self._cache_type).to("f32") for each in halves]
 
     def _packed(self, row: Row) -> list[Value]:
-        words, count = [each.to(self._precision).view("i32") for each in row], self._shape.quads
-        return [joined(words[at : at + count]) for at in range(0, len(words), count)]
+        count = self._shape.quads
+        if not self.operands.scales:
+            words = [each.to(self._cache_type).view("i32") for each in row]
+            return [joined(words[at : at + count]) for at in range(0, len(words), count)]
+        own = reduce(Value.max, (number.apply("math.absf") for each in row for number in each.scalars()))
+        peak = self._kernel.across_team(own, self._shape.size, Value.max)
+        codes, scales = zip(*(to_int8(each, peak) for each in row), strict=True)
+        words = [packed_word(each.scalars()) for each in codes]
+        return [*(vector_of(words[at : at + count]) for at in range(0, len(words), count)), scales[0]]
 
     def empty(self) -> Softmax:
         zero = self._kernel.constant(0, "f32")

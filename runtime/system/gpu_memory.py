@@ -1,0 +1,20 @@
+"""Asks a GPU's own driver how much of its memory is free, which IREE does not tell."""
+
+import ctypes
+
+from runtime.system import vulkan
+from runtime.system.hardware import Hardware
+
+
+def free(gpu: Hardware) -> int | None:
+    """Return the bytes, or else all that the GPU has, if even that is known. A CUDA context must be current."""
+    left, total = ctypes.c_size_t(), ctypes.c_size_t()
+    answers = ctypes.byref(left), ctypes.byref(total)
+    if gpu.backend == "vulkan":
+        return vulkan.free_memory(gpu.uuid, is_discrete=gpu.vulkan_type == "discrete-gpu") or gpu.memory
+    if gpu.backend == "cuda":
+        return gpu.memory if ctypes.CDLL("libcuda.so").cuMemGetInfo_v2(*answers) else left.value
+    if gpu.backend == "rocm":
+        library = ctypes.CDLL("libamdhip64.so")
+        return gpu.memory if library.hipSetDevice(gpu.index) or library.hipMemGetInfo(*answers) else left.value
+    return gpu.memory
