@@ -86,6 +86,33 @@ qwen3_30b_a3b:
 qwen3_coder_30b_a3b:
   hf_model_name: Qwen/Qwen3-Coder-30B-A3B-Instruct
 
+qwen3.5_0.8b:
+  hf_model_name: Qwen/Qwen3.5-0.8B
+
+qwen3.5_2b:
+  hf_model_name: Qwen/Qwen3.5-2B
+
+qwen3.5_4b:
+  hf_model_name: Qwen/Qwen3.5-4B
+
+qwen3.5_9b:
+  hf_model_name: Qwen/Qwen3.5-9B
+
+qwen3.5_27b:
+  hf_model_name: Qwen/Qwen3.5-27B
+
+qwen3.5_35b_a3b:
+  hf_model_name: Qwen/Qwen3.5-35B-A3B
+
+qwen3.5_122b_a10b:
+  hf_model_name: Qwen/Qwen3.5-122B-A10B
+
+qwen3_next_80b:
+  hf_model_name: Qwen/Qwen3-Next-80B-A3B-Instruct
+
+qwen3_coder_next:
+  hf_model_name: Qwen/Qwen3-Coder-Next
+
 qwen1.5_moe:
   hf_model_name: Qwen/Qwen1.5-MoE-A2.7B-Chat
 

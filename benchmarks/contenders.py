@@ -19,13 +19,14 @@ class Ingot:
         self.description = self._engine.manifest.label
 
     def measure(self, prompt: list[int], new_tokens: int) -> Speeds:
-        """It does not read a repeated prompt again."""
+        """Of a prompt that starts with an earlier one, it reads only the rest."""
         from runtime import Sampling
         from runtime.bench.speed import speeds
         from runtime.scheduler.speculation.settings import OFF
 
         options: dict[str, Any] = {"max_tokens": new_tokens + 1, "ignore_eos": True, "speculation": OFF}
-        return speeds(self._engine.generate(prompt, Sampling(temperature=0), **options).finish())
+        prefill, decode = speeds(reply := self._engine.generate(prompt, Sampling(temperature=0), **options).finish())
+        return prefill * (1 - reply.cached_tokens / len(prompt)), decode
 
 
 def llama(*arguments: Any) -> Any:

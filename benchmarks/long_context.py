@@ -56,7 +56,7 @@ def speed(options: argparse.Namespace) -> None:
 
 
 def follow_up(_: argparse.Namespace) -> None:
-    """The tokens that four layers of Qwen3.5-4B's shape read, of prompts that go on from one of 8,000 in several ways."""
+    """The tokens that four layers of Qwen3.5-4B's shape read, of several prompts that follow one of 8,000."""
     config = with_layers("qwen3.5_4b", 4)
     engine = Engine(export(str(saved_config("qwen3.5_4b-4", config)), ["--random-weights"]))
     history, more = (

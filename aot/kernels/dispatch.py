@@ -137,7 +137,7 @@ class Kernel(Code):
         return Buffer(self, self.emit(text, element).name, element, memref, lanes)
 
     def finish(self, stem: str) -> Function:
-        """Return the finished kernel. `ingot profile` shows its `stem`."""
+        """Return the finished kernel. `ingot bench --profile` shows its `stem`."""
         inputs, results = self._inputs, self._results
         columns, rows, rows_each, spare = self._grid
         sizes = {

@@ -83,6 +83,7 @@ def _exported(target: str, check: str) -> Path:
     options = {"model": model, "backend": backend, "target": name, **files}
     options |= {"calibration": "builtin"} if CHECKS[check].quantization == "auto" else {}
     options |= {"quantization": CHECKS[check].quantization, "precision": CHECKS[check].precision}
+    options |= {"kv-cache": CHECKS[check].kv_cache}
     options |= {"tenants": 2} if check == "tenants" else {}
     with redirect_stdout(io.StringIO()) as output:
         export.main([f"--{option}={value}" for option, value in options.items()])

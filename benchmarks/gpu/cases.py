@@ -20,6 +20,7 @@ TINY: dict[str, Any] = dict(
 )
 _ODD = dict(model_type="qwen3", hidden_size=72, intermediate_size=77, head_dim=24, vocab_size=401, attention_bias=True)
 _WIDE_HEADS = dict(num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1, intermediate_size=256)
+_HYBRID = dict(model_type="qwen3_5_text", full_attention_interval=2, linear_num_key_heads=1, linear_num_value_heads=2)
 
 
 class Check(NamedTuple):
@@ -29,6 +30,7 @@ class Check(NamedTuple):
     config: dict[str, Any] = TINY
     quantization: str = "auto"
     precision: str = "f16"
+    kv_cache: str = "auto"
 
 
 # Between them, these hold every quantized format.
@@ -41,6 +43,8 @@ CHECKS = {
     "tenants": Check(0.15),
     "experts": Check(0.1, TINY | dict(model_type="mixtral", intermediate_size=128, num_local_experts=4)),
     "draft": Check(0.1),
+    "int8-cache": Check(0.02, quantization="none", kv_cache="int8"),
+    "hybrid": Check(0.01, TINY | _HYBRID, "none"),  # Its heads are as wide as Qwen 3.5's.
     **dict.fromkeys(FORMAT_CHECKS, Check(0.1, TINY | _WIDE_HEADS)),
 }
 # A timed build is named for its shape, and for the check whose options it has. A software device gets only "tiny".

@@ -63,18 +63,24 @@ def logits(build: Path, threads: int | None = None) -> Logits:
     if engine.manifest.draft:
         _check_speculation(engine)
         rows["draft head"] += _head_logits(engine, build)
-    for kind, batch in _batches(engine.manifest.shape.vocab_size, _add_tenants(engine)):
-        rows[kind].append(engine.step(batch).copy())
+    states = dict[int, int]()
+    for kind, batch in _batches(engine.manifest.shape.vocab_size, _add_tenants(engine), states):
+        rows[kind].append(engine.step(batch.with_states(states) if engine.limits.recurrent_states else batch).copy())
     return {kind: np.concatenate(each) for kind, each in rows.items()}
 
 
-def _batches(vocab_size: int, tenants: Sequence[int]) -> Iterator[tuple[str, Batch]]:
-    """Yield each step with its kind. Tenants take turns, and thresholds prune all but the largest steps."""
+def _batches(vocab_size: int, tenants: Sequence[int], states: dict[int, int]) -> Iterator[tuple[str, Batch]]:
+    """Yield each step with its kind. Tenants take turns, and thresholds prune all but the largest steps.
+
+    `states` gets a row for each slot after which a hybrid's state is needed.
+    """
     random, turns = np.random.default_rng(0), cycle(tenants)
     free = random.permutation(_SLOTS).tolist()  # Scattered, as they are in a cache that has been in use.
 
     def chunk(slots: list[int], count: int, **options: Any) -> Chunk:
         slots += [free.pop() for _ in range(count)]
+        for slot in [*slots[99:100], slots[-1], *(each.path[-1] for each in options.get("draft_tokens", ()))]:
+            states.setdefault(slot, len(states))
         tokens, generated = random.integers(vocab_size, size=count).tolist(), count * (count <= _MAX_LOGITS)
         return Chunk(tokens, list(slots), min(count, _MAX_LOGITS), tenant=next(turns), generated=generated, **options)
 

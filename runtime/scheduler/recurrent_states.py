@@ -39,7 +39,7 @@ class _State:
 class RecurrentStates:
     def __init__(self, capacity: int, slots: SlotPool, message_ends: Collection[int]) -> None:
         """`message_ends` are the tokens that end a chat's messages."""
-        self.pool, self._slots, self._message_ends = SlotPool(capacity), slots, frozenset(message_ends)
+        self.pool, self._slots, self._message_ends = SlotPool(capacity), slots, list(message_ends)
         self.max_snapshots = capacity // 2
         self._by_slot: dict[int, _State] = {}
         self._rows: dict[int, int] = {}  # The same, for the step that is running.
@@ -54,18 +54,22 @@ class RecurrentStates:
     def can_go_on(self, sequence: CachedSequence) -> bool:
         return not sequence.slots or sequence.slots[-1] in self._by_slot
 
-    def keep(self, sequence: CachedSequence) -> None:
-        """Make a snapshot of the state at a sequence's end, which a request is about to go on from."""
+    def begin(self, request: Request) -> None:
+        """Keep the state that a request starts from as a snapshot, and plan one for the end of each of its messages."""
+        sequence, done = request.sequence, len(request.sequence.tokens)
         if sequence.slots:
             state = self._by_slot[sequence.slots[-1]]
             state.weight, state.used_at = max(state.weight, _TEXT_END), self._tokens
+        ends = done + 1 + np.flatnonzero(np.isin(request.tokens[done:], self._message_ends))
+        shared = map(sequence.shareable_length, ends.tolist())
+        request.message_ends = {end for end in shared if not any(0 < x - end < _NEAR for x in request.resume_points)}
 
     def assign(self, chunks: Mapping[Request, Chunk], running: Iterable[Request]) -> None:
         """Lend a row to each chunk's last token, to each draft token and to new snapshots. Old ones make room."""
         needed = {each.sequence.slots[-1] for each in running if each.sequence.slots}
         for request, chunk in chunks.items():
             needed.update(chunk.slots[-len(chunk.tokens) - 1 : -len(chunk.tokens)], chunk.slots[-1:])
-            last = self._add_chunk(chunk, request.snapshot_lengths)
+            last = self._add_chunk(request, chunk)
             for _, path in chunk.draft_tokens:
                 self._drop(path[-1])
                 self._by_slot[path[-1]] = _State(last.length + len(path), last, 0, self._tokens)
@@ -78,19 +82,15 @@ class RecurrentStates:
     def add_to(self, batch: Batch) -> Batch:
         return batch.with_states(self._rows)
 
-    def _add_chunk(self, chunk: Chunk, resume_points: Collection[int]) -> _State:
+    def _add_chunk(self, request: Request, chunk: Chunk) -> _State:
         """Add a chunk's snapshots, and the state at its end. Return that one."""
         first = len(chunk.slots) - len(chunk.tokens)
         snapshot = self._by_slot[chunk.slots[first - 1]].last_snapshot() if first else None
         self._tokens += len(chunk.tokens)
-        for place, token in enumerate(chunk.tokens, first):
-            slot, length = chunk.slots[place], place + chunk.evicted + 1
+        for length, slot in enumerate(chunk.slots[first:], first + chunk.evicted + 1):
             gap = length - (snapshot.length if snapshot else 0)
-            ends_message = token in self._message_ends and gap >= _NEAR
-            is_due = gap >= SNAPSHOT_INTERVAL or (
-                ends_message and not any(0 < x - length < _NEAR for x in resume_points)
-            )
-            weight = _RESUME_POINT if length in resume_points else _USUAL * is_due
+            is_due = gap >= (_NEAR if length in request.message_ends else SNAPSHOT_INTERVAL)
+            weight = _RESUME_POINT if length in request.resume_points else _USUAL * is_due
             self._drop(slot)
             if weight or slot == chunk.slots[-1]:
                 self._by_slot[slot] = _State(length, snapshot, weight, self._tokens)

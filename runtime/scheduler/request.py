@@ -58,7 +58,8 @@ class Request:
         self.progress: RequestOutput | None = None
         self.cached_tokens: int | None = None  # The prefix cache's hit when it was first admitted.
         self.longest_match = 0  # The hit that it would have had, if windowed or recurrent layers kept everything.
-        self.snapshot_lengths = set[int]()  # At which a later prompt is likely to need a hybrid's state.
+        self.resume_points = set[int]()  # Lengths at which a later prompt is likely to need a hybrid's state,
+        self.message_ends = set[int]()  # and at which an edit may.
         self.error: Exception | None = None
         self.is_running = self.is_finished = False
         self.group: object = None  # The same for requests that were submitted together, such as `n` choices.
@@ -97,7 +98,7 @@ class Request:
         for length in range(self.prompt_length - self._thought_marks, self.prompt_length + 1):
             self.sequence.mark_boundary(length)
         self.sequence.resume_points = self.longest_match, self.prompt_length
-        self.snapshot_lengths |= {
+        self.resume_points |= {
             self.longest_match,
             self.prompt_length - max(self._thought_marks, 1),
             self.prompt_length - 1,

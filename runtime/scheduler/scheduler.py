@@ -229,7 +229,7 @@ class Scheduler:
                 length = min(other.sequence.shareable_length(common), request.max_cache_hit)
                 if length - len(other.sequence.tokens) >= _MIN_SHARED_PREFIX:
                     request.awaited_prefix = other, length
-                    other.snapshot_lengths.add(length)
+                    other.resume_points.add(length)
                     return True
         return False
 
@@ -259,7 +259,7 @@ class Scheduler:
         request.sequence.fork_from(source, hit)
         request.start(recent, self._prefix_cache.usable_length)
         if self.recurrent:
-            self.recurrent.keep(request.sequence)
+            self.recurrent.begin(request)
         return True
 
     def _evict_or_preempt(self, count: int, victims: list[Request]) -> int:

@@ -186,7 +186,7 @@ def test_a_prompt_that_a_containers_memory_cannot_hold_is_refused(container, lla
     """The model has a context of 512 tokens."""
     container("v2, in its own namespace")
     manifest = Manifest.load(llama_build)
-    large = replace(manifest, shape=replace(manifest.shape, layers=2**14))
+    large = replace(manifest, shape=replace(manifest.shape, layers=2**14), parameters={})
     limits = Limits(large, is_cpu=True, cache_slots=None, window=None)
     assert limits.capacity * large.slot_bytes == GB // 2
     with pytest.raises(PromptTooLong, match=r"the cache holds 256.*raise --cache-slots"):

@@ -19,12 +19,13 @@ from tests.support import mixing, pruning, tiny, tuning
 from tests.support.drafting import oracle_drafts, save_head
 from tests.support.rounding import as_built
 
-FAMILIES = {"mixtral": "mixtral", "windows": "gemma3_text", "experts": "qwen3_moe"}  # A case has one, or else a Llama.
+# A case has one of these, or else a Llama.
+FAMILIES = {"mixtral": "mixtral", "windows": "gemma3_text", "experts": "qwen3_moe", "hybrid": "qwen3_5_text"}
 OF_BUILDS = ("int4", "tenants", "sparsity")
 FEATURES = (*OF_BUILDS, "eviction", "batching", "reuse", "speculation")
 SHARED, PROMPT, NEW, WINDOW, SINKS = 18, 22, 24, 32, 4
 DENSE_RULES = {"mlp.gate_proj": (0, 0.4), "mlp.up_proj": (0, 0.4), "mlp.down_proj": (0, 0.2)}
-RULES = {"llama": DENSE_RULES, "gemma3_text": DENSE_RULES} | {
+RULES = {"llama": DENSE_RULES, "gemma3_text": DENSE_RULES, "qwen3_5_text": DENSE_RULES} | {
     name: {
         f"block_sparse_moe.experts.{expert}.{part}": rule
         for expert in range(1, count)
@@ -80,15 +81,19 @@ def with_rounded_base(base, finetune, folder, manifest):
 
 
 def in_a_window(model):
-    """A copy in which a token sees the sinks, as from its rank, and the last tokens. A window has only those."""
+    """A copy in which a token sees the sinks, as from its rank, and the last tokens. A window has only those.
+
+    A hybrid's state sees every token.
+    """
     model, rotary = deepcopy(model), model.model.rotary_emb
     turns = rotary.inv_freq if hasattr(rotary, "inv_freq") else rotary.full_attention_inv_freq
 
     def attend(module, queries, keys, values, _, scaling, sliding_window=None, **__):
         keys, values = (each.repeat_interleave(module.num_key_value_groups, 1) for each in (keys, values))
         rows, columns = (places := torch.arange(keys.shape[2]))[:, None], places
-        angles, (a, b) = (WINDOW - 1 - rows).clamp(max=0) * turns, queries.chunk(2, -1)
-        ranked = torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
+        angles = (WINDOW - 1 - rows).clamp(max=0) * turns
+        a, b, rest = queries.tensor_split([len(turns), 2 * len(turns)], -1)
+        ranked = torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin(), rest], -1)
         scores = torch.where(columns < SINKS, ranked @ keys.mT, queries @ keys.mT) * scaling
         is_seen = (columns <= rows) & ((columns < SINKS) | (rows - columns < WINDOW - SINKS))
         if sliding_window:
@@ -176,6 +181,7 @@ def test_together(family, monkeypatch, backend, features):
         "mixtral": experts == 8,
         "experts": experts == 32,
         "windows": engine.limits.layer_window == 8,
+        "hybrid": bool(engine.scheduler.recurrent),
         "eviction": all(each.evicted_tokens > 8 for each in tested),
         "batching": engine.scheduler.steps - steps < sum(each.steps + 1 for each in tested),
         "reuse": all(each.cached_tokens >= SHARED for each in tested),

@@ -11,7 +11,7 @@ import transformers
 from aot.targets import GPU_BACKENDS
 from benchmarks.quality import Yardstick, compiled, in_transformers
 from runtime import Engine, Sampling
-from tests.conftest import EXACT, GREEDY, PLAIN, export, need_device, run, shared
+from tests.conftest import EXACT, GREEDY, PLAIN, ROOT, export, need_device, run, shared
 from tests.support.packing import save_gguf
 from tests.support.serving import serving
 from tests.support.tuning import create
@@ -116,6 +116,14 @@ def test_mean_kl_when_calibrated(yardstick, tmp_path, options, bits, most):
     engine = Engine(export(MODEL, "--calibration", tmp_path / "later.txt", *options))
     assert engine.manifest.bits_per_weight <= bits
     assert yardstick.score(compiled(engine))[1] <= most
+
+
+def test_an_int8_cache_adds_little_kl():
+    """Its keys have channels that are always large."""
+    exact, small = (Engine(export(MODEL, *EXACT, f"--kv-cache={each}")) for each in ("auto", "int8"))
+    tokens = exact.prompts.text((ROOT / "LICENSE").read_text())[:512]
+    p, q = (torch.distributions.Categorical(logits=torch.tensor(each.logits(tokens))) for each in (exact, small))
+    assert 0 < torch.distributions.kl_divergence(p, q).mean() < 0.001
 
 
 @pytest.mark.slow

@@ -2,6 +2,8 @@
 
 from copy import deepcopy
 
+import gguf
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -12,12 +14,18 @@ from tests.support.packing import words
 
 _VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
 WRAPPERS = {"gemma3_text": "gemma3", "gemma4_text": "gemma4", "ministral3": "mistral3"}
+WRAPPERS |= {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
 
 
 def multimodal(name):
     """transformers' model of images and text, around a tiny text model."""
     text = tiny.random_model(name)
     vision = _VISION | (dict(num_key_value_heads=2, position_embedding_size=8) if name == "gemma4_text" else {})
+    vision = (
+        dict(hidden_size=16, intermediate_size=16, depth=1, num_heads=2, num_position_embeddings=4)
+        if "qwen" in name
+        else vision
+    )
     is_tied = text.config.tie_word_embeddings
     parts = dict(text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=is_tied)
     model = transformers.AutoModelForImageTextToText.from_config(
@@ -26,6 +34,37 @@ def multimodal(name):
     model.model.language_model.load_state_dict(text.model.state_dict())
     model.lm_head.load_state_dict(text.lm_head.state_dict())
     return model
+
+
+def add_further_token_layer(folder):
+    """Qwen's hybrids come with a layer that predicts a further token, which transformers neither reads nor saves."""
+    tensors = load_file(folder / "model.safetensors")
+    layer = {
+        f"mtp.layers.0.{name.partition('layers.1.')[2]}": each.clone()
+        for name, each in tensors.items()
+        if "layers.1." in name
+    }
+    save_file(tensors | layer | {"mtp.fc.weight": torch.zeros(64, 128)}, folder / "model.safetensors")
+
+
+def requantized(source, path, is_joined):
+    """A copy of a tiny hybrid's GGUF file in Q8_0, with its DeltaNets' projections joined or apart."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.")):
+            writer.add_key_value(name, field.contents(), *field.types)
+    tensors = {each.name: np.array(each.data) for each in reader.tensors}
+    joins = {"attn_qkv_gate": ("attn_qkv", "attn_gate", -128), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", -4)}
+    for joined, (first, second, cut) in {} if is_joined else joins.items():
+        for name in [each for each in tensors if joined in each]:
+            parts = np.split(tensors.pop(name), [cut])
+            tensors |= zip((name.replace(joined, each) for each in (first, second)), parts, strict=True)
+    for name, data in tensors.items():
+        kind = gguf.GGMLQuantizationType["Q8_0" if data.ndim == 2 and "conv1d" not in name else "F32"]
+        writer.add_tensor(name, gguf.quantize(data, kind), raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return path
 
 
 def _rewritten(model, folder, settings, pack, **options):

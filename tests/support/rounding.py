@@ -42,7 +42,10 @@ def built_tensors(folder, manifest):
 def as_built(folder, manifest):
     """Its checkpoint must have each matrix as a tensor of its own."""
     _, tensors = built_tensors(folder, manifest)
-    stored = {name: tensors[usual_name(name)].contiguous() for name in load_file(folder / "model.safetensors")}
+    stored = {
+        name: tensors.get(usual_name(name), each).contiguous()
+        for name, each in load_file(folder / "model.safetensors").items()
+    }
     with TemporaryDirectory() as rounded:
         shutil.copy(folder / "config.json", rounded)
         save_file(stored, f"{rounded}/model.safetensors")

@@ -142,7 +142,7 @@ CONFIGS = {
         ),
         **_SMALL | dict(num_attention_heads=2, num_key_value_heads=1),
     ),
-    # One attention layer, as the references for a window need, and a DeltaNet on each side of it.
+    # It has a DeltaNet on each side of its attention layer.
     "qwen3_5_text": dict(
         model_type="qwen3_5_text", num_hidden_layers=3, layer_types=[_LINEAR, _FULL, _LINEAR], **_HYBRID
     ),

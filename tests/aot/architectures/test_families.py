@@ -49,6 +49,14 @@ def test_plain_torch_matches_transformers(checkpoint, name):
     assert_matches(torch_logits(checkpoint(name)), tiny.random_model(name))
 
 
+def test_plain_torch_goes_on_from_a_hybrids_state(checkpoint):
+    source = CheckpointSource.open(str(checkpoint("qwen3_5_text")))
+    spec = read_spec(source.folder)
+    model = ReferenceModel(spec, CheckpointTensors(spec, source.checkpoint()), past={})
+    pieces = [model.logits(model.hidden_states(each[None]))[0] for each in torch.tensor(TOKENS).split([2, 1, 37])]
+    assert_matches(torch.cat(pieces), tiny.random_model("qwen3_5_text"))
+
+
 @pytest.mark.parametrize("name", ["smollm3", "phi3", "granite"])
 def test_a_gguf_file_matches_transformers(tmp_path, name):
     model = tiny.random_model(name)
@@ -61,8 +69,8 @@ def test_granite_on_vulkan(checkpoint):
     assert_matches(engine.logits(TOKENS), tiny.random_model("granite"))
 
 
-def test_128_experts_with_8_chosen(tmp_path):
-    sizes = dict(num_local_experts=128, num_experts_per_tok=8, intermediate_size=32, num_hidden_layers=1)
+def test_512_experts_with_10_chosen(tmp_path):
+    sizes = dict(num_local_experts=512, num_experts_per_tok=10, intermediate_size=32, num_hidden_layers=1)
     model = tiny.random_model("mixtral", **sizes)
     assert_matches(Engine(export(tiny.save(model, tmp_path), *EXACT)).logits(TOKENS), model)
 

@@ -21,14 +21,15 @@ from tests.support import layouts, mixing, pruning, tiny, tuning
 from tests.support.rounding import as_built, built_tensors
 
 RECENT = ["gemma4_text", "gpt_oss", "gemma4_moe", "qwen2_moe", "qwen3_moe", "gemma3_text", "ministral3", "phi4_mini"]
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
 
 
-def usually(*names, of=RECENT):
+def usually(*names, of=RECENT + HYBRIDS):
     """Each case compiles a module, so the others are slow."""
     return [pytest.param(name, marks=[] if name in names else [pytest.mark.slow]) for name in of]
 
 
-@pytest.mark.parametrize("name", usually("gemma4_text", "gpt_oss", "qwen3_moe", "gemma3_text"))
+@pytest.mark.parametrize("name", usually("gemma4_text", "gpt_oss", "qwen3_moe", "gemma3_text", "qwen3_5_text"))
 def test_vulkan_matches_transformers(checkpoint, name):
     need_device("vulkan")
     build = export(checkpoint(name), *EXACT, "--backend=vulkan")
@@ -36,7 +37,7 @@ def test_vulkan_matches_transformers(checkpoint, name):
     assert_matches(Engine(build).logits(TOKENS), tiny.random_model(name))
 
 
-@pytest.mark.parametrize("name", usually("gemma4_moe", of=[each for each in RECENT[:6] if each != "gpt_oss"]))
+@pytest.mark.parametrize("name", usually("gemma4_moe", of=[each for each in RECENT[:6] + HYBRIDS if each != "gpt_oss"]))
 def test_the_default_build_computes_with_its_rounded_weights(checkpoint, name):
     """What is left is the rounding of activations."""
     engine = Engine(export(checkpoint(name)))
@@ -72,7 +73,7 @@ def with_tenants(checkpoint):
     return lambda name: Engine(export(checkpoint(name), *EXACT, "--tenants=1"))
 
 
-@pytest.mark.parametrize("name", usually("gemma4_text", "gpt_oss", "gemma3_text", "qwen3_moe"))
+@pytest.mark.parametrize("name", usually("gemma4_text", "gpt_oss", "gemma3_text", "qwen3_moe", "qwen3_5_text"))
 def test_a_one_bit_tenant(checkpoint, with_tenants, tmp_path, name):
     """Each matrix moves by one amount, up or down, which is just what a delta holds. All else moves freely."""
     base, engine = tiny.random_model(name), with_tenants(name)
@@ -85,11 +86,11 @@ def test_a_one_bit_tenant(checkpoint, with_tenants, tmp_path, name):
     assert_matches(engine.logits(TOKENS), base)
 
 
-@pytest.mark.parametrize("name", usually("gemma4_text", "gpt_oss", "gemma3_text", "qwen3_moe"))
+@pytest.mark.parametrize("name", usually("gemma4_text", "gpt_oss", "gemma3_text", "qwen3_moe", "qwen3_next"))
 def test_lora_on_every_matrix(checkpoint, with_tenants, tmp_path, name):
     base, engine = tiny.random_model(name), with_tenants(name)
     linears = [key for key, each in base.named_modules() if isinstance(each, torch.nn.Linear) and key != "lm_head"]
-    stacks = [key for key, each in base.named_parameters() if each.ndim == 3]
+    stacks = [key for key, each in base.named_parameters() if each.ndim == 3 and "conv1d" not in key]
     settings = dict(target_modules=linears, target_parameters=stacks or None, init_lora_weights=False)
     base.name_or_path = str(checkpoint(name))
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, lora_alpha=1, **settings))
@@ -107,7 +108,9 @@ def test_lora_on_a_multimodal_model(checkpoint, with_tenants, tmp_path):
     assert_matches(engine.logits(TOKENS, tenant="a"), adapted)
 
 
-@pytest.mark.parametrize("name", usually("gpt_oss", of=["gpt_oss", "gemma4_text", "gemma4_moe", "qwen2_moe"]))
+@pytest.mark.parametrize(
+    "name", usually("gpt_oss", of=["gpt_oss", "gemma4_text", "gemma4_moe", "qwen2_moe", "qwen3_5_text"])
+)
 def test_thresholds_prune_as_they_were_calibrated(checkpoint, tmp_path, name):
     """With the thresholds at 0, the sparse kernels give the dense model."""
     (text := tmp_path / "text.txt").write_text(" ".join(tiny.CORPUS) * 200)
@@ -129,6 +132,12 @@ def test_widths_for_each_expert_are_measured(checkpoint, tmp_path, name):
     assert [np.mean(each) for each in widths] == [2.5, 2.5]
     errors = np.abs(Engine(build).logits(TOKENS) - tiny.reference_logits(checkpoint(name), TOKENS))
     assert np.median(errors) < 0.4
+
+
+def test_gptq_rounds_a_hybrid(checkpoint, tmp_path):
+    (text := tmp_path / "text.txt").write_text(" ".join(tiny.CORPUS) * 40)
+    logits = Engine(export(checkpoint("qwen3_5_text"), "--calibration", text)).logits(TOKENS)
+    assert np.median(np.abs(logits - tiny.reference_logits(checkpoint("qwen3_5_text"), TOKENS))) < 0.3
 
 
 def test_experts_are_pruned_in_the_layers_that_have_them(checkpoint, tmp_path):

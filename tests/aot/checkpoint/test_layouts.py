@@ -21,6 +21,7 @@ from tests.conftest import EXACT, ROOT, export, export_error, run
 from tests.support import converting, layouts, tiny
 
 CONVERTED = ["qwen3_moe", "qwen2_moe", "gemma3_text", "gemma4_text", "gemma4_moe", "gpt_oss", "ministral3", "phi4_mini"]
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
 FP8 = {"quant_method": "fp8"}
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
 
@@ -35,13 +36,17 @@ def llama_cpp():
 @pytest.fixture(scope="module")
 def converted(llama_cpp, tmp_path_factory):
     """transformers' models, and the files that llama.cpp's converter makes of them."""
-    models = {name: tiny.random_model(name) for name in CONVERTED}
+    models = {name: tiny.random_model(name) for name in CONVERTED + HYBRIDS}
     # Gemma 3's converter writes no pattern of windows, since all published models have this one.
     models["gemma3_text"] = tiny.random_model("gemma3_text", num_hidden_layers=6, layer_types=None)
     models["qwen3_moe"] = tiny.random_model("qwen3_moe", mlp_only_layers=[])  # It converts no dense layer.
     folders = {name: tmp_path_factory.mktemp(name) for name in [*models, "mxfp4"]}
     for name, model in models.items():
-        tiny.save(layouts.multimodal(name) if name in ("gemma4_text", "ministral3") else model, folders[name])
+        tiny.save(
+            layouts.multimodal(name) if name in ("gemma4_text", "ministral3", "qwen3_5_text") else model, folders[name]
+        )
+        if name in HYBRIDS:
+            layouts.add_further_token_layer(folders[name])
     models["mxfp4"] = layouts.save_mxfp4(models["gpt_oss"], folders["mxfp4"])
     for folder in folders.values():  # Gemma's embedding is cut to this file's size.
         tiny.edit_json(folder / "tokenizer.json", model={"vocab": dict.fromkeys(range(400), 0)}, added_tokens=[])
@@ -50,16 +55,39 @@ def converted(llama_cpp, tmp_path_factory):
     return {name: (model, folders[name] / "model.gguf") for name, model in models.items()}
 
 
-@pytest.mark.parametrize("name", [*CONVERTED, "mxfp4"])
+@pytest.mark.parametrize("name", [*CONVERTED, *HYBRIDS, "mxfp4"])
 def test_llama_cpps_own_files_match_transformers(converted, name):
     model, path = converted[name]
     assert_matches(torch_logits(path), model)
 
 
-@pytest.mark.parametrize("name", ["gemma4_text", "gemma4_moe", "gpt_oss"])
+@pytest.mark.parametrize("name", ["gemma4_text", "gemma4_moe", "gpt_oss", "qwen3_5_text"])
 def test_their_builds_match_too(converted, name):
     model, path = converted[name]
     assert_matches(Engine(export(path, *EXACT)).logits(TOKENS), model)
+
+
+@pytest.mark.parametrize("is_joined", [True, False])
+def test_a_quantized_hybrid_keeps_its_codes_though_its_heads_are_tiled(converted, tmp_path, is_joined):
+    """Earlier converters wrote each projection of a DeltaNet apart."""
+    model, floats = converted["qwen3_5_text"]
+    path = layouts.requantized(floats, tmp_path / "model.gguf", is_joined)
+    checkpoint = SourceModel(str(path)).checkpoint
+    for part in ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"):
+        name = f"model.layers.0.linear_attn.{part}.weight"
+        info, expected = checkpoint.quant_info(name), model.get_parameter(name).data
+        coded = checkpoint.read_quantized(name, info.fmt, *expected.shape).dequantize()
+        torch.testing.assert_close(coded, expected[:, info.order or slice(None)], rtol=0, atol=0.004)
+        torch.testing.assert_close(checkpoint.read(name, *expected.shape), expected, rtol=0, atol=0.004)
+    engine = Engine(export(path))
+    assert "layers.0.out_proj.order" in engine.manifest.parameters
+    assert np.median(np.abs(engine.logits(TOKENS) - tiny.logits(model, TOKENS))) < 0.05
+
+
+def test_joined_projections_of_another_size_are_refused(tmp_path):
+    tiny.edit_json(tiny.save(tiny.random_model("qwen3_next"), tmp_path) / "config.json", linear_value_head_dim=16)
+    with pytest.raises(IngotError, match=r"in_proj_qkvz.* calls for 192 rows"):
+        torch_logits(tmp_path)
 
 
 def test_gemma_4s_tokenizer_gives_llama_cpps_ids(llama_cpp, tmp_path):
@@ -80,7 +108,7 @@ def test_gemma_4s_tokenizer_gives_llama_cpps_ids(llama_cpp, tmp_path):
 @pytest.mark.parametrize("as_published", [True, False])
 def test_of_a_multimodal_model_the_text_model_is_read(tmp_path, name, as_published):
     tiny.save(layouts.multimodal(name), tmp_path, save_original_format=as_published)
-    assert any("vision" in each for each in load_file(tmp_path / "model.safetensors"))
+    assert any("vision" in each or "visual" in each for each in load_file(tmp_path / "model.safetensors"))
     assert_matches(torch_logits(tmp_path), tiny.random_model(name))
 
 

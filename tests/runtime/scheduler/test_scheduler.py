@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from runtime import Engine, IngotError, Sampling
 from runtime.executor.step import Step
 from runtime.format.manifest import Column, Manifest
-from runtime.scheduler import limits
+from runtime.scheduler import cache_sizes
 from runtime.system.hardware import DRIVERS
 from tests.conftest import EXACT, GREEDY, export, generate_ids, need_device, random_tokens
 from tests.support.tiny import continuation
@@ -142,7 +142,7 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end(llama_build)
 
 
 def test_the_prefix_cache_keeps_to_a_share_of_memory_that_one_prompt_may_exceed(llama_build, monkeypatch):
-    monkeypatch.setattr(limits, "host_memory", lambda: 4 * 100 * Manifest.load(llama_build).slot_bytes)
+    monkeypatch.setattr(cache_sizes, "host_memory", lambda: 4 * 100 * Manifest.load(llama_build).slot_bytes)
     engine = Engine(llama_build)
     for seed in range(10):
         cached(engine, random_tokens(40, seed))

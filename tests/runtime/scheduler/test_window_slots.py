@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from runtime import Engine, Sampling, Speculation
 from runtime.format.batch import Batch, Chunk, DraftToken
 from runtime.format.manifest import Column
-from runtime.scheduler import limits, window_slots
+from runtime.scheduler import cache_sizes, limits, window_slots
 from runtime.scheduler.speculation.settings import OFF
 from tests.conftest import EXACT, GREEDY, export, generate_ids, random_tokens
 from tests.support import tiny
@@ -97,7 +97,8 @@ def test_no_lack_of_window_slots_changes_a_token(build, alone, window, asked, sc
     expected = [alone(tuple(prompt), each[-1], window) for prompt, each in zip(prompts, asked, strict=True)]
     with pytest.MonkeyPatch.context() as patch:
         for name, value in dict(MAX_RUNNING=2, MAX_WINDOWED_DRAFTS=3, PREFILL_CHUNK=8, CPU_MIXED_CHUNK=8).items():
-            patch.setattr(limits, name, value)
+            for module in (each for each in (limits, cache_sizes) if hasattr(each, name)):
+                patch.setattr(module, name, value)
         patch.setattr("runtime.scheduler.scheduler.PREFILL_CHUNK", 8)
         oracle_drafts(patch, *(a + b for a, b in zip(prompts, expected, strict=True)), wrong=range(0, 100, 7))
         engine = Engine(build, window=window, speculation=Speculation(total_token=4))
