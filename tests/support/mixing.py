@@ -74,7 +74,7 @@ def compressed(base, finetune):
             [matrix for _, matrix in matrices(each.mlp.experts)] if has_experts(each) else [] for each in (own, usual)
         ]
         for held, layer in zip(pairs, (own, usual), strict=True):
-            held += [each.data for name, each in layer.named_parameters() if name.endswith("_proj.weight")]
+            held += [each.data for name, each in layer.named_parameters() if "_proj" in name and each.ndim == 2]
         for tuned, original in zip(*pairs, strict=True):
             difference = tuned - original
             tuned.copy_(original + difference.abs().mean() * torch.where(difference >= 0, 1, -1))

@@ -45,7 +45,7 @@ def compressed(base, finetune):
     """The fine-tune as BitDelta leaves it before distilling."""
     model = deepcopy(finetune)
     for name, each in model.named_parameters():
-        if name.endswith("_proj.weight") or ".in_proj_" in name:
+        if name.endswith("_proj.weight"):
             difference = each.data - (original := base.get_parameter(name).data)
             each.data = original + difference.abs().mean() * torch.where(difference >= 0, 1, -1)
     return model

@@ -13,7 +13,7 @@ from runtime.format.spec import ModelSpec
 from runtime.format.stages import Attention, DeltaNet
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
-HeadWidth = Annotated[Count, count_to(256)]  # A GPU's thread holds a column of a head's matrix.
+HeadWidth = Annotated[Count, count_to(256)]  # A GPU keeps a block of a head's matrix in registers.
 
 
 def delta_net_tensors(by_head: str) -> dict[str, str]:

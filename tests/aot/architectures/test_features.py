@@ -10,6 +10,7 @@ import torch
 
 from aot.architectures.registry import FAMILIES, parse_spec
 from aot.catalog import read_rows
+from aot.checkpoint.tokenizer import read_tokenizer
 from aot.model.mix import default_mix
 from aot.model.reference import ReferenceModel
 from benchmarks.published import PUBLISHED
@@ -134,10 +135,15 @@ def test_widths_for_each_expert_are_measured(checkpoint, tmp_path, name):
     assert np.median(errors) < 0.4
 
 
-def test_gptq_rounds_a_hybrid(checkpoint, tmp_path):
+def test_gptq_lowers_a_hybrids_error_on_its_text(checkpoint, tmp_path):
     (text := tmp_path / "text.txt").write_text(" ".join(tiny.CORPUS) * 40)
-    logits = Engine(export(checkpoint("qwen3_5_text"), "--calibration", text)).logits(TOKENS)
-    assert np.median(np.abs(logits - tiny.reference_logits(checkpoint("qwen3_5_text"), TOKENS))) < 0.3
+    folder = checkpoint("qwen3_5_text")
+    tokens = read_tokenizer(folder).encode(text.read_text()).ids[:200]
+    usual, calibrated = (
+        np.abs(Engine(export(folder, *options)).logits(tokens) - tiny.reference_logits(folder, tokens)).mean()
+        for options in ((), ("--calibration", text))
+    )
+    assert calibrated < usual
 
 
 def test_experts_are_pruned_in_the_layers_that_have_them(checkpoint, tmp_path):

@@ -81,7 +81,7 @@ def test_a_quantized_hybrid_keeps_its_codes_though_its_heads_are_tiled(converted
         torch.testing.assert_close(checkpoint.read(name, *expected.shape), expected, rtol=0, atol=0.004)
     engine = Engine(export(path))
     assert "layers.0.out_proj.order" in engine.manifest.parameters
-    assert np.median(np.abs(engine.logits(TOKENS) - tiny.logits(model, TOKENS))) < 0.05
+    assert np.median(np.abs(engine.logits(TOKENS) - torch_logits(path).numpy())) < 0.05
 
 
 def test_joined_projections_of_another_size_are_refused(tmp_path):
