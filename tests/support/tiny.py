@@ -198,6 +198,8 @@ def random_model(name, seed=0, **changes):
             parameter.data.normal_(0, 0.5).add_(7 * torch.randn(parameter.shape).trunc().clamp(-1, 1))
         elif parameter_name.endswith("A_log"):  # As in trained models, some heads remember hundreds of tokens.
             parameter.data.uniform_(-6, 1)
+        elif "conv1d" in parameter_name:  # Large enough for SiLU to bend.
+            parameter.data.normal_(0, 0.8)
         elif parameter_name.endswith("sinks"):
             parameter.data.normal_(1, 1)
         elif "bias" in parameter_name:
