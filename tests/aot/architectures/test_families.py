@@ -49,6 +49,14 @@ def test_plain_torch_matches_transformers(checkpoint, name):
     assert_matches(torch_logits(checkpoint(name)), tiny.random_model(name))
 
 
+def test_qwen_35s_positions_along_three_axes_are_plain_rope_for_text(tmp_path):
+    rope = dict(
+        rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True
+    )
+    model = tiny.random_model("qwen3_5_text", rope_parameters=rope)
+    assert_matches(torch_logits(tiny.save(model, tmp_path)), model)
+
+
 def test_plain_torch_goes_on_from_a_hybrids_state(checkpoint):
     source = CheckpointSource.open(str(checkpoint("qwen3_5_text")))
     spec = read_spec(source.folder)

@@ -1,6 +1,5 @@
 """A hybrid's state cannot be rewound. Snapshots keep reuse cheap, and no lack of them changes a reply."""
 
-from functools import cache
 
 import numpy as np
 import pytest
@@ -18,7 +17,8 @@ from runtime.scheduler.speculation.settings import OFF
 from runtime.system.errors import IngotError
 from tests.conftest import EXACT, GREEDY, export, generate_ids, random_tokens
 from tests.support import tiny
-from tests.support.drafting import oracle_drafts, save_head
+from tests.support.drafting import save_head
+from tests.support.staggering import REQUESTS, SCRIPTS, Staggered
 
 END = 2  # The token that ends a message.
 
@@ -161,47 +161,16 @@ def test_a_draft_heads_tree_changes_no_token(hybrid, build, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def alone(build):
-    engine = cache(lambda window: Engine(build, window=window))
-
-    @cache
-    def answer(prompt, count, window):
-        options = dict(max_tokens=count, ignore_eos=True, speculation=OFF, reuse_prefix=False)
-        return engine(window).generate(list(prompt), Sampling(temperature=1, seed=count), **options).finish().token_ids
-
-    return answer
+def staggered(build):
+    return Staggered(build)
 
 
 @settings(max_examples=100)
-@given(
-    st.sampled_from([None, 8, 40]),
-    st.sampled_from([1, 2, 4]),
-    st.sampled_from([110, 1000]),
-    st.lists(
-        st.tuples(st.integers(0, 1), st.integers(1, 60), st.integers(0, 12), st.integers(1, 30)), min_size=2, max_size=7
-    ),
-    st.lists(st.tuples(st.integers(0, 6), st.integers(1, 12)), max_size=25),
-)
-def test_no_lack_of_states_or_slots_changes_a_token(build, alone, window, running, slots, asked, script):
-    prompts = [random_tokens(shared, family) + random_tokens(own, 9 + shared) for family, shared, own, _ in asked]
-    expected = [alone(tuple(prompt), each[-1], window) for prompt, each in zip(prompts, asked, strict=True)]
+@given(st.sampled_from([None, 8, 40]), st.sampled_from([1, 2, 4]), st.sampled_from([110, 1000]), REQUESTS, SCRIPTS)
+def test_no_lack_of_states_or_slots_changes_a_token(build, staggered, window, running, slots, asked, script):
+    expected = staggered.expected(asked, window)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache_sizes, "MAX_RUNNING", running)
         patch.setattr(recurrent_states, "SNAPSHOT_INTERVAL", 7)
-        oracle_drafts(patch, *(a + b for a, b in zip(prompts, expected, strict=True)), wrong=range(0, 100, 7))
         engine = Engine(build, window=window, cache_slots=slots, speculation=Speculation(total_token=4))
-
-        @cache
-        def begun(number):
-            count = asked[number][-1]
-            reply = engine.generate(
-                prompts[number], Sampling(temperature=1, seed=count), max_tokens=count, ignore_eos=True
-            )
-            return reply, reply.pieces()
-
-        for number, steps in script:
-            for _ in range(steps):
-                next(begun(number % len(asked))[1], None)
-        for number, tokens in enumerate(expected):
-            list(begun(number)[1])
-            assert begun(number)[0].token_ids == tokens
+        staggered.check(engine, patch, expected, script)

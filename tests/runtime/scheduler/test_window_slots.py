@@ -1,13 +1,12 @@
 """Layers with a window keep few slots, and no reply can tell. LongRoPE's texts start again as they grow long."""
 
-from functools import cache
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime import Engine, Sampling, Speculation
+from runtime import Engine, Speculation
 from runtime.format.batch import Batch, Chunk, DraftToken
 from runtime.format.manifest import Column
 from runtime.scheduler import cache_sizes, limits, window_slots
@@ -15,6 +14,7 @@ from runtime.scheduler.speculation.settings import OFF
 from tests.conftest import EXACT, GREEDY, export, generate_ids, random_tokens
 from tests.support import tiny
 from tests.support.drafting import oracle_drafts
+from tests.support.staggering import REQUESTS, SCRIPTS, Staggered
 
 WINDOW = 8
 
@@ -69,55 +69,23 @@ def test_a_follow_up_and_a_retry_are_cached_and_an_older_prefix_from_its_second_
 
 
 @pytest.fixture(scope="module")
-def alone(build):
-    @cache
-    def engine(window):
-        return Engine(build, window=window)
-
-    @cache
-    def answer(prompt, count, window):
-        options = dict(max_tokens=count, ignore_eos=True, speculation=OFF, reuse_prefix=False)
-        return engine(window).generate(list(prompt), Sampling(temperature=1, seed=count), **options).finish().token_ids
-
-    return answer
-
-
-requests = st.tuples(st.integers(0, 1), st.integers(1, 60), st.integers(0, 12), st.integers(1, 30))
+def staggered(build):
+    return Staggered(build)
 
 
 @settings(max_examples=50)
-@given(
-    st.sampled_from([None, 8, 10, 40]),
-    st.lists(requests, min_size=2, max_size=7),
-    st.lists(st.tuples(st.integers(0, 6), st.integers(1, 12)), max_size=25),
-)
-def test_no_lack_of_window_slots_changes_a_token(build, alone, window, asked, script):
+@given(st.sampled_from([None, 8, 10, 40]), REQUESTS, SCRIPTS)
+def test_no_lack_of_window_slots_changes_a_token(build, staggered, window, asked, script):
     """They have room for two requests, so one that stands still loses its own."""
-    prompts = [random_tokens(shared, family) + random_tokens(own, 9 + shared) for family, shared, own, _ in asked]
-    expected = [alone(tuple(prompt), each[-1], window) for prompt, each in zip(prompts, asked, strict=True)]
+    expected = staggered.expected(asked, window)
     with pytest.MonkeyPatch.context() as patch:
         for name, value in dict(MAX_RUNNING=2, MAX_WINDOWED_DRAFTS=3, PREFILL_CHUNK=8, CPU_MIXED_CHUNK=8).items():
             for module in (each for each in (limits, cache_sizes) if hasattr(each, name)):
                 patch.setattr(module, name, value)
         patch.setattr("runtime.scheduler.scheduler.PREFILL_CHUNK", 8)
-        oracle_drafts(patch, *(a + b for a, b in zip(prompts, expected, strict=True)), wrong=range(0, 100, 7))
         engine = Engine(build, window=window, speculation=Speculation(total_token=4))
         assert window == WINDOW or engine.limits.window_capacity == 2 * WINDOW + 8 + 3
-
-        @cache
-        def begun(number):
-            count = asked[number][-1]
-            reply = engine.generate(
-                prompts[number], Sampling(temperature=1, seed=count), max_tokens=count, ignore_eos=True
-            )
-            return reply, reply.pieces()
-
-        for number, steps in script:
-            for _ in range(steps):
-                next(begun(number % len(asked))[1], None)
-        for number, tokens in enumerate(expected):
-            list(begun(number)[1])
-            assert begun(number)[0].token_ids == tokens
+        staggered.check(engine, patch, expected, script)
 
 
 def test_a_window_of_ours_that_is_shorter_than_the_models_applies_to_every_layer(checkpoint, tmp_path):
