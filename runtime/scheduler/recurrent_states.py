@@ -24,7 +24,7 @@ class _State:
     length: int  # Of the text that it has read.
     earlier: "_State | None"  # One of the same text, to go back to without it.
     weight: int  # 0 unless it is a snapshot.
-    used_at: int  # As a count of all the tokens that had been computed.
+    used_at: int  # As a count of all the prompts' tokens that had been read.
     row: int | None = None
     is_dropped: bool = False
 
@@ -86,7 +86,7 @@ class RecurrentStates:
         """Add a chunk's snapshots, and the state at its end. Return that one."""
         first = len(chunk.slots) - len(chunk.tokens)
         snapshot = self._by_slot[chunk.slots[first - 1]].last_snapshot() if first else None
-        self._tokens += len(chunk.tokens)
+        self._tokens += len(chunk.tokens) - chunk.generated  # Or a long thought would age its prompt's snapshots.
         for length, slot in enumerate(chunk.slots[first:], first + chunk.evicted + 1):
             gap = length - (snapshot.length if snapshot else 0)
             is_due = gap >= (_NEAR if length in request.message_ends else SNAPSHOT_INTERVAL)

@@ -1,6 +1,7 @@
 """Asks a GPU's own driver how much of its memory is free, which IREE does not tell."""
 
 import ctypes
+from contextlib import suppress
 
 from runtime.system import vulkan
 from runtime.system.hardware import Hardware
@@ -12,9 +13,11 @@ def free(gpu: Hardware) -> int | None:
     answers = ctypes.byref(left), ctypes.byref(total)
     if gpu.backend == "vulkan":
         return vulkan.free_memory(gpu.uuid, is_discrete=gpu.vulkan_type == "discrete-gpu") or gpu.memory
-    if gpu.backend == "cuda":
-        return gpu.memory if ctypes.CDLL("libcuda.so").cuMemGetInfo_v2(*answers) else left.value
+    if gpu.backend == "cuda" and not ctypes.CDLL("libcuda.so").cuMemGetInfo_v2(*answers):
+        return left.value
     if gpu.backend == "rocm":
-        library = ctypes.CDLL("libamdhip64.so")
-        return gpu.memory if library.hipSetDevice(gpu.index) or library.hipMemGetInfo(*answers) else left.value
+        with suppress(OSError):  # IREE may have been told of a library that is not on the path.
+            library = ctypes.CDLL("libamdhip64.so")
+            if not (library.hipSetDevice(gpu.index) or library.hipMemGetInfo(*answers)):
+                return left.value
     return gpu.memory

@@ -118,6 +118,7 @@ def test_mean_kl_when_calibrated(yardstick, tmp_path, options, bits, most):
     assert yardstick.score(compiled(engine))[1] <= most
 
 
+@pytest.mark.slow
 def test_an_int8_cache_adds_little_kl():
     """Its keys have channels that are always large."""
     exact, small = (Engine(export(MODEL, *EXACT, f"--kv-cache={each}")) for each in ("auto", "int8"))

@@ -23,6 +23,7 @@ from tests.conftest import INGOT
 
 HI = [{"role": "user", "content": "hi"}]
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
+CACHE_LINE = r"(?m)^(A text may have|The window holds) [\d,]+ tokens\. The cache has .*\n"
 REQUEST_LINE = r"(?m)^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (.+? \d{3}) \d+\.\d\ds ?(.*)\n"
 TWO_CORES = pytest.mark.skipif(cpu.cores() < 2, reason="two replicas need two cores")
 
@@ -118,8 +119,8 @@ class Server(Api):
         return self._log.read()
 
     def log(self):
-        """All but the line of each request."""
-        return re.sub(REQUEST_LINE, "", self.whole_log())
+        """All but the line of each request, and the one on the cache's size."""
+        return re.sub(REQUEST_LINE, "", re.sub(CACHE_LINE, "", self.whole_log()))
 
     def requests_logged(self):
         """Each one's method, path and status, and the rest after its time."""

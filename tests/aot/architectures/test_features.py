@@ -135,6 +135,7 @@ def test_widths_for_each_expert_are_measured(checkpoint, tmp_path, name):
     assert np.median(errors) < 0.4
 
 
+@pytest.mark.slow
 def test_gptq_lowers_a_hybrids_error_on_its_text(checkpoint, tmp_path):
     (text := tmp_path / "text.txt").write_text(" ".join(tiny.CORPUS) * 40)
     folder = checkpoint("qwen3_5_text")

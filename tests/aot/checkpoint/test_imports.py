@@ -283,7 +283,7 @@ def test_the_default_keeps_codes_that_int4_would_round(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "advice"),
     [
-        (lambda writer: writer.add_expert_count(200), "num_local_experts is 200"),
+        (lambda writer: writer.add_expert_count(600), "num_local_experts is 600"),
         (lambda writer: writer.add_tokenizer_pre("novel"), "by the rule 'novel'"),
         (lambda writer: writer.add_tokenizer_model("bert"), "tokenizer of type 'bert'"),
         (lambda writer: writer.add_string("general.architecture", "mamba"), "the architecture 'mamba'"),

@@ -64,11 +64,11 @@ def test_the_known_answer_is_checked_once_on_each_device(llama_copy, calls, monk
     assert calls == [8, 1, 8, 1]
 
 
-def test_a_gpu_does_not_commit_a_very_long_context_unasked(llama_copy):
+def test_a_gpu_holds_a_very_long_context_if_its_memory_does(llama_copy):
     need_device("vulkan")
     tiny.edit_json(llama_copy / "config.json", max_position_embeddings=131072)
     folder = export(llama_copy, "--backend=vulkan")
-    assert (Engine(folder).max_tokens, Engine(folder, cache_slots=9000).max_tokens) == (8192, 9000)
+    assert (Engine(folder).max_tokens, Engine(folder, cache_slots=9000).max_tokens) == (131072, 9000)
     assert Engine(export(llama_copy)).max_tokens == 131072
 
 

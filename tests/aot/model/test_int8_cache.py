@@ -22,7 +22,7 @@ def error(engine, model):
     return np.median(np.abs(engine.logits(TOKENS) - expected)) / expected.std()
 
 
-@pytest.mark.parametrize("name", usually("llama", "gemma4_text", of=[each for each in tiny.CONFIGS if each != "odd"]))
+@pytest.mark.parametrize("name", usually("llama", of=[each for each in tiny.CONFIGS if each != "odd"]))
 def test_it_is_near_transformers(checkpoint, name):
     assert 1e-4 < error(Engine(export(checkpoint(name), *INT8)), tiny.random_model(name)) < 0.02
 

@@ -93,7 +93,7 @@ def test_layouts(checkpoint, model, tmp_path, layout):
         (dict(num_local_experts=7), "config.json belong"),
         (dict(num_local_experts=9), "config.json belong"),
         (dict(intermediate_size=48), "config.json belong"),
-        (dict(num_local_experts=1), "2 to 128 experts"),
+        (dict(num_local_experts=1), "2 to 512 experts"),
         (dict(num_experts_per_tok=9), "Set it to 8 or fewer"),
         (dict(model_type="mistral"), "num_local_experts = 8 is not supported"),
     ],

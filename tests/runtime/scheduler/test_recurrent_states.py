@@ -1,6 +1,5 @@
 """A hybrid's state cannot be rewound. Snapshots keep reuse cheap, and no lack of them changes a reply."""
 
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -93,6 +92,15 @@ def test_an_edit_reads_from_its_message_and_a_dropped_thought_from_its_marks(bui
     for kept in (6, 3, 1):
         edited = prompt[: 101 * kept + 20] + random_tokens(10, kept)
         assert read(engine, edited) == (30, generate_ids(Engine(build), edited, count=12))
+
+
+def test_a_long_thought_does_not_crowd_out_its_prompts_snapshot(build, monkeypatch):
+    monkeypatch.setattr(cache_sizes, "MAX_RUNNING", 4)
+    monkeypatch.setattr(recurrent_states, "SNAPSHOT_INTERVAL", 16)
+    engine, prompt = Engine(build), random_tokens(400)
+    question = Prompt(prompt, 0, thought_marks=2)
+    engine.reply(engine.registry.base, question, GREEDY, max_tokens=1000, ignore_eos=True).finish()
+    assert read(engine, prompt[:-2] + random_tokens(30, 9))[0] == 30
 
 
 def test_a_servers_client_finds_a_snapshot_at_the_last_whole_block_of_a_message(build):

@@ -1,6 +1,5 @@
 """Layers with a window keep few slots, and no reply can tell. LongRoPE's texts start again as they grow long."""
 
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
