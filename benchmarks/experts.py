@@ -10,6 +10,7 @@ from typing import Any
 
 from aot.methods.experts import pruning
 from benchmarks.full_size import NEW_TOKENS, PROMPT_TOKENS
+from benchmarks.measurements import run_chosen
 from benchmarks.memory import watch
 from benchmarks.rounds import Speeds, in_step, interleave, ratio
 from benchmarks.shapes import MIXTRAL, WITH_MIXTRAL, saved_config, scratch_folder
@@ -17,7 +18,6 @@ from runtime import Engine, Reply, Sampling
 from runtime.bench.speed import measure, random_prompt, reply_to_time, speeds
 from runtime.format.builds import export
 from runtime.format.manifest import Manifest
-from runtime.system.errors import report_errors
 
 _VOCABULARY = 512
 _SAMPLING = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)  # So that tokens, and routes, vary.
@@ -114,16 +114,11 @@ def whole(_: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.experts", description=__doc__)
-    measurements = {each.__name__: each for each in (count, skipping, peer, whole)}
-    meaning = " ".join(f"{name}: {each.__doc__}" for name, each in measurements.items())
-    parser.add_argument("measurement", choices=measurements, help=meaning)
     parser.add_argument("--shape", choices=WITH_MIXTRAL, default="8x7b", help="its widths (default: %(default)s)")
     parser.add_argument("--target", default="host", help="a CPU's (default: this one's)")
     for name, default in {"layers": 4, "prompt-tokens": 128, "new-tokens": 64, "rounds": 5, "threads": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    options = parser.parse_args()
-    with report_errors():
-        measurements[options.measurement](options)
+    run_chosen(parser, count, skipping, peer, whole)
 
 
 if __name__ == "__main__":

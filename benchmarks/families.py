@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.default_speed import add_race_options, print_race, race
+from benchmarks.measurements import run_chosen
 from benchmarks.memory import watch
 from benchmarks.published import PUBLISHED, with_layers
 from benchmarks.shapes import saved_config, scratch_folder
 from runtime.format.builds import export
 from runtime.scheduler.sampling import Sampler, SamplingParams
-from runtime.system.errors import report_errors
 
 
 def _model(options: argparse.Namespace, as_gguf: bool) -> Path:
@@ -54,16 +54,11 @@ def sampling(_: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.families", description=__doc__)
-    measurements = {each.__name__: each for each in (peer, exporting, sampling)}
-    meaning = " ".join(f"{name}: {each.__doc__}" for name, each in measurements.items())
-    parser.add_argument("measurement", choices=measurements, help=meaning)
     parser.add_argument("--shape", choices=PUBLISHED, default="gemma3_4b", help="default: %(default)s")
     parser.add_argument("--layers", type=int, help="default: all")
     parser.add_argument("--gguf", action="store_true", help="build from llama.cpp's file")
     add_race_options(parser)
-    options = parser.parse_args()
-    with report_errors():
-        measurements[options.measurement](options)
+    run_chosen(parser, peer, exporting, sampling)
 
 
 if __name__ == "__main__":

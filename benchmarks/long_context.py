@@ -10,13 +10,13 @@ import numpy as np
 
 from benchmarks.contenders import Apart, Ingot, llama
 from benchmarks.default_speed import add_race_options, print_race
+from benchmarks.measurements import run_chosen
 from benchmarks.published import with_layers
 from benchmarks.rounds import in_turn, interleave
 from benchmarks.shapes import PLAIN_INT4, SHAPES, saved_config
 from runtime import Engine, IngotError
 from runtime.bench.speed import random_prompt
 from runtime.format.builds import export
-from runtime.system.errors import report_errors
 from runtime.system.files import read_text
 
 _PIECE = 1024  # Tokens that an engine prefills in its turn.
@@ -98,15 +98,10 @@ def quality(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.long_context", description=__doc__)
-    measurements = {each.__name__: each for each in (speed, follow_up, quality)}
-    meaning = " ".join(f"{name}: {each.__doc__}" for name, each in measurements.items())
-    parser.add_argument("measurement", choices=measurements, help=meaning)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for quality")
     parser.add_argument("--text", type=Path, metavar="FILE", help="for quality")
     add_race_options(parser)
-    options = parser.parse_args()
-    with report_errors():
-        measurements[options.measurement](options)
+    run_chosen(parser, speed, follow_up, quality)
 
 
 if __name__ == "__main__":

@@ -106,9 +106,9 @@ def test_a_recent_tokenizer_gives_llama_cpps_ids(llama_cpp, tmp_path, name, mode
     tokenizer, (texts, lines) = read_tokenizer(tmp_path), ((ROOT / f"{stem}.{x}").read_bytes() for x in ("inp", "out"))
     cases = list(zip(texts.decode().split("\n__ggml_vocab_test__\n"), lines.splitlines(), strict=False))
     assert len(cases) > 40
-    for text, line in (
-        each for each in cases if unicodedata.is_normalized("NFC", each[0])
-    ):  # Unlike Qwen, it skips that.
+    for text, line in cases:
+        if name == "qwen35" and not unicodedata.is_normalized("NFC", text):
+            continue  # Qwen normalizes text, and llama.cpp does not.
         assert tokenizer.encode(text, add_special_tokens=False).ids == [*map(int, line.split())]
         assert tokenizer.decode([*map(int, line.split())]) == text
     assert {*map(tokenizer.id_to_token, stops)} == ends
