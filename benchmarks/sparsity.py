@@ -23,6 +23,8 @@ _SAMPLING = Sampling(seed=0)
 
 def peak_memory(*words: object) -> int:
     """Of an `ingot` command, in bytes, mapped weights included."""
+    if sys.platform == "win32":
+        raise IngotError("Peak memory is measured only on Linux and macOS.")
     child = subprocess.Popen([sys.executable, "-m", "ui.cli", *map(str, words)], stdout=sys.stderr)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)

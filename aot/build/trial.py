@@ -11,7 +11,8 @@ from runtime.system.errors import IngotError
 from runtime.system.hardware import Hardware
 from runtime.system.receipts import cached_check
 
-_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGBUS)
+_CRASHES = [each for each in signal.Signals if each.name in ("SIGSEGV", "SIGABRT", "SIGILL", "SIGFPE", "SIGBUS")]
+_WINDOWS_CRASH = 0xC0000000  # And any exit status above it.
 _MAX_BYTES_IN_SOFTWARE = 50_000_000  # Of weights. More would take minutes there, for a build that is meant for a GPU.
 
 
@@ -27,7 +28,7 @@ def fails_known_answer(folder: Path, device: Hardware, will_run: bool) -> bool:
     def outcome() -> str:
         with stopwatch(f"Checking the known answer on {device.name}"):
             status, output = run_module("runtime.executor.trial", [str(folder.absolute()), device.address])
-        if status and -status not in _CRASHES:
+        if status and -status not in _CRASHES and status < _WINDOWS_CRASH:
             raise IngotError(output)
         return "passed" if output.endswith("passed\n") else "failed"
 

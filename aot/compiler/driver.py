@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,6 +43,8 @@ def _compile(source: str, output: str, flags: Sequence[str], text: bytes = b"") 
 
     compiler = os.path.abspath(find_tool("iree-compile"))
     command = [compiler, source, "-o", output, *flags]
+    if sys.platform == "win32":
+        return subprocess.run(command, input=text, capture_output=True)
     # IREE 3.14 starts its linker through a shell, and quotes neither the linker's path nor those of its scratch files.
     linker = str(Path(compiler).with_name("iree-lld"))
     if shlex.quote(linker) != linker and not any(flag.startswith(_LINKER_FLAG) for flag in flags):

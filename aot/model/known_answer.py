@@ -3,7 +3,6 @@
 The same pass finds the smoothing that an int8 cache would need.
 """
 
-import mmap
 from collections import defaultdict
 from copy import deepcopy
 from functools import partial
@@ -25,6 +24,7 @@ from runtime.format.known_answer import KnownAnswer, root_mean_square
 from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import PAGE
 from runtime.format.sparsity import STATS_WIDTH
+from runtime.system import pages
 from runtime.system.errors import IngotError
 
 _TOKENS = 9  # A whole tile as a prompt, then one to decode.
@@ -76,7 +76,7 @@ def _loaded(model: Model, weights: Path, rows: int, smoothing: dict[str, Tensor]
     for linear in model.linears.values():
         if linear.fmt.quantized:
             linear.register_forward_pre_hook(partial(_round_to_int8, 3 * rows), with_kwargs=True)
-        linear.register_forward_hook(lambda *_: file.memory.madvise(mmap.MADV_DONTNEED))  # One matrix stays mapped.
+        linear.register_forward_hook(lambda *_: pages.discard(file.memory))  # One matrix stays mapped.
 
     def round_cache(layer: int, _: Linear, __: Any, qkv: Tensor) -> Tensor:
         qkv = _round_to_f16(rows, qkv)

@@ -86,7 +86,10 @@ class Runner:
 
 def _kill(group: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGKILL)
+        if sys.platform == "win32":  # It has no groups.
+            os.kill(group, signal.SIGTERM)
+        else:
+            os.killpg(group, signal.SIGKILL)
 
 
 def _serve(function: str, given: str, result: str) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from runtime.executor.device import Array, Device, element_of
 from runtime.format.manifest import NOMINAL_LENGTH
+from runtime.system import pages
 
 SLOTS = 1  # The place of `read_slots` among every entry point's arguments.
 _MAX_UPLOADS_KEPT = 64
@@ -50,7 +51,7 @@ class CpuArguments(Arguments):
     def put(self, place: int, array: Array) -> rt.HalBufferView:
         contents = array.tobytes()
         if place not in self._memories or len(self._memories[place][0]) < len(contents):
-            memory = mmap.mmap(-1, 2 * len(contents) + mmap.PAGESIZE, mmap.MAP_PRIVATE)
+            memory = pages.anonymous(2 * len(contents) + mmap.PAGESIZE)
             self._memories[place] = memory, self._device.import_host_memory(memory)
             self._views.pop(place, None)
         memory, buffer = self._memories[place]

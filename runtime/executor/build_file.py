@@ -1,10 +1,10 @@
 """A build's file that stays open while its model runs, and that refuses to be read once its contents have changed."""
 
-import fcntl
 import mmap
 import os
 import signal
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -14,6 +14,9 @@ from typing import NamedTuple
 
 from runtime.system.digests import Digest, opened_sha256
 from runtime.system.errors import IngotError
+
+if sys.platform != "win32":
+    import fcntl
 
 _WRITER_SECONDS = 0.05  # For a program that has just opened the file to begin changing it.
 
@@ -32,6 +35,7 @@ class BuildFile:
         self.size, self.sha256 = digest["size"], digest["sha256"]
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
+        self._reading = threading.Lock()  # Of the file's position.
         self._state: _State | None = None
         self._is_intact = self._was_leased = False
 
@@ -43,7 +47,8 @@ class BuildFile:
         if state != self._state:
             last = self._state
             if not (last and state.contents == last.contents and state.metadata != last.metadata):
-                self._is_intact = status.st_size == self.size and opened_sha256(self._file) == self.sha256
+                with self._reading:
+                    self._is_intact = status.st_size == self.size and opened_sha256(self._file) == self.sha256
             self._state = state
         if not self._is_intact:
             raise IngotError(
@@ -53,8 +58,10 @@ class BuildFile:
 
     def read_into(self, target: memoryview, start: int) -> None:
         """Fill `target` from the file. Call `check` before trusting what was read."""
-        while len(target) and (count := os.preadv(self._file.fileno(), [target[: 2**30]], start)):
-            target, start = target[count:], start + count
+        with self._reading:
+            self._file.seek(start)
+            while len(target) and (count := self._file.readinto(target[: 2**30])):
+                target = target[count:]
 
     def map(self) -> mmap.mmap:
         """Map the whole file. Use the mapping only within `unchanged`."""
@@ -74,7 +81,7 @@ class BuildFile:
             if not is_leased:
                 self.check()
         finally:
-            if is_leased:
+            if sys.platform == "linux" and is_leased:
                 with suppress(OSError):  # Linux takes a lease back once a writer has waited 45 seconds.
                     fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
@@ -84,12 +91,10 @@ class BuildFile:
         Without one, a file that is cut short under a running kernel kills the process with SIGBUS. Linux gives one to
         the file's owner and to root, on most local file systems, while nobody has the file open for writing.
         """
-        if sys.platform != "linux":
-            return False
-        try:
-            # A waiting writer is announced by a signal. SIGIO, the default, would end the process.
-            fcntl.fcntl(self._file, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        except OSError:
-            return False
-        return True
+        if sys.platform == "linux":
+            with suppress(OSError):
+                # A waiting writer is announced by a signal. SIGIO, the default, would end the process.
+                fcntl.fcntl(self._file, fcntl.F_SETSIG, signal.SIGURG)
+                fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                return True
+        return False

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -97,7 +98,7 @@ def _open_cpu(threads: int | None) -> rt.HalDevice:
 
 def _cuda_binder() -> Callable[[], object]:
     """Return a function that makes this CUDA context current in a thread. IREE 3.14 does so only for the opener."""
-    library = ctypes.CDLL("libcuda.so")
+    library = ctypes.CDLL(gpu_memory.CUDA_LIBRARY)
     context = ctypes.c_void_p()
     library.cuCtxGetCurrent(ctypes.byref(context))
     return partial(library.cuCtxSetCurrent, context)
@@ -236,9 +237,12 @@ def call_as_batch_thread(function: Callable[..., object], *arguments: object) ->
     In IREE 3.14, a caller that does so to the worker that woke it spins until its time slice ends, waiting for that
     very worker. With a worker on each core, that costs a millisecond for each call.
     """
+    if sys.platform != "linux":
+        function(*arguments)
+        return
     is_changed = False
     try:
-        with suppress(AttributeError, OSError):
+        with suppress(OSError):
             if is_changed := os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         function(*arguments)

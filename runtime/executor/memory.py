@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from runtime.executor.build_file import BuildFile
 from runtime.format.layout import BLOCK_ROWS, GROUP, PER_LAYER_TABLE, round_up
 from runtime.format.manifest import Column
+from runtime.system import pages
 from runtime.system.hardware import host_memory
 
 HUGE_PAGE = 2**21
@@ -26,11 +27,9 @@ _copies = WeakValueDictionary[object, mmap.mmap]()
 
 
 def reserve(size: int, small_until: int = 0) -> mmap.mmap:
-    """Map memory that is committed as it is written. Unlike malloc's, it goes back to the system once it is freed."""
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError, ValueError):
-        memory.madvise(mmap.MADV_NOHUGEPAGE, 0, small_until)
-        memory.madvise(mmap.MADV_HUGEPAGE, small_until)
+    """Map memory, in huge pages after its first `small_until` bytes."""
+    memory = pages.anonymous(size)
+    pages.prefer_huge(memory, small_until)
     return memory
 
 
@@ -66,7 +65,7 @@ class _LazyEmbedding:
 
     def load(self, blocks: set[int]) -> None:
         if len(self._resident) > _MAX_RESIDENT_BLOCKS:
-            self.memory.madvise(mmap.MADV_DONTNEED)
+            pages.discard(self.memory)
             self._resident.clear()
         if missing := {each for each in blocks - self._resident if each in self._blocks}:  # Others are a tenant's.
             self._file.check()

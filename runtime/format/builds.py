@@ -157,4 +157,6 @@ def run_module(
         raise IngotError("The model's name or an option is too long, or holds a null character. Type it again.")
     # Other users can read a command line, but not an environment.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)} | ({"HF_TOKEN": token} if token else {})
+    if sys.platform == "win32":  # A pipe would have the old code page.
+        environment["PYTHONUTF8"] = "1"
     return child.run(command, environment, watch)

@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-import resource
 import socket
+import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -53,6 +53,10 @@ class Connection(H11Protocol):
 
 def max_connections() -> int:
     """Return how many connections this process has descriptors for, after raising its limit as far as it may."""
+    if sys.platform == "win32":  # It has no such limit on sockets.
+        return MAX_CONNECTIONS
+    import resource
+
     in_use = len(os.listdir("/dev/fd")) + _SPARE_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = in_use + MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(in_use + MAX_CONNECTIONS, hard)

@@ -7,6 +7,7 @@ Errors pass through unchanged, for the caller to word: see `disk.writing`.
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from glob import escape
@@ -91,7 +92,9 @@ def _remove(path: Path, ignore_errors: bool = True) -> None:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    if sys.platform == "win32" and path.is_dir():  # It syncs only files, and only those that are open for writing.
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError:

@@ -2,11 +2,12 @@
 
 import json
 import os
-import select
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import IO, NamedTuple
 
 JSON_PROGRESS = "INGOT_JSON_PROGRESS"  # It is set for a watched child, which then writes each bar as lines of JSON.
 
@@ -36,19 +37,33 @@ def run(command: Sequence[str], environment: Mapping[str, str], watch: Watcher |
 
 def _follow(child: subprocess.Popen[bytes], watch: Watcher) -> bytes:
     """Pass stderr's lines to `watch`, and return stdout. Both are read as they come, since a full pipe would block."""
-    assert child.stdout and child.stderr  # noqa: PT018
-    pipes = [child.stdout, child.stderr]
-    received = dict.fromkeys(pipes, b"")
-    while pipes:
-        for pipe in select.select(pipes, [], [], 0.2)[0]:
-            received[pipe] += (data := os.read(pipe.fileno(), 65536))
-            if not data:
-                pipes.remove(pipe)
-        ending = b"" if pipes else b"\n"  # The last line may lack one.
-        *lines, received[child.stderr] = (received[child.stderr] + ending).split(b"\n")
-        for line in lines or [b""]:
+    lines, output = SimpleQueue[bytes | None](), list[bytes]()
+
+    def read_lines(pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:
+                lines.put(line)
+        lines.put(None)
+
+    def read_output(pipe: IO[bytes]) -> None:
+        with pipe:
+            output.append(pipe.read())
+        lines.put(None)
+
+    Thread(target=read_lines, args=[child.stderr], daemon=True).start()
+    Thread(target=read_output, args=[child.stdout], daemon=True).start()
+    child.stdout = child.stderr = None  # Closing one would wait for its thread, and so for any child of the child.
+    for _ in range(2):
+        while (line := _next_line(lines)) is not None:
             watch(_parse(line.decode(errors="replace").strip()))
-    return received[child.stdout]
+    return output[0]
+
+
+def _next_line(lines: SimpleQueue[bytes | None]) -> bytes | None:
+    """Return the next line, an empty one after a short silence, or None at the end of a pipe."""
+    with suppress(Empty):
+        return lines.get(timeout=0.2)
+    return b""
 
 
 def _parse(line: str) -> Progress:

@@ -4,7 +4,9 @@ import math
 import os
 import platform
 import subprocess
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -36,16 +38,19 @@ def keep_to_quota() -> None:
 
 def _visible_cores() -> int:
     """Count the cores that this process may run on. Two threads of one core are no faster than one."""
-    try:
-        folders = [Path(f"/sys/devices/system/cpu/cpu{each}/topology") for each in os.sched_getaffinity(0)]
-        return len({(each / "thread_siblings_list").read_text() for each in folders})
-    except (AttributeError, OSError):  # Not Linux.
-        return os.cpu_count() or 1
+    if sys.platform == "linux":
+        with suppress(OSError):
+            folders = [Path(f"/sys/devices/system/cpu/cpu{each}/topology") for each in os.sched_getaffinity(0)]
+            return len({(each / "thread_siblings_list").read_text() for each in folders})
+    import psutil
+
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
 
 
 def tool(name: str) -> str:
     """Return the path of a program that comes with IREE's runtime."""
-    return str(distribution("iree-base-runtime").locate_file(f"iree/_runtime_libs/{name}"))
+    ending = ".exe" * (sys.platform == "win32")
+    return str(distribution("iree-base-runtime").locate_file(f"iree/_runtime_libs/{name}{ending}"))
 
 
 @cache

@@ -1,16 +1,16 @@
 """The exceptions that are meant for a user's eyes, and how commands show them."""
 
 import errno
-import mmap
 import os
 import re
-import resource
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn, TextIO
+
+from runtime.system import pages
 
 IREE_ERRORS = (ValueError, RuntimeError, IndexError)  # What IREE's bindings turn its statuses into.
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
@@ -115,6 +115,10 @@ def _drop_unwritable_output() -> None:
 
 def memory_limits() -> dict[str, int]:
     """Return the limits in bytes that this process has, by their option of `ulimit`."""
+    if sys.platform == "win32":
+        return {}
+    import resource
+
     limits = {"-v": resource.getrlimit(resource.RLIMIT_AS)[0], "-d": resource.getrlimit(resource.RLIMIT_DATA)[0]}
     return {option: size for option, size in limits.items() if size != resource.RLIM_INFINITY}
 
@@ -139,7 +143,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
     if not memory_limits():
         return False
     try:
-        mmap.mmap(-1, _NEAR_LIMIT, mmap.MAP_PRIVATE).close()
+        pages.anonymous(_NEAR_LIMIT).close()
     except (OSError, MemoryError):
         return True
     return False

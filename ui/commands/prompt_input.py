@@ -1,8 +1,12 @@
 """Gathers the prompt of `ingot generate` from its argument, its files and standard input."""
 
+import math
 import os
 import select
+import sys
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from runtime.system.errors import IngotError
 from runtime.system.files import decode_text, read_text, user_path
@@ -63,6 +67,17 @@ def _read_stdin() -> str:
 
 
 def _is_readable(seconds: float | None) -> bool:
+    if sys.platform == "win32":  # It has `select` only for sockets.
+        import _winapi
+        import msvcrt
+
+        deadline = time.monotonic() + (seconds or math.inf)
+        with suppress(OSError):  # A file, a console or a pipe that has ended.
+            while not _winapi.PeekNamedPipe(msvcrt.get_osfhandle(_STDIN))[0]:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.02)
+        return True
     return bool(select.select([_STDIN], [], [], seconds)[0])
 
 

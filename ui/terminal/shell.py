@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import fields, replace
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,8 @@ from ui.chat.session import ChatSession, parse_system_prompt, system_prompt_text
 from ui.terminal import inventory
 from ui.terminal.output import printable, tell
 
-try:
-    import readline
-except ImportError:  # Some builds of Python lack it.
-    readline = None  # type: ignore[assignment]
+# Windows has none, as its console edits lines by itself.
+readline: Any = import_module("readline") if find_spec("readline") else None
 
 _FENCE = '"""'
 _KEYS = f"Ctrl-C stops a reply, and Ctrl-D leaves. Put {_FENCE} around a message of several lines."

@@ -6,6 +6,7 @@ The token is never put in a cookie, because a browser sends cookies to every por
 import os
 import re
 import secrets
+import sys
 import tempfile
 import webbrowser
 from collections.abc import Iterator
@@ -45,7 +46,8 @@ def _kept_token(file: Path) -> str | None:
     """Return the file's token, unless another account could have read or written it."""
     with suppress(OSError, ValueError):
         status = file.lstat()
-        if status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+        # Windows closes a profile's folder to other accounts, and has no such owner or mode.
+        if sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & 0o077):
             token = file.read_text(encoding="ascii")
             return token if re.fullmatch(f"[0-9a-f]{{{2 * _TOKEN_BYTES}}}", token) else None
     return None
