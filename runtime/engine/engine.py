@@ -98,6 +98,9 @@ class Engine:
         thinking: Thinking | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str = "auto",
         **options: Any,
     ) -> Reply:
         """Return the assistant's next turn, or the rest of its last. The options are `generate`'s."""
@@ -105,8 +108,22 @@ class Engine:
             raise IngotError(f"thinking is {thinking!r}. Give a Thinking, as in Thinking(enabled=False).")
         found = self.registry.find(tenant)
         prompts = found.prompts.with_variables({**thinking.template_variables, **(chat_template_kwargs or {})})
-        prompt = self.chat_prompt(prompts, messages, continues=continue_final_message)
-        return self.reply(found, prompt, sampling, thought_budget=thinking.max_tokens, **options)
+        options["thought_budget"] = thinking.max_tokens
+        has_calls = any(isinstance(each, Mapping) and each.get("tool_calls") for each in messages)
+        if schema is None and not (tools or has_calls) and tool_choice == "auto":
+            prompt = self.chat_prompt(prompts, messages, continues=continue_final_message)
+            return self.reply(found, prompt, sampling, **options)
+        from runtime.engine import calls  # It needs pydantic, which is slow to import.
+
+        form, shown = calls.read_format(schema, tools, tool_choice)
+        if shown or has_calls:
+            found.grammars.need_call_format()
+        messages = calls.with_calls(messages) if has_calls else messages
+        prompt = self.chat_prompt(prompts, messages, shown, continue_final_message)
+        constraints = found.grammars.for_chat(prompt, form, options.get("ignore_eos", False))
+        reply = self.reply(found, prompt, sampling, **constraints.reply_options(), **options)
+        reply.collector = calls.CallCollector(parser) if (parser := constraints.call_parser()) else None
+        return reply
 
     def generate(
         self,

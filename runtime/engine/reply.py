@@ -3,12 +3,16 @@
 import time
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing
+from typing import TYPE_CHECKING, Any
 
 from runtime.format.sparsity import Sparsity
 from runtime.scheduler.request import GenerationRequest, RequestOutput
 from runtime.scheduler.scheduler import Scheduler
 from runtime.text.detokenizer import Detokenizer, StopFilter
 from runtime.text.thoughts import Phase, ThoughtParser
+
+if TYPE_CHECKING:
+    from runtime.engine.calls import CallCollector
 
 
 class Reply:
@@ -30,12 +34,14 @@ class Reply:
         self.token_ids: list[int] = []
         self.drafted: list[bool] = []  # For each token, whether it was an accepted draft token.
         self.drafted_spans: list[tuple[int, int]] = []  # Where in `text` those are.
-        self.finish_reason: str | None = None  # "stop" or "length" once it has ended by itself.
+        self.finish_reason: str | None = None  # "stop", "length" or "tool_calls" once it has ended by itself.
         self.prompt_tokens = request.prompt_length
         self.notice = notice  # What was dropped from a prompt that is longer than the window.
         self.progress: RequestOutput | None = None
         self.prefill_seconds = self.decode_seconds = 0.0
         self.request = request
+        self.tool_calls: list[dict[str, Any]] = []
+        self.collector: CallCollector | None = None  # With one, calls go to `tool_calls` and not to `text`.
         self._scheduler, self._detokenizer = scheduler, detokenizer
         self._thoughts, self._marks = thoughts, marks
         self._stop = StopFilter(stop)
@@ -150,6 +156,10 @@ class Reply:
         if is_last or self._stop.matched:
             self.finish_reason = "stop" if is_stop or self._stop.matched else "length"
             self.close()
+        if self.collector:
+            piece = self.collector.content_of(piece, bool(self.finish_reason))
+            if is_stop and (calls := self.collector.calls()):  # Those that were cut off are not ready to be made.
+                self.tool_calls, self.finish_reason = calls, "tool_calls"
         if piece and self.drafted[-1]:
             self.drafted_spans.append((len(self.text), len(self.text) + len(piece)))
         self.text += piece

@@ -5,7 +5,9 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
+from typing import TYPE_CHECKING
 
 from runtime.engine.prompts import Prompts
 from runtime.engine.tenant_tokenizer import load_tenant_tokenizer
@@ -18,6 +20,9 @@ from runtime.format.manifest import Manifest
 from runtime.scheduler.limits import Limits
 from runtime.scheduler.scheduler import Scheduler
 from runtime.system.errors import IngotError
+
+if TYPE_CHECKING:
+    from runtime.engine.grammars import Grammars
 
 MAX_NAME = 256  # Characters.
 
@@ -32,6 +37,12 @@ class Tenant:
     checksum: str
     stops: tuple[str, ...] = ()
     holders: list[None] = field(default_factory=list)  # A reference count that needs no lock.
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from runtime.engine.grammars import Grammars  # Few replies need llguidance.
+
+        return Grammars(self.prompts, self.name)
 
     @contextmanager
     def held(self) -> Iterator[None]:

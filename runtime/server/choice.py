@@ -4,10 +4,10 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from runtime.constraints.call_parser import CallParser
 from runtime.engine.reply import Reply
 from runtime.scheduler.logprobs import LogprobList
 from runtime.scheduler.request import PoolingRequest, Request
-from runtime.server.constraints.call_parser import CallParser
 from runtime.server.model import ServedModel
 from runtime.server.protocol import (
     Embedding,
@@ -86,7 +86,7 @@ class TextChoice(Choice):
     def __post_init__(self) -> None:
         self.token_bytes = _TOKEN_BYTES + logprob_bytes(self.request.logprobs)
         # A vocabulary takes a moment to make, which must not be spent between two steps.
-        self._vocabulary = None if self.request.logprobs is None else self.model.vocabulary
+        self._vocabulary = None if self.request.logprobs is None else self.model.grammars.vocabulary
         self._held = LogprobList()  # Of the tokens whose text is held back.
         self._ready = LogprobList()
         self.scheduled = self.reply.request

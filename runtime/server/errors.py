@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runtime.system.errors import IngotError, PromptTooLong
+from runtime.system.errors import BadRequest, IngotError, PromptTooLong
 
 SHUTTING_DOWN = "The server is shutting down. Try again once it is back."
 
@@ -35,6 +35,8 @@ class ApiError(IngotError):
         error.__traceback__ = None  # Its frames hold the whole request, in a cycle.
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, BadRequest):
+            return ApiError(str(error), error.param, code=error.code)
         if isinstance(error, IngotError):
             code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
             return ApiError(str(error), status=status, code=code)

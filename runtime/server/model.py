@@ -1,8 +1,6 @@
 """A served model, which is the base or one of its tenants, with what requests need of it."""
 
 import time
-from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from runtime.engine.engine import Engine
@@ -12,22 +10,11 @@ from runtime.engine.tenant_registry import Tenant
 from runtime.format.manifest import Manifest
 from runtime.scheduler.request import Prompt
 from runtime.scheduler.sampling import UNFILTERED, Sampling
-from runtime.server.constraints.call_formats import CALL_ENDS, CallFormat
-from runtime.server.constraints.grammar import Vocabulary
-from runtime.server.errors import ApiError
 from runtime.server.protocol import SamplingRequest
 from runtime.server.service import ModelCard, ServiceOptions
-from runtime.system.errors import IngotError
 
 # Unless the model's context is longer. With a window a reply could go on without end, and fill the memory.
 MAX_REPLY_TOKENS = 32_768
-
-
-def find_call_format(prompts: Prompts) -> CallFormat | None:
-    with suppress(IngotError):  # With no tokenizer or template, a model can still complete text or token ids.
-        stop_spellings = map(prompts.need_tokenizer().id_to_token, prompts.settings.stop_tokens)
-        return CallFormat.of(prompts.template, list(filter(None, stop_spellings)))
-    return None
 
 
 def base_card(manifest: Manifest, prompts: Prompts, max_model_len: int, has_tools: bool) -> ModelCard:
@@ -54,28 +41,12 @@ class ServedModel:
         self.engine, self.tenant, self.prompts = engine, tenant, tenant.prompts
         self.thinking = options.thinking
         self.fingerprint = f"fp_{tenant.checksum[:10]}"
-        self.call_format = find_call_format(self.prompts)
-        self._call_ends = self.prompts.tokens_in(" ".join(CALL_ENDS))
-        card = base_card(engine.manifest, self.prompts, engine.limits.per_sequence, bool(self.call_format))
+        self.grammars = tenant.grammars
+        card = base_card(engine.manifest, self.prompts, engine.limits.per_sequence, bool(self.grammars.call_format))
         if tenant is engine.registry.base:
             self.card = card._replace(name=options.name or tenant.name, aliases=(tenant.name, *options.aliases))
         else:
             self.card = card._replace(name=tenant.name, is_tenant=True, checksum=tenant.checksum)
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        stop_tokens = dict.fromkeys([*self.prompts.settings.stop_tokens, *self._call_ends])
-        return Vocabulary(self.prompts.need_tokenizer(), self.prompts.vocab_size, stop_tokens)
-
-    def need_call_format(self) -> CallFormat:
-        if self.call_format:
-            return self.call_format
-        raise ApiError(
-            f"{self.card.name} does not support tools: its chat template does not write calls in a way that Ingot"
-            " knows. Leave them out, or serve a model such as Qwen 3, Llama 3.1, gpt-oss or Gemma 4.",
-            "tools",
-            code="unsupported_parameter",
-        )
 
     def reply(self, request: SamplingRequest, number: int, prompt: Prompt, **options: Any) -> Reply:
         """Return the reply for the request's choice `number`, not yet submitted. The options are `Engine.reply`'s."""
@@ -86,7 +57,5 @@ class ServedModel:
         if request.max_tokens is not None:
             limit = max(self.engine.manifest.max_tokens, MAX_REPLY_TOKENS)
             options["max_tokens"] = min(max(request.max_tokens, 1), limit)
-        if options.get("constraint"):  # Its grammar may end with any of the vocabulary's stop tokens.
-            options["stop_tokens"] = [*options.get("stop_tokens", ()), *self._call_ends]
         options |= dict(stop=request.stop, ignore_eos=request.ignore_eos, logprobs=request.logprobs)
         return self.engine.reply(self.tenant, prompt, Sampling(**sampling), bias=request.logit_bias, **options)

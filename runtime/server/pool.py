@@ -15,6 +15,7 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from runtime.engine.engine import Engine
+from runtime.engine.grammars import Grammars
 from runtime.engine.prompts import Prompts
 from runtime.format.delta_source import DeltaSource
 from runtime.format.manifest import MANIFEST_FILE, Manifest
@@ -23,7 +24,7 @@ from runtime.server.budget import Reservation, trim_heap
 from runtime.server.errors import SHUTTING_DOWN, ApiError
 from runtime.server.local import LocalService, prepare_process
 from runtime.server.metrics import labelled, process_metrics
-from runtime.server.model import base_card, find_call_format
+from runtime.server.model import base_card
 from runtime.server.protocol import BaseRequest, RequestGroup, Started
 from runtime.server.service import EventBatches, ModelCard, ServiceOptions, model_not_found
 from runtime.system.errors import IngotError
@@ -162,7 +163,7 @@ class PoolService:
         except Exception as error:  # The tokenizer's library raises nothing narrower.
             _log(f"warning: {built.name} is not served. {error}")
             return None
-        card = base_card(manifest, prompts, limits.per_sequence, bool(find_call_format(prompts)))
+        card = base_card(manifest, prompts, limits.per_sequence, bool(Grammars(prompts, built.name).call_format))
         return _Entry(built, card._replace(created=created), card.size + limits.usual_bytes, memory)
 
     @asynccontextmanager

@@ -1,17 +1,19 @@
 """Prepares requests for the engine: their chat templates, tokens and grammars. It runs on a worker thread."""
 
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from tokenizers import Tokenizer
 
+from runtime.constraints.schemas import Schema, enforceable
+from runtime.constraints.tools import argument_schemas
 from runtime.engine.embeddings import Embedder
+from runtime.engine.grammars import AnswerFormat
 from runtime.scheduler.request import Prompt
 from runtime.server.budget import Reservation
 from runtime.server.chat_prompt import template_inputs, thinking_of
 from runtime.server.choice import ChatChoice, Choice, CompletionChoice, EmbeddingChoice, choice_bytes, logprob_bytes
-from runtime.server.constraints.call_parser import CallParser
-from runtime.server.constraints.request import answer_grammar, argument_schemas, response_schema
 from runtime.server.errors import ApiError
 from runtime.server.model import ServedModel
 from runtime.server.protocol import (
@@ -24,8 +26,7 @@ from runtime.server.protocol import (
     Tokenized,
     TokenizeRequest,
 )
-from runtime.system.errors import IngotError
-from runtime.text.thoughts import Phase
+from runtime.system.errors import BadRequest, IngotError
 
 _TOKEN_ID_BYTES, _PIECE_BYTES = 48, 300  # In a list, and then in JSON.
 _VECTOR_BYTES = 2000  # The objects of an input to embed.
@@ -50,8 +51,8 @@ def prepare(
                     choices += _prepare_embedding(model, request, group.scope, reservation)
                 case TokenizeRequest():
                     events.append(_tokenize(model, request, reservation))
-        except ApiError:
-            raise
+        except (ApiError, BadRequest) as error:
+            raise ApiError.of(error) from None
         except IngotError as error:
             failure = ApiError.of(error)
             failure.model = request.model
@@ -61,26 +62,22 @@ def prepare(
 
 def _prepare_chat(model: ServedModel, request: ChatRequest, scope: str, reservation: Reservation) -> Iterator[Choice]:
     prompts, messages, tools = template_inputs(model, request, model.prompts)
-    content, calls = response_schema(request), argument_schemas(request.tools, request.tool_choice)
-    required = request.tool_choice.required
+    choice = request.tool_choice
+    form = AnswerFormat(_response_schema(request), argument_schemas(request.tools, choice), choice)
     prompt = model.engine.chat_prompt(prompts, messages, tools, request.continue_final_message)
-    if prompt.is_continued and prompt.phase is Phase.ANSWER:
-        if content or required:
-            raise ApiError("An answer that is continued cannot be held to a schema or a call. Leave one of them out.")
-        if prompts.thoughts and prompts.thoughts.answer_headers:  # No call can follow an answer.
-            calls = {}
-    grammar = answer_grammar(model, request, prompt, content, calls)
-    call_format = model.call_format if calls else None
-    shown: Collection[int] = model.vocabulary.special_tokens_in(call_format.marks) if call_format else []
-    if not request.skip_special_tokens:
-        shown = prompts.need_tokenizer().get_added_tokens_decoder()
+    constraints = model.grammars.for_chat(prompt, form, request.ignore_eos)
+    grammar = constraints.grammar
     reservation.add(request.n * (choice_bytes(len(prompt.tokens)) + (2 * grammar.copy_bytes if grammar else 0)))
-    budget = thinking_of(model, request).max_tokens
+    options: dict[str, Any] = {"scope": scope, "thought_budget": thinking_of(model, request).max_tokens}
+    if not request.skip_special_tokens:
+        options["spelled"] = prompts.need_tokenizer().get_added_tokens_decoder()
     for number in range(request.n):
-        options = dict(spelled=shown, constraint=grammar and grammar.copy(), thought_budget=budget)
-        reply = model.reply(request, number, prompt, scope=scope, **options)
-        parser = CallParser(call_format, calls, required) if call_format else None
-        yield ChatChoice(model, request, reply, number == 0, parser)
+        reply = model.reply(request, number, prompt, **constraints.reply_options() | options)
+        yield ChatChoice(model, request, reply, number == 0, constraints.call_parser())
+
+
+def _response_schema(request: SamplingRequest) -> Schema | None:
+    return enforceable(Schema(*request.response_schema)) if request.response_schema else None
 
 
 def _prepare_completion(
@@ -97,10 +94,12 @@ def _prepare_completion(
     else:
         text, tokens = request.prompt, model.prompts.text(request.prompt, add_special=True)
     prompt = Prompt(tokens, model.engine.limits.sinks(), is_continued=True)
-    grammar = answer_grammar(model, request, prompt, response_schema(request), {})
+    constraints = model.grammars.compile(prompt, AnswerFormat(_response_schema(request)), request.ignore_eos)
+    grammar = constraints.grammar
     reservation.add(request.n * (choice_bytes(len(tokens)) + (grammar.copy_bytes if grammar else 0)))
     if request.echo:
         reservation.add(request.n * (sys.getsizeof(text) + len(tokens) * logprob_bytes(request.logprobs)))
+    ends += constraints.stop_tokens
     options = dict(stop_tokens=ends, prompt_logprobs=request.echo and request.logprobs is not None)
     for number in range(request.n):
         reply = model.reply(request, number, prompt, scope=scope, constraint=grammar and grammar.copy(), **options)
@@ -130,7 +129,7 @@ def _tokenize(model: ServedModel, request: TokenizeRequest, reservation: Reserva
         prompts, messages, tools = template_inputs(model, given, prompts)
         tokens = prompts.turn(messages, tools, given.continue_final_message).tokens
     reservation.add(len(tokens) * (_PIECE_BYTES if request.with_pieces else _TOKEN_ID_BYTES))
-    return Tokenized(tokens, pieces=[*map(model.vocabulary.bytes_of, tokens)] if request.with_pieces else ())
+    return Tokenized(tokens, pieces=[*map(model.grammars.vocabulary.bytes_of, tokens)] if request.with_pieces else ())
 
 
 def _decode(tokens: list[int], tokenizer: Tokenizer | None) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from runtime.constraints.tools import ChatMessage, Tool, ToolChoice
 from runtime.scheduler.logprobs import LogprobList
 from runtime.scheduler.sampling import UNFILTERED, Floats, Sampling
 from runtime.text.thoughts import Thinking
@@ -16,36 +17,6 @@ MAX_CHOICES = 64  # In one `RequestGroup`.
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 128
 MAX_INPUTS = 2048  # To embed, in one request.
-
-
-class ToolCall(NamedTuple):
-    id: str
-    name: str
-    arguments: str  # JSON, unless the call was cut off.
-
-
-class ChatMessage(NamedTuple):
-    role: str  # "system", "user", "assistant" or "tool".
-    content: str
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Sequence[ToolCall] = ()
-    tool_call_id: str | None = None
-
-
-class Tool(NamedTuple):
-    name: str
-    description: str | None
-    parameters: Mapping[str, Any] | None
-    strict: bool  # Whether a schema that cannot be enforced is an error.
-    param: str  # Where the client's body has it, for errors,
-    schema_field: str = "parameters"  # and where that has its schema.
-
-
-class ToolChoice(NamedTuple):
-    names: Sequence[str] = ()  # Of the tools that may be called. With none, the model is shown no tools.
-    required: bool = False
-    parallel: bool = True
 
 
 class ResponseSchema(NamedTuple):

@@ -28,6 +28,14 @@ class IngotError(Exception):
     """An error for the user to read. Its message names the cause and the way out."""
 
 
+class BadRequest(IngotError):
+    """A schema, a tool or a message is wrong. `param` is where the caller has it, and `code` is for a server."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
 class PromptTooLong(IngotError):
     """The prompt does not fit the context. Clients then shorten a chat, so the server gives this its own code."""
 

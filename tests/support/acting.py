@@ -19,9 +19,9 @@ import uvicorn
 from tokenizers import AddedToken
 
 from runtime import Engine
+from runtime.constraints.grammar import Vocabulary
 from runtime.scheduler.sampling import Sampler
 from runtime.server.app import make_app
-from runtime.server.constraints.grammar import Vocabulary
 from runtime.server.local import LocalService
 from runtime.server.service import ServiceOptions
 from tests.conftest import export

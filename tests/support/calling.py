@@ -2,9 +2,9 @@
 
 import json
 
-from runtime.server.constraints.call_parser import CallParser
-from runtime.server.constraints.grammar import Rules, Vocabulary
-from runtime.server.constraints.schemas import schema_rule
+from runtime.constraints.call_parser import CallParser
+from runtime.constraints.grammar import Rules, Vocabulary
+from runtime.constraints.schemas import schema_rule
 from runtime.text.detokenizer import Detokenizer
 
 

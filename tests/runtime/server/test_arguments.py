@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
+from runtime.constraints.call_formats import CallFormat
+from runtime.constraints.schemas import Schema, enforceable
 from runtime.format.manifest import TextSettings
-from runtime.server.constraints.call_formats import CallFormat
-from runtime.server.constraints.schemas import Schema, enforceable
-from runtime.server.errors import ApiError
+from runtime.system.errors import BadRequest
 from runtime.text.template import ChatTemplate, exchange
 from tests.support import tiny
 from tests.support.acting import FAMILIES, published_template
@@ -136,7 +136,7 @@ def test_what_the_schema_forbids(writer_of, wrong):
     ],
 )
 def test_what_only_json_can_enforce_is_refused_if_strict_and_else_left_to_the_model(writer_of, schema):
-    with pytest.raises(ApiError, match="parameters cannot be enforced"):
+    with pytest.raises(BadRequest, match="parameters cannot be enforced"):
         writer_of({"type": "object", **schema}).grammar()
     writer = writer_of({"type": "object", **schema}, is_strict=False)
     assert writer.write(as_the_template_writes(writer, {"a": "xx"})) == ("", [("f", {"a": "xx"})])
@@ -168,5 +168,5 @@ def test_any_schema_gives_a_grammar_or_a_refusal(writer_of, part):
     for schema in ({"properties": {"a": part}}, part if isinstance(part, dict) else {}):
         try:
             assert writer_of({**schema, "type": "object"}, is_strict=False).grammar(otherwise=None).allowed().any()
-        except ApiError as error:
+        except BadRequest as error:
             assert "Simplify" in str(error)  # noqa: PT017

@@ -7,6 +7,7 @@ import jsonschema
 import openai
 import pytest
 
+from runtime import Thinking
 from tests.support.acting import acting, dressed_as
 from tests.support.serving import HI
 
@@ -231,3 +232,27 @@ def test_a_thought_is_continued(model):
     script = model.thinking("@ cold?").partition("@")[2] + model.header + "Yes."
     assert ask(model, script, messages, extra_body={"continue_final_message": True})[:2] == (" cold?", "Yes.")
     assert model.actor.prompts[0].endswith(model.thinking("Is it@").partition("@")[0])
+
+
+def test_the_python_api_makes_calls_and_takes_their_results_as_the_server_does(model):
+    thinking = Thinking.of_effort("medium")
+    model.actor.will_say(model.thinking() + model.calls[0])
+    reply = model.engine.chat(HI, tools=TOOLS, thinking=thinking)
+    assert ("".join(reply), reply.reasoning_content) == ("", THOUGHT * model.thinks)
+    (call,) = reply.tool_calls
+    assert (reply.finish_reason, call["function"]) == ("tool_calls", {"name": "get", "arguments": ARGUMENTS})
+
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "Snow."}
+    model.actor.will_say(*[model.thinking() + model.header + ANSWER] * 2)
+    history = [*HI, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+    reply = model.engine.chat(history, tools=TOOLS, thinking=thinking).finish()
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == (ANSWER, [], "stop")
+    call["function"]["arguments"] = JSON
+    model.chat(history, tools=TOOLS, reasoning_effort="medium")
+    assert model.actor.prompts[0] == model.actor.prompts[1]
+
+    model.actor.will_say(model.calls[0])
+    cut = model.engine.chat(
+        HI, tools=TOOLS, tool_choice="get", thinking=Thinking(enabled=False), max_tokens=40
+    ).finish()
+    assert (cut.finish_reason, cut.tool_calls) == ("length", [])

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
+from runtime.constraints.call_formats import CallFormat
+from runtime.constraints.schemas import ANY_OBJECT
+from runtime.constraints.tools import template_messages
 from runtime.format.manifest import TextSettings
-from runtime.server.chat_prompt import template_messages
-from runtime.server.constraints.call_formats import CallFormat
-from runtime.server.constraints.schemas import ANY_OBJECT
 from runtime.server.dialects.openai.requests import ChatBody, parse_chat
 from runtime.text.template import ChatTemplate
 from tests.conftest import export, shared

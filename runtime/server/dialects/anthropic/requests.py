@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from runtime.constraints.tools import ChatMessage, Tool, ToolCall, ToolChoice
 from runtime.server import protocol
 from runtime.server.dialects.fields import (
     NO_PICTURE,
@@ -153,7 +154,7 @@ class MessagesBody(ScopedBody, SamplingFields):
 def parse_messages(body: MessagesBody, model: str) -> protocol.ChatRequest:
     system = [TextBlock(type="text", text=body.system)] if isinstance(body.system, str) else body.system or []
     texts = [each.text for each in system if not each.text.startswith(_BILLING_NOTE)]
-    messages = [protocol.ChatMessage("system", "\n".join(texts))] if any(texts) else []
+    messages = [ChatMessage("system", "\n".join(texts))] if any(texts) else []
     for number, message in enumerate(body.messages):
         messages += _messages(message, f"messages[{number}]")
     config, thinking = body.output_config or OutputConfig(), body.thinking or ThinkingParam(type="adaptive")
@@ -175,7 +176,7 @@ def parse_messages(body: MessagesBody, model: str) -> protocol.ChatRequest:
     )
 
 
-def _messages(message: InputMessage, param: str) -> Iterator[protocol.ChatMessage]:
+def _messages(message: InputMessage, param: str) -> Iterator[ChatMessage]:
     """Yield a message for each tool result, and then one with the rest."""
     blocks = [TextBlock(type="text", text=message.content)] if isinstance(message.content, str) else message.content
     texts, thoughts, calls = [], [], []
@@ -188,11 +189,11 @@ def _messages(message: InputMessage, param: str) -> Iterator[protocol.ChatMessag
             case ThinkingBlock():
                 thoughts.append(block.thinking)
             case ToolUseBlock():
-                calls.append(protocol.ToolCall(block.id, block.name, json.dumps(block.input)))
+                calls.append(ToolCall(block.id, block.name, json.dumps(block.input)))
             case ToolResultBlock():
-                yield protocol.ChatMessage("tool", _result(block), tool_call_id=block.tool_use_id)
+                yield ChatMessage("tool", _result(block), tool_call_id=block.tool_use_id)
     if texts or calls or message.role == "assistant" or not blocks:
-        yield protocol.ChatMessage(message.role, "\n".join(texts), None, "\n".join(thoughts) or None, calls)
+        yield ChatMessage(message.role, "\n".join(texts), None, "\n".join(thoughts) or None, calls)
 
 
 def _result(block: ToolResultBlock) -> str:
@@ -205,7 +206,7 @@ def _result(block: ToolResultBlock) -> str:
     return f"Error: {content}" if block.is_error else content
 
 
-def _shown_tools(body: MessagesBody) -> list[protocol.Tool]:
+def _shown_tools(body: MessagesBody) -> list[Tool]:
     """Return the tools that the model knows of. A deferred one is left out until a message refers to it."""
     is_shown = {body.tool_choice.name: True} if body.tool_choice else {}
     for block in (each for message in body.messages if isinstance(message.content, list) for each in message.content):
@@ -214,15 +215,15 @@ def _shown_tools(body: MessagesBody) -> list[protocol.Tool]:
         elif isinstance(block, ToolResultBlock) and isinstance(block.content, list):
             is_shown |= {each.tool_name: True for each in block.content if isinstance(each, ToolReference)}
     return [
-        protocol.Tool(each.name, each.description, each.input_schema, bool(each.strict), f"tools[{at}]", "input_schema")
+        Tool(each.name, each.description, each.input_schema, bool(each.strict), f"tools[{at}]", "input_schema")
         for at, each in enumerate(body.tools or ())
         if is_shown.get(each.name, not each.defer_loading)
     ]
 
 
-def _tool_choice(choice: ToolChoiceParam | None, tools: Sequence[protocol.Tool]) -> protocol.ToolChoice:
+def _tool_choice(choice: ToolChoiceParam | None, tools: Sequence[Tool]) -> ToolChoice:
     choice = choice or ToolChoiceParam(type="auto")
     if choice.type == "tool":
-        return protocol.ToolChoice([choice.name or ""], required=True, parallel=False)
+        return ToolChoice([choice.name or ""], required=True, parallel=False)
     names = [] if choice.type == "none" else [each.name for each in tools]
-    return protocol.ToolChoice(names, choice.type == "any", not choice.disable_parallel_tool_use)
+    return ToolChoice(names, choice.type == "any", not choice.disable_parallel_tool_use)

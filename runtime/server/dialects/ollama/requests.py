@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from runtime.constraints.tools import ChatMessage, Tool, ToolCall, ToolChoice
 from runtime.scheduler.sampling import Sampling
 from runtime.server import protocol
 from runtime.server.dialects.fields import (
@@ -123,14 +124,14 @@ def parse_chat(body: OllamaChatBody, model: str) -> protocol.BaseRequest:
         return protocol.BaseRequest(**_base_fields(body, model))
     functions = [each.function for each in body.tools or ()]
     tools = [
-        protocol.Tool(each.name, each.description, each.parameters, False, f"tools[{number}].function")
+        Tool(each.name, each.description, each.parameters, False, f"tools[{number}].function")
         for number, each in enumerate(functions)
     ]
     last = body.messages[-1]
     return protocol.ChatRequest(
         messages=_messages(body.messages),
         tools=tools,
-        tool_choice=protocol.ToolChoice([each.name for each in tools]),
+        tool_choice=ToolChoice([each.name for each in tools]),
         thinking=_thinking(body),
         continue_final_message=last.role == "assistant" and not last.tool_calls,
         **_reply_fields(body, model),
@@ -143,10 +144,8 @@ def parse_generate(body: GenerateBody, model: str) -> protocol.BaseRequest:
     prompt, fields = body.prompt or "", _reply_fields(body, model)
     if body.raw or body.suffix:
         return protocol.CompletionRequest(prompt=prompt, suffix=body.suffix or "", **fields)
-    system = [protocol.ChatMessage("system", body.system)] if body.system else []
-    return protocol.ChatRequest(
-        messages=[*system, protocol.ChatMessage("user", prompt)], thinking=_thinking(body), **fields
-    )
+    system = [ChatMessage("system", body.system)] if body.system else []
+    return protocol.ChatRequest(messages=[*system, ChatMessage("user", prompt)], thinking=_thinking(body), **fields)
 
 
 def parse_embed(body: EmbedBody, model: str) -> protocol.EmbeddingRequest:
@@ -181,14 +180,12 @@ def _thinking(body: ReplyBody) -> Thinking:
     return Thinking.of_effort(body.think) if isinstance(body.think, str) else Thinking(enabled=body.think)
 
 
-def _messages(given: list[OllamaMessage]) -> list[protocol.ChatMessage]:
+def _messages(given: list[OllamaMessage]) -> list[ChatMessage]:
     """Calls need have no ids. A result then answers the first open call of its `tool_name`, or else the first."""
     messages, unanswered, last = [], dict[str, str](), None
     for number, message in enumerate(given):
         calls = [
-            protocol.ToolCall(
-                each.id or f"{number}-{at}", each.function.name, json.dumps(each.function.arguments or {})
-            )
+            ToolCall(each.id or f"{number}-{at}", each.function.name, json.dumps(each.function.arguments or {}))
             for at, each in enumerate(message.tool_calls or ())
         ]
         if calls and message.role != "assistant":
@@ -206,5 +203,5 @@ def _messages(given: list[OllamaMessage]) -> list[protocol.ChatMessage]:
             unanswered.pop(last or "", None)
             role = role if last else "user"  # Ollama takes a result that answers no call.
         answered = last if role == "tool" else None
-        messages.append(protocol.ChatMessage(role, message.content or "", None, message.thinking, calls, answered))
+        messages.append(ChatMessage(role, message.content or "", None, message.thinking, calls, answered))
     return messages

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from runtime.constraints.tools import ChatMessage, Tool, ToolCall, ToolChoice
 from runtime.server import protocol
 from runtime.server.dialects.fields import (
     Effort,
@@ -234,7 +235,7 @@ def chat_fields(body: ChatFields, messages: list[MessageParam]) -> dict[str, Any
     return dict(
         messages=[_message(message, f"messages[{number}]") for number, message in enumerate(messages)],
         tools=[
-            protocol.Tool(each.name, each.description, each.parameters, bool(each.strict), f"tools[{number}].function")
+            Tool(each.name, each.description, each.parameters, bool(each.strict), f"tools[{number}].function")
             for number, each in enumerate(tool.function for tool in body.tools or ())
         ],
         tool_choice=_tool_choice(body),
@@ -268,7 +269,7 @@ def _common_fields(body: CommonBody) -> dict[str, Any]:
     )
 
 
-def _message(message: MessageParam, param: str) -> protocol.ChatMessage:
+def _message(message: MessageParam, param: str) -> ChatMessage:
     role = "system" if message.role == "developer" else message.role
     content = message.content
     if content is None and role != "assistant":
@@ -277,21 +278,21 @@ def _message(message: MessageParam, param: str) -> protocol.ChatMessage:
         raise ApiError(f"{param} is not the assistant's, so it cannot have tool_calls.", f"{param}.tool_calls")
     text = "\n".join(part.text for part in content) if isinstance(content, list) else content or message.refusal or ""
     called = message.tool_calls or ()
-    calls = [protocol.ToolCall(call.id, call.function.name, call.function.arguments) for call in called]
+    calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in called]
     thought = message.reasoning_content or (message.reasoning if isinstance(message.reasoning, str) else None)
-    return protocol.ChatMessage(role, text, message.name, thought, calls, message.tool_call_id)
+    return ChatMessage(role, text, message.name, thought, calls, message.tool_call_id)
 
 
-def _tool_choice(body: ChatFields) -> protocol.ToolChoice:
+def _tool_choice(body: ChatFields) -> ToolChoice:
     choice, parallel = body.tool_choice, body.parallel_tool_calls is not False
     if choice == "none":
-        return protocol.ToolChoice()
+        return ToolChoice()
     if choice is None or isinstance(choice, str):
-        return protocol.ToolChoice([tool.function.name for tool in body.tools or ()], choice == "required", parallel)
+        return ToolChoice([tool.function.name for tool in body.tools or ()], choice == "required", parallel)
     if choice.type == "function":
-        return protocol.ToolChoice([choice.function.name], required=True, parallel=False)
+        return ToolChoice([choice.function.name], required=True, parallel=False)
     allowed = choice.allowed_tools
-    return protocol.ToolChoice([tool.function.name for tool in allowed.tools], allowed.mode == "required", parallel)
+    return ToolChoice([tool.function.name for tool in allowed.tools], allowed.mode == "required", parallel)
 
 
 def _response_schema(body: ChatBody) -> protocol.ResponseSchema | None:

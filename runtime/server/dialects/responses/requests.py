@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+from runtime.constraints.tools import ChatMessage, Tool, ToolCall, ToolChoice
 from runtime.server import protocol
 from runtime.server.dialects.fields import (
     NO_PICTURE,
@@ -236,17 +237,17 @@ def _text(content: Sequence[TextContent | RefusalContent | MediaContent] | str |
     return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
 
 
-def _messages(body: ResponseBody) -> list[protocol.ChatMessage]:
+def _messages(body: ResponseBody) -> list[ChatMessage]:
     """Return the items as messages. A thought, a text and the calls that follow them are one turn."""
     items = (
         [MessageItem(type="message", role="user", content=body.input)] if isinstance(body.input, str) else body.input
     )
-    system, messages = [body.instructions] if body.instructions else [], list[protocol.ChatMessage]()
+    system, messages = [body.instructions] if body.instructions else [], list[ChatMessage]()
 
-    def turn(may_join: bool = True) -> protocol.ChatMessage:
+    def turn(may_join: bool = True) -> ChatMessage:
         """Take out the assistant's turn that is under way, or start one."""
         is_open = messages and messages[-1].role == "assistant" and may_join
-        return messages.pop() if is_open else protocol.ChatMessage("assistant", "", tool_calls=[])
+        return messages.pop() if is_open else ChatMessage("assistant", "", tool_calls=[])
 
     for number, item in enumerate(items):
         match item:
@@ -256,7 +257,7 @@ def _messages(body: ResponseBody) -> list[protocol.ChatMessage]:
                 may_join = bool(messages) and not messages[-1].content
                 messages.append(turn(may_join)._replace(content=_text(item.content)))
             case MessageItem():
-                messages.append(protocol.ChatMessage("user" if item.role == "user" else "system", _text(item.content)))
+                messages.append(ChatMessage("user" if item.role == "user" else "system", _text(item.content)))
             case ReasoningItem(thought=thought) if thought:
                 messages.append(turn(may_join=False)._replace(reasoning_content=thought))
             case CallItem():
@@ -264,35 +265,35 @@ def _messages(body: ResponseBody) -> list[protocol.ChatMessage]:
                 messages.append(turn())
                 calls = messages[-1].tool_calls
                 assert isinstance(calls, list)
-                calls.append(protocol.ToolCall(item.call_id, flat_name(item.name, item.namespace), arguments))
+                calls.append(ToolCall(item.call_id, flat_name(item.name, item.namespace), arguments))
             case CallOutputItem():
-                messages.append(protocol.ChatMessage("tool", _text(item.output), tool_call_id=item.call_id))
+                messages.append(ChatMessage("tool", _text(item.output), tool_call_id=item.call_id))
             case ItemReference():  # The model can do without an old thought, or its remark before a call.
                 following = items[number + 1 : number + 2]
                 if item.id.startswith(REASONING_ID) or any(isinstance(each, CallItem) for each in following):
                     continue
                 message = f"{_STATELESS}, so input[{number}] cannot refer to one. Have the client set store to false."
                 raise ApiError(message, f"input[{number}]", code="unsupported_parameter")
-    return [protocol.ChatMessage("system", "\n\n".join(system)), *messages] if system else messages
+    return [ChatMessage("system", "\n\n".join(system)), *messages] if system else messages
 
 
-def _tool(name: str, function: Function) -> protocol.Tool:
+def _tool(name: str, function: Function) -> Tool:
     tool = function.tool
     if tool.type == "function":
-        return protocol.Tool(name, tool.description, tool.parameters, bool(tool.strict), function.param)
+        return Tool(name, tool.description, tool.parameters, bool(tool.strict), function.param)
     grammar = (tool.format or {}).get("definition")
     description = "\n".join(filter(None, [tool.description, grammar and f"The input's grammar:\n{grammar}"]))
-    return protocol.Tool(name, description, _FREE_TEXT, False, function.param)
+    return Tool(name, description, _FREE_TEXT, False, function.param)
 
 
-def _tool_choice(body: ResponseBody, tools: Sequence[protocol.Tool]) -> protocol.ToolChoice:
+def _tool_choice(body: ResponseBody, tools: Sequence[Tool]) -> ToolChoice:
     choice, parallel = body.tool_choice, body.parallel_tool_calls is not False
     if choice is None or isinstance(choice, str):
-        return protocol.ToolChoice([each.name for each in tools if choice != "none"], choice == "required", parallel)
+        return ToolChoice([each.name for each in tools if choice != "none"], choice == "required", parallel)
     if isinstance(choice, _NamedFunction):
-        return protocol.ToolChoice([flat_name(choice.name, choice.namespace)], required=True, parallel=False)
+        return ToolChoice([flat_name(choice.name, choice.namespace)], required=True, parallel=False)
     names = [flat_name(each.name, each.namespace) for each in choice.tools]
-    return protocol.ToolChoice(names, choice.mode == "required", parallel)
+    return ToolChoice(names, choice.mode == "required", parallel)
 
 
 def _response_schema(form: TextFormat | None) -> protocol.ResponseSchema | None:

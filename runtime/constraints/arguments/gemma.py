@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any
 
-from runtime.server.constraints.arguments.kinds import Kind, kinds_of, properties_of, root_of
-from runtime.server.constraints.arguments.syntax import Arguments
-from runtime.server.constraints.grammar import Rules, repeated
-from runtime.server.constraints.schemas import Schema, schema_rule
+from runtime.constraints.arguments.kinds import Kind, kinds_of, properties_of, root_of
+from runtime.constraints.arguments.syntax import Arguments
+from runtime.constraints.grammar import Rules, repeated
+from runtime.constraints.schemas import Schema, schema_rule
 from runtime.text.detokenizer import safe_length
 
 _QUOTE = '<|"|>'

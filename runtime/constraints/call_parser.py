@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from runtime.server.constraints.arguments.syntax import Arguments
-from runtime.server.constraints.call_formats import CallFormat
-from runtime.server.constraints.schemas import Schema
+from runtime.constraints.arguments.syntax import Arguments
+from runtime.constraints.call_formats import CallFormat
+from runtime.constraints.schemas import Schema
 from runtime.text.detokenizer import safe_length
 from runtime.text.quoting import any_of
 

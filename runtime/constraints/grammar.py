@@ -9,8 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from runtime.server.errors import ApiError
-from runtime.system.errors import first_line
+from runtime.system.errors import BadRequest, first_line
 from runtime.text.quoting import any_of
 
 # Each optional property that may come next takes four items, and a schema's 100,000 characters can list 10,000.
@@ -33,7 +32,7 @@ class Vocabulary:
             self.tokens = LLTokenizer(tokenizer.to_str(), num_tokens, list(stop_tokens) or None)
         except ValueError as error:
             message = f"This model's tokenizer cannot be used with a schema, tools or logprobs ({first_line(error)})."
-            raise ApiError(f"{message} Leave them out.") from error
+            raise BadRequest(f"{message} Leave them out.") from error
         self.size = size
         added = tokenizer.get_added_tokens_decoder()
         # To llguidance these are not text, and a grammar names them by number.
@@ -85,7 +84,7 @@ class Rules:
     def add(self, body: str, prefix: str = "rule", attributes: str = "") -> str:
         self._size += len(body)  # One that is there already has cost as much time to write.
         if self._size > MAX_CHARACTERS:
-            raise ApiError("The schemas are too complex together. Simplify them, or send fewer tools.")
+            raise BadRequest("The schemas are too complex together. Simplify them, or send fewer tools.")
         if (key := prefix + attributes + body) not in self._names:
             self._names[key] = self.reserve(prefix)
             self.define(self._names[key] + attributes, body)
@@ -142,7 +141,7 @@ class Grammar:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             cause = first_line(self._matcher.get_error())
-            raise ApiError(f"The schema cannot be met, or is too complex ({cause}). Simplify it.")
+            raise BadRequest(f"The schema cannot be met, or is too complex ({cause}). Simplify it.")
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
     def accept(self, token: int) -> None:

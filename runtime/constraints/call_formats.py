@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 
+from runtime.constraints.arguments.gemma import GemmaArguments
+from runtime.constraints.arguments.syntax import Arguments, JsonArguments
+from runtime.constraints.arguments.xml import XmlArguments
+from runtime.constraints.grammar import ANY_TEXT, Rules
 from runtime.scheduler.kv_cache import common_prefix_length
-from runtime.server.constraints.arguments.gemma import GemmaArguments
-from runtime.server.constraints.arguments.syntax import Arguments, JsonArguments
-from runtime.server.constraints.arguments.xml import XmlArguments
-from runtime.server.constraints.grammar import ANY_TEXT, Rules
 from runtime.system.errors import IngotError
 from runtime.text.quoting import any_of
 from runtime.text.template import REPLY_MARK, ChatTemplate, Message, exchange

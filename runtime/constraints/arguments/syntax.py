@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from runtime.server.constraints.grammar import Rules
-from runtime.server.constraints.schemas import Schema, schema_rule
+from runtime.constraints.grammar import Rules
+from runtime.constraints.schemas import Schema, schema_rule
 
 
 class Arguments(ABC):

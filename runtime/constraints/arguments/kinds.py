@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from runtime.server.constraints.schemas import COMBINING, Schema, cannot_enforce, is_json_pointer
+from runtime.constraints.schemas import COMBINING, Schema, cannot_enforce, is_json_pointer
 
 TYPES = ("string", "object", "array", "number", "boolean", "null")
 _BEYOND_US = {  # By type. In JSON they can be enforced.

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from runtime.server.constraints.arguments.kinds import Kind, kinds_of, properties_of, root_of
-from runtime.server.constraints.arguments.syntax import Arguments
-from runtime.server.constraints.grammar import Rules, repeated
-from runtime.server.constraints.schemas import Schema, schema_rule
+from runtime.constraints.arguments.kinds import Kind, kinds_of, properties_of, root_of
+from runtime.constraints.arguments.syntax import Arguments
+from runtime.constraints.grammar import Rules, repeated
+from runtime.constraints.schemas import Schema, schema_rule
 from runtime.text.detokenizer import safe_length
 
 _END_OF_VALUE, _END = "\n</parameter>", "</function>"

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
-from runtime.server.constraints.grammar import LIMITS
-from runtime.server.errors import ApiError
-from runtime.system.errors import first_line
+from runtime.constraints.grammar import LIMITS
+from runtime.system.errors import BadRequest, first_line
 
 MAX_DEPTH = 48  # Of JSON, in which a nested object's schema takes two levels.
 MAX_CHARACTERS = 100_000
@@ -43,9 +42,9 @@ def enforceable(schema: Schema) -> Schema:
     """Return as much of the schema as can be enforced. A strict one is refused unless that is all of it."""
     if schema.is_strict:
         return _checked(schema)
-    with suppress(ApiError):
+    with suppress(BadRequest):
         return _checked(schema)
-    with suppress(ApiError):
+    with suppress(BadRequest):
         return _checked(schema._replace(value=_without_bad_patterns(schema.value)))
     return ANY_OBJECT
 
@@ -61,8 +60,8 @@ def is_json_pointer(reference: str) -> bool:
     return reference == "#" or reference.startswith("#/")
 
 
-def cannot_enforce(param: str, cause: str) -> ApiError:
-    return ApiError(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
+def cannot_enforce(param: str, cause: str) -> BadRequest:
+    return BadRequest(f"{param} cannot be enforced ({cause}). Change or remove that part.", param)
 
 
 def _checked(schema: Schema) -> Schema:
@@ -123,7 +122,7 @@ def _check_size(schema: Mapping[str, Any], param: str) -> None:
         ("characters in one pattern or key", max(map(len, patterns), default=0), MAX_PATTERN),
     ]:
         if size > limit:
-            raise ApiError(f"{param} has {size:,} {what}, but may have {limit:,}. Simplify it.", param)
+            raise BadRequest(f"{param} has {size:,} {what}, but may have {limit:,}. Simplify it.", param)
 
 
 def _objects(value: object, depth: int = 1) -> Iterator[tuple[int, Mapping[str, Any]]]:
