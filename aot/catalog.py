@@ -1,20 +1,31 @@
-"""`model_map.yaml`: models known by name, and the settings that their checkpoints do not state."""
+"""What a MODEL stands for: a row of a model map, a path, a model of Ollama's or a Hugging Face id.
+
+A map gives models short names, and the settings that their checkpoints do not state. One comes with Ingot, and a user
+may have another.
+"""
 
 import os
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
+from platformdirs import user_config_path
 
+from aot import ollama_store
 from runtime.format.sampling_ranges import check_defaults
+from runtime.system.advice import did_you_mean
 from runtime.system.errors import IngotError
 from runtime.system.files import BadFile, check_size, read_text, user_path
 
 _PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (_PACKAGE / "model_map.yaml").exists()  # A wheel carries the map inside this package.
 MODEL_MAP = (_PACKAGE if INSTALLED else _PACKAGE.parent) / "model_map.yaml"
+_HUB_ADDRESS = re.compile(r"^(https?://)?(hf|huggingface)\.co/", re.IGNORECASE)
 _MAX_BYTES, _DEEPEST = 1_000_000, 100
 _MAX_EXPANDED, _NODE_SIZE = 10_000_000, 100  # In characters, with each alias written out.
 
@@ -32,6 +43,10 @@ class Row:
     draft: str | None = None
     calibration: str | None = None
     sampling: dict[str, float] = field(default_factory=dict)
+    billions: float | None = field(default=None, repr=False)  # It shapes no build, so it stays out of the cache's keys.
+    # No map has these.
+    name: str | None = None  # The user's or Ollama's, which its builds then go by.
+    forced_template: str | None = None  # From --chat-template. It replaces the checkpoint's.
 
     @property
     def is_local(self) -> bool:
@@ -57,6 +72,7 @@ _FIELDS: dict[str, tuple[type, str]] = {
     "draft": (str, "a Hugging Face id or a folder"),
     "calibration": (str, "builtin, auto, none, or a text file's path"),
     "sampling": (dict, "settings and their values, such as {temperature: 0.6}"),
+    "billions": (float, "a positive number of parameters, such as 0.36"),
 }
 
 
@@ -81,13 +97,41 @@ class _Loader(yaml.SafeLoader):
         return super().construct_document(node)
 
 
-def read_rows(path: Path = MODEL_MAP) -> dict[str, Row]:
+def user_map() -> Path:
+    return user_config_path("ingot", appauthor=False) / MODEL_MAP.name
+
+
+def read_rows() -> dict[str, Row]:
+    """Return all the rows. One of the user's replaces any of ours that has its name."""
+    path = user_map()
+    own = read_map(path) if os.path.lexists(path) else {}
+    return builtin_rows() | {name: _users_row(name, row, path.parent) for name, row in own.items()}
+
+
+@cache
+def builtin_rows() -> dict[str, Row]:
+    return read_map(MODEL_MAP)
+
+
+def _users_row(name: str, row: Row, folder: Path) -> Row:
+    def located(given: str) -> str:
+        return os.path.normpath(folder / user_path(given)) if given.startswith(("~", "./", "../")) else given
+
+    paths = {
+        each: located(given) for each in ("hf_model_name", "draft", "calibration") if (given := getattr(row, each))
+    }
+    return replace(row, name=name, **paths)  # type: ignore[arg-type]
+
+
+def read_map(path: Path) -> dict[str, Row]:
     check_size(path, _MAX_BYTES, "which is too much for a model map. Remove some rows.")
     text = read_text(path)
     try:
         rows = yaml.load(text, _Loader)
     except Exception as error:  # A date or a tagged value can make the library raise anything.
         raise BadFile(f"{path} is not valid YAML: {error}") from error
+    if rows is None:  # It has only comments.
+        return {}
     if not isinstance(rows, dict):
         raise BadFile(f"{path} must map each model's name to its fields.")
     return {str(name): _row(fields, f"{path}, row {name}") for name, fields in rows.items()}
@@ -104,7 +148,9 @@ def _row(given: Any, where: str) -> Row:
         kind, meaning = _FIELDS[name]
         is_list = name in ("compile_flags", "stop_token")
         items = value if is_list and isinstance(value, list) else [value]
-        if any(type(item) is not kind for item in items) or (name == "max_tokens" and not 0 < value < 2**31):
+        kinds = (int, float) if kind is float else (kind,)
+        is_size = name in ("max_tokens", "billions")
+        if any(type(item) not in kinds for item in items) or (is_size and not 0 < value < 2**31):
             raise BadFile(f"{where}: {name} is {value!r}, but must be {meaning}.")
         fields[name] = items if is_list else value
     try:
@@ -131,27 +177,58 @@ def find_draft(draft: str, row: Row) -> str:
 
 
 def _is_hub_id(name: str) -> bool:
-    return name.count("/") == 1 and name[0] not in "./~"
+    return name.count("/") == 1 and name[0] not in "./~" and "\\" not in name and name[1] != ":" and name[-1] != "/"
 
 
-def find_row(model: str) -> Row:
-    """Return the row for a name, a path or a Hugging Face id, in that order. A model that has none gets defaults."""
+def plain_name(model: str) -> str:
+    """Return a name without the hub's address before it, or Ollama's default tag after it."""
+    bare, is_address = _HUB_ADDRESS.subn("", model)
+    return (bare.rstrip("/") if is_address else bare).removesuffix(":latest")
+
+
+def find_row(model: str, other_names: Callable[[], Iterable[str]] = list) -> Row:
+    """Return the row for a name, a path, a model of Ollama's or a Hugging Face id, in that order.
+
+    A model that has no row gets defaults. `other_names` are offered with the known ones, if this one is wrong.
+    """
     rows = read_rows()
-    if model in rows:
-        return rows[model]
+    if row := rows.get(model.removesuffix(":latest")):
+        if not row.name:
+            return row
+        found = _find_source(row.hf_model_name, list)  # A user's row may name any kind of source.
+        settings = dict(system_prompt=found.system_prompt) if row.system_prompt is None else {}
+        return replace(row, hf_model_name=found.hf_model_name, sampling=found.sampling | row.sampling, **settings)  # type: ignore[arg-type]
+    found = _find_source(model, lambda: [*other_names(), *rows])
+    ours = (row for name, row in rows.items() if name in builtin_rows())
+    return next((row for row in ours if row.hf_model_name == found.hf_model_name), found)
+
+
+def _find_source(model: str, names: Callable[[], Iterable[str]]) -> Row:
     path = user_path(model)
     if model and os.path.isdir(path):  # Unlike Path's methods, these raise nothing for a name that is no path.
         return Row(str(path.resolve()))
     if os.path.isfile(path):
-        with path.open("rb") as file:  # Ollama's files have no ending, and a download's may be a link.
-            if file.read(4) == b"GGUF":
-                return Row(str(path.parent.resolve() / path.name))
-        raise BadFile(f"{model} is a file, but not GGUF. Give the folder of a checkpoint, with its config.json.")
-    if model.lower().endswith(".gguf"):
-        raise BadFile(f"There is no file {model}. Download it first, and give its path.")
-    if not _is_hub_id(model):
-        known = ", ".join(rows)
-        raise BadFile(
-            f"Unknown model {model!r}. Give a folder, a GGUF file, a Hugging Face id (owner/name), or one of: {known}."
-        )
-    return next((row for row in rows.values() if row.hf_model_name == model), Row(model))
+        return Row(_gguf_path(path))
+    if (":" in model or not _is_hub_id(model)) and (stored := ollama_store.find(model)):
+        settings = stored.system_prompt(), stored.sampling()
+        return Row(_gguf_path(stored.weights()), system_prompt=settings[0], sampling=settings[1], name=stored.name)
+    name = plain_name(model)
+    is_file = name.lower().endswith(".gguf") and ":" not in name[2:]  # After a colon, it is a file of the hub's.
+    if _is_hub_id(name) and not is_file:
+        return Row(name)
+    if is_file:
+        raise BadFile(f"There is no file {model}. Give its path, or a Hugging Face id such as owner/name:Q4_K_M.")
+    if name == model and (re.search(r"[/\\]", model) or model.startswith(("~", "."))):
+        raise BadFile(f"There is no folder {model}. Check its path.")
+    close = did_you_mean(name, [*names(), *(each.name for each in ollama_store.models())])
+    raise BadFile(
+        f"Unknown model {model!r}.{close} Give a folder, a GGUF file, a Hugging Face id (owner/name), or a known name."
+        " `ingot list --all` shows those."
+    )
+
+
+def _gguf_path(path: Path) -> str:
+    with path.open("rb") as file:  # Ollama's files have no ending, and a download's may be a link.
+        if file.read(4) != b"GGUF":
+            raise BadFile(f"{path} is a file, but not GGUF. Give the folder of a checkpoint, with its config.json.")
+    return str(path.parent.resolve() / path.name)

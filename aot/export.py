@@ -9,19 +9,29 @@ from pathlib import Path
 
 from aot.build.request import AUTO, BUILTIN, ExportRequest
 from aot.build.trial import fails_known_answer
-from aot.cache import store
-from aot.catalog import Row, find_draft, find_row
+from aot.cache import names, store
+from aot.catalog import Row, find_draft
 from aot.compiler.driver import check_target
 from aot.methods.experts.pruning import PruningFile
 from aot.methods.sparse.thresholds import ThresholdsFile
 from aot.progress import say
 from aot.targets import choose_target, portable_twin, runs_here
-from runtime.format.builds import FOR_DEVICE, REFUSE_ON_STDOUT, add_export_options
-from runtime.format.manifest import MIXED, WEIGHTS_FILES, Manifest
+from runtime.format.builds import (
+    FOR_DEVICE,
+    REFRESH,
+    REFUSE_ON_STDOUT,
+    add_export_options,
+    check_options,
+    is_build,
+    read_template,
+)
+from runtime.format.manifest import MIXED, WEIGHTS_FILES, Manifest, TextSettings
 from runtime.format.spec import ModelSpec
 from runtime.system import cpu, hardware
-from runtime.system.errors import IngotError, report_errors
+from runtime.system.errors import IngotError, exit_quietly, report_errors
 from runtime.system.files import read_json, user_path
+
+_DEFAULTS = dict(backend="cpu", quantization=AUTO, precision="f16", external_weights="irpa", tenants=0)
 
 
 def export(request: ExportRequest, if_quantized: ExportRequest | None = None) -> Path:
@@ -111,16 +121,30 @@ def _verified(folder: Path) -> Manifest | None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m aot.export", description=__doc__)
-    help_text = "a row of model_map.yaml, a Hugging Face id, a folder or a GGUF file"
+    help_text = "a name from `ingot list --all`, a Hugging Face id, a folder or a GGUF file"
     parser.add_argument("--model", required=True, help=help_text)
-    add_export_options(parser)
+    export_options = add_export_options(parser)
     parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(FOR_DEVICE, help=argparse.SUPPRESS)
-    parser.set_defaults(backend="cpu", quantization=AUTO, precision="f16", external_weights="irpa", tenants=0)
+    parser.add_argument(REFRESH, action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     cpu.keep_to_quota()
     with report_errors(sys.stdout if options.refuse_on_stdout else None):
+        given = {each.dest: getattr(options, each.dest) for each in export_options}
+        options.artifacts = store.artifacts_folder(given.pop("artifacts"))
+        if not options.refresh:  # `ingot pull` has looked the name up itself.
+            options.model, meant = names.resolve(options.artifacts, options.model, given)
+            vars(options).update(meant)
+        if is_build(options.model):
+            check_options(user_path(options.model), given)
+            print(options.model)
+            return
+        vars(options).update({name: usual for name, usual in _DEFAULTS.items() if getattr(options, name) is None})
         request = _request(options)
+        if options.refresh and not request.row.is_local:
+            from aot.checkpoint import hub
+
+            hub.snapshot(request.row.hf_model_name.partition(":")[0], [])
         asks_for_format = options.quantization != AUTO or request.quantization == MIXED
         asks_for_gptq = options.calibration not in (None, "none", BUILTIN)
         keeps_codes = not (asks_for_format or asks_for_gptq or options.random_weights)
@@ -130,7 +154,9 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _request(options: argparse.Namespace) -> ExportRequest:
-    row = find_row(options.model)
+    row = names.find_row(options.artifacts, options.model)
+    if options.chat_template:
+        row = replace(row, forced_template=_template(options.chat_template))
     target, remark = choose_target(options.backend, options.target, options.for_device)
     if remark:
         say(remark)
@@ -142,7 +168,7 @@ def _request(options: argparse.Namespace) -> ExportRequest:
         quantization=quantization,
         precision=options.precision,
         random_weights=bool(options.random_weights),
-        artifacts=store.artifacts_folder(options.artifacts),
+        artifacts=options.artifacts,
         weights_file=WEIGHTS_FILES[options.external_weights],
         tenants=options.tenants,
         draft=None if options.draft is None else find_draft(options.draft, row),
@@ -156,6 +182,24 @@ def _request(options: argparse.Namespace) -> ExportRequest:
         pruning=options.prune_experts and PruningFile.read(options.prune_experts),
         kv_cache=None if options.kv_cache == AUTO else options.kv_cache,
     )
+
+
+def _template(given: Path) -> str:
+    from runtime.text.template import ChatTemplate
+
+    text = read_template(given)
+    try:
+        ChatTemplate(TextSettings(text, {}, [], None))
+    except IngotError as error:
+        cause = error.__cause__ or error
+        raise IngotError(
+            f"{given} is not a template in Jinja ({cause}). Ollama's are in Go, and will not do."
+        ) from error
+    if "messages" not in text:
+        raise IngotError(
+            f"{given} never reads `messages`, so it is no chat template. Give one as transformers has them."
+        )
+    return text
 
 
 def _allocation(given: Path) -> str:
@@ -193,4 +237,5 @@ def _rounding(options: argparse.Namespace, row: Row) -> tuple[str, str | None]:
 
 
 if __name__ == "__main__":
+    exit_quietly()
     main()

@@ -77,6 +77,23 @@ def json_tqdm() -> Any:
     return JsonTqdm
 
 
+def download_bar(name: str | None) -> Any:
+    """Return a `tqdm_class` for the hub's client: one bar for the file of this name, or none at all."""
+    from tqdm import tqdm
+
+    class DownloadBar(json_tqdm() or tqdm):  # type: ignore[misc]
+        def __init__(self, *iterable: Any, total: int | None = None, initial: int = 0, **_: Any) -> None:
+            options = dict(unit="B", unit_scale=True, mininterval=_interval(), disable=not name)
+            super().__init__(*iterable, desc=f"Downloading {name}", total=total, initial=initial, **options)
+
+        def update_transfer(self, *_: Any, **__: Any) -> None:
+            """Do nothing. Without this method, the client would draw a second bar for the network's bytes."""
+
+        set_transfer_postfix_str = set_postfix_str = update_transfer
+
+    return DownloadBar
+
+
 def _new_bar(label: str, **options: Any) -> "tqdm[NoReturn]":
     from tqdm import tqdm
 

@@ -10,7 +10,7 @@ from statistics import median
 from runtime import IngotError
 from runtime.format.builds import export
 from runtime.system.errors import report_errors
-from ui.cli import DEFAULT_MODEL
+from ui.commands.loading import DEFAULT_MODEL
 
 
 def first_token_seconds(model: str) -> float:

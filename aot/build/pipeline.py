@@ -85,8 +85,9 @@ def build(
     if tokenizer:
         tokenizer.save(str(folder / manifest.TOKENIZER_FILE), pretty=False)
     base = Base(request.row.model, spec.to_config(), **read_json(weights / _FINGERPRINTS_FILE))
+    of_file = source.gguf.model_name if source.gguf and not source.revision else None
     Manifest(
-        model=request.row.model,
+        model=request.row.name or of_file or request.row.model,
         revision=source.revision,
         random_weights=request.random_weights,
         quantization=request.quantization,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
-from aot.cache import keys
+from aot.cache import keys, store
 from aot.cache.store import BUILDS
 from aot.catalog import Row
 from aot.methods.experts.allocation import ExpertBudget, layer_budget
@@ -15,11 +15,9 @@ from aot.methods.sparse.thresholds import ThresholdRule, ThresholdsFile
 from aot.targets import Target
 from runtime.format.manifest import WEIGHTS_FILES, weight_format
 from runtime.format.spec import ModelSpec
-from runtime.system.digests import file_state
 
 AUTO, BUILTIN = "auto", "builtin"
 _REVISION_DIGITS = 10
-_CHECKPOINT_FILES = (".json", ".jinja", ".safetensors", ".bin", ".pt", ".pkl", *keys.SLOW_TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)
@@ -66,11 +64,8 @@ class ExportRequest:
         """Return where a cached build would be: for a hub model, at the last revision downloaded, or else built."""
         if self.row.is_local:
             return self.build_folder(None)
-        from huggingface_hub.constants import HF_HUB_CACHE
-
         with suppress(OSError, ValueError):
-            last = Path(HF_HUB_CACHE, f"models--{self.row.model.replace('/', '--')}", "refs", "main")
-            return self.build_folder(last.read_text().strip())
+            return self.build_folder((store.download_folder(self.row.model) / "refs" / "main").read_text().strip())
         built = (self.artifacts / BUILDS).glob(f"{self._stem}-{'?' * _REVISION_DIGITS}")
         return max(built, key=lambda folder: folder.stat().st_mtime, default=None)
 
@@ -80,15 +75,8 @@ class ExportRequest:
         options = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "artifacts"}
         options |= {name: options[name].text for name in ("thresholds", "pruning") if options[name]}
         inputs = (self.row.hf_model_name, self.draft, self.calibration, self.expert_allocation)
-        states = [_state(Path(each)) for each in inputs if each and Path(each).is_absolute()]
-        name = re.sub(r"[^\w.-]+", "_", Path(self.row.hf_model_name).name[:80], flags=re.ASCII)
+        states = [keys.input_state(Path(each)) for each in inputs if each and Path(each).is_absolute()]
+        name = re.sub(r"[^\w.-]+", "_", Path(self.row.name or self.row.hf_model_name).name[:80], flags=re.ASCII)
         weights = weight_format(self.quantization, self.precision)
         key = keys.key(options, states, keys.builder_version())
         return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{key}"
-
-
-def _state(path: Path) -> object:
-    if path.is_dir():
-        return keys.folder_state(path, _CHECKPOINT_FILES)
-    split = re.search(r"-of-\d+\.gguf$", path.name)
-    return keys.folder_state(path.parent, [split[0]]) if split else file_state(path)

@@ -43,7 +43,7 @@ def check_disk(model: Decoder, folder: Path, source: CheckpointSource | None, co
             f"This build needs {readable_size(needed)} of disk, and the cache's has {readable_size(free)} free."
             f" {MORE_ROOM}"
         )
-    if source and source.revision:
+    if source and source.revision and not source.gguf:
         blocks = (math.prod(each.blocks) for each in model.matrices.values())
         download = 2 * BLOCK_ROWS * GROUP * sum(blocks) - sum(path.stat().st_size for path in source.folder.iterdir())
         is_same_disk = folder.stat().st_dev == source.folder.stat().st_dev

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,7 @@ KEY_PATTERN = "[0-9a-f]{16}"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 POOLING_FILES = "*Pooling/config.json"  # With the one above, all that is read from a checkpoint's subfolders.
 SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # They stand in for a missing tokenizer.json.
+_CHECKPOINT_FILES = (".json", ".jinja", ".safetensors", ".bin", ".pt", ".pkl", *SLOW_TOKENIZER_FILES)
 
 
 def key(*inputs: object) -> str:
@@ -42,3 +44,11 @@ def folder_state(folder: Path, endings: Iterable[str]) -> list[tuple[str, tuple[
     paths = [*folder.iterdir(), folder / TOOL_TEMPLATE_FILE, *folder.glob(POOLING_FILES)]
     files = (path for path in paths if path.name.endswith(tuple(endings)) and path.is_file())
     return sorted((path.name, file_state(path)) for path in files)
+
+
+def input_state(path: Path) -> object:
+    """Return a fingerprint of a checkpoint's folder, or of a file with any others that it is split into."""
+    if path.is_dir():
+        return folder_state(path, _CHECKPOINT_FILES)
+    split = re.search(r"-of-\d+\.gguf$", path.name)
+    return folder_state(path.parent, [split[0]]) if split else file_state(path)

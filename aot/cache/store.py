@@ -25,6 +25,7 @@ from runtime.system.locks import file_lock
 BUILDS, CALIBRATIONS, LOCKS = "builds", "calibrations", "locks"
 PARTS = (CALIBRATIONS, "weights", "mlir", "vmfb")
 UNFINISHED_MARK = f"{PARTIAL_MARK}kept"  # It follows the name of an entry whose making resumes after a stop.
+NAMES_FILE = "names.json"
 _DIGESTS_FILE = "digests.json"
 MORE_ROOM = "Make room (`ingot cache list` shows what is kept), or give --artifacts a folder on another disk."
 
@@ -32,6 +33,13 @@ MORE_ROOM = "Make room (`ingot cache list` shows what is kept), or give --artifa
 def artifacts_folder(given: Path | None) -> Path:
     default = user_cache_path("ingot") if INSTALLED else MODEL_MAP.parent / "artifacts"
     return user_path(given or os.environ.get("INGOT_ARTIFACTS") or default).resolve()
+
+
+def download_folder(source: str) -> Path:
+    """Return where Hugging Face's client keeps a repository, which may be named with a tag."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, f"models--{source.partition(':')[0].replace('/', '--')}")
 
 
 @contextmanager

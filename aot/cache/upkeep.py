@@ -8,13 +8,14 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from aot.cache import keys, provenance, store
 from aot.catalog import find_row, short_name
-from runtime.format.manifest import Manifest
+from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.system.atomic import PARTIAL_MARK, atomic_remove
-from runtime.system.digests import find_mismatch
+from runtime.system.digests import file_state, find_mismatch
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path
 
@@ -28,12 +29,17 @@ class CachedBuild:
     def name(self) -> str:
         return self.folder.name
 
-    @property
+    @cached_property
     def source(self) -> str | None:
         """The hub id or resolved path of its checkpoint, or None if the cache has no record of it."""
-        if self.manifest and self.manifest.revision:
-            return self.manifest.model
-        return next(iter(provenance.read(self.folder).sources), None)
+        hub_id = self.manifest.model if self.manifest and self.manifest.revision else None
+        return next(iter(provenance.read(self.folder).sources), hub_id)
+
+    @property
+    def made_at(self) -> float:
+        with suppress(OSError):  # It is being removed.
+            return (self.folder / MANIFEST_FILE).stat().st_mtime
+        return 0
 
     @property
     def state(self) -> str:
@@ -69,6 +75,15 @@ def builds(artifacts: Path) -> list[CachedBuild]:
         except IngotError:
             found.append(CachedBuild(folder, None))
     return found
+
+
+def state(artifacts: Path) -> frozenset[object]:
+    """Return what changes whenever a build or a name does. It is far quicker than reading the builds."""
+    found: set[object] = set()
+    for path in [*(artifacts / store.BUILDS).glob(f"*/{MANIFEST_FILE}"), artifacts / store.NAMES_FILE]:
+        with suppress(OSError):
+            found.add((path, file_state(path)))
+    return frozenset(found)
 
 
 def calibrations(artifacts: Path) -> list[CachedCalibration]:

@@ -113,6 +113,19 @@ class GgufFile:
         return name in self.tensors
 
     @property
+    def model_name(self) -> str:
+        """A name such as Qwen3-4B:Q4_K_M. Converters may give a folder's name or a revision in place of the model's."""
+        stated = self.get("general.name", str, "")
+        if not stated.strip() or re.fullmatch(r"[0-9a-f]{32,}|hf|models?|merged", stated, re.IGNORECASE):
+            size = self.get("general.size_label", str, "")
+            stated = "" if self.path.suffix else f"{self.get('general.architecture')} {size}"  # A blob's is a hash.
+        if not (name := re.sub(r"[^\w.]+", "-", stated[:100]).strip("-.")):
+            return self.path.name
+        kinds = {each.value: each.name.partition("_")[2] for each in gguf.LlamaFileType}
+        kind = kinds.get(self.get("general.file_type", int))
+        return f"{name}:{kind}" if kind else name
+
+    @property
     def family(self) -> type[Config]:
         return FAMILIES[self.config["model_type"]]
 

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
 from aot.architectures.packings import check_packing, has_codes, method_of
 from aot.architectures.pooling import MODULES_FILE, SETTINGS_FILES
 from aot.architectures.registry import family_of, read_spec, text_fields
 from aot.cache.keys import POOLING_FILES, SLOW_TOKENIZER_FILES, TOOL_TEMPLATE_FILE, folder_state
+from aot.checkpoint import hub
 from aot.checkpoint.names import usual_name
-from aot.progress import json_tqdm
 from runtime.system import disk
 from runtime.system.digests import file_state
-from runtime.system.errors import OTHER_TEMP, DiskFull, IngotError
+from runtime.system.errors import OTHER_TEMP, IngotError
 from runtime.system.files import BadFile, read_json
 
 if TYPE_CHECKING:  # These take seconds to import, which a refusal should not.
@@ -28,16 +24,13 @@ if TYPE_CHECKING:  # These take seconds to import, which a refusal should not.
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _INDEX = ".index.json"
+_WEIGHTS_AND_INDEXES = [each + ending for each in _WEIGHT_FILES for ending in ("", _INDEX)]
 MCMOE_FILE = "qmodel.pt"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "quantize_config.json", "chat_template.jinja", TOOL_TEMPLATE_FILE),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json"),
     *(MODULES_FILE, POOLING_FILES, *SETTINGS_FILES),
 ]
-
-
-class _Unreachable(IngotError):
-    """The hub could not be asked for a file, so it may or may not have one."""
 
 
 @dataclass(frozen=True)
@@ -49,22 +42,16 @@ class CheckpointSource:
 
     @staticmethod
     def open(name: str, *more_files: str) -> CheckpointSource:
-        """Fetch all but the weights, so that a model can be refused before the long download."""
-        if Path(name).is_absolute() and Path(name).is_file():
-            from aot.checkpoint.gguf_file import GgufFile
-            from aot.checkpoint.gguf_settings import write_settings
-
-            with disk.writing(Path(tempfile.gettempdir()), OTHER_TEMP):
-                file = GgufFile(Path(name))
-                return CheckpointSource(name, write_settings(file), None, file)
+        """Fetch all but the weights, so that a model can be refused before the long download. GGUF comes whole."""
         if Path(name).is_absolute():
-            return CheckpointSource(name, Path(name), None)
-        with _explained(name):
-            folder = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, *more_files], tqdm_class=json_tqdm()))
-            if not (folder / "tokenizer.json").is_file():
-                # The client warns if nothing matches, so one file that every model has is named too.
-                wanted = ["config.json", *SLOW_TOKENIZER_FILES]
-                snapshot_download(name, revision=folder.name, allow_patterns=wanted, tqdm_class=json_tqdm())
+            is_gguf = Path(name).is_file()
+            return _of_gguf(name, Path(name), None) if is_gguf else CheckpointSource(name, Path(name), None)
+        repository, _, tag = name.partition(":")
+        folder = hub.snapshot(repository, [] if tag else [*_SMALL_FILES, *more_files])
+        if path := hub.fetch_gguf(repository, folder, tag, [*_WEIGHTS_AND_INDEXES, MCMOE_FILE]):
+            return _of_gguf(name, path, folder.name)
+        if not (folder / "tokenizer.json").is_file():
+            hub.snapshot(name, SLOW_TOKENIZER_FILES, folder.name)
         return CheckpointSource(name, folder, folder.name)
 
     @property
@@ -142,13 +129,13 @@ class CheckpointSource:
         to be out of reach, the first kind that is wholly downloaded is taken.
         """
         unreachable = None
-        for name in (each + ending for each in _WEIGHT_FILES for ending in ("", _INDEX)):
+        for name in _WEIGHTS_AND_INDEXES:
             if unreachable and not (self.folder / name).is_file():
                 continue
             try:
                 if path := self._fetch(name):
                     return self._shards(path) if name.endswith(_INDEX) else {path: []}
-            except _Unreachable as error:
+            except hub.Unreachable as error:
                 unreachable = error
         raise unreachable or IngotError(
             f"{self.name} has no {' or '.join(_WEIGHT_FILES)}. To benchmark a config alone, add --random-weights."
@@ -170,40 +157,15 @@ class CheckpointSource:
         return shards
 
     def _fetch(self, name: str) -> Path | None:
-        if self.revision and not (self.folder / name).is_file():
-            with _explained(self.name, is_optional=True):
-                hf_hub_download(self.name, name, revision=self.revision, tqdm_class=json_tqdm())
+        if self.revision:
+            hub.fetch(self.name, self.folder, name, is_optional=True)
         return self.folder / name if (self.folder / name).is_file() else None
 
 
-@contextmanager
-def _explained(name: str, is_optional: bool = False) -> Iterator[None]:
-    """Turn the hub client's errors into ours. Its messages are long and can quote request headers."""
-    get_access = f"at https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
-    try:
-        with disk.writing(Path(constants.HF_HUB_CACHE), "Make room, or set HF_HOME to a folder on another disk."):
-            yield
-    except DiskFull:
-        raise
-    except errors.HFValidationError:
-        raise IngotError(f"Unknown model {name!r}: it is neither a folder nor a valid Hugging Face id.") from None
-    except Exception as error:
-        reply = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-        status = reply.response.status_code if isinstance(reply, errors.HfHubHTTPError) else None
-        if is_optional and status == 404:  # A mirror does not say, as the hub does, that only the file is missing.
-            return
-        if isinstance(reply, errors.GatedRepoError):
-            message = f"{name} is gated. Accept its licence {get_access}"
-        elif status in (401, 403, 404):
-            message = (
-                f"Hugging Face does not offer {name} (HTTP {status}). Check the spelling. If the model is gated or"
-                f" private, ask for access {get_access}"
-            )
-        elif isinstance(error, OSError) and error.filename:
-            raise  # The disk's fault, not the network's.
-        else:
-            cause = f"HTTP {status}" if status else type(reply or error).__name__
-            message = f"Cannot download {name} ({cause}). Check the network and HF_HUB_OFFLINE, or give a local folder."
-            if isinstance(error, errors.LocalEntryNotFoundError):
-                raise _Unreachable(message) from None
-        raise IngotError(message) from None
+def _of_gguf(name: str, path: Path, revision: str | None) -> CheckpointSource:
+    from aot.checkpoint.gguf_file import GgufFile
+    from aot.checkpoint.gguf_settings import write_settings
+
+    with disk.writing(Path(tempfile.gettempdir()), OTHER_TEMP):
+        file = GgufFile(path)
+        return CheckpointSource(name, write_settings(file), revision, file)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aot.architectures.registry import read_spec
-from aot.catalog import find_row
+from aot.cache import names, store
 from aot.checkpoint.reader import ROWS_READ_AT_ONCE, Checkpoint
 from aot.checkpoint.source import CheckpointSource
 from runtime.format.builds import is_build
@@ -28,9 +28,10 @@ class SourceModel:
     """The checkpoint that a MODEL argument names. Its weights are fetched only once they are needed."""
 
     def __init__(self, model: str) -> None:
-        if is_build(model):
+        artifacts = store.artifacts_folder(None)
+        if is_build(model := names.source(artifacts, model)):
             raise IngotError(f"{model} is a build, whose weights are packed. Name the model that it was built from.")
-        self.row = find_row(model)
+        self.row = names.find_row(artifacts, model)
         self._source = CheckpointSource.open(self.row.hf_model_name)
         self.folder = self._source.folder
         self.spec = read_spec(self.folder, self._source.name)
@@ -71,9 +72,9 @@ def fingerprints(checkpoint: Checkpoint | None, spec: ModelSpec) -> dict[str, An
     )
     vectors = (checkpoint.read(name, size) for name, size in spec.vector_sizes.items())
     # The tables are hashed whole, since tuning may move only a few tokens' rows.
-    names = [EMBEDDING, HEAD, *(f"model.{each}.weight" for each in spec.layer_tables)]
+    whole = [EMBEDDING, HEAD, *(f"model.{each}.weight" for each in spec.layer_tables)]
     tables = (
-        read(name, slice(at, at + ROWS_READ_AT_ONCE)) for name in names for at in range(0, size, ROWS_READ_AT_ONCE)
+        read(name, slice(at, at + ROWS_READ_AT_ONCE)) for name in whole for at in range(0, size, ROWS_READ_AT_ONCE)
     )
     rows, columns = sample_places(size, size)
     return {

@@ -80,7 +80,7 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer | None, row: Row) -> T
     eos = tokenizer.token_to_id(special.get("eos_token", "")) if tokenizer else None
     if eos is not None:
         stops.add(eos)
-    template = _template(config) or row.chat_template
+    template = row.forced_template or _template(config) or row.chat_template
     text = TextSettings(template, special, sorted(stops), row.system_prompt, read_sampling(folder) | row.sampling)
     vocab_size = text_fields(read_json(folder / "config.json", optional=True)).get("vocab_size")
     if tokenizer and isinstance(vocab_size, int):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from aot.cache.keys import code_version
-from runtime.executor.device import target_mismatch
 from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.system import cpu, hardware
 from runtime.system.errors import IngotError
@@ -54,7 +53,7 @@ def obstacles(root: Path) -> dict[str, Any]:
         manifest = Manifest.load(path.parent)
         if (target := path.parents[1].name.replace("_", ":", 1)) not in found:
             devices = hardware.devices(manifest.backend)
-            found[target] = target_mismatch(manifest, devices[0]) if devices else f"no {manifest.backend} device"
+            found[target] = manifest.mismatch(devices[0]) if devices else f"no {manifest.backend} device"
     return {"targets": found}
 
 

@@ -7,7 +7,6 @@ import ray
 from runtime.cluster.settings import ClusterSettings, StoredFolder
 from runtime.cluster.store import fetch
 from runtime.engine.engine import Engine
-from runtime.executor.device import target_mismatch
 from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.system import hardware
 from runtime.system.errors import IngotError
@@ -40,7 +39,7 @@ def _device(backend: str) -> str | None:
 def fetch_best(builds: list[StoredFolder], device: hardware.Hardware) -> Path:
     """Fetch the build that uses most of the device's features, of those that run on it."""
     manifests = {each: Manifest.load(fetch(each, MANIFEST_FILE, only=())) for each in builds}
-    usable = [each for each, manifest in manifests.items() if not target_mismatch(manifest, device)]
+    usable = [each for each, manifest in manifests.items() if not manifest.mismatch(device)]
     if not usable:
         raise IngotError(
             f"A node with {device.architecture or device.name} can run no build that it was offered:"

@@ -36,6 +36,7 @@ from runtime.server.protocol import (
     ToolCallDelta,
 )
 from runtime.server.service import ModelCard
+from runtime.system import advice
 
 # Ray takes about a millisecond of a core to pass an output on. So a stream's events gather, for so many seconds for
 # each open call. Its arrival, its start, its first token and its end do not wait.
@@ -98,6 +99,7 @@ class _Outbox:
 class Replica:
     async def __init__(self, settings: ClusterSettings) -> None:  # type: ignore[misc]  # Serve awaits it, in our loop.
         keep_to_loopback()
+        advice.in_command = True
         self._log = SimpleQueue[logging.LogRecord]()
         logging.getLogger("ingot").addHandler(QueueHandler(self._log))
         self._service = LocalService(lambda: load_engine(settings), settings.service_options)

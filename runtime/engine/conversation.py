@@ -10,6 +10,7 @@ from runtime.engine.prompts import Prompts
 from runtime.engine.reply import Reply
 from runtime.scheduler.request import Prompt
 from runtime.scheduler.sampling import Sampling
+from runtime.system.advice import option
 from runtime.text.template import exchange, system_messages
 from runtime.text.thoughts import Thinking
 
@@ -201,4 +202,5 @@ class Conversation:
         room = max(limits.per_sequence - len(prompt.tokens), 0) // 2
         if asked is not None and asked <= room:
             return asked, None
-        return room, f"Beside this message, the window has room for a thought of {room} tokens. --window gives it more."
+        notice = f"Beside this message, the window has room for a thought of {room} tokens."
+        return room, f"{notice} A larger {option('window')} gives it more."

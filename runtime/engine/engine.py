@@ -11,6 +11,7 @@ from runtime.engine.tenant_registry import Tenant, TenantRegistry
 from runtime.engine.thought_constraint import ThoughtConstraint
 from runtime.executor.device import Device
 from runtime.executor.step import Step
+from runtime.format.builds import is_build, named_build
 from runtime.format.delta_source import DeltaSource
 from runtime.format.manifest import Manifest
 from runtime.scheduler.kv_cache import CachedSequence
@@ -23,13 +24,14 @@ from runtime.scheduler.speculation.settings import Speculation
 from runtime.scheduler.speculation.speculator import Speculator
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path
+from runtime.system.loaded import Listing, LoadedModel
 from runtime.text.detokenizer import Detokenizer
 from runtime.text.template import Message, Tools, exchange
 from runtime.text.thoughts import Thinking, ThoughtParser
 
 
 class Engine:
-    """Runs a build. Threads may share one; their replies are generated together, and share the cache."""
+    """Runs a build, given by its folder or its name. Threads may share one, and so its steps and its cache."""
 
     def __init__(
         self,
@@ -43,7 +45,8 @@ class Engine:
         speculation: Speculation | None = None,
         gpu_memory: int | None = None,
     ) -> None:
-        folder = user_path(build_folder)
+        is_name = isinstance(build_folder, str) and not is_build(build_folder)
+        folder = named_build(str(build_folder)) if is_name else user_path(build_folder)
         self.manifest = manifest = Manifest.load(folder)
         opened = Device(manifest, device, threads)
         manifest.verify(folder)
@@ -64,6 +67,8 @@ class Engine:
         if deltas:
             sources = [each if isinstance(each, DeltaSource) else DeltaSource(each) for each in deltas.values()]
             self.registry.add(dict(zip(deltas, sources, strict=True)))
+        place, size = str(folder.resolve()), manifest.weight_bytes + limits.cache_bytes
+        self.listing = Listing(LoadedModel(place, manifest.model, opened.hardware.address, size, limits.per_sequence))
 
     @property
     def tenants(self) -> list[str]:

@@ -11,6 +11,7 @@ from runtime.constraints.grammar import Grammar, Rules, Vocabulary
 from runtime.constraints.schemas import ANY_OBJECT, Schema, schema_rule
 from runtime.constraints.tools import ToolChoice
 from runtime.engine.prompts import Prompts
+from runtime.format.manifest import Manifest
 from runtime.scheduler.request import Prompt
 from runtime.system.errors import BadRequest, IngotError
 from runtime.text.thoughts import Phase
@@ -56,6 +57,12 @@ class Grammars:
     def vocabulary(self) -> Vocabulary:
         stop_tokens = dict.fromkeys([*self._prompts.settings.stop_tokens, *self._call_ends])
         return Vocabulary(self._prompts.need_tokenizer(), self._prompts.vocab_size, stop_tokens)
+
+    def capabilities(self, manifest: Manifest) -> tuple[str, ...]:
+        """Return what the model can do, in Ollama's words."""
+        prompts = self._prompts
+        able = {"completion": True, "tools": self.call_format, "thinking": prompts.thinks, "insert": prompts.infill}
+        return ("embedding",) if manifest.pooling else tuple(name for name, can in able.items() if can)
 
     def need_call_format(self) -> CallFormat:
         if self.call_format:

@@ -19,6 +19,7 @@ from runtime.format.delta_source import DeltaSource, locate
 from runtime.format.manifest import Manifest
 from runtime.scheduler.limits import Limits
 from runtime.scheduler.scheduler import Scheduler
+from runtime.system import advice
 from runtime.system.errors import IngotError
 
 if TYPE_CHECKING:
@@ -69,8 +70,9 @@ class TenantRegistry:
             return self.base
         if tenant := self.named.get(name):
             return tenant
-        advice = f"The tenants are {', '.join(self.named)}." if self.named else "Add one with --delta NAME=PATH."
-        raise IngotError(f"There is no tenant {name!r:.300}. {advice}")
+        adding = "--delta NAME=PATH" if advice.in_command else "add_tenant"
+        known = f"The tenants are {', '.join(self.named)}." if self.named else f"Add one with {adding}."
+        raise IngotError(f"There is no tenant {name!r:.300}. {known}")
 
     def add(self, sources: Mapping[str, DeltaSource]) -> None:
         """Load all of these deltas, or none. One that has a tenant's name replaces it."""
@@ -122,8 +124,8 @@ def check_sources(sources: Mapping[str, DeltaSource], present: Collection[str], 
     total = len({*present, *sources})
     if total > manifest.tenants:
         room = "1 tenant" if manifest.tenants == 1 else f"{manifest.tenants or 'no'} tenants"
-        advice = f"Export it with --tenants {total}{', or remove one' if present else ''}."
-        raise IngotError(f"This build has room for {room}. {advice}")
+        way_out = f"Export it with --tenants {total}{', or remove one' if present else ''}."
+        raise IngotError(f"This build has room for {room}. {way_out}")
 
 
 def check_removal(name: str, manifest: Manifest) -> None:

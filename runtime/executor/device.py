@@ -66,14 +66,6 @@ class DeviceArray(NamedTuple):
     buffer: rt.HalBuffer  # Host memory lives as long as this object. The view does not keep it.
 
 
-def target_mismatch(manifest: Manifest, hardware: Hardware) -> str | None:
-    """Return why the hardware cannot run a build, or None. IREE would load it, and die in the first kernel."""
-    if manifest.backend == "cpu":
-        missing = cpu.lacks(manifest.machine, manifest.cpu_features)
-        return f"this processor lacks {', '.join(sorted(missing))}" if missing else None
-    return hardware.mismatch(manifest.target, manifest.gpu_features)
-
-
 def worker_flags(threads: int | None) -> list[str]:
     """Return IREE's flags for its CPU workers, which spin long enough to cross the short barriers without sleeping.
 
@@ -147,8 +139,8 @@ class Device:
         if limits := self.hardware.capabilities:
             max_binding = limits.max_allocation if manifest.gpu_features else limits.max_binding
             self.max_buffer = min(self.max_buffer, limits.max_allocation, max_binding)
-        if mismatch := target_mismatch(manifest, self.hardware):
-            advice = "Export the model on this machine, without --target."
+        if mismatch := manifest.mismatch(self.hardware):
+            advice = "Build the model on this machine, for no other target."
             raise IngotError(f"This build is for {manifest.target}, and {mismatch}. {advice}")
         with _lock:
             self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware, self)

@@ -16,6 +16,7 @@ from runtime.executor.memory import Parameters, lookup_only_parameters
 from runtime.format.batch import Batch
 from runtime.format.layout import round_up
 from runtime.format.manifest import PAGE, PARAMETER_SCOPE, CacheShape, Manifest
+from runtime.system.advice import option
 from runtime.system.disk import readable_size
 from runtime.system.errors import IREE_ERRORS, IngotError, TooLarge, first_line
 
@@ -132,7 +133,9 @@ class CompiledModule:
         if capacity * shape.token_bytes(cache_type) > device.max_buffer:
             most = device.max_buffer // shape.token_bytes(cache_type) // PAGE * PAGE
             limit = f"{device.hardware.name} takes no buffer over {readable_size(device.max_buffer)}"
-            raise TooLarge(f"{limit}, so a layer's cache holds {most} slots, not {slots}. Lower --cache-slots.")
+            raise TooLarge(
+                f"{limit}, so a layer's cache holds {most} slots, not {slots}. Lower {option('cache_slots')}."
+            )
         return self._allocate(*shape.of(capacity, cache_type), slots)
 
     def _allocate(self, rows: int, width: int, element: str, slots: int) -> DeviceArray:
@@ -140,14 +143,15 @@ class CompiledModule:
             return self.device.allocate_cache(rows, width, element)
         except (*IREE_ERRORS, OSError) as error:
             raise TooLarge(
-                f"A cache of {slots} slots does not fit in memory. Ask for fewer with --cache-slots."
+                f"A cache of {slots} slots does not fit in memory. Ask for fewer with {option('cache_slots')}."
             ) from error
 
     def _user_error(self, what: str, error: Exception) -> IngotError:
         kind, advice = IngotError, REBUILD
         is_host_full = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
         if is_host_full or "RESOURCE_EXHAUSTED" in str(error):
-            kind, advice = TooLarge, "It is out of memory: ask for fewer --cache-slots, or use int4 or a smaller model."
+            kind = TooLarge
+            advice = f"It is out of memory: use int4 or a smaller model. Fewer {option('cache_slots')} take less too."
         cause = first_line(error) or type(error).__name__
         return kind(f"{self.device.hardware.name} {what} ({cause}). {advice}")
 

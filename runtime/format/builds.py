@@ -30,6 +30,8 @@ PRECISIONS = ("f16", "f32")
 KV_CACHES = ("auto", "int8")
 REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
 FOR_DEVICE = "--for-device"  # The one that the build is about to run on. It chooses the target, unless that is given.
+REFRESH = "--refresh"  # Asks the hub for its newest revision first.
+_LONGEST_TEMPLATE = 1_000_000
 _RULES = {"thresholds": (THRESHOLDS_FILE, "thresholds"), "prune_experts": (PRUNING_FILE, "rules")}
 
 
@@ -77,6 +79,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
         add("--draft", metavar="PATH|ID|auto", help="an EAGLE head; auto is the one in model_map.yaml (default: none)"),
         add("--thresholds", type=Path, metavar="FILE", help="from `ingot calibrate`: decode faster, and less exactly"),
         add("--prune-experts", type=Path, metavar="FILE", help="from `ingot experts calibrate`: faster, less exact"),
+        add("--chat-template", type=Path, metavar="FILE", help="in Jinja, for a model that has none or a wrong one"),
         add("--external-weights", choices=WEIGHTS_FILES, help="the kind of weight file (default: irpa)"),
         add("--random-weights", action="store_true", default=None, help="for benchmarks: needs only config.json"),
         add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)"),
@@ -88,31 +91,55 @@ def is_build(model: str) -> bool:
     return any(os.path.isfile(os.path.join(os.path.expanduser(model), name)) for name in (MANIFEST_FILE, MODULE_FILE))
 
 
+def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the export options that ask for something other than the default."""
+    usual = [("quantization", "auto"), ("kv_cache", "auto"), ("target", "host")]
+    return {name: value for name, value in options.items() if value is not None and (name, value) not in usual}
+
+
 def find_build(model: str, device: str | None, options: Mapping[str, Any], **how: Any) -> Path:
     """Return a build that runs here. `options` are the export's, None if not chosen; `how` goes to `export`."""
-    given = {name: value for name, value in options.items() if value not in (None, "host")}
-    for name in ("quantization", "kv_cache"):
-        if given.get(name) == "auto":
-            del given[name]
+    given = chosen(options)
     if is_build(model):
-        folder = user_path(model)
-        manifest = Manifest.load(folder)
-        for name, value in given.items():
-            actual = getattr(manifest, name, value)
-            if name == "draft" and actual:  # A build records only the head's name.
-                actual = value if value == "auto" or Path(value).name == Path(actual.name).name else actual.name
-            if name in ("calibration", "expert_allocation"):  # And only the file's.
-                value, actual = Path(value).name, actual or "none"
-            if name == "kv_cache":
-                actual = manifest.cache_type
-            if name in _RULES:
-                _check_rules(folder, manifest, Path(value), *_RULES[name])
-            elif value != actual:
-                raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
-        return folder
-    # If the device is not here, say so before the build rather than after.
-    backend = given.setdefault("backend", parse_address(device or "cpu")[0])
-    return export(model, [*flags(given), f"{FOR_DEVICE}={find_device(backend, device).address}"], **how)
+        check_options(user_path(model), given)
+        return user_path(model)
+    if device or "backend" in given:  # If the device is not here, say so before the build rather than after.
+        backend = given.setdefault("backend", parse_address(device or "cpu")[0])
+        return export(model, [*flags(given), f"{FOR_DEVICE}={find_device(backend, device).address}"], **how)
+    return export(model, flags(given), **how)
+
+
+def named_build(name: str) -> Path:
+    """Return the build that `ingot list` shows under this name. Nothing is downloaded or built."""
+    return Path(run_builder("aot.cache.names", ["--", name], f"search for {name}").splitlines()[-1])
+
+
+def check_options(folder: Path, options: Mapping[str, Any]) -> None:
+    """Refuse a build that these export options would not have made."""
+    manifest = Manifest.load(folder)
+    for name, value in chosen(options).items():
+        actual = getattr(manifest, name, value)
+        if name == "draft" and actual:  # A build records only the head's name.
+            actual = value if value == "auto" or Path(value).name == Path(actual.name).name else actual.name
+        if name in ("calibration", "expert_allocation"):  # And only the file's.
+            value, actual = Path(value).name, actual or "none"
+        if name == "kv_cache":
+            actual = manifest.cache_type
+        if name == "chat_template" and read_template(value) != manifest.text.chat_template:
+            raise IngotError(f"{folder} was not built with the template in {value}. To use it, name the model instead.")
+        if name in _RULES:
+            _check_rules(folder, manifest, Path(value), *_RULES[name])
+        elif value != actual:
+            raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
+
+
+def read_template(given: Path | str) -> str:
+    """Return the text of --chat-template's file."""
+    if not os.path.exists(path := user_path(given)):
+        raise IngotError(f"There is no file {given}. Give --chat-template the path of a template in Jinja.")
+    if not (text := read_text(path, _LONGEST_TEMPLATE + 1)).strip() or len(text) > _LONGEST_TEMPLATE:
+        raise IngotError(f"{given} is empty, or has over {_LONGEST_TEMPLATE:,} characters. Give a template in Jinja.")
+    return text
 
 
 def _check_rules(folder: Path, manifest: Manifest, given: Path, name: str, noun: str) -> None:

@@ -71,7 +71,8 @@ def _check_origin(delta: Delta, file: Path, manifest: Manifest) -> None:
         return
     if file.name != ADAPTER_FILE and EMBEDDING in delta.shapes:  # `check_fit` compares that with the base's.
         return
-    hub_names = (manifest.model.lower(), f"{manifest.model}@{manifest.revision}".lower()) if manifest.revision else ()
+    hub_id = (manifest.base.name if manifest.base else manifest.model).lower()
+    hub_names = (hub_id, f"{hub_id}@{manifest.revision}") if manifest.revision else ()
     if named and named.lower() in hub_names:
         return
     origin = f"was trained on {named}, which cannot be shown to be" if named else "does not say that it was tuned from"

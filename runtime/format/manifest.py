@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
@@ -13,10 +14,11 @@ from runtime.format.records import restore
 from runtime.format.sampling_ranges import check_defaults
 from runtime.format.sparsity import Skipping, Thresholds
 from runtime.format.spec import ModelSpec
+from runtime.system import cpu
 from runtime.system.digests import Digest, find_mismatch
 from runtime.system.errors import IngotError
 from runtime.system.files import BadFile, check_size, parse_json, user_path
-from runtime.system.hardware import DRIVERS
+from runtime.system.hardware import DRIVERS, Hardware
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -247,8 +249,10 @@ class Manifest:
     def load(cls, folder: Path) -> "Manifest":
         """Read a manifest, which tells what a build is and needs. Nothing may run before `verify`."""
         path = folder / MANIFEST_FILE
+        if not os.path.lexists(folder):
+            raise BadFile(f"There is no folder {folder}. Check its path.")
         if not path.is_file():
-            raise BadFile(f"{folder} is not a build: it has no {MANIFEST_FILE}. `python -m aot.export` makes one.")
+            raise BadFile(f"{folder} is not a build: it has no {MANIFEST_FILE}. `ingot pull` makes one.")
         check_size(path, _MAX_BYTES, f"so it is damaged, or not Ingot's. {_REPLACE}")
         try:
             fields = parse_json(path.read_bytes())
@@ -272,6 +276,13 @@ class Manifest:
             raise BadFile(f"{folder / MANIFEST_FILE} has been changed since it was built. {_REPLACE}")
         if fault := find_mismatch(folder, self.files):
             raise BadFile(f"{fault}: it is not the file that this {MANIFEST_FILE} was built with. {_REPLACE}")
+
+    def mismatch(self, hardware: Hardware) -> str | None:
+        """Return why the hardware cannot run the build, or None. IREE would load it, and die in the first kernel."""
+        if self.backend == "cpu":
+            missing = cpu.lacks(self.machine, self.cpu_features)
+            return f"this processor lacks {', '.join(sorted(missing))}" if missing else None
+        return hardware.mismatch(self.target, self.gpu_features)
 
     @property
     def external_weights(self) -> str:

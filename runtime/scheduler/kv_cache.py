@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from runtime.system.advice import option
 from runtime.system.errors import IngotError
 
 SHARED_BLOCK = 32  # Tokens. Within a scope, a prompt that only starts like another shares a multiple of this.
@@ -32,7 +33,7 @@ class SlotPool:
 
     @property
     def full_error(self) -> IngotError:
-        return IngotError(f"The cache's {self.capacity} slots are in use. Raise --cache-slots.")
+        return IngotError(f"The cache's {self.capacity} slots are in use. Raise {option('cache_slots')}.")
 
     def is_used(self, slot: int) -> bool:
         return bool(self._ref_counts[slot])

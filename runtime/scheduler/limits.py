@@ -5,6 +5,8 @@ from typing import Literal
 
 from runtime.format.manifest import Manifest
 from runtime.scheduler.cache_sizes import MAX_RUNNING, MAX_WINDOWED_DRAFTS, PREFILL_CHUNK, CacheSizes, Room
+from runtime.system import advice
+from runtime.system.advice import option
 from runtime.system.disk import readable_size
 from runtime.system.errors import IngotError, PromptTooLong, TooLarge
 
@@ -57,7 +59,7 @@ class Limits:
         self._advice = "" if manifest.cache_type == "int8" else " An export with --kv-cache int8 holds more."
         if self.cache_bytes > room.most:
             most = sizes.fitting(room.most, self.slots, spare, self.window if cache_slots else None)
-            raise self._too_large(room, most, "--cache-slots" if cache_slots else "--window")
+            raise self._too_large(room, most, "cache_slots" if cache_slots else "window")
         # Cached prefixes are evicted once this many slots are in use. On a CPU, a slot takes memory when first written.
         self.soft_capacity = affordable + spare if is_cpu and not cache_slots else self.capacity
         self.usual_bytes = sizes.bytes(self.soft_capacity, self.per_sequence)
@@ -85,17 +87,18 @@ class Limits:
     def _check_window(self, size: object, cache_slots: int | None) -> None:
         largest = min(self._context, cache_slots or self._context)
         if size is not None and not (isinstance(size, Integral) and MIN_WINDOW <= int(size) <= largest):
+            holder = "model" if largest == self._context else f"cache ({option('cache_slots')})"
             raise IngotError(
                 f"The window is {size!r}, but must be from {MIN_WINDOW} to {largest} tokens, which is what the"
-                f" {'model' if largest == self._context else 'cache (--cache-slots)'} holds."
+                f" {holder} holds."
             )
 
-    def _too_large(self, room: Room, most: int, option: str) -> TooLarge:
-        advice = f"Lower {option} to {most} or less.{self._advice}"
+    def _too_large(self, room: Room, most: int, setting: str) -> TooLarge:
+        lower = f"Lower {option(setting)} to {most} or less.{self._advice}"
         return TooLarge(
             f"A cache of {self.slots} slots takes {readable_size(self.cache_bytes)}, and does not fit in the"
             f" {readable_size(room.most)} of memory that the weights leave."
-            f" {advice if most >= MIN_WINDOW else 'Free some, or use fewer bits or a smaller model.'}"
+            f" {lower if most >= MIN_WINDOW else 'Free some, or use fewer bits or a smaller model.'}"
         )
 
     def is_long(self, length: int) -> bool:
@@ -109,7 +112,7 @@ class Limits:
         if system_tokens > self.max_sinks:
             raise IngotError(
                 f"The system prompt takes {'over ' if is_part else ''}{system_tokens} tokens, but a window of"
-                f" {self.window} can keep {self.max_sinks}. Shorten it, or raise --window."
+                f" {self.window} can keep {self.max_sinks}. Shorten it. A larger {option('window')} keeps more."
             )
         return max(SINKS, system_tokens)
 
@@ -122,10 +125,11 @@ class Limits:
         if self.window:
             return self._context  # A model that loops must end by itself.
         if length > self.max_tokens:
-            holder, advice = ("cache", ", raise --cache-slots") if self.max_tokens < self._context else ("model", "")
+            holder = "cache" if self.max_tokens < self._context else "model"
+            larger = f" More {option('cache_slots')} would hold more." if holder == "cache" else ""
+            window = "--window auto" if advice.in_command else 'window="auto" (streaming_llm=True in LanguageModel)'
             raise PromptTooLong(
                 f"The prompt has {'over ' if is_part else ''}{length} tokens, but the {holder} holds {self.max_tokens}."
-                f" Shorten it{advice}, start a new chat, or let old tokens be evicted with --window"
-                " (streaming_llm=True in LanguageModel)."
+                f" Shorten it, or start a new chat.{larger} With {window}, old tokens are evicted instead."
             )
         return self.max_tokens - length + 1

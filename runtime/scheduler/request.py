@@ -14,6 +14,7 @@ from runtime.scheduler.logprobs import Logprob, LogprobList, compute_logprob
 from runtime.scheduler.sampling import Floats, Sampler
 from runtime.scheduler.speculation.ngram import NgramProposer
 from runtime.scheduler.speculation.settings import Speculation
+from runtime.system.advice import option
 from runtime.system.errors import IngotError
 from runtime.text.thoughts import Phase
 
@@ -141,7 +142,7 @@ class Request:
 
     def fail(self, error: Exception) -> None:
         if isinstance(error, MemoryError):
-            error = IngotError("The machine ran out of memory in a step. Free some, or ask for fewer --cache-slots.")
+            error = IngotError(f"The machine ran out of memory in a step. Free some, or lower {option('cache_slots')}.")
         self.error = error
         self.is_finished = True
 

@@ -1,9 +1,11 @@
 """A served model, which is the base or one of its tenants, with what requests need of it."""
 
+import os
 import time
 from typing import Any
 
 from runtime.engine.engine import Engine
+from runtime.engine.grammars import Grammars
 from runtime.engine.prompts import Prompts
 from runtime.engine.reply import Reply
 from runtime.engine.tenant_registry import Tenant
@@ -17,8 +19,7 @@ from runtime.server.service import ModelCard, ServiceOptions
 MAX_REPLY_TOKENS = 32_768
 
 
-def base_card(manifest: Manifest, prompts: Prompts, max_model_len: int, has_tools: bool) -> ModelCard:
-    able = {"completion": True, "tools": has_tools, "thinking": prompts.thinks, "insert": prompts.infill}
+def base_card(manifest: Manifest, prompts: Prompts, max_model_len: int, grammars: Grammars) -> ModelCard:
     return ModelCard(
         name=manifest.model,
         aliases=(),
@@ -26,7 +27,7 @@ def base_card(manifest: Manifest, prompts: Prompts, max_model_len: int, has_tool
         created=int(time.time()),
         max_model_len=max_model_len,
         random_weights=manifest.random_weights,
-        capabilities=("embedding",) if manifest.pooling else tuple(name for name, can in able.items() if can),
+        capabilities=grammars.capabilities(manifest),
         checksum=manifest.checksum,
         size=sum(each["size"] for each in manifest.files.values()),
         weights=manifest.weights_label,
@@ -42,9 +43,10 @@ class ServedModel:
         self.thinking = options.thinking
         self.fingerprint = f"fp_{tenant.checksum[:10]}"
         self.grammars = tenant.grammars
-        card = base_card(engine.manifest, self.prompts, engine.limits.per_sequence, bool(self.grammars.call_format))
+        card = base_card(engine.manifest, self.prompts, engine.limits.per_sequence, self.grammars)
         if tenant is engine.registry.base:
-            self.card = card._replace(name=options.name or tenant.name, aliases=(tenant.name, *options.aliases))
+            files = [os.path.basename(each) for each in options.aliases if each.lower().endswith(".gguf")]
+            self.card = card._replace(name=options.name or tenant.name, aliases=(tenant.name, *options.aliases, *files))
         else:
             self.card = card._replace(name=tenant.name, is_tenant=True, checksum=tenant.checksum)
 

@@ -163,7 +163,7 @@ class PoolService:
         except Exception as error:  # The tokenizer's library raises nothing narrower.
             _log(f"warning: {built.name} is not served. {error}")
             return None
-        card = base_card(manifest, prompts, limits.per_sequence, bool(Grammars(prompts, built.name).call_format))
+        card = base_card(manifest, prompts, limits.per_sequence, Grammars(prompts, built.name))
         return _Entry(built, card._replace(created=created), card.size + limits.usual_bytes, memory)
 
     @asynccontextmanager
@@ -179,6 +179,7 @@ class PoolService:
             model.users -= 1
             model.used_at, model.expires = time.monotonic(), time.time() + keep_alive
             if not model.users:
+                model.service.engine.listing.set_expiry(model.expires if keep_alive < inf else None)
                 model.is_idle.set()
 
     async def _wait_for_load(self, entry: _Entry) -> _Loaded:

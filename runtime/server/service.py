@@ -87,7 +87,7 @@ def check_alias(alias: str | None, tenants: Iterable[str]) -> None:
 
 def model_not_found(name: str | None, known: Iterable[str]) -> ApiError:
     names = " or ".join(map(repr, known))
-    advice = f"Ask for {names}" if names else "Build one with `python -m aot.export`, and ask again"
+    advice = f"Ask for {names}" if names else "Get one with `ingot pull`, and ask again"
     if not name:
         return ApiError(f"The request names no model. {advice}.", "model")
     message = f"There is no model {name[:200]!r} here. {advice}."

@@ -1,5 +1,6 @@
 """The exceptions that are meant for a user's eyes, and how commands show them."""
 
+import atexit
 import errno
 import os
 import re
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn, TextIO
 
-from runtime.system import pages
+from runtime.system import advice, pages
 
 IREE_ERRORS = (ValueError, RuntimeError, IndexError)  # What IREE's bindings turn its statuses into.
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
@@ -67,6 +68,7 @@ def report_errors(to_parent: TextIO | None = None) -> Iterator[None]:
             to_parent.buffer.write(os.fsencode(str(message)))
         sys.exit(1 if to_parent else f"error: {message}")
 
+    was_in_command, advice.in_command = advice.in_command, True
     _open_closed_streams()
     no_memory = _no_memory_message()  # Made while there is memory for it.
     try:
@@ -97,7 +99,16 @@ def report_errors(to_parent: TextIO | None = None) -> Iterator[None]:
             refuse(no_memory)
         raise
     finally:
+        advice.in_command = was_in_command
         _drop_unwritable_output()
+
+
+def exit_quietly() -> None:
+    """Have nothing printed once Python has begun to take itself apart. Call it first thing in a process of our own.
+
+    IREE's bindings would list each object that a stopped thread or an error still holds as "nanobind: leaked".
+    """
+    atexit.register(lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), 2))
 
 
 def _open_closed_streams() -> None:

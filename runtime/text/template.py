@@ -14,6 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from runtime.format.manifest import TextSettings
+from runtime.system import advice
 from runtime.system.errors import IngotError
 from runtime.text import histories
 from runtime.text.histories import Message, Rewrite
@@ -61,8 +62,13 @@ def _refuse(message: str) -> NoReturn:
     raise _Refused(message)
 
 
+def _without_template() -> str:
+    plain = "`ingot generate --raw`" if advice.in_command else "Engine.generate"
+    return f"A build takes a template from --chat-template FILE, and {plain} needs none."
+
+
 def _broken(error: Exception) -> IngotError:
-    return IngotError(f"The chat template is broken ({error}). Fix it, or use `ingot generate --raw`.")
+    return IngotError(f"The chat template is broken ({error}). Fix it, or use another model. {_without_template()}")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -111,7 +117,7 @@ def _marked(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]
 class ChatTemplate:
     def __init__(self, settings: TextSettings) -> None:
         if not settings.chat_template:
-            raise IngotError("This model has no chat template. Use an instruct model, or `ingot generate --raw`.")
+            raise IngotError(f"This model has no chat template. Use an instruct model. {_without_template()}")
         self._source = settings.chat_template
         self._special_tokens = settings.special_tokens
         self._system_prompt = settings.system_prompt

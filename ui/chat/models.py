@@ -1,16 +1,18 @@
 """The models that a chat can pick from, and those that are loaded."""
 
+import gc
 import os
 import threading
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet, WeakValueDictionary
 
-from aot.cache import provenance, upkeep
-from aot.cache.store import BUILDS, artifacts_folder
-from aot.catalog import find_row, read_rows, short_name
+from aot.cache import names, provenance, upkeep
+from aot.cache.store import artifacts_folder
+from aot.catalog import builtin_rows, find_row, short_name
 from runtime import Engine, IngotError
 from runtime.format.builds import QUANTIZATIONS, find_build, is_build
 from runtime.format.delta_source import DeltaSource, locate
@@ -20,8 +22,11 @@ from runtime.system import hardware
 from runtime.system.child import Watcher
 from runtime.system.digests import file_state
 from runtime.system.files import user_path
+from ui.chat import offers
+from ui.chat.offers import Offer
 
 Options = Mapping[str, Any]
+_SHARED_MEMORY = 0.6  # The share of the machine's within which a model is loaded beside others.
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,17 @@ class ModelChoice:
     model: str  # A MODEL, or the name of a cached build.
     device: str
     quantization: str
+
+
+class _Loaded(NamedTuple):
+    choice: ModelChoice
+    folder: Path
+    engine: Engine
+
+
+class User(Protocol):
+    def release_if_idle(self) -> None:
+        """Let go of any engine, unless it is replying. Any thread may call this."""
 
 
 class ModelPool:
@@ -40,28 +56,43 @@ class ModelPool:
         self.tenants = list(engine_options.get("deltas") or ())
         self._export_options, self._engine_options = export_options, engine_options
         self.artifacts = artifacts_folder(export_options.get("artifacts"))
-        device = engine_options.get("device") or export_options.get("backend") or "cpu"
+        named = self.build_folder(model)
+        usual = export_options.get("backend") or (Manifest.load(named).backend if named else "cpu")
+        device = engine_options.get("device") or usual
         self.first = self._checked(ModelChoice(model, device, export_options.get("quantization") or "auto"))
         self._engines = WeakValueDictionary[Hashable, Engine]()  # By `_identity`.
         self._newest = WeakValueDictionary[ModelChoice, Engine]()
-        self._latest: Engine | None = None
+        self._latest: _Loaded | None = None
+        self.users = WeakSet[User]()
         self._lock = threading.Lock()
 
-    def names(self) -> list[str]:
-        """Return the models to offer. A build of a hub model goes by that model's name, and a local one by its own."""
-        rows = read_rows()
-        built = [
-            each.manifest.model if each.manifest.revision else each.folder.name
-            for each in upkeep.builds(self.artifacts)
-            if each.manifest and each.manifest.text.chat_template
-        ]
-        named = {row.hf_model_name for row in rows.values()}
-        return list(dict.fromkeys([self.first.model, *rows, *(name for name in built if name not in named)]))
+    def built(self) -> list[Offer]:
+        """Return the models in the cache that can chat, the newest first."""
+        return [offers.built(each) for each in names.listed(self.artifacts) if each.manifest.text.chat_template]
+
+    def offer_for(self, model: str) -> Offer:
+        """Describe any MODEL, by the name of its build if it has one."""
+        with suppress(IngotError):
+            return offers.built(names.find(self.artifacts, model))
+        return Offer(model, "", None, None)
 
     def build_folder(self, model: str) -> Path | None:
-        """Return the build's folder, if this names a build rather than a model."""
-        places = (model, str(self.artifacts / BUILDS / model))
-        return next((user_path(each) for each in places if is_build(each)), None)
+        """Return the build's folder, if this is the folder or the name of one."""
+        meant = names.resolve(self.artifacts, model, {})[0]
+        return user_path(meant) if is_build(meant) else None
+
+    def fixed_build(self, model: str) -> Path | None:
+        """Return the build's folder, if this names a build that cannot be made again with other options."""
+        meant = names.recipe(self.artifacts, model, {})[0]
+        return user_path(meant) if is_build(meant) else None
+
+    def choice_for(self, model: str, before: ModelChoice) -> ModelChoice:
+        """Return the choice of a model that has just been picked. A name's build brings its backend and its weights."""
+        if not (folder := self.build_folder(model)):
+            return replace(before, model=model)
+        backend = Manifest.load(folder).backend
+        device = before.device if hardware.parse_address(before.device)[0] == backend else backend
+        return self.resolve(ModelChoice(model, device, "auto"))
 
     def resolve(self, choice: ModelChoice) -> ModelChoice:
         """Return the choice as it will be loaded. The first model keeps its spelling, however it is typed."""
@@ -101,13 +132,14 @@ class ModelPool:
         if quantization not in QUANTIZATIONS:
             raise IngotError(f"There is no quantization {quantization!r}. Give one of {', '.join(QUANTIZATIONS)}.")
         backend = hardware.parse_address(device)[0]
-        if folder := self.build_folder(model):
+        if folder := self.fixed_build(model):
             manifest = Manifest.load(folder)
             device = device if backend == manifest.backend else manifest.backend
             backend = manifest.backend
             quantization = "auto" if manifest.quantization == MIXED or manifest.is_mix else manifest.quantization
         elif not os.path.isdir(model):
-            model = next((name for name, row in read_rows().items() if row.hf_model_name == model), model)
+            short = next((name for name, row in builtin_rows().items() if row.hf_model_name == model), model)
+            model = short if self._referent(short) == self._referent(model) else model
         return ModelChoice(model, hardware.find_device(backend, device).address, quantization)
 
     def build(self, choice: ModelChoice, watch: Watcher | None) -> Path:
@@ -115,12 +147,12 @@ class ModelPool:
         if choice.device != self.first.device:
             options["target"] = None
         if choice.model != self.first.model:
-            options["tenants"] = options["draft"] = options["thresholds"] = options["prune_experts"] = None
+            options |= dict.fromkeys(["tenants", "draft", "thresholds", "prune_experts", "chat_template"])
             if self._takes_tenants(choice.model):
                 options["tenants"] = self._export_options.get("tenants") or MAX_TENANTS
         if choice.model != self.first.model or choice.quantization != self.first.quantization:
-            options |= dict.fromkeys(["bits", "calibration", "expert_bits", "expert_allocation", "expert_rule"])
-        return self.build_folder(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
+            options |= dict.fromkeys(name for name in names.ROUNDING_OPTIONS if name != "quantization")
+        return self.fixed_build(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
 
     def tenant(self, engine: Engine) -> str | None:
         """Return the tenant that answers, or None for the base. If the base cannot chat, the first tenant does."""
@@ -128,32 +160,73 @@ class ModelPool:
             return self.named_tenant or engine.tenants[0]
         return None
 
+    @property
+    def latest(self) -> ModelChoice | None:
+        """The choice that was loaded last, and still is."""
+        latest = self._latest
+        return latest.choice if latest else None
+
     def loaded(self, choice: ModelChoice) -> Engine | None:
         """Return the engine that was last loaded for this choice, if it is still in use."""
         return self._newest.get(choice)
 
-    def has_loaded(self, choice: ModelChoice, folder: Path) -> bool:
-        """Tell whether `load` would give an engine that is there already."""
-        return self._identity(choice, folder, self._deltas(choice, folder)) in self._engines
-
     def load(self, choice: ModelChoice, folder: Path) -> Engine:
-        """Return an engine with the build and the deltas as their files are now."""
+        """Return an engine with the build and the deltas as their files are now.
+
+        If that fails, the model that was loaded last is still loaded, or has been loaded again.
+        """
         with self._lock:
             deltas = self._deltas(choice, folder)
             identity = self._identity(choice, folder, deltas)
             if not (engine := self._engines.get(identity)):
-                self._latest = None  # Two models may not fit at once.
-                options = {**self._engine_options, "device": choice.device, "deltas": deltas}
-                speculation = options.get("speculation")
-                needs_head = speculation and speculation.method == "eagle"
-                if needs_head and choice.model != self.first.model and not Manifest.load(folder).draft:
-                    options["speculation"] = None
-                engine = Engine(folder, **options)
-                if not engine.tenants:  # Tenants can still be compared on plain text.
-                    engine.check_chat()
-                self._engines[identity] = engine
-            self._latest = self._newest[choice] = engine
+                engine = self._engines[identity] = self._load_new(choice, folder, deltas)
+            self._latest, self._newest[choice] = _Loaded(choice, folder, engine), engine
             return engine
+
+    def _load_new(self, choice: ModelChoice, folder: Path, deltas: Options) -> Engine:
+        (manifest := Manifest.load(folder)).verify(folder)
+        if not self._engines or self._fits_beside_others(manifest):
+            return self._new_engine(choice, folder, deltas)
+        last = self._latest and self._latest[:2]
+        self._unload_idle()
+        try:
+            return self._new_engine(choice, folder, deltas)
+        except (IngotError, OSError, MemoryError) as error:
+            failure = IngotError(str(error) or "There is not enough memory for this model.")
+        if last:  # Only now has the error let go of what the failed load had taken.
+            gc.collect()
+            with suppress(IngotError, OSError):
+                deltas = self._deltas(*last)
+                identity = self._identity(*last, deltas)
+                engine = self._engines[identity] = self._engines.get(identity) or self._new_engine(*last, deltas)
+                self._latest, self._newest[last[0]] = _Loaded(*last, engine), engine
+        raise failure
+
+    def _fits_beside_others(self, manifest: Manifest) -> bool:
+        """On a GPU none does, since each cache is sized from the memory that is free."""
+        loaded = list(self._engines.values())
+        if manifest.backend != "cpu":
+            return all(each.manifest.backend == "cpu" for each in loaded)
+        taken = sum(each.manifest.weight_bytes + each.limits.cache_bytes for each in loaded)
+        return taken + manifest.weight_bytes < hardware.host_memory() * _SHARED_MEMORY
+
+    def _unload_idle(self) -> None:
+        self._latest = None
+        self._newest.clear()
+        for each in list(self.users):
+            each.release_if_idle()
+        gc.collect()  # An engine's parts refer to each other.
+
+    def _new_engine(self, choice: ModelChoice, folder: Path, deltas: Options) -> Engine:
+        options = {**self._engine_options, "device": choice.device, "deltas": deltas}
+        speculation = options.get("speculation")
+        needs_head = speculation and speculation.method == "eagle"
+        if needs_head and choice.model != self.first.model and not Manifest.load(folder).draft:
+            options["speculation"] = None
+        engine = Engine(folder, **options)
+        if not engine.tenants:  # Tenants can still be compared on plain text.
+            engine.check_chat()
+        return engine
 
     def _deltas(self, choice: ModelChoice, folder: Path) -> Options:
         """Return the deltas to load with a build. The base never answers in place of the tenant that was named."""

@@ -3,9 +3,11 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
+from functools import lru_cache
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from platformdirs import user_data_path
 from runtime import IngotError
 from runtime.engine.conversation import Thoughts
 from runtime.system.atomic import atomic_write
+from runtime.system.digests import file_state
 from runtime.system.files import parse_json, read_text, user_path
 from runtime.system.locks import file_lock
 from runtime.text.template import exchange
@@ -29,6 +32,7 @@ class SavedChat:
     turns: list[tuple[str, str]]
     model: str | None = None  # Only a record. A chat can go on with any model.
     thoughts: Thoughts = field(default_factory=dict)
+    page: dict[str, str] = field(default_factory=dict)  # The browser's own: its settings, and an unsent message.
 
     def to_json(self) -> str:
         messages = exchange(*(text for turn in self.turns for text in turn))
@@ -36,7 +40,7 @@ class SavedChat:
             if turn < len(self.turns):  # Another thread may have added it since the turns were read.
                 messages[2 * turn + 1] = {**messages[2 * turn + 1], "reasoning_content": thought}
         fields = {"format_version": FORMAT_VERSION, "model": self.model, "system": self.system, "messages": messages}
-        return json.dumps(fields, ensure_ascii=False, indent=2) + "\n"
+        return json.dumps(fields | ({"page": self.page} if self.page else {}), ensure_ascii=False, indent=2) + "\n"
 
     @staticmethod
     def from_json(text: str, source: object) -> "SavedChat":
@@ -49,7 +53,8 @@ class SavedChat:
             if not all(isinstance(fields.get(name), str | None) for name in ("system", "model")):
                 raise ValueError("its system and model must be text or null")
             turns = _turns(fields.get("messages"))
-            chat = SavedChat(fields.get("system"), turns, fields.get("model"), _thoughts(fields["messages"][1::2]))
+            thoughts = _thoughts(fields["messages"][1::2])
+            chat = SavedChat(fields.get("system"), turns, fields.get("model"), thoughts, texts_of(fields.get("page")))
             chat.to_json().encode()  # JSON can spell half a character.
         except ValueError as error:
             raise IngotError(f"{source} is not a saved chat ({error}). Correct it, or open another.") from error
@@ -74,6 +79,10 @@ def _thoughts(replies: list[dict[str, Any]]) -> Thoughts:
     return {turn: thought for turn, thought in enumerate(thoughts) if thought and isinstance(thought, str)}
 
 
+def texts_of(fields: object) -> dict[str, str]:
+    return {name: each for name, each in fields.items() if isinstance(each, str)} if isinstance(fields, dict) else {}
+
+
 def folder() -> Path:
     """Return the folder of chats. Ingot's own is closed to other accounts, since a chat's name is its first words."""
     if given := os.environ.get("INGOT_CHATS"):
@@ -92,6 +101,26 @@ def names() -> list[str]:
             if path.is_file():
                 times[path.stem] = path.stat().st_mtime
     return sorted(times, key=lambda name: -times[name])
+
+
+def search(words: str, among: Iterable[str]) -> list[str]:
+    """Return the names of the chats that have all these words, in their names or their messages."""
+    wanted, found, place = frozenset(words.casefold().split()), [], folder()
+    for name in among:
+        with suppress(OSError):
+            if _has_words(path := place / f"{name}.json", file_state(path), wanted):
+                found.append(name)
+    return found
+
+
+@lru_cache(20_000)
+def _has_words(path: Path, _state: object, wanted: frozenset[str]) -> bool:
+    texts = [path.stem]
+    with suppress(IngotError):
+        chat = read(path)
+        texts += [*chain(*chat.turns), chat.page.get("draft", "")]
+    whole = "\n".join(texts).casefold()
+    return all(word in whole for word in wanted)
 
 
 def path_for(name: str) -> Path:
@@ -131,6 +160,17 @@ def write(chat: SavedChat, path: Path, replaces: SavedChat | None = None) -> Pat
         return target
     except OSError as error:
         raise IngotError(f"Cannot save to {path} ({error.strerror}). INGOT_CHATS can name another folder.") from error
+
+
+def rename(path: Path, name: str, may_number: bool = False) -> Path:
+    """Give a saved chat another name, and return its file. If that is taken, it is refused or gets a number."""
+    with file_lock(path.parent):
+        target = path_for(name)
+        if os.path.lexists(target) and not os.path.samefile(target, path):
+            if not may_number:
+                raise IngotError(f"Another chat is named “{target.stem}”. Give this one a different name.")
+            target = _unused(target)
+        return path.rename(target)
 
 
 def _holds(path: Path, chat: SavedChat) -> bool:

@@ -1,12 +1,11 @@
 """One person's chat, in a terminal or a browser. It can move between models, and to and from a file."""
 
 import threading
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 
 from runtime import IngotError
 from runtime.engine.conversation import Conversation, Thoughts
-from runtime.system.child import Watcher
 from ui.chat import saved
 from ui.chat.models import ModelChoice, ModelPool
 
@@ -28,7 +27,10 @@ class ChatSession:
         self.conversation: Conversation | None = None  # While a model is loaded for it.
         self._turns: list[tuple[str, str]] = []  # While none is.
         self._thoughts: Thoughts = {}
-        self._file: Path | None = None  # The one that it was opened from or last saved to,
+        self.page: dict[str, str] = {}  # What the browser keeps with the chat.
+        self.in_use = threading.RLock()  # Where there are threads, one holds it to load a model or to reply.
+        models.users.add(self)
+        self.file: Path | None = None  # The one that it was opened from or last saved to,
         self._on_disk: saved.SavedChat | None = None  # and what that held at the time.
         self._lock = threading.Lock()  # A page may save while another of its events opens or clears the chat.
 
@@ -44,7 +46,7 @@ class ChatSession:
 
     @property
     def contents(self) -> saved.SavedChat:
-        return saved.SavedChat(self.system, self.turns, self.choice.model, self.thoughts)
+        return saved.SavedChat(self.system, self.turns, self.choice.model, self.thoughts, self.page)
 
     @property
     def label(self) -> str:
@@ -55,17 +57,15 @@ class ChatSession:
         is_absent = tenant and not conversation.engine.tenants
         return conversation.label + (f", without {tenant}, which is a fine-tune of another model" if is_absent else "")
 
-    def set_typed_system(self, typed: str) -> None:
-        """Set the system prompt from the page's field. An opened chat's stays exact until the field is edited."""
-        if typed != system_prompt_text(self.system):
-            self.system = parse_system_prompt(typed)
-
     def ensure_loaded(
-        self, choice: ModelChoice | None = None, watch: Watcher | None = None, reload: bool = False
+        self,
+        choice: ModelChoice | None = None,
+        build: Callable[[ModelChoice], Path] | None = None,
+        reload: bool = False,
     ) -> Conversation:
         """Return the conversation on this model, which is built and loaded if need be.
 
-        With `reload` or another choice, the model is as its files are now. On failure the last choice stands.
+        With `reload` or another choice, the model is as its files are now. On failure the last one stays loaded.
         """
         models = self.models
         if choice and (reload or choice != self.choice):
@@ -75,10 +75,12 @@ class ChatSession:
         if choice == self.choice and not reload:
             engine = self.conversation.engine if self.conversation else models.loaded(choice)
         if not engine:
-            folder = models.build(choice, watch)
-            if not models.has_loaded(choice, folder):
-                self.release()  # Two models may not fit at once.
-            engine = models.load(choice, folder)
+            folder = build(choice) if build else models.build(choice, None)
+            try:
+                engine = models.load(choice, folder)
+            except IngotError:
+                self.resume(self.choice)  # It may have been unloaded to make room.
+                raise
         if not (self.conversation and self.conversation.engine is engine):
             self.release()
             self.conversation = Conversation(engine, None, self._turns, models.tenant(engine), self._thoughts)
@@ -87,12 +89,17 @@ class ChatSession:
         return self.conversation
 
     def resume(self, choice: ModelChoice) -> None:
-        """Switch to this model if it is loaded already, as a page does when it opens."""
-        with suppress(IngotError):
-            choice = self.models.resolve(choice)
-            if not self.conversation and self.models.loaded(choice):
-                self.choice = choice
-                self.ensure_loaded()
+        """Take this model if it is loaded already, and the chat has none."""
+        if not self.conversation and self.models.loaded(choice):
+            self.choice = choice
+            self.ensure_loaded()
+
+    def release_if_idle(self) -> None:
+        if self.in_use.acquire(blocking=False):
+            try:
+                self.release()
+            finally:
+                self.in_use.release()
 
     def release(self) -> None:
         """Let go of the model. The turns stay."""
@@ -107,7 +114,7 @@ class ChatSession:
     def restore(self, contents: saved.SavedChat, file: Path | None = None) -> None:
         with self._lock:
             self.system, self._turns, self._thoughts = contents.system, contents.turns, contents.thoughts
-            self._file, self._on_disk = file, contents
+            self.file, self._on_disk, self.page = file, contents, contents.page
             if self.conversation:
                 self.conversation.restore(contents.turns, contents.thoughts)
                 self.conversation.close()
@@ -123,12 +130,10 @@ class ChatSession:
         """
         with self._lock:
             contents = self.contents
-            if not contents.turns:
-                raise IngotError("The chat is empty. Send a message, then save it.")
-            wanted = file or self._file or saved.path_for(contents.turns[0][0])
-            is_own = wanted == self._file
+            wanted = file or self.file or saved.path_for(contents.turns[0][0])
+            is_own = wanted == self.file
             written = saved.write(contents, wanted, replaces=self._on_disk if is_own else None)
-            self._file, self._on_disk = written, contents
+            self.file, self._on_disk = written, contents
         if written == wanted:
             return written, ""
         cause = "has been changed from elsewhere" if is_own else "is another chat's name"

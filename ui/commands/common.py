@@ -8,16 +8,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runtime.format.builds import QUANTIZATIONS, find_build, whole_number
+from aot.cache import names
+from aot.cache.store import artifacts_folder
+from runtime.format.builds import QUANTIZATIONS, find_build, is_build, whole_number
+from runtime.format.manifest import Manifest
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path
+from runtime.system.hardware import parse_address
 
-CHECKPOINT_HELP = "a row of model_map.yaml, a Hugging Face id, or a checkpoint's folder"
+MODEL_HELP = "a name from `ingot list --all`, a Hugging Face id such as owner/name[:Q4_K_M], a folder or a GGUF file"
+CHECKPOINT_HELP = "a name from `ingot list --all`, a Hugging Face id, or a checkpoint's folder"
 
 
-def add_command(group: Any, name: str, run: Any, has_json: bool = False) -> argparse.ArgumentParser:
+def add_command(group: Any, name: str, run: Any, has_json: bool = False, **more: Any) -> argparse.ArgumentParser:
     """Add a subcommand. The docstring of `run` is its help."""
-    parser = group.add_parser(name, help=run.__doc__, description=run.__doc__)
+    parser = group.add_parser(name, help=run.__doc__, description=run.__doc__, **more)
     parser.set_defaults(run=run)
     if has_json:
         parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -55,6 +60,27 @@ def export_options(options: argparse.Namespace) -> dict[str, Any]:
     return {action.dest: getattr(options, action.dest) for action in options.export_options}
 
 
+def build_options(options: argparse.Namespace) -> dict[str, Any]:
+    """Return the export options, with the backend that a --device stands for."""
+    device = getattr(options, "device", None)
+    return export_options(options) | {"backend": options.backend or (device and parse_address(device)[0])}
+
+
+def resolve_model(options: argparse.Namespace) -> None:
+    """Put in MODEL's place the build that it names, or for a command that needs float weights, that build's source."""
+    options.given_model, artifacts = options.model, artifacts_folder(options.artifacts)
+    if options.model and "export_options" not in options:
+        options.model = names.source(artifacts, options.model)
+    elif options.model:
+        wanted = build_options(options)
+        if is_build(meant := names.resolve(artifacts, options.model, wanted)[0]) and meant != options.model:
+            manifest = Manifest.load(Path(meant))
+            needs_room = any(getattr(options, name, None) for name in ("delta", "supported_models", "delta_dir"))
+            needs_head = getattr(options, "speculate", None) == "eagle"
+            if (manifest.tenants or not needs_room) and (manifest.draft or not needs_head):
+                options.model = meant
+
+
 def add_writer_options(parser: argparse.ArgumentParser) -> None:
     """Add the options of a command that works in torch, on text that a build of the model generates."""
     add = parser.add_argument
@@ -77,8 +103,8 @@ def limit_torch(options: argparse.Namespace) -> None:
         torch.set_num_threads(min(options.threads, torch.get_num_threads()))
 
 
-def refuse_options(options: argparse.Namespace, names: list[str], cause: str) -> None:
+def refuse_options(options: argparse.Namespace, refused: list[str], cause: str) -> None:
     """Refuse the first of these options that was given. `cause` follows its flag in the message."""
-    for name in names:
+    for name in refused:
         if getattr(options, name) is not None:
             raise IngotError(f"--{name.replace('_', '-')} {cause}")

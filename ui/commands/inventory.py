@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from aot.cache import upkeep
+from aot.cache import pulled, upkeep
 from aot.cache.store import artifacts_folder
 from ui.commands.common import add_command
 from ui.terminal.inventory import free, print_builds, print_devices, remove_entries
@@ -20,7 +20,9 @@ def add_commands(commands: Any) -> None:
     help_text = "a build or calibration as listed, or a model's path or id for all its own"
     remove.add_argument("names", nargs="+", metavar="NAME", help=help_text)
     prune = add_command(actions, "prune", _prune)
-    prune.add_argument("--outdated", action="store_true", help="also builds that another version of Ingot made")
+    prune.add_argument(
+        "--outdated", action="store_true", help="also builds that another version of Ingot made, unless pulled"
+    )
     for each in (cache, listing, remove, prune):
         default = None if each is cache else argparse.SUPPRESS
         each.add_argument("--artifacts", type=Path, metavar="DIR", default=default, help="also INGOT_ARTIFACTS")
@@ -45,5 +47,7 @@ def _prune(options: argparse.Namespace) -> None:
     """Remove damaged builds, what killed exports left, and the parts that no build uses. Calibrations are kept."""
     artifacts = artifacts_folder(options.artifacts)
     states = ("damaged", "outdated") if options.outdated else ("damaged",)
+    named = pulled.builds(artifacts)  # Their names would go with them.
     selected = [each for each in upkeep.builds(artifacts) if each.state in states]
+    selected = [each for each in selected if each.state == "damaged" or each.name not in named]
     show("\n".join(free(artifacts, selected, upkeep.calibrations(artifacts), with_leftovers=True)))

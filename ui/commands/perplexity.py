@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import runtime
+from aot.cache.upkeep import CachedBuild
 from runtime import IngotError
 from runtime.format.builds import is_build, whole_number
 from runtime.format.manifest import Manifest
@@ -59,7 +60,7 @@ def run(options: argparse.Namespace, load: Callable[[], "runtime.Engine"]) -> No
 def _source(model: str) -> str:
     if not is_build(model):
         return model
-    manifest = Manifest.load(user_path(model))
-    if not manifest.revision:
-        raise IngotError(f"A build does not record where {manifest.model} is. Give its path with --reference.")
-    return manifest.model
+    manifest = Manifest.load(folder := user_path(model).resolve())
+    if not (source := CachedBuild(folder, manifest).source):
+        raise IngotError(f"This build does not record where {manifest.model} is. Give its path with --reference.")
+    return source

@@ -133,7 +133,7 @@ def _settings(options: argparse.Namespace, builds: list[Path], threads: int, scr
     if options.store:
         tell(f"Copying to {store}", faint=True)
     return ClusterSettings(
-        name=options.model,
+        name=options.given_model,
         backend=manifest.backend,
         builds=[
             publish(each, MANIFEST_FILE, store) if options.store else in_place(each, MANIFEST_FILE) for each in builds

@@ -109,7 +109,7 @@ def _local_service(options: argparse.Namespace, load: Callable[[], Engine]) -> I
     from runtime.server.service import ServiceOptions
 
     service = LocalService(
-        load, ServiceOptions(options.queue, options.alias, (options.model,), thinking.chosen(options))
+        load, ServiceOptions(options.queue, options.alias, (options.given_model,), thinking.chosen(options))
     )
     if options.delta_dir:
         check_takes_tenants(service.engine.manifest)

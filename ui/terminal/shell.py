@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from runtime import IngotError, Reply, Sampling, Thinking
+from runtime.system.advice import did_you_mean
 from runtime.system.files import user_path
 from runtime.text.thoughts import EFFORTS
-from ui.chat import saved, status
+from ui.chat import offers, saved, status
 from ui.chat.session import ChatSession, parse_system_prompt, system_prompt_text
 from ui.terminal import inventory
 from ui.terminal.output import printable, tell
@@ -27,6 +28,7 @@ from ui.terminal.output import printable, tell
 readline: Any = import_module("readline") if find_spec("readline") else None
 
 _FENCE = '"""'
+_ALIASES = {"?": "help", "bye": "quit", "exit": "quit"}
 _KEYS = f"Ctrl-C stops a reply, and Ctrl-D leaves. Put {_FENCE} around a message of several lines."
 
 
@@ -52,8 +54,8 @@ class Shell:
             "device": ("[DEVICE]", "List the devices, or go on with another", self._device),
             "quantization": ("auto|int4|int8|none", "Go on with other weights", lambda to: self._use(quantization=to)),
             "builds": ("", "List the cached builds", lambda _: inventory.print_builds(chat.models.artifacts)),
-            "help": ("", "Show this list", self._help),
-            "quit": ("", "Leave", lambda _: sys.exit()),
+            "help": ("", "Show this list, as /? does", self._help),
+            "quit": ("", "Leave, as /bye does", lambda _: sys.exit()),
         }
 
     def run(self) -> None:
@@ -83,10 +85,12 @@ class Shell:
                 tell("\nCtrl-D or /quit leaves.")
 
     def _handle(self, line: str) -> None:
-        if command := re.fullmatch(r"/([a-z]+)(?:\s+(.*))?", line.strip(), re.DOTALL):
+        if command := re.fullmatch(r"/([a-z]+|\?)(?:\s+(.*))?", line.strip(), re.DOTALL):
             name, argument = command.groups("")
+            name = _ALIASES.get(name, name)
             if name not in self._commands:
-                raise IngotError(f"There is no command /{name}. See /help, or put {_FENCE} around a message.")
+                close = did_you_mean(name, (f"/{each}" for each in [*self._commands, *_ALIASES]))
+                raise IngotError(f"There is no command /{name}.{close} See /help, or put {_FENCE} around a message.")
             *_, handler = self._commands[name]
             handler(argument)
         elif message := _finish_message(line):
@@ -144,6 +148,8 @@ class Shell:
     def _set(self, text: str) -> None:
         if text:
             name, _, value = text.partition(" ")
+            if name == "parameter":  # As Ollama has it.
+                name, _, value = value.strip().partition(" ")
             self._change_setting(name.lstrip("-").replace("-", "_"), _number(value.strip()))
         effective = self._sampling.resolve(self._chat.ensure_loaded().sampling_defaults)
         settings = effective._asdict() | {"max_tokens": self._limits.get("max_tokens")}
@@ -174,6 +180,7 @@ class Shell:
         tell(self._chat.thoughts.get(self._turn(number), "That answer had no thought."))
 
     def _save(self, name: str) -> None:
+        self._turn("")  # Refuses an empty chat.
         file, remark = self._chat.save(chat_file(name) if name else None)
         if remark:
             tell(remark)
@@ -187,14 +194,21 @@ class Shell:
             tell("\n".join(saved.names()) or "There are no saved chats.")
 
     def _model(self, name: str) -> None:
-        self._use(model=name) if name else tell("\n".join(self._chat.models.names()))
+        self._use(model=name) if name else tell("\n".join(f"{each.name:32} {each.remark}" for each in self._offers()))
+
+    def _offers(self) -> list[offers.Offer]:
+        built = self._chat.models.built()
+        return built + offers.unbuilt([each.name for each in built])
 
     def _device(self, name: str) -> None:
         self._use(device=name) if name else inventory.print_devices()
 
     def _use(self, **change: str) -> None:
-        wanted = replace(self._chat.choice, **change)
-        if "model" not in change and self._chat.models.build_folder(wanted.model):
+        choice = self._chat.choice
+        wanted = (
+            self._chat.models.choice_for(change["model"], choice) if "model" in change else replace(choice, **change)
+        )
+        if "model" not in change and self._chat.models.fixed_build(wanted.model):
             raise IngotError(f"{wanted.model} is a build, which fixes that. Name its model with /model first.")
         engine = self._chat.ensure_loaded(wanted, reload=True).engine
         tell(self._chat.label)

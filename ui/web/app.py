@@ -1,10 +1,11 @@
-"""The Gradio app. Each page has its own state; the pages share only the loaded models."""
+"""The Gradio app. It serves the page, which shows the workspace and holds no state of its own."""
 
 import logging
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.resources import files
 from typing import Any
 
 import gradio as gr
@@ -14,34 +15,12 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from runtime import IngotError
 from ui.chat.models import ModelPool
-from ui.web import access, markup, page
-from ui.web.builds_tab import BuildsTab
-from ui.web.chat_tab import ChatTab
-from ui.web.compare_tab import CompareTab
-from ui.web.page_state import PageStates
+from ui.web import access, markup, sync
+from ui.web.layout import create_app
+from ui.web.workspace import Workspace
 
 HOST = "127.0.0.1"
 _USUAL_PORTS = range(7860, 7960)
-
-
-def create_app(models: ModelPool) -> gr.Blocks:
-    pages = PageStates(models)
-    with gr.Blocks(title="Ingot", analytics_enabled=False, fill_width=True) as app:
-        gr.HTML("<h1>Ingot</h1>", padding=False, elem_id="title")
-        with gr.Tabs(elem_id="tabs") as tabs:
-            with gr.Tab("Chat", id="chat") as chat_tab:
-                chat = ChatTab(pages)
-            with gr.Tab("Compare", id="compare") as compare_tab:
-                CompareTab(pages, compare_tab)
-            with gr.Tab("Builds", id="builds") as builds_tab:
-                builds = BuildsTab(pages, tabs, chat.model)
-        chat_tab.select(chat.refresh, None, chat.model, **page.QUIET)
-        builds_tab.select(lambda: builds.listing(), None, builds.table, **page.QUIET)
-        chat.fold_settings(app)
-        chat.survive_reloads(app)
-        app.load(None, js=page.asset("dropdowns.js"))
-        app.unload(pages.leave)
-    return app
 
 
 @contextmanager
@@ -50,11 +29,12 @@ def serving(models: ModelPool, port: int | None) -> Iterator[str]:
 
     Gradio's own `launch` would not do: it asks itself for a page, with no token and through any `http_proxy`.
     """
-    with _listen(port) as listener:
+    workspace = Workspace(models)
+    with _listen(port) as listener, workspace.running():
         port = listener.getsockname()[1]
         token = access.token_for(port)
-        blocks = create_app(models)
-        site = _site(blocks, token)
+        blocks = create_app(models.tenants)
+        site = _site(blocks, workspace, token)
         config = uvicorn.Config(site, ws="none", log_level="error", access_log=False, timeout_graceful_shutdown=1)
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
@@ -83,8 +63,8 @@ def _listen(port: int | None) -> socket.socket:
     raise IngotError(f"Cannot listen on {HOST}, port {tried}. Choose another with --port.") from cause
 
 
-def _site(blocks: gr.Blocks, token: str) -> FastAPI:
-    """Return an app that has all of Gradio's routes under the token, and no others."""
+def _site(blocks: gr.Blocks, workspace: Workspace, token: str) -> FastAPI:
+    """Return an app that has our route and all of Gradio's under the token, and no others."""
     # The default theme would fetch web fonts.
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
     theme.set(body_text_color_subdued="*neutral_500", input_placeholder_color="*neutral_500")  # The default is pale.
@@ -92,7 +72,9 @@ def _site(blocks: gr.Blocks, token: str) -> FastAPI:
     site.add_middleware(access.TokenGuard, token=token)
     # Another site must not reach the app by pointing its own name at this machine.
     site.add_middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])
-    css = page.asset("page.css") + markup.code_colours()
+    site.include_router(sync.routes(workspace), prefix=f"/{token}")
+    style, script = (files("ui.web").joinpath(name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
+    head = f"<style>{style}{markup.code_colours()}</style><script>{script}</script>"
     # The run history would keep messages in the browser after their tab has closed.
     off: dict[str, Any] = dict(run_history=False, show_error=False, ssr_mode=False, mcp_server=False)
-    return gr.mount_gradio_app(site, blocks, f"/{token}", theme=theme, css=css, footer_links=[], **off)
+    return gr.mount_gradio_app(site, blocks, f"/{token}", theme=theme, head=head, footer_links=[], **off)

@@ -1,26 +1,29 @@
-"""Runs a page's long work in a thread of its own, which neither waits for the browser nor outlives it."""
+"""Long work, each piece in a thread of its own. It belongs to the app, so it goes on whatever a page does."""
 
+import secrets
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from runtime import IngotError
-from runtime.system.child import Progress
+from runtime.system.child import Progress, Watcher
+from ui.web.wording import for_page
 
-REDRAW_SECONDS = 0.1  # Drawing takes cores from the model, so it is not done for every token.
+_KEPT_OUTCOMES = 3
 
 
-class _Stopped(Exception):
+class Stopped(Exception):
     pass
 
 
-class PageJob:
-    def __init__(self, work: Callable[["PageJob"], object]) -> None:
-        self.activity = Progress()  # What it is doing, until it has something better to show.
+class Job:
+    def __init__(self, work: Callable[["Job"], object], labels: Mapping[str, str], activity: str = "") -> None:
+        """`labels` are the names that its errors give to options."""
+        self.activity = Progress(activity)  # What it is doing, until it has something better to show.
         self.warnings: list[str] = []
         self.error: str | None = None
         self.was_stopped = False
-        self._stop = threading.Event()
+        self._labels, self._stop = labels, threading.Event()
         self._thread = threading.Thread(target=self._run, args=[work], daemon=False)
         self._thread.start()
 
@@ -31,40 +34,31 @@ class PageJob:
     def raise_if_stopped(self) -> None:
         """End the work if it has been stopped. It must call this, or `report`, often."""
         if self._stop.is_set() or not threading.main_thread().is_alive():
-            raise _Stopped
+            raise Stopped
 
     def report(self, progress: Progress) -> None:
         self.raise_if_stopped()
         if progress.text.startswith("warning: "):
-            self.warnings.append(progress.text.removeprefix("warning: "))
+            self.warn(progress.text.removeprefix("warning: "))
         elif progress.text:
-            self.activity = progress
+            self.activity = progress._replace(text=for_page(progress.text, self._labels))
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(for_page(text, self._labels))
 
     def stop(self) -> None:
         self._stop.set()
 
-    def end(self) -> None:
-        self.stop()
-        self._thread.join()
+    def join(self, seconds: float | None = None) -> None:
+        self._thread.join(seconds)
 
-    def frames(self) -> Iterator[None]:
-        """Yield each time that the page should be drawn while the work runs. A page that is slow to draw gets fewer."""
-        try:
-            self._thread.join(REDRAW_SECONDS / 2)
-            while self.is_running:
-                began = time.monotonic()
-                yield
-                self._thread.join(min(max(REDRAW_SECONDS, 2 * (time.monotonic() - began)), 1))
-        finally:
-            self.stop()
-
-    def _run(self, work: Callable[["PageJob"], object]) -> None:
+    def _run(self, work: Callable[["Job"], object]) -> None:
         try:
             work(self)
-        except _Stopped:
+        except Stopped:
             self.was_stopped = True
         except (IngotError, OSError) as error:
-            self.error = str(error)
+            self.error = for_page(str(error), self._labels)
         except Exception:
             self.error = "Ingot has hit a fault of its own. The terminal that started it shows the details."
             raise
@@ -72,20 +66,57 @@ class PageJob:
             self.activity = Progress()
 
 
-class JobRunner:
-    """Runs one job at a time. Starting another ends the last."""
+class Build(Job):
+    """An export, which every page shows."""
+
+    def __init__(self, model: str, export: Callable[[Watcher], Path], labels: Mapping[str, str]) -> None:
+        self.id, self.model = secrets.token_hex(8), model
+        self.folder: Path | None = None
+        super().__init__(lambda _: setattr(self, "folder", export(self.report)), labels, "Starting")
+
+
+class Builds:
+    """The builds that are running, and the last few outcomes that nobody has dismissed."""
 
     def __init__(self) -> None:
-        self.job: PageJob | None = None
+        self._builds: dict[str, Build] = {}
         self._lock = threading.Lock()
 
-    def start(self, work: Callable[[PageJob], object]) -> PageJob:
+    def shown(self) -> list[Build]:
         with self._lock:
-            if self.job:
-                self.job.end()
-            self.job = PageJob(work)
-            return self.job
+            return list(self._builds.values())
 
-    def stop(self) -> None:
-        if job := self.job:
-            job.stop()
+    def start(self, model: str, export: Callable[[Watcher], Path], labels: Mapping[str, str]) -> Build:
+        with self._lock:
+            ended = [each for each in self._builds.values() if not each.is_running]
+            for each in [*ended[: 1 - _KEPT_OUTCOMES], *(each for each in ended if each.model == model)]:
+                self._builds.pop(each.id, None)
+            build = Build(model, export, labels)
+            self._builds[build.id] = build
+            return build
+
+    def build_for(self, job: Job, model: str, export: Callable[[Watcher], Path]) -> Path:
+        """Build on behalf of a job, which takes over the outcome. Stopping either one stops both."""
+        build = self.start(model, export, {})
+        try:
+            while build.is_running:
+                job.raise_if_stopped()
+                build.join(0.05)
+        finally:
+            build.stop()
+            build.join()
+        if build.was_stopped:
+            raise Stopped
+        self.dismiss(build.id)
+        job.warnings += build.warnings
+        if not build.folder:
+            raise IngotError(build.error)
+        return build.folder
+
+    def dismiss(self, key: str) -> None:
+        """Cancel a build that is running, or stop showing one that has ended."""
+        with self._lock:
+            if (build := self._builds.get(key)) and build.is_running:
+                build.stop()
+            else:
+                self._builds.pop(key, None)

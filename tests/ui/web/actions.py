@@ -5,11 +5,11 @@ import re
 import signal
 import subprocess
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
 from tests.conftest import INGOT
-from ui.chat import saved
 
 
 @contextmanager
@@ -20,30 +20,43 @@ def command(*arguments, **variables):
         try:
             yield re.search(r"http://127\.0\.0\.1:\d+/\w+/", server.stdout.readline())[0]
             server.send_signal(signal.SIGINT)
-            assert "Traceback" not in server.communicate(timeout=60)[1]
+            assert not re.search("Traceback|nanobind", server.communicate(timeout=60)[1])
             assert server.returncode == 0
         finally:
             server.kill()
 
 
+def new_page(browser):
+    is_chromium = browser.browser_type.name == "chromium"
+    return browser.new_page(permissions=["clipboard-read", "clipboard-write"] * is_chromium)
+
+
+def field(page, label):
+    return page.get_by_label(label, exact=True)
+
+
 def box(page):
-    return page.get_by_placeholder("Ask something")
+    return page.locator("#conversation textarea:visible")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
 
 
 def click(page, name):
-    page.get_by_role("button", name=name, exact=True).last.click()
+    button(page, name).last.click()
 
 
 def send(page, text):
-    expect(page.locator("#label")).to_contain_text(re.compile("loaded", re.IGNORECASE))
-    expect(page.locator(".submit-button")).to_be_visible()
+    expect(button(page, "Send")).to_be_visible()
     box(page).fill(text)
     box(page).press("Enter")
 
 
 def expect_messages(page, *questions):
-    expect(page.get_by_test_id("user").locator(".text")).to_have_text(list(questions))
-    expect(page.locator(".submit-button")).to_be_visible()
+    """Expects these to have been answered."""
+    expect(page.locator("article.user .text:not(.waiting) > .verbatim")).to_have_text(list(questions))
+    expect(button(page, "Send")).to_be_visible()
 
 
 def say(page, text, *earlier):
@@ -52,49 +65,27 @@ def say(page, text, *earlier):
 
 
 def answers(page):
-    return page.get_by_test_id("bot").locator(".text")
+    return page.locator("article.assistant .text")
 
 
 def stop(page):
-    page.locator(".stop-button").click()
+    click(page, "Stop")
     expect(page.locator("#status")).to_contain_text("stopped")
 
 
-def save(page, chats, name):
-    page.get_by_placeholder("Name this chat").fill(name)
-    click(page, "Save")
-    expect(page.locator("#saving")).to_contain_text(f"Saved as “{name}”")
-    return saved.read(chats / f"{name}.json")
+def listed(page):
+    return page.locator('#chats [data-action="open"]')
 
 
-@contextmanager
-def frames_held(page):
-    """As on a busy machine, the page's scripts get their next frame only after the user has acted."""
-    page.evaluate("() => { [held, draw] = [[], requestAnimationFrame]; requestAnimationFrame = f => held.push(f) }")
-    yield
-    page.evaluate("() => { requestAnimationFrame = draw; held.forEach(each => each(performance.now())) }")
-
-
-def pick(page, label, option):
-    page.get_by_label(label, exact=True).click()
-    page.get_by_role("option", name=option, exact=True).click()
-
-
-def enter(page, label, text):
-    field = page.get_by_label(label, exact=True)
-    field.fill("")
-    field.press_sequentially(text)
-    field.press("Enter")
+def unfold_settings(page):
+    page.get_by_text("Settings", exact=True).click()
 
 
 def load(page, model=None):
-    expect(page.locator("#label")).to_contain_text(re.compile("loaded", re.IGNORECASE))
     if model:
-        page.get_by_label("Model", exact=True).fill(str(model))
-        page.keyboard.press("Enter")
+        field(page, "Another model").fill(str(model))
     click(page, "Load")
 
 
-def open_chat(page, name):
-    pick(page, "Saved chat", name)
-    click(page, "Open")
+def restart(serve, address, *arguments, **options):
+    assert serve(*arguments, port=urlsplit(address).port, **options) == address

@@ -1,4 +1,4 @@
-"""A browser, and the app for it to open."""
+"""A browser, and the app for it to open. INGOT_TEST_BROWSER may name a Firefox."""
 
 import os
 import shutil
@@ -8,9 +8,11 @@ from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import pytest
+from platformdirs import user_state_path
 from playwright.sync_api import expect, sync_playwright
 
 from runtime.scheduler.sampling import Sampler
+from tests.ui.web.actions import new_page
 from ui.chat.models import ModelPool
 from ui.web import app
 
@@ -19,6 +21,7 @@ _NO_NETWORK = [
     *["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"],
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_NO_HOSTS = {"network.dns.disabled": True, "network.trr.mode": 5, "network.proxy.type": 0}
 _NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # An emulated one only costs time.
 
 
@@ -28,7 +31,10 @@ def browser():
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("needs Chromium or Chrome on PATH, or named by INGOT_TEST_BROWSER")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=[*_NO_NETWORK, *_NO_GPU])
+        if "firefox" in os.path.basename(path):  # Over WebDriver BiDi, which an unpatched one speaks.
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=path, firefox_user_prefs=_NO_HOSTS)
+        else:
+            yield playwright.chromium.launch(executable_path=path, args=[*_NO_NETWORK, *_NO_GPU])
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -37,6 +43,11 @@ def tokens(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def forgetful(tokens):
+    (user_state_path("ingot") / "page.json").unlink(missing_ok=True)
 
 
 @pytest.fixture(scope="package")
@@ -50,9 +61,15 @@ def open_page(browser, idle_tabs):
     """Opens a page with empty storage, and fails the test if the page asks any other address for anything."""
     opened, outside = [], []
 
+    def answer(dialog):
+        """Say what the page's `answer` is, and note the question."""
+        dialog.page.asked.append(dialog.message)
+        dialog.dismiss() if dialog.page.answer is None else dialog.accept(dialog.page.answer)
+
     def new_tab():
-        page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
-        page.on("dialog", lambda dialog: dialog.accept())
+        page = new_page(browser)
+        page.on("dialog", answer)
+        page.on("pageerror", lambda error: page.errors.append(str(error)))
         return page
 
     def open_at(address):
@@ -63,11 +80,13 @@ def open_page(browser, idle_tabs):
         site = f"http://{urlsplit(address).netloc}/"
         page = idle_tabs.pop() if idle_tabs else new_tab()
         opened.append((page, check))
+        page.answer, page.asked, page.errors = "", [], []
         page.on("request", check)
         page.goto(site)  # The server's refusal, which runs no script.
         page.evaluate("() => { sessionStorage.clear(); localStorage.clear() }")
-        page.evaluate("navigator.clipboard.writeText('')")
+        page.set_viewport_size({"width": 1280, "height": 720})
         page.goto(address)
+        expect(page.locator("#label")).not_to_be_empty()
         return page
 
     yield open_at
@@ -76,7 +95,7 @@ def open_page(browser, idle_tabs):
             page.goto("about:blank")
             page.remove_listener("request", check)
             idle_tabs.append(page)
-    assert outside == []
+    assert (outside, [error for page, _ in opened for error in page.errors]) == ([], [])
 
 
 @pytest.fixture
@@ -89,6 +108,7 @@ def serve(chats):
             models = ModelPool(str(model), export_options or {}, engine_options, tenant)
             return started.enter_context(app.serving(models, port))
 
+        start.stop = started.close
         yield start
 
 

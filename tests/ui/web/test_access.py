@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from runtime import IngotError
-from tests.ui.web.actions import command, say
+from tests.ui.web.actions import command, new_page, say
 from ui.web import access, app
 
 
@@ -33,7 +33,7 @@ def test_nothing_is_answered_without_the_token(serve, parrot_build):
     port, own = urlsplit(address).port, urlsplit(address).path
     routes = app.gr.routes.App.create_app(app.gr.Blocks()).routes
     paths = {re.sub(r"\{.*?\}", "x", each.path) for each in routes if hasattr(each, "path")}
-    paths |= {"/", "/config", "/gradio_api/queue/join", "/gradio_api/queue/data", "/gradio_api/file=x"}
+    paths |= {"/", "/sync", "/config", "/gradio_api/queue/join", "/gradio_api/queue/data", "/gradio_api/file=x"}
     for start in ("", own[:-2], f"{own[:-1]}0", "/%C3%A9"):
         for path in paths:
             for method in ("GET", "POST"):
@@ -59,7 +59,7 @@ def test_a_page_on_another_port_learns_nothing(serve, parrot_build, browser):
             self.end_headers()
 
     address = serve(parrot_build)
-    with HTTPServer(("127.0.0.1", 0), Neighbour) as neighbour, browser.new_page() as page:
+    with HTTPServer(("127.0.0.1", 0), Neighbour) as neighbour, new_page(browser) as page:
         threading.Thread(target=neighbour.serve_forever, daemon=True).start()
         other = f"http://127.0.0.1:{neighbour.server_port}/"
         page.goto(address)
@@ -98,7 +98,7 @@ def test_the_command_opens_a_private_file_and_uses_no_proxy(parrot_build, browse
         f'#!/bin/sh\necho "$@" > "{tmp_path}/draft"; mv "{tmp_path}"/draft "{tmp_path}"/opened\n'
     )
     opener.chmod(0o755)
-    with socket.create_server(("127.0.0.1", 0)) as proxy, browser.new_page() as page:
+    with socket.create_server(("127.0.0.1", 0)) as proxy, new_page(browser) as page:
         place = f"127.0.0.1:{proxy.getsockname()[1]}"
         proxies = dict(http_proxy=f"http://{place}", ALL_PROXY=f"socks://{place}", no_proxy="", NO_PROXY="")
         with command(parrot_build, BROWSER=str(opener), **proxies) as address:

@@ -1,4 +1,4 @@
-"""Chatting, in Chromium."""
+"""Chatting, in a browser."""
 
 import re
 import threading
@@ -8,8 +8,24 @@ from playwright.sync_api import expect
 
 from runtime import Engine, Speculation
 from runtime.scheduler.sampling import Sampler
-from tests.conftest import ANSWER, MARKUP, PARROT_TEXT
-from tests.ui.web.actions import answers, box, click, command, expect_messages, frames_held, pick, save, say, send, stop
+from tests.conftest import ANSWER, MARKUP, PARROT_TEXT, export
+from tests.support.clustering import wait_until
+from tests.ui.web.actions import (
+    answers,
+    box,
+    button,
+    click,
+    command,
+    expect_messages,
+    field,
+    listed,
+    load,
+    say,
+    send,
+    stop,
+    unfold_settings,
+)
+from ui.chat import saved
 
 
 @pytest.mark.download
@@ -17,8 +33,8 @@ def test_the_command_on_a_real_model(open_page):
     with command("smollm2_135m", "--calibration=none", "--window=96", "--no-browser") as address:
         first, second = pages = open_page(address), open_page(address)
         for page in pages:
-            page.get_by_role("button", name="Settings").click()
-            page.get_by_label("number input for Temperature").fill("0")
+            unfold_settings(page)
+            field(page, "Temperature").fill("0")
             page.get_by_label("Longest reply").fill("24")
         send(first, endless := "x 1 " * 10_000)
         expect(first.locator("#status")).to_contain_text(re.compile(r"It dropped .*Read [1-9]"))
@@ -34,10 +50,10 @@ def test_the_command_on_a_real_model(open_page):
             say(second, text, *turns)
             turns.append(text)
         expect(second.locator(".gauge")).to_contain_text(re.compile(r"96 of 96 tokens, \d+ evicted"))
-        expect(second.get_by_test_id("user").first.locator(".tools")).to_contain_text("evicted")
+        expect(second.locator("article.user").first.locator(".tools")).to_contain_text("evicted")
         expect(first.locator(".gauge")).not_to_contain_text("evicted")
         send(first, endless)  # Ctrl-C must not wait for this.
-        expect(first.locator(".stop-button")).to_be_visible()
+        expect(button(first, "Stop")).to_be_visible()
 
 
 def test_text_stays_text(serve, parrot_build, open_page):
@@ -46,13 +62,12 @@ def test_text_stays_text(serve, parrot_build, open_page):
     expect(answers(page)).to_contain_text('abc<END>d🦙鬱<img src="x" onerror="document.title=1"><script>document')
     expect(answers(page).locator("em")).to_have_text("c")
     expect(page.locator("#status")).to_contain_text(re.compile(r"prefill [\d,]+ tokens/s.*decode [\d,.]+ tokens/s"))
-    click(page, "Copy")
-    assert page.evaluate("navigator.clipboard.readText()") == PARROT_TEXT
-    page.get_by_label("Model", exact=True).fill(MARKUP)
-    page.keyboard.press("Enter")
-    click(page, "Load")
+    if page.context.browser.browser_type.name == "chromium":  # Firefox lets no test read the clipboard.
+        click(page, "Copy")
+        assert page.evaluate("navigator.clipboard.readText()") == PARROT_TEXT
+    load(page, MARKUP)
     expect(page.locator("#status")).to_contain_text("<script>")
-    assert page.locator(".message-content, #status").locator("img, b, script").count() == 0
+    assert page.locator("article, #status, #chats, #model, #notices").locator("img, b, script").count() == 0
     assert page.title() == "Ingot"
 
 
@@ -63,16 +78,16 @@ def test_drafted_tokens_can_be_tinted(serve, parrot_build, open_page):
     say(page, "again", "hi")
     expect(page.locator("#status")).to_contain_text(re.compile(r"[23]\.\d\d tokens per step"))
     assert page.locator("#chat mark").count() == 0
-    page.get_by_role("button", name="Settings").click()
+    unfold_settings(page)
     page.get_by_label("Tint drafted tokens").check()
     expect(answers(page).last.locator("mark").first).to_be_visible()
     assert answers(page).last.text_content() == PARROT_TEXT
-    assert page.locator(".message-content").locator("img, b, script").count() == 0
+    assert page.locator("article").locator("img, b, script").count() == 0
     page.get_by_label("Tint drafted tokens").uncheck()
     expect(page.locator("#chat mark")).to_have_count(0)
 
 
-def test_stop_resend_retry_edit_and_clear(serve, parrot_build, open_page, stutter, chats):
+def test_stop_resend_retry_and_edit_beside_a_draft(serve, parrot_build, open_page, stutter, chats):
     page = open_page(serve(parrot_build, window=64))
     send(page, "one")
     expect(answers(page)).to_contain_text("ababab")
@@ -80,23 +95,22 @@ def test_stop_resend_retry_edit_and_clear(serve, parrot_build, open_page, stutte
     stopped = answers(page).inner_text().strip()
     stutter.clear()
     say(page, "你好 🦙", "one")
-    assert save(page, chats, "stopped").turns == [("one", stopped), ("你好 🦙", PARROT_TEXT)]
-    with frames_held(page):
-        page.get_by_role("button", name="Settings").click()
-        page.get_by_label("Longest reply").fill("2")
-    page.get_by_label("Retry").click()
+    assert saved.read(chats / "one.json").turns == [("one", stopped), ("你好 🦙", PARROT_TEXT)]
+    unfold_settings(page)
+    page.get_by_label("Longest reply").fill("2")
+    click(page, "Retry")
     expect(answers(page)).to_have_text([stopped, "abc<E"])
-    page.get_by_role("button", name="Edit", exact=True).first.click()
+    box(page).fill("my draft")
+    button(page, "Edit").first.click()
     expect(box(page)).to_have_value("one")
     expect(page.locator(".to-be-replaced")).to_have_count(4)
     say(page, "uno")
+    expect(box(page)).to_have_value("my draft")
     click(page, "Edit")
+    expect(box(page)).to_have_value("uno")
     click(page, "Cancel")
-    expect(box(page)).to_have_value("")
+    expect(box(page)).to_have_value("my draft")
     say(page, "dos", "uno")
-    page.get_by_label("Clear", exact=True).click()
-    expect(page.locator(".gauge")).to_contain_text("cache 0 of 64")
-    say(page, "fresh")
 
 
 def test_two_browsers_stream_at_once_and_a_third_waits_for_room(serve, parrot_build, open_page, stutter):
@@ -105,33 +119,108 @@ def test_two_browsers_stream_at_once_and_a_third_waits_for_room(serve, parrot_bu
     for page, text in zip(pages, texts, strict=True):
         send(page, text)
         expect(page.locator("#status")).to_contain_text("Waiting for" if page is pages[2] else "decode")
-    pages[0].close()
+    stop(pages[0])
     expect(answers(pages[2])).to_contain_text("ababab")
-    expect(pages[1].locator(".stop-button")).to_be_visible()
+    expect(button(pages[1], "Stop")).to_be_visible()
     for page, text in zip(pages[1:], texts[1:], strict=True):
         stop(page)
         expect_messages(page, text)
 
 
-def test_a_refused_message_is_not_lost(serve, parrot_build, open_page):
+def test_a_refused_message_is_not_lost_and_its_error_has_the_pages_words(serve, parrot_build, open_page):
     page = open_page(serve(parrot_build, window=None))
-    for text, advice in [("x" * 600, "tokens, but the model holds 512"), (" ", "empty")]:
+    unfold_settings(page)
+    for label, value, text, advice in [
+        ("Seed", "", "x" * 600, "tokens, but the model holds 512. Shorten it, or start a new chat."),
+        ("Seed", "", " ", "The message is empty"),
+        ("Top-p", "3", "hi", "“Top-p” is 3, but must be"),
+        ("Longest reply", "-4", "hi", "“Longest reply” is -4"),
+        ("Temperature", "warm", "hi", "“Temperature” is 'warm', which is no number"),
+    ]:
+        field(page, label).fill(value)
         send(page, text)
-        expect(page.locator("#status")).to_contain_text(advice)
+        expect(page.locator("#status .error")).to_contain_text(advice)
+        expect(page.locator("#status .error")).not_to_contain_text(re.compile("--|_"))
         expect(box(page)).to_have_value(text)
-    expect(page.get_by_test_id("user")).to_have_count(0)
+        field(page, label).fill("")
+    expect(page.locator("article")).to_have_count(0)
 
 
-def test_new_chat_during_a_reply_clears_the_page(serve, parrot_build, open_page, stutter):
+def test_a_reply_goes_on_through_a_reload_and_behind_a_new_chat(serve, parrot_build, open_page, stutter, chats):
     page = open_page(serve(parrot_build))
-    for _ in range(3):
-        send(page, "erased")
-        expect(answers(page)).to_contain_text("abab")
-        click(page, "New chat")
-        expect(page.locator(".gauge")).to_contain_text("cache 0 of")
-        page.wait_for_timeout(700)  # The reply's own event has ended by then.
-        expect_messages(page)
-        assert "erased" not in page.evaluate("sessionStorage.getItem('ingot-chat')")
+    send(page, "first")
+    expect(answers(page)).to_contain_text("abab")
+    page.reload()
+    expect(button(page, "Stop")).to_be_visible()
+    expect(page.locator(".gauge")).to_contain_text(re.compile(r"cache [1-9]\d* of"))
+    click(page, "New chat")
+    expect(page.locator(".gauge")).to_contain_text("cache 0 of")
+    expect_messages(page)
+    length = len(saved.read(chats / "first.json").turns[0][1])
+    wait_until(lambda: len(saved.read(chats / "first.json").turns[0][1]) > length)
+    stutter.clear()
+    listed(page).click()
+    expect_messages(page, "first")
+    gauge = page.locator(".gauge").inner_text()
+    page.reload()
+    expect(page.locator(".gauge")).to_have_text(gauge)
+
+
+def test_a_file_is_attached_however_it_was_saved(serve, parrot_build, open_page, chats):
+    page = open_page(serve(parrot_build))
+
+    def attach(name, data):
+        page.locator("#file").set_input_files({"name": name, "mimeType": "text/plain", "buffer": data})
+
+    attach("photo.png", b"\x89PNG\0\xff")
+    expect(page.locator("#notice")).to_contain_text("photo.png is not UTF-8 text")
+    for count, (name, encoding) in enumerate([("gone.txt", "utf-8"), ("<b>.txt", "utf-16"), ("c.md", "utf-8-sig")], 1):
+        attach(name, "é <i>\r\nend".encode(encoding))
+        expect(page.locator(".chip")).to_have_count(count)
+    click(page, "Remove gone.txt")
+    page.reload()
+    expect(page.locator(".chip bdi")).to_have_text(["<b>.txt, 9 characters", "c.md, 9 characters"])
+    say(page, "Sum up")
+    expect(page.locator(".chip")).to_have_count(0)
+    expect(page.locator("article.user .file .verbatim")).to_have_text(["é <i>\nend"] * 2)
+    files = "".join(f'<file name="{name}">\né <i>\nend\n</file>\n\n' for name in ("&lt;b&gt;.txt", "c.md"))
+    assert saved.read(chats / "Sum up.json").turns == [(f"{files}Sum up", PARROT_TEXT)]
+
+
+def test_right_to_left_text_starts_on_the_right(serve, parrot_build, open_page, chats):
+    hebrew = "שלום Ingot עולם!"
+    saved.write(saved.SavedChat(None, [(f"Hello\n{hebrew}", f"Hello\n\n{hebrew}\n\n- {hebrew}")]), chats / "rtl.json")
+    page = open_page(serve(parrot_build))
+    listed(page).click()
+    place = """(element, word) => {
+        const range = document.createRange(), text = element.firstChild, at = text.data.indexOf(word);
+        range.setStart(text, at), range.setEnd(text, at + word.length);
+        return range.getBoundingClientRect().x;
+    }"""
+    for element in (page.locator(".user .verbatim"), answers(page).locator("p").last, answers(page).locator("li")):
+        places = [element.evaluate(place, word) for word in ("שלום", "Ingot", "עולם", "!")]
+        assert places == sorted(places, reverse=True)
+    box(page).fill(hebrew)
+    assert box(page).evaluate("element => getComputedStyle(element).direction") == "rtl"
+
+
+def test_every_control_is_within_a_phones_width(serve, parrot, parrots, open_page):
+    page = open_page(serve(export(parrot, "--tenants=4"), deltas=parrots))
+    page.set_viewport_size({"width": 320, "height": 600})
+    say(page, "w" * 200)
+    unfold_settings(page)
+    hidden = """() => [...document.querySelectorAll('.ingot :is(button, input, select, textarea, summary), [role=tab]')]
+        .filter(each => each.checkVisibility({visibilityProperty: true}) && !each.closest('[aria-hidden=true]'))
+        .filter(each => {
+            each.scrollIntoView({block: 'center'});
+            const {left, right, top, bottom} = each.getBoundingClientRect();
+            const found = document.elementFromPoint((left + right) / 2, (top + bottom) / 2);
+            return scrollX || left < 0 || right > innerWidth || !each.contains(found);
+        }).map(each => each.outerHTML.slice(0, 100))"""
+    for tab, control in [("Chat", "Load"), ("Compare", "Compare"), ("Builds", "Remove")]:
+        page.get_by_role("tab", name=tab).click()
+        expect(button(page, control).first).to_be_visible()
+        assert page.evaluate(hidden) == []
 
 
 def test_a_thought_is_folded_and_stays_open_while_it_grows(serve, thinker_build, open_page, chats, monkeypatch):
@@ -147,19 +236,20 @@ def test_a_thought_is_folded_and_stays_open_while_it_grows(serve, thinker_build,
     thought = page.locator("details.thought")
     expect(thought.locator("summary")).to_contain_text("Thinking")
     expect(thought.locator("div")).to_be_hidden()
-    thought.locator("summary").click(force=True)
+    thought.locator("summary").click()
     expect(thought.locator("div")).to_contain_text(thought.locator("div").text_content() + " me <b>" * 9)
     more.set()
     expect(answers(page).locator("p")).to_have_text(ANSWER)
     expect(thought.locator("div")).to_be_visible()
-    thought.locator("summary").press("Enter")
+    thought.locator("summary").click()
     expect(thought.locator("div")).to_be_hidden()
-    assert save(page, chats, "wise").turns == [("one", ANSWER)]
+    expect_messages(page, "one")
+    assert saved.read(chats / "one.json").turns == [("one", ANSWER)]
 
     page.reload()
     expect(thought.locator("summary")).to_contain_text("Thought for")
-    page.get_by_role("button", name="Settings").click()
-    pick(page, "Thinking", "Off")
+    unfold_settings(page)
+    field(page, "Thinking").select_option("Off")
     page.get_by_label("Longest reply").fill("3")
     say(page, "two", "one")
     expect(thought).to_have_count(1)

@@ -1,0 +1,276 @@
+"""The names that `ingot list` shows, and what they stand for wherever a MODEL is given.
+
+Every build has one. `ingot pull` records the name that it gives. Any other follows from the build: its model's name,
+and a tag for the options that are not the default, as in `smollm2_360m:int8`.
+"""
+
+import argparse
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from aot import catalog
+from aot.cache import keys, provenance, pulled, store, upkeep
+from aot.cache.upkeep import CachedBuild
+from runtime.format.builds import REFUSE_ON_STDOUT, check_options, is_build
+from runtime.format.manifest import MIXED, Manifest, weight_format
+from runtime.system import hardware
+from runtime.system.advice import did_you_mean
+from runtime.system.errors import IngotError, report_errors
+from runtime.system.files import user_path
+
+Options = Mapping[str, Any]  # An export's.
+ROUNDING_OPTIONS = ("quantization", "bits", "calibration", "expert_bits", "expert_allocation", "expert_rule")
+
+
+@dataclass(frozen=True)
+class NamedBuild:
+    name: str
+    build: CachedBuild
+    manifest: Manifest
+    model: str | None = None  # The MODEL and the options that would make it again, where those are known.
+    options: Options | None = None
+    pulled_state: str | None = None  # If it was pulled.
+    older: tuple[CachedBuild, ...] = ()  # Others of the same model and options, which it has replaced.
+    is_listed: bool = True  # One that was pulled under another name is listed only by that.
+
+    @property
+    def size(self) -> int:
+        return sum(each["size"] for each in self.manifest.files.values())
+
+    @property
+    def folder(self) -> Path:
+        return self.build.folder
+
+
+def listed(artifacts: Path) -> list[NamedBuild]:
+    """Return the models that are here, the newest first."""
+    return sorted((each for each in _named(artifacts).values() if each.is_listed), key=lambda each: -each.build.made_at)
+
+
+def find(artifacts: Path, name: str) -> NamedBuild:
+    """Return the build that has this name or this folder, or else the usual one of this MODEL."""
+    named = _named(artifacts)
+    if is_build(name):
+        manifest = Manifest.load(folder := user_path(name).resolve())
+        found = next((each for each in listed(artifacts) if each.folder == folder), None)
+        return found or NamedBuild(folder.name, CachedBuild(folder, manifest), manifest)
+    if found := _lookup(named, name):
+        return found
+    with suppress(IngotError):
+        row = catalog.find_row(name)
+        source = provenance.source_id(row.hf_model_name)
+        own = [
+            each for each in named.values() if each.build.source == source and row.name in (None, each.manifest.model)
+        ]
+        if found := next((each for each in own if each.options == {}), own[0] if len(own) == 1 else None):
+            return found
+    close = did_you_mean(name, (each.name for each in named.values() if each.is_listed))
+    raise IngotError(f"There is no model {name!r} here.{close} `ingot list` shows them, and `ingot pull` adds one.")
+
+
+def resolve(artifacts: Path, model: str, options: Options) -> tuple[str, Options]:
+    """Return what a MODEL and its options stand for: a build's folder, or else a source and the options to export with.
+
+    A name stands for its build, unless the options ask for another or its files have changed since it was pulled.
+    """
+    if is_build(model) or not (found := _meant(artifacts, model)):
+        return model, options
+    if _can_be_made(found) and (not _has_options(found, options) or _has_changed(found)):
+        return str(found.model), _merged(found, options)
+    return str(found.folder), options
+
+
+def recipe(artifacts: Path, model: str, options: Options) -> tuple[str, Options]:
+    """Like `resolve`, but return the source of a name's build wherever that can be made again."""
+    if not is_build(model) and (found := _meant(artifacts, model)) and _can_be_made(found):
+        return str(found.model), _merged(found, options)
+    return resolve(artifacts, model, options)
+
+
+def source(artifacts: Path, model: str) -> str:
+    """Return the MODEL that a name was built from, for work on its float weights. Any other MODEL stays as it is."""
+    found = None if is_build(model) else _meant(artifacts, model)
+    return (found.model or str(found.folder)) if found else model
+
+
+def find_row(artifacts: Path, model: str) -> catalog.Row:
+    return catalog.find_row(model, lambda: (each.name for each in listed(artifacts)))
+
+
+def usual_names(artifacts: Path) -> dict[Path, str]:
+    """Return each build's name without the tag of its options, by its folder."""
+    return _model_names([each for each in upkeep.builds(artifacts) if each.manifest])
+
+
+@cache
+def _devices(backend: str) -> list[hardware.Hardware]:
+    return hardware.devices(backend)
+
+
+def device_for(manifest: Manifest) -> hardware.Hardware | None:
+    """Return the backend's best device here, if the build can run on that."""
+    best = next(iter(_devices(manifest.backend)), None)
+    return best if best and not manifest.mismatch(best) else None
+
+
+def _meant(artifacts: Path, model: str) -> NamedBuild | None:
+    """Return the build that a MODEL names. A path keeps its meaning, and so does a row or an id that was not pulled."""
+    is_row, is_pulled = model in catalog.read_rows(), catalog.plain_name(model) in pulled.read(artifacts)
+    if not is_row and os.path.lexists(user_path(model)):
+        found = _lookup(_named(artifacts), model) if is_pulled else None
+        return found if found and found.model == provenance.source_id(str(user_path(model).absolute())) else None
+    if is_row and not is_pulled:
+        return None
+    found = _lookup(_named(artifacts), model)
+    return None if found and not found.pulled_state and found.model == found.name else found
+
+
+def _lookup(named: Mapping[str, NamedBuild], name: str) -> NamedBuild | None:
+    if found := named.get(name) or named.get(catalog.plain_name(name)):
+        return found
+    for each in named.values():
+        for build in (each.build, *each.older):
+            if build.manifest and name == build.name:
+                return NamedBuild(name, build, build.manifest, each.model)
+    return None
+
+
+def _named(artifacts: Path) -> dict[str, NamedBuild]:
+    builds = {each.name: each for each in upkeep.builds(artifacts) if each.manifest}
+    records = {name: each for name, each in pulled.read(artifacts).items() if each.build in builds}
+    taken = {each.build for each in records.values()}
+    named = {}
+    for each in _by_own_name(list(builds.values())):
+        record = records.get(each.name)
+        is_other = record and record.build not in [build.name for build in (each.build, *each.older)]
+        name = f"{each.name}:default" if is_other else each.name
+        named[name] = replace(each, name=name, is_listed=each.build.name not in taken)
+    for name, record in records.items():
+        build, alike = builds[record.build], (named[name].build, *named[name].older) if name in named else ()
+        assert build.manifest
+        older = tuple(each for each in alike if each.name not in taken)
+        named[name] = NamedBuild(name, build, build.manifest, record.model, record.options, record.state, older)
+    return named
+
+
+def _by_own_name(builds: list[CachedBuild]) -> list[NamedBuild]:
+    """Name the builds by what they are. The newest of several alike has the name."""
+    model_names, found = _model_names(builds), dict[str, NamedBuild]()
+    for build in sorted(builds, key=lambda each: -each.made_at):
+        assert build.manifest
+        model, tag = model_names[build.folder], _tag(build.manifest)
+        name = f"{model}{'-' if ':' in model else ':'}{tag}" if tag else model
+        if name in found:
+            found[name] = replace(found[name], older=(*found[name].older, build))
+        else:
+            made_from = model if _source_of(model) == build.source else build.source
+            found[name] = NamedBuild(name, build, build.manifest, made_from, None if tag else {})
+    return list(found.values())
+
+
+def _model_names(builds: list[CachedBuild]) -> dict[Path, str]:
+    """Return the name of each build's model. Where two models would share one, each gets a few digits of its own."""
+    short = {row.hf_model_name: name for name, row in reversed(catalog.builtin_rows().items())}
+    rivals = defaultdict[str, list[CachedBuild]](list)
+    for each in builds:
+        assert each.manifest
+        rivals[short.get(each.manifest.model, each.manifest.model)].append(each)
+    names = {}
+    for name, group in rivals.items():
+        sources = {each.source for each in group} - {None}
+        owner = _source_of(name) or (next(iter(sources), None) if len(sources) < 2 else "")
+        for each in group:
+            names[each.folder] = name if each.source == owner else f"{name}-{keys.key(each.source)[:4]}"
+    return names
+
+
+def _source_of(name: str) -> str | None:
+    """Return the source that a name means by itself, whatever is in the cache or in the current folder."""
+    with suppress(IngotError, OSError):
+        if (row := catalog.find_row(name)).name or not row.is_local:
+            return provenance.source_id(row.hf_model_name)
+    return None
+
+
+def _tag(manifest: Manifest) -> str:
+    is_usual = manifest.is_mix or manifest.quantization == MIXED
+    parts = [
+        not is_usual and weight_format(manifest.quantization, manifest.precision),
+        manifest.bits and f"{manifest.bits:g}bit",
+        manifest.expert_bits and f"experts{manifest.expert_bits:g}bit",
+        manifest.expert_allocation and "allocated",
+        manifest.calibration not in (None, "builtin") and not (manifest.bits or manifest.expert_bits) and "gptq",
+        manifest.is_mix and not (manifest.calibration or manifest.random_weights) and "uncalibrated",
+        manifest.precision == "f32" and manifest.quantization != "none" and "f32",
+        manifest.kv_cache and "kv8",
+        manifest.tenants and "tenants",
+        manifest.draft and "draft",
+        manifest.thresholds and "sparse",
+        manifest.skipping and "pruned",
+        manifest.random_weights and "random",
+        manifest.backend != "cpu" and manifest.backend,
+        not device_for(manifest) and manifest.target,
+    ]
+    return "-".join(str(each) for each in parts if each)
+
+
+def _is_gone(model: str) -> bool:
+    try:
+        catalog.find_row(model)
+    except IngotError:
+        return True
+    return False
+
+
+def _can_be_made(found: NamedBuild) -> bool:
+    if not found.model or found.options is None or _is_gone(found.model):
+        return False
+    return all(map(os.path.exists, pulled.paths(found.options)))
+
+
+def _has_options(found: NamedBuild, options: Options) -> bool:
+    try:
+        check_options(found.folder, options)
+    except IngotError:
+        return False
+    return not (options.get("quantization") == "int4" and found.manifest.is_mix)
+
+
+def _has_changed(found: NamedBuild) -> bool:
+    """Tell whether a name's row, or a local file that it was built from, is another than when it was pulled."""
+    return found.pulled_state not in (None, pulled.state(str(found.model), found.options or {}))
+
+
+def _merged(found: NamedBuild, options: Options) -> Options:
+    """Return the given options over the name's own. Those that only make sense together are replaced together."""
+    given = {name: value for name, value in options.items() if value is not None}
+    dropped = [*ROUNDING_OPTIONS] if given.keys() & ROUNDING_OPTIONS else []
+    dropped += ["target"] if given.get("backend", found.manifest.backend) != found.manifest.backend else []
+    own = {"backend": found.manifest.backend, **(found.options or {})}
+    return {**options, **{name: value for name, value in own.items() if name not in dropped}, **given}
+
+
+def main() -> None:
+    """Print the folder of a name's build, for `Engine`, which may not import this package."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("name")
+    parser.add_argument(REFUSE_ON_STDOUT, action="store_true")
+    name = parser.parse_args().name
+    with report_errors(sys.stdout):
+        try:
+            print(find(store.artifacts_folder(None), name).folder)
+        except IngotError:
+            if os.path.isdir(user_path(name)) or name.startswith(("/", ".", "~")):
+                Manifest.load(user_path(name))  # It says what is wrong with the folder.
+            raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,197 @@
+"""`ingot pull`, `list`, `show`, `rm` and `ps`: the models on this machine, by name."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from aot import catalog
+from aot.cache import names, pulled, store, upkeep
+from aot.cache.names import NamedBuild
+from runtime.format.builds import (
+    FOR_DEVICE,
+    REFRESH,
+    add_export_options,
+    chosen,
+    export,
+    flags,
+    is_build,
+)
+from runtime.system import loaded
+from runtime.system.disk import readable_size
+from runtime.system.errors import IngotError
+from runtime.system.hardware import find_device
+from ui.chat import offers
+from ui.commands.common import MODEL_HELP, add_command, build_options
+from ui.terminal.output import print_table, show, tell
+
+_UNITS = {"year": 365 * 86400, "month": 30 * 86400, "day": 86400, "hour": 3600, "minute": 60, "second": 1}
+
+
+def add_commands(commands: Any) -> None:
+    pull = add_command(commands, "pull", _pull)
+    pull.add_argument("source", metavar="MODEL", help=f"{MODEL_HELP}, or a name from `ollama list`")
+    pull.add_argument("--name", metavar="NAME", help="what to call it (default: the model's own name)")
+    pull.add_argument("--device", help="what to build it for, such as cpu, vulkan or cuda://1")
+    pull.set_defaults(export_options=add_export_options(pull))
+    listing = add_command(commands, "list", _list, has_json=True, aliases=["ls"])
+    listing.add_argument("--all", action="store_true", help="also Ollama's models and those of the model map")
+    describing = add_command(commands, "show", _show, has_json=True)
+    describing.add_argument("name", metavar="NAME", help="as `ingot list` shows it, or a build's folder")
+    describing.add_argument("--template", action="store_true", help="print only its chat template")
+    removing = add_command(commands, "rm", _remove)
+    removing.add_argument("names", nargs="+", metavar="NAME", help="as `ingot list` shows it")
+    for each in (listing, describing, removing, add_command(commands, "ps", _ps, has_json=True)):
+        each.add_argument("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)")
+
+
+def _pull(options: argparse.Namespace) -> None:
+    """Download and build a model, or bring one up to date."""
+    artifacts, given = store.artifacts_folder(options.artifacts), build_options(options)
+    model, meant = names.recipe(artifacts, options.source, given | {"artifacts": None})
+    if is_build(model):
+        raise IngotError(f"{options.source} is a build, and its source is not known or is gone. Name a model to pull.")
+    row, own = names.find_row(artifacts, model), chosen(meant)
+    typed = catalog.plain_name(options.source)
+    if options.name is not None:
+        pulled.check_name(options.name, row)
+    device = [f"{FOR_DEVICE}={find_device(own['backend'], options.device).address}"] if options.device else []
+    folder = export(model, [*flags(own | {"artifacts": artifacts}), *device, REFRESH])
+    name = options.name or (typed if typed in pulled.read(artifacts) else names.usual_names(artifacts)[folder])
+    pulled.add(artifacts, name, folder, model, own)
+    tell(f"Ready. Try: ingot run {name}")
+    show(name)
+
+
+def _list(options: argparse.Namespace) -> None:
+    """List the models that are here."""
+    artifacts = store.artifacts_folder(options.artifacts)
+    here = names.listed(artifacts)
+    others = offers.unbuilt([each.name for each in here]) if options.all else []
+    if options.json:
+        available = {"available": [each._asdict() for each in others]} if options.all else {}
+        print(json.dumps({"models": [*map(_summary, here)], **available}))
+        return
+    rows = [
+        (
+            each.name,
+            each.manifest.weights_label,
+            each.manifest.backend,
+            readable_size(each.size),
+            _relative(each.build.made_at),
+        )
+        for each in here
+    ]
+    print_table([("NAME", "WEIGHTS", "BACKEND", "SIZE", "MODIFIED"), *rows])
+    if others:
+        print()
+        print_table([("TO PULL", "FROM", "SIZE"), *((each.name, each.origin, each.remark) for each in others)])
+    elif not here:
+        tell("There are none yet. `ingot list --all` shows some to pull.")
+
+
+def _summary(model: NamedBuild) -> dict[str, Any]:
+    manifest = model.manifest
+    return {
+        "name": model.name,
+        "source": model.build.source,
+        "weights": manifest.weights_label,
+        "backend": manifest.backend,
+        "target": manifest.target,
+        "size": model.size,
+        "modified": int(model.build.made_at),
+        "folder": str(model.folder),
+    }
+
+
+def _show(options: argparse.Namespace) -> None:
+    """Describe a model that is here."""
+    from runtime.engine.grammars import Grammars
+    from runtime.engine.prompts import Prompts
+    from runtime.scheduler.sampling import Sampling
+
+    model = names.find(store.artifacts_folder(options.artifacts), options.name)
+    manifest, text = model.manifest, model.manifest.text
+    if options.template:
+        if not text.chat_template:
+            raise IngotError(f"{model.name} has no chat template. Pull it with --chat-template FILE.")
+        return show(text.chat_template)
+    manifest.verify(model.folder)
+    prompts = Prompts.of_build(model.folder, manifest)
+    bits = manifest.bits_per_weight
+    sampling = Sampling().resolve(text.sampling)._asdict()
+    fields: dict[str, Any] = _summary(model) | {
+        "revision": manifest.revision,
+        "parameters": round(8 * sum(manifest.parameters.values()) / bits) if bits else None,
+        "bits_per_weight": bits,
+        "layers": manifest.shape.layers,
+        "context_length": manifest.max_tokens,
+        "capabilities": Grammars(prompts, model.name).capabilities(manifest),
+        "sampling": {
+            name: value for name, value in sampling.items() if name in ("temperature", "top_p", *text.sampling)
+        },
+        "system_prompt": text.system_prompt,
+        "random_weights": manifest.random_weights,
+    }
+    if options.json:
+        return print(json.dumps(fields | {"chat_template": text.chat_template}))
+    count = fields["parameters"]
+    fields |= {
+        "size": offers.built(model).remark,
+        "modified": _relative(fields["modified"]),
+        "parameters": count and (f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"),
+        "capabilities": ", ".join(fields["capabilities"]),
+        "sampling": ", ".join(f"{name} {value:g}" for name, value in fields["sampling"].items()),
+    }
+    fields["folder"] = fields.pop("folder")
+    print_table([(name.replace("_", " "), str(value)) for name, value in fields.items() if value])
+
+
+def _remove(options: argparse.Namespace) -> None:
+    """Remove models. Their downloads and calibrations are kept."""
+    artifacts = store.artifacts_folder(options.artifacts)
+    models = {each.name: each for each in (names.find(artifacts, name) for name in options.names)}
+    if foreign := [each.folder for each in models.values() if each.folder.parent != artifacts / store.BUILDS]:
+        raise IngotError(f"{foreign[0]} is a folder of your own, outside the cache. Delete it as you would any other.")
+    holders = {each.build: name for name, each in pulled.read(artifacts).items() if name not in models}
+    for each in models.values():
+        if each.build.name in holders and not each.pulled_state:
+            raise IngotError(f"{each.name} is listed as {holders[each.build.name]}. Remove it by that name.")
+    builds = {build.name: build for each in models.values() for build in (each.build, *each.older)}
+    freed = upkeep.remove(artifacts, [each for name, each in builds.items() if name not in holders], False)
+    for name, each in models.items():
+        pulled.remove(artifacts, name)
+        shared = holders.get(each.build.name)
+        show(f"Removed {name}" + (f". Its build stays, as {shared}." if shared else ""))
+    show(f"Freed {readable_size(freed)}.")
+    for source in {each.build.source or "" for each in models.values() if each.manifest.revision}:
+        if size := upkeep.size([store.download_folder(source) / "blobs"]):
+            command = f"hf cache rm model/{source.partition(':')[0]}"
+            show(f"The download, of {readable_size(size)}, is shared with other programs. `{command}` frees it.")
+
+
+def _ps(options: argparse.Namespace) -> None:
+    """List the models that your chats, servers and scripts have loaded."""
+    by_folder = {str(each.folder): each.name for each in names.listed(store.artifacts_folder(options.artifacts))}
+    models = [(by_folder.get(each.folder, each.model), each) for each in loaded.models()]
+    if options.json:
+        kept = ("size", "device", "context", "expires", "pid", "folder")
+        print(
+            json.dumps(
+                {"models": [{"name": name} | {key: getattr(each, key) for key in kept} for name, each in models]}
+            )
+        )
+        return
+    rows = [("NAME", "SIZE", "DEVICE", "CONTEXT", "PID", "UNTIL")]
+    for name, each in models:
+        until = "its process ends" if each.expires is None else _relative(max(each.expires, time.time() + 1))
+        rows.append((name, readable_size(each.size), each.device, str(each.context), str(each.pid), until))
+    print_table(rows)
+
+
+def _relative(moment: float) -> str:
+    seconds = abs(moment - time.time())
+    unit = next((name for name, length in _UNITS.items() if seconds >= length), "second")
+    number = round(seconds / _UNITS[unit])
+    return f"{number} {unit}{'s' * (number != 1)} {'from now' if moment > time.time() else 'ago'}"
