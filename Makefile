@@ -1,5 +1,5 @@
 PYTHON ?= python3
-MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+MODEL ?= smollm2_360m
 # One more than two cores, since a worker often waits: for a browser, a server, or a module that another compiles.
 WORKERS ?= 3
 BIN := .venv/bin

@@ -18,6 +18,7 @@ import pytest
 import torch
 from huggingface_hub.constants import HF_HOME
 
+from aot import catalog
 from aot.export import main
 from runtime import Engine, Sampling
 from runtime.executor.step import Step
@@ -130,7 +131,30 @@ def artifacts(tmp_path_factory, worker_id):
         patch.setenv("HF_HOME", HF_HOME)  # Downloads stay where they are, but receipts must start empty.
         patch.setenv("INGOT_CHATS", str(folder.with_name("chats")))
         patch.setenv("XDG_CACHE_HOME", str(folder.with_name("user-cache")))
+        patch.setenv("XDG_CONFIG_HOME", str(folder.with_name("user-config")))
+        patch.setenv("OLLAMA_MODELS", str(folder.with_name("ollama")))
         yield folder
+
+
+@pytest.fixture
+def own_cache(artifacts, tmp_path, monkeypatch):
+    """A cache with no builds, which starts with the shared one's modules. Ask for the builds that have those first."""
+    (folder := tmp_path / "cache").mkdir()
+    for part in ("mlir", "vmfb"):
+        shutil.copytree(
+            artifacts / part, folder / part, ignore=shutil.ignore_patterns("*.partial-*"), copy_function=os.link
+        )
+    monkeypatch.setenv("INGOT_ARTIFACTS", str(folder))
+    return folder
+
+
+@pytest.fixture
+def user_map(tmp_path, monkeypatch):
+    """The path of the user's own model map."""
+    monkeypatch.setattr(catalog, "user_map", lambda: tmp_path / "config/ingot/model_map.yaml")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    catalog.user_map().parent.mkdir(parents=True)
+    return catalog.user_map()
 
 
 @pytest.fixture(scope="session", autouse=True)

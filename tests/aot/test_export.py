@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aot import catalog
 from runtime import Engine
 from runtime.format.manifest import Manifest
 from tests.conftest import export, export_error, run
@@ -21,13 +20,8 @@ def test_an_installation_without_torch_says_so(llama_copy):
 
 
 @pytest.fixture
-def add_row(llama_copy, tmp_path, monkeypatch):
-    def add(fields):
-        (tmp_path / "map.yaml").write_text(f"mine: {{hf_model_name: '{llama_copy}', {fields}}}")
-        rows = catalog.read_rows(tmp_path / "map.yaml")
-        monkeypatch.setattr(catalog, "read_rows", lambda: rows)
-
-    return add
+def add_row(llama_copy, user_map):
+    return lambda fields: user_map.write_text(f"mine: {{hf_model_name: '{llama_copy}', {fields}}}")
 
 
 def test_a_rows_settings_reach_the_build(add_row):
@@ -54,7 +48,7 @@ def test_random_weights_need_only_a_config(checkpoint, tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [("llama2_7", "one of: smollm2_135m"), ("./nowhere", "Unknown model"), ("", "Unknown model"), (__file__, "a file")],
+    [("llama2_7", "Did you mean llama2_7b"), ("./nowhere", "no folder"), ("", "Unknown model"), (__file__, "a file")],
 )
 def test_unknown_models(model, cause):
     assert cause in export_error(model)

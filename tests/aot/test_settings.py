@@ -7,7 +7,7 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from aot.architectures.registry import read_spec
-from aot.catalog import MODEL_MAP, Row, find_row, read_rows
+from aot.catalog import MODEL_MAP, Row, find_row, read_map, read_rows
 from runtime import IngotError
 from tests.conftest import shared
 from tests.support import tiny
@@ -32,7 +32,7 @@ def test_rows_are_found_by_name_and_by_id():
 def test_files_as_editors_save_them(checkpoint, tmp_path, save):
     for source in (MODEL_MAP, checkpoint("llama") / "config.json"):
         (tmp_path / source.name).write_bytes(save(source.read_text(encoding="utf-8")))
-    assert read_rows(tmp_path / MODEL_MAP.name) == read_rows()
+    assert read_map(tmp_path / MODEL_MAP.name) == read_rows()
     assert read_spec(tmp_path) == read_spec(checkpoint("llama"))
 
 
@@ -40,7 +40,7 @@ def test_files_as_editors_save_them(checkpoint, tmp_path, save):
     ("text", "cause"),
     [
         ("a: [", "not valid YAML"),
-        ("", "must map"),
+        ("[]", "must map"),
         ("a: {max_tokens: 5}", "row a: add an hf_model_name"),
         ("a: {hf_model_name: x/y, stop_tokens: 2}", "no field 'stop_tokens'"),
         ("a: {hf_model_name: x/y, stop_token: </s>}", "must be a token id"),
@@ -51,7 +51,7 @@ def test_files_as_editors_save_them(checkpoint, tmp_path, save):
 def test_bad_model_maps(tmp_path, text, cause):
     (tmp_path / "map.yaml").write_text(text)
     with pytest.raises(IngotError, match=cause):
-        read_rows(tmp_path / "map.yaml")
+        read_map(tmp_path / "map.yaml")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from aot.architectures.registry import parse_spec, read_spec
 from aot.cache import keys, upkeep
-from aot.catalog import MODEL_MAP, find_draft, read_rows
+from aot.catalog import MODEL_MAP, find_draft, read_map
 from aot.methods.experts.allocation import layer_budget
 from aot.methods.experts.files import STATISTICS_FILES, read_widths
 from aot.methods.experts.pruning import PruningFile
@@ -85,8 +85,8 @@ YAML_ODD |= {each: raw(each) for each in ("&a [*a]", "&a {<<: *a}", "*none", "20
 YAML_ODD |= {each: raw(f"!!{each} x") for each in ("int", "float", "bool", "timestamp", "binary", "set", "omap")}
 
 
-def read_map(folder):
-    rows = read_rows(folder / "map.yaml")
+def read_rows(folder):
+    rows = read_map(folder / "map.yaml")
     return rows, [find_draft("auto", each) for each in rows.values() if each.draft]
 
 
@@ -107,7 +107,7 @@ ROW = dict(
     hf_model_name="a/b", compile_flags=["--x"], stop_token=[2, 3], max_tokens=64, system_prompt="Hi\n", draft="a/c"
 )
 MAPS = Reader(
-    read_map,
+    read_rows,
     check_map,
     {"map.yaml": {"one": ROW, "two": {"hf_model_name": "/b", "stop_token": 2, "calibration": "auto"}}},
     {"map.yaml": MODEL_MAP.read_bytes()},

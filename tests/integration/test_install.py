@@ -1,11 +1,11 @@
 """Installed outside the checkout."""
 
 import re
-import shlex
 import shutil
 import site
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -14,7 +14,6 @@ import pytest
 from tests.conftest import PARROT_TEXT, ROOT, run
 from tests.support.serving import serving
 
-pytestmark = pytest.mark.download
 PIP = [sys.executable, "-m", "pip"]
 _NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "artifacts", "dist")
 
@@ -31,25 +30,28 @@ def new_environment(home, *packages):
     return home / "bin/python"
 
 
-def test_a_copied_build_runs_where_only_the_runtime_is_installed(parrot_build, tmp_path):
-    """From a wheel, and with the packages that the manual lists."""
-    succeed(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
-    python = new_environment(tmp_path / "environment", *tmp_path.glob("*.whl"))
-    manual = (ROOT / "docs/builds.md").read_text()
-    needed, for_server = (re.search(f"pip install ({first}[^#\n]*)", manual)[1] for first in ("iree-base", "fastapi"))
-    succeed(*PIP, "--python", python, "install", "--no-compile", *shlex.split(needed))
+@pytest.mark.download
+def test_a_copied_build_runs_where_only_the_runtime_is_installed(parrot, parrot_build, tmp_path):
+    """By the manual's one command."""
+    venv.create(tmp_path / "environment")
+    python = tmp_path / "environment/bin/python"
+    assert "pip install ./runtime\n" in (ROOT / "docs/builds.md").read_text()
+    installed = run([*PIP, "--python", python, "install", "--no-compile", ROOT / "runtime"])
+    assert (installed.returncode, "ERROR" in installed.stderr) == (0, False), installed.stderr
+    succeed(*PIP, "--python", python, "check")
     build, elsewhere = shutil.copytree(parrot_build, tmp_path / "möved build"), {"XDG_CACHE_HOME": str(tmp_path)}
     assert (
         succeed(python.with_name("ingot"), "generate", build, "hi", cwd=tmp_path, env=elsewhere) == PARROT_TEXT + "\n"
     )
     assert "cpu" in succeed(python.with_name("ingot"), "devices", cwd=tmp_path)
 
-    succeed(*PIP, "--python", python, "install", "--no-compile", *shlex.split(for_server))
-    assert not re.search("torch|transformers|compiler", succeed(*PIP, "--python", python, "list"))
+    assert parrot.name in succeed(python.with_name("ingot"), "list", cwd=tmp_path)
+    assert not re.search("torch|transformers|compiler|gradio", succeed(*PIP, "--python", python, "list"))
     with serving(build, ingot=[python.with_name("ingot")]) as server:
         assert server.chat(temperature=0, logprobs=True).choices[0].message.content == PARROT_TEXT
 
 
+@pytest.mark.download
 def test_an_installed_copy_does_the_main_job(parrot, parrot_build, tmp_path):
     """From git. The dependencies are borrowed from this environment, to save gigabytes."""
     source, home = shutil.copytree(ROOT, tmp_path / "source", ignore=_NOT_SOURCE), tmp_path / "environment"
@@ -65,6 +67,37 @@ def test_an_installed_copy_does_the_main_job(parrot, parrot_build, tmp_path):
     model_map, cache = map(Path, succeed(python, "-c", where, cwd=tmp_path, env={"INGOT_ARTIFACTS": ""}).splitlines())
     assert model_map.is_relative_to(packages.resolve())
     assert cache.name == "ingot"
-    assert "llama2_7b" in run([python, "-m", "aot.export", "--model", "nope"], cwd=tmp_path).stderr
+    assert "llama2_7b" in run([python, "-m", "aot.export", "--model", "llama2"], cwd=tmp_path).stderr
     fresh = shutil.copytree(parrot, tmp_path / "model")
     assert succeed(home / "bin/ingot", "generate", fresh, "hi", cwd=tmp_path) == PARROT_TEXT + "\n"
+
+
+def test_the_runtime_has_the_full_packages_version_and_bounds():
+    full, runtime = (tomllib.loads((ROOT / each / "pyproject.toml").read_text())["project"] for each in ("", "runtime"))
+    assert runtime["version"] == f"{full['version']}+runtime"
+    assert {*runtime["dependencies"]} < {*full["dependencies"]}
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("make"), reason="needs make, on Linux")
+@pytest.mark.parametrize(
+    ("failing", "tried", "warns"),
+    [
+        ("nothing", ["+cpu"], False),
+        ("+cpu", ["+cpu", "--torch-backend cpu"], False),
+        ("torch", ["+cpu", "backend"], True),
+    ],
+)
+def test_make_chat_takes_a_cpu_torch_from_where_it_can_and_no_test_tools(tmp_path, failing, tried, warns):
+    """With stand-ins for the installers, which fail if their arguments have a word."""
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    for name in ("pip", "uv", "ingot"):
+        (program := tmp_path / ".venv/bin" / name).write_text(
+            f'#!/bin/sh\necho "{name} $*" >> log\ncase "$*" in *{failing}*) exit 1;; esac\n'
+        )
+        program.chmod(0o755)
+    said = succeed("make", "chat", f"PYTHON={sys.executable}", cwd=tmp_path, env={"MAKEFLAGS": ""})
+    *first, install, chat = (tmp_path / "log").read_text().splitlines()
+    assert all(word in line for word, line in zip(tried, [each for each in first if "torch==" in each], strict=True))
+    assert (install, chat.split()[:2], "out of reach" in said) == ("pip install -e .", ["ingot", "ui"], warns)

@@ -15,7 +15,7 @@ from runtime.system.disk import readable_size
 from ui.terminal.output import print_table, show
 
 Entries = Sequence[upkeep.CacheEntry]
-BUILD_HEADINGS = ("Name", "Source", "Weights", "Backend", "Target", "Size", "State", "Saved")
+BUILD_HEADINGS = ("Name", "Source", "Weights", "Backend", "Target", "Options", "Size", "State", "Saved")
 _HEADINGS = ("SIZE", "STATE", "SAVED", "MODEL", "OPTIONS")
 
 
@@ -63,12 +63,12 @@ def print_builds(artifacts: Path, as_json: bool = False) -> None:
 
 def build_cells(build: upkeep.CachedBuild, name: str) -> list[str]:
     """Return a build's row for the Builds tab, under BUILD_HEADINGS."""
-    _, size, state, saved, model, _ = _line(build)
+    _, size, state, saved, model, options = _line(build)
     weights = backend = target = ""
     if manifest := build.manifest:
         weights = manifest.weights_label + (", RANDOM" if manifest.random_weights else "")
         backend, target = manifest.backend, manifest.target
-    return [name, model, weights, backend, target, size, state, saved]
+    return [name, model, weights, backend, target, options, size, state, saved]
 
 
 def remove_entries(artifacts: Path, names: Sequence[str]) -> list[str]:

@@ -132,8 +132,11 @@ def test_the_lists_tell_builds_apart_and_a_build_carries_no_path(finals, ingot_c
         finals[1].name: [f"{tmp_path}/B/final"],
     }
     assert {line.split()[0]: line.split()[6:] for line in ingot_cache("list").splitlines()[1:4]} == expected
-    rows = [dict(zip(BUILD_HEADINGS, build_cells(each), strict=True)) for each in upkeep.builds(tmp_path / "cache")]
-    assert {each["Build"]: [each["Model"], *each["Options"].split()] for each in rows} == expected
+    rows = [
+        dict(zip(BUILD_HEADINGS, build_cells(each, each.name), strict=True))
+        for each in upkeep.builds(tmp_path / "cache")
+    ]
+    assert {each["Name"]: [each["Source"], *each["Options"].split()] for each in rows} == expected
     assert not any(bytes(tmp_path) in path.read_bytes() for path in finals[0].iterdir())
 
 

@@ -3,24 +3,27 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import constants
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 
 from aot.checkpoint.source import CheckpointSource
 from runtime import Engine, IngotError
 from runtime.format.manifest import Manifest
 from runtime.system import child
 from tests.conftest import INGOT, run
-from tests.support import tiny
+from tests.support import packing, tiny
 
 TOKEN = "hf_made_up_for_this_test"
 
@@ -30,7 +33,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, files = urlsplit(self.path).path, self.server.files
-        name = path.rpartition("/")[2]
+        name = unquote(path.split("/", 5)[-1])
         if "/owner/gated" not in path:
             self.answer(401, {"X-Error-Code": "RepoNotFound"})
         elif "/tree/" in path:
@@ -39,7 +42,10 @@ class Hub(BaseHTTPRequestHandler):
         elif path.startswith("/api/"):
             siblings = [{"rfilename": each} for each in files]
             self.answer(
-                200, body=json.dumps({"id": "owner/gated", "sha": self.server.revision, "siblings": siblings}).encode()
+                200,
+                body=json.dumps(
+                    {"id": "owner/gated", "sha": self.server.revision, "siblings": siblings, **self.server.info}
+                ).encode(),
             )
         elif self.headers.get("Authorization") != f"Bearer {TOKEN}":
             self.answer(401, {"X-Error-Code": "GatedRepo"})
@@ -69,7 +75,7 @@ def hub(parrot, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in parrot.iterdir()}
         server.files |= {"pytorch_model.bin": b"a second copy", "modeling.py": b"code", "merges.txt": b"a b"}
-        server.fetched, server.revision, server.is_mirror = set(), "1" * 40, False
+        server.fetched, server.revision, server.is_mirror, server.info = set(), "1" * 40, False, {}
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path),
@@ -104,6 +110,7 @@ def test_a_token_opens_a_gated_model_and_is_not_kept(hub, parrot_build, artifact
     command = [*INGOT, "generate", "owner/gated", "hi", "--max-tokens=1"]
     first = run(command, hub.env | {"HF_TOKEN": TOKEN})
     assert first.stdout == "ab\n", first.stderr
+    assert not re.search("Fetching|econstruct|Download complete|[Ww]arning", first.stderr)
     assert hub.fetched == hub.files.keys() - {"pytorch_model.bin", "modeling.py", "merges.txt"}
     stored = [path for path in [*tmp_path.rglob("*"), *artifacts.glob("builds/gated-*/*")] if path.is_file()]
     assert not any(TOKEN.encode() in data for data in [first.stderr.encode(), *(path.read_bytes() for path in stored)])
@@ -113,7 +120,7 @@ def test_a_token_opens_a_gated_model_and_is_not_kept(hub, parrot_build, artifact
     assert run(command, hub.env).stdout == "ab\n"
 
 
-def test_a_build_follows_the_revision_that_was_downloaded(hub, llama_build, checkpoint, tmp_path):
+def test_a_build_follows_the_revision_that_was_pulled(hub, llama_build, parrot_build, own_cache, checkpoint, tmp_path):
     """The second revision is sharded, beside a copy of the weights that is not needed."""
     environment, hub.revision = hub.env | {"HF_TOKEN": TOKEN}, "2" * 40
     command = [sys.executable, "-m", "aot.export", "--model", "owner/gated"]
@@ -124,7 +131,7 @@ def test_a_build_follows_the_revision_that_was_downloaded(hub, llama_build, chec
     hub.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"consolidated.safetensors": b"a copy"}
     hub.revision = "3" * 40
     assert run(command, environment).stdout == first
-    run(download, environment, check=True)
+    assert run([*INGOT, "pull", "hf.co/owner/gated"], environment).stdout == "owner/gated\n"
     second = run(command, environment).stdout
     assert [Manifest.load(Path(each.strip())).revision for each in (first, second)] == ["2" * 40, "3" * 40]
     assert (Engine(second.strip()).logits([5, 6]) == Engine(llama_build).logits([5, 6])).all()
@@ -143,7 +150,7 @@ def open_source(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    return lambda: CheckpointSource.open("owner/gated")
+    return lambda tag="": CheckpointSource.open(f"owner/gated{tag}")
 
 
 def test_the_other_tokenizer_files_come_when_there_is_no_tokenizer_json(hub, open_source):
@@ -184,3 +191,57 @@ def test_a_watcher_sees_the_download(hub):
     assert child.run([sys.executable, "-c", script], environment, seen.append) == (0, "")
     assert [each.fraction for each in seen if "model.safetensors: " in each.text][-1] == 1
     assert not any("|" in each.text or "0.00/" in each.text for each in seen)
+
+
+@pytest.fixture
+def ggufs(hub, parrot, tmp_path):
+    """Makes the stand-in's model a repository of GGUF files, of which only Q4_K_M's, in several parts, are real."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(parrot)
+    (folder := tmp_path / "split").mkdir()
+    tokenizer = Tokenizer.from_file(str(parrot / "tokenizer.json"))
+    packing.save_gguf(model, tokenizer, folder / "bird-q4_k_m.gguf", lambda _: "F16", split_max_tensors=8)
+    parts = {f"Q4_K_M/{path.name}": path.read_bytes() for path in folder.iterdir()}
+    others = ["bird-UD-Q4_K_XL.gguf", "bird.Q8_0.gguf", "a-f16.gguf", "b-f16.gguf", "mmproj-Q4_K_M.gguf"]
+    hub.files = parts | dict.fromkeys(others, b"GGUF") | {"README.md": b"About"}
+    assert len(parts) > 1
+    return parts.keys()
+
+
+def test_a_tag_picks_among_a_repositorys_gguf_files(hub, ggufs, open_source, monkeypatch):
+    hub.info = {"gguf": {"architecture": "mamba"}}
+    with pytest.raises(IngotError, match="architecture 'mamba'"):
+        open_source()
+    hub.info = {}
+    for tag, advice in [
+        (":Q4_K", r"has no Q4_K\. .*: q4_k_m, f16, UD-Q4_K_XL, Q8_0\.$"),
+        (":F16", r"several files of F16\. .*: a-f16.gguf, b-f16.gguf\.$"),
+    ]:
+        with pytest.raises(IngotError, match=advice):
+            open_source(tag)
+    assert hub.fetched == set()
+    assert len(open_source().gguf.paths) == len(ggufs)
+    assert hub.fetched == ggufs
+    for tag, name in [(":q8_0", "bird.Q8_0.gguf"), (":UD-Q4_K_XL", "bird-UD"), (":b-f16.gguf", "b-f16")]:
+        with pytest.raises(IngotError, match=f"Cannot read .*{name}"):
+            open_source(tag)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_source(":Q4_K_M").gguf.paths == open_source().gguf.paths
+    with pytest.raises(IngotError, match="Check the network"):
+        open_source(":Q5_0")
+
+
+def test_a_repository_without_q4_k_m_lists_what_it_has(hub, open_source):
+    with pytest.raises(IngotError, match="has no GGUF files"):
+        open_source(":Q8_0")
+    hub.files, hub.revision = {"config.json": b"{}", "x-Q8_0.gguf": b"", "x-IQ2_XS.gguf": b""}, "2" * 40
+    with pytest.raises(IngotError, match=r"no Q4_K_M\. Give one of these, as in owner/gated:IQ2_XS: IQ2_XS, Q8_0"):
+        open_source()
+
+
+def test_a_pulled_gguf_runs_without_its_download(hub, ggufs, parrot_build, own_cache, tmp_path):
+    pulled = run([*INGOT, "pull", "hf.co/owner/gated:Q4_K_M"], hub.env | {"HF_TOKEN": TOKEN})
+    assert pulled.stdout == "owner/gated:Q4_K_M\n", pulled.stderr
+    aside = shutil.move(tmp_path / "hub", tmp_path / "aside")
+    assert run([*INGOT, "run", "hf.co/owner/gated:Q4_K_M", "hi", "--max-tokens=1"], hub.env).stdout == "ab\n"
+    shutil.move(aside, tmp_path / "hub")
+    assert "`hf cache rm model/owner/gated` frees it" in run([*INGOT, "rm", "owner/gated:Q4_K_M"], hub.env).stdout

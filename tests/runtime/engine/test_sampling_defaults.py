@@ -2,12 +2,10 @@
 
 import json
 import shutil
-from functools import partial
 
 import pytest
 import transformers
 
-from aot import catalog
 from aot.checkpoint.generation_config import read_sampling
 from runtime import Engine, IngotError, Sampling
 from runtime.scheduler.sampling import UNFILTERED
@@ -48,9 +46,8 @@ def test_every_front_end_follows_the_checkpoint(model, reply_with, chats):
     assert answers == [expected, warmer]
 
 
-def test_a_row_replaces_what_it_states(model, tmp_path, monkeypatch):
-    (rows := tmp_path / "map.yaml").write_text(f"mine: {{hf_model_name: '{model}', sampling: {{top_k: 7}}}}")
-    monkeypatch.setattr(catalog, "read_rows", partial(catalog.read_rows, rows))
+def test_a_row_replaces_what_it_states(model, user_map):
+    user_map.write_text(f"mine: {{hf_model_name: '{model}', sampling: {{top_k: 7}}}}")
     assert Engine(export("mine")).manifest.text.sampling == RECOMMENDED | {"top_k": 7}
 
 

@@ -1,16 +1,18 @@
 """The `ingot` command: as a process where its streams or limits matter, and otherwise in this one."""
 
-import io
+import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import suppress
 
+import jsonschema
 import pytest
 
-from runtime import Engine, Sampling
+from runtime import Engine, IngotError, Sampling
 from tests.conftest import (
     ANSWER,
     INGOT,
@@ -24,32 +26,8 @@ from tests.conftest import (
     run,
 )
 from tests.support import tiny
-from ui.cli import main
-
-
-def spawn(*arguments, **options):
-    return run([*INGOT, *arguments], **options)
-
-
-def ingot(*arguments, piped=""):
-    """Run the command in this process, with a real pipe as its stdin, and return what `spawn` would."""
-    (reader, writer), stdin, status = os.pipe(), os.dup(0), 0
-    os.write(writer, piped.encode())
-    os.close(writer)
-    os.dup2(reader, 0)
-    with redirect_stdout(io.StringIO()) as stdout, redirect_stderr(io.StringIO()) as stderr:
-        try:
-            main(list(map(str, arguments)))
-        except SystemExit as ending:
-            status = ending.code
-        finally:
-            os.dup2(stdin, 0)
-            os.close(stdin)
-            os.close(reader)
-    if isinstance(status, str):  # The interpreter prints it.
-        print(status, file=stderr)
-        status = 1
-    return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
+from tests.support.commands import ingot, spawn
+from ui import cli
 
 
 def test_generate_prints_only_the_reply(parrot, parrot_build):
@@ -142,7 +120,7 @@ def test_bad_requests(llama_build, arguments, advice):
 def test_bad_models(llama_copy, llama_build, tmp_path):
     shutil.copytree(llama_build, tmp_path / "build", ignore=shutil.ignore_patterns("manifest.json"))
     assert_refused(ingot("generate", tmp_path / "build", "hi"), "has no manifest.json")
-    assert_refused(spawn("generate", "lama", "hi"), "Unknown model 'lama'. Give a folder")
+    assert_refused(spawn("generate", "mistral7b", "hi"), "Did you mean mistral_7b?")
     (llama_copy / "chat_template.jinja").unlink()
     assert_refused(ingot("chat", export(llama_copy)), "generate --raw")
     tiny.edit_json(llama_copy / "config.json", model_type="gpt2")
@@ -209,3 +187,71 @@ def test_generate_keeps_a_thought_out_of_stdout(thinker_build):
     assert json.loads(ingot(*command, "--json", "--no-think").stdout)["prompt_tokens"] == reply["prompt_tokens"] + 2
     assert "ended in its thought" in ingot(*command, "--max-tokens=2").stderr
     assert_refused(ingot(*command, "--raw", "--no-think"), "needs the chat template")
+
+
+def test_help_is_short_and_a_wrong_word_gets_a_suggestion():
+    shown = ingot()
+    assert (shown.returncode, shown.stdout) == (0, ingot("help").stdout)
+    assert len(lines := shown.stdout.splitlines()) < 20
+    assert [each.split()[0] for each in lines if each.startswith("  ")][:3] == ["run", "ui", "pull"]
+    commands = argparse.ArgumentParser().add_subparsers()
+    cli._add_commands(commands)
+    assert [name for name in commands.choices if not re.search(rf"\b{name}\b", shown.stdout)] == ["ls"]
+    for arguments, advice in [
+        (["pul"], "mean pull?"),
+        (["run", "a", "--temprature=1"], "--temperature"),
+        (["cp"], "--name"),
+    ]:
+        result = ingot(*arguments)
+        assert (result.returncode, advice in result.stderr) == (2, True), result.stderr
+
+
+def test_advice_fits_its_front_end(llama_build):
+    told = ingot("run", llama_build, "x" * 600).stderr
+    assert ("--window auto" in told, "streaming_llm" in told) == (True, False)
+    with pytest.raises(IngotError, match='window="auto"') as refusal:
+        Engine(llama_build, cache_slots=50).generate([5] * 600)
+    assert "--" not in str(refusal.value)
+
+
+def test_an_answer_keeps_to_a_schema(llama_build, tmp_path):
+    schema = {
+        "type": "object",
+        "properties": {"é": {"enum": ["a", 7]}, "ok": {"type": "boolean"}},
+        "required": ["é", "ok"],
+    }
+    (file := tmp_path / "my schema.json").write_text(json.dumps(schema, ensure_ascii=False), encoding="utf-16")
+    answer = ingot("generate", llama_build, "hi", "--schema", file, "--seed=1").stdout
+    jsonschema.validate(json.loads(answer), schema)
+    engine = Engine(llama_build)
+    assert (
+        engine.chat([{"role": "user", "content": "hi"}], Sampling(seed=1), schema=schema).finish().text + "\n" == answer
+    )
+    assert "cut short" in ingot("run", llama_build, "hi", "--schema", file, "--max-tokens=2").stderr
+    for text, advice in [
+        ("{", "is not JSON"),
+        ("[]", "must hold a JSON Schema"),
+        ('{"type": "x"}', "cannot be enforced"),
+    ]:
+        file.write_text(text)
+        assert_refused(ingot("generate", "never/built", "hi", "--schema", file), advice)
+    tool = {"function": {"name": "a"}}
+    for wrong, advice in [
+        ({"schema": int}, "only what JSON can"),
+        ({"tools": [{"name": "a"}]}, r"tools\[0\]\.function: Field required"),
+        ({"tools": [tool], "tool_choice": "b"}, "not in tools"),
+        ({"tools": [tool]}, "does not support tools"),
+    ]:
+        with pytest.raises(IngotError, match=advice):
+            engine.chat([{"role": "user", "content": "hi"}], **wrong)
+
+
+def test_nothing_is_printed_of_what_a_thread_still_holds_at_exit(parrot_build):
+    script = f"""
+import sys, threading, time
+from runtime import Engine
+from ui import cli
+threading.Thread(target=lambda _: time.sleep(99), args=[Engine({str(parrot_build)!r})], daemon=True).start()
+"""
+    assert "nanobind: leaked" in run([sys.executable, "-c", script]).stderr
+    assert run([sys.executable, "-c", f"{script}cli.main()"]).stderr == ""

@@ -56,16 +56,16 @@ def test_turns_are_remembered_and_an_overlong_one_is_survived(llama_build, chats
 
 def test_commands(parrot_build, llama_build, chats):
     lines = [
-        *["/retry", "/nope", "/set top_p 2", "/set speed 1", "/model lama", "/quantization int8", "/open absent"],
+        *["/retry", "/hep", "/set top_p 2", "/set speed 1", "/model lama", "/quantization int8", "/open absent"],
         *["/system Be brief.", "one", '"""/two', "  lines 🦙", '"""', "/edit 9", "/set max-tokens 1", "/retry"],
         *["/save", "/edit 1", "/usr is a path", "/edit", "/usr/bin", "/save ../edited", "/open one", "x" * 200],
-        *["/history", "/open", f"/model {llama_build}", "/device", "/builds", "/help", "/save one", "/quit", "unread"],
+        *["/history", "/open", f"/model {llama_build}", "/device", "/builds", "/?", "/save one", "/bye", "unread"],
     ]
     result = chat(parrot_build, lines, "--window=64", ending="\r")
     errors = re.findall("^error: (.*)", result.stderr, re.MULTILINE)
     causes = [
         "empty",
-        "no command /nope",
+        "no command /hep. Did you mean /help?",
         "from 0 to 1",
         "no setting",
         "Unknown model",
@@ -82,7 +82,7 @@ def test_commands(parrot_build, llama_build, chats):
 
 
 def test_line_editing_and_ctrl_c_in_a_terminal(llama_build, chats):
-    options = ["chat", str(llama_build), "--temperature=0", "--window=64", "--max-tokens=100000000"]
+    options = ["run", str(llama_build), "--temperature=0", "--window=64", "--max-tokens=100000000"]
     environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
     terminal = pexpect.spawn(INGOT[0], [*INGOT[1:], *options], env=environment, encoding="utf-8", timeout=60)
     terminal.expect_exact("> ")

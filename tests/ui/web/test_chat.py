@@ -114,7 +114,7 @@ def test_stop_resend_retry_and_edit_beside_a_draft(serve, parrot_build, open_pag
 
 
 def test_two_browsers_stream_at_once_and_a_third_waits_for_room(serve, parrot_build, open_page, stutter):
-    address = serve(parrot_build, window=64, cache_slots=140)
+    address = serve(parrot_build, window=64, cache_slots=140, speculation=Speculation(method="off"))
     pages, texts = [open_page(address) for _ in range(3)], [letter * 64 for letter in "XYZ"]  # Each fills its window.
     for page, text in zip(pages, texts, strict=True):
         send(page, text)

@@ -41,12 +41,13 @@ def sampled_with(monkeypatch):
     return found
 
 
-def test_picking_building_and_removing(serve, parrot, parrot_build, artifacts, open_page, tmp_path):
-    """In a cache of its own, which starts with the compiled parts of the shared one."""
-    export(parrot, "--quantization=int8")
-    for part in ("mlir", "vmfb"):
-        shutil.copytree(artifacts / part, tmp_path / "cache" / part, ignore=shutil.ignore_patterns("*.partial-*"))
-    page = open_page(serve(parrot, {"artifacts": tmp_path / "cache"}))
+@pytest.fixture
+def int8_build(parrot):
+    return export(parrot, "--quantization=int8")
+
+
+def test_picking_building_and_removing(serve, parrot, parrot_build, int8_build, own_cache, open_page):
+    page = open_page(serve(parrot))
     field(page, "Quantization").select_option("int8")
     send(page, "one")
     expect(page.locator("#jobs progress")).to_be_visible()
@@ -69,7 +70,7 @@ def test_picking_building_and_removing(serve, parrot, parrot_build, artifacts, o
     expect(told).to_contain_text("Built")
     rows.filter(has_text="int8").get_by_role("button", name="Remove").click()
     expect(rows).to_have_text([re.compile("int4")])
-    assert [path.name for path in (tmp_path / "cache/builds").iterdir()] == [parrot_build.name]
+    assert [path.name for path in (own_cache / "builds").iterdir()] == [parrot_build.name]
 
     rows.get_by_role("button", name="Chat").click()
     expect(field(page, "Quantization")).to_have_value("auto")
