@@ -36,9 +36,9 @@ def main() -> None:
             title=title, yticks=range(len(rows)), yticklabels=[row[0].replace(", ", ",\n") for row in rows], xticks=[]
         )
         axes.invert_yaxis()
-        axes.margins(x=0.3)
+        axes.margins(x=0.45)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-        axes.legend(frameon=False, loc="center right")
+        axes.legend(frameon=False, loc="upper right")
     figure.axes[0].axvline(1, color="black", linewidth=0.8)
     figure.savefig(parser.parse_args().output)
 

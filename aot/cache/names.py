@@ -126,7 +126,7 @@ def _meant(artifacts: Path, model: str) -> NamedBuild | None:
     if not is_row and os.path.lexists(user_path(model)):
         found = _lookup(_named(artifacts), model) if is_pulled else None
         return found if found and found.model == provenance.source_id(str(user_path(model).absolute())) else None
-    if is_row and not is_pulled:
+    if not is_pulled and (is_row or ("/" in model and ":" not in model)):
         return None
     found = _lookup(_named(artifacts), model)
     return None if found and not found.pulled_state and found.model == found.name else found
@@ -184,10 +184,9 @@ def _model_names(builds: list[CachedBuild]) -> dict[Path, str]:
         rivals[short.get(each.manifest.model, each.manifest.model)].append(each)
     names = {}
     for name, group in rivals.items():
-        sources = {each.source for each in group} - {None}
-        owner = _source_of(name) or (next(iter(sources), None) if len(sources) < 2 else "")
-        for each in group:
-            names[each.folder] = name if each.source == owner else f"{name}-{keys.key(each.source)[:4]}"
+        sources = {each.folder: each.source or each.name for each in group}  # Without a record, each may be another.
+        owner = _source_of(name) or (len({*sources.values()}) == 1 and sources[group[0].folder])
+        names |= {folder: name if each == owner else f"{name}-{keys.key(each)[:4]}" for folder, each in sources.items()}
     return names
 
 

@@ -106,7 +106,9 @@ def test_our_deltas():
 def read_foreign(folder):
     (draft := folder.with_name("draft")).mkdir()
     tied_to_named_folder(write_foreign(file := locate(folder), draft, lambda: BASE.spec), file).save(draft)
-    _check_origin(Delta.open(draft), file, SimpleNamespace(model="owner/base", revision="0", random_weights=False))
+    _check_origin(
+        Delta.open(draft), file, SimpleNamespace(model="owner/base", base=None, revision="0", random_weights=False)
+    )
     return added(draft)[0]
 
 

@@ -91,7 +91,7 @@ def read_rows(folder):
 
 
 def check_map(folder, result):
-    stated = {str(name): each for name, each in yaml.safe_load((folder / "map.yaml").read_bytes()).items()}
+    stated = {str(name): each for name, each in (yaml.safe_load((folder / "map.yaml").read_bytes()) or {}).items()}
     assert list(result[0]) == list(stated)
     for name, row in result[0].items():
         for field, value in asdict(row).items():

@@ -18,7 +18,7 @@ import torch
 
 from aot.build import pipeline
 from aot.cache import store
-from aot.checkpoint import source
+from aot.checkpoint import hub
 from aot.methods.saving import ResumeState
 from runtime import Engine, IngotError
 from runtime.executor import module
@@ -147,7 +147,7 @@ def test_the_network_is_not_blamed_for_a_download_that_fills_the_disk(monkeypatc
     def download(*_, **__):
         raise RuntimeError("Data processing error: No space left on device (os error 28)")
 
-    monkeypatch.setattr(source, "snapshot_download", download)
+    monkeypatch.setattr(hub, "snapshot_download", download)
     assert "is full. Make room, or set HF_HOME" in export_error("owner/name")
 
 

@@ -79,6 +79,8 @@ def resolve_model(options: argparse.Namespace) -> None:
             needs_head = getattr(options, "speculate", None) == "eagle"
             if (manifest.tenants or not needs_room) and (manifest.draft or not needs_head):
                 options.model = meant
+                if "alias" in options:  # A server lists it by its name.
+                    options.alias = options.alias or options.given_model
 
 
 def add_writer_options(parser: argparse.ArgumentParser) -> None:

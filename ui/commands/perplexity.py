@@ -29,7 +29,7 @@ def run(options: argparse.Namespace, load: Callable[[], "runtime.Engine"]) -> No
         raise IngotError(f"There is no file {text}. Give a text file after the model.")
     if options.random_weights or options.tenant:
         raise IngotError("Random weights and tenants have no float model to compare with. Name a model of its own.")
-    name = options.reference or _source(options.model)
+    name = options.reference or _source(options.model, is_named=options.model != options.given_model)
     from aot.calibration import fidelity
     from aot.checkpoint.source_model import SourceModel
 
@@ -57,10 +57,10 @@ def run(options: argparse.Namespace, load: Callable[[], "runtime.Engine"]) -> No
         print("The reference is itself quantized. Give --reference the original model to see what that cost.")
 
 
-def _source(model: str) -> str:
+def _source(model: str, is_named: bool) -> str:
     if not is_build(model):
         return model
     manifest = Manifest.load(folder := user_path(model).resolve())
-    if not (source := CachedBuild(folder, manifest).source):
+    if not ((manifest.revision or is_named) and (source := CachedBuild(folder, manifest).source)):
         raise IngotError(f"This build does not record where {manifest.model} is. Give its path with --reference.")
     return source

@@ -50,7 +50,7 @@ class Frames:
         flags = {
             "busy": is_busy,
             "comparing": is_comparing,
-            "building": any(each.is_running for each in builds),
+            "building": any(each.is_running for each in workspace.builds.all()),
             "editing": chat.editing is not None,
             "fixed": chat.is_fixed,
             "unsaved": chat.is_temporary and not chat.is_empty,

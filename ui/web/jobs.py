@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from runtime.system.child import Progress, Watcher
 from ui.web.wording import for_page
 
 _KEPT_OUTCOMES = 3
+_QUIET_SECONDS = 0.7  # Finding a cached build takes less, and is not worth a line that comes and goes.
 
 
 class Stopped(Exception):
@@ -72,6 +74,7 @@ class Build(Job):
     def __init__(self, model: str, export: Callable[[Watcher], Path], labels: Mapping[str, str]) -> None:
         self.id, self.model = secrets.token_hex(8), model
         self.folder: Path | None = None
+        self.started = time.monotonic()
         super().__init__(lambda _: setattr(self, "folder", export(self.report)), labels, "Starting")
 
 
@@ -82,9 +85,12 @@ class Builds:
         self._builds: dict[str, Build] = {}
         self._lock = threading.Lock()
 
-    def shown(self) -> list[Build]:
+    def all(self) -> list[Build]:
         with self._lock:
             return list(self._builds.values())
+
+    def shown(self) -> list[Build]:
+        return [each for each in self.all() if time.monotonic() - each.started > _QUIET_SECONDS]
 
     def start(self, model: str, export: Callable[[Watcher], Path], labels: Mapping[str, str]) -> Build:
         with self._lock:

@@ -32,7 +32,6 @@ class OpenChat:
         self.id = secrets.token_hex(16)
         self.session = ChatSession(models)
         self.choice = choice  # What is picked. The session has what was last loaded.
-        self.is_fixed = bool(models.fixed_build(choice.model))  # Whether the model decides the device and the weights.
         self.settings = {name: value for name, value in memory.settings.items() if name in settings.NAMES}
         self.typed_system = ""
         self.draft = ""  # The unsent message.
@@ -48,6 +47,7 @@ class OpenChat:
         self._kept: saved.SavedChat | None = None  # What was last read or written,
         self._file_state: object = None  # and the file's state then.
         self._lock = threading.RLock()
+        self._choose(choice)
         self.set_system(memory.settings.get("system", ""))
 
     @property
@@ -106,8 +106,10 @@ class OpenChat:
 
     def rename(self, name: str, may_number: bool = False) -> None:
         with self._lock:
-            if self.session.file:
-                self.session.file = saved.rename(self.session.file, name, may_number)
+            if file := self.session.file:
+                was_ours = file_state(file) == self._file_state
+                self.session.file = saved.rename(file, name, may_number)
+                self._file_state = file_state(self.session.file) if was_ours else None
 
     def close(self, deletes: bool = False) -> None:
         with self._lock:
@@ -123,10 +125,14 @@ class OpenChat:
     def pick(self, **change: str) -> None:
         """Change the model, the device or the quantization, for Load or the next message."""
         wanted = replace(self.choice, **change)
-        self.choice = self._models.choice_for(wanted.model.strip(), self.choice) if "model" in change else wanted
-        self.is_fixed = bool(self._models.fixed_build(self.choice.model))
+        self._choose(self._models.choice_for(wanted.model.strip(), self.choice) if "model" in change else wanted)
         if self.is_fixed:
             self.choice = self._models.resolve(self.choice)
+
+    def _choose(self, choice: ModelChoice) -> None:
+        self.choice, self.is_fixed = choice, False  # Whether the model decides the device and the weights.
+        with suppress(IngotError):  # A load tells what is wrong.
+            self.is_fixed = bool(self._models.fixed_build(choice.model))
 
     @property
     def composed(self) -> tuple[list[Attachment], str]:
@@ -209,7 +215,7 @@ class OpenChat:
             conversation = session.ensure_loaded(choice, build, reload)
         except Exception:
             if session.conversation and self.choice == choice:  # The next message goes to the model that works.
-                self.choice, self.is_fixed = session.choice, bool(self._models.fixed_build(session.choice.model))
+                self._choose(session.choice)
             raise
         self.choice = session.choice if self.choice == choice else self.choice
         self._memory.add_recent(session.choice.model)

@@ -121,7 +121,7 @@
   function show(name, value) {
     values[name] = value;
     for (const field of fields(name)) {
-      const shown = field.type === "range" ? value || parts[`?${name}`] : value;
+      const shown = field.type === "range" ? value || parts[`?${name}`] : value.replace(/\r\n?/g, "\n");
       if (field.type === "checkbox") field.checked = Boolean(value);
       else if (field.value !== shown) field.value = shown;
       if (field.type === "textarea") fit(field);

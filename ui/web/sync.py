@@ -1,11 +1,11 @@
 """The one route of the page's script. It takes what the user has done, and gives what the page should now show."""
 
+import json
 import secrets
 from collections import OrderedDict
 from contextlib import suppress
-from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from runtime import IngotError
@@ -48,7 +48,7 @@ def routes(workspace: Workspace) -> APIRouter:
         return chat
 
     @router.post("/sync")
-    def sync(body: Sync) -> dict[str, Any]:
+    def sync(body: Sync) -> Response:
         with workspace.lock:
             visit, errors = Visit(workspace, find_chat(body.chat)), []
             for action in (each for each in body.actions if each.id not in done):
@@ -62,10 +62,11 @@ def routes(workspace: Workspace) -> APIRouter:
             chat = visit.chat
             chat.refresh()
             parts = frames.of(chat, body.view, is_fresh=any(each.kind != "set" for each in body.actions))
-            reference = ChatReference(id=chat.id, name=chat.name, is_temporary=chat.is_temporary)
+            reference = dict(id=chat.id, name=chat.name, is_temporary=chat.is_temporary)
         hashes = {key: str(hash(part)) for key, part in parts.items()}
         changed = {key: part for key, part in parts.items() if body.known.get(key) != hashes[key]}
         told = dict(error=" ".join(errors), notice=visit.notice)
-        return dict(run=run, chat=reference, hashes=hashes, changed=changed, **told)
+        frame = dict(run=run, chat=reference, hashes=hashes, changed=changed, **told)
+        return Response(json.dumps(frame), media_type="application/json")  # In ASCII, as a file's name may be no text.
 
     return router

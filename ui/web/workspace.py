@@ -84,7 +84,7 @@ class Workspace:
         finally:
             ended.set()
             with self.lock:
-                jobs = [*self.builds.shown(), self.comparison.job, *(each.job for each in self.chats.values())]
+                jobs = [*self.builds.all(), self.comparison.job, *(each.job for each in self.chats.values())]
             for job in filter(None, jobs):
                 job.stop()
             self._keep()  # First, in case a job is slow to end.

@@ -314,7 +314,7 @@ def test_a_damaged_header_is_refused_or_harmless(tmp_path):
     check()
     path.write_bytes(whole[:-100])
     assert "cut short" in export_error(path)
-    assert "Download it first" in export_error(tmp_path / "absent.gguf")
+    assert "There is no file" in export_error(tmp_path / "absent.gguf")
 
 
 def test_refused_checkpoints(tmp_path):

@@ -145,7 +145,8 @@ def test_a_relative_name_counts_only_in_the_adapters_own_project(checkpoint, bui
     ],
 )
 def test_on_the_hub_the_whole_id_must_match(build, tmp_path, named, revision, fits):
-    on_hub = replace(Manifest.load(build), model="owner/Model", revision=COMMIT)
+    local = Manifest.load(build)
+    on_hub = replace(local, base=replace(local.base, name="owner/Model"), revision=COMMIT)
     opening = delta_source.DeltaSource(save_adapter(tmp_path, named, revision=revision)).opened(build, on_hub)
     if fits:
         with opening as delta:

@@ -87,7 +87,7 @@ def test_the_manifest_records_the_features_and_a_device_must_have_them(fast_buil
     assert (manifest.target, manifest.gpu_features) == (lavapipe.architecture, ["int8-dot", lavapipe.architecture])
     assert lavapipe.capabilities[:2] == LIMITS
     pretend_vulkan(monkeypatch, Capabilities(*LIMITS))
-    with pytest.raises(IngotError, match=rf"A GPU lacks int8-dot, {manifest.target}\. Export the model on this"):
+    with pytest.raises(IngotError, match=rf"A GPU lacks int8-dot, {manifest.target}\. Build the model on this"):
         Engine(fast_build)
 
 
@@ -205,7 +205,7 @@ def test_an_engine_that_is_dropped_leaves_nothing_on_the_device(fast_build):
 def test_no_buffer_exceeds_the_devices_limits(checkpoint, fast_build, lavapipe, monkeypatch):
     """A slot takes 128 bytes of a layer's cache. Only the portable build binds its buffers."""
     portable = export(checkpoint("llama"), "--backend=vulkan", "--target=portable")
-    with pytest.raises(IngotError, match=r"no buffer over 134\.2 MB.* holds 1048576 slots.*--cache-slots"):
+    with pytest.raises(IngotError, match=r"no buffer over 134\.2 MB.* holds 1048576 slots.*cache_slots"):
         Engine(portable, cache_slots=2**20 + 1)
 
     def limit(*sizes):

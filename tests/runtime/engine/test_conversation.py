@@ -87,7 +87,7 @@ def test_a_long_message_that_was_stopped_is_not_prefilled_to_its_end(parrot_buil
 def test_with_streaming_off_overflow_gives_both_sizes_and_loses_nothing(parrot_build):
     conversation = Conversation(Engine(parrot_build))
     say(conversation, "one"), say(conversation, "two")
-    with pytest.raises(IngotError, match=r"has 6\d\d tokens, but the model holds 512.*--window"):
+    with pytest.raises(IngotError, match=r"has 6\d\d tokens, but the model holds 512.*window="):
         conversation.say("x" * 600, turn=1)
     say(conversation, "three")
     assert conversation.turns == [(each, PARROT_TEXT) for each in ("one", "two", "three")]

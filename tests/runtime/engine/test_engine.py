@@ -140,7 +140,7 @@ def test_a_reply_ends_when_the_context_is_full(llama_build, length, new):
     [
         ("", {}, "empty"),
         ([], {}, "empty"),
-        ([3] * 65, {}, "65 tokens, but the cache holds 64.*--cache-slots"),
+        ([3] * 65, {}, "65 tokens, but the cache holds 64.*cache_slots"),
         ([3] * 500, {}, "500 tokens, but the cache holds 64"),
         ([400], {}, "400 is not a token id"),
         ([-1], {}, "-1 is not a token id"),

@@ -57,7 +57,7 @@ def test_a_chats_window_is_the_context_as_far_as_memory_allows(manifest_of, mach
     assert ("--kv-cache int8" in str(cut), "--kv-cache int8" in str(in_int8)) == (True, False)
 
 
-@pytest.mark.parametrize(("slots", "window", "option"), [(125_000, None, "--cache-slots"), (None, 125_000, "--window")])
+@pytest.mark.parametrize(("slots", "window", "option"), [(125_000, None, "cache_slots"), (None, 125_000, "window")])
 def test_a_cache_that_the_machine_cannot_hold_is_refused_with_one_that_it_can(
     manifest_of, machine, slots, window, option
 ):
@@ -102,7 +102,7 @@ def test_a_gpus_cache_follows_its_free_memory(checkpoint, monkeypatch):
     monkeypatch.setattr(Device, "free_memory", lambda _: manifest.weight_bytes + 640 * manifest.slot_bytes)
     assert (Engine(build).max_tokens, Engine(build, window="auto").window) == (320, 64)
     assert Engine(build, gpu_memory=manifest.weight_bytes + 128 * manifest.slot_bytes).max_tokens == 64
-    with pytest.raises(IngotError, match="Lower --cache-slots to 640"):
+    with pytest.raises(IngotError, match="Lower cache_slots to 640"):
         Engine(build, cache_slots=641)
 
 

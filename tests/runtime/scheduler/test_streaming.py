@@ -95,7 +95,7 @@ def test_a_reply_outgrows_the_context_only_if_asked(llama_build):
     [
         ({"window": 7}, "is 7, but must be from 8 to 512"),
         ({"window": 513}, "is 513, .* 512 tokens, which is what the model holds"),
-        ({"window": 65, "cache_slots": 64}, "is 65, .* 64 tokens, .*--cache-slots"),
+        ({"window": 65, "cache_slots": 64}, "is 65, .* 64 tokens, .*cache_slots"),
         ({"window": "all"}, "is 'all'"),
         ({"window": 16}, r"system prompt takes \d+ tokens, but a window of 16 can keep 12"),
     ],
