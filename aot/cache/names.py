@@ -182,7 +182,7 @@ def _model_names(builds: list[CachedBuild]) -> dict[Path, str]:
     for each in builds:
         assert each.manifest
         rivals[short.get(each.manifest.model, each.manifest.model)].append(each)
-    names = {}
+    names: dict[Path, str] = {}
     for name, group in rivals.items():
         sources = {each.folder: each.source or each.name for each in group}  # Without a record, each may be another.
         owner = _source_of(name) or (len({*sources.values()}) == 1 and sources[group[0].folder])

@@ -19,7 +19,7 @@ def did_you_mean(given: str, known: Iterable[str]) -> str:
 
     by_plain = {plain(each): each for each in known}
     close = [each for each in by_plain if each == plain(given)] or [
-        *get_close_matches(plain(given), by_plain, cutoff=0.75),
+        *get_close_matches(plain(given), by_plain, n=1, cutoff=0.75),
         *(each for each in by_plain if len(plain(given)) > 2 and plain(given) in each),
     ]
     names = [by_plain[each] for each in dict.fromkeys(close)][:3]
