@@ -221,6 +221,8 @@ def _find_source(model: str, names: Callable[[], Iterable[str]]) -> Row:
     if name == model and (re.search(r"[/\\]", model) or model.startswith(("~", "."))):
         raise BadFile(f"There is no folder {model}. Check its path.")
     close = did_you_mean(name, [*names(), *(each.name for each in ollama_store.models())])
+    if ":" in model:
+        close += " Ingot takes the models that Ollama has here, but cannot pull from its library."
     raise BadFile(
         f"Unknown model {model!r}.{close} Give a folder, a GGUF file, a Hugging Face id (owner/name), or a known name."
         " `ingot list --all` shows those."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -72,7 +73,10 @@ def json_tqdm() -> Any:
             state = self.format_dict
             state.update(bar_format=layout if self.total else "{desc}: {elapsed}", prefix=self.desc.rstrip(": "))
             progress = Progress(self.format_meter(**state), min(self.n / self.total, 1) if self.total else None)
-            sys.stderr.write(json.dumps(progress._asdict()) + "\n")  # One write, since downloads have threads.
+            try:
+                sys.stderr.write(json.dumps(progress._asdict()) + "\n")  # One write, since downloads have threads.
+            except OSError:  # The parent was killed. An error here would leave tqdm's lock held for ever.
+                os.kill(os.getpid(), signal.SIGTERM)
 
     return JsonTqdm
 

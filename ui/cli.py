@@ -32,10 +32,12 @@ Ingot compiles a language model for this machine, and runs it.
 More: chat, generate, devices, cache, bench, perplexity, delta, draft, calibrate, experts.
 `ingot COMMAND --help` explains each. To begin: ingot run {loading.DEFAULT_MODEL}
 """
-_OLLAMA_COMMANDS = {
-    "create": "`ingot pull FILE --name NAME` builds a GGUF file or a folder under a name.",
-    "cp": "`ingot pull NAME --name OTHER` gives a model a second name.",
-    "stop": "A model is unloaded when the process that `ingot ps` shows ends, or when `ingot serve` finds it idle.",
+_OLLAMAS = {  # Commands and options of Ollama's, and what does their job here.
+    "create": " `ingot pull FILE --name NAME` builds a GGUF file or a folder under a name.",
+    "cp": " `ingot pull NAME --name OTHER` gives a model a second name.",
+    "stop": " A model is unloaded when the process that `ingot ps` shows ends, or when `ingot serve` finds it idle.",
+    "--format": " --schema FILE holds the answer to a JSON Schema.",
+    "--verbose": " --json has a reply's timings.",
 }
 
 
@@ -54,9 +56,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if not arguments or arguments[0] == "help":
         arguments = [*arguments[1:], "--help"]
     if not (command := arguments[0]).startswith("-") and command not in commands.choices:
-        way_out = (
-            f" {_OLLAMA_COMMANDS[command]}" if command in _OLLAMA_COMMANDS else did_you_mean(command, commands.choices)
-        )
+        way_out = _OLLAMAS.get(command) or did_you_mean(command, commands.choices)
         parser.error(f"there is no command {command!r}.{way_out} `ingot help` lists them.")
     options, others = parser.parse_known_args(arguments)
     if "takes_words" in options and not any(each.startswith("-") for each in others):  # A prompt needs no quotes.
@@ -64,7 +64,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     elif others:
         known = commands.choices[command]._option_string_actions
         flag = next((each.partition("=")[0] for each in others if each.startswith("--")), "")
-        parser.error(f"unrecognized arguments: {' '.join(others)}.{did_you_mean(flag, known)}")
+        parser.error(f"unrecognized arguments: {' '.join(others)}.{_OLLAMAS.get(flag) or did_you_mean(flag, known)}")
     return options
 
 

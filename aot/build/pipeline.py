@@ -119,6 +119,7 @@ def build(
         is_mix=request.is_mix and not imported,
         skipping=pruning.skipping(spec) if pruning else None,
         kv_cache=request.kv_cache,
+        has_given_template=bool(request.row.forced_template),
         pooling=read_pooling(source.folder, source.name),
     ).save(folder)
     provenance.add(request.build_folder(source.revision), source.name)

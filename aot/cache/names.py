@@ -84,6 +84,11 @@ def resolve(artifacts: Path, model: str, options: Options) -> tuple[str, Options
         return model, options
     if _can_be_made(found) and (not _has_options(found, options) or _has_changed(found)):
         return str(found.model), _merged(found, options)
+    if not _has_options(found, options):
+        way_out = "Its source is gone, so leave those options out."
+        if found.model and not _is_gone(found.model):
+            way_out = f"Leave those options out, or name its source: {found.model}"
+        raise IngotError(f"{model} is {found.manifest.label}, and cannot be built otherwise. {way_out}")
     return str(found.folder), options
 
 
@@ -185,7 +190,8 @@ def _model_names(builds: list[CachedBuild]) -> dict[Path, str]:
     names: dict[Path, str] = {}
     for name, group in rivals.items():
         sources = {each.folder: each.source or each.name for each in group}  # Without a record, each may be another.
-        owner = _source_of(name) or (len({*sources.values()}) == 1 and sources[group[0].folder])
+        recorded, newest = {each.source for each in group} - {None}, max(group, key=lambda each: each.made_at)
+        owner = _source_of(name) or (len(recorded) < 2 and next(iter(recorded), newest.name))
         names |= {folder: name if each == owner else f"{name}-{keys.key(each)[:4]}" for folder, each in sources.items()}
     return names
 
@@ -209,6 +215,7 @@ def _tag(manifest: Manifest) -> str:
         manifest.is_mix and not (manifest.calibration or manifest.random_weights) and "uncalibrated",
         manifest.precision == "f32" and manifest.quantization != "none" and "f32",
         manifest.kv_cache and "kv8",
+        manifest.has_given_template and "template",
         manifest.tenants and "tenants",
         manifest.draft and "draft",
         manifest.thresholds and "sparse",

@@ -41,12 +41,12 @@ def read(artifacts: Path) -> dict[str, Record]:
         raise BadFile(f"The names in {path} cannot be read ({error}). {advice}") from error
 
 
-def check_name(name: str, row: catalog.Row) -> None:
+def check_name(name: str, source: str | None) -> None:
     if not re.fullmatch(r"\w[\w.:/-]{0,199}", name) or name != catalog.plain_name(name):
         raise IngotError(
             f"{name!r:.300} cannot be a name. Use up to 200 letters, digits and . _ - : /, with a letter first."
         )
-    if name in catalog.read_rows() and catalog.find_row(name).hf_model_name != row.hf_model_name:
+    if name in catalog.read_rows() and catalog.find_row(name).hf_model_name != source:
         raise IngotError(f"{name} is another model's name in the model map. Give another --name.")
 
 
@@ -64,6 +64,11 @@ def add(artifacts: Path, name: str, folder: Path, model: str, options: Mapping[s
         if kept[each] not in ("auto", "builtin", "none") and user_path(kept[each]).exists():
             kept[each] = str(user_path(kept[each]).resolve())
     _change(artifacts, name, Record(folder.name, model, kept, state(model, kept)))
+
+
+def add_bare(artifacts: Path, name: str, folder: Path) -> None:
+    """Give a name to a build that cannot be made again."""
+    _change(artifacts, name, Record(folder.name, "", {}, "bare"))
 
 
 def remove(artifacts: Path, name: str) -> None:

@@ -235,6 +235,7 @@ class Manifest:
     gpu_features: list[str] = field(default_factory=list)
     pooling: Pooling | None = None  # Of an embedding model.
     kv_cache: str | None = None  # int8, unless the cache has the build's precision.
+    has_given_template: bool = False  # Whether --chat-template replaced the model's own.
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False

@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from runtime.format.builds import (
 from runtime.system import loaded
 from runtime.system.disk import readable_size
 from runtime.system.errors import IngotError
+from runtime.system.files import user_path
 from runtime.system.hardware import find_device
 from ui.chat import offers
 from ui.commands.common import MODEL_HELP, add_command, build_options
@@ -36,6 +38,7 @@ def add_commands(commands: Any) -> None:
     pull.add_argument("--device", help="what to build it for, such as cpu, vulkan or cuda://1")
     pull.set_defaults(export_options=add_export_options(pull))
     listing = add_command(commands, "list", _list, has_json=True, aliases=["ls"])
+    listing.add_argument("start", nargs="?", default="", metavar="PREFIX", help="only the names that start so")
     listing.add_argument("--all", action="store_true", help="also Ollama's models and those of the model map")
     describing = add_command(commands, "show", _show, has_json=True)
     describing.add_argument("name", metavar="NAME", help="as `ingot list` shows it, or a build's folder")
@@ -50,16 +53,26 @@ def _pull(options: argparse.Namespace) -> None:
     """Download and build a model, or bring one up to date."""
     artifacts, given = store.artifacts_folder(options.artifacts), build_options(options)
     model, meant = names.recipe(artifacts, options.source, given | {"artifacts": None})
+    before = {each.folder: each for each in names.listed(artifacts) if not each.pulled_state}
     if is_build(model):
-        raise IngotError(f"{options.source} is a build, and its source is not known or is gone. Name a model to pull.")
-    row, own = names.find_row(artifacts, model), chosen(meant)
-    typed = catalog.plain_name(options.source)
-    if options.name is not None:
-        pulled.check_name(options.name, row)
-    device = [f"{FOR_DEVICE}={find_device(own['backend'], options.device).address}"] if options.device else []
-    folder = export(model, [*flags(own | {"artifacts": artifacts}), *device, REFRESH])
-    name = options.name or (typed if typed in pulled.read(artifacts) else names.usual_names(artifacts)[folder])
-    pulled.add(artifacts, name, folder, model, own)
+        folder, name = user_path(model).resolve(), options.name
+        if name is None or folder.parent != artifacts / store.BUILDS:
+            raise IngotError(
+                f"{options.source} is a build whose source is not known, or is gone. Name a model to pull."
+            )
+        pulled.check_name(name, None)
+        record = partial(pulled.add_bare, artifacts, folder=folder)
+    else:
+        row, own, typed = names.find_row(artifacts, model), chosen(meant), catalog.plain_name(options.source)
+        if options.name is not None:
+            pulled.check_name(options.name, row.hf_model_name)
+        device = [f"{FOR_DEVICE}={find_device(own['backend'], options.device).address}"] if options.device else []
+        folder = export(model, [*flags(own | {"artifacts": artifacts}), *device, REFRESH])
+        name = options.name or (typed if typed in pulled.read(artifacts) else names.usual_names(artifacts)[folder])
+        record = partial(pulled.add, artifacts, folder=folder, model=model, options=own)
+    if options.name and folder in before:  # It keeps the name that it was listed by.
+        record(before[folder].name)
+    record(name)
     tell(f"Ready. Try: ingot run {name}")
     show(name)
 
@@ -67,8 +80,11 @@ def _pull(options: argparse.Namespace) -> None:
 def _list(options: argparse.Namespace) -> None:
     """List the models that are here."""
     artifacts = store.artifacts_folder(options.artifacts)
-    here = names.listed(artifacts)
+    if options.artifacts and not artifacts.is_dir():
+        raise IngotError(f"There is no folder {artifacts}. Check --artifacts.")
+    here = [each for each in names.listed(artifacts) if each.name.lower().startswith(options.start.lower())]
     others = offers.unbuilt([each.name for each in here]) if options.all else []
+    others = [each for each in others if each.name.lower().startswith(options.start.lower())]
     if options.json:
         available = {"available": [each._asdict() for each in others]} if options.all else {}
         print(json.dumps({"models": [*map(_summary, here)], **available}))
@@ -87,7 +103,7 @@ def _list(options: argparse.Namespace) -> None:
     if others:
         print()
         print_table([("TO PULL", "FROM", "SIZE"), *((each.name, each.origin, each.remark) for each in others)])
-    elif not here:
+    elif not (here or options.start):
         tell("There are none yet. `ingot list --all` shows some to pull.")
 
 

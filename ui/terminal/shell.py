@@ -28,7 +28,7 @@ from ui.terminal.output import printable, tell
 readline: Any = import_module("readline") if find_spec("readline") else None
 
 _FENCE = '"""'
-_ALIASES = {"?": "help", "bye": "quit", "exit": "quit"}
+_ALIASES = {"?": "help", "bye": "quit", "exit": "quit", "load": "model"}
 _KEYS = f"Ctrl-C stops a reply, and Ctrl-D leaves. Put {_FENCE} around a message of several lines."
 
 
@@ -148,7 +148,9 @@ class Shell:
     def _set(self, text: str) -> None:
         if text:
             name, _, value = text.partition(" ")
-            if name == "parameter":  # As Ollama has it.
+            if name == "system":  # This and `parameter` are Ollama's.
+                return self._system(value.strip())
+            if name == "parameter":
                 name, _, value = value.strip().partition(" ")
             self._change_setting(name.lstrip("-").replace("-", "_"), _number(value.strip()))
         effective = self._sampling.resolve(self._chat.ensure_loaded().sampling_defaults)

@@ -52,6 +52,9 @@ class Frames:
             "comparing": is_comparing,
             "building": any(each.is_running for each in workspace.builds.all()),
             "editing": chat.editing is not None,
+            "rewritten": chat.editing is not None and chat.edited != chat.session.turns[chat.editing][0],
+            "loaded": bool(chat.session.conversation),
+            "picked": chat.choice != chat.session.choice,
             "fixed": chat.is_fixed,
             "unsaved": chat.is_temporary and not chat.is_empty,
         }
@@ -83,7 +86,7 @@ class Frames:
 
     def _model_options(self, chat: OpenChat) -> str:
         in_use = chat.session.choice.model if chat.session.conversation else None
-        recent = (self._models.first.model, *self._workspace.memory.recent)
+        recent = tuple(self._workspace.memory.recent)
         built = self._recently("cache", lambda: upkeep.state(self._models.artifacts))
         key = (in_use, chat.choice, recent, built, time.monotonic() // 30)  # Maps and Ollama's models change too.
         if key != self._offered[0]:
@@ -111,11 +114,11 @@ class Frames:
 
         groups = {
             "In use": [in_use] if in_use else [],
-            "Picked": [chat.choice.model] * (chat.choice.model not in (*recent, *known)),
+            "Picked": [each for each in (chat.choice.model, self._models.first.model) if each not in (*recent, *known)],
             "Recent": [*recent],
             "Built": [each.name for each in built],
             "In Ollama": [each.name for each in others if each.origin == offers.OLLAMA],
-            "To download": [each.name for each in others],
+            "Not built yet": [each.name for each in others],
         }
         return "".join(markup.option_group(label, options(models)) for label, models in groups.items())
 
@@ -158,7 +161,7 @@ def _build_line(build: Build) -> str:
 
 def _messages(chat: OpenChat, view: View, is_busy: bool) -> Parts:
     session, sending = chat.session, chat.sending
-    conversation = session.conversation
+    conversation, replaced = session.conversation, sending.turn if sending else chat.editing
     kept = conversation.kept() if conversation else []  # The share of each message that is still in the cache.
     tints = conversation.drafted() if conversation and chat.settings.get("tint") else []
     texts = [text for turn in session.turns for text in turn]
@@ -167,7 +170,7 @@ def _messages(chat: OpenChat, view: View, is_busy: bool) -> Parts:
     parts = {"message -1": markup.button(f"Show earlier turns ({hidden:,})", "more-turns")} if hidden else {}
     for number, text in enumerate(texts[2 * hidden :], 2 * hidden):
         mark = status.eviction_label(kept[number]) if number < len(kept) else ""
-        if chat.editing is not None and number >= 2 * chat.editing:
+        if replaced is not None and number >= 2 * replaced:
             mark = "to be replaced"
         spans = tuple(tints[number // 2]) if number % 2 and number // 2 < len(tints) else ()
         thought, is_last = thoughts.get(number // 2, "") if number % 2 else "", number == len(texts) - 1
@@ -176,8 +179,8 @@ def _messages(chat: OpenChat, view: View, is_busy: bool) -> Parts:
         else:
             html = markup.finished_bubble(number, text, mark, spans, thought, can_retry=is_last and not is_busy)
         parts[f"message {number}"] = html
-    if sending and sending.strip():
-        parts[f"message {len(texts)}"] = markup.finished_bubble(len(texts), sending, "waiting", ())
+    if sending and sending.message.strip():
+        parts[f"message {len(texts)}"] = markup.finished_bubble(len(texts), sending.message, "waiting", ())
     return parts
 
 

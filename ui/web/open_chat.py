@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from runtime import IngotError
 from runtime.engine.conversation import Conversation
@@ -27,6 +28,13 @@ from ui.web.messages import Attachment
 DRAFT = "Draft"  # The name of a chat that has only an unsent message.
 
 
+class _Sent(NamedTuple):
+    """A message that waits for its model."""
+
+    message: str
+    turn: int | None  # That it is to replace.
+
+
 class OpenChat:
     def __init__(self, models: ModelPool, builds: Builds, memory: Memory, choice: ModelChoice) -> None:
         self.id = secrets.token_hex(16)
@@ -37,7 +45,7 @@ class OpenChat:
         self.draft = ""  # The unsent message.
         self.editing: int | None = None  # The turn that is being changed,
         self.edited = ""  # and its new message.
-        self.sending: str | None = None  # A message that waits for its model.
+        self.sending: _Sent | None = None
         self.is_temporary = self.is_deleted = False
         self.job: Job | None = None
         self.timer = status.ReplyTimer()  # Of the last reply.
@@ -67,9 +75,7 @@ class OpenChat:
     def is_kept(self) -> bool:
         """Whether it could be closed and nothing lost."""
         with self._lock:
-            return self.editing is None and (
-                self.is_empty or (not self.is_temporary and self._contents() == self._kept)
-            )
+            return self.is_empty or (not self.is_temporary and self._contents() == self._kept)
 
     def read(self, file: Path) -> None:
         with self._lock:
@@ -78,7 +84,9 @@ class OpenChat:
             self.typed_system, self.draft = system_prompt_text(contents.system), contents.page.get("draft", "")
             if contents.page:  # Else the terminal or an older Ingot saved it.
                 self.settings = {name: value for name, value in contents.page.items() if name in settings.NAMES}
-            self.editing = None
+            turn = contents.page.get("editing", "")
+            self.edit(int(turn) if turn.isdecimal() and len(turn) < 10 else None)
+            self.edited = contents.page.get("edited", self.edited)
             self._kept, self._file_state = self._contents(), state
 
     def refresh(self) -> None:
@@ -162,6 +170,8 @@ class OpenChat:
         """Begin to change a turn's message, or with None, give that up. The draft is not touched."""
         with self._lock:
             turns = self.session.turns
+            if self.sending and self.sending.turn is not None:  # The turns are about to change.
+                return
             self.editing = turn if turn in range(len(turns)) else None
             self.edited = "" if self.editing is None else turns[self.editing][0]
 
@@ -170,13 +180,10 @@ class OpenChat:
         with self._lock:
             if self.is_busy:
                 raise IngotError("The model is still answering. Wait for it, or press Stop.")
-            turn, self.file_remark = self.editing, ""
-            if turn is None:
-                message = self.sending = self.draft
-                self.draft = ""
-            else:
-                message = self.edited
-            self._start(lambda job: self._answer(job, message, turn))
+            self.sending = sent = _Sent(self.draft if self.editing is None else self.edited, self.editing)
+            self.draft, self.file_remark = "" if sent.turn is None else self.draft, ""
+            self.editing, self.edited = None, ""
+            self._start(lambda job: self._answer(job, *sent))
 
     def retry(self) -> None:
         if not self.is_busy and (turns := self.session.turns):
@@ -197,7 +204,7 @@ class OpenChat:
                     work(job)
             finally:
                 with self._lock:
-                    self.draft, self.sending = messages.merge(self.sending or "", self.draft), None
+                    (self.draft, self.editing, self.edited), self.sending = self._unsent(), None
                     self.keep()
 
         self.job = Job(guarded, settings.LABELS)
@@ -228,17 +235,26 @@ class OpenChat:
         with closing(self._load(job).say(message, turn=turn, **options)) as reply:
             with self._lock:
                 self.timer, self.sending = status.ReplyTimer(), None
-                if turn == self.editing and message == self.edited:
-                    self.edit(None)
                 self.keep()
             if reply.notice:
                 job.warn(reply.notice)
             for _ in self.timer.pieces(reply):
                 job.raise_if_stopped()
 
+    def _unsent(self) -> tuple[str, int | None, str]:
+        """Return the draft and any edit, as they will be if the message that waits is refused."""
+        if not (sent := self.sending):
+            return self.draft, self.editing, self.edited
+        if sent.turn is None:
+            return messages.merge(sent.message, self.draft), self.editing, self.edited
+        return self.draft, sent.turn, sent.message
+
     def _contents(self) -> saved.SavedChat:
         """Return what its file should hold. The model is left out, as a change of that alone is not worth a write."""
-        page = self.settings | {"draft": messages.merge(self.sending or "", self.draft)}
+        draft, editing, edited = self._unsent()
+        page = (
+            self.settings | {"draft": draft} | ({} if editing is None else {"editing": str(editing), "edited": edited})
+        )
         return replace(self.session.contents, model=None, page=page)
 
     def _write(self, contents: saved.SavedChat) -> None:

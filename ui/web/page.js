@@ -29,6 +29,10 @@
     wake();
   }
 
+  function isPending(...kinds) {
+    return tab.actions.some((each) => kinds.includes(each.kind));
+  }
+
   function set(name, value) {
     act("set", { name, value: value.toWellFormed(), was: (values[name] ?? "").toWellFormed() });
     values[name] = value;
@@ -68,7 +72,10 @@
     remember();
   }
 
-  function afterRestart({ unsaved, building }) {
+  function afterRestart({ unsaved, building, picked }) {
+    if (picked || !flags.loaded) { // Else Ingot was started with a model, which is the later choice.
+      for (const name of ["model", "device", "quantization"]) if (values[name]) set(name, values[name]);
+    }
     if (values.draft && !parts["=draft"]) set("draft", values.draft); // It was never on the disk.
     if (unsaved) tell("The temporary chat ended when Ingot did.", "warning");
     if (building) tell("A build stopped when Ingot did. Start it again, and it uses its finished parts.", "warning");
@@ -102,12 +109,13 @@
       ? "Ingot is not running. Start it again, and this page goes on with all that you have typed."
       : "";
     const wasEditing = document.body.classList.contains("is-editing");
+    if (isPending("send")) flags = { ...flags, editing: false }; // What is typed next is for the next message.
     for (const [name, isOn] of Object.entries({ ...flags, offline: isOffline })) {
       document.body.classList.toggle(`is-${name}`, isOn);
     }
     if (Boolean(flags.editing) !== wasEditing) fields(flags.editing ? "edited" : "draft")[0].focus();
     const waiting = new Set(tab.actions.map((each) => (each.kind === "send" ? "draft" : each.name)));
-    const isLeaving = tab.actions.some((each) => ["new", "open"].includes(each.kind));
+    const isLeaving = isPending("new", "open");
     for (const [key, part] of Object.entries(parts)) if (key[0] === "#" && $(key)) fill($(key), part);
     for (const [key, part] of Object.entries(parts)) {
       const name = key.slice(1);
@@ -191,6 +199,8 @@
     show("draft", "");
     look({ more_turns: 0 });
     if (innerWidth < 1000) $("#chat-list").open = false;
+    flags = { ...flags, editing: false, unsaved: false };
+    draw();
     if (kind === "new") fields("draft")[0].focus();
   }
 
@@ -201,11 +211,19 @@
       setTimeout(() => (button.textContent = "Copy"), 1500);
     },
     send() {
-      if (flags.busy || isOffline || tab.actions.some((each) => each.kind === "send")) return;
+      if (isOffline) return;
+      if ((flags.busy || isPending("send")) && !isPending("new", "open")) {
+        return tell("The model is still answering. Your message stays in the box: send it after that, or press Stop.");
+      }
       act("send");
       if (!flags.editing) show("draft", "");
+      draw();
       followsEnd = true;
       $("#conversation").scrollIntoView({ block: "nearest" });
+    },
+    edit(details) {
+      const isChanged = flags.rewritten || tab.actions.some((each) => each.name === "edited");
+      if (!isChanged || confirm("Discard your changes to the message that you are editing?")) act("edit", details);
     },
     retry() {
       act("retry");
@@ -273,6 +291,7 @@
     target.value = "";
   });
   document.addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && event.target.name === "edited" && !event.isComposing) press("edit");
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     if (event.target.id === "typed") pickTyped(event.target);
     if (event.target.dataset.submit) {

@@ -1,6 +1,8 @@
 """A watched child reports its progress as data, and ends when its watcher raises."""
 
 import os
+import signal
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -66,3 +68,15 @@ def test_a_last_line_without_a_newline_reaches_the_watcher():
     seen = []
     child.run([sys.executable, "-c", "import sys; sys.stderr.write('last')"], os.environ, seen.append)
     assert Progress("last") in seen
+
+
+def test_a_watched_child_ends_when_its_parent_is_gone():
+    script = "import time; from aot import progress\nwith progress.stopwatch('Working'): time.sleep(600)"
+    environment = os.environ | {child.JSON_PROGRESS: "1"}
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, env=environment) as orphan:
+        try:
+            assert b"Working" in orphan.stderr.readline()
+            orphan.stderr.close()
+            assert orphan.wait(30) == -signal.SIGTERM
+        finally:
+            orphan.kill()

@@ -74,7 +74,7 @@ def test_a_pulled_name_works_wherever_a_model_does_until_it_is_removed(model, ow
     )
     assert (export("mine"), LanguageModel("mine").build_folder) == (folder, folder)
     assert Engine("mine").chat(HI).finish().text == PARROT_TEXT
-    assert "built with quantization int8" in export_error("mine", "--quantization=int4")
+    assert "Its source is gone" in export_error("mine", "--quantization=int4")
     shown = printed("show", "mine", "--json")
     assert (shown["source"], shown["context_length"], shown["capabilities"]) == (str(model), 512, ["completion"])
     assert printed("show", "mine", "--template") == tiny.TEMPLATE + "\n"
@@ -82,7 +82,9 @@ def test_a_pulled_name_works_wherever_a_model_does_until_it_is_removed(model, ow
     for command in (["show", "mien"], ["rm", "mine", "mien"], ["run", "mien", "hi"]):
         assert_refused(ingot(*command), "Did you mean mine?")
     assert_refused(ingot("rm", "polly:int8"), "listed as mine")
-    assert printed("rm", "mine").startswith("Removed mine\nFreed")
+    printed("pull", "mine", "--name=copy")
+    assert printed("list", "CO").splitlines()[1].startswith("copy ")
+    assert printed("rm", "mine", "copy").startswith("Removed mine\nRemoved copy\nFreed")
     assert (listed(), list(own_cache.glob("[bw]*/*")), pulled.read(own_cache)) == ({}, [], {})
     for name, advice in [
         ("mine", "no model 'mine' here"),
@@ -102,13 +104,16 @@ def test_every_build_has_a_name_of_its_own(model, own_cache, tmp_path):
     assert len(found) == 3
     assert [printed("run", found[each], "hi") for each in (first, second)] == [PARROT_TEXT + "\n", "Other\n"]
     assert_refused(ingot("run", "polly", "hi"), "Did you mean polly-")
+    for source in (own_cache / "sources").iterdir():  # As 0.1.0 left its builds.
+        source.unlink()
+    assert len(listed()) == 3
     assert_refused(ingot("rm", shutil.copytree(first, tmp_path / "copy")), "outside the cache")
 
 
 def test_two_names_share_a_build_and_a_name_follows_its_files(model, own_cache, monkeypatch):
-    assert printed("pull", model) == "polly\n"
+    folder = str(export(model))
     printed("pull", "polly", "--name=team/bird:v1")
-    assert len({each["folder"] for each in listed().values()}) == 1
+    assert {name: each["folder"] for name, each in listed().items()} == {"polly": folder, "team/bird:v1": folder}
     assert "Its build stays, as polly" in printed("rm", "team/bird:v1")
     for name, advice in [("-x", "cannot be a name"), ("a b", "cannot be a name"), ("mistral_7b", "another model's")]:
         assert_refused(ingot("pull", model, f"--name={name}"), advice)
@@ -201,6 +206,7 @@ def test_a_template_for_a_file_that_lacks_one(model, save_gguf, tmp_path):
     assert printed("run", "dressed", "hi") == PARROT_TEXT + "\n"
     template.write_text(own := "{{ messages[0].content }}!" + tiny.TEMPLATE)
     assert Manifest.load(export(model, "--chat-template", template)).text.chat_template == own
+    assert {*listed()} == {"bare.gguf", "dressed", "polly:template"}
 
 
 def test_a_users_rows_add_to_ours_and_replace_them(model, user_map, own_cache):

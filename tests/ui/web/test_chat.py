@@ -20,6 +20,7 @@ from tests.ui.web.actions import (
     field,
     listed,
     load,
+    restart,
     say,
     send,
     stop,
@@ -88,9 +89,11 @@ def test_drafted_tokens_can_be_tinted(serve, parrot_build, open_page):
 
 
 def test_stop_resend_retry_and_edit_beside_a_draft(serve, parrot_build, open_page, stutter, chats):
-    page = open_page(serve(parrot_build, window=64))
+    page = open_page(address := serve(parrot_build, window=64))
     send(page, "one")
     expect(answers(page)).to_contain_text("ababab")
+    box(page).press("Enter")
+    expect(page.locator("#notice")).to_contain_text("still answering")
     stop(page)
     stopped = answers(page).inner_text().strip()
     stutter.clear()
@@ -104,12 +107,21 @@ def test_stop_resend_retry_and_edit_beside_a_draft(serve, parrot_build, open_pag
     button(page, "Edit").first.click()
     expect(box(page)).to_have_value("one")
     expect(page.locator(".to-be-replaced")).to_have_count(4)
-    say(page, "uno")
-    expect(box(page)).to_have_value("my draft")
+    box(page).fill("uno")
+    page.answer = None
+    click(page, "Edit")
+    assert page.asked == ["Discard your changes to the message that you are editing?"]
+    restart(serve, address, parrot_build, window=64)
+    page.reload()
+    expect(box(page)).to_have_value("uno")
+    box(page).press("Enter")
+    page.keyboard.type(", and more")
+    expect_messages(page, "uno")
+    expect(box(page)).to_have_value("my draft, and more")
     click(page, "Edit")
     expect(box(page)).to_have_value("uno")
     click(page, "Cancel")
-    expect(box(page)).to_have_value("my draft")
+    expect(box(page)).to_have_value("my draft, and more")
     say(page, "dos", "uno")
 
 

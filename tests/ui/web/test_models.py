@@ -111,12 +111,16 @@ def test_a_build_shows_in_every_tab_until_it_is_cancelled_or_ingot_ends(serve, p
     for each in (page, other):
         expect(each.locator("#jobs progress")).to_have_attribute("value", "0.500")
     assert not ended.acquire(blocking=False)
+    field(page, "Model").select_option("gemma3_4b")
+    expect(page.locator("body")).to_have_class(re.compile("is-picked"))
     serve.stop()
     assert ended.acquire(blocking=False)
     expect(page.locator("#jobs progress")).to_be_hidden()
     restart(serve, address, parrot_build)
     expect(page.locator("#notice")).to_contain_text("A build stopped when Ingot did")
     expect(page.locator("#jobs")).to_be_empty()
+    page.reload()
+    expect(field(page, "Model")).to_have_value("gemma3_4b")
 
 
 @pytest.mark.parametrize("fits_beside", [True, False])
