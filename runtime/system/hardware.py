@@ -1,11 +1,11 @@
 """Lists this machine's devices, and picks the one that a build should run on."""
 
+import os
 import re
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
-
-import psutil
 
 from runtime.system import cgroups, cpu, vulkan
 from runtime.system.errors import IngotError
@@ -107,7 +107,12 @@ def host_memory() -> int:
 
 def whole_memory() -> int:
     """Return the machine's memory in bytes, or a container's limit if that is less."""
-    installed = psutil.virtual_memory().total
+    if sys.platform == "win32":
+        import psutil
+
+        installed = psutil.virtual_memory().total
+    else:
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(installed, cgroups.memory_limit() or installed)
 
 

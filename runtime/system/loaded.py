@@ -3,12 +3,12 @@
 import json
 import os
 import secrets
+import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 from platformdirs import user_cache_path
 
 
@@ -20,14 +20,14 @@ class LoadedModel(NamedTuple):
     context: int
     expires: float | None = None  # When a server will unload it, if it stays idle.
     pid: int = 0
-    started: float = 0.0  # Tells its process from a later one that has the same pid.
+    loaded_at: float = 0.0  # A process that has the same pid and started later is another.
 
 
 class Listing:
     """A loaded model's entry, which lasts as long as this object. Where it cannot be written, there is none."""
 
     def __init__(self, model: LoadedModel) -> None:
-        self._model = model._replace(pid=os.getpid(), started=psutil.Process().create_time())
+        self._model = model._replace(pid=os.getpid(), loaded_at=time.time())
         self._path = _folder() / f"{os.getpid()}-{secrets.token_hex(4)}.json"
         weakref.finalize(self, _remove, self._path, os.getpid())
         self.set_expiry(None)
@@ -45,7 +45,7 @@ def models() -> list[LoadedModel]:
     """Return the loaded models, and remove the entries of processes that were killed."""
     found = []
     for path in sorted(_folder().glob("*.json")):
-        with suppress(OSError, ValueError, TypeError, psutil.Error):
+        with suppress(OSError, ValueError, TypeError):
             model = LoadedModel(*json.loads(path.read_text()))
             if _is_running(model):
                 found.append(model)
@@ -55,9 +55,11 @@ def models() -> list[LoadedModel]:
 
 
 def _is_running(model: LoadedModel) -> bool:
-    with suppress(psutil.NoSuchProcess):
+    import psutil  # Loading a model must not pay for this import.
+
+    with suppress(psutil.Error):
         process = psutil.Process(model.pid)
-        return abs(process.create_time() - model.started) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        return process.create_time() < model.loaded_at + 2 and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
