@@ -57,6 +57,7 @@ def test_the_openai_client_gets_an_answer_and_then_json():
     assert answer.usage.prompt_tokens_details.cached_tokens == answer.usage.prompt_tokens - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_a_gpu_answers_in_int4(backend):
     need_device(backend)
