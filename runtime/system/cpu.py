@@ -42,6 +42,7 @@ def _visible_cores() -> int:
         with suppress(OSError):
             folders = [Path(f"/sys/devices/system/cpu/cpu{each}/topology") for each in os.sched_getaffinity(0)]
             return len({(each / "thread_siblings_list").read_text() for each in folders})
+        return os.cpu_count() or 1  # A sandbox may hide /sys, and the GPU pack has no psutil.
     import psutil
 
     return psutil.cpu_count(logical=False) or os.cpu_count() or 1

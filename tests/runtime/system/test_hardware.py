@@ -1,13 +1,15 @@
 """Finding devices, and choosing a target for them."""
 
 import json
+import os
+import sys
 
 import pytest
 
 from aot.compiler.driver import check_target
 from aot.targets import choose_target
 from runtime import IngotError
-from runtime.system import hardware
+from runtime.system import cpu, hardware
 from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, export_error, need_device, run
 from tests.support.tuning import ingot
 
@@ -102,3 +104,10 @@ def test_a_missing_device_is_refused_before_the_build(parrot, tmp_path):
     result = run([*INGOT, "generate", parrot, "hi", "--backend", absent, "--artifacts", tmp_path])
     assert_refused(result, f"no {absent} device")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems count their cores with psutil")
+def test_cores_are_counted_without_sys_or_psutil(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {10**6})
+    monkeypatch.setitem(sys.modules, "psutil", None)
+    assert cpu._visible_cores() == os.cpu_count()
