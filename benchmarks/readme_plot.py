@@ -12,12 +12,10 @@ _PANELS = [
 
 
 def table() -> list[list[str]]:
-    section = (
-        (ROOT / "README.md").read_text(encoding="utf-8").partition("## Speed and quality")[2].partition("\n## ")[0]
-    )
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("|")][
-        2:
-    ]
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    section = readme.partition("## Speed and quality")[2].partition("\n## ")[0]
+    _, _, *rows = (line for line in section.splitlines() if line.startswith("|"))
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
 
 
 def main() -> None:

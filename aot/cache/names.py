@@ -41,17 +41,13 @@ class NamedBuild:
     is_listed: bool = True  # One that was pulled under another name is listed only by that.
 
     @property
-    def size(self) -> int:
-        return sum(each["size"] for each in self.manifest.files.values())
-
-    @property
     def folder(self) -> Path:
         return self.build.folder
 
 
 def listed(artifacts: Path) -> list[NamedBuild]:
     """Return the models that are here, the newest first."""
-    return sorted((each for each in _named(artifacts).values() if each.is_listed), key=lambda each: -each.build.made_at)
+    return _listed(_named(artifacts))
 
 
 def find(artifacts: Path, name: str) -> NamedBuild:
@@ -59,7 +55,7 @@ def find(artifacts: Path, name: str) -> NamedBuild:
     named = _named(artifacts)
     if is_build(name):
         manifest = Manifest.load(folder := user_path(name).resolve())
-        found = next((each for each in listed(artifacts) if each.folder == folder), None)
+        found = next((each for each in _listed(named) if each.folder == folder), None)
         return found or NamedBuild(folder.name, CachedBuild(folder, manifest), manifest)
     if found := _lookup(named, name):
         return found
@@ -80,11 +76,16 @@ def resolve(artifacts: Path, model: str, options: Options) -> tuple[str, Options
 
     A name stands for its build, unless the options ask for another or its files have changed since it was pulled.
     """
-    if is_build(model) or not (found := _meant(artifacts, model)):
+    return _resolved(_meant(artifacts, model), model, options)
+
+
+def _resolved(found: NamedBuild | None, model: str, options: Options) -> tuple[str, Options]:
+    if not found:
         return model, options
-    if _can_be_made(found) and (not _has_options(found, options) or _has_changed(found)):
+    has_options = _has_options(found, options)
+    if _can_be_made(found) and (not has_options or _has_changed(found)):
         return str(found.model), _merged(found, options)
-    if not _has_options(found, options):
+    if not has_options:
         way_out = "Its source is gone, so leave those options out."
         if found.model and not _is_gone(found.model):
             way_out = f"Leave those options out, or name its source: {found.model}"
@@ -94,14 +95,14 @@ def resolve(artifacts: Path, model: str, options: Options) -> tuple[str, Options
 
 def recipe(artifacts: Path, model: str, options: Options) -> tuple[str, Options]:
     """Like `resolve`, but return the source of a name's build wherever that can be made again."""
-    if not is_build(model) and (found := _meant(artifacts, model)) and _can_be_made(found):
+    if (found := _meant(artifacts, model)) and _can_be_made(found):
         return str(found.model), _merged(found, options)
-    return resolve(artifacts, model, options)
+    return _resolved(found, model, options)
 
 
 def source(artifacts: Path, model: str) -> str:
     """Return the MODEL that a name was built from, for work on its float weights. Any other MODEL stays as it is."""
-    found = None if is_build(model) else _meant(artifacts, model)
+    found = _meant(artifacts, model)
     return (found.model or str(found.folder)) if found else model
 
 
@@ -125,8 +126,14 @@ def device_for(manifest: Manifest) -> hardware.Hardware | None:
     return best if best and not manifest.mismatch(best) else None
 
 
+def _listed(named: Mapping[str, NamedBuild]) -> list[NamedBuild]:
+    return sorted((each for each in named.values() if each.is_listed), key=lambda each: -each.build.made_at)
+
+
 def _meant(artifacts: Path, model: str) -> NamedBuild | None:
     """Return the build that a MODEL names. A path keeps its meaning, and so does a row or an id that was not pulled."""
+    if is_build(model):
+        return None
     is_row, is_pulled = model in catalog.read_rows(), catalog.plain_name(model) in pulled.read(artifacts)
     if not is_row and os.path.lexists(user_path(model)):
         found = _lookup(_named(artifacts), model) if is_pulled else None
@@ -251,7 +258,7 @@ def _has_options(found: NamedBuild, options: Options) -> bool:
 
 def _has_changed(found: NamedBuild) -> bool:
     """Tell whether a name's row, or a local file that it was built from, is another than when it was pulled."""
-    return found.pulled_state not in (None, pulled.state(str(found.model), found.options or {}))
+    return found.pulled_state is not None and found.pulled_state != pulled.state(str(found.model), found.options or {})
 
 
 def _merged(found: NamedBuild, options: Options) -> Options:

@@ -300,6 +300,11 @@ class Manifest:
         return self.kv_cache or self.precision
 
     @property
+    def size(self) -> int:
+        """The bytes of all its files."""
+        return sum(each["size"] for each in self.files.values())
+
+    @property
     def weight_bytes(self) -> int:
         return sum(self.parameters.values()) + (sum(self.draft.parameters.values()) if self.draft else 0)
 

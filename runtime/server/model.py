@@ -29,7 +29,7 @@ def base_card(manifest: Manifest, prompts: Prompts, max_model_len: int, grammars
         random_weights=manifest.random_weights,
         capabilities=grammars.capabilities(manifest),
         checksum=manifest.checksum,
-        size=sum(each["size"] for each in manifest.files.values()),
+        size=manifest.size,
         weights=manifest.weights_label,
         hidden_size=manifest.shape.hidden_size,
         chat_template=prompts.settings.chat_template,

@@ -3,7 +3,7 @@
 import gc
 import os
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -86,9 +86,11 @@ class ModelPool:
         meant = names.recipe(self.artifacts, model, {})[0]
         return user_path(meant) if is_build(meant) else None
 
-    def choice_for(self, model: str, before: ModelChoice) -> ModelChoice:
-        """Return the choice of a model that has just been picked. A name's build brings its backend and its weights."""
-        if not (folder := self.build_folder(model)):
+    def changed(self, before: ModelChoice, **change: str) -> ModelChoice:
+        """Return a choice with one field changed. A model that names a build brings its backend and its weights."""
+        if "model" not in change:
+            return replace(before, **change)
+        if not (folder := self.build_folder(model := change["model"].strip())):
             return replace(before, model=model)
         backend = Manifest.load(folder).backend
         device = before.device if hardware.parse_address(before.device)[0] == backend else backend
@@ -176,12 +178,16 @@ class ModelPool:
         If that fails, the model that was loaded last is still loaded, or has been loaded again.
         """
         with self._lock:
-            deltas = self._deltas(choice, folder)
-            identity = self._identity(choice, folder, deltas)
-            if not (engine := self._engines.get(identity)):
-                engine = self._engines[identity] = self._load_new(choice, folder, deltas)
-            self._latest, self._newest[choice] = _Loaded(choice, folder, engine), engine
-            return engine
+            return self._take(choice, folder, self._load_new)
+
+    def _take(self, choice: ModelChoice, folder: Path, make: Callable[[ModelChoice, Path, Options], Engine]) -> Engine:
+        """Make this the latest engine. `make` gives one unless it is loaded already."""
+        deltas = self._deltas(choice, folder)
+        identity = self._identity(choice, folder, deltas)
+        if not (engine := self._engines.get(identity)):
+            engine = self._engines[identity] = make(choice, folder, deltas)
+        self._latest, self._newest[choice] = _Loaded(choice, folder, engine), engine
+        return engine
 
     def _load_new(self, choice: ModelChoice, folder: Path, deltas: Options) -> Engine:
         (manifest := Manifest.load(folder)).verify(folder)
@@ -196,10 +202,7 @@ class ModelPool:
         if last:  # Only now has the error let go of what the failed load had taken.
             gc.collect()
             with suppress(IngotError, OSError):
-                deltas = self._deltas(*last)
-                identity = self._identity(*last, deltas)
-                engine = self._engines[identity] = self._engines.get(identity) or self._new_engine(*last, deltas)
-                self._latest, self._newest[last[0]] = _Loaded(*last, engine), engine
+                self._take(*last, self._new_engine)
         raise failure
 
     def _fits_beside_others(self, manifest: Manifest) -> bool:

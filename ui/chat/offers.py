@@ -30,8 +30,8 @@ class Offer(NamedTuple):
 
 
 def built(model: names.NamedBuild) -> Offer:
-    device = names.device_for(model.manifest)
-    return Offer(model.name, "", model.size, _fits(model.size, device.memory) if device else False)
+    device, size = names.device_for(model.manifest), model.manifest.size
+    return Offer(model.name, "", size, _fits(size, device.memory) if device else False)
 
 
 def unbuilt(built_names: Collection[str], memory: int | None = None) -> list[Offer]:

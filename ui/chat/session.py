@@ -32,7 +32,7 @@ class ChatSession:
         models.users.add(self)
         self.file: Path | None = None  # The one that it was opened from or last saved to,
         self._on_disk: saved.SavedChat | None = None  # and what that held at the time.
-        self._lock = threading.Lock()  # A page may save while another of its events opens or clears the chat.
+        self._lock = threading.Lock()  # One thread may save while another opens or clears the chat.
 
     @property
     def turns(self) -> list[tuple[str, str]]:

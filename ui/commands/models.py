@@ -94,7 +94,7 @@ def _list(options: argparse.Namespace) -> None:
             each.name,
             each.manifest.weights_label,
             each.manifest.backend,
-            readable_size(each.size),
+            readable_size(each.manifest.size),
             _relative(each.build.made_at),
         )
         for each in here
@@ -115,7 +115,7 @@ def _summary(model: NamedBuild) -> dict[str, Any]:
         "weights": manifest.weights_label,
         "backend": manifest.backend,
         "target": manifest.target,
-        "size": model.size,
+        "size": manifest.size,
         "modified": int(model.build.made_at),
         "folder": str(model.folder),
     }

@@ -206,10 +206,7 @@ class Shell:
         self._use(device=name) if name else inventory.print_devices()
 
     def _use(self, **change: str) -> None:
-        choice = self._chat.choice
-        wanted = (
-            self._chat.models.choice_for(change["model"], choice) if "model" in change else replace(choice, **change)
-        )
+        wanted = self._chat.models.changed(self._chat.choice, **change)
         if "model" not in change and self._chat.models.fixed_build(wanted.model):
             raise IngotError(f"{wanted.model} is a build, which fixes that. Name its model with /model first.")
         engine = self._chat.ensure_loaded(wanted, reload=True).engine

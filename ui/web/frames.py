@@ -40,7 +40,8 @@ class Frames:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._models = workspace, workspace.models
         self._read: dict[Hashable, tuple[float, Any]] = {}
-        self._offered: tuple[Hashable, str] = (None, "")
+        self._offered: dict[Hashable, str] = {}  # Each page may have another model,
+        self._offered_from: Hashable = None  # and all have the same to pick from.
 
     def of(self, chat: OpenChat, view: View, is_fresh: bool) -> Parts:
         """`is_fresh` tells that the user has just changed something, which may be on the disk."""
@@ -88,10 +89,12 @@ class Frames:
         in_use = chat.session.choice.model if chat.session.conversation else None
         recent = tuple(self._workspace.memory.recent)
         built = self._recently("cache", lambda: upkeep.state(self._models.artifacts))
-        key = (in_use, chat.choice, recent, built, time.monotonic() // 30)  # Maps and Ollama's models change too.
-        if key != self._offered[0]:
-            self._offered = key, self._offers(in_use, chat, recent)
-        return self._offered[1]
+        sources = (recent, built, time.monotonic() // 30)  # Maps and Ollama's models change too.
+        if sources != self._offered_from:
+            self._offered, self._offered_from = {}, sources
+        if (key := (in_use, chat.choice)) not in self._offered:
+            self._offered[key] = self._offers(in_use, chat, recent)
+        return self._offered[key]
 
     def _offers(self, in_use: str | None, chat: OpenChat, recent: tuple[str, ...]) -> str:
         """List each model once: the one in use, recent ones, built ones, Ollama's, and then those of the model map."""

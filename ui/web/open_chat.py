@@ -39,8 +39,9 @@ class OpenChat:
     def __init__(self, models: ModelPool, builds: Builds, memory: Memory, choice: ModelChoice) -> None:
         self.id = secrets.token_hex(16)
         self.session = ChatSession(models)
-        self.choice = choice  # What is picked. The session has what was last loaded.
-        self.settings = {name: value for name, value in memory.settings.items() if name in settings.NAMES}
+        self.choice: ModelChoice  # What is picked. The session has what was last loaded.
+        self.is_fixed: bool  # Whether the model decides the device and the weights.
+        self.settings = settings.among(memory.settings)
         self.typed_system = ""
         self.draft = ""  # The unsent message.
         self.editing: int | None = None  # The turn that is being changed,
@@ -83,7 +84,7 @@ class OpenChat:
             self.session.restore(contents, file)
             self.typed_system, self.draft = system_prompt_text(contents.system), contents.page.get("draft", "")
             if contents.page:  # Else the terminal or an older Ingot saved it.
-                self.settings = {name: value for name, value in contents.page.items() if name in settings.NAMES}
+                self.settings = settings.among(contents.page)
             turn = contents.page.get("editing", "")
             self.edit(int(turn) if turn.isdecimal() and len(turn) < 10 else None)
             self.edited = contents.page.get("edited", self.edited)
@@ -132,13 +133,12 @@ class OpenChat:
 
     def pick(self, **change: str) -> None:
         """Change the model, the device or the quantization, for Load or the next message."""
-        wanted = replace(self.choice, **change)
-        self._choose(self._models.choice_for(wanted.model.strip(), self.choice) if "model" in change else wanted)
+        self._choose(self._models.changed(self.choice, **change))
         if self.is_fixed:
             self.choice = self._models.resolve(self.choice)
 
     def _choose(self, choice: ModelChoice) -> None:
-        self.choice, self.is_fixed = choice, False  # Whether the model decides the device and the weights.
+        self.choice, self.is_fixed = choice, False
         with suppress(IngotError):  # A load tells what is wrong.
             self.is_fixed = bool(self._models.fixed_build(choice.model))
 

@@ -34,6 +34,11 @@ THINKING = {
 }
 
 
+def among(fields: Fields) -> dict[str, str]:
+    """Return those of the fields that are settings."""
+    return {name: value for name, value in fields.items() if name in NAMES}
+
+
 def number(fields: Fields, name: str) -> Any:
     """Return a field's number, or None if it is empty. Its range is for the engine to check."""
     if not (text := fields.get(name, "").strip()):
