@@ -12,6 +12,7 @@ smollm2_360m:
 smollm2_1.7b:
   hf_model_name: HuggingFaceTB/SmolLM2-1.7B-Instruct
   billions: 1.7
+  draft: smollm2_135m
 
 smollm3_3b:
   hf_model_name: HuggingFaceTB/SmolLM3-3B

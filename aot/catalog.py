@@ -25,6 +25,7 @@ from runtime.system.files import BadFile, check_size, read_text, user_path
 _PACKAGE = Path(__file__).resolve().parent
 INSTALLED = (_PACKAGE / "model_map.yaml").exists()  # A wheel carries the map inside this package.
 MODEL_MAP = (_PACKAGE if INSTALLED else _PACKAGE.parent) / "model_map.yaml"
+AUTO_DRAFT, MTP = "auto", "mtp"
 _HUB_ADDRESS = re.compile(r"^(https?://)?(hf|huggingface)\.co/", re.IGNORECASE)
 _MAX_BYTES, _DEEPEST = 1_000_000, 100
 _MAX_EXPANDED, _NODE_SIZE = 10_000_000, 100  # In characters, with each alias written out.
@@ -69,7 +70,7 @@ _FIELDS: dict[str, tuple[type, str]] = {
     "max_tokens": (int, "a positive whole number below 2**31"),
     "system_prompt": (str, "text"),
     "chat_template": (str, "text"),
-    "draft": (str, "a Hugging Face id or a folder"),
+    "draft": (str, "a model's name, a Hugging Face id, a folder or mtp"),
     "calibration": (str, "builtin, auto, none, or a text file's path"),
     "sampling": (dict, "settings and their values, such as {temperature: 0.6}"),
     "billions": (float, "a positive number of parameters, such as 0.36"),
@@ -160,20 +161,18 @@ def _row(given: Any, where: str) -> Row:
     return Row(**fields)
 
 
-def find_draft(draft: str, row: Row) -> str:
-    """Resolve the value of --draft to an absolute path or a Hugging Face id."""
-    if draft == "auto":
-        if not row.draft:
-            raise BadFile(
-                f"model_map.yaml names no draft head for {row.model}. Give --draft a folder or a Hugging Face id."
-                " `ingot draft train` makes a head, and --speculate ngram needs none."
-            )
-        draft = row.draft
+def find_draft(draft: str, row: Row) -> str | None:
+    """Resolve --draft to an absolute path, a Hugging Face id or MTP. AUTO_DRAFT stays if the row names none."""
+    draft = row.draft or draft if draft == AUTO_DRAFT else draft
+    if draft in (AUTO_DRAFT, MTP, "none"):
+        return None if draft == "none" else draft
     if os.path.isdir(folder := os.path.expanduser(draft)):
         return os.path.realpath(folder)
-    if not _is_hub_id(draft) or os.path.isfile(draft):
-        raise BadFile(f"There is no draft head {draft!r}. Give its folder, a Hugging Face id (owner/name), or auto.")
-    return draft
+    try:
+        return find_row(draft).hf_model_name
+    except BadFile as error:
+        choices = "a smaller model, a head's folder or Hugging Face id, mtp, auto or none"
+        raise BadFile(f"There is no draft {draft!r}. Give --draft {choices}.") from error
 
 
 def _is_hub_id(name: str) -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from aot.build.request import AUTO, BUILTIN, ExportRequest
 from aot.build.trial import fails_known_answer
 from aot.cache import names, store
-from aot.catalog import Row, find_draft
+from aot.catalog import AUTO_DRAFT, Row, find_draft
 from aot.compiler.driver import check_target
 from aot.methods.experts.pruning import PruningFile
 from aot.methods.sparse.thresholds import ThresholdsFile
@@ -47,7 +48,6 @@ def export(request: ExportRequest, if_quantized: ExportRequest | None = None) ->
     # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
     from aot.architectures.registry import is_multimodal, read_spec
     from aot.checkpoint.source import CheckpointSource
-    from aot.methods.draft.head import HeadCheckpoint
 
     source = CheckpointSource.open(request.row.hf_model_name)
     spec = read_spec(source.folder, source.name)
@@ -64,13 +64,21 @@ def export(request: ExportRequest, if_quantized: ExportRequest | None = None) ->
         raise IngotError(
             f"An int8 cache needs a head_dim that 4 divides, unlike {source.name}'s. Leave --kv-cache out."
         )
-    head = HeadCheckpoint.open(request.draft, spec) if request.draft else None
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning, torch's threads crawl if any core is in use.
     from aot.build.pipeline import build
+    from aot.methods.draft.kinds import open_draft
 
+    try:
+        draft = open_draft(request.draft, source, spec, not request.random_weights) if request.draft else None
+    except IngotError as error:
+        if not request.may_drop_draft:
+            raise
+        source.weight_paths()  # If the model is out of reach too, that is the error.
+        say(f"warning: building without the draft, so replies are the same but slower. {error}")
+        return export(replace(request, draft=None))
     with store.lock_cache(request.artifacts):
         folder = request.build_folder(source.revision)
-        make = partial(build, request, source, spec, head, partial(_writer, request, spec))
+        make = partial(build, request, source, spec, draft, partial(_writer, request, spec))
         store.get_or_make(folder, lambda entry: bool(_verified(entry)), make)
         say(f"Built {Manifest.load(folder).label}")
     return folder
@@ -162,6 +170,10 @@ def _request(options: argparse.Namespace) -> ExportRequest:
         say(remark)
     quantization, calibration = _rounding(options, row)
     usual_rule = "mcmoe" if options.expert_allocation else "error"
+    uses_rows_draft = row.draft and target.backend == "cpu" and not options.random_weights
+    default_draft = None
+    with suppress(IngotError):  # A row's draft may be gone. That is an error only for one who asks for it.
+        default_draft = find_draft(AUTO_DRAFT, row) if uses_rows_draft else None
     return ExportRequest(
         row=row,
         target=target,
@@ -171,7 +183,9 @@ def _request(options: argparse.Namespace) -> ExportRequest:
         artifacts=options.artifacts,
         weights_file=WEIGHTS_FILES[options.external_weights],
         tenants=options.tenants,
-        draft=None if options.draft is None else find_draft(options.draft, row),
+        draft=default_draft if options.draft is None else find_draft(options.draft, row),
+        default_draft=default_draft,
+        may_drop_draft=options.draft is None,
         thresholds=options.thresholds and ThresholdsFile.read(options.thresholds),
         calibration=calibration,
         is_mix=options.quantization == AUTO and quantization != MIXED,

@@ -40,8 +40,10 @@ _AVX512 = (*_AVX2, "avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw")
 _FASTEST_FIRST = (
     _cpu("x86-64-v4-vnni", "avx512vnni", "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
     _cpu("x86-64-v4", "avx512", "x86_64", "x86-64-v4", _AVX512),
+    _cpu("x86-64-v3-vnni", "avxvnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni")),
     _cpu("x86-64-v3", "avx2", "x86_64", "x86-64-v3", _AVX2),
     _cpu("x86-64", "generic", "x86_64", "x86-64"),
+    _cpu("aarch64-i8mm", "i8mm", "aarch64", "generic", ("dotprod", "i8mm")),
     _cpu("aarch64", "neon", "aarch64", "generic", ("dotprod",)),
     _cpu("armv8.0", "generic", "aarch64", "generic"),
 )

@@ -30,7 +30,7 @@ class ExportRequest:
     artifacts: Path
     weights_file: str = WEIGHTS_FILES["irpa"]
     tenants: int = 0
-    draft: str | None = None  # An absolute path, or a Hugging Face id.
+    draft: str | None = None  # As `find_draft` gives it.
     thresholds: ThresholdsFile | None = None
     calibration: str | None = None  # An absolute path, AUTO or BUILTIN.
     is_mix: bool = False  # Whether int4 is the default mix, in which some matrices are wider.
@@ -40,6 +40,8 @@ class ExportRequest:
     expert_rule: str | None = None
     pruning: PruningFile | None = None
     kv_cache: str | None = None  # int8, or else it has the precision.
+    default_draft: str | None = None  # What `draft` is unless the user says otherwise.
+    may_drop_draft: bool = False  # If it cannot be had.
 
     @property
     def uses_gptq(self) -> bool:
@@ -72,7 +74,8 @@ class ExportRequest:
     @cached_property
     def _stem(self) -> str:
         """The build's name without its revision. Its key covers every option and the state of every local input."""
-        options = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "artifacts"}
+        options = {each.name: getattr(self, each.name) for each in fields(self)}
+        del options["artifacts"], options["may_drop_draft"]
         options |= {name: options[name].text for name in ("thresholds", "pruning") if options[name]}
         inputs = (self.row.hf_model_name, self.draft, self.calibration, self.expert_allocation)
         states = [keys.input_state(Path(each)) for each in inputs if each and Path(each).is_absolute()]

@@ -224,7 +224,7 @@ def _tag(manifest: Manifest) -> str:
         manifest.kv_cache and "kv8",
         manifest.has_given_template and "template",
         manifest.tenants and "tenants",
-        manifest.draft and "draft",
+        (manifest.draft and manifest.draft.name) != manifest.default_draft and "no" * (not manifest.draft) + "draft",
         manifest.thresholds and "sparse",
         manifest.skipping and "pruned",
         manifest.random_weights and "random",

@@ -61,7 +61,7 @@ def add(artifacts: Path, name: str, folder: Path, model: str, options: Mapping[s
         model = row.hf_model_name
     kept = dict(options)
     for each in kept.keys() & _PATH_OPTIONS:
-        if kept[each] not in ("auto", "builtin", "none") and user_path(kept[each]).exists():
+        if kept[each] not in ("auto", "builtin", "mtp", "none") and user_path(kept[each]).exists():
             kept[each] = str(user_path(kept[each]).resolve())
     _change(artifacts, name, Record(folder.name, model, kept, state(model, kept)))
 

@@ -136,7 +136,7 @@ class PassageWriter:
         sequence = request.sequence
         if len(sequence.tokens) < _MIN_TOKENS:
             return None
-        states = self._states.rows[sequence.slots, : self._engine.manifest.shape.hidden_size].astype(np.float16)
+        states = self._states[sequence.slots, : self._engine.manifest.shape.hidden_size].astype(np.float16)
         reply_start = request.prompt_length if len(sequence.tokens) > request.prompt_length else 0
         return RecordedPassage(np.array(sequence.tokens), states, reply_start)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from aot.architectures.packings import weight_settings
+from aot.checkpoint.names import Rename, usual_name
 from aot.checkpoint.reader import FLOAT_TYPES
 from aot.checkpoint.stacked import StackedCheckpoint
 from runtime.format.spec import ModelSpec
@@ -21,8 +22,10 @@ UNUSED_SCALES = ("activation_scale", ".input_scale", ".input_zero_point", ".k_sc
 
 
 class Fp8Checkpoint(StackedCheckpoint):
-    def __init__(self, files: dict[Path, list[str]], spec: ModelSpec, settings: dict[str, Any]) -> None:
-        super().__init__(files, spec)
+    def __init__(
+        self, files: dict[Path, list[str]], spec: ModelSpec, settings: dict[str, Any], rename: Rename = usual_name
+    ) -> None:
+        super().__init__(files, spec, rename)
         self._block = _block_size(settings)
         self._scales = {
             name: name + each for name in self for each in _SCALES if name.endswith(".weight") and name + each in self

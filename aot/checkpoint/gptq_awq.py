@@ -16,6 +16,7 @@ from torch import Tensor
 
 from aot.architectures.packings import method_of
 from aot.checkpoint.fp8 import UNUSED_SCALES
+from aot.checkpoint.names import Rename, usual_name
 from aot.checkpoint.reader import FLOAT_TYPES, QuantInfo
 from aot.checkpoint.stacked import StackedCheckpoint
 from aot.quant.formats import FORMATS, Format, QuantizedMatrix
@@ -32,8 +33,10 @@ class GptqAwqCheckpoint(StackedCheckpoint):
     parts: tuple[str, ...] = ("qweight", "qzeros", "scales", "g_idx")
     label = "GPTQ"
 
-    def __init__(self, files: dict[Path, list[str]], spec: ModelSpec, settings: dict[str, Any]) -> None:
-        super().__init__(files, spec)
+    def __init__(
+        self, files: dict[Path, list[str]], spec: ModelSpec, settings: dict[str, Any], rename: Rename = usual_name
+    ) -> None:
+        super().__init__(files, spec, rename)
         self.mark_read(*(name for name in self if name.endswith(UNUSED_SCALES)))
         self._is_awq = method_of(settings) == "awq"
         is_v2 = str(settings.get("checkpoint_format")).lower() == "gptq_v2"

@@ -1,8 +1,11 @@
 """The names that tensors are read under: a text model's own, with experts as in the published Mixtrals."""
 
 import re
+from collections.abc import Callable
 
 from runtime.format.layout import MOE_BLOCK, ROUTER_NORM
+
+Rename = Callable[[str], str | None]
 
 EXPERT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 _UNUSED = re.compile(r"(model\.)?(vision_|visual\.|mtp\.|audio_|embed_vision|embed_audio|multi_modal_)")
@@ -27,3 +30,9 @@ def usual_name(stored: str) -> str | None:
     for pattern, replacement in _RENAMES:
         stored = pattern.sub(replacement, stored)
     return stored
+
+
+def further_token_name(stored: str) -> str | None:
+    """Do as `usual_name` for a multi-token head, whose tensors then read as those of a model of one layer."""
+    found = re.fullmatch(r"(?:model\.)?mtp\.(.+)", stored)
+    return usual_name(f"model.{found[1]}") if found else None

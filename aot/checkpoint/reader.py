@@ -46,7 +46,6 @@ class Checkpoint:
     """The tensors of a float checkpoint. Subclasses for quantized ones give floats too, and also their codes."""
 
     has_f16_tables = False  # If so they stay f16 beside the codes: rounding an embedding can change a token's experts.
-    has_own_tables = True  # A draft head's are made from its model's.
 
     def __init__(
         self, files: dict[Path, list[str]], names: list[str] | None = None, rename: Callable[[str], str | None] = str
@@ -127,10 +126,6 @@ class Checkpoint:
     def table_name(self, name: str, spec: ModelSpec) -> str:
         """Return the name that a table is stored under. A tied checkpoint may keep its one table under either."""
         return name if name in self or not spec.tie_word_embeddings else HEAD if name == EMBEDDING else EMBEDDING
-
-    def read_top_level(self, name: str, spec: ModelSpec) -> Tensor:
-        """Return a tensor of a Linear outside the layers, by our name for it. A draft head has more of those."""
-        return self.table(HEAD if name == HEAD else EMBEDDING, spec)
 
     def is_tied(self, spec: ModelSpec) -> bool:
         """Whether the config ties the LM head and the weights agree. Many tied checkpoints store the table twice."""

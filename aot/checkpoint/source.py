@@ -12,7 +12,7 @@ from aot.architectures.pooling import MODULES_FILE, SETTINGS_FILES
 from aot.architectures.registry import family_of, read_spec, text_fields
 from aot.cache.keys import POOLING_FILES, SLOW_TOKENIZER_FILES, TOOL_TEMPLATE_FILE, folder_state
 from aot.checkpoint import hub
-from aot.checkpoint.names import usual_name
+from aot.checkpoint.names import Rename, usual_name
 from runtime.system import disk
 from runtime.system.digests import file_state
 from runtime.system.errors import OTHER_TEMP, IngotError
@@ -73,8 +73,8 @@ class CheckpointSource:
             return None
         return method if (method := method_of(settings)) == "compressed-tensors" else method.upper()
 
-    def checkpoint(self) -> Checkpoint:
-        """Open the weights, downloading them first if need be."""
+    def checkpoint(self, rename: Rename = usual_name) -> Checkpoint:
+        """Open the weights, downloading them first if need be. `rename` picks the tensors of transformers' layouts."""
         from aot.checkpoint import compressed, delta_nets, fp8, gptq_awq, mcmoe, mxfp4, stacked
 
         spec, settings = read_spec(self.folder, self.name), self.quantization_config
@@ -85,15 +85,15 @@ class CheckpointSource:
         elif self._is_mcmoe:
             checkpoint = mcmoe.McMoeCheckpoint(self.folder / MCMOE_FILE)
         elif not settings:
-            checkpoint = stacked.StackedCheckpoint(self.weight_files(), spec)
+            checkpoint = stacked.StackedCheckpoint(self.weight_files(rename), spec, rename)
         elif not has_codes(settings):
-            checkpoint = fp8.Fp8Checkpoint(self.weight_files(), spec, settings)
+            checkpoint = fp8.Fp8Checkpoint(self.weight_files(rename), spec, settings, rename)
         elif method_of(settings) == "mxfp4":
             checkpoint = mxfp4.Mxfp4Checkpoint(self.weight_files(), spec)
         elif method_of(settings) == "compressed-tensors":
-            checkpoint = compressed.CompressedCheckpoint(self.weight_files(), spec, settings)
+            checkpoint = compressed.CompressedCheckpoint(self.weight_files(rename), spec, settings, rename)
         else:
-            checkpoint = gptq_awq.GptqAwqCheckpoint(self.weight_files(), spec, settings)
+            checkpoint = gptq_awq.GptqAwqCheckpoint(self.weight_files(rename), spec, settings, rename)
         checkpoint.split_by_layer(spec)
         delta_nets.offer_usual_layout(checkpoint, spec)
         if family_of(self.folder).fused_projections:
@@ -122,7 +122,7 @@ class CheckpointSource:
             return self.gguf.paths
         return [self.folder / MCMOE_FILE] if self._is_mcmoe else list(self.weight_files())
 
-    def weight_files(self) -> dict[Path, list[str]]:
+    def weight_files(self, rename: Rename = usual_name) -> dict[Path, list[str]]:
         """Return each weight file, with the tensors that an index says it holds.
 
         The order is transformers': safetensors before pickles, and a single file before an index. Once the hub proves
@@ -134,20 +134,21 @@ class CheckpointSource:
                 continue
             try:
                 if path := self._fetch(name):
-                    return self._shards(path) if name.endswith(_INDEX) else {path: []}
+                    return self._shards(path, rename) if name.endswith(_INDEX) else {path: []}
             except hub.Unreachable as error:
                 unreachable = error
         raise unreachable or IngotError(
             f"{self.name} has no {' or '.join(_WEIGHT_FILES)}. To benchmark a config alone, add --random-weights."
         )
 
-    def _shards(self, index: Path) -> dict[Path, list[str]]:
+    def _shards(self, index: Path, rename: Rename) -> dict[Path, list[str]]:
         weight_map = read_json(index).get("weight_map")
         if not weight_map or not isinstance(weight_map, dict):
             raise IngotError(f"{index} has no weight_map. Download it again.")
-        weight_map = {tensor: file for tensor, file in weight_map.items() if usual_name(tensor) is not None}
+        weight_map = {tensor: file for tensor, file in weight_map.items() if rename(tensor) is not None}
         if not weight_map:
-            raise IngotError(f"{index} lists no tensor of a text model. Download it again.")
+            wanted = "a text model. Download it again" if rename is usual_name else "a multi-token head. Leave it out"
+            raise IngotError(f"{index} lists no tensor of {wanted}.")
         shards = {}
         for name in sorted(set(map(str, weight_map.values()))):
             is_name = Path(name).name == name and name.isprintable() and len(name.encode()) < 256

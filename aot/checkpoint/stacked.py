@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from aot.checkpoint.names import usual_name
+from aot.checkpoint.names import Rename, usual_name
 from aot.checkpoint.reader import Checkpoint
 from runtime.format.layout import MAX_EXPERTS
 from runtime.format.spec import ModelSpec
@@ -34,8 +34,8 @@ def split_stacked(rows: Tensor, stack: str, alternates: bool) -> Sequence[Tensor
 
 
 class StackedCheckpoint(Checkpoint):
-    def __init__(self, files: dict[Path, list[str]], spec: ModelSpec) -> None:
-        super().__init__(files, rename=usual_name)
+    def __init__(self, files: dict[Path, list[str]], spec: ModelSpec, rename: Rename = usual_name) -> None:
+        super().__init__(files, rename=rename)
         self._alternates = alternates_rows(spec)
         for found in filter(None, [_STACK.fullmatch(name) for name in self]):
             (stem, stack, suffix), whole = found.groups(), self._load_stored(found[0])

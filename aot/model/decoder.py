@@ -36,7 +36,7 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
-    """The parameters that the model and a draft head share: an embedding, and layers that use a KV cache.
+    """The parameters that the model and a draft share: an embedding, and layers that use a KV cache.
 
     `sparse` names the matrices that have thresholds, and if it `skips`, experts are pruned.
     """
@@ -55,6 +55,7 @@ class Decoder(nn.Module):
         self.spec, self.lowering = spec, lowering
         self.has_stats = bool(sparse) or skips
         self.cache_type = precision
+        self.taps: Sequence[int] = ()  # The layers whose inputs the step returns too, for an EAGLE-3 head.
         self.usual = Storage(usual_format(quantization, precision))
         self.usual_table = Storage(table_format(quantization, precision))
         self.embed_tokens = self._table("embed_tokens", spec.hidden_size, plan)
@@ -143,9 +144,9 @@ class Model(Decoder):
         windowed: Sequence[Tensor] = (),
         transitions: Sequence[Tensor] = (),
     ) -> tuple[Tensor, ...]:
-        """Return the logits, the hidden states after the final norm, any sparsity stats, and the updated caches.
+        """Return the logits, the hidden states after the final norm, any sparsity stats and taps, and the caches.
 
-        The hidden states and stats are of the `state_rows` of `metadata`, and the logits of the `logit_rows` of
+        The states, stats and taps are of the `state_rows` of `metadata`, and the logits of the `logit_rows` of
         those. `stats` is empty unless the model prunes inputs or experts. If only some layers have a sliding window,
         `windowed` holds their metadata. `transitions` is empty unless it is a hybrid.
         """
@@ -159,4 +160,4 @@ class Model(Decoder):
         logits = head.logits(step.gather_rows(hidden_states, logit_rows), step.deltas(name, Rows.LOGITS))
         if self.spec.logit_cap:
             logits = soft_cap(logits, float(self.spec.logit_cap), self.lowering)
-        return logits, hidden_states, *([counted.rows] if counted else []), *step.caches
+        return logits, hidden_states, *([counted.rows] if counted else []), *step.tapped, *step.caches

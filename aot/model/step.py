@@ -84,6 +84,7 @@ class CompiledStep:
         self._rows = Rows.ALL
         self._rotations = dict[Rotary, Tensor]()
         self.stats = stats
+        self.tapped: list[Tensor] = []
         self._caches = dict(zip([*self._spec.cached_layers, *self._spec.delta_nets], caches, strict=True))
 
     @property
@@ -107,9 +108,11 @@ class CompiledStep:
         return self._embedded
 
     def decode(self, x: Tensor) -> Tensor:
-        """Run every layer, updating `caches`, and return the last one's output for the state rows."""
+        """Run every layer, updating `caches` and `tapped`, and return the last one's output for the state rows."""
         self._rotations = {each: self._rotations_of(each) for each in self._spec.rope_tables}
-        for stages in self._spec.stages:
+        for layer, stages in enumerate(self._spec.stages):
+            if layer in self._model.taps:
+                self.tapped.append(self.gather_rows(x, self._state_rows) if self._rows == Rows.ALL else x)
             x = run_layer(stages, self, x)
         return x
 

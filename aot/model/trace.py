@@ -17,6 +17,7 @@ from aot.ops.custom_op import DTYPES
 from aot.ops.transfers import copy
 from runtime.format.layout import BLOCK_ROWS, GROUP, head_blocks, round_up
 from runtime.format.manifest import (
+    DECODE_ENTRY,
     DRAFT_ENTRY,
     NOMINAL_LENGTH,
     PARAMETER_SCOPE,
@@ -49,7 +50,7 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
     If the lowering has other kernels for many tokens, `run_prefill` is `run_initialize` with those.
     """
     buffers, entries = len(model.spec.delta_buffers) if has_tenants else 0, {}
-    lowerings = {"run_initialize": model.lowering, "run_forward": model.lowering}
+    lowerings = {"run_initialize": model.lowering, DECODE_ENTRY: model.lowering}
     if for_prefill := LOWERINGS[model.lowering].for_prefill:
         lowerings[PREFILL_ENTRY] = for_prefill
     row_blocks = (model.lm_head or model.embed_tokens).blocks[0]
@@ -57,7 +58,7 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
     for name, lowering in lowerings.items():
         # Torch freezes an example size of 1, so those that vary are larger.
         varying: list[Rows] = [(5, _varying("tokens")), (4, _varying("finished")), (3, _varying("wanted"))]
-        tokens, finished, wanted = rows = [(1, None)] * 3 if name == "run_forward" else varying
+        tokens, finished, wanted = rows = [(1, None)] * 3 if name == DECODE_ENTRY else varying
         deltas = [_indices((64, _varying(f"words{each}")))._replace(stays_on_device=True) for each in range(buffers)]
         tenancy = [*map(_indices, rows), *deltas] if buffers else []
         stats = [_floats(tokens, STATS_WIDTH)] * model.has_stats
@@ -65,17 +66,24 @@ def trace(model: Model, path: Path, has_tenants: bool) -> None:
         transitions = [_indices(tokens, len(Transition))] * bool(model.spec.delta_nets)
         arguments = [*_step_arguments(model, rows), tenancy, stats, windowed, transitions]
         results = [_floats(wanted, vocabulary), _floats(finished, _hidden_width(model))]
-        entries[name] = _Entry(lowering, arguments, results + [_floats(finished, STATS_WIDTH)] * model.has_stats)
+        results += [_floats(finished, STATS_WIDTH)] * model.has_stats
+        results += [_floats(finished, _hidden_width(model)) for _ in model.taps]
+        entries[name] = _Entry(lowering, arguments, results)
     _export(model, entries, path)
 
 
-def trace_draft(model: Decoder, path: Path) -> None:
-    """Write a draft head's one entry point. It mostly takes several tokens, so it has none for exactly one."""
-    tokens, wanted, width = (5, _varying("tokens")), (3, _varying("wanted")), _hidden_width(model)
+def trace_draft(model: Decoder, state_widths: Sequence[int], path: Path) -> None:
+    """Write `run_draft`, which takes states of these widths. A small model takes none, and also gets `run_forward`."""
     assert isinstance(model.lm_head, Table)
-    arguments = [*_step_arguments(model, [tokens, wanted]), _floats(tokens, width)]
-    results = [_floats(wanted, BLOCK_ROWS * model.lm_head.blocks[0]), _floats(wanted, width)]
-    _export(model, {DRAFT_ENTRY: _Entry(model.lowering, arguments, results)}, path)
+    sizes: dict[str, list[Rows]] = {DRAFT_ENTRY: [(5, _varying("tokens")), (3, _varying("wanted"))]}
+    if not state_widths:
+        sizes[DECODE_ENTRY] = [(1, None)] * 2
+    entries = {}
+    for name, (tokens, wanted) in sizes.items():
+        arguments = [*_step_arguments(model, [tokens, wanted]), [_floats(tokens, each) for each in state_widths]]
+        widths = [BLOCK_ROWS * model.lm_head.blocks[0], *state_widths[:1]]
+        entries[name] = _Entry(model.lowering, arguments, [_floats(wanted, each) for each in widths])
+    _export(model, entries, path)
 
 
 def _varying(name: str) -> Shapes:

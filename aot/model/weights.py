@@ -128,7 +128,7 @@ def sources(name: str, spec: ModelSpec, checkpoint: Checkpoint) -> dict[str, tup
 def _bias(name: str, spec: ModelSpec, checkpoint: Checkpoint) -> Tensor:
     """Return the bias of one of our Linears, put together from the checkpoint's."""
     if not (stage := spec.matrices.get(name)):
-        return checkpoint.read_top_level(f"{name}.bias", spec)
+        return checkpoint.read(f"{name}.bias")
     return join_rows(
         [checkpoint.read(f"{part}.bias", rows) for part, rows in stage.projections.items()], stage.is_gated
     )
@@ -152,6 +152,10 @@ class _Packer:
     scaling: Scaling | None
 
     def pieces(self) -> Pieces:
+        if self.name not in self.spec.matrices and not isinstance(self.linear, Table):  # One that only a head has.
+            matrix, rows = self.checkpoint.read(f"{self.name}.weight"), self.linear.blocks[0] * BLOCK_ROWS
+            yield from (pack(*each) for each in self._rounded(matrix, self.linear.fmt, rows))
+            return
         projections = list(sources(self.name, self.spec, self.checkpoint).items())
         runs = [[each] for each in projections] if len(self.linear.parts) > 1 else [projections]
         for run, fmt, row_blocks in zip(runs, self.linear.storage.formats, self.linear.row_blocks, strict=True):
@@ -161,13 +165,12 @@ class _Packer:
         """Pack projections that share a format, padded to so many rows."""
         read, gated = self.checkpoint, self.linear.gated
         kept = {each: own for each in projections if (own := kept_format(read.quant_info(each), self.linear, fmt))}
-        if isinstance(self.linear, Table) and read.has_own_tables:
+        if isinstance(self.linear, Table):
             yield from self._table(*next(iter(projections.items())), next(iter(kept.values()), None), fmt, rows)
             return
         if not kept:
-            yield from (
-                pack(*each) for each in self._joined([self._floats(*x) for x in projections.items()], fmt, rows)
-            )
+            floats = [read.read(name, *shape) for name, shape in projections.items()]
+            yield from (pack(*each) for each in self._joined(floats, fmt, rows))
             return
         joined = [
             _whole([*self._held(read.read_quantized(each, kept[each], *shape), fmt)])
@@ -199,11 +202,6 @@ class _Packer:
                 yield pack(padded(codes, count, codes.shape[1]), padded(scales, count, scales.shape[1]), fmt)
             else:
                 yield from (pack(*x) for x in self._rounded(self.checkpoint.read(name, *shape, rows=some), fmt, count))
-
-    def _floats(self, projection: str, shape: tuple[int, int]) -> Tensor:
-        if self.name in self.spec.matrices:
-            return self.checkpoint.read(projection, *shape)
-        return self.checkpoint.read_top_level(f"{self.name}.weight", self.spec)
 
     def _held(self, coded: QuantizedMatrix, fmt: Format) -> Iterator[QuantizedMatrix]:
         for chunk in _chunks(coded):

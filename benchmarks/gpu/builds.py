@@ -19,7 +19,8 @@ from safetensors.numpy import save
 
 from aot import export
 from aot.architectures.registry import read_spec
-from aot.build.pipeline import module, shape_of
+from aot.build.parts import shape_of
+from aot.build.pipeline import module
 from aot.build.planning import new_model, usual_plan
 from aot.build.request import BUILTIN, ExportRequest
 from aot.cache import store

@@ -19,7 +19,7 @@ from runtime.bench.speed import random_prompt
 from runtime.executor.device import Device
 from runtime.format.batch import Batch, Chunk, DraftToken
 from runtime.format.delta import TENSORS_FILE, DeltaMetadata
-from runtime.scheduler.speculation.eagle import EagleHead
+from runtime.scheduler.speculation.drafter import Drafter
 
 Logits = dict[str, NDArray[np.float32]]  # The rows of each kind of step.
 
@@ -62,7 +62,7 @@ def logits(build: Path, threads: int | None = None) -> Logits:
     rows = defaultdict[str, list[NDArray[np.float32]]](list)
     if engine.manifest.draft:
         _check_speculation(engine)
-        rows["draft head"] += _head_logits(engine, build)
+        rows["draft head"] += _head_logits(engine)
     states = dict[int, int]()
     for kind, batch in _batches(engine.manifest.shape.vocab_size, _add_tenants(engine), states):
         rows[kind].append(engine.step(batch.with_states(states) if engine.limits.recurrent_states else batch).copy())
@@ -127,12 +127,11 @@ def _check_speculation(engine: Engine) -> None:
         raise IngotError("A greedy reply with speculation has a token that is not the best.")
 
 
-def _head_logits(engine: Engine, build: Path) -> Iterator[NDArray[np.float32]]:
+def _head_logits(engine: Engine) -> Iterator[NDArray[np.float32]]:
     """Call the head itself, since its faults change no reply."""
     manifest, random, held = engine.manifest, np.random.default_rng(0), 0
-    states = engine.step.keep_states()
-    head = EagleHead(build, manifest, Device(manifest, None, None), states)
+    head, width = Drafter(engine.step, Device(manifest, None, None)), engine.step.keep_states().shape[1]
     for count in (70, 10, 1):
         held += count
         chunk = Chunk(random_prompt(manifest.shape.vocab_size, count), range(held), count)
-        yield head.forward([(chunk, random.standard_normal((count, states.rows.shape[1]), np.float32))])[0].copy()
+        yield head.forward([(chunk, random.standard_normal((count, width), np.float32))])[0].copy()

@@ -49,7 +49,7 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
         first = 2 + len(before)
         inputs[first:first] = [f"{rows}x{width}x{element}=0" for rows, width, element in caches]
         nominal = {at: (ELEMENTS[element][0], width) for at, (_, width, element) in enumerate(caches, first)}
-        results = 2 + manifest.has_stats + len(caches)
+        results = 2 + manifest.has_stats + len(manifest.taps) + len(caches)
         text = _caller(entry, len(inputs), results, {1: (rt.HalElementType.INT_32, 0)} | nominal)
         (folder / "replay.vmasm").write_text(text)
         _run(folder, "iree-as-module", "--output=replay.vmfb", "replay.vmasm")

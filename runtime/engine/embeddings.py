@@ -55,9 +55,8 @@ class Embedder:
         return prompts.text(self._pooling.prompt + text, add_special=True)
 
     def _pool(self, slots: Sequence[int]) -> Floats:
-        assert self._engine.step.states
         needed = slots[-1:] if self._pooling.modes == ["lasttoken"] else slots
-        states = self._engine.step.states.rows[needed, : self._hidden_size]
+        states = self._engine.step.keep_states()[needed, : self._hidden_size]
         vector = np.concatenate([_POOLERS[mode](states) for mode in self._pooling.modes])[: self._dimensions]
         if not np.isfinite(vector).all():
             raise IngotError("The model's output is not finite. f16 may have overflowed: export with --precision f32.")

@@ -19,7 +19,7 @@ from runtime.scheduler.limits import Limits, Window
 from runtime.scheduler.request import GenerationParams, GenerationRequest, Prompt
 from runtime.scheduler.sampling import AnswerConstraint, Constraint, Floats, Sampler, Sampling
 from runtime.scheduler.scheduler import Scheduler
-from runtime.scheduler.speculation.eagle import EagleHead
+from runtime.scheduler.speculation.drafter import Drafter
 from runtime.scheduler.speculation.settings import Speculation
 from runtime.scheduler.speculation.speculator import Speculator
 from runtime.system.errors import IngotError
@@ -60,8 +60,8 @@ class Engine:
         self.step = Step(folder, manifest, opened, limits.capacity, limits.window_capacity, limits.recurrent_states)
         if manifest.pooling:
             self.step.keep_states()
-        head = EagleHead(folder, manifest, opened, self.step.keep_states()) if manifest.draft else None
-        self.scheduler = Scheduler(self.step, limits, Speculator(limits, head, opened.is_cpu))
+        drafter = Drafter(self.step, opened) if manifest.draft else None
+        self.scheduler = Scheduler(self.step, limits, Speculator(limits, drafter, opened.is_cpu))
         self.prompts = Prompts.of_build(folder, manifest, limits)
         self.registry = TenantRegistry(self.scheduler, self.prompts, limits)
         if deltas:
@@ -234,7 +234,7 @@ class Engine:
         if not isinstance(speculation, Speculation):
             raise IngotError(f'speculation is {speculation!r}. Give a Speculation, as in Speculation(method="off").')
         if speculation.method == "eagle" and not self.manifest.draft:
-            advice = "Export the model with --draft (`ingot draft train` makes a head), or use --speculate ngram."
+            advice = "Export the model with --draft and a small model or a head, or use --speculate ngram."
             raise IngotError(f"This build has no draft head. {advice}")
         return speculation
 

@@ -27,7 +27,7 @@ Argument = Array | DeviceArray
 
 
 class CompiledModule:
-    """A build's model, or its draft head, loaded into IREE. For one thread at a time."""
+    """A build's model, or its draft, loaded into IREE. For one thread at a time."""
 
     def __init__(
         self,

@@ -18,6 +18,7 @@ from runtime.format.batch import Batch
 from runtime.format.known_answer import KnownAnswer
 from runtime.format.layout import EXTRA_TOKENS, GROUP, round_up
 from runtime.format.manifest import (
+    DECODE_ENTRY,
     FEW_TOKENS,
     MODULE_FILE,
     PREFILL_ENTRY,
@@ -46,14 +47,6 @@ class Call(NamedTuple):
     after: list[Argument]
 
 
-class HiddenStates:
-    """A host copy of the last norm's output for each slot's token. A draft head reads it, and embeddings pool it."""
-
-    def __init__(self, slots: int, width: int) -> None:
-        self.rows = np.zeros((slots, round_up(width, GROUP)), np.float32)  # Takes memory only as it is written.
-        self.in_head_cache = np.zeros(slots, np.bool_)  # Whether the head's own KV cache holds the slot's token.
-
-
 class Step:
     """The model runner, for one thread at a time. It takes a verified manifest, and checks the known answer."""
 
@@ -67,7 +60,6 @@ class Step:
         recurrent_states: int = 2,
     ) -> None:
         self.folder, self.manifest, self._device = folder, manifest, device
-        self.states: HiddenStates | None = None
         self.sparsity_stats: NDArray[np.float32] | None = None  # If the build prunes: for each row of the last logits.
         weight_files = WEIGHTS_FILES[manifest.external_weights], RULES_FILE, SMOOTHING_FILE
         self.weights = [folder / each for each in weight_files if each in manifest.files]
@@ -77,15 +69,28 @@ class Step:
         self.delta_buffers = DeltaBuffers(device, num_buffers, manifest.shape.vocab_size)
         self._logits_width = round_up(manifest.shape.vocab_size, GROUP) + EXTRA_TOKENS * bool(manifest.base)
         self._states_width = round_up(manifest.shape.hidden_size, GROUP)
+        self.states: NDArray[np.float32] | None = None  # By slot: the last norm's output, if it is kept,
+        self.tapped: NDArray[np.float32] | None = None  # and the inputs of the manifest's `taps`, side by side.
+        self.in_draft_cache = np.zeros(self._module.capacity, np.bool_)  # Whether a draft has computed a slot's token.
         self._skipping: Skipping | None = None  # The known answer was made with no expert skipped.
         facts = manifest.checksum, device.hardware.name, device.hardware.details, version("iree-base-runtime")
         cached_check(self._check_answer, *facts)
         self._skipping = manifest.skipping
+        if manifest.taps:
+            self.tapped = self._for_each_slot(len(manifest.taps) * manifest.shape.hidden_size)
 
-    def keep_states(self) -> HiddenStates:
-        """Keep the hidden state of every token that is computed from now on."""
-        self.states = self.states or HiddenStates(self._module.capacity, self.manifest.shape.hidden_size)
+    def keep_states(self) -> NDArray[np.float32]:
+        """Keep the hidden state of every token that is computed from now on, for a draft head or for pooling."""
+        if self.states is None:
+            self.states = self._for_each_slot(self.manifest.shape.hidden_size)
         return self.states
+
+    def _for_each_slot(self, width: int) -> NDArray[np.float32]:
+        return np.zeros((self._module.capacity, round_up(width, GROUP)), np.float32)  # It takes memory when written.
+
+    @property
+    def _keeps_every_row(self) -> bool:
+        return self.states is not None or self.tapped is not None
 
     def __call__(self, batch: Batch) -> NDArray[np.float32]:
         """Write the batch's tokens to the cache, and return logits `[rows asked for, largest vocabulary of any]`."""
@@ -106,14 +111,15 @@ class Step:
     def arguments(self, batch: Batch, tenant_indices: Sequence[int]) -> Call:
         rows = self._device.not_empty(batch.logit_rows)
         # The tokens that need a hidden state, and which of those need logits.
-        state_rows, logit_rows = (_arange(len(batch.metadata)), rows) if self.states else (rows, _arange(len(rows)))
+        every_row = self._keeps_every_row
+        state_rows, logit_rows = (_arange(len(batch.metadata)), rows) if every_row else (rows, _arange(len(rows)))
         after: list[Argument] = []
         if buffers := self.delta_buffers.current:  # Another thread may replace them, so `after` keeps them alive.
             tenants = np.array(tenant_indices, np.int32)
             after = [tenants, tenants[state_rows], tenants[state_rows][logit_rows], *buffers]
         if self.manifest.has_stats:
             after.append(batch.initial_stats(self._skipping))
-        entry_point = "run_forward" if len(batch.metadata) == len(logit_rows) == 1 else "run_initialize"
+        entry_point = DECODE_ENTRY if len(batch.metadata) == len(logit_rows) == 1 else "run_initialize"
         # Its kernels add in another order. Were drafts or other replies to choose them, they would change a reply.
         if self.manifest.gpu_features and batch.longest_chunk > FEW_TOKENS:
             entry_point = PREFILL_ENTRY
@@ -131,17 +137,22 @@ class Step:
 
     def _invoke(self, batch: Batch, tenant_indices: Sequence[int]) -> NDArray[np.float32]:
         call = self.arguments(batch, tenant_indices)
-        has_stats = self.manifest.has_stats
-        results = [0, *([1] if self.states else []), *([2] if has_stats else [])]
-        finished, wanted = map(len, call.before)
+        has_stats, (finished, wanted) = self.manifest.has_stats, map(len, call.before)
         shapes = [(wanted, self._logits_width), (finished, self._states_width), *[(finished, STATS_WIDTH)] * has_stats]
-        logits, *others = self._module.call(*call, shapes, results)
-        if self.states:
-            written = batch.metadata[:, Column.WRITE_SLOT]
-            self.states.rows[written] = others[0]
-            self.states.in_head_cache[written] = False
+        shapes += [shapes[1]] * len(self.manifest.taps)
+        needed = [each for each in range(len(shapes)) if each != 1 or self.states is not None]
+        logits, *others = self._module.call(*call, shapes, needed)
+        written = batch.metadata[:, Column.WRITE_SLOT]
+        if self.manifest.draft:
+            self.in_draft_cache[written] = False
+        if self.states is not None:
+            self.states[written] = others.pop(0)
         if has_stats:
-            self.sparsity_stats = others[-1][batch.logit_rows] if self.states else others[-1][: len(batch.logit_rows)]
+            stats = others.pop(0)
+            self.sparsity_stats = stats[batch.logit_rows] if self._keeps_every_row else stats[: len(batch.logit_rows)]
+        if self.tapped is not None:
+            joined = np.hstack([each[:, : self.manifest.shape.hidden_size] for each in others])
+            self.tapped[written, : joined.shape[1]] = joined
         return logits
 
     def _check_answer(self) -> str:

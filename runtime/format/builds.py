@@ -76,7 +76,11 @@ def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]
         add("--precision", choices=PRECISIONS, help="type of the KV cache and unquantized weights (default: f16)"),
         add("--kv-cache", choices=KV_CACHES, help="int8 takes about half the memory (default: auto, the precision)"),
         add("--tenants", type=whole_number(0, MAX_TENANTS), metavar="N", help="room for N fine-tunes (default: none)"),
-        add("--draft", metavar="PATH|ID|auto", help="an EAGLE head; auto is the one in model_map.yaml (default: none)"),
+        add(
+            "--draft",
+            metavar="MODEL|HEAD|mtp|auto|none",
+            help="what proposes tokens; auto: that of its row in model_map.yaml, which is the default on a CPU",
+        ),
         add("--thresholds", type=Path, metavar="FILE", help="from `ingot calibrate`: decode faster, and less exactly"),
         add("--prune-experts", type=Path, metavar="FILE", help="from `ingot experts calibrate`: faster, less exact"),
         add("--chat-template", type=Path, metavar="FILE", help="in Jinja, for a model that has none or a wrong one"),
@@ -119,8 +123,11 @@ def check_options(folder: Path, options: Mapping[str, Any]) -> None:
     manifest = Manifest.load(folder)
     for name, value in chosen(options).items():
         actual = getattr(manifest, name, value)
-        if name == "draft" and actual:  # A build records only the head's name.
-            actual = value if value == "auto" or Path(value).name == Path(actual.name).name else actual.name
+        if name == "draft" and actual:  # A build records only its name.
+            is_same = value in ("auto", actual.row) or Path(value).name == Path(actual.name).name
+            actual = value if is_same else actual.name
+        elif name == "draft":
+            actual = "none"
         if name in ("calibration", "expert_allocation"):  # And only the file's.
             value, actual = Path(value).name, actual or "none"
         if name == "kv_cache":

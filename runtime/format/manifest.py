@@ -32,7 +32,7 @@ PRUNING_FILE = "expert_pruning.json"  # likewise,
 RULES_FILE = "rules.irpa"  # and both as the module reads them.
 SMOOTHING_FILE = "smoothing.irpa"  # The factors on keys and queries, for an int8 cache.
 ALLOCATION_FILE, PICTURE_FILE = "expert_bits.json", "expert_bits.svg"
-DRAFT_ENTRY = "run_draft"
+DECODE_ENTRY, DRAFT_ENTRY = "run_forward", "run_draft"
 PREFILL_ENTRY, FEW_TOKENS = "run_prefill", 32  # A fast GPU build has that entry point, for longer chunks.
 PARAMETER_SCOPE = "model"
 _MAX_BYTES = 32_000_000
@@ -180,11 +180,18 @@ class Base:
 
 
 @dataclass(frozen=True)
-class DraftHead:
+class DraftInfo:
+    """A build's draft: a head that reads the model's hidden states, or a small model of its own."""
+
     name: str
     revision: str | None
-    shape: Shape  # Its window is the longest text that it was trained on.
+    shape: Shape  # Its window is how far it looks back.
     parameters: dict[str, int]
+    is_head: bool = True
+    taps: list[int] = field(
+        default_factory=list
+    )  # The layers whose inputs it reads, in place of the last one's output.
+    row: str | None = None  # A small model's name in the model map.
 
 
 @dataclass(frozen=True)
@@ -219,7 +226,8 @@ class Manifest:
     parameters: dict[str, int]  # The bytes of each that the module reads.
     tenants: int = 0  # How many it has room for.
     base: Base | None = None  # If it has room for any.
-    draft: DraftHead | None = None
+    draft: DraftInfo | None = None
+    default_draft: str | None = None  # The name of the one that it would have with no --draft.
     thresholds: Thresholds | None = None
     calibration: str | None = None  # The name of the text's file, auto or builtin.
     bits: float | None = None  # The budget that was given,
@@ -296,6 +304,11 @@ class Manifest:
         return RULES_FILE in self.files
 
     @property
+    def taps(self) -> list[int]:
+        """The layers whose inputs the step also returns."""
+        return self.draft.taps if self.draft else []
+
+    @property
     def cache_type(self) -> str:
         return self.kv_cache or self.precision
 
@@ -342,7 +355,7 @@ class Manifest:
         """The build's name in front ends."""
         warning = ", RANDOM WEIGHTS: for benchmarks only" if self.random_weights else ""
         room = f", room for {self.tenants} tenant{'s' * (self.tenants > 1)}" if self.tenants else ""
-        draft = f", draft head {self.draft.name}" if self.draft else ""
+        draft = f", draft {'head ' * self.draft.is_head}{self.draft.name}" if self.draft else ""
         notes = (
             ", int8 cache" * bool(self.kv_cache)
             + ", sparse" * bool(self.thresholds)

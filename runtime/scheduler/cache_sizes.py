@@ -50,8 +50,8 @@ class CacheSizes:
         self._slot_bytes = manifest.slot_bytes - self._windowed_bytes
         if manifest.draft:
             self._slot_bytes += sum(each.token_bytes(manifest.precision) for each in manifest.draft.shape.caches)
-        if is_cpu and (manifest.draft or manifest.pooling):
-            self._slot_bytes += 4 * shape.hidden_size
+        if is_cpu and ((manifest.draft and manifest.draft.is_head) or manifest.pooling):
+            self._slot_bytes += 4 * shape.hidden_size * max(len(manifest.taps), 1)
         self.in_buffer = (
             max_buffer // max(each.token_bytes(manifest.cache_type) for each in shape.caches) // PAGE * PAGE
         )

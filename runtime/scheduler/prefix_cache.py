@@ -117,7 +117,8 @@ class LookaheadSlots:
             self._slots += slots
         return slots
 
-    def release(self) -> None:
-        with self._lock:
-            self._pool.release(self._slots)
-            self._slots.clear()
+    def release(self, kept: Container[int] = ()) -> None:
+        if self._slots:
+            with self._lock:
+                self._pool.release([each for each in self._slots if each not in kept])
+                self._slots = [each for each in self._slots if each in kept]

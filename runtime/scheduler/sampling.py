@@ -1,6 +1,10 @@
-"""Samples a token from logits: bias, penalties and a grammar, then temperature, top-k, top-p and min-p."""
+"""Samples a token from logits: bias, penalties and a grammar, then temperature, top-k, top-p and min-p.
 
-from collections import Counter
+Sampling is a race, as in the Gumbel-max trick. The vocabulary is dealt out to columns, each column draws an exponential
+time, and the least time over probability wins. A draft that knows the times can then guess the winner far better.
+"""
+
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import inf
@@ -11,8 +15,7 @@ from numpy.typing import NDArray
 
 from runtime.format.sampling_ranges import check_setting
 
-_BLOCK = 256  # Tokens. Sampling picks a block first, as a cumulative sum over the whole vocabulary is slow.
-_COLUMNS = 1024  # Top-k first narrows a large vocabulary down, by the largest logit in each of so many shares of it.
+_COLUMNS = 1024  # A token's column is its id modulo this. Two likely tokens seldom share one.
 
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
@@ -79,6 +82,17 @@ class AnswerConstraint(Constraint, Protocol):
         """Return one in the same state. The original can then start the answer again, after a thought."""
 
 
+class Noise(NamedTuple):
+    """The random numbers of one token's sample."""
+
+    times: NDArray[np.float64]  # For each column.
+    temperature: float
+
+    def of(self, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
+        """Return what the race adds to these tokens' logits."""
+        return np.log(self.times[tokens % _COLUMNS]) * -self.temperature
+
+
 class Sampler:
     """One request's sampling state. A seed fixes its tokens."""
 
@@ -90,7 +104,9 @@ class Sampler:
         constraint: Constraint | None = None,
     ) -> None:
         self.settings = settings
-        self._random = np.random.default_rng(settings.seed)
+        # The times have a generator of their own, so that looking ahead changes no number.
+        self._time_source, self._random = np.random.default_rng(settings.seed).spawn(2)
+        self._coming_times = deque[NDArray[np.float64]]()
         self._prompt = np.unique(np.fromiter(prompt if settings.repetition_penalty != 1 else (), np.int32))
         self._output_counts = Counter[int]()
         self._bias, self._constraint = bias, constraint
@@ -98,13 +114,20 @@ class Sampler:
         self._has_processors = bool(bias or constraint or any(penalties))
         self._memory = np.empty(0, np.float32)  # For the weights. Fresh pages would cost more than the arithmetic.
 
-    def sample(self, logits: Floats) -> int:
+    def noise(self, ahead: int) -> Noise | None:
+        """Return the noise of the sample that follows `ahead` others, or None if it is greedy."""
         if is_greedy(self.settings):
-            token = int(self._process_logits(logits).argmax())
+            return None
+        while len(self._coming_times) <= ahead:
+            self._coming_times.append(self._time_source.standard_exponential(_COLUMNS))
+        return Noise(self._coming_times[ahead], self.settings.temperature)
+
+    def sample(self, logits: Floats) -> int:
+        if noise := self.noise(0):
+            self._coming_times.popleft()
+            token = self._race(*self.weights(logits), noise.times)
         else:
-            weights, nucleus, tokens = self.weights(logits)
-            token = self._sample_top_p(weights, nucleus)
-            token = token if tokens is None else int(tokens[token])
+            token = int(self._process_logits(logits).argmax())
         self._output_counts[token] += 1
         if self._constraint:
             self._constraint.accept(token)
@@ -132,18 +155,24 @@ class Sampler:
             weights *= weights >= settings.min_p
         return weights, nucleus, tokens
 
-    def _sample_top_p(self, weights: Floats, nucleus: float) -> int:
-        """Sample by rejection, with no sort. A token outside the nucleus rules out all that are no more probable."""
+    def _race(
+        self, weights: Floats, nucleus: float, tokens: NDArray[np.intp] | None, times: NDArray[np.float64]
+    ) -> int:
+        """Sample with no sort. A winner outside the nucleus rules out all that are no likelier; the rest run on."""
         while True:
-            start = _BLOCK * self._multinomial(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
-            token = start + self._multinomial(weights[start : start + _BLOCK])
-            if (remaining := reject_outside_nucleus(weights, token, nucleus)) is None:
-                return token
-            weights = remaining
-
-    def _multinomial(self, weights: Floats) -> int:
-        totals = weights.cumsum(dtype=np.float64)
-        return int(totals.searchsorted((1 - self._random.random()) * totals[-1]))
+            sums = _column_sums(weights, tokens)
+            column = int((sums / times).argmax())
+            members = np.arange(column, len(weights), _COLUMNS) if tokens is None else _members(tokens, column)
+            totals = weights[members].cumsum(dtype=np.float64)
+            place = int(members[totals.searchsorted((1 - self._random.random()) * totals[-1])])
+            is_sure = weights[place] > sums.sum() - nucleus  # All the others together do not fill the nucleus.
+            if is_sure or (remaining := reject_outside_nucleus(weights, place, nucleus)) is None:
+                return place if tokens is None else int(tokens[place])
+            weights, times = (
+                remaining,
+                times - sums * (times[column] / sums[column]),
+            )  # What is left is exponential too.
+            times[column] = self._random.standard_exponential()
 
     def _process_logits(self, logits: Floats) -> Floats:
         if not self._has_processors:
@@ -163,9 +192,22 @@ class Sampler:
         return logits
 
 
+def _column_sums(weights: Floats, tokens: NDArray[np.intp] | None) -> NDArray[Any]:
+    if tokens is not None:
+        return np.bincount(tokens % _COLUMNS, weights, _COLUMNS)
+    whole = len(weights) // _COLUMNS * _COLUMNS
+    sums = weights[:whole].reshape(-1, _COLUMNS).sum(0)
+    sums[: len(weights) - whole] += weights[whole:]
+    return sums
+
+
+def _members(tokens: NDArray[np.intp], column: int) -> NDArray[np.intp]:
+    return np.flatnonzero(tokens % _COLUMNS == column)
+
+
 def reject_outside_nucleus(weights: Floats, token: int, nucleus: float) -> Floats | None:
     """Return None if `token` is in the top-p nucleus, and else the weights of only the more probable tokens."""
     if nucleus == inf or weights[token] == 1:
         return None
-    is_more_probable = weights > weights[token]
-    return weights * is_more_probable if np.einsum("i,i", weights, is_more_probable) >= nucleus else None
+    more_probable = weights * (weights > weights[token])
+    return more_probable if more_probable.sum() >= nucleus else None

@@ -58,7 +58,11 @@ def tool(name: str) -> str:
 def features() -> frozenset[str]:
     """Return the CPU's features in LLVM's names. IREE's probe also knows what the operating system has turned off."""
     words = subprocess.run([tool("iree-cpuinfo")], capture_output=True, text=True, check=True).stdout.split()
-    return frozenset(name for name, present in zip(words[::2], words[1::2], strict=True) if present == "1")
+    found = {name for name, present in zip(words[::2], words[1::2], strict=True) if present == "1"}
+    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:  # The probe does not know AVX-VNNI.
+        flags = next((each.split() for each in lines if each.startswith("flags")), [])
+        found |= {"avxvnni"} if "avx_vnni" in flags else set()
+    return frozenset(found)
 
 
 def lacks(wanted_machine: str | None, wanted_features: Iterable[str]) -> set[str]:

@@ -6,6 +6,7 @@ from collections import Counter
 
 import gguf
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -13,8 +14,9 @@ from aot.architectures.registry import parse_spec, read_spec
 from aot.catalog import Row
 from aot.checkpoint.source import CheckpointSource
 from aot.checkpoint.tokenizer import read_text_settings, read_tokenizer
-from aot.methods.draft.head import HeadCheckpoint
-from aot.methods.draft.model import DraftCheckpoint, DraftModel
+from aot.methods.draft.kinds import Kind, open_draft
+from aot.methods.draft.model import MODULES
+from aot.methods.draft.tensors import CHECKPOINTS
 from aot.model.decoder import Model
 from aot.model.imported_formats import keeping_plan, report
 from aot.model.linears import is_rule
@@ -280,17 +282,18 @@ def test_mcmoe_models():
 class Target:
     """The model that a head drafts for."""
 
-    def table(self, name, _):
-        return DENSE[name]
+    def table_name(self, name, _):
+        return name
 
-    read_top_level = staticmethod(lambda name, _: DENSE[HEAD if name == HEAD else EMBEDDING])
+    def read(self, name, *_, rows):
+        return DENSE[name][rows]
 
 
 def read_head(folder):
-    head = HeadCheckpoint.open(str(folder), config := parse_spec(CONFIG, "it"))
+    head = open_draft(str(folder), CheckpointSource("it", folder, None), config := parse_spec(CONFIG, "it"))
     with torch.device("meta"):
-        model = DraftModel(head, "int4", "f16", "")
-    pack_all(model, checkpoint := DraftCheckpoint(head, Target(), config))
+        model = MODULES[head.layout.kind](head, "int4", "f16", "")
+    pack_all(model, checkpoint := CHECKPOINTS[head.layout.kind](head, Target(), config))
     return head, checkpoint
 
 
@@ -298,10 +301,10 @@ def check_head(folder, result):
     (head, checkpoint), held = result, torch.load(folder / "pytorch_model.bin", weights_only=True)
     listed = loaded(folder / "ingot.json").get("vocabulary") if (folder / "ingot.json").exists() else None
     assert head.vocabulary == (listed or list(range(16)))
-    assert torch.equal(checkpoint.read_top_level(HEAD, head.spec), DENSE[HEAD][head.vocabulary])
-    halves = [checkpoint.read_top_level(f"fc_{each}.weight", head.spec) for each in ("token", "state")]
+    assert torch.equal(checkpoint.read(HEAD), DENSE[HEAD][head.vocabulary].float())
+    halves = [checkpoint.read(f"fc_{each}.weight") for each in ("token", "state")]
     assert torch.equal(torch.cat(halves, 1), held["fc.weight"])
-    assert head.has_bias == ("fc.bias" in held)
+    assert head.layout.has_bias == ("fc.bias" in held)
 
 
 LAYER = {name[6:]: each for name, each in DENSE.items() if re.search("_proj|post_attention|embed", name)}
@@ -317,5 +320,28 @@ HEADS = Reader(
 )
 
 
-def test_draft_heads():
-    HEADS.fuzz(60)
+def check_eagle3(folder, result):
+    (head, checkpoint), held = result, torch.load(folder / "pytorch_model.bin", weights_only=True)
+    assert head.layout.kind == Kind.EAGLE3
+    assert head.vocabulary == (held["d2t"] + torch.arange(3)).long().tolist()
+    assert torch.equal(checkpoint.read("fc.weight"), held["fc.weight"])
+
+
+WIDE = {name: torch.cat([each] * 2, 1) for name, each in LAYER.items() if re.search("[qkv]_proj", name)}
+NORMS = dict.fromkeys(["norm.weight", "layers.0.hidden_norm.weight", "layers.0.input_layernorm.weight"], torch.ones(32))
+OWN = {"fc.weight": torch.rand(32, 32), "lm_head.weight": torch.rand(3, 32), "d2t": torch.tensor([2, 4, 7])}
+EAGLE3 = Reader(
+    read_head,
+    check_eagle3,
+    {
+        "config.json": CONFIG
+        | {"draft_vocab_size": 3, "eagle_aux_hidden_state_layer_ids": [0], "norm_before_fc": False},
+        "pytorch_model.bin": LAYER | WIDE | NORMS | OWN,
+    },
+    writers={".bin": torch_saved},
+)
+
+
+@pytest.mark.parametrize("reader", [HEADS, EAGLE3], ids=["eagle", "eagle3"])
+def test_draft_heads(reader):
+    reader.fuzz(60)

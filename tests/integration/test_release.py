@@ -33,7 +33,7 @@ def then(stored, monkeypatch):
 
 
 def test_each_stored_feature_took_effect(then):
-    assert len({tuple(then[name]["token_ids"]) for name in ("base", "sampled", "tenant")}) == 3
+    assert len({tuple(then[name]["token_ids"]) for name in ("base", "penalized", "tenant")}) == 3
     assert then["base"]["sparsity"]["overall"] > 0.1
     assert then["experts"]["experts_skipped"] > 0.1
 

@@ -44,7 +44,11 @@ def add_further_token_layer(folder):
         for name, each in tensors.items()
         if "layers.1." in name
     }
-    save_file(tensors | layer | {"mtp.fc.weight": torch.zeros(64, 128)}, folder / "model.safetensors")
+    random = torch.Generator().manual_seed(0)
+    shapes = {"fc": (64, 128), "norm": (64,), "pre_fc_norm_embedding": (64,), "pre_fc_norm_hidden": (64,)}
+    own = {f"mtp.{name}.weight": torch.randn(shape, generator=random) * 0.1 for name, shape in shapes.items()}
+    save_file(tensors | layer | own, folder / "model.safetensors")
+    return own
 
 
 def requantized(source, path, is_joined):

@@ -22,7 +22,7 @@ REPLY = ["--max-tokens=24", "--ignore-eos", "--json"]
 # The options of `ingot generate`, by what they show.
 CASES = {
     "base": ["--temperature=0"],
-    "sampled": ["--seed=1"],
+    "penalized": ["--temperature=0", "--repetition-penalty=2"],
     "tenant": ["--temperature=0", "--delta=tuned=delta", "--tenant=tuned"],
     "drafted": ["--temperature=0", "--speculate=eagle", "--total-token=4"],
 }

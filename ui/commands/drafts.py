@@ -19,12 +19,12 @@ USUAL_MINUTES, USUAL_VOCABULARY = 90, 8192
 def add_speculation_options(parser: argparse.ArgumentParser, default: str) -> None:
     add = parser.add_argument_group("speculation, which changes no token").add_argument
     usual = Speculation()
-    help_text = "draft by n-gram lookup, with the build's --draft head, or with auto both (default: %(default)s)"
+    help_text = "draft by n-gram lookup, with the build's --draft (eagle), or with auto both (default: %(default)s)"
     add("--speculate", choices=METHODS, default=default, help=help_text)
     for flag, value, help_text in [
         ("--total-token", usual.total_token, f"tokens checked in a step; {ADAPTIVE} chooses by measurement"),
-        ("--draft-depth", usual.depth, "levels that a head adds below its first"),
-        ("--draft-top-k", usual.top_k, "a head's draft tokens after each token"),
+        ("--draft-depth", usual.depth, "levels that the --draft adds below its first"),
+        ("--draft-top-k", usual.top_k, "its tokens after each token"),
     ]:
         add(flag, type=int, default=value, metavar="N", help=f"{help_text} (default: %(default)s)")
 

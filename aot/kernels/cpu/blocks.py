@@ -44,7 +44,11 @@ def add_quantized(
 
 
 def record(dot: Dot, x: Buffer, number: Value, lanes: int) -> Record:
-    return lambda j: x.load(number * record_words(dot) + j).splat(lanes)
+    def load(j: int, count: int = 0) -> Value:
+        words = x.load(number * record_words(dot) + j, count)
+        return words if count else words.splat(lanes)
+
+    return load
 
 
 def load_factors(dot: Dot, token: Record, span: int = 0) -> list[Value]:

@@ -14,7 +14,7 @@ from aot.quant.formats import WORDS, BitField, Format
 CACHE_LINE = 64
 
 Values = Sequence[Value]
-Record = Callable[[int], Value]  # Loads one of a token's words for a group, into every lane.
+Record = Callable[..., Value]  # Loads one of a token's words for a group into every lane, or given a count, a run.
 Weights = Values | Mapping[int, Value]  # A vector for each of those words of activations.
 
 
@@ -26,7 +26,9 @@ class Dot:
     """
 
     offset = 0  # Added to every weight, for instructions that want one side unsigned.
-    tokens_at_once = 1  # In one call of `sums`. If more than one, it is given all of a row block's rows.
+    tokens_at_once = row_registers = (
+        1  # In one call of `sums`, for a tile of several tokens. Rows are at most a block's.
+    )
     odd_tiles: tuple[int, ...] = ()  # Counts of tokens that are worth a tile, beside the powers of two.
 
     def __init__(self, fmt: Format) -> None:
@@ -130,6 +132,27 @@ class Neon(Dot):
         return sums.code.intrinsic("aarch64.neon.sdot", "i32", 4, sums, weight, word)
 
 
+class I8mm(Neon):
+    """`smmla` multiplies two rows by two tokens, over eight inputs: twice the work of `sdot`. One token takes that."""
+
+    tokens_at_once = row_registers = 2
+
+    def sums(self, rows: Sequence[Weights], records: Sequence[Record], span: range) -> list[Value]:
+        if len(records) == 1:
+            return super().sums(rows, records, span)
+        squares = [
+            [records[0](WORDS).like(0)] * 2 for _ in rows
+        ]  # Two tokens by a register's first rows, and its last.
+        for j in span[::2]:
+            words = joined([each(j, 2) for each in records]).view("i8")
+            for weights, pair in zip(rows, squares, strict=True):
+                first, second = (weights[each].view("i32") for each in (j, j + 1))
+                for half, picks in enumerate([(0, 4, 1, 5), (2, 6, 3, 7)]):
+                    two_rows = first.shuffle(picks, second).view("i8")
+                    pair[half] = words.code.intrinsic("aarch64.neon.smmla", "i32", 4, pair[half], words, two_rows)
+        return [low.shuffle(picks, high) for picks in [(0, 1, 4, 5), (2, 3, 6, 7)] for low, high in squares]
+
+
 def _x86(avx2: str, avx512: str, element: str, *operands: Value) -> Value:
     """Emit one instruction, by the name that it has at the operands' width."""
     bits = operands[0].lanes * BITS[operands[0].element]
@@ -138,6 +161,8 @@ def _x86(avx2: str, avx512: str, element: str, *operands: Value) -> Value:
 
 
 class X86(Dot):
+    row_registers = 2
+
     def look_up(self, tables: Value, codes: Value) -> Value:
         return _x86("pshuf.b", "pshuf.b", "i8", tables, codes)
 
@@ -173,7 +198,26 @@ class Vnni(X86):
         return self._sum_run(rows, records, span, [self.begin(each, span.start // self.run) for each in records])
 
     def add(self, sums: Value, weight: Value, word: Value) -> Value:
-        return sums.code.intrinsic("x86.avx512.vpdpbusd.512", "i32", 16, sums, weight, word)
+        return sums.code.intrinsic(f"x86.avx512.vpdpbusd.{32 * sums.lanes}", "i32", sums.lanes, sums, weight, word)
+
+
+class AvxVnni(Vnni):
+    """The same instruction at 256 bits, as in Intel's laptops. Its 16 registers hold the sums of four tokens."""
+
+    tokens_at_once = 4
+    odd_tiles = (3, 6)
+
+    def pin(self, value: Value) -> Value:
+        return _behind_assembly(value)
+
+    def add(self, sums: Value, weight: Value, word: Value) -> Value:
+        return self.pin(super().add(sums, weight, word))
+
+
+def _behind_assembly(value: Value) -> Value:
+    """Hide a value, or LLVM would reorder running sums into more than 16 registers."""
+    text = f'llvm.inline_asm has_side_effects "", "=v,0" {value.name} : ({value.type}) -> {value.type}'
+    return value.code.emit(text, value.element, value.lanes)
 
 
 class Pairs(X86):
@@ -186,9 +230,7 @@ class Pairs(X86):
     odd_tiles = (3,)  # A token and two draft tokens. Tiles of three beat those of four, two and one by up to 15%.
 
     def pin(self, value: Value) -> Value:
-        """Hide the value behind assembly, or LLVM would turn running sums into trees too wide for 16 registers."""
-        text = f'llvm.inline_asm has_side_effects "", "=v,0" {value.name} : ({value.type}) -> {value.type}'
-        return value.code.emit(text, value.element, value.lanes)
+        return _behind_assembly(value)
 
     def sums(self, rows: Sequence[Weights], records: Sequence[Record], span: range) -> list[Value]:
         return self._sum_run(rows, records, span, [])
@@ -266,7 +308,9 @@ class Isa:
 ISAS = {
     "avx512vnni": Isa(16, 32, 8, Vnni),
     "avx512": Isa(16, 32, 8, _pairs),
+    "avxvnni": Isa(8, 16, 8, AvxVnni),
     "avx2": Isa(8, 16, 8, _pairs),
+    "i8mm": Isa(4, 32, 8, I8mm),
     "neon": Isa(4, 32, 8, Neon),
     "generic": Isa(4, 16, 4, Dot),
 }

@@ -146,11 +146,11 @@ class _CpuMatmul:
     def multiply(self, row_block: Value, tokens: Values, store: Store) -> None:
         """Multiply a tile of tokens by a row block.
 
-        One token takes all 16 rows at once, to read memory in order, as does a `Dot` that takes several tokens.
-        Other tiles take a register's worth.
+        One token takes all 16 rows at once, to read memory in order. Other tiles take as many as their `Dot` asks for.
         """
         kernel, lanes = self.kernel, self.isa.lanes
-        span = BLOCK_ROWS if len(tokens) == 1 or (self.fmt.quantized and self.dot.tokens_at_once > 1) else lanes
+        registers = self.dot.row_registers if self.fmt.quantized else 1
+        span = BLOCK_ROWS if len(tokens) == 1 else min(lanes * registers, BLOCK_ROWS)
         all_signs = [self.delta.signs(token, row_block) for token in tokens] if self.delta else []
         with kernel.loop(0, BLOCK_ROWS, span) as row:
             rows = [row.index + i for i in range(0, span, lanes)]

@@ -1,70 +1,116 @@
-"""An EAGLE head's step, from the same layers and kernels as the model's, and where its weights come from."""
+"""The step of each kind of draft, from the same layers and kernels as the model's.
 
-import torch
+Where a published Linear reads two vectors side by side, it is two Linears here, so that nothing is concatenated.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
 from torch import Tensor
 
-from aot.checkpoint.reader import ALL_ROWS, Checkpoint
-from aot.methods.draft.head import HeadCheckpoint
-from aot.model.decoder import Decoder
-from aot.model.linears import Linear, Table
+from aot.methods.draft.kinds import Draft, Kind
+from aot.model.decoder import USUAL, Decoder, Plan
+from aot.model.linears import Linear, RMSNorm, Table
 from aot.model.step import CompiledStep, StepInputs
-from aot.progress import say
-from runtime.format.layout import EMBEDDING, HEAD
-from runtime.format.spec import ModelSpec
-from runtime.system.errors import IngotError
+from aot.ops.blocks import soft_cap
+from runtime.format.layout import GROUP, round_up
+from runtime.format.stages import LinearStage
+
+FIRST_QKV = "layers.0.qkv_proj"
+
+
+class _Step(CompiledStep):
+    qkv_addend: Tensor | None = None  # For the first layer.
+    is_normed = False  # Whether that layer's input norm has been applied already.
+
+    def linear(self, stage: LinearStage, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if stage.module != FIRST_QKV:
+            return super().linear(stage, x, residual)
+        return super().linear(replace(stage, norm=None) if self.is_normed else stage, x, self.qkv_addend)
 
 
 class DraftModel(Decoder):
-    """A head as a traceable module. The published `fc` is two Linears here, so that nothing is concatenated.
+    """A small model as a traceable module, and the base of the heads.
 
-    Its output head is in the layers' format: it is most of a step, and its errors cannot change a reply.
+    Its LM head is pruned, and as narrow as its layers: it is much of a step, and its errors cannot change a reply.
     """
 
-    def __init__(self, head: HeadCheckpoint, quantization: str, precision: str, lowering: str) -> None:
-        super().__init__(head.spec, quantization, precision, lowering)
-        hidden = head.spec.hidden_size
-        self.fc_token = Linear(hidden, [hidden], self.usual, lowering, bias=head.has_bias)
-        self.fc_state = Linear(hidden, [hidden], self.usual, lowering)
-        self.lm_head = Table(hidden, len(head.vocabulary), self.usual, lowering)
+    def __init__(self, draft: Draft, quantization: str, precision: str, lowering: str, plan: Plan = USUAL) -> None:
+        layers = {name: each for name, each in plan.items() if name != "embed_tokens"}
+        super().__init__(replace(draft.spec, tie_word_embeddings=False), quantization, precision, lowering, plan=layers)
+        self.layout, self.hidden = draft.layout, draft.spec.hidden_size
+        self.state_widths = [] if draft.layout.kind == Kind.MODEL else [round_up(self.hidden, GROUP)]
+        self.lm_head = Table(self.hidden, len(draft.vocabulary), plan.get("lm_head", self.usual), lowering)
+        self._add_modules()
 
     def forward(
-        self, metadata: Tensor, read_slots: Tensor, logit_rows: Tensor, caches: list[Tensor], states: Tensor
+        self, metadata: Tensor, read_slots: Tensor, logit_rows: Tensor, caches: list[Tensor], states: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
-        """Return logits and estimated states for `logit_rows`, then the caches. `states` precede the tokens."""
-        step = CompiledStep(self, StepInputs(metadata, read_slots, logit_rows), caches)
-        x = step.decode(self.fc_state(states, (), residual=self.fc_token(step.embed(), ())))
-        return self.lm_head.logits(x, ()), x, *step.caches
+        """Return logits for `logit_rows`, a head's states for them, and the caches. `states` precede the tokens."""
+        step = _Step(self, StepInputs(metadata, read_slots, logit_rows), caches)
+        return *self._run(step, *states), *step.caches
+
+    def _add_modules(self) -> None:
+        self.norm = RMSNorm(self.spec)
+
+    def _run(self, step: _Step, *states: Tensor) -> list[Tensor]:
+        return [self._logits(step.decode(step.embed()), self.norm)]
+
+    def _logits(self, x: Tensor, norm: RMSNorm | None = None) -> Tensor:
+        logits = self.lm_head(x, (), norm)
+        return soft_cap(logits, float(self.spec.logit_cap), self.lowering) if self.spec.logit_cap else logits
+
+    def _linear(self, inputs: int, rows: int, bias: bool = False) -> Linear:
+        return Linear(inputs, [rows], self.usual, self.lowering, bias)
 
 
-class DraftCheckpoint(Checkpoint):
-    """A head's tensors under a model's names. The embedding and the output head are the target's."""
+class _Eagle(DraftModel):
+    """It estimates the model's next hidden state, after the final norm."""
 
-    has_own_tables = False
+    def _add_modules(self) -> None:
+        self.fc_token = self._linear(self.hidden, self.hidden, self.layout.has_bias)
+        self.fc_state = self._linear(self.hidden, self.hidden)
 
-    def __init__(self, head: HeadCheckpoint, target: Checkpoint, spec: ModelSpec) -> None:
-        super().__init__(head.source.weight_files())
-        self._head, self._target, self._spec = head, target, spec
-        name = head.source.name
-        if "fc.weight" not in self or any(each.startswith("midlayer.") for each in self):
-            raise IngotError(f"{name} is not a head for EAGLE-1 or EAGLE-2. `ingot draft train` makes one.")
-        if ("fc.bias" in self) != head.has_bias:
-            needed = "false" if head.has_bias else "true"
-            raise IngotError(f"config.json of {name} is wrong about fc.bias. Set bias to {needed}.")
-        if "embed_tokens.weight" in self:
-            own = self.read("embed_tokens.weight", spec.vocab_size, spec.hidden_size)
-            stride = 1 + len(own) // 256
-            ours, theirs = (each[::stride].float().flatten() for each in (own, target.table(EMBEDDING, spec)))
-            if not torch.cosine_similarity(ours, theirs, dim=0) > 0.999:
-                say(f"warning: {name} holds another model's embedding. Replies stay the same, but may gain no speed.")
+    def _run(self, step: _Step, *states: Tensor) -> list[Tensor]:
+        x = step.decode(self.fc_state(states[0], (), residual=self.fc_token(step.embed(), ())))
+        return [self._logits(x), x]
 
-    def read(self, name: str, *shape: int, rows: slice = ALL_ROWS) -> Tensor:
-        return super().read(name.removeprefix("model."), *shape, rows=rows)
 
-    def read_top_level(self, name: str, spec: ModelSpec) -> Tensor:
-        hidden = spec.hidden_size
-        if name == "fc_token.bias":
-            return self.read("fc.bias", hidden)
-        if name.startswith("fc_"):
-            return self.read("fc.weight", hidden, 2 * hidden).split(hidden, 1)[name == "fc_state.weight"]
-        table = self._target.read_top_level(name, self._spec)
-        return table[self._head.vocabulary] if name == HEAD else table
+class _Mtp(_Eagle):
+    """As EAGLE, with a norm on each input and on the output."""
+
+    def _add_modules(self) -> None:
+        super()._add_modules()
+        self.token_norm, self.state_norm, self.norm = (RMSNorm(self.spec) for _ in range(3))
+
+    def _run(self, step: _Step, *states: Tensor) -> list[Tensor]:
+        x = self.fc_state(states[0], (), self.state_norm, self.fc_token(step.embed(), (), self.token_norm))
+        x = self.norm(step.decode(x), (), self.lowering)
+        return [self._logits(x), x]
+
+
+class _Eagle3(DraftModel):
+    """Its residual stream starts from the model's tapped states, or its own last. Only Q, K and V read the token."""
+
+    def _add_modules(self) -> None:
+        width = self.layout.tapped_width
+        self.state_widths.append(round_up(width, GROUP))
+        self.fc_norm = RMSNorm(replace(self.spec, hidden_size=width)) if self.layout.norm_before_fc else None
+        self.fc = self._linear(width, self.hidden)
+        self.qkv_token = self._linear(self.hidden, sum(self.spec.matrices[FIRST_QKV].projections.values()))
+        self.token_norm, self.norm = RMSNorm(self.spec), RMSNorm(self.spec)
+
+    def _run(self, step: _Step, *states: Tensor) -> list[Tensor]:
+        own, tapped = states
+        x = self.fc(tapped, (), self.fc_norm, own)
+        step.qkv_addend, step.is_normed = (
+            self.qkv_token(step.embed(), (), self.token_norm),
+            self.layout.norm_before_residual,
+        )
+        if step.is_normed:
+            x = self.get_submodule("layers.0.input_layernorm")(x, (), self.lowering)
+        x = step.decode(x)
+        return [self._logits(x, self.norm), x]
+
+
+MODULES = {Kind.MODEL: DraftModel, Kind.EAGLE: _Eagle, Kind.MTP: _Mtp, Kind.EAGLE3: _Eagle3}

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from runtime.scheduler.speculation.tree import DraftNode
 
-# Draft tokens are bucketed by these edges. A head's first level counts apart, as it starts from true hidden states.
+# Draft tokens are bucketed by these edges. The first level counts apart, as a head has true hidden states there.
 _MATCH_EDGES = (1, 2, 3, 4, 6, 9, 16)
-_DRAFT_PROB_EDGES = (0.04, 0.1, 0.2, 0.35, 0.6)
+_DRAFT_PROB_EDGES = (0.04, 0.1, 0.2, 0.35, 0.6, 0.85)
 _NGRAM_PRIORS = (0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.88)  # Acceptance rates in chats, by the match's bucket.
-_HEAD_PRIORS = (0.5, 0.12)  # And those of a head's top two tokens.
+_DRAFTER_PRIORS = (0.5, 0.12)  # And those of a drafter's top two tokens.
 _PRIOR_WEIGHT, _HORIZON = 2.0, 30.0  # In expected hits: the weight of a prior, and how long a bucket remembers.
 _FIRST_LEVEL_BONUS = 1.5  # That level beats its mean rates: its unlikely tokens go unverified, and likely ones grow.
 _MAX_RATE = 0.99
@@ -35,9 +35,9 @@ class AcceptanceEstimator:
         self._buckets = defaultdict[tuple[int, ...], _Bucket](_Bucket)
         self._by_rank = defaultdict[tuple[bool, int], _Bucket](_Bucket)
 
-    def head_priors(self, parent: DraftNode) -> list[float]:
-        """Estimate the acceptance rates of the head's top two tokens after `parent`, without running the head."""
-        rates = (self._by_rank[parent.depth > 0, rank].corrected(prior) for rank, prior in enumerate(_HEAD_PRIORS))
+    def drafter_priors(self, parent: DraftNode) -> list[float]:
+        """Estimate the acceptance rates of the drafter's top two tokens after `parent`, without running the drafter."""
+        rates = (self._by_rank[parent.depth > 0, rank].corrected(prior) for rank, prior in enumerate(_DRAFTER_PRIORS))
         return [min(each * (1 if parent.depth else _FIRST_LEVEL_BONUS), _MAX_RATE) for each in rates]
 
     def estimate_children(self, parent: DraftNode) -> None:
@@ -54,13 +54,13 @@ class AcceptanceEstimator:
                 bucket.record(prior, child.token == token)
             if node.hidden_state is not None:
                 ranked = sorted(node.children.values(), key=lambda each: -each.draft_prob)
-                for rank, prior in enumerate(_HEAD_PRIORS):
+                for rank, prior in enumerate(_DRAFTER_PRIORS):
                     is_hit = rank < len(ranked) and ranked[rank].token == token
                     self._by_rank[node.depth > 0, rank].record(prior, is_hit)
             node = node.children.get(token)
 
     def _priors(self, parent: DraftNode) -> Iterator[tuple[DraftNode, _Bucket, float]]:
-        """Yield each child, its bucket and its prior. An n-gram's comes first, and the head's share what it leaves."""
+        """Yield each child, its bucket and its prior. An n-gram's comes first, and the others share the rest."""
         remaining = 1.0
         for child in parent.children.values():
             match = bisect(_MATCH_EDGES, child.match_length)

@@ -1,4 +1,4 @@
-"""Decides how many draft tokens to verify, and whether to call the draft head, from latencies measured online."""
+"""Decides how many draft tokens to verify, and whether to call the drafter, from latencies measured online."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -82,7 +82,7 @@ class DraftBudget:
 
     def __init__(self, is_cpu: bool) -> None:
         self.model_latency = LatencyModel(_CPU_SLOPE if is_cpu else _GPU_SLOPE)
-        self.head_latency = LatencyModel(_CPU_SLOPE if is_cpu else _GPU_SLOPE)
+        self.drafter_latency = LatencyModel(_CPU_SLOPE if is_cpu else _GPU_SLOPE)
         self._tokens = self._time = 1.0  # Moving averages for a step, relative to a step without speculation.
 
     def plan(self, batch_size: int, path_probs: Iterable[float]) -> DraftPlan:
@@ -96,11 +96,11 @@ class DraftBudget:
         best = int(gains.argmax())
         return DraftPlan(best, probs[best], gains[best]) if gains[best] > _MIN_GAIN else DraftPlan()
 
-    def head_cost(self, batch_size: int, num_nodes: int) -> float:
+    def drafter_cost(self, batch_size: int, num_nodes: int) -> float:
         """Return the price in tokens of expanding so many nodes."""
-        if not self.head_latency.is_ready:  # The head is free until it has been timed, so that it is timed.
+        if not self.drafter_latency.is_ready:  # The drafter is free until it has been timed, so that it is timed.
             return 0.0
-        return self._tokens_per_second(batch_size) * float(self.head_latency.seconds(num_nodes)[0])
+        return self._tokens_per_second(batch_size) * float(self.drafter_latency.seconds(num_nodes)[0])
 
     def update_throughput(self, batch_size: int, scheduled_probs: list[float], drafting_seconds: float) -> None:
         if self.model_latency.is_ready:

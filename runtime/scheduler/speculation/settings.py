@@ -12,9 +12,9 @@ _RANGES = {"total_token": (1, 256), "depth": (0, 16), "top_k": (1, 32)}
 
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
-    method: str = "auto"  # N-grams, together with the build's draft head if it has one.
+    method: str = "auto"  # N-grams, together with the build's draft if it has one.
     total_token: int = ADAPTIVE  # The size of a draft tree, with its root.
-    depth: int = 5  # A head's tree has up to one level more than this below its root.
+    depth: int = 5  # A draft's tree has up to one level more than this below its root.
     top_k: int = 10  # How many children a node gets, and how many nodes of a level are expanded.
 
     def __post_init__(self) -> None:

@@ -14,8 +14,8 @@ class DraftNode:
     depth: int = 0
     children: dict[int, "DraftNode"] = field(default_factory=dict)
     match_length: int = 0  # If the n-gram proposer gave it, the length of the match before it.
-    draft_prob: float = 0.0  # The head's probability for it, given its parent.
-    hidden_state: Floats | None = None  # The head's estimate of the model's, once the head has expanded this node.
+    draft_prob: float = 0.0  # The draft's probability for it, given its parent.
+    hidden_state: Floats | None = None  # What the draft goes on from, once it has expanded this node.
     acceptance_rate: float = 1.0  # The probability that it is accepted if its parent is.
     path_prob: float = 1.0  # The probability that it is accepted: the product of the rates from the root down.
     path: tuple[int, ...] = ()  # The slots of its ancestors below the root, and its own.

@@ -14,6 +14,10 @@ from aot.architectures.registry import read_spec
 from aot.checkpoint.source import CheckpointSource
 from aot.checkpoint.source_model import SourceModel
 from aot.checkpoint.tokenizer import read_tokenizer
+from aot.methods.draft.kinds import Kind, open_draft
+from aot.methods.draft.model import MODULES
+from aot.methods.draft.tensors import CHECKPOINTS
+from aot.model.weights import write_weights
 from aot.quant.formats import FP4, MXFP4
 from runtime import Engine, IngotError
 from runtime.format.manifest import Manifest
@@ -228,3 +232,16 @@ def test_a_gguf_files_mxfp4_gives_the_same_codes(converted):
     assert torch.equal(ours.codes, theirs.codes)
     assert torch.equal(ours.scales.view(torch.int16), theirs.scales.view(torch.int16))
     assert read_spec(CheckpointSource.open(str(path)).folder).moe == read_spec(path.parent).moe
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_multi_token_head_reads_alike_from_gguf(converted, name, tmp_path):
+    """The converter moves it behind the model's layers, and adds 1 to its norms."""
+    read = []
+    for at, path in enumerate([converted[name][1].parent, converted[name][1]]):
+        source = CheckpointSource.open(str(path))
+        draft = open_draft("mtp", source, spec := read_spec(source.folder))
+        model = MODULES[Kind.MTP](draft, "none", "f32", "")
+        write_weights(model, CHECKPOINTS[Kind.MTP](draft, source.checkpoint(), spec), tmp_path / f"{at}.safetensors")
+        read.append(load_file(tmp_path / f"{at}.safetensors"))
+    torch.testing.assert_close(*read)

@@ -191,7 +191,9 @@ def test_the_other_widths(name, tmp_path):
     [
         ("x86-64-v4-vnni", ["vpdpbusd", "vpshufb", "zmm"]),
         ("x86-64-v4", ["vpmaddubsw", "vpshufb", "zmm"]),
+        ("x86-64-v3-vnni", ["{vex}", "vpdpbusd", "vpshufb"]),
         ("x86-64-v3", ["vpmaddubsw", "vpshufb"]),
+        ("aarch64-i8mm", ["smmla", "tbl"]),
         ("aarch64", ["sdot", "tbl"]),
     ],
 )
@@ -204,7 +206,8 @@ def test_tuned_instructions_reach_the_binary(name, instructions, tmp_path):
     def inputs(tokens):
         return [activations(tokens, GROUPS), *random_weights(INT4, GROUPS)]
 
+    entries = ("many",) if "smmla" in instructions else ("one",)
     dump = f"--iree-hal-dump-executable-intermediates-to={tmp_path}"
-    Compiled(int4_linear, inputs, ["tokens"], name, tmp_path, ("one",), verify=False, flags=[dump])
+    Compiled(int4_linear, inputs, ["tokens"], name, tmp_path, entries, verify=False, flags=[dump])
     assembly = "".join(path.read_text() for path in tmp_path.glob("*.s"))
     assert [each for each in instructions if each not in assembly] == []

@@ -13,7 +13,7 @@ from runtime.executor.step import Step
 from runtime.scheduler import scheduler
 from runtime.scheduler.speculation import speculator
 from runtime.scheduler.speculation.budget import LatencyModel
-from runtime.scheduler.speculation.eagle import EagleHead
+from runtime.scheduler.speculation.drafter import Drafter
 from runtime.scheduler.speculation.ngram import MAX_NGRAM, NgramProposer
 from runtime.scheduler.speculation.settings import OFF
 from tests.conftest import export, random_tokens
@@ -61,7 +61,7 @@ def plain(build):
 def timed(build, plain, monkeypatch):
     """Returns speculation's speed over plain decoding's, and the most rows in a step, when a row costs `slope`."""
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    call, forward = Step.__call__, EagleHead.forward
+    call, forward = Step.__call__, Drafter.forward
     for module in (scheduler, speculator):
         monkeypatch.setattr(module, "time", clock)
 
@@ -80,7 +80,7 @@ def timed(build, plain, monkeypatch):
             return forward(*given)
 
         monkeypatch.setattr(Step, "__call__", slow_call)
-        monkeypatch.setattr(EagleHead, "forward", slow_forward)
+        monkeypatch.setattr(Drafter, "forward", slow_forward)
         assert engine.generate(PROMPT, HOT, max_tokens=400, ignore_eos=True).finish().token_ids == plain
         return 400 / clock.now, max(rows)
 

@@ -43,10 +43,10 @@ def engine_of(originals, backend="cpu"):
 def test_the_originals_states_and_logits(originals, expected, backend):
     engine, count = engine_of(originals, backend), len(expected["input_ids"])
     engine.logits(expected["input_ids"])
-    states = engine.step.states.rows[:count]
+    states = engine.step.states[:count]
     np.testing.assert_allclose(states, expected["target_hidden"], rtol=0, atol=1e-4)
     chunk = Chunk(expected["draft_input_ids"].tolist(), range(count), count)
-    logits, estimates = engine.scheduler.speculator.head.forward([(chunk, states)])
+    logits, estimates = engine.scheduler.speculator.drafter.forward([(chunk, states)])
     np.testing.assert_allclose(estimates, expected["draft_hidden"], rtol=0, atol=1e-4)
     np.testing.assert_allclose(logits, expected["draft_logits"], rtol=0, atol=1e-4)
 
@@ -137,10 +137,10 @@ def test_a_head_of_two_layers_with_other_biases_against_transformers(checkpoint,
         joined = torch.cat([target.model.embed_tokens(torch.tensor([tokens[1:]])), states], -1)
         expected = target.lm_head(layers(inputs_embeds=joined @ tensors["fc.weight"].float().T).last_hidden_state)[0]
     engine.logits(tokens[:-1])
-    head = engine.scheduler.speculator.head
-    logits, _ = head.forward([(Chunk(tokens[1:], range(11), 11), engine.step.states.rows[:11])])
+    head = engine.scheduler.speculator.drafter
+    logits, _ = head.forward([(Chunk(tokens[1:], range(11), 11), engine.step.states[:11])])
     np.testing.assert_allclose(logits, expected[:, vocabulary], rtol=0, atol=1e-4)
-    assert head.top_tokens(logits[-1], 10)[0][0] == vocabulary[expected[-1, vocabulary].argmax()]
+    assert head.top_tokens(logits[-1], 10, 5, None)[0][0] == vocabulary[expected[-1, vocabulary].argmax()]
 
 
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
@@ -156,7 +156,7 @@ def test_a_head_compiles_for_each_gpu_and_leaves_the_model_alone(checkpoint, tmp
     [
         ("config.json", dict(hidden_size=128), "has hidden_size 128, but the model has 64"),
         ("config.json", dict(vocab_size=32000), "has vocab_size 32000, but the model has 400"),
-        ("config.json", dict(draft_vocab_size=100), "EAGLE-3"),
+        ("config.json", dict(speculators_model_type="medusa"), "of the kind 'medusa'"),
         ("config.json", dict(bias=False), "Set bias to true"),
         ("config.json", dict(intermediate_size=64), "Does config.json belong"),
         ("ingot.json", dict(format_version=2), "draft format 2.*Upgrade"),
@@ -172,9 +172,8 @@ def test_a_head_that_does_not_fit_is_refused(checkpoint, tmp_path, file, change,
 
 def test_what_is_no_head_is_refused(checkpoint, tmp_path):
     model = checkpoint("llama")
-    assert "not a head" in export_error(model, "--draft", model)
     assert "no config.json" in export_error(model, "--draft", tmp_path)
-    assert "no draft head 'nothing'" in export_error(model, "--draft=nothing")
+    assert "no draft 'nothing'" in export_error(model, "--draft=nothing")
     (save_head(tmp_path) / WEIGHTS_FILE).write_bytes(b"cut short")
     assert "damaged" in export_error(model, "--draft", tmp_path)
 
@@ -190,4 +189,5 @@ def test_another_models_head_gets_a_warning_and_a_changed_one_a_new_build(checkp
 
 def test_a_row_names_its_published_head():
     assert find_draft("auto", find_row("meta-llama/Llama-2-7b-chat-hf")) == "yuhuili/EAGLE-llama2-chat-7B"
+    assert find_draft("auto", find_row("smollm2_1.7b")) == "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert find_row("TinyPixel/small-llama2").draft is None

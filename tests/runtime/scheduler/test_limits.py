@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aot.architectures.registry import parse_spec
-from aot.build.pipeline import shape_of
+from aot.build.parts import shape_of
 from benchmarks.published import PUBLISHED
 from benchmarks.shapes import SHAPES
 from runtime import Engine, IngotError

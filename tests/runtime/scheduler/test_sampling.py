@@ -55,16 +55,23 @@ def test_top_k_in_a_large_vocabulary(top_k):
 
 @pytest.mark.parametrize("top_p", [1, 0.9, 0.3, 0])
 def test_samples_follow_the_distribution(top_p):
-    """The likely tokens are in several blocks, and at their ends. The unlikely ones hold over a third of the weight."""
+    """Some likely tokens share a column, and one is in the part left over. The rest hold a third of the weight."""
     logits, sampler = (
-        np.random.default_rng(0).normal(0, 1, 700).astype(np.float32),
+        np.random.default_rng(0).normal(-1, 1, 2100).astype(np.float32),
         Sampler(SamplingParams(temperature=1, top_p=top_p, seed=0), []),
     )
-    logits[[0, 255, 256, 400, 699]] = 6, 5.5, 6.2, 5, 6.1
+    logits[[0, 255, 1024, 1279, 2099]] = 6, 5.5, 6.2, 5, 6.1
     expected = transformers.TopPLogitsWarper(top_p)(None, torch.tensor(logits)[None]).softmax(-1)[0].numpy()
-    counts = np.bincount([sampler.sample(logits) for _ in range(20_000)], minlength=700)
+    counts = np.bincount([sampler.sample(logits) for _ in range(20_000)], minlength=2100)
     assert not counts[expected == 0].any()
     np.testing.assert_allclose(counts.cumsum() / 20_000, expected.cumsum(), atol=0.02)
+
+
+def test_looking_ahead_at_the_noise_tells_the_samples_and_changes_none():
+    logits = np.random.default_rng(0).normal(0, 2, (50, 1000)).astype(np.float32)
+    seer, blind = (Sampler(SamplingParams(temperature=0.7, top_p=1, seed=5), []) for _ in range(2))
+    foreseen = [(row + seer.noise(ahead).of(np.arange(1000))).argmax() for ahead, row in enumerate(logits)]
+    assert foreseen == [*map(seer.sample, logits)] == [*map(blind.sample, logits)]
 
 
 @pytest.mark.parametrize(

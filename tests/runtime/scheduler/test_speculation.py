@@ -11,7 +11,7 @@ from runtime.engine.conversation import Conversation
 from runtime.executor.step import Step
 from runtime.format.manifest import Column
 from runtime.scheduler.request import Prompt
-from runtime.scheduler.speculation.eagle import EagleHead
+from runtime.scheduler.speculation.drafter import Drafter
 from runtime.scheduler.speculation.settings import OFF
 from runtime.scheduler.speculation.speculator import Speculator
 from runtime.system.hardware import DRIVERS
@@ -152,9 +152,9 @@ def test_tenants_share_the_head(checkpoint, head, tmp_path, monkeypatch):
 
 def test_the_heads_cache_is_right_however_its_slots_came_to_be(build, monkeypatch):
     """Its logits after a prefix that was decoded plainly, or speculatively, or shared, are those after a fresh one."""
-    seen, top_tokens = [], EagleHead.top_tokens
+    seen, top_tokens = [], Drafter.top_tokens
     monkeypatch.setattr(
-        EagleHead, "top_tokens", lambda self, row, count: seen.append(row) or top_tokens(self, row, count)
+        Drafter, "top_tokens", lambda self, row, *more: seen.append(row) or top_tokens(self, row, *more)
     )
 
     def first_logits(engine, prompt):
@@ -210,8 +210,8 @@ def test_an_error_in_a_draft_token_is_not_the_replys(build, monkeypatch):
 
 
 def test_a_head_that_overflows_drafts_nothing(build, monkeypatch):
-    engine, forward = Engine(build), EagleHead.forward
-    monkeypatch.setattr(EagleHead, "forward", lambda *given: [np.full_like(each, np.nan) for each in forward(*given)])
+    engine, forward = Engine(build), Drafter.forward
+    monkeypatch.setattr(Drafter, "forward", lambda *given: [np.full_like(each, np.nan) for each in forward(*given)])
     assert outcomes(reply := begin(engine, WIDE)) == outcomes(begin(engine, OFF))
     assert reply.steps == 29
 
