@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from os import environ
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -115,17 +115,21 @@ class Parameters:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(pointer))
         return rt.FileHandle.wrap_memory(pointer)
 
-    @contextmanager
-    def unchanged(self) -> Iterator[None]:
+    def unchanged(self) -> AbstractContextManager[object]:
         """Surround any use of the parameters. It raises if a file that they are mapped from has changed."""
-        with ExitStack() as stack:
-            for file in self._mapped:
-                stack.enter_context(file.unchanged())
-            yield
+        return _all_unchanged(self._mapped) if self._mapped else nullcontext()
 
     def load_embeddings(self, token_metadata: NDArray[np.int32]) -> None:
         for each in self._embeddings:
             each.load({token // BLOCK_ROWS for token in token_metadata[:, Column.TOKEN].tolist()})
+
+
+@contextmanager
+def _all_unchanged(files: Sequence[BuildFile]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for file in files:
+            stack.enter_context(file.unchanged())
+        yield
 
 
 def _copy(file: BuildFile, spans: tuple[tuple[int, int], ...]) -> mmap.mmap:

@@ -4,9 +4,11 @@ Sampling is a race, as in the Gumbel-max trick. The vocabulary is dealt out to c
 time, and the least time over probability wins. A draft that knows the times can then guess the winner far better.
 """
 
+from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 from runtime.format.sampling_ranges import check_setting
 
 _COLUMNS = 1024  # A token's column is its id modulo this. Two likely tokens seldom share one.
+_DRAWN_AT_ONCE = 8  # Samples' times. Each step leaves the processor's caches cold, so calls cost more than numbers.
 
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
@@ -93,6 +96,13 @@ class Noise(NamedTuple):
         return np.log(self.times[tokens % _COLUMNS]) * -self.temperature
 
 
+class Weights(NamedTuple):
+    values: Floats  # Probabilities, scaled to a maximum of 1,
+    sums: NDArray[Any]  # and their sum in each column.
+    nucleus: float  # The mass that top-p keeps.
+    tokens: NDArray[np.intp] | None  # Those that the values are of, unless they are of all.
+
+
 class Sampler:
     """One request's sampling state. A seed fixes its tokens."""
 
@@ -119,13 +129,13 @@ class Sampler:
         if is_greedy(self.settings):
             return None
         while len(self._coming_times) <= ahead:
-            self._coming_times.append(self._time_source.standard_exponential(_COLUMNS))
+            self._coming_times.extend(self._time_source.standard_exponential((_DRAWN_AT_ONCE, _COLUMNS)))
         return Noise(self._coming_times[ahead], self.settings.temperature)
 
     def sample(self, logits: Floats) -> int:
         if noise := self.noise(0):
             self._coming_times.popleft()
-            token = self._race(*self.weights(logits), noise.times)
+            token = self._race(self.weights(logits), noise.times)
         else:
             token = int(self._process_logits(logits).argmax())
         self._output_counts[token] += 1
@@ -133,11 +143,8 @@ class Sampler:
             self._constraint.accept(token)
         return token
 
-    def weights(self, logits: Floats) -> tuple[Floats, float, NDArray[np.intp] | None]:
-        """Return unnormalized probabilities after top-k and min-p, with a maximum of 1, and the mass of the nucleus.
-
-        Last come the tokens that those are of, unless they are of all. The next call overwrites the probabilities.
-        """
+    def weights(self, logits: Floats) -> Weights:
+        """Return what is left after top-k and min-p. The next call overwrites it."""
         settings, tokens = self.settings, None
         logits = self._process_logits(logits)
         if 0 < settings.top_k <= _COLUMNS < len(logits) // 4:
@@ -150,21 +157,19 @@ class Sampler:
         np.exp(np.multiply(weights, 1 / settings.temperature, out=weights), out=weights)
         if 0 < settings.top_k < len(weights):
             weights *= logits >= np.partition(logits, -settings.top_k)[-settings.top_k]
-        nucleus = settings.top_p * float(weights.sum()) if settings.top_p < 1 else inf
+        sums = _column_sums(weights, tokens)
+        nucleus = settings.top_p * float(sums.sum()) if settings.top_p < 1 else inf
         if settings.min_p:
             weights *= weights >= settings.min_p
-        return weights, nucleus, tokens
-
-    def _race(
-        self, weights: Floats, nucleus: float, tokens: NDArray[np.intp] | None, times: NDArray[np.float64]
-    ) -> int:
-        """Sample with no sort. A winner outside the nucleus rules out all that are no likelier; the rest run on."""
-        while True:
             sums = _column_sums(weights, tokens)
+        return Weights(weights, sums, nucleus, tokens)
+
+    def _race(self, start: Weights, times: NDArray[np.float64]) -> int:
+        """Sample with no sort. A winner outside the nucleus rules out all that are no likelier; the rest run on."""
+        weights, sums, nucleus, tokens = start
+        while True:
             column = int((sums / times).argmax())
-            members = np.arange(column, len(weights), _COLUMNS) if tokens is None else _members(tokens, column)
-            totals = weights[members].cumsum(dtype=np.float64)
-            place = int(members[totals.searchsorted((1 - self._random.random()) * totals[-1])])
+            place = self._within(column, weights, tokens)
             is_sure = weights[place] > sums.sum() - nucleus  # All the others together do not fill the nucleus.
             if is_sure or (remaining := reject_outside_nucleus(weights, place, nucleus)) is None:
                 return place if tokens is None else int(tokens[place])
@@ -172,7 +177,15 @@ class Sampler:
                 remaining,
                 times - sums * (times[column] / sums[column]),
             )  # What is left is exponential too.
-            times[column] = self._random.standard_exponential()
+            times[column], sums = self._random.standard_exponential(), _column_sums(weights, tokens)
+
+    def _within(self, column: int, weights: Floats, tokens: NDArray[np.intp] | None) -> int:
+        """Sample among a column's tokens, and return the place in `weights`."""
+        places: Any = range(column, len(weights), _COLUMNS)
+        if tokens is not None:
+            places = np.flatnonzero(tokens % _COLUMNS == column)
+        totals = list(accumulate(weights[slice(column, None, _COLUMNS) if tokens is None else places].tolist()))
+        return int(places[bisect_left(totals, (1 - self._random.random()) * totals[-1])])
 
     def _process_logits(self, logits: Floats) -> Floats:
         if not self._has_processors:
@@ -196,13 +209,10 @@ def _column_sums(weights: Floats, tokens: NDArray[np.intp] | None) -> NDArray[An
     if tokens is not None:
         return np.bincount(tokens % _COLUMNS, weights, _COLUMNS)
     whole = len(weights) // _COLUMNS * _COLUMNS
-    sums = weights[:whole].reshape(-1, _COLUMNS).sum(0)
-    sums[: len(weights) - whole] += weights[whole:]
+    sums: Floats = np.add.reduce(weights[:whole].reshape(-1, _COLUMNS))
+    if whole < len(weights):
+        sums[: len(weights) - whole] += weights[whole:]
     return sums
-
-
-def _members(tokens: NDArray[np.intp], column: int) -> NDArray[np.intp]:
-    return np.flatnonzero(tokens % _COLUMNS == column)
 
 
 def reject_outside_nucleus(weights: Floats, token: int, nucleus: float) -> Floats | None:

@@ -189,6 +189,8 @@ class Scheduler:
         for request in filter(self._is_stale, self._requests):
             request.is_running = False
             self._prefix_cache.add(request.sequence)
+        if len(self._requests) == 1 and self._requests[0].is_running and not self._requests[0].is_paused:
+            return self._requests[:]
         ranks = fair_ranks(each for each in self._requests if not each.is_paused)
         running = [each for each in ranks if each.is_running]
         has_room = True

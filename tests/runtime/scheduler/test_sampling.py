@@ -14,7 +14,7 @@ from runtime.scheduler.sampling import Sampler, SamplingParams, reject_outside_n
 
 
 def probabilities(sampler, logits):
-    weights, nucleus, tokens = sampler.weights(logits)
+    weights, _, nucleus, tokens = sampler.weights(logits)
     kept = weights * [reject_outside_nucleus(weights, token, nucleus) is None for token in range(len(weights))]
     return np.bincount(np.arange(len(logits)) if tokens is None else tokens, kept, len(logits)) / kept.sum()
 
