@@ -5,11 +5,13 @@ from typing import NamedTuple
 from aot.kernels.dispatch import Dim, Function, Kernel
 from aot.kernels.matmul import activate
 from aot.kernels.tiling import RowTiling
-from aot.kernels.vectors import Buffer, Index, Value, joined, total
+from aot.kernels.vectors import Buffer, Index, Value, joined
 from aot.quant.panels import Panels
 from runtime.format.layout import BLOCK_ROWS
 from runtime.format.sparsity import IS_SPARSE, STATS_WIDTH
 from runtime.format.stages import Activation
+
+_FOLDED_TOKENS = 32
 
 
 class SparseSpec(NamedTuple):
@@ -26,6 +28,13 @@ class SparseSpec(NamedTuple):
     bias: bool
     residual: bool
     scaled: bool  # Whether the inputs that are kept are multiplied by input scales.
+
+    def folds(self, kernel: Kernel) -> Value:
+        """Return whether a CPU adds up the splits as it multiplies, since a prompt's partial sums would outgrow its caches.
+
+        The order is `join`'s, so a token gets the same bits either way. The total is in the first split's place.
+        """
+        return kernel.index(_FOLDED_TOKENS - 1).below(kernel.index(0 if self.experts else kernel.size(self.tokens)))
 
     def declare_inputs(self, kernel: Kernel) -> tuple[Buffer, Buffer, Buffer, Buffer | None, Buffer | None]:
         """Declare a prune kernel's `x, rules, stats, any norm weight, any input scales`."""
@@ -68,7 +77,7 @@ def split_groups(panels: Panels, split: Value) -> list[Value]:
     return [each * panels.groups // panels.num_splits for each in (split, split + 1)]
 
 
-def join(kernel: Kernel, spec: SparseSpec) -> Function:
+def join(kernel: Kernel, spec: SparseSpec, may_fold: bool) -> Function:
     """`(sums, stats, constants, then any of bias, residual and routes) -> y`. Only sparse tokens get the constants."""
     panels, tokens, starts = spec.panels, spec.tokens, spec.panels.starts
     width = panels.parts[0] if spec.activation else sum(panels.parts)
@@ -83,11 +92,14 @@ def join(kernel: Kernel, spec: SparseSpec) -> Function:
     bias = bias and tiling.expert_slice(bias, sum(panels.parts))
     is_sparse = stats.load(token * STATS_WIDTH + IS_SPARSE)
     lanes = kernel.lanes_for(BLOCK_ROWS, *panels.parts)
-    step = lanes or 1
+    step, splits = lanes or 1, kernel.index(panels.num_splits)
+    splits = spec.folds(kernel).select(splits.like(1), splits) if may_fold else splits
 
     def summed(row: Value) -> Value:
-        places = [(token * panels.num_splits + each) * panels.rows + row for each in range(panels.num_splits)]
-        return constants.load(row, lanes).fma(is_sparse, total([sums.load(at, lanes) for at in places]))
+        first = token * (panels.num_splits * panels.rows) + row
+        with kernel.loop(1, splits, carry=[sums.load(first, lanes)]) as split:
+            split.carried = [split.carried[0] + sums.load(first + split.index * panels.rows, lanes)]
+        return constants.load(row, lanes).fma(is_sparse, split.carried[0])
 
     def store(column: Value, value: Value) -> None:
         value = value + bias.load(column, value.lanes) if bias and not spec.activation else value

@@ -78,7 +78,7 @@ class _SparseLinear(Op):
         pruned, stats = emit(prune, args.x, args.rules, args.stats, args.norm_weight, args.input_scales, *routes)
         (sums,) = emit(multiply, pruned, args.weight, args.scales, *routes)
         epilogue = (args.stats, args.constants, args.bias, args.residual)
-        return [*emit(join(lowering.new_kernel(), spec), sums, *epilogue, *routes), stats]
+        return [*emit(join(lowering.new_kernel(), spec, lowering.folds_splits), sums, *epilogue, *routes), stats]
 
 
 sparse_linear = _SparseLinear.define()

@@ -28,8 +28,8 @@ LINE = 64  # Bytes.
 # Wide panels are skipped best, since a processor prefetches past each input's lines. Narrow ones feed more cores.
 _MAX_LINES = {4: 12, 8: 24, 16: 48, 32: 48}  # By bits.
 _ALIASING_LINES = 16  # With a stride of a multiple of this, all inputs would fall in the same few sets of a cache.
-_ENOUGH_WORKGROUPS = 8
-_MIN_GROUPS_PER_SPLIT = 32  # Each split's partial sums are written out and read again.
+_ENOUGH_WORKGROUPS = 32
+_MIN_GROUPS_PER_SPLIT = 8  # Each split's partial sums are written out and read again.
 
 
 def panel_format(*formats: Format) -> Format:

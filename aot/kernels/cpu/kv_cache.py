@@ -10,6 +10,8 @@ from aot.kernels.heads import AttentionOperands, AttentionSpec, Heads, VisibleSl
 from aot.kernels.vectors import BITS, LOG2_E, Buffer, Index, Value, largest_divisor
 
 BLOCK = 64
+_WIDTH_OF_1B = 1024  # Of all query heads. A smaller model gains nothing from many cores.
+_MAX_PARTITIONED, _MAX_PARTITIONS = 8192, 16  # The floats of all partitions' sums, which are on the stack.
 
 
 def head_group_size(heads: Heads) -> int:
@@ -18,9 +20,15 @@ def head_group_size(heads: Heads) -> int:
 
 
 def partition_count(heads: Heads) -> int:
-    # Workers claim eight workgroups at a time once there are eight for each, so 16 to 31 would divide badly by two.
-    groups = heads.queries // head_group_size(heads)
-    return min(4, 15 // groups) if groups < 8 else -(-32 // groups)
+    """Return how many workgroups share a head's keys in a decode step, so that there are 32 in all if the stack allows.
+
+    Workers claim eight at a time once there are eight for each, so 16 to 31 would divide badly by two.
+    """
+    size = head_group_size(heads)
+    groups = heads.queries // size
+    if groups < 8 and heads.queries * heads.dim < _WIDTH_OF_1B:
+        return min(4, 15 // groups)
+    return min(-(-32 // groups), _MAX_PARTITIONED // (size * heads.dim), _MAX_PARTITIONS) or 1
 
 
 def merge_factors(peak: Value, other: Value) -> tuple[Value, Value, Value]:

@@ -15,6 +15,7 @@ from runtime.format.layout import GROUP
 
 class CpuLowering(Lowering):
     dynamic_cache_shape = False
+    folds_splits = True
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa

@@ -56,17 +56,21 @@ class _CpuSparseMatmul:
         weight = tiling.expert_slice(weight, panels.items)
         scales = scales and tiling.expert_slice(scales, numbers)
         self.part, first_line, self.lines = find_panel(panels, list(range(count)), share // panels.num_splits)
-        split = share % panels.num_splits
-        self.start, self.end = split_groups(panels, split)
+        self.split = share % panels.num_splits
         self.rows, self.run = self.lines * panels.line_rows, self.lines * panels.line_items
         self.weight = weight.after(first_line * (panels.width * panels.line_items))
         self.scales = scales and scales.after(first_line * (panels.scale_rows * panels.line_rows))
-        self._sums = sums.after(split * panels.rows + first_line * panels.line_rows)
-        with kernel.loop(self.first, self.last) as token, kernel.loop(0, self.rows, BLOCK_ROWS) as row:
+        self._all_sums = sums.after(first_line * panels.line_rows)
+
+    def begin(self, place: Value, first_row: Index, end_row: Value) -> None:
+        """Add to the sums in this split's place from now on, and clear these rows of them."""
+        kernel, self._place = self.kernel, place
+        with kernel.loop(self.first, self.last) as token, kernel.loop(first_row, end_row, BLOCK_ROWS) as row:
             self.sums(token.index).store(row.index, kernel.constant(0, "f32", BLOCK_ROWS))
 
-    def sums(self, token: Value) -> Buffer:
-        return self._sums.after(token * (self.panels.num_splits * self.panels.rows))
+    def sums(self, token: Value, place: Index | None = None) -> Buffer:
+        place = self._place if place is None else place
+        return self._all_sums.after((token * self.panels.num_splits + place) * self.panels.rows)
 
     def number(self, token: Value, group: Value) -> Value:
         """Return the index of a token's group in `x`."""
@@ -110,9 +114,11 @@ class _OneToken(_CpuSparseMatmul):
         self._records = kernel.scratch("i32", 2, _LIST)
 
     def write(self) -> None:
-        with self.kernel.loop(self.start, self.end + 1, carry=[self.kernel.index(0)]) as group:
-            count = self._list(group.index.min(self.end - 1), group.index % 2 * _LIST)
-            with self.kernel.when(self.start.below(group.index)):
+        start, end = split_groups(self.panels, self.split)
+        self.begin(self.split, 0, self.rows)
+        with self.kernel.loop(start, end + 1, carry=[self.kernel.index(0)]) as group:
+            count = self._list(group.index.min(end - 1), group.index % 2 * _LIST)
+            with self.kernel.when(start.below(group.index)):
                 self._multiply(group.index - 1, group.carried[0], count)
             group.carried = [count]
 
@@ -216,20 +222,37 @@ class _ManyTokens(_CpuSparseMatmul):
 
     def __init__(self, isa: Isa, spec: SparseSpec) -> None:
         super().__init__(isa, spec)
-        line_rows = spec.panels.line_rows
+        line_rows, self._folds = spec.panels.line_rows, spec.folds(self.kernel)
         self._span = min(2 * isa.lanes, line_rows)  # Rows that share each load of an activation.
         largest = _REGISTERS_OF_SUMS * isa.lanes // self._span
         self._tiles = [largest >> shift for shift in range(largest.bit_length())]
         self._blocks = self.kernel.scratch("i8" if self.scales else "f32", _GROUPS_AT_ONCE, GROUP, line_rows)
 
     def write(self) -> None:
+        """If it `folds`, the workgroups that would share a panel's inputs share its lines, and each adds every split."""
+        kernel, count, own, folds = self.kernel, self.panels.num_splits, self.split, self._folds
+        lines = folds.select(self.lines * own // count, 0), folds.select(self.lines * (own + 1) // count, self.lines)
+        first_row, end_row = (each * self.panels.line_rows for each in lines)
+        with kernel.loop(folds.select(own.like(0), own), folds.select(own.like(count), own + 1)) as split:
+            self.begin(folds.select(split.index.min(1), own), first_row, end_row)
+            self._add_split(*split_groups(self.panels, split.index), *lines)
+            with (
+                kernel.when(folds & split.index.is_not_zero()),
+                kernel.loop(self.first, self.last) as token,
+                kernel.loop(first_row, end_row, BLOCK_ROWS) as row,
+            ):
+                whole, part = self.sums(token.index, 0), self.sums(token.index)
+                whole.store(row.index, whole.load(row.index, BLOCK_ROWS) + part.load(row.index, BLOCK_ROWS))
+
+    def _add_split(self, start: Value, end: Value, first_line: Value, end_line: Value) -> None:
         kernel, items = self.kernel, self.panels.line_items
         step = (self.last - self.first).below(_MANY_TOKENS).select(kernel.index(1), _GROUPS_AT_ONCE)
-        with kernel.loop(self.start, self.end, step) as group, kernel.loop(0, self.lines) as line:
-            count, first = (self.end - group.index).min(step), self.first
-            ahead = (line.index + _LINES_AHEAD) * items
+        with kernel.loop(start, end, step) as group, kernel.loop(first_line, end_line) as line:
+            count, first = (end - group.index).min(step), self.first
+            ahead = line.index + (end_line - first_line).min(_LINES_AHEAD)
             weight = self.weight.after(group.index * GROUP * self.run)
-            coming = weight.after(ahead.below(self.run).select(ahead, ahead + (step * GROUP - 1) * self.run))
+            wrapped = (ahead - end_line + first_line) * items + step * GROUP * self.run
+            coming = weight.after(ahead.below(end_line).select(ahead * items, wrapped))
             self._unpack(weight.after(line.index * items), coming, count)
             for tile in self._tiles:
                 stop = self.last - (self.last - first) % tile
