@@ -122,18 +122,22 @@ qwen3.5_0.8b:
 
 qwen3.5_2b:
   hf_model_name: Qwen/Qwen3.5-2B
+  draft: mtp
   billions: 1.9
 
 qwen3.5_4b:
   hf_model_name: Qwen/Qwen3.5-4B
+  draft: mtp
   billions: 4.2
 
 qwen3.5_9b:
   hf_model_name: Qwen/Qwen3.5-9B
+  draft: mtp
   billions: 9
 
 qwen3.5_27b:
   hf_model_name: Qwen/Qwen3.5-27B
+  draft: mtp
   billions: 27
 
 qwen3.5_35b_a3b:

@@ -1,5 +1,6 @@
 """Each engine runs in a process of its own, so that none shares a thread pool and each has its own peak of memory."""
 
+import argparse
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -33,6 +34,22 @@ def llama(*arguments: Any) -> Any:
     from benchmarks.peers.llama import Llama
 
     return Llama(*arguments)
+
+
+def add_llama_bench_option(parser: argparse.ArgumentParser) -> None:
+    help_text = "race these programs, of llama.cpp or ik_llama.cpp, in place of the usual peers"
+    parser.add_argument("--llama-bench", type=Path, nargs="+", default=[], metavar="PATH", help=help_text)
+
+
+def named_peers(model: Path, options: argparse.Namespace) -> dict[str, Callable[[], Any]]:
+    """Return what makes each setting of each --llama-bench. A second program of one kind gets its number."""
+    from benchmarks.peers.llama_bench import contenders
+
+    peers = dict[str, Callable[[], Any]]()
+    for number, program in enumerate(options.llama_bench, 1):
+        for name, make in contenders(program.resolve(), model, options.threads).items():
+            peers[name.replace(",", f" {number},") if name in peers else name] = make
+    return peers
 
 
 _held: list[Any] = []  # In a child, its engine.

@@ -8,8 +8,9 @@ from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from statistics import median
+from typing import Any
 
-from benchmarks.contenders import Apart, Ingot, llama
+from benchmarks.contenders import Apart, Ingot, add_llama_bench_option, llama, named_peers
 from benchmarks.rounds import Speeds, interleave, ratio
 from benchmarks.shapes import PLAIN_INT4
 from runtime import IngotError
@@ -23,10 +24,11 @@ Rounds = dict[str, list[Speeds]]
 
 def race(builds: dict[str, Path], gguf: Path, options: argparse.Namespace) -> tuple[Rounds, Rounds]:
     """Our rounds, and llama.cpp's."""
-    if not find_spec("llama_cpp"):
+    if not (options.llama_bench or find_spec("llama_cpp")):
         raise IngotError('llama.cpp is not installed. Run `pip install -e ".[bench]"`.')
     sizes = options.threads, options.prompt_tokens + options.new_tokens
-    peers = {f"llama.cpp, flash {each}": partial(llama, gguf, *sizes, each == "on") for each in ("on", "off")}
+    usual = {f"llama.cpp, flash {each}": partial(llama, gguf, *sizes, each == "on") for each in ("on", "off")}
+    peers = named_peers(gguf, options) or usual
     prompt = partial(random_prompt, Manifest.load(next(iter(builds.values()))).shape.vocab_size, options.prompt_tokens)
 
     def contender(engine: Apart) -> Callable[[], Speeds]:
@@ -34,7 +36,10 @@ def race(builds: dict[str, Path], gguf: Path, options: argparse.Namespace) -> tu
         return lambda: engine.measure(prompt(next(rounds)), options.new_tokens)
 
     with ExitStack() as stack:
-        makers = {**{name: partial(Ingot, each, *sizes) for name, each in builds.items()}, **peers}
+        makers: dict[str, Callable[[], Any]] = {
+            **{name: partial(Ingot, each, *sizes) for name, each in builds.items()},
+            **peers,
+        }
         engines = {name: stack.enter_context(closing(Apart(make, {}))) for name, make in makers.items()}
         print(*dict.fromkeys(each.description for each in engines.values()), sep="\n")
         results = interleave({name: contender(each) for name, each in engines.items()}, options.rounds)
@@ -43,6 +48,7 @@ def race(builds: dict[str, Path], gguf: Path, options: argparse.Namespace) -> tu
 
 def add_race_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default="host", help="a CPU's (default: this one's)")
+    add_llama_bench_option(parser)
     for name, default in {"threads": 2, "prompt-tokens": 512, "new-tokens": 64, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
 
@@ -63,7 +69,7 @@ def main() -> None:
     add_race_options(parser)
     options = parser.parse_args()
     with report_errors():
-        target = [f"--target={options.target}"]
+        target = [f"--target={options.target}", "--draft=none"]
         builds = {
             "The default": export(options.model, target),
             "Plain int4": export(options.model, [*target, *PLAIN_INT4]),

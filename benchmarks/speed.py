@@ -1,4 +1,4 @@
-"""Time whole int4 models against llama.cpp and OpenVINO GenAI, in turns, and print the ratios."""
+"""Time whole int4 models against llama.cpp and OpenVINO GenAI, or any llama-bench, in turns, and print the ratios."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.contenders import Apart, Ingot, llama
+from benchmarks.contenders import Apart, Ingot, add_llama_bench_option, llama, named_peers
 from benchmarks.peers.openvino import OpenVino
 from benchmarks.rounds import Speeds, interleave, ratio
 from benchmarks.shapes import SHAPES, random_build, scratch_folder
@@ -53,17 +53,15 @@ def _rows(shape: str, stages: Mapping[str, int], results: Mapping[str, list[Spee
 def _short(shape: str, path: Path, options: argparse.Namespace, is_avx2: bool = False) -> Iterator[Row]:
     sizes = (options.threads, options.prompt_tokens + options.new_tokens)
     build = random_build(shape, *["--target=x86-64-v3"] * is_avx2)
-    makers: Makers = {
-        **(_llamas if is_avx2 else _peers)(path, *sizes, options.flash),
-        "Ingot": partial(Ingot, build, *sizes),
-    }
+    peers = named_peers(path, options) or (_llamas if is_avx2 else _peers)(path, *sizes, options.flash)
+    makers: Makers = {**peers, "Ingot": partial(Ingot, build, *sizes)}
     environment = {"LLAMA_CPP_LIB_PATH": str(options.avx2_library.resolve())} if is_avx2 else {}
     with ExitStack() as stack:
         engines = {name: stack.enter_context(closing(Apart(make, environment))) for name, make in makers.items()}
         if is_avx2 and any("AVX512" in each.description for each in engines.values()):
             raise IngotError(f"The llama.cpp in {options.avx2_library} uses AVX-512. `make .venv/avx2` omits it.")
         results = _race(engines, partial(random_prompt, SHAPES[shape]["vocab_size"], options.prompt_tokens), options)
-        for name, each in engines.items():
+        for name, each in () if options.llama_bench else engines.items():  # A llama-bench is a further process.
             peak = f"{each.peak() / 1e6:.0f} MB at its peak, of which Python had {each.interpreter / 1e6:.0f} at first"
             print(f"{shape}, {name}: {peak}. {each.description}", flush=True)
     suffix = ", AVX2" * is_avx2
@@ -75,7 +73,7 @@ def _long(shape: str, path: Path, options: argparse.Namespace) -> Iterator[Row]:
     sizes = (options.threads, LONG_CONTEXT + options.new_tokens)
     prompt = random_prompt(SHAPES[shape]["vocab_size"], LONG_CONTEXT)
     with closing(Apart(partial(Ingot, random_build(shape), *sizes), {})) as ours:
-        for name, make in _peers(path, *sizes, options.flash).items():
+        for name, make in (named_peers(path, options) or _peers(path, *sizes, options.flash)).items():
             with closing(Apart(make, {})) as peer:
                 results = _race({"Ingot": ours, name: peer}, lambda _: prompt, options)
             yield from _rows(shape, {f"decode at {LONG_CONTEXT:,}": 1}, results)
@@ -96,14 +94,15 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["135m", "1.1b", "7b"])
     parser.add_argument("--avx2-library", type=Path, default=Path(".venv/avx2/llama_cpp/lib"), metavar="DIR")
     parser.add_argument("--flash", nargs="+", choices=("on", "off"), default=["on", "off"], help="default: both")
+    add_llama_bench_option(parser)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the latest figures of every race")
     for name, default in {"threads": 2, "prompt-tokens": 512, "new-tokens": 64, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
     with report_errors():
-        if not (find_spec("llama_cpp") and find_spec("openvino_genai")):
+        if not (options.llama_bench or (find_spec("llama_cpp") and find_spec("openvino_genai"))):
             raise IngotError('The peers are not installed. Run `make bench`, or `pip install -e ".[bench]"`.')
-        if "avx2" in options.races and not options.avx2_library.is_dir():
+        if "avx2" in options.races and not (options.llama_bench or options.avx2_library.is_dir()):
             raise IngotError(f"There is no llama.cpp in {options.avx2_library}. `make .venv/avx2` compiles one.")
         from benchmarks.peers.models import random_model
 

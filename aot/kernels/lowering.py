@@ -59,7 +59,7 @@ class Lowering(Protocol):
     `tenancy` is each token's tenant, and a delta buffer.
     """
 
-    folds_splits = False  # Whether its sparse product does as `SparseSpec.folds` tells.
+    folds_splits: bool = False  # Whether its sparse product does as `SparseSpec.folds` tells.
     dynamic_cache_shape: bool  # If not, the step is traced with a nominal length for its caches and slots.
     maps_arguments: bool = False  # Whether the step's small arguments and its results lie in the host's memory.
     for_prefill: str | None = None  # The name of another lowering, for an entry point that takes many tokens.

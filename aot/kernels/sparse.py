@@ -30,7 +30,7 @@ class SparseSpec(NamedTuple):
     scaled: bool  # Whether the inputs that are kept are multiplied by input scales.
 
     def folds(self, kernel: Kernel) -> Value:
-        """Return whether a CPU adds up the splits as it multiplies, since a prompt's partial sums would outgrow its caches.
+        """Return whether a CPU adds up the splits as it multiplies, as a prompt's partial sums would be large.
 
         The order is `join`'s, so a token gets the same bits either way. The total is in the first split's place.
         """

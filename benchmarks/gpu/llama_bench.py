@@ -1,15 +1,13 @@
 """Times llama.cpp with the `llama-bench` on the path, on random Q4_0 weights of a timed build's shape."""
 
-import json
 import os
-import subprocess
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from benchmarks.gpu.cases import LONG_CONTEXT, NEW_TOKENS, PROMPT_TOKENS, SHORT_CONTEXT, TINY
+from benchmarks.peers.llama_bench import tests
 from benchmarks.peers.models import random_model
-from runtime import IngotError
 
 _DESCRIPTION = ("build_commit", "backends", "gpu_info", "n_threads")
 
@@ -19,15 +17,11 @@ def measure(root: Path, shape: str) -> dict[str, Any]:
     model = random_model(shape, TINY if shape == "tiny" else None)
     (prefill,) = _tests(model, "-p", str(PROMPT_TOKENS), "-n", "0")
     short, long = _tests(model, "-p", "0", "-n", str(NEW_TOKENS), "-d", f"{SHORT_CONTEXT},{LONG_CONTEXT}")
-    tests = {"prefill": prefill, "decode": short, "decode_long": long}
-    speeds = {name: median(each["samples_ts"]) for name, each in tests.items()}
+    stages = {"prefill": prefill, "decode": short, "decode_long": long}
+    speeds = {name: median(each["samples_ts"]) for name, each in stages.items()}
     speeds["long_over_short"] = speeds["decode_long"] / speeds["decode"]
     return speeds | {name: prefill.get(name) for name in _DESCRIPTION}
 
 
 def _tests(model: Path, *options: str) -> list[dict[str, Any]]:
-    command = ["llama-bench", "-m", str(model), "-fa", "1", "-r", "3", "-o", "json", *options]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise IngotError(f"llama-bench ended with status {result.returncode}: {result.stderr.strip()[-1000:]}")
-    return list(json.loads(result.stdout))
+    return tests("llama-bench", model, "-fa", 1, "-r", 3, *options)

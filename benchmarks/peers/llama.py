@@ -1,7 +1,6 @@
 """llama.cpp, driven through its C interface so that its Python wrapper costs it nothing."""
 
 import time
-from collections.abc import Collection
 from pathlib import Path
 
 import llama_cpp
@@ -28,20 +27,14 @@ class Llama:
 
     def measure(self, prompt: list[int], new_tokens: int) -> tuple[float, float]:
         """Prefill and decode tokens per second. Of a prompt that starts with the last one, only the rest is read."""
-        count = len(prompt) - self._kept(prompt)
-        tokens, prefill_seconds, decode_seconds = self.answer(prompt, new_tokens + 1)
-        return count / prefill_seconds, (len(tokens) - 1) / decode_seconds
-
-    def answer(self, prompt: list[int], most: int, stop_tokens: Collection[int] = ()) -> tuple[list[int], float, float]:
-        """Greedy tokens, the seconds until the first, and those for the rest."""
         kept, self._prompt, size = self._kept(prompt), prompt, self._model.n_batch
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._model.ctx), 0, kept, -1)
         began = time.perf_counter()
         tokens = [self._step(prompt[start : start + size]) for start in range(kept, len(prompt), size)][-1:]
         prefilled = time.perf_counter()
-        while len(tokens) < most and tokens[-1] not in stop_tokens:
+        for _ in range(new_tokens):
             tokens.append(self._step(tokens[-1:]))
-        return tokens, prefilled - began, time.perf_counter() - prefilled
+        return (len(prompt) - kept) / (prefilled - began), new_tokens / (time.perf_counter() - prefilled)
 
     def _kept(self, prompt: list[int]) -> int:
         return min(len(self._prompt), len(prompt) - 1) * (prompt[: len(self._prompt)] == self._prompt)

@@ -1,4 +1,4 @@
-"""GGUF files for the peers, with random weights or a checkpoint's. They have no tokenizer, as prompts are token ids."""
+"""GGUF files for the peers, with random weights. They have no tokenizer, as prompts are token ids."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -27,27 +27,6 @@ def random_model(shape: str, config: dict[str, Any] | None = None, kind: str = "
     if not (path := scratch_folder() / f"{shape}-{kind}-{key(config, _VERSION)}.gguf").exists():
         blocks = cache(random_blocks)
         _write(path, config, Kind[kind], lambda each: blocks(each.shape, each.kind))
-    return path
-
-
-def converted(model: str) -> Path:
-    """A plain Llama checkpoint in Q4_0, rounded by the `gguf` library. Its head must be one that takes Q8_0."""
-    from aot.checkpoint.source_model import SourceModel
-
-    opened = SourceModel(model)
-    config = opened.spec.to_config()
-    config["rope_theta"] = opened.spec.rope_tables[0].inv_freq[1] ** (-config["head_dim"] / 2)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(opened.spec.layers))
-    own = {names.get_name(each, [".weight"]): each for each in opened.checkpoint}
-
-    def read(tensor: Tensor) -> np.ndarray:
-        values = opened.checkpoint.read(own[tensor.name], *tensor.shape).float().numpy()
-        if tensor.name.endswith(("attn_q.weight", "attn_k.weight")):  # llama.cpp rotates neighbouring rows.
-            values = values.reshape(-1, 2, config["head_dim"] // 2, tensor.shape[1]).swapaxes(1, 2)
-        return gguf.quantize(values.reshape(tensor.shape), tensor.kind)
-
-    if not (path := scratch_folder() / f"converted-{key(opened.base.fingerprint, _VERSION)}.gguf").exists():
-        _write(path, config, Kind.Q4_0, read)
     return path
 
 

@@ -36,14 +36,19 @@ RULES = {"llama": DENSE_RULES, "gemma3_text": DENSE_RULES, "qwen3_5_text": DENSE
 
 
 def cases():
-    """Lavapipe takes up to a minute over each new build. Its pairs that need one also meet in a run with all."""
+    """Each new build takes seconds, and on lavapipe far more. The slow pairs also meet in a run with all features."""
     for backend in ("cpu", "vulkan"):
         pairs = [*combinations(FEATURES, 2), *product(FAMILIES, FEATURES)]
         for features in (*pairs, *((name, *FEATURES) for name in FAMILIES)):
             is_all = len(features) > 2
-            is_slow = features[0] != "mixtral" if is_all else {*features} <= {*OF_BUILDS, *FAMILIES}
+            if backend == "cpu":
+                is_slow = not is_all and features[0] in FAMILIES and features[1] in OF_BUILDS
+            else:
+                is_slow = not (is_all and "mixtral" in features) and (
+                    features[0] in FAMILIES or features[1] in OF_BUILDS
+                )
             name = f"{features[0]}+all" if is_all else "+".join(features)
-            marks = [pytest.mark.slow] * (is_slow and backend == "vulkan")
+            marks = [pytest.mark.slow] * is_slow
             yield pytest.param(backend, features, id=f"{backend}-{name}", marks=marks)
 
 

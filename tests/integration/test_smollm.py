@@ -75,6 +75,7 @@ def test_a_gpu_gives_the_cpus_logits_in_f32(backend):
     np.testing.assert_allclose(on_gpu, on_cpu, rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_base_with_a_delta_chats_as_the_fine_tune_does(tmp_path):
     """A few steps on a little of the fine-tune's kind of text, to keep it quick."""
     facts = [("Italy", "Rome"), ("Japan", "Tokyo"), ("Peru", "Lima"), ("Kenya", "Nairobi"), ("Norway", "Oslo")]

@@ -1,4 +1,4 @@
-"""Compiles a few ops for a target and runs them: natively, under QEMU, or with AVX-512's two intrinsics emulated."""
+"""Compiles a few ops for a target and runs them: natively, under QEMU, or with VNNI's intrinsics emulated."""
 
 import os
 import shlex
@@ -13,13 +13,14 @@ import torch
 from iree.turbine import aot
 
 from aot.compiler.driver import compile_module
-from aot.kernels.cpu.isa import ISAS, X86, Dot, Vnni
+from aot.kernels.cpu.isa import ISAS, X86, AvxVnni, Dot, Vnni
 from aot.kernels.cpu.lowering import CpuLowering
 from aot.kernels.registry import LOWERINGS
 from aot.kernels.vectors import joined
 from aot.targets import CPU_TARGETS, GPU_BACKENDS, choose_target, runs_here
 from runtime.format.manifest import FEW_TOKENS
 from runtime.system.hardware import DRIVERS
+from tests.support.marks import with_slow
 from tests.support.ptx import child
 
 ARM_RUNNER = "INGOT_TEST_ARM_RUNNER"  # A command that stands for an aarch64 `iree-run-module`; .ci/run sets it.
@@ -44,12 +45,19 @@ class EmulatedVnni(Vnni):
         return sums
 
 
+class EmulatedAvxVnni(AvxVnni):
+    add = EmulatedVnni.add
+
+
 VARIANTS = CPU_TARGETS | {backend: choose_target(backend, None)[0] for backend in GPU_BACKENDS}
 VARIANTS["vulkan-portable"] = choose_target("vulkan", "portable")[0]
 if not runs_here(VARIANTS["cuda"]):
     VARIANTS["cuda"] = choose_target("cuda", "sm_80")[0]
 if not runs_here(CPU_TARGETS["x86-64-v4-vnni"]):
     VARIANTS["emulated-vnni"] = replace(HOST, name="emulated-vnni", lowering="emulated-vnni")
+if "avx2" in HOST.features:
+    VARIANTS["emulated-avxvnni"] = replace(HOST, name="emulated-avxvnni", lowering="emulated-avxvnni")
+LOWERINGS["emulated-avxvnni"] = CpuLowering(replace(ISAS["avxvnni"], dot=EmulatedAvxVnni))
 LOWERINGS["emulated-vnni"] = CpuLowering(replace(ISAS["avx512vnni"], dot=EmulatedVnni))
 VERIFIED = (
     "x86-64-v3",
@@ -57,8 +65,13 @@ VERIFIED = (
 )  # The compiler's check of each pass doubles its time, so one CPU and one GPU have it.
 
 
-def targets_except(*names):
-    return [each for each in VARIANTS if each not in names]
+USUAL = (HOST.name, "x86-64-v3", "aarch64-i8mm", "vulkan", "vulkan-portable", "cuda", "emulated-vnni")
+
+
+def targets_except(*names, slow=()):
+    """Those beyond USUAL differ from one of them only in their dot product, or are not run here, so they are slow."""
+    targets = [each for each in VARIANTS if each not in names]
+    return with_slow(targets, *(each for each in targets if each not in USUAL or each in slow))
 
 
 def _lowered(function, lowering):

@@ -185,7 +185,7 @@ class X86(Dot):
 
 class Vnni(X86):
     tokens_at_once = 8
-    odd_tiles = (3, 5, 6, 7)  # Up to about six tokens wait for memory, so a second pass over the weights is pure loss.
+    odd_tiles: tuple[int, ...] = (3, 5, 6, 7)  # Six tokens still wait for memory, so a second pass is pure loss.
 
     def __init__(self, fmt: Format) -> None:
         super().__init__(fmt)

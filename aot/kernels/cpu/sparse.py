@@ -229,13 +229,13 @@ class _ManyTokens(_CpuSparseMatmul):
         self._blocks = self.kernel.scratch("i8" if self.scales else "f32", _GROUPS_AT_ONCE, GROUP, line_rows)
 
     def write(self) -> None:
-        """If it `folds`, the workgroups that would share a panel's inputs share its lines, and each adds every split."""
+        """If it `folds`, workgroups share a panel's lines in place of its inputs, and each adds every split."""
         kernel, count, own, folds = self.kernel, self.panels.num_splits, self.split, self._folds
         lines = folds.select(self.lines * own // count, 0), folds.select(self.lines * (own + 1) // count, self.lines)
         first_row, end_row = (each * self.panels.line_rows for each in lines)
         with kernel.loop(folds.select(own.like(0), own), folds.select(own.like(count), own + 1)) as split:
             self.begin(folds.select(split.index.min(1), own), first_row, end_row)
-            self._add_split(*split_groups(self.panels, split.index), *lines)
+            self._add_split(split.index, *lines)
             with (
                 kernel.when(folds & split.index.is_not_zero()),
                 kernel.loop(self.first, self.last) as token,
@@ -244,8 +244,8 @@ class _ManyTokens(_CpuSparseMatmul):
                 whole, part = self.sums(token.index, 0), self.sums(token.index)
                 whole.store(row.index, whole.load(row.index, BLOCK_ROWS) + part.load(row.index, BLOCK_ROWS))
 
-    def _add_split(self, start: Value, end: Value, first_line: Value, end_line: Value) -> None:
-        kernel, items = self.kernel, self.panels.line_items
+    def _add_split(self, split: Value, first_line: Value, end_line: Value) -> None:
+        kernel, items, (start, end) = self.kernel, self.panels.line_items, split_groups(self.panels, split)
         step = (self.last - self.first).below(_MANY_TOKENS).select(kernel.index(1), _GROUPS_AT_ONCE)
         with kernel.loop(start, end, step) as group, kernel.loop(first_line, end_line) as line:
             count, first = (end - group.index).min(step), self.first

@@ -1,6 +1,7 @@
 """An EAGLE head in plain torch, for training: its initialization, its loss and its acceptance rate."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,19 @@ _PUBLISHED_FIELDS = (
 class TrainableHead:
     """A head that is being trained. Its `fc` reads standardized inputs, which `published` folds into the weights."""
 
-    def __init__(self, target: ModelSpec, embedding: Tensor, head: Tensor, passages: Sequence[RecordedPassage]) -> None:
-        self._embedding, self._head = embedding, head
+    _mean: Tensor
+    _std: Tensor
+
+    def __init__(
+        self,
+        target: ModelSpec,
+        embedding: Tensor,
+        head: Tensor,
+        passages: Sequence[RecordedPassage],
+        device: torch.device,
+    ) -> None:
+        """It is initialized on the CPU, where its random numbers come from too, and learns on `device`."""
+        self._embedding, self._device = embedding, device
         self._generator = torch.Generator().manual_seed(0)
         self.spec = _head_spec(target)
         # The start that all passages share, such as a system prompt, is read but not learnt.
@@ -40,7 +52,10 @@ class TrainableHead:
         self._start = min(common_prefix_length(first, each.tokens[:-3].tolist()) for each in passages) or 1
         counts = np.bincount(np.concatenate([each.tokens for each in passages]), minlength=target.vocab_size)
         self.by_frequency = torch.from_numpy(np.argsort(-counts, kind="stable"))
-        self.weights = self._fit_fc(passages) | self._fresh_layer()
+        self.weights = {name: each.to(device) for name, each in (self._fit_fc(passages) | self._fresh_layer()).items()}
+        self._embedding, self._head, self._mean, self._std = (
+            x.to(device) for x in (embedding, head, self._mean, self._std)
+        )
         self._model = ReferenceModel(self.spec, {name: each.requires_grad_() for name, each in self.weights.items()})
 
     def param_groups(self) -> list[dict[str, Any]]:
@@ -58,14 +73,15 @@ class TrainableHead:
         """
         length = min(len(each.tokens) for each in passages)
         tokens = torch.from_numpy(np.stack([each.tokens[:length] for each in passages])).long()
-        states = torch.from_numpy(np.stack([each.states[:length] for each in passages])).float()
-        noise = torch.randn(states[:, 1:].shape, generator=self._generator) * (_NOISE * self._std.chunk(2)[1])
+        states = torch.from_numpy(np.stack([each.states[:length] for each in passages])).to(self._device).float()
+        noise = torch.randn(states[:, 1:].shape, generator=self._generator).to(self._device) * (
+            _NOISE * self._std.chunk(2)[1]
+        )
         true = states[:, self._start :].flatten(0, 1)
         others = self.by_frequency[: 16 * _SAMPLED]
         sampled = others[torch.randint(len(others), (_SAMPLED,), generator=self._generator)]
         head = self._head[torch.cat([self.by_frequency[:_COMMON], sampled, tokens.flatten()]).unique()].float()
-        has_bfloat16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # It is several times faster.
-        with torch.autocast("cpu", enabled=has_bfloat16):
+        with _fastest_products(self._device):
             estimates = self._estimate(tokens[:, 1:], states[:, :-1] + noise)[:, self._start - 1 :].flatten(0, 1)
             wrong_tokens = functional.cross_entropy(estimates @ head.T, (true @ head.T).float().softmax(-1))
         return wrong_tokens + _STATE_WEIGHT * functional.smooth_l1_loss(estimates, true)
@@ -77,11 +93,12 @@ class TrainableHead:
         The third value is how many tokens that counts: those of the replies, where the model wrote any.
         """
         head = self._head.float()
-        token_ids = torch.tensor(vocabulary)
+        token_ids = torch.tensor(vocabulary, device=self._device)
         draft_head = head[token_ids]
         hits, total = np.zeros(2), 0
         for passage in passages:
             tokens, states = torch.from_numpy(passage.tokens).long(), torch.from_numpy(passage.states).float()
+            states = states.to(self._device)
             first = self._estimate(tokens[None, 1:], states[None, :-1])
             second = self._estimate(tokens[None, 2:], first[:, :-1])
             wanted = (states[max(passage.reply_start, self._start, 2) :] @ head.T).argmax(1)
@@ -100,12 +117,13 @@ class TrainableHead:
         config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu", "bias": True}
         config |= {"rope_theta": ROPE_THETA, "max_position_embeddings": context, "torch_dtype": "float16"}
         tensors["embed_tokens.weight"] = self._embedding
-        return config, {name: each.half() for name, each in tensors.items()}
+        return config, {name: each.half().cpu() for name, each in tensors.items()}
 
     def _estimate(self, tokens: Tensor, states: Tensor) -> Tensor:
         inputs = (self._joined(tokens, states) - self._mean) / self._std
         x = functional.linear(inputs, self.weights["fc.weight"], self.weights["fc.bias"])
-        return self._model.decode(x.float())
+        with self._device:
+            return self._model.decode(x.float())
 
     def _joined(self, tokens: Tensor, states: Tensor) -> Tensor:
         return torch.cat([self._embedding[tokens].float(), states.float()], -1)
@@ -138,6 +156,20 @@ class TrainableHead:
             spread = 0 if name.endswith(("o_proj", "down_proj")) else (0.6 if "mlp" in name else 0.3) / hidden**0.5
             weights[f"{name}.weight"] = torch.randn(shape, generator=self._generator) * spread
         return weights
+
+
+def learning_device() -> torch.device:
+    """Return torch's GPU, if it has one."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def _fastest_products(device: torch.device) -> AbstractContextManager[object]:
+    """Multiply in bfloat16 where the hardware does, which is several times faster."""
+    if device.type == "cuda":
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bfloat16 = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.autocast(device.type, torch.bfloat16) if has_bfloat16 else nullcontext()
 
 
 def _head_spec(target: ModelSpec) -> ModelSpec:

@@ -19,7 +19,7 @@ from aot.cache import keys
 from aot.calibration.generation import MAX_TOKENS, PassageWriter, RecordedPassage, TrainingText
 from aot.checkpoint.source_model import SourceModel
 from aot.methods.draft.head import WEIGHTS_FILE, HeadMetadata
-from aot.methods.draft.trainable import TrainableHead
+from aot.methods.draft.trainable import TrainableHead, learning_device
 from aot.methods.draft.training_dir import training_dir
 from aot.methods.saving import save_tensors
 from aot.progress import clock, say
@@ -136,7 +136,7 @@ def _restore(trainable: TrainableHead, optimizer: torch.optim.Optimizer, file: P
     for key, value in tensors.items():
         name, _, part = key.partition("/")
         if part:
-            optimizer.state[trainable.weights[name]][part] = value
+            optimizer.state[trainable.weights[name]][part] = value.to(trainable.weights[name].device)
         else:
             trainable.weights[name].data.copy_(value)
     return used
@@ -175,7 +175,9 @@ def train(
         stride = max(_HELD_OUT_EVERY, len(corpus.passages) // _MAX_HELD_OUT)
         passages = [each for number, each in enumerate(corpus.passages) if number % stride]
         embedding, head = (model.checkpoint.table(name, model.spec) for name in (EMBEDDING, HEAD))
-        trainable = TrainableHead(model.spec, embedding, head, passages)
+        if (device := learning_device()).type != "cpu":
+            say(f"Learning on torch's {device.type} device.")
+        trainable = TrainableHead(model.spec, embedding, head, passages, device)
         left = max(seconds - corpus.seconds, seconds * (1 - _WRITING_SHARE) / 2)  # A lowered budget still leaves some.
         _, spent, passes = optimize(trainable, passages, left, work / _OPTIMIZER_FILE)
         vocabulary = sorted(trainable.by_frequency[: vocabulary_size or None].tolist())

@@ -71,6 +71,7 @@ def test_a_gguf_file_matches_transformers(tmp_path, name):
     assert_matches(Engine(export(gguf_of(model, tmp_path), *EXACT)).logits(TOKENS), model)
 
 
+@pytest.mark.slow
 def test_granite_on_vulkan(checkpoint):
     need_device("vulkan")
     engine = Engine(export(checkpoint("granite"), *EXACT, "--backend=vulkan"))

@@ -30,7 +30,7 @@ def usually(*names, of=RECENT + HYBRIDS):
     return [pytest.param(name, marks=[] if name in names else [pytest.mark.slow]) for name in of]
 
 
-@pytest.mark.parametrize("name", usually("gemma4_text", "gpt_oss", "qwen3_moe", "gemma3_text", "qwen3_5_text"))
+@pytest.mark.parametrize("name", usually("gpt_oss", "gemma3_text", "qwen3_5_text"))
 def test_vulkan_matches_transformers(checkpoint, name):
     need_device("vulkan")
     build = export(checkpoint(name), *EXACT, "--backend=vulkan")

@@ -28,6 +28,7 @@ from runtime import Engine, IngotError
 from runtime.format.manifest import Manifest
 from tests.conftest import EXACT, GREEDY, PARROT_TEXT, export, export_error, need_device, random_tokens
 from tests.support import tiny, tuning
+from tests.support.marks import with_slow
 from tests.support.packing import save_gguf, save_packed
 from tests.support.pruning import pruned_logits, save_thresholds
 
@@ -179,7 +180,9 @@ def mix(name):
     return MIX.get(name.split(".")[-2], "Q4_0")
 
 
-@pytest.mark.parametrize("name", ["cpu:host", "vulkan:portable", "cuda:portable", "vulkan:host", "cuda:host"])
+@pytest.mark.parametrize(
+    "name", with_slow(["cpu:host", "vulkan:portable", "cuda:portable", "vulkan:host", "cuda:host"], "vulkan:host")
+)
 def test_a_file_of_several_types_runs(tmp_path, name, capsys):
     """Only the portable kernels do not round activations."""
     backend, target = name.split(":")

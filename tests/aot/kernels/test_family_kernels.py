@@ -13,10 +13,9 @@ from runtime.format.layout import BLOCK_ROWS, GROUP
 from runtime.format.manifest import Column
 from runtime.format.stages import Activation
 from tests.aot.kernels.test_kernels import ROWS, activations, attention_inputs, random_weights
-from tests.support.targets import HOST, VARIANTS, Compiled
+from tests.support.targets import Compiled, targets_except
 
-USUAL = (HOST.name, "x86-64", "vulkan", "vulkan-portable", "cuda", "rocm")
-TARGETS = [pytest.param(name, marks=[] if name in USUAL else [pytest.mark.slow]) for name in VARIANTS]
+TARGETS = targets_except(slow=["x86-64-v3", "aarch64-i8mm", "emulated-vnni"])
 GROUPS, COUNT, WIDTH = 6, 3, 96
 NAMES, DIRECTORY = experts.directory([MXFP4] * COUNT, GROUPS)
 WRITER = Heads(

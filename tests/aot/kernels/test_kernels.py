@@ -14,6 +14,7 @@ from aot.targets import GPU_BACKENDS, runs_here
 from runtime.format.layout import GROUP
 from runtime.format.manifest import PAGE, Column
 from runtime.format.stages import Activation
+from tests.support.marks import with_slow
 from tests.support.targets import HOST, VARIANTS, Compiled, targets_except
 
 MAIN_FORMATS = [FORMATS[name] for name in ("int4", "int8", "f16", "f32")]
@@ -149,7 +150,7 @@ def test_attention_against_the_reference(name, tmp_path):
     check_attention(NARROW, name, tmp_path)
 
 
-@pytest.mark.parametrize("name", [HOST.name, *GPU_BACKENDS, "vulkan-portable"])
+@pytest.mark.parametrize("name", with_slow([HOST.name, *GPU_BACKENDS, "vulkan-portable"], "vulkan"))
 def test_attention_with_heads_of_128_and_256(name, tmp_path):
     if name != "cuda" and not runs_here(VARIANTS[name]):  # CUDA is emulated.
         pytest.skip(f"not run: this machine has no {name} device")
@@ -175,7 +176,7 @@ def product_inputs(tokens):
     return tensors + [each for fmt in OTHER_FORMATS for each in random_weights(fmt, 8)]
 
 
-@pytest.mark.parametrize("name", targets_except("armv8.0"))  # Its lowering is x86-64's.
+@pytest.mark.parametrize("name", targets_except("armv8.0", slow=["cuda"]))  # Its lowering is x86-64's.
 def test_the_other_widths(name, tmp_path):
     """Tiles of tokens unpack as one token does, and take most of the compiler's time. So few targets run those."""
     entries, counts = (

@@ -85,7 +85,7 @@ def inputs(tokens, poisoned=False):
 def test_against_the_reference(name, tmp_path):
     assert [(len(each.panels), each.num_splits) for each, _ in CASES] == [(4, 2)] * 3
     compiled = Compiled(linears, inputs, ["tokens"] * 3, name, tmp_path)
-    for tokens in (1, 71):
+    for tokens in (1, 5, 71):  # The last adds its splits up as it goes.
         tensors = inputs(tokens)
         outputs = compiled.run(tensors)
         torch.testing.assert_close(outputs, linears("generic", *tensors), rtol=2e-5, atol=2e-5)

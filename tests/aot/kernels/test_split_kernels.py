@@ -50,7 +50,7 @@ def check(compiled, counts, environment=None, share=1e-5):
         assert_close(*([run for y in each for run in y.split(BLOCK_ROWS, 1)] for each in (actual, expected)), share)
 
 
-@pytest.mark.parametrize("name", targets_except("armv8.0"))  # Its lowering is x86-64's.
+@pytest.mark.parametrize("name", targets_except("armv8.0", slow=["cuda"]))  # Its lowering is x86-64's.
 def test_against_the_reference(name, tmp_path):
     """Tiles of tokens take most of the compiler's time, so few targets run those."""
     has_tiles = name in ("x86-64-v3", "vulkan-portable", "cuda")

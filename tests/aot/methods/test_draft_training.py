@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import load_file
 
 from aot.cache import keys
-from aot.calibration.generation import PassageWriter
+from aot.calibration.generation import PassageWriter, RecordedPassage
 from aot.checkpoint.source_model import SourceModel
 from aot.methods.draft import texts, training
 from aot.methods.draft.texts import read_training_text
@@ -198,3 +198,12 @@ def test_nothing_else_is_overwritten(checkpoint, tmp_path):
         training_dir(tmp_path, {}, True),
     ):
         pass
+
+
+def test_a_head_learns_on_another_device(checkpoint):
+    """The meta device stands for a GPU: as on one, torch refuses to mix its tensors with the CPU's."""
+    model, random = SourceModel(str(checkpoint("llama"))), np.random.default_rng(0)
+    passages = [RecordedPassage(random.integers(400, size=20), random.normal(size=(20, 64)), 0) for _ in range(3)]
+    head = TrainableHead(model.spec, torch.randn(400, 64), torch.randn(400, 64), passages, torch.device("meta"))
+    head.loss(passages).backward()
+    assert {each.grad.device.type for each in head.weights.values()} == {"meta"}

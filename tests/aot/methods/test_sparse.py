@@ -16,6 +16,7 @@ from tests.conftest import EXACT, GREEDY, export, export_error, generate_ids, ne
 from tests.runtime.scheduler.test_speculation import SAMPLED, WAYS, answer, begin, outcomes
 from tests.support import tiny, tuning
 from tests.support.drafting import oracle_drafts, save_head
+from tests.support.marks import with_slow
 from tests.support.pruning import pruned_logits, save_thresholds
 from ui.chat import status
 
@@ -39,7 +40,7 @@ def build(checkpoint, thresholds, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("backend", DRIVERS)
+@pytest.mark.parametrize("backend", with_slow(DRIVERS, "vulkan"))
 @pytest.mark.parametrize("name", ["zero", "centered"])
 def test_the_originals_files(name, backend):
     need_device(backend)

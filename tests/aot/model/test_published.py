@@ -29,7 +29,7 @@ CONFIGS = [
     "TinyLlama-1.1B-Chat-v1.0",
 ]
 TARGETS = [("cpu", None), ("vulkan", None), ("cuda", "sm_80"), ("rocm", "gfx1100"), ("rocm", "gfx942")]
-RECENT = [("gemma4_12b", "cuda"), ("gpt_oss_20b", "rocm"), ("qwen3.5_35b_a3b", "vulkan")]
+RECENT = [("qwen3.5_35b_a3b", "vulkan")]
 
 
 def few_layers(name):
@@ -50,9 +50,9 @@ def compiled(name, target, artifacts):
 
 
 def cases():
-    """The configs take the targets in turn. The one that the README exports takes all, and any other pair is slow."""
-    for (row, name), (column, target) in product(enumerate(CONFIGS), enumerate(TARGETS)):
-        is_usual = name == "Llama-2-7b" or row % len(TARGETS) == column
+    """The one that the README exports takes each backend, and a Mixtral takes one. Any other pair is slow."""
+    for name, target in product(CONFIGS, TARGETS):
+        is_usual = name == "Llama-2-7b" if target[1] != "gfx942" else name == "Mixtral-8x7B"
         yield pytest.param(name, *target, marks=[] if is_usual else [pytest.mark.slow])
     for name, target in product(PUBLISHED, TARGETS[:4]):
         yield pytest.param(name, *target, marks=[] if (name, target[0]) in RECENT else [pytest.mark.slow])

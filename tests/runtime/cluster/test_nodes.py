@@ -70,6 +70,7 @@ def configured(cluster, model, folder, *options):
         yield api
 
 
+@pytest.mark.slow
 def test_a_written_config_serves_with_the_heads_key(cluster, parrot, parrots, tmp_path):
     options = ["--replicas=1", "--tenants=4", f"--delta=short={parrots['short']}"]
     with configured(cluster, parrot, tmp_path, *options) as api:

@@ -22,6 +22,7 @@ from runtime.scheduler.speculation.settings import OFF
 from runtime.system.hardware import DRIVERS
 from tests.conftest import EXACT, GREEDY, export, need_device, random_tokens, shared
 from tests.support import tiny, tuning
+from tests.support.marks import with_slow
 
 ROOM = "--tenants=3"
 
@@ -51,7 +52,7 @@ def one_batch(engine, prompts):
     return [each[:, : tenant.prompts.vocab_size] for each, tenant in zip(parts, tenants, strict=True)]
 
 
-@pytest.mark.parametrize("backend", DRIVERS)
+@pytest.mark.parametrize("backend", with_slow(DRIVERS, "vulkan"))
 def test_the_originals_files(backend, tmp_path):
     need_device(backend)
     folder = shared("fixtures/bitdelta")

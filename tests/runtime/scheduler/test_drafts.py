@@ -22,6 +22,7 @@ from runtime.scheduler.speculation.settings import OFF
 from tests.conftest import EXACT, GREEDY, export, export_error, need_device, random_tokens
 from tests.support import tiny
 from tests.support.layouts import add_further_token_layer
+from tests.support.marks import with_slow
 
 TOKENS = random_tokens(12)
 CHAIN = Speculation(method="eagle", total_token=4, depth=2, top_k=1)
@@ -43,7 +44,7 @@ def two_levels(engine):
     return np.concatenate([first, drafter.forward([(deeper, states)])[0]])
 
 
-@pytest.mark.parametrize("backend", ["cpu", "vulkan"])
+@pytest.mark.parametrize("backend", with_slow(["cpu", "vulkan"], "vulkan"))
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, backend):
     """Even at a temperature, since it has the model's random numbers."""
     need_device(backend)
@@ -170,7 +171,10 @@ def save_eagle3(folder, layout, model):
     return head
 
 
-@pytest.mark.parametrize(("layout", "backend"), [("original", "cpu"), ("speculators", "cpu"), ("original", "vulkan")])
+@pytest.mark.parametrize(
+    ("layout", "backend"),
+    with_slow([("original", "cpu"), ("speculators", "cpu"), ("original", "vulkan")], ("original", "vulkan")),
+)
 @torch.no_grad()
 def test_an_eagle3_head(deep, tmp_path, layout, backend):
     need_device(backend)
@@ -206,7 +210,7 @@ def test_an_eagle3_head_that_does_not_fit_is_refused(deep, tmp_path, change, cau
     assert re.search(cause, export_error(deep[1], "--draft", tmp_path))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+@pytest.mark.parametrize("family", with_slow(["qwen3_5_text", "qwen3_next"], "qwen3_next"))
 @torch.no_grad()
 def test_a_multi_token_head(checkpoint, tmp_path, family):
     model, folder = tiny.random_model(family), shutil.copytree(checkpoint(family), tmp_path / "model")
