@@ -66,21 +66,20 @@ def export(request: ExportRequest, if_quantized: ExportRequest | None = None) ->
         )
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning, torch's threads crawl if any core is in use.
     from aot.build.pipeline import build
-    from aot.methods.draft.kinds import open_draft
+    from aot.methods.draft.kinds import BadDraft, open_draft
 
     try:
         draft = open_draft(request.draft, source, spec, not request.random_weights) if request.draft else None
-    except IngotError as error:
+        with store.lock_cache(request.artifacts):
+            folder = request.build_folder(source.revision)
+            make = partial(build, request, source, spec, draft, partial(_writer, request, spec))
+            store.get_or_make(folder, lambda entry: bool(_verified(entry)), make)
+            say(f"Built {Manifest.load(folder).label}")
+    except BadDraft as error:
         if not request.may_drop_draft:
             raise
-        source.weight_paths()  # If the model is out of reach too, that is the error.
-        say(f"warning: building without the draft, so replies are the same but slower. {error}")
-        return export(replace(request, draft=None))
-    with store.lock_cache(request.artifacts):
-        folder = request.build_folder(source.revision)
-        make = partial(build, request, source, spec, draft, partial(_writer, request, spec))
-        store.get_or_make(folder, lambda entry: bool(_verified(entry)), make)
-        say(f"Built {Manifest.load(folder).label}")
+        folder = export(replace(request, draft=None))
+        say(f"warning: it was built without its draft, so replies are the same but slower. {error}")
     return folder
 
 

@@ -13,7 +13,7 @@ from aot.build.request import BUILTIN, ExportRequest
 from aot.cache import store
 from aot.catalog import Row, read_rows
 from aot.checkpoint.source import CheckpointSource
-from aot.methods.draft.kinds import Draft, Kind
+from aot.methods.draft.kinds import Draft, Kind, blaming_the_draft
 from aot.methods.draft.model import MODULES
 from aot.methods.draft.tensors import CHECKPOINTS
 from aot.model.decoder import USUAL
@@ -24,6 +24,7 @@ from runtime.format.manifest import DRAFT_FILES, DraftInfo
 from runtime.format.spec import ModelSpec
 
 
+@blaming_the_draft()
 def add_draft(
     request: ExportRequest, source: CheckpointSource, spec: ModelSpec, draft: Draft, folder: Path
 ) -> tuple[DraftInfo, list[Path]]:

@@ -227,7 +227,6 @@ class Manifest:
     tenants: int = 0  # How many it has room for.
     base: Base | None = None  # If it has room for any.
     draft: DraftInfo | None = None
-    default_draft: str | None = None  # The name of the one that it would have with no --draft.
     thresholds: Thresholds | None = None
     calibration: str | None = None  # The name of the text's file, auto or builtin.
     bits: float | None = None  # The budget that was given,
@@ -244,6 +243,7 @@ class Manifest:
     pooling: Pooling | None = None  # Of an embedding model.
     kv_cache: str | None = None  # int8, unless the cache has the build's precision.
     has_given_template: bool = False  # Whether --chat-template replaced the model's own.
+    default_draft: str | None = None  # The name of the draft that it would have with no --draft.
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False

@@ -20,7 +20,7 @@ from aot.methods.experts.files import STATISTICS_FILES, read_widths
 from aot.methods.experts.pruning import PruningFile
 from aot.methods.sparse.thresholds import ThresholdsFile, pruned_inputs
 from aot.model.decoder import Model
-from runtime.format.manifest import Base, DraftHead, Manifest, Shape, TextSettings, _checksum
+from runtime.format.manifest import Base, DraftInfo, Manifest, Shape, TextSettings, _checksum
 from runtime.format.sparsity import Skipping, Thresholds
 from runtime.system.cpu import lacks, machine
 from runtime.system.digests import digest_files
@@ -41,7 +41,7 @@ def manifest_reader(folder):
     Manifest(
         *("a/b", "0123", False, "mixed", "f16", "cpu", "generic", machine(), [], {"iree": "3"}, ["vmfb/0"], 512, shape),
         *(TextSettings(tiny.TEMPLATE, {"bos_token": "<s>"}, [2], "Hi"), digest_files(folder), {"norm.weight": 256}, 2),
-        *(Base("b", {"vocab_size": 400}, "ab", [0.5]), DraftHead("head", None, shape, {"fc.weight": 64})),
+        *(Base("b", {"vocab_size": 400}, "ab", [0.5]), DraftInfo("head", None, shape, {"fc.weight": 64})),
         *(Thresholds({"up": 128}, {"up": 96}), "auto", 4.5, 4.49, "GGUF", {"lm_head": "int8"}),
         skipping=Skipping(4, 4),
     ).save(folder)

@@ -16,7 +16,7 @@ import openai
 import pytest
 import torch
 
-from aot.build import pipeline
+from aot.build import parts, pipeline
 from aot.cache import store
 from aot.checkpoint import hub
 from aot.methods.saving import ResumeState
@@ -108,7 +108,7 @@ STAGES = {
     "known answer": (pipeline, "compute_answer", 0, []),
     "calibration": (ResumeState, "by_layer", 4096, ["--calibration=text.txt"]),
     "mlir": (pipeline, "trace", 8192, ["--precision=f32"]),
-    "vmfb": (pipeline, "compile_module", 4096, ["--precision=f32"]),
+    "vmfb": (parts, "compile_module", 4096, ["--precision=f32"]),
     "links": (store, "link", None, []),
     "tokenizer": (store, "link", 0, []),
     "manifest": (pipeline, "digest_files", 0, []),

@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from aot.build import pipeline
+from aot.build import parts, pipeline
 from aot.export import main
 
 TARGET = ("--backend=vulkan", "--target=portable")  # It compiles fastest.
@@ -30,8 +30,13 @@ def _export(model, artifacts, log, die_after):
         os.kill(os.getpid(), signal.SIGKILL)
 
     if die_after:
-        stage = getattr(pipeline, die_after)
-        setattr(pipeline, die_after, run_and_die)
+        stage = getattr(home_of(die_after), die_after)
+        setattr(home_of(die_after), die_after, run_and_die)
     with open(log, "w", buffering=1) as sys.stdout:
         sys.stderr = sys.stdout
         main(["--model", model, *TARGET, "--artifacts", artifacts])
+
+
+def home_of(stage):
+    """The module that calls one of an export's stages."""
+    return parts if stage == "compile_module" else pipeline

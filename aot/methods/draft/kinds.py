@@ -1,5 +1,7 @@
 """Opens what --draft names, tells its kind, and checks that it fits the model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Any
@@ -15,6 +17,7 @@ from aot.checkpoint.tokenizer import has_vocabulary, read_tokenizer
 from aot.methods.draft.head import METADATA_FILE, read_vocabulary
 from aot.methods.schemas import Eagle3Fields
 from runtime.format.spec import ModelSpec
+from runtime.system.errors import IngotError
 from runtime.system.files import BadFile, read_json
 from runtime.system.validation import validate
 
@@ -24,6 +27,18 @@ _WINDOW = 1024  # Tokens that a draft looks back over, at most, unless it is EAG
 _COMMON_TOKENS = 32768  # A tokenizer numbers its tokens as it learnt them, so the first are the commonest.
 _LEAST_SHARED = 0.95  # Of the model's tokens, which a small model must number alike.
 _MAKE_ONE = "Use a head that was made for this model, or make one with `ingot draft train`."
+
+
+class BadDraft(BadFile):
+    """The draft cannot be had, though the model perhaps can."""
+
+
+@contextmanager
+def blaming_the_draft() -> Iterator[None]:
+    try:
+        yield
+    except IngotError as error:
+        raise BadDraft(str(error)) from error
 
 
 class Kind(StrEnum):
@@ -66,6 +81,7 @@ class Draft:
         return _head_checkpoint(self.source)
 
 
+@blaming_the_draft()
 def open_draft(name: str, model: CheckpointSource, spec: ModelSpec, has_weights: bool = True) -> Draft:
     """Open a draft by its absolute path or its Hugging Face id, or the model's own multi-token head."""
     if name in (MTP, AUTO_DRAFT):

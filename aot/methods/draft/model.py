@@ -81,6 +81,7 @@ class _Mtp(_Eagle):
 
     def _add_modules(self) -> None:
         super()._add_modules()
+        self.embed_tokens = Table(self.hidden, self.spec.vocab_size, self.usual, self.lowering)  # Theirs are huge.
         self.token_norm, self.state_norm, self.norm = (RMSNorm(self.spec) for _ in range(3))
 
     def _run(self, step: _Step, *states: Tensor) -> list[Tensor]:

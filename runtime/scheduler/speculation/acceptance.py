@@ -33,6 +33,7 @@ class _Bucket:
 class AcceptanceEstimator:
     def __init__(self) -> None:
         self._buckets = defaultdict[tuple[int, ...], _Bucket](_Bucket)
+        self._pooled = _Bucket()  # Of all the drafter's tokens, so that a poor drafter is not learnt bucket by bucket.
         self._by_rank = defaultdict[tuple[bool, int], _Bucket](_Bucket)
 
     def drafter_priors(self, parent: DraftNode) -> list[float]:
@@ -54,6 +55,8 @@ class AcceptanceEstimator:
                 bucket.record(prior, child.token == token)
             if node.hidden_state is not None:
                 ranked = sorted(node.children.values(), key=lambda each: -each.draft_prob)
+                for each in ranked:
+                    self._pooled.record(each.draft_prob, each.token == token)
                 for rank, prior in enumerate(_DRAFTER_PRIORS):
                     is_hit = rank < len(ranked) and ranked[rank].token == token
                     self._by_rank[node.depth > 0, rank].record(prior, is_hit)
@@ -67,8 +70,8 @@ class AcceptanceEstimator:
             if parent.hidden_state is None:
                 yield child, self._buckets[match,], _NGRAM_PRIORS[match]
                 continue
-            draft_prob = min(child.draft_prob, _MAX_RATE)
-            bucket = self._buckets[match, bisect(_DRAFT_PROB_EDGES, draft_prob), parent.depth > 0]
+            draft_prob = self._pooled.corrected(child.draft_prob)
+            bucket = self._buckets[match, bisect(_DRAFT_PROB_EDGES, child.draft_prob), parent.depth > 0]
             prior = min(remaining * draft_prob + (1 - draft_prob) * _NGRAM_PRIORS[match] ** 2, 1)
             yield child, bucket, prior
             if match:

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aot.architectures.registry import read_spec
-from aot.build import pipeline, resources
+from aot.build import parts, pipeline, resources
 from aot.build.request import ExportRequest
 from aot.cache import keys
 from aot.catalog import Row
@@ -30,7 +30,7 @@ STAGES = ["write_weights", "compute_answer", "trace", "compile_module"]
 
 def forbid(monkeypatch, *stages):
     for stage in stages:
-        monkeypatch.setattr(pipeline, stage, lambda *_, stage=stage: pytest.fail(f"{stage} ran again"))
+        monkeypatch.setattr(exporters.home_of(stage), stage, lambda *_, stage=stage: pytest.fail(f"{stage} ran again"))
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def stages(monkeypatch):
     ran, write_weights = [], pipeline.write_weights
     monkeypatch.setattr(pipeline, "write_weights", lambda *given: ran.append("weights") or write_weights(*given))
     monkeypatch.setattr(pipeline, "trace", lambda _, path, __: ran.append("mlir") or path.touch())
-    monkeypatch.setattr(pipeline, "compile_module", lambda _, path, __: ran.append("vmfb") or path.touch())
+    monkeypatch.setattr(parts, "compile_module", lambda _, path, __: ran.append("vmfb") or path.touch())
     return ran
 
 

@@ -238,6 +238,7 @@ def test_a_gguf_files_mxfp4_gives_the_same_codes(converted):
 def test_a_multi_token_head_reads_alike_from_gguf(converted, name, tmp_path):
     """The converter moves it behind the model's layers, and adds 1 to its norms."""
     read = []
+    (converted[name][1].parent / "tokenizer.json").unlink()  # It was only for the converter to count.
     for at, path in enumerate([converted[name][1].parent, converted[name][1]]):
         source = CheckpointSource.open(str(path))
         draft = open_draft("mtp", source, spec := read_spec(source.folder))

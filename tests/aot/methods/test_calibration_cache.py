@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aot.build import pipeline
+from aot.build import parts, pipeline
 from aot.cache import keys, store, upkeep
 from aot.methods.gptq import calibration, keying, text
 from aot.methods.saving import ResumeState
@@ -217,7 +217,7 @@ def test_the_releases_calibrations_stay_until_they_are_named(released, cache, ll
     old = upkeep.calibrations(cache)
     assert sorted(each.state for each in old) == ["finished", "unfinished"]
     monkeypatch.setattr(pipeline, "trace", lambda _, path, __: path.touch())
-    monkeypatch.setattr(pipeline, "compile_module", lambda _, path, __: path.touch())
+    monkeypatch.setattr(parts, "compile_module", lambda _, path, __: path.touch())
     export(llama_copy, "--calibration", notes)
     assert layers == [0, 1]
     assert ingot("cache", "prune", "--outdated").count("calibration ") == 3

@@ -69,7 +69,7 @@ def test_a_trained_head_is_published_and_drafts_as_reported(tmp_path, monkeypatc
     assert engine.scheduler.accepted_drafts / sum(each.steps for each in replies) > 0.5
 
     engine, hits = Engine(export(folder, "--draft", output, *EXACT)), []
-    head = engine.scheduler.speculator.head
+    head = engine.scheduler.speculator.drafter
     for tokens, states, start in held_out:
         wanted, rows = (states @ model.lm_head.weight.data.numpy().T).argmax(1), len(tokens) - 1
         logits, _ = head.forward([(Chunk(tokens[1:], range(rows), rows), states[:-1].astype(np.float32))])

@@ -202,7 +202,7 @@ def test_a_budget_is_kept_and_a_stopped_calibration_goes_on(checkpoint, texts, t
 
     monkeypatch.setattr(calibration, "through_layer", stopping)
     monkeypatch.setattr("aot.build.pipeline.trace", lambda _, path, __: path.touch())
-    monkeypatch.setattr("aot.build.pipeline.compile_module", lambda _, path, __: path.touch())
+    monkeypatch.setattr("aot.build.parts.compile_module", lambda _, path, __: path.touch())
     with pytest.raises(SystemExit):
         export(checkpoint("llama"), *options, "--artifacts", tmp_path)
     resumed = export(checkpoint("llama"), *options, "--artifacts", tmp_path)

@@ -104,7 +104,7 @@ def test_a_rows_draft_is_the_default_on_a_cpu(checkpoint, user_map, artifacts, t
         check_options(usual, {"draft": "none"})
     assert not Manifest.load(export("big", "--random-weights")).draft
     assert not Manifest.load(export("orphan")).draft
-    assert "building without the draft" in capsys.readouterr().err
+    assert "built without its draft" in capsys.readouterr().err
     assert "no config.json" in export_error("orphan", "--draft=auto")
 
 
