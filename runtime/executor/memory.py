@@ -20,7 +20,7 @@ from runtime.system.hardware import host_memory
 
 HUGE_PAGE = 2**21
 _MIN_FOR_HUGE_PAGES = 8 * HUGE_PAGE
-_MAX_RESIDENT_BLOCKS = 64  # Of the embedding's rows.
+_MAX_RESIDENT_BYTES = 2**23  # Of an embedding's rows.
 _MAX_COPIED_SHARE = 0.3  # Of the machine's memory. Larger weights stay mapped, so that the system can page them.
 
 _copies = WeakValueDictionary[object, mmap.mmap]()
@@ -64,7 +64,7 @@ class _LazyEmbedding:
         self._resident = set[int]()
 
     def load(self, blocks: set[int]) -> None:
-        if len(self._resident) > _MAX_RESIDENT_BLOCKS:
+        if len(self._resident) * self._block_size > _MAX_RESIDENT_BYTES:
             pages.discard(self.memory)
             self._resident.clear()
         if missing := {each for each in blocks - self._resident if each in self._blocks}:  # Others are a tenant's.

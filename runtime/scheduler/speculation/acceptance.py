@@ -12,7 +12,7 @@ _DRAFT_PROB_EDGES = (0.04, 0.1, 0.2, 0.35, 0.6, 0.85)
 _NGRAM_PRIORS = (0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.88)  # Acceptance rates in chats, by the match's bucket.
 _DRAFTER_PRIORS = (0.5, 0.12)  # And those of a drafter's top two tokens.
 _PRIOR_WEIGHT, _HORIZON = 2.0, 30.0  # In expected hits: the weight of a prior, and how long a bucket remembers.
-_FIRST_LEVEL_BONUS = 1.5  # That level beats its mean rates: its unlikely tokens go unverified, and likely ones grow.
+_FIRST_LEVEL_BONUS = 1.25  # That level beats its mean rates: its unlikely tokens go unverified, and likely ones grow.
 _MAX_RATE = 0.99
 
 

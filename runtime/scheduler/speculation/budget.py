@@ -2,11 +2,11 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from itertools import accumulate
 from statistics import median, median_low
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 MAX_BATCH = 256  # Tokens. Larger batches are not modelled.
 _CPU_SLOPE, _GPU_SLOPE = 0.15, 0.03  # The share that one more token is first assumed to add to a step.
@@ -26,7 +26,8 @@ class LatencyModel:
     """
 
     def __init__(self, slope: float) -> None:
-        self._line = self._curve = 1 + slope * np.arange(-1, MAX_BATCH)
+        self._line = 1 + slope * np.arange(-1, MAX_BATCH)
+        self._curve: list[float] = self._line.tolist()  # Each step reads a few, for which NumPy is the slower way.
         self._level = 0.0
         self._calls = self.largest_timed = 0
         self._timings = defaultdict[int, deque[tuple[int, float]]](lambda: deque(maxlen=_MAX_TIMINGS))
@@ -35,9 +36,9 @@ class LatencyModel:
     def is_ready(self) -> bool:
         return self._calls >= _MIN_TIMINGS
 
-    def seconds(self, size: int, count: int = 1) -> NDArray[np.float64]:
+    def seconds(self, size: int, count: int = 1) -> list[float]:
         """Return the times of `count` consecutive batch sizes from `size` on, up to `MAX_BATCH`."""
-        return self._level * self._curve[min(size, MAX_BATCH) : size + count]
+        return [self._level * each for each in self._curve[min(size, MAX_BATCH) : size + count]]
 
     def record(self, size: int, seconds: float) -> None:
         if size > MAX_BATCH:
@@ -68,7 +69,7 @@ class LatencyModel:
         curve = np.interp(sizes, trusted, [timed[each] for each in trusted]) * np.minimum(line / line[trusted[0]], 1)
         slopes = [(timed[each] - timed[last]) / (each - last) for each in timed if each > last]
         curve += median_low([timed[last] * (line[2] - line[1]) / line[last], *slopes]) * np.maximum(sizes - last, 0)
-        self._curve = np.maximum(curve, curve[1] * line**0.25)  # Noise must not make a token seem free.
+        self._curve = np.maximum(curve, curve[1] * line**0.25).tolist()  # Noise must not make a token seem free.
 
 
 class DraftPlan(NamedTuple):
@@ -92,15 +93,18 @@ class DraftBudget:
             return DraftPlan()
         max_size = 2 * max(self.model_latency.largest_timed, batch_size) + 2  # Beyond it, a prediction may be far off.
         seconds = self.model_latency.seconds(batch_size, min(len(probs), max_size - batch_size + 1))
-        gains = np.cumsum(probs[: len(seconds)]) - 1 - self._tokens_per_second(batch_size) * (seconds - seconds[0])
-        best = int(gains.argmax())
+        price = self._tokens_per_second(batch_size)
+        gains = [
+            total - 1 - price * (each - seconds[0]) for total, each in zip(accumulate(probs), seconds, strict=False)
+        ]
+        best = gains.index(max(gains))
         return DraftPlan(best, probs[best], gains[best]) if gains[best] > _MIN_GAIN else DraftPlan()
 
     def drafter_cost(self, batch_size: int, num_nodes: int) -> float:
         """Return the price in tokens of expanding so many nodes."""
         if not self.drafter_latency.is_ready:  # The drafter is free until it has been timed, so that it is timed.
             return 0.0
-        return self._tokens_per_second(batch_size) * float(self.drafter_latency.seconds(num_nodes)[0])
+        return self._tokens_per_second(batch_size) * self.drafter_latency.seconds(num_nodes)[0]
 
     def update_throughput(self, batch_size: int, scheduled_probs: list[float], drafting_seconds: float) -> None:
         if self.model_latency.is_ready:
@@ -109,4 +113,4 @@ class DraftBudget:
             self._time += _THROUGHPUT_WEIGHT * ((seconds[-1] + drafting_seconds) / seconds[0] - self._time)
 
     def _tokens_per_second(self, batch_size: int) -> float:
-        return max(self._tokens / self._time, 1) * batch_size / float(self.model_latency.seconds(batch_size)[0])
+        return max(self._tokens / self._time, 1) * batch_size / self.model_latency.seconds(batch_size)[0]

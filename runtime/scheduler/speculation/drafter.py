@@ -4,6 +4,7 @@ Its KV cache has the same slots as the model's. A slot's entry is made from that
 model's hidden state at the slot before. It depends on nothing later, so sharing or evicting slots needs no work here.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -51,14 +52,14 @@ class Drafter:
         sinks_end = root.sinks if root.evicted else min(max(root.sinks, SINKS), count)
         sinks = min(max(sinks_end - first, 0), self.window // 2)
         recent = max(first + sinks, count - self.window + sinks, root.sinks if root.evicted else 0)
-        gap, places = recent - first - sinks + root.evicted, np.r_[first : first + sinks, recent:count]
-        all_slots = np.asarray(root.slots)
-        slots = all_slots[places]
+        gap, all_slots = recent - first - sinks + root.evicted, np.asarray(root.slots)
+        slots = np.concatenate([all_slots[first : first + sinks], all_slots[recent:]])
+        before = np.concatenate([all_slots[:sinks], all_slots[recent - 1 : -1]]) if first else slots
 
         def draft_input(start: int, stop: int) -> DraftInput:
             skipped = gap if start >= sinks else 0
             chunk = Chunk(tokens[first + start + skipped : first + stop + skipped], slots[:stop], 0, sinks, skipped)
-            return chunk, self._states[all_slots[places[start:stop] - 1]]
+            return chunk, self._states[before[start:stop]]
 
         self._in_cache[slots[-1]] = False
         start = int(self._in_cache[slots].argmin())
@@ -106,14 +107,14 @@ class Drafter:
         overflowed gives no token.
         """
         peak = logits.max()
-        if not np.isfinite(peak):
+        if not math.isfinite(peak):
             return []
         width = _NUCLEUS_WIDTH * noise.temperature if noise else 0
-        near = np.flatnonzero(logits >= peak - (spread + width))
+        near = (logits >= peak - (spread + width)).nonzero()[0]
         tokens, scores = self.token_ids[near], logits[near] - peak
         if noise:
             scores += np.minimum(noise.of(tokens), width)
         weights = np.exp(scores - scores.max())
-        top = np.argpartition(scores, -count)[-count:] if len(near) > count else np.arange(len(near))
-        top = top[np.argsort(-scores[top])]
+        top = scores.argpartition(-count)[-count:] if len(near) > count else np.arange(len(near))
+        top = top[scores[top].argsort()[::-1]]
         return list(zip(tokens[top].tolist(), (weights[top] / weights.sum()).tolist(), strict=True))

@@ -56,10 +56,13 @@ class Draft:
                 return
             parent = child
 
-    def expected_children(self, node: DraftNode) -> list[float]:
-        """Estimate the path probabilities of the top two children that the drafter would add to a node."""
-        remaining = node.path_prob * max(1 - sum(each.acceptance_rate for each in node.children.values()), 0)
-        return [remaining * each for each in self.estimator.drafter_priors(node)]
+    def expected_children(self) -> dict[DraftNode, list[float]]:
+        """Estimate the path probabilities of the top two children that the drafter would add to each frontier node."""
+        priors, expected = self.estimator.drafter_priors(self.frontier[0]) if self.frontier else [], {}
+        for node in self.frontier:
+            remaining = node.path_prob * max(1 - sum([each.acceptance_rate for each in node.children.values()]), 0)
+            expected[node] = [remaining * each for each in priors]
+        return expected
 
     def drafter_input(self, drafter: Drafter, lookahead: LookaheadSlots) -> DraftInput | None:
         """Return the frontier as the drafter's input. It is cut to the nodes that get a slot."""
@@ -172,7 +175,7 @@ class Speculator:
         interval = _PROBE_INTERVAL if rates and max(rates) >= _POOR_DRAFTER_RATE else _LONG_PROBE_INTERVAL
         if rates and self._steps_since_drafter < interval:
             probs = [node.path_prob for each in adaptive for node in each.tree.nodes]
-            expected = {node: each.expected_children(node) for each in adaptive for node in each.frontier}
+            expected = dict(pair for each in adaptive for pair in each.expected_children().items())
             plan = self.budget.plan(batch_size, probs + [prob for each in expected.values() for prob in each])
             promising = {node for node, children in expected.items() if children[0] >= plan.min_prob}
             gain = plan.gain - self.budget.plan(batch_size, probs).gain if promising else 0
