@@ -9,8 +9,8 @@ from typing import Any
 from benchmarks.rounds import Speeds
 from runtime import IngotError
 
-# ik_llama.cpp repacks its weights only when it is asked, and may put them in huge pages as Ingot does.
-_IK_SETTINGS = ("-rtr 1 -fa 1", "-rtr 1 -fa 1 -thp 1", "-rtr 1 -fa 0 -thp 1")
+# ik_llama.cpp decodes fastest with repacked weights, but may prefill faster without. -thp gives it Ingot's huge pages.
+_IK_SETTINGS = ("-rtr 1 -fa 1 -thp 1", "-rtr 1 -fa 0 -thp 1", "-rtr 0 -fa 1 -thp 1")
 _SETTINGS = ("-fa 1", "-fa 0")
 
 
@@ -46,7 +46,8 @@ class LlamaBench:
         """It decodes after as many tokens as the prompt has. The time of loading and of warming up is left out."""
         length = len(prompt)
         if self._is_ik:
-            prefill, decode = self._tests("-p", length, "-n", 0, "-gp", f"{length},{new_tokens}")
+            # Its own warm-up is a single token, which leaves a prompt's buffers untouched.
+            _, prefill, decode = self._tests("-p", f"{length},{length}", "-n", 0, "-gp", f"{length},{new_tokens}")
         else:
             prefill, decode = *self._tests("-p", length, "-n", 0), *self._tests("-p", 0, "-n", new_tokens, "-d", length)
         return prefill["avg_ts"], decode["avg_ts"]

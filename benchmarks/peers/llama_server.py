@@ -25,7 +25,10 @@ class LlamaServer:
             self._process = subprocess.Popen([*command, *map(str, own)], stdout=quiet, stderr=quiet)
         except OSError as error:
             raise IngotError(f"Cannot run {command[0]} ({error.strerror}). Give the path of a llama-server.") from error
-        self._client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
+        fresh = httpx.Limits(
+            max_keepalive_connections=0
+        )  # It drops idle connections while the others take their turns.
+        self._client = httpx.Client(limits=fresh, base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
         for _ in range(_START_SECONDS * 5):
             with suppress(httpx.TransportError):
                 if self._process.poll() is not None:
@@ -41,7 +44,10 @@ class LlamaServer:
         settings = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
         order = ["temperature", "top_k", "top_p", "min_p"]  # As Ingot's. Its own puts the temperature last.
         asked = dict(prompt=prompt, n_predict=most, cache_prompt=False, return_tokens=True, samplers=order)
-        result = self._client.post("/completion", json=asked | settings).raise_for_status().json()
+        try:
+            result = self._client.post("/completion", json=asked | settings).raise_for_status().json()
+        except httpx.HTTPError as error:
+            raise IngotError(f"llama-server gave no answer ({error}). Run it by hand to see why.") from error
         return result["tokens"], result["timings"]["prompt_ms"] / 1e3, result["timings"]["predicted_ms"] / 1e3
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 MAX_BATCH = 256  # Tokens. Larger batches are not modelled.
 _CPU_SLOPE, _GPU_SLOPE = 0.15, 0.03  # The share that one more token is first assumed to add to a step.
 _MIN_TIMINGS, _MAX_TIMINGS = 3, 31  # For one batch size.
+_ENOUGH_FOR_A_MEDIAN = 8  # With fewer, one stall of the machine may have slowed most of them.
 _OPTIMISM = 0.3  # A size is assumed cheaper by this over its count of timings. One that seems slow is never retried.
 _LEVEL_WEIGHT, _THROUGHPUT_WEIGHT = 0.15, 0.1  # Of the latest call, in these two moving averages.
 _TIMING_LIFETIME = 512  # In calls. A size that was once timed badly gets another chance.
@@ -61,7 +62,9 @@ class LatencyModel:
             while timings and timings[0][0] < self._calls - _TIMING_LIFETIME:
                 timings.popleft()
             if timings:
-                timed[size] = median(each for _, each in timings) * (1 - _OPTIMISM / max(len(timings), _MIN_TIMINGS))
+                known = sorted(each for _, each in timings)
+                usual = known[len(known) // 4] if len(known) < _ENOUGH_FOR_A_MEDIAN else median(known)
+                timed[size] = usual * (1 - _OPTIMISM / max(len(timings), _MIN_TIMINGS))
         if not (trusted := sorted(each for each in timed if len(self._timings[each]) >= _MIN_TIMINGS)):
             return
         line, last = self._line, trusted[-1]

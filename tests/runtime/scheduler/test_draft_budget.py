@@ -47,6 +47,13 @@ def test_latencies_follow_the_level_and_ignore_a_stall():
     assert latency.seconds(1, 4) == pytest.approx([0.03 * each for each in shape.values()], rel=0.08)
 
 
+def test_a_stall_in_a_sizes_first_timings_does_not_rule_it_out():
+    latency = LatencyModel(0.15)
+    for rows, seconds in [(1, 1)] * 8 + [(2, 1.1), (2, 2), (2, 2)]:
+        latency.record(rows, seconds)
+    assert latency.seconds(2)[0] < 1.2
+
+
 @pytest.fixture(scope="module")
 def build(checkpoint, tmp_path_factory):
     return export(checkpoint("llama"), "--draft", save_head(tmp_path_factory.mktemp("head")))
