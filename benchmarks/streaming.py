@@ -115,7 +115,8 @@ def main() -> None:
         if options.tokens < (least := STRETCHES * (options.window + SCORED + TIMED)):
             raise IngotError(f"Every stretch must follow a full window. Give --tokens {least} or more.")
         text, build = read_text(options.text), export(options.model, ["--quantization=int4", "--calibration=none"])
-        if len(tokens := Engine(build).prompts.text(text, add_special=True)) <= options.tokens:
+        prompts = Engine(build, window=options.window).prompts  # Without a window, it would refuse so long a text.
+        if len(tokens := prompts.text(text, add_special=True)) <= options.tokens:
             raise IngotError(f"The text has {len(tokens)} tokens. Give one with more than {options.tokens}.")
         report(measure(build, tokens[: options.tokens + 1], options.window), options.plot)
 
