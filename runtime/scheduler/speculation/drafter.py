@@ -7,6 +7,7 @@ model's hidden state at the slot before. It depends on nothing later, so sharing
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -53,7 +54,7 @@ class Drafter:
         sinks = min(max(sinks_end - first, 0), self.window // 2)
         recent = max(first + sinks, count - self.window + sinks, root.sinks if root.evicted else 0)
         gap, all_slots = recent - first - sinks + root.evicted, np.asarray(root.slots)
-        slots = np.concatenate([all_slots[first : first + sinks], all_slots[recent:]])
+        slots: Any = np.concatenate([all_slots[first : first + sinks], all_slots[recent:]])
         before = np.concatenate([all_slots[:sinks], all_slots[recent - 1 : -1]]) if first else slots
 
         def draft_input(start: int, stop: int) -> DraftInput:
