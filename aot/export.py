@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -169,10 +168,7 @@ def _request(options: argparse.Namespace) -> ExportRequest:
         say(remark)
     quantization, calibration = _rounding(options, row)
     usual_rule = "mcmoe" if options.expert_allocation else "error"
-    uses_rows_draft = row.draft and target.backend == "cpu" and not options.random_weights
-    default_draft = None
-    with suppress(IngotError):  # A row's draft may be gone. That is an error only for one who asks for it.
-        default_draft = find_draft(AUTO_DRAFT, row) if uses_rows_draft else None
+    default_draft = _default_draft(row) if target.backend == "cpu" and not options.random_weights else None
     return ExportRequest(
         row=row,
         target=target,
@@ -195,6 +191,15 @@ def _request(options: argparse.Namespace) -> ExportRequest:
         pruning=options.prune_experts and PruningFile.read(options.prune_experts),
         kv_cache=None if options.kv_cache == AUTO else options.kv_cache,
     )
+
+
+def _default_draft(row: Row) -> str | None:
+    """A row's draft may be gone. That is an error only for one who asks for it."""
+    try:
+        return find_draft(AUTO_DRAFT, row) if row.draft else None
+    except IngotError as error:
+        say(f"warning: the draft that the model's row names is left out. {error}")
+        return None
 
 
 def _template(given: Path) -> str:

@@ -20,7 +20,8 @@ from runtime.system.hardware import host_memory
 
 HUGE_PAGE = 2**21
 _MIN_FOR_HUGE_PAGES = 8 * HUGE_PAGE
-_MAX_RESIDENT_BYTES = 2**23  # Of an embedding's rows.
+_RESIDENT_BLOCKS = 64  # Of an embedding's rows.
+_DRAFT_RESIDENT_BLOCKS = 512  # A draft's call is so short that reading a block again would be a tenth of it.
 _MAX_COPIED_SHARE = 0.3  # Of the machine's memory. Larger weights stay mapped, so that the system can page them.
 
 _copies = WeakValueDictionary[object, mmap.mmap]()
@@ -56,15 +57,15 @@ def lookup_only_parameters(names: Collection[str]) -> list[str]:
 class _LazyEmbedding:
     """An embedding that is loaded a block of rows at a time, as steps need them. Only recent blocks stay in memory."""
 
-    def __init__(self, file: BuildFile, start: int, length: int, rows: int) -> None:
-        self._file, self._start = file, start
+    def __init__(self, file: BuildFile, start: int, length: int, rows: int, most: int = _RESIDENT_BLOCKS) -> None:
+        self._file, self._start, self._most = file, start, most
         self._blocks = range(round_up(rows, GROUP) // BLOCK_ROWS)  # As a Linear pads its outputs.
         self._block_size = length // len(self._blocks)
         self.memory = reserve(length, small_until=length)
         self._resident = set[int]()
 
     def load(self, blocks: set[int]) -> None:
-        if len(self._resident) * self._block_size > _MAX_RESIDENT_BYTES:
+        if len(self._resident) > self._most:
             pages.discard(self.memory)
             self._resident.clear()
         if missing := {each for each in blocks - self._resident if each in self._blocks}:  # Others are a tenant's.
@@ -79,8 +80,10 @@ class _LazyEmbedding:
 class Parameters:
     """A module's weights, as an IREE parameter index. A large file's `lookup_only` ones are loaded lazily."""
 
-    def __init__(self, files: Sequence[BuildFile], is_cpu: bool, lookup_only: list[str], vocab_size: int) -> None:
-        self.index = rt.ParameterIndex()
+    def __init__(
+        self, files: Sequence[BuildFile], is_cpu: bool, lookup_only: list[str], vocab_size: int, is_draft: bool = False
+    ) -> None:
+        self.index, most = rt.ParameterIndex(), _DRAFT_RESIDENT_BLOCKS if is_draft else _RESIDENT_BLOCKS
         self._embeddings: list[_LazyEmbedding] = []
         self._mapped: list[BuildFile] = []
         self._memories: list[mmap.mmap] = []  # IREE only borrows them.
@@ -98,7 +101,7 @@ class Parameters:
             handle = self._lend(memory)
             for name, (start, length) in spans.items():
                 if name in lazy:
-                    rows = _LazyEmbedding(file, start, length, vocab_size)
+                    rows = _LazyEmbedding(file, start, length, vocab_size, most)
                     self._embeddings.append(rows)
                     self.index.add_from_file_handle(name, self._lend(rows.memory), length, offset=0)
                 else:

@@ -48,7 +48,7 @@ class CompiledModule:
         try:
             code, *files = (BuildFile(each, manifest.files[each.name]) for each in (path, *weights))
             lookup_only = lookup_only_parameters(part.parameters)
-            self._parameters = Parameters(files, device.is_cpu, lookup_only, part.shape.vocab_size)
+            self._parameters = Parameters(files, device.is_cpu, lookup_only, part.shape.vocab_size, is_draft)
             index = self._parameters.index
             found = {name: entry.length for name, entry in index.items()}
             for name, size in part.parameters.items():

@@ -44,7 +44,7 @@ FINDINGS = {
     "no such date": (MAPS, ("map.yaml", "one", "draft"), raw("2001-13-45"), "not valid YAML"),
     "long number": (MAPS, ("map.yaml", "one", "draft"), YAML_ODD["hex"], "too long a number"),
     "null in a flag": (MAPS, ("map.yaml", "one", "compile_flags"), "\0", "null character"),
-    "no such user": (MAPS, ("map.yaml", "one", "draft"), "~nobody0/x", "no draft head"),
+    "no such user": (MAPS, ("map.yaml", "one", "draft"), "~nobody0/x", "There is no draft"),
     "layers": (MODELS, ("config.json", "num_hidden_layers"), 2**20, "from 1 to 1024"),
     "width": (MODELS, ("config.json", "intermediate_size"), 1e38, "from 1 to 1048576"),
     "beyond floats": (MODELS, ("config.json", "rope_theta"), 10**400, "rope_theta"),

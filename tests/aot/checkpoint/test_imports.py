@@ -274,7 +274,7 @@ def test_reordered_codes_with_a_tenant_and_thresholds(tmp_path):
 
 def test_the_default_keeps_codes_that_int4_would_round(tmp_path, monkeypatch):
     monkeypatch.setattr("aot.build.pipeline.trace", lambda _, path, __: path.touch())
-    monkeypatch.setattr("aot.build.pipeline.compile_module", lambda _, path, __: path.touch())
+    monkeypatch.setattr("aot.build.parts.compile_module", lambda _, path, __: path.touch())
     save_packed(tiny.random_model("llama"), folder := tmp_path / "model", "gptq", 8, 32)
     cache = ("--artifacts", tmp_path / "cache")
     rounded, kept = export(folder, "--quantization=int4", *cache), export(folder, *cache)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from aot.architectures.registry import read_spec
-from aot.build import pipeline as building
 from aot.methods.sparse.thresholds import ThresholdsFile
 from runtime import Engine, IngotError, LanguageModel
 from runtime.scheduler.speculation.settings import OFF
@@ -16,6 +15,7 @@ from tests.conftest import EXACT, GREEDY, export, export_error, generate_ids, ne
 from tests.runtime.scheduler.test_speculation import SAMPLED, WAYS, answer, begin, outcomes
 from tests.support import tiny, tuning
 from tests.support.drafting import oracle_drafts, save_head
+from tests.support.exporters import home_of
 from tests.support.marks import with_slow
 from tests.support.pruning import pruned_logits, save_thresholds
 from ui.chat import status
@@ -140,7 +140,7 @@ def test_the_front_ends_report_the_sparsity(build, llama_build):
 
 def test_other_thresholds_need_no_new_weights_or_module(build, checkpoint, thresholds, tmp_path, monkeypatch):
     for stage in ("write_weights", "trace", "compile_module"):
-        monkeypatch.setattr(building, stage, lambda *_, stage=stage: pytest.fail(f"{stage} ran"))
+        monkeypatch.setattr(home_of(stage), stage, lambda *_, stage=stage: pytest.fail(f"{stage} ran"))
     file = save_thresholds(tmp_path / "calibrated_thresholds.json", dict.fromkeys(USUAL, (0, -0.0)))
     file.write_text(json.dumps(json.loads(file.read_text()), indent=1).replace("\n", "\r\n\r\n"), encoding="utf-8-sig")
     engine, tokens = Engine(export(checkpoint("llama"), "--thresholds", tmp_path)), random_tokens(9)

@@ -61,7 +61,7 @@ def model_logits(engine):
 
 def head_logits(engine):
     states = np.ones((400, 64), np.float32)
-    return engine.scheduler.speculator.head.forward([(Chunk(TOKENS, range(400), 400), states)])[0].copy()
+    return engine.scheduler.speculator.drafter.forward([(Chunk(TOKENS, range(400), 400), states)])[0].copy()
 
 
 @pytest.mark.parametrize("change", [overwrite, truncate])
