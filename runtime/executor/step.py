@@ -102,7 +102,7 @@ class Step:
         if self.manifest.shape.recurrent_sizes:
             batch.check_transitions(self._module.recurrent_states)
         logits = self._invoke(batch, tenant_indices)[: len(batch.logit_rows), : max(vocab_sizes)]
-        if logits.size and not -inf < np.maximum.reduce(logits, None) < inf:  # Any NaN is the maximum.
+        if logits.size and not -inf < logits.min() <= logits.max() < inf:
             overflow = "f16 may have overflowed: export with --precision f32."
             advice = overflow if self.manifest.precision == "f16" else REBUILD
             raise IngotError(f"The model's output is not finite. {advice}")
