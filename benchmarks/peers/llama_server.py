@@ -25,9 +25,7 @@ class LlamaServer:
             self._process = subprocess.Popen([*command, *map(str, own)], stdout=quiet, stderr=quiet)
         except OSError as error:
             raise IngotError(f"Cannot run {command[0]} ({error.strerror}). Give the path of a llama-server.") from error
-        fresh = httpx.Limits(
-            max_keepalive_connections=0
-        )  # It drops idle connections while the others take their turns.
+        fresh = httpx.Limits(max_keepalive_connections=0)  # It drops idle ones while the others take their turns.
         self._client = httpx.Client(limits=fresh, base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
         for _ in range(_START_SECONDS * 5):
             with suppress(httpx.TransportError):

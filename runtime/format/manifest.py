@@ -188,9 +188,7 @@ class DraftInfo:
     shape: Shape  # Its window is how far it looks back.
     parameters: dict[str, int]
     is_head: bool = True
-    taps: list[int] = field(
-        default_factory=list
-    )  # The layers whose inputs it reads, in place of the last one's output.
+    taps: list[int] = field(default_factory=list)  # The layers whose inputs it reads, in place of the final states.
     row: str | None = None  # A small model's name in the model map.
 
 

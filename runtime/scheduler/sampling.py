@@ -1,7 +1,7 @@
 """Samples a token from logits: bias, penalties and a grammar, then temperature, top-k, top-p and min-p.
 
 Sampling is a race, as in the Gumbel-max trick. The vocabulary is dealt out to columns, each column draws an exponential
-time, and the least time over probability wins. A draft that knows the times can then guess the winner far better.
+time, and the least time over probability wins. A draft that knows the times can then guess the winner more often.
 """
 
 from bisect import bisect_left
@@ -173,18 +173,16 @@ class Sampler:
             is_sure = weights[place] > sums.sum() - nucleus  # All the others together do not fill the nucleus.
             if is_sure or (remaining := reject_outside_nucleus(weights, place, nucleus)) is None:
                 return place if tokens is None else int(tokens[place])
-            weights, times = (
-                remaining,
-                times - sums * (times[column] / sums[column]),
-            )  # What is left is exponential too.
-            times[column], sums = self._random.standard_exponential(), _column_sums(weights, tokens)
+            times = times - sums * (times[column] / sums[column])  # What is left of each is exponential too.
+            times[column] = self._random.standard_exponential()
+            weights, sums = remaining, _column_sums(remaining, tokens)
 
     def _within(self, column: int, weights: Floats, tokens: NDArray[np.intp] | None) -> int:
         """Sample among a column's tokens, and return the place in `weights`."""
-        places: Any = range(column, len(weights), _COLUMNS)
-        if tokens is not None:
-            places = np.flatnonzero(tokens % _COLUMNS == column)
-        totals = list(accumulate(weights[slice(column, None, _COLUMNS) if tokens is None else places].tolist()))
+        places = (
+            np.arange(column, len(weights), _COLUMNS) if tokens is None else np.flatnonzero(tokens % _COLUMNS == column)
+        )
+        totals = list(accumulate(weights[places].tolist()))
         return int(places[bisect_left(totals, (1 - self._random.random()) * totals[-1])])
 
     def _process_logits(self, logits: Floats) -> Floats:

@@ -26,9 +26,8 @@ class Dot:
     """
 
     offset = 0  # Added to every weight, for instructions that want one side unsigned.
-    tokens_at_once = row_registers = (
-        1  # In one call of `sums`, for a tile of several tokens. Rows are at most a block's.
-    )
+    tokens_at_once = 1  # In one call of `sums`.
+    row_registers = 1  # Of rows that a tile of several tokens takes at once, up to a row block's.
     odd_tiles: tuple[int, ...] = ()  # Counts of tokens that are worth a tile, beside the powers of two.
 
     def __init__(self, fmt: Format) -> None:
@@ -140,9 +139,8 @@ class I8mm(Neon):
     def sums(self, rows: Sequence[Weights], records: Sequence[Record], span: range) -> list[Value]:
         if len(records) == 1:
             return super().sums(rows, records, span)
-        squares = [
-            [records[0](WORDS).like(0)] * 2 for _ in rows
-        ]  # Two tokens by a register's first rows, and its last.
+        # Two tokens by a register's first rows, and by its last.
+        squares = [[records[0](WORDS).like(0)] * 2 for _ in rows]
         for j in span[::2]:
             words = joined([each(j, 2) for each in records]).view("i8")
             for weights, pair in zip(rows, squares, strict=True):

@@ -7,6 +7,7 @@ from enum import StrEnum, auto
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 
 from aot.architectures.registry import parse_spec, read_spec
 from aot.catalog import AUTO_DRAFT, MTP, short_name
@@ -97,12 +98,7 @@ def open_draft(name: str, model: CheckpointSource, spec: ModelSpec, has_weights:
         raise BadFile(f"{name} is a draft of the kind {fields['speculators_model_type']!r:.40}. Use one for EAGLE-3.")
     if "draft_vocab_size" in fields or "eagle3" in str(fields.get("architectures")).lower():
         return _eagle3(source, fields, spec, has_weights)
-    if not _is_model(source, fields, has_weights):
-        return _eagle(source, fields, spec)
-    draft = _small_model(source, model, spec)
-    if has_weights:
-        draft.checkpoint()
-    return draft
+    return _small_model(source, model, spec) if _is_model(source, fields, has_weights) else _eagle(source, fields, spec)
 
 
 def _head_checkpoint(source: CheckpointSource) -> Checkpoint:
@@ -124,12 +120,13 @@ def _small_model(source: CheckpointSource, model: CheckpointSource, target: Mode
     spec = read_spec(source.folder, source.name)
     if spec.delta_nets:
         raise BadFile(f"{source.name} has recurrent layers, which a draft cannot have. For Qwen 3.5, give --draft mtp.")
-    own, needed = (_numbering(each) for each in (source, model))
+    tokenizers = _tokenizer(source), _tokenizer(model)
+    own, needed = (each.get_vocab() if each else {} for each in tokenizers)
     shared = len(own.items() & needed.items()) / len(needed) if own and needed else spec.vocab_size == target.vocab_size
     if shared < _LEAST_SHARED:
         advice = "Give --draft a smaller model of the same family."
         raise BadFile(f"{source.name} does not have the vocabulary of {model.name}. {advice}")
-    vocabulary = _common_tokens(model, min(spec.vocab_size, target.vocab_size))
+    vocabulary = _common_tokens(tokenizers[1], min(spec.vocab_size, target.vocab_size))
     layers = tuple(
         replace(layer, attention=replace(spec.attentions[at], sliding_window=None))
         for at, layer in enumerate(spec.layers)
@@ -138,14 +135,12 @@ def _small_model(source: CheckpointSource, model: CheckpointSource, target: Mode
     return Draft(source, replace(spec, layers=layers), Layout(Kind.MODEL), window, vocabulary)
 
 
-def _numbering(source: CheckpointSource) -> dict[str, int]:
-    tokenizer = has_vocabulary(source.folder) and read_tokenizer(source.folder)
-    return tokenizer.get_vocab() if tokenizer else {}
+def _tokenizer(source: CheckpointSource) -> Tokenizer | None:
+    return read_tokenizer(source.folder) if has_vocabulary(source.folder) else None
 
 
-def _common_tokens(model: CheckpointSource, limit: int) -> list[int]:
+def _common_tokens(tokenizer: Tokenizer | None, limit: int) -> list[int]:
     """Return the tokens of a pruned LM head. Added ones, which end turns and thoughts, often come last."""
-    tokenizer = has_vocabulary(model.folder) and read_tokenizer(model.folder)
     added = tokenizer.get_added_tokens_decoder() if tokenizer else ()
     return sorted(each for each in {*range(_COMMON_TOKENS), *added} if each < limit)
 
@@ -160,7 +155,7 @@ def _mtp(model: CheckpointSource, target: ModelSpec, asked_as: str) -> Draft:
             " `ingot draft train` makes. --speculate ngram needs neither."
         )
     spec = replace(target, layers=(target.layers[max(target.attentions)],))
-    return Draft(model, spec, Layout(Kind.MTP), _WINDOW, _common_tokens(model, target.vocab_size))
+    return Draft(model, spec, Layout(Kind.MTP), _WINDOW, _common_tokens(_tokenizer(model), target.vocab_size))
 
 
 def _head_spec(name: str, fields: dict[str, Any], target: ModelSpec, hidden_size: int | None = None) -> ModelSpec:

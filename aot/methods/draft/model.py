@@ -81,7 +81,7 @@ class _Mtp(_Eagle):
 
     def _add_modules(self) -> None:
         super()._add_modules()
-        self.embed_tokens = Table(self.hidden, self.spec.vocab_size, self.usual, self.lowering)  # Theirs are huge.
+        self.embed_tokens = Table(self.hidden, self.spec.vocab_size, self.usual, self.lowering)  # Half of int8's size.
         self.token_norm, self.state_norm, self.norm = (RMSNorm(self.spec) for _ in range(3))
 
     def _run(self, step: _Step, *states: Tensor) -> list[Tensor]:
@@ -104,10 +104,8 @@ class _Eagle3(DraftModel):
     def _run(self, step: _Step, *states: Tensor) -> list[Tensor]:
         own, tapped = states
         x = self.fc(tapped, (), self.fc_norm, own)
-        step.qkv_addend, step.is_normed = (
-            self.qkv_token(step.embed(), (), self.token_norm),
-            self.layout.norm_before_residual,
-        )
+        step.qkv_addend = self.qkv_token(step.embed(), (), self.token_norm)
+        step.is_normed = self.layout.norm_before_residual
         if step.is_normed:
             x = self.get_submodule("layers.0.input_layernorm")(x, (), self.lowering)
         x = step.decode(x)
