@@ -98,7 +98,9 @@ def open_draft(name: str, model: CheckpointSource, spec: ModelSpec, has_weights:
         raise BadFile(f"{name} is a draft of the kind {fields['speculators_model_type']!r:.40}. Use one for EAGLE-3.")
     if "draft_vocab_size" in fields or "eagle3" in str(fields.get("architectures")).lower():
         return _eagle3(source, fields, spec, has_weights)
-    return _small_model(source, model, spec) if _is_model(source, fields, has_weights) else _eagle(source, fields, spec)
+    if _is_model(source, fields, spec, has_weights):
+        return _small_model(source, model, spec)
+    return _eagle(source, fields, spec)
 
 
 def _head_checkpoint(source: CheckpointSource) -> Checkpoint:
@@ -108,11 +110,12 @@ def _head_checkpoint(source: CheckpointSource) -> Checkpoint:
     return Checkpoint(source.weight_files(), rename=rename)
 
 
-def _is_model(source: CheckpointSource, fields: dict[str, Any], has_weights: bool) -> bool:
-    """An EAGLE head's config.json is that of a model with a layer or two, so only its tensors tell for sure."""
-    layers = fields.get("num_hidden_layers")
-    if source.gguf or source.quantized_as or "text_config" in fields or (isinstance(layers, int) and layers > 4):
+def _is_model(source: CheckpointSource, fields: dict[str, Any], target: ModelSpec, has_weights: bool) -> bool:
+    """An EAGLE head's config.json reads like a model's, so only its tensors tell for sure."""
+    if source.gguf or source.quantized_as or "text_config" in fields:
         return True
+    if source.revision and fields.get("hidden_size") != target.hidden_size and has_vocabulary(source.folder):
+        return True  # It is no head for this model, and its vocabulary can be checked before the long download.
     return "fc.weight" not in _head_checkpoint(source) if has_weights else has_vocabulary(source.folder)
 
 

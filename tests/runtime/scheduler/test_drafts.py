@@ -11,7 +11,9 @@ import transformers
 from safetensors.torch import save_file
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 
+from aot.architectures.registry import read_spec
 from aot.cache import names
+from aot.checkpoint.source import CheckpointSource
 from aot.methods.draft import kinds
 from runtime import Engine, IngotError, Sampling, Speculation
 from runtime.format.batch import Chunk, DraftToken
@@ -21,6 +23,7 @@ from runtime.scheduler.speculation.drafter import Drafter
 from runtime.scheduler.speculation.settings import OFF
 from tests.conftest import EXACT, GREEDY, export, export_error, need_device, random_tokens
 from tests.support import tiny
+from tests.support.drafting import save_head
 from tests.support.layouts import add_further_token_layer
 from tests.support.marks import with_slow
 
@@ -115,6 +118,12 @@ def test_a_small_model_that_does_not_fit_is_refused(checkpoint, llama_copy):
     tokenizer["model"]["vocab"] = {name: at if at < 3 else len(vocab) + 2 - at for name, at in vocab.items()}
     path.write_text(json.dumps(tokenizer))
     assert "does not have the vocabulary" in export_error(checkpoint("llama"), "--draft", llama_copy)
+
+
+def test_an_eagle_head_of_any_depth_is_not_taken_for_a_model(checkpoint, tmp_path):
+    model = CheckpointSource.open(str(checkpoint("llama")))
+    draft = kinds.open_draft(str(save_head(tmp_path, layers=6)), model, read_spec(model.folder, model.name))
+    assert (draft.layout.kind, len(draft.spec.layers)) == (kinds.Kind.EAGLE, 6)
 
 
 class Eagle3(torch.nn.Module):
