@@ -2,14 +2,20 @@
 
 import argparse
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 from benchmarks.memory import memory
-from benchmarks.rounds import Speeds
+from benchmarks.rounds import Speeds, interleave
+
+Makers = Mapping[str, Callable[[], Any]]  # What makes each engine, by its name in the tables.
+Rounds = dict[str, list[Speeds]]
 
 
 class Ingot:
@@ -36,12 +42,17 @@ def llama(*arguments: Any) -> Any:
     return Llama(*arguments)
 
 
+def llamas(model: Path, threads: int, context: int, flash: Sequence[str] = ("on", "off")) -> Makers:
+    """Return what makes llama.cpp with each setting of flash attention."""
+    return {f"llama.cpp, flash {each}": partial(llama, model, threads, context, each == "on") for each in flash}
+
+
 def add_llama_bench_option(parser: argparse.ArgumentParser) -> None:
     help_text = "race these programs, of llama.cpp or ik_llama.cpp, in place of the usual peers"
     parser.add_argument("--llama-bench", type=Path, nargs="+", default=[], metavar="PATH", help=help_text)
 
 
-def named_peers(model: Path, options: argparse.Namespace) -> dict[str, Callable[[], Any]]:
+def named_peers(model: Path, options: argparse.Namespace) -> Makers:
     """Return what makes each setting of each --llama-bench. A second program of one kind gets its number."""
     from benchmarks.peers.llama_bench import contenders
 
@@ -82,3 +93,21 @@ class Apart:
 
     def close(self) -> None:
         self._pool.shutdown()
+
+
+@contextmanager
+def started(makers: Makers, environment: Mapping[str, str] | None = None) -> Iterator[dict[str, Apart]]:
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(closing(Apart(make, environment or {}))) for name, make in makers.items()}
+
+
+def take_turns(
+    engines: Mapping[str, Apart], prompts: Callable[[int], list[int]], options: argparse.Namespace
+) -> Rounds:
+    """Time the engines in rounds. `prompts` gives each round's prompt."""
+
+    def contender(engine: Apart) -> Callable[[], Speeds]:
+        rounds = count()
+        return lambda: engine.measure(prompts(next(rounds)), options.new_tokens)
+
+    return interleave({name: contender(each) for name, each in engines.items()}, options.rounds)

@@ -1,17 +1,13 @@
 """Time a real model's default build against llama.cpp on a GGUF file of that model, in turns."""
 
 import argparse
-from collections.abc import Callable
-from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-from benchmarks.contenders import Apart, Ingot, add_llama_bench_option, llama, named_peers
-from benchmarks.rounds import Speeds, interleave, ratio
+from benchmarks.contenders import Ingot, Rounds, add_llama_bench_option, llamas, named_peers, started, take_turns
+from benchmarks.rounds import ratio
 from benchmarks.shapes import PLAIN_INT4
 from runtime import IngotError
 from runtime.bench.speed import random_prompt
@@ -19,30 +15,17 @@ from runtime.format.builds import export
 from runtime.format.manifest import Manifest
 from runtime.system.errors import report_errors
 
-Rounds = dict[str, list[Speeds]]
-
 
 def race(builds: dict[str, Path], gguf: Path, options: argparse.Namespace) -> tuple[Rounds, Rounds]:
     """Our rounds, and llama.cpp's."""
     if not (options.llama_bench or find_spec("llama_cpp")):
         raise IngotError('llama.cpp is not installed. Run `pip install -e ".[bench]"`.')
     sizes = options.threads, options.prompt_tokens + options.new_tokens
-    usual = {f"llama.cpp, flash {each}": partial(llama, gguf, *sizes, each == "on") for each in ("on", "off")}
-    peers = named_peers(gguf, options) or usual
+    peers = named_peers(gguf, options) or llamas(gguf, *sizes)
     prompt = partial(random_prompt, Manifest.load(next(iter(builds.values()))).shape.vocab_size, options.prompt_tokens)
-
-    def contender(engine: Apart) -> Callable[[], Speeds]:
-        rounds = count()
-        return lambda: engine.measure(prompt(next(rounds)), options.new_tokens)
-
-    with ExitStack() as stack:
-        makers: dict[str, Callable[[], Any]] = {
-            **{name: partial(Ingot, each, *sizes) for name, each in builds.items()},
-            **peers,
-        }
-        engines = {name: stack.enter_context(closing(Apart(make, {}))) for name, make in makers.items()}
+    with started({**{name: partial(Ingot, each, *sizes) for name, each in builds.items()}, **peers}) as engines:
         print(*dict.fromkeys(each.description for each in engines.values()), sep="\n")
-        results = interleave({name: contender(each) for name, each in engines.items()}, options.rounds)
+        results = take_turns(engines, prompt, options)
     return {name: results[name] for name in builds}, {name: results[name] for name in peers}
 
 

@@ -2,17 +2,16 @@
 
 import argparse
 import time
-from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.contenders import Apart, Ingot, llama
+from benchmarks.contenders import Ingot, llama, started, take_turns
 from benchmarks.default_speed import add_race_options, print_race
 from benchmarks.measurements import run_chosen
 from benchmarks.published import with_layers
-from benchmarks.rounds import in_turn, interleave
+from benchmarks.rounds import in_turn
 from benchmarks.shapes import PLAIN_INT4, SHAPES, saved_config
 from runtime import Engine, IngotError
 from runtime.bench.speed import random_prompt
@@ -21,6 +20,8 @@ from runtime.system.files import read_text
 
 _PIECE = 1024  # Tokens that an engine prefills in its turn.
 _HISTORY, _FOLLOW_UP = 8000, 50
+# llama.cpp's caches: whether each has flash attention, and 8 bits. Without the first, only keys can have the second.
+_PEER_CACHES = {"q8-keys": (False, True), "f16-flash": (True, False), "f16": (False, False), "q8-flash": (True, True)}
 
 
 def speed(options: argparse.Namespace) -> None:
@@ -35,22 +36,17 @@ def speed(options: argparse.Namespace) -> None:
         f"Ingot, {each} cache": partial(Ingot, build([*flags, f"--kv-cache={each}"]), *sizes)
         for each in ("int8", "auto")
     }
-    settings = {"Q8_0 cache, flash on": (True, True), "Q8_0 keys, flash off": (False, True)}
-    settings |= {"f16 cache, flash on": (True, False), "f16 cache, flash off": (False, False)}
-    theirs = {
-        f"llama.cpp, {name}": partial(llama, random_model("1.1b"), *sizes, *each) for name, each in settings.items()
-    }
+    file = random_model("1.1b")
+    theirs = {f"llama.cpp, {each}": partial(llama, file, *sizes, *_PEER_CACHES[each]) for each in options.peer_caches}
     prompt = random_prompt(SHAPES["1.1b"]["vocab_size"], length)
-    with ExitStack() as stack:
-        engines = {name: stack.enter_context(closing(Apart(make, {}))) for name, make in (ours | theirs).items()}
+    with started(ours | theirs) as engines:
         seconds = dict.fromkeys(engines, 0.0)
         for number, start in enumerate(range(0, length, _PIECE)):
             for name in in_turn([*engines], number):
                 time.sleep(0.2)
                 rate = engines[name].measure(prompt[: start + _PIECE], 1)[0]
                 seconds[name] += len(prompt[start : start + _PIECE]) / rate
-        decoders = {name: partial(each.measure, prompt, options.new_tokens) for name, each in engines.items()}
-        rounds = interleave(decoders, options.rounds)
+        rounds = take_turns(engines, lambda _: prompt, options)
     results = {name: [(length / seconds[name], decode) for _, decode in each] for name, each in rounds.items()}
     print_race(*({name: results[name] for name in side} for side in (ours, theirs)))
 
@@ -100,6 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.long_context", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for quality")
     parser.add_argument("--text", type=Path, metavar="FILE", help="for quality")
+    parser.add_argument("--peer-caches", nargs="+", choices=_PEER_CACHES, default=[*_PEER_CACHES], help="default: all")
     add_race_options(parser)
     run_chosen(parser, speed, follow_up, quality)
 

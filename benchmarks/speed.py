@@ -2,18 +2,25 @@
 
 import argparse
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
 from functools import partial
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.contenders import Apart, Ingot, add_llama_bench_option, llama, named_peers
+from benchmarks.contenders import (
+    Ingot,
+    Makers,
+    Rounds,
+    add_llama_bench_option,
+    llamas,
+    named_peers,
+    started,
+    take_turns,
+)
 from benchmarks.peers.openvino import OpenVino
-from benchmarks.rounds import Speeds, interleave, ratio
+from benchmarks.rounds import ratio
 from benchmarks.shapes import SHAPES, random_build, scratch_folder
 from benchmarks.speed_plot import Row, plot
 from runtime import IngotError
@@ -21,29 +28,14 @@ from runtime.bench.speed import random_prompt
 from runtime.system.errors import report_errors
 
 LONG_CONTEXT = 4096
-Makers = Mapping[str, Callable[[], Any]]
-
-
-def _llamas(path: Path, threads: int, context: int, flash: list[str]) -> Makers:
-    return {f"llama.cpp, flash {each}": partial(llama, path, threads, context, each == "on") for each in flash}
 
 
 def _peers(path: Path, threads: int, context: int, flash: list[str]) -> Makers:
     """OpenVINO comes first, since it takes much more memory to load than to run."""
-    return {"OpenVINO GenAI": partial(OpenVino, path, threads), **_llamas(path, threads, context, flash)}
+    return {"OpenVINO GenAI": partial(OpenVino, path, threads), **llamas(path, threads, context, flash)}
 
 
-def _race(engines: Mapping[str, Apart], prompts: Callable[[int], list[int]], options: argparse.Namespace) -> Any:
-    """`prompts` gives each round's."""
-
-    def contender(engine: Apart) -> Callable[[], Speeds]:
-        rounds = count()
-        return lambda: engine.measure(prompts(next(rounds)), options.new_tokens)
-
-    return interleave({name: contender(each) for name, each in engines.items()}, options.rounds)
-
-
-def _rows(shape: str, stages: Mapping[str, int], results: Mapping[str, list[Speeds]]) -> Iterator[Row]:
+def _rows(shape: str, stages: Mapping[str, int], results: Rounds) -> Iterator[Row]:
     for stage, place in stages.items():
         speeds = {name: [each[place] for each in rounds] for name, rounds in results.items()}
         ours = speeds.pop("Ingot")
@@ -53,14 +45,15 @@ def _rows(shape: str, stages: Mapping[str, int], results: Mapping[str, list[Spee
 def _short(shape: str, path: Path, options: argparse.Namespace, is_avx2: bool = False) -> Iterator[Row]:
     sizes = (options.threads, options.prompt_tokens + options.new_tokens)
     build = random_build(shape, *["--target=x86-64-v3"] * is_avx2)
-    peers = named_peers(path, options) or (_llamas if is_avx2 else _peers)(path, *sizes, options.flash)
+    peers = named_peers(path, options) or (llamas if is_avx2 else _peers)(path, *sizes, options.flash)
     makers: Makers = {**peers, "Ingot": partial(Ingot, build, *sizes)}
     environment = {"LLAMA_CPP_LIB_PATH": str(options.avx2_library.resolve())} if is_avx2 else {}
-    with ExitStack() as stack:
-        engines = {name: stack.enter_context(closing(Apart(make, environment))) for name, make in makers.items()}
+    with started(makers, environment) as engines:
         if is_avx2 and any("AVX512" in each.description for each in engines.values()):
             raise IngotError(f"The llama.cpp in {options.avx2_library} uses AVX-512. `make .venv/avx2` omits it.")
-        results = _race(engines, partial(random_prompt, SHAPES[shape]["vocab_size"], options.prompt_tokens), options)
+        results = take_turns(
+            engines, partial(random_prompt, SHAPES[shape]["vocab_size"], options.prompt_tokens), options
+        )
         for name, each in () if options.llama_bench else engines.items():  # A llama-bench is a further process.
             peak = f"{each.peak() / 1e6:.0f} MB at its peak, of which Python had {each.interpreter / 1e6:.0f} at first"
             print(f"{shape}, {name}: {peak}. {each.description}", flush=True)
@@ -72,10 +65,10 @@ def _long(shape: str, path: Path, options: argparse.Namespace) -> Iterator[Row]:
     """Each reads the prompt once. Their caches would not all fit in memory, so Ingot meets one peer at a time."""
     sizes = (options.threads, LONG_CONTEXT + options.new_tokens)
     prompt = random_prompt(SHAPES[shape]["vocab_size"], LONG_CONTEXT)
-    with closing(Apart(partial(Ingot, random_build(shape), *sizes), {})) as ours:
+    with started({"Ingot": partial(Ingot, random_build(shape), *sizes)}) as ours:
         for name, make in (named_peers(path, options) or _peers(path, *sizes, options.flash)).items():
-            with closing(Apart(make, {})) as peer:
-                results = _race({"Ingot": ours, name: peer}, lambda _: prompt, options)
+            with started({name: make}) as peer:
+                results = take_turns(ours | peer, lambda _: prompt, options)
             yield from _rows(shape, {f"decode at {LONG_CONTEXT:,}": 1}, results)
 
 
