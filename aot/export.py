@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from aot.build.request import AUTO, BUILTIN, ExportRequest
+from aot.build.footprint import footprint_json
+from aot.build.request import AUTO, BUILTIN, ExportRequest, SplitRequest
 from aot.build.trial import fails_known_answer
 from aot.cache import names, store
 from aot.catalog import AUTO_DRAFT, Row, find_draft
@@ -15,9 +16,11 @@ from aot.compiler.driver import check_target
 from aot.methods.experts.pruning import PruningFile
 from aot.methods.sparse.thresholds import ThresholdsFile
 from aot.progress import say
-from aot.targets import choose_target, portable_twin, runs_here
+from aot.targets import Target, choose_target, choose_targets, portable_twin, runs_here
 from runtime.format.builds import (
+    FOOTPRINT,
     FOR_DEVICE,
+    PLACEMENT_OPTIONS,
     REFRESH,
     REFUSE_ON_STDOUT,
     add_export_options,
@@ -43,7 +46,8 @@ def export(request: ExportRequest, if_quantized: ExportRequest | None = None) ->
             elif not (if_quantized and manifest.imported and each is request):
                 say(f"Using the cached build of {manifest.label}")
                 return folder
-    check_target(request.target)
+    for target in dict.fromkeys(request.targets):
+        check_target(target)
     # Each import waits until it is needed: torch takes seconds, which neither a cache hit nor a refusal should.
     from aot.architectures.registry import is_multimodal, read_spec
     from aot.checkpoint.source import CheckpointSource
@@ -53,6 +57,9 @@ def export(request: ExportRequest, if_quantized: ExportRequest | None = None) ->
     if is_multimodal(read_json(source.folder / "config.json")):
         say(f"{source.name} is multimodal. Only its text model is built, so it takes no images or sound.")
     request = if_quantized if if_quantized and source.quantized_as else request
+    placement = request.split and request.split.placement(spec, source.name)
+    if placement and len(placement.backends) == 1 and not placement.cpu_experts:  # It would be so anyway.
+        return export(request.whole(request.target))
     if request.thresholds:
         request.thresholds.check(spec, source.name)
     if request.pruning:
@@ -84,16 +91,19 @@ def export(request: ExportRequest, if_quantized: ExportRequest | None = None) ->
 
 def export_for_device(request: ExportRequest, if_quantized: ExportRequest | None, address: str | None) -> Path:
     """Export for a target that no user named. If its fast kernels are wrong on a GPU here, take the portable ones."""
-    folder, target = export(request, if_quantized), request.target
-    if not (target.is_fast_gpu and hardware.devices(target.backend)):
+    folder, targets = export(request, if_quantized), request.targets
+    backends = [each.backend for each in targets]
+    is_here = all(len(hardware.devices(each)) >= (1 if each == "cpu" else backends.count(each)) for each in backends)
+    if not (any(each.is_fast_gpu for each in targets) and (address or is_here)):
         return folder
-    device = hardware.find_device(target.backend, address)
-    if not fails_known_answer(folder, device, will_run=bool(address)):
+    devices = hardware.find_devices(backends, address)
+    if not fails_known_answer(folder, devices, will_run=bool(address)):
         return folder
-    failure = f"the build for {target.name} fails its known answer on {device.name}"
+    fast = {each.name: device.name for each, device in zip(targets, devices, strict=True) if each.is_fast_gpu}
+    failure = f"the build for {' and '.join(fast)} fails its known answer on {' and '.join(fast.values())}"
     say(f"warning: {failure}, so the portable one is used, which is slower. A newer driver may mend that.")
-    portable = portable_twin(target)
-    return export(replace(request, target=portable), if_quantized and replace(if_quantized, target=portable))
+    portable = [*map(portable_twin, targets)]
+    return export(request.with_targets(portable), if_quantized and if_quantized.with_targets(portable))
 
 
 def _writer(request: ExportRequest, spec: ModelSpec) -> Path:
@@ -101,7 +111,7 @@ def _writer(request: ExportRequest, spec: ModelSpec) -> Path:
     from aot.build.planning import new_model
 
     target = request.target
-    if not runs_here(target) or all(each.is_software for each in hardware.devices(target.backend)):
+    if request.split or not runs_here(target) or all(each.is_software for each in hardware.devices(target.backend)):
         target = choose_target("cpu", None)[0]
     plain = ExportRequest(request.row, target, "int4", request.precision, False, request.artifacts)
     plain = replace(plain, calibration=BUILTIN, is_mix=request.is_mix or bool(request.bits))
@@ -132,6 +142,7 @@ def main(arguments: list[str] | None = None) -> None:
     export_options = add_export_options(parser)
     parser.add_argument(REFUSE_ON_STDOUT, action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(FOR_DEVICE, help=argparse.SUPPRESS)
+    parser.add_argument(FOOTPRINT, choices=["exact", "estimated"], help=argparse.SUPPRESS)
     parser.add_argument(REFRESH, action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     cpu.keep_to_quota()
@@ -139,8 +150,11 @@ def main(arguments: list[str] | None = None) -> None:
         given = {each.dest: getattr(options, each.dest) for each in export_options}
         options.artifacts = store.artifacts_folder(given.pop("artifacts"))
         if not options.refresh:  # `ingot pull` has looked the name up itself.
-            options.model, meant = names.resolve(options.artifacts, options.model, given)
-            vars(options).update(meant)
+            look_up = names.recipe if options.footprint else names.resolve
+            options.model, meant = look_up(options.artifacts, options.model, given)
+            vars(options).update(meant, **dict.fromkeys(PLACEMENT_OPTIONS if options.footprint else ()))
+        if is_build(options.model) and options.footprint:
+            raise IngotError(f"{options.model} is a build, which fixes its devices. Name the model instead.")
         if is_build(options.model):
             check_options(user_path(options.model), given)
             print(options.model)
@@ -155,6 +169,9 @@ def main(arguments: list[str] | None = None) -> None:
         asks_for_gptq = options.calibration not in (None, "none", BUILTIN)
         keeps_codes = not (asks_for_format or asks_for_gptq or options.random_weights)
         requests = request, _keeping_codes(request) if keeps_codes else None
+        if options.footprint:
+            print(footprint_json(*requests, options.footprint == "exact", options.refresh))
+            return
         is_named = options.target not in (None, "host")
         print(export(*requests) if is_named else export_for_device(*requests, options.for_device))
 
@@ -163,12 +180,11 @@ def _request(options: argparse.Namespace) -> ExportRequest:
     row = names.find_row(options.artifacts, options.model)
     if options.chat_template:
         row = replace(row, forced_template=_template(options.chat_template))
-    target, remark = choose_target(options.backend, options.target, options.for_device)
-    if remark:
-        say(remark)
+    target, split = _targets(options)
     quantization, calibration = _rounding(options, row)
     usual_rule = "mcmoe" if options.expert_allocation else "error"
-    default_draft = _default_draft(row) if target.backend == "cpu" and not options.random_weights else None
+    uses_cpu = "cpu" in options.backend.split(",") or options.experts
+    default_draft = _default_draft(row) if uses_cpu and not options.random_weights else None
     return ExportRequest(
         row=row,
         target=target,
@@ -190,7 +206,27 @@ def _request(options: argparse.Namespace) -> ExportRequest:
         expert_rule=options.expert_rule or (usual_rule if options.expert_bits else None),
         pruning=options.prune_experts and PruningFile.read(options.prune_experts),
         kv_cache=None if options.kv_cache == AUTO else options.kv_cache,
+        split=split,
     )
+
+
+def _targets(options: argparse.Namespace) -> tuple[Target, SplitRequest | None]:
+    backends = options.backend.split(",")
+    if len(backends) != len(options.layers.split(",") if options.layers else [0]):
+        raise IngotError(
+            f"--layers needs a number for each of the devices ({options.backend}), as in --backend vulkan,cpu"
+            " --layers 20,12."
+        )
+    if len(backends) > 1 or options.layers or options.experts:
+        chosen = choose_targets(backends, options.target, options.for_device)
+    else:
+        chosen = [choose_target(options.backend, options.target, options.for_device)]
+    for remark in dict.fromkeys(filter(None, (each[1] for each in chosen))):
+        say(remark)
+    *ranges, last = (each[0] for each in chosen)
+    if ranges:
+        return ranges[0], SplitRequest(tuple(ranges), last, options.layers, options.experts)
+    return last, None
 
 
 def _default_draft(row: Row) -> str | None:

@@ -1,8 +1,9 @@
 """A target says which lowering the ops take, and how the compiler is told of it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from runtime.system import cpu, hardware, vulkan
@@ -195,6 +196,26 @@ def choose_target(backend: str, name: str | None, address: str | None = None) ->
     (device, *flags), lowering, features = row.code(name)
     flags = [f"--iree-hal-target-device={device}", *flags, *_GPU_FLAGS]
     return Target(backend, name, lowering, tuple(flags), features=features), remark
+
+
+def choose_targets(backends: Sequence[str], names: str | None, address: str | None) -> list[tuple[Target, str | None]]:
+    """Do as `choose_target` for each range of a split model, and then for the CPU.
+
+    `names` may have a CPU's target, and those of the GPUs in order, of which the last goes for any further GPU.
+    """
+    given = [each for each in (names or "host").split(",") if each != "host"]
+    for_cpu, for_gpus = (
+        [each for each in given if each in CPU_TARGETS],
+        [each for each in given if each not in CPU_TARGETS],
+    )
+    if len(for_cpu) > 1 or len(for_gpus) > sum(each != "cpu" for each in backends):
+        raise IngotError(f"--target {names} has more than {','.join(backends)} can use. Give one for each device.")
+    addresses: list[str | None] = [None] * len(backends)
+    if address:
+        addresses = [each.address for each in hardware.find_devices(backends, address)]
+    on_cpu, left = choose_target("cpu", next(iter(for_cpu), None)), chain(for_gpus, repeat([None, *for_gpus][-1]))
+    pairs = zip(backends, addresses, strict=True)
+    return [*(on_cpu if backend == "cpu" else choose_target(backend, next(left), at) for backend, at in pairs), on_cpu]
 
 
 def portable_twin(target: Target) -> Target:

@@ -15,7 +15,7 @@ from aot.progress import counter
 from benchmarks.questions import read_questions
 from benchmarks.rounds import in_turn
 from runtime import Engine, IngotError, Sampling, Speculation
-from runtime.format.builds import find_build
+from runtime.placement.builds import find_build
 from runtime.scheduler.sampling import SamplingParams
 from runtime.scheduler.speculation.settings import METHODS
 from runtime.system.errors import report_errors

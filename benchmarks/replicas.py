@@ -15,6 +15,7 @@ from runtime import IngotError
 from runtime.system.errors import report_errors
 
 TOKENS, TURNS = 64, 4  # Of a prompt and of a reply; and of a conversation.
+BURST_TOKENS, BURST_REPLY = 512, 4
 TWO = "2 replicas"
 CONTENDERS = {  # Threads, and further options.
     TWO: (1, ["--replicas=2"]),
@@ -60,13 +61,33 @@ def follow_ups(client: Client, streams: int) -> list[bool]:
         return [each for found in pool.map(converse, conversations) for each in found]
 
 
+def burst(build: Path, shape: str, replicas: int, streams: int) -> tuple[float, list[int]]:
+    """Send long prompts at once to a server that has just started. Return the seconds, and each replica's prompts."""
+    with served(build, shape, 1, f"--replicas={replicas}") as client, ThreadPoolExecutor(streams) as pool:
+        prompts, began = [client.new_prompt(BURST_TOKENS) for _ in range(streams)], time.perf_counter()
+        list(pool.map(lambda each: client.stream(each, BURST_REPLY), prompts))
+        seconds = time.perf_counter() - began
+        return seconds, sorted(round(each / BURST_TOKENS) for each in client.counter("prompt_tokens"))
+
+
+def compare_bursts(build: Path, options: argparse.Namespace) -> None:
+    print("| Round | One replica, s | Two, s | Ratio | Prompts on each |\n| --- | --- | --- | --- | --- |")
+    for number in range(options.rounds):
+        found = {name: burst(build, options.shape, int(name), options.streams) for name in in_turn(["1", "2"], number)}
+        (one, _), (two, shares) = found["1"], found["2"]
+        print(f"| {number + 1} | {one:.1f} | {two:.1f} | {one / two:.2f} | {', '.join(map(str, shares))} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.replicas", description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="1.1b", help="default: %(default)s")
     for name, default in {"streams": 16, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--burst", action="store_true", help="instead, send long prompts just after the start")
     options = parser.parse_args()
     with report_errors():
+        if options.burst:
+            return compare_bursts(random_build(options.shape), options)
         build, results = random_build(options.shape), {name: list[Result]() for name in CONTENDERS}
         for number in range(options.rounds):
             for name in in_turn(list(CONTENDERS), number):

@@ -25,6 +25,14 @@ from runtime.system.errors import report_errors
 PROMPT_TOKENS, NEW_TOKENS, PREFIX_TOKENS, QUESTION_TOKENS = 16, 64, 1000, 16
 
 
+def read_counter(port: int, name: str) -> list[float]:
+    """Return one of /metrics' totals, for each replica."""
+    with closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/metrics")
+        text = connection.getresponse().read().decode()
+    return [float(each) for each in re.findall(rf"^ingot_{name}_total\S* (\S+)$", text, re.MULTILINE)]
+
+
 class Client:
     def __init__(self, model: str, port: int, vocabulary: int, server: int) -> None:
         self.server = server  # Its process id.
@@ -44,6 +52,9 @@ class Client:
     def cached_tokens(self, prompt: list[int], count: int) -> int:
         with self._request(prompt, count, stream=False) as response:
             return json.load(response)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    def counter(self, name: str) -> list[float]:
+        return read_counter(self._port, name)
 
     @contextmanager
     def _request(self, prompt: list[int], count: int, stream: bool) -> Iterator[HTTPResponse]:

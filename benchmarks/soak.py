@@ -4,7 +4,6 @@ Other options go to `ingot serve`. Memory is read from /proc, so this needs Linu
 """
 
 import argparse
-import re
 import subprocess
 import tempfile
 import threading
@@ -12,13 +11,12 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import linear_regression, median
 
 from benchmarks.memory import memory
-from benchmarks.serving import started
+from benchmarks.serving import read_counter, started
 from benchmarks.shapes import random_delta
 from benchmarks.traffic import RESIDENT, TEMPORARY, TrafficClient
 from runtime.format.builds import export
@@ -90,12 +88,8 @@ def report_requests(clients: list[TrafficClient]) -> list[str]:
 
 def report_counters(port: int) -> None:
     """Print the counters that show that the mix reached speculation, reuse and a full cache."""
-    with closing(HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("GET", "/metrics")
-        text = connection.getresponse().read().decode()
     for name in _COUNTERS:
-        values = re.findall(rf"^ingot_{name}_total\S* (\S+)$", text, re.MULTILINE)
-        print(f"ingot_{name}_total: {sum(map(float, values)):.0f}")
+        print(f"ingot_{name}_total: {sum(read_counter(port, name)):.0f}")
 
 
 def main() -> None:

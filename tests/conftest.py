@@ -22,6 +22,7 @@ from aot import catalog
 from aot.export import main
 from runtime import Engine, Sampling
 from runtime.executor.step import Step
+from runtime.placement.builds import real_gpus
 from runtime.scheduler.speculation.speculator import Speculator
 from runtime.system import hardware
 from tests.support import tiny, toolchain, tuning
@@ -129,6 +130,8 @@ def artifacts(tmp_path_factory, worker_id):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("INGOT_ARTIFACTS", str(folder))
         patch.setenv("HF_HOME", HF_HOME)  # Downloads stay where they are, but receipts must start empty.
+        if real_gpus():  # Most tests are of the CPU's results.
+            patch.setenv("INGOT_DEVICE", "cpu")
         patch.setenv("INGOT_CHATS", str(folder.with_name("chats")))
         patch.setenv("XDG_CACHE_HOME", str(folder.with_name("user-cache")))
         patch.setenv("XDG_CONFIG_HOME", str(folder.with_name("user-config")))

@@ -7,8 +7,8 @@ from tests.conftest import ROOT
 
 # Each imports only from those before it.
 ORDER = """
-runtime.system runtime.format runtime.text runtime.executor runtime.scheduler runtime.constraints runtime.engine
-runtime.compat runtime.bench runtime.server runtime.cluster runtime
+runtime.system runtime.format runtime.text runtime.executor runtime.scheduler runtime.placement runtime.constraints
+runtime.engine runtime.compat runtime.bench runtime.server runtime.cluster runtime
 aot.ollama_store aot.catalog aot.targets aot.compiler aot.progress aot.cache aot.architectures aot.quant
 aot.checkpoint aot.kernels aot.ops aot.model aot.calibration aot.methods aot.build aot.export
 ui.chat ui.terminal ui.web ui.commands ui.cli

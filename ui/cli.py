@@ -24,7 +24,7 @@ Ingot compiles a language model for this machine, and runs it.
   ui [MODEL]           Chat in the browser
   pull MODEL           Download and build a model
   list                 List the models here; --all adds those that you can pull by name
-  show NAME            Describe one
+  show MODEL           Describe one, or say whether it would fit
   rm NAME              Remove one
   ps                   List those that are loaded
   serve [MODEL]        Serve the APIs of OpenAI, Anthropic and Ollama

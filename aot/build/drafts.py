@@ -14,14 +14,29 @@ from aot.cache import store
 from aot.catalog import Row, read_rows
 from aot.checkpoint.source import CheckpointSource
 from aot.methods.draft.kinds import Draft, Kind, blaming_the_draft
-from aot.methods.draft.model import MODULES
+from aot.methods.draft.model import MODULES, DraftModel
 from aot.methods.draft.tensors import CHECKPOINTS
-from aot.model.decoder import USUAL
+from aot.model.decoder import USUAL, Plan
 from aot.model.trace import trace_draft
 from aot.model.weights import UNCALIBRATED, write_weights
 from aot.progress import say
 from runtime.format.manifest import DRAFT_FILES, DraftInfo
 from runtime.format.spec import ModelSpec
+
+
+def draft_model(request: ExportRequest, draft: Draft) -> tuple[ExportRequest, Plan, DraftModel]:
+    """Return the draft's own request, its plan, and its module on the meta device."""
+    kind, plan = draft.layout.kind, USUAL
+    if kind == Kind.MODEL and request.quantization != "none":  # It is rounded as its own default build is.
+        row, place = Row(draft.source.name, request.row.compile_flags), request.artifacts
+        request = ExportRequest(row, request.target, "int4", request.precision, request.random_weights, place)
+        plan = usual_plan(request := replace(request, calibration=BUILTIN, is_mix=True), draft.spec)
+    with torch.device("meta"):
+        return (
+            request,
+            plan,
+            MODULES[kind](draft, request.quantization, request.precision, request.target.lowering, plan),
+        )
 
 
 @blaming_the_draft()
@@ -30,13 +45,7 @@ def add_draft(
 ) -> tuple[DraftInfo, list[Path]]:
     """Return what the manifest says of the draft, and its cache entries."""
     module_file, weights_file, tokens_file = DRAFT_FILES
-    kind, plan = draft.layout.kind, USUAL
-    if kind == Kind.MODEL and request.quantization != "none":  # It is rounded as its own default build is.
-        row, place = Row(draft.source.name, request.row.compile_flags), request.artifacts
-        request = ExportRequest(row, request.target, "int4", request.precision, request.random_weights, place)
-        plan = usual_plan(request := replace(request, calibration=BUILTIN, is_mix=True), draft.spec)
-    with torch.device("meta"):
-        model = MODULES[kind](draft, request.quantization, request.precision, request.target.lowering, plan)
+    kind, (request, plan, model) = draft.layout.kind, draft_model(request, draft)
 
     def make_weights(entry: Path) -> None:
         resources.check_disk(model, entry, None)

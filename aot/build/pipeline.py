@@ -3,7 +3,10 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from aot.architectures.pooling import read_pooling
 from aot.build import resources
@@ -23,12 +26,15 @@ from aot.model import archive
 from aot.model.decoder import USUAL, Model, Plan
 from aot.model.imported_formats import report
 from aot.model.known_answer import compute_answer
+from aot.model.segments import plan_segments
 from aot.model.trace import trace
 from aot.model.weights import UNCALIBRATED, write_weights
 from aot.progress import say, stopwatch
+from aot.targets import Target
 from runtime.format import manifest
 from runtime.format.manifest import Base, Manifest
 from runtime.format.spec import ModelSpec
+from runtime.format.split import Placement, Shard, Split, is_cache
 from runtime.system.digests import digest_files
 from runtime.system.files import read_json
 
@@ -47,22 +53,31 @@ def build(
     tokenizer = read_tokenizer(source.folder)
     text = read_text_settings(source.folder, tokenizer, request.row)
     max_tokens = request.row.max_tokens or spec.max_position_embeddings
-    draft_info, draft_parts = add_draft(request, source, spec, draft, folder) if draft else (None, [])
+    placement = request.split.placement(spec, source.name) if request.split else None
+    for_draft = request
+    if request.split and placement:
+        for_draft = request.whole(request.split.shard_targets(placement)[placement.draft_shard])
+    draft_info, draft_parts = add_draft(for_draft, source, spec, draft, folder) if draft else (None, [])
     plan, calibration = planned = make_plan(request, source, spec, writer)
-    resources.check_memory(_with_cache(request, spec, plan), request.target, max_tokens)
+    if not placement:
+        resources.check_memory(_with_cache(request, spec, plan), request.target, max_tokens)
     weights = _weights(request, source, spec, planned)
     weights_file = weights / request.weights_file
     # The weights have the last word on whether the head is tied.
     spec = replace(spec, tie_word_embeddings="lm_head.weight" not in archive.places(weights_file))
     model = _with_cache(request, spec, plan)
-    mlir, vmfb = module(request, spec, plan, draft.layout.taps if draft else ())
-    parts = [weights, mlir, vmfb, *draft_parts, *([calibration.folder] if calibration else [])]
+    taps, split = draft.layout.taps if draft else (), None
+    if placement:
+        split, modules = split_modules(request, spec, plan, taps, placement)
+    else:
+        modules = {manifest.MODULE_FILE: module(request, spec, plan, taps)}
+    parts = [weights, *chain(*modules.values()), *draft_parts, *([calibration.folder] if calibration else [])]
     imported = None if request.random_weights else source.quantized_as
     if imported and not (planned.is_scaled or request.sets_expert_bits):
         report(model, source.checkpoint())
     if plan:
         report_plan(model, calibration, folder)
-    for path in (weights_file, weights / manifest.ANSWER_FILE, vmfb / manifest.MODULE_FILE):
+    for path in (weights_file, weights / manifest.ANSWER_FILE, *(vmfb / name for name, (_, vmfb) in modules.items())):
         store.link(path, folder)
     if request.kv_cache:
         store.link(weights / manifest.SMOOTHING_FILE, folder)
@@ -83,11 +98,7 @@ def build(
         random_weights=request.random_weights,
         quantization=request.quantization,
         precision=request.precision,
-        backend=request.target.backend,
-        target=request.target.name,
-        machine=request.target.machine,
-        cpu_features=list(request.target.features if request.target.machine else ()),
-        gpu_features=list(request.target.features if request.target.is_fast_gpu else ()),
+        **_described(request.target),
         toolchain=keys.builder_version(),
         parts=[each.relative_to(request.artifacts).as_posix() for each in parts],
         max_tokens=max_tokens,
@@ -113,21 +124,60 @@ def build(
         kv_cache=request.kv_cache,
         has_given_template=bool(request.row.forced_template),
         pooling=read_pooling(source.folder, source.name),
+        split=split,
     ).save(folder)
     provenance.add(request.build_folder(source.revision), source.name)
 
 
 def module(request: ExportRequest, spec: ModelSpec, plan: Plan = USUAL, taps: Sequence[int] = ()) -> tuple[Path, Path]:
     """Trace and compile the model unless that is cached. Return the cache entries of its MLIR and its vmfb."""
-    has_tenants = bool(request.tenants)
-    variant = (has_tenants, list(request.rules(spec)), plan, bool(request.pruning), request.kv_cache, taps)
-    model = _with_cache(request, spec, plan)
-    model.taps = taps
-    return compiled(request, spec, variant, manifest.MODULE_FILE, lambda path: trace(model, path, has_tenants))
+    model = _with_cache(request, spec, plan, taps)
+    write_mlir = partial(trace, model, has_tenants=bool(request.tenants))
+    return compiled(request, spec, _variant(request, spec, plan, taps), manifest.MODULE_FILE, write_mlir)
 
 
-def _with_cache(request: ExportRequest, spec: ModelSpec, plan: Plan) -> Model:
+def split_modules(
+    request: ExportRequest, spec: ModelSpec, plan: Plan, taps: Sequence[int], placement: Placement
+) -> tuple[Split, dict[str, tuple[Path, Path]]]:
+    """Do as `module` for each shard. Return what the manifest says of them, and their entries by the module's name."""
+    assert request.split
+    has_tenants, shards, modules = bool(request.tenants), [], {}
+    planned = plan_segments(_with_cache(request, spec, plan, taps), placement, has_tenants)
+    for index, target in enumerate(request.split.shard_targets(placement)):
+        own = {number: each for number, each in enumerate(planned) if each.segment.shard == index}
+        name = manifest.SHARD_FILE.format(index) if index else manifest.MODULE_FILE
+        model = _with_cache(request.whole(target), spec, plan, taps)
+        variant = _variant(request, spec, plan, taps), name, [(at, *each[:3]) for at, each in own.items()]
+        write_mlir = partial(trace, model, has_tenants=has_tenants, segments=own)
+        modules[name] = compiled(request.whole(target), spec, variant, name, write_mlir)
+        read = {name for each in own.values() for name in each.parameters}
+        parameters = {name: size for name, size in model.sizes.items() if name in read}
+        caches = {
+            int(name.partition(".")[2]) for each in own.values() for name in each.segment.inputs if is_cache(name)
+        }
+        shards.append(Shard(**_described(target), module=name, parameters=parameters, caches=sorted(caches)))
+    return Split(placement, shards, [each.segment for each in planned], len(spec.moe_layers)), modules
+
+
+def _described(target: Target) -> dict[str, Any]:
+    """Return what a manifest says of a target."""
+    return dict(
+        backend=target.backend,
+        target=target.name,
+        machine=target.machine,
+        cpu_features=list(target.features if target.machine else ()),
+        gpu_features=list(target.features if target.is_fast_gpu else ()),
+    )
+
+
+def _variant(request: ExportRequest, spec: ModelSpec, plan: Plan, taps: Sequence[int]) -> object:
+    """Return what shapes a module, beside the model and the target."""
+    return bool(request.tenants), list(request.rules(spec)), plan, bool(request.pruning), request.kv_cache, taps
+
+
+def _with_cache(request: ExportRequest, spec: ModelSpec, plan: Plan, taps: Sequence[int] = ()) -> Model:
     model = new_model(request, spec, plan)
+    model.taps = taps
     if request.kv_cache:
         model.use_int8_cache()
     return model

@@ -60,16 +60,24 @@ def new_model(request: ExportRequest, spec: ModelSpec, plan: Plan = USUAL) -> Mo
 
 def make_plan(request: ExportRequest, source: CheckpointSource, spec: ModelSpec, writer: Writer) -> BuildPlan:
     """Plan a build. If it asks for GPTQ, that runs now, since it may choose the formats."""
-    is_quantized = source.quantized_as and not request.random_weights
-    if is_quantized and (request.uses_gptq or request.bits or request.sets_expert_bits):
+    if source.quantized_as and not request.random_weights and _rounds_again(request):
         say(f"warning: {source.name} is quantized already, and rounding it again adds error. Prefer its float weights.")
-    elif is_quantized:
-        keeps_all = request.quantization == MIXED
-        return BuildPlan(keeping_plan(new_model(request, spec), source.checkpoint(), keeps_all, bool(request.tenants)))
     if not request.uses_gptq:
-        return BuildPlan(usual_plan(request, spec))
+        return BuildPlan(expected_plan(request, source, spec))
     calibration = _calibrated(request, source, spec, writer)
     return BuildPlan(_finished(request, spec, calibration.plan), calibration)
+
+
+def expected_plan(request: ExportRequest, source: CheckpointSource | None, spec: ModelSpec) -> Plan:
+    """Return the plan as far as it is known before GPTQ. Only with a `source` are a checkpoint's own formats read."""
+    if source and source.quantized_as and not (request.random_weights or _rounds_again(request)):
+        keeps_all = request.quantization == MIXED
+        return keeping_plan(new_model(request, spec), source.checkpoint(), keeps_all, bool(request.tenants))
+    return usual_plan(request, spec)
+
+
+def _rounds_again(request: ExportRequest) -> bool:
+    return bool(request.uses_gptq or request.bits or request.sets_expert_bits)
 
 
 def usual_plan(request: ExportRequest, spec: ModelSpec) -> Plan:

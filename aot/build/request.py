@@ -1,8 +1,9 @@
 """The options of an export. They name its build without the network or torch, so a cache hit is quick."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,9 +16,30 @@ from aot.methods.sparse.thresholds import ThresholdRule, ThresholdsFile
 from aot.targets import Target
 from runtime.format.manifest import WEIGHTS_FILES, weight_format
 from runtime.format.spec import ModelSpec
+from runtime.format.split import Layers, Placement, read_placement
 
 AUTO, BUILTIN = "auto", "builtin"
 _REVISION_DIGITS = 10
+
+
+@dataclass(frozen=True)
+class SplitRequest:
+    targets: tuple[Target, ...]  # Of each range of layers.
+    cpu: Target
+    layers: str | None  # As the options give them.
+    experts: str | None
+
+    def placement(self, spec: ModelSpec, name: str) -> Placement:
+        backend = ",".join(each.backend for each in self.targets)
+        return read_placement(backend, self.layers, self.experts, layers_of(spec), name)
+
+    def shard_targets(self, placement: Placement) -> list[Target]:
+        return placement.of_shards(self.targets, self.cpu)
+
+
+def layers_of(spec: ModelSpec) -> Layers:
+    sources = [each.kv_source for each in spec.attentions.values() if each.kv_source is not None]
+    return Layers(len(spec.layers), len(spec.moe_layers), min(sources, default=len(spec.layers) - 1))
 
 
 @dataclass(frozen=True)
@@ -42,6 +64,19 @@ class ExportRequest:
     kv_cache: str | None = None  # int8, or else it has the precision.
     default_draft: str | None = None  # What `draft` is unless the user says otherwise.
     may_drop_draft: bool = False  # If it cannot be had.
+    split: SplitRequest | None = None  # With one, `target` is the first range's.
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        """That of each range of layers."""
+        return self.split.targets if self.split else (self.target,)
+
+    def with_targets(self, targets: Sequence[Target]) -> "ExportRequest":
+        return replace(self, target=targets[0], split=self.split and replace(self.split, targets=tuple(targets)))
+
+    def whole(self, target: Target) -> "ExportRequest":
+        """Return the same request for one device."""
+        return replace(self, target=target, split=None)
 
     @property
     def uses_gptq(self) -> bool:
@@ -60,7 +95,7 @@ class ExportRequest:
         return self.thresholds.by_linear(spec) if self.thresholds else {}
 
     def build_folder(self, revision: str | None) -> Path:
-        return self.artifacts / BUILDS / (f"{self._stem}-{revision[:_REVISION_DIGITS]}" if revision else self._stem)
+        return self.artifacts / BUILDS / (f"{self.stem}-{revision[:_REVISION_DIGITS]}" if revision else self.stem)
 
     def cached_folder(self) -> Path | None:
         """Return where a cached build would be: for a hub model, at the last revision downloaded, or else built."""
@@ -68,11 +103,11 @@ class ExportRequest:
             return self.build_folder(None)
         with suppress(OSError, ValueError):
             return self.build_folder((store.download_folder(self.row.model) / "refs" / "main").read_text().strip())
-        built = (self.artifacts / BUILDS).glob(f"{self._stem}-{'?' * _REVISION_DIGITS}")
+        built = (self.artifacts / BUILDS).glob(f"{self.stem}-{'?' * _REVISION_DIGITS}")
         return max(built, key=lambda folder: folder.stat().st_mtime, default=None)
 
     @cached_property
-    def _stem(self) -> str:
+    def stem(self) -> str:
         """The build's name without its revision. Its key covers every option and the state of every local input."""
         options = {each.name: getattr(self, each.name) for each in fields(self)}
         del options["artifacts"], options["may_drop_draft"]
@@ -82,4 +117,4 @@ class ExportRequest:
         name = re.sub(r"[^\w.-]+", "_", Path(self.row.name or self.row.hf_model_name).name[:80], flags=re.ASCII)
         weights = weight_format(self.quantization, self.precision)
         key = keys.key(options, states, keys.builder_version())
-        return f"{name}-{weights}-{self.target.backend}-{self.target.name}-{key}"
+        return f"{name}-{weights}-{self.target.backend}-{self.target.name}{'-split' * bool(self.split)}-{key}"

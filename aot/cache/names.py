@@ -18,8 +18,9 @@ from typing import Any
 from aot import catalog
 from aot.cache import keys, provenance, pulled, store, upkeep
 from aot.cache.upkeep import CachedBuild
-from runtime.format.builds import REFUSE_ON_STDOUT, check_options, is_build
+from runtime.format.builds import PLACEMENT_OPTIONS, REFUSE_ON_STDOUT, check_options, is_build
 from runtime.format.manifest import MIXED, Manifest, weight_format
+from runtime.format.split import Placement
 from runtime.system import hardware
 from runtime.system.advice import did_you_mean
 from runtime.system.errors import IngotError, report_errors
@@ -116,14 +117,18 @@ def usual_names(artifacts: Path) -> dict[Path, str]:
 
 
 @cache
-def _devices(backend: str) -> list[hardware.Hardware]:
-    return hardware.devices(backend)
+def _default_devices(backends: tuple[str, ...]) -> list[hardware.Hardware]:
+    with suppress(IngotError):
+        return hardware.find_devices(backends, None)
+    return []
 
 
-def device_for(manifest: Manifest) -> hardware.Hardware | None:
-    """Return the backend's best device here, if the build can run on that."""
-    best = next(iter(_devices(manifest.backend)), None)
-    return best if best and not manifest.mismatch(best) else None
+def devices_for(manifest: Manifest) -> list[hardware.Hardware] | None:
+    """Return the best device here for each shard, if the build can run on those."""
+    if not (ranges := _default_devices(tuple(manifest.placement.backends))):
+        return None
+    devices = manifest.placement.of_shards(ranges, _default_devices(("cpu",))[0])
+    return None if manifest.mismatch(devices) else devices
 
 
 def _listed(named: Mapping[str, NamedBuild]) -> list[NamedBuild]:
@@ -228,10 +233,18 @@ def _tag(manifest: Manifest) -> str:
         manifest.thresholds and "sparse",
         manifest.skipping and "pruned",
         manifest.random_weights and "random",
-        manifest.backend != "cpu" and manifest.backend,
-        not device_for(manifest) and manifest.target,
+        *_placement_tags(manifest.placement),
+        not devices_for(manifest) and manifest.target,
     ]
     return "-".join(str(each) for each in parts if each)
+
+
+def _placement_tags(placement: Placement) -> list[str]:
+    if len(placement.backends) > 1:
+        tags = [f"{backend}{count}" for backend, count in zip(placement.backends, placement.layers, strict=True)]
+    else:
+        tags = [each for each in placement.backends if each != "cpu"]
+    return tags + [f"cpuexperts{placement.cpu_experts}"] * bool(placement.cpu_experts)
 
 
 def _is_gone(model: str) -> bool:
@@ -265,8 +278,8 @@ def _merged(found: NamedBuild, options: Options) -> Options:
     """Return the given options over the name's own. Those that only make sense together are replaced together."""
     given = {name: value for name, value in options.items() if value is not None}
     dropped = [*ROUNDING_OPTIONS] if given.keys() & ROUNDING_OPTIONS else []
-    dropped += ["target"] if given.get("backend", found.manifest.backend) != found.manifest.backend else []
-    own = {"backend": found.manifest.backend, **(found.options or {})}
+    backend, own = found.manifest.placement.backend, found.options or {}
+    dropped += PLACEMENT_OPTIONS if given.get("backend", backend) != backend else ()
     return {**options, **{name: value for name, value in own.items() if name not in dropped}, **given}
 
 

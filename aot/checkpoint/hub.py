@@ -6,7 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, logging, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    logging,
+    snapshot_download,
+)
 
 from aot.architectures.registry import USE_A_FAMILY, gguf_model_type
 from aot.catalog import builtin_rows
@@ -39,13 +48,26 @@ def fetch(repository: str, folder: Path, name: str, is_optional: bool = False) -
 
 
 def fetch_gguf(repository: str, folder: Path, tag: str, other_weights: Sequence[str]) -> Path | None:
-    """Download the GGUF model that a tag picks, and return its first file.
+    """Download the files that `gguf_files` lists, and return the first."""
+    files = gguf_files(repository, folder, tag, other_weights)
+    for name in files:
+        fetch(repository, folder, name)
+    return folder / files[0] if files else None
 
-    With no tag, return None unless the repository has GGUF files and none of `other_weights`.
+
+def size_of(repository: str, revision: str, names: Sequence[str]) -> int:
+    with _explained(repository):
+        return sum(get_hf_file_metadata(hf_hub_url(repository, name, revision=revision)).size or 0 for name in names)
+
+
+def gguf_files(repository: str, folder: Path, tag: str, other_weights: Sequence[str]) -> list[str]:
+    """Return the files of the GGUF model that a tag picks.
+
+    With no tag, there are none unless the repository has GGUF files and none of `other_weights`.
     """
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
     if not tag and {*names} & {*other_weights}:
-        return None
+        return []
     architecture = None
     try:
         with _explained(repository):
@@ -56,13 +78,10 @@ def fetch_gguf(repository: str, folder: Path, tag: str, other_weights: Sequence[
             raise
     models = _models(names)
     if not tag and (not models or {*names} & {*other_weights}):
-        return None
+        return []
     if architecture not in (None, "clip") and not gguf_model_type(architecture, False):  # Before the long download.
         raise IngotError(f"{repository} has the architecture {architecture!r:.100}. {USE_A_FAMILY}")
-    files = models[_choose(repository, models, tag or USUAL_TAG)]
-    for name in files:
-        fetch(repository, folder, name)
-    return folder / files[0]
+    return models[_choose(repository, models, tag or USUAL_TAG)]
 
 
 def _models(names: Sequence[str]) -> dict[str, list[str]]:

@@ -163,6 +163,16 @@ class CheckpointSource:
         return self.folder / name if (self.folder / name).is_file() else None
 
 
+def size_to_download(name: str) -> int:
+    """Return the bytes of a GGUF model that `CheckpointSource.open` would have to download, or 0."""
+    if Path(name).is_absolute():
+        return 0
+    repository, _, tag = name.partition(":")
+    folder = hub.snapshot(repository, [])
+    files = hub.gguf_files(repository, folder, tag, [*_WEIGHTS_AND_INDEXES, MCMOE_FILE])
+    return 0 if all((folder / each).is_file() for each in files) else hub.size_of(repository, folder.name, files)
+
+
 def _of_gguf(name: str, path: Path, revision: str | None) -> CheckpointSource:
     from aot.checkpoint.gguf_file import GgufFile
     from aot.checkpoint.gguf_settings import write_settings

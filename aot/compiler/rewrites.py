@@ -67,7 +67,7 @@ def record_decode_once(text: str) -> str:
     is_vulkan, kept = "vulkan-spirv" in text, list[str]()
 
     def rewrite(recorder: re.Match[str]) -> str:
-        name, is_decode = recorder["name"], recorder["entry"] == "run_forward"
+        name, is_decode = recorder["name"], recorder["entry"].startswith("run_forward")
         mode = _UNRETAINED * is_vulkan if is_decode else _ONE_SHOT
         creation = r"(%\w+ = vm\.call @hal\.command_buffer\.create\([^,]+), [^,]+"
         function = _replaced(creation, rf"%mode = vm.const.i32 {mode}\n\1, %mode", recorder[0])

@@ -4,12 +4,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from aot.model.experts import new_linear
-from aot.model.linears import Linear, RMSNorm, SparsityStats, Storage, Table
-from aot.model.step import CompiledStep, Rows, StepInputs, norm_module, rope_parameter, vector_parameter
-from aot.ops.blocks import soft_cap
+from aot.model.linears import Linear, RMSNorm, Storage, Table
+from aot.model.step import CompiledStep, Part, Piece, Values, norm_module, rope_parameter, vector_parameter
 from aot.quant.formats import F32
 from runtime.format.layout import GROUP, ROUTER, round_up
 from runtime.format.manifest import table_format, usual_format
@@ -94,6 +93,18 @@ class Decoder(nn.Module):
         for each in modules:
             vars(each)["lowering"] = usual
 
+    @contextmanager
+    def only(self, pieces: Sequence[Piece]) -> Iterator[None]:
+        """Hide for a while the layers that these pieces do not read, if any are given. Torch goes through them all."""
+        layers, read = self.layers, {each.layer for each in pieces}
+        read |= {
+            each.kv_source for at, each in self.spec.attentions.items() if at in read and each.kv_source is not None
+        }
+        if pieces:
+            self.layers = nn.ModuleList(each if at in read else nn.Module() for at, each in enumerate(layers))
+        yield
+        self.layers = layers
+
     @property
     def linears(self) -> dict[str, Linear]:
         """The Linears that are called, by module name."""
@@ -132,32 +143,7 @@ class Model(Decoder):
         self.norm = RMSNorm(spec)
         self.lm_head = None if spec.tie_word_embeddings else self._table("lm_head", spec.hidden_size, plan)
 
-    def forward(
-        self,
-        metadata: Tensor,
-        read_slots: Tensor,
-        state_rows: Tensor,
-        logit_rows: Tensor,
-        caches: list[Tensor],
-        tenancy: Sequence[Tensor] = (),
-        stats: Sequence[Tensor] = (),
-        windowed: Sequence[Tensor] = (),
-        transitions: Sequence[Tensor] = (),
-    ) -> tuple[Tensor, ...]:
-        """Return the logits, the hidden states after the final norm, any sparsity stats and taps, and the caches.
-
-        The states, stats and taps are of the `state_rows` of `metadata`, and the logits of the `logit_rows` of
-        those. `stats` is empty unless the model prunes inputs or experts. If only some layers have a sliding window,
-        `windowed` holds their metadata. `transitions` is empty unless it is a hybrid.
-        """
-        counted = SparsityStats(*stats) if stats else None
-        given = StepInputs(
-            metadata, read_slots, state_rows, *(each[0] if each else None for each in (windowed, transitions))
-        )
-        step = CompiledStep(self, given, caches, tenancy, counted)
-        head, name = (self.lm_head, "lm_head") if self.lm_head else (self.embed_tokens, "embed_tokens")
-        hidden_states = self.norm(step.decode(step.embed()), step.deltas(name), self.lowering)
-        logits = head.logits(step.gather_rows(hidden_states, logit_rows), step.deltas(name, Rows.LOGITS))
-        if self.spec.logit_cap:
-            logits = soft_cap(logits, float(self.spec.logit_cap), self.lowering)
-        return logits, hidden_states, *([counted.rows] if counted else []), *step.tapped, *step.caches
+    def forward(self, values: Values, pieces: Sequence[Piece] = (), has_tenants: bool = False) -> None:
+        """Run the step, or some of its pieces, on the arguments in `values`. The results are added to those."""
+        layers = (Piece(Part.LAYER, each) for each in range(len(self.layers)))
+        CompiledStep(self, values, has_tenants).run(pieces or [Piece(Part.EMBEDDING), *layers, Piece(Part.HEAD)])

@@ -1,6 +1,6 @@
 """The forward pass of a layer, written once. What each stage does is up to a set of primitives.
 
-There are three sets: the compiled ops (`decoder.py`), plain torch with gradients (`reference.py`), and GPTQ's, which
+There are three sets: the compiled ops (`step.py`), plain torch with gradients (`reference.py`), and GPTQ's, which
 run each stage over all passages and round its matrix on the way (`aot/methods/gptq/layers.py`).
 """
 
@@ -43,7 +43,13 @@ class Primitives(Protocol):
 
 def run_layer(stages: Iterable[Stage], primitives: Primitives, residual: Tensor) -> Tensor:
     """Take the residual stream through one layer's stages."""
-    x = branch = residual
+    return run_stages(stages, primitives, residual, residual)[1]
+
+
+def run_stages(
+    stages: Iterable[Stage], primitives: Primitives, x: Tensor, residual: Tensor, branch: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Run some of a layer's stages, from the last one's output `x`. Return their own, and the residual stream."""
     for stage in stages:
         match stage:
             case LinearStage(adds_residual=False):
@@ -64,4 +70,4 @@ def run_layer(stages: Iterable[Stage], primitives: Primitives, residual: Tensor)
                 x = primitives.add_norm(stage, x, branch if stage.addend == Addend.BRANCH else None)
             case PerLayerInputStage():
                 x = primitives.per_layer_input(stage, x)
-    return residual
+    return x, residual

@@ -17,6 +17,7 @@ from aot.model import archive
 from aot.model.decoder import Model
 from aot.model.linears import Deltas, Linear, is_rule
 from aot.model.smoothing import Smoothing
+from aot.model.step import numbered
 from aot.ops.inputs import for_each_row
 from aot.ops.linear import rms_norm
 from runtime.format.batch import Batch, Chunk
@@ -24,6 +25,17 @@ from runtime.format.known_answer import KnownAnswer, root_mean_square
 from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import PAGE
 from runtime.format.sparsity import STATS_WIDTH
+from runtime.format.split import (
+    CACHE,
+    LOGIT_ROWS,
+    LOGITS,
+    METADATA,
+    READ_SLOTS,
+    STATE_ROWS,
+    STATS,
+    TRANSITIONS,
+    WINDOWED,
+)
 from runtime.system import pages
 from runtime.system.errors import IngotError
 
@@ -49,14 +61,16 @@ def compute_answer(model: Model, weights: Path) -> tuple[KnownAnswer, dict[str, 
     slots = round_up(len(batch.metadata), PAGE)
     caches = [torch.zeros(2 * each.num_kv_heads * slots, each.head_dim) for each in spec.cached_layers.values()]
     caches += [torch.zeros(1, each.state_size) for each in spec.delta_nets.values()]
-    # Torch takes the tokens in order, so one row serves every text.
-    transitions = [torch.from_numpy(batch.with_states(defaultdict(int)).transitions)] * bool(spec.delta_nets)
-    indices = map(torch.from_numpy, (batch.metadata, batch.read_slots, batch.logit_rows, batch.logit_rows))
-    stats = [torch.zeros(len(batch.metadata), STATS_WIDTH)] * model.has_stats
-    others = [torch.from_numpy(windowed.metadata)] if windowed else []
-    smoothing = dict[str, Tensor]()
-    logits = _loaded(model, weights, count * length, smoothing)(*indices, caches, (), stats, others, transitions)[0]
-    copies = logits[:, : spec.vocab_size].unflatten(0, (_COPIES, count, length)).numpy()
+    arrays = {METADATA: batch.metadata, READ_SLOTS: batch.read_slots}
+    arrays |= dict.fromkeys([STATE_ROWS, LOGIT_ROWS], batch.logit_rows)
+    if windowed:
+        arrays[WINDOWED] = windowed.metadata
+    if spec.delta_nets:  # Torch takes the tokens in order, so one row serves every text.
+        arrays[TRANSITIONS] = np.asarray(batch.with_states(defaultdict(int)).transitions)
+    values = {name: torch.from_numpy(each) for name, each in arrays.items()} | numbered(CACHE, caches)
+    values[STATS], smoothing = torch.zeros(len(batch.metadata), STATS_WIDTH), dict[str, Tensor]()
+    _loaded(model, weights, count * length, smoothing)(values)
+    copies = values[LOGITS][:, : spec.vocab_size].unflatten(0, (_COPIES, count, length)).numpy()
     if not np.isfinite(copies).all():
         raise IngotError("The model's output is not finite, even in f32. Download the checkpoint again.")
     columns = np.union1d(random.integers(spec.vocab_size, size=_COLUMNS), copies[0, 0].argmax(1))

@@ -11,7 +11,7 @@ from benchmarks.gpu.counting import CountingDriver
 from benchmarks.gpu.cuda_stand_in import CudaStandIn
 from benchmarks.gpu.vulkan_calls import CountingLavapipe
 from runtime import IngotError
-from runtime.executor.device import Device
+from runtime.executor.device import open_devices
 from runtime.executor.step import Step
 from runtime.format.batch import Batch, Chunk
 from runtime.format.manifest import Manifest
@@ -30,7 +30,7 @@ def mean_calls(folder: Path, steps: int) -> dict[str, float]:
     driver = CudaStandIn() if manifest.backend == "cuda" else CountingLavapipe()
     # The stand-in runs no kernel, so the known answer would fail. It must not be remembered as passed either.
     with mock.patch("runtime.executor.step.cached_check"):
-        step = Step(folder, manifest, Device(manifest, None, None), WARM_UP_STEPS + steps)
+        step = Step(folder, manifest, open_devices(manifest), WARM_UP_STEPS + steps)
     _decode(step, range(WARM_UP_STEPS), driver)
     calls = _decode(step, range(WARM_UP_STEPS, WARM_UP_STEPS + steps), driver)
     return {name: round(count / steps, 2) for name, count in sorted(calls.items())}

@@ -16,7 +16,6 @@ from benchmarks.gpu.cases import CHECKS, TIMED_TOLERANCES, build_folder, shape_a
 from benchmarks.shapes import random_delta
 from runtime import Engine, IngotError, Sampling, Speculation
 from runtime.bench.speed import random_prompt
-from runtime.executor.device import Device
 from runtime.format.batch import Batch, Chunk, DraftToken
 from runtime.format.delta import TENSORS_FILE, DeltaMetadata
 from runtime.scheduler.speculation.drafter import Drafter
@@ -130,7 +129,7 @@ def _check_speculation(engine: Engine) -> None:
 def _head_logits(engine: Engine) -> Iterator[NDArray[np.float32]]:
     """Call the head itself, since its faults change no reply."""
     manifest, random, held = engine.manifest, np.random.default_rng(0), 0
-    head, width = Drafter(engine.step, Device(manifest, None, None)), engine.step.keep_states().shape[1]
+    head, width = Drafter(engine.step), engine.step.keep_states().shape[1]
     for count in (70, 10, 1):
         held += count
         chunk = Chunk(random_prompt(manifest.shape.vocab_size, count), range(held), count)

@@ -17,7 +17,7 @@ from benchmarks.gpu.cases import LONG_CONTEXT, PROMPT_TOKENS, SHORT_CONTEXT
 from benchmarks.gpu.timing import CACHE_SLOTS, fill, steps_after
 from runtime import Engine, IngotError
 from runtime.bench.speed import random_prompt
-from runtime.executor.device import Device
+from runtime.executor.device import open_devices
 from runtime.format.batch import Batch, Chunk
 from runtime.format.manifest import MODULE_FILE, PARAMETER_SCOPE, Manifest
 from runtime.scheduler.limits import PREFILL_CHUNK
@@ -92,7 +92,7 @@ def _traced(build: Path) -> dict[str, Any]:
 
 def _replayed(build: Path, manifest: Manifest) -> dict[str, Any]:
     """Replay each step in IREE's own tool. Its Python bindings can start a profile, but cannot give it a file."""
-    engine, device, found = Engine(build, cache_slots=CACHE_SLOTS), Device(manifest, None, None), {}
+    engine, (device,), found = Engine(build, cache_slots=CACHE_SLOTS), open_devices(manifest), {}
     path = device.hardware.details.splitlines()[0]  # The tool takes no index.
     options = [f"--device=vulkan://{path}", f"--module={build / MODULE_FILE}"]
     options += [f"--parameters={PARAMETER_SCOPE}={each}" for each in engine.step.weights]

@@ -53,7 +53,7 @@ def obstacles(root: Path) -> dict[str, Any]:
         manifest = Manifest.load(path.parent)
         if (target := path.parents[1].name.replace("_", ":", 1)) not in found:
             devices = hardware.devices(manifest.backend)
-            found[target] = manifest.mismatch(devices[0]) if devices else f"no {manifest.backend} device"
+            found[target] = manifest.mismatch(devices[:1]) if devices else f"no {manifest.backend} device"
     return {"targets": found}
 
 

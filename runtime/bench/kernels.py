@@ -18,7 +18,8 @@ from runtime.engine.engine import Engine
 from runtime.executor.device import ELEMENTS, DeviceArray, worker_flags
 from runtime.format.batch import Batch
 from runtime.format.layout import round_up
-from runtime.format.manifest import MODULE_FILE, NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE
+from runtime.format.manifest import GENERAL_ENTRY, MODULE_FILE, NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE, PREFILL_ENTRY
+from runtime.format.split import CACHE, READ_SLOTS, is_cache
 from runtime.system.cpu import tool
 from runtime.system.errors import IngotError
 
@@ -35,21 +36,22 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
     caches = [each.of(round_up(len(batch.read_slots), PAGE), manifest.cache_type) for each in manifest.shape.caches]
     caches += [(NOMINAL_LENGTH, each, "f32") for each in manifest.shape.recurrent_sizes]
     tenants = [step.delta_buffers.entry(each).tenant_index for each in batch.owners]
-    entry, batch, before, after = step.arguments(batch, tenants)
+    (entry, values), (segment,) = step.arguments(batch, tenants), manifest.segments
+    entry = GENERAL_ENTRY if entry == PREFILL_ENTRY else entry
     with TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "build").symlink_to(step.folder.resolve())  # The tool would take an @ in its path for a separator.
-        slots = np.resize(batch.read_slots, max(len(batch.read_slots), NOMINAL_LENGTH))
+        values[READ_SLOTS] = np.resize(values[READ_SLOTS], max(len(values[READ_SLOTS]), NOMINAL_LENGTH))
         inputs = []
-        for number, each in enumerate([batch.metadata, slots, *before, *after]):
+        for number, each in enumerate(values[name] for name in segment.inputs if not is_cache(name)):
             if isinstance(each, DeviceArray):
                 each = each.buffer.map().asarray(each.view.shape, np.dtype("i4"))
             np.save(folder / f"{number}.npy", each)
             inputs.append(f"@{number}.npy")
-        first = 2 + len(before)
+        first = segment.inputs.index(CACHE.format(0))
         inputs[first:first] = [f"{rows}x{width}x{element}=0" for rows, width, element in caches]
         nominal = {at: (ELEMENTS[element][0], width) for at, (_, width, element) in enumerate(caches, first)}
-        results = 2 + manifest.has_stats + len(manifest.taps) + len(caches)
+        results = len(segment.results) + len(caches)
         text = _caller(entry, len(inputs), results, {1: (rt.HalElementType.INT_32, 0)} | nominal)
         (folder / "replay.vmasm").write_text(text)
         _run(folder, "iree-as-module", "--output=replay.vmfb", "replay.vmasm")

@@ -19,7 +19,7 @@ _REPLAY_SECONDS, _MIN_REPLAYS, _MAX_REPLAYS = 1.0, 3, 100
 
 @dataclass(frozen=True)
 class Profile:
-    """Where decoding's time goes. A GPU has only the first two fields."""
+    """Where decoding's time goes. A GPU or a split model has only the first two fields."""
 
     seconds_per_token: float
     host_seconds_per_token: float  # The calling thread's processor time: Python, sampling, and IREE's own calls.
@@ -44,7 +44,7 @@ def decode_times(reply: Reply) -> tuple[float, float]:
 
 def profile(engine: Engine, new_reply: Callable[[], Reply], threads: int | None, tenant: str | None) -> Profile:
     """Profile some replies. Bandwidth is measured around each, since on a shared host it drifts within seconds."""
-    if engine.manifest.backend != "cpu":
+    if engine.manifest.backend != "cpu" or engine.manifest.split:
         return Profile(*map(median, zip(*(decode_times(new_reply()) for _ in range(_ROUNDS)), strict=True)))
     bandwidth = Bandwidth(threads)
     rounds = []

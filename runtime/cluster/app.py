@@ -15,7 +15,7 @@ from runtime.cluster.gateway import Gateway
 from runtime.cluster.patches import keep_to_loopback
 from runtime.cluster.replica import Replica
 from runtime.cluster.router import Router
-from runtime.cluster.settings import ClusterSettings
+from runtime.cluster.settings import ClusterSettings, gpus_of
 from runtime.server.app import make_app
 from runtime.server.connections import KEEP_ALIVE_SECONDS
 from runtime.server.guard import resolve_api_key
@@ -25,6 +25,9 @@ from runtime.system.errors import IngotError
 _TARGET_REQUESTS = 8  # Open requests for each replica, above which autoscaling adds one. Larger batches gain little.
 _BEYOND_QUEUE = 32  # Calls that Serve lets through to a full replica, for the replica to refuse.
 _DRAIN_SECONDS = 600  # For a replica that is no longer needed to end its replies.
+_HEALTH_CHECKS = 4  # Serve gives up on a silent replica after three, and so before the gateway tries another.
+# A replica that is frozen as a whole cannot end itself, and would hold its cores or GPU while it "drains".
+_CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
 _NO_ACCESS_LOG = {"enable_access_log": False}  # An address can hold a key or a prompt.
 _QUIET = {"log_level": "CRITICAL", **_NO_ACCESS_LOG}
 _SLOW = "Still waiting for replicas. They may be fetching the build, or the cores may be taken: see `ray status`."
@@ -39,11 +42,12 @@ def scaling(minimum: int, maximum: int | None) -> dict[str, Any]:
 
 def replicas(settings: ClusterSettings, **options: Any) -> serve.Application:
     defaults: dict[str, Any] = dict(
-        ray_actor_options={"num_cpus": settings.threads, "num_gpus": int(settings.backend != "cpu")},
+        ray_actor_options={"num_cpus": settings.threads, "num_gpus": len(gpus_of(settings.backend))},
         max_ongoing_requests=settings.queue + _BEYOND_QUEUE,
         max_queued_requests=settings.queue + _BEYOND_QUEUE,
         request_router_config={"request_router_class": Router},
         health_check_period_s=2,
+        health_check_timeout_s=max(settings.hang_seconds / _HEALTH_CHECKS, 3),
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         logging_config=_NO_ACCESS_LOG,
@@ -93,6 +97,7 @@ def config(settings: ClusterSettings, host: str, port: int, minimum: int, maximu
     whole = {
         "http_options": {"host": host, "port": port, "keep_alive_timeout_s": KEEP_ALIVE_SECONDS},
         "logging_config": _NO_ACCESS_LOG,
+        "controller_options": _CONTROLLER,
         "applications": [application],
     }
     return yaml.safe_dump(whole, sort_keys=False, width=120)
@@ -101,7 +106,7 @@ def config(settings: ClusterSettings, host: str, port: int, minimum: int, maximu
 def deploy(settings: ClusterSettings, name: str, minimum: int, maximum: int | None) -> Gateway:
     """Start the replicas and return their gateway. They replace any of that name that a killed command left."""
     logging.getLogger("ray.serve").addFilter(lambda _: False)  # The gateway tells of a lost replica itself.
-    serve.start(proxy_location="Disabled", logging_config=_QUIET)
+    serve.start(proxy_location="Disabled", logging_config=_QUIET, controller_options=_CONTROLLER)
     application = replicas(settings, **scaling(minimum, maximum), max_constructor_retry_count=1, logging_config=_QUIET)
     slow_warning = threading.Timer(60, logging.getLogger("ingot").warning, [_SLOW])
     slow_warning.start()

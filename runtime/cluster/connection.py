@@ -8,11 +8,11 @@ import signal
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager, redirect_stdout
 from typing import Any
 
-from runtime.cluster.patches import without_announcements, without_dashboard
-from runtime.system import cpu, hardware
+from runtime.cluster.patches import without_dashboard
+from runtime.system import cpu
 from runtime.system.errors import IngotError, first_line
 
 # Ray reads these as it is imported, so this module imports it late.
@@ -22,8 +22,8 @@ _OBJECT_STORE_BYTES = 2**28  # It holds only long prompts and large events, on t
 
 
 @contextmanager
-def connected(address: str | None, backend: str) -> Iterator[None]:
-    """Connect to the Ray cluster at `address`, or else to a private one that ends with the block."""
+def connected(address: str | None, gpus: int) -> Iterator[None]:
+    """Connect to the Ray cluster at `address`, or else to a private one with so many GPUs, for the block."""
     os.environ |= NO_REPORTS
     if address is None:  # The token keeps this machine's other users from running code in it.
         os.environ |= ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -34,14 +34,16 @@ def connected(address: str | None, backend: str) -> Iterator[None]:
     with ExitStack() as stack:
         # A socket's path must be short, and TMPDIR need not be.
         scratch = stack.enter_context(tempfile.TemporaryDirectory("-ray", "ingot-", "/tmp", ignore_cleanup_errors=True))
-        stack.enter_context(without_announcements())
+        # Ray prints each worker's death on stdout, even those of its own orderly shutdown.
+        stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
+        if address is None:
+            os.environ["RAY_TMPDIR"] = scratch
         stack.callback(ray.shutdown)
         own: dict[str, Any] = dict(
             num_cpus=cpu.cores(),
-            num_gpus=0 if backend == "cpu" else len(hardware.devices(backend)),
+            num_gpus=gpus,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
-            _temp_dir=scratch,
         )
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:  # Ray puts the current folder on its workers' import path.

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import AbstractContextManager, ExitStack, aclosing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, aclosing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +15,10 @@ from ray.serve.handle import DeploymentHandle
 
 from runtime.cluster.call import MAX_UNACKNOWLEDGED, GenerateCall, ReplicaOutput
 from runtime.cluster.prefix_hashes import prefix_hashes
+from runtime.cluster.replay import Diverged, Replay, with_seeds
 from runtime.cluster.settings import ClusterSettings, StoredTenant
 from runtime.cluster.store import fetch, publish_tenant
+from runtime.cluster.upkeep import prune_store
 from runtime.engine.tenant_registry import check_removal, check_sources
 from runtime.format.delta_source import DeltaSource
 from runtime.format.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
@@ -26,22 +28,27 @@ from runtime.server.metrics import labelled
 from runtime.server.protocol import Event, RequestGroup
 from runtime.server.response import ends_before
 from runtime.server.service import EventBatches, ModelCard, check_alias
+from runtime.system.errors import first_line
 
 _WAIT_SECONDS = 120  # For a replica to take a call, which is long enough to start another.
 _STATUS_SECONDS = 3  # For a replica to say how it is.
 _TRIES = 3
+_PRUNE_SECONDS = 600
 _LOST = "replica_lost"
 
 
 class Gateway:
     def __init__(self, replicas: DeploymentHandle, settings: ClusterSettings) -> None:
         self._replicas, self._settings = replicas, settings
-        self._build = fetch(settings.builds[0], MANIFEST_FILE, only=[TOKENIZER_FILE])
+        self._hold = ExitStack()
+        self._build = fetch(settings.builds[0], MANIFEST_FILE, [TOKENIZER_FILE], self._hold)
         self._manifest = Manifest.load(self._build)
         self._cards: dict[str, ModelCard] = {}
         self._tenants: dict[str, StoredTenant] = {}
         self._tenants_lock = asyncio.Lock()
         self._stopping = asyncio.Event()
+        self._published = {each.delta.url for each in settings.tenants.values()}  # Since the last pruning.
+        self._leaving = set[str]()
 
     async def start(self) -> None:
         """Wait for the first replica, and register the tenants that the settings name."""
@@ -50,29 +57,35 @@ class Gateway:
         for name, tenant in self._settings.tenants.items():
             await self._register(name, tenant)
 
-    def running(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        pruning = asyncio.create_task(self._prune_store())
+        try:
+            yield
+        finally:
+            pruning.cancel()
 
     async def model_cards(self) -> list[ModelCard]:
         return list(self._cards.values())
 
     async def generate(self, group: RequestGroup, reservation: Reservation) -> EventBatches:
-        """Yield one replica's events. Another replica can take over until the first is yielded.
+        """Yield a replica's events. If it is lost, another takes over from the start.
 
         So events that are not streamed are kept until the end. Memory is reserved for all beyond `MAX_UNACKNOWLEDGED`.
         """
         tenants = {name: self._tenants[name] for name in group.models if name in self._tenants}
-        call = GenerateCall(group, tenants, list(self._tenants), prefix_hashes(group), reservation.size)
+        call = GenerateCall(with_seeds(group), tenants, list(self._tenants), prefix_hashes(group), reservation.size)
         delta_id = next(iter(tenants.values())).delta_id if len(tenants) == 1 else ""
-        covered = MAX_UNACKNOWLEDGED
+        covered, replay = MAX_UNACKNOWLEDGED, Replay()
         for tries_left in reversed(range(_TRIES)):
             kept: list[Event] = []
             size, has_started = 0, False
+            replay.restart()
             try:
                 async with aclosing(self._outputs(call, delta_id)) as outputs:
                     async for output in outputs:
                         has_started = True
-                        kept += output.events
+                        kept += replay.new(output.events) if group.stream else output.events
                         size += output.size
                         if size > covered:
                             reservation.add(size - covered)
@@ -81,8 +94,10 @@ class Gateway:
                             yield kept
                             kept, size = [], 0
                 return
+            except Diverged:
+                raise _lost("the next one's tokens differed") from None
             except ApiError as error:
-                if not tries_left or (has_started and group.stream):
+                if not tries_left:
                     raise
                 if error.status == 429 and not has_started and (call.hashes or delta_id):
                     call, delta_id = replace(call, hashes=None), ""  # Another than the preferred replica may have room.
@@ -95,6 +110,7 @@ class Gateway:
             check_alias(self._settings.alias, [name])
             check_sources({name: source}, self._tenants, self._manifest)
             tenant = await asyncio.to_thread(publish_tenant, source, self._build, self._settings.store)
+            self._published.add(tenant.delta.url)
             return await self._register(name, tenant)
 
     async def remove_tenant(self, name: str) -> None:
@@ -119,6 +135,19 @@ class Gateway:
     def abort_all(self) -> None:
         self._stopping.set()
 
+    async def _prune_store(self) -> None:
+        """Keep the store tidy. A removed tenant's delta stays for one more round, since open calls may name it."""
+        while store := self._settings.store:
+            async with self._tenants_lock:
+                current = {each.delta.url for each in self._tenants.values()}
+                needed = {each.url for each in self._settings.builds} | current | self._published
+                try:
+                    await asyncio.to_thread(prune_store, store, needed, self._leaving - needed)
+                except Exception as error:  # Each store's library has errors of its own.
+                    logging.getLogger("ingot").warning(f"warning: cannot prune {store} ({first_line(error)}).")
+                self._leaving, self._published = needed - current, current
+            await asyncio.sleep(_PRUNE_SECONDS)
+
     async def _register(self, name: str, tenant: StoredTenant) -> ModelCard:
         """List the tenant once one replica has loaded it. The others load it when they are first asked for it."""
         trial = self._replicas.options(method_name="try_tenant", multiplexed_model_id=tenant.delta_id)
@@ -132,13 +161,18 @@ class Gateway:
         stream: Any = method.remote(call)
         consumed = acknowledged = 0  # Bytes.
 
-        async def receive(timeout: float | None) -> ReplicaOutput:
+        async def receive(has_arrived: bool) -> ReplicaOutput:
             nonlocal acknowledged
             if consumed - acknowledged >= MAX_UNACKNOWLEDGED // 2:
                 acknowledged = consumed
                 await _broadcast(self._replicas, "acknowledge", call.id, consumed)  # Serve can only tell them all.
-            async with asyncio.timeout(timeout):
-                output = await anext(stream)
+            try:
+                async with asyncio.timeout(self._settings.hang_seconds if has_arrived else _WAIT_SECONDS):
+                    output = await anext(stream)
+            except TimeoutError:
+                if has_arrived:
+                    raise _lost("it fell silent") from None
+                raise
             for line in output.log:
                 logging.getLogger("ingot").warning(line)
             if output.is_last:
@@ -150,7 +184,7 @@ class Gateway:
             unless_ended.callback(stream.cancel)
             output = None
             while not (output and output.is_last):
-                receiving = asyncio.create_task(receive(None if output else _WAIT_SECONDS))
+                receiving = asyncio.create_task(receive(bool(output)))
                 if not await ends_before(receiving, self._stopping.wait()):
                     raise ApiError(SHUTTING_DOWN, status=503)
                 output = receiving.result()
@@ -184,9 +218,12 @@ def _as_api_errors() -> Iterator[None]:
     except (TimeoutError, DeploymentUnavailableError):
         raise ApiError("No replica is running. Try again once one has started.", status=503) from None
     except RayError as error:  # Its text may quote a prompt.
-        logging.getLogger("ingot").warning(f"warning: a replica was lost during a request ({type(error).__name__}).")
-        message = "The replica that was answering has stopped. Send the request again."
-        raise ApiError(message, status=503, code=_LOST) from None
+        raise _lost(type(error).__name__) from None
+
+
+def _lost(cause: str) -> ApiError:
+    logging.getLogger("ingot").warning(f"warning: a replica was lost during a request ({cause}).")
+    return ApiError("The replica that was answering has stopped. Send the request again.", status=503, code=_LOST)
 
 
 async def _broadcast(replicas: DeploymentHandle, method: str, *arguments: object) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Patches for what Ray 2.61 has no setting for. Each fails at once if Ray renames what it replaces."""
+"""The two patches for which Ray 2.61 has no public interface. Each fails at once if Ray renames what it replaces."""
 
 from contextlib import AbstractContextManager
 from unittest.mock import patch
@@ -9,11 +9,6 @@ _LOOPBACK = {"127.0.0.1": "127.0.0.1:0", "::1": "[::1]:0"}
 def without_dashboard() -> AbstractContextManager[object]:
     """Skip the head's API server. Even with the dashboard and reports off, it asks clouds' metadata addresses."""
     return patch("ray._private.node.Node.start_api_server")
-
-
-def without_announcements() -> AbstractContextManager[object]:
-    """Keep Ray from printing each worker's death on stdout, even those of its own orderly shutdown."""
-    return patch("ray._private.worker._worker_logs_enabled", False)
 
 
 def keep_to_loopback() -> None:

@@ -4,10 +4,9 @@ import asyncio
 import logging
 import sys
 from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import ExitStack, aclosing
+from contextlib import AsyncExitStack, ExitStack, aclosing, suppress
 from itertools import count
 from logging.handlers import QueueHandler
-from pathlib import Path
 from queue import SimpleQueue
 
 from prometheus_client import Metric
@@ -16,8 +15,9 @@ from ray import serve
 from runtime.cluster.call import MAX_UNACKNOWLEDGED, GenerateCall, ReplicaOutput
 from runtime.cluster.patches import keep_to_loopback
 from runtime.cluster.placement import load_engine
-from runtime.cluster.settings import ClusterSettings, StoredFolder, StoredTenant
+from runtime.cluster.settings import ClusterSettings, StoredTenant
 from runtime.cluster.store import fetch
+from runtime.cluster.watchdog import watch
 from runtime.format.delta import DELTA_FILE
 from runtime.format.delta_source import DeltaSource
 from runtime.format.layout import MAX_TENANTS
@@ -41,6 +41,7 @@ from runtime.system import advice
 # Ray takes about a millisecond of a core to pass an output on. So a stream's events gather, for so many seconds for
 # each open call. Its arrival, its start, its first token and its end do not wait.
 _PAUSE, _MAX_PAUSE, _UNPAUSED_OUTPUTS = 0.015, 0.15, 2
+_HEARTBEATS = 4  # The least outputs of a call in the time after which the gateway gives a silent replica up.
 
 
 def portable(event: Event) -> tuple[Event, int]:
@@ -102,9 +103,11 @@ class Replica:
         advice.in_command = True
         self._log = SimpleQueue[logging.LogRecord]()
         logging.getLogger("ingot").addHandler(QueueHandler(self._log))
-        self._service = LocalService(lambda: load_engine(settings), settings.service_options)
         self._lifetime = ExitStack()
+        self._service = LocalService(lambda: load_engine(settings, self._lifetime), settings.service_options)
         self._lifetime.enter_context(self._service.running())
+        self._watchdog = asyncio.create_task(watch(lambda: self._service.busy_since, settings.hang_seconds))
+        self._heartbeat = settings.hang_seconds / _HEARTBEATS
         self._budget = MemoryBudget()
         self._loaded: dict[str, StoredTenant | None] = {}  # None while it changes, or after that failed.
         self._tenants_lock = asyncio.Lock()
@@ -148,7 +151,9 @@ class Replica:
                     return
                 if number >= _UNPAUSED_OUTPUTS:
                     await asyncio.wait([task], timeout=min(_PAUSE * len(self._tasks), _MAX_PAUSE))
-                await outbox.has_update.wait()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._heartbeat):
+                        await outbox.has_update.wait()
         finally:
             closed.set_result(None)
             self._outboxes.pop(call.id, None)
@@ -179,8 +184,12 @@ class Replica:
         """Give the engine just these versions of the tenants. It keeps them at least until the caller next awaits."""
         if all(self._loaded.get(name) == tenant for name, tenant in wanted.items()):
             return
-        folders = {name: await self._fetch_delta(tenant.delta_id) for name, tenant in wanted.items()}
-        async with self._tenants_lock:
+        async with AsyncExitStack() as stack:
+            hold, folders = stack.enter_context(ExitStack()), {}
+            for name, tenant in wanted.items():
+                folders[name] = await asyncio.to_thread(fetch, tenant.delta, DELTA_FILE, hold=hold)
+                await self._announce(tenant.delta_id)
+            await stack.enter_async_context(self._tenants_lock)
             await self._drop_others({*all_tenants, *wanted})
             for name, tenant in wanted.items():
                 if self._loaded.get(name) != tenant:
@@ -195,7 +204,7 @@ class Replica:
             if name in self._service.engine.tenants:
                 await self._service.remove_tenant(name)
 
-    @serve.multiplexed(max_num_models_per_replica=MAX_TENANTS)  # Serve then tells the router that this replica has it.
-    async def _fetch_delta(self, delta_id: str) -> Path:
-        sha256, _, url = delta_id.partition("@")
-        return await asyncio.to_thread(fetch, StoredFolder(url=url, sha256=sha256), DELTA_FILE)
+    @serve.multiplexed(max_num_models_per_replica=MAX_TENANTS)
+    async def _announce(self, delta_id: str) -> str:
+        """Have Serve tell the router that this replica has the delta."""
+        return delta_id

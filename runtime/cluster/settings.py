@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from runtime.scheduler.limits import Window
 from runtime.scheduler.speculation.settings import Speculation
@@ -13,6 +13,13 @@ from runtime.system.hardware import DRIVERS
 from runtime.text.thoughts import Thinking
 
 FORMAT_VERSION = 1
+STEP_TIMEOUT = 120  # Seconds.
+_BACKEND = f"({'|'.join(DRIVERS)})"
+
+
+def gpus_of(backend: str) -> list[str]:
+    """Return the backend of each GPU that a replica needs."""
+    return [each for each in backend.split(",") if each != "cpu"]
 
 
 class _Frozen(BaseModel):
@@ -40,7 +47,7 @@ class StoredTenant(_Frozen):
 class ClusterSettings(_Frozen):
     format_version: int = FORMAT_VERSION
     name: str  # MODEL as it was typed, to which the base model answers too.
-    backend: str = Field(pattern=f"^({'|'.join(DRIVERS)})$")
+    backend: str = Field(pattern=f"^{_BACKEND}(,{_BACKEND})*$")  # With commas, that of each range of a split model.
     builds: list[StoredFolder] = Field(min_length=1)  # Of one model, for different targets.
     tenants: dict[str, StoredTenant] = {}
     store: str | None = None  # Where the tenants that clients add are put.
@@ -52,6 +59,12 @@ class ClusterSettings(_Frozen):
     speculation: Speculation = Speculation()
     alias: str | None = None  # The name that the base model is listed by.
     thinking: Thinking | None = None
+    step_timeout: PositiveFloat | None = None
+
+    @property
+    def hang_seconds(self) -> float:
+        """A replica whose step takes longer has hung."""
+        return self.step_timeout or STEP_TIMEOUT
 
     @property
     def service_options(self) -> ServiceOptions:

@@ -5,15 +5,15 @@ import json
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
-from platformdirs import user_cache_path
 
 from runtime.cluster.settings import StoredFolder, StoredTenant
+from runtime.cluster.upkeep import claim, fetched_folder, in_use
 from runtime.format.delta import DELTA_FILE
 from runtime.format.delta_check import check_fit
 from runtime.format.delta_source import DeltaSource
@@ -44,8 +44,8 @@ def in_place(folder: Path, index: str) -> StoredFolder:
     return StoredFolder(url=os.path.abspath(folder), sha256=file_sha256(folder / index))
 
 
-def publish(folder: Path, index: str, store: str) -> StoredFolder:
-    """Copy to the store the files that it lacks, the index last."""
+def publish(folder: Path, index: str, store: str, for_good: bool = False) -> StoredFolder:
+    """Copy to the store the files that it lacks, the index last. Unless it is `for_good`, this process leases them."""
     sha256 = file_sha256(folder / index)
     names = [*json.loads((folder / index).read_bytes())["files"], index]
     url = f"{store.rstrip('/')}/{sha256[:32]}"
@@ -53,6 +53,7 @@ def publish(folder: Path, index: str, store: str) -> StoredFolder:
         files, there = fsspec.url_to_fs(url)
         if isinstance(files, LocalFileSystem):  # An object store would make a bucket of any misspelt name.
             files.makedirs(there, exist_ok=True)
+        claim(url, index, for_good)
         for name in names:
             copy = f"{there}/{name}"
             if not (files.exists(copy) and files.size(copy) == (folder / name).stat().st_size):
@@ -61,18 +62,21 @@ def publish(folder: Path, index: str, store: str) -> StoredFolder:
     return StoredFolder(url=url, sha256=sha256)
 
 
-def publish_tenant(source: DeltaSource, build: Path, store: str) -> StoredTenant:
+def publish_tenant(source: DeltaSource, build: Path, store: str, for_good: bool = False) -> StoredTenant:
     """Publish a delta in our own format, so that replicas need no torch. It needs no weights of the build."""
     manifest = Manifest.load(build)
     with source.opened(build, manifest) as delta:
         assert manifest.base
         check_fit(delta, manifest.base)
-        stored = publish(delta.folder, DELTA_FILE, store)
+        stored = publish(delta.folder, DELTA_FILE, store, for_good)
     return StoredTenant(delta=stored, conv_template=source.conv_template, system_prompt=source.system_prompt)
 
 
-def fetch(stored: StoredFolder, index: str, only: Collection[str] | None = None) -> Path:
-    """Return a folder on this machine, with the index and all its files, or `only` some."""
+def fetch(stored: StoredFolder, index: str, only: Collection[str] | None = None, hold: ExitStack | None = None) -> Path:
+    """Return a folder on this machine, with the index and all its files, or `only` some.
+
+    It is not pruned until `hold` is closed.
+    """
     if "://" not in stored.url:
         folder = Path(stored.url)
         if not folder.is_dir():
@@ -80,9 +84,9 @@ def fetch(stored: StoredFolder, index: str, only: Collection[str] | None = None)
         if in_place(folder, index) != stored:
             raise IngotError(f"{folder} has changed since the server was started. Start it again.")
         return folder
-    folder = user_cache_path("ingot") / "fetched" / stored.sha256[:32]
-    with _reporting(f"Cannot copy {stored.url} to {folder}"):
-        folder.mkdir(parents=True, exist_ok=True)
+    folder = fetched_folder() / stored.sha256[:32]
+    with _reporting(f"Cannot copy {stored.url} to {folder}"), ExitStack() as meanwhile:
+        (hold or meanwhile).enter_context(in_use(folder))
         with file_lock(folder / ".lock"):  # The replicas of a node share one copy.
             if not ((folder / index).is_file() and file_sha256(folder / index) == stored.sha256):
                 _download(stored, folder / index, stored.sha256, _MAX_INDEX_BYTES)

@@ -14,7 +14,8 @@ from runtime.compat.language_model import token_row
 from runtime.engine.engine import Engine
 from runtime.engine.prompts import Prompts
 from runtime.engine.reply import Reply
-from runtime.format.builds import find_build, is_build
+from runtime.format.builds import is_build
+from runtime.placement.builds import find_build
 from runtime.scheduler.sampling import UNFILTERED
 from runtime.scheduler.speculation.settings import ADAPTIVE, OFF, Speculation
 from runtime.system.errors import IngotError

@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from runtime.engine.conversation import Conversation
 from runtime.engine.engine import Engine
-from runtime.format.builds import PRECISIONS, QUANTIZATIONS, find_build, is_build
+from runtime.format.builds import PRECISIONS, QUANTIZATIONS, is_build
 from runtime.format.manifest import WEIGHTS_FILES
+from runtime.placement.builds import find_build
 from runtime.scheduler.kv_cache import CachedSequence
 from runtime.scheduler.sampling import UNFILTERED, Sampling
 from runtime.system.errors import IngotError
-from runtime.system.hardware import parse_address
+from runtime.system.hardware import backends_of
 
 History = Sequence[Sequence[str | None]]
 
@@ -114,7 +115,7 @@ class LanguageModel:
         }
         if quantization == "int4":  # The default must not refuse a build, or round a checkpoint, of another kind.
             del options["quantization"]
-        elif options["quantization"] == "none" and not is_build(model) and parse_address(device or "cpu")[0] == "cpu":
+        elif options["quantization"] == "none" and not is_build(model) and backends_of(device or "cpu") == "cpu":
             options["precision"] = options["precision"] or "f32"
         self.build_folder = find_build(model, device, options, token=hf_auth_token)
         engine = Engine(self.build_folder, device=device, window="auto" if streaming_llm and window is None else window)

@@ -1,6 +1,7 @@
 """The engine: it loads a build, and turns prompts into requests for its scheduler."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -9,11 +10,12 @@ from runtime.engine.prompts import Prompts
 from runtime.engine.reply import Reply
 from runtime.engine.tenant_registry import Tenant, TenantRegistry
 from runtime.engine.thought_constraint import ThoughtConstraint
-from runtime.executor.device import Device
+from runtime.executor.device import Device, open_devices
 from runtime.executor.step import Step
 from runtime.format.builds import is_build, named_build
 from runtime.format.delta_source import DeltaSource
 from runtime.format.manifest import Manifest
+from runtime.scheduler.cache_sizes import DeviceMemory
 from runtime.scheduler.kv_cache import CachedSequence
 from runtime.scheduler.limits import Limits, Window
 from runtime.scheduler.request import GenerationParams, GenerationRequest, Prompt
@@ -28,6 +30,16 @@ from runtime.system.loaded import Listing, LoadedModel
 from runtime.text.detokenizer import Detokenizer
 from runtime.text.template import Message, Tools, exchange
 from runtime.text.thoughts import Thinking, ThoughtParser
+
+
+def _memories(devices: Sequence[Device], gpu_memory: int | None) -> list[DeviceMemory]:
+    """Return what each shard may take. `gpu_memory` is a limit for each GPU."""
+    found = []
+    for device in devices:
+        bounds = [] if device.is_cpu else [each for each in (device.free_memory(), gpu_memory) if each is not None]
+        sharing = sum(each.hardware == device.hardware for each in devices)
+        found.append(DeviceMemory(min(bounds) // sharing if bounds else None, device.max_buffer))
+    return found
 
 
 class Engine:
@@ -48,27 +60,30 @@ class Engine:
         is_name = isinstance(build_folder, str) and not is_build(build_folder)
         folder = named_build(str(build_folder)) if is_name else user_path(build_folder)
         self.manifest = manifest = Manifest.load(folder)
-        opened = Device(manifest, device, threads)
+        devices = open_devices(manifest, device, threads)
         manifest.verify(folder)
         self.speculation = self._check_speculation(speculation or Speculation())
         if gpu_memory is not None and not (isinstance(gpu_memory, Integral) and gpu_memory > 0):
             raise IngotError(f"gpu_memory is {gpu_memory!r}, but must be a whole number of bytes above 0.")
-        bounds = [] if opened.is_cpu else [each for each in (opened.free_memory(), gpu_memory) if each is not None]
-        memory = min(bounds, default=None)
-        self.limits = limits = Limits(manifest, opened.is_cpu, cache_slots, window, opened.max_buffer, memory)
+        self.limits = limits = Limits(manifest, cache_slots, window, _memories(devices, gpu_memory))
         self.max_tokens, self.window = limits.max_tokens, limits.window
-        self.step = Step(folder, manifest, opened, limits.capacity, limits.window_capacity, limits.recurrent_states)
+        self.step = Step(folder, manifest, devices, limits.capacity, limits.window_capacity, limits.recurrent_states)
         if manifest.pooling:
             self.step.keep_states()
-        drafter = Drafter(self.step, opened) if manifest.draft else None
-        self.scheduler = Scheduler(self.step, limits, Speculator(limits, drafter, opened.is_cpu))
+        drafter = Drafter(self.step) if manifest.draft else None
+        self.scheduler = Scheduler(self.step, limits, Speculator(limits, drafter))
         self.prompts = Prompts.of_build(folder, manifest, limits)
         self.registry = TenantRegistry(self.scheduler, self.prompts, limits)
         if deltas:
             sources = [each if isinstance(each, DeltaSource) else DeltaSource(each) for each in deltas.values()]
             self.registry.add(dict(zip(deltas, sources, strict=True)))
-        place, size = str(folder.resolve()), manifest.weight_bytes + limits.cache_bytes
-        self.listing = Listing(LoadedModel(place, manifest.model, opened.hardware.address, size, limits.per_sequence))
+        self.device_bytes = Counter[str]()  # Of its weights and full caches, by each device's address.
+        for at, each in enumerate(devices):
+            self.device_bytes[each.hardware.address] += manifest.shard_bytes(at) + limits.shard_bytes[at]
+        place, size = str(folder.resolve()), self.device_bytes.total()
+        address = manifest.address([each.hardware for each in devices])
+        where = address + ", experts on cpu" * bool(manifest.placement.cpu_experts)
+        self.listing = Listing(LoadedModel(place, manifest.model, where, size, limits.per_sequence))
 
     @property
     def tenants(self) -> list[str]:

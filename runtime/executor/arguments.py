@@ -4,7 +4,7 @@ import math
 import mmap
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import iree.runtime as rt
@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 
 from runtime.executor.device import Array, Device, element_of
 from runtime.format.manifest import NOMINAL_LENGTH
+from runtime.format.split import READ_SLOTS, Result
 from runtime.system import pages
 
-SLOTS = 1  # The place of `read_slots` among every entry point's arguments.
 _MAX_UPLOADS_KEPT = 64
 _LEAST_MAPPED = 4096  # Bytes.
-
-ResultShape = tuple[int, int]
+_KINDS: dict[str, np.dtype[Any]] = {"f32": np.dtype(np.float32), "i32": np.dtype(np.int32)}
 
 
 class Arguments(ABC):
@@ -29,15 +28,15 @@ class Arguments(ABC):
         self._device = device
 
     @abstractmethod
-    def put(self, place: int, array: Array) -> rt.HalBufferView:
-        """Return a view of the array, for the argument at this place."""
+    def put(self, name: str, array: Array) -> rt.HalBufferView:
+        """Return a view of the array, for the argument of this name."""
 
-    def result_buffers(self, shapes: Sequence[ResultShape]) -> list[rt.HalBufferView]:
+    def result_buffers(self, results: Sequence[Result], values: Mapping[str, Any]) -> list[rt.HalBufferView]:
         """Return any arguments that the results are written into."""
         return []
 
-    def result(self, index: int, outputs: rt.VmVariantList) -> NDArray[np.float32]:
-        return self._device.download(outputs.get_as_object(index, rt.HalBufferView))
+    def result(self, result: Result, index: int, outputs: rt.VmVariantList) -> Array:
+        return self._device.download(outputs.get_as_object(index, rt.HalBufferView), _KINDS[result.element])
 
 
 class CpuArguments(Arguments):
@@ -45,21 +44,21 @@ class CpuArguments(Arguments):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        self._memories: dict[int, tuple[mmap.mmap, rt.HalBuffer]] = {}
-        self._views: dict[int, tuple[object, rt.HalBufferView]] = {}
+        self._memories: dict[str, tuple[mmap.mmap, rt.HalBuffer]] = {}
+        self._views: dict[str, tuple[object, rt.HalBufferView]] = {}
 
-    def put(self, place: int, array: Array) -> rt.HalBufferView:
+    def put(self, name: str, array: Array) -> rt.HalBufferView:
         contents = array.tobytes()
-        if place not in self._memories or len(self._memories[place][0]) < len(contents):
+        if name not in self._memories or len(self._memories[name][0]) < len(contents):
             memory = pages.anonymous(2 * len(contents) + mmap.PAGESIZE)
-            self._memories[place] = memory, self._device.import_host_memory(memory)
-            self._views.pop(place, None)
-        memory, buffer = self._memories[place]
+            self._memories[name] = memory, self._device.import_host_memory(memory)
+            self._views.pop(name, None)
+        memory, buffer = self._memories[name]
         memory[: len(contents)] = contents
-        shape = (NOMINAL_LENGTH,) if place == SLOTS else array.shape
-        if place not in self._views or self._views[place][0] != shape:
-            self._views[place] = shape, rt.HalBufferView(buffer, shape, element_of(array.dtype))
-        return self._views[place][1]
+        shape = (NOMINAL_LENGTH,) if name == READ_SLOTS else array.shape
+        if name not in self._views or self._views[name][0] != shape:
+            self._views[name] = shape, rt.HalBufferView(buffer, shape, element_of(array.dtype))
+        return self._views[name][1]
 
 
 class UploadedArguments(Arguments):
@@ -67,10 +66,10 @@ class UploadedArguments(Arguments):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        self._uploads = defaultdict[int, dict[object, rt.HalBufferView]](dict)
+        self._uploads = defaultdict[str, dict[object, rt.HalBufferView]](dict)
 
-    def put(self, place: int, array: Array) -> rt.HalBufferView:
-        uploads, key = self._uploads[place], (array.shape, array.tobytes())
+    def put(self, name: str, array: Array) -> rt.HalBufferView:
+        uploads, key = self._uploads[name], (array.shape, array.tobytes())
         if key not in uploads:
             if len(uploads) >= _MAX_UPLOADS_KEPT or array.nbytes > mmap.PAGESIZE:
                 uploads.clear()
@@ -87,20 +86,23 @@ class MappedArguments(Arguments):
         self._views: dict[object, tuple[rt.HalBufferView, NDArray[Any]]] = {}
         self._slots = _LEAST_MAPPED // 4
 
-    def put(self, place: int, array: Array) -> rt.HalBufferView:
+    def put(self, name: str, array: Array) -> rt.HalBufferView:
         shape = array.shape
-        if place == SLOTS:  # Its length seldom changes, since the step is recorded again whenever a size does.
+        if name == READ_SLOTS:  # Its length seldom changes, since the step is recorded again whenever a size does.
             self._slots = max(self._slots, power_of_two(len(array)))
             shape = (self._slots,)
-        view, memory = self._mapped(place, shape, array.dtype)
+        view, memory = self._mapped(name, shape, array.dtype)
         memory[: len(array)] = array
         return view
 
-    def result_buffers(self, shapes: Sequence[ResultShape]) -> list[rt.HalBufferView]:
-        return [self._mapped(("result", at), shape, np.dtype(np.float32))[0] for at, shape in enumerate(shapes)]
+    def result_buffers(self, results: Sequence[Result], values: Mapping[str, Any]) -> list[rt.HalBufferView]:
+        return [
+            self._mapped(("result", each.name), (len(values[each.rows]), each.width), _KINDS[each.element])[0]
+            for each in results
+        ]
 
-    def result(self, index: int, outputs: rt.VmVariantList) -> NDArray[np.float32]:
-        return self._views["result", index][1].copy()
+    def result(self, result: Result, index: int, outputs: rt.VmVariantList) -> Array:
+        return self._views["result", result.name][1].copy()
 
     def _mapped(
         self, key: object, shape: tuple[int, ...], kind: np.dtype[Any]

@@ -1,6 +1,6 @@
 """The tenants' deltas on the device: for each Linear, one int32 buffer with a directory and every tenant's arrays."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -57,11 +57,12 @@ class DeltaBuffers:
     Steps may run during an `update`: a tenant's index and arrays are the same in an old buffer and a new one.
     """
 
-    def __init__(self, device: Device, linears: int, vocab_size: int) -> None:
-        self._device = device
+    def __init__(self, devices: Sequence[Device], vocab_size: int) -> None:
+        """`devices` has that of each buffer."""
+        self._devices = devices
         self._entries = {BASE: _TenantEntry(BASE, vocab_size)}
-        self._parts: list[dict[int, list[PackedDelta]]] = [{} for _ in range(linears)]  # By tenant index, and expert.
-        self.current = [device.concatenate([directory({})])[0] for _ in range(linears)]
+        self._parts: list[dict[int, list[PackedDelta]]] = [{} for _ in devices]  # By tenant index, and expert.
+        self.current = [each.concatenate([directory({})])[0] for each in devices]
 
     def entry(self, key: int) -> _TenantEntry:
         if entry := self._entries.get(key):
@@ -76,7 +77,6 @@ class DeltaBuffers:
         """Rebuild the buffers, with each added key's vocabulary size and records. For one thread at a time."""
         kept = {each.tenant_index for each in self._entries.values()}
         indices = dict(zip(added, (each for each in count() if each not in kept), strict=False))
-        self._device.make_current()
         for linear, old in enumerate(self._parts):
             parts = {index: part for index, part in old.items() if index in kept}
             parts |= {indices[key]: [*map(PackedDelta.of, next(records))] for key, (_, records) in added.items()}
@@ -86,16 +86,17 @@ class DeltaBuffers:
     def _rebuild(self, linear: int, tenants: dict[int, list[PackedDelta]]) -> None:
         rows = {(at - 1) * len(parts) + row: each for at, parts in tenants.items() for row, each in enumerate(parts, 1)}
         size = 4 * sum(len(each.words) for each in rows.values())
-        max_size = self._device.max_buffer
+        device = self._devices[linear]
+        max_size = device.max_buffer
         if size >= max_size - 2**20:
             raise IngotError(
                 f"The tenants' arrays for one matrix come to {size / 1e9:.1f} GB, and a step on this device can address"
                 f" {max_size / 1e9:.1f} GB. Load fewer tenants."
             )
         try:
-            buffer, (_, *placed) = self._device.concatenate([directory(rows), *(each.words for each in rows.values())])
+            buffer, (_, *placed) = device.concatenate([directory(rows), *(each.words for each in rows.values())])
         except (*IREE_ERRORS, OSError) as error:
-            message = f"{self._device.hardware.name} has no room for the tenants ({first_line(error)}). Load fewer."
+            message = f"{device.hardware.name} has no room for the tenants ({first_line(error)}). Load fewer."
             raise IngotError(message) from error
         self.current[linear] = buffer
         moved = (PackedDelta(words, each.fields) for each, words in zip(rows.values(), placed, strict=True))

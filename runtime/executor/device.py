@@ -20,9 +20,10 @@ from numpy.typing import NDArray
 
 from runtime.executor.memory import HUGE_PAGE, reserve
 from runtime.format.manifest import NOMINAL_LENGTH, Manifest
+from runtime.format.split import Shard
 from runtime.system import cpu, gpu_memory
 from runtime.system.errors import IngotError, first_line
-from runtime.system.hardware import DRIVERS, Hardware, find_device, host_memory, is_machine_shared
+from runtime.system.hardware import DRIVERS, Hardware, host_memory, is_machine_shared
 
 ELEMENTS = {
     "f16": (rt.HalElementType.FLOAT_16, 2),
@@ -30,7 +31,6 @@ ELEMENTS = {
     "i32": (rt.HalElementType.INT_32, 4),
 }
 _PLACEMENT = rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
-_FLOAT32 = np.dtype(np.float32)
 _HOST_MEMORY = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
 # IREE's Vulkan driver keeps so many recorded steps, and records each further one anew at every call. A build takes
 # one when it is loaded, when its tenants change, and each time that its longest text doubles.
@@ -129,19 +129,16 @@ def _open_gpu(hardware: Hardware, user: "Device") -> tuple[rt.HalDevice, Callabl
 
 
 class Device:
-    def __init__(self, manifest: Manifest, name: str | None, threads: int | None) -> None:
-        if threads is not None and threads < 1:
-            raise IngotError(f"threads is {threads}, but must be at least 1.")
-        self.hardware = find_device(manifest.backend, name)
-        self.is_cpu = manifest.backend == "cpu"
+    def __init__(self, shard: Shard, hardware: Hardware, threads: int | None) -> None:
+        self.hardware, self.is_cpu = hardware, shard.is_cpu
         self._staging: tuple[rt.HalBuffer, NDArray[np.uint8]] | None = None
         self.max_buffer = 2**33 if self.is_cpu else 2**31  # In bytes. Offsets are i32, and on a GPU those of bytes too.
         if limits := self.hardware.capabilities:
-            max_binding = limits.max_allocation if manifest.gpu_features else limits.max_binding
+            max_binding = limits.max_allocation if shard.gpu_features else limits.max_binding
             self.max_buffer = min(self.max_buffer, limits.max_allocation, max_binding)
-        if mismatch := manifest.mismatch(self.hardware):
+        if mismatch := shard.mismatch(hardware):
             advice = "Build the model on this machine, for no other target."
-            raise IngotError(f"This build is for {manifest.target}, and {mismatch}. {advice}")
+            raise IngotError(f"This build is for {shard.target}, and {mismatch}. {advice}")
         with _lock:
             self.hal, self._bind = (_open_cpu(threads), None) if self.is_cpu else _open_gpu(self.hardware, self)
         self.make_current()
@@ -179,15 +176,12 @@ class Device:
     def import_host_memory(self, memory: mmap.mmap) -> rt.HalBuffer:
         return self.hal.allocator.import_host_allocation(memory, *map(int, _PLACEMENT))
 
-    def not_empty(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
-        """Return these row indices, or on a GPU `[0]` if there are none: its driver refuses empty buffers and grids."""
-        return rows if self.is_cpu or len(rows) else np.zeros(1, np.int32)
-
     def upload(self, array: Array) -> rt.HalBufferView:
         return self.hal.allocator.allocate_buffer_copy(*_PLACEMENT, self.hal, array, element_of(array.dtype))
 
     def concatenate(self, pieces: Sequence[Words]) -> tuple[DeviceArray, list[Words]]:
         """Return one new array on the device, and where each piece is in it, for a later call to copy from."""
+        self.make_current()
         ends = list(accumulate(map(len, pieces), initial=0))
         if self.is_cpu:
             memory = reserve(4 * ends[-1])
@@ -207,20 +201,27 @@ class Device:
             placed = [_Span(buffer, *each) for each in pairwise(ends)]
         return DeviceArray(rt.HalBufferView(buffer, [ends[-1]], rt.HalElementType.INT_32), buffer), placed
 
-    def download(self, view: rt.HalBufferView) -> NDArray[np.float32]:
+    def download(self, view: rt.HalBufferView, kind: np.dtype[Any]) -> Array:
         if self.is_cpu:
-            return view.get_buffer().map().asarray(view.shape, _FLOAT32)
+            return view.get_buffer().map().asarray(view.shape, kind)
         source = view.get_buffer()  # It is copied to memory that the host can map: slow to allocate, and so reused.
         if self._staging is None or len(self._staging[1]) < source.byte_length():
             self._staging = self.allocate_mapped(source.byte_length())
         buffer, memory = self._staging
         self._submit_and_wait(partial(self.hal.queue_copy, source, buffer))
-        return memory[: source.byte_length()].view(_FLOAT32).reshape(view.shape).copy()
+        return memory[: source.byte_length()].view(kind).reshape(view.shape).copy()
 
     def _submit_and_wait(self, enqueue: Callable[..., object]) -> None:
         done = self.hal.create_semaphore(0)
         enqueue([(done, 0)], [(done, 1)])
         done.wait(1)
+
+
+def open_devices(manifest: Manifest, address: str | None = None, threads: int | None = None) -> list[Device]:
+    """Return the device of each of a build's shards."""
+    if threads is not None and threads < 1:
+        raise IngotError(f"threads is {threads}, but must be at least 1.")
+    return [Device(*each, threads) for each in zip(manifest.shards, manifest.find_devices(address), strict=True)]
 
 
 def call_as_batch_thread(function: Callable[..., object], *arguments: object) -> None:

@@ -78,10 +78,16 @@ class _LazyEmbedding:
 
 
 class Parameters:
-    """A module's weights, as an IREE parameter index. A large file's `lookup_only` ones are loaded lazily."""
+    """The weights of these `names`, as an IREE parameter index. A large file's `lookup_only` ones are loaded lazily."""
 
     def __init__(
-        self, files: Sequence[BuildFile], is_cpu: bool, lookup_only: list[str], vocab_size: int, is_draft: bool = False
+        self,
+        files: Sequence[BuildFile],
+        names: Collection[str],
+        is_cpu: bool,
+        lookup_only: list[str],
+        vocab_size: int,
+        is_draft: bool = False,
     ) -> None:
         self.index, most = rt.ParameterIndex(), _DRAFT_RESIDENT_BLOCKS if is_draft else _RESIDENT_BLOCKS
         self._embeddings: list[_LazyEmbedding] = []
@@ -91,9 +97,11 @@ class Parameters:
             with file.unchanged():
                 memory, listing = file.map(), rt.ParameterIndex()
                 listing.load_from_file_handle(rt.FileHandle.wrap_memory(memory), file.path.suffix[1:])
-                spans = {name: (entry.file_storage[1], entry.length) for name, entry in listing.items()}
+                spans = {
+                    name: (entry.file_storage[1], entry.length) for name, entry in listing.items() if name in names
+                }
                 lazy = set[str]()
-                if is_cpu and should_copy(file.size):
+                if is_cpu and should_copy(sum(length for _, length in spans.values())):
                     lazy = spans.keys() & lookup_only if file.size >= _MIN_FOR_HUGE_PAGES else lazy
                     memory = _copy(file, tuple(span for name, span in spans.items() if name not in lazy))
                 else:

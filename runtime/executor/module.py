@@ -1,21 +1,20 @@
 """A compiled module on a device, with its weights and a KV cache for each of its layers."""
 
 import errno
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import iree.runtime as rt
-import numpy as np
-from numpy.typing import NDArray
 
-from runtime.executor.arguments import CpuArguments, MappedArguments, ResultShape, UploadedArguments, power_of_two
+from runtime.executor.arguments import CpuArguments, MappedArguments, UploadedArguments, power_of_two
 from runtime.executor.build_file import BuildFile
-from runtime.executor.device import Array, Device, DeviceArray, call_as_batch_thread
+from runtime.executor.device import Device, DeviceArray, call_as_batch_thread
 from runtime.executor.memory import Parameters, lookup_only_parameters
-from runtime.format.batch import Batch
 from runtime.format.layout import round_up
 from runtime.format.manifest import PAGE, PARAMETER_SCOPE, CacheShape, Manifest
+from runtime.format.split import CACHE, METADATA, Segment, Shard
 from runtime.system.advice import option
 from runtime.system.disk import readable_size
 from runtime.system.errors import IREE_ERRORS, IngotError, TooLarge, first_line
@@ -23,17 +22,18 @@ from runtime.system.errors import IREE_ERRORS, IngotError, TooLarge, first_line
 REBUILD = "Export the model on this machine with no --target or compile_flags, or use another --backend."
 _LEAST_SCRATCH = 2**20
 
-Argument = Array | DeviceArray
+Values = dict[str, Any]  # A step's arrays by name: NumPy's, or a `DeviceArray`.
 
 
 class CompiledModule:
-    """A build's model, or its draft, loaded into IREE. For one thread at a time."""
+    """A shard of a build's model, or its draft, loaded into IREE. For one thread at a time."""
 
     def __init__(
         self,
-        path: Path,
+        folder: Path,
         weights: list[Path],
         manifest: Manifest,
+        shard: Shard,
         device: Device,
         slots: int,
         window_slots: int | None = None,
@@ -41,20 +41,21 @@ class CompiledModule:
         is_draft: bool = False,
     ) -> None:
         """The caches of windowed layers have `window_slots`, if that is given. A hybrid has so many rows of states."""
-        self.device = device
+        self.device, path = device, folder / shard.module
         self.capacity, self.window_capacity = round_up(slots, PAGE), round_up(window_slots or slots, PAGE)
         part = manifest.draft if is_draft and manifest.draft else manifest
-        _check_sizes(part.parameters, manifest, device)
+        _check_sizes(shard, device)
         try:
             code, *files = (BuildFile(each, manifest.files[each.name]) for each in (path, *weights))
-            lookup_only = lookup_only_parameters(part.parameters)
-            self._parameters = Parameters(files, device.is_cpu, lookup_only, part.shape.vocab_size, is_draft)
+            tables = lookup_only_parameters(part.parameters), part.shape.vocab_size
+            self._parameters = Parameters(files, shard.parameters, device.is_cpu, *tables, is_draft)
             index = self._parameters.index
             found = {name: entry.length for name, entry in index.items()}
-            for name, size in part.parameters.items():
+            for name, size in shard.parameters.items():
                 if found.get(name) != size:  # IREE silently accepts a parameter that is too long.
                     mismatch = f"{weights[0]} has {found.get(name, 0)} bytes of {name}, but {path.name} reads {size}."
                     raise IngotError(f"{mismatch} Remove the build and export the model again.")
+            device.make_current()
             instance = rt.VmInstance()
             self._module = _read_module(instance, code)
             provider = rt.create_io_parameters_module(instance, index.create_provider(scope=PARAMETER_SCOPE))
@@ -64,66 +65,83 @@ class CompiledModule:
         except (*IREE_ERRORS, OSError) as error:
             raise self._user_error(f"cannot load {path}", error) from error
         self._entry_points = {name: self._module.lookup_function(name) for name in self._module.function_names}
-        cache_type, self.recurrent_states = manifest.precision if is_draft else manifest.cache_type, recurrent_states
-        self._caches = [self._allocate_cache(each, cache_type, slots) for each in part.shape.caches]
-        self._caches += [self._allocate(recurrent_states, each, "f32", slots) for each in part.shape.recurrent_sizes]
-        on_gpu = MappedArguments if manifest.gpu_features else UploadedArguments
+        cache_type, shapes = manifest.precision if is_draft else manifest.cache_type, part.shape.caches
+        self._caches = {
+            CACHE.format(at): self._allocate_cache(shapes[at], cache_type, slots)
+            if at < len(shapes)
+            else self._allocate(recurrent_states, part.shape.recurrent_sizes[at - len(shapes)], "f32", slots)
+            for at in shard.caches
+        }
+        on_gpu = MappedArguments if shard.gpu_features else UploadedArguments
         self._arguments = CpuArguments(device) if device.is_cpu else on_gpu(device)
-        self._scratch: rt.HalBuffer = device.allocate(_LEAST_SCRATCH) if manifest.gpu_features else None
-        self._last_call: tuple[str, list[rt.HalBufferView]] | None = None
-        self._inputs = rt.VmVariantList(0)  # The last call's.
+        self._scratch: rt.HalBuffer = device.allocate(_LEAST_SCRATCH) if shard.gpu_features else None
+        self._placed: dict[str, tuple[object, rt.HalBufferView]] = {}  # The arrays that this step has put already.
+        self._last_calls: dict[str, tuple[list[rt.HalBufferView], rt.VmVariantList]] = {}  # By entry point.
+        self._passed: dict[int, list[str]] = {}  # By a segment's id: those of its inputs that are not caches.
 
     def __del__(self) -> None:
         vars(self).pop("_context", None)  # It borrows the parameters' memory, so it must go first.
 
-    def call(
-        self,
-        name: str,
-        batch: Batch,
-        before: Sequence[Argument],
-        after: Sequence[Argument],
-        shapes: Sequence[ResultShape],
-        wanted: Sequence[int],
-    ) -> list[NDArray[np.float32]]:
-        """Call `name(metadata, slots, *before, *caches, *after)` on a checked batch, and return the `wanted` results.
+    def stepping(self, values: Mapping[str, Any]) -> AbstractContextManager[object]:
+        """Surround all the calls of one step."""
+        self._placed.clear()
+        try:
+            self._parameters.load_embeddings(values[METADATA])
+        except OSError as error:
+            raise self._user_error("failed in a step", error) from error
+        return self._parameters.unchanged()
 
-        `shapes` has that of each result before the caches.
-        """
-        device, arguments = self.device, [batch.metadata, batch.read_slots, *before, *after]
-        if (size := 4 * math.prod(shapes[0])) > device.max_buffer:
-            sizes = f"{readable_size(size)}, and {device.hardware.name} takes {readable_size(device.max_buffer)}"
-            raise TooLarge(f"The logits of {shapes[0][0]} tokens have {sizes} in one buffer. Ask for fewer at once.")
+    def call(self, name: str, segment: Segment, values: Values, unwanted: Container[str] = ()) -> None:
+        """Call an entry point on the values of a checked batch, and add its results to them."""
+        device, views, has_deltas = self.device, [], False
+        if (passed := self._passed.get(id(segment))) is None:
+            passed = self._passed[id(segment)] = [each for each in segment.inputs if each not in self._caches]
+        self._check_results(segment, values)
         try:
             device.make_current()
-            views = [
-                each.view if isinstance(each, DeviceArray) else self._arguments.put(place, each)
-                for place, each in enumerate(arguments)
-            ]
-            views += self._arguments.result_buffers(shapes)
-            if (name, views) != self._last_call:  # In plain decoding, only their contents change.
-                split = 2 + len(before)
-                self._inputs = self._input_list(name, [*views[:split], *(x.view for x in self._caches), *views[split:]])
-                self._last_call = name, views
-            outputs, inputs = rt.VmVariantList(3 + len(self._caches)), self._inputs
-            with self._parameters.unchanged():
-                if device.is_cpu:
-                    self._parameters.load_embeddings(batch.metadata)
-                    call_as_batch_thread(self._context.invoke, self._entry_points[name], inputs, outputs)
-                else:
-                    if any(isinstance(each, DeviceArray) for each in after):  # Or a removed tenant would stay.
-                        self._last_call, self._inputs = None, rt.VmVariantList(0)
-                    self._context.invoke(self._entry_points[name], inputs, outputs)
-            return [self._arguments.result(index, outputs) for index in wanted]
+            for each in passed:
+                if isinstance(array := values[each], DeviceArray):
+                    views.append(array.view)
+                    has_deltas = True
+                    continue
+                if not (placed := self._placed.get(each)) or placed[0] is not array:
+                    placed = self._placed[each] = array, self._arguments.put(each, array)
+                views.append(placed[1])
+            views += self._arguments.result_buffers(segment.results, values)
+            last = self._last_calls.get(name)
+            if last is None or last[0] != views:  # In plain decoding, only their contents change.
+                last = views, self._input_list(name, segment, views)
+                if device.is_cpu or not has_deltas:  # Or a removed tenant would stay.
+                    self._last_calls[name] = last
+            outputs = rt.VmVariantList(len(segment.results) + len(segment.inputs) - len(passed))
+            if device.is_cpu:
+                call_as_batch_thread(self._context.invoke, self._entry_points[name], last[1], outputs)
+            else:
+                self._context.invoke(self._entry_points[name], last[1], outputs)
+            for index, result in enumerate(segment.results):
+                if result.name not in unwanted:
+                    values[result.name] = self._arguments.result(result, index, outputs)
         except (*IREE_ERRORS, OSError, MemoryError) as error:
             raise self._user_error("failed in a step", error) from error
 
-    def _input_list(self, name: str, views: list[rt.HalBufferView]) -> rt.VmVariantList:
-        """List a call's arguments. A fast GPU build's last is its temporary memory, whose size it tells."""
-        refs = [each.ref for each in views]
+    def _check_results(self, segment: Segment, values: Mapping[str, Any]) -> None:
+        device = self.device
+        for each in segment.results:
+            if (size := 4 * len(values[each.rows]) * each.width) > device.max_buffer:
+                sizes = f"{readable_size(size)}, and {device.hardware.name} takes {readable_size(device.max_buffer)}"
+                what = f"The {each.name} of {len(values[each.rows])} tokens"
+                raise TooLarge(f"{what} have {sizes} in one buffer. Ask for fewer at once.")
+
+    def _input_list(self, name: str, segment: Segment, views: list[rt.HalBufferView]) -> rt.VmVariantList:
+        """List a call's arguments, with the caches. A fast GPU build's last is its temporary memory."""
+        others = iter(views)
+        ordered = [self._caches[each].view if each in self._caches else next(others) for each in segment.inputs]
+        refs = [each.ref for each in (*ordered, *others)]
         if query := self._entry_points.get(f"{name}$async_transients_size"):
             unused, size = rt.HalFence(0).ref, rt.VmVariantList(1)
             self._context.invoke(query, _listed([*refs, self._scratch.ref, unused, unused]), size)
             if (needed := size.get_variant(0)) > self._scratch.byte_length():
+                self._last_calls.clear()
                 self._scratch = self.device.allocate(power_of_two(needed))
             refs.append(self._scratch.ref)
         return _listed(refs)
@@ -163,12 +181,13 @@ def _listed(refs: Sequence[rt.VmRef]) -> rt.VmVariantList:
     return items
 
 
-def _check_sizes(parameters: Mapping[str, int], manifest: Manifest, device: Device) -> None:
+def _check_sizes(shard: Shard, device: Device) -> None:
     """Refuse weights beyond a Vulkan device's limits. A driver may read such a buffer wrongly, with no error."""
-    name, hardware = max(parameters, key=parameters.__getitem__), device.hardware
+    parameters, hardware = shard.parameters, device.hardware
+    name = max(parameters, key=parameters.__getitem__)
     if hardware.capabilities and parameters[name] > device.max_buffer:
         would_fit = hardware.architecture and parameters[name] <= hardware.capabilities.max_allocation
-        advice = f"Export it with --target {hardware.architecture}" if would_fit and not manifest.gpu_features else ""
+        advice = f"Export it with --target {hardware.architecture}" if would_fit and not shard.gpu_features else ""
         sizes = f"{readable_size(parameters[name])}, and {hardware.name} takes {readable_size(device.max_buffer)}"
         raise TooLarge(f"The model's {name} has {sizes} in one buffer. {advice or 'Use fewer bits, or the CPU'}.")
 

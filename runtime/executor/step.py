@@ -1,7 +1,7 @@
 """The model's compiled step: one forward pass over a batch, which writes the KV cache and returns logits."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import lru_cache
 from importlib.metadata import version
 from math import inf
@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from runtime.executor.delta_buffers import DeltaBuffers
 from runtime.executor.device import Device
-from runtime.executor.module import REBUILD, Argument, CompiledModule
+from runtime.executor.module import REBUILD, CompiledModule, Values
 from runtime.format.batch import Batch
 from runtime.format.known_answer import KnownAnswer
-from runtime.format.layout import EXTRA_TOKENS, GROUP, round_up
+from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import (
     DECODE_ENTRY,
     FEW_TOKENS,
-    MODULE_FILE,
+    GENERAL_ENTRY,
     PREFILL_ENTRY,
     RULES_FILE,
     SMOOTHING_FILE,
@@ -28,7 +28,23 @@ from runtime.format.manifest import (
     Column,
     Manifest,
 )
-from runtime.format.sparsity import STATS_WIDTH, Skipping
+from runtime.format.sparsity import Skipping
+from runtime.format.split import (
+    DELTAS,
+    LOGIT_ROWS,
+    LOGITS,
+    METADATA,
+    READ_SLOTS,
+    STATE_ROWS,
+    STATES,
+    STATS,
+    TAP,
+    TENANTS,
+    TRANSITIONS,
+    WINDOWED,
+    Segment,
+    segment_entry,
+)
 from runtime.system.errors import IngotError, TooLarge
 from runtime.system.receipts import cached_check
 
@@ -39,12 +55,13 @@ def _arange(count: int) -> NDArray[np.int32]:
 
 
 class Call(NamedTuple):
-    """An entry point, and its arguments: the batch's first two arrays, and others before the caches and after them."""
-
     entry_point: str
-    batch: Batch
-    before: list[Argument]
-    after: list[Argument]
+    values: Values
+
+
+def not_empty(rows: NDArray[np.int32], is_cpu: bool) -> NDArray[np.int32]:
+    """Return these row indices, or for a GPU `[0]` if there are none: its driver refuses empty buffers and grids."""
+    return rows if is_cpu or len(rows) else np.zeros(1, np.int32)
 
 
 class Step:
@@ -54,30 +71,42 @@ class Step:
         self,
         folder: Path,
         manifest: Manifest,
-        device: Device,
+        devices: Sequence[Device],
         capacity: int,
         window_capacity: int | None = None,
         recurrent_states: int = 2,
     ) -> None:
-        self.folder, self.manifest, self._device = folder, manifest, device
+        """`devices` has that of each shard."""
+        self.folder, self.manifest, self.devices = folder, manifest, devices
         self.sparsity_stats: NDArray[np.float32] | None = None  # If the build prunes: for each row of the last logits.
         weight_files = WEIGHTS_FILES[manifest.external_weights], RULES_FILE, SMOOTHING_FILE
         self.weights = [folder / each for each in weight_files if each in manifest.files]
-        sizes = capacity, window_capacity, recurrent_states
-        self._module = CompiledModule(folder / MODULE_FILE, self.weights, manifest, device, *sizes)
-        num_buffers = len(manifest.base.spec.delta_buffers) if manifest.base else 0
-        self.delta_buffers = DeltaBuffers(device, num_buffers, manifest.shape.vocab_size)
-        self._logits_width = round_up(manifest.shape.vocab_size, GROUP) + EXTRA_TOKENS * bool(manifest.base)
-        self._states_width = round_up(manifest.shape.hidden_size, GROUP)
+        self._modules = [
+            CompiledModule(folder, self.weights, manifest, *each, capacity, window_capacity, recurrent_states)
+            for each in zip(manifest.shards, devices, strict=True)
+        ]
+        self._capacity, self._window_capacity = self._modules[0].capacity, self._modules[0].window_capacity
+        self._recurrent_states, self._is_cpu = recurrent_states, all(each.is_cpu for each in devices)
+        self._calls = {each: [*self._calls_of(each)] for each in (GENERAL_ENTRY, DECODE_ENTRY, PREFILL_ENTRY)}
+        readers = {name: devices[each.shard] for each in manifest.segments for name in each.inputs}
+        self._delta_names = [*map(DELTAS.format, range(len(manifest.base.spec.delta_buffers) if manifest.base else 0))]
+        self.delta_buffers = DeltaBuffers([readers[each] for each in self._delta_names], manifest.shape.vocab_size)
         self.states: NDArray[np.float32] | None = None  # By slot: the last norm's output, if it is kept,
         self.tapped: NDArray[np.float32] | None = None  # and the inputs of the manifest's `taps`, side by side.
-        self.in_draft_cache = np.zeros(self._module.capacity, np.bool_)  # Whether a draft has computed a slot's token.
+        self.in_draft_cache = np.zeros(self._capacity, np.bool_)  # Whether a draft has computed a slot's token.
         self._skipping: Skipping | None = None  # The known answer was made with no expert skipped.
-        facts = manifest.checksum, device.hardware.name, device.hardware.details, version("iree-base-runtime")
-        cached_check(self._check_answer, *facts)
+        facts = (fact for each in devices for fact in (each.hardware.name, each.hardware.details))
+        cached_check(self._check_answer, manifest.checksum, *facts, version("iree-base-runtime"))
         self._skipping = manifest.skipping
         if manifest.taps:
             self.tapped = self._for_each_slot(len(manifest.taps) * manifest.shape.hidden_size)
+
+    def _calls_of(self, entry_point: str) -> Iterator[tuple[CompiledModule, str, Segment]]:
+        """Only a fast GPU's shard has other kernels for a long chunk."""
+        for number, each in enumerate(self.manifest.segments):
+            is_missing = entry_point == PREFILL_ENTRY and not self.manifest.shards[each.shard].gpu_features
+            name = GENERAL_ENTRY if is_missing else entry_point
+            yield self._modules[each.shard], segment_entry(name, number) if self.manifest.split else name, each
 
     def keep_states(self) -> NDArray[np.float32]:
         """Keep the hidden state of every token that is computed from now on, for a draft head or for pooling."""
@@ -86,7 +115,7 @@ class Step:
         return self.states
 
     def _for_each_slot(self, width: int) -> NDArray[np.float32]:
-        return np.zeros((self._module.capacity, round_up(width, GROUP)), np.float32)  # It takes memory when written.
+        return np.zeros((self._capacity, round_up(width, GROUP)), np.float32)  # It takes memory when written.
 
     @property
     def _keeps_every_row(self) -> bool:
@@ -96,11 +125,11 @@ class Step:
         """Write the batch's tokens to the cache, and return logits `[rows asked for, largest vocabulary of any]`."""
         entries = [self.delta_buffers.entry(each) for each in batch.owners]
         tenant_indices, vocab_sizes = zip(*entries, strict=True) if entries else ((), ())
-        batch.check(vocab_sizes, self._module.capacity)
-        if batch.windowed or self._module.window_capacity < self._module.capacity:
-            (batch.windowed or batch).check(vocab_sizes, self._module.window_capacity)
+        batch.check(vocab_sizes, self._capacity)
+        if batch.windowed or self._window_capacity < self._capacity:
+            (batch.windowed or batch).check(vocab_sizes, self._window_capacity)
         if self.manifest.shape.recurrent_sizes:
-            batch.check_transitions(self._module.recurrent_states)
+            batch.check_transitions(self._recurrent_states)
         logits = self._invoke(batch, tenant_indices)[: len(batch.logit_rows), : max(vocab_sizes)]
         if logits.size and not -inf < logits.min() <= logits.max() < inf:
             overflow = "f16 may have overflowed: export with --precision f32."
@@ -109,55 +138,56 @@ class Step:
         return logits
 
     def arguments(self, batch: Batch, tenant_indices: Sequence[int]) -> Call:
-        rows = self._device.not_empty(batch.logit_rows)
+        rows = not_empty(batch.logit_rows, self._is_cpu)
         # The tokens that need a hidden state, and which of those need logits.
         every_row = self._keeps_every_row
         state_rows, logit_rows = (_arange(len(batch.metadata)), rows) if every_row else (rows, _arange(len(rows)))
-        after: list[Argument] = []
-        if buffers := self.delta_buffers.current:  # Another thread may replace them, so `after` keeps them alive.
-            tenants = np.array(tenant_indices, np.int32)
-            after = [tenants, tenants[state_rows], tenants[state_rows][logit_rows], *buffers]
-        if self.manifest.has_stats:
-            after.append(batch.initial_stats(self._skipping))
-        entry_point = DECODE_ENTRY if len(batch.metadata) == len(logit_rows) == 1 else "run_initialize"
-        # Its kernels add in another order. Were drafts or other replies to choose them, they would change a reply.
-        if self.manifest.gpu_features and batch.longest_chunk > FEW_TOKENS:
-            entry_point = PREFILL_ENTRY
         shape, windowed = self.manifest.shape, batch.windowed or batch
+        read = windowed if shape.sliding_window and not shape.has_mixed_windows else batch
+        values: Values = {METADATA: read.metadata, READ_SLOTS: read.read_slots, TRANSITIONS: batch.transitions}
+        values[STATE_ROWS], values[LOGIT_ROWS] = state_rows, logit_rows
+        if buffers := self.delta_buffers.current:  # Another thread may replace them, so `values` keeps them alive.
+            tenants = np.array(tenant_indices, np.int32)
+            values |= zip(TENANTS, [tenants, tenants[state_rows], tenants[state_rows][logit_rows]], strict=True)
+            values |= zip(self._delta_names, buffers, strict=True)
+        if self.manifest.has_stats:
+            values[STATS] = batch.initial_stats(self._skipping)
         if shape.has_mixed_windows:  # The windowed layers' slots follow the others', in one list.
-            metadata = windowed.metadata.copy()
+            values[WINDOWED] = metadata = windowed.metadata.copy()
             metadata[:, [Column.START, Column.TAIL_START]] += len(batch.read_slots)
-            after.append(metadata)
-            batch = replace(batch, read_slots=np.concatenate([batch.read_slots, windowed.read_slots]))
-        elif shape.sliding_window:
-            batch = windowed
-        if batch.transitions is not None:
-            after.append(batch.transitions)
-        return Call(entry_point, batch, [state_rows, logit_rows], after)
+            values[READ_SLOTS] = np.concatenate([batch.read_slots, windowed.read_slots])
+        # Its kernels add in another order. Were drafts or other replies to choose them, they would change a reply.
+        if batch.longest_chunk > FEW_TOKENS:
+            return Call(PREFILL_ENTRY, values)
+        return Call(DECODE_ENTRY if len(batch.metadata) == len(logit_rows) == 1 else GENERAL_ENTRY, values)
 
     def _invoke(self, batch: Batch, tenant_indices: Sequence[int]) -> NDArray[np.float32]:
-        call = self.arguments(batch, tenant_indices)
-        has_stats, (finished, wanted) = self.manifest.has_stats, map(len, call.before)
-        shapes = [(wanted, self._logits_width), (finished, self._states_width), *[(finished, STATS_WIDTH)] * has_stats]
-        shapes += [shapes[1]] * len(self.manifest.taps)
-        needed = [each for each in range(len(shapes)) if each != 1 or self.states is not None]
-        logits, *others = self._module.call(*call, shapes, needed)
+        entry_point, values = self.arguments(batch, tenant_indices)
+        unwanted = (STATES,) if self.states is None else ()
+        with ExitStack() as stack:
+            for module in self._modules:
+                stack.enter_context(module.stepping(values))
+            for module, name, segment in self._calls[entry_point]:
+                module.call(name, segment, values, unwanted)
         written = batch.metadata[:, Column.WRITE_SLOT]
         if self.manifest.draft:
             self.in_draft_cache[written] = False
         if self.states is not None:
-            self.states[written] = others.pop(0)
-        if has_stats:
-            stats = others.pop(0)
-            self.sparsity_stats = stats[batch.logit_rows] if self._keeps_every_row else stats[: len(batch.logit_rows)]
+            self.states[written] = values[STATES]
+        if self.manifest.has_stats:
+            stats = values[STATS]
+            self.sparsity_stats = stats[batch.logit_rows if self._keeps_every_row else _arange(len(batch.logit_rows))]
         if self.tapped is not None:
-            joined = np.hstack([each[:, : self.manifest.shape.hidden_size] for each in others])
+            taps = (values[TAP.format(at)] for at in range(len(self.manifest.taps)))
+            joined = np.hstack([each[:, : self.manifest.shape.hidden_size] for each in taps])
             self.tapped[written, : joined.shape[1]] = joined
-        return logits
+        return values[LOGITS]
 
     def _check_answer(self) -> str:
         answer, manifest = KnownAnswer.load(self.folder), self.manifest
-        failure = f"{self.folder}, built for {manifest.target}, fails its known answer on {self._device.hardware.name}."
+        targets = " and ".join(each.target for each in manifest.shards)
+        names = " and ".join(each.hardware.name for each in self.devices)
+        failure = f"{self.folder}, built for {targets}, fails its known answer on {names}."
         try:
             allowed = answer.tolerance_for(manifest)
             error = answer.error(self, manifest, allowed)

@@ -8,7 +8,7 @@ import logging
 import sys
 from pathlib import Path
 
-from runtime.executor.device import Device
+from runtime.executor.device import open_devices
 from runtime.executor.step import Step
 from runtime.format.manifest import PAGE, Manifest
 from runtime.system.errors import IngotError, TooLarge, report_errors
@@ -16,9 +16,9 @@ from runtime.system.errors import IngotError, TooLarge, report_errors
 
 def passes(folder: Path, address: str) -> bool:
     manifest = Manifest.load(folder)
-    device = Device(manifest, address, None)
+    devices = open_devices(manifest, address)
     try:
-        Step(folder, manifest, device, PAGE)
+        Step(folder, manifest, devices, PAGE)
     except TooLarge:
         raise
     except IngotError:

@@ -19,17 +19,20 @@ from runtime.format.manifest import (
     Manifest,
     rules_file,
 )
+from runtime.format.split import expert_layers
 from runtime.system import child
 from runtime.system.errors import IngotError
 from runtime.system.files import read_text, user_path
-from runtime.system.hardware import DRIVERS, find_device, parse_address
+from runtime.system.hardware import DRIVERS, MAX_DEVICES
 
 QUANTIZATIONS = ("auto", "int4", "int8", "none")
 EXPERT_RULES = ("error", "mcmoe")
 PRECISIONS = ("f16", "f32")
+PLACEMENT_OPTIONS = ("backend", "target", "layers", "experts")
 KV_CACHES = ("auto", "int8")
 REFUSE_ON_STDOUT = "--refuse-on-stdout"  # So that a parent can raise the builder's own message.
 FOR_DEVICE = "--for-device"  # The one that the build is about to run on. It chooses the target, unless that is given.
+FOOTPRINT = "--footprint"  # Prints what the model would take in memory, and builds nothing.
 REFRESH = "--refresh"  # Asks the hub for its newest revision first.
 _LONGEST_TEMPLATE = 1_000_000
 _RULES = {"thresholds": (THRESHOLDS_FILE, "thresholds"), "prune_experts": (PRUNING_FILE, "rules")}
@@ -52,12 +55,37 @@ def _bits(highest: int, example: float, text: str) -> float:
     return float(text)
 
 
+def _backends(text: str) -> str:
+    names = [each.strip() for each in text.split(",")]
+    if len(names) > MAX_DEVICES or not {*names} <= DRIVERS.keys():
+        raise argparse.ArgumentTypeError(f"{text!r:.100} is not one of {', '.join(DRIVERS)}, or a list of those")
+    return ",".join(names)
+
+
+def _layers(text: str) -> str:
+    if not re.fullmatch(r"0*[1-9]\d{0,3}( *, *0*[1-9]\d{0,3})*", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r:.100} is not a list of whole numbers above 0, such as 20,12")
+    return ",".join(str(int(each)) for each in text.split(","))
+
+
+def _experts(text: str) -> str:
+    if not re.fullmatch(r"cpu(:[1-9]\d{0,3})?", text, re.ASCII):
+        raise argparse.ArgumentTypeError(
+            f"{text!r:.100} is not cpu, or such as cpu:12 for the first 12 layers' experts"
+        )
+    return text
+
+
 def add_export_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     """Add the options that `python -m aot.export` and every `ingot` command share. Each is None unless given."""
     add = parser.add_argument_group("export options").add_argument
     bits, expert_bits = partial(_bits, 16, 3.5), partial(_bits, 3, 2.5)
     return [
-        add("--backend", choices=DRIVERS, help="default: cpu"),
+        add(
+            "--backend", type=_backends, help=f"{', '.join(DRIVERS)}; or several, as in vulkan,cpu, to split the model"
+        ),
+        add("--layers", type=_layers, metavar="N,N", help="how many go on each device of a split model"),
+        add("--experts", type=_experts, metavar="cpu[:N]", help="keep the experts off the GPU: all, or N layers'"),
         add("--target", help="what to build for, such as aarch64, sm_80 or portable (default: what is here)"),
         add(
             "--quantization",
@@ -101,18 +129,6 @@ def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None and (name, value) not in usual}
 
 
-def find_build(model: str, device: str | None, options: Mapping[str, Any], **how: Any) -> Path:
-    """Return a build that runs here. `options` are the export's, None if not chosen; `how` goes to `export`."""
-    given = chosen(options)
-    if is_build(model):
-        check_options(user_path(model), given)
-        return user_path(model)
-    if device or "backend" in given:  # If the device is not here, say so before the build rather than after.
-        backend = given.setdefault("backend", parse_address(device or "cpu")[0])
-        return export(model, [*flags(given), f"{FOR_DEVICE}={find_device(backend, device).address}"], **how)
-    return export(model, flags(given), **how)
-
-
 def named_build(name: str) -> Path:
     """Return the build that `ingot list` shows under this name. Nothing is downloaded or built."""
     return Path(run_builder("aot.cache.names", ["--", name], f"search for {name}").splitlines()[-1])
@@ -130,6 +146,8 @@ def check_options(folder: Path, options: Mapping[str, Any]) -> None:
             actual = "none"
         if name in ("calibration", "expert_allocation"):  # And only the file's.
             value, actual = Path(value).name, actual or "none"
+        if name in PLACEMENT_OPTIONS:
+            value, actual = _placement_option(manifest, name, value)
         if name == "kv_cache":
             actual = manifest.cache_type
         if name == "chat_template" and read_template(value) != manifest.text.chat_template:
@@ -138,6 +156,20 @@ def check_options(folder: Path, options: Mapping[str, Any]) -> None:
             _check_rules(folder, manifest, Path(value), *_RULES[name])
         elif value != actual:
             raise IngotError(f"{folder} was built with {name} {actual}. To change that, name the model instead.")
+
+
+def _placement_option(manifest: Manifest, name: str, value: str) -> tuple[str, str]:
+    """Return an option's value and the build's own, in one spelling."""
+    placement, targets = manifest.placement, [each.target for each in manifest.shards]
+    if name == "target":
+        return value, value if {*value.split(",")} <= {*targets} else ",".join(targets)
+    if name == "layers":
+        return value, ",".join(map(str, placement.layers))
+    if name == "experts" and {*placement.backends} == {"cpu"}:
+        return value, value
+    if name == "experts" and manifest.split and manifest.split.expert_layers:
+        value = f"cpu:{expert_layers(value, manifest.split.expert_layers)}"
+    return value, placement.options()[name] or "none on the CPU"
 
 
 def read_template(given: Path | str) -> str:

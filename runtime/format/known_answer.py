@@ -39,7 +39,7 @@ class KnownAnswer:
         return cls(**json.loads((folder / ANSWER_FILE).read_bytes()))
 
     def tolerance_for(self, manifest: Manifest) -> float:
-        rounds = manifest.quantization != "none" and (manifest.backend == "cpu" or manifest.gpu_features)
+        rounds = manifest.quantization != "none" and any(each.is_cpu or each.gpu_features for each in manifest.shards)
         return (self.int8_tolerance if rounds else self.tolerance) + self.cache_tolerance * bool(manifest.kv_cache)
 
     def error(self, step: Callable[[Batch], NDArray[np.float32]], manifest: Manifest, allowed: float = 0) -> float:
@@ -48,6 +48,7 @@ class KnownAnswer:
         A fast GPU build has more kernels, which take more tokens and keys. Those are made of copies of the same few.
         """
         least = defaultdict[object, float](lambda: np.inf)  # By check, each of which rounds in its own way.
+        is_fast = any(each.gpu_features for each in manifest.shards)
         for tokens, expected in [(self.tokens, self.logits), *self.spares]:
             count, errors = len(tokens), defaultdict[object, list[float]](list)
             for start, stop in [(0, count - 1), (count - 1, count)]:
@@ -55,7 +56,7 @@ class KnownAnswer:
                 batch = Batch.causal([chunk]).with_window(manifest.shape.sliding_window)
                 if manifest.shape.recurrent_sizes:
                     batch = batch.with_states({count - 2: 0, count - 1: 1})
-                larger = _enlarged(batch, manifest.shape.has_sink_logits) if manifest.gpu_features else ()
+                larger = _enlarged(batch, manifest.shape.has_sink_logits) if is_fast else ()
                 for number, each in enumerate([batch, *larger]):
                     copies = step(each)[:, self.columns].reshape(-1, stop - start, len(self.columns))
                     errors[(number, start) if number else "plain"] += map(

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -14,15 +15,16 @@ from runtime.format.records import restore
 from runtime.format.sampling_ranges import check_defaults
 from runtime.format.sparsity import Skipping, Thresholds
 from runtime.format.spec import ModelSpec
-from runtime.system import cpu
+from runtime.format.split import Placement, Segment, Shard, Split, whole_step
 from runtime.system.digests import Digest, find_mismatch
 from runtime.system.errors import IngotError
 from runtime.system.files import BadFile, check_size, parse_json, user_path
-from runtime.system.hardware import DRIVERS, Hardware
+from runtime.system.hardware import DRIVERS, Hardware, addresses_of, find_device, find_devices
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, SPLIT_VERSION = 1, 2  # A build has the second only if it is split.
 MANIFEST_FILE = "manifest.json"
 MODULE_FILE = "model.vmfb"
+SHARD_FILE = "model.{}.vmfb"  # The module of each later shard.
 WEIGHTS_FILES = {"irpa": "weights.irpa", "safetensors": "weights.safetensors"}  # A build has one of them.
 TOKENIZER_FILE = "tokenizer.json"
 ANSWER_FILE = "answer.json"
@@ -32,7 +34,7 @@ PRUNING_FILE = "expert_pruning.json"  # likewise,
 RULES_FILE = "rules.irpa"  # and both as the module reads them.
 SMOOTHING_FILE = "smoothing.irpa"  # The factors on keys and queries, for an int8 cache.
 ALLOCATION_FILE, PICTURE_FILE = "expert_bits.json", "expert_bits.svg"
-DECODE_ENTRY, DRAFT_ENTRY = "run_forward", "run_draft"
+GENERAL_ENTRY, DECODE_ENTRY, DRAFT_ENTRY = "run_initialize", "run_forward", "run_draft"
 PREFILL_ENTRY, FEW_TOKENS = "run_prefill", 32  # A fast GPU build has that entry point, for longer chunks.
 PARAMETER_SCOPE = "model"
 _MAX_BYTES = 32_000_000
@@ -211,7 +213,7 @@ class Manifest:
     random_weights: bool
     quantization: str
     precision: str
-    backend: str
+    backend: str  # This, the target and its features are the first shard's.
     target: str
     machine: str | None  # With `cpu_features`, what a CPU must have.
     cpu_features: list[str]
@@ -242,12 +244,13 @@ class Manifest:
     kv_cache: str | None = None  # int8, unless the cache has the build's precision.
     has_given_template: bool = False  # Whether --chat-template replaced the model's own.
     default_draft: str | None = None  # The name of the draft that it would have with no --draft.
+    split: Split | None = None
     # Set by `load`. The kernels trust the shape, so a changed manifest could crash them.
     checksum: str = ""
     is_unchanged: bool = False
 
     def save(self, folder: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        fields = {"format_version": SPLIT_VERSION if self.split else FORMAT_VERSION, **asdict(self)}
         del fields["checksum"], fields["is_unchanged"]
         fields["checksum"] = _checksum(fields)
         (folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
@@ -265,12 +268,15 @@ class Manifest:
             fields = parse_json(path.read_bytes())
             stated = fields.pop("checksum", None)
             checksum = _checksum(fields)
-            if (version := fields.pop("format_version")) != FORMAT_VERSION:
-                raise BadFile(f"{path} has build format {version!r}, not {FORMAT_VERSION}. Upgrade Ingot.")
+            if (version := fields.pop("format_version")) not in (FORMAT_VERSION, SPLIT_VERSION):
+                raise BadFile(f"{path} has build format {version!r}, which this Ingot does not know. Upgrade Ingot.")
             manifest: Manifest = restore(cls, fields | {"checksum": checksum, "is_unchanged": stated == checksum})
-            names = [manifest.target, manifest.machine or "", *manifest.cpu_features, *manifest.gpu_features]
-            if manifest.backend not in DRIVERS or not all(name.isprintable() and len(name) <= 100 for name in names):
-                raise ValueError("it names no known target")
+            for each in manifest.shards:
+                names = [each.target, each.machine or "", *each.cpu_features, *each.gpu_features]
+                if each.backend not in DRIVERS or not all(name.isprintable() and len(name) <= 100 for name in names):
+                    raise ValueError("it names no known target")
+            if manifest.split:
+                manifest.split.check()
             if not all(re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII) for name in manifest.files):
                 raise ValueError("it lists a file that no build has")
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -284,12 +290,47 @@ class Manifest:
         if fault := find_mismatch(folder, self.files):
             raise BadFile(f"{fault}: it is not the file that this {MANIFEST_FILE} was built with. {_REPLACE}")
 
-    def mismatch(self, hardware: Hardware) -> str | None:
-        """Return why the hardware cannot run the build, or None. IREE would load it, and die in the first kernel."""
-        if self.backend == "cpu":
-            missing = cpu.lacks(self.machine, self.cpu_features)
-            return f"this processor lacks {', '.join(sorted(missing))}" if missing else None
-        return hardware.mismatch(self.target, self.gpu_features)
+    @cached_property
+    def shards(self) -> list[Shard]:
+        if self.split:
+            return self.split.shards
+        caches = [*range(len(self.shape.caches) + len(self.shape.recurrent_sizes))]
+        target = self.backend, self.target, self.machine, self.cpu_features, self.gpu_features
+        return [Shard(*target, MODULE_FILE, self.parameters, caches)]
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        if self.split:
+            return self.split.segments
+        shape, buffers = self.shape, len(self.base.spec.delta_buffers) if self.base else 0
+        counts = len(self.shards[0].caches), buffers, len(self.taps)
+        kinds = self.has_stats, shape.has_mixed_windows, bool(shape.recurrent_sizes)
+        return [whole_step((shape.vocab_size, shape.hidden_size), *counts, *kinds)]
+
+    @property
+    def placement(self) -> Placement:
+        return self.split.placement if self.split else Placement([self.backend], [self.shape.layers])
+
+    @property
+    def uses_gpu(self) -> bool:
+        return not all(each.is_cpu for each in self.shards)
+
+    def find_devices(self, address: str | None) -> list[Hardware]:
+        """Return each shard's device: those at `address`, or else the default ones."""
+        return self.placement.of_shards(find_devices(self.placement.backends, address), find_device("cpu", None))
+
+    def address(self, devices: Sequence[Hardware]) -> str:
+        """Undo `find_devices`."""
+        return addresses_of(devices[each] for each in self.placement.range_shards)
+
+    def mismatch(self, devices: Sequence[Hardware]) -> str | None:
+        """Return why these devices, one for each shard, cannot run the build, or None."""
+        return next(filter(None, map(Shard.mismatch, self.shards, devices)), None)
+
+    def shard_bytes(self, shard: int) -> int:
+        """Return the bytes of the weights on a shard's device."""
+        draft = self.draft.parameters if self.draft and shard == self.placement.draft_shard else {}
+        return sum(self.shards[shard].parameters.values()) + sum(draft.values())
 
     @property
     def external_weights(self) -> str:
@@ -359,4 +400,6 @@ class Manifest:
             + ", sparse" * bool(self.thresholds)
             + ", experts pruned" * bool(self.skipping)
         )
-        return f"{self.model} ({self.weights_label}, {self.backend} {self.target}{notes}{room}{draft}{warning})"
+        targets = [f"{each.backend} {each.target}" for each in self.shards]
+        where = self.placement.describe([targets[each] for each in self.placement.range_shards])
+        return f"{self.model} ({self.weights_label}, {where}{notes}{room}{draft}{warning})"

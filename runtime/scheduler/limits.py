@@ -1,10 +1,18 @@
 """How many tokens an engine holds, and what StreamingLLM keeps of a text that is longer."""
 
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Literal
 
 from runtime.format.manifest import Manifest
-from runtime.scheduler.cache_sizes import MAX_RUNNING, MAX_WINDOWED_DRAFTS, PREFILL_CHUNK, CacheSizes, Room
+from runtime.scheduler.cache_sizes import (
+    MAX_RUNNING,
+    MAX_WINDOWED_DRAFTS,
+    PREFILL_CHUNK,
+    CacheSizes,
+    DeviceMemory,
+    Room,
+)
 from runtime.system import advice
 from runtime.system.advice import option
 from runtime.system.disk import readable_size
@@ -20,27 +28,19 @@ Window = int | Literal["auto"] | None
 
 class Limits:
     def __init__(
-        self,
-        manifest: Manifest,
-        is_cpu: bool,
-        cache_slots: int | None,
-        window: Window,
-        max_buffer: int = 2**62,
-        memory: int | None = None,
+        self, manifest: Manifest, cache_slots: int | None, window: Window, memories: Sequence[DeviceMemory] = ()
     ) -> None:
-        """`max_buffer` is the bytes that a GPU takes in one buffer, as a layer's cache is.
-
-        `memory` is what the weights and the caches may take: by default, on a CPU, all that the machine has.
-        """
+        """`memories` has that of each shard's device, unless the defaults will do."""
         if cache_slots is not None and cache_slots < 1:
             raise IngotError(f"cache_slots is {cache_slots}, but must be at least 1.")
         self._context, shape = manifest.max_tokens, manifest.shape
-        room = (Room.on_cpu if is_cpu else Room.on_gpu)(manifest, memory)
-        sizes = CacheSizes(manifest, is_cpu, room, max_buffer)
+        sizes = CacheSizes(manifest, memories or [DeviceMemory()] * len(manifest.shards))
+        self.uses_cpu = any(each.is_cpu for each in manifest.shards)  # If so, that sets a step's pace.
         sliding = None if shape.has_mixed_windows else shape.sliding_window  # That of every layer.
         spare = PREFILL_CHUNK if window else 0  # A chunk's first tokens still attend to what its last ones evict.
         # A context that memory cannot hold is cut down, so that a long prompt is refused and kills nothing.
-        longest = min(self._context, cache_slots or max(sizes.fitting(room.one_text, self._context, spare), MIN_WINDOW))
+        for_one = sizes.fitting(lambda room: room.one_text, self._context, spare)
+        longest = min(self._context, cache_slots or max(for_one, MIN_WINDOW))
         size = min(longest, sliding or longest) if window == "auto" else window
         self._check_window(size, cache_slots)
         # A model whose own sliding window is shorter than ours would never look back as far as the sinks.
@@ -51,19 +51,23 @@ class Limits:
         self.is_cut_by_memory = (
             not cache_slots and window in ("auto", None) and self.per_sequence == longest < self._context
         )
-        affordable = sizes.fitting(room.all_texts, _TEXTS * self.per_sequence, spare, self.per_sequence)
+        affordable = sizes.fitting(lambda room: room.all_texts, _TEXTS * self.per_sequence, spare, self.per_sequence)
         self.slots: int = cache_slots or max(self.per_sequence, affordable)
         self.capacity = self.slots + spare
         self.max_tokens = min(self._context, self.slots) if self.window else longest
-        self.cache_bytes = sizes.bytes(self.capacity, self.per_sequence)
+        self.shard_bytes = sizes.bytes(self.capacity, self.per_sequence)
+        self.cache_bytes = sum(self.shard_bytes)
         self._advice = "" if manifest.cache_type == "int8" else " An export with --kv-cache int8 holds more."
-        if self.cache_bytes > room.most:
-            most = sizes.fitting(room.most, self.slots, spare, self.window if cache_slots else None)
-            raise self._too_large(room, most, "cache_slots" if cache_slots else "window")
+        for size_there, there in zip(self.shard_bytes, sizes.shards, strict=True):
+            if size_there > there.room.most:
+                most = sizes.fitting(lambda room: room.most, self.slots, spare, self.window if cache_slots else None)
+                raise self._too_large(size_there, there.room, most, "cache_slots" if cache_slots else "window")
         # Cached prefixes are evicted once this many slots are in use. On a CPU, a slot takes memory when first written.
-        self.soft_capacity = affordable + spare if is_cpu and not cache_slots else self.capacity
-        self.usual_bytes = sizes.bytes(self.soft_capacity, self.per_sequence)
-        self.mixed_chunk = CPU_MIXED_CHUNK if is_cpu else PREFILL_CHUNK
+        is_lazy = not cache_slots and any(each.is_cpu and each.caches for each in manifest.shards)
+        self.soft_capacity = affordable + spare if is_lazy else self.capacity
+        usual = zip(manifest.shards, sizes.bytes(self.soft_capacity, self.per_sequence), self.shard_bytes, strict=True)
+        self.usual_bytes = [soft if each.is_cpu else whole for each, soft, whole in usual]  # By shard.
+        self.mixed_chunk = CPU_MIXED_CHUNK if self.uses_cpu else PREFILL_CHUNK
         # The model's own window, if a sequence can outgrow it. Its layers then have slots of their own.
         self.layer_window = shape.sliding_window if (shape.sliding_window or 0) < self.per_sequence else None
         self.window_capacity = sizes.window_capacity(self.capacity, self.per_sequence)
@@ -93,10 +97,10 @@ class Limits:
                 f" {holder} holds."
             )
 
-    def _too_large(self, room: Room, most: int, setting: str) -> TooLarge:
+    def _too_large(self, size: int, room: Room, most: int, setting: str) -> TooLarge:
         lower = f"Lower {option(setting)} to {most} or less.{self._advice}"
         return TooLarge(
-            f"A cache of {self.slots} slots takes {readable_size(self.cache_bytes)}, and does not fit in the"
+            f"A cache of {self.slots} slots takes {readable_size(size)}, and does not fit in the"
             f" {readable_size(room.most)} of memory that the weights leave."
             f" {lower if most >= MIN_WINDOW else 'Free some, or use fewer bits or a smaller model.'}"
         )

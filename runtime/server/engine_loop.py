@@ -60,6 +60,7 @@ class EngineLoop:
     def __init__(self, scheduler: Scheduler, metrics: EngineMetrics) -> None:
         self._scheduler, self._metrics = scheduler, metrics
         self._is_stopping = False
+        self.busy_since: float | None = None  # When the present step began, by `time.monotonic`.
         self._open: set[Job] = set()
         self._inbox = SimpleQueue[Job | str | None]()
 
@@ -108,6 +109,7 @@ class EngineLoop:
         jobs: list[Job] = []
         while (arrivals := self._wait_for_work(jobs)) is not None:
             jobs += arrivals
+            self.busy_since = time.monotonic()
             try:
                 for job in jobs:
                     self._submit_next(job)
@@ -115,6 +117,7 @@ class EngineLoop:
                 updates = {job: self._collect(job) for job in jobs}
             except Exception as error:
                 updates = {job: ([], True, ApiError.of(error, 500)) for job in jobs}
+            self.busy_since = None
             jobs = [job for job, (_, has_ended, _) in updates.items() if not (has_ended or job.is_aborted)]
             if updates := {job: update for job, update in updates.items() if any(update)}:
                 loop.call_soon_threadsafe(_deliver, updates)

@@ -46,6 +46,10 @@ class LocalService:
         self._tenants_lock = asyncio.Lock()
         self._sweeping: asyncio.Task[None] | None = None
 
+    @property
+    def busy_since(self) -> float | None:
+        return self._loop.busy_since
+
     async def model_cards(self) -> list[ModelCard]:
         return [model.card for model in self._models().values()]
 

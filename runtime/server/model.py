@@ -33,7 +33,7 @@ def base_card(manifest: Manifest, prompts: Prompts, max_model_len: int, grammars
         weights=manifest.weights_label,
         hidden_size=manifest.shape.hidden_size,
         chat_template=prompts.settings.chat_template,
-        on_gpu=manifest.backend != "cpu",
+        on_gpu=manifest.uses_gpu,
     )
 
 

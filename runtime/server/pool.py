@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from runtime.engine.grammars import Grammars
 from runtime.engine.prompts import Prompts
 from runtime.format.delta_source import DeltaSource
 from runtime.format.manifest import MANIFEST_FILE, Manifest
+from runtime.scheduler.cache_sizes import DeviceMemory
 from runtime.scheduler.limits import Limits
 from runtime.server.budget import Reservation, trim_heap
 from runtime.server.errors import SHUTTING_DOWN, ApiError
@@ -40,7 +42,7 @@ class BuiltModel(NamedTuple):
     aliases: tuple[str, ...]
     folder: Path
     manifest: Manifest
-    device: Hardware
+    devices: list[Hardware]  # Of each shard.
 
 
 class _Entry(NamedTuple):
@@ -48,7 +50,7 @@ class _Entry(NamedTuple):
 
     built: BuiltModel
     card: ModelCard
-    memory: int  # The bytes of its weights, and of as much cache as it keeps.
+    memory: Counter[str]  # By device: the bytes of its weights, and of as much cache as it keeps.
     gpu_memory: int | None  # That its engine may plan with.
 
 
@@ -152,19 +154,27 @@ class PoolService:
 
     def _describe(self, built: BuiltModel) -> _Entry | None:
         manifest, options = built.manifest, self._engine_options
-        is_cpu, memory = manifest.backend == "cpu", None
-        if not (is_cpu or options["cache_slots"] or isinstance(options["window"], int)) and built.device.memory:
-            whole = built.device.memory  # A cache that took all of it would leave no room for a second model.
-            memory = min(whole, manifest.weight_bytes + max(whole // 4, _LEAST_GPU_CACHE))
+        memories = [DeviceMemory()] * len(built.devices)
+        for at, device in enumerate(built.devices):
+            if (
+                device.backend != "cpu"
+                and not (options["cache_slots"] or isinstance(options["window"], int))
+                and (whole := device.memory)
+            ):
+                # A cache that took all of it would leave no room for a second model.
+                memories[at] = DeviceMemory(min(whole, manifest.shard_bytes(at) + max(whole // 4, _LEAST_GPU_CACHE)))
         try:
-            limits = Limits(manifest, is_cpu, options["cache_slots"], options["window"], memory=memory)
+            limits = Limits(manifest, options["cache_slots"], options["window"], memories)
             prompts = Prompts.of_build(built.folder, manifest)
             created = int((built.folder / MANIFEST_FILE).stat().st_mtime)
         except Exception as error:  # The tokenizer's library raises nothing narrower.
             _log(f"warning: {built.name} is not served. {error}")
             return None
         card = base_card(manifest, prompts, limits.per_sequence, Grammars(prompts, built.name))
-        return _Entry(built, card._replace(created=created), card.size + limits.usual_bytes, memory)
+        taken = Counter[str]()
+        for at, device in enumerate(built.devices):
+            taken[device.address] += manifest.shard_bytes(at) + limits.usual_bytes[at]
+        return _Entry(built, card._replace(created=created), taken, max(each.size or 0 for each in memories) or None)
 
     @asynccontextmanager
     async def _using(self, entry: _Entry, keep_alive: float) -> AsyncIterator[LocalService]:
@@ -193,7 +203,8 @@ class PoolService:
                 if self._loading:  # Its client may have left, but a load cannot be stopped.
                     await asyncio.wait([self._loading])
                 if entry.built.folder not in self._loaded:
-                    await self._make_room(entry)
+                    for device in entry.built.devices:
+                        await self._make_room(entry, device)
                     self._loading = asyncio.create_task(self._load(entry))
                     await asyncio.wait([self._loading])
                 if self._is_stopping:
@@ -204,12 +215,13 @@ class PoolService:
         finally:
             self._waiting -= 1
 
-    async def _make_room(self, entry: _Entry) -> None:
+    async def _make_room(self, entry: _Entry, device: Hardware) -> None:
         """Unload the least recently used models of the device until this one fits, each once its replies have ended."""
-        device = entry.built.device
         total = host_memory() * 3 // 4 if device.backend == "cpu" or device.is_software else (device.memory or 0) * 0.9
-        while others := [each for each in self._loaded.values() if each.entry.built.device.address == device.address]:
-            if entry.memory + sum(each.entry.memory for each in others) <= (self._max_memory or total):
+        while others := [each for each in self._loaded.values() if device.address in each.entry.memory]:
+            if sum(each.memory[device.address] for each in [entry, *(each.entry for each in others)]) <= (
+                self._max_memory or total
+            ):
                 return
             victim = min(others, key=lambda each: (bool(each.users), each.used_at))
             del others
@@ -224,7 +236,11 @@ class PoolService:
 
     async def _load(self, entry: _Entry) -> None:
         built, began = entry.built, time.monotonic()
-        options = {**self._engine_options, "device": built.device.address, "gpu_memory": entry.gpu_memory}
+        options = {
+            **self._engine_options,
+            "device": built.manifest.address(built.devices),
+            "gpu_memory": entry.gpu_memory,
+        }
 
         def load() -> LocalService:
             return LocalService(lambda: Engine(built.folder, **options), self._options._replace(name=built.name))

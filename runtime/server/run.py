@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from types import FrameType
+from typing import TextIO
 
 import uvicorn
 
@@ -40,6 +41,7 @@ def serve(
 ) -> None:
     """Serve until SIGINT or SIGTERM. `opening` loads the service, once the options and the port are known good."""
     api_key, delta_dir = resolve_api_key(key), resolve_delta_dir(delta_dir)
+    stdout = sys.stdout  # Opening the service may silence it.
     with _bind(host, port) as listener, opening as service:
         config = uvicorn.Config(
             make_app(service, api_key, delta_dir, host),
@@ -56,7 +58,7 @@ def serve(
             logging.getLogger("ingot").warning(warning)
         listener.listen(MAX_CONNECTIONS)
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        _Server(config, service, address).run([listener])
+        _Server(config, service, address, stdout).run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -74,9 +76,9 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, address: str) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, address: str, stdout: TextIO) -> None:
         super().__init__(config)
-        self._service, self._address = service, address
+        self._service, self._address, self._stdout = service, address, stdout
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
@@ -87,7 +89,7 @@ class _Server(uvicorn.Server):
         self._accepting = asyncio.create_task(accepting)
         names = [card.name for card in await self._service.model_cards() if not card.is_tenant]
         served = names[0] if len(names) == 1 else f"{len(names)} models"
-        print(f"Serving {served} at {self._address} (Ctrl-C to stop)", flush=True)
+        print(f"Serving {served} at {self._address} (Ctrl-C to stop)", file=self._stdout, flush=True)
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:  # Twice a second.

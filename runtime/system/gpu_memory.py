@@ -2,13 +2,36 @@
 
 import ctypes
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from runtime.system import vulkan
-from runtime.system.hardware import Hardware
+from runtime.system.hardware import Hardware, host_memory
 
 CUDA_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so"
 _HIP_LIBRARY = "amdhip64.dll" if sys.platform == "win32" else "libamdhip64.so"
+
+
+def free_before_opening(gpu: Hardware) -> int:
+    """Do as `free`, from any thread. A device that tells nothing, or is in software, gets half of the host's memory."""
+    if gpu.is_software:
+        return host_memory() // 2
+    with _cuda_context(gpu.index) if gpu.backend == "cuda" else nullcontext():
+        return free(gpu) or host_memory() // 2
+
+
+@contextmanager
+def _cuda_context(index: int) -> Iterator[None]:
+    """Make a context current for a while. It takes some hundreds of MB, as the engine's will."""
+    library, device, context, before = ctypes.CDLL(CUDA_LIBRARY), ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
+    library.cuCtxGetCurrent(ctypes.byref(before))
+    library.cuDeviceGet(ctypes.byref(device), index)
+    with ExitStack() as stack:
+        if not library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
+            stack.callback(library.cuDevicePrimaryCtxRelease, device)
+            stack.callback(library.cuCtxSetCurrent, before)
+            library.cuCtxSetCurrent(context)
+        yield
 
 
 def free(gpu: Hardware) -> int | None:

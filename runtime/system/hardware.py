@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ NEEDS = {
     "cuda": "an NVIDIA GPU and its driver (libcuda.so)",
     "metal": "macOS",
 }
+MAX_DEVICES = 16
 _VULKAN_TYPES = {"discrete-gpu": 0, "cpu": 2}  # The default device is the one with the least; any other type has 1.
 
 _share: float | None = None
@@ -46,6 +47,12 @@ class Hardware:
     def is_software(self) -> bool:
         return self.vulkan_type == "cpu"
 
+    @property
+    def shares_memory(self) -> bool:
+        """Whether it is a GPU that has no memory but the host's."""
+        is_integrated = self.vulkan_type == "integrated-gpu" or "memory-is-integrated-memory: 1" in self.details
+        return is_integrated or self.backend == "metal"
+
     def mismatch(self, target: str, features: Collection[str]) -> str | None:
         """Return why this GPU cannot run code for a target that needs these features, or None."""
         if self.backend == "vulkan":
@@ -59,13 +66,26 @@ class Hardware:
         return None if fits else f"{self.name} is {found}"
 
 
-def parse_address(address: str) -> tuple[str, int | None]:
-    """Return the backend, and the index if there is one. A label may come first, as in `Radeon => vulkan://0`."""
-    name, _, index = address.rpartition("=>")[2].strip().partition("://")
-    if name not in _BACKENDS or not re.fullmatch(r"[0-9]{0,6}", index):
-        advice = "Give one such as cpu or vulkan://0; `ingot devices` lists them."
-        raise IngotError(f"There is no device {address!r}. {advice}")
-    return _BACKENDS[name], int(index) if index else None
+def parse_addresses(addresses: str) -> list[tuple[str, int | None]]:
+    """Return the backend of each device in a list with commas, and the index if there is one.
+
+    A label may come first, as in `Radeon => vulkan://0`.
+    """
+    found = []
+    for address in addresses.rpartition("=>")[2].split(","):
+        name, _, index = address.strip().partition("://")
+        if name not in _BACKENDS or not re.fullmatch(r"[0-9]{0,6}", index):
+            advice = "Give one such as cpu or vulkan://0; `ingot devices` lists them."
+            raise IngotError(f"There is no device {addresses if '=>' in addresses else address!r}. {advice}")
+        found.append((_BACKENDS[name], int(index) if index else None))
+    if len(found) > MAX_DEVICES:
+        raise IngotError(f"{len(found)} devices are named, and a model can be split over {MAX_DEVICES}. Name fewer.")
+    return found
+
+
+def backends_of(addresses: str) -> str:
+    """Return the --backend that a --device stands for."""
+    return ",".join(backend for backend, _ in parse_addresses(addresses))
 
 
 def devices(backend: str) -> list[Hardware]:
@@ -76,18 +96,39 @@ def devices(backend: str) -> list[Hardware]:
     return sorted(found, key=lambda each: _VULKAN_TYPES.get(each.vulkan_type or "", 1))
 
 
+def find_devices(backends: Sequence[str], addresses: str | None) -> list[Hardware]:
+    """Return a device of each of these backends. Where `addresses` gives no index, it is the best that is left."""
+    wanted = parse_addresses(addresses or ",".join(backends))
+    if [backend for backend, _ in wanted] != list(backends):
+        again = f"Export the model with --backend {backends_of(addresses or '')}"
+        again += ", or leave the device out" * (len(backends) > 1)
+        raise IngotError(f"A build for {','.join(backends)} cannot run on {addresses!r}. {again}.")
+    here, found = {backend: devices(backend) for backend in backends}, list[Hardware]()
+    for backend, index in wanted:
+        if not here[backend]:
+            advice = "`ingot devices` lists what is here, and --backend cpu runs anywhere."
+            raise IngotError(f"This machine has no {backend} device: that needs {NEEDS[backend]}. {advice}")
+        left = [each for each in here[backend] if not (each in found or (backend, each.index) in wanted)]
+        left = here[backend] if backend == "cpu" or index is not None else left
+        if not (device := next((each for each in left if index in (None, each.index)), None)):
+            missing = f"further {backend} device" if index is None else f"device '{backend}://{index}'"
+            listed = ", ".join(each.address for each in here[backend])
+            raise IngotError(f"There is no {missing}. This machine has {listed}.")
+        found.append(device)
+    return found
+
+
 def find_device(backend: str, address: str | None) -> Hardware:
-    """Return the device at `address`, or the backend's default. One of another backend is refused."""
-    wanted, index = parse_address(address or backend)
-    if wanted != backend:
-        raise IngotError(f"A build for {backend} cannot run on {address!r}. Export the model with --backend {wanted}.")
-    if not (found := devices(backend)):
-        advice = "`ingot devices` lists what is here, and --backend cpu runs anywhere."
-        raise IngotError(f"This machine has no {backend} device: that needs {NEEDS[backend]}. {advice}")
-    for each in found:
-        if index in (None, each.index):
-            return each
-    raise IngotError(f"There is no device {address!r}. This machine has {', '.join(each.address for each in found)}.")
+    return find_devices([backend], address)[0]
+
+
+def named_devices(addresses: str) -> list[Hardware]:
+    return find_devices(backends_of(addresses).split(","), addresses)
+
+
+def addresses_of(found: Iterable[Hardware]) -> str:
+    """Undo `named_devices`."""
+    return ",".join(each.address for each in found)
 
 
 def share_machine(share: float) -> None:

@@ -187,8 +187,8 @@ def test_a_prompt_that_a_containers_memory_cannot_hold_is_refused(container, lla
     container("v2, in its own namespace")
     manifest = Manifest.load(llama_build)
     large = replace(manifest, shape=replace(manifest.shape, layers=2**14), parameters={})
-    limits = Limits(large, is_cpu=True, cache_slots=None, window=None)
+    limits = Limits(large, cache_slots=None, window=None)
     assert limits.capacity * large.slot_bytes == GB // 2
     with pytest.raises(PromptTooLong, match=r"the cache holds 256.*More cache_slots"):
         limits.max_new_tokens(257)
-    assert Limits(large, is_cpu=True, cache_slots=512, window=None).max_new_tokens(257) == 256
+    assert Limits(large, cache_slots=512, window=None).max_new_tokens(257) == 256

@@ -50,6 +50,9 @@ def cases():
             name = f"{features[0]}+all" if is_all else "+".join(features)
             marks = [pytest.mark.slow] * is_slow
             yield pytest.param(backend, features, id=f"{backend}-{name}", marks=marks)
+    for name in FAMILIES:
+        marks = [pytest.mark.slow] * (name != "mixtral")
+        yield pytest.param("vulkan,cpu", (name, *FEATURES), id=f"split-{name}+all", marks=marks)
 
 
 def has_experts(features):
@@ -128,13 +131,16 @@ def open_engine(backend, features, folder):
     options = [*(() if "int4" in features else EXACT), "--backend", backend, *["--tenants=1"] * ("tenants" in features)]
     options += ["--thresholds", folder / "thresholds.json"] * ("sparsity" in features)
     options += ["--draft", save_head(folder / "head")] if len(features) > 2 else []
+    if "," in backend:  # The GPU has the first layer, but for any experts.
+        count = tiny.CONFIGS[FAMILIES[features[0]]].get("num_hidden_layers", 2)
+        options += [f"--layers=1,{count - 1}", *["--experts=cpu"] * has_experts(features)]
     deltas = {"tuned": folder / "delta"} if "tenants" in features else None
     return Engine(export(folder / "base", *options), window=WINDOW if "eviction" in features else None, deltas=deltas)
 
 
 @pytest.mark.parametrize(("backend", "features"), list(cases()))
 def test_together(family, monkeypatch, backend, features):
-    need_device(backend)
+    need_device(backend.partition(",")[0])
     base, finetune, folder = family(FAMILIES.get(features[0], "llama"))
     engine, tenants = open_engine(backend, features, folder), ["tuned" if "tenants" in features else None, None]
     if "int4" in features:

@@ -10,15 +10,16 @@ import tempfile
 import threading
 import time
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import openai
 import psutil
+import pytest
 
 from runtime.cluster.connection import NO_REPORTS, ON_LOOPBACK
 from tests.support.serving import ENDLESS, events_of
 
-LOST = ("replica_lost", "The replica that was answering has stopped. Send the request again.")
 # `ray start` itself, less the process that would reach out of this machine. Ray would give a node that can join others
 # the machine's outside address.
 _RAY = """
@@ -60,6 +61,37 @@ def kill(processes):
     for each in processes:
         with suppress(psutil.NoSuchProcess):
             each.kill()
+
+
+# Stops one thread of another process, as a debugger would, until that process ends.
+_FREEZE = """
+import ctypes, os, sys
+thread, libc = int(sys.argv[1]), ctypes.CDLL(None)
+print(libc.ptrace(0x4206, thread, 0, 0) or libc.ptrace(0x4207, thread, 0, 0), flush=True)
+while os.WIFSTOPPED(os.waitpid(thread, 0x40000000)[1]):
+    pass
+"""
+
+
+@contextmanager
+def hanging(replica):
+    """Stop the thread that runs its kernels. All else goes on, as when a GPU never finishes a step."""
+    (worker,) = (
+        each for each in Path(f"/proc/{replica.pid}/task").iterdir() if "iree-worker" in (each / "comm").read_text()
+    )
+    with subprocess.Popen([sys.executable, "-c", _FREEZE, worker.name], stdout=subprocess.PIPE) as tracer:
+        try:
+            if int(tracer.stdout.readline()):
+                pytest.skip("not run: this system lets no process trace another")
+            yield
+        finally:
+            tracer.kill()
+
+
+@contextmanager
+def frozen(replica):
+    replica.suspend()
+    yield
 
 
 class Cluster:
@@ -145,11 +177,17 @@ def asking(api, prompt, clients=3):
             each.join()
 
 
+def long_stream(api, number):
+    """An unseeded reply would differ on another replica, but for the gateway. Only odd numbers have a seed."""
+    options = {"seed": number} if number % 2 else {}
+    return api.chat([{"role": "user", "content": str(number)}], stream=True, extra_body=ENDLESS, **options)
+
+
 def endless_streams(api):
     """Open streams until every replica has one."""
     streams = []
     while not (streams and all(api.by_replica("ingot_replies_running").values())):
-        streams.append(api.chat([{"role": "user", "content": str(len(streams))}], stream=True, extra_body=ENDLESS))
+        streams.append(long_stream(api, len(streams)))
         api.wait_for(replies_running=len(streams))
     return streams
 
@@ -158,3 +196,16 @@ def ending_of(stream):
     """Return the finish reason, or the error's code and message."""
     last = events_of(stream)[-1]
     return (last["error"]["code"], last["error"]["message"]) if "error" in last else last["choices"][0]["finish_reason"]
+
+
+def assert_whole(api, streams):
+    """Each of `endless_streams` runs to its end, with the text that it has when nothing fails."""
+
+    def read(stream):
+        *deltas, last = events_of(stream)
+        assert last["choices"][0]["finish_reason"] == "length"
+        return [each["choices"][0]["delta"].get("content") for each in deltas]
+
+    texts = list(map(read, streams))
+    assert len(set(map(len, texts))) == 1
+    assert texts[1] == read(long_stream(api, 1))

@@ -2,7 +2,9 @@
 
 import gc
 import os
+import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,15 +16,16 @@ from aot.cache import names, provenance, upkeep
 from aot.cache.store import artifacts_folder
 from aot.catalog import builtin_rows, find_row, short_name
 from runtime import Engine, IngotError
-from runtime.format.builds import QUANTIZATIONS, find_build, is_build
+from runtime.format.builds import QUANTIZATIONS, is_build
 from runtime.format.delta_source import DeltaSource, locate
 from runtime.format.layout import MAX_TENANTS
 from runtime.format.manifest import MIXED, Manifest
+from runtime.placement.choice import AUTO, Choice, parse_device
 from runtime.system import hardware
-from runtime.system.child import Watcher
+from runtime.system.child import Progress, Watcher
 from runtime.system.digests import file_state
 from runtime.system.files import user_path
-from ui.chat import offers
+from ui.chat import devices, offers
 from ui.chat.offers import Offer
 
 Options = Mapping[str, Any]
@@ -32,7 +35,7 @@ _SHARED_MEMORY = 0.6  # The share of the machine's within which a model is loade
 @dataclass(frozen=True)
 class ModelChoice:
     model: str  # A MODEL, or the name of a cached build.
-    device: str
+    device: str  # As --device takes it.
     quantization: str
 
 
@@ -47,6 +50,12 @@ class User(Protocol):
         """Let go of any engine, unless it is replying. Any thread may call this."""
 
 
+def _device_for(manifest: Manifest, device: str) -> str:
+    """Return the device, or the build's own backends if it cannot run there."""
+    backend = manifest.placement.backend
+    return device if parse_device(device) is None or hardware.backends_of(device) == backend else backend
+
+
 class ModelPool:
     """The engines that chats share. One is unloaded once no chat uses it and another has been loaded."""
 
@@ -56,8 +65,7 @@ class ModelPool:
         self.tenants = list(engine_options.get("deltas") or ())
         self._export_options, self._engine_options = export_options, engine_options
         self.artifacts = artifacts_folder(export_options.get("artifacts"))
-        named = self.build_folder(model)
-        usual = export_options.get("backend") or (Manifest.load(named).backend if named else "cpu")
+        usual = export_options.get("backend") or ("cpu" if export_options.get("target") else AUTO)
         device = engine_options.get("device") or usual
         self.first = self._checked(ModelChoice(model, device, export_options.get("quantization") or "auto"))
         self._engines = WeakValueDictionary[Hashable, Engine]()  # By `_identity`.
@@ -65,6 +73,7 @@ class ModelPool:
         self._latest: _Loaded | None = None
         self.users = WeakSet[User]()
         self._lock = threading.Lock()
+        self._chosen: dict[tuple[ModelChoice, Path], str | None] = {}  # The devices of each build that was found.
 
     def built(self) -> list[Offer]:
         """Return the models in the cache that can chat, the newest first."""
@@ -92,9 +101,7 @@ class ModelPool:
             return replace(before, **change)
         if not (folder := self.build_folder(model := change["model"].strip())):
             return replace(before, model=model)
-        backend = Manifest.load(folder).backend
-        device = before.device if hardware.parse_address(before.device)[0] == backend else backend
-        return self.resolve(ModelChoice(model, device, "auto"))
+        return self.resolve(ModelChoice(model, _device_for(Manifest.load(folder), before.device), "auto"))
 
     def resolve(self, choice: ModelChoice) -> ModelChoice:
         """Return the choice as it will be loaded. The first model keeps its spelling, however it is typed."""
@@ -133,28 +140,45 @@ class ModelPool:
             raise IngotError("No model is picked. Pick one, or give a Hugging Face id or a folder.")
         if quantization not in QUANTIZATIONS:
             raise IngotError(f"There is no quantization {quantization!r}. Give one of {', '.join(QUANTIZATIONS)}.")
-        backend = hardware.parse_address(device)[0]
         if folder := self.fixed_build(model):
             manifest = Manifest.load(folder)
-            device = device if backend == manifest.backend else manifest.backend
-            backend = manifest.backend
+            device = _device_for(manifest, device)
             quantization = "auto" if manifest.quantization == MIXED or manifest.is_mix else manifest.quantization
         elif not os.path.isdir(model):
             short = next((name for name, row in builtin_rows().items() if row.hf_model_name == model), model)
             model = short if self._referent(short) == self._referent(model) else model
-        return ModelChoice(model, hardware.find_device(backend, device).address, quantization)
+        device = hardware.addresses_of(hardware.named_devices(device)) if parse_device(device) else AUTO
+        return ModelChoice(model, device, quantization)
 
     def build(self, choice: ModelChoice, watch: Watcher | None) -> Path:
         options = {**self._export_options, "quantization": choice.quantization, "backend": None}
         if choice.device != self.first.device:
-            options["target"] = None
+            options |= dict.fromkeys(["target", "layers"])
         if choice.model != self.first.model:
-            options |= dict.fromkeys(["tenants", "draft", "thresholds", "prune_experts", "chat_template"])
+            options |= dict.fromkeys(
+                ["tenants", "draft", "thresholds", "prune_experts", "chat_template", "layers", "experts"]
+            )
             if self._takes_tenants(choice.model):
                 options["tenants"] = self._export_options.get("tenants") or MAX_TENANTS
         if choice.model != self.first.model or choice.quantization != self.first.quantization:
             options |= dict.fromkeys(name for name in names.ROUNDING_OPTIONS if name != "quantization")
-        return self.fixed_build(choice.model) or find_build(choice.model, choice.device, options, watch=watch)
+        if folder := self.fixed_build(choice.model):
+            return folder
+        held = Counter[str]()  # A model on a GPU is unloaded to make room for the next.
+        for engine in list(self._engines.values()):
+            held.update(engine.device_bytes)
+        tokens = devices.tokens_asked(self._engine_options)
+        found = devices.choose(
+            choice.model, parse_device(choice.device), options, tokens=tokens, held=held, watch=watch
+        )
+        if found.remark:
+            watch(Progress(found.remark)) if watch else print(found.remark, file=sys.stderr)
+        self.note_devices(choice, found)
+        return found.folder
+
+    def note_devices(self, choice: ModelChoice, found: Choice) -> None:
+        """Have `load` use the devices that a build was made for."""
+        self._chosen[choice, found.folder] = found.device
 
     def tenant(self, engine: Engine) -> str | None:
         """Return the tenant that answers, or None for the base. If the base cannot chat, the first tenant does."""
@@ -208,8 +232,10 @@ class ModelPool:
     def _fits_beside_others(self, manifest: Manifest) -> bool:
         """On a GPU none does, since each cache is sized from the memory that is free."""
         loaded = list(self._engines.values())
-        if manifest.backend != "cpu":
-            return all(each.manifest.backend == "cpu" for each in loaded)
+        if manifest.uses_gpu and any(each.manifest.uses_gpu for each in loaded):
+            return False
+        if not any(each.is_cpu for each in manifest.shards):
+            return True
         taken = sum(each.manifest.weight_bytes + each.limits.cache_bytes for each in loaded)
         return taken + manifest.weight_bytes < hardware.host_memory() * _SHARED_MEMORY
 
@@ -221,7 +247,8 @@ class ModelPool:
         gc.collect()  # An engine's parts refer to each other.
 
     def _new_engine(self, choice: ModelChoice, folder: Path, deltas: Options) -> Engine:
-        options = {**self._engine_options, "device": choice.device, "deltas": deltas}
+        device = self._chosen.get((choice, folder), parse_device(choice.device))
+        options = {**self._engine_options, "device": device, "deltas": deltas}
         speculation = options.get("speculation")
         needs_head = speculation and speculation.method == "eagle"
         if needs_head and choice.model != self.first.model and not Manifest.load(folder).draft:

@@ -10,14 +10,22 @@ from runtime.server.pool import BuiltModel
 from runtime.system import hardware
 
 
+def _rank(model: BuiltModel) -> tuple[bool, ...]:
+    """Of one model's builds, one on a real GPU goes first."""
+    return model.manifest.random_weights, any(each.is_software for each in model.devices), not model.manifest.uses_gpu
+
+
 def finder(artifacts: Path, device: str | None) -> Callable[[], list[BuiltModel]]:
     """Return a function that lists the builds as they are then: for this device, or each for its backend's best."""
-    only = device and hardware.find_device(hardware.parse_address(device)[0], device)
+    only = hardware.named_devices(device) if device else []
 
-    def device_for(manifest: Manifest) -> hardware.Hardware | None:
-        if only:
-            return only if only.backend == manifest.backend and not manifest.mismatch(only) else None
-        return names.device_for(manifest)
+    def devices_for(manifest: Manifest) -> list[hardware.Hardware] | None:
+        if not device:
+            return names.devices_for(manifest)
+        if manifest.placement.backend != hardware.backends_of(device):
+            return None
+        found = manifest.placement.of_shards(only, hardware.find_device("cpu", None))
+        return None if manifest.mismatch(found) else found
 
     @lru_cache(1)  # Every request asks, and reading the manifests takes tens of milliseconds.
     def find(_state: object) -> list[BuiltModel]:
@@ -29,9 +37,9 @@ def finder(artifacts: Path, device: str | None) -> Callable[[], list[BuiltModel]
                 manifest, first = build.manifest, found.get(build.folder)
                 if first and build is each.build:  # It was pulled under several names.
                     found[build.folder] = first._replace(aliases=(*first.aliases, name))
-                elif manifest and (runs_on := device_for(manifest)):
+                elif manifest and (runs_on := devices_for(manifest)):
                     aliases = (build.name, usual.get(build.folder, name), manifest.model)
                     found.setdefault(build.folder, BuiltModel(name, aliases, build.folder, manifest, runs_on))
-        return sorted(found.values(), key=lambda each: (each.manifest.random_weights, each.device.is_software))
+        return sorted(found.values(), key=_rank)
 
     return lambda: find(upkeep.state(artifacts))

@@ -109,7 +109,8 @@ class CalibrationInputs:
             return passages.from_file(self._text, model.folder, model.spec, count)
         if options.random_weights:
             return passages.at_random(model.spec, count)
-        return passages.generate(common.writer_build(options), model.spec, count, options.device, options.threads)
+        folder, device, _ = common.writer_build(options)
+        return passages.generate(folder, model.spec, count, device, options.threads)
 
 
 def _calibrate(options: argparse.Namespace) -> None:

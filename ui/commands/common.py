@@ -10,11 +10,13 @@ from typing import Any
 
 from aot.cache import names
 from aot.cache.store import artifacts_folder
-from runtime.format.builds import QUANTIZATIONS, find_build, is_build, whole_number
+from runtime.format.builds import QUANTIZATIONS, is_build, whole_number
 from runtime.format.manifest import Manifest
+from runtime.placement.choice import Choice, is_left_open, parse_device
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path
-from runtime.system.hardware import parse_address
+from ui.chat import devices
+from ui.terminal.output import tell
 
 MODEL_HELP = "a name from `ingot list --all`, a Hugging Face id such as owner/name[:Q4_K_M], a folder or a GGUF file"
 CHECKPOINT_HELP = "a name from `ingot list --all`, a Hugging Face id, or a checkpoint's folder"
@@ -62,8 +64,23 @@ def export_options(options: argparse.Namespace) -> dict[str, Any]:
 
 def build_options(options: argparse.Namespace) -> dict[str, Any]:
     """Return the export options, with the backend that a --device stands for."""
-    device = getattr(options, "device", None)
-    return export_options(options) | {"backend": options.backend or (device and parse_address(device)[0])}
+    return devices.with_backend(getattr(options, "device", None), export_options(options))
+
+
+def add_device_option(parser: argparse.ArgumentParser, purpose: str) -> None:
+    help_text = f"{purpose}: such as cpu, cuda://1, or vulkan,cpu to split it (default: auto, a GPU if one will do)"
+    parser.add_argument("--device", type=parse_device, help=help_text)
+
+
+def choose_build(options: argparse.Namespace, model: str, given: dict[str, Any], **how: Any) -> Choice:
+    """Return the model's build and its devices, and say what was chosen."""
+    found = devices.choose(model, options.device, given, tokens=devices.tokens_asked(vars(options)), **how)
+    remark, name = found.remark, getattr(options, "given_model", model)
+    if is_build(model) and not is_build(name) and is_left_open(options.device, given):
+        remark = devices.remark_on_name(name, Manifest.load(found.folder))
+    if remark:
+        tell(remark, faint=True)
+    return found
 
 
 def resolve_model(options: argparse.Namespace) -> None:
@@ -77,7 +94,8 @@ def resolve_model(options: argparse.Namespace) -> None:
             manifest = Manifest.load(Path(meant))
             needs_room = any(getattr(options, name, None) for name in ("delta", "supported_models", "delta_dir"))
             needs_head = getattr(options, "speculate", None) == "eagle"
-            if (manifest.tenants or not needs_room) and (manifest.draft or not needs_head):
+            can_run = not devices.has_outgrown(artifacts, options.model, wanted)
+            if can_run and (manifest.tenants or not needs_room) and (manifest.draft or not needs_head):
                 options.model = meant
                 if "alias" in options:  # A server lists it by its name.
                     options.alias = options.alias or options.given_model
@@ -87,15 +105,15 @@ def add_writer_options(parser: argparse.ArgumentParser) -> None:
     """Add the options of a command that works in torch, on text that a build of the model generates."""
     add = parser.add_argument
     add("--quantization", choices=QUANTIZATIONS, default="auto", help="of the build that writes text (default: auto)")
-    add("--device", help="where that build runs (default: cpu)")
+    add_device_option(parser, "where that build runs")
     add("--threads", type=whole_number(1, 4096), metavar="N", help="at most this many (default: one per core)")
     add("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)")
 
 
-def writer_build(options: argparse.Namespace) -> Path:
+def writer_build(options: argparse.Namespace) -> Choice:
     calibration = "builtin" if options.quantization in ("auto", "int4") else "none"  # A row's own could take hours.
     chosen = {"quantization": options.quantization, "calibration": calibration, "artifacts": options.artifacts}
-    return find_build(options.model, options.device, chosen)
+    return choose_build(options, options.model, chosen)
 
 
 def limit_torch(options: argparse.Namespace) -> None:

@@ -65,8 +65,9 @@ def _train(options: argparse.Namespace) -> None:
     from aot.methods.draft.training import train
 
     def open_engine() -> runtime.Engine:
-        where = {"device": options.device, "threads": options.threads}
-        return runtime.Engine(common.writer_build(options), cache_slots=MAX_SEQS * MAX_TOKENS, window="auto", **where)
+        folder, device, _ = common.writer_build(options)
+        where = {"device": device, "threads": options.threads}
+        return runtime.Engine(folder, cache_slots=MAX_SEQS * MAX_TOKENS, window="auto", **where)
 
     common.limit_torch(options)
     model = SourceModel(options.model)

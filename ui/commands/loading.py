@@ -5,18 +5,17 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import runtime
 from aot.cache import names
 from aot.cache.store import artifacts_folder
-from runtime.format.builds import add_export_options, find_build, is_build
+from runtime.format.builds import add_export_options, is_build
 from runtime.format.manifest import Manifest
+from runtime.placement.choice import Choice
 from runtime.scheduler.limits import MIN_WINDOW, Window
-from runtime.system.hardware import find_device
 from ui.commands import deltas, drafts
-from ui.commands.common import MODEL_HELP, add_command, count, export_options
+from ui.commands.common import MODEL_HELP, add_command, add_device_option, choose_build, count, export_options
 from ui.terminal import output
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ def add_model_command(
         add("model", metavar="MODEL", nargs="?", default=default, help=f"{MODEL_HELP} (default: {default})")
     else:
         add("model", metavar="MODEL", help=MODEL_HELP)
-    add("--device", help="such as cpu, vulkan or cuda://1 (default: the backend's best)")
+    add_device_option(parser, "where it runs")
     add("--threads", type=count, metavar="N", help="at most this many (default: one per core)")
     help_text = "tokens cached (default: up to four contexts or windows, as far as memory allows)"
     add("--cache-slots", type=count, metavar="N", help=help_text)
@@ -58,19 +57,20 @@ def add_model_command(
     return parser
 
 
-def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
+def _engine_options(options: argparse.Namespace, **changes: Any) -> dict[str, Any]:
     wanted = ("device", "threads", "cache_slots", "window", "deltas", "speculation")
-    return {name: getattr(options, name) for name in wanted}
+    return {name: getattr(options, name) for name in wanted} | changes
 
 
-def _build(options: argparse.Namespace) -> Path:
+def _build(options: argparse.Namespace) -> Choice:
     with ThreadPoolExecutor(1) as background:  # Importing the engine takes as long as finding a cached build.
         background.submit(lambda: runtime.Engine)
-        return find_build(options.model, options.device, export_options(options))
+        return choose_build(options, options.model, export_options(options))
 
 
 def engine(options: argparse.Namespace) -> runtime.Engine:
-    loaded = runtime.Engine(_build(options), **_engine_options(options))
+    folder, device, _ = _build(options)
+    loaded = runtime.Engine(folder, **_engine_options(options, device=device))
     if loaded.manifest.random_weights and is_build(options.model):
         output.tell(loaded.manifest.label)
     return loaded
@@ -81,20 +81,21 @@ def model_pool(options: argparse.Namespace, recent: Sequence[str] = ()) -> Model
 
     If none is, the first of the `recent` ones that is still built is picked.
     """
-    folder = None if options.model is None else _build(options)
+    found = None if options.model is None else _build(options)
     from ui.chat.models import ModelPool
 
-    if folder and options.device:  # A chat would move to the build's own device without a word.
-        find_device(Manifest.load(folder).backend, options.device)
+    if found and options.device:  # A chat would move to the build's own device without a word.
+        Manifest.load(found.folder).find_devices(options.device)
     name = options.given_model or next((each for each in recent if _is_built(each, options)), DEFAULT_MODEL)
     models = ModelPool(name, export_options(options), _engine_options(options), options.tenant)
-    if folder:
-        output.tell(str(models.load(models.first, folder).limits), faint=True)
+    if found:
+        models.note_devices(models.first, found)
+        output.tell(str(models.load(models.first, found.folder).limits), faint=True)
     return models
 
 
 def _is_built(model: str, options: argparse.Namespace) -> bool:
     try:
-        return bool(names.device_for(names.find(artifacts_folder(options.artifacts), model).manifest))
+        return bool(names.devices_for(names.find(artifacts_folder(options.artifacts), model).manifest))
     except runtime.IngotError:
         return False

@@ -11,21 +11,22 @@ from aot import catalog
 from aot.cache import names, pulled, store, upkeep
 from aot.cache.names import NamedBuild
 from runtime.format.builds import (
-    FOR_DEVICE,
     REFRESH,
     add_export_options,
+    check_options,
     chosen,
     export,
     flags,
     is_build,
 )
+from runtime.placement.choice import choose_build
 from runtime.system import loaded
 from runtime.system.disk import readable_size
 from runtime.system.errors import IngotError
 from runtime.system.files import user_path
-from runtime.system.hardware import find_device
-from ui.chat import offers
-from ui.commands.common import MODEL_HELP, add_command, build_options
+from ui.chat import devices, offers
+from ui.commands import fit
+from ui.commands.common import MODEL_HELP, add_command, add_device_option, build_options, export_options
 from ui.terminal.output import print_table, show, tell
 
 _UNITS = {"year": 365 * 86400, "month": 30 * 86400, "day": 86400, "hour": 3600, "minute": 60, "second": 1}
@@ -35,17 +36,18 @@ def add_commands(commands: Any) -> None:
     pull = add_command(commands, "pull", _pull)
     pull.add_argument("source", metavar="MODEL", help=f"{MODEL_HELP}, or a name from `ollama list`")
     pull.add_argument("--name", metavar="NAME", help="what to call it (default: the model's own name)")
-    pull.add_argument("--device", help="what to build it for, such as cpu, vulkan or cuda://1")
+    add_device_option(pull, "what to build it for")
     pull.set_defaults(export_options=add_export_options(pull))
     listing = add_command(commands, "list", _list, has_json=True, aliases=["ls"])
     listing.add_argument("start", nargs="?", default="", metavar="PREFIX", help="only the names that start so")
     listing.add_argument("--all", action="store_true", help="also Ollama's models and those of the model map")
     describing = add_command(commands, "show", _show, has_json=True)
-    describing.add_argument("name", metavar="NAME", help="as `ingot list` shows it, or a build's folder")
+    describing.add_argument("name", metavar="MODEL", help=f"a build's name or folder, or one to pull: {MODEL_HELP}")
     describing.add_argument("--template", action="store_true", help="print only its chat template")
     removing = add_command(commands, "rm", _remove)
     removing.add_argument("names", nargs="+", metavar="NAME", help="as `ingot list` shows it")
-    for each in (listing, describing, removing, add_command(commands, "ps", _ps, has_json=True)):
+    describing.set_defaults(export_options=add_export_options(describing))
+    for each in (listing, removing, add_command(commands, "ps", _ps, has_json=True)):
         each.add_argument("--artifacts", type=Path, metavar="DIR", help="the cache of builds (also INGOT_ARTIFACTS)")
 
 
@@ -66,8 +68,13 @@ def _pull(options: argparse.Namespace) -> None:
         row, own, typed = names.find_row(artifacts, model), chosen(meant), catalog.plain_name(options.source)
         if options.name is not None:
             pulled.check_name(options.name, row.hf_model_name)
-        device = [f"{FOR_DEVICE}={find_device(own['backend'], options.device).address}"] if options.device else []
-        folder = export(model, [*flags(own | {"artifacts": artifacts}), *device, REFRESH])
+        wanted = own | {"artifacts": artifacts}
+        if "backend" in own and not options.device and "," not in own["backend"]:  # It may be for another machine.
+            folder = export(model, [*flags(wanted), REFRESH])
+        else:
+            folder, _, remark = choose_build(model, options.device, wanted, refresh=True)
+            if remark:
+                tell(remark, faint=True)
         name = options.name or (typed if typed in pulled.read(artifacts) else names.usual_names(artifacts)[folder])
         record = partial(pulled.add, artifacts, folder=folder, model=model, options=own)
     if options.name and folder in before:  # It keeps the name that it was listed by.
@@ -93,7 +100,7 @@ def _list(options: argparse.Namespace) -> None:
         (
             each.name,
             each.manifest.weights_label,
-            each.manifest.backend,
+            each.manifest.placement.backend,
             readable_size(each.manifest.size),
             _relative(each.build.made_at),
         )
@@ -113,8 +120,8 @@ def _summary(model: NamedBuild) -> dict[str, Any]:
         "name": model.name,
         "source": model.build.source,
         "weights": manifest.weights_label,
-        "backend": manifest.backend,
-        "target": manifest.target,
+        "backend": manifest.placement.backend,
+        "target": ",".join(each.target for each in manifest.shards),
         "size": manifest.size,
         "modified": int(model.build.made_at),
         "folder": str(model.folder),
@@ -122,12 +129,35 @@ def _summary(model: NamedBuild) -> dict[str, Any]:
 
 
 def _show(options: argparse.Namespace) -> None:
-    """Describe a model that is here."""
+    """Describe a model, and say whether and where it fits this machine."""
+    artifacts, given = store.artifacts_folder(options.artifacts), export_options(options)
+    if placed := [name for name in ("backend", "target", "layers") if given[name]]:
+        raise IngotError(f"`ingot show` tells where a model would be put. Leave --{placed[0]} out.")
+    try:
+        model = names.find(artifacts, options.name)
+        check_options(model.folder, given)
+    except IngotError as error:
+        if is_build(options.name) or options.template:
+            raise
+        source, meant = names.recipe(artifacts, options.name, given)
+        try:
+            names.find_row(artifacts, source)
+        except IngotError:
+            raise error from None
+        fields = fit.describe(source, dict(meant))
+        return print(json.dumps(fields)) if options.json else _print_fields(fit.readable(fields))
+    _show_build(model, options)
+
+
+def _print_fields(fields: dict[str, Any]) -> None:
+    print_table([(name.replace("_", " "), str(value)) for name, value in fields.items() if value])
+
+
+def _show_build(model: NamedBuild, options: argparse.Namespace) -> None:
     from runtime.engine.grammars import Grammars
     from runtime.engine.prompts import Prompts
     from runtime.scheduler.sampling import Sampling
 
-    model = names.find(store.artifacts_folder(options.artifacts), options.name)
     manifest, text = model.manifest, model.manifest.text
     if options.template:
         if not text.chat_template:
@@ -143,6 +173,7 @@ def _show(options: argparse.Namespace) -> None:
         "bits_per_weight": bits,
         "layers": manifest.shape.layers,
         "context_length": manifest.max_tokens,
+        "runs_on": devices.where(manifest),
         "capabilities": Grammars(prompts, model.name).capabilities(manifest),
         "sampling": {
             name: value for name, value in sampling.items() if name in ("temperature", "top_p", *text.sampling)
@@ -161,7 +192,7 @@ def _show(options: argparse.Namespace) -> None:
         "sampling": ", ".join(f"{name} {value:g}" for name, value in fields["sampling"].items()),
     }
     fields["folder"] = fields.pop("folder")
-    print_table([(name.replace("_", " "), str(value)) for name, value in fields.items() if value])
+    _print_fields(fields)
 
 
 def _remove(options: argparse.Namespace) -> None:

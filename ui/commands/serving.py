@@ -58,6 +58,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--max-replicas", type=replicas, metavar="N", help="add more under load, up to N")
     add("--ray-address", metavar="HOST:PORT|auto", help="a cluster that has this machine (default: a local Ray)")
     add("--store", metavar="DIR|URL", help="a shared folder or object store, from which nodes fetch builds and deltas")
+    help_text = "replace a replica whose step has taken so long, and move its requests (default: 120)"
+    add("--step-timeout", type=positive_number, metavar="SECONDS", help=help_text)
     add("--write-config", type=Path, metavar="FILE", help="fill the store and write a Serve config, instead of serving")
 
 
@@ -67,7 +69,7 @@ def run(options: argparse.Namespace, load: Callable[[], Engine]) -> None:
     if options.model is not None:
         refuse_options(options, ["keep_alive", "max_memory"], "is for a server of many models. Leave out it or MODEL.")
     if options.replicas is None:
-        names = ["max_replicas", "ray_address", "store", "write_config"]
+        names = ["max_replicas", "ray_address", "store", "step_timeout", "write_config"]
         refuse_options(options, names, "is for replicas. Say how many, as in --replicas 2.")
     if options.model is None:
         built = [name for name in export_options(options) if name not in ("artifacts", "backend")]

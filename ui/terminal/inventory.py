@@ -67,7 +67,7 @@ def build_cells(build: upkeep.CachedBuild, name: str) -> list[str]:
     weights = backend = target = ""
     if manifest := build.manifest:
         weights = manifest.weights_label + (", RANDOM" if manifest.random_weights else "")
-        backend, target = manifest.backend, manifest.target
+        backend, target = manifest.placement.backend, ",".join(each.target for each in manifest.shards)
     return [name, model, weights, backend, target, options, size, state, saved]
 
 

@@ -33,7 +33,7 @@ def serving(models: ModelPool, port: int | None) -> Iterator[str]:
     with _listen(port) as listener, workspace.running():
         port = listener.getsockname()[1]
         token = access.token_for(port)
-        blocks = create_app(models.tenants)
+        blocks = create_app(models.tenants, models.first.device)
         site = _site(blocks, workspace, token)
         config = uvicorn.Config(site, ws="none", log_level="error", access_log=False, timeout_graceful_shutdown=1)
         server = uvicorn.Server(config)

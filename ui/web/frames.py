@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from aot.cache import names, upkeep
 from runtime import IngotError, Sampling
-from runtime.system import hardware
+from runtime.placement.choice import parse_device
 from runtime.system.disk import readable_size
 from ui.chat import offers, saved, status
 from ui.chat.offers import Offer
@@ -102,8 +102,7 @@ class Frames:
         others: list[Offer] = []
         with suppress(IngotError):  # A load tells what is wrong with a map, or with the device.
             built = self._models.built()
-            device = hardware.find_device(hardware.parse_address(chat.choice.device)[0], chat.choice.device)
-            others = offers.unbuilt([each.name for each in built], device.memory)
+            others = offers.unbuilt([each.name for each in built], parse_device(chat.choice.device))
         known, shown = {each.name: each for each in (*others, *built)}, set[str]()
 
         def options(models: list[str]) -> list[tuple[str, str]]:

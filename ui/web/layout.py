@@ -11,6 +11,7 @@ import gradio as gr
 
 from aot.catalog import builtin_rows
 from runtime.format.builds import PRECISIONS, QUANTIZATIONS
+from runtime.placement.choice import AUTO
 from runtime.system import hardware
 from ui.web import comparison, markup, settings
 from ui.web.actions import BUILD_LABELS
@@ -25,14 +26,14 @@ _NOTICES = """<div id="notices"><p id="offline" class="error" role="alert"></p><
 _html = partial(gr.HTML, padding=False, apply_default_css=False, js_on_load=None, elem_classes=["ingot"])
 
 
-def create_app(tenants: list[str]) -> gr.Blocks:
+def create_app(tenants: list[str], device: str) -> gr.Blocks:
     with gr.Blocks(title="Ingot", analytics_enabled=False, fill_width=True) as app:
         _html(_NOTICES)
         with gr.Tabs(elem_id="tabs"):
             with gr.Tab("Chat", id="chat", render_children=True), gr.Row(elem_id="columns"):
                 _html(_chat_list(), elem_id="left")
                 _html(_conversation(), elem_id="middle")
-                _html(_pickers() + _settings(), elem_id="right")
+                _html(_pickers(device) + _settings(), elem_id="right")
             with gr.Tab("Compare", id="compare", render_children=True):
                 _html(_compare(tenants) if tenants else markup.note(_NO_TENANTS))
             with gr.Tab("Builds", id="builds", render_children=True):
@@ -85,9 +86,10 @@ def _conversation() -> str:
         <div id="status"></div></div>"""
 
 
-def _pickers() -> str:
+def _pickers(first: str) -> str:
     devices = [each for backend in hardware.DRIVERS for each in hardware.devices(backend)]
     addresses = [(each.address, "cpu" if each.backend == "cpu" else f"{each.address} {each.name}") for each in devices]
+    addresses = [(AUTO, AUTO), *addresses, *[(first, first)] * ("," in first)]
     return f"""<div class="panel">
         {_select("model", "Model", [], 'id="model"')}
         <input id="typed" aria-label="Another model" placeholder="Or a Hugging Face id, or a path" autocomplete="off">

@@ -3,7 +3,6 @@
 Where a published Linear reads two vectors side by side, it is two Linears here, so that nothing is concatenated.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -11,9 +10,10 @@ from torch import Tensor
 from aot.methods.draft.kinds import Draft, Kind
 from aot.model.decoder import USUAL, Decoder, Plan
 from aot.model.linears import Linear, RMSNorm, Table
-from aot.model.step import CompiledStep, StepInputs
+from aot.model.step import CompiledStep, Values
 from aot.ops.blocks import soft_cap
 from runtime.format.layout import GROUP, round_up
+from runtime.format.split import DRAFT_INPUT, LOGIT_ROWS, LOGITS, STATE_ROWS, STATES
 from runtime.format.stages import LinearStage
 
 FIRST_QKV = "layers.0.qkv_proj"
@@ -43,12 +43,11 @@ class DraftModel(Decoder):
         self.lm_head = Table(self.hidden, len(draft.vocabulary), plan.get("lm_head", self.usual), lowering)
         self._add_modules()
 
-    def forward(
-        self, metadata: Tensor, read_slots: Tensor, logit_rows: Tensor, caches: list[Tensor], states: Sequence[Tensor]
-    ) -> tuple[Tensor, ...]:
-        """Return logits for `logit_rows`, a head's states for them, and the caches. `states` precede the tokens."""
-        step = _Step(self, StepInputs(metadata, read_slots, logit_rows), caches)
-        return *self._run(step, *states), *step.caches
+    def forward(self, values: Values) -> None:
+        """Add to `values` the logits of their logit rows, and a head's states. Its inputs precede the tokens."""
+        values[STATE_ROWS] = values[LOGIT_ROWS]
+        states = (values[DRAFT_INPUT.format(at)] for at in range(len(self.state_widths)))
+        values |= zip([LOGITS, STATES], self._run(_Step(self, values), *states), strict=False)
 
     def _add_modules(self) -> None:
         self.norm = RMSNorm(self.spec)

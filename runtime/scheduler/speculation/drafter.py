@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from runtime.executor.device import Device
-from runtime.executor.module import CompiledModule
-from runtime.executor.step import Step
+from runtime.executor.module import CompiledModule, Values
+from runtime.executor.step import Step, not_empty
 from runtime.format.batch import Batch, Chunk
 from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import DECODE_ENTRY, DRAFT_ENTRY, DRAFT_FILES, Column
+from runtime.format.split import CACHE, DRAFT_INPUT, LOGIT_ROWS, LOGITS, METADATA, READ_SLOTS, STATES, Result, Segment
 from runtime.scheduler.limits import PREFILL_CHUNK, SINKS
 from runtime.scheduler.sampling import Floats, Noise
 from runtime.system.files import read_json
@@ -29,11 +29,14 @@ DraftInput = tuple[Chunk, Floats]  # A chunk, and for each of its tokens the hid
 
 
 class Drafter:
-    def __init__(self, model: Step, device: Device) -> None:
+    def __init__(self, model: Step) -> None:
         manifest, self._in_cache = model.manifest, model.in_draft_cache
         assert manifest.draft
         code, weights, vocabulary = (model.folder / each for each in DRAFT_FILES)
-        self._module = CompiledModule(code, [weights], manifest, device, len(self._in_cache), is_draft=True)
+        caches, at = [*range(len(manifest.draft.shape.caches))], manifest.placement.draft_shard
+        shard = replace(manifest.shards[at], module=code.name, parameters=manifest.draft.parameters, caches=caches)
+        where = model.folder, [weights], manifest, shard, model.devices[at]
+        self._module = CompiledModule(*where, len(self._in_cache), is_draft=True)
         self.is_head, shape = manifest.draft.is_head, manifest.draft.shape
         self.window = max(shape.sliding_window or 0, _MIN_WINDOW)
         self.token_ids = np.array(read_json(vocabulary)["tokens"])  # The model's id for each of the draft's logits.
@@ -43,6 +46,11 @@ class Drafter:
             self._states = model.tapped
         else:
             self._states = model.keep_states() if self.is_head else np.zeros((len(self._in_cache), 0), np.float32)
+        self._state_names = [*map(DRAFT_INPUT.format, range(self.is_head + self._has_taps))]
+        results = [Result(LOGITS, LOGIT_ROWS, round_up(len(self.token_ids), GROUP))]
+        results += [Result(STATES, LOGIT_ROWS, self._width)] * self.is_head
+        inputs = [METADATA, READ_SLOTS, LOGIT_ROWS, *map(CACHE.format, caches), *self._state_names]
+        self._segment = Segment(at, inputs, results)
 
     def catch_up(self, root: Chunk, tokens: Sequence[int]) -> DraftInput:
         """Prefill what the draft's cache lacks of its window, and return the last chunk, which ends at the tree's root.
@@ -78,14 +86,16 @@ class Drafter:
         tokens, count = batch.metadata[:, Column.TOKEN], len(batch.logit_rows)
         tokens[tokens >= self._vocab_size] = 0  # Those that only the model or a tenant has.
         batch.check([self._vocab_size] * len(tokens), self._module.capacity)
-        rows = self._module.device.not_empty(batch.logit_rows)
-        shapes = [(len(rows), round_up(len(self.token_ids), GROUP))] + [(len(rows), self._width)] * self.is_head
+        rows = not_empty(batch.logit_rows, self._module.device.is_cpu)
+        values: Values = {METADATA: batch.metadata, READ_SLOTS: batch.read_slots, LOGIT_ROWS: rows}
+        values |= zip(self._state_names, self._state_arguments(chunks, states), strict=True)
         entry = DECODE_ENTRY if len(tokens) == count == 1 and not self.is_head else DRAFT_ENTRY
-        after = self._state_arguments(chunks, states)
-        logits, *estimates = self._module.call(entry, batch, [rows], after, shapes, range(len(shapes)))
+        with self._module.stepping(values):
+            self._module.call(entry, self._segment, values)
         for chunk in chunks:
             self._in_cache[chunk.slots[len(chunk.slots) - len(chunk.tokens) :]] = True
-        return logits[:count, : len(self.token_ids)], (estimates[0] if estimates else logits[:, :0])[:count]
+        logits = values[LOGITS]
+        return logits[:count, : len(self.token_ids)], values.get(STATES, logits[:, :0])[:count]
 
     def _state_arguments(self, chunks: Sequence[Chunk], states: Sequence[Floats]) -> list[Floats]:
         """EAGLE-3 takes its own states apart from the model's, which are wider. A token has 0 for one kind."""

@@ -97,9 +97,9 @@ class Draft:
 class Speculator:
     """Drafts for a whole batch, under one budget. Only the thread that is running the step may use it."""
 
-    def __init__(self, limits: Limits, drafter: Drafter | None, is_cpu: bool) -> None:
+    def __init__(self, limits: Limits, drafter: Drafter | None) -> None:
         self.drafter = drafter
-        self.budget = DraftBudget(is_cpu)
+        self.budget = DraftBudget(limits.uses_cpu)
         self._limits = limits
         self._estimators = defaultdict[tuple[int, bool], AcceptanceEstimator](AcceptanceEstimator)
         self._steps_since_drafter = 0

@@ -8,7 +8,6 @@ import pytest
 
 from aot import targets
 from runtime import Engine, IngotError, Sampling
-from runtime.executor import device
 from runtime.format.manifest import Manifest
 from runtime.system import hardware
 from tests.conftest import EXACT, export, need_device, random_tokens
@@ -59,7 +58,7 @@ def test_the_known_answer_is_checked_once_on_each_device(llama_copy, calls, monk
     Engine(folder, cache_slots=1), Engine(folder)
     assert calls == [8, 1]
     other = replace(hardware.find_device("cpu", None), details="another")
-    monkeypatch.setattr(device, "find_device", lambda *_: other)
+    monkeypatch.setattr(Manifest, "find_devices", lambda *_: [other])
     Engine(folder), Engine(folder)
     assert calls == [8, 1, 8, 1]
 

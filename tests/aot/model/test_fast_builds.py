@@ -12,7 +12,6 @@ from aot.build import trial
 from aot.kernels.gpu.fast import attention, tiles
 from aot.targets import choose_target, portable_twin
 from runtime import Engine, IngotError
-from runtime.executor import device
 from runtime.format.batch import Batch, Chunk
 from runtime.format.known_answer import KnownAnswer
 from runtime.format.manifest import FEW_TOKENS, Column, Manifest
@@ -210,7 +209,7 @@ def test_no_buffer_exceeds_the_devices_limits(checkpoint, fast_build, lavapipe, 
 
     def limit(*sizes):
         limited = replace(lavapipe, capabilities=lavapipe.capabilities._make([*sizes, *lavapipe.capabilities[2:]]))
-        monkeypatch.setattr(device, "find_device", lambda *_: limited)
+        monkeypatch.setattr(Manifest, "find_devices", lambda *_: [limited])
 
     limit(320 * 128, 2**31)
     assert (Engine(portable).max_tokens, Engine(portable, window="auto").window) == (320, 64)

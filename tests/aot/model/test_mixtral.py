@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from aot.architectures.registry import read_spec
 from aot.checkpoint.source import CheckpointSource
 from runtime import Engine, IngotError, Speculation
-from runtime.format.builds import find_build
 from runtime.format.known_answer import KnownAnswer
 from runtime.format.manifest import Manifest
+from runtime.placement.builds import find_build
 from tests.conftest import EXACT, GREEDY, export, export_error, generate_ids, need_device, random_tokens
 from tests.support import mixing, tiny, tuning
 from tests.support.drafting import oracle_drafts, save_head

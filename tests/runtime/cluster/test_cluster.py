@@ -20,7 +20,18 @@ from runtime.system import cpu
 from tests.conftest import GREEDY, export, random_tokens
 from tests.runtime.server.test_faults import BAD_CHATS, error_of
 from tests.support import tiny, tuning
-from tests.support.clustering import LOST, asking, ending_of, endless_streams, family, kill, replicas_under, wait_until
+from tests.support.clustering import (
+    asking,
+    assert_whole,
+    ending_of,
+    endless_streams,
+    family,
+    frozen,
+    hanging,
+    kill,
+    replicas_under,
+    wait_until,
+)
 from tests.support.serving import ENDLESS, HI, TWO_CORES, serving
 from ui.cli import main
 
@@ -50,7 +61,15 @@ def engine(build, delta):
 
 @pytest.fixture(scope="module")
 def server(build, delta):
-    with serving(build, "--replicas=2", "--queue=64", f"--delta-dir={delta.parent}", key="open-sesame") as server:
+    with serving(
+        build,
+        "--replicas=2",
+        "--queue=64",
+        "--step-timeout=15",
+        "--threads=1",
+        f"--delta-dir={delta.parent}",
+        key="open-sesame",
+    ) as server:
         added = server.http.put("/v1/tenants/tuned", json={"path": delta.name})
         assert added.status_code == 200, added.text
         yield server
@@ -189,7 +208,7 @@ def test_a_whole_response_larger_than_a_replica_may_send_ahead(server):
     assert len(choices[0]["logprobs"]["top_logprobs"]) == 150
 
 
-def test_a_killed_replica_ends_only_its_own_streams_and_is_replaced(server):
+def test_a_killed_replica_loses_no_request_and_is_replaced(server):
     def as_tenant():
         return server.post("completions", model="tuned", prompt="hi", temperature=0).json()["choices"]
 
@@ -199,13 +218,24 @@ def test_a_killed_replica_ends_only_its_own_streams_and_is_replaced(server):
     with asking(server, "hi") as answers:
         wait_until(lambda: len(answers) > 3)
         kill([victim])
-        assert set(map(ending_of, streams)) == {LOST, "length"}
+        assert_whole(server, streams)
     assert set(answers) == {expected}
 
     wait_until(lambda: len(set(server.by_replica("ingot_steps_total")) | before) == 3)
     kill([survivor])  # So only the new one can answer, which has never seen the tenant.
     assert as_tenant() == tenants
     assert "Traceback" not in server.log()
+
+
+@pytest.mark.parametrize("fault", [hanging, pytest.param(frozen, marks=pytest.mark.slow)])
+def test_a_replica_that_hangs_is_replaced_and_its_requests_are_moved(server, fault):
+    wait_until(lambda: server.metric("ingot_replicas") == 2)
+    before, victim = set(server.by_replica("ingot_steps_total")), replicas_under(server.process)[0]
+    streams = endless_streams(server)
+    with fault(victim):
+        assert_whole(server, streams)
+    wait_until(lambda: len(set(server.by_replica("ingot_steps_total")) | before) == 3)
+    assert victim not in replicas_under(server.process)
 
 
 def test_sigterm_lets_replies_end_and_leaves_nothing_behind(server):
@@ -228,6 +258,8 @@ def test_sigterm_lets_replies_end_and_leaves_nothing_behind(server):
         (["--replicas=2", "--max-replicas=1"], "Raise it"),
         (["--replicas=1", "--device=vulkan://1"], "Leave the number out"),
         (["--replicas=1", "--ray-address=ray://head:10001"], "HOST:PORT"),
+        (["--replicas=1", "--device=cuda,vulkan"], "of one backend"),
+        (["--replicas=1", "--step-timeout=0.5"], "at least 2 seconds"),
         (["--replicas=1", "--write-config=x"], "needs --store"),
     ],
 )

@@ -9,10 +9,9 @@ import yaml
 from runtime.system import cpu
 from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, run
 from tests.support.clustering import (
-    LOST,
     asking,
+    assert_whole,
     empty_cluster,
-    ending_of,
     endless_streams,
     family,
     free_port,
@@ -42,7 +41,7 @@ def test_two_nodes_serve_one_endpoint_and_survive_the_workers_death(cluster, roo
         with asking(server, "hi") as answers:
             wait_until(lambda: len(answers) > 3)
             kill(family(cluster.nodes[1]))
-            assert set(map(ending_of, streams)) == {LOST, "length"}
+            assert_whole(server, streams)
         assert (set(answers), server.metric("ingot_replicas")) == ({expected}, 1)
 
         cluster.start_node("replacement")

@@ -3,6 +3,8 @@
 import json
 import shutil
 import threading
+import time
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -14,12 +16,13 @@ from ray.serve.schema import ServeDeploySchema
 
 from aot.targets import CPU_TARGETS
 from runtime import Engine, IngotError
-from runtime.cluster import nodes
-from runtime.cluster.placement import fetch_best
+from runtime.cluster import nodes, upkeep
+from runtime.cluster.placement import fetch_best, reserved_devices
 from runtime.cluster.settings import ClusterSettings
 from runtime.cluster.store import fetch, in_place, publish, store_url
 from runtime.format.manifest import MANIFEST_FILE, Manifest
-from runtime.system import cpu, hardware
+from runtime.system import cpu
+from runtime.system.digests import digest_files
 from tests.conftest import ROOT, generate_ids
 from ui.cli import main
 from ui.commands import replicas
@@ -85,6 +88,53 @@ def test_publishing_again_completes_a_copy_that_was_cut_short(stored, llama_buil
     assert contents(stored[1]) == contents(llama_build)
 
 
+def deltas(folder, count):
+    """Folders that stand for deltas, of 1,000 bytes each."""
+    for number in range(count):
+        (each := folder / f"delta{number}").mkdir()
+        (each / "data").write_bytes(bytes([number]) * 1000)
+        (each / "index").write_text(json.dumps({"files": digest_files(each)}))
+        yield each
+
+
+@pytest.mark.parametrize("scheme", ["file://{}/a [störe]", "memory://{}"])
+def test_the_store_keeps_only_what_a_server_or_a_config_needs(tmp_path, monkeypatch, scheme):
+    def left():
+        return [at for at, each in enumerate(stored) if files.exists(f"{each.url}/data")]
+
+    store, folders = scheme.format(tmp_path), list(deltas(tmp_path, 5))
+    files = fsspec.url_to_fs(store)[0]
+    stored = [publish(each, "index", store, for_good=each is folders[0]) for each in folders]
+    files.rm_file(f"{stored[1].url}/{upkeep._OWN_LEASE}")  # As the release leaves a folder.
+    publish(folders[1], "index", store)
+    urls = [each.url for each in stored]
+    with monkeypatch.context() as another_server:
+        another_server.setattr(upkeep, "_OWN_LEASE", upkeep._LEASE + "other")
+        publish(folders[2], "index", store)
+    upkeep.prune_store(store, needed=urls[4:], released=urls[:4])
+    assert left() == [0, 1, 2, 4]
+    later = time.time() + upkeep.UNUSED_SECONDS + 5
+    monkeypatch.setattr(time, "time", lambda: later)
+    upkeep.prune_store(store, needed=urls[4:], released=[])
+    upkeep.prune_store(store, needed=[], released=[])
+    assert left() == [0, 1, 4]
+    assert not files.exists(urls[2])
+
+
+def test_a_node_keeps_the_copies_in_use_and_a_few_recent_ones(tmp_path, monkeypatch):
+    stored = [publish(each, "index", store_url(f"{tmp_path}/store")) for each in deltas(tmp_path, 5)]
+    monkeypatch.setattr(upkeep, "MAX_UNUSED_BYTES", 2500)
+    with ExitStack() as hold:
+        copies = [fetch(stored[0], "index", hold=hold)]
+        for each in stored[1:]:
+            copies.append(fetch(each, "index"))
+            time.sleep(0.02)  # Files' times are coarse.
+        assert [each.exists() for each in copies] == [True, False, True, True, True]
+        monkeypatch.setattr(upkeep, "UNUSED_SECONDS", 0)
+        fetch(stored[4], "index")
+        assert [each.exists() for each in copies] == [True, False, False, False, True]
+
+
 def test_a_listed_file_stays_in_its_folder(tmp_path):
     (tmp_path / MANIFEST_FILE).write_text(json.dumps({"files": {"../x": {"size": 0, "sha256": ""}}}))
     stored = in_place(tmp_path, MANIFEST_FILE).model_copy(update={"url": tmp_path.as_uri()})
@@ -108,7 +158,7 @@ def test_a_node_takes_the_best_build_that_it_can_run(llama_build, tmp_path):
         replace(Manifest.load(folder), **fields).save(folder)
         return publish(folder, MANIFEST_FILE, store_url(f"{tmp_path}/store"))
 
-    builds, here = {name: offered(name) for name in reversed(CPU_TARGETS)}, hardware.find_device("cpu", None)
+    builds, here = {name: offered(name) for name in reversed(CPU_TARGETS)}, "cpu"
     assert Manifest.load(fetch_best(list(builds.values()), here)).target == Manifest.load(llama_build).target
     assert len(list(tmp_path.glob("node/ingot/fetched/*/weights.irpa"))) == 1
     with pytest.raises(IngotError, match=f"offered: {FOREIGN}"):
@@ -160,3 +210,13 @@ def test_cores_are_shared_out_in_whole_replicas():
     assert [nodes.threads_per_replica(two, "cpu", count, None) for count in (1, 2, 3, 4, 22, 23)] == [16, 8, 6, 5, 1, 1]
     assert (nodes.threads_per_replica(two, "cpu", 2, 4), nodes.threads_per_replica(two, "cuda", 3, None)) == (4, 1)
     assert (nodes.replica_capacity(two, "cpu", 4), nodes.replica_capacity(two, "cuda", 1)) == (5, 3)
+
+
+def test_a_split_replica_takes_several_of_a_nodes_gpus(pretend_gpus):
+    two = [node(16, 4), node(6, 1)]
+    assert [nodes.replica_capacity(two, each, 1) for each in ("cuda,cuda", "cuda,cpu")] == [2, 5]
+    assert [nodes.threads_per_replica(two, each, 2, None) for each in ("cuda,cuda", "cuda,cuda,cpu")] == [1, 8]
+    assert nodes.threads_per_replica(two, "cuda", 5, None, cpu_experts=True) == 4
+    pretend_gpus(*["type: discrete-gpu"] * 4)
+    assert reserved_devices("vulkan,vulkan,cpu", [3, 1]) == "vulkan://3,vulkan://1,cpu"
+    assert reserved_devices("cuda,cuda", ["2", "3"]) == "cuda,cuda"

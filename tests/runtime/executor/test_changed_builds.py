@@ -129,7 +129,7 @@ def test_a_writer_waits_for_the_running_step(llama_build, copy, monkeypatch):
     """Cutting a mapped file short under a kernel would kill this process."""
     monkeypatch.setenv("INGOT_MAP_WEIGHTS", "1")
     engine, tokens, path, writers = Engine(copy), random_tokens(9), copy / "weights.irpa", []
-    expected, (file,) = Engine(llama_build).logits(tokens), engine.step._module._parameters._mapped
+    expected, (file,) = Engine(llama_build).logits(tokens), engine.step._modules[0]._parameters._mapped
     if not file._was_leased:
         pytest.skip("this file system gives no leases")
 
@@ -153,8 +153,8 @@ def test_weights_are_freed_with_their_engine_even_if_iree_still_has_their_handle
     monkeypatch.setattr(memory, "_copies", weakref.WeakValueDictionary())  # No other engine shares them.
     engine = Engine(copy)
     model_logits(engine)
-    index = engine.step._module._parameters.index
-    memories = list(map(weakref.ref, engine.step._module._parameters._memories))
+    index = engine.step._modules[0]._parameters.index
+    memories = list(map(weakref.ref, engine.step._modules[0]._parameters._memories))
     assert {each() is None for each in memories} == {False}
     del engine
     gc.collect()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from runtime.executor.device import Device
+from runtime.executor.device import open_devices
 from runtime.executor.step import Step
 from runtime.format.batch import Batch, Chunk
 from runtime.format.manifest import Column, Manifest
@@ -18,7 +18,7 @@ from tests.support import tiny
 
 def open_step(build, capacity=512):
     manifest = Manifest.load(build)
-    return Step(build, manifest, Device(manifest, None, None), capacity)
+    return Step(build, manifest, open_devices(manifest), capacity)
 
 
 def prefill(step, tokens, slots):

@@ -14,6 +14,7 @@ from runtime import Engine, IngotError
 from runtime.executor.device import Device
 from runtime.format.manifest import Manifest
 from runtime.scheduler import cache_sizes
+from runtime.scheduler.cache_sizes import DeviceMemory
 from runtime.scheduler.limits import Limits
 from runtime.system import hardware, vulkan
 from runtime.system.errors import TooLarge
@@ -46,11 +47,11 @@ def machine(monkeypatch):
 
 
 def test_a_chats_window_is_the_context_as_far_as_memory_allows(manifest_of, machine):
-    hybrid = Limits(manifest_of("qwen3.5_4b", context=262144), True, None, "auto")
+    hybrid = Limits(manifest_of("qwen3.5_4b", context=262144), None, "auto")
     assert hybrid.window > 200_000
-    assert Limits(manifest_of("gemma3_4b"), True, None, "auto").window == 131072
-    assert Limits(manifest_of("mistral"), True, None, "auto").window == 4096, "it never looks further back"
-    cut, in_int8 = (Limits(manifest_of("7b", kv_cache=each), True, None, "auto") for each in (None, "int8"))
+    assert Limits(manifest_of("gemma3_4b"), None, "auto").window == 131072
+    assert Limits(manifest_of("mistral"), None, "auto").window == 4096, "it never looks further back"
+    cut, in_int8 = (Limits(manifest_of("7b", kv_cache=each), None, "auto") for each in (None, "int8"))
     assert cut.window == pytest.approx(10 * GB / 2**19, rel=0.02)
     assert in_int8.window == pytest.approx(1.94 * cut.window, rel=0.02)
     assert f"holds {cut.window:,} tokens, as memory does not allow the model's 131,072" in str(cut)
@@ -62,14 +63,14 @@ def test_a_cache_that_the_machine_cannot_hold_is_refused_with_one_that_it_can(
     manifest_of, machine, slots, window, option
 ):
     with pytest.raises(TooLarge, match=rf"takes 65\.\d GB.* 20\.0 GB of memory.* Lower {option} to \d+ ") as refusal:
-        Limits(manifest_of("7b"), True, slots, window)
+        Limits(manifest_of("7b"), slots, window)
     most = int(str(refusal.value).partition(f"{option} to ")[2].split()[0])
-    assert 19.9 * GB < Limits(manifest_of("7b"), True, slots and most, window and most).cache_bytes <= 20 * GB
+    assert 19.9 * GB < Limits(manifest_of("7b"), slots and most, window and most).cache_bytes <= 20 * GB
 
 
 def test_weights_that_fill_a_gpu_are_refused(manifest_of):
     with pytest.raises(TooLarge, match="fewer bits or a smaller model"):
-        Limits(manifest_of("7b"), False, None, None, memory=3 * GB)
+        Limits(manifest_of("7b", backend="cuda"), None, None, [DeviceMemory(3 * GB)])
 
 
 @settings(max_examples=300)
@@ -81,8 +82,11 @@ def test_weights_that_fill_a_gpu_are_refused(manifest_of):
     st.sampled_from([None, "int8"]),
 )
 def test_no_plan_exceeds_the_memory_or_a_buffer(manifest_of, name, is_cpu, gigabytes, window, kv_cache):
-    manifest, memory = manifest_of(name, weights=GB, kv_cache=kv_cache), gigabytes * GB
-    limits, shape = Limits(manifest, is_cpu, None, window, 2**31, memory), manifest.shape
+    manifest, memory = (
+        manifest_of(name, weights=GB, kv_cache=kv_cache, backend="cpu" if is_cpu else "cuda"),
+        gigabytes * GB,
+    )
+    limits, shape = Limits(manifest, None, window, [DeviceMemory(memory, 2**31)]), manifest.shape
     layers = [
         (limits.window_capacity if each.is_windowed else limits.capacity) * each.token_bytes(manifest.cache_type)
         for each in shape.caches
