@@ -57,13 +57,13 @@ def make_all(root: Path, targets: Sequence[str], shapes: Sequence[str]) -> None:
     jobs = [(target, name) for name in names for target in targets if target not in other_cpus]
     jobs = list(dict.fromkeys([*jobs, *((target, THREADS_BUILD) for target in (reference, *other_cpus))]))
     for name in names:  # Workers that wrote these at once would each see the files change, and export again.
-        _sources(name)
+        _sources(CHECKS[name].like or name if name in CHECKS else name)
     workers = max(1, min(cpu.cores(), hardware.host_memory() // _WORKER_BYTES))
     with ProcessPoolExecutor(workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        list(pool.map(make, [root] * len(jobs), *zip(*jobs, strict=True)))
+        list(pool.map(make, [root] * len(jobs), [reference] * len(jobs), *zip(*jobs, strict=True)))
 
 
-def make(root: Path, target: str, name: str) -> None:
+def make(root: Path, cpu_target: str, target: str, name: str) -> None:
     """Put one build under `root`. It appears whole or not at all."""
     folder = build_folder(root, target, name)
     draft = folder.with_name(f"{name}.partial")
@@ -71,17 +71,20 @@ def make(root: Path, target: str, name: str) -> None:
     if name in FORMAT_CHECKS:
         _with_formats(target, name, draft)
     elif name in CHECKS:
-        for each in _exported(target, name).iterdir():
+        for each in _exported(target, name, cpu_target).iterdir():
             store.link(each, draft)
     else:
         _without_weights(target, name, draft)
     draft.rename(folder)
 
 
-def _exported(target: str, check: str) -> Path:
+def _exported(target: str, check: str, cpu_target: str = "") -> Path:
     backend, _, name = target.partition(":")
-    model, files = _sources(check)
+    model, files = _sources(CHECKS[check].like or check)
     options = {"model": model, "backend": backend, "target": name, **files}
+    if CHECKS[check].like and backend != "cpu":
+        options["target"] = f"{name},{cpu_target.partition(':')[2]}"
+        options |= {"backend": f"{backend},cpu", "layers": "1,1"} if check == "split" else {"experts": "cpu"}
     options |= {"calibration": "builtin"} if CHECKS[check].quantization == "auto" else {}
     options |= {"quantization": CHECKS[check].quantization, "precision": CHECKS[check].precision}
     options |= {"kv-cache": CHECKS[check].kv_cache}

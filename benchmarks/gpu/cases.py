@@ -31,6 +31,7 @@ class Check(NamedTuple):
     quantization: str = "auto"
     precision: str = "f16"
     kv_cache: str = "auto"
+    like: str | None = None  # The check whose model it has, if it splits that between the GPU and the CPU.
 
 
 # Between them, these hold every quantized format.
@@ -45,6 +46,8 @@ CHECKS = {
     "draft": Check(0.1),
     "int8-cache": Check(0.02, quantization="none", kv_cache="int8"),
     "hybrid": Check(0.01, TINY | _HYBRID, "none"),  # Its heads are as wide as Qwen 3.5's.
+    "split": Check(0.1, like="int4"),
+    "cpu-experts": Check(0.1, like="experts"),
     **dict.fromkeys(FORMAT_CHECKS, Check(0.1, TINY | _WIDE_HEADS)),
 }
 # A timed build is named for its shape, and for the check whose options it has. A software device gets only "tiny".

@@ -47,7 +47,7 @@ def judge(name: str, found: Logits, expected: Logits) -> dict[str, Any]:
     tolerance = CHECKS[name].tolerance if name in CHECKS else TIMED_TOLERANCES[shape_and_check(name)[1]]
     norm = partial(np.linalg.norm, axis=1)
     rows = {kind: norm(found[kind] - each) / norm(each) for kind, each in expected.items()}
-    if name == "experts":  # Rounding sends a few tokens to another expert, and then right kernels are far off.
+    if name.endswith("experts"):  # Rounding sends a few tokens to another expert, and then right kernels are far off.
         errors = {kind: float(np.median(each)) for kind, each in rows.items()}
         errors["all"] = float(np.quantile(np.concatenate([*rows.values()]), _USUAL_ROUTES))
     else:

@@ -87,6 +87,11 @@ class Schedule:
         for name in main:
             for gpu in self._gpus:
                 self._part("dispatches", name, gpu, "dispatches:shares", build=build_folder(self._root, gpu, name))
+        for (name, check), gpu in product(CHECKS.items(), self._gpus):
+            if check.like and (whole := build_folder(self._root, gpu, check.like)).exists():
+                self._part(
+                    "crossing", name, gpu, "timing:crossing", whole=whole, split=build_folder(self._root, gpu, name)
+                )
         self._time_threads()
         for name, gpu in late:
             self._check(name, gpu)

@@ -43,6 +43,17 @@ def cpu(build: Path, threads: int) -> dict[str, Any]:
     return {"prefill": prefill, "reply": reply}
 
 
+def crossing(whole: Path, split: Path) -> dict[str, Any]:
+    """Time a tiny model's decode step on the GPU, and split with the CPU. Its own work is next to nothing."""
+    engines, times = [Engine(each, cache_slots=CACHE_SLOTS) for each in (whole, split)], list[list[float]]()
+    for each in engines:
+        fill(each)
+    for _ in range(_LEAST):
+        times.append([_seconds(each, 1, SHORT_CONTEXT) for each in engines])
+    alone, together = (1e6 * median(each) for each in zip(*times, strict=True))
+    return {"whole_us": alone, "split_us": together, "calls": len(engines[1].manifest.segments)}
+
+
 def fill(engine: Engine) -> None:
     """Write every slot, since a GPU's fresh memory may hold NaNs. Many short texts do that sooner than a long one."""
     tokens = random_prompt(engine.manifest.shape.vocab_size, _FILL_TOKENS)

@@ -91,3 +91,4 @@ def test_a_pack_runs_with_only_numpy(tmp_path):
     }
     assert passed >= {("check", each) for each in CHECKS}
     assert passed >= {("timing", "tiny-int4"), ("dispatches", "tiny-int4"), ("threads", "1.1b-int4")}
+    assert passed >= {("crossing", "split"), ("crossing", "cpu-experts")}

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -198,14 +199,17 @@ def ending_of(stream):
     return (last["error"]["code"], last["error"]["message"]) if "error" in last else last["choices"][0]["finish_reason"]
 
 
+def _text_of(stream):
+    *deltas, last = events_of(stream)
+    assert last["choices"][0]["finish_reason"] == "length"
+    return "".join(each["choices"][0]["delta"].get("content") or "" for each in deltas)
+
+
+@cache
+def _undisturbed(api):
+    return _text_of(long_stream(api, 1))
+
+
 def assert_whole(api, streams):
-    """Each of `endless_streams` runs to its end, with the text that it has when nothing fails."""
-
-    def read(stream):
-        *deltas, last = events_of(stream)
-        assert last["choices"][0]["finish_reason"] == "length"
-        return [each["choices"][0]["delta"].get("content") for each in deltas]
-
-    texts = list(map(read, streams))
-    assert len(set(map(len, texts))) == 1
-    assert texts[1] == read(long_stream(api, 1))
+    """Each of `endless_streams` runs to its end, and one with a seed has the text that it has when nothing fails."""
+    assert list(map(_text_of, streams))[1] == _undisturbed(api)

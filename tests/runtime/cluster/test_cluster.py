@@ -232,8 +232,9 @@ def test_a_replica_that_hangs_is_replaced_and_its_requests_are_moved(server, fau
     wait_until(lambda: server.metric("ingot_replicas") == 2)
     before, victim = set(server.by_replica("ingot_steps_total")), replicas_under(server.process)[0]
     streams = endless_streams(server)
-    with fault(victim):
+    with fault(victim), asking(server, "hi") as answers:
         assert_whole(server, streams)
+    assert len(set(answers)) == 1
     wait_until(lambda: len(set(server.by_replica("ingot_steps_total")) | before) == 3)
     assert victim not in replicas_under(server.process)
 

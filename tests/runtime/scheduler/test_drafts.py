@@ -28,6 +28,7 @@ from tests.support.layouts import add_further_token_layer
 from tests.support.marks import with_slow
 
 TOKENS = random_tokens(12)
+ON_GPUS = [("original", "vulkan"), ("original", "vulkan,cpu")]
 CHAIN = Speculation(method="eagle", total_token=4, depth=2, top_k=1)
 TREE = Speculation(total_token=12, depth=3, top_k=4)
 SAMPLED = Sampling(temperature=0.8, top_p=1, seed=3)
@@ -182,17 +183,18 @@ def save_eagle3(folder, layout, model):
 
 @pytest.mark.parametrize(
     ("layout", "backend"),
-    with_slow([("original", "cpu"), ("speculators", "cpu"), ("original", "vulkan")], ("original", "vulkan")),
+    with_slow([("original", "cpu"), ("speculators", "cpu"), *ON_GPUS], *ON_GPUS),
 )
 @torch.no_grad()
 def test_an_eagle3_head(deep, tmp_path, layout, backend):
-    need_device(backend)
+    need_device(backend.partition(",")[0])
     model, folder = deep
     head = save_eagle3(tmp_path, layout, model)
     inputs = model(torch.tensor([TOKENS[:-1]]), output_hidden_states=True).hidden_states
     states = head.fc(head.input_norm(torch.cat(inputs[2:5], -1)))
     outputs = head([*TOKENS[1:], 7], torch.cat([states, head(TOKENS[1:], states)[:, -1:]], 1))
-    engine = Engine(export(folder, "--draft", tmp_path, *EXACT, "--backend", backend))
+    layers = [f"--layers=3,{model.config.num_hidden_layers - 3}"] * ("," in backend)
+    engine = Engine(export(folder, "--draft", tmp_path, *EXACT, "--backend", backend, *layers))
     np.testing.assert_allclose(two_levels(engine), head.lm_head(head.norm(outputs))[0, -2:], rtol=0, atol=1e-4)
     assert engine.scheduler.speculator.drafter.token_ids.tolist() == (head.d2t + torch.arange(50)).tolist()
     assert reply(engine, TREE, SAMPLED).token_ids == reply(engine, OFF, SAMPLED).token_ids
