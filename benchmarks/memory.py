@@ -10,11 +10,16 @@ from pathlib import Path
 from runtime.system.errors import IngotError
 
 
+def own_memory(process: int, field: str) -> int:
+    """In bytes. `field` is one of /proc's, such as RssAnon."""
+    found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
 def memory(process: int, field: str) -> int:
-    """In bytes, with that of its children. `field` is one of /proc's, such as RssAnon."""
-    own = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+    """With that of its children."""
     children = [each for path in Path(f"/proc/{process}/task").glob("*/children") for each in path.read_text().split()]
-    return (int(own[1]) * 1024 if own else 0) + sum(memory(int(each), field) for each in children)
+    return own_memory(process, field) + sum(memory(int(each), field) for each in children)
 
 
 def watch(label: str, *arguments: object) -> tuple[str, int]:

@@ -15,7 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import linear_regression, median
 
-from benchmarks.memory import memory
+import psutil
+
+from benchmarks.memory import memory, own_memory
 from benchmarks.serving import read_counter, started
 from benchmarks.shapes import random_delta
 from benchmarks.traffic import RESIDENT, TEMPORARY, TrafficClient
@@ -44,24 +46,31 @@ def served(build: Path, options: list[str]) -> Iterator[tuple[subprocess.Popen[s
 
 
 def watch(server: subprocess.Popen[str], minutes: float) -> list[float]:
-    """Print a row for each period, and return each one's least private memory, in MB.
+    """Print a row for each period and a line for each process, and return each period's least private memory, in MB.
 
     A leak raises that floor. A temporary tenant or a long prompt raises only the peak.
     """
     print("| Minute | Private MB: least | median | most | Resident MB: median |\n| --- | --- | --- | --- | --- |")
-    began, floors = time.monotonic(), []
+    began, floors, by_process = time.monotonic(), [], list[dict[str, float]]()
     for minute in (minutes * (period + 1) / PERIODS for period in range(PERIODS)):
         private, resident = list[float](), list[float]()
+        by_process.append(least := {})
         while not resident or time.monotonic() < began + 60 * minute:
             if server.poll() is not None:
                 raise IngotError(f"The server ended by itself, with status {server.returncode}.")
-            with suppress(OSError):  # One of its children has just ended.
+            with suppress(OSError, psutil.Error):  # One of its children has just ended.
                 private.append(memory(server.pid, "RssAnon") / 1e6)
                 resident.append(memory(server.pid, "VmRSS") / 1e6)
+                for each in [root := psutil.Process(server.pid), *root.children(recursive=True)]:
+                    name, size = f"{each.name():.20} ({each.pid})", own_memory(each.pid, "RssAnon") / 1e6
+                    least[name] = min(size, least.get(name, size))
             time.sleep(_SAMPLE_SECONDS)
         floors.append(min(private))
         sizes = (min(private), median(private), max(private), median(resident))
         print(f"| {minute:.3g} | {' | '.join(f'{each:.1f}' for each in sizes)} |", flush=True)
+    if len(by_process[-1]) > 1:
+        for name in by_process[-1]:
+            print(f"{name}: {' '.join(f'{each.get(name, 0):.1f}' for each in by_process[WARM_UP:])}")
     return floors
 
 

@@ -65,7 +65,7 @@ def lines(parts: Sequence[Part]) -> Iterator[str]:
         elif part["status"] == "ok" and part["kind"] == "threads":
             yield f"{label(part)}: prefill {part['prefill']:.1f}, decode {part['reply']:.1f} tokens/s"
         elif part["status"] == "ok" and part["kind"] == "crossing":
-            yield f"{label(part)}: {part['split_us']:.0f} us in {part['calls']} calls, and {part['whole_us']:.0f} in one"
+            yield f"{label(part)}: {part['split_us']:.0f} us in {part['calls']} calls, {part['whole_us']:.0f} in one"
         elif part["status"] == "ok" and part["kind"] == "dispatches":
             for step, kernels in part["steps"].items():
                 slowest = (f"{each['share']:.0%} {each['name']}" for each in kernels[:3])

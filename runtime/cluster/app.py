@@ -120,7 +120,7 @@ def deploy(settings: ClusterSettings, name: str, minimum: int, maximum: int | No
     finally:
         slow_warning.cancel()
     gateway = Gateway(handle, settings)
-    asyncio.run(gateway.start())
+    asyncio.run(gateway.start(minimum))
     return gateway
 
 

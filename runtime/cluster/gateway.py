@@ -32,7 +32,7 @@ from runtime.system.errors import first_line
 
 _WAIT_SECONDS = 120  # For a replica to take a call, which is long enough to start another.
 _STATUS_SECONDS = 3  # For a replica to say how it is.
-_TRIES = 3
+_TRIES, _LISTING_TRIES = 3, 20
 _PRUNE_SECONDS = 600
 _LOST = "replica_lost"
 
@@ -50,9 +50,16 @@ class Gateway:
         self._published = {each.delta.url for each in settings.tenants.values()}  # Since the last pruning.
         self._leaving = set[str]()
 
-    async def start(self) -> None:
-        """Wait for the first replica, and register the tenants that the settings name."""
+    async def start(self, running: int = 1) -> None:
+        """Wait for a replica, and register the tenants that the settings name.
+
+        The router hears of replicas a moment after they are `running`, so it is given a while to learn of them all.
+        """
         base = await self._replicas.describe.remote()
+        for _ in range(_LISTING_TRIES):
+            if len(await _broadcast(self._replicas, "describe")) >= running:
+                break
+            await asyncio.sleep(0.1)
         self._cards[base.name] = base
         for name, tenant in self._settings.tenants.items():
             await self._register(name, tenant)

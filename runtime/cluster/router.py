@@ -1,10 +1,10 @@
-"""The policy that Serve's router follows: the replica that holds a conversation or a tenant, or the least busy."""
+"""The policy that Serve's router follows: the replica that holds a conversation or a tenant, or has least work."""
 
 import math
 import random
 import time
 from collections import Counter, OrderedDict
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray.serve.request_router import MultiplexMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
@@ -14,7 +14,16 @@ from runtime.cluster.prefix_hashes import PrefixHashes
 _MAX_HASHES = 2**16
 # How many more open requests than the least busy one a replica may have, and still be preferred for what it holds.
 _FOLLOW_UP_SLACK, _TENANT_SLACK, _PREFIX_SLACK = 8, 2, 0
+# Serve asks a replica for its queue's length unless it has lately, and takes 0.1 seconds without an answer for a no. One
+# that has just started or is busy often takes longer, and would lose its part of a burst to the others.
+_PATIENCE_SECONDS = 3
 _ARRIVAL_SECONDS = 30  # Serve tells nothing of a request that is cancelled before it is sent.
+
+
+class _Open(NamedTuple):
+    replica: ReplicaID
+    work: int
+    until: float  # When it stops counting.
 
 
 class Router(MultiplexMixin, RequestRouter):
@@ -22,26 +31,28 @@ class Router(MultiplexMixin, RequestRouter):
 
     def initialize_state(self, **_: Any) -> None:
         self._cached_on = OrderedDict[int, tuple[ReplicaID, bool]]()  # By prefix hash, with whether a turn ended there.
-        # Each request's replica, and until when it counts. Serve's own counts lag, and split a burst as 12 to 4.
-        self._open: dict[str, tuple[ReplicaID, float]] = {}
+        self._open: dict[str, _Open] = {}  # By request. Serve's own counts lag, and split a burst as 12 to 4.
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        """Return two ranks of replicas. Serve goes on to the second if the first is full or does not answer."""
+        """Return the best replica. Serve asks again while that is full or silent, and then gets all as a second rank."""
         if not (candidate_replicas and pending_request):
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
         own = pending_request.metadata.internal_request_id
         now = time.monotonic()
-        self._open = {name: each for name, each in self._open.items() if each[1] > now and name != own}
+        self._open = {name: each for name, each in self._open.items() if each.until > now and name != own}
         best = self._best(candidate_replicas, pending_request)
-        self._open[own] = best.replica_id, now + _ARRIVAL_SECONDS
-        return [[best], candidate_replicas]
+        self._open[own] = _Open(best.replica_id, _work(pending_request), now + _ARRIVAL_SECONDS)
+        is_late = time.time() - pending_request.created_at > _PATIENCE_SECONDS
+        return [[best], candidate_replicas] if is_late else [[best]]
 
     def _best(self, replicas: list[RunningReplica], request: PendingRequest) -> RunningReplica:
-        loads = Counter(replica for replica, _ in self._open.values())
-        replicas = sorted(replicas, key=lambda each: (loads[each.replica_id], random.random()))
+        loads, work = Counter(each.replica for each in self._open.values()), Counter[ReplicaID]()
+        for each in self._open.values():
+            work[each.replica] += each.work
+        replicas = sorted(replicas, key=lambda each: (work[each.replica_id], random.random()))
         hashes = _hashes(request)
         preferred = []
         if hashes and (known := [each for each in hashes.prefixes if each in self._cached_on]):
@@ -56,7 +67,7 @@ class Router(MultiplexMixin, RequestRouter):
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
         name = pending_request.metadata.internal_request_id
         if name in self._open:  # Else it has ended already.
-            self._open[name] = replica_id, math.inf
+            self._open[name] = _Open(replica_id, self._open[name].work, math.inf)
         if hashes := _hashes(pending_request):
             for prefix in filter(None, (hashes.middle, hashes.whole)):
                 self._cached_on.pop(prefix, None)
@@ -70,3 +81,7 @@ class Router(MultiplexMixin, RequestRouter):
 
 def _hashes(request: PendingRequest) -> PrefixHashes | None:
     return next((each.hashes for each in request.args if isinstance(each, GenerateCall)), None)
+
+
+def _work(request: PendingRequest) -> int:
+    return next((each.work for each in request.args if isinstance(each, GenerateCall)), 1)

@@ -182,6 +182,41 @@ def test_a_burst_is_split_evenly_even_after_clients_have_left(server):
     server.wait_for(replies_running=0, replies_waiting=0)
 
 
+def test_a_long_prompt_counts_for_many_short_ones(server):
+    before = server.by_replica("ingot_first_token_seconds_count")
+    with ExitStack() as connections:
+        for number, length in enumerate([2000, *[20] * 4], 1):
+            connections.enter_context(
+                server.open(
+                    prompt=random_tokens(length, 300 + number),
+                    n=8 if length > 20 else 1,
+                    stream=True,
+                    logprobs=20,
+                    **ENDLESS,
+                )
+            )
+            server.wait_for(first_token_seconds_count=sum(before.values()) + number)
+    after = server.by_replica("ingot_first_token_seconds_count")
+    assert sorted(after[each] - before[each] for each in after) == [1, 4]
+    server.wait_for(replies_running=0, replies_waiting=0)
+
+
+@pytest.mark.slow
+def test_a_replica_that_is_slow_to_answer_keeps_its_part_of_a_burst(server):
+    before, (slow, _) = server.by_replica("ingot_first_token_seconds_count"), replicas_under(server.process)
+    time.sleep(11)  # Serve then forgets the queues' lengths.
+    slow.suspend()
+    with ExitStack() as connections:
+        for seed in range(16):
+            connections.enter_context(server.open(prompt=random_tokens(20, 400 + seed), **ENDLESS))
+        time.sleep(0.6)
+        slow.resume()
+        server.wait_for(first_token_seconds_count=sum(before.values()) + 16)
+    after = server.by_replica("ingot_first_token_seconds_count")
+    assert [after[each] - before[each] for each in after] == [8, 8]
+    server.wait_for(replies_running=0, replies_waiting=0)
+
+
 def test_an_unread_stream_pauses_its_replica_and_goes_on_when_it_is_read(server):
     def generated():
         return server.metric("ingot_generated_tokens_total") - before
