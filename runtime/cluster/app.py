@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from runtime.cluster.connection import RARE_METRICS
 from runtime.cluster.gateway import Gateway
 from runtime.cluster.patches import keep_to_loopback
 from runtime.cluster.replica import Replica
@@ -26,8 +27,13 @@ _TARGET_REQUESTS = 8  # Open requests for each replica, above which autoscaling 
 _BEYOND_QUEUE = 32  # Calls that Serve lets through to a full replica, for the replica to refuse.
 _DRAIN_SECONDS = 600  # For a replica that is no longer needed to end its replies.
 _HEALTH_CHECKS = 4  # Serve gives up on a silent replica after three, and so before the gateway tries another.
-# A replica that is frozen as a whole cannot end itself, and would hold its cores or GPU while it "drains".
-_CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
+_CONTROLLER_SETTINGS = {
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # One that is frozen cannot end itself, and would hold its device.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # At ten rounds a second it takes a twentieth of a core.
+}
+_CONTROLLER = {"runtime_env": {"env_vars": _CONTROLLER_SETTINGS}}
+# Ray starts its threads before `share_heap` could run, and each would keep a heap of its own.
+_REPLICA_ENVIRONMENT = {"env_vars": {"MALLOC_ARENA_MAX": "1", **RARE_METRICS}}
 _NO_ACCESS_LOG = {"enable_access_log": False}  # An address can hold a key or a prompt.
 _QUIET = {"log_level": "CRITICAL", **_NO_ACCESS_LOG}
 _SLOW = "Still waiting for replicas. They may be fetching the build, or the cores may be taken: see `ray status`."
@@ -42,7 +48,11 @@ def scaling(minimum: int, maximum: int | None) -> dict[str, Any]:
 
 def replicas(settings: ClusterSettings, **options: Any) -> serve.Application:
     defaults: dict[str, Any] = dict(
-        ray_actor_options={"num_cpus": settings.threads, "num_gpus": len(gpus_of(settings.backend))},
+        ray_actor_options={
+            "num_cpus": settings.threads,
+            "num_gpus": len(gpus_of(settings.backend)),
+            "runtime_env": _REPLICA_ENVIRONMENT,
+        },
         max_ongoing_requests=settings.queue + _BEYOND_QUEUE,
         max_queued_requests=settings.queue + _BEYOND_QUEUE,
         request_router_config={"request_router_class": Router},

@@ -30,7 +30,8 @@ class GenerateCall:
     group: RequestGroup
     tenants: dict[str, StoredTenant]  # Those that the requests name.
     all_tenants: list[str]  # A replica drops any other.
-    hashes: PrefixHashes | None  # For the router.
+    hashes: PrefixHashes | None  # For the router,
+    routed_by: StoredTenant | None  # as is this.
     reserved: int  # The bytes that the requests take.
     id: str = field(default_factory=lambda: secrets.token_hex(8))
 

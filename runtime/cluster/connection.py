@@ -18,15 +18,20 @@ from runtime.system.errors import IngotError, first_line
 # Ray reads these as it is imported, so this module imports it late.
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, on Linux too.
+RARE_METRICS = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000"}  # Serve's own, which are not those of /metrics.
+# With no dashboard nobody reads these, and the record of the last 100,000 calls would grow for hours.
+_NO_RECORDS = {
+    f"RAY_{each}": "0" for each in ("task_events_report_interval_ms", "enable_timeline", "enable_metrics_collection")
+}
 _OBJECT_STORE_BYTES = 2**28  # It holds only long prompts and large events, on their way.
 
 
 @contextmanager
 def connected(address: str | None, gpus: int) -> Iterator[None]:
     """Connect to the Ray cluster at `address`, or else to a private one with so many GPUs, for the block."""
-    os.environ |= NO_REPORTS
+    os.environ |= NO_REPORTS | RARE_METRICS
     if address is None:  # The token keeps this machine's other users from running code in it.
-        os.environ |= ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        os.environ |= ON_LOOPBACK | _NO_RECORDS | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     else:
         _check_reachable(address)
     import ray

@@ -81,15 +81,15 @@ class Gateway:
         So events that are not streamed are kept until the end. Memory is reserved for all beyond `MAX_UNACKNOWLEDGED`.
         """
         tenants = {name: self._tenants[name] for name in group.models if name in self._tenants}
-        call = GenerateCall(with_seeds(group), tenants, list(self._tenants), prefix_hashes(group), reservation.size)
-        delta_id = next(iter(tenants.values())).delta_id if len(tenants) == 1 else ""
+        routing = prefix_hashes(group), next(iter(tenants.values())) if len(tenants) == 1 else None
+        call = GenerateCall(with_seeds(group), tenants, list(self._tenants), *routing, reservation.size)
         covered, replay = MAX_UNACKNOWLEDGED, Replay()
         for tries_left in reversed(range(_TRIES)):
             kept: list[Event] = []
             size, has_started = 0, False
             replay.restart()
             try:
-                async with aclosing(self._outputs(call, delta_id)) as outputs:
+                async with aclosing(self._outputs(call)) as outputs:
                     async for output in outputs:
                         has_started = True
                         kept += replay.new(output.events) if group.stream else output.events
@@ -106,8 +106,8 @@ class Gateway:
             except ApiError as error:
                 if not tries_left:
                     raise
-                if error.status == 429 and not has_started and (call.hashes or delta_id):
-                    call, delta_id = replace(call, hashes=None), ""  # Another than the preferred replica may have room.
+                if error.status == 429 and not has_started and (call.hashes or call.routed_by):
+                    call = replace(call, hashes=None, routed_by=None)  # Another replica may have room.
                 elif error.code != _LOST:
                     raise
 
@@ -157,14 +157,14 @@ class Gateway:
 
     async def _register(self, name: str, tenant: StoredTenant) -> ModelCard:
         """List the tenant once one replica has loaded it. The others load it when they are first asked for it."""
-        trial = self._replicas.options(method_name="try_tenant", multiplexed_model_id=tenant.delta_id)
+        trial = self._replicas.try_tenant
         card: ModelCard = await _result(trial.remote(name, tenant, list(self._tenants)), _WAIT_SECONDS)
         self._tenants[name], self._cards[name] = tenant, card
         return card
 
-    async def _outputs(self, call: GenerateCall, delta_id: str) -> AsyncGenerator[ReplicaOutput, None]:
+    async def _outputs(self, call: GenerateCall) -> AsyncGenerator[ReplicaOutput, None]:
         """Send the call to one replica, and yield its outputs from `Started` on. Raise any error that it ends with."""
-        method = self._replicas.options(method_name="generate", stream=True, multiplexed_model_id=delta_id)
+        method = self._replicas.options(method_name="generate", stream=True)
         stream: Any = method.remote(call)
         consumed = acknowledged = 0  # Bytes.
 

@@ -20,7 +20,6 @@ from runtime.cluster.store import fetch
 from runtime.cluster.watchdog import watch
 from runtime.format.delta import DELTA_FILE
 from runtime.format.delta_source import DeltaSource
-from runtime.format.layout import MAX_TENANTS
 from runtime.server.budget import MemoryBudget
 from runtime.server.connections import STALL_SECONDS
 from runtime.server.errors import ApiError
@@ -188,7 +187,6 @@ class Replica:
             hold, folders = stack.enter_context(ExitStack()), {}
             for name, tenant in wanted.items():
                 folders[name] = await asyncio.to_thread(fetch, tenant.delta, DELTA_FILE, hold=hold)
-                await self._announce(tenant.delta_id)
             await stack.enter_async_context(self._tenants_lock)
             await self._drop_others({*all_tenants, *wanted})
             for name, tenant in wanted.items():
@@ -203,8 +201,3 @@ class Replica:
             del self._loaded[name]
             if name in self._service.engine.tenants:
                 await self._service.remove_tenant(name)
-
-    @serve.multiplexed(max_num_models_per_replica=MAX_TENANTS)
-    async def _announce(self, delta_id: str) -> str:
-        """Have Serve tell the router that this replica has the delta."""
-        return delta_id

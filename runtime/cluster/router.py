@@ -6,16 +6,18 @@ import time
 from collections import Counter, OrderedDict
 from typing import Any, NamedTuple
 
-from ray.serve.request_router import MultiplexMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from runtime.cluster.call import GenerateCall
 from runtime.cluster.prefix_hashes import PrefixHashes
+from runtime.cluster.settings import StoredTenant
+from runtime.format.layout import MAX_TENANTS
 
 _MAX_HASHES = 2**16
 # How many more open requests than the least busy one a replica may have, and still be preferred for what it holds.
 _FOLLOW_UP_SLACK, _TENANT_SLACK, _PREFIX_SLACK = 8, 2, 0
-# Serve asks a replica for its queue's length unless it has lately, and takes 0.1 seconds without an answer for a no. One
-# that has just started or is busy often takes longer, and would lose its part of a burst to the others.
+# Serve asks a replica for its queue's length unless it has lately, and takes 0.1 seconds of silence for a no. One that
+# has just started or is busy may take longer, and would lose its part of a burst to the others.
 _PATIENCE_SECONDS = 3
 _ARRIVAL_SECONDS = 30  # Serve tells nothing of a request that is cancelled before it is sent.
 
@@ -26,17 +28,19 @@ class _Open(NamedTuple):
     until: float  # When it stops counting.
 
 
-class Router(MultiplexMixin, RequestRouter):
+class Router(RequestRouter):
     """A prefix-aware router. Each of Serve's own knows only a tenant's replicas, or a hash that ignores the load."""
 
     def initialize_state(self, **_: Any) -> None:
         self._cached_on = OrderedDict[int, tuple[ReplicaID, bool]]()  # By prefix hash, with whether a turn ended there.
+        # By delta. Serve's multiplexing would know, but keeps each request that it routes, prompt and all, for good.
+        self._holders = OrderedDict[str, set[ReplicaID]]()
         self._open: dict[str, _Open] = {}  # By request. Serve's own counts lag, and split a burst as 12 to 4.
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        """Return the best replica. Serve asks again while that is full or silent, and then gets all as a second rank."""
+        """Return the best replica. Serve asks again while that is full or silent, and later gets all as well."""
         if not (candidate_replicas and pending_request):
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
@@ -59,8 +63,8 @@ class Router(MultiplexMixin, RequestRouter):
             holder, is_end = self._cached_on[known[-1]]
             slack = _FOLLOW_UP_SLACK if is_end and known[-1] != hashes.whole else _PREFIX_SLACK
             preferred += [(each, slack) for each in replicas if each.replica_id == holder]
-        if delta := request.metadata.multiplexed_model_id:
-            preferred += [(each, _TENANT_SLACK) for each in self.rank_replicas_via_multiplex(replicas, delta)[0]]
+        holders = self._holders.get(_delta(request), ())
+        preferred += [(each, _TENANT_SLACK) for each in replicas if each.replica_id in holders]
         least = loads[replicas[0].replica_id]
         return next((each for each, slack in preferred if loads[each.replica_id] <= least + slack), replicas[0])
 
@@ -74,6 +78,10 @@ class Router(MultiplexMixin, RequestRouter):
                 self._cached_on[prefix] = replica_id, prefix == hashes.whole
         while len(self._cached_on) > _MAX_HASHES:
             self._cached_on.popitem(last=False)
+        if delta := _delta(pending_request):
+            self._holders[delta] = self._holders.pop(delta, set()) & self.curr_replicas.keys() | {replica_id}
+        while len(self._holders) > MAX_TENANTS:
+            self._holders.popitem(last=False)
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._open.pop(internal_request_id, None)
@@ -81,6 +89,12 @@ class Router(MultiplexMixin, RequestRouter):
 
 def _hashes(request: PendingRequest) -> PrefixHashes | None:
     return next((each.hashes for each in request.args if isinstance(each, GenerateCall)), None)
+
+
+def _delta(request: PendingRequest) -> str:
+    """Return the hash of the one delta that a call needs or tries, if the router is to heed it."""
+    tenants = [each.routed_by if isinstance(each, GenerateCall) else each for each in request.args]
+    return next((each.delta.sha256 for each in tenants if isinstance(each, StoredTenant)), "")
 
 
 def _work(request: PendingRequest) -> int:

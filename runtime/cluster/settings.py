@@ -38,11 +38,6 @@ class StoredTenant(_Frozen):
     conv_template: str | None = None
     system_prompt: str | None = None
 
-    @property
-    def delta_id(self) -> str:
-        """The model id by which Serve multiplexes."""
-        return f"{self.delta.sha256}@{self.delta.url}"
-
 
 class ClusterSettings(_Frozen):
     format_version: int = FORMAT_VERSION

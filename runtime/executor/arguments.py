@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,12 @@ from numpy.typing import NDArray
 
 from runtime.executor.device import Array, Device, element_of
 from runtime.format.manifest import NOMINAL_LENGTH
-from runtime.format.split import READ_SLOTS, Result
+from runtime.format.split import LOGITS, READ_SLOTS, Result
 from runtime.system import pages
 
 _MAX_UPLOADS_KEPT = 64
 _LEAST_MAPPED = 4096  # Bytes.
+_REMEMBERED_STEPS, _ALWAYS_KEPT = 16, 2**21
 _KINDS: dict[str, np.dtype[Any]] = {"f32": np.dtype(np.float32), "i32": np.dtype(np.int32)}
 
 
@@ -46,6 +48,7 @@ class CpuArguments(Arguments):
         super().__init__(device)
         self._memories: dict[str, tuple[mmap.mmap, rt.HalBuffer]] = {}
         self._views: dict[str, tuple[object, rt.HalBufferView]] = {}
+        self._usual_bytes = 0.0  # Of the logits, as a moving average.
 
     def put(self, name: str, array: Array) -> rt.HalBufferView:
         contents = array.tobytes()
@@ -59,6 +62,20 @@ class CpuArguments(Arguments):
         if name not in self._views or self._views[name][0] != shape:
             self._views[name] = shape, rt.HalBufferView(buffer, shape, element_of(array.dtype))
         return self._views[name][1]
+
+    def result(self, result: Result, index: int, outputs: rt.VmVariantList) -> Array:
+        """IREE's pool would keep the pages of the largest logits for good, so unusual ones give theirs back."""
+        view = outputs.get_as_object(index, rt.HalBufferView)
+        array = self._device.download(view, _KINDS[result.element])
+        if result.name == LOGITS:
+            self._usual_bytes += (array.nbytes - self._usual_bytes) / _REMEMBERED_STEPS
+            if array.nbytes > 2 * self._usual_bytes + _ALWAYS_KEPT:
+                weakref.finalize(array, _discard, view, array.ctypes.data, array.nbytes).atexit = False
+        return array
+
+
+def _discard(_still_ours: rt.HalBufferView, address: int, size: int) -> None:
+    pages.discard_at(address, size)
 
 
 class UploadedArguments(Arguments):

@@ -1,5 +1,6 @@
 """Memory that is mapped from the operating system, in the same words on all of them."""
 
+import ctypes
 import mmap
 import sys
 from contextlib import suppress
@@ -24,3 +25,10 @@ def discard(memory: mmap.mmap) -> None:
     """Let the system take the pages back. A file's are read again when they are needed, and any others are lost."""
     if sys.platform != "win32":
         memory.madvise(mmap.MADV_DONTNEED)
+
+
+def discard_at(address: int, size: int) -> None:
+    """On Linux, do as `discard` for the whole pages in memory that another allocator owns. Its contents are lost."""
+    if sys.platform == "linux":
+        start, end = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(end - start, 0)), mmap.MADV_DONTNEED)

@@ -21,6 +21,7 @@ from runtime.format.manifest import MANIFEST_FILE, Manifest
 from runtime.placement.builds import find_build
 from runtime.scheduler.cache_sizes import DeviceMemory
 from runtime.scheduler.limits import Limits
+from runtime.server.budget import share_heap
 from runtime.server.run import check_takes_tenants
 from runtime.server.service import Service, check_alias
 from runtime.system import cpu, hardware
@@ -56,6 +57,7 @@ def check(options: argparse.Namespace) -> None:
 
 @contextmanager
 def deployed(options: argparse.Namespace) -> Iterator[Service]:
+    share_heap()
     backend, cpu_experts, builds = _backend(options), _uses_cpu(options), []
     max_replicas = options.max_replicas or options.replicas
     if not options.ray_address:
