@@ -71,7 +71,7 @@ def record_decode_once(text: str) -> str:
         mode = _UNRETAINED * is_vulkan if is_decode else _ONE_SHOT
         creation = r"(%\w+ = vm\.call @hal\.command_buffer\.create\([^,]+), [^,]+"
         function = _replaced(creation, rf"%mode = vm.const.i32 {mode}\n\1, %mode", recorder[0])
-        if not is_decode:
+        if not (is_decode and recorder["parameters"]):  # No size varies in a segment that has no cache.
             return function
         kept.append(name)
         return f"{function}\n{_keeper(name, recorder['parameters'])}"

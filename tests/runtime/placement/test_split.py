@@ -15,7 +15,7 @@ from tests.support import tiny
 TOKENS = random_tokens(40)  # More than a fast GPU's kernels for few tokens take.
 QUICK = [
     ("llama", "vulkan,cpu", "--layers=1,1"),
-    ("gemma4_moe", "vulkan", "--experts=cpu --target=portable"),
+    ("gemma4_moe", "vulkan", "--experts=cpu"),
 ]
 SLOW = [
     ("llama", "cpu,vulkan", "--layers=1,1"),
@@ -26,7 +26,7 @@ SLOW = [
     ("qwen3_moe", "vulkan,cpu,vulkan", "--layers=1,1,1 --experts=cpu"),
     ("gemma3_text", "vulkan,cpu", "--layers=1,2"),
     ("gemma3_text", "vulkan,cpu", "--layers=2,1 --target=portable"),
-    ("gemma4_moe", "vulkan", "--experts=cpu"),
+    ("gemma4_moe", "vulkan", "--experts=cpu --target=portable"),
     ("gpt_oss", "vulkan", "--experts=cpu"),
     ("qwen3_5_moe_text", "vulkan,cpu", "--layers=1,1 --experts=cpu"),
     ("qwen3_5_text", "cpu,vulkan", "--layers=2,1"),
