@@ -44,15 +44,14 @@ def cases():
             if backend == "cpu":
                 is_slow = not is_all and features[0] in FAMILIES and features[1] in OF_BUILDS
             else:
-                is_slow = not (is_all and "mixtral" in features) and (
-                    features[0] in FAMILIES or features[1] in OF_BUILDS
-                )
+                is_slow = not (is_all and "mixtral" in features) and features[0] in (*FAMILIES, *OF_BUILDS)
             name = f"{features[0]}+all" if is_all else "+".join(features)
             marks = [pytest.mark.slow] * is_slow
             yield pytest.param(backend, features, id=f"{backend}-{name}", marks=marks)
-    for name in FAMILIES:
+    for name in FAMILIES:  # In f32, where a split must be exact.
         marks = [pytest.mark.slow] * (name != "mixtral")
-        yield pytest.param("vulkan,cpu", (name, *FEATURES), id=f"split-{name}+all", marks=marks)
+        yield pytest.param("vulkan,cpu", (name, *FEATURES[1:]), id=f"split-{name}+all", marks=marks)
+    yield pytest.param("vulkan,cpu", ("mixtral", *FEATURES), id="split-mixtral+all+int4", marks=[pytest.mark.slow])
 
 
 def has_experts(features):

@@ -5,7 +5,7 @@ from typing import Any
 
 from aot.cache import names
 from aot.cache.store import artifacts_folder
-from runtime.format.builds import is_build
+from runtime.format.builds import chosen, is_build
 from runtime.format.manifest import Manifest
 from runtime.placement.builds import free_memory, real_gpus
 from runtime.placement.choice import Choice, choose_build, is_left_open, label
@@ -28,7 +28,7 @@ def tokens_asked(engine_options: names.Options) -> int | None:
 
 def choose(model: str, device: str | None, options: names.Options, **how: Any) -> Choice:
     """Do as `choose_build`. A name keeps its build, unless that was chosen for GPUs that now cannot hold it."""
-    artifacts, wanted = artifacts_folder(options.get("artifacts")), with_backend(device, options)
+    artifacts, wanted = artifacts_folder(options.get("artifacts")), chosen(with_backend(device, options))
     meant, merged = names.resolve(artifacts, model, wanted)
     if is_build(meant) and meant != model and has_outgrown(artifacts, model, wanted, how.get("held")):
         meant, merged = names.recipe(artifacts, model, wanted)

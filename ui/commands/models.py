@@ -182,7 +182,7 @@ def _show_build(model: NamedBuild, options: argparse.Namespace) -> None:
         "random_weights": manifest.random_weights,
     }
     if options.json:
-        return print(json.dumps(fields | {"chat_template": text.chat_template}))
+        return print(json.dumps(fields | {"built": True, "chat_template": text.chat_template}))
     count = fields["parameters"]
     fields |= {
         "size": offers.built(model).remark,

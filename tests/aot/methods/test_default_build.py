@@ -83,7 +83,7 @@ def test_thresholds_on_every_linear_change_no_weight(one_layer, tmp_path):
     assert errors[0] < errors[1] / 2
 
 
-@pytest.mark.parametrize("name", ["llama", "odd", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("odd", marks=pytest.mark.slow), "mixtral"])
 def test_the_default_is_far_nearer_than_plain_int4(tmp_path, name):
     model, tokens = with_outliers(name), random_tokens(60)
     expected = tiny.logits(model, tokens)

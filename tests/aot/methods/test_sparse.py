@@ -66,7 +66,7 @@ def test_intels_published_files_fit_their_models(model, config):
     assert (len(file.rules), len(file.by_linear(config))) == (96, 64)
 
 
-@pytest.mark.parametrize("backend", DRIVERS)
+@pytest.mark.parametrize("backend", with_slow(DRIVERS, "vulkan"))
 def test_every_kind_of_projection_with_odd_widths_biases_and_a_tenant(backend, tmp_path):
     need_device(backend)
     model = tiny.random_model("odd", attention_bias=True, num_hidden_layers=1)
