@@ -54,7 +54,7 @@ def watch(server: subprocess.Popen[str], minutes: float) -> list[float]:
     began, floors, by_process = time.monotonic(), [], list[dict[str, float]]()
     for minute in (minutes * (period + 1) / PERIODS for period in range(PERIODS)):
         private, resident = list[float](), list[float]()
-        by_process.append(least := {})
+        by_process.append(least := dict[str, float]())
         while not resident or time.monotonic() < began + 60 * minute:
             if server.poll() is not None:
                 raise IngotError(f"The server ended by itself, with status {server.returncode}.")

@@ -131,9 +131,10 @@ def build(
 
 def module(request: ExportRequest, spec: ModelSpec, plan: Plan = USUAL, taps: Sequence[int] = ()) -> tuple[Path, Path]:
     """Trace and compile the model unless that is cached. Return the cache entries of its MLIR and its vmfb."""
-    model = _with_cache(request, spec, plan, taps)
-    write_mlir = partial(trace, model, has_tenants=bool(request.tenants))
-    return compiled(request, spec, _variant(request, spec, plan, taps), manifest.MODULE_FILE, write_mlir)
+    model, variant = _with_cache(request, spec, plan, taps), _variant(request, spec, plan, taps)
+    return compiled(
+        request, spec, variant, manifest.MODULE_FILE, lambda path: trace(model, path, bool(request.tenants))
+    )
 
 
 def split_modules(

@@ -57,7 +57,7 @@ def replicas(settings: ClusterSettings, **options: Any) -> serve.Application:
         max_queued_requests=settings.queue + _BEYOND_QUEUE,
         request_router_config={"request_router_class": Router},
         health_check_period_s=2,
-        health_check_timeout_s=max(settings.hang_seconds / _HEALTH_CHECKS, 3),
+        health_check_timeout_s=min(max(settings.hang_seconds / _HEALTH_CHECKS, 3), 30),
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         logging_config=_NO_ACCESS_LOG,

@@ -171,7 +171,7 @@ class PoolService:
             _log(f"warning: {built.name} is not served. {error}")
             return None
         card = base_card(manifest, prompts, limits.per_sequence, Grammars(prompts, built.name))
-        taken = Counter[str]()
+        taken = Counter({built.devices[0].address: card.size - manifest.weight_bytes})  # Its code and tokenizer.
         for at, device in enumerate(built.devices):
             taken[device.address] += manifest.shard_bytes(at) + limits.usual_bytes[at]
         return _Entry(built, card._replace(created=created), taken, max(each.size or 0 for each in memories) or None)

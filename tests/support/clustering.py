@@ -9,8 +9,8 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 import httpx
@@ -199,17 +199,19 @@ def ending_of(stream):
     return (last["error"]["code"], last["error"]["message"]) if "error" in last else last["choices"][0]["finish_reason"]
 
 
-def _text_of(stream):
+def text_of(stream):
     *deltas, last = events_of(stream)
     assert last["choices"][0]["finish_reason"] == "length"
     return "".join(each["choices"][0]["delta"].get("content") or "" for each in deltas)
 
 
-@cache
-def _undisturbed(api):
-    return _text_of(long_stream(api, 1))
-
-
-def assert_whole(api, streams):
-    """Each of `endless_streams` runs to its end, and one with a seed has the text that it has when nothing fails."""
-    assert list(map(_text_of, streams))[1] == _undisturbed(api)
+def survive(api, fault):
+    """Call `fault` while every replica has a stream, and others ask. Return the streams' texts, once all are whole."""
+    expected, streams = api.complete("hi", temperature=0, max_tokens=48).choices[0].text, endless_streams(api)
+    with ThreadPoolExecutor(len(streams)) as pool:
+        texts = pool.map(text_of, streams)
+        with asking(api, "hi") as answers:
+            wait_until(lambda: answers)
+            fault()
+        assert set(answers) == {expected}
+        return list(texts)

@@ -32,7 +32,7 @@ def choose(model: str, device: str | None, options: names.Options, **how: Any) -
     meant, merged = names.resolve(artifacts, model, wanted)
     if is_build(meant) and meant != model and has_outgrown(artifacts, model, wanted, how.get("held")):
         meant, merged = names.recipe(artifacts, model, wanted)
-    return choose_build(meant, device, merged, **how)
+    return choose_build(meant, device, options if is_build(meant) else merged, **how)
 
 
 def has_outgrown(artifacts: Path, name: str, options: names.Options, held: dict[str, int] | None = None) -> bool:

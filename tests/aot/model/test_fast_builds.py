@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from aot.build import trial
 from aot.kernels.gpu.fast import attention, tiles
 from aot.targets import choose_target, portable_twin
 from runtime import Engine, IngotError
 from runtime.format.batch import Batch, Chunk
 from runtime.format.known_answer import KnownAnswer
 from runtime.format.manifest import FEW_TOKENS, Column, Manifest
+from runtime.placement import trial
 from runtime.system import hardware
 from runtime.system.vulkan import Capabilities
 from tests.conftest import EXACT, INGOT, PARROT_TEXT, ROOT, export, random_tokens, run

@@ -72,9 +72,10 @@ def test_a_gpu_decode_step_is_spread_out_and_writes_no_matrix(artifacts):
     program = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     step = program[program.index("util.func public @run_forward$async") : program.index("public @run_prefill$async")]
 
-    # Six dispatches a layer. Before them come two copies, the embedding and RoPE, and after them the head and two more.
+    # Six dispatches a layer. Beside RoPE, two copies and the embedding come first, and the head and two more last.
     kernels = re.findall(r"stream\.cmd\.dispatch @([a-z]+)", step)
-    assert kernels[4:-4] == ["matmul", "attend", "merge", "matmul", "matmul", "matmul"] * 2
+    kernels.remove("rotations")
+    assert kernels[3:-4] == ["matmul", "attend", "merge", "matmul", "matmul", "matmul"] * 2
     # A workgroup for every 16 rows of o and down, qkv, gate and up, and the head, and 17 for each head's keys.
     grids = re.findall(r"export public @([a-z]+)_\w+ workgroups.*?stream\.return %\w+, %c(\d+),", program, re.DOTALL)
     assert sorted({16 * int(size) for name, size in grids if name == "matmul"}) == [4096, 3 * 4096, 2 * 11008, 32000]

@@ -22,14 +22,15 @@ from tests.runtime.server.test_faults import BAD_CHATS, error_of
 from tests.support import tiny, tuning
 from tests.support.clustering import (
     asking,
-    assert_whole,
     ending_of,
-    endless_streams,
     family,
     frozen,
     hanging,
     kill,
+    long_stream,
     replicas_under,
+    survive,
+    text_of,
     wait_until,
 )
 from tests.support.serving import ENDLESS, HI, TWO_CORES, serving
@@ -247,14 +248,9 @@ def test_a_killed_replica_loses_no_request_and_is_replaced(server):
     def as_tenant():
         return server.post("completions", model="tuned", prompt="hi", temperature=0).json()["choices"]
 
-    expected, tenants = server.complete("hi", temperature=0, max_tokens=48).choices[0].text, as_tenant()
+    tenants = as_tenant()
     before, (victim, survivor) = set(server.by_replica("ingot_steps_total")), replicas_under(server.process)
-    streams = endless_streams(server)
-    with asking(server, "hi") as answers:
-        wait_until(lambda: len(answers) > 3)
-        kill([victim])
-        assert_whole(server, streams)
-    assert set(answers) == {expected}
+    assert survive(server, lambda: kill([victim]))[1] == text_of(long_stream(server, 1))
 
     wait_until(lambda: len(set(server.by_replica("ingot_steps_total")) | before) == 3)
     kill([survivor])  # So only the new one can answer, which has never seen the tenant.
@@ -266,12 +262,12 @@ def test_a_killed_replica_loses_no_request_and_is_replaced(server):
 def test_a_replica_that_hangs_is_replaced_and_its_requests_are_moved(server, fault):
     wait_until(lambda: server.metric("ingot_replicas") == 2)
     before, victim = set(server.by_replica("ingot_steps_total")), replicas_under(server.process)[0]
-    streams = endless_streams(server)
-    with fault(victim), asking(server, "hi") as answers:
-        assert_whole(server, streams)
-    assert len(set(answers)) == 1
+    with ExitStack() as stack:
+        survive(server, lambda: stack.enter_context(fault(victim)))
+        with asking(server, "hi") as answers:  # Were the streams over too soon, these would meet the fault.
+            wait_until(lambda: victim not in replicas_under(server.process))
+    assert len(set(answers)) <= 1
     wait_until(lambda: len(set(server.by_replica("ingot_steps_total")) | before) == 3)
-    assert victim not in replicas_under(server.process)
 
 
 def test_sigterm_lets_replies_end_and_leaves_nothing_behind(server):

@@ -10,12 +10,11 @@ from runtime.system import cpu
 from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, run
 from tests.support.clustering import (
     asking,
-    assert_whole,
     empty_cluster,
-    endless_streams,
     family,
     free_port,
     kill,
+    survive,
     wait_until,
 )
 from tests.support.serving import ENDLESS, HI, Api, serving
@@ -37,12 +36,8 @@ def test_two_nodes_serve_one_endpoint_and_survive_the_workers_death(cluster, roo
         weights = (export(roomy) / "weights.irpa").read_bytes()
         assert [each.read_bytes() == weights for each in cluster.folder.glob("*/ingot/fetched/*/*.irpa")] == [True] * 2
         expected = server.complete("hi", temperature=0, max_tokens=48).choices[0].text
-        streams = endless_streams(server)
-        with asking(server, "hi") as answers:
-            wait_until(lambda: len(answers) > 3)
-            kill(family(cluster.nodes[1]))
-            assert_whole(server, streams)
-        assert (set(answers), server.metric("ingot_replicas")) == ({expected}, 1)
+        survive(server, lambda: kill(family(cluster.nodes[1])))
+        assert server.metric("ingot_replicas") == 1
 
         cluster.start_node("replacement")
         wait_until(lambda: server.metric("ingot_replicas") == 2)

@@ -84,7 +84,7 @@ def test_picking_building_and_removing(serve, parrot, parrot_build, int8_build, 
 def test_a_build_shows_in_every_tab_until_it_is_cancelled_or_ingot_ends(serve, parrot_build, open_page, monkeypatch):
     ended = threading.Semaphore(0)
 
-    def endless(*_, watch):
+    def endless(*_, watch, **__):
         try:
             while not threading.Event().wait(0.02):
                 watch(Progress("Packing", 0.5))
@@ -92,7 +92,7 @@ def test_a_build_shows_in_every_tab_until_it_is_cancelled_or_ingot_ends(serve, p
             ended.release()
 
     monkeypatch.setattr(actions, "export", endless)
-    monkeypatch.setattr(models, "find_build", endless)
+    monkeypatch.setattr(models.devices, "choose", endless)
     address = serve(parrot_build)
     page, other = open_page(address), open_page(address)
     say(page, "one")
