@@ -117,9 +117,9 @@ class Placement:
         """Say what is where, given a name for each range's device."""
         ranges = [f"{count} on {name}" for count, name in zip(self.layers, names, strict=True)]
         ranges[0] = ranges[0].replace(" on ", f" layer{'s' * (self.layers[0] != 1)} on ", 1)
-        experts = f"the experts of {self.cpu_experts} layer{'s' * (self.cpu_experts != 1)} on the CPU"
-        *firsts, last = (ranges if len(ranges) > 1 else [*names]) + [experts] * bool(self.cpu_experts)
-        return f"{', '.join(firsts)} and {last}" if firsts else last
+        experts = f", with the experts of {self.cpu_experts} layer{'s' * (self.cpu_experts != 1)} on the CPU"
+        where = f"{', '.join(ranges[:-1])} and {ranges[-1]}" if len(ranges) > 1 else names[0]
+        return where + experts * bool(self.cpu_experts)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import pytest
 import yaml
 
+from runtime import Engine
 from runtime.system import cpu
-from tests.conftest import INGOT, PARROT_TEXT, assert_refused, export, run
+from tests.conftest import EXACT, GREEDY, INGOT, PARROT_TEXT, assert_refused, export, need_device, run
 from tests.support.clustering import (
     asking,
     empty_cluster,
@@ -92,3 +93,11 @@ def test_a_build_that_no_node_can_run_is_refused(cluster, parrot):
     other = "x86-64" if cpu.machine() == "aarch64" else "aarch64"
     command = [*INGOT, "serve", export(parrot, f"--target={other}"), "--port=0", "--replicas=1"]
     assert_refused(run([*command, f"--ray-address={cluster.address}"], env=cluster.env), f"offered: {other}")
+
+
+@pytest.mark.slow
+def test_a_replica_may_be_split(checkpoint):
+    need_device("vulkan")
+    with serving(checkpoint("llama"), "--replicas=1", "--device=vulkan,cpu", *EXACT) as server:
+        text = server.complete("hi", temperature=0, max_tokens=8).choices[0].text
+    assert text == Engine(export(checkpoint("llama"), *EXACT)).generate("hi", GREEDY, max_tokens=8).finish().text
