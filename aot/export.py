@@ -92,9 +92,10 @@ def export(request: ExportRequest, if_quantized: ExportRequest | None = None) ->
 def export_for_device(request: ExportRequest, if_quantized: ExportRequest | None, address: str | None) -> Path:
     """Export for a target that no user named. If its fast kernels are wrong on a GPU here, take the portable ones."""
     folder, targets = export(request, if_quantized), request.targets
+    if not any(each.is_fast_gpu for each in targets):
+        return folder
     backends = [each.backend for each in targets]
-    is_here = all(len(hardware.devices(each)) >= (1 if each == "cpu" else backends.count(each)) for each in backends)
-    if not (any(each.is_fast_gpu for each in targets) and (address or is_here)):
+    if not address and any(len(hardware.devices(each)) < backends.count(each) for each in {*backends} - {"cpu"}):
         return folder
     devices = hardware.find_devices(backends, address)
     if not fails_known_answer(folder, devices, will_run=bool(address)):

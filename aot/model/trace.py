@@ -18,14 +18,9 @@ from aot.ops.transfers import copy
 from runtime.format.layout import BLOCK_ROWS
 from runtime.format.manifest import DECODE_ENTRY, DRAFT_ENTRY, GENERAL_ENTRY, PARAMETER_SCOPE, PREFILL_ENTRY
 from runtime.format.split import (
-    CACHE,
     DRAFT_INPUT,
-    LOGIT_ROWS,
-    LOGITS,
     METADATA,
-    READ_SLOTS,
-    STATES,
-    Result,
+    draft_step,
     is_cache,
     segment_entry,
 )
@@ -70,18 +65,15 @@ def trace(model: Model, path: Path, has_tenants: bool, segments: Mapping[int, Pl
 def trace_draft(model: Decoder, state_widths: Sequence[int], path: Path) -> None:
     """Write `run_draft`, which takes states of these widths. A small model takes none, and also gets `run_forward`."""
     assert isinstance(model.lm_head, Table)
-    names = [METADATA, READ_SLOTS, LOGIT_ROWS, *map(CACHE.format, range(len(model.spec.cached_layers)))]
-    results = [Result(LOGITS, LOGIT_ROWS, BLOCK_ROWS * model.lm_head.blocks[0])]
-    results += [Result(STATES, LOGIT_ROWS, each) for each in state_widths[:1]]
+    segment = draft_step(len(model.spec.cached_layers), BLOCK_ROWS * model.lm_head.blocks[0], state_widths)
 
     def entry(name: str) -> _Entry:
         rows = rows_of(name == DECODE_ENTRY)
-        usual = step_arguments(model, model.lowering, rows)
-        arguments = {each: usual[each] for each in names}
+        known = step_arguments(model, model.lowering, rows)
         for at, width in enumerate(state_widths):
-            arguments[DRAFT_INPUT.format(at)] = operand(rows[METADATA], width, element="f32")
-        outputs = {each.name: result_operand(each, rows) for each in results}
-        return _Entry(name, model.lowering, model.forward, arguments, outputs)
+            known[DRAFT_INPUT.format(at)] = operand(rows[METADATA], width, element="f32")
+        results = {each.name: result_operand(each, rows) for each in segment.results}
+        return _Entry(name, model.lowering, model.forward, {each: known[each] for each in segment.inputs}, results)
 
     _export(model, map(entry, [DRAFT_ENTRY] if state_widths else [DRAFT_ENTRY, DECODE_ENTRY]), path)
 

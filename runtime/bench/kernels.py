@@ -19,7 +19,7 @@ from runtime.executor.device import ELEMENTS, DeviceArray, worker_flags
 from runtime.format.batch import Batch
 from runtime.format.layout import round_up
 from runtime.format.manifest import GENERAL_ENTRY, MODULE_FILE, NOMINAL_LENGTH, PAGE, PARAMETER_SCOPE, PREFILL_ENTRY
-from runtime.format.split import CACHE, READ_SLOTS, is_cache
+from runtime.format.split import CACHE, READ_SLOTS
 from runtime.system.cpu import tool
 from runtime.system.errors import IngotError
 
@@ -43,7 +43,7 @@ def time_kernels(engine: Engine, batch: Batch, threads: int | None, repeats: int
         (folder / "build").symlink_to(step.folder.resolve())  # The tool would take an @ in its path for a separator.
         values[READ_SLOTS] = np.resize(values[READ_SLOTS], max(len(values[READ_SLOTS]), NOMINAL_LENGTH))
         inputs = []
-        for number, each in enumerate(values[name] for name in segment.inputs if not is_cache(name)):
+        for number, each in enumerate(values[name] for name in segment.passed):
             if isinstance(each, DeviceArray):
                 each = each.buffer.map().asarray(each.view.shape, np.dtype("i4"))
             np.save(folder / f"{number}.npy", each)

@@ -77,7 +77,6 @@ class CompiledModule:
         self._scratch: rt.HalBuffer = device.allocate(_LEAST_SCRATCH) if shard.gpu_features else None
         self._placed: dict[str, tuple[object, rt.HalBufferView]] = {}  # The arrays that this step has put already.
         self._last_calls: dict[str, tuple[list[rt.HalBufferView], rt.VmVariantList]] = {}  # By entry point.
-        self._passed: dict[int, list[str]] = {}  # By a segment's id: those of its inputs that are not caches.
 
     def __del__(self) -> None:
         vars(self).pop("_context", None)  # It borrows the parameters' memory, so it must go first.
@@ -94,12 +93,10 @@ class CompiledModule:
     def call(self, name: str, segment: Segment, values: Values, unwanted: Container[str] = ()) -> None:
         """Call an entry point on the values of a checked batch, and add its results to them."""
         device, views, has_deltas = self.device, [], False
-        if (passed := self._passed.get(id(segment))) is None:
-            passed = self._passed[id(segment)] = [each for each in segment.inputs if each not in self._caches]
         self._check_results(segment, values)
         try:
             device.make_current()
-            for each in passed:
+            for each in segment.passed:
                 if isinstance(array := values[each], DeviceArray):
                     views.append(array.view)
                     has_deltas = True
@@ -113,7 +110,7 @@ class CompiledModule:
                 last = views, self._input_list(name, segment, views)
                 if device.is_cpu or not has_deltas:  # Or a removed tenant would stay.
                     self._last_calls[name] = last
-            outputs = rt.VmVariantList(len(segment.results) + len(segment.inputs) - len(passed))
+            outputs = rt.VmVariantList(len(segment.results) + len(segment.inputs) - len(segment.passed))
             if device.is_cpu:
                 call_as_batch_thread(self._context.invoke, self._entry_points[name], last[1], outputs)
             else:

@@ -86,7 +86,7 @@ class Step:
             for each in zip(manifest.shards, devices, strict=True)
         ]
         self._capacity, self._window_capacity = self._modules[0].capacity, self._modules[0].window_capacity
-        self._recurrent_states, self._is_cpu = recurrent_states, all(each.is_cpu for each in devices)
+        self._recurrent_states, self._is_cpu = recurrent_states, not manifest.uses_gpu
         self._calls = {each: [*self._calls_of(each)] for each in (GENERAL_ENTRY, DECODE_ENTRY, PREFILL_ENTRY)}
         readers = {name: devices[each.shard] for each in manifest.segments for name in each.inputs}
         self._delta_names = [*map(DELTAS.format, range(len(manifest.base.spec.delta_buffers) if manifest.base else 0))]

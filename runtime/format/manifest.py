@@ -312,6 +312,10 @@ class Manifest:
         return self.split.placement if self.split else Placement([self.backend], [self.shape.layers])
 
     @property
+    def uses_cpu(self) -> bool:
+        return any(each.is_cpu for each in self.shards)
+
+    @property
     def uses_gpu(self) -> bool:
         return not all(each.is_cpu for each in self.shards)
 

@@ -41,6 +41,11 @@ class Segment:
     inputs: list[str]
     results: list[Result]  # The call also returns the caches among its inputs, which it has updated in place.
 
+    @cached_property
+    def passed(self) -> list[str]:
+        """The inputs that come with each call. The module holds the others, which are caches."""
+        return [each for each in self.inputs if not is_cache(each)]
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -163,6 +168,14 @@ def whole_step(
     results = [Result(LOGITS, LOGIT_ROWS, vocabulary + EXTRA_TOKENS * bool(delta_buffers))]
     results += [Result(STATES, STATE_ROWS, hidden), *[Result(STATS, STATE_ROWS, STATS_WIDTH)] * has_stats]
     return Segment(0, inputs, results + [Result(TAP.format(at), STATE_ROWS, hidden) for at in range(taps)])
+
+
+def draft_step(caches: int, logits_width: int, state_widths: Sequence[int]) -> Segment:
+    """Return a draft's step. A head reads states of these widths, and gives one like the first."""
+    inputs = [METADATA, READ_SLOTS, LOGIT_ROWS, *map(CACHE.format, range(caches))]
+    inputs += map(DRAFT_INPUT.format, range(len(state_widths)))
+    states = [Result(STATES, LOGIT_ROWS, each) for each in state_widths[:1]]
+    return Segment(0, inputs, [Result(LOGITS, LOGIT_ROWS, logits_width), *states])
 
 
 def is_cache(name: str) -> bool:

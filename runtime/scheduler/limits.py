@@ -35,7 +35,7 @@ class Limits:
             raise IngotError(f"cache_slots is {cache_slots}, but must be at least 1.")
         self._context, shape = manifest.max_tokens, manifest.shape
         sizes = CacheSizes(manifest, memories or [DeviceMemory()] * len(manifest.shards))
-        self.uses_cpu = any(each.is_cpu for each in manifest.shards)  # If so, that sets a step's pace.
+        self.uses_cpu = manifest.uses_cpu  # If so, that sets a step's pace.
         sliding = None if shape.has_mixed_windows else shape.sliding_window  # That of every layer.
         spare = PREFILL_CHUNK if window else 0  # A chunk's first tokens still attend to what its last ones evict.
         # A context that memory cannot hold is cut down, so that a long prompt is refused and kills nothing.

@@ -234,7 +234,7 @@ class ModelPool:
         loaded = list(self._engines.values())
         if manifest.uses_gpu and any(each.manifest.uses_gpu for each in loaded):
             return False
-        if not any(each.is_cpu for each in manifest.shards):
+        if not manifest.uses_cpu:
             return True
         taken = sum(each.manifest.weight_bytes + each.limits.cache_bytes for each in loaded)
         return taken + manifest.weight_bytes < hardware.host_memory() * _SHARED_MEMORY

@@ -104,7 +104,7 @@ def _backend(options: argparse.Namespace) -> str:
 
 def _uses_cpu(options: argparse.Namespace) -> bool:
     if is_build(options.model):
-        return any(each.is_cpu for each in Manifest.load(user_path(options.model)).shards)
+        return Manifest.load(user_path(options.model)).uses_cpu
     return bool(options.experts) or "cpu" in _backend(options).split(",")
 
 

@@ -16,7 +16,7 @@ from runtime.executor.step import Step, not_empty
 from runtime.format.batch import Batch, Chunk
 from runtime.format.layout import GROUP, round_up
 from runtime.format.manifest import DECODE_ENTRY, DRAFT_ENTRY, DRAFT_FILES, Column
-from runtime.format.split import CACHE, DRAFT_INPUT, LOGIT_ROWS, LOGITS, METADATA, READ_SLOTS, STATES, Result, Segment
+from runtime.format.split import DRAFT_INPUT, LOGIT_ROWS, LOGITS, METADATA, READ_SLOTS, STATES, draft_step
 from runtime.scheduler.limits import PREFILL_CHUNK, SINKS
 from runtime.scheduler.sampling import Floats, Noise
 from runtime.system.files import read_json
@@ -46,11 +46,9 @@ class Drafter:
             self._states = model.tapped
         else:
             self._states = model.keep_states() if self.is_head else np.zeros((len(self._in_cache), 0), np.float32)
-        self._state_names = [*map(DRAFT_INPUT.format, range(self.is_head + self._has_taps))]
-        results = [Result(LOGITS, LOGIT_ROWS, round_up(len(self.token_ids), GROUP))]
-        results += [Result(STATES, LOGIT_ROWS, self._width)] * self.is_head
-        inputs = [METADATA, READ_SLOTS, LOGIT_ROWS, *map(CACHE.format, caches), *self._state_names]
-        self._segment = Segment(at, inputs, results)
+        widths = [self._width] * self.is_head + [self._states.shape[1]] * self._has_taps
+        self._state_names = [*map(DRAFT_INPUT.format, range(len(widths)))]
+        self._segment = draft_step(len(caches), round_up(len(self.token_ids), GROUP), widths)
 
     def catch_up(self, root: Chunk, tokens: Sequence[int]) -> DraftInput:
         """Prefill what the draft's cache lacks of its window, and return the last chunk, which ends at the tree's root.
